@@ -1,0 +1,3 @@
+from litloom.cli import main
+
+main()

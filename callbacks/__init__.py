@@ -1,0 +1,6 @@
+"""Callbacks, which also work on other people's modules."""
+
+from .cache_writer import CacheWriter
+from .checkpointer import Checkpointer
+
+__all__ = ["CacheWriter", "Checkpointer"]

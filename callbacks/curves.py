@@ -1,0 +1,43 @@
+"""curves.png: every logged metric against the update."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from ..lit_models.core.atomic import atomic_write
+
+COLUMNS = 4
+
+
+def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
+    """One panel a metric. `val/x` shares the panel of `x`."""
+    panels: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    for step, row in rows.items():
+        for key, text in row.items():
+            if key not in ("step", "epoch") and math.isfinite(float(text)):
+                panels.setdefault(key.removeprefix("val/"), {}).setdefault(key, []).append((step, float(text)))
+    if not panels:
+        return
+    height, width = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
+    figure = Figure(figsize=(3.4 * width, 2.5 * height))
+    # A layout engine would take longer than a tiny run's training.
+    figure.subplots_adjust(0.2 / width, 0.15 / height, 0.985, 1 - 0.12 / height, wspace=0.3, hspace=0.4)
+    for position, lines in enumerate(panels.values(), 1):
+        axes = figure.add_subplot(height, width, position)
+        for key, points in lines.items():
+            held_out = key.startswith("val/")
+            marker = "o" if held_out or len(points) == 1 else ""
+            axes.plot(*zip(*points, strict=True), color=f"C{int(held_out)}", marker=marker, markersize=3, linewidth=1)
+        values = [value for points in lines.values() for _, value in points]
+        if min(values) > 0 and max(values) > 20 * min(values) and not key.endswith("lr"):
+            axes.set_yscale("log")
+            axes.minorticks_off()
+        title = " and ".join(f"{key} (orange)" if "/" in key and len(lines) > 1 else key for key in lines)
+        axes.set_title(title, fontsize=10, y=1, parse_math=False)
+        axes.tick_params(labelsize=8)
+        axes.locator_params(axis="x", nbins=4)
+        axes.grid(alpha=0.3)
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=90)

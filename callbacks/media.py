@@ -1,0 +1,92 @@
+"""Videos of what a model makes, in the run's `media/` and in W&B."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+from torch import Tensor
+
+from ..datamodules.video_files import to_uint8, write_video
+from ..lit_models.core.errors import UserError, warn
+from ..lit_models.encoding.codecs import Codec, load_recorded_codec
+
+SAMPLES = 4
+SMALLEST_SIDE = 128
+"""Smaller previews are enlarged, so that the video codec does not blur what the model made."""
+
+
+class Media(Callback):
+    """Shows what a step returns: `video` [B,3,T,H,W] or `latents` [B,T,C,h,w], and the `truth` in the same form.
+
+    Validation and test write the first batch as `media/<stage>_<update>.mp4`, the truth below. Prediction writes each
+    clip to `predictions/`.
+    """
+
+    def __init__(self) -> None:
+        self._codec: Codec | None = None
+        self._undecodable = False
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
+    ) -> None:
+        if batch_idx == 0 and not trainer.sanity_checking:
+            self._preview(trainer, pl_module, outputs, "val")
+
+    def on_test_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
+    ) -> None:
+        if batch_idx == 0:
+            self._preview(trainer, pl_module, outputs, "test")
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
+    ) -> None:
+        if (key := _kind(outputs)) is None:
+            return
+        first = (batch_idx * trainer.world_size + trainer.global_rank) * len(outputs[key])
+        for row, clip in enumerate(outputs[key]):
+            if "filler" not in batch or not batch["filler"][row]:
+                clip = clip[batch["frame_mask"][row]] if "frame_mask" in batch else clip
+                path = Path(trainer.default_root_dir, "predictions", f"{first + row:06d}.mp4")
+                write_video(path, to_uint8(self._frames(pl_module, key, clip)), _fps(trainer, pl_module))
+
+    def _preview(self, trainer: Trainer, module: LightningModule, outputs: Any, stage: str) -> None:
+        key = _kind(outputs)
+        if key is None or "truth" not in outputs or not trainer.is_global_zero or self._undecodable:
+            return
+        try:
+            rows = [[self._frames(module, key, clip) for clip in outputs[name][:SAMPLES]] for name in (key, "truth")]
+        except UserError as error:
+            self._undecodable = True
+            warn(f"No videos will be written to media/. {error}")
+            return
+        zoom = -(-SMALLEST_SIDE // min(rows[0][0].shape[-2:]))
+        grid = to_uint8(torch.cat([torch.cat(row, dim=3) for row in rows], dim=2)).repeat(zoom, 1).repeat(zoom, 2)
+        name = f"val_{trainer.global_step:07d}" if trainer.state.fn == "fit" else stage
+        path = Path(trainer.default_root_dir, "media", f"{name}.mp4")
+        write_video(path, grid, _fps(trainer, module))
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.log_video(f"{stage}/video", [str(path)], step=trainer.global_step, format=["mp4"])
+
+    def _frames(self, module: Any, key: str, clip: Tensor) -> Tensor:
+        """One clip as frames [T,3,H,W]."""
+        if key == "video":
+            return clip.transpose(0, 1).float()
+        if self._codec is None:
+            self._codec = load_recorded_codec(module.origin.get("vae", {}))
+        try:
+            return torch.cat(list(self._codec.to(clip.device).decode_episode([clip.float()], module.origin["mode"])))
+        finally:
+            self._codec.cpu()  # Training needs the device's memory more.
+
+
+def _kind(outputs: Any) -> str | None:
+    return next((key for key in ("video", "latents") if isinstance(outputs, Mapping) and key in outputs), None)
+
+
+def _fps(trainer: Any, module: LightningModule) -> float:
+    return getattr(module, "origin", {}).get("fps") or getattr(trainer.datamodule, "fps", None) or 16.0

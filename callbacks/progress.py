@@ -1,0 +1,144 @@
+"""Progress with a rate and the time left: a bar in a terminal, and a line now and then in a log file."""
+
+import time
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+LOG_SECONDS = 20
+Item = TypeVar("Item")
+
+
+class Meter:
+    """Counts up to `total`, or without an end if that is None. It writes to standard error."""
+
+    def __init__(self, label: str, unit: str, total: int | None, done: int = 0) -> None:
+        self.label, self.unit, self.total, self.done, self.note = label, unit, total, done, ""
+        self._first, self._started = done, time.monotonic()
+        self._shown = self._started
+        self._console = console = Console(stderr=True)
+        self._bar: Progress | None = None
+        if console.is_terminal:
+            columns = TextColumn(label), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=console, auto_refresh=False)
+            self._task = self._bar.add_task("", total=total, completed=done)
+            self._bar.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            self.close()
+        elif self._bar is not None:
+            self._bar.stop()
+
+    def over(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Count the items as they pass."""
+        for item in items:
+            yield item
+            self.advance(1)
+
+    def due(self) -> bool:
+        """Whether the next `advance` will show anything."""
+        return time.monotonic() - self._shown > (LOG_SECONDS if self._bar is None else 0.2)
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        if self.due():
+            self._show(finished=False)
+
+    def close(self) -> None:
+        self._show(finished=True)
+        if self._bar is not None:
+            self._bar.stop()
+
+    def _show(self, finished: bool) -> None:
+        self._shown = time.monotonic()
+        elapsed = self._shown - self._started
+        rate = (self.done - self._first) / max(elapsed, 1e-9)
+        parts = [f"{self.done}/{self.total}" if self.total else str(self.done), f"{rate:.1f} {self.unit}/s"]
+        if finished:
+            parts.append(f"{timedelta(seconds=round(elapsed))} taken")
+        elif self.total and rate:
+            parts.append(f"{timedelta(seconds=round((self.total - self.done) / rate))} left")
+        text = "  ".join([*parts, self.note]).rstrip()
+        if self._bar is None:
+            self._console.out(f"{self.label} {text}", highlight=False)
+        else:
+            self._bar.update(self._task, completed=self.done, description=text, refresh=True)
+
+
+class UpdateProgress(ProgressBar):
+    """One bar over all of a run's updates, where Lightning's would start again at each epoch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._meter: Meter | None = None
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        print(*args, **kwargs)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = trainer.max_steps if trainer.max_steps > 0 else None
+        self._meter = Meter("fit", "updates", total, trainer.global_step) if self._enabled else None
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._meter is not None:
+            if self._meter.due():
+                self._annotate(self._meter)
+            self._meter.advance(trainer.global_step - self._meter.done)
+
+    def _start_evaluation(self, trainer: Trainer, batches: Any) -> None:
+        if self._enabled and trainer.state.fn != "fit":
+            total = sum(batches) if isinstance(batches, list) else batches
+            self._meter = Meter(
+                str(trainer.state.fn and trainer.state.fn.value), "batches", None if total == float("inf") else total
+            )
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation(trainer, trainer.num_val_batches)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation(trainer, trainer.num_test_batches)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation(trainer, trainer.num_predict_batches)
+
+    def _count_batch(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._meter is not None and trainer.state.fn != "fit":
+            self._meter.advance(1)
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _count_batch
+
+    def _close(self, trainer: Trainer, *_: Any) -> None:
+        if self._meter is not None:
+            self._annotate(self._meter)
+            self._meter.close()
+        self._meter = None
+
+    on_train_end = on_test_end = on_predict_end = _close
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._meter is not None:
+            self._meter.close()
+        self._meter = None
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._close(trainer)
+
+    def _annotate(self, meter: Meter) -> None:
+        meter.note = "  ".join(f"{key} {value:.4g}" for key, value in self.trainer.progress_bar_metrics.items())

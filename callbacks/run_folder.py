@@ -1,0 +1,60 @@
+"""Keeps a run's folder: config.yaml, metrics.csv, curves.png and test_metrics.json."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ..lit_models.core.atomic import atomic_write
+from .curves import draw_curves
+from .metrics_file import MetricsFile
+
+CONFIG_KEY = "litloom_config"
+"""A checkpoint's entry that holds the command line's whole configuration."""
+CURVES_SECONDS = 60
+
+
+class RunFolder(Callback):
+    """Only rank 0 writes, and its choice of folder holds for all ranks."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
+        self._drawn = time.monotonic()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        trainer._default_root_dir = trainer.strategy.broadcast(trainer.default_root_dir)
+        self.folder = Path(trainer.default_root_dir)
+        self.metrics = next((logger for logger in trainer.loggers if isinstance(logger, MetricsFile)), None)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._write(trainer, "config.yaml", yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+        if self.metrics is not None:
+            earlier = Path(trainer.ckpt_path or self.folder).parent.parent / "metrics.csv"
+            self.metrics.continue_from(earlier if earlier.exists() else self.metrics.path, trainer.global_step)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CONFIG_KEY] = self.config
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if time.monotonic() - self._drawn > CURVES_SECONDS:
+            self._draw(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._draw(trainer)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scores = {key: float(value) for key, value in trainer.callback_metrics.items()}
+        self._write(trainer, "test_metrics.json", json.dumps(scores, indent=2) + "\n")
+
+    def _draw(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero and self.metrics is not None:
+            draw_curves(self.metrics.rows, self.folder / "curves.png")
+        self._drawn = time.monotonic()
+
+    def _write(self, trainer: Trainer, name: str, text: str) -> None:
+        if trainer.is_global_zero:
+            with atomic_write(self.folder / name) as file:
+                file.write(text.encode())

@@ -1,0 +1,46 @@
+"""The `litloom` command: Lightning's four subcommands, and ours."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from litloom.configs import presets
+
+COMMANDS = {
+    "fit": ("train", "train a model"),
+    "validate": ("train", "score a checkpoint on the held-out data"),
+    "test": ("train", "the same, written to test_metrics.json"),
+    "predict": ("train", "write a checkpoint's videos for the held-out clips"),
+    "cache": ("cache", "encode a data set's frames and controls for the world model"),
+    "rollout": ("rollout", "generate a video from a first frame and controls"),
+    "demo": ("demo", "train a VAE, cache, train a world model and roll out, in minutes"),
+}
+"""Each command's module in `commands/`, which is imported only when it runs, and its summary."""
+
+
+def usage() -> str:
+    commands = "".join(f"\n  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        f"usage: litloom COMMAND [--help] ...\n\ncommands:{commands}\n\n"
+        f"presets and overlays for --config:\n  {', '.join(presets())}"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command, by default the process's own. A failure raises `SystemExit`: 2 for a user's mistake."""
+    args = [str(arg) for arg in (sys.argv[1:] if argv is None else argv)]
+    if args[:1] in (["-h"], ["--help"]):
+        print(usage())
+        return
+    if not args or args[0] not in COMMANDS:
+        fault = f"{args[0]} is not a command" if args else "no command was given"
+        print(f"litloom: error: {fault}.\n\n{usage()}", file=sys.stderr)
+        raise SystemExit(2)
+    from litloom.commands.reporting import reporting
+
+    with reporting():
+        importlib.import_module(f"litloom.commands.{COMMANDS[args[0]][0]}").run(args[0], args[1:])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The one place where failures become exit statuses, and warnings become single lines."""
+
+import argparse
+import errno
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
+
+MISTAKE, FAILURE = 2, 1
+_BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EROFS)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOISE = (
+    # Our loaders are endless, and resume in the middle of an epoch.
+    "The number of training batches .* is smaller than the logging interval",
+    # Lightning's own use of what torch and jsonargparse have deprecated.
+    ".*LeafSpec.*",
+    "(?s).*(add_instantiator|instantiate_classes|skip_none|deprecation warning|ActionConfigFile)",
+)
+
+
+class Parser(argparse.ArgumentParser):
+    """A command's flags. A bad one is a `UserError` like any other."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"litloom {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    print(f"litloom: error: {message}", file=sys.stderr)
+    raise SystemExit(status) from None
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Run a command. Anything not handled here is a fault of the program, and keeps its traceback."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def show_ours_plainly(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+            if issubclass(category, LitloomWarning):
+                print(f"litloom: warning: {message}", file=sys.stderr)
+            else:
+                show(message, category, *rest, **named)
+
+        warnings.showwarning = show_ours_plainly
+        warnings.simplefilter("always", LitloomWarning)
+        for pattern in _NOISE:
+            warnings.filterwarnings("ignore", pattern)
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        except (UserError, MisconfigurationException) as error:
+            _fail(error, MISTAKE)
+        except DivergenceError as error:
+            _fail(error, FAILURE)
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                _fail(f"{error.filename}: {error.strerror}. Earlier files are whole; make room and resume.", FAILURE)
+            if error.errno in (*_BAD_PATH, errno.ENAMETOOLONG) and error.filename:
+                _fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.", MISTAKE)
+            raise
+        finally:
+            for logger, level in loggers.items():
+                logger.setLevel(level)

@@ -1,0 +1,165 @@
+"""`fit`, `validate`, `test` and `predict`: LightningCLI, with presets, a run folder and plain errors."""
+
+import difflib
+import hashlib
+import os
+import re
+from argparse import ArgumentError
+from typing import Any
+
+import yaml
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import WandbLogger
+
+from ..callbacks.checkpointer import Checkpointer
+from ..callbacks.media import Media
+from ..callbacks.metrics_file import MetricsFile
+from ..callbacks.progress import UpdateProgress
+from ..callbacks.run_folder import RunFolder
+from ..datamodules.clips import ClipDataModule
+from ..lit_models import FSDP2Strategy
+from ..lit_models.core.checkpoint import KEY, check_header
+from ..lit_models.core.errors import UserError
+from ..lit_models.core.module import TrainingModule
+from .run_arguments import RunArguments, prepare
+
+TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
+
+
+class LitloomCLI(LightningCLI):
+    """Runs any LightningModule. The checks of checkpoints and settings apply to ours."""
+
+    def __init__(self, command: str, arguments: RunArguments) -> None:
+        self.command, self.arguments = command, arguments
+        super().__init__(
+            args=[command, *arguments.args],
+            trainer_defaults=TRAINER_DEFAULTS,
+            seed_everything_default=0,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            parser_kwargs={"prog": "litloom", "exit_on_error": False, command: {"exit_on_error": False}},
+        )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that runs, since each parser takes time to build. Loading is always weights-only."""
+        return {self.command: LightningCLI.subcommands()[self.command] | {"weights_only", "return_predictions"}}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(Checkpointer, "checkpoint")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            self.config = parser.parse_args(args)
+        except ArgumentError as error:
+            raise UserError(explain(str(error), self.command, args)) from error
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let the checkpoint's settings silently beat the command line's. Here they come first."""
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config[self.command]
+        config.ckpt_path = None
+        config.trainer.default_root_dir = str(self.arguments.folder)
+        model = config.model.get("init_args") or {}
+        # Lightning refuses these under manual optimisation, so our modules take them.
+        for key, unset in (("accumulate_grad_batches", 1), ("gradient_clip_val", None)):
+            if "max_bad_updates" in model and config.trainer[key] != unset:
+                model[key], config.trainer[key] = config.trainer[key], unset
+        self.dump = yaml.safe_load(self._parser(self.command).dump(config, skip_none=False))
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except (ValueError, TypeError, ModuleNotFoundError) as error:
+            causes = [error]
+            while causes[-1].__cause__ is not None and not isinstance(causes[-1], UserError):
+                causes.append(causes[-1].__cause__)  # type: ignore[arg-type]
+            raise UserError(str(causes[-1])) from error
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config = self._get(self.config_init, "trainer")
+        folder, fitting = self.arguments.folder, self.command == "fit"
+        callbacks = _as_list(config.callbacks) + [RunFolder(self.dump), Media()]
+        if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(UpdateProgress())
+        if config.enable_checkpointing is not False:
+            callbacks.append(self._get(self.config_init, "checkpoint"))
+        loggers = _as_list(config.logger)
+        for logger in loggers:
+            if isinstance(logger, WandbLogger):
+                _tie_to_folder(logger, str(folder.resolve()))
+        if fitting and config.logger is not False:
+            loggers.insert(0, MetricsFile(folder))
+        kwargs |= {"callbacks": callbacks, "logger": loggers or False}
+        if config.strategy == "fsdp":
+            kwargs["strategy"] = FSDP2Strategy()
+        if isinstance(self.model, TrainingModule) and isinstance(config.val_check_interval, int):
+            kwargs["val_check_interval"] = config.val_check_interval * self.model.accumulate_grad_batches
+        return super().instantiate_trainer(**kwargs)
+
+    def after_instantiate_classes(self) -> None:
+        """Find every mistake that can be found before other ranks are launched, so that it is reported once."""
+        model, checkpoint = self.model, self.arguments.checkpoint
+        if isinstance(model, TrainingModule):
+            if self.datamodule is None:
+                raise UserError(
+                    f"No data module is configured. Add --data, or start from --config {model.pipeline}/tiny."
+                )
+            for name in model.network_arguments:
+                network, given = getattr(model, name), self.dump["model"]["init_args"].get(name)
+                if network is not None and given and not hasattr(network, "init_args"):
+                    network.init_args = given.get("init_args", {})
+            if checkpoint is not None:
+                self._check_resumable(model, checkpoint)
+            elif self.command != "fit" and model.options.init_from is None:
+                raise UserError(f"`{self.command}` would run on random weights. Give a checkpoint with --ckpt_path.")
+        if isinstance(self.datamodule, ClipDataModule):
+            self.datamodule.setup(self.command)
+
+    def _check_resumable(self, model: TrainingModule, checkpoint: dict[str, Any]) -> None:
+        path = self.arguments.ckpt_path
+        check_header(checkpoint, model.pipeline, path)
+        model.on_load_checkpoint(checkpoint)
+        if self.command == "fit" and "optimizer_states" not in checkpoint:
+            raise UserError(
+                f"{path} holds only weights, so it cannot be resumed. Start from it with --model.init_from."
+            )
+        for flag, given, saved in (
+            ("--seed_everything", self.dump["seed_everything"], checkpoint[KEY]["seed"]),
+            ("--model.init_from", model.settings()["init_from"], checkpoint["hyper_parameters"]["init_from"]),
+        ):
+            if given not in (saved, None, False):
+                raise UserError(
+                    f"{flag} {given} cannot take effect, since {path} was trained with {saved}. Leave it out."
+                )
+
+    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
+        kwargs = super()._prepare_subcommand_kwargs(subcommand) | {"ckpt_path": self.arguments.ckpt_path}
+        self.arguments.checkpoint = None
+        return kwargs | {"weights_only": True} | ({"return_predictions": False} if subcommand == "predict" else {})
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
+
+
+def _tie_to_folder(logger: WandbLogger, folder: str) -> None:
+    """Unless the config says otherwise, keep W&B's files in the run's folder and name its run after it."""
+    settings = logger._wandb_init
+    if settings["dir"] == ".":
+        settings["dir"] = logger._save_dir = folder
+    settings["name"] = settings["name"] or os.path.basename(folder)  # noqa: PTH119
+    settings["id"] = settings["id"] or hashlib.sha256(folder.encode()).hexdigest()[:12]
+
+
+def explain(message: str, command: str, args: list[str]) -> str:
+    return message
+
+
+def run(command: str, args: list[str]) -> None:
+    arguments = prepare(command, args)
+    trainer = LitloomCLI(command, arguments).trainer
+    if trainer.is_global_zero and arguments.folder.exists():
+        print(f"The run's files are in {arguments.folder}")

@@ -1,0 +1,27 @@
+# Minutes on two CPU cores.
+model:
+  class_path: WorldModel
+  init_args:
+    network:
+      class_path: WorldTransformer
+      init_args: {num_layers: 4, attention_head_dim: 32, ffn_dim: 512, patch_size: 8, prope: false}
+    memory_window_size: 1
+    lone_first_frame: true
+    prediction: clean
+    sigma_distribution: logit_normal
+    sampling_steps: 4
+    sampling_shift: 3
+    lr: 2e-3
+    muon_lr: 1e-2
+    betas: [0.9, 0.95]
+    warmup_steps: 20
+    total_steps: null
+    min_lr_ratio: 0.01
+data:
+  class_path: LatentDataModule
+  init_args: {clip_frames: 9, val_clip_frames: 17, batch_size: 64, room_episodes: 1000}
+trainer:
+  max_steps: 3000
+  val_check_interval: 1000
+  check_val_every_n_epoch: null
+  log_every_n_steps: 20

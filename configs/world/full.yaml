@@ -1,0 +1,23 @@
+# The size of Wan2.2-TI2V-5B with the published recipe, for many GPUs. Add --config fsdp and --data.path.
+model:
+  class_path: WorldModel
+  init_args:
+    network:
+      class_path: WorldTransformer
+      init_args:
+        num_layers: 30
+        num_attention_heads: 24
+        attention_head_dim: 128
+        ffn_dim: 14336
+        freq_dim: 256
+        label_embedding: sinusoid
+data:
+  class_path: LatentDataModule
+  init_args: {clip_frames: 32, batch_size: 1, num_workers: 4, val_fraction: 0.01}
+trainer:
+  max_steps: 100000
+  precision: bf16-mixed
+  val_check_interval: 1000
+  check_val_every_n_epoch: null
+checkpoint:
+  every_n_steps: 1000

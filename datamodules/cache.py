@@ -1,0 +1,147 @@
+"""The cache folder, as docs/caches.md describes it: its files, and how each is written and read."""
+
+import json
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.errors import UserError
+from .text_files import read_object, whole_number
+
+FORMAT_VERSION = 1
+ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError)
+"""What NumPy raises for a damaged file."""
+
+
+class Cache:
+    """One cache folder. Several jobs may write to it at once."""
+
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root).expanduser().absolute()
+
+    def latents_path(self, episode: int) -> Path:
+        return self.root / "latents" / f"episode_{episode:06d}.npy"
+
+    def controls_path(self, episode: int) -> Path:
+        return self.root / "controls" / f"episode_{episode:06d}.npz"
+
+    def episodes(self) -> list[int]:
+        """The episodes that have latents, ascending."""
+        names = (re.fullmatch(r"episode_(\d{6,})\.npy", path.name) for path in self.root.glob("latents/*.npy"))
+        return sorted(int(name[1]) for name in names if name)
+
+    # cache.json
+
+    def header(self) -> dict[str, Any]:
+        """The content of cache.json. It is empty for a cache that another tool made."""
+        path = self.root / "cache.json"
+        if not path.exists():
+            return {}
+        header = read_object(path)
+        version = whole_number(header, "format_version", str(path))
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this litloom reads up to {FORMAT_VERSION}. Upgrade litloom."
+            )
+        return header
+
+    @contextmanager
+    def editing_header(self) -> Iterator[dict[str, Any]]:
+        """Change cache.json under a lock, so that jobs which start together cannot both claim the folder."""
+        if self.root.is_file():
+            raise UserError(f"{self.root} is a file. Give a folder for the cache.")
+        self.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.root / ".lock"):
+            before = self.header()
+            header = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(before))}
+            yield header
+            if header != before:
+                with atomic_write(self.root / "cache.json") as file:
+                    file.write(json.dumps(header, indent=2).encode() + b"\n")
+
+    def settings(self) -> dict[str, Any]:
+        """How the latents were made, and from what. Without cache.json they are taken to be one a frame."""
+        header = self.header()
+        return {"mode": "frames", "dataset_root": header.get("dataset_root"), **header.get("latents", {})}
+
+    # Latents
+
+    def latents(self, episode: int) -> np.ndarray:
+        """Memory-map an episode's latents [N,C,h,w]."""
+        path = self.latents_path(episode)
+        try:
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
+        except ARRAY_ERRORS as error:
+            raise UserError(f"{path} is damaged ({error}). Delete it and run `litloom cache` again.") from error
+        if not isinstance(array, np.memmap) or array.ndim != 4 or array.dtype.kind != "f" or not array.size:
+            raise UserError(f"{path} does not hold float latents [N,C,h,w]. Delete it and run `litloom cache` again.")
+        # NumPy's map keeps a file open, and a cache has more episodes than a process may have files. Torch's does not.
+        mapped = torch.from_file(str(path), shared=False, size=array.offset + array.nbytes, dtype=torch.uint8)
+        return np.ndarray(array.shape, array.dtype, mapped.numpy(), array.offset, array.strides)
+
+    @contextmanager
+    def writing_latents(self, episode: int, shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], int]]:
+        """Stream float16 latents to an episode's file, through a function that returns the CRC-32 so far."""
+        with atomic_write(self.latents_path(episode)) as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": shape})
+            start, checksum = file.tell(), 0
+
+            def append(latents: np.ndarray) -> int:
+                nonlocal checksum
+                data = latents.astype("<f2", copy=False).tobytes()
+                file.write(data)
+                checksum = zlib.crc32(data, checksum)
+                return checksum
+
+            yield append
+            if file.tell() - start != 2 * math.prod(shape):
+                raise UserError(f"The VAE did not return the {list(shape)} latents that its strides promise.")
+
+    # Controls
+
+    def controls(self, episode: int) -> dict[str, np.ndarray]:
+        """An episode's rows, one a video frame. Empty where it has no file."""
+        path = self.controls_path(episode)
+        if not path.exists():
+            return {}
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                return dict(arrays)
+        except ARRAY_ERRORS as error:
+            raise UserError(f"{path} is damaged ({error}). Delete it and run `litloom cache` again.") from error
+
+    def write_controls(self, episode: int, controls: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+        """Write the rows. `record` goes in the archive's comment, and vouches for the latents written before."""
+        with atomic_write(self.controls_path(episode)) as file:
+            np.savez(file, allow_pickle=False, **controls)
+            with zipfile.ZipFile(file, "a") as archive:
+                archive.comment = json.dumps(record).encode()
+
+    def record(self, episode: int) -> dict[str, Any]:
+        """The source's `stamp` and `digest` and the latents' `crc32`. Empty for an episode that was not finished."""
+        try:
+            with zipfile.ZipFile(self.controls_path(episode)) as archive:
+                return json.loads(archive.comment)
+        except ARRAY_ERRORS:
+            return {}
+
+
+def time_stride(settings: Mapping[str, Any]) -> int:
+    """Video frames for each latent after the first."""
+    return settings["vae"]["time_stride"] if settings["mode"] == "clip" else 1
+
+
+def in_pixels(controls: Mapping[str, np.ndarray], height: int, width: int) -> dict[str, np.ndarray]:
+    """A source's controls as a cache holds them: with the intrinsics in pixels of the encoded picture."""
+    scale = np.array([[width], [height], [1]])
+    return {key: rows * scale if key == "intrinsic" else rows for key, rows in controls.items()}

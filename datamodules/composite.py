@@ -1,0 +1,44 @@
+"""One picture from one to four cameras, as a cache's encoder sees it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2.functional import resize
+
+DEFAULT_VIEWS = ("observation.images.head_left", "observation.images.left_wrist", "observation.images.right_wrist")
+QUADRANTS = ((0, 0), (1, 0), (0, 1), (1, 1))
+"""Each view's row and column: top left, bottom left, top right, bottom right."""
+
+
+def take_resized(frames: Iterator[np.ndarray], count: int, height: int, width: int) -> Tensor:
+    """The next `count` frames as uint8 [count,3,height,width]. Only one is held at its full size."""
+    pictures = (torch.from_numpy(frame).permute(2, 0, 1) for frame in islice(frames, count))
+    return torch.stack([resize(p, [height, width], InterpolationMode.BILINEAR, antialias=True) for p in pictures])
+
+
+def compose(views: Sequence[Tensor]) -> Tensor:
+    """Resized views, each uint8 [T,3,H,W], to one video of that size in [-1,1].
+
+    The layout is DreamZero's: the views tile a black canvas of twice the size, which is then halved. Models trained
+    on it depend on the exact pixels, and resizing each view straight to its quadrant gives others.
+    """
+    if len(views) == 1:
+        return views[0] / 127.5 - 1
+    frames, _, height, width = views[0].shape
+    canvas = views[0].new_zeros(frames, 3, 2 * height, 2 * width)
+    for view, (row, column) in zip(views, QUADRANTS, strict=False):
+        canvas[..., row * height : (row + 1) * height, column * width : (column + 1) * width] = view
+    return F.avg_pool2d(canvas / 127.5 - 1, 2)
+
+
+def composed_pieces(
+    views: Sequence[Iterator[np.ndarray]], counts: Iterable[int], height: int, width: int
+) -> Iterator[Tensor]:
+    """Consecutive pieces [count,3,height,width] of an episode."""
+    for count in counts:
+        yield compose([take_resized(frames, count, height, width) for frames in views])

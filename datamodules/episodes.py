@@ -1,0 +1,149 @@
+"""Whole episodes, a few frames at a time, for filling a cache."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule
+
+from ..lit_models.core.errors import UserError, require_at_least, require_choice
+from .composite import DEFAULT_VIEWS, QUADRANTS, composed_pieces
+from .loader import Batch
+from .sources import Room, Source, open_source
+
+ROOM_EPISODES = 64
+MAX_SIDE = 8192
+
+
+class EpisodeDataModule(LightningDataModule):
+    """Streams episodes to `LatentEncoder` in bounded memory, decoding ahead while it encodes.
+
+    A batch holds `frames` [N,3,H,W] in [-1,1], their `episode`, the first one's number `start`, and the `mode`. An
+    episode's last batch also has its `controls` and a record of its `source`. An episode that cannot be read ends
+    with a batch of no frames whose `fault` says why.
+
+    Args:
+        path: A LeRobot data set, a video file or a folder of videos. None takes the built-in room.
+        views: One camera, or two to four for a composite. By default the head and wrist cameras of that layout, or
+            the only camera that has files.
+        episodes: Which to encode; by default all.
+        height: Of the encoded picture.
+        width: Of the encoded picture.
+        mode: `frames` encodes each frame alone. `clip` encodes causally: 1+f·k frames give 1+k latents.
+        batch_size: Frames encoded at once.
+        action_keys: The columns that make the action. By default `action` or `actions`, or else all `action.*`.
+        shard: This job takes the episodes whose place in the sorted list is `shard` modulo `num_shards`.
+        num_shards: How many jobs share the work.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        views: list[str] | None = None,
+        episodes: list[int] | None = None,
+        height: int = 160,
+        width: int = 320,
+        mode: Literal["frames", "clip"] = "frames",
+        batch_size: int = 16,
+        action_keys: list[str] | None = None,
+        shard: int = 0,
+        num_shards: int = 1,
+    ) -> None:
+        super().__init__()
+        require_at_least(1, height=height, width=width, batch_size=batch_size, num_shards=num_shards)
+        require_choice("mode", mode, ("frames", "clip"))
+        if max(height, width) > MAX_SIDE:
+            raise UserError(f"{height}×{width} is too large: height and width are limited to {MAX_SIDE}.")
+        if not 0 <= shard < num_shards:
+            raise UserError(
+                f"--shard {shard} is out of range: with --num-shards {num_shards} use 0 to {num_shards - 1}."
+            )
+        self.path = None if path is None else Path(path).expanduser().resolve()
+        self.height, self.width, self.mode, self.batch_size = height, width, mode, batch_size
+        self._views, self._episodes, self._action_keys = views, episodes, action_keys
+        self.shard, self.num_shards = shard, num_shards
+        self.time_stride = 1
+        """Frames for each latent after the first. `CacheWriter` sets it from the encoder."""
+        self.pending: list[int] | None = None
+        """The episodes that still need encoding. `CacheWriter` sets it from the cache."""
+
+    @cached_property
+    def source(self) -> Source:
+        if self.path is None:
+            return Room(max(self._episodes) + 1 if self._episodes else ROOM_EPISODES, self.height, self.width)
+        return open_source(self.path, self._action_keys)
+
+    @cached_property
+    def views(self) -> list[str]:
+        available = self.source.available_views()
+        views = self._views or (list(DEFAULT_VIEWS) if set(DEFAULT_VIEWS) <= set(available) else available)
+        self.source.require_views(views)
+        if not self._views and len(views) > 1 and views != list(DEFAULT_VIEWS):
+            raise UserError(f"{self.path} has several cameras. Choose one to four with --views: {', '.join(views)}.")
+        if len(views) > len(QUADRANTS) or len(set(views)) < len(views):
+            raise UserError(f"--views takes one to four different cameras, not {', '.join(views)}.")
+        return views
+
+    @cached_property
+    def episodes(self) -> list[int]:
+        """This shard's episodes."""
+        listed = self.source.lengths
+        chosen = sorted(listed if self._episodes is None else set(self._episodes))
+        if unknown := [episode for episode in chosen if episode not in listed]:
+            raise UserError(
+                f"{self.path} has no episode {', '.join(map(str, unknown[:10]))}. It lists {len(listed)}, "
+                f"numbered {min(listed)} to {max(listed)}; choose among them with --episodes."
+            )
+        return chosen[self.shard :: self.num_shards]
+
+    def settings(self) -> dict[str, Any]:
+        """Everything on the data's side that changes a value in the cache."""
+        picture = {"mode": self.mode, "height": self.height, "width": self.width, "views": self.views}
+        return picture | self.source.settings()
+
+    def used_frames(self, episode: int) -> int:
+        """In `clip` mode the last few frames may be too few for a latent."""
+        length = self.source.lengths[episode]
+        return length - (length - 1) % self.time_stride if length else 0
+
+    def share(self, rank: int, world_size: int) -> list[int]:
+        """A rank's episodes, dealt longest first so that the ranks finish together."""
+        pending = self.episodes if self.pending is None else self.pending
+        return sorted(sorted(pending, key=lambda episode: -self.source.lengths[episode])[rank::world_size])
+
+    def predict_dataloader(self) -> Iterator[Batch]:
+        ranks = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
+        return _ahead(batch for episode in self.share(*ranks) for batch in self._batches(episode, self.views))
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch | {"frames": batch["frames"].to(device)}
+
+    def _batches(self, episode: int, views: Sequence[str]) -> Iterator[Batch]:
+        source, length, f = self.source, self.used_frames(episode), self.time_stride
+        step = max(1, self.batch_size // f) * f
+        starts = [0, *range(step + (self.mode == "clip"), length, step)]
+        counts = [stop - start for start, stop in zip(starts, [*starts[1:], length], strict=True)]
+        batch: Batch = {"episode": episode, "mode": self.mode}
+        try:
+            surplus = max(source.check(episode, view) for view in views)
+            stamp, controls = source.stamp(episode, views), source.controls(episode)
+            record = {"stamp": stamp, "digest": source.digest(episode, views, controls)}
+            end = {"controls": controls, "source": record, "surplus": surplus}
+            readers = [source.frames(episode, view, 0, length) for view in views]
+            for start, frames in zip(starts, composed_pieces(readers, counts, self.height, self.width), strict=True):
+                yield batch | {"start": start, "frames": frames} | (end if start == starts[-1] else {})
+        except UserError as error:
+            yield batch | {"start": 0, "frames": torch.empty(0), "fault": str(error)}
+
+
+def _ahead(batches: Iterator[Batch], depth: int = 2) -> Iterator[Batch]:
+    """Run the iterator in a thread, a few batches ahead. Decoding and encoding both release the GIL."""
+    with ThreadPoolExecutor(1) as thread:
+        queue = deque(thread.submit(next, batches, None) for _ in range(depth))
+        while (batch := queue.popleft().result()) is not None:
+            queue.append(thread.submit(next, batches, None))
+            yield batch

@@ -1,0 +1,85 @@
+"""The interface of a source of episodes."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...lit_models.core.errors import UserError
+
+
+class Source(ABC):
+    """Numbered episodes, each with frames from one or more cameras and a row of controls for every frame.
+
+    Attributes:
+        root: Where it lies, or None for built-in data.
+        fps: Frames a second.
+        cameras: The names of all declared cameras.
+        lengths: Each episode's number of frames.
+    """
+
+    root: Path | None
+    fps: float
+    cameras: list[str]
+    lengths: dict[int, int]
+
+    @abstractmethod
+    def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Frames `start` to `stop` (exclusive) as RGB uint8 [H,W,3]."""
+
+    def controls(self, episode: int) -> dict[str, np.ndarray]:
+        """One row a frame of `task_index`, and of `action`, `w2c` and `intrinsic` where there are any.
+
+        The action in row t is taken after frame t is seen. `intrinsic` is divided by the picture's width and height.
+        """
+        return {"task_index": np.zeros(self.lengths[episode], np.int64)}
+
+    def has(self, episode: int, view: str) -> bool:
+        """Whether this camera's file for the episode is there. A partial download lacks some."""
+        return True
+
+    def check(self, episode: int, view: str) -> int:
+        """Refuse frames that are missing or too few, without decoding any. Return how many surplus ones there are."""
+        return 0
+
+    def files(self, episode: int, views: Sequence[str]) -> list[Path]:
+        """The files that the episode is read from."""
+        return []
+
+    def frame_checksums(self, episode: int, view: str) -> bytes:
+        """Something that changes when the episode's frames do, and is far cheaper than decoding them."""
+        return b""
+
+    def settings(self) -> dict[str, Any]:
+        """What a cache records about the source, beside its place."""
+        return {"fps": self.fps}
+
+    def stamp(self, episode: int, views: Sequence[str]) -> list[int]:
+        """The files' sizes and times. While they stay the same, so does the `digest`."""
+        statuses = [path.stat() for path in self.files(episode, views) if path.exists()]
+        return [self.lengths[episode], *(n for status in statuses for n in (status.st_size, status.st_mtime_ns))]
+
+    def digest(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None) -> str:
+        """A digest of the episode's content. Copying the data set, or adding to a shared file, leaves it alone."""
+        digest = hashlib.sha256()
+        for view in views:
+            digest.update(self.frame_checksums(episode, view))
+        for _, rows in sorted((controls or self.controls(episode)).items()):
+            digest.update(rows.tobytes())
+        return digest.hexdigest()[:32]
+
+    def available_views(self) -> list[str]:
+        """The cameras that have files."""
+        return [view for view in self.cameras if any(self.has(episode, view) for episode in self.lengths)]
+
+    def require_views(self, views: Sequence[str]) -> None:
+        available = self.available_views()
+        if not available:
+            raise UserError(f"{self.root} has no files for any camera ({', '.join(self.cameras)}). Download them.")
+        for view in views:
+            if view not in available:
+                fault = "has no files" if view in self.cameras else "is not a camera"
+                raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")

@@ -1,0 +1,172 @@
+"""A LeRobot data set as episodes. Frames and rows are aligned by their order, since timestamps drift."""
+
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image
+
+from ...lit_models.core.errors import UserError
+from ..video_files import index_video, read_frames
+from .base import Source
+from .lerobot_layout import Layout, open_parquet, read_parquet
+
+
+class LeRobotSet(Source):
+    """Reads v2.0, v2.1 and v3.0, with cameras in video files or as pictures inside the parquet files.
+
+    Args:
+        root: The folder that holds meta/info.json.
+        action_keys: The columns that make the action, side by side. By default `action` or `actions`, or else
+            every `action.*` column in the order of their names.
+    """
+
+    def __init__(self, root: Path, action_keys: Sequence[str] | None = None) -> None:
+        self.root, self.layout = root, Layout(root)
+        self.fps = self.layout.fps
+        self.lengths = {episode: row["length"] for episode, row in self.layout.rows.items()}
+        features = self.layout.features
+        self.cameras = [name for name, feature in features.items() if _is_colour_camera(feature)]
+        numeric = [
+            name for name, f in features.items() if str(f.get("dtype")).startswith(("float", "int", "uint", "bool"))
+        ]
+        for key in action_keys or ():
+            if key not in numeric:
+                raise UserError(f"{key} is not a numeric column of {root}. Choose from: {', '.join(numeric)}.")
+        whole = [name for name in ("action", "actions") if name in numeric]
+        self.action_keys = list(action_keys or whole[:1] or sorted(n for n in numeric if n.startswith("action.")))
+
+    def settings(self) -> dict[str, Any]:
+        return {"fps": self.fps, "action_keys": self.action_keys}
+
+    def _in_parquet(self, view: str) -> bool:
+        return self.layout.features[view]["dtype"] == "image"
+
+    def has(self, episode: int, view: str) -> bool:
+        layout = self.layout
+        return (layout.data_path(episode) if self._in_parquet(view) else layout.video_path(episode, view)).exists()
+
+    def files(self, episode: int, views: Sequence[str]) -> list[Path]:
+        videos = [self.layout.segment(episode, view).path for view in views if not self._in_parquet(view)]
+        return [self.layout.data_path(episode), *videos]
+
+    def check(self, episode: int, view: str) -> int:
+        if self._in_parquet(view):
+            self._rows(episode)
+            return 0
+        path, first, frames = self.layout.segment(episode, view)
+        found = max(0, index_video(path).frames - first)
+        found = found if frames is None else min(found, frames)
+        if found < self.lengths[episode]:
+            raise UserError(
+                f"{path} has {found} frames for episode {episode}, which has {self.lengths[episode]}. "
+                "Download or record the video again."
+            )
+        return found - self.lengths[episode]
+
+    def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        if self._in_parquet(view):
+            for number, picture in enumerate(self._pictures(episode, view, start, stop), start):
+                try:
+                    yield np.array(Image.open(io.BytesIO(picture)).convert("RGB"))
+                except (OSError, Image.DecompressionBombError) as error:
+                    place = f"{self.layout.data_path(episode)}: frame {number} of {view}"
+                    raise UserError(f"{place} is not a readable picture. Download the file again.") from error
+        else:
+            self.check(episode, view)
+            path, first, _ = self.layout.segment(episode, view)
+            yield from read_frames(path, first + start, first + stop)
+
+    def frame_checksums(self, episode: int, view: str) -> bytes:
+        length = self.lengths[episode]
+        if self._in_parquet(view):
+            return b"".join(hashlib.sha256(picture).digest() for picture in self._pictures(episode, view, 0, length))
+        path, first, _ = self.layout.segment(episode, view)
+        return index_video(path).checksums[first : first + length].tobytes()
+
+    def controls(self, episode: int) -> dict[str, np.ndarray]:
+        path, rows = self.layout.data_path(episode), self._rows(episode)
+        names = open_parquet(path).schema_arrow.names
+        for key in self.action_keys:
+            if key not in names:
+                raise UserError(f"{path} has no column {key}, which info.json declares. Choose with --action-key.")
+        table = read_parquet(path, [key for key in {*self.action_keys, "task_index"} if key in names]).take(rows)
+        if "task_index" in names:
+            controls = {"task_index": _numbers(table, "task_index", path)[:, 0].astype(np.int64)}
+        else:
+            controls = {"task_index": np.full(len(rows), self._listed_task(episode), np.int64)}
+        if self.action_keys:
+            controls["action"] = np.concatenate([_numbers(table, key, path) for key in self.action_keys], axis=1)
+        return controls
+
+    def _listed_task(self, episode: int) -> int:
+        """The first task that the episode's entry names, or -1."""
+        listed = self.layout.rows[episode].get("tasks") or []
+        texts = [listed] if isinstance(listed, str) else listed
+        return next((index for text in texts for index, task in self.layout.tasks.items() if task == text), -1)
+
+    def _rows(self, episode: int) -> np.ndarray:
+        """The numbers of the episode's rows in its data file, in frame order."""
+        path = self.layout.data_path(episode)
+        file = open_parquet(path)
+        table = read_parquet(path, [key for key in ("episode_index", "frame_index") if key in file.schema_arrow.names])
+        rows = np.arange(file.metadata.num_rows)
+        if self.layout.shared_files and "episode_index" in table.column_names:
+            rows = rows[_numbers(table, "episode_index", path)[:, 0] == episode]
+        if len(rows) != self.lengths[episode] or not len(rows):
+            raise UserError(
+                f"{path} has {len(rows)} rows for episode {episode}, whose listed length is {self.lengths[episode]}. "
+                "Download the file again, or correct the length."
+            )
+        if "frame_index" in table.column_names:
+            rows = rows[np.argsort(_numbers(table, "frame_index", path)[rows, 0], kind="stable")]
+        return rows
+
+    def _pictures(self, episode: int, view: str, start: int, stop: int) -> Iterator[bytes]:
+        """Stream the encoded pictures, without holding the column in memory."""
+        path, rows = self.layout.data_path(episode), self._rows(episode)[start:stop].tolist()
+        file = open_parquet(path)
+        if view not in file.schema_arrow.names:
+            raise UserError(f"{path} has no column {view}, which info.json declares. Choose another with --views.")
+        edges = np.cumsum([0, *(file.metadata.row_group(g).num_rows for g in range(file.num_row_groups))])
+        low, high = edges.searchsorted([min(rows), max(rows)], side="right") - 1
+        wanted, waiting, done, row = set(rows), {}, 0, int(edges[low])
+        try:
+            for batch in file.iter_batches(16, list(range(low, high + 1)), [view]):
+                for cell in batch.column(0):
+                    if row in wanted:
+                        value = cell.as_py()
+                        waiting[row] = (value.get("bytes") if isinstance(value, dict) else value) or b""
+                    row += 1
+                while rows[done] in waiting:
+                    yield waiting.pop(rows[done])
+                    done += 1
+                    if done == len(rows):
+                        return
+        except (pa.ArrowException, OSError) as error:
+            raise UserError(f"{path} is damaged ({error}). Download it again.") from error
+
+
+def _is_colour_camera(feature: dict[str, Any]) -> bool:
+    details = [feature, feature.get("info") or {}, feature.get("video_info") or {}]
+    depth = any(part.get("is_depth_map") or part.get("video.is_depth_map") for part in details)
+    return feature.get("dtype") in ("video", "image") and not depth
+
+
+def _numbers(table: pa.Table, key: str, path: Path) -> np.ndarray:
+    """A column of scalars or of (nested) lists as [rows, width]: float32 where the file has that, else float64."""
+    column = table[key].combine_chunks()
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    while not column.null_count and pa.types.is_nested(column.type) and not pa.types.is_struct(column.type):
+        if len(pc.list_value_length(column).unique()) > 1:
+            raise UserError(f"{path}: the rows of {key} differ in length. Repair the file, or choose another column.")
+        column = column.flatten()
+    values = column.to_numpy(zero_copy_only=False)
+    if values.dtype.kind not in "fiub" or column.null_count or not np.isfinite(values).all():
+        raise UserError(f"{path}: {key} has values that are missing, not finite or not numbers. Repair the file.")
+    return values.astype(np.float32 if values.dtype == np.float32 else np.float64).reshape(len(table), -1)

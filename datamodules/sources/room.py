@@ -1,0 +1,148 @@
+"""The built-in data: one ray-cast room, seen by a camera whose poses and commands are exact.
+
+Axes are OpenCV's: x right, y down, z forward. The room spans ±2 in x and z, and the camera stays level at y = 0.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .base import Source
+
+HALF_WIDTH, HALF_HEIGHT = 2.0, 1.0
+REACH = 1.3
+"""The camera keeps within this of the centre on both axes."""
+FOCAL = 0.5 / math.tan(math.radians(80) / 2)
+"""For an 80° view, as a share of the picture's side."""
+STEP_FRAMES, MOVE, TURN_DEGREES = 4, 0.12, 6.0
+"""In one step of four video frames the camera moves this far, turns this much, or both."""
+TEXELS = 256
+
+MOVES = {0: (0, 0), 1: (0, 1), 2: (0, -1), 3: (1, 0), 4: (-1, 0)}
+"""By the move's code: its direction to the right and forward."""
+TURNS = {0: 0, 1: 1, 2: -1}
+"""By the turn's code: its direction to the right."""
+
+
+class CameraPath(NamedTuple):
+    """For each video frame: the position (x, z), the yaw in radians, and the label of the command given after it."""
+
+    position: np.ndarray
+    yaw: np.ndarray
+    labels: np.ndarray
+
+    def w2c(self) -> np.ndarray:
+        cos, sin = np.cos(self.yaw), np.sin(self.yaw)
+        matrices = np.tile(np.eye(4), (len(self.yaw), 1, 1))
+        matrices[:, 0, 0], matrices[:, 0, 2], matrices[:, 2, 0], matrices[:, 2, 2] = cos, -sin, sin, cos
+        matrices[:, :3, 3] = -(matrices[:, :3, [0, 2]] @ self.position[..., None])[..., 0]
+        return matrices
+
+
+def _advance(pose: tuple[float, float, float], label: int) -> tuple[float, float, float]:
+    (x, z, yaw), (right, forward) = pose, MOVES[label // 9]
+    cos, sin = math.cos(yaw), math.sin(yaw)
+    turn = math.radians(TURN_DEGREES) * TURNS[label % 9]
+    return x + MOVE * (right * cos + forward * sin), z + MOVE * (forward * cos - right * sin), yaw + turn
+
+
+def follow(start: tuple[float, float, float], labels: list[int]) -> CameraPath:
+    """The path from (x, z, yaw) under one command for each step."""
+    poses = [start]
+    for label in labels:
+        poses.append(_advance(poses[-1], label))
+    times = np.arange(STEP_FRAMES * len(labels) + 1) / STEP_FRAMES
+    x, z, yaw = (np.interp(times, np.arange(len(poses)), values) for values in zip(*poses, strict=True))
+    return CameraPath(np.stack([x, z], axis=1), yaw, np.append(np.repeat(labels, STEP_FRAMES), 0).astype(np.int64))
+
+
+def wander(rng: np.random.Generator, steps: int) -> CameraPath:
+    """A path that keeps moving, and holds each command for 2 to 8 steps or until a wall is near."""
+    x, z = rng.uniform(-1, 1, 2).tolist()
+    pose = start = (x, z, rng.uniform(-math.pi, math.pi))
+    labels: list[int] = []
+    while len(labels) < steps:
+        label = 9 * (0, 0, 1, 1, 2, 3, 4)[rng.integers(7)] + int(rng.integers(3))
+        for _ in range(rng.integers(2, 9) if label else 0):
+            ahead = _advance(pose, label)
+            if max(abs(ahead[0]), abs(ahead[1])) > REACH:
+                break
+            pose = ahead
+            labels.append(label)
+    return follow(start, labels[:steps])
+
+
+@cache
+def _textures() -> np.ndarray:
+    """Four walls, the floor and the ceiling, as rows of RGB: each has a colour of its own, stripes and discs."""
+    colours = np.array([[200, 70, 60], [70, 160, 80], [60, 100, 200], [220, 190, 70], [130, 105, 85], [205, 205, 215]])
+    v, u = np.mgrid[:TEXELS, :TEXELS] / TEXELS
+    faces = []
+    for face, colour in enumerate(colours):
+        if face < 4:
+            stripes = np.sin(2 * np.pi * ((3 + face) * u + (face % 2) * v)) > 0
+            texture = colour * np.where(stripes, 1.0, 0.72)[..., None]
+            for disc, across in enumerate((0.2, 0.5, 0.8)):
+                down, radius = 0.35 + 0.15 * ((face + disc) % 3), 0.22 + 0.07 * ((2 * face + disc) % 3)
+                inside = np.hypot((u - across) * 2 * HALF_WIDTH, (v - down) * 2 * HALF_HEIGHT) < radius
+                texture[inside] = (245, 245, 245) if disc == face % 3 else colours[(face + disc % 2 + 1) % 4]
+        else:
+            tiles = (np.floor(4 * u) + np.floor(4 * v)) % 2 == 0
+            texture = colour * np.where(tiles, 1.0, 0.8 if face == 4 else 0.92)[..., None]
+        faces.append(texture)
+    return np.stack(faces).round().astype(np.uint16).reshape(-1, 3)
+
+
+def render(position: np.ndarray, yaw: np.ndarray, height: int, width: int) -> np.ndarray:
+    """The views from [T,2] and [T] as uint8 [T,height,width,3], with 2×2 rays a pixel."""
+    across, down = (((np.arange(2 * n, dtype=np.float32) + 0.5) / (2 * n) - 0.5) / FOCAL for n in (width, height))
+    x, z, yaw = (values.astype(np.float32)[:, None, None] for values in (*position.T, yaw))
+    down = down[:, None]
+    # The camera is level, so all rays of one column meet the same wall at the same depth.
+    dx, dz = np.sin(yaw) + across * np.cos(yaw), np.cos(yaw) - across * np.sin(yaw)
+    with np.errstate(divide="ignore"):
+        depth_x, depth_z = (np.copysign(HALF_WIDTH, dx) - x) / dx, (np.copysign(HALF_WIDTH, dz) - z) / dz
+    wall_depth, plane_depth = np.minimum(depth_x, depth_z), HALF_HEIGHT / np.abs(down)
+    wall = np.where(depth_x < depth_z, np.where(dx > 0, 1, 3), np.where(dz > 0, 0, 2)).astype(np.int32)
+    along = np.where(depth_x < depth_z, z + wall_depth * dz, x + wall_depth * dx)
+
+    def texel(values: np.ndarray, half: float) -> np.ndarray:
+        return np.clip((values * (TEXELS / (2 * half)) + TEXELS / 2).astype(np.int32), 0, TEXELS - 1)
+
+    on_wall = (wall * TEXELS + texel(wall_depth * down, HALF_HEIGHT)) * TEXELS + texel(along, HALF_WIDTH)
+    plane = np.where(down > 0, 4, 5).astype(np.int32) * TEXELS + texel(z + plane_depth * dz, HALF_WIDTH)
+    on_plane = plane * TEXELS + texel(x + plane_depth * dx, HALF_WIDTH)
+    rays = _textures().take(np.where(wall_depth < plane_depth, on_wall, on_plane), axis=0)
+    rays = rays[:, ::2] + rays[:, 1::2]
+    return ((rays[:, :, ::2] + rays[:, :, 1::2] + 2) // 4).astype(np.uint8)
+
+
+class Room(Source):
+    """Paths through the room. Episode n is the same path wherever and at whatever size it is rendered."""
+
+    STEPS = 16
+
+    def __init__(self, episodes: int, height: int = 32, width: int = 32) -> None:
+        self.root, self.fps, self.cameras = None, 16.0, ["camera"]
+        self.lengths = dict.fromkeys(range(episodes), 1 + STEP_FRAMES * self.STEPS)
+        self.height, self.width = height, width
+
+    def path(self, episode: int) -> CameraPath:
+        return wander(np.random.default_rng(episode), self.STEPS)
+
+    def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        path = self.path(episode)
+        for first in range(start, stop, 16):
+            some = slice(first, min(first + 16, stop))
+            yield from render(path.position[some], path.yaw[some], self.height, self.width)
+
+    def controls(self, episode: int) -> dict[str, np.ndarray]:
+        path = self.path(episode)
+        intrinsic = np.tile([[FOCAL, 0, 0.5], [0, FOCAL, 0.5], [0, 0, 1]], (len(path.yaw), 1, 1))
+        return super().controls(episode) | {"action": path.labels, "w2c": path.w2c(), "intrinsic": intrinsic}
+
+    def settings(self) -> dict[str, Any]:
+        return {"fps": self.fps, "pose_steps": {"frames": STEP_FRAMES, "move": MOVE, "turn_degrees": TURN_DEGREES}}

@@ -1,0 +1,143 @@
+"""Reading exact runs of frames from a video file, and writing one that a browser plays."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+from torch import Tensor
+
+from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.errors import UserError
+
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv", ".ogv", ".3gp"}
+)
+# FFmpeg would also render a text file as video, and follow a playlist to other files and hosts.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut"
+
+
+class VideoIndex(NamedTuple):
+    """A file's frames in the order shown, from its packets alone.
+
+    Attributes:
+        fps: The mean frame rate.
+        frames: How many there are.
+        times: Each frame's presentation time in the stream's units, or None where the file does not give them.
+        checksums: A checksum of each frame's packet.
+    """
+
+    fps: float
+    frames: int
+    times: np.ndarray | None
+    checksums: np.ndarray
+
+
+def require_real_file(path: Path) -> None:
+    """Refuse a file that is absent, or is the stand-in that git leaves without LFS."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist.")
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[InputContainer]:
+    require_real_file(path)
+    try:
+        options = {"format_whitelist": _CONTAINERS}
+        with av.open(str(path.absolute()), container_options=options, metadata_errors="ignore") as container:
+            if not container.streams.video:
+                raise UserError(f"{path} is not a video: it has no picture stream. Give a video file.")
+            yield container
+    except av.FFmpegError as error:
+        raise UserError(f"{path} is not a video, or is damaged ({error.strerror}). Replace or remove it.") from error
+
+
+def index_video(path: Path) -> VideoIndex:
+    require_real_file(path)
+    status = path.stat()
+    return _index(path, status.st_size, status.st_mtime_ns)
+
+
+@lru_cache(maxsize=1024)
+def _index(path: Path, size: int, modified: int) -> VideoIndex:
+    with _open(path) as container:
+        stream = container.streams.video[0]
+        packets = [
+            (packet.pts, int.from_bytes(hashlib.sha1(packet, usedforsecurity=False).digest()[:7]))  # type: ignore[arg-type]
+            for packet in container.demux(stream)
+            if packet.size and not packet.is_discard
+        ]
+        fps = float(stream.average_rate or stream.guessed_rate or 0)
+    if not packets:
+        raise UserError(f"{path} is a video without frames. Replace or remove it.")
+    timed = all(time is not None for time, _ in packets)
+    if timed:
+        packets.sort()
+    times = np.array([time for time, _ in packets]) if timed else None
+    return VideoIndex(fps, len(packets), times, np.array([checksum for _, checksum in packets]))
+
+
+def read_frames(path: Path, start: int, stop: int) -> Iterator[np.ndarray]:
+    """Decode frames `start` to `stop` (exclusive) as RGB uint8 [H,W,3], from the keyframe before them."""
+    index = index_video(path)
+    # A converter of our own: `to_ndarray(format=...)` keeps a hidden threaded one, which hangs after a fork.
+    reformatter = VideoReformatter()
+    position = start
+    for frame in islice(_decode_from(path, index, start), stop - start):
+        if frame.is_corrupt:
+            raise UserError(f"{path} is damaged at frame {position}. Replace it.")
+        yield reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        position += 1
+    if position < stop:
+        raise UserError(f"{path} is damaged: only {position} of its {index.frames} frames decode. Replace it.")
+
+
+def _decode_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.VideoFrame]:
+    if index.times is not None and 0 < start < index.frames:
+        target = int(index.times[start])
+        with _open(path) as container:
+            container.seek(target, stream=container.streams.video[0])
+            frames = (frame for frame in container.decode(video=0) if frame.pts is None or frame.pts >= target)
+            first = next(frames, None)
+            if first is not None and first.pts == target:
+                yield from chain([first], frames)
+                return
+    # Some containers seek past the frame asked for. Counting from the start is always right.
+    with _open(path) as container:
+        yield from islice(container.decode(video=0), start, None)
+
+
+def to_uint8(frames: Tensor) -> np.ndarray:
+    """Frames [T,3,H,W] in [-1,1] to uint8 [T,H,W,3]."""
+    return ((frames.detach().float().clamp(-1, 1) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> int:
+    """Stream RGB uint8 frames [H,W,3] into an H.264 mp4 as browsers need it, and return their number."""
+    count = 0
+    reformatter = VideoReformatter()
+    # faststart moves the index to the front, for which FFmpeg reopens the file by its name.
+    with atomic_write(path) as file, av.open(file.name, "w", "mp4", {"movflags": "+faststart"}) as container:
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "12"})
+        stream.pix_fmt = "yuv420p"
+        # Say that the colours are BT.601, which is how they are converted; players guess otherwise from the size.
+        stream.codec_context.colorspace = 6
+        for count, pixels in enumerate(frames, 1):
+            even = np.pad(pixels, ((0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)), mode="edge")
+            if count == 1:
+                stream.height, stream.width = even.shape[:2]
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(even), format="rgb24")
+            container.mux(stream.encode(reformatter.reformat(frame, format="yuv420p", threads=1)))
+        container.mux(stream.encode())
+    return count

@@ -1,0 +1,21 @@
+"""The LightningModules, and the networks that they take as arguments."""
+
+from .core.errors import UserError
+from .core.sharding import FSDP2Strategy
+from .encoding import LatentEncoder
+from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
+from .world import WorldBatch, WorldModel, WorldTransformer
+
+__all__ = [
+    "CausalAutoencoder",
+    "FSDP2Strategy",
+    "LatentEncoder",
+    "LightAutoencoder",
+    "PatchDiscriminator",
+    "UserError",
+    "VideoBatch",
+    "VideoVAE",
+    "WorldBatch",
+    "WorldModel",
+    "WorldTransformer",
+]

@@ -1,0 +1,118 @@
+"""Reading and writing checkpoints: safe, versioned and strict."""
+
+import hashlib
+import json
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import CheckpointIO
+from torch import Tensor, nn
+
+from .atomic import atomic_write
+from .errors import UserError
+
+FORMAT_VERSION = 1
+KEY = "litloom"
+"""A checkpoint's entry that holds the format version, the pipeline and the module's own state."""
+
+
+def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
+    """Memory-map a checkpoint without running any code in it.
+
+    Args:
+        path: The file.
+        checksum: Read the whole file against its CRCs first, which `torch.load` does not.
+    """
+    path = Path(path)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give a checkpoint file, such as RUN/checkpoints/last.ckpt.")
+    if not path.exists():
+        raise UserError(f"The checkpoint {path} does not exist. Check the path.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if checksum and (entry := archive.testzip()):
+                raise zipfile.BadZipFile(f"{entry} fails its checksum")
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} holds pickled Python objects, which could run code, so it is not loaded. "
+            "Save it again with only tensors and plain values."
+        ) from error
+    except PermissionError:
+        raise
+    except Exception as error:  # A damaged archive fails in zipfile, zlib or torch, each with errors of its own.
+        raise UserError(f"{path} is damaged or is not a checkpoint ({error}). Use another copy.") from error
+    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
+        raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict. Give one that `fit` wrote.")
+    return checkpoint
+
+
+def check_header(checkpoint: Mapping[str, Any], pipeline: str, name: object = "The checkpoint") -> None:
+    """Refuse a checkpoint of another pipeline, or of a format newer than this code."""
+    header = checkpoint.get(KEY)
+    if header is None:
+        raise UserError(f"{name} was not written by a litloom module. Give a {pipeline} checkpoint.")
+    if header["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{name} has format version {header['format_version']}, and this litloom reads up to {FORMAT_VERSION}. "
+            "Upgrade litloom."
+        )
+    if header["pipeline"] != pipeline:
+        raise UserError(f"{name} is a {header['pipeline']} checkpoint. Give a {pipeline} checkpoint.")
+
+
+def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], name: object) -> None:
+    """Refuse weights with a missing, misshapen or extra tensor, and name the first few."""
+    faults = [f"{key} is missing" for key in expected if key not in found]
+    faults += [
+        f"{key} is {list(found[key].shape)}, not {list(tensor.shape)}"
+        for key, tensor in expected.items()
+        if key in found and found[key].shape != tensor.shape
+    ]
+    faults += [f"{key} has no place in it" for key in found if key not in expected]
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UserError(
+            f"{name} does not fit the network: {'; '.join(faults[:3])}{more}. "
+            "Use the network and the kind of data that it was trained with."
+        )
+
+
+def fingerprint(network: nn.Module) -> str:
+    """A digest of the network's tensors, whatever file or device they are in."""
+    digest = hashlib.sha256()
+    for key, tensor in sorted(network.state_dict().items()):
+        digest.update(f"{key}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def plain(value: Any) -> Any:
+    """The value in JSON's types, which a weights-only load accepts: paths become text, arrays lists."""
+    return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Writes beside the target and renames. Lightning's own writer goes through memory and then TMPDIR."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        with atomic_write(Path(path)) as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # torch hides a full disk behind its own failure to close the archive.
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
+                raise
+
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        return read_checkpoint(path, checksum=False)
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        Path(path).unlink(missing_ok=True)

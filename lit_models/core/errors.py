@@ -1,0 +1,36 @@
+"""The failures that the command line reports as one message, without a traceback."""
+
+import warnings
+
+
+class UserError(ValueError):
+    """A mistake in the input or the settings. The message names the place, the cause and the remedy."""
+
+
+class DivergenceError(RuntimeError):
+    """Too many updates in a row had a non-finite loss or gradient."""
+
+
+class LitloomWarning(UserWarning):
+    """Something was skipped, cut or changed, and the run goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LitloomWarning, stacklevel=2)
+
+
+def require_at_least(minimum: float, /, **settings: float | None) -> None:
+    """Refuse any setting below `minimum`, by its name. None stands for a setting that is off."""
+    for name, value in settings.items():
+        if value is not None and not value >= minimum:
+            raise UserError(f"{name} is {value}; it must be at least {minimum}.")
+
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise UserError(f"{name} is {value!r}; choose from {', '.join(map(str, choices))}.")
+
+
+def fault_list(heading: str, faults: list[str]) -> str:
+    """One message for several faults, a line each."""
+    return "\n  ".join([f"{heading}:", *faults])

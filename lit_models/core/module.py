@@ -1,0 +1,303 @@
+"""The base of every training module: what an update is, and what a checkpoint holds."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, plain, read_checkpoint
+from .errors import DivergenceError, UserError, require_at_least, warn
+from .networks import class_path, describe
+from .optimizer import MuonAdamW, Recipe
+from .randomness import derive_seed, normal_rows, run_seed, seeded
+from .sharding import shard
+from .update import Update, apply_update
+
+
+class TrainingModule(LightningModule):
+    """Manual optimisation in which `global_step` counts updates, however many optimisers and passes one takes.
+
+    A subclass lists its optimisers in `recipes`. Its `training_step` draws from `noise`, calls `add_gradients` for
+    each loss, and ends with `finish_batch`. Accumulation, clipping, schedules, mixed precision, DDP, FSDP2 and the
+    guard against non-finite values follow from that. Its evaluation steps report through `score`.
+    """
+
+    pipeline: ClassVar[str]
+    """The name that checkpoints carry, and the presets' folder."""
+    network_arguments: ClassVar[tuple[str, ...]] = ("network",)
+    """Constructor arguments that are networks, kept as attributes of the same name."""
+    fixed_arguments: ClassVar[tuple[str, ...]] = ()
+    """Other arguments that decide what the weights mean, and so cannot differ from a checkpoint's."""
+
+    def __init__(self, accumulate_grad_batches: int, max_bad_updates: int, init_from: str | Path | None) -> None:
+        super().__init__()
+        require_at_least(1, accumulate_grad_batches=accumulate_grad_batches, max_bad_updates=max_bad_updates)
+        self.automatic_optimization = False
+        self.accumulate_grad_batches = accumulate_grad_batches
+        self.max_bad_updates = max_bad_updates
+        self.bad_updates = 0
+        """How many updates in a row were skipped as non-finite."""
+        self.pending_batches = 0
+        """Batches whose gradients wait for the next update. A checkpoint resumes exactly only when this is 0."""
+        self.seed = 0
+        self._init_from = init_from
+        self._restored = False
+        self._sums: dict[str, Tensor] = {}
+        self._scores: dict[str, MeanMetric] = {}
+        self._batch_scope = ExitStack()
+
+    @property
+    def options(self) -> Any:
+        """The saved constructor arguments, as attributes."""
+        return self.hparams
+
+    def check_numbers(self) -> None:
+        """Refuse negative rates, weights and counts, and betas that AdamW cannot use."""
+        require_at_least(0, **{key: value for key, value in self.hparams.items() if isinstance(value, int | float)})
+        if not all(0 <= beta < 1 for beta in self.options.betas):
+            raise UserError(f"betas is {list(self.options.betas)}; each must be at least 0 and below 1.")
+
+    # What a subclass supplies.
+
+    def recipes(self) -> list[Recipe]:
+        """One recipe for each optimiser."""
+        raise NotImplementedError
+
+    def sharded_networks(self) -> list[nn.Module]:
+        """The networks that the steps call. FSDP2 gathers weights only on the way through a `forward`."""
+        return [recipe.network for recipe in self.recipes()]
+
+    def adapt_to_data(self) -> None:
+        """Take from the trainer's data whatever shapes the networks, before weights are loaded or sharded."""
+
+    def load_initial_weights(self, checkpoint: Mapping[str, Any], name: object) -> None:
+        """Start from another run's weights."""
+        check_tensors(checkpoint["state_dict"], self.state_dict(), name)
+        self.load_state_dict(checkpoint["state_dict"])
+
+    # What a subclass's steps call.
+
+    def noise(self, batch_idx: int, *shapes: Sequence[int]) -> list[Tensor]:
+        """Standard normal noise of each shape [B,...], a function of (seed, update, the sample's place in it).
+
+        Ranks and accumulated batches therefore draw what one large batch would. Evaluation always draws the same.
+        """
+        size = shapes[0][0]
+        update, batch = (self.global_step, self.pending_batches) if self.trainer.training else (-1, batch_idx)
+        first = (batch * self.trainer.world_size + self.global_rank) * size
+        seeds = [derive_seed(self.seed, "noise", update, first + row) for row in range(size)]
+        sizes = [math.prod(shape[1:]) for shape in shapes]
+        parts = normal_rows(seeds, sum(sizes), self.device).split(sizes, dim=1)
+        return [part.reshape(tuple(shape)) for part, shape in zip(parts, shapes, strict=True)]
+
+    def add_gradients(self, loss: Tensor) -> None:
+        """Backpropagate `loss`, any number of times a batch, through any part of the networks."""
+        strategy = self.trainer.strategy
+        unsynchronised = strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext()
+        with unsynchronised, torch.autocast(self.device.type, enabled=False):
+            self.manual_backward(loss)
+
+    def loss_scale(self) -> Tensor:
+        """What fp16 training multiplies losses by, or 1: for gradients taken outside `add_gradients`."""
+        one = torch.ones((), device=self.device)
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        return one if scaler is None else scaler.scale(one)
+
+    def finish_batch(
+        self, metrics: Mapping[str, Tensor], weight: Tensor | None = None, idle: Collection[nn.Module | None] = ()
+    ) -> None:
+        """End a training step, and update once enough batches have gathered or the epoch ends.
+
+        Args:
+            metrics: This batch's means, the headline one first. They are logged as means over batches and ranks.
+            weight: How much the batch counts, 1 by default. Its losses must have been multiplied by it; the
+                gradients are then divided by the total, which normalises a masked loss by the global count.
+            idle: Networks whose optimisers sit this update out.
+        """
+        weight = torch.ones((), device=self.device) if weight is None else weight.float()
+        for key, value in {"": torch.ones_like(weight), **metrics}.items():
+            self._sums[key] = self._sums.get(key, 0) + value.detach().float() * weight
+        self.pending_batches += 1
+        if self.pending_batches < self.accumulate_grad_batches and not self.trainer.is_last_batch:
+            return
+        sums, self._sums, self.pending_batches = self._sums, {}, 0
+        pairs = zip(self._recipes, self.trainer.optimizers, strict=True)
+        with torch.autocast(self.device.type, enabled=False):
+            update = apply_update(self, [pair for pair in pairs if pair[0].network not in idle], sums, sums.pop(""))
+        for optimizer in self.trainer.optimizers:
+            optimizer.zero_grad()
+        # Lightning would count each optimiser's step, and update the fp16 scale between two of them.
+        counter = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+        counter.increment_ready()
+        counter.increment_completed()
+        self._guard(update)
+        self._log_update(update.metrics)
+
+    def score(self, batch: Mapping[str, Any], values: Mapping[str, Tensor], weight: Tensor | None = None) -> None:
+        """Add each sample's values [B] to the means `val/<key>` or `test/<key>`, leaving out the batch's `filler`."""
+        for key, value in values.items():
+            counts = torch.ones_like(value) if weight is None else weight
+            if "filler" in batch:
+                counts = counts * ~batch["filler"]
+            if key not in self._scores:
+                self._scores[key] = MeanMetric(nan_strategy="disable").to(self.device)
+            self._scores[key].update(value.float(), counts.float())
+
+    def schedule_length(self, total_steps: int | None) -> int:
+        """`total_steps`, or the trainer's `max_steps` in its place."""
+        if total_steps is None and self.trainer.state.fn == "fit" and self.trainer.max_steps < 0:
+            raise UserError("The schedule has no length. Set --trainer.max_steps or --model.total_steps.")
+        return self.trainer.max_steps if total_steps is None else total_steps
+
+    def _guard(self, update: Update) -> None:
+        if update.outcome == "stepped":
+            self.bad_updates = 0
+        elif update.outcome == "non-finite":
+            self.bad_updates += 1
+            culprits = ", ".join(key for key, value in update.metrics.items() if not math.isfinite(value))
+            if self.bad_updates >= self.max_bad_updates:
+                raise DivergenceError(
+                    f"Training stopped at update {self.global_step}: {self.bad_updates} updates in a row were "
+                    f"non-finite ({culprits}). Check the data, or lower the learning rate and resume."
+                )
+            if self.trainer.is_global_zero:
+                warn(f"Skipped update {self.global_step}: non-finite {culprits}.")
+
+    def _log_update(self, metrics: dict[str, float]) -> None:
+        """Log against `global_step`. Lightning's own axis and interval count batches under manual optimisation."""
+        step, trainer = self.global_step, self.trainer
+        headline = next(iter(metrics))
+        self.log(headline, metrics[headline], prog_bar=True, logger=False)
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
+        if due or trainer.is_last_batch:
+            self.log_dict({key: value for key, value in metrics.items() if key != headline}, logger=False)
+        if due:
+            trainer.logged_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
+            for logger in self.loggers:
+                logger.log_metrics({"epoch": self.current_epoch, **metrics}, step=step)
+                logger.save()
+
+    # Lightning's hooks.
+
+    def setup(self, stage: str) -> None:
+        if isinstance(self.trainer.strategy, FSDPStrategy):
+            raise UserError(
+                "Lightning's FSDPStrategy (FSDP1) cannot run manual optimisation. "
+                "Use Trainer(strategy=litloom.lit_models.FSDP2Strategy()), or --trainer.strategy fsdp."
+            )
+        if not self._restored:
+            self.seed = run_seed(self.trainer)
+        with seeded(derive_seed(self.seed, "adapt"), torch.device("cpu")):
+            self.adapt_to_data()
+        if self._init_from is not None:
+            checkpoint = read_checkpoint(self._init_from)
+            check_header(checkpoint, self.pipeline, self._init_from)
+            self.load_initial_weights(checkpoint, self._init_from)
+            self._init_from = None
+
+    def configure_model(self) -> None:
+        if self.device_mesh is not None:
+            shard(self.sharded_networks(), self.device_mesh)
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        self._recipes = self.recipes()
+        self._sums, self.pending_batches = {}, 0
+        return [MuonAdamW(recipe) for recipe in self._recipes]
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # Dropout in a user's network then resumes exactly too.
+        seed = derive_seed(self.seed, "global", self.global_step, self.pending_batches, self.global_rank)
+        self._batch_scope.close()
+        self._batch_scope.enter_context(seeded(seed, self.device))
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._batch_scope.close()
+
+    def on_validation_model_zero_grad(self) -> None:
+        """Keep the gradients: validation can fall in the middle of an accumulation."""
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+        if self.trainer.state.fn == "fit":
+            self.log("step", float(self.global_step), sync_dist=True, reduce_fx="max")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def _log_scores(self, stage: str) -> None:
+        scores, self._scores = self._scores, {}
+        self.log_dict({f"{stage}/{key}": mean.compute() for key, mean in scores.items()}, prog_bar=True, sync_dist=True)
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments as plain data, networks included."""
+        networks = {name: getattr(self, name) for name in self.network_arguments}
+        return plain(
+            {key: value for key, value in self.hparams.items() if not key.startswith("_")}
+            | {name: None if network is None else describe(network) for name, network in networks.items()}
+        )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self.settings()
+        checkpoint[KEY] = {
+            "format_version": FORMAT_VERSION,
+            "pipeline": self.pipeline,
+            "class_path": class_path(type(self)),
+            "data_class_path": None if data is None else class_path(type(data)),
+            "seed": self.seed,
+            "world_size": self.trainer.world_size,
+            "bad_updates": self.bad_updates,
+            "pending_batches": self.pending_batches,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_header(checkpoint, self.pipeline)
+        saved, ours = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY], self.settings()
+        for name in (*self.network_arguments, *self.fixed_arguments):
+            if name in saved and not isinstance(saved[name], nn.Module):
+                _refuse_change(name, saved[name], ours[name])
+        if "state_dict" in checkpoint and self.strict_loading:
+            check_tensors(checkpoint["state_dict"], self.state_dict(), "The checkpoint")
+        header = checkpoint[KEY]
+        self.seed, self.bad_updates = header["seed"], header["bad_updates"]
+        self._restored, self._init_from = True, None
+        if self._trainer is not None and self.trainer.state.fn == "fit" and self.trainer.is_global_zero:
+            if header["world_size"] != self.trainer.world_size:
+                warn(f"Resuming on {self.trainer.world_size} rank(s) a run that had {header['world_size']}.")
+            if header["pending_batches"]:
+                warn(f"The checkpoint fell inside an accumulation; {header['pending_batches']} batch(es) are lost.")
+
+    @classmethod
+    def from_checkpoint(cls, path: str | Path) -> Self:
+        """The trained module on the CPU, in evaluation mode, after checking the file's integrity and kind."""
+        checkpoint = read_checkpoint(path)
+        check_header(checkpoint, cls.pipeline, path)
+        with seeded(0, torch.device("cpu")):
+            module = cls(**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY])
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.eval()
+
+
+def _refuse_change(name: str, saved: Any, given: Any) -> None:
+    """Compare a setting with the checkpoint's, down to a network's single argument."""
+    if isinstance(saved, dict) and isinstance(given, dict):
+        for key in sorted(saved.keys() & given.keys()):
+            if key != "init_args":
+                _refuse_change(f"{name}.{key}", saved[key], given[key])
+            elif saved[key] is not None and given[key] is not None:
+                _refuse_change(name, saved[key], given[key])
+    elif saved != given:
+        saved, given = (value["class_path"] if isinstance(value, dict) else value for value in (saved, given))
+        raise UserError(
+            f"model.{name} is {given}, but the checkpoint was trained with {saved}. "
+            "Leave the setting out, or start a new run."
+        )

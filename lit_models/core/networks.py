@@ -1,0 +1,60 @@
+"""Networks as constructor arguments: how a checkpoint describes one, and which parts of it repeat."""
+
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from .errors import UserError
+
+
+def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from `locals()` on its first line. A network keeps them as `init_args`."""
+    return {name: value for name, value in scope.items() if name not in ("self", "__class__")}
+
+
+def class_path(cls: type) -> str:
+    """Where to import `cls` from. Ours go by their public name, which outlives any move of the file."""
+    public = ".".join(cls.__module__.split(".")[:2])
+    if public.startswith("litloom.") and getattr(importlib.import_module(public), cls.__name__, None) is cls:
+        return f"{public}.{cls.__name__}"
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def describe(network: nn.Module) -> dict[str, Any]:
+    """The network's class and arguments as plain data. `init_args` is None where they are not known."""
+    init_args = getattr(network, "init_args", None)
+    try:
+        inspect.signature(type(network)).bind(**init_args)  # type: ignore[arg-type]
+    except TypeError:
+        init_args = None
+    return {"class_path": class_path(type(network)), "init_args": init_args}
+
+
+def build(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
+    """Return a live network as it is, or build the one that `describe` recorded."""
+    if isinstance(network, nn.Module):
+        return network
+    path, init_args = network["class_path"], network.get("init_args", {})
+    remedy = f"Pass the network itself: load_from_checkpoint(..., {argument}=...)."
+    if init_args is None:
+        raise UserError(f"The checkpoint does not record the arguments of its {argument}, {path}. {remedy}")
+    module, _, name = path.rpartition(".")
+    try:
+        cls = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"The {argument} {path} cannot be imported ({error}). {remedy}") from error
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise UserError(f"The {argument} {path} is not a torch.nn.Module.")
+    return cls(**init_args)
+
+
+def repeated_blocks(network: nn.Module) -> Iterator[nn.Module]:
+    """The members of the network's outermost `nn.ModuleList`s: FSDP2's units, and where Muon applies."""
+    for child in network.children():
+        if isinstance(network, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from repeated_blocks(child)

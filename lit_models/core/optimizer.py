@@ -1,0 +1,147 @@
+"""AdamW, with Muon for the matrices of a network's repeated blocks."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+
+from .errors import UserError
+from .networks import repeated_blocks
+from .sharding import gather, local, shard_like
+
+MUON_MOMENTUM = 0.95
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one network is optimised.
+
+    Attributes:
+        network: Its trainable parameters get an optimiser of their own.
+        schedule: The factor on both rates, by update.
+        lr: AdamW's peak rate.
+        muon_lr: Muon's peak rate, or None for AdamW everywhere.
+        betas: AdamW's.
+        weight_decay: Decoupled, and only on parameters of two or more dimensions.
+        gradient_clip_val: The largest gradient norm, or None.
+        prefix: Goes before this optimiser's logged keys.
+    """
+
+    network: nn.Module
+    schedule: Callable[[int], float]
+    lr: float
+    muon_lr: float | None
+    betas: tuple[float, float]
+    weight_decay: float
+    gradient_clip_val: float | None
+    prefix: str = ""
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of [N,rows,columns] close to 1, by five quintic Newton-Schulz steps."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+class MuonAdamW(torch.optim.Optimizer):
+    """One optimiser for a `Recipe`, on whole or FSDP2-sharded parameters.
+
+    Muon is Jordan et al. (2024), with its update scaled to AdamW's size as in Liu et al. (2025, arXiv 2502.16982).
+    All state exists from the start, so an optimiser that has not stepped yet saves and loads like any other.
+    """
+
+    _MAX_STACK = 2**24
+    """Matrices of one shape are orthogonalised together, up to this many numbers at a time."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        matrices = {
+            layer.weight
+            for block in (repeated_blocks(recipe.network) if recipe.muon_lr is not None else ())
+            for layer in block.modules()
+            if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        }
+        trainable = [p for p in recipe.network.parameters() if p.requires_grad]
+        others = [p for p in trainable if p not in matrices]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in others if p.ndim > 1]},
+            {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in trainable if p in matrices], "lr": recipe.muon_lr, "muon": True},
+        ]
+        defaults = {"lr": recipe.lr, "betas": tuple(recipe.betas), "weight_decay": recipe.weight_decay, "muon": False}
+        super().__init__([group for group in groups if group["params"]], defaults)
+        for group in self.param_groups:
+            group["peak_lr"] = group["lr"]
+            for p in group["params"]:
+                self.state[p]["exp_avg"] = torch.zeros_like(p)
+                if not group["muon"]:
+                    self.state[p]["exp_avg_sq"] = torch.zeros_like(p)
+                    self.state[p]["step"] = torch.zeros((), dtype=torch.float32, device=p.device)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the moments, and keep this run's settings: a rate given on resuming takes effect."""
+        saved = state_dict["param_groups"]
+        if [(g["muon"], len(g["params"])) for g in saved] != [(g["muon"], len(g["params"])) for g in self.param_groups]:
+            raise UserError(
+                "The checkpoint's optimiser covers other parameters, or differs in its use of Muon. "
+                "Resume with the same settings, or start a new run from its weights with init_from."
+            )
+        ours = [p for group in self.param_groups for p in group["params"]]
+        for p, key in zip(ours, (key for group in saved for key in group["params"]), strict=True):
+            for name, tensor in self.state[p].items():
+                tensor.copy_(shard_like(state_dict["state"][key][name], tensor))
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                (self._muon if group["muon"] else self._adamw)(params, group)
+
+    def _adamw(self, params: list[Any], group: dict[str, Any]) -> None:
+        params = [p for p in params if local(p).numel()]
+        adamw(
+            [local(p) for p in params],
+            [local(p.grad) for p in params],
+            [local(self.state[p]["exp_avg"]) for p in params],
+            [local(self.state[p]["exp_avg_sq"]) for p in params],
+            [],
+            [self.state[p]["step"] for p in params],
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _muon(self, params: list[Any], group: dict[str, Any]) -> None:
+        by_shape = defaultdict(list)
+        for p in params:
+            by_shape[p.shape].append(p)
+        for shape, alike in by_shape.items():
+            rows, columns = shape[0], shape[1:].numel()
+            count = max(1, self._MAX_STACK // shape.numel())
+            for start in range(0, len(alike), count):
+                some = alike[start : start + count]
+                grads, momenta = [p.grad for p in some], [self.state[p]["exp_avg"] for p in some]
+                torch._foreach_lerp_(momenta, grads, 1 - MUON_MOMENTUM)
+                nesterov = torch.stack([gather(m) for m in torch._foreach_lerp(grads, momenta, MUON_MOMENTUM)])
+                updates = list(orthogonalize(nesterov.flatten(2)).reshape(-1, *shape))
+                if isinstance(some[0], DTensor):
+                    updates = [shard_like(update, p) for update, p in zip(updates, some, strict=True)]
+                if group["weight_decay"]:
+                    torch._foreach_mul_(some, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(some, updates, alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)

@@ -1,0 +1,108 @@
+"""One interface to every VAE that a cache can be made with and a rollout decoded by."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.errors import UserError
+from ..video_vae import VideoVAE
+
+
+class Codec(nn.Module):
+    """A frozen VAE. Video is [B,3,T,H,W] in [-1,1], and latents are [B,C,t,h,w] as a cache holds them."""
+
+    name: str
+    time_stride: int
+    space_stride: int
+
+    def fingerprint(self) -> str:
+        """A digest of everything that decides the latents."""
+        raise NotImplementedError
+
+    def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
+        """Encode the next frames of a clip: 1+k·f of them with an empty `state`, and k·f with the same one after."""
+        raise NotImplementedError
+
+    def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Decode consecutive pieces of one clip."""
+        raise NotImplementedError
+
+    def encode_frames(self, frames: Tensor) -> Tensor:
+        """Encode each of [N,3,H,W] alone, to [N,C,h,w]."""
+        return self.encode_piece(frames[:, :, None], {})[:, :, 0]
+
+    def decode_episode(self, pieces: Iterable[Tensor], mode: str) -> Iterator[Tensor]:
+        """Decode consecutive latents [t,C,h,w] of a cache in this `mode` to frames [T,3,H,W]."""
+        if mode == "clip":
+            clip = self.decode_pieces(piece.transpose(0, 1)[None] for piece in pieces)
+            yield from (video[0].transpose(0, 1) for video in clip)
+        else:
+            for latents in (part for piece in pieces for part in piece.split(16)):
+                yield next(self.decode_pieces([latents[:, :, None]]))[:, :, 0]
+
+
+class TrainedCodec(Codec):
+    """A `VideoVAE`."""
+
+    def __init__(self, vae: VideoVAE, name: str = "") -> None:
+        super().__init__()
+        self.vae, self.name = vae, name
+        self.time_stride, self.space_stride = vae.time_stride, vae.space_stride
+
+    def fingerprint(self) -> str:
+        return self.vae.fingerprint()
+
+    def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
+        return self.vae.encode_piece(video, state.setdefault("stream", self.vae.new_stream()))
+
+    def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+        return self.vae.decode_pieces(pieces)
+
+
+class PoolingCodec(Codec):
+    """The mean colour of 4×4×4 patches: the built-in data's latents, which need no trained VAE."""
+
+    name = "pooling"
+    time_stride = space_stride = 4
+
+    def fingerprint(self) -> str:
+        return self.name
+
+    def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
+        repeats, state["started"] = 0 if state else self.time_stride - 1, True
+        return F.avg_pool3d(F.pad(video, (0, 0, 0, 0, repeats, 0), mode="replicate"), 4)
+
+    def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+        for position, latents in enumerate(pieces):
+            frames = F.interpolate(latents, scale_factor=(1, 4, 4), mode="trilinear")
+            yield torch.repeat_interleave(frames, 4, dim=2)[:, :, 0 if position else 3 :]
+
+
+def load_codec(name: str | Path) -> Codec:
+    """Load a VAE by the name that `--vae` takes and a cache records."""
+    if name == PoolingCodec.name:
+        return PoolingCodec()
+    return TrainedCodec(VideoVAE.from_checkpoint(name), str(Path(name).resolve())).requires_grad_(False).eval()
+
+
+def load_recorded_codec(record: Mapping[str, Any], moved_to: str | Path | None = None) -> Codec:
+    """Load the VAE that a cache or a checkpoint names, and refuse one that has changed since."""
+    name = moved_to or record.get("name")
+    if name is None:
+        raise UserError("The cache does not record its VAE. Name it with --vae.")
+    try:
+        codec = load_codec(name)
+    except UserError as error:
+        if moved_to is not None:
+            raise
+        raise UserError(f"{error} It is the VAE that made the cache; if it has moved, pass --vae.") from error
+    if record.get("fingerprint") not in (None, codec.fingerprint()):
+        raise UserError(
+            f"{name} is not the VAE that made the cache: its encoder's fingerprint is {codec.fingerprint()}, not "
+            f"{record['fingerprint']}. Pass the original with --vae, or cache and train again with this one."
+        )
+    return codec

@@ -1,0 +1,105 @@
+"""A small causal autoencoder on patches, which learns in a minute on a CPU. Inside, tensors are [B,T,h,w,C]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.errors import require_at_least
+from ..core.networks import arguments
+from .stream import Stream
+
+
+class FactorisedBlock(nn.Module):
+    """A 3×3 convolution within each frame, then a mix of that frame with the one before."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.space = nn.Conv2d(width, width, 3, padding=1)
+        self.time = nn.Linear(2 * width, width)
+
+    def forward(self, x: Tensor, stream: Stream) -> Tensor:
+        hidden = self.space(self.norm(x).flatten(0, 1).permute(0, 3, 1, 2))
+        hidden = stream.with_past(self, F.silu(hidden).permute(0, 2, 3, 1).reshape(x.shape), dim=1, kernel=2)
+        return x + self.time(torch.cat([hidden[:, :-1], hidden[:, 1:]], dim=-1))
+
+
+def _quiet_linear(inputs: int, outputs: int) -> nn.Linear:
+    """An output layer that starts small, so that the colour shortcut carries the first updates."""
+    layer = nn.Linear(inputs, outputs)
+    with torch.no_grad():
+        layer.weight.mul_(0.1)
+        layer.bias.zero_()
+    return layer
+
+
+class Encoder(nn.Module):
+    def __init__(self, latent_channels: int, width: int, blocks: int, time_stride: int, space_stride: int) -> None:
+        super().__init__()
+        self.time_stride, self.space_stride = time_stride, space_stride
+        self.project = nn.Linear(3 * time_stride * space_stride**2, width)
+        self.blocks = nn.ModuleList(FactorisedBlock(width) for _ in range(blocks))
+        self.moments = _quiet_linear(width, 2 * latent_channels)
+        nn.init.constant_(self.moments.bias[latent_channels:], -8.0)
+
+    def forward(self, video: Tensor, stream: Stream) -> Tensor:
+        f, s = self.time_stride, self.space_stride
+        if stream.begins(self):
+            video = torch.cat([video[:, :, :1].expand(-1, -1, f - 1, -1, -1), video], dim=2)
+        b, _, t, h, w = video.shape
+        patches = video.reshape(b, 3, t // f, f, h // s, s, w // s, s).permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(5)
+        x = self.project(patches.flatten(4))
+        for block in self.blocks:
+            x = block(x, stream)
+        moments = self.moments(x)
+        return (moments + F.pad(patches.mean(-1), (0, moments.shape[-1] - 3))).permute(0, 4, 1, 2, 3)
+
+
+class Decoder(nn.Module):
+    def __init__(self, latent_channels: int, width: int, blocks: int, time_stride: int, space_stride: int) -> None:
+        super().__init__()
+        self.time_stride, self.space_stride = time_stride, space_stride
+        self.project = nn.Linear(latent_channels, width)
+        self.blocks = nn.ModuleList(FactorisedBlock(width) for _ in range(blocks))
+        self.last_layer = _quiet_linear(width, 3 * time_stride * space_stride**2)
+
+    def forward(self, latents: Tensor, stream: Stream) -> Tensor:
+        f, s = self.time_stride, self.space_stride
+        b, _, t, h, w = latents.shape
+        latents = latents.permute(0, 2, 3, 4, 1)
+        x = self.project(latents)
+        for block in self.blocks:
+            x = block(x, stream)
+        patches = self.last_layer(x).unflatten(-1, (3, -1)) + latents[..., :3, None]
+        video = patches.unflatten(-1, (f, s, s)).permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(b, 3, t * f, h * s, w * s)
+        return video[:, :, f - 1 :].contiguous() if stream.begins(self) else video
+
+
+class LightAutoencoder(nn.Module):
+    """The network of the small presets. Each patch's mean colour bypasses it, through latent channels 0 to 2.
+
+    Args:
+        latent_channels: Channels of a latent, at least 3.
+        width: Channels inside the network.
+        encoder_blocks: Blocks in the encoder.
+        decoder_blocks: Blocks in the decoder.
+        time_stride: Frames in a patch.
+        space_stride: A patch's height and width in pixels.
+    """
+
+    def __init__(
+        self,
+        latent_channels: int = 4,
+        width: int = 64,
+        encoder_blocks: int = 2,
+        decoder_blocks: int = 3,
+        time_stride: int = 4,
+        space_stride: int = 4,
+    ) -> None:
+        super().__init__()
+        self.init_args = arguments(locals())
+        require_at_least(1, **self.init_args)
+        require_at_least(3, latent_channels=latent_channels)
+        self.time_stride, self.space_stride = time_stride, space_stride
+        self.encoder = Encoder(latent_channels, width, encoder_blocks, time_stride, space_stride)
+        self.decoder = Decoder(latent_channels, width, decoder_blocks, time_stride, space_stride)

@@ -1,0 +1,82 @@
+"""The terms of the VAE-GAN loss."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.update import mean_over_ranks
+
+
+class Posterior(NamedTuple):
+    """A diagonal Gaussian over latents [B,C,T,H,W]."""
+
+    mean: Tensor
+    logvar: Tensor
+
+    @classmethod
+    def from_moments(cls, moments: Tensor) -> Self:
+        mean, logvar = moments.float().chunk(2, dim=1)
+        return cls(mean, logvar.clamp(-30, 20))
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self.mean + torch.exp(0.5 * self.logvar) * noise
+
+    def kl(self) -> Tensor:
+        """KL from the standard normal, [B]: summed over T, H and W, and averaged over channels."""
+        return 0.5 * (self.mean.square() + self.logvar.exp() - 1 - self.logvar).sum(dim=(2, 3, 4)).mean(dim=1)
+
+
+def hinge_loss(logits_real: Tensor, logits_fake: Tensor) -> Tensor:
+    return 0.5 * (F.relu(1 - logits_real).mean() + F.relu(1 + logits_fake).mean())
+
+
+def psnr(video: Tensor, truth: Tensor) -> Tensor:
+    """Each frame's PSNR in dB, [B,T], for videos [B,3,T,H,W] in [-1,1]."""
+    error = ((video.float().clamp(-1, 1) - truth.float()) / 2).square().mean(dim=(1, 3, 4))
+    return -10 * torch.log10(error + 1e-8)
+
+
+class LastLayerProbe:
+    """Measures how hard a gradient on the video pulls at the decoder's last weight.
+
+    FSDP2 swaps that weight in and out of the graph, so it cannot be differentiated against. The gradient at a linear
+    layer's weight does not depend on the weight, though, so a stand-in gives the same answer.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Keep the layer's input and output while the decoder runs."""
+
+        def keep(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            self.input, self.output = inputs[0].detach(), output
+
+        with self.layer.register_forward_hook(keep):
+            yield
+
+    def norms(self, video: Tensor, *gradients: Tensor) -> list[Tensor]:
+        """For each gradient on the decoded `video`, the norm of the weight's gradient, averaged over the ranks."""
+        stand_ins = {
+            name: torch.zeros(parameter.shape, dtype=parameter.dtype, device=video.device, requires_grad=True)
+            for name, parameter in self.layer.named_parameters()
+        }
+        with torch.autocast(video.device.type, enabled=False):
+            output = torch.func.functional_call(self.layer, stand_ins, (self.input.to(stand_ins["weight"].dtype),))
+            norms = []
+            for gradient in gradients:
+                (at_output,) = torch.autograd.grad(video, self.output, gradient, retain_graph=True)
+                (at_weight,) = torch.autograd.grad(output, stand_ins["weight"], at_output.to(output), retain_graph=True)
+                norms.append(mean_over_ranks(at_weight.contiguous()).norm())
+        return norms
+
+
+def adaptive_weight(nll_norm: Tensor, g_norm: Tensor) -> Tensor:
+    """The weight that gives the adversarial term the pull of the likelihood (Esser et al., 2021, arXiv 2012.09841)."""
+    # An fp16 overflow makes this NaN. The gradients then skip the update, and the loss must not look diverged.
+    return (nll_norm / (g_norm + 1e-4)).nan_to_num(0.0).clamp(0, 1e4)

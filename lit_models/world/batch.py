@@ -1,0 +1,107 @@
+"""What the world model is given: a batch, its controls, and a description of the whole data set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
+
+from torch import Tensor
+
+from ..core.errors import UserError
+
+ACTION_LABELS = 81
+"""A label is 9·move + turn."""
+
+
+class WorldBatch(TypedDict):
+    """What `WorldModel` trains on. A frame is a latent frame.
+
+    Attributes:
+        video: Latents [B,T,C,H,W], as the VAE gave them.
+        action: What led to each frame: integer labels [B,T], or raw vectors [B,T,A].
+        action_mask: [B,T], False for a frame that no action led to, such as an episode's first.
+        w2c: World-to-camera matrices [B,T,4,4], with OpenCV's axes.
+        intrinsic: [B,T,3,3], the first row divided by the picture's width and the second by its height.
+        i2v_mask: [B,T], 1 for a frame to generate and 0 for one that is given. Without it all are generated.
+        frame_mask: [B,T], False for the padding after a short episode's end.
+        filler: [B], True for a sample that only evens out the ranks' evaluation batches.
+    """
+
+    video: Tensor
+    action: NotRequired[Tensor]
+    action_mask: NotRequired[Tensor]
+    w2c: NotRequired[Tensor]
+    intrinsic: NotRequired[Tensor]
+    i2v_mask: NotRequired[Tensor]
+    frame_mask: NotRequired[Tensor]
+    filler: NotRequired[Tensor]
+
+
+class Controls(NamedTuple):
+    """What steers a run of frames, as in `WorldBatch`, but with the action vectors normalised."""
+
+    action: Tensor | None = None
+    w2c: Tensor | None = None
+    intrinsic: Tensor | None = None
+    frame_mask: Tensor | None = None
+
+    def frames(self, which: slice) -> "Controls":
+        return Controls(*(None if value is None else value[:, which] for value in self))
+
+
+class Memory(NamedTuple):
+    """One clean chunk as later chunks see it.
+
+    Attributes:
+        keys_values: For each layer [B,tokens,2,heads,head width], before RoPE and PRoPE: both depend on the reader.
+        controls: The chunk's own, for its cameras.
+    """
+
+    keys_values: list[Tensor]
+    controls: Controls
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The shapes of a data set, which the network's first and last layers follow."""
+
+    channels: int
+    action_dim: int = 0
+    action_labels: bool = False
+    cameras: bool = False
+
+    @classmethod
+    def of(cls, batch: Any) -> Self:
+        """Read the shapes off a batch, and refuse one that is not a `WorldBatch`."""
+        if not isinstance(batch, Mapping) or not isinstance(batch.get("video"), Tensor) or batch["video"].ndim != 5:
+            raise UserError("A world model's batch is a dictionary with latents [B,T,C,H,W] under 'video'.")
+        b, t, channels = batch["video"].shape[:3]
+        action = batch.get("action")
+        vectors = action is not None and action.ndim == 3
+        tails = {"action": action.shape[2:] if vectors else (), "w2c": (4, 4), "intrinsic": (3, 3)}
+        for key, tail in (tails | dict.fromkeys(("action_mask", "i2v_mask", "frame_mask"), ())).items():
+            if batch.get(key) is not None and batch[key].shape != (b, t, *tail):
+                raise UserError(
+                    f"The batch's {key} is {list(batch[key].shape)}, but 'video' {list(batch['video'].shape)} "
+                    f"([B,T,C,H,W]) needs {[b, t, *tail]}."
+                )
+        if action is not None and not vectors and action.is_floating_point():
+            raise UserError("The batch's action is [B,T] floats. Give integer labels [B,T], or vectors [B,T,A].")
+        if (batch.get("w2c") is None) != (batch.get("intrinsic") is None):
+            raise UserError("The batch has only one of w2c and intrinsic. Give both, or neither.")
+        labels = action is not None and not vectors
+        return cls(channels, action.shape[2] if vectors else 0, labels, batch.get("w2c") is not None)
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """What a data module tells the world model before training, as its `summary` attribute.
+
+    Attributes:
+        inputs: The shapes.
+        statistics: The training episodes' `latent_mean` and `latent_std` [C], `action_mean` and `action_std` [A].
+        origin: Plain data that the checkpoint keeps: where the cache is, and how and with which VAE it was made.
+    """
+
+    inputs: Inputs
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    origin: dict[str, Any] = field(default_factory=dict)

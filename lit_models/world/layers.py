@@ -1,0 +1,127 @@
+"""The transformer's layers. Parameters are named as in diffusers' `WanTransformer3DModel`."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .positions import Projections, at_least_float32, rotate, transform
+
+
+class Window(NamedTuple):
+    """What all layers share about one pass's keys: the memory's tokens, then the chunk's own.
+
+    Attributes:
+        rotations: RoPE, [keys,1,d/2].
+        cameras: PRoPE's matrices for every frame, or None.
+        mask: Who attends to whom, [B,1,queries,keys], or None for all.
+    """
+
+    rotations: Tensor
+    cameras: Projections | None
+    mask: Tensor | None
+
+
+def sinusoid(values: Tensor, width: int) -> Tensor:
+    """[...] to [...,width]: cosines, then sines."""
+    half = width // 2
+    steps = torch.arange(half, device=values.device, dtype=values.dtype)
+    angles = values[..., None] * torch.exp(steps * (-math.log(10_000) / half))
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def zeroed(layer: nn.Linear) -> nn.Linear:
+    """An output layer that adds nothing at first, so that a new branch leaves a pretrained network as it was."""
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def embedder(inputs: int, width: int, activation: nn.Module, silent: bool = False) -> nn.Sequential:
+    last = nn.Linear(width, width)
+    layers = {"linear_1": nn.Linear(inputs, width), "act": activation, "linear_2": zeroed(last) if silent else last}
+    return nn.Sequential(OrderedDict(layers))
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Scaled attention on [B,tokens,heads,d]."""
+    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
+
+
+class Attention(nn.Module):
+    """The projections of Wan's attention. Queries and keys are normalised over all heads together."""
+
+    def __init__(self, width: int, heads: int, eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
+        self.norm_q, self.norm_k = nn.RMSNorm(width, eps), nn.RMSNorm(width, eps)
+        self.to_out = nn.Sequential(nn.Linear(width, width))
+
+    def queries(self, x: Tensor) -> Tensor:
+        q = self.to_q(x)
+        return self.norm_q(q.to(self.norm_q.weight.dtype)).to(q.dtype).unflatten(-1, (self.heads, -1))
+
+    def keys_values(self, x: Tensor) -> Tensor:
+        """[B,tokens,D] to [B,tokens,2,heads,d]."""
+        k, v = self.to_k(x), self.to_v(x)
+        k = self.norm_k(k.to(self.norm_k.weight.dtype)).to(v.dtype)
+        return torch.stack([k, v], dim=2).unflatten(-1, (self.heads, -1))
+
+
+class SelfAttention(Attention):
+    """Attention over the memory and the chunk: once with RoPE, and with cameras once more with PRoPE."""
+
+    def __init__(self, width: int, heads: int, eps: float) -> None:
+        super().__init__(width, heads, eps)
+        self.to_out_prope: nn.Sequential | None = None
+
+    def forward(self, x: Tensor, keys_values: Sequence[Tensor], window: Window) -> Tensor:
+        """`x` is [B,T,n,D]; `keys_values` are the memory's chunks and then this one's."""
+        q = self.queries(x.flatten(1, 2))
+        k, v = torch.cat(list(keys_values), dim=1).unbind(2)
+        rotations = window.rotations
+        out = attend(rotate(q, rotations[-q.shape[1] :]), rotate(k, rotations), v, window.mask)
+        out = self.to_out(out.reshape(x.shape))
+        if self.to_out_prope is not None and window.cameras is not None:
+            own, inverse = window.cameras.matrix[:, -x.shape[1] :], window.cameras.inverse
+            seen = attend(transform(q, own.mT), transform(k, inverse), transform(v, inverse), window.mask)
+            out = out + self.to_out_prope(transform(seen, own).reshape(x.shape))
+        return out
+
+
+class Block(nn.Module):
+    """Gated self-attention and a gated feed-forward layer, each modulated by its frame's condition."""
+
+    def __init__(self, width: int, heads: int, ffn_dim: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
+        self.attn1 = SelfAttention(width, heads, eps)
+        expand = nn.Sequential(OrderedDict(proj=nn.Linear(width, ffn_dim)))
+        self.ffn = nn.Sequential(OrderedDict(net=nn.Sequential(expand, nn.GELU("tanh"), nn.Linear(ffn_dim, width))))
+
+    def forward(
+        self, x: Tensor, condition: Tensor, memory: Sequence[Tensor], window: Window | None
+    ) -> tuple[Tensor | None, Tensor]:
+        """Return the new tokens and this chunk's keys and values; without a `window`, only the latter.
+
+        `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
+        """
+        table = at_least_float32(self.scale_shift_table) + condition
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(3)
+        hidden = modulate(x, shift, scale, self.eps).to(x.dtype)
+        keys_values = self.attn1.keys_values(hidden.flatten(1, 2))
+        if window is None:
+            return None, keys_values
+        x = torch.addcmul(x, self.attn1(hidden, [*memory, keys_values], window), gate).to(x.dtype)
+        hidden = modulate(x, ffn_shift, ffn_scale, self.eps).to(x.dtype)
+        return torch.addcmul(x, self.ffn(hidden), ffn_gate).to(x.dtype), keys_values

@@ -1,0 +1,66 @@
+"""The statistics that bring a batch to the scale that the network trained on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import UserError
+from .batch import Controls, Inputs
+from .positions import at_least_float32
+
+
+class Normalizer(nn.Module):
+    """Standardises latents by channel and action vectors by dimension. Without statistics it changes nothing."""
+
+    latent_mean: Tensor
+    latent_std: Tensor
+    action_mean: Tensor
+    action_std: Tensor
+
+    def __init__(self, inputs: Inputs, statistics: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.inputs = inputs
+        for name, size in (("latent", inputs.channels), ("action", inputs.action_dim)):
+            if size:
+                mean = statistics.get(f"{name}_mean", torch.zeros(size)).float()
+                std = statistics.get(f"{name}_std", torch.ones(size)).float()
+                self.register_buffer(f"{name}_mean", mean.clone())
+                # A dimension that was constant in training would blow up as soon as it moved.
+                self.register_buffer(f"{name}_std", torch.where(std > 1e-6, std, 1.0))
+
+    def check(self, data: Inputs) -> None:
+        """Refuse data that lacks something that the network uses, or has it in another shape."""
+        ours = self.inputs
+        if data.channels != ours.channels:
+            fault = f"latents of {ours.channels} channels, but the data's have {data.channels}"
+        elif ours.action_dim and data.action_dim != ours.action_dim:
+            fault = f"action vectors of width {ours.action_dim}, but the data's have width {data.action_dim}"
+        elif ours.action_labels and not data.action_labels:
+            fault = "action labels, but the data has none"
+        elif ours.cameras and not data.cameras:
+            fault = "camera poses, but the data has none"
+        else:
+            return
+        raise UserError(f"The model takes {fault}. Use data of its kind, or train a new model on this data.")
+
+    def standardize(self, latents: Tensor) -> Tensor:
+        return (at_least_float32(latents) - self.latent_mean[:, None, None]) / self.latent_std[:, None, None]
+
+    def restore(self, latents: Tensor) -> Tensor:
+        return latents * self.latent_std[:, None, None] + self.latent_mean[:, None, None]
+
+    def controls(self, batch: Mapping[str, Any]) -> Controls:
+        """Check a `WorldBatch`, and take the controls that the network uses. No action is the mean, or label 0."""
+        self.check(Inputs.of(batch))
+        action: Any = None
+        if self.inputs.action_dim:
+            action = (batch["action"].to(self.action_mean.dtype) - self.action_mean) / self.action_std
+        elif self.inputs.action_labels:
+            action = batch["action"].long()
+        if action is not None and batch.get("action_mask") is not None:
+            mask = batch["action_mask"].bool()
+            action = torch.where(mask if action.ndim == 2 else mask[..., None], action, 0)
+        cameras = (batch["w2c"], batch["intrinsic"]) if self.inputs.cameras else (None, None)
+        return Controls(action, *cameras, None if batch.get("frame_mask") is None else batch["frame_mask"].bool())

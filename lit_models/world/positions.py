@@ -1,0 +1,67 @@
+"""The two position encodings: Wan's 3D RoPE, and PRoPE for cameras (Li et al., 2025, arXiv 2507.10496)."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rope_angles(grid: tuple[int, int, int], head_dim: int, like: Tensor) -> Tensor:
+    """Each token's rotation of each channel pair, [tokens,1,head_dim/2], for tokens ordered by frame, row, column.
+
+    They are computed on demand, with time counted from the window's start, so no rollout outgrows a table.
+    """
+    side = 2 * (head_dim // 6)
+    parts = []
+    for axis, (count, channels) in enumerate(zip(grid, (head_dim - 2 * side, side, side), strict=True)):
+        steps = torch.arange(max(count, channels), device=like.device, dtype=like.dtype)
+        angles = steps[:count, None] * 10_000 ** (-steps[0:channels:2] / max(channels, 1))
+        shape = [1, 1, 1, channels // 2]
+        shape[axis] = count
+        parts.append(angles.view(shape).expand(*grid, -1))
+    return torch.cat(parts, dim=-1).flatten(0, 2)[:, None]
+
+
+def rotate(x: Tensor, rotations: Tensor) -> Tensor:
+    """Turn adjacent channel pairs of [B,tokens,heads,d] by the unit complex numbers [tokens,1,d/2]."""
+    pairs = torch.view_as_complex(at_least_float32(x).unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
+
+
+def rigid_inverse(matrices: Tensor) -> Tensor:
+    """Invert rotations with translations [...,4,4]. `torch.linalg.inv` would wait for the host."""
+    rotation = matrices[..., :3, :3].mT
+    top = torch.cat([rotation, -rotation @ matrices[..., :3, 3:]], dim=-1)
+    return torch.cat([top, matrices[..., 3:, :]], dim=-2)
+
+
+class Projections(NamedTuple):
+    """Each frame's P = blockdiag(K̂, 1)·w2c and its inverse, [B,T,4,4]."""
+
+    matrix: Tensor
+    inverse: Tensor
+
+    @classmethod
+    def of(cls, w2c: Tensor, intrinsic: Tensor, centre: int) -> Self:
+        """Take frame `centre`'s camera as the world's origin. Attention sees only PᵢPⱼ⁻¹, but bf16 sees their size."""
+        with torch.autocast(w2c.device.type, enabled=False):
+            w2c = at_least_float32(w2c)
+            w2c = w2c @ rigid_inverse(w2c[:, centre, None])
+            focal = intrinsic.diagonal(dim1=-2, dim2=-1)[..., :2, None].to(w2c.dtype)
+            offset = intrinsic[..., :2, 2:].to(w2c.dtype) - 0.5
+            matrix = torch.cat([focal * w2c[..., :2, :] + offset * w2c[..., 2:3, :], w2c[..., 2:, :]], dim=-2)
+            c2w = rigid_inverse(w2c)
+            first = c2w[..., :2] / focal.mT
+            inverse = torch.cat([first, c2w[..., 2:3] - first @ offset, c2w[..., 3:]], dim=-1)
+        return cls(at_least_float32(matrix), at_least_float32(inverse))
+
+
+def transform(x: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply each group of 4 channels of [B,tokens,heads,d], as a column, by its frame's matrix [B,T,4,4]."""
+    with torch.autocast(x.device.type, enabled=False):
+        groups = at_least_float32(x).reshape(*matrices.shape[:2], -1, 4)
+        return (groups @ matrices.mT.to(groups.dtype)).view(x.shape).to(x.dtype)
