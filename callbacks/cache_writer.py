@@ -117,5 +117,5 @@ class CacheWriter(Callback):
         if cut := sum(self.data.source.lengths[episode] - self.data.used_frames(episode) for episode in self.written):
             warn(f"Left out {cut} frame(s) at the episodes' ends: a clip is 1 + a multiple of {self.data.time_stride}.")
         if faults:
-            heading = f"Cached {len(self.written)} episode(s), but not these {len(faults)}. Mend them, or leave them out with --episodes"
+            heading = f"Cached {len(self.written)} episode(s). Mend these others, or choose with --episodes"
             raise UserError(fault_list(heading, [f"episode {n}: {faults[n]}" for n in sorted(faults)]))

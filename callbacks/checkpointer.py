@@ -84,7 +84,7 @@ class Checkpointer(Checkpoint):
             self._between_updates(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or trainer.fast_dev_run:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if self.monitor is not None and self.monitor in trainer.callback_metrics:
             score, best = (
@@ -108,7 +108,7 @@ class Checkpointer(Checkpoint):
         due = step // self.every_n_steps > self._seen_step // self.every_n_steps
         self._seen_step = step
         stop = trainer.strategy.reduce_boolean_decision(self._signalled or trainer.received_sigterm, all=False)
-        healthy = not getattr(pl_module, "bad_updates", 0)
+        healthy = getattr(pl_module, "bad_updates", 0) == 0
         if stop or (healthy and (due or self._best_waits or trainer.should_stop)):
             self._save_last(trainer)
         if stop:
@@ -126,10 +126,10 @@ class Checkpointer(Checkpoint):
             getattr(trainer.strategy.launcher, "procs", []).clear()
 
     def _save_last(self, trainer: Trainer) -> None:
-        if not trainer.fast_dev_run:
-            self.last_model_path = self._save(trainer, "last.ckpt")
+        self.last_model_path = self._save(trainer, "last.ckpt")
         self._saved_step, self._best_waits = trainer.global_step, False
 
     def _save(self, trainer: Trainer, name: str) -> str:
-        trainer.save_checkpoint(self.folder / name)
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            trainer.save_checkpoint(self.folder / name)
         return str(self.folder / name)

@@ -82,6 +82,10 @@ class UpdateProgress(ProgressBar):
         self._enabled = True
         self._meter: Meter | None = None
 
+    @property
+    def is_enabled(self) -> bool:
+        return self._enabled
+
     def disable(self) -> None:
         self._enabled = False
 
@@ -123,7 +127,7 @@ class UpdateProgress(ProgressBar):
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _count_batch
 
-    def _close(self, trainer: Trainer, *_: Any) -> None:
+    def _close(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._meter is not None:
             self._annotate(self._meter)
             self._meter.close()
@@ -138,7 +142,7 @@ class UpdateProgress(ProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._close(trainer)
+            self._close(trainer, pl_module)
 
     def _annotate(self, meter: Meter) -> None:
         meter.note = "  ".join(f"{key} {value:.4g}" for key, value in self.trainer.progress_bar_metrics.items())

@@ -24,7 +24,7 @@ class RunFolder(Callback):
         self.config = config
         self._drawn = time.monotonic()
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         trainer._default_root_dir = trainer.strategy.broadcast(trainer.default_root_dir)
         self.folder = Path(trainer.default_root_dir)
         self.metrics = next((logger for logger in trainer.loggers if isinstance(logger, MetricsFile)), None)

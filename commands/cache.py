@@ -64,6 +64,5 @@ def run(command: str, args: list[str]) -> None:
         devices=1, callbacks=[writer], logger=False, enable_checkpointing=False, enable_progress_bar=False
     )
     trainer.predict(LatentEncoder(flags.vae), datamodule=data, return_predictions=False)
-    print(
-        f"Encoded {len(writer.written)} episode(s) into {flags.out}; {len(data.episodes) - len(writer.written)} were there."
-    )
+    kept = len(data.episodes) - len(writer.written)
+    print(f"Encoded {len(writer.written)} episode(s) into {flags.out}, and kept {kept} that were current.")

@@ -55,6 +55,9 @@ class Rollout:
             )
         return CachedLatents(Path(origin["cache"]))
 
+    def default_episode(self) -> int:
+        return (self.held_out or self.store.episodes)[0]
+
     def length(self, episode: int) -> int:
         """The episode's number of latent frames."""
         episodes = self.store.episodes
@@ -122,7 +125,7 @@ def run(command: str, args: list[str]) -> None:
     if flags.out.suffix.lower() != ".mp4" or flags.out.is_dir():
         raise UserError(f"--out {flags.out} must name a file that ends in .mp4.")
     rollout = Rollout(flags.ckpt, flags.cache, flags.vae)
-    episode = (rollout.held_out or rollout.store.episodes)[0] if flags.episode is None else flags.episode
+    episode = rollout.default_episode() if flags.episode is None else flags.episode
     latents = flags.frames or rollout.length(episode)
     if latents > rollout.length(episode):
         raise UserError(f"Episode {episode} has controls for {rollout.length(episode)} latent frames. Lower --frames.")

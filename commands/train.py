@@ -1,10 +1,8 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI, with presets, a run folder and plain errors."""
 
-import difflib
 import hashlib
-import os
-import re
 from argparse import ArgumentError
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -23,8 +21,10 @@ from ..lit_models import FSDP2Strategy
 from ..lit_models.core.checkpoint import KEY, check_header
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.module import TrainingModule
+from .parse_errors import explain
 from .run_arguments import RunArguments, prepare
 
+STRICT_PARSER = {"exit_on_error": False, "allow_abbrev": False}
 TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
 
@@ -39,7 +39,7 @@ class LitloomCLI(LightningCLI):
             seed_everything_default=0,
             save_config_callback=None,
             auto_configure_optimizers=False,
-            parser_kwargs={"prog": "litloom", "exit_on_error": False, command: {"exit_on_error": False}},
+            parser_kwargs={"prog": "litloom", **STRICT_PARSER, command: dict(STRICT_PARSER)},
         )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -53,7 +53,8 @@ class LitloomCLI(LightningCLI):
         try:
             self.config = parser.parse_args(args)
         except ArgumentError as error:
-            raise UserError(explain(str(error), self.command, args)) from error
+            options = [action.dest for action in self._parser(self.command)._actions]
+            raise UserError(explain(str(error), self.command, args, options)) from error
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's settings silently beat the command line's. Here they come first."""
@@ -81,7 +82,7 @@ class LitloomCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
         folder, fitting = self.arguments.folder, self.command == "fit"
-        callbacks = _as_list(config.callbacks) + [RunFolder(self.dump), Media()]
+        callbacks = [*_as_list(config.callbacks), RunFolder(self.dump), Media()]
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(UpdateProgress())
         if config.enable_checkpointing is not False:
@@ -89,7 +90,7 @@ class LitloomCLI(LightningCLI):
         loggers = _as_list(config.logger)
         for logger in loggers:
             if isinstance(logger, WandbLogger):
-                _tie_to_folder(logger, str(folder.resolve()))
+                _tie_to_folder(logger, folder.resolve())
         if fitting and config.logger is not False:
             loggers.insert(0, MetricsFile(folder))
         kwargs |= {"callbacks": callbacks, "logger": loggers or False}
@@ -145,17 +146,13 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
 
 
-def _tie_to_folder(logger: WandbLogger, folder: str) -> None:
+def _tie_to_folder(logger: WandbLogger, folder: Path) -> None:
     """Unless the config says otherwise, keep W&B's files in the run's folder and name its run after it."""
     settings = logger._wandb_init
     if settings["dir"] == ".":
-        settings["dir"] = logger._save_dir = folder
-    settings["name"] = settings["name"] or os.path.basename(folder)  # noqa: PTH119
-    settings["id"] = settings["id"] or hashlib.sha256(folder.encode()).hexdigest()[:12]
-
-
-def explain(message: str, command: str, args: list[str]) -> str:
-    return message
+        settings["dir"] = logger._save_dir = str(folder)
+    settings["name"] = settings["name"] or folder.name
+    settings["id"] = settings["id"] or hashlib.sha256(bytes(folder)).hexdigest()[:12]
 
 
 def run(command: str, args: list[str]) -> None:

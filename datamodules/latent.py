@@ -13,6 +13,7 @@ from .clips import ClipDataModule, Span, Windows, split
 from .latent_store import CachedLatents, LatentStore, RoomLatents
 from .loader import Batch, Key
 
+BATCH_VALUES = 150_000
 STATISTICS_FRAMES = 8192
 """About how many latents, spread over the training episodes, the mean and deviation are taken from."""
 
@@ -72,7 +73,8 @@ class LatentDataModule(ClipDataModule):
         path: A folder that `litloom cache` wrote. None takes the room.
         clip_frames: Latent frames in a clip. A shorter episode is padded and masked.
         val_clip_frames: The same in validation, by default `clip_frames`.
-        batch_size: Clips in a batch, on each device.
+        batch_size: Clips in a batch, on each device. None takes as many as hold about 150,000 numbers, which keeps
+            a step on a CPU equally long whatever the latents' size.
         val_fraction: The share of episodes held out, from the end. Of a single one, the share of its frames.
         num_workers: Processes that load.
         room_episodes: Paths through the built-in room.
@@ -83,18 +85,18 @@ class LatentDataModule(ClipDataModule):
         path: str | Path | None = None,
         clip_frames: int = 8,
         val_clip_frames: int | None = None,
-        batch_size: int = 4,
+        batch_size: int | None = 4,
         val_fraction: float = 0.1,
         num_workers: int = 0,
         room_episodes: int = 16,
     ) -> None:
-        super().__init__(path, batch_size, val_fraction, num_workers)
+        super().__init__(path, 1 if batch_size is None else batch_size, val_fraction, num_workers)
         self.save_hyperparameters(logger=False)
         self.keep_plain_hyperparameters()
         require_at_least(2, clip_frames=clip_frames, val_clip_frames=val_clip_frames)
         require_at_least(1, room_episodes=room_episodes)
         self.clip_frames, self.val_clip_frames = clip_frames, val_clip_frames or clip_frames
-        self.room_episodes = room_episodes
+        self.room_episodes, self._batch_follows_data = room_episodes, batch_size is None
         self.summary: DataSummary | None = None
         """The shapes, statistics and origin that `WorldModel` reads, once `setup` has run."""
 
@@ -102,6 +104,8 @@ class LatentDataModule(ClipDataModule):
         store = RoomLatents(self.room_episodes) if self.path is None else CachedLatents(self.path)
         lengths = self._checked_lengths(store)
         train, held_out = split(lengths, self.val_fraction, shortest=2)
+        if self._batch_follows_data:
+            self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
         inputs = Inputs.of(world_batch(store, [train[0]._replace(stop=2)], 2))
         origin = store.origin | {"held_out": [span.episode for span in held_out], "episodes": len(store.episodes)}
         self.summary = DataSummary(inputs, self._statistics(store, train, inputs), origin)

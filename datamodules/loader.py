@@ -1,5 +1,6 @@
 """Loaders whose order depends only on a seed and a position, so that they resume exactly on any number of ranks."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -128,12 +129,12 @@ def _load(data: Batches, keys: Iterable[list[Key]], num_workers: int) -> Iterato
 
 def _outlive_foreign_sigterm(worker: int) -> None:
     """A scheduler signals every process of a job, but the trainer needs its workers until it has saved."""
-    if not hasattr(signal, "sigwaitinfo"):
+    parent = multiprocessing.parent_process()
+    if parent is None or not hasattr(signal, "sigwaitinfo"):
         return
-    parent = os.getppid()
 
     def obey_only_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
             pass
         os._exit(0)
 

@@ -79,9 +79,12 @@ def _index(path: Path, size: int, modified: int) -> VideoIndex:
             if packet.size and not packet.is_discard
         ]
         fps = float(stream.average_rate or stream.guessed_rate or 0)
+        reorders = stream.codec_context.has_b_frames
     if not packets:
         raise UserError(f"{path} is a video without frames. Replace or remove it.")
     timed = all(time is not None for time, _ in packets)
+    # AVI stores no presentation times. FFmpeg numbers its packets instead, which is wrong where frames are reordered.
+    timed = timed and not (reorders and packets == sorted(packets))
     if timed:
         packets.sort()
     times = np.array([time for time, _ in packets]) if timed else None

@@ -1,4 +1,5 @@
-# Minutes on two CPU cores.
+# Minutes on two CPU cores. A clip holds the given frame and two chunks, so that training also sees a whole chunk
+# as memory: with only one, rollouts fall apart after the first.
 model:
   class_path: WorldModel
   init_args:
@@ -19,9 +20,9 @@ model:
     min_lr_ratio: 0.01
 data:
   class_path: LatentDataModule
-  init_args: {clip_frames: 9, val_clip_frames: 17, batch_size: 64, room_episodes: 1000}
+  init_args: {clip_frames: 9, val_clip_frames: 17, batch_size: null, room_episodes: 1000}
 trainer:
-  max_steps: 3000
-  val_check_interval: 1000
+  max_steps: 2400
+  val_check_interval: 400
   check_val_every_n_epoch: null
   log_every_n_steps: 20

@@ -31,7 +31,7 @@ def open_parquet(path: Path) -> pq.ParquetFile:
         return pq.ParquetFile(path)
     except (pa.ArrowException, OSError) as error:
         raise UserError(
-            f"{path} has no parquet footer: it is cut short, or its writer never closed it. Download or record it again."
+            f"{path} has no parquet footer: it is cut short, or its writer never closed it. Get a whole copy."
         ) from error
 
 

@@ -78,20 +78,22 @@ def wander(rng: np.random.Generator, steps: int) -> CameraPath:
 @cache
 def _textures() -> np.ndarray:
     """Four walls, the floor and the ceiling, as rows of RGB: each has a colour of its own, stripes and discs."""
-    colours = np.array([[200, 70, 60], [70, 160, 80], [60, 100, 200], [220, 190, 70], [130, 105, 85], [205, 205, 215]])
+    colours = np.array(
+        [[205, 95, 80], [95, 170, 100], [90, 125, 205], [215, 185, 90], [140, 120, 100], [190, 190, 200]]
+    )
     v, u = np.mgrid[:TEXELS, :TEXELS] / TEXELS
     faces = []
     for face, colour in enumerate(colours):
         if face < 4:
-            stripes = np.sin(2 * np.pi * ((3 + face) * u + (face % 2) * v)) > 0
-            texture = colour * np.where(stripes, 1.0, 0.72)[..., None]
+            stripes = np.tanh(2 * np.sin(2 * np.pi * ((3 + face // 2) * u + (face % 2) * v)))
+            texture = colour * (0.9 + 0.1 * stripes)[..., None]
             for disc, across in enumerate((0.2, 0.5, 0.8)):
                 down, radius = 0.35 + 0.15 * ((face + disc) % 3), 0.22 + 0.07 * ((2 * face + disc) % 3)
                 inside = np.hypot((u - across) * 2 * HALF_WIDTH, (v - down) * 2 * HALF_HEIGHT) < radius
-                texture[inside] = (245, 245, 245) if disc == face % 3 else colours[(face + disc % 2 + 1) % 4]
+                texture[inside] = (230, 230, 230) if disc == face % 3 else colours[(face + disc % 2 + 1) % 4]
         else:
             tiles = (np.floor(4 * u) + np.floor(4 * v)) % 2 == 0
-            texture = colour * np.where(tiles, 1.0, 0.8 if face == 4 else 0.92)[..., None]
+            texture = colour * np.where(tiles, 1.0, 0.85 if face == 4 else 0.93)[..., None]
         faces.append(texture)
     return np.stack(faces).round().astype(np.uint16).reshape(-1, 3)
 

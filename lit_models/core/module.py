@@ -10,15 +10,15 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 
 from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, plain, read_checkpoint
 from .errors import DivergenceError, UserError, require_at_least, warn
 from .networks import class_path, describe
 from .optimizer import MuonAdamW, Recipe
+from .precision import no_autocast
 from .randomness import derive_seed, normal_rows, run_seed, seeded
 from .sharding import shard
-from .update import Update, apply_update
+from .update import Update, apply_update, mean_over_ranks
 
 
 class TrainingModule(LightningModule):
@@ -50,7 +50,7 @@ class TrainingModule(LightningModule):
         self._init_from = init_from
         self._restored = False
         self._sums: dict[str, Tensor] = {}
-        self._scores: dict[str, MeanMetric] = {}
+        self._scores: dict[str, Tensor] = {}
         self._batch_scope = ExitStack()
 
     @property
@@ -101,7 +101,7 @@ class TrainingModule(LightningModule):
         """Backpropagate `loss`, any number of times a batch, through any part of the networks."""
         strategy = self.trainer.strategy
         unsynchronised = strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext()
-        with unsynchronised, torch.autocast(self.device.type, enabled=False):
+        with unsynchronised, no_autocast(self.device):
             self.manual_backward(loss)
 
     def loss_scale(self) -> Tensor:
@@ -129,7 +129,7 @@ class TrainingModule(LightningModule):
             return
         sums, self._sums, self.pending_batches = self._sums, {}, 0
         pairs = zip(self._recipes, self.trainer.optimizers, strict=True)
-        with torch.autocast(self.device.type, enabled=False):
+        with no_autocast(self.device):
             update = apply_update(self, [pair for pair in pairs if pair[0].network not in idle], sums, sums.pop(""))
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()
@@ -146,9 +146,8 @@ class TrainingModule(LightningModule):
             counts = torch.ones_like(value) if weight is None else weight
             if "filler" in batch:
                 counts = counts * ~batch["filler"]
-            if key not in self._scores:
-                self._scores[key] = MeanMetric(nan_strategy="disable").to(self.device)
-            self._scores[key].update(value.float(), counts.float())
+            # torchmetrics' MeanMetric either waits for the host to look for NaN, or drops the weights.
+            self._scores[key] = self._scores.get(key, 0) + torch.stack([value.float() * counts, counts.float()]).sum(1)
 
     def schedule_length(self, total_steps: int | None) -> int:
         """`total_steps`, or the trainer's `max_steps` in its place."""
@@ -234,7 +233,9 @@ class TrainingModule(LightningModule):
 
     def _log_scores(self, stage: str) -> None:
         scores, self._scores = self._scores, {}
-        self.log_dict({f"{stage}/{key}": mean.compute() for key, mean in scores.items()}, prog_bar=True, sync_dist=True)
+        for key, sums in scores.items():
+            total, count = mean_over_ranks(sums.clone())
+            self.log(f"{stage}/{key}", total / count, prog_bar=True, sync_dist=True)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as plain data, networks included."""
@@ -247,6 +248,7 @@ class TrainingModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self.settings()
+        _close_finished_epoch(checkpoint["loops"]["fit_loop"])
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,
             "pipeline": self.pipeline,
@@ -285,6 +287,13 @@ class TrainingModule(LightningModule):
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.eval()
+
+
+def _close_finished_epoch(loop: dict[str, Any]) -> None:
+    """From a checkpoint made after its last epoch, Lightning would resume with a spurious epoch of one batch."""
+    epochs, batches = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
+    if batches["is_last_batch"] and epochs["completed"] == epochs["ready"]:
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 
 
 def _refuse_change(name: str, saved: Any, given: Any) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from .errors import UserError
 
@@ -26,11 +27,13 @@ def class_path(cls: type) -> str:
 def describe(network: nn.Module) -> dict[str, Any]:
     """The network's class and arguments as plain data. `init_args` is None where they are not known."""
     init_args = getattr(network, "init_args", None)
+    # Sharding puts a class of its own in front.
+    cls = next(cls for cls in type(network).__mro__ if not issubclass(cls, FSDPModule))
     try:
-        inspect.signature(type(network)).bind(**init_args)  # type: ignore[arg-type]
+        inspect.signature(cls).bind(**init_args)  # type: ignore[arg-type]
     except TypeError:
         init_args = None
-    return {"class_path": class_path(type(network)), "init_args": init_args}
+    return {"class_path": class_path(cls), "init_args": init_args}
 
 
 def build(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:

@@ -51,7 +51,9 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         x = x.bfloat16()
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        polynomial = (gram @ gram).mul_(2.0315).add_(gram, alpha=-4.7750)
+        polynomial.diagonal(dim1=1, dim2=2).add_(3.4445)
+        x = polynomial @ x
     return (x.mT if tall else x).to(matrices.dtype)
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.precision import no_autocast
 from ..core.update import mean_over_ranks
 
 
@@ -66,7 +67,7 @@ class LastLayerProbe:
             name: torch.zeros(parameter.shape, dtype=parameter.dtype, device=video.device, requires_grad=True)
             for name, parameter in self.layer.named_parameters()
         }
-        with torch.autocast(video.device.type, enabled=False):
+        with no_autocast(video.device):
             output = torch.func.functional_call(self.layer, stand_ins, (self.input.to(stand_ins["weight"].dtype),))
             norms = []
             for gradient in gradients:

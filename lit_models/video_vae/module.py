@@ -13,6 +13,7 @@ from ..core.errors import UserError, require_at_least
 from ..core.module import TrainingModule
 from ..core.networks import build
 from ..core.optimizer import Recipe
+from ..core.precision import no_autocast
 from ..core.schedules import Schedule
 from .discriminator import PatchDiscriminator
 from .light import LightAutoencoder
@@ -92,8 +93,9 @@ class VideoVAE(TrainingModule):
         self.network: Any = LightAutoencoder() if network is None else build(network, "network")
         self.discriminator: nn.Module | None = None
         if disc_weight > 0:
-            small = discriminator is None
-            self.discriminator = PatchDiscriminator(16, 2) if small else build(discriminator, "discriminator")
+            self.discriminator = build(
+                PatchDiscriminator(16, 2) if discriminator is None else discriminator, "discriminator"
+            )
 
     @property
     def time_stride(self) -> int:
@@ -170,7 +172,7 @@ class VideoVAE(TrainingModule):
 
     def _gradient(self, loss: Tensor, pixels: Tensor) -> Tensor:
         scale = self.loss_scale()
-        with torch.autocast(self.device.type, enabled=False):
+        with no_autocast(self.device):
             return torch.autograd.grad(loss * scale, pixels, retain_graph=True)[0] / scale
 
     def validation_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:

@@ -8,9 +8,6 @@ from torch import Tensor
 
 from ..core.errors import UserError
 
-ACTION_LABELS = 81
-"""A label is 9·move + turn."""
-
 
 class WorldBatch(TypedDict):
     """What `WorldModel` trains on. A frame is a latent frame.
@@ -75,7 +72,7 @@ class Inputs:
         if not isinstance(batch, Mapping) or not isinstance(batch.get("video"), Tensor) or batch["video"].ndim != 5:
             raise UserError("A world model's batch is a dictionary with latents [B,T,C,H,W] under 'video'.")
         b, t, channels = batch["video"].shape[:3]
-        action = batch.get("action")
+        action: Any = batch.get("action")
         vectors = action is not None and action.ndim == 3
         tails = {"action": action.shape[2:] if vectors else (), "w2c": (4, 4), "intrinsic": (3, 3)}
         for key, tail in (tails | dict.fromkeys(("action_mask", "i2v_mask", "frame_mask"), ())).items():

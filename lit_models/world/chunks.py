@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..core.precision import no_autocast
 from .batch import Controls, Memory
 
 ChunkLoss = Callable[[slice, Sequence[Memory]], Tensor]
@@ -99,7 +100,7 @@ def backpropagate_chunks(
         if gathered is not None:
             graph = graph or clean_pass(index)
             live = [pair for pair in zip(graph, gathered, strict=True) if pair[0].requires_grad]
-            with torch.autocast(clean.device.type, enabled=False):
+            with no_autocast(clean.device):
                 torch.autograd.backward([tensor for tensor, _ in live], [gradient for _, gradient in live])
             graph = []
         if index > 0 or not chunking.lone_first_frame:

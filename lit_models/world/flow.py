@@ -5,8 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Prediction = Literal["velocity", "clean", "change"]
-"""The network's output: ε − x; or x; or x minus the last clean frame before it."""
+Prediction = Literal["velocity", "clean"]
+"""The network's output: ε − x, or x."""
 
 
 def per_frame(values: Tensor) -> Tensor:
@@ -27,13 +27,3 @@ def draw_sigma(normal: Tensor, distribution: str, shift: float) -> Tensor:
 def sampling_sigmas(steps: int, shift: float) -> list[float]:
     """The steps + 1 noise levels of Euler's method, from 1 to 0."""
     return shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float64), shift).tolist()
-
-
-def last_known(clean: Tensor, generate: Tensor, before: Tensor | None) -> Tensor:
-    """For each frame of a chunk [B,T,C,H,W], the latest given frame up to it, or else the frame `before` the chunk."""
-    latest = torch.zeros_like(clean[:, 0]) if before is None else before
-    known = []
-    for frame in range(clean.shape[1]):
-        latest = torch.where(per_frame(generate[:, frame]), latest, clean[:, frame])
-        known.append(latest)
-    return torch.stack(known, dim=1)

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .positions import Projections, at_least_float32, rotate, transform
+from ..core.precision import at_least_float32
+from .positions import Projections, rotate, transform
 
 
 class Window(NamedTuple):

@@ -18,7 +18,7 @@ from ..core.randomness import derive_seed, normal_rows
 from ..core.schedules import Schedule
 from .batch import Controls, DataSummary, Inputs, Memory, WorldBatch
 from .chunks import Chunking, ChunkLoss, backpropagate_chunks, chunk_losses
-from .flow import Prediction, draw_sigma, last_known, per_frame, sampling_sigmas
+from .flow import Prediction, draw_sigma, per_frame, sampling_sigmas
 from .normalizer import Normalizer
 from .transformer import WorldTransformer
 
@@ -33,8 +33,8 @@ class WorldModel(TrainingModule):
         select_window_out_flag: If false, a chunk attends to all earlier ones.
         lone_first_frame: The first frame is a chunk of its own, always given and never scored.
         clean_timestep: The timestep of given and remembered frames: 0 in Wan2.2, 14 in WorldPlay.
-        prediction: What the network outputs and is scored on: the velocity, the clean frame, or its change since
-            the last clean frame. Velocity fails where a token holds more numbers than the network is wide.
+        prediction: What the network outputs and is scored on: the velocity or the clean frame. Velocity fails
+            where a token holds more numbers than the network is wide.
         sigma_distribution: How noise levels are drawn: uniformly, or logit-normally and then shifted.
         sigma_shift: The shift of the logit-normal draw.
         sigma_per_chunk: Draw a noise level for each chunk instead of each clip.
@@ -162,7 +162,6 @@ class WorldModel(TrainingModule):
         given = self.normalizer.standardize(given)
         sigmas = sampling_sigmas(steps or self.options.sampling_steps, self.options.sampling_shift)
         memory: list[Memory] = []
-        before = None
         for chunk in self.chunking.cut(frames):
             known, own = given[:, chunk], steering.frames(chunk)
             shape = whole[:, chunk].shape
@@ -172,13 +171,12 @@ class WorldModel(TrainingModule):
             if known.shape[1] < shape[1]:
                 generate = (torch.arange(shape[1], device=x.device) >= known.shape[1]).expand(shape[:2])
                 for sigma, next_sigma in pairwise(sigmas):
-                    output = self._predict(x, x.new_full(shape[:2], sigma), generate, own, memory, before)
+                    output = self._predict(x, x.new_full(shape[:2], sigma), generate, own, memory)
                     velocity = output if self.options.prediction == "velocity" else (x - output) / sigma
                     x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
             yield self.normalizer.restore(x)
             if chunk.stop < frames:
                 memory = self.chunking.visible([*memory, self.chunking.remember(self.network, x, own, memory)])
-                before = x[:, -1]
 
     def _unpack(self, batch: WorldBatch) -> tuple[Tensor, Controls, Tensor]:
         """Standardised latents, the controls, and which frames [B,T] are noised and scored."""
@@ -202,27 +200,19 @@ class WorldModel(TrainingModule):
         def errors_of(frames: slice, memory: Sequence[Memory]) -> Tensor:
             x, epsilon, scored = clean[:, frames], noise[:, frames].to(clean.dtype), generate[:, frames]
             sigma = levels[:, frames.start if hp.sigma_per_chunk else 0, None] * scored
-            before = clean[:, frames.start - 1] if frames.start else None
             noisy = torch.lerp(x, epsilon, per_frame(sigma))
-            output = self._predict(noisy, sigma, scored, controls.frames(frames), memory, before)
+            output = self._predict(noisy, sigma, scored, controls.frames(frames), memory)
             target = epsilon - x if hp.prediction == "velocity" else x
             return ((output - target).square().mean(dim=(2, 3, 4)) * scored).sum(dim=1)
 
         return errors_of
 
     def _predict(
-        self,
-        noisy: Tensor,
-        sigma: Tensor,
-        generate: Tensor,
-        controls: Controls,
-        memory: Sequence[Memory],
-        before: Tensor | None,
+        self, noisy: Tensor, sigma: Tensor, generate: Tensor, controls: Controls, memory: Sequence[Memory]
     ) -> Tensor:
         """The velocity or the clean frames of one chunk, whose given frames are clean in `noisy`."""
         timestep = torch.where(generate, 1000 * sigma, self.chunking.clean_timestep)
-        output = self.network(noisy, timestep, controls, memory).to(noisy.dtype)
-        return output + last_known(noisy, generate, before) if self.options.prediction == "change" else output
+        return self.network(noisy, timestep, controls, memory).to(noisy.dtype)
 
     # The data's shapes and statistics.
 

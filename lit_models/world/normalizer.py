@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError
+from ..core.precision import at_least_float32
 from .batch import Controls, Inputs
-from .positions import at_least_float32
 
 
 class Normalizer(nn.Module):
@@ -62,5 +62,5 @@ class Normalizer(nn.Module):
         if action is not None and batch.get("action_mask") is not None:
             mask = batch["action_mask"].bool()
             action = torch.where(mask if action.ndim == 2 else mask[..., None], action, 0)
-        cameras = (batch["w2c"], batch["intrinsic"]) if self.inputs.cameras else (None, None)
-        return Controls(action, *cameras, None if batch.get("frame_mask") is None else batch["frame_mask"].bool())
+        w2c, intrinsic = (batch["w2c"], batch["intrinsic"]) if self.inputs.cameras else (None, None)
+        return Controls(action, w2c, intrinsic, None if batch.get("frame_mask") is None else batch["frame_mask"].bool())

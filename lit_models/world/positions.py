@@ -5,9 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-
-def at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from ..core.precision import at_least_float32, no_autocast
 
 
 def rope_angles(grid: tuple[int, int, int], head_dim: int, like: Tensor) -> Tensor:
@@ -48,7 +46,7 @@ class Projections(NamedTuple):
     @classmethod
     def of(cls, w2c: Tensor, intrinsic: Tensor, centre: int) -> Self:
         """Take frame `centre`'s camera as the world's origin. Attention sees only PᵢPⱼ⁻¹, but bf16 sees their size."""
-        with torch.autocast(w2c.device.type, enabled=False):
+        with no_autocast(w2c.device):
             w2c = at_least_float32(w2c)
             w2c = w2c @ rigid_inverse(w2c[:, centre, None])
             focal = intrinsic.diagonal(dim1=-2, dim2=-1)[..., :2, None].to(w2c.dtype)
@@ -62,6 +60,6 @@ class Projections(NamedTuple):
 
 def transform(x: Tensor, matrices: Tensor) -> Tensor:
     """Multiply each group of 4 channels of [B,tokens,heads,d], as a column, by its frame's matrix [B,T,4,4]."""
-    with torch.autocast(x.device.type, enabled=False):
+    with no_autocast(x.device):
         groups = at_least_float32(x).reshape(*matrices.shape[:2], -1, 4)
         return (groups @ matrices.mT.to(groups.dtype)).view(x.shape).to(x.dtype)

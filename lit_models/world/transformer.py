@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least, require_choice
 from ..core.networks import arguments
-from .batch import ACTION_LABELS, Controls, Inputs, Memory
+from ..core.precision import at_least_float32
+from .actions import ACTION_LABELS
+from .batch import Controls, Inputs, Memory
 from .layers import Block, Window, embedder, modulate, sinusoid, zeroed
-from .positions import Projections, at_least_float32, rope_angles
+from .positions import Projections, rope_angles
 
 EPS = 1e-6
 

@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.running import litloom
+
+# The tests run side by side, and some start two ranks.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test starts in its own folder, with a known seed, and leaves the environment as it was."""
+    environment = dict(os.environ)
+    monkeypatch.chdir(tmp_path)
+    os.environ.pop("PL_GLOBAL_SEED", None)
+    torch.manual_seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture(scope="session")
+def samples(pytestconfig):
+    path = Path(pytestconfig.rootpath, os.environ.get("LITLOOM_SAMPLES", "../shared/data")).resolve()
+    if not path.is_dir():
+        pytest.skip("the public samples are absent; set LITLOOM_SAMPLES")
+    return path
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The folder of a finished `litloom demo --preset tiny`. Tests only read it."""
+    out = tmp_path_factory.mktemp("demo")
+    assert litloom("demo", "--preset", "tiny", "--out", out) == 0
+    return out
+
+
+@pytest.fixture(scope="session")
+def vae(demo):
+    return demo / "vae/checkpoints/last.ckpt"
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run a command that must exit with 2 and one message, and return the message."""
+
+    def run(*args):
+        capsys.readouterr()
+        status = litloom(*args)
+        error = capsys.readouterr().err
+        assert status == 2, error
+        assert error.count("litloom: error:") == 1
+        assert "Traceback" not in error
+        return error.partition("litloom: error:")[2]
+
+    return run

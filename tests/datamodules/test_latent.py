@@ -1,0 +1,118 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from litloom.datamodules import LatentDataModule
+from litloom.datamodules.cache import Cache
+from litloom.datamodules.clips import Span
+from litloom.datamodules.latent import world_batch
+from litloom.datamodules.latent_store import CachedLatents, align
+from litloom.lit_models import UserError
+from support.data import actions
+from support.running import checkpoint, litloom
+
+
+def bare_cache(lengths, shape=(5, 3, 7), controls=True):
+    """Latent t of episode e is filled with 100·e + t."""
+    Path("cache/latents").mkdir(parents=True)
+    for episode, length in enumerate(lengths):
+        values = 100 * episode + np.arange(length, dtype=np.float16)
+        np.save(f"cache/latents/episode_{episode:06d}.npy", np.tile(values[:, None, None, None], (1, *shape)))
+        if controls:
+            Cache("cache").write_controls(episode, {"action": actions(episode, length)}, {})
+    return "cache"
+
+
+def test_an_action_conditions_the_next_frame():
+    rows = {"action": np.arange(10.0)[:, None], "task_index": np.arange(10)}
+    frames, clip = align(rows, 10, 1), align(rows, 3, 4)
+    assert frames["action"][1:, 0].tolist() == list(range(9))
+    assert clip["action"][1:].tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert (clip["action_mask"].tolist(), clip["task_index"].tolist()) == ([False, True, True], [0, 4, 8])
+    assert align({"action": np.array([9, 9, 9, 9, 2, 2, 2, 2, 0])}, 3, 4)["action"].tolist() == [0, 9, 2]
+
+
+def test_clips_line_up_with_their_actions_and_short_episodes_are_masked():
+    data = LatentDataModule(bare_cache([12, 3, 9]), clip_frames=6, batch_size=9)
+    batch = next(iter(data.train_dataloader()))
+    assert batch["i2v_mask"].tolist() == [[0, 1, 1, 1, 1, 1]] * 9
+    for row in range(9):
+        real, acted = batch["frame_mask"][row], batch["action_mask"][row] & batch["frame_mask"][row]
+        values, action = batch["video"][row, :, 0, 0, 0], batch["action"][row]
+        assert real.sum() == (6 if values[0] < 100 else 3)
+        assert values[real].diff().eq(1).all()
+        assert torch.equal((100 * action[:, 0] + action[:, 1] + 1)[acted], values[acted])
+        assert torch.equal(acted, real & (values % 100 > 0))
+
+
+def test_statistics_come_from_the_training_episodes_alone():
+    data = LatentDataModule(bare_cache([12, 3, 9]))
+    data.setup()
+    found = data.summary.statistics
+    used = np.concatenate([actions(0, 12)[:-1], actions(1, 3)[:-1]])
+    values = np.concatenate([np.arange(12), 100 + np.arange(3)])
+    np.testing.assert_allclose([found["action_mean"], found["action_std"]], [used.mean(0), used.std(0)], rtol=1e-5)
+    np.testing.assert_allclose(
+        [found["latent_mean"], found["latent_std"]], [[values.mean()] * 5, [values.std()] * 5], rtol=1e-5
+    )
+    assert data.summary.origin["held_out"] == [2]
+
+
+@pytest.mark.parametrize("preset", ["tiny", "demo"])
+@pytest.mark.parametrize("controls", [True, False], ids=["actions", "latents alone"])
+def test_the_presets_train_on_any_shape(preset, controls):
+    path = bare_cache([7, 2, 3], controls=controls)
+    assert (
+        litloom(
+            "fit",
+            "--config",
+            f"world/{preset}",
+            "--data.path",
+            path,
+            "--trainer.default_root_dir",
+            "run",
+            "--trainer.max_steps",
+            2,
+        )
+        == 0
+    )
+    assert checkpoint("run")["litloom"]["inputs"] == {
+        "channels": 5,
+        "action_dim": 3 * controls,
+        "action_labels": False,
+        "cameras": False,
+    }
+
+
+def test_poses_far_from_the_origin_keep_their_small_steps(demo):
+    store = CachedLatents(demo / "cache")
+    near = world_batch(store, [Span(0, 2, 6)], 4)
+    shift = np.eye(4)
+    shift[:3, 3] = 5800
+    store[0]["w2c"] = store[0]["w2c"] @ shift
+    torch.testing.assert_close(world_batch(store, [Span(0, 2, 6)], 4)["w2c"], near["w2c"], rtol=0, atol=1e-7)
+    assert near["intrinsic"][0, 0, :2, 2].tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda cache: cache.latents_path(1).write_bytes(cache.latents_path(1).read_bytes()[:-9]),
+            "000001.npy is damaged",
+        ),
+        (lambda cache: np.save(cache.latents_path(1), np.array([{}]), allow_pickle=1), "000001.npy is damaged"),
+        (lambda cache: np.save(cache.latents_path(1), np.zeros((4, 5, 3, 8))), r"latents is \[5, 3, 8\] in episode 1"),
+        (lambda cache: np.save(cache.latents_path(1), np.full((4, 5, 3, 7), np.nan)), "episode 1 has non-finite"),
+        (lambda cache: cache.controls_path(1).write_text("junk"), "000001.npz is damaged"),
+        (lambda cache: cache.controls_path(1).unlink(), "action is missing in episode 1"),
+        (lambda cache: cache.write_controls(1, {"action": actions(1, 3)}, {}), "3 rows of action.*4 latents"),
+        (lambda cache: (cache.root / "cache.json").write_text('{"format_version": 2}'), "format version 2"),
+    ],
+)
+def test_a_damaged_cache_is_named_before_training(damage, message):
+    damage(Cache(bare_cache([4, 4, 4])))
+    with pytest.raises(UserError, match=message):
+        LatentDataModule("cache").setup()

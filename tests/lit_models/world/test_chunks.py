@@ -1,0 +1,150 @@
+"""The fast chunked step and cached sampling, against uncached passes in float64."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch.utils.data import DataLoader
+
+from litloom.lit_models import WorldTransformer
+from litloom.lit_models.core.randomness import derive_seed, normal_rows
+from litloom.lit_models.world.chunks import backpropagate_chunks
+from support.running import plain_trainer
+from support.world import chunk_numbers, predict_chunk, random_batch, random_model
+
+CASES = {
+    "published": ({}, 10),
+    "one chunk": ({}, 3),
+    "rolling window": ({"chunk_latent_num": 2, "memory_window_size": 2, "clean_timestep": 14}, 11),
+    "all history": ({"chunk_latent_num": 1, "memory_window_size": 1, "select_window_out_flag": False}, 5),
+    "demo": (
+        {
+            "memory_window_size": 1,
+            "lone_first_frame": True,
+            "prediction": "clean",
+            "sigma_distribution": "logit_normal",
+        },
+        11,
+    ),
+    "weighted, σ by chunk": ({"chunk_latent_num": 3, "sigma_per_chunk": True, "flow_loss_weight": 0.3}, 7),
+}
+
+
+class Capture(Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.normal, self.noise = (x.double() for x in module.noise(0, batch["video"].shape[:2], batch["video"].shape))
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.gradients = {name: parameter.grad.clone() for name, parameter in module.named_parameters()}
+
+
+def fast_step(model, batch):
+    """One real training step that leaves the weights alone: its loss, gradients and noise."""
+    capture = Capture()
+    trainer = plain_trainer(max_steps=1, precision="64-true", callbacks=[capture])
+    trainer.fit(model, DataLoader([batch], batch_size=None))
+    return trainer.callback_metrics["loss"].item(), capture
+
+
+def slow_loss(model, batch, capture):
+    hp, x = model.hparams, batch["video"]
+    chunk_of = chunk_numbers(model, x.shape[1])
+    scored = batch["i2v_mask"] * batch.get("frame_mask", 1)
+    draws = capture.normal[:, [chunk_of.index(chunk) if hp.sigma_per_chunk else 0 for chunk in chunk_of]]
+    u = draws.sigmoid()
+    sigma = 3 * u / (1 + 2 * u) if hp.sigma_distribution == "logit_normal" else (1 + (draws / 2**0.5).erf()) / 2
+    s = (sigma * scored)[..., None, None, None]
+    noisy, timestep = (1 - s) * x + s * capture.noise, torch.where(scored > 0, 1000 * sigma, hp.clean_timestep)
+    target = capture.noise - x if hp.prediction == "velocity" else x
+    total = 0
+    for chunk in sorted(set(chunk_of)):
+        output, own = predict_chunk(model, batch, x, noisy, timestep, chunk_of, chunk)
+        total = total + ((output - target[:, own]).square().mean((2, 3, 4)) * scored[:, own]).sum()
+    return hp.flow_loss_weight * total / scored.sum()
+
+
+def assert_step_is_exact(model, batch):
+    loss, capture = fast_step(model, batch)
+    expected = slow_loss(model, batch, capture)
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-6)
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert all(gradient.any() for gradient in gradients.values())
+    # The frame count that the gradients are divided by is a float32.
+    torch.testing.assert_close(capture.gradients, gradients, rtol=3e-7, atol=1e-11)
+
+
+@pytest.mark.parametrize(("settings", "frames"), CASES.values(), ids=CASES)
+def test_loss_and_gradients_equal_the_slow_loop(settings, frames):
+    batch = random_batch(frames, labels=frames % 2)
+    assert_step_is_exact(random_model(batch, lr=0, **settings), batch)
+
+
+def test_a_chunk_of_given_frames_and_a_short_episode_are_exact_too():
+    batch = random_batch(9)
+    batch["i2v_mask"] = (torch.arange(9) >= 3).expand(2, -1).double()
+    batch["frame_mask"] = torch.arange(9) < torch.tensor([[9], [5]])
+    assert_step_is_exact(random_model(batch, lr=0, chunk_latent_num=2), batch)
+
+
+def test_padding_changes_nothing():
+    batch = random_batch(8) | {"frame_mask": (torch.arange(8) < 6).expand(2, -1)}
+    other = {key: torch.cat([batch[key][:, :6], value[:, 6:]], 1) for key, value in random_batch(8).items()}
+    model = random_model(batch, lr=0)
+    (loss, first), (other_loss, second) = fast_step(model, batch), fast_step(model, batch | other)
+    assert loss == other_loss
+    torch.testing.assert_close(first.gradients, second.gradients, rtol=0, atol=1e-14)
+
+
+def test_a_clip_of_only_given_frames_leaves_the_weights_alone():
+    batch = random_batch(5) | {"i2v_mask": torch.zeros(2, 5)}
+    model = random_model(batch)
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    assert fast_step(model, batch)[0] == 0
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+
+
+def test_the_work_grows_with_the_clip_and_not_with_the_window():
+    batch = random_batch(64, size=1)
+    model, frames = random_model(batch, lr=0), []
+    model.network.register_forward_pre_hook(lambda _, args: frames.append(args[0].shape[1]))
+    fast_step(model, batch)
+    assert sum(frames) == 64 + 60 + 56
+
+
+@pytest.mark.parametrize("given", [1, 5])
+@pytest.mark.parametrize("case", ["published", "rolling window", "demo"])
+def test_cached_sampling_equals_uncached_passes_under_the_training_mask(case, given):
+    settings, frames = CASES[case]
+    batch = random_batch(frames)
+    model = random_model(batch, **settings)
+    chunk_of, x = chunk_numbers(model, frames), batch["video"].clone()
+    generate = (torch.arange(frames) >= given).expand(2, -1)
+    for chunk in sorted(set(chunk_of)):
+        own = [frame for frame in range(frames) if chunk_of[frame] == chunk]
+        seeds = [derive_seed(3, "rollout", row, own[0]) for row in range(2)]
+        new = generate[:, own, None, None, None]
+        x[:, own] = torch.where(new, normal_rows(seeds, x[0, own].numel(), x.device).view(x[:, own].shape), x[:, own])
+        for sigma, lower in pairwise([1, 10 / 11, 5 / 7, 0]):
+            timestep = torch.where(generate, torch.tensor(1000 * sigma, dtype=x.dtype), model.hparams.clean_timestep)
+            with torch.no_grad():
+                output, _ = predict_chunk(model, batch, x, x, timestep, chunk_of, chunk)
+            velocity = output if model.hparams.prediction == "velocity" else (x[:, own] - output) / sigma
+            x[:, own] += (lower - sigma) * velocity * new
+    sampled = torch.cat(list(model.rollout(batch["video"][:, :given], frames, batch, steps=3, seed=3)), 1)
+    torch.testing.assert_close(sampled, x, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_the_passes_never_wait_for_the_host_or_leave_the_device(labels):
+    """Meta tensors have no values to read, and do not mix with the CPU's."""
+    batch = random_batch(7, labels=labels) | {"frame_mask": torch.ones(2, 7), "action_mask": torch.ones(2, 7)}
+    model = random_model(batch, WorldTransformer(label_embedding="sinusoid"), chunk_latent_num=2).to("meta")
+    model.noise = lambda _, *shapes: [torch.empty(shape, device="meta") for shape in shapes]
+    clean, controls, generate = model._unpack({key: value.to("meta") for key, value in batch.items()})
+    errors_of = model._denoising_errors(clean, controls, generate, 0)
+    backpropagate_chunks(
+        model.network, model.chunking, clean, controls, lambda *a: errors_of(*a).sum(), torch.Tensor.backward
+    )
+    assert all(parameter.grad.is_meta for parameter in model.parameters())

@@ -1,0 +1,17 @@
+import pytest
+
+from support.pipelines import PIPELINES
+from support.running import litloom
+
+
+@pytest.fixture(scope="session", params=PIPELINES, ids=lambda pipeline: pipeline.name)
+def pipeline(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def unbroken(pipeline, tmp_path_factory):
+    """The folder of a run on one device with batches of 4, which other runs must equal."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert litloom(*pipeline.fit(folder)) == 0
+    return folder

@@ -1,0 +1,81 @@
+"""Promises 3 and 4, and the others on two real gloo ranks."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.strategies import FSDPStrategy
+
+from litloom.lit_models import UserError
+from support.faults import using, watched
+from support.pipelines import STEPS
+from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
+
+STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+
+
+def on_two(strategy):
+    return "--config", strategy, "--trainer.devices", 2, "--data.batch_size", 2
+
+
+@STRATEGIES
+def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, strategy):
+    assert in_processes(2, *pipeline.fit("whole", *on_two(strategy), *using("Watch"))) == [0, 0]
+    first, second = watched("whole", 0), watched("whole", 1)
+    assert_identical(first["weights"], second["weights"])
+    assert_identical(first["weights"][STEPS], weights("whole"))
+    torch.testing.assert_close(weights("whole"), weights(unbroken), rtol=0, atol=2e-5)
+    for ours, theirs in zip(history("whole"), history(unbroken), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    assert first["share"] == 1 if strategy == "ddp" else max(first["share"], second["share"]) < 0.56
+
+    # Only the second rank is signalled, before the VAE's discriminator has ever stepped.
+    broken = pipeline.fit("broken", *on_two(strategy), "--ckpt_path", "last")
+    assert in_processes(2, *broken, *using("Terminate", batch=3, rank=1)) == [143, 143]
+    assert checkpoint("broken")["global_step"] == 3
+    assert in_processes(2, *broken) == [0, 0]
+    assert_identical(weights("broken"), weights("whole"))
+    assert history("broken") == history("whole")
+
+    assert litloom("test", "--ckpt_path", "whole/checkpoints/last.ckpt", "--data.batch_size", 4) == 0
+    score = json.loads(Path("whole/test_metrics.json").read_text())["test/loss"]
+    assert score == pytest.approx(history("whole")[-1]["val/loss"], rel=1e-4)
+
+
+def test_a_run_moves_between_fsdp_and_one_device(pipeline, unbroken, capsys):
+    assert litloom(*pipeline.fit("run", "--trainer.max_steps", 2)) == 0
+    resume = pipeline.fit("run", "--ckpt_path", "last")
+    assert in_processes(2, *resume, *on_two("fsdp"), "--trainer.max_steps", 6) == [0, 0]
+    assert litloom(*resume, "--data.batch_size", 4) == 0
+    assert "Resuming on 1 rank(s) a run that had 2" in capsys.readouterr().err
+    torch.testing.assert_close(weights("run"), weights(unbroken), rtol=0, atol=2e-5)
+
+
+@STRATEGIES
+def test_nan_on_one_rank_skips_the_update_on_both_in_bf16_with_accumulation(pipeline, strategy):
+    mixed = "--trainer.precision", "bf16-mixed", "--model.accumulate_grad_batches", 2
+    poison = using("Poison", key=pipeline.input_key, first=6, last=6, rank=1, gradient=strategy == "fsdp")
+    assert in_processes(2, *pipeline.fit("run", *on_two(strategy), *mixed, *poison, *using("Watch"))) == [0, 0]
+    after = watched("run", 0)["weights"]
+    assert_identical(after, watched("run", 1)["weights"])
+    assert_identical(after[6], after[5])
+    assert any(not torch.equal(after[7][key], after[6][key]) for key in after[6])
+
+
+def test_lightnings_own_model_parallel_strategy_works_and_its_default_mesh_is_refused(pipeline, unbroken, capfd):
+    def strategy(**sizes):
+        init_args = {"save_distributed_checkpoint": False, **sizes}
+        value = json.dumps({"class_path": "ModelParallelStrategy", "init_args": init_args})
+        return "--trainer.strategy", value, "--trainer.devices", 2, "--data.batch_size", 2
+
+    assert in_processes(2, *pipeline.fit("refused", *strategy())) == [2, 2]
+    assert in_processes(2, *pipeline.fit("run", *strategy(data_parallel_size=2, tensor_parallel_size=1))) == [0, 0]
+    torch.testing.assert_close(weights("run"), weights(unbroken), rtol=0, atol=2e-5)
+
+
+def test_fsdp1_is_refused_with_the_setting_to_use(pipeline):
+    module = pipeline.module()
+    module.trainer = type("OnGpus", (), {"strategy": FSDPStrategy()})()
+    with pytest.raises(UserError, match="FSDP2Strategy"):
+        module.setup("fit")

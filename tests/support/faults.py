@@ -1,0 +1,89 @@
+"""Callbacks that do to a run what a cluster does, and ones that watch it."""
+
+import json
+import multiprocessing
+import os
+import resource
+import signal
+import subprocess
+
+import torch
+from lightning.pytorch import Callback
+from torch.distributed.tensor import DTensor
+
+
+def using(callback, **arguments):
+    """The flag that adds one of these callbacks."""
+    return "--trainer.callbacks+", json.dumps({"class_path": f"support.faults.{callback}", "init_args": arguments})
+
+
+class Terminate(Callback):
+    """SIGTERM to one rank and its loader's workers, as that rank starts its `batch`-th batch (from 1)."""
+
+    def __init__(self, batch: int, rank: int = 0):
+        self.left, self.rank = batch, rank
+
+    def on_train_batch_start(self, trainer, *_):
+        self.left -= 1
+        if self.left == 0 and trainer.global_rank == self.rank:
+            workers = [str(worker.pid) for worker in multiprocessing.active_children() if worker.daemon]
+            if workers:  # As from a scheduler: a worker obeys its own parent.
+                subprocess.run(["sh", "-c", 'kill -TERM "$@"', "sh", *workers], check=True)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+class Poison(Callback):
+    """NaN in one rank's input, or only in its gradient, during updates `first` to `last` (from 1)."""
+
+    def __init__(self, key: str, first: int, last: int, rank: int = 0, gradient: bool = False):
+        self.key, self.updates, self.rank, self.gradient = key, range(first - 1, last), rank, gradient
+
+    def due(self, trainer):
+        return trainer.global_step in self.updates and trainer.global_rank == self.rank
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if self.due(trainer) and not self.gradient:
+            batch[self.key][0] = float("nan")
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if self.due(trainer) and self.gradient:
+            optimizer.param_groups[0]["params"][-1].grad.mul_(float("nan"))
+
+
+class FillDisk(Callback):
+    """From update `step` on, no file can grow past 20 kB. With `kill`, the write that tries is the process's end."""
+
+    def __init__(self, step: int, kill: bool):
+        self.step, self.kill = step, kill
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step + 1 == self.step:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL if self.kill else signal.SIG_IGN)
+
+
+class Watch(Callback):
+    """Saves, as `watch-<rank>.pt`, the rank's weights after each update and the share of them that it stores."""
+
+    def __init__(self):
+        self.weights = {}
+
+    def on_train_batch_end(self, trainer, module, *_):
+        state = module.state_dict().items()
+        self.weights[trainer.global_step] = {
+            k: (v.full_tensor() if isinstance(v, DTensor) else v).clone() for k, v in state
+        }
+
+    def on_train_end(self, trainer, module):
+        moments = [m for o in trainer.optimizers for state in o.state.values() for m in state.values() if m.ndim]
+        tensors = [*module.parameters(), *moments]
+        stored = sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
+        share = stored / sum(t.numel() for t in tensors)
+        torch.save(
+            {"weights": self.weights, "share": share}, f"{trainer.default_root_dir}/watch-{trainer.global_rank}.pt"
+        )
+
+
+def watched(folder, rank=0):
+    return torch.load(f"{folder}/watch-{rank}.pt", weights_only=True)

@@ -1,0 +1,56 @@
+"""The pipelines that the suite of promises runs on. A new pipeline joins by adding an entry."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from litloom.lit_models import VideoVAE, WorldModel
+
+STEPS = 8
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    name: str
+    module: Callable
+    """Builds the module as a stranger would, such that every optimiser steps from the first update."""
+    sample: Callable
+    """One sample for a stranger's DataLoader."""
+    flags: tuple
+    """Shorten the tiny preset, such that each of its phases begins within `STEPS` updates."""
+    loss: str
+    input_key: str = "video"
+
+    def fit(self, folder, *flags):
+        short = ("--trainer.max_steps", STEPS, "--trainer.val_check_interval", 4, "--checkpoint.every_n_steps", 2)
+        where = ("--trainer.default_root_dir", folder, "--trainer.accelerator", "cpu")
+        return ("fit", "--config", f"{self.name}/tiny", *where, *short, *self.flags, *flags)
+
+
+def _world_sample():
+    return {
+        "video": torch.randn(6, 5, 3, 4),
+        "action": torch.randn(6, 7),
+        "i2v_mask": (torch.rand(6) > 0.3).float(),
+        "w2c": torch.eye(4).repeat(6, 1, 1),
+        "intrinsic": torch.tensor([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]).repeat(6, 1, 1),
+    }
+
+
+PIPELINES = [
+    Pipeline(
+        "video_vae",
+        lambda **settings: VideoVAE(disc_start=0, disc_warmup=0, **settings),
+        lambda: {"video": torch.rand(3, 5, 16, 16) * 2 - 1},
+        ("--model.disc_start", 3, "--model.disc_warmup", 2, "--data.room_episodes", 2, "--data.height", 16),
+        "vae_loss",
+    ),
+    Pipeline(
+        "world",
+        lambda **settings: WorldModel(warmup_steps=1, **settings),
+        _world_sample,
+        ("--model.muon_lr", 3e-3, "--data.room_episodes", 6),
+        "loss",
+    ),
+]
