@@ -76,6 +76,8 @@ class ClipDataModule(LightningDataModule):
         self.path = None if path is None else Path(path).expanduser().absolute()
         self.batch_size, self.val_fraction, self.num_workers = batch_size, val_fraction, num_workers
         self._sets: tuple[Batches, Batches] | None = None
+        self._loader: ResumableLoader | None = None
+        self._loaded_state: dict[str, int] = {}
 
     def keep_plain_hyperparameters(self) -> None:
         """A checkpoint must load with `weights_only=True`, and find its data from any folder."""
@@ -87,6 +89,8 @@ class ClipDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         self._sets = self._sets or self.load()
+        if stage == "fit":
+            self._loader, self._loaded_state = None, {}
         if stage in ("validate", "test", "predict") and not len(self._sets[1]):
             raise UserError(f"Nothing is held out to {stage} on. Raise --data.val_fraction, or give more data.")
 
@@ -104,7 +108,18 @@ class ClipDataModule(LightningDataModule):
         accumulated = getattr(self.trainer and self.trainer.lightning_module, "accumulate_grad_batches", 1)
         length = -(-len(data) // (self.batch_size * world_size * accumulated)) * accumulated
         seed = run_seed(self.trainer)
-        return ResumableLoader(data, self.batch_size, length, seed, rank, world_size, self.num_workers)
+        loader = ResumableLoader(data, self.batch_size, length, seed, rank, world_size, self.num_workers)
+        if state := self.state_dict():
+            loader.load_state_dict(state)
+        self._loader = loader
+        return loader
+
+    def state_dict(self) -> dict[str, int]:
+        """The loader's position. Lightning restores a loader's own state only in the middle of an epoch."""
+        return self._loaded_state if self._loader is None else self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self._loader, self._loaded_state = None, state_dict
 
     def val_dataloader(self) -> Any:
         data = self._part(1)

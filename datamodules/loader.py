@@ -75,7 +75,7 @@ class ResumableLoader:
         return {"seed": self.seed, "position": self.position, "items": len(self.data)}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        if state["items"] != len(self.data):
+        if state["items"] != len(self.data) and state["position"] != self.position:
             warn(f"The data had {state['items']} training clips and now has {len(self.data)}, so their order changes.")
         self.seed, self.position, self._stream = state["seed"], state["position"], None
 
