@@ -11,7 +11,8 @@ COMMANDS = {
     "validate": ("train", "score a checkpoint on the held-out data"),
     "test": ("train", "the same, written to test_metrics.json"),
     "predict": ("train", "write a checkpoint's videos for the held-out clips"),
-    "cache": ("cache", "encode a data set's frames and controls for the world model"),
+    "cache": ("cache", "encode a data set's frames, controls and text for the world model"),
+    "verify": ("verify", "check a cache or a data set, and list every fault"),
     "rollout": ("rollout", "generate a video from a first frame and controls"),
     "demo": ("demo", "train a VAE, cache, train a world model and roll out, in minutes"),
 }

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from ..lit_models.core.atomic import PARTIAL_FILES
+from ..lit_models.core.atomic import remove_leftovers
 from ..lit_models.core.checkpoint import AtomicCheckpointIO
 from ..lit_models.core.errors import UserError, require_at_least, require_choice
 
@@ -57,8 +57,7 @@ class Checkpointer(Checkpoint):
             strategy.checkpoint_io = AtomicCheckpointIO()
         self.folder = Path(strategy.broadcast(trainer.default_root_dir)) / "checkpoints"
         if stage == "fit" and trainer.is_global_zero:
-            for leftover in self.folder.glob(PARTIAL_FILES):
-                leftover.unlink()
+            remove_leftovers(self.folder)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._listen()
@@ -103,7 +102,7 @@ class Checkpointer(Checkpoint):
 
     def _between_updates(self, trainer: Trainer, pl_module: LightningModule) -> None:
         step = trainer.global_step
-        if step == self._seen_step or getattr(pl_module, "pending_batches", 0):
+        if step == self._seen_step or getattr(pl_module, "pending_batches", 0) > 0:
             return
         due = step // self.every_n_steps > self._seen_step // self.every_n_steps
         self._seen_step = step

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..datamodules.video_files import to_uint8, write_video
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.encoding.codecs import Codec, load_recorded_codec
+from ..lit_models.encoding.codec import Codec
+from ..lit_models.encoding.loading import load_recorded_codec
 
 SAMPLES = 4
 SMALLEST_SIDE = 128

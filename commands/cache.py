@@ -1,47 +1,49 @@
-"""Encode a data set's frames and controls into a cache, which `fit --config world/...` trains on."""
+"""Encode a data set's frames, controls and task texts into a cache, which `fit --config world/...` trains on."""
 
-import re
-from argparse import ArgumentTypeError
+from argparse import Namespace
+from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_only
 
 from ..callbacks.cache_writer import CacheWriter
+from ..datamodules.cache import Cache, time_stride
+from ..datamodules.cache_plan import plan_latents, plan_text
+from ..datamodules.episode_lists import parse_episodes
 from ..datamodules.episodes import EpisodeDataModule
-from ..lit_models import LatentEncoder
-from .reporting import Parser
+from ..lit_models import LatentEncoder, TextEncoder
+from ..lit_models.core.errors import UserError
+from ..lit_models.core.pretrained import file_stamp, recorded_name
+from ..lit_models.encoding.text_encoder import default_tokenizer
+from .reporting import Parser, flag_type, names
 
-MAX_EPISODE = 10**7
-
-
-def names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
-def numbers(text: str) -> list[int]:
-    """A comma list of numbers and ranges, such as `0,3,10-19`."""
-    found: set[int] = set()
-    for part in names(text) or [text]:
-        match = re.fullmatch(r"([0-9]{1,7})(?:\s*-\s*([0-9]{1,7}))?", part)
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ArgumentTypeError(f"{part!r} is neither a number below {MAX_EPISODE:,} nor a range such as 10-19")
-        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return sorted(found)
+PRECISIONS = {"32": "32", "fp32": "32", "32-true": "32", "bf16": "bf16", "bf16-mixed": "bf16", "bf16-true": "bf16"}
+say = rank_zero_only(print)
 
 
 def parser() -> Parser:
     flags = Parser("cache", __doc__)
     add = flags.add_argument
-    add("--what", required=True, choices=["latents"], help="what to encode")
+    add("--what", required=True, choices=["latents", "text"], help="latents with their controls, or the task texts")
     add("--dataset-root", help="a LeRobot data set, a video or a folder of videos (default: the built-in room)")
     add("--out", required=True, help="the cache folder; a second run adds only what is new or changed")
-    add("--vae", required=True, help="a VideoVAE checkpoint")
+    add("--batch", type=int, default=16, help="frames or texts encoded at once (default: 16)")
+    add("--devices", default="1", help="how many devices share the work, a list such as 0,2, or auto (default: 1)")
+    add = flags.add_argument_group("latents").add_argument
+    add("--vae", help="a VideoVAE checkpoint; or Wan's as a .pth, a folder or a Hub name (default: the cache's)")
     add("--views", type=names, help="one camera, or a comma list of up to four for a composite")
-    add("--episodes", type=numbers, help="a comma list, with ranges such as 10-19 (default: all)")
+    add("--episodes", type=flag_type(parse_episodes), help="a comma list, with ranges such as 10-19 (default: all)")
     add("--action-key", type=names, help="the action's column, or a comma list (default: action, or all action.*)")
     add("--mode", choices=["frames", "clip"], default="frames", help="each frame alone (default), or causally")
     add("--height", type=int, default=160, help="of the encoded picture (default: 160)")
     add("--width", type=int, default=320, help="of the encoded picture (default: 320)")
-    add("--batch", type=int, default=16, help="frames encoded at once (default: 16)")
+    add("--precision", choices=PRECISIONS, default="32", metavar="{32,bf16}", help="the VAE's (default: 32)")
+    add("--shard", type=int, default=0, help="take every --num-shards-th episode, from this one (default: 0)")
+    add("--num-shards", type=int, default=1, help="how many jobs share the episodes (default: 1)")
+    add = flags.add_argument_group("text").add_argument
+    add("--text-encoder", help="umT5's .pth, or a T5 model's folder or Hub name (default: the cache's)")
+    add("--tokenizer", help="a folder or a Hub name (default: the encoder's own)")
+    add("--max-text-tokens", type=int, default=64, help="texts are padded or cut to this length (default: 64)")
     return flags
 
 
@@ -49,20 +51,64 @@ def run(command: str, args: list[str]) -> None:
     flags = parser().parse_args(args)
     data = EpisodeDataModule(
         flags.dataset_root,
-        flags.views,
-        flags.episodes,
-        flags.height,
-        flags.width,
-        flags.mode,
-        flags.batch,
-        flags.action_key,
+        views=flags.views,
+        episodes=flags.episodes,
+        height=flags.height,
+        width=flags.width,
+        mode=flags.mode,
+        batch_size=flags.batch,
+        action_keys=flags.action_key,
+        shard=flags.shard,
+        num_shards=flags.num_shards,
     )
-    settings = data.settings()
-    print(f"Views: {', '.join(data.views)}. Actions: {', '.join(settings.get('action_keys', [])) or 'no columns'}.")
     writer = CacheWriter(flags.out)
-    trainer = Trainer(
-        devices=1, callbacks=[writer], logger=False, enable_checkpointing=False, enable_progress_bar=False
-    )
-    trainer.predict(LatentEncoder(flags.vae), datamodule=data, return_predictions=False)
-    kept = len(data.episodes) - len(writer.written)
-    print(f"Encoded {len(writer.written)} episode(s) into {flags.out}, and kept {kept} that were current.")
+    try:
+        quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = Trainer(devices=flags.devices, callbacks=[writer], **quiet)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"--devices {flags.devices}: {error}") from error
+    # Only the first process plans here: the ranks that it launches must join it whatever they would find.
+    first = trainer.world_size == 1 or not trainer.strategy.cluster_environment.creates_processes_externally  # type: ignore[attr-defined]
+    encoder = (_latent_encoder if flags.what == "latents" else _text_encoder)(flags, data, writer.cache, first)
+    if encoder is not None:
+        trainer.predict(encoder, datamodule=data, return_predictions=False)
+    unit, total = ("episode", len(data.episodes)) if flags.what == "latents" else ("task", len(data.source.tasks()))
+    kept = total - len(writer.written)
+    say(f"Encoded {len(writer.written)} {unit}(s) into {flags.out}, and kept {kept} that were current.")
+
+
+def _choose(saved: dict[str, Any], key: str, given: str | None) -> tuple[str, bool]:
+    """An encoder's name, by default the cache's; and whether its files are the very ones that the cache recorded."""
+    record = saved.get(key, {})
+    name = given or record.get("name")
+    if not name:
+        raise UserError(f"Name the encoder with --{key.replace('_', '-')}.")
+    return name, recorded_name(name) == record.get("name") and file_stamp(name) in (None, record.get("stamp"))
+
+
+def _latent_encoder(flags: Namespace, data: EpisodeDataModule, cache: Cache, plan: bool) -> LatentEncoder | None:
+    """The encoder, or None if there is nothing to encode. A VAE that the cache knows is then not even loaded."""
+    columns = data.settings().get("action_keys")
+    actions = "" if columns is None else f" Actions: {', '.join(columns) or 'none'}."
+    say(f"Episodes: {len(data.episodes)}. Views: {', '.join(data.views)}.{actions}")
+    saved, precision = cache.header().get("latents", {}), PRECISIONS[flags.precision]
+    name, known = _choose(saved, "vae", flags.vae)
+    encoder = None if known and plan else LatentEncoder(name, precision)  # type: ignore[arg-type]
+    if plan:
+        settings = encoder.settings() if encoder else {"vae": saved["vae"], "precision": precision}
+        data.time_stride = time_stride(data.settings() | settings)
+        if not plan_latents(cache, data, settings, encoder and encoder.codec.encode_frames):
+            return None
+    return encoder or LatentEncoder(name, precision)  # type: ignore[arg-type]
+
+
+def _text_encoder(flags: Namespace, data: EpisodeDataModule, cache: Cache, plan: bool) -> TextEncoder | None:
+    if PRECISIONS[flags.precision] != "32":
+        raise UserError("--precision is the VAE's. A text encoder runs in the type that its weights are stored in.")
+    data.source.tasks()  # A fault in the list is found before a large model loads.
+    saved = cache.header().get("text", {})
+    name, known = _choose(saved, "text_encoder", flags.text_encoder)
+    tokenizer, same = _choose(saved, "tokenizer", flags.tokenizer or (None if known else str(default_tokenizer(name))))
+    if plan and known and same and not plan_text(cache, data, saved | {"max_text_tokens": flags.max_text_tokens}):
+        return None
+    return TextEncoder(name, tokenizer, flags.max_text_tokens)

@@ -16,7 +16,7 @@ from .reporting import Parser
 ROOM_EPISODES = {"tiny": 8, "demo": 2000}
 SIDE = {"tiny": 32, "demo": 64}
 """The side that a data set is cached at. The room's is always 32."""
-PREVIEW_SIDE, PREVIEW_LATENTS = 192, 65
+PREVIEW_SIDE, PREVIEW_LATENTS = 128, 65
 
 
 def parser() -> Parser:
@@ -72,7 +72,7 @@ def write_preview(model: rollout.Rollout, path: Path) -> None:
     episode = model.default_episode()
     latents = min(model.length(episode), PREVIEW_LATENTS)
     actions, stride = model.store[episode].get("action"), time_stride(model.origin)
-    font, side, margin = ImageFont.load_default(15), PREVIEW_SIDE, 24
+    font, side, margin = ImageFont.load_default(13), PREVIEW_SIDE, 24
     pairs = zip(model.generate(episode, latents), model.truth(episode, latents), strict=True)
     pictures = []
     for frame, pair in enumerate(pairs):
@@ -85,6 +85,6 @@ def write_preview(model: rollout.Rollout, path: Path) -> None:
         if actions is not None and actions.ndim == 1:
             command = label_name(int(actions[-(-frame // stride)])) if frame else "given frame"
             draw.text((side, side + 1.5 * margin), command, "black", font, "mm")
-        pictures.append(picture.quantize(96))
+        pictures.append(picture.quantize(64))
     with atomic_write(path) as file:
         pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=1000 / model.fps, loop=0)

@@ -5,7 +5,7 @@ import errno
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -35,8 +35,25 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
+def names(text: str) -> list[str]:
+    """A flag's comma list."""
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def flag_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A parser as a flag's type, whose own message argparse then shows."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except UserError as error:
+            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
+
+    return convert
+
+
 def _fail(message: object, status: int) -> NoReturn:
-    print(f"litloom: error: {message}", file=sys.stderr)
+    print(f"litloom: error: {message}", file=sys.stderr, flush=True)
     raise SystemExit(status) from None
 
 

@@ -17,7 +17,8 @@ from ..datamodules.sources import Room, open_source
 from ..datamodules.video_files import to_uint8, write_video
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn
-from ..lit_models.encoding.codecs import Codec, load_recorded_codec
+from ..lit_models.encoding.codec import Codec
+from ..lit_models.encoding.loading import load_recorded_codec
 from ..lit_models.world.batch import DataSummary, Inputs
 from .reporting import Parser
 

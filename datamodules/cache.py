@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.atomic import atomic_write, remove_leftovers
 from ..lit_models.core.errors import UserError
+from .episode_lists import parse_episodes
 from .text_files import read_object, whole_number
 
 FORMAT_VERSION = 1
@@ -39,6 +40,10 @@ class Cache:
         """The episodes that have latents, ascending."""
         names = (re.fullmatch(r"episode_(\d{6,})\.npy", path.name) for path in self.root.glob("latents/*.npy"))
         return sorted(int(name[1]) for name in names if name)
+
+    def remove_leftovers(self) -> None:
+        for folder in (self.root, self.root / "latents", self.root / "controls"):
+            remove_leftovers(folder)
 
     # cache.json
 
@@ -73,6 +78,11 @@ class Cache:
         """How the latents were made, and from what. Without cache.json they are taken to be one a frame."""
         header = self.header()
         return {"mode": "frames", "dataset_root": header.get("dataset_root"), **header.get("latents", {})}
+
+    def requested_episodes(self) -> list[int]:
+        """The episodes that its jobs were asked for, all shards together. Any without latents is a hole."""
+        listed = self.header().get("episodes")
+        return parse_episodes(str(listed)) if listed else []
 
     # Latents
 

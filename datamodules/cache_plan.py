@@ -1,18 +1,35 @@
 """Deciding what a job may add to a cache, and what is left for it to do."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..lit_models.core.errors import UserError
-from .cache import Cache
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..lit_models.core.errors import UserError, fault_list, warn
+from ..lit_models.core.pretrained import file_stamp
+from .cache import Cache, in_pixels
+from .composite import composed_pieces
+from .episode_lists import format_episodes, parse_episodes
 from .episodes import EpisodeDataModule
+from .text_cache import TextCache, tasks_digest
+
+ENCODERS = ("vae", "text_encoder", "tokenizer")
+SAME_VAE_TOLERANCE = 0.1
+"""The relative difference up to which an unverified cache counts as this VAE's. bf16 and resizing cause a few %."""
 
 
-def refuse_other_settings(cache: Cache, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """Refuse settings that would mix two kinds of values in one folder. An encoder counts by its fingerprint."""
+def _claim(cache: Cache, header: dict[str, Any], section: str, given: Mapping[str, Any], unverified: bool) -> None:
+    """Record the settings, and refuse ones that would mix two kinds of values. An encoder counts by its fingerprint."""
+    saved, settings = header.get(section, {}), dict(given)
     for key, value in given.items():
         old = saved.get(key, value)
-        if isinstance(value, dict) and "fingerprint" in value:
+        if key in ENCODERS:
+            settings[key] = value | {"stamp": file_stamp(value["name"]) if value["name"] else None}
+            if unverified or old["fingerprint"] is None:
+                settings[key] |= {"fingerprint": None, "status": "unverified"}
             if old["fingerprint"] in (None, value["fingerprint"]):
                 continue
             old, value = (f"{encoder['name']} (fingerprint {encoder['fingerprint']})" for encoder in (old, value))
@@ -21,47 +38,141 @@ def refuse_other_settings(cache: Cache, saved: Mapping[str, Any], given: Mapping
                 f"{cache.root} was made with {key} {old}, and this run has {key} {value}. "
                 "Use the cache's setting, or another --out."
             )
+    header[section] = settings
 
 
-def is_current(cache: Cache, data: EpisodeDataModule, episode: int) -> bool:
-    """Whether the cache holds this episode whole, made from what the source holds now."""
-    record = cache.record(episode)
-    try:
-        return (
-            bool(record)
-            and list(cache.latents(episode).shape) == record["shape"]
-            and (
-                record["stamp"] == data.source.stamp(episode, data.views)
-                or record["digest"] == data.source.digest(episode, data.views)
+def _claim_data_set(cache: Cache, header: dict[str, Any], data: EpisodeDataModule) -> None:
+    """A data set may move. It counts as the same if one of the first cached episodes has the same content there."""
+    root, text = None if data.path is None else str(data.path), TextCache(cache)
+    if header.get("dataset_root", root) != root:
+        finished = [episode for episode in cache.episodes()[:8] if cache.record(episode)]
+        if finished:
+            views = header["latents"]["views"]
+            known = set(views) <= set(data.source.cameras)
+            same = known and any(e in data.source.lengths and is_current(cache, data, e, views) for e in finished)
+        else:
+            same = not text.path.exists() or text_is_current(cache, data)
+        if not same:
+            raise UserError(
+                f"{cache.root} was made from the data set {header['dataset_root'] or 'built in'}, and "
+                f"{root or 'the built-in one'} is another. Use that data set, or another --out."
             )
-        )
+    header["dataset_root"] = root
+
+
+def is_current(cache: Cache, data: EpisodeDataModule, episode: int, views: list[str]) -> bool:
+    """Whether the cache holds this episode whole, made from what the source holds now."""
+    record, source = cache.record(episode), data.source
+    try:
+        if not record or list(cache.latents(episode).shape) != record["shape"]:
+            return False
+        # For latents that another tool made, only the rows are vouched for.
+        views = [] if record.get("adopted") else views
+        return record["stamp"] == source.stamp(episode, views) or record["digest"] == source.digest(episode, views)
     except UserError:
         return False
 
 
-def refuse_other_data_set(cache: Cache, header: Mapping[str, Any], data: EpisodeDataModule) -> None:
-    """A data set may move. It counts as the same if one of the first cached episodes has the same content there."""
-    root = None if data.path is None else str(data.path)
-    finished = [episode for episode in cache.episodes()[:8] if cache.record(episode)]
-    if header.get("dataset_root", root) == root or not finished:
-        return
-    if not any(episode in data.source.lengths and is_current(cache, data, episode) for episode in finished):
-        raise UserError(
-            f"{cache.root} was made from the data set {header['dataset_root'] or 'built in'}, and the episodes of "
-            f"{root or 'the built-in one'} are others. Use that data set, or another --out."
-        )
+def plan_latents(
+    cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any], encode: Callable[[Tensor], Tensor] | None
+) -> list[int]:
+    """Claim the folder for these settings, and return the episodes that are new, unfinished or changed.
 
-
-def plan_latents(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any]) -> list[int]:
-    """Claim the folder for these settings, and return the episodes that are new, unfinished or changed."""
-    settings, episodes = data.settings() | dict(encoder), data.episodes
-    stride = encoder["vae"]["space_stride"]
+    Args:
+        cache: The folder.
+        data: This job's episodes.
+        encoder: `LatentEncoder.settings()`.
+        encode: Encodes lone frames, to try the VAE on latents of unknown origin before adding to them.
+    """
+    settings, episodes, stride = data.settings() | dict(encoder), data.episodes, encoder["vae"]["space_stride"]
     if data.height % stride or data.width % stride:
         raise UserError(
             f"This VAE takes a --height and --width that are multiples of {stride}, not {data.height}×{data.width}."
         )
     with cache.editing_header() as header:
-        refuse_other_settings(cache, header.get("latents", {}), settings)
-        refuse_other_data_set(cache, header, data)
-        header |= {"dataset_root": None if data.path is None else str(data.path), "latents": settings}
-    return [episode for episode in episodes if not is_current(cache, data, episode)]
+        if not cache.episodes():
+            header.setdefault("latents", {})
+        existing = "latents" not in header
+        _claim(cache, header, "latents", settings, unverified=existing)
+        _claim_data_set(cache, header, data)
+        requested = parse_episodes(header["episodes"]) if header.get("episodes") else []
+        header["episodes"] = format_episodes({*requested, *data.requested})
+        if header["latents"]["vae"]["fingerprint"] is None:
+            _adopt(cache, data, stride, encode)
+    cache.remove_leftovers()
+    return [episode for episode in episodes if not is_current(cache, data, episode, data.views)]
+
+
+def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None) -> None:
+    """Give controls to latents that another tool made, without ever changing those."""
+    source, present = data.source, [episode for episode in cache.episodes() if episode in data.source.lengths]
+    foreign = [episode for episode in present if cache.record(episode).get("adopted", not cache.record(episode))]
+    faults = []
+    for episode in foreign:
+        count, _, rows, columns = cache.latents(episode).shape
+        for name, given, found in (("height", data.height, rows * stride), ("width", data.width, columns * stride)):
+            if given != found:
+                raise UserError(f"{cache.root} holds latents of {name} {found}, and this run has {name} {given}.")
+        if count != data.latent_count(episode):
+            faults.append(
+                f"episode {episode}: {count} latents, where mode {data.mode} gives {data.latent_count(episode)}"
+            )
+    if faults:
+        raise UserError(
+            fault_list(f"{cache.root} does not fit the data set. Delete these to encode them again", faults)
+        )
+    if encode is not None and foreign and not set(data.episodes) <= set(present):
+        _try_vae(cache, data, foreign[0], encode)
+    adopted = [e for e in sorted(set(foreign) & set(data.episodes)) if not is_current(cache, data, e, [])]
+    for episode in adopted:
+        latents, controls = cache.latents(episode), source.controls(episode)
+        record = {"stamp": source.stamp(episode, []), "digest": source.digest(episode, [], controls), "adopted": True}
+        record |= {"shape": latents.shape, "crc32": zlib.crc32(np.ascontiguousarray(latents).data)}
+        cache.write_controls(episode, in_pixels(controls, data.height, data.width), record)
+    if adopted:
+        warn(f"Added controls to {len(adopted)} episode(s) of an existing cache. Its VAE is recorded as unverified.")
+
+
+def _try_vae(cache: Cache, data: EpisodeDataModule, episode: int, encode: Callable[[Tensor], Tensor]) -> None:
+    readers = [data.source.frames(episode, view, 0, 1) for view in data.views]
+    with torch.no_grad():
+        ours = encode(next(composed_pieces(readers, [1], data.height, data.width)))[0].float().cpu().numpy()
+    theirs = cache.latents(episode)[0].astype(np.float32)
+    if ours.shape != theirs.shape or np.linalg.norm(ours - theirs) > SAME_VAE_TOLERANCE * np.linalg.norm(theirs):
+        raise UserError(
+            f"This vae and these views do not reproduce the first frame of episode {episode} in {cache.root}, so new "
+            "episodes would not match the old. Use the ones that made it, or another --out."
+        )
+
+
+def text_is_current(cache: Cache, data: EpisodeDataModule) -> bool:
+    text, tasks = TextCache(cache), data.source.tasks()
+    try:
+        found = text.describe() if text.path.exists() else {}
+    except UserError:
+        return False
+    return found.get("tasks") == list(tasks) and found.get("digest") in (None, tasks_digest(tasks))
+
+
+def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any]) -> bool:
+    """Claim the folder for these settings, and return whether the tasks need embedding."""
+    text = TextCache(cache)
+    if not data.source.tasks():
+        raise UserError(f"{data.path or 'The built-in room'} lists no tasks, so there is no text to cache.")
+    with cache.editing_header() as header:
+        found = text.describe() if text.path.exists() and "text" not in header else None
+        existing = found is not None and "digest" not in found
+        if found is not None and existing and found["length"] != encoder["max_text_tokens"]:
+            raise UserError(f"{text.path} was made with max_text_tokens {found['length']}. Use that, or another --out.")
+        _claim(cache, header, "text", encoder, unverified=existing)
+        _claim_data_set(cache, header, data)
+        current = text_is_current(cache, data)
+        if not current and header["text"]["text_encoder"]["fingerprint"] is None:
+            if text.path.exists():
+                raise UserError(
+                    f"{text.path} came from another tool and lists other tasks. Delete it to embed them anew."
+                )
+            del header["text"]
+            _claim(cache, header, "text", encoder, unverified=False)
+    cache.remove_leftovers()
+    return not current

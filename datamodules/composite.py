@@ -1,6 +1,8 @@
 """One picture from one to four cameras, as a cache's encoder sees it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -39,6 +41,7 @@ def compose(views: Sequence[Tensor]) -> Tensor:
 def composed_pieces(
     views: Sequence[Iterator[np.ndarray]], counts: Iterable[int], height: int, width: int
 ) -> Iterator[Tensor]:
-    """Consecutive pieces [count,3,height,width] of an episode."""
-    for count in counts:
-        yield compose([take_resized(frames, count, height, width) for frames in views])
+    """Consecutive pieces [count,3,height,width] of an episode. The cameras decode side by side."""
+    with ThreadPoolExecutor(len(views)) as cameras:
+        for count in counts:
+            yield compose(list(cameras.map(partial(take_resized, count=count, height=height, width=width), views)))

@@ -24,7 +24,7 @@ class EpisodeDataModule(LightningDataModule):
 
     A batch holds `frames` [N,3,H,W] in [-1,1], their `episode`, the first one's number `start`, and the `mode`. An
     episode's last batch also has its `controls` and a record of its `source`. An episode that cannot be read ends
-    with a batch of no frames whose `fault` says why.
+    with a batch of no frames whose `fault` says why. For a `TextEncoder`, batches hold the tasks' `texts`.
 
     Args:
         path: A LeRobot data set, a video file or a folder of videos. None takes the built-in room.
@@ -70,6 +70,8 @@ class EpisodeDataModule(LightningDataModule):
         """Frames for each latent after the first. `CacheWriter` sets it from the encoder."""
         self.pending: list[int] | None = None
         """The episodes that still need encoding. `CacheWriter` sets it from the cache."""
+        self.texts: list[str] | None = None
+        """This rank's texts, which then replace the episodes. `CacheWriter` sets it for a `TextEncoder`."""
 
     @cached_property
     def source(self) -> Source:
@@ -89,8 +91,8 @@ class EpisodeDataModule(LightningDataModule):
         return views
 
     @cached_property
-    def episodes(self) -> list[int]:
-        """This shard's episodes."""
+    def requested(self) -> list[int]:
+        """The episodes of all shards."""
         listed = self.source.lengths
         chosen = sorted(listed if self._episodes is None else set(self._episodes))
         if unknown := [episode for episode in chosen if episode not in listed]:
@@ -98,7 +100,12 @@ class EpisodeDataModule(LightningDataModule):
                 f"{self.path} has no episode {', '.join(map(str, unknown[:10]))}. It lists {len(listed)}, "
                 f"numbered {min(listed)} to {max(listed)}; choose among them with --episodes."
             )
-        return chosen[self.shard :: self.num_shards]
+        return chosen
+
+    @property
+    def episodes(self) -> list[int]:
+        """This shard's episodes."""
+        return self.requested[self.shard :: self.num_shards]
 
     def settings(self) -> dict[str, Any]:
         """Everything on the data's side that changes a value in the cache."""
@@ -110,17 +117,22 @@ class EpisodeDataModule(LightningDataModule):
         length = self.source.lengths[episode]
         return length - (length - 1) % self.time_stride if length else 0
 
+    def latent_count(self, episode: int) -> int:
+        return 1 + (self.source.lengths[episode] - 1) // self.time_stride
+
     def share(self, rank: int, world_size: int) -> list[int]:
         """A rank's episodes, dealt longest first so that the ranks finish together."""
         pending = self.episodes if self.pending is None else self.pending
         return sorted(sorted(pending, key=lambda episode: -self.source.lengths[episode])[rank::world_size])
 
     def predict_dataloader(self) -> Iterator[Batch]:
+        if self.texts is not None:
+            return ({"texts": self.texts[n : n + self.batch_size]} for n in range(0, len(self.texts), self.batch_size))
         ranks = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
         return _ahead(batch for episode in self.share(*ranks) for batch in self._batches(episode, self.views))
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch | {"frames": batch["frames"].to(device)}
+        return batch | {"frames": batch["frames"].to(device)} if "frames" in batch else batch
 
     def _batches(self, episode: int, views: Sequence[str]) -> Iterator[Batch]:
         source, length, f = self.source, self.used_frames(episode), self.time_stride

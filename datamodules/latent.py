@@ -19,7 +19,10 @@ STATISTICS_FRAMES = 8192
 
 
 def world_batch(store: LatentStore, windows: Sequence[Span], frames: int, masked: bool = False) -> Batch:
-    """Stack windows into a `WorldBatch` whose first frame is given. A short window repeats its last row."""
+    """Stack windows into a `WorldBatch` whose first frame is given, and has the text.
+
+    A short window repeats its last row.
+    """
     episodes = [store[window.episode] for window in windows]
     arrays = {}
     for key, example in episodes[0].items():
@@ -33,6 +36,12 @@ def world_batch(store: LatentStore, windows: Sequence[Span], frames: int, masked
         # Far from the origin float32 cannot hold a small step, so poses leave float64 relative to the first.
         arrays["w2c"] = (arrays["w2c"] @ np.linalg.inv(arrays["w2c"][:, :1])).astype(np.float32)
         arrays["intrinsic"] = arrays["intrinsic"].astype(np.float32)
+    if store.text:
+        arrays["text"] = np.zeros((len(windows), *store.text_shape), np.float32)
+        arrays["text_mask"] = np.zeros((len(windows), store.text_shape[0]), bool)
+        for row, task in enumerate(arrays["task_index"][:, 0].tolist()):
+            tokens = store.text[task]
+            arrays["text"][row, : len(tokens)], arrays["text_mask"][row, : len(tokens)] = tokens, True
     arrays["i2v_mask"] = np.tile(np.arange(frames) > 0, (len(windows), 1)).astype(np.float32)
     if masked:
         arrays["frame_mask"] = np.arange(frames) < np.array([[window.length] for window in windows])
@@ -103,6 +112,7 @@ class LatentDataModule(ClipDataModule):
     def load(self) -> tuple[LatentClips, LatentClips]:
         store = RoomLatents(self.room_episodes) if self.path is None else CachedLatents(self.path)
         lengths = self._checked_lengths(store)
+        store.load_text(lengths)
         train, held_out = split(lengths, self.val_fraction, shortest=2)
         if self._batch_follows_data:
             self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))

@@ -1,17 +1,19 @@
 """Episodes of latents with their controls, a row for each latent: from a cache, or from the built-in room."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..lit_models.core.errors import UserError
-from ..lit_models.encoding.codecs import PoolingCodec
+from ..lit_models.core.errors import UserError, warn
+from ..lit_models.encoding.codec import PoolingCodec
 from .cache import Cache, in_pixels, time_stride
 from .composite import compose, take_resized
+from .episode_lists import format_episodes
 from .sources import Room
+from .text_cache import TextCache
 
 Episode = dict[str, np.ndarray]
 """A `WorldBatch` of one whole episode without the batch axis, and with poses in float64."""
@@ -52,6 +54,12 @@ class LatentStore:
 
     def __init__(self) -> None:
         self._open: dict[int, Episode] = {}
+        self.text: dict[int | None, np.ndarray] = {}
+        """Each loaded task's real tokens [n,D], and under None the empty prompt's."""
+        self.text_shape = (0, 0)
+
+    def load_text(self, episodes: Iterable[int]) -> None:
+        """Read the embeddings of these episodes' tasks, if there are any."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is not forked maps the files anew, instead of receiving copies."""
@@ -86,6 +94,28 @@ class CachedLatents(LatentStore):
                 "Make one with `litloom cache --what latents`."
             )
         self.origin = {"cache": str(root.resolve()), **self.cache.settings()}
+        if holes := set(self.cache.requested_episodes()) - set(self.episodes):
+            warn(f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}).")
+
+    def load_text(self, episodes: Iterable[int]) -> None:
+        text = TextCache(self.cache)
+        if not text.path.exists():
+            return
+        rows = {episode: self[episode].get("task_index") for episode in episodes}
+        if all(tasks is None for tasks in rows.values()):
+            warn(f"{text.path} is not used, since no controls say which task a frame has. `litloom cache` adds them.")
+            return
+        used = {
+            task: episode for episode, tasks in rows.items() if tasks is not None for task in np.unique(tasks).tolist()
+        }
+        self.text, found = text.read(used), text.describe()
+        if unknown := sorted(used.keys() - self.text.keys()):
+            raise UserError(
+                f"Episode {used[unknown[0]]} has task {unknown[0]}, which {text.path} lacks. "
+                "Run `litloom cache --what text` again."
+            )
+        self.text_shape = found["length"], found["width"]
+        self.origin["text"] = self.cache.header().get("text", {}) | {"max_text_tokens": found["length"]}
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         latents, controls = self.cache.latents(episode), self.cache.controls(episode)

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..lit_models.core.checkpoint import require_real_file
 from ..lit_models.core.errors import UserError
-from .video_files import require_real_file
 
 MAX_BYTES = 2**30
 

@@ -16,6 +16,7 @@ from av.video.reformatter import VideoReformatter
 from torch import Tensor
 
 from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.checkpoint import require_real_file
 from ..lit_models.core.errors import UserError
 
 VIDEO_SUFFIXES = frozenset(
@@ -39,15 +40,6 @@ class VideoIndex(NamedTuple):
     frames: int
     times: np.ndarray | None
     checksums: np.ndarray
-
-
-def require_real_file(path: Path) -> None:
-    """Refuse a file that is absent, or is the stand-in that git leaves without LFS."""
-    if not path.is_file():
-        raise UserError(f"{path} does not exist.")
-    with path.open("rb") as file:
-        if file.read(24).startswith(b"version https://git-lfs"):
-            raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from .core.errors import UserError
 from .core.sharding import FSDP2Strategy
-from .encoding import LatentEncoder
+from .encoding import LatentEncoder, TextEncoder
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
 from .world import WorldBatch, WorldModel, WorldTransformer
 
@@ -12,6 +12,7 @@ __all__ = [
     "LatentEncoder",
     "LightAutoencoder",
     "PatchDiscriminator",
+    "TextEncoder",
     "UserError",
     "VideoBatch",
     "VideoVAE",

@@ -22,7 +22,7 @@ data:
   class_path: LatentDataModule
   init_args: {clip_frames: 9, val_clip_frames: 17, batch_size: null, room_episodes: 1000}
 trainer:
-  max_steps: 2400
+  max_steps: 1600
   val_check_interval: 400
   check_val_every_n_epoch: null
   log_every_n_steps: 20

@@ -37,6 +37,10 @@ class Source(ABC):
         """
         return {"task_index": np.zeros(self.lengths[episode], np.int64)}
 
+    def tasks(self) -> dict[int, str]:
+        """Each task's text by its index, ascending."""
+        return {}
+
     def has(self, episode: int, view: str) -> bool:
         """Whether this camera's file for the episode is there. A partial download lacks some."""
         return True

@@ -44,6 +44,9 @@ class LeRobotSet(Source):
     def settings(self) -> dict[str, Any]:
         return {"fps": self.fps, "action_keys": self.action_keys}
 
+    def tasks(self) -> dict[int, str]:
+        return self.layout.tasks
+
     def _in_parquet(self, view: str) -> bool:
         return self.layout.features[view]["dtype"] == "image"
 

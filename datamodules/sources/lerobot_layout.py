@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
 from ..text_files import read_object, read_records, whole_number
-from ..video_files import index_video, require_real_file
+from ..video_files import index_video
 
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d{0,2}d))?\}")
 

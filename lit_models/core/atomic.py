@@ -1,30 +1,57 @@
 """Files that appear whole or not at all."""
 
 import os
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-PARTIAL_FILES = ".*.partial"
-"""Matches what a killed writer leaves behind, and no finished file."""
+
+def _lock(file: BinaryIO, wait: bool) -> None:
+    """Hold the file until it is closed or the process dies, or raise `OSError`."""
+    if sys.platform != "win32":  # There an open file cannot be removed anyway.
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+@contextmanager
+def scratch_file(folder: Path) -> Iterator[BinaryIO]:
+    """A hidden file that is removed afterwards. No other writer has its name, and no finished file its ending."""
+    folder.mkdir(parents=True, exist_ok=True)
+    while True:
+        path = folder / f".{uuid.uuid4().hex}.partial"
+        try:
+            with path.open("w+b") as file:
+                with suppress(OSError):  # Some cluster file systems have no locks.
+                    _lock(file, wait=True)
+                if path.exists():  # Until it was locked, another job could take it for a leftover.
+                    yield file
+                    return
+        finally:
+            path.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open a uniquely named file beside `path`, and give it that name once it is complete and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """Write beside `path`, and give the file that name once it is complete and on the disk."""
     try:
-        with partial.open("w+b") as file:
+        with scratch_file(path.parent) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            Path(file.name).replace(path)
     except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):
+        if error.errno and str(error.filename or ".partial").endswith(".partial"):
             error.filename = str(path)
         raise
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Remove the scratch files of writers that were killed. A live writer holds a lock on its own."""
+    for path in folder.glob(".*.partial"):
+        with suppress(OSError), path.open("r+b") as file:
+            _lock(file, wait=False)
+            path.unlink()

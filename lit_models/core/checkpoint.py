@@ -4,13 +4,13 @@ import hashlib
 import json
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins import CheckpointIO
-from torch import Tensor, nn
+from torch import Tensor
 
 from .atomic import atomic_write
 from .errors import UserError
@@ -20,32 +20,42 @@ KEY = "litloom"
 """A checkpoint's entry that holds the format version, the pipeline and the module's own state."""
 
 
-def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
-    """Memory-map a checkpoint without running any code in it.
+def require_real_file(path: Path) -> None:
+    """Refuse a file that is absent, or is the stand-in that git leaves without LFS."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist.")
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def read_torch_file(path: Path, checksum: bool = True) -> Any:
+    """Memory-map what `torch.save` wrote, without running any code in it.
 
     Args:
         path: The file.
         checksum: Read the whole file against its CRCs first, which `torch.load` does not.
     """
-    path = Path(path)
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Give a checkpoint file, such as RUN/checkpoints/last.ckpt.")
-    if not path.exists():
-        raise UserError(f"The checkpoint {path} does not exist. Check the path.")
+    require_real_file(path)
     try:
         with zipfile.ZipFile(path) as archive:
             if checksum and (entry := archive.testzip()):
                 raise zipfile.BadZipFile(f"{entry} fails its checksum")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} holds pickled Python objects, which could run code, so it is not loaded. "
             "Save it again with only tensors and plain values."
         ) from error
-    except PermissionError:
-        raise
     except Exception as error:  # A damaged archive fails in zipfile, zlib or torch, each with errors of its own.
         raise UserError(f"{path} is damaged or is not a checkpoint ({error}). Use another copy.") from error
+
+
+def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give a checkpoint file, such as RUN/checkpoints/last.ckpt.")
+    checkpoint = read_torch_file(path, checksum)
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict. Give one that `fit` wrote.")
     return checkpoint
@@ -65,29 +75,37 @@ def check_header(checkpoint: Mapping[str, Any], pipeline: str, name: object = "T
         raise UserError(f"{name} is a {header['pipeline']} checkpoint. Give a {pipeline} checkpoint.")
 
 
-def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], name: object) -> None:
-    """Refuse weights with a missing, misshapen or extra tensor, and name the first few."""
-    faults = [f"{key} is missing" for key in expected if key not in found]
+def check_tensors(
+    found: Mapping[str, Tensor],
+    expected: Mapping[str, Tensor],
+    name: object,
+    remedy: str = "Use the network and the kind of data that it was trained with.",
+    alias: Callable[[str], str] = str,
+) -> None:
+    """Refuse weights with a missing, misshapen or extra tensor. `alias` gives a tensor's name in a renamed file."""
+
+    def named(key: str) -> str:
+        return key if alias(key) == key else f"{alias(key)} or {key}"
+
+    faults = [f"{named(key)} is missing" for key in expected if key not in found]
     faults += [
-        f"{key} is {list(found[key].shape)}, not {list(tensor.shape)}"
+        f"{named(key)} is {list(found[key].shape)}, not {list(tensor.shape)}"
         for key, tensor in expected.items()
         if key in found and found[key].shape != tensor.shape
     ]
-    faults += [f"{key} has no place in it" for key in found if key not in expected]
+    faults += [f"{named(key)} has no place in it" for key in found if key not in expected]
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise UserError(
-            f"{name} does not fit the network: {'; '.join(faults[:3])}{more}. "
-            "Use the network and the kind of data that it was trained with."
-        )
+        raise UserError(f"{name} does not fit the network: {'; '.join(faults[:3])}{more}. {remedy}")
 
 
-def fingerprint(network: nn.Module) -> str:
-    """A digest of the network's tensors, whatever file or device they are in."""
+def fingerprint(weights: Mapping[str, Tensor]) -> str:
+    """A digest of the tensors' values, whatever file, type or device they are in."""
     digest = hashlib.sha256()
-    for key, tensor in sorted(network.state_dict().items()):
+    for key, tensor in sorted(weights.items()):
         digest.update(f"{key}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
+        for part in tensor.detach().reshape(-1).split(2**22):
+            digest.update(part.float().cpu().numpy().data)
     return digest.hexdigest()[:32]
 
 

@@ -280,7 +280,10 @@ class TrainingModule(LightningModule):
     @classmethod
     def from_checkpoint(cls, path: str | Path) -> Self:
         """The trained module on the CPU, in evaluation mode, after checking the file's integrity and kind."""
-        checkpoint = read_checkpoint(path)
+        return cls._from_content(read_checkpoint(path), path)
+
+    @classmethod
+    def _from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
         check_header(checkpoint, cls.pipeline, path)
         with seeded(0, torch.device("cpu")):
             module = cls(**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY])

@@ -1,34 +1,46 @@
 """The LightningModule that turns an episode's frames into latents."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from ..core.errors import UserError, require_choice
 from ..video_vae import VideoVAE
-from .codecs import Codec, TrainedCodec, load_codec
+from .codec import Codec, TrainedCodec
+from .loading import load_codec
+
+DTYPES = {"32": torch.float32, "bf16": torch.bfloat16}
 
 
 class LatentEncoder(LightningModule):
     """Encodes the batches of an `EpisodeDataModule` with a frozen VAE, for `CacheWriter` to store.
 
     Args:
-        vae: A `VideoVAE`, or the path of its checkpoint.
+        vae: A `VideoVAE` or its checkpoint; or Wan's VAE as Wan2.2_VAE.pth, a diffusers folder or a Hugging Face name.
+        precision: `bf16` is faster where the hardware has it, and changes the latents by about 1%.
     """
 
-    def __init__(self, vae: str | Path | VideoVAE | Codec) -> None:
+    def __init__(self, vae: str | Path | VideoVAE | Codec, precision: Literal["32", "bf16"] = "32") -> None:
         super().__init__()
+        require_choice("precision", precision, tuple(DTYPES))
         if isinstance(vae, VideoVAE):
             vae = TrainedCodec(vae)
         self.codec = vae if isinstance(vae, Codec) else load_codec(vae)
+        self.codec.dtype, self.precision = DTYPES[precision], precision
         self._state: dict[str, Any] = {}
 
     def settings(self) -> dict[str, Any]:
         """What the cache records about this encoder."""
         codec = self.codec
         strides = {"time_stride": codec.time_stride, "space_stride": codec.space_stride}
-        return {"vae": {"name": codec.name, "fingerprint": codec.fingerprint(), **strides}, "precision": "32"}
+        return {"vae": {"name": codec.name, "fingerprint": codec.fingerprint(), **strides}, "precision": self.precision}
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.precision != "32-true":
+            raise UserError("The cache would not record the trainer's precision. Use LatentEncoder(precision=...).")
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         """Encode the next frames [N,3,H,W] of an episode to [n,C,h,w]. A batch that only reports a fault has none."""

@@ -109,7 +109,7 @@ class VideoVAE(TrainingModule):
 
     def fingerprint(self) -> str:
         """A digest of the encoder, which alone decides the latents."""
-        return fingerprint(self.network.encoder)
+        return fingerprint(self.network.encoder.state_dict())
 
     def recipes(self) -> list[Recipe]:
         hp = self.options

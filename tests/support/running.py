@@ -3,12 +3,14 @@
 import csv
 import multiprocessing
 import os
+import signal
 import socket
 import time
 
 import torch
 from lightning.pytorch import Trainer
 
+from litloom.callbacks.cache_jobs import LatentJob
 from litloom.cli import main
 
 # A fresh interpreter imports everything once, and each rank is a fork of it.
@@ -34,12 +36,14 @@ def _rank(environment, folder, target, args):
     target(args)
 
 
-def in_processes(count, *args, target=main):
-    """Run a command as `count` ranks on the loopback address, and return their exit statuses."""
+def in_processes(count, *args, target=main, joined=True):
+    """Run a command as `count` ranks on the loopback address, or as unrelated jobs. Return their statuses."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(count)}
-    environments = [group | {"LOCAL_RANK": str(rank)} for rank in range(count)] if count > 1 else [{}]
+    environments = (
+        [group | {"LOCAL_RANK": str(rank)} for rank in range(count)] if count > 1 and joined else [{}] * count
+    )
     ranks = [_processes.Process(target=_rank, args=(env, os.getcwd(), target, args)) for env in environments]  # noqa: PTH109
     for process in ranks:
         process.start()
@@ -51,6 +55,19 @@ def in_processes(count, *args, target=main):
         process.kill()
     assert None not in statuses, "a rank hung"
     return statuses
+
+
+def killed_in_episode(args):
+    """Run `cache`, and die in the middle of the second episode."""
+    add = LatentJob.add
+
+    def add_and_die(job, outputs, batch):
+        add(job, outputs, batch)
+        if batch["episode"] == 1 and batch["start"] > 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    LatentJob.add = add_and_die
+    main(args)
 
 
 def offline_main(args):

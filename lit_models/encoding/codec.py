@@ -1,14 +1,12 @@
 """One interface to every VAE that a cache can be made with and a rollout decoded by."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.errors import UserError
 from ..video_vae import VideoVAE
 
 
@@ -18,6 +16,8 @@ class Codec(nn.Module):
     name: str
     time_stride: int
     space_stride: int
+    dtype = torch.float32
+    """What the encoder computes in."""
 
     def fingerprint(self) -> str:
         """A digest of everything that decides the latents."""
@@ -57,7 +57,8 @@ class TrainedCodec(Codec):
         return self.vae.fingerprint()
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
-        return self.vae.encode_piece(video, state.setdefault("stream", self.vae.new_stream()))
+        with torch.autocast(video.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            return self.vae.encode_piece(video, state.setdefault("stream", self.vae.new_stream()))
 
     def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         return self.vae.decode_pieces(pieces)
@@ -80,29 +81,3 @@ class PoolingCodec(Codec):
         for position, latents in enumerate(pieces):
             frames = F.interpolate(latents, scale_factor=(1, 4, 4), mode="trilinear")
             yield torch.repeat_interleave(frames, 4, dim=2)[:, :, 0 if position else 3 :]
-
-
-def load_codec(name: str | Path) -> Codec:
-    """Load a VAE by the name that `--vae` takes and a cache records."""
-    if name == PoolingCodec.name:
-        return PoolingCodec()
-    return TrainedCodec(VideoVAE.from_checkpoint(name), str(Path(name).resolve())).requires_grad_(False).eval()
-
-
-def load_recorded_codec(record: Mapping[str, Any], moved_to: str | Path | None = None) -> Codec:
-    """Load the VAE that a cache or a checkpoint names, and refuse one that has changed since."""
-    name = moved_to or record.get("name")
-    if name is None:
-        raise UserError("The cache does not record its VAE. Name it with --vae.")
-    try:
-        codec = load_codec(name)
-    except UserError as error:
-        if moved_to is not None:
-            raise
-        raise UserError(f"{error} It is the VAE that made the cache; if it has moved, pass --vae.") from error
-    if record.get("fingerprint") not in (None, codec.fingerprint()):
-        raise UserError(
-            f"{name} is not the VAE that made the cache: its encoder's fingerprint is {codec.fingerprint()}, not "
-            f"{record['fingerprint']}. Pass the original with --vae, or cache and train again with this one."
-        )
-    return codec

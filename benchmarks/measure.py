@@ -1,0 +1,49 @@
+"""What the benchmarks share."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def sample(name: str) -> Path:
+    path = Path(os.environ.get("LITLOOM_SAMPLES", Path(__file__).resolve().parents[2] / "shared/data"), name)
+    if not path.exists():
+        sys.exit(f"{path} does not exist. Set LITLOOM_SAMPLES to the folder of samples (docs/development.md).")
+    return path
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """The best of several runs."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _peak_after(work: Callable[..., object], *args: Any) -> int:
+    work(*args)
+    # On Linux, getrusage would report the peak of the parent that forked this process, if that was higher.
+    status = Path("/proc/self/status")
+    if status.exists():
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def peak_bytes(work: Callable[..., object], *args: Any) -> int:
+    """The peak resident memory of a fresh process that does this work."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_peak_after, work, *args).result()

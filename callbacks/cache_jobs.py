@@ -1,0 +1,150 @@
+"""One rank's part in filling a cache: with latents, or with text."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..datamodules.cache import Cache, in_pixels, time_stride
+from ..datamodules.cache_plan import plan_latents, plan_text
+from ..datamodules.episodes import EpisodeDataModule
+from ..datamodules.text_cache import TextCache
+from ..lit_models import LatentEncoder, TextEncoder
+from ..lit_models.core.atomic import scratch_file
+from ..lit_models.core.errors import UserError, fault_list, warn
+from ..lit_models.encoding.text_encoder import Embedded
+
+Plan = TypeVar("Plan")
+
+
+class Job:
+    def __init__(self, cache: Cache, trainer: Any) -> None:
+        self.cache, self.trainer = cache, trainer
+        self.data: EpisodeDataModule = trainer.datamodule
+        self.ranks = trainer.global_rank, trainer.world_size
+        self.open_files = ExitStack()
+
+    def decide(self, plan: Callable[[], Plan]) -> Plan:
+        """Rank 0 plans for all, because the folder changes as soon as any rank starts."""
+        outcome: Any = None
+        if self.trainer.is_global_zero:
+            try:
+                outcome = plan()
+            except UserError as error:
+                outcome = error
+        outcome = self.trainer.strategy.broadcast(outcome)
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def from_all_ranks(self, own: Any) -> list[Any]:
+        reports = [own] * self.trainer.world_size
+        if self.trainer.world_size > 1:
+            dist.all_gather_object(reports, own)
+        return reports
+
+    def abandon(self, error: BaseException) -> None:
+        self.open_files.__exit__(type(error), error, error.__traceback__)
+
+
+class LatentJob(Job):
+    unit = "frames"
+
+    def __init__(self, cache: Cache, trainer: Any, encoder: LatentEncoder) -> None:
+        super().__init__(cache, trainer)
+        data, settings = self.data, encoder.settings()
+        data.texts, data.time_stride = None, time_stride(data.settings() | settings)
+        data.pending = self.decide(lambda: plan_latents(cache, data, settings, encoder.codec.encode_frames))
+        self.total = sum(map(data.used_frames, data.share(*self.ranks)))
+        self._append: Callable[[np.ndarray], int] | None = None
+        self._faults: dict[int, str] = {}
+        self._surplus: dict[int, int] = {}
+
+    def add(self, outputs: Tensor, batch: dict[str, Any]) -> None:
+        if batch["episode"] not in self._faults:
+            try:
+                self._store(batch["episode"], outputs, batch)
+            except UserError as error:
+                self._append, self._faults[batch["episode"]] = None, str(error)
+                self.abandon(error)
+
+    def _store(self, episode: int, outputs: Tensor, batch: dict[str, Any]) -> None:
+        if "fault" in batch:
+            raise UserError(batch["fault"])
+        latents = outputs.to(torch.float16).cpu().numpy()
+        if not np.isfinite(latents).all():
+            raise UserError(f"non-finite latents (in float16) from frame {batch['start']} on. Check the VAE's weights.")
+        shape = (self.data.latent_count(episode), *latents.shape[1:])
+        if self._append is None:
+            self._append = self.open_files.enter_context(self.cache.writing_latents(episode, shape))
+        checksum = self._append(latents)
+        if "controls" in batch:
+            self._append = None
+            self.open_files.close()
+            controls = in_pixels(batch["controls"], self.data.height, self.data.width)
+            self.cache.write_controls(episode, controls, batch["source"] | {"shape": shape, "crc32": checksum})
+            self._surplus[episode] = batch["surplus"]
+
+    def finish(self) -> list[int]:
+        data, reports = self.data, self.from_all_ranks((self._faults, self._surplus))
+        faults = {episode: text for own, _ in reports for episode, text in own.items()}
+        surplus = {episode: count for _, own in reports for episode, count in own.items()}
+        if self.trainer.is_global_zero:
+            if extra := sum(surplus.values()):
+                warn(f"The videos have {extra} frame(s) more than their episodes have rows. The last were left out.")
+            if cut := sum(data.source.lengths[episode] - data.used_frames(episode) for episode in surplus):
+                warn(f"Left out {cut} frame(s) at the episodes' ends: a clip is 1 + a multiple of {data.time_stride}.")
+            if faults:
+                heading = f"Cached {len(surplus)} episode(s). Mend these others, or choose with --episodes"
+                raise UserError(fault_list(heading, [f"episode {n}: {faults[n]}" for n in sorted(faults)]))
+        return sorted(surplus)
+
+
+class TextJob(Job):
+    """Each rank spools a consecutive part of the rows to a file, and rank 0 joins them."""
+
+    unit = "texts"
+
+    def __init__(self, cache: Cache, trainer: Any, encoder: TextEncoder) -> None:
+        super().__init__(cache, trainer)
+        needed = self.decide(lambda: plan_text(cache, self.data, encoder.settings()))
+        self.tasks, self.limit = self.data.source.tasks() if needed else {}, encoder.max_tokens
+        texts = ["", *self.tasks.values()] if needed else []
+        part = -(-len(texts) // trainer.world_size)
+        self.data.texts = texts[trainer.global_rank * part :][:part]
+        self.total = len(self.data.texts)
+        self._spool = self.open_files.enter_context(scratch_file(cache.root))
+        self._masks: list[np.ndarray] = []
+        self._cut = self._width = self._non_finite = 0
+
+    def add(self, outputs: Embedded, batch: dict[str, Any]) -> None:
+        tokens = outputs.tokens.to(torch.float16).cpu().numpy()
+        self._spool.write(tokens.astype("<f2", copy=False).tobytes())
+        self._masks += list(outputs.mask.cpu().numpy())
+        self._cut, self._width = self._cut + outputs.cut, tokens.shape[2]
+        self._non_finite += int((~np.isfinite(tokens).all(axis=(1, 2))).sum())
+
+    def finish(self) -> list[int]:
+        with self.open_files:
+            self._spool.flush()
+            own = Path(self._spool.name), self._masks, self._cut, self._non_finite
+            spools, masks, cut, non_finite = zip(*self.from_all_ranks(own), strict=True)
+
+            def join() -> None:
+                if sum(non_finite):
+                    raise UserError(
+                        f"{sum(non_finite)} text(s) have non-finite embeddings in float16. Check the weights."
+                    )
+                mask = np.array([row for rows in masks for row in rows])
+                TextCache(self.cache).write(self.tasks, spools, mask, self._width)
+                if sum(cut):
+                    warn(f"Cut {sum(cut)} of {len(self.tasks)} task text(s) at --max-text-tokens {self.limit}.")
+
+            if self.tasks:
+                self.decide(join)
+        return list(self.tasks)

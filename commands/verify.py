@@ -1,0 +1,162 @@
+"""Check a cache or a data set without training. It lists every fault by episode, and exits with 2 if there is one."""
+
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..callbacks.progress import Meter
+from ..datamodules.cache import Cache, time_stride
+from ..datamodules.cache_plan import is_current, text_is_current
+from ..datamodules.episode_lists import parse_episodes
+from ..datamodules.episodes import EpisodeDataModule
+from ..datamodules.text_cache import TextCache
+from ..lit_models.core.errors import UserError, fault_list, warn
+from .reporting import Parser, flag_type, names
+
+
+def parser() -> Parser:
+    flags = Parser("verify", __doc__)
+    add = flags.add_argument
+    add("path", nargs="?", type=Path, help="a cache or a data set")
+    add("--cache", "--out", type=Path, help="a cache")
+    add("--dataset-root", type=Path, help="a data set; with a cache, the one to compare it to (default: its own)")
+    add("--episodes", type=flag_type(parse_episodes), help="a comma list (default: all that should be there)")
+    add("--views", type=names, help="a data set's cameras to decode (default: all that have files)")
+    return flags
+
+
+def run(command: str, args: list[str]) -> None:
+    flags = parser().parse_args(args)
+    path, cache, root = flags.path, flags.cache, flags.dataset_root
+    if path is not None:
+        is_cache = any((path / name).exists() for name in ("cache.json", "latents", "text_cache.npz"))
+        if cache if is_cache else root:
+            raise UserError("Give one cache, one data set, or one of each.")
+        cache, root = (path, root) if is_cache else (cache, path)
+    if cache is None and root is None:
+        raise UserError("Give a cache or a data set, as in `litloom verify cache`.")
+    check = (
+        DataSetCheck(root, flags.episodes, flags.views) if cache is None else CacheCheck(cache, root, flags.episodes)
+    )
+    faults = _faults("", check.whole)
+    with Meter("verify", "episodes", len(check.episodes)) as meter:
+        for episode in meter.over(check.episodes):
+            for test in check.tests(episode):
+                faults += [fault for fault in _faults(f"episode {episode}: ", test) if fault not in faults[-4:]]
+    if faults:
+        raise UserError(fault_list(f"{cache or root} has {len(faults)} fault(s)", faults))
+    print(f"{cache or root} is sound: {len(check.episodes)} episode(s).")
+
+
+def _faults(prefix: str, test: Callable[[], object]) -> list[str]:
+    try:
+        test()
+    except UserError as error:
+        return [f"{prefix}{error}"]
+    return []
+
+
+class DataSetCheck:
+    """Reads every row and decodes every frame."""
+
+    def __init__(self, root: Path, episodes: list[int] | None, views: Sequence[str] | None) -> None:
+        data = EpisodeDataModule(root, episodes=episodes)
+        self.source, self.episodes = data.source, data.episodes
+        self.views = views or self.source.available_views()
+        self.source.require_views(self.views)
+        if not views and (absent := [camera for camera in self.source.cameras if camera not in self.views]):
+            warn(f"These cameras are declared but have no files: {', '.join(absent)}.")
+
+    def whole(self) -> None:
+        self.source.tasks()
+
+    def tests(self, episode: int) -> Iterator[Callable[[], object]]:
+        yield lambda: self.source.controls(episode)
+        for view in self.views:
+            yield lambda view=view: self._decode(episode, view)  # type: ignore[misc]
+
+    def _decode(self, episode: int, view: str) -> None:
+        length = self.source.lengths[episode]
+        if surplus := self.source.check(episode, view):
+            warn(f"episode {episode}: {view} has {length + surplus} frames for {length} rows.")
+        deque(self.source.frames(episode, view, 0, length), maxlen=0)
+
+
+class CacheCheck:
+    """Reads every value against its checksum, and compares each episode with its source where that can be reached."""
+
+    def __init__(self, root: Path, dataset_root: Path | None, episodes: list[int] | None) -> None:
+        self.cache = cache = Cache(root)
+        self.header, self.settings, self.text = cache.header(), cache.settings(), TextCache(cache)
+        present = cache.episodes()
+        if not present and not self.header and not self.text.path.exists():
+            raise UserError(f"{root} is not a cache: it has no latents, text_cache.npz or cache.json.")
+        self.data: EpisodeDataModule | None = None
+        recorded = self.header.get("dataset_root")
+        if dataset_root is not None or (recorded and Path(recorded).exists()):
+            self.data = EpisodeDataModule(
+                dataset_root or recorded, action_keys=self.settings.get("action_keys") or None
+            )
+            self.data.time_stride = time_stride(self.settings)
+        elif recorded:
+            warn(f"Its data set, {recorded}, is not there, so changes to it go unseen. Name it with --dataset-root.")
+        if "latents" in self.header:
+            expected = cache.requested_episodes()
+        elif present:  # Another tool's cache does not say what it should hold.
+            expected = list(self.data.source.lengths) if self.data else list(range(present[0], present[-1]))
+        else:
+            expected = []
+        self.episodes = episodes or sorted({*expected, *present})
+        self.tasks: set[int] | None = None
+        shapes: Counter[tuple[int, ...]] = Counter()
+        for episode in present[:15]:
+            _faults("", lambda episode=episode: shapes.update([cache.latents(episode).shape[1:]]))  # type: ignore[misc]
+        self.shape = shapes.most_common(1)[0][0] if shapes else None
+
+    def whole(self) -> None:
+        if not self.text.path.exists():
+            if "text" in self.header:
+                raise UserError(f"{self.text.path} is missing. Run `litloom cache --what text` again.")
+            return
+        self.text.read(())
+        self.tasks = set(self.text.describe()["tasks"])
+        if self.data is not None and not text_is_current(self.cache, self.data):
+            raise UserError(f"The data set's tasks are not those in {self.text.path}. Run `litloom cache --what text`.")
+
+    def tests(self, episode: int) -> Iterator[Callable[[], object]]:
+        yield lambda: self._episode(episode)
+
+    def _episode(self, episode: int) -> None:
+        cache, again = self.cache, "Run `litloom cache` again."
+        path, delete = cache.latents_path(episode), "Delete it and run `litloom cache` again."
+        if not path.exists():
+            raise UserError(f"{path} is missing. {again}")
+        latents, controls, record = cache.latents(episode), cache.controls(episode), cache.record(episode)
+        checksum = 0
+        for start in range(0, len(latents), 256):
+            part = np.ascontiguousarray(latents[start : start + 256])
+            checksum = zlib.crc32(part.data, checksum)
+            if not np.isfinite(part).all():
+                raise UserError(f"{path} has non-finite values. {delete}")
+        shape = tuple(record.get("shape") or (len(latents), *(self.shape or latents.shape[1:])))
+        if latents.shape != shape:
+            raise UserError(f"{path} has shape {list(latents.shape)}, not {list(shape)}. {delete}")
+        if checksum != record.get("crc32", checksum):
+            raise UserError(f"{path} fails its checksum. {delete}")
+        if "latents" in self.header and not record:
+            raise UserError(
+                f"{cache.controls_path(episode)} is missing, or was not written with these latents. {again}"
+            )
+        if self.tasks is not None and (unknown := set(np.unique(controls.get("task_index", [])).tolist()) - self.tasks):
+            raise UserError(f"its task {min(unknown)} is not in {self.text.path}. Run `litloom cache --what text`.")
+        if self.data is None:
+            return
+        if episode not in self.data.source.lengths:
+            raise UserError(f"{self.data.path} does not list it. Delete {path}.")
+        if len(latents) != self.data.latent_count(episode):
+            raise UserError(f"{path} has {len(latents)} latents, not {self.data.latent_count(episode)}. {delete}")
+        if record and not is_current(cache, self.data, episode, self.settings["views"]):
+            raise UserError(f"its source has changed since it was cached, or cannot be read. {again}")

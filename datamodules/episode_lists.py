@@ -1,0 +1,26 @@
+"""Sets of episodes as text, such as `0,3,10-19`."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from ..lit_models.core.errors import UserError
+
+MAX_EPISODES = 10**7
+
+
+def parse_episodes(text: str) -> list[int]:
+    spans = []
+    for part in [part.strip() for part in text.split(",") if part.strip()] or [text]:
+        match = re.fullmatch(r"([0-9]{1,7})(?:\s*-\s*([0-9]{1,7}))?", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise UserError(f"{part!r} is neither an episode below {MAX_EPISODES:,} nor a range such as 10-19")
+        spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if sum(map(len, spans)) > MAX_EPISODES:
+        raise UserError(f"that is more than the limit of {MAX_EPISODES:,} episodes")
+    return sorted({episode for span in spans for episode in span})
+
+
+def format_episodes(episodes: Iterable[int]) -> str:
+    runs = ([episode for _, episode in run] for _, run in groupby(enumerate(sorted(episodes)), lambda p: p[1] - p[0]))
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

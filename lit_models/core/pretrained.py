@@ -1,0 +1,124 @@
+"""Finding and reading other people's weights: a file, a diffusers or transformers folder, or a Hub name."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from .checkpoint import read_torch_file, require_real_file
+from .errors import UserError
+
+WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
+_WRAPPERS = ("state_dict", "model", "module")
+
+
+def is_hub_name(name: str | Path) -> bool:
+    """`owner/model`, unless it is, or looks like a slip for, something on the disk."""
+    path = Path(name)
+    shaped = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+    return shaped and not path.parent.exists() and path.suffix not in WEIGHT_SUFFIXES
+
+
+def recorded_name(name: str | Path) -> str:
+    """How a cache or a checkpoint refers to these weights, from any working folder."""
+    return str(name) if is_hub_name(name) else str(Path(name).expanduser().resolve())
+
+
+def locate(name: str | Path, subfolder: str, weights: bool = True) -> Path:
+    """The file or the folder that `name` stands for. In a whole pipeline's, that is its `subfolder`."""
+    if is_hub_name(name):
+        return _download(str(name), subfolder, weights)
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise UserError(f"{name} does not exist. Give a file, a folder or a Hugging Face name such as owner/model.")
+    return path / subfolder if (path / subfolder).is_dir() else path
+
+
+def _download(name: str, subfolder: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(*patterns: str) -> Path:
+        # Hugging Face's patterns let * cross folders, so the root's files are those that are in none.
+        elsewhere = None if "/" in patterns[0] else "*/*"
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=elsewhere))
+
+    try:
+        prefix = f"{subfolder}/" if (fetch("model_index.json", "config.json") / "model_index.json").exists() else ""
+        folder = fetch(f"{prefix}*.json", f"{prefix}*.model", *[f"{prefix}*.safetensors"] * weights) / prefix
+        if weights and not any(folder.glob("*.safetensors")):
+            fetch(f"{prefix}*pytorch_model*.bin")
+    except Exception as error:  # Which errors there are depends on the client's version and its HTTP library.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{name} is not on the disk, and did not download from Hugging Face ({reason}).") from error
+    return folder
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise UserError(f"{folder} has no config.json. Give a model's own folder, or a weights file.")
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is not a JSON object ({error}). Download it again.") from error
+
+
+def unwrap(content: Any, name: object) -> dict[str, Tensor]:
+    """The tensors of a weights file, however a training script nested and prefixed them."""
+    while isinstance(content, Mapping) and (key := next((k for k in _WRAPPERS if k in content), None)):
+        content = content[key]
+    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
+        raise UserError(f"{name} holds no weights.")
+    return {re.sub(r"^(module\.)+", "", key): value for key, value in content.items() if isinstance(value, Tensor)}
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Memory-map a weights file, or all of a folder's. A tensor that is never used is never loaded."""
+    if path.is_dir():
+        # A name with a second dot, such as model.fp16.safetensors, is another copy of the same weights.
+        found = (sorted(path.glob(pattern)) for pattern in ("[!.]*.safetensors", "*pytorch_model*.bin"))
+        files = next(filter(None, found), None)
+        if files is None:
+            raise UserError(f"{path} holds no weights (*.safetensors). Download them.")
+        files = [file for file in files if "." not in file.stem] or files
+        return {key: tensor for file in files for key, tensor in read_weights(file).items()}
+    if path.suffix != ".safetensors":
+        return unwrap(read_torch_file(path), path)
+    require_real_file(path)
+    try:
+        return unwrap(load_file(path), path)
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Download it again.") from error
+
+
+def rename(key: str, table: Mapping[str, str], back: bool = False) -> str:
+    """Replace whole dotted parts of a tensor's name, left to right, by a table or its inverse.
+
+    In the table # stands for a number that is kept, and ^ for the name's start. Earlier rows win.
+    """
+    rows = [row[::-1] if back else row for row in table.items()]
+    rest, done = f"^{key}.", ""
+    while rest:
+        for old, new in rows:
+            if match := re.match(
+                re.escape(f"{old}.").replace(r"\#", r"(\d+)"), rest if old[0] == "^" else rest.lstrip("^")
+            ):
+                rest, done = match.string[match.end() :], done + new.replace("#", "{}").format(*match.groups()) + "."
+                break
+        else:
+            part, _, rest = rest.partition(".")
+            done += f"{part}."
+    return done.replace("^", "")[:-1]
+
+
+def file_stamp(name: str | Path) -> list[int] | None:
+    """The sizes and times of the files behind a name, which tell that they are unchanged without reading them."""
+    path = Path(name).expanduser()
+    files = [path] if path.is_file() else sorted(file for file in path.glob("**/[!.]*") if file.is_file())
+    statuses = [file.stat() for file in files]
+    return [sum(s.st_size for s in statuses), max(s.st_mtime_ns for s in statuses)] if statuses else None

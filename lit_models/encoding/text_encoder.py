@@ -1,0 +1,186 @@
+"""The LightningModule that embeds text with a frozen encoder of the T5 family."""
+
+import hashlib
+import html
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from ..core.checkpoint import check_tensors, fingerprint
+from ..core.errors import UserError, require_at_least
+from ..core.precision import no_autocast
+from ..core.pretrained import is_hub_name, locate, read_model_config, read_weights, recorded_name, rename
+
+UMT5_TOKENIZER = "google/umt5-xxl"
+MAX_TOKENS = 4096
+_ENCODERS = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
+_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight")
+_ORIGINAL_NAMES = {
+    "^token_embedding": "^shared",
+    "^norm": "^encoder.final_layer_norm",
+    "^blocks": "^encoder.block",
+    "norm1": "layer.0.layer_norm",
+    "norm2": "layer.1.layer_norm",
+    "pos_embedding.embedding": "layer.0.SelfAttention.relative_attention_bias",
+    "attn": "layer.0.SelfAttention",
+    "ffn.gate.0": "layer.1.DenseReluDense.wi_0",
+    "ffn.fc1": "layer.1.DenseReluDense.wi_1",
+    "ffn.fc2": "layer.1.DenseReluDense.wo",
+}
+
+
+class Embedded(NamedTuple):
+    """`tokens` [N,L,D], zero where `mask` [N,L] is False, and how many texts were `cut` at L tokens."""
+
+    tokens: Tensor
+    mask: Tensor
+    cut: int
+
+
+def clean(text: str) -> str:
+    """Wan's cleaning: mend the encoding, unescape HTML twice and collapse white space. Case is kept."""
+    import ftfy
+
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
+
+
+class TextEncoder(LightningModule):
+    """Embeds a data set's task texts for `CacheWriter`, or captions for `WorldModel`, in its weights' own type.
+
+    Args:
+        model: umT5's .pth as Wan ships it, or the folder or Hugging Face name of a T5, mT5 or umT5 model.
+        tokenizer: A folder or a name. By default the model's own, or for a .pth, google/umt5-xxl.
+        max_tokens: Texts are padded or cut to this many tokens.
+    """
+
+    def __init__(self, model: str | Path, tokenizer: str | Path | None = None, max_tokens: int = 64) -> None:
+        super().__init__()
+        require_at_least(1, max_text_tokens=max_tokens)
+        if max_tokens > MAX_TOKENS:
+            raise UserError(f"max_text_tokens is {max_tokens}, and the limit is {MAX_TOKENS}.")
+        path = locate(model, "text_encoder")
+        tokenizer = tokenizer or default_tokenizer(model)
+        self.names = {"text_encoder": recorded_name(model), "tokenizer": recorded_name(tokenizer)}
+        self.max_tokens = max_tokens
+        self.network: Any = _load_encoder(path).requires_grad_(False).eval()
+        self.tokenizer = _load_tokenizer(tokenizer)
+
+    def settings(self) -> dict[str, Any]:
+        """What the cache records about this encoder."""
+        rules = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        vocabulary = json.dumps([rules["model"].get("vocab"), rules["model"].get("merges")]).encode()
+        prints = fingerprint(self.network.state_dict()), hashlib.sha256(vocabulary).hexdigest()[:32]
+        named = {
+            key: {"name": name, "fingerprint": p} for (key, name), p in zip(self.names.items(), prints, strict=True)
+        }
+        return named | {"max_text_tokens": self.max_tokens}
+
+    @torch.no_grad()
+    def forward(self, texts: Sequence[str]) -> Embedded:
+        texts, limit = [clean(text) for text in texts], self.max_tokens
+        cut = sum(len(ids) > limit for ids in self.tokenizer(texts, truncation=True, max_length=limit + 1)["input_ids"])
+        # Padding does not affect the real tokens, so only the output gets the full length.
+        batch = self.tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+        ids, embedding = batch["input_ids"], self.network.get_input_embeddings().weight
+        if ids.max() >= len(embedding):
+            raise UserError(
+                f"The tokenizer {self.names['tokenizer']} gives token {ids.max()}, and the text encoder has only "
+                f"{len(embedding)}. Give the encoder's own with --tokenizer."
+            )
+        ids, mask = ids.to(embedding.device), batch["attention_mask"].to(embedding.device).bool()
+        with no_autocast(embedding.device):
+            tokens = self.network(input_ids=ids, attention_mask=mask).last_hidden_state
+        missing = limit - mask.shape[1]
+        tokens = nn.functional.pad(torch.where(mask[..., None], tokens, 0), (0, 0, 0, missing))
+        return Embedded(tokens, nn.functional.pad(mask, (0, missing)), cut)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> Embedded:
+        return self(batch["texts"])
+
+
+def default_tokenizer(model: str | Path) -> str | Path:
+    path = Path(model).expanduser()
+    if is_hub_name(model) or path.is_dir():
+        return path.parent if path.name == "text_encoder" and (path.parent / "tokenizer").is_dir() else model
+    # Wan's repositories keep it beside the .pth, under its name.
+    return path.parent / UMT5_TOKENIZER if (path.parent / UMT5_TOKENIZER).is_dir() else UMT5_TOKENIZER
+
+
+@contextmanager
+def _named(name: object, what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # transformers and tokenizers raise every kind, down to a bare Exception.
+        raise UserError(f"{name} is not a usable {what} ({str(error).strip().partition(chr(10))[0]}).") from error
+
+
+def _load_tokenizer(name: str | Path) -> Any:
+    from transformers import AutoTokenizer
+
+    folder = locate(name, "tokenizer", weights=False)
+    # Given only a config, transformers would make a tokenizer with no vocabulary.
+    if not any((folder / file).exists() for file in ("tokenizer.json", "spiece.model")):
+        raise UserError(f"{name} holds no tokenizer (tokenizer.json). Name one with --tokenizer.")
+    with _named(name, "tokenizer"):
+        return AutoTokenizer.from_pretrained(folder, padding_side="right", truncation_side="right")
+
+
+def _load_encoder(path: Path) -> nn.Module:
+    import transformers
+
+    table = {} if path.is_dir() else _ORIGINAL_NAMES
+    weights = {rename(key, table): tensor for key, tensor in read_weights(path).items()}
+    config = read_model_config(path) if path.is_dir() else _umt5_config(weights, path)
+    if config.get("model_type") not in _ENCODERS:
+        raise UserError(f"{path} is a {config.get('model_type')} model. Give one of {', '.join(_ENCODERS)}.")
+    cls = getattr(transformers, _ENCODERS[config["model_type"]])
+    with _named(path, "text encoder"), torch.device("meta"):
+        network = cls(cls.config_class.from_dict(config))
+    weights = {key: tensor for key, tensor in weights.items() if key.startswith(("shared.", "encoder."))}
+    if present := [weights[key] for key in _EMBEDDINGS if key in weights]:
+        weights |= dict.fromkeys(_EMBEDDINGS, present[0])
+    check_tensors(weights, network.state_dict(), path, "Download it again.", partial(rename, table=table, back=True))
+    network.load_state_dict(weights, assign=True)
+    network.encoder.embed_tokens.weight = network.shared.weight
+    if network.shared.weight.dtype == torch.float16:
+        # T5's feed-forward output overflows float16, so transformers keeps that layer in float32 too.
+        for block in network.encoder.block:
+            block.layer[1].DenseReluDense.wo.float()
+    return network
+
+
+def _umt5_config(weights: dict[str, Tensor], path: Path) -> dict[str, Any]:
+    """Read the sizes off the tensors, by a vote among the layers, so that one misshapen tensor gets named."""
+
+    def size(*places: tuple[str, int]) -> int:
+        found = (
+            t.shape[axis] for end, axis in places for key, t in weights.items() if key.endswith(end) and t.ndim == 2
+        )
+        votes = Counter(found).most_common(1)
+        if not votes:
+            raise UserError(f"{path} is not umT5's encoder as Wan ships it: it has no {places[0][0]}.")
+        return votes[0][0]
+
+    heads = size(("relative_attention_bias.weight", 1))
+    layers = (int(key.split(".")[2]) for key in weights if key.startswith("encoder.block."))
+    return {
+        "model_type": "umt5",
+        "vocab_size": size(("shared.weight", 0)),
+        "d_model": size((".q.weight", 1), (".k.weight", 1), (".v.weight", 1)),
+        "d_kv": size((".q.weight", 0), (".k.weight", 0), (".v.weight", 0)) // heads,
+        "d_ff": size((".wi_0.weight", 0), (".wi_1.weight", 0), (".wo.weight", 1)),
+        "num_heads": heads,
+        "num_layers": 1 + max(layers),
+        "relative_attention_num_buckets": size(("relative_attention_bias.weight", 0)),
+        "feed_forward_proj": "gated-gelu",
+    }

@@ -1,0 +1,102 @@
+"""Wan's VAE as a codec: diffusers' network, of which only the part in use is ever loaded."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.checkpoint import check_tensors, fingerprint
+from ..core.errors import UserError
+from ..core.pretrained import rename
+from .codec import Codec
+from .wan_fold import fold_encoder
+from .wan_weights import ORIGINAL_NAMES
+
+PARTS = {"encoder": ("encoder", "quant_conv"), "decoder": ("post_quant_conv", "decoder")}
+CPU_FRAMES = 4
+"""Frames that a CPU encodes at once. More only leave its caches, and take more memory."""
+
+
+class WanCodec(Codec):
+    """Latents are the posterior's mean, standardised by channel as Wan's transformers expect.
+
+    Args:
+        config: `AutoencoderKLWan`'s.
+        weights: Its tensors by diffusers' names, memory-mapped.
+        name: Where they are from.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], name: str) -> None:
+        super().__init__()
+        self.config, self.weights, self.name = dict(config), weights, name
+        skeleton = self._skeleton("encoder")
+        self.patch = skeleton.config.patch_size or 1
+        self.time_stride = 2 ** sum(skeleton.config.temperal_downsample)
+        self.space_stride = self.patch * 2 ** (len(skeleton.config.dim_mult) - 1)
+        self.register_buffer("mean", torch.tensor(config["latents_mean"], dtype=torch.float32).view(-1, 1, 1, 1))
+        self.register_buffer("std", torch.tensor(config["latents_std"], dtype=torch.float32).view(-1, 1, 1, 1))
+        self.loaded = nn.ModuleDict()
+
+    def _tensors(self, part: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {key: tensor for key, tensor in weights.items() if key.partition(".")[0] in PARTS[part]}
+
+    def _skeleton(self, part: str) -> Any:
+        """The network with this part's weights, still mapped, and without the other part."""
+        from diffusers import AutoencoderKLWan
+
+        with torch.device("meta"):
+            vae = AutoencoderKLWan.from_config(self.config)
+        weights = self._tensors(part, self.weights)
+        alias = partial(rename, table=ORIGINAL_NAMES if Path(self.name).is_file() else {}, back=True)
+        check_tensors(weights, self._tensors(part, vae.state_dict()), self.name, "Download it again.", alias)
+        for other in PARTS["decoder" if part == "encoder" else "encoder"]:
+            delattr(vae, other)
+        vae.load_state_dict(weights, assign=True)
+        return vae.requires_grad_(False).eval()
+
+    def _network(self, use: str) -> Any:
+        key = f"{use} {self.dtype}".replace(".", " ")
+        if key not in self.loaded:
+            network = fold_encoder(nn.Module.float(self._skeleton("encoder"))) if use == "fold" else self._skeleton(use)
+            self.loaded[key] = nn.Module.to(network, self.mean.device, self.dtype)
+        return self.loaded[key]
+
+    def fingerprint(self) -> str:
+        return fingerprint({**self._tensors("encoder", self.weights), "mean": self.mean, "std": self.std})
+
+    def _patches(self, video: Tensor) -> Tensor:
+        """The channels of a patch go by colour, column, row, which is not `pixel_unshuffle`'s order."""
+        p = self.patch
+        patches = video.to(self.dtype).unflatten(3, (-1, p)).unflatten(5, (-1, p))
+        return patches.permute(0, 1, 6, 4, 2, 3, 5).flatten(1, 3)
+
+    def encode_frames(self, frames: Tensor) -> Tensor:
+        patches = self._patches(frames[:, :, None])[:, :, 0].contiguous(memory_format=torch.channels_last)
+        network = self._network("fold")
+        mean = torch.cat([network(some) for some in patches.split(CPU_FRAMES if frames.is_cpu else len(frames))])
+        return (mean.float() - self.mean[:, 0]) / self.std[:, 0]
+
+    def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
+        if self.time_stride != 4:
+            raise UserError(
+                f"{self.name} shrinks time {self.time_stride}×, and Wan's clips need 4×. Use --mode frames."
+            )
+        vae, first = self._network("encoder"), not state
+        memory = state.setdefault("memory", [None] * len(list(vae.modules())))
+        steps = self._patches(video).tensor_split(list(range(1 if first else 4, video.shape[2], 4)), dim=2)
+        moments = vae.quant_conv(torch.cat([vae.encoder(step, memory, [0]) for step in steps], dim=2))
+        return (moments[:, : len(self.mean)].float() - self.mean) / self.std
+
+    def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+        vae, p = self._network("decoder"), self.patch
+        memory: list[Any] = [None] * len(list(vae.modules()))
+        for position, latent in enumerate(latent for piece in pieces for latent in piece.split(1, dim=2)):
+            latent = vae.post_quant_conv((latent * self.std + self.mean).to(self.dtype))
+            patches = vae.decoder(latent, memory, [0], first_chunk=position == 0).unflatten(1, (-1, p, p))
+            yield patches.permute(0, 1, 4, 5, 3, 6, 2).flatten(5, 6).flatten(3, 4).float().clamp(-1, 1)
