@@ -14,6 +14,7 @@ COMMANDS = {
     "cache": ("cache", "encode a data set's frames, controls and text for the world model"),
     "verify": ("verify", "check a cache or a data set, and list every fault"),
     "rollout": ("rollout", "generate a video from a first frame and controls"),
+    "export": ("export", "write a checkpoint as safetensors weights and a JSON config"),
     "demo": ("demo", "train a VAE, cache, train a world model and roll out, in minutes"),
 }
 """Each command's module in `commands/`, which is imported only when it runs, and its summary."""

@@ -99,6 +99,10 @@ class LatentJob(Job):
                 warn(f"The videos have {extra} frame(s) more than their episodes have rows. The last were left out.")
             if cut := sum(data.source.lengths[episode] - data.used_frames(episode) for episode in surplus):
                 warn(f"Left out {cut} frame(s) at the episodes' ends: a clip is 1 + a multiple of {data.time_stride}.")
+            if faults and not any(self.cache.root.glob("latents/*")):
+                with self.cache.editing_header() as header:  # No value depends on these settings, so any may follow.
+                    header.pop("latents", None)
+                    header.pop("episodes", None)
             if faults:
                 heading = f"Cached {len(surplus)} episode(s). Mend these others, or choose with --episodes"
                 raise UserError(fault_list(heading, [f"episode {n}: {faults[n]}" for n in sorted(faults)]))

@@ -11,6 +11,7 @@ from ..lit_models import TextEncoder
 from ..lit_models.core.errors import UserError
 from .cache_jobs import LatentJob, TextJob
 from .progress import Meter
+from .termination import exit_on_sigterm
 
 
 class CacheWriter(Callback):
@@ -39,6 +40,7 @@ class CacheWriter(Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._job is not None
+        exit_on_sigterm(trainer)
         if trainer.is_global_zero and self._job.total:
             label = "cache" if trainer.world_size == 1 else f"cache (1 of {trainer.world_size} devices)"
             self._meter = Meter(label, self._job.unit, self._job.total)

@@ -1,8 +1,6 @@
 """Checkpoints that survive kills, and a clean stop on SIGTERM."""
 
 import math
-import signal
-import threading
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +10,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from ..lit_models.core.atomic import remove_leftovers
 from ..lit_models.core.checkpoint import AtomicCheckpointIO
-from ..lit_models.core.errors import UserError, require_at_least, require_choice
-
-SIGTERM_STATUS = 128 + signal.SIGTERM
+from ..lit_models.core.errors import DivergenceError, UserError, require_at_least, require_choice
+from .termination import SIGTERM_STATUS, exit_on_sigterm, on_sigterm, release_children
 
 
 class Checkpointer(Checkpoint):
@@ -71,9 +68,13 @@ class Checkpointer(Checkpoint):
             self.best_model_score = None
 
     def _listen(self) -> None:
-        """Replace Lightning's handler, which runs a collective on the signalled rank alone. Lightning restores it."""
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+        on_sigterm(lambda: setattr(self, "_signalled", True))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            exit_on_sigterm(trainer)
+
+    on_test_start = on_predict_start = on_validation_start
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step == trainer.max_steps:
@@ -120,9 +121,8 @@ class Checkpointer(Checkpoint):
             self._save_last(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, SystemExit):
-            # Lightning's launcher would take its children's status for a crash, and SIGKILL this process.
-            getattr(trainer.strategy.launcher, "procs", []).clear()
+        if isinstance(exception, SystemExit | UserError | DivergenceError):
+            release_children(trainer)
 
     def _save_last(self, trainer: Trainer) -> None:
         self.last_model_path = self._save(trainer, "last.ckpt")

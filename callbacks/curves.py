@@ -1,7 +1,7 @@
-"""curves.png: every logged metric against the update."""
+"""Plots: every logged metric against the update, and a rollout's quality against its length."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -41,3 +41,18 @@ def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
         axes.grid(alpha=0.3)
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=90)
+
+
+def draw_horizon(curves: Mapping[str, Sequence[float]], truth: str, path: Path) -> None:
+    """PSNR against the number of frames since the given one."""
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.add_subplot()
+    for key, values in curves.items():
+        axes.plot(
+            range(1, len(values) + 1), values, label=key.removeprefix("psnr").replace("_", " ").strip() or "rollout"
+        )
+    axes.set(xlabel="video frames after the given one", ylabel=f"PSNR against {truth}, dB")
+    axes.legend()
+    axes.grid(alpha=0.3)
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=100)

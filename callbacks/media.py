@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..datamodules.video_files import to_uint8, write_video
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.encoding.codec import Codec
-from ..lit_models.encoding.loading import load_recorded_codec
+from .curves import draw_horizon
 
 SAMPLES = 4
 SMALLEST_SIDE = 128
@@ -22,12 +21,11 @@ SMALLEST_SIDE = 128
 class Media(Callback):
     """Shows what a step returns: `video` [B,3,T,H,W] or `latents` [B,T,C,h,w], and the `truth` in the same form.
 
-    Validation and test write the first batch as `media/<stage>_<update>.mp4`, the truth below. Prediction writes each
-    clip to `predictions/`.
+    Validation and test write the first batch as `media/<stage>_<update>.mp4`, the truth below. A module's `horizon`
+    is plotted beside it. Prediction writes each clip to `predictions/`.
     """
 
     def __init__(self) -> None:
-        self._codec: Codec | None = None
         self._undecodable = False
 
     def on_validation_batch_end(
@@ -41,6 +39,25 @@ class Media(Callback):
     ) -> None:
         if batch_idx == 0:
             self._preview(trainer, pl_module, outputs, "test")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._plot(trainer, pl_module, "val")
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._plot(trainer, pl_module, "test")
+
+    def _plot(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if trainer.is_global_zero and getattr(module, "horizon", None):
+            truth = (
+                "the source video"
+                if trainer.callback_metrics[f"{stage}/truth_is_source_video"]
+                else "the decoded latents"
+            )
+            path = Path(trainer.default_root_dir, "media", f"{stage}_horizon.png")
+            draw_horizon(module.horizon, truth, path)
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger):
+                    logger.log_image(f"{stage}/horizon", [str(path)])
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
@@ -64,6 +81,8 @@ class Media(Callback):
             self._undecodable = True
             warn(f"No videos will be written to media/. {error}")
             return
+        if key == "latents":
+            module.codec().cpu()  # type: ignore[operator]  # Training needs the device's memory more.
         zoom = -(-SMALLEST_SIDE // min(rows[0][0].shape[-2:]))
         grid = to_uint8(torch.cat([torch.cat(row, dim=3) for row in rows], dim=2)).repeat(zoom, 1).repeat(zoom, 2)
         name = f"val_{trainer.global_step:07d}" if trainer.state.fn == "fit" else stage
@@ -77,12 +96,7 @@ class Media(Callback):
         """One clip as frames [T,3,H,W]."""
         if key == "video":
             return clip.transpose(0, 1).float()
-        if self._codec is None:
-            self._codec = load_recorded_codec(module.origin.get("vae", {}))
-        try:
-            return torch.cat(list(self._codec.to(clip.device).decode_episode([clip.float()], module.origin["mode"])))
-        finally:
-            self._codec.cpu()  # Training needs the device's memory more.
+        return torch.cat(list(module.codec().decode_episode([clip.float()], module.origin.get("mode", "frames"))))
 
 
 def _kind(outputs: Any) -> str | None:
@@ -90,4 +104,5 @@ def _kind(outputs: Any) -> str | None:
 
 
 def _fps(trainer: Any, module: LightningModule) -> float:
-    return getattr(module, "origin", {}).get("fps") or getattr(trainer.datamodule, "fps", None) or 16.0
+    origin = getattr(module, "origin", {})
+    return (origin.get("fps") or getattr(trainer.datamodule, "fps", None) or 16.0) / origin.get("frame_stride", 1)

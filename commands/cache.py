@@ -1,9 +1,11 @@
 """Encode a data set's frames, controls and task texts into a cache, which `fit --config world/...` trains on."""
 
 from argparse import Namespace
+from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
 from ..callbacks.cache_writer import CacheWriter
@@ -15,7 +17,7 @@ from ..lit_models import LatentEncoder, TextEncoder
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.pretrained import file_stamp, recorded_name
 from ..lit_models.encoding.text_encoder import default_tokenizer
-from .reporting import Parser, flag_type, names
+from .reporting import Parser, flag_type
 
 PRECISIONS = {"32": "32", "fp32": "32", "32-true": "32", "bf16": "bf16", "bf16-mixed": "bf16", "bf16-true": "bf16"}
 say = rank_zero_only(print)
@@ -25,15 +27,15 @@ def parser() -> Parser:
     flags = Parser("cache", __doc__)
     add = flags.add_argument
     add("--what", required=True, choices=["latents", "text"], help="latents with their controls, or the task texts")
-    add("--dataset-root", help="a LeRobot data set, a video or a folder of videos (default: the built-in room)")
+    add("--dataset-root", help="a LeRobot data set, a video, a folder of videos or a manifest (default: the room)")
     add("--out", required=True, help="the cache folder; a second run adds only what is new or changed")
     add("--batch", type=int, default=16, help="frames or texts encoded at once (default: 16)")
     add("--devices", default="1", help="how many devices share the work, a list such as 0,2, or auto (default: 1)")
     add = flags.add_argument_group("latents").add_argument
     add("--vae", help="a VideoVAE checkpoint; or Wan's as a .pth, a folder or a Hub name (default: the cache's)")
-    add("--views", type=names, help="one camera, or a comma list of up to four for a composite")
+    add("--views", help="one camera, or a comma list of up to four for a composite")
     add("--episodes", type=flag_type(parse_episodes), help="a comma list, with ranges such as 10-19 (default: all)")
-    add("--action-key", type=names, help="the action's column, or a comma list (default: action, or all action.*)")
+    add("--action-key", help="the action's column, or a comma list (default: action, or all action.*)")
     add("--mode", choices=["frames", "clip"], default="frames", help="each frame alone (default), or causally")
     add("--height", type=int, default=160, help="of the encoded picture (default: 160)")
     add("--width", type=int, default=320, help="of the encoded picture (default: 320)")
@@ -65,6 +67,10 @@ def run(command: str, args: list[str]) -> None:
     try:
         quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = Trainer(devices=flags.devices, callbacks=[writer], **quiet)
+        if trainer.num_devices > 1:  # The ranks meet only at the end, where one may wait for hours.
+            trainer = Trainer(
+                devices=flags.devices, strategy=DDPStrategy(timeout=timedelta(7)), callbacks=[writer], **quiet
+            )
     except (ValueError, TypeError) as error:
         raise UserError(f"--devices {flags.devices}: {error}") from error
     # Only the first process plans here: the ranks that it launches must join it whatever they would find.

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ..datamodules.cache import time_stride
 from ..datamodules.sources import open_source
 from ..lit_models.core.atomic import atomic_write
-from ..lit_models.world.actions import label_name
+from ..lit_models.world.cameras import label_name
 from . import cache, rollout, train
 from .reporting import Parser
 
@@ -42,7 +42,7 @@ def run(command: str, args: list[str]) -> None:
         source.require_views([])
         view = source.available_views()[0]
         present = [episode for episode in source.lengths if source.has(episode, view)]
-        vae_data = ["--data.path", root, "--data.views+", view]
+        vae_data = ["--data.path", root, "--data.views", view]
         episodes = ["--dataset-root", root, "--views", view]
         if len(present) < len(source.lengths):
             episodes += ["--episodes", ",".join(map(str, present))]
@@ -70,10 +70,11 @@ def run(command: str, args: list[str]) -> None:
 def write_preview(model: rollout.Rollout, path: Path) -> None:
     """An animation of the first held-out episode: generated and true, with the camera's command underneath."""
     episode = model.default_episode()
-    latents = min(model.length(episode), PREVIEW_LATENTS)
+    batch = model.episode(episode)
+    latents = min(batch["i2v_mask"].shape[1], PREVIEW_LATENTS)
     actions, stride = model.store[episode].get("action"), time_stride(model.origin)
     font, side, margin = ImageFont.load_default(13), PREVIEW_SIDE, 24
-    pairs = zip(model.generate(episode, latents), model.truth(episode, latents), strict=True)
+    pairs = zip(model.generate(batch, latents), model.truth(episode, latents), strict=True)
     pictures = []
     for frame, pair in enumerate(pairs):
         picture = Image.new("RGB", (2 * side, side + 2 * margin), "white")
@@ -85,6 +86,6 @@ def write_preview(model: rollout.Rollout, path: Path) -> None:
         if actions is not None and actions.ndim == 1:
             command = label_name(int(actions[-(-frame // stride)])) if frame else "given frame"
             draw.text((side, side + 1.5 * margin), command, "black", font, "mm")
-        pictures.append(picture.quantize(64))
+        pictures.append(picture.quantize(64, Image.Quantize.MAXCOVERAGE, kmeans=8))
     with atomic_write(path) as file:
         pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=1000 / model.fps, loop=0)

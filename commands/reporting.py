@@ -4,21 +4,24 @@ import argparse
 import errno
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
 
-MISTAKE, FAILURE = 2, 1
+MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EROFS)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOISE = (
     # Our loaders are endless, and resume in the middle of an epoch.
     "The number of training batches .* is smaller than the logging interval",
+    "Total length of `list` across ranks is zero",  # That is how a data module says it has no validation.
     # Lightning's own use of what torch and jsonargparse have deprecated.
     ".*LeafSpec.*",
     "(?s).*(add_instantiator|instantiate_classes|skip_none|deprecation warning|ActionConfigFile)",
@@ -33,11 +36,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
-def names(text: str) -> list[str]:
-    """A flag's comma list."""
-    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def flag_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -80,6 +78,15 @@ def reporting() -> Iterator[None]:
             yield
         except (UserError, MisconfigurationException) as error:
             _fail(error, MISTAKE)
+        except ValueError as error:
+            # Lightning checks some of the trainer's settings only once it has the data, and then raises these.
+            if "lightning" not in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts[-5:]:
+                raise
+            _fail(str(error).strip(), MISTAKE)
+        except (KeyboardInterrupt, SystemExit) as stop:
+            if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):
+                _fail("Interrupted. What was saved before is whole.", INTERRUPTED)
+            raise
         except DivergenceError as error:
             _fail(error, FAILURE)
         except OSError as error:

@@ -121,6 +121,9 @@ def prepare(command: str, args: list[str]) -> RunArguments:
         if KEY in checkpoint:
             check_header(checkpoint, checkpoint[KEY].get("pipeline"), path)
         args = ["--config", json.dumps(_inherited(command, checkpoint), ensure_ascii=False), *args]
+        if "sized_by" in checkpoint.get(KEY, {}).get("origin", {}):
+            # A pretrained model's sizes beat the config's when the run began, so they do again.
+            args += ["--model.network", json.dumps(checkpoint["hyper_parameters"]["network"])]
     return RunArguments(args, folder, path, checkpoint)
 
 

@@ -5,6 +5,7 @@ from argparse import ArgumentError
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -17,8 +18,8 @@ from ..callbacks.metrics_file import MetricsFile
 from ..callbacks.progress import UpdateProgress
 from ..callbacks.run_folder import RunFolder
 from ..datamodules.clips import ClipDataModule
-from ..lit_models import FSDP2Strategy
-from ..lit_models.core.checkpoint import KEY, check_header
+from ..lit_models import FSDP2Strategy, WorldTransformer
+from ..lit_models.core.checkpoint import KEY, check_header, is_ours, read_checkpoint
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.module import TrainingModule
 from .parse_errors import explain
@@ -61,6 +62,10 @@ class LitloomCLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.command]
+        if config.trainer.val_check_interval == 0:
+            raise UserError(
+                "--trainer.val_check_interval is 0. To turn validation off, use --trainer.limit_val_batches 0."
+            )
         config.ckpt_path = None
         config.trainer.default_root_dir = str(self.arguments.folder)
         model = config.model.get("init_args") or {}
@@ -68,6 +73,8 @@ class LitloomCLI(LightningCLI):
         for key, unset in (("accumulate_grad_batches", 1), ("gradient_clip_val", None)):
             if "max_bad_updates" in model and config.trainer[key] != unset:
                 model[key], config.trainer[key] = config.trainer[key], unset
+        if self.arguments.checkpoint is not None or model.get("init_from"):
+            self.parser.add_instantiator(_on_meta_device, WorldTransformer, subclasses=False)
         self.dump = yaml.safe_load(self._parser(self.command).dump(config, skip_none=False))
 
     def instantiate_classes(self) -> None:
@@ -114,6 +121,8 @@ class LitloomCLI(LightningCLI):
                     network.init_args = given.get("init_args", {})
             if checkpoint is not None:
                 self._check_resumable(model, checkpoint)
+            elif model.options.init_from is not None and is_ours(start := model.options.init_from):
+                check_header(read_checkpoint(start, checksum=False), model.pipeline, start)
             elif self.command != "fit" and model.options.init_from is None:
                 raise UserError(f"`{self.command}` would run on random weights. Give a checkpoint with --ckpt_path.")
         if isinstance(self.datamodule, ClipDataModule):
@@ -131,7 +140,7 @@ class LitloomCLI(LightningCLI):
             ("--seed_everything", self.dump["seed_everything"], checkpoint[KEY]["seed"]),
             ("--model.init_from", model.settings()["init_from"], checkpoint["hyper_parameters"]["init_from"]),
         ):
-            if given not in (saved, None, False):
+            if given not in (saved, None, False) and "optimizer_states" in checkpoint:
                 raise UserError(
                     f"{flag} {given} cannot take effect, since {path} was trained with {saved}. Leave it out."
                 )
@@ -140,6 +149,12 @@ class LitloomCLI(LightningCLI):
         kwargs = super()._prepare_subcommand_kwargs(subcommand) | {"ckpt_path": self.arguments.ckpt_path}
         self.arguments.checkpoint = None
         return kwargs | {"weights_only": True} | ({"return_predictions": False} if subcommand == "predict" else {})
+
+
+def _on_meta_device(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Weights that are about to be loaded need no memory and no initialisation until each rank knows its shard."""
+    with torch.device("meta"):
+        return cls(*args, **kwargs)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -10,11 +10,11 @@ import numpy as np
 from ..callbacks.progress import Meter
 from ..datamodules.cache import Cache, time_stride
 from ..datamodules.cache_plan import is_current, text_is_current
-from ..datamodules.episode_lists import parse_episodes
+from ..datamodules.episode_lists import as_names, parse_episodes
 from ..datamodules.episodes import EpisodeDataModule
 from ..datamodules.text_cache import TextCache
 from ..lit_models.core.errors import UserError, fault_list, warn
-from .reporting import Parser, flag_type, names
+from .reporting import Parser, flag_type
 
 
 def parser() -> Parser:
@@ -24,7 +24,7 @@ def parser() -> Parser:
     add("--cache", "--out", type=Path, help="a cache")
     add("--dataset-root", type=Path, help="a data set; with a cache, the one to compare it to (default: its own)")
     add("--episodes", type=flag_type(parse_episodes), help="a comma list (default: all that should be there)")
-    add("--views", type=names, help="a data set's cameras to decode (default: all that have files)")
+    add("--views", type=as_names, help="a data set's cameras to decode (default: all that have files)")
     return flags
 
 

@@ -12,7 +12,7 @@ from ..lit_models.core.errors import UserError, fault_list, warn
 from ..lit_models.core.pretrained import file_stamp
 from .cache import Cache, in_pixels
 from .composite import composed_pieces
-from .episode_lists import format_episodes, parse_episodes
+from .episode_lists import format_episodes
 from .episodes import EpisodeDataModule
 from .text_cache import TextCache, tasks_digest
 
@@ -95,12 +95,20 @@ def plan_latents(
         existing = "latents" not in header
         _claim(cache, header, "latents", settings, unverified=existing)
         _claim_data_set(cache, header, data)
-        requested = parse_episodes(header["episodes"]) if header.get("episodes") else []
-        header["episodes"] = format_episodes({*requested, *data.requested})
+        header["episodes"] = format_episodes({*_still_wanted(cache, data), *data.requested})
         if header["latents"]["vae"]["fingerprint"] is None:
             _adopt(cache, data, stride, encode)
     cache.remove_leftovers()
     return [episode for episode in episodes if not is_current(cache, data, episode, data.views)]
+
+
+def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:
+    """What earlier jobs were asked for, less the holes that the data set has no files to fill."""
+    source, cached = data.source, set(cache.episodes())
+    if gone := cached - source.lengths.keys():
+        warn(f"{cache.root} holds episodes that the data set no longer lists ({format_episodes(gone)[:80]}).")
+    earlier = [episode for episode in cache.requested_episodes() if episode in source.lengths]
+    return [episode for episode in earlier if episode in cached or all(source.has(episode, v) for v in data.views)]
 
 
 def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None) -> None:
@@ -108,12 +116,12 @@ def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[
     source, present = data.source, [episode for episode in cache.episodes() if episode in data.source.lengths]
     foreign = [episode for episode in present if cache.record(episode).get("adopted", not cache.record(episode))]
     faults = []
-    for episode in foreign:
+    for episode in present:
         count, _, rows, columns = cache.latents(episode).shape
         for name, given, found in (("height", data.height, rows * stride), ("width", data.width, columns * stride)):
             if given != found:
                 raise UserError(f"{cache.root} holds latents of {name} {found}, and this run has {name} {given}.")
-        if count != data.latent_count(episode):
+        if episode in foreign and count != data.latent_count(episode):
             faults.append(
                 f"episode {episode}: {count} latents, where mode {data.mode} gives {data.latent_count(episode)}"
             )
@@ -121,8 +129,9 @@ def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[
         raise UserError(
             fault_list(f"{cache.root} does not fit the data set. Delete these to encode them again", faults)
         )
-    if encode is not None and foreign and not set(data.episodes) <= set(present):
-        _try_vae(cache, data, foreign[0], encode)
+    settled = (episode in foreign or is_current(cache, data, episode, data.views) for episode in data.episodes)
+    if encode is not None and present and not all(settled):
+        _try_vae(cache, data, (foreign or present)[0], encode)
     adopted = [e for e in sorted(set(foreign) & set(data.episodes)) if not is_current(cache, data, e, [])]
     for episode in adopted:
         latents, controls = cache.latents(episode), source.controls(episode)

@@ -43,11 +43,15 @@ def split(lengths: Mapping[int, int], val_fraction: float, shortest: int) -> tup
 
 
 class Windows:
-    """As many windows as it takes to cover each span. In evaluation they tile it; in training each starts anywhere."""
+    """As many windows as it takes to cover each span. In evaluation they tile it; in training each starts anywhere.
 
-    def __init__(self, spans: Sequence[Span], frames: int) -> None:
+    Without `by_length`, each span gets the same number instead.
+    """
+
+    def __init__(self, spans: Sequence[Span], frames: int, by_length: bool = True) -> None:
         self.spans, self.frames = spans, frames
-        self.firsts = np.cumsum([0, *(-(-span.length // frames) for span in spans)])
+        counts = [-(-span.length // frames) for span in spans]
+        self.firsts = np.cumsum([0, *(count if by_length else -(-sum(counts) // len(counts)) for count in counts)])
 
     def __len__(self) -> int:
         return int(self.firsts[-1])

@@ -1,4 +1,4 @@
-"""Sets of episodes as text, such as `0,3,10-19`."""
+"""Lists as people type them: episodes such as `0,3,10-19`, and names with commas."""
 
 import re
 from collections.abc import Iterable
@@ -24,3 +24,8 @@ def parse_episodes(text: str) -> list[int]:
 def format_episodes(episodes: Iterable[int]) -> str:
     runs = ([episode for _, episode in run] for _, run in groupby(enumerate(sorted(episodes)), lambda p: p[1] - p[0]))
     return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def as_names(names: str | Iterable[str] | None) -> list[str]:
+    """Cameras or columns, given as a list or with commas."""
+    return [name.strip() for name in (names.split(",") if isinstance(names, str) else names or ()) if name.strip()]

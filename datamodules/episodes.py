@@ -12,6 +12,7 @@ from lightning.pytorch import LightningDataModule
 
 from ..lit_models.core.errors import UserError, require_at_least, require_choice
 from .composite import DEFAULT_VIEWS, QUADRANTS, composed_pieces
+from .episode_lists import as_names
 from .loader import Batch
 from .sources import Room, Source, open_source
 
@@ -27,7 +28,7 @@ class EpisodeDataModule(LightningDataModule):
     with a batch of no frames whose `fault` says why. For a `TextEncoder`, batches hold the tasks' `texts`.
 
     Args:
-        path: A LeRobot data set, a video file or a folder of videos. None takes the built-in room.
+        path: A LeRobot data set, a video file, a folder of videos or a manifest. None takes the built-in room.
         views: One camera, or two to four for a composite. By default the head and wrist cameras of that layout, or
             the only camera that has files.
         episodes: Which to encode; by default all.
@@ -43,13 +44,13 @@ class EpisodeDataModule(LightningDataModule):
     def __init__(
         self,
         path: str | Path | None = None,
-        views: list[str] | None = None,
+        views: list[str] | str | None = None,
         episodes: list[int] | None = None,
         height: int = 160,
         width: int = 320,
         mode: Literal["frames", "clip"] = "frames",
         batch_size: int = 16,
-        action_keys: list[str] | None = None,
+        action_keys: list[str] | str | None = None,
         shard: int = 0,
         num_shards: int = 1,
     ) -> None:
@@ -64,7 +65,7 @@ class EpisodeDataModule(LightningDataModule):
             )
         self.path = None if path is None else Path(path).expanduser().resolve()
         self.height, self.width, self.mode, self.batch_size = height, width, mode, batch_size
-        self._views, self._episodes, self._action_keys = views, episodes, action_keys
+        self._views, self._episodes, self._action_keys = as_names(views), episodes, as_names(action_keys)
         self.shard, self.num_shards = shard, num_shards
         self.time_stride = 1
         """Frames for each latent after the first. `CacheWriter` sets it from the encoder."""

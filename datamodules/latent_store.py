@@ -9,6 +9,7 @@ import torch
 
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.encoding.codec import PoolingCodec
+from ..lit_models.world.cameras import labels_from_poses
 from .cache import Cache, in_pixels, time_stride
 from .composite import compose, take_resized
 from .episode_lists import format_episodes
@@ -52,7 +53,8 @@ class LatentStore:
     origin: dict[str, Any]
     episodes: list[int]
 
-    def __init__(self) -> None:
+    def __init__(self, frame_stride: int = 1) -> None:
+        self.frame_stride = frame_stride
         self._open: dict[int, Episode] = {}
         self.text: dict[int | None, np.ndarray] = {}
         """Each loaded task's real tokens [n,D], and under None the empty prompt's."""
@@ -74,7 +76,11 @@ class LatentStore:
             if len(self._open) >= OPEN_EPISODES:
                 del self._open[next(iter(self._open))]
             latents, controls = self.read(episode)
-            rows = align(controls, len(latents), time_stride(self.origin))
+            latents = latents[:: self.frame_stride]
+            rows = align(controls, len(latents), time_stride(self.origin) * self.frame_stride)
+            given = "action" in rows and (rows["action"].ndim > 1 or self.frame_stride == 1)
+            if "w2c" in rows and not given:
+                rows |= {"action": labels_from_poses(rows["w2c"]), "action_mask": np.arange(len(latents)) > 0}
             if "intrinsic" in rows:
                 rows["intrinsic"] = rows["intrinsic"] / [[self.origin["width"]], [self.origin["height"]], [1]]
             self._open[episode] = {"video": latents, **rows}
@@ -82,8 +88,8 @@ class LatentStore:
 
 
 class CachedLatents(LatentStore):
-    def __init__(self, root: Path) -> None:
-        super().__init__()
+    def __init__(self, root: Path, frame_stride: int = 1) -> None:
+        super().__init__(frame_stride)
         self.cache = Cache(root)
         if not root.exists():
             raise UserError(f"{root} does not exist. Give a cache folder, which `litloom cache` writes.")
@@ -93,7 +99,9 @@ class CachedLatents(LatentStore):
                 f"{root} is not a latent cache: it has no latents/episode_XXXXXX.npy. "
                 "Make one with `litloom cache --what latents`."
             )
-        self.origin = {"cache": str(root.resolve()), **self.cache.settings()}
+        self.origin = {"cache": str(root.resolve()), "frame_stride": frame_stride, **self.cache.settings()}
+        if frame_stride > 1 and self.origin["mode"] == "clip":
+            raise UserError(f"frame_stride needs a cache in frames mode: the latents of {root} depend on one another.")
         if holes := set(self.cache.requested_episodes()) - set(self.episodes):
             warn(f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}).")
 
@@ -119,6 +127,8 @@ class CachedLatents(LatentStore):
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         latents, controls = self.cache.latents(episode), self.cache.controls(episode)
+        if not controls and self.origin.get("vae", {}).get("fingerprint"):
+            raise UserError(f"{self.cache.controls_path(episode)} is missing. Run `litloom cache` again.")
         for key, rows in controls.items():
             if 1 + (len(rows) - 1) // time_stride(self.origin) != len(latents):
                 raise UserError(

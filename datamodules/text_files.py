@@ -32,8 +32,12 @@ def _parse(text: str, path: Path, first_line: int = 1) -> Any:
         raise UserError(f"{path}, line {first_line}: a value is nested too deeply, or is too long.") from error
 
 
+def read_json(path: Path) -> Any:
+    return _parse(read_text(path), path)
+
+
 def read_object(path: Path) -> dict[str, Any]:
-    value = _parse(read_text(path), path)
+    value = read_json(path)
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object.")
     return value

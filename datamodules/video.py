@@ -11,6 +11,7 @@ from torchvision.transforms.v2.functional import center_crop, resize
 
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from .clips import ClipDataModule, Span, Windows, split
+from .episode_lists import as_names
 from .loader import Batch, Key
 from .sources import Room, Source, open_source
 
@@ -68,12 +69,14 @@ class VideoDataModule(ClipDataModule):
             for the room.
         width: By default the height.
         crop_size: Train on random squares of this side, cut from the frames. Validation sees whole frames.
-        views: A LeRobot set's cameras to use. By default all that have files.
+        views: A LeRobot set's cameras to use, as a list or with commas. By default all that have files.
         batch_size: Clips in a batch, on each device.
         val_fraction: The share of episodes or files held out, from the end. Of a single one, the share of its frames.
         num_workers: Processes that decode.
         room_episodes: Paths through the built-in room.
     """
+
+    pipeline = "video_vae"
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class VideoDataModule(ClipDataModule):
         height: int | None = None,
         width: int | None = None,
         crop_size: int | None = None,
-        views: list[str] | None = None,
+        views: list[str] | str | None = None,
         batch_size: int = 4,
         val_fraction: float = 0.1,
         num_workers: int = 0,
@@ -95,10 +98,16 @@ class VideoDataModule(ClipDataModule):
         require_at_least(1, room_episodes=room_episodes)
         height = height or width or (32 if path is None else 64)
         self.size = (height, width or height)
-        self.clip_frames, self.crop_size, self.views, self.room_episodes = clip_frames, crop_size, views, room_episodes
+        self.clip_frames, self.crop_size, self.views, self.room_episodes = (
+            clip_frames,
+            crop_size,
+            as_names(views),
+            room_episodes,
+        )
 
     def load(self) -> tuple[VideoClips, VideoClips]:
         source = Room(self.room_episodes, *self.size) if self.path is None else open_source(self.path)
+        source.require_readable()
         self.fps = source.fps
         views = self.views or source.available_views()
         source.require_views(views)

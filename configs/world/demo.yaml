@@ -20,7 +20,7 @@ model:
     min_lr_ratio: 0.01
 data:
   class_path: LatentDataModule
-  init_args: {clip_frames: 9, val_clip_frames: 17, batch_size: null, room_episodes: 1000}
+  init_args: {clip_frames: 9, batch_size: null, room_episodes: 1000}
 trainer:
   max_steps: 1600
   val_check_interval: 400

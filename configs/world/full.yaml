@@ -1,7 +1,8 @@
-# The size of Wan2.2-TI2V-5B with the published recipe, for many GPUs. Add --config fsdp and --data.path.
+# Fine-tunes Wan2.2-TI2V-5B with the published recipe, on a cache of Wan2.2's VAE. Add --config fsdp and --data.path.
 model:
   class_path: WorldModel
   init_args:
+    init_from: Wan-AI/Wan2.2-TI2V-5B-Diffusers
     network:
       class_path: WorldTransformer
       init_args:
@@ -11,9 +12,15 @@ model:
         ffn_dim: 14336
         freq_dim: 256
         label_embedding: sinusoid
+        text_tokens: 512
+        in_channels: 48
+        text_dim: 4096
+    activation_checkpointing: true
+    caption_dropout: 0.1
+    guidance: 5
 data:
   class_path: LatentDataModule
-  init_args: {clip_frames: 32, batch_size: 1, num_workers: 4, val_fraction: 0.01}
+  init_args: {clip_frames: 40, batch_size: 1, num_workers: 4, val_fraction: 0.01}
 trainer:
   max_steps: 100000
   precision: bf16-mixed

@@ -1,4 +1,4 @@
-"""Where episodes come from: a LeRobot set, video files, or the built-in room."""
+"""Where episodes come from: a LeRobot set, video files, a manifest of posed videos, or the built-in room."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ from ...lit_models.core.errors import UserError
 from .base import Source
 from .files import VideoFiles
 from .lerobot import LeRobotSet
+from .manifest import Manifest
 from .room import Room
 
 __all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "open_source"]
@@ -19,4 +20,4 @@ def open_source(path: Path, action_keys: list[str] | None = None) -> Source:
         return LeRobotSet(path, action_keys)
     if action_keys:
         raise UserError(f"{path} has no meta/info.json, so it is no LeRobot set and has no action columns to choose.")
-    return VideoFiles(path)
+    return Manifest(path) if path.suffix.lower() in (".jsonl", ".json") and path.is_file() else VideoFiles(path)

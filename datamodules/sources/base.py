@@ -45,6 +45,9 @@ class Source(ABC):
         """Whether this camera's file for the episode is there. A partial download lacks some."""
         return True
 
+    def require_readable(self) -> None:  # noqa: B027
+        """List every file that is already known to be unreadable."""
+
     def check(self, episode: int, view: str) -> int:
         """Refuse frames that are missing or too few, without decoding any. Return how many surplus ones there are."""
         return 0

@@ -13,25 +13,37 @@ from .base import Source
 class VideoFiles(Source):
     """Each file is an episode, numbered in the order of the paths. Subfolders count, and hidden files do not."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, paths: list[Path] | None = None) -> None:
         self.root, self.cameras = root, ["video"]
-        self.paths = [root] if root.is_file() else sorted(path for path in root.rglob("*") if _is_video(path, root))
+        self.paths = paths or ([root] if root.is_file() else sorted(p for p in root.rglob("*") if _is_video(p, root)))
         if not self.paths:
             raise UserError(
                 f"{root} holds no video files ({', '.join(sorted(VIDEO_SUFFIXES))}) and no meta/info.json. "
                 "Give a video file, a folder of videos or a LeRobot data set."
             )
-        self.lengths, faults = {}, []
+        self.lengths, self.unreadable, rates = {}, {}, []
         for episode, path in enumerate(self.paths):
             try:
-                self.lengths[episode] = index_video(path).frames
+                index = index_video(path)
+                self.lengths[episode] = index.frames
+                rates.append(index.fps)
             except UserError as error:
-                faults.append(str(error))
+                self.lengths[episode], self.unreadable[episode] = 0, str(error)
+        if not rates:
+            self.require_readable()
+        self.fps = rates[0]
+
+    def require_readable(self) -> None:
+        faults = list(self.unreadable.values())
         if faults:
             raise UserError(
                 faults[0] if len(faults) == 1 else fault_list(f"{len(faults)} files are unreadable", faults)
             )
-        self.fps = index_video(self.paths[0]).fps
+
+    def check(self, episode: int, view: str) -> int:
+        if episode in self.unreadable:
+            raise UserError(self.unreadable[episode])
+        return 0
 
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
         return read_frames(self.paths[episode], start, stop)

@@ -6,7 +6,7 @@ Axes are OpenCV's: x right, y down, z forward. The room spans ±2 in x and z, an
 import math
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -98,7 +98,9 @@ def _textures() -> np.ndarray:
     return np.stack(faces).round().astype(np.uint16).reshape(-1, 3)
 
 
-def render(position: np.ndarray, yaw: np.ndarray, height: int, width: int) -> np.ndarray:
+def render(
+    position: np.ndarray, yaw: np.ndarray, height: int, width: int, textures: np.ndarray | None = None
+) -> np.ndarray:
     """The views from [T,2] and [T] as uint8 [T,height,width,3], with 2×2 rays a pixel."""
     across, down = (((np.arange(2 * n, dtype=np.float32) + 0.5) / (2 * n) - 0.5) / FOCAL for n in (width, height))
     x, z, yaw = (values.astype(np.float32)[:, None, None] for values in (*position.T, yaw))
@@ -117,7 +119,8 @@ def render(position: np.ndarray, yaw: np.ndarray, height: int, width: int) -> np
     on_wall = (wall * TEXELS + texel(wall_depth * down, HALF_HEIGHT)) * TEXELS + texel(along, HALF_WIDTH)
     plane = np.where(down > 0, 4, 5).astype(np.int32) * TEXELS + texel(z + plane_depth * dz, HALF_WIDTH)
     on_plane = plane * TEXELS + texel(x + plane_depth * dx, HALF_WIDTH)
-    rays = _textures().take(np.where(wall_depth < plane_depth, on_wall, on_plane), axis=0)
+    textures = _textures() if textures is None else textures
+    rays = textures.take(np.where(wall_depth < plane_depth, on_wall, on_plane), axis=0)
     rays = rays[:, ::2] + rays[:, 1::2]
     return ((rays[:, :, ::2] + rays[:, :, 1::2] + 2) // 4).astype(np.uint8)
 
@@ -145,6 +148,3 @@ class Room(Source):
         path = self.path(episode)
         intrinsic = np.tile([[FOCAL, 0, 0.5], [0, FOCAL, 0.5], [0, 0, 1]], (len(path.yaw), 1, 1))
         return super().controls(episode) | {"action": path.labels, "w2c": path.w2c(), "intrinsic": intrinsic}
-
-    def settings(self) -> dict[str, Any]:
-        return {"fps": self.fps, "pose_steps": {"frames": STEP_FRAMES, "move": MOVE, "turn_degrees": TURN_DEGREES}}

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from lightning.pytorch.plugins import CheckpointIO
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from .atomic import atomic_write
@@ -51,10 +53,52 @@ def read_torch_file(path: Path, checksum: bool = True) -> Any:
         raise UserError(f"{path} is damaged or is not a checkpoint ({error}). Use another copy.") from error
 
 
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    require_real_file(path)
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Use another copy.") from error
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise UserError(
+            f"{folder} has no config.json. Give a model's own folder, or a file such as checkpoints/last.ckpt."
+        )
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is not a JSON object ({error}). Use another copy.") from error
+
+
+def is_ours(name: str | Path) -> bool:
+    """Whether a name stands for a checkpoint file or an export, and not for another library's folder or a Hub name."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return (path / "config.json").is_file() and KEY in read_model_config(path)
+    return path.exists() or path.suffix == ".ckpt"
+
+
+def write_export(folder: Path, checkpoint: Mapping[str, Any], weights: Mapping[str, Tensor], settings: Any) -> None:
+    """The config comes last, so a folder that has one is whole."""
+    with atomic_write(folder / "model.safetensors") as file:
+        save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, file.name)
+    kept = (KEY, "pytorch-lightning_version", "global_step", "datamodule_hyper_parameters")
+    config = {key: checkpoint[key] for key in kept if key in checkpoint} | {"hyper_parameters": settings}
+    with atomic_write(folder / "config.json") as file:
+        file.write(json.dumps(plain(config), indent=2).encode() + b"\n")
+
+
 def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
+    """A checkpoint file, or an exported folder in the same form."""
     path = Path(path).expanduser()
     if path.is_dir():
-        raise UserError(f"{path} is a folder. Give a checkpoint file, such as RUN/checkpoints/last.ckpt.")
+        config = read_model_config(path)
+        if KEY not in config:
+            raise UserError(f"{path} was not written by `litloom export`. Give a checkpoint or an export.")
+        return config | {"state_dict": read_safetensors(path / "model.safetensors")}
     checkpoint = read_torch_file(path, checksum)
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict. Give one that `fit` wrote.")

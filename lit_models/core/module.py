@@ -1,8 +1,8 @@
 """The base of every training module: what an update is, and what a checkpoint holds."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,7 +17,7 @@ from .networks import class_path, describe
 from .optimizer import MuonAdamW, Recipe
 from .precision import no_autocast
 from .randomness import derive_seed, normal_rows, run_seed, seeded
-from .sharding import shard
+from .sharding import shard, shard_like
 from .update import Update, apply_update, mean_over_ranks
 
 
@@ -48,7 +48,10 @@ class TrainingModule(LightningModule):
         """Batches whose gradients wait for the next update. A checkpoint resumes exactly only when this is 0."""
         self.seed = 0
         self._init_from = init_from
+        self.queued_weights: dict[str, Tensor] = {}
+        """Memory-mapped tensors that are loaded after sharding, so that a rank reads only its own part."""
         self._restored = False
+        self._batches_that_stepped = 0
         self._sums: dict[str, Tensor] = {}
         self._scores: dict[str, Tensor] = {}
         self._batch_scope = ExitStack()
@@ -58,8 +61,11 @@ class TrainingModule(LightningModule):
         """The saved constructor arguments, as attributes."""
         return self.hparams
 
-    def check_numbers(self) -> None:
-        """Refuse negative rates, weights and counts, and betas that AdamW cannot use."""
+    def check_numbers(self, shares: Sequence[str] = ()) -> None:
+        """Refuse negative rates, weights and counts, `shares` above 1, and betas that AdamW cannot use."""
+        for name in shares:
+            if (self.hparams[name] or 0) > 1:
+                raise UserError(f"{name} is {self.hparams[name]}; it must be at most 1.")
         require_at_least(0, **{key: value for key, value in self.hparams.items() if isinstance(value, int | float)})
         if not all(0 <= beta < 1 for beta in self.options.betas):
             raise UserError(f"betas is {list(self.options.betas)}; each must be at least 0 and below 1.")
@@ -112,8 +118,8 @@ class TrainingModule(LightningModule):
 
     def finish_batch(
         self, metrics: Mapping[str, Tensor], weight: Tensor | None = None, idle: Collection[nn.Module | None] = ()
-    ) -> None:
-        """End a training step, and update once enough batches have gathered or the epoch ends.
+    ) -> bool:
+        """End a training step, update once enough batches have gathered or the epoch ends, and say if weights moved.
 
         Args:
             metrics: This batch's means, the headline one first. They are logged as means over batches and ranks.
@@ -126,7 +132,7 @@ class TrainingModule(LightningModule):
             self._sums[key] = self._sums.get(key, 0) + value.detach().float() * weight
         self.pending_batches += 1
         if self.pending_batches < self.accumulate_grad_batches and not self.trainer.is_last_batch:
-            return
+            return False
         sums, self._sums, self.pending_batches = self._sums, {}, 0
         pairs = zip(self._recipes, self.trainer.optimizers, strict=True)
         with no_autocast(self.device):
@@ -139,6 +145,7 @@ class TrainingModule(LightningModule):
         counter.increment_completed()
         self._guard(update)
         self._log_update(update.metrics)
+        return update.outcome == "stepped"
 
     def score(self, batch: Mapping[str, Any], values: Mapping[str, Tensor], weight: Tensor | None = None) -> None:
         """Add each sample's values [B] to the means `val/<key>` or `test/<key>`, leaving out the batch's `filler`."""
@@ -187,11 +194,31 @@ class TrainingModule(LightningModule):
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
+        with self._dropping_empty_tensors_on_failure():
+            self._set_up()
+
+    @contextmanager
+    def _dropping_empty_tensors_on_failure(self) -> Iterator[None]:
+        """After an error Lightning moves the module to the CPU. On meta tensors that would fail, and hide the error."""
+        try:
+            yield
+        except BaseException:
+            self._apply(lambda tensor: torch.empty(0) if tensor.is_meta else tensor)
+            raise
+
+    def _set_up(self) -> None:
         if isinstance(self.trainer.strategy, FSDPStrategy):
             raise UserError(
                 "Lightning's FSDPStrategy (FSDP1) cannot run manual optimisation. "
                 "Use Trainer(strategy=litloom.lit_models.FSDP2Strategy()), or --trainer.strategy fsdp."
             )
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if getattr(data, "pipeline", self.pipeline) != self.pipeline:
+            raise UserError(
+                f"{type(data).__name__} feeds the {data.pipeline} pipeline. See --config {self.pipeline}/tiny."
+            )
+        if self.trainer.gradient_clip_algorithm == "value":
+            raise UserError("Gradients are clipped by their norm. Leave gradient_clip_algorithm out.")
         if not self._restored:
             self.seed = run_seed(self.trainer)
         with seeded(derive_seed(self.seed, "adapt"), torch.device("cpu")):
@@ -204,7 +231,14 @@ class TrainingModule(LightningModule):
 
     def configure_model(self) -> None:
         if self.device_mesh is not None:
-            shard(self.sharded_networks(), self.device_mesh)
+            with self._dropping_empty_tensors_on_failure():
+                shard(self.sharded_networks(), self.device_mesh)
+        if self.queued_weights:
+            ours, queued, self.queued_weights = self.state_dict(), self.queued_weights, {}
+            parts = {
+                key: shard_like(tensor, ours[key]).to(ours[key].dtype, copy=True) for key, tensor in queued.items()
+            }
+            self.load_state_dict(parts, strict=False, assign=True)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         self._recipes = self.recipes()
@@ -225,8 +259,12 @@ class TrainingModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
-        if self.trainer.state.fn == "fit":
-            self.log("step", float(self.global_step), sync_dist=True, reduce_fx="max")
+        # The step that Lightning logs these at. A metric called "step" would also end up in checkpoints' names.
+        loop = self.trainer.fit_loop.epoch_loop
+        self._batches_that_stepped, loop._batches_that_stepped = loop._batches_that_stepped, self.global_step
+
+    def on_validation_end(self) -> None:
+        self.trainer.fit_loop.epoch_loop._batches_that_stepped = self._batches_that_stepped
 
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
@@ -268,6 +306,8 @@ class TrainingModule(LightningModule):
                 _refuse_change(name, saved[name], ours[name])
         if "state_dict" in checkpoint and self.strict_loading:
             check_tensors(checkpoint["state_dict"], self.state_dict(), "The checkpoint")
+        if any(parameter.is_meta for parameter in self.parameters()):
+            self.queued_weights = dict(checkpoint["state_dict"])
         header = checkpoint[KEY]
         self.seed, self.bad_updates = header["seed"], header["bad_updates"]
         self._restored, self._init_from = True, None
@@ -278,8 +318,13 @@ class TrainingModule(LightningModule):
                 warn(f"The checkpoint fell inside an accumulation; {header['pending_batches']} batch(es) are lost.")
 
     @classmethod
-    def from_checkpoint(cls, path: str | Path) -> Self:
-        """The trained module on the CPU, in evaluation mode, after checking the file's integrity and kind."""
+    def for_export(cls, checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The weights and the constructor's arguments that `export` writes."""
+        return dict(checkpoint["state_dict"]), checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] | {"init_from": None}
+
+    @classmethod
+    def from_pretrained(cls, path: str | Path) -> Self:
+        """The module of a checkpoint or an exported folder, checked for damage, on the CPU and in evaluation mode."""
         return cls._from_content(read_checkpoint(path), path)
 
     @classmethod
@@ -287,7 +332,7 @@ class TrainingModule(LightningModule):
         check_header(checkpoint, cls.pipeline, path)
         with seeded(0, torch.device("cpu")):
             module = cls(**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY])
-        module.on_load_checkpoint(checkpoint)
+            module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.eval()
 

@@ -2,11 +2,14 @@
 
 import importlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.utils.checkpoint import checkpoint
 
 from .errors import UserError
 
@@ -61,3 +64,14 @@ def repeated_blocks(network: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from repeated_blocks(child)
+
+
+def checkpoint_activations(network: nn.Module) -> None:
+    """Make each repeated block keep only its inputs, and run again in the backward pass. No tensor changes its name."""
+    for block in repeated_blocks(network):
+        if "forward" not in vars(block):
+            block.forward = partial(_recomputed, block.forward)  # type: ignore[method-assign]
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)

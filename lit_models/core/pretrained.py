@@ -1,16 +1,13 @@
 """Finding and reading other people's weights: a file, a diffusers or transformers folder, or a Hub name."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from .checkpoint import read_torch_file, require_real_file
+from .checkpoint import read_safetensors, read_torch_file
 from .errors import UserError
 
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
@@ -58,14 +55,9 @@ def _download(name: str, subfolder: str, weights: bool) -> Path:
     return folder
 
 
-def read_model_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    if not path.is_file():
-        raise UserError(f"{folder} has no config.json. Give a model's own folder, or a weights file.")
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is not a JSON object ({error}). Download it again.") from error
+def model_kind(config: Mapping[str, Any]) -> str | None:
+    """What a diffusers or a transformers config says that it is."""
+    return config.get("_class_name", config.get("model_type"))
 
 
 def unwrap(content: Any, name: object) -> dict[str, Tensor]:
@@ -87,13 +79,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             raise UserError(f"{path} holds no weights (*.safetensors). Download them.")
         files = [file for file in files if "." not in file.stem] or files
         return {key: tensor for file in files for key, tensor in read_weights(file).items()}
-    if path.suffix != ".safetensors":
-        return unwrap(read_torch_file(path), path)
-    require_real_file(path)
-    try:
-        return unwrap(load_file(path), path)
-    except SafetensorError as error:
-        raise UserError(f"{path} is damaged ({error}). Download it again.") from error
+    return unwrap(read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path), path)
 
 
 def rename(key: str, table: Mapping[str, str], back: bool = False) -> str:

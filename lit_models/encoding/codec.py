@@ -35,6 +35,9 @@ class Codec(nn.Module):
         """Encode each of [N,3,H,W] alone, to [N,C,h,w]."""
         return self.encode_piece(frames[:, :, None], {})[:, :, 0]
 
+    def channels(self) -> int:
+        return self.encode_frames(torch.zeros(1, 3, self.space_stride, self.space_stride)).shape[1]
+
     def decode_episode(self, pieces: Iterable[Tensor], mode: str) -> Iterator[Tensor]:
         """Decode consecutive latents [t,C,h,w] of a cache in this `mode` to frames [T,3,H,W]."""
         if mode == "clip":

@@ -1,5 +1,6 @@
 """The LightningModule that turns an episode's frames into latents."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,8 +48,10 @@ class LatentEncoder(LightningModule):
         frames = batch["frames"]
         if not len(frames):
             return frames
-        if batch["mode"] == "frames":
-            return self.codec.encode_frames(frames)
-        if batch["start"] == 0:
-            self._state = {}
-        return self.codec.encode_piece(frames.transpose(0, 1)[None], self._state)[0].transpose(0, 1)
+        # cuDNN would compute float32 convolutions with 10 bits of precision.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if frames.is_cuda else nullcontext():
+            if batch["mode"] == "frames":
+                return self.codec.encode_frames(frames)
+            if batch["start"] == 0:
+                self._state = {}
+            return self.codec.encode_piece(frames.transpose(0, 1)[None], self._state)[0].transpose(0, 1)

@@ -14,10 +14,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from ..core.checkpoint import check_tensors, fingerprint
+from ..core.checkpoint import check_tensors, fingerprint, read_model_config
 from ..core.errors import UserError, require_at_least
 from ..core.precision import no_autocast
-from ..core.pretrained import is_hub_name, locate, read_model_config, read_weights, recorded_name, rename
+from ..core.pretrained import is_hub_name, locate, model_kind, read_weights, recorded_name, rename
 
 UMT5_TOKENIZER = "google/umt5-xxl"
 MAX_TOKENS = 4096
@@ -142,7 +142,7 @@ def _load_encoder(path: Path) -> nn.Module:
     weights = {rename(key, table): tensor for key, tensor in read_weights(path).items()}
     config = read_model_config(path) if path.is_dir() else _umt5_config(weights, path)
     if config.get("model_type") not in _ENCODERS:
-        raise UserError(f"{path} is a {config.get('model_type')} model. Give one of {', '.join(_ENCODERS)}.")
+        raise UserError(f"{path} is a {model_kind(config)} model. Give one of {', '.join(_ENCODERS)}.")
     cls = getattr(transformers, _ENCODERS[config["model_type"]])
     with _named(path, "text encoder"), torch.device("meta"):
         network = cls(cls.config_class.from_dict(config))

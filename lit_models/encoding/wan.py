@@ -70,6 +70,9 @@ class WanCodec(Codec):
     def fingerprint(self) -> str:
         return fingerprint({**self._tensors("encoder", self.weights), "mean": self.mean, "std": self.std})
 
+    def channels(self) -> int:
+        return len(self.mean)
+
     def _patches(self, video: Tensor) -> Tensor:
         """The channels of a patch go by colour, column, row, which is not `pixel_unshuffle`'s order."""
         p = self.patch

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..core.checkpoint import read_model_config
 from ..core.errors import UserError
-from ..core.pretrained import read_model_config, rename
+from ..core.pretrained import model_kind, rename
 
 # fmt: off
 WAN22_MEAN = [
@@ -85,8 +86,8 @@ def from_file(weights: Mapping[str, Tensor], path: Path) -> tuple[dict[str, Any]
 def folder_config(folder: Path) -> dict[str, Any]:
     """A diffusers folder's config. Without statistics of its own it would get Wan2.1's, so Wan2.2's are filled in."""
     config = read_model_config(folder)
-    if config.get("_class_name", "AutoencoderKLWan") != "AutoencoderKLWan":
-        raise UserError(f"{folder} holds a {config['_class_name']}. Give Wan's VAE (AutoencoderKLWan), or a VideoVAE.")
+    if (kind := model_kind(config) or "AutoencoderKLWan") != "AutoencoderKLWan":
+        raise UserError(f"{folder} holds a {kind} model. Give Wan's VAE (AutoencoderKLWan), or a VideoVAE.")
     channels = config.get("z_dim", 16)
     if any(len(config.get(key) or ()) != channels for key in ("latents_mean", "latents_std")):
         if channels != WAN22["z_dim"]:

@@ -52,7 +52,7 @@ class Encoder(nn.Module):
         for block in self.blocks:
             x = block(x, stream)
         moments = self.moments(x)
-        return (moments + F.pad(patches.mean(-1), (0, moments.shape[-1] - 3))).permute(0, 4, 1, 2, 3)
+        return (moments + F.pad(patches.mean(-1), (0, moments.shape[-1] - 3))).permute(0, 4, 1, 2, 3).clone()
 
 
 class Decoder(nn.Module):
@@ -72,7 +72,7 @@ class Decoder(nn.Module):
             x = block(x, stream)
         patches = self.last_layer(x).unflatten(-1, (3, -1)) + latents[..., :3, None]
         video = patches.unflatten(-1, (f, s, s)).permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(b, 3, t * f, h * s, w * s)
-        return video[:, :, f - 1 :].contiguous() if stream.begins(self) else video
+        return video[:, :, f - 1 if stream.begins(self) else 0 :].clone()
 
 
 class LightAutoencoder(nn.Module):

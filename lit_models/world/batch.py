@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
+import torch
 from torch import Tensor
 
 from ..core.errors import UserError
@@ -20,6 +21,12 @@ class WorldBatch(TypedDict):
         intrinsic: [B,T,3,3], the first row divided by the picture's width and the second by its height.
         i2v_mask: [B,T], 1 for a frame to generate and 0 for one that is given. Without it all are generated.
         frame_mask: [B,T], False for the padding after a short episode's end.
+        text: Text embeddings [B,L,D].
+        text_mask: [B,L], False for padding.
+        caption: Strings, which the frozen text encoder embeds where there is no `text`.
+        pixels: For `validate` and `test`, the true frames [B,F,3,H,W] in [-1,1]. Without it `video` is decoded.
+        pixel_mask: [B,F], False for a frame that is not to be scored.
+        wrong_controls: For `validate` and `test`, another clip's controls, under the keys above.
         filler: [B], True for a sample that only evens out the ranks' evaluation batches.
     """
 
@@ -30,19 +37,36 @@ class WorldBatch(TypedDict):
     intrinsic: NotRequired[Tensor]
     i2v_mask: NotRequired[Tensor]
     frame_mask: NotRequired[Tensor]
+    text: NotRequired[Tensor]
+    text_mask: NotRequired[Tensor]
+    caption: NotRequired[list[str]]
+    pixels: NotRequired[Tensor]
+    pixel_mask: NotRequired[Tensor]
+    wrong_controls: NotRequired[dict[str, Tensor]]
     filler: NotRequired[Tensor]
 
 
+def take(values: Tensor, which: slice | Tensor) -> Tensor:
+    """Some frames of [B,T,...]: the same for all samples, or each one's own by their numbers [B,M]."""
+    if isinstance(which, slice):
+        return values[:, which]
+    return values[torch.arange(len(values), device=values.device)[:, None], which]
+
+
 class Controls(NamedTuple):
-    """What steers a run of frames, as in `WorldBatch`, but with the action vectors normalised."""
+    """What steers some frames, as in `WorldBatch` but normalised. `steered` [B] is 0 to drop actions and cameras."""
 
     action: Tensor | None = None
     w2c: Tensor | None = None
     intrinsic: Tensor | None = None
     frame_mask: Tensor | None = None
+    text: Tensor | None = None
+    text_mask: Tensor | None = None
+    steered: Tensor | None = None
 
-    def frames(self, which: slice) -> "Controls":
-        return Controls(*(None if value is None else value[:, which] for value in self))
+    def frames(self, which: slice | Tensor) -> "Controls":
+        by_frame = {name: getattr(self, name) for name in ("action", "w2c", "intrinsic", "frame_mask")}
+        return self._replace(**{name: take(values, which) for name, values in by_frame.items() if values is not None})
 
 
 class Memory(NamedTuple):
@@ -65,6 +89,7 @@ class Inputs:
     action_dim: int = 0
     action_labels: bool = False
     cameras: bool = False
+    text_dim: int = 0
 
     @classmethod
     def of(cls, batch: Any) -> Self:
@@ -86,7 +111,13 @@ class Inputs:
         if (batch.get("w2c") is None) != (batch.get("intrinsic") is None):
             raise UserError("The batch has only one of w2c and intrinsic. Give both, or neither.")
         labels = action is not None and not vectors
-        return cls(channels, action.shape[2] if vectors else 0, labels, batch.get("w2c") is not None)
+        text, mask = batch.get("text"), batch.get("text_mask")
+        if text is not None and (
+            text.ndim != 3 or len(text) != b or (mask is not None and mask.shape != text.shape[:2])
+        ):
+            raise UserError(f"The batch's text is {list(text.shape)}. Give [B,L,D] with B = {b}, and text_mask [B,L].")
+        width = 0 if text is None else text.shape[2]
+        return cls(channels, action.shape[2] if vectors else 0, labels, batch.get("w2c") is not None, width)
 
 
 @dataclass(frozen=True)
@@ -95,7 +126,8 @@ class DataSummary:
 
     Attributes:
         inputs: The shapes.
-        statistics: The training episodes' `latent_mean` and `latent_std` [C], `action_mean` and `action_std` [A].
+        statistics: The training episodes' `latent_mean` and `latent_std` [C], `action_mean` and `action_std` [A],
+            `camera_scale`, and the empty prompt's embedding `empty_text` [1,D].
         origin: Plain data that the checkpoint keeps: where the cache is, and how and with which VAE it was made.
     """
 

@@ -1,16 +1,45 @@
-"""Passes over a clip chunk by chunk, each chunk against the cached keys and values of those before it."""
+"""Passes over a clip chunk by chunk, each chunk against the keys and values of clean frames before it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..core.precision import no_autocast
-from .batch import Controls, Memory
+from .batch import Controls, Memory, take
+from .cameras import view_overlap
 
 ChunkLoss = Callable[[slice, Sequence[Memory]], Tensor]
 """Runs the noisy chunk of these frames against this memory, and returns its loss."""
+
+
+class Past(NamedTuple):
+    """A clip's frames as they enter memory: latents [B,T,C,H,W], timesteps [B,T] and controls.
+
+    With `only_latest`, `latents` holds just the chunk that is remembered next.
+    """
+
+    latents: Tensor
+    timestep: Tensor
+    controls: Controls
+    only_latest: bool = False
+
+    def remember(
+        self, network: nn.Module, which: slice | Tensor, earlier: Sequence[Memory], chunks: Sequence[int] = ()
+    ) -> Memory:
+        """The clean pass over some frames. Where they are several `chunks`, each sees only those before it."""
+        timestep, controls = take(self.timestep, which), self.controls.frames(which)
+        latents = take(self.latents, slice(timestep.shape[1]) if self.only_latest else which)
+        return Memory(network(latents, timestep, controls, earlier, remember=True, chunks=chunks), controls)
+
+
+class Retrieval(NamedTuple):
+    """Memory by view overlap: the first chunk, the older chunk that sees most of the same space, and the latest."""
+
+    recent: int
+    radius: float
 
 
 @dataclass(frozen=True)
@@ -21,13 +50,13 @@ class Chunking:
         size: Frames in a chunk; the last may be short.
         window: How many of the latest chunks are remembered, or None for all.
         lone_first_frame: Frame 0 is a chunk of its own, which is always given.
-        clean_timestep: The timestep of given and remembered frames.
+        retrieval: If given, it chooses the memory instead of `window`.
     """
 
     size: int
     window: int | None
     lone_first_frame: bool = False
-    clean_timestep: float = 0.0
+    retrieval: Retrieval | None = None
 
     def cut(self, frames: int) -> list[slice]:
         starts = [0, *range(1 if self.lone_first_frame else self.size, frames, self.size)]
@@ -37,74 +66,100 @@ class Chunking:
         """What the chunk after `earlier` attends to."""
         return list(earlier if self.window is None else earlier[-self.window :])
 
-    def remember(self, network: nn.Module, clean: Tensor, controls: Controls, earlier: Sequence[Memory]) -> Memory:
-        """The clean pass of one chunk [B,T,C,H,W]."""
-        timestep = torch.full(clean.shape[:2], self.clean_timestep, device=clean.device)
-        return Memory(network(clean, timestep, controls, self.visible(earlier), remember=True), controls)
+    def with_memory(self, network: nn.Module, past: Past) -> Iterator[tuple[slice, list[Memory]]]:
+        """Each chunk in order, with what it attends to. It is read from `past` when the next is asked for."""
+        chunks = self.cut(past.timestep.shape[1])
+        memory: list[Memory] = []
+        for index, frames in enumerate(chunks):
+            if index and self.retrieval is not None:
+                chosen, sizes = self._retrieve(self.retrieval, past.controls, chunks, index)
+                memory = [past.remember(network, chosen, (), sizes)]
+            elif index:
+                memory = self.visible([*memory, past.remember(network, chunks[index - 1], memory)])
+            yield frames, memory
+
+    def _retrieve(
+        self, retrieval: Retrieval, controls: Controls, chunks: list[slice], index: int
+    ) -> tuple[slice | Tensor, list[int]]:
+        """The frames that chunk `index` remembers, in time order. Run as one clip, they get consecutive RoPE times."""
+        first, target = chunks[0], chunks[index]
+        sizes = [first.stop, *[self.size] * min(index - 1, retrieval.recent + 1)]
+        if index <= retrieval.recent + 2:
+            return slice(0, target.start), sizes
+        w2c, intrinsic = controls.w2c, controls.intrinsic
+        assert w2c is not None
+        assert intrinsic is not None
+        recent = chunks[index - retrieval.recent].start
+        scores = w2c.new_zeros(())
+        for offset in {0, self.size // 2}:
+            older = slice(first.stop + offset, recent, self.size)
+            overlap = view_overlap(
+                w2c[:, target], intrinsic[:, target], w2c[:, older], intrinsic[:, older], retrieval.radius
+            )
+            scores = scores + overlap.mean(dim=1)
+        numbers = torch.arange(target.start, device=w2c.device).expand(len(w2c), -1)
+        best = first.stop + self.size * scores.argmax(dim=1, keepdim=True) + numbers[:, : self.size]
+        return torch.cat([numbers[:, first], best, numbers[:, recent:]], dim=1), sizes
 
 
-def chunk_losses(
-    network: nn.Module, chunking: Chunking, clean: Tensor, controls: Controls, loss_of: ChunkLoss
-) -> Iterator[Tensor]:
-    """Each chunk's loss, first to last, for evaluation."""
-    memory: list[Memory] = []
-    for frames in chunking.cut(clean.shape[1]):
+def chunk_losses(network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss) -> Iterator[Tensor]:
+    """Each chunk's loss, first to last."""
+    for frames, memory in chunking.with_memory(network, past):
         if frames.start > 0 or not chunking.lone_first_frame:
             yield loss_of(frames, memory)
-        if frames.stop < clean.shape[1]:
-            chunk = chunking.remember(network, clean[:, frames], controls.frames(frames), memory)
-            memory = chunking.visible([*memory, chunk])
 
 
 def backpropagate_chunks(
-    network: nn.Module,
-    chunking: Chunking,
-    clean: Tensor,
-    controls: Controls,
-    loss_of: ChunkLoss,
-    backward: Callable[[Tensor], None],
+    network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss, backward: Callable[[Tensor], None]
 ) -> Tensor:
-    """Backpropagate the sum of all chunks' losses exactly, holding at most two chunks' graphs. Return that sum.
+    """Backpropagate each chunk's loss in turn, so that a long clip fits in memory. Return their sum."""
+    # Retrieved memory is rebuilt for each chunk, as in sampling, so its graph simply ends with that chunk's.
+    losses = _losses_last_to_first if chunking.retrieval is None else chunk_losses
+    total = past.latents.new_zeros(())
+    for loss in losses(network, chunking, past, loss_of):
+        backward(loss)
+        total = total + loss.detach()
+    return total
 
-    A sweep forward without gradients caches each clean chunk's keys and values. The walk back runs each noisy chunk
-    and its backward pass, which leaves gradients on the cache. When a chunk's turn comes all its readers have run,
-    so its clean pass is repeated and those gradients are pushed into it. The cost grows with the clip's length;
-    encoding the memory anew for each chunk would multiply it by the window's.
+
+def _losses_last_to_first(network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss) -> Iterator[Tensor]:
+    """Exact gradients through a rolling cache, holding at most two chunks' graphs. Backpropagate each loss at once.
+
+    A sweep forward without gradients caches each clean chunk's keys and values. The walk back runs each noisy chunk,
+    whose backward pass leaves gradients on the cache. When a chunk's turn comes all its readers have run, so its clean
+    pass is repeated and those gradients are pushed into it. The cost grows with the clip's length; encoding the memory
+    anew for each chunk would multiply it by the window's.
     """
-    chunks = chunking.cut(clean.shape[1])
+    chunks = chunking.cut(past.latents.shape[1])
     cache: list[Memory] = []
 
     def clean_pass(index: int) -> list[Tensor]:
-        frames = chunks[index]
-        return chunking.remember(network, clean[:, frames], controls.frames(frames), cache).keys_values
+        return past.remember(network, chunks[index], chunking.visible(cache)).keys_values
 
     def open_window() -> None:
         # Left to autograd, a gradient would be a view that keeps the whole window's gradient alive.
         for tensor in (t for chunk in chunking.visible(cache) for t in chunk.keys_values if t.grad is None):
             tensor.requires_grad_().grad = torch.zeros_like(tensor)
 
+    def push(outputs: list[Tensor], cached: Memory) -> None:
+        live = [(output, t.grad) for output, t in zip(outputs, cached.keys_values, strict=True) if output.requires_grad]
+        with no_autocast(past.latents.device):
+            torch.autograd.backward([output for output, _ in live], [gradient for _, gradient in live])
+
     # The last clean chunk is the first that the walk back needs, so it keeps its graph and runs only once.
-    graph: list[Tensor] = []
+    kept: list[Tensor] = []
     for index in range(len(chunks) - 1):
-        keep = index == len(chunks) - 2
-        if keep:
+        if keep := index == len(chunks) - 2:
             open_window()
         with torch.set_grad_enabled(keep):
-            graph = clean_pass(index)
-        cache.append(Memory([tensor.detach() for tensor in graph], controls.frames(chunks[index])))
+            kept = clean_pass(index)
+        cache.append(Memory([tensor.detach() for tensor in kept], past.controls.frames(chunks[index])))
 
-    total = clean.new_zeros(())
     for index in reversed(range(len(chunks))):
-        gathered = [tensor.grad for tensor in cache.pop().keys_values] if index < len(cache) else None
+        cached = cache.pop() if index < len(cache) else None
         open_window()
-        if gathered is not None:
-            graph = graph or clean_pass(index)
-            live = [pair for pair in zip(graph, gathered, strict=True) if pair[0].requires_grad]
-            with no_autocast(clean.device):
-                torch.autograd.backward([tensor for tensor, _ in live], [gradient for _, gradient in live])
-            graph = []
+        if cached is not None:
+            push(kept or clean_pass(index), cached)
+            kept, cached = [], None
         if index > 0 or not chunking.lone_first_frame:
-            loss = loss_of(chunks[index], chunking.visible(cache))
-            backward(loss)
-            total = total + loss.detach()
-    return total
+            yield loss_of(chunks[index], chunking.visible(cache))

@@ -20,11 +20,17 @@ class Window(NamedTuple):
         rotations: RoPE, [keys,1,d/2].
         cameras: PRoPE's matrices for every frame, or None.
         mask: Who attends to whom, [B,1,queries,keys], or None for all.
+        steered: [B,1,1,1], 0 where the cameras are dropped, or None.
+        text: The embedded text [B,L,D], or None.
+        text_bias: What is added to the logits of its tokens, [B,1,1,L].
     """
 
     rotations: Tensor
     cameras: Projections | None
     mask: Tensor | None
+    steered: Tensor | None
+    text: Tensor | None
+    text_bias: Tensor | None
 
 
 def sinusoid(values: Tensor, width: int) -> Tensor:
@@ -75,7 +81,7 @@ class Attention(nn.Module):
         """[B,tokens,D] to [B,tokens,2,heads,d]."""
         k, v = self.to_k(x), self.to_v(x)
         k = self.norm_k(k.to(self.norm_k.weight.dtype)).to(v.dtype)
-        return torch.stack([k, v], dim=2).unflatten(-1, (self.heads, -1))
+        return torch.stack([part.unflatten(-1, (self.heads, -1)) for part in (k, v)], dim=2)
 
 
 class SelfAttention(Attention):
@@ -95,18 +101,28 @@ class SelfAttention(Attention):
         if self.to_out_prope is not None and window.cameras is not None:
             own, inverse = window.cameras.matrix[:, -x.shape[1] :], window.cameras.inverse
             seen = attend(transform(q, own.mT), transform(k, inverse), transform(v, inverse), window.mask)
-            out = out + self.to_out_prope(transform(seen, own).reshape(x.shape))
+            seen = self.to_out_prope(transform(seen, own).reshape(x.shape))
+            out = out + (seen if window.steered is None else seen * window.steered)
         return out
 
 
+class TextAttention(Attention):
+    def forward(self, x: Tensor, text: Tensor, bias: Tensor) -> Tensor:
+        q = self.queries(x.flatten(1, 2))
+        k, v = self.keys_values(text).unbind(2)
+        return self.to_out(attend(q, k, v, bias.to(q.dtype)).reshape(x.shape))
+
+
 class Block(nn.Module):
-    """Gated self-attention and a gated feed-forward layer, each modulated by its frame's condition."""
+    """Self-attention and a feed-forward layer, modulated by each frame's condition, with attention to text between."""
 
     def __init__(self, width: int, heads: int, ffn_dim: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
         self.attn1 = SelfAttention(width, heads, eps)
+        self.norm2: nn.LayerNorm | None = None
+        self.attn2: TextAttention | None = None
         expand = nn.Sequential(OrderedDict(proj=nn.Linear(width, ffn_dim)))
         self.ffn = nn.Sequential(OrderedDict(net=nn.Sequential(expand, nn.GELU("tanh"), nn.Linear(ffn_dim, width))))
 
@@ -124,5 +140,7 @@ class Block(nn.Module):
         if window is None:
             return None, keys_values
         x = torch.addcmul(x, self.attn1(hidden, [*memory, keys_values], window), gate).to(x.dtype)
+        if self.attn2 is not None and self.norm2 is not None:
+            x = x + self.attn2(self.norm2(x), window.text, window.text_bias)
         hidden = modulate(x, ffn_shift, ffn_scale, self.eps).to(x.dtype)
         return torch.addcmul(x, self.ffn(hidden), ffn_gate).to(x.dtype), keys_values

@@ -18,6 +18,8 @@ class Normalizer(nn.Module):
     latent_std: Tensor
     action_mean: Tensor
     action_std: Tensor
+    camera_scale: Tensor
+    empty_text: Tensor
 
     def __init__(self, inputs: Inputs, statistics: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -29,6 +31,13 @@ class Normalizer(nn.Module):
                 self.register_buffer(f"{name}_mean", mean.clone())
                 # A dimension that was constant in training would blow up as soon as it moved.
                 self.register_buffer(f"{name}_std", torch.where(std > 1e-6, std, 1.0))
+        if inputs.cameras:
+            # PRoPE's products grow with the distances between cameras, and bf16 loses the small ones beside them.
+            self.register_buffer("camera_scale", statistics.get("camera_scale", torch.ones(())).float().clone())
+        if inputs.text_dim:
+            self.register_buffer(
+                "empty_text", statistics.get("empty_text", torch.zeros(1, inputs.text_dim)).float().clone()
+            )
 
     def check(self, data: Inputs) -> None:
         """Refuse data that lacks something that the network uses, or has it in another shape."""
@@ -41,6 +50,8 @@ class Normalizer(nn.Module):
             fault = "action labels, but the data has none"
         elif ours.cameras and not data.cameras:
             fault = "camera poses, but the data has none"
+        elif ours.text_dim and data.text_dim not in (0, ours.text_dim):
+            fault = f"text embeddings of width {ours.text_dim}, but the data's have width {data.text_dim}"
         else:
             return
         raise UserError(f"The model takes {fault}. Use data of its kind, or train a new model on this data.")
@@ -62,5 +73,24 @@ class Normalizer(nn.Module):
         if action is not None and batch.get("action_mask") is not None:
             mask = batch["action_mask"].bool()
             action = torch.where(mask if action.ndim == 2 else mask[..., None], action, 0)
-        w2c, intrinsic = (batch["w2c"], batch["intrinsic"]) if self.inputs.cameras else (None, None)
-        return Controls(action, w2c, intrinsic, None if batch.get("frame_mask") is None else batch["frame_mask"].bool())
+        controls = Controls(action, frame_mask=None if batch.get("frame_mask") is None else batch["frame_mask"].bool())
+        if self.inputs.cameras:
+            w2c = at_least_float32(batch["w2c"]).clone()
+            w2c[..., :3, 3] *= self.camera_scale
+            controls = controls._replace(w2c=w2c, intrinsic=batch["intrinsic"].to(w2c.dtype))
+        if self.inputs.text_dim:
+            text = self.empty_text.expand(len(batch["video"]), -1, -1) if batch.get("text") is None else batch["text"]
+            mask = torch.ones_like(text[..., 0]) if batch.get("text_mask") is None else batch["text_mask"]
+            controls = controls._replace(text=text.to(self.empty_text.dtype), text_mask=mask.bool())
+        return controls
+
+    def without(self, controls: Controls, text: Tensor, steering: Tensor) -> Controls:
+        """Give the samples marked in `text` [B] the empty prompt, and those in `steering` no actions or cameras."""
+        controls = controls._replace(steered=~steering)
+        if controls.text is None or controls.text_mask is None:
+            return controls
+        first = torch.arange(controls.text.shape[1], device=text.device) == 0
+        return controls._replace(
+            text=torch.where(text[:, None, None], self.empty_text, controls.text),
+            text_mask=torch.where(text[:, None], first, controls.text_mask),
+        )

@@ -1,6 +1,7 @@
 """Wan's diffusion transformer (arXiv 2503.20314), run one chunk at a time as in WorldPlay (arXiv 2512.14614)."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any, Literal
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 from ..core.errors import UserError, require_at_least, require_choice
 from ..core.networks import arguments
 from ..core.precision import at_least_float32
-from .actions import ACTION_LABELS
 from .batch import Controls, Inputs, Memory
-from .layers import Block, Window, embedder, modulate, sinusoid, zeroed
+from .cameras import ACTION_LABELS
+from .layers import Block, TextAttention, Window, embedder, modulate, sinusoid, zeroed
 from .positions import Projections, rope_angles
 
 EPS = 1e-6
@@ -31,10 +32,13 @@ class WorldTransformer(nn.Module):
         patch_size: A token's height and width in latent pixels. A grid that it does not divide is padded.
         freq_dim: Width of the timestep's sinusoid.
         label_embedding: An action label enters through a lookup table, or as WorldPlay has it, through the sinusoid.
+        text_tokens: If given, text is padded with zeros to this many tokens, which are all attended to. Wan's
+            weights need its 512. Otherwise padding is masked.
         in_channels: Channels of a latent.
         action_dim: Width of an action vector, or 0 for none.
         action_labels: Whether actions are labels.
         prope: Whether cameras enter the attention.
+        text_dim: Width of a text embedding, or 0 for no text.
     """
 
     def __init__(
@@ -46,10 +50,12 @@ class WorldTransformer(nn.Module):
         patch_size: int = 2,
         freq_dim: int = 64,
         label_embedding: Literal["table", "sinusoid"] = "table",
+        text_tokens: int | None = None,
         in_channels: int | None = None,
         action_dim: int | None = None,
         action_labels: bool | None = None,
         prope: bool | None = None,
+        text_dim: int | None = None,
     ) -> None:
         super().__init__()
         self.init_args = arguments(locals())
@@ -65,36 +71,42 @@ class WorldTransformer(nn.Module):
         )
         self.blocks: Any = nn.ModuleList(Block(width, num_attention_heads, ffn_dim, EPS) for _ in range(num_layers))
         self.scale_shift_table = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
-        self.inputs: Inputs | None = None
-        if in_channels is not None and action_dim is not None and action_labels is not None and prope is not None:
-            self.adapt(Inputs(in_channels, action_dim, action_labels, prope))
+        self.text_tokens = text_tokens
+        self._built: set[str] = set()
+        self._build()
 
     def adapt(self, data: Inputs) -> Inputs:
-        """Build the layers whose shape the data decides, the first time. Return the inputs that the network uses."""
-        if self.inputs is not None:
-            return self.inputs
+        """Take the arguments that are still None from the data. Return the inputs that the network uses."""
+        found = dict(
+            zip(("in_channels", "action_dim", "action_labels", "prope", "text_dim"), astuple(data), strict=True)
+        )
+        self.init_args.update({name: value for name, value in found.items() if self.init_args[name] is None})
+        self._build()
+        table = self.scale_shift_table
+        self.to(dtype=table.dtype) if table.is_meta else self.to(table)
+        return Inputs(*(self.init_args[name] for name in found))
+
+    def _build(self) -> None:
+        """Make the layers that follow the data, each as soon as its size is known."""
         args, width, patch = self.init_args, self.width, self.patch_size
-        found = {
-            "in_channels": data.channels,
-            "action_dim": data.action_dim,
-            "action_labels": data.action_labels,
-            "prope": data.cameras,
-        }
-        args.update({name: value for name, value in found.items() if args[name] is None})
-        self.inputs = inputs = Inputs(*(args[name] for name in found))
-        self.patch_embedding = nn.Conv3d(inputs.channels, width, (1, patch, patch), (1, patch, patch))
-        self.proj_out = zeroed(nn.Linear(width, inputs.channels * patch**2))
-        if inputs.action_labels and args["label_embedding"] == "table":
+        new = {name for name, value in args.items() if value and name not in self._built}
+        self._built |= new
+        if "in_channels" in new:
+            self.patch_embedding = nn.Conv3d(args["in_channels"], width, (1, patch, patch), (1, patch, patch))
+            self.proj_out = zeroed(nn.Linear(width, args["in_channels"] * patch**2))
+        if "action_labels" in new and args["label_embedding"] == "table":
             self.condition_embedder["action_embedder"] = table = nn.Embedding(ACTION_LABELS, width)
             nn.init.zeros_(table.weight)
-        elif inputs.action_labels or inputs.action_dim:
-            features = inputs.action_dim or self.freq_dim
+        elif new & {"action_labels", "action_dim"}:
+            features = args["action_dim"] or self.freq_dim
             self.condition_embedder["action_embedder"] = embedder(features, width, nn.SiLU(), silent=True)
-        if inputs.cameras:
-            for block in self.blocks:
+        if "text_dim" in new:
+            self.condition_embedder["text_embedder"] = embedder(args["text_dim"], width, nn.GELU("tanh"))
+        for block in self.blocks:
+            if "prope" in new:
                 block.attn1.to_out_prope = nn.Sequential(zeroed(nn.Linear(width, width)))
-        self.to(self.scale_shift_table.device, self.scale_shift_table.dtype)
-        return inputs
+            if "text_dim" in new:
+                block.norm2, block.attn2 = nn.LayerNorm(width, EPS), TextAttention(width, block.attn1.heads, EPS)
 
     def forward(
         self,
@@ -103,6 +115,7 @@ class WorldTransformer(nn.Module):
         controls: Controls,
         memory: Sequence[Memory] = (),
         remember: bool = False,
+        chunks: Sequence[int] = (),
     ) -> Tensor | list[Tensor]:
         """Run one chunk.
 
@@ -112,6 +125,7 @@ class WorldTransformer(nn.Module):
             controls: The chunk's.
             memory: Earlier chunks, oldest first.
             remember: Return each layer's keys and values, and stop at the last layer's, instead of a prediction.
+            chunks: If the frames are several chunks, their sizes. Each then sees only itself and those before.
 
         Returns:
             The prediction [B,T,C,H,W], or the `keys_values` of a `Memory`.
@@ -124,9 +138,9 @@ class WorldTransformer(nn.Module):
         patches = patches.reshape(b, t, rows * columns, -1)
         x = F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias).to(dtype)
 
-        embedding = self._embed(timestep, controls.action)[:, :, None]
+        embedding = self._embed(timestep, controls.action, controls.steered)[:, :, None]
         condition = self.condition_embedder["time_proj"](F.silu(embedding)).unflatten(-1, (6, -1))
-        window = self._window(x, (rows, columns), controls, memory)
+        window = self._window(x, (rows, columns), controls, memory, chunks)
         keys_values = []
         for layer, block in enumerate(self.blocks):
             last = remember and layer == len(self.blocks) - 1
@@ -140,7 +154,7 @@ class WorldTransformer(nn.Module):
         out = out.permute(0, 1, 6, 2, 4, 3, 5).reshape(latents.shape)
         return out[..., :height, :width].clone()
 
-    def _embed(self, timestep: Tensor, action: Tensor | None) -> Tensor:
+    def _embed(self, timestep: Tensor, action: Tensor | None, steered: Tensor | None) -> Tensor:
         """Each frame's timestep and action, [B,T,D]."""
         dtype = self.scale_shift_table.dtype
         timestep = timestep.to(torch.promote_types(dtype, torch.float32))
@@ -150,9 +164,11 @@ class WorldTransformer(nn.Module):
         layer = self.condition_embedder["action_embedder"]
         if not isinstance(layer, nn.Embedding):
             action = (action if action.ndim == 3 else sinusoid(action.to(timestep.dtype), self.freq_dim)).to(dtype)
-        return embedding + layer(action)
+        return embedding + (layer(action) if steered is None else layer(action) * steered[:, None, None])
 
-    def _window(self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[Memory]) -> Window:
+    def _window(
+        self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[Memory], chunks: Sequence[int]
+    ) -> Window:
         frames, per_frame = x.shape[1:3]
         past = sum(chunk.keys_values[0].shape[1] for chunk in memory) // per_frame
         angles = rope_angles((past + frames, *grid), self.head_dim, at_least_float32(x.new_empty(0)))
@@ -163,6 +179,29 @@ class WorldTransformer(nn.Module):
             cameras = Projections.of(w2c, intrinsic, centre=past)
         if controls.frame_mask is not None:
             # Padding comes last, so no real frame has any in its memory. Padding itself sees all, to stay finite.
-            real = controls.frame_mask[:, :, None].expand(-1, -1, per_frame).flatten(1)
-            mask = F.pad(real[:, None, :] | ~real[:, :, None], (past * per_frame, 0), value=True)[:, None]
-        return Window(torch.complex(angles.cos(), angles.sin()), cameras, mask)
+            mask = controls.frame_mask[:, None, :] | ~controls.frame_mask[:, :, None]
+        if len(chunks) > 1:
+            numbers = torch.cat([torch.full((size,), n, device=x.device) for n, size in enumerate(chunks)])
+            mask = (numbers[:, None] >= numbers)[None] & (True if mask is None else mask)
+        if mask is not None:
+            mask = mask[:, :, None, :, None].expand(-1, -1, per_frame, -1, per_frame).flatten(3).flatten(1, 2)
+            mask = F.pad(mask, (past * per_frame, 0), value=True)[:, None]
+        steered = None if controls.steered is None else controls.steered[:, None, None, None]
+        return Window(torch.complex(angles.cos(), angles.sin()), cameras, mask, steered, *self._text(controls))
+
+    def _text(self, controls: Controls) -> tuple[Tensor | None, Tensor | None]:
+        """The embedded text with one token of zeros after it, and the bias on each token's logit.
+
+        Wan attends to hundreds of padding tokens. They are all alike, so one with the logarithm of their number added
+        to its logit gives the same result.
+        """
+        if "text_embedder" not in self.condition_embedder:
+            return None, None
+        if controls.text is None or controls.text_mask is None:
+            raise UserError("This network reads text. Give `text` and `text_mask` in its controls.")
+        real = controls.text_mask
+        text = F.pad(torch.where(real[..., None], controls.text, 0), (0, 0, 0, 1)).to(self.scale_shift_table.dtype)
+        counts = at_least_float32(real.to(text.dtype))
+        padding = self.text_tokens - counts.sum(1, keepdim=True) if self.text_tokens else torch.ones_like(counts[:, :1])
+        bias = torch.cat([counts, padding.clamp_min(0)], dim=1).log()[:, None, None]
+        return self.condition_embedder["text_embedder"](text), bias

@@ -48,7 +48,7 @@ def test_latents_equal_a_plain_encode_of_the_whole_episode(cache, vae, mode, bat
     lerobot("set")
     assert litloom(*cache, "--mode", mode, "--batch", batch) == 0
     assert ("Left out 1 frame(s)" in capsys.readouterr().err) == (mode == "clip")
-    model = VideoVAE.from_checkpoint(vae).requires_grad_(False)
+    model = VideoVAE.from_pretrained(vae).requires_grad_(False)
     for episode, length in enumerate((13, 17, 10)):
         frames = plain_pixels(episode) / 127.5 - 1
         if mode == "frames":
@@ -68,7 +68,7 @@ def test_three_cameras_make_the_composite(cache, vae):
     head, left, right = (plain_pixels(0, view) for view in views)
     canvas = torch.cat([torch.cat([head, right], 3), torch.cat([left, torch.zeros_like(left)], 3)], 2)
     frames = F.interpolate(canvas / 127.5 - 1, (16, 24), mode="bilinear")
-    expected = VideoVAE.from_checkpoint(vae).encode(frames[:, :, None])[:, :, 0]
+    expected = VideoVAE.from_pretrained(vae).encode(frames[:, :, None])[:, :, 0]
     torch.testing.assert_close(stored(0), expected, rtol=1e-3, atol=1e-4)
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -86,9 +87,10 @@ def test_shards_devices_and_overlapping_jobs_all_make_the_same_cache(cache, refu
     assert litloom("verify", "raced") == 0
 
 
-def test_a_killed_job_leaves_no_partial_episode_and_resumes(cache):
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143)])
+def test_a_killed_job_leaves_no_partial_episode_and_resumes(cache, how, status):
     assert litloom(*cache, "--out", "whole") == 0
-    assert in_processes(1, *cache, target=killed_in_episode) == [-signal.SIGKILL]
+    assert in_processes(1, *cache, target=partial(killed_in_episode, how=how)) == [status]
     before = inodes()
     assert list(before) == [0]
     assert litloom(*cache) == 0
@@ -238,3 +240,42 @@ def test_another_tools_cache_trains_as_it_is_and_gains_controls_without_encoding
 def test_episode_lists_survive_being_written_as_ranges(seed):
     episodes = np.flatnonzero(np.random.default_rng(seed).random(60) < 0.1 + seed / 10).tolist()
     assert parse_episodes(format_episodes(reversed(episodes))) == episodes
+
+
+def test_deleting_the_header_does_not_let_two_vaes_mix(cache, refused):
+    for seed in (0, 1):
+        wan_vae(seed).save_pretrained(f"wan{seed}")
+    assert litloom(*cache, "--vae", "wan0", "--episodes", 0) == 0
+    Path("cache/cache.json").unlink()
+    assert "do not reproduce" in refused(*cache, "--vae", "wan1")
+    assert list(inodes()) == [0]
+
+
+def test_a_partial_download_can_be_chosen_around_and_an_empty_cache_takes_new_settings(cache, refused):
+    video(1).unlink()
+    assert "episode 1" in refused(*cache, "--episodes", 1, "--width", 48)
+    assert "episode 1" in refused(*cache)
+    assert "episode 1" in refused("verify", "cache")
+    assert (litloom(*cache, "--episodes", "0,2,3"), litloom("verify", "cache")) == (0, 0)
+
+
+def test_a_model_refuses_a_cache_whose_numbers_mean_something_else(cache, refused):
+    assert (litloom(*cache), litloom(*cache, "--out", "states", "--action-key", "observation.state")) == (0, 0)
+    fit = (
+        "fit",
+        "--config",
+        "world/tiny",
+        "--trainer.max_steps",
+        1,
+        "--trainer.default_root_dir",
+        "run",
+        "--ckpt_path",
+        "last",
+    )
+    assert litloom(*fit, "--data.path", "cache") == 0
+    assert "action_keys" in refused(*fit, "--data.path", "states")
+    assert "action_keys" in refused(
+        "rollout", "--ckpt", "run/checkpoints/last.ckpt", "--cache", "states", "--out", "a.mp4"
+    )
+    shutil.rmtree("cache/controls")
+    assert "episode_000000.npz is missing" in refused(*fit)

@@ -85,11 +85,11 @@ def test_the_demo_fills_its_folder(demo):
 
 def test_a_rollout_starts_at_the_given_frame_and_follows_its_seed(demo, vae):
     rollout = Rollout(demo / "world/checkpoints/last.ckpt")
-    first, again, other = (np.stack(list(rollout.generate(2, 4, seed=seed))) for seed in (0, 0, 1))
+    first, again, other = (np.stack(list(rollout.generate(rollout.episode(2), 4, seed=seed))) for seed in (0, 0, 1))
     assert np.array_equal(first, again)
     assert not np.array_equal(first[1:], other[1:])
     frame = torch.tensor(next(Room(3).frames(2, "camera", 0, 1))).permute(2, 0, 1)[None, :, None] / 127.5 - 1
-    expected = (VideoVAE.from_checkpoint(vae)(frame)[0, :, 0].permute(1, 2, 0).detach().numpy() + 1) * 127.5
+    expected = (VideoVAE.from_pretrained(vae)(frame)[0, :, 0].permute(1, 2, 0).detach().numpy() + 1) * 127.5
     assert np.abs(first[0] - expected).max() < 1
 
 

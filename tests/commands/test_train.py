@@ -34,6 +34,12 @@ VAE, WORLD = ("fit", "--config", "video_vae/tiny"), ("fit", "--config", "world/t
         ((*VAE, "--data.clip_frames", 8), "not 8. Use 5 or 9"),
         ((*VAE, "--data.height", 30), "multiples of 4"),
         (("fit", "--config", "world/tinny"), "Did you mean world/tiny?"),
+        ((*WORLD, "--trainer.check_val_every_n_epoch", 1), "val_check_interval"),
+        ((*WORLD, "--trainer.val_check_interval", 0), "limit_val_batches"),
+        ((*WORLD, "--trainer.gradient_clip_algorithm", "value"), "by their norm"),
+        ((*WORLD, "--seed_everything", -1), "-1"),
+        ((*WORLD, "--data", "VideoDataModule"), "feeds the video_vae pipeline"),
+        ((*WORLD, "--model.lora_rank", 2), "Give init_from"),
         (("fit",), "No model is configured"),
         (("test", "--config", "world/tiny"), "random weights"),
         (("fitt",), "fitt is not a command"),
@@ -97,7 +103,7 @@ def test_every_shipped_config_parses(name, capsys):
     assert yaml.safe_load(capsys.readouterr().out)["trainer"]["max_steps"] > 0
 
 
-@pytest.mark.parametrize(("name", "millions"), [("video_vae/full", 335), ("world/full", 4127)])
+@pytest.mark.parametrize(("name", "millions"), [("video_vae/full", 335), ("world/full", 5283)])
 def test_the_full_presets_build(name, millions):
     config = yaml.safe_load(presets()[name].read_text())["model"]
     parser = LightningArgumentParser()

@@ -83,6 +83,7 @@ def test_the_presets_train_on_any_shape(preset, controls):
         "action_dim": 3 * controls,
         "action_labels": False,
         "cameras": False,
+        "text_dim": 0,
     }
 
 
@@ -116,3 +117,16 @@ def test_a_damaged_cache_is_named_before_training(damage, message):
     damage(Cache(bare_cache([4, 4, 4])))
     with pytest.raises(UserError, match=message):
         LatentDataModule("cache").setup()
+
+
+@pytest.mark.parametrize(("by_length", "share"), [(True, 0.9), (False, 0.5)])
+def test_chosen_episodes_are_sampled_by_length_or_equally(by_length, share):
+    data = LatentDataModule(bare_cache([36, 9, 4, 5]), 4, episodes="0,2-3", sample_by_length=by_length, batch_size=200)
+    episodes = next(iter(data.train_dataloader()))["video"][:, 0, 0, 0, 0] // 100
+    assert (set(episodes.tolist()), episodes.eq(0).float().mean().item()) == ({0, 2}, pytest.approx(share))
+
+
+def test_a_frame_stride_keeps_every_action_between():
+    batch = next(iter(LatentDataModule(bare_cache([10, 10]), 4, frame_stride=3).train_dataloader()))
+    assert batch["video"][0, :, 0, 0, 0].tolist() == [0, 3, 6, 9]
+    assert batch["action"][0, 1:, 1::3].tolist() == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]

@@ -105,4 +105,5 @@ def test_init_from_takes_the_weights_alone(pipeline, unbroken):
     start = "--model.init_from", unbroken / "checkpoints/last.ckpt"
     assert litloom(*pipeline.fit("run", *start, *still, "--seed_everything", 1, "--trainer.max_steps", 1)) == 0
     assert checkpoint("run")["global_step"] == 1
-    assert_identical(weights("run"), weights(unbroken))
+    source = weights(unbroken)
+    assert_identical(weights("run"), {key: source.get(key.replace("network.", "ema."), source[key]) for key in source})

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,3 +83,14 @@ def test_training_leaves_the_global_generator_to_the_host(pipeline):
     before = torch.get_rng_state()
     plain_trainer(max_steps=2).fit(module, DataLoader(samples, generator=torch.Generator()))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_lightnings_own_checkpoints_are_named_after_their_step(pipeline):
+    loader, saver = (
+        DataLoader([pipeline.sample() for _ in range(3)]),
+        ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1),
+    )
+    plain_trainer(max_steps=8, callbacks=[saver], enable_checkpointing=True).fit(pipeline.module(), loader, loader)
+    assert {path.stem: torch.load(path)["global_step"] for path in Path().glob("*.ckpt")} == {
+        f"step={n}": n for n in (2, 4, 6, 8)
+    }

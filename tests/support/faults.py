@@ -87,3 +87,18 @@ class Watch(Callback):
 
 def watched(folder, rank=0):
     return torch.load(f"{folder}/watch-{rank}.pt", weights_only=True)
+
+
+class RequireEmptyNetwork(Callback):
+    """Fails unless the world model's pretrained layers hold no memory until they have been sharded."""
+
+    def setup(self, trainer, module, stage):
+        load = module.load_state_dict
+        assert module.network.scale_shift_table.is_meta
+
+        def load_shards(*args, **kwargs):
+            assert isinstance(module.network.proj_out.weight, DTensor)
+            assert module.network.proj_out.weight.is_meta
+            return load(*args, **kwargs)
+
+        module.load_state_dict = load_shards

@@ -50,7 +50,7 @@ PIPELINES = [
         "world",
         lambda **settings: WorldModel(warmup_steps=1, **settings),
         _world_sample,
-        ("--model.muon_lr", 3e-3, "--data.room_episodes", 6),
+        ("--model.muon_lr", 3e-3, "--model.ema_decay", 0.9, "--model.action_dropout", 0.3, "--data.room_episodes", 6),
         "loss",
     ),
 ]

@@ -57,14 +57,14 @@ def in_processes(count, *args, target=main, joined=True):
     return statuses
 
 
-def killed_in_episode(args):
+def killed_in_episode(args, how=signal.SIGKILL):
     """Run `cache`, and die in the middle of the second episode."""
     add = LatentJob.add
 
     def add_and_die(job, outputs, batch):
         add(job, outputs, batch)
         if batch["episode"] == 1 and batch["start"] > 4:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), how)
 
     LatentJob.add = add_and_die
     main(args)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from litloom.lit_models import WorldModel, WorldTransformer
 from litloom.lit_models.world.batch import DataSummary, Inputs
+from litloom.lit_models.world.cameras import view_overlap
 
 
 def rigid(*shape, distance=1.0):
@@ -52,10 +53,10 @@ def _rope_matrix(position, d):
     return torch.block_diag(*blocks)
 
 
-def one_pass(network, latents, timestep, batch, source, sees, times=None):
+def one_pass(network, latents, timestep, batch, source, sees):
     """The whole network on all frames at once, with explicit matrices and no cache.
 
-    Frame i of `latents` takes the controls and the time of the batch's frame `source[i]`, and attends to frame j
+    Frame i of `latents` takes the controls of the batch's frame `source[i]`, and attends to frame j
     where `sees[..., i, j]`.
     """
     b, t, c, height, width = latents.shape
@@ -71,7 +72,7 @@ def one_pass(network, latents, timestep, batch, source, sees, times=None):
     e = e.repeat_interleave(n, 1)
     condition = parts["time_proj"](F.silu(e)).unflatten(-1, (6, -1))
 
-    places = [(f, r, col) for f in times or source for r in range(rows) for col in range(columns)]
+    places = [(f, r, col) for f in range(t) for r in range(rows) for col in range(columns)]
     rope = torch.stack([_rope_matrix(place, d) for place in places]).expand(b, -1, -1, -1)
     lift = torch.eye(4, dtype=torch.float64).repeat(b, t, 1, 1)
     lift[..., :3, :3] = batch["intrinsic"][:, source]
@@ -104,20 +105,38 @@ def one_pass(network, latents, timestep, batch, source, sees, times=None):
     return torch.einsum("btrwpqc->btcrpwq", out).reshape(padded.shape)[..., :height, :width]
 
 
-def predict_chunk(model, batch, clean, noisy, timestep, chunk_of, target):
+def predict_chunk(model, batch, remembered, noisy, timestep, chunk_of, target):
     """One chunk's output from one uncached pass over all earlier clean frames and itself, under the sliding mask."""
     hp = model.hparams
-    source = [frame for frame, chunk in enumerate(chunk_of) if chunk <= target]
-    own = [frame for frame in source if chunk_of[frame] == target]
-    chunks = torch.tensor([chunk_of[frame] for frame in source])
-    back = chunks[:, None] - chunks[None]
-    sees = (back >= 0) & (back <= (hp.memory_window_size if hp.select_window_out_flag else len(source)))
-    if "frame_mask" in batch:
-        real = batch["frame_mask"][:, source]
-        sees = sees & (real[:, None, :] | ~real[:, :, None])
-    latents = torch.cat([clean[:, : own[0]], noisy[:, own]], 1)
-    times = torch.cat([torch.full_like(timestep[:, : own[0]], hp.clean_timestep), timestep[:, own]], 1)
-    return one_pass(model.network, latents, times, batch, source, sees)[:, own], own
+    own, outputs = [frame for frame, chunk in enumerate(chunk_of) if chunk == target], []
+    overlap = hp.memory_selection == "overlap"
+    for row in range(len(noisy)):
+        sample = {key: value[row, None] for key, value in batch.items()}
+        kept = retrieved(hp, sample, chunk_of, target) if overlap else range(target)
+        earlier = [frame for frame, chunk in enumerate(chunk_of) if chunk in kept]
+        source = earlier + own
+        chunks = torch.tensor([chunk_of[frame] for frame in source])
+        back = chunks[:, None] - chunks[None]
+        sees = (back >= 0) & (back <= (hp.memory_window_size if hp.select_window_out_flag and not overlap else target))
+        if "frame_mask" in batch:
+            real = sample["frame_mask"][:, source]
+            sees = sees & (real[:, None, :] | ~real[:, :, None])
+        latents, times = (
+            torch.cat([old[row, earlier], new[row, own]])[None]
+            for old, new in zip(remembered, (noisy, timestep), strict=True)
+        )
+        outputs.append(one_pass(model.network, latents, times, sample, source, sees)[:, len(earlier) :])
+    return torch.cat(outputs), own
+
+
+def retrieved(hp, sample, chunk_of, target):
+    """The first chunk, the older one whose frames 0 and size/2 overlap the target's most, and the latest."""
+    w2c, intrinsic = sample["w2c"], sample["intrinsic"]
+    overlap = view_overlap(w2c, intrinsic, w2c, intrinsic, hp.overlap_radius)[0, torch.tensor(chunk_of) == target]
+    recent = range(max(0, target - hp.recent_chunks), target)
+    starts = {chunk: chunk_of.index(chunk) for chunk in range(1, recent.start)}
+    scores = {chunk: overlap[:, [start, start + hp.chunk_latent_num // 2]].mean() for chunk, start in starts.items()}
+    return {*range(min(1, target)), *sorted(scores, key=lambda chunk: -scores[chunk])[:1], *recent}
 
 
 def chunk_numbers(model, frames):

@@ -27,13 +27,32 @@ CASES = {
         },
         11,
     ),
+    "overlap": ({"chunk_latent_num": 2, "memory_selection": "overlap", "recent_chunks": 1, "overlap_radius": 30}, 13),
+    "overlap, lone frame, noisy memory": (
+        {
+            "chunk_latent_num": 2,
+            "memory_selection": "overlap",
+            "recent_chunks": 2,
+            "lone_first_frame": True,
+            "memory_noise": (0.016, 0.5),
+        },
+        14,
+    ),
+    "noisy memory, recomputed": (
+        {"chunk_latent_num": 2, "memory_noise": (0.016, 0.5), "clean_timestep": 14, "activation_checkpointing": True},
+        7,
+    ),
     "weighted, σ by chunk": ({"chunk_latent_num": 3, "sigma_per_chunk": True, "flow_loss_weight": 0.3}, 7),
 }
 
 
 class Capture(Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        self.normal, self.noise = (x.double() for x in module.noise(0, batch["video"].shape[:2], batch["video"].shape))
+        shape = batch["video"].shape
+        draws = module.noise(
+            0, shape[:2], shape, shape[:2], (len(batch["video"]), 2), *[shape] * bool(module.hparams.memory_noise)
+        )
+        self.normal, self.noise, self.memory_normal, _, *self.grain = (draw.double() for draw in draws)
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.gradients = {name: parameter.grad.clone() for name, parameter in module.named_parameters()}
@@ -57,9 +76,14 @@ def slow_loss(model, batch, capture):
     s = (sigma * scored)[..., None, None, None]
     noisy, timestep = (1 - s) * x + s * capture.noise, torch.where(scored > 0, 1000 * sigma, hp.clean_timestep)
     target = capture.noise - x if hp.prediction == "velocity" else x
-    total = 0
+    remembered, total = (x, torch.full_like(timestep, hp.clean_timestep)), 0
+    if hp.memory_noise:
+        u = (1 + (capture.memory_normal[:, [chunk_of.index(chunk) for chunk in chunk_of]] / 2**0.5).erf()) / 2
+        level = (0.016 + 0.484 * u) * scored
+        noised = x + level[..., None, None, None] * (capture.grain[0] - x)
+        remembered = noised, torch.where(scored > 0, 1000 * level, hp.clean_timestep)
     for chunk in sorted(set(chunk_of)):
-        output, own = predict_chunk(model, batch, x, noisy, timestep, chunk_of, chunk)
+        output, own = predict_chunk(model, batch, remembered, noisy, timestep, chunk_of, chunk)
         total = total + ((output - target[:, own]).square().mean((2, 3, 4)) * scored[:, own]).sum()
     return hp.flow_loss_weight * total / scored.sum()
 
@@ -114,7 +138,7 @@ def test_the_work_grows_with_the_clip_and_not_with_the_window():
 
 
 @pytest.mark.parametrize("given", [1, 5])
-@pytest.mark.parametrize("case", ["published", "rolling window", "demo"])
+@pytest.mark.parametrize("case", ["published", "rolling window", "demo", "overlap"])
 def test_cached_sampling_equals_uncached_passes_under_the_training_mask(case, given):
     settings, frames = CASES[case]
     batch = random_batch(frames)
@@ -125,11 +149,21 @@ def test_cached_sampling_equals_uncached_passes_under_the_training_mask(case, gi
         own = [frame for frame in range(frames) if chunk_of[frame] == chunk]
         seeds = [derive_seed(3, "rollout", row, own[0]) for row in range(2)]
         new = generate[:, own, None, None, None]
-        x[:, own] = torch.where(new, normal_rows(seeds, x[0, own].numel(), x.device).view(x[:, own].shape), x[:, own])
+        x[:, own] = torch.where(
+            new, normal_rows(seeds, 2 * x[0, own].numel(), x.device).view(2, 2, *x[0, own].shape)[:, 0], x[:, own]
+        )
         for sigma, lower in pairwise([1, 10 / 11, 5 / 7, 0]):
             timestep = torch.where(generate, torch.tensor(1000 * sigma, dtype=x.dtype), model.hparams.clean_timestep)
             with torch.no_grad():
-                output, _ = predict_chunk(model, batch, x, x, timestep, chunk_of, chunk)
+                output, _ = predict_chunk(
+                    model,
+                    batch,
+                    (x, torch.full_like(timestep, model.hparams.clean_timestep)),
+                    x,
+                    timestep,
+                    chunk_of,
+                    chunk,
+                )
             velocity = output if model.hparams.prediction == "velocity" else (x[:, own] - output) / sigma
             x[:, own] += (lower - sigma) * velocity * new
     sampled = torch.cat(list(model.rollout(batch["video"][:, :given], frames, batch, steps=3, seed=3)), 1)
@@ -139,12 +173,14 @@ def test_cached_sampling_equals_uncached_passes_under_the_training_mask(case, gi
 @pytest.mark.parametrize("labels", [False, True])
 def test_the_passes_never_wait_for_the_host_or_leave_the_device(labels):
     """Meta tensors have no values to read, and do not mix with the CPU's."""
-    batch = random_batch(7, labels=labels) | {"frame_mask": torch.ones(2, 7), "action_mask": torch.ones(2, 7)}
-    model = random_model(batch, WorldTransformer(label_embedding="sinusoid"), chunk_latent_num=2).to("meta")
-    model.noise = lambda _, *shapes: [torch.empty(shape, device="meta") for shape in shapes]
-    clean, controls, generate = model._unpack({key: value.to("meta") for key, value in batch.items()})
-    errors_of = model._denoising_errors(clean, controls, generate, 0)
-    backpropagate_chunks(
-        model.network, model.chunking, clean, controls, lambda *a: errors_of(*a).sum(), torch.Tensor.backward
+    batch = random_batch(11, labels=labels) | {"frame_mask": torch.ones(2, 11), "action_mask": torch.ones(2, 11)}
+    batch |= {"text": torch.randn(2, 3, 6)}
+    everything = {"memory_noise": (0.1, 0.5), "caption_dropout": 0.5, "action_dropout": 0.5, "recent_chunks": 1}
+    everything["memory_selection"] = "overlap" if labels else "window"
+    model = random_model(batch, WorldTransformer(label_embedding="sinusoid"), chunk_latent_num=2, **everything).to(
+        "meta"
     )
+    model.noise = lambda _, *shapes: [torch.empty(shape, device="meta") for shape in shapes]
+    past, errors_of, _ = model._noised(model.network, {key: value.to("meta") for key, value in batch.items()}, 0, True)
+    backpropagate_chunks(model.network, model.chunking, past, lambda *a: errors_of(*a).sum(), torch.Tensor.backward)
     assert all(parameter.grad.is_meta for parameter in model.parameters())

@@ -1,0 +1,24 @@
+"""Write a checkpoint's weights as safetensors with a JSON config, for `from_pretrained` and any --ckpt flag."""
+
+from pathlib import Path
+
+from ..lit_models import VideoVAE, WorldModel
+from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint, write_export
+from ..lit_models.core.errors import UserError
+from .reporting import Parser
+
+PIPELINES = {module.pipeline: module for module in (VideoVAE, WorldModel)}
+
+
+def run(command: str, args: list[str]) -> None:
+    parser = Parser("export", __doc__)
+    parser.add_argument("--ckpt", required=True, help="the checkpoint; averaged weights are taken, and LoRA is merged")
+    parser.add_argument("--out", required=True, type=Path, help="a new or empty folder")
+    flags = parser.parse_args(args)
+    if flags.out.is_file() or any(flags.out.glob("[!.]*")):
+        raise UserError(f"{flags.out} is not empty. Give a new folder.")
+    checkpoint = read_checkpoint(flags.ckpt)
+    module = PIPELINES.get(checkpoint.get(KEY, {}).get("pipeline"), WorldModel)
+    check_header(checkpoint, module.pipeline, flags.ckpt)
+    write_export(flags.out, checkpoint, *module.for_export(checkpoint))
+    print(f"Wrote {flags.out}")

@@ -1,0 +1,78 @@
+"""A rollout's controls from --pose and --actions, in the form that the model was trained on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..datamodules.cache import time_stride
+from ..datamodules.latent_store import align
+from ..datamodules.pose_files import DEFAULT_INTRINSIC, read_array, read_poses
+from ..datamodules.sources.manifest import as_actions
+from ..lit_models import WorldModel
+from ..lit_models.core.errors import UserError, warn
+from ..lit_models.world.cameras import Steps, label_name, labels_from_poses, parse_pose_string, poses_from_labels
+
+LEAST_MOVE = 1e-4
+"""A wanted path is exact, so far smaller moves count than in measured training poses."""
+
+
+def steering(
+    model: WorldModel, start: Mapping[str, Any], pose: str | None, actions: Path | None
+) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
+    """The `WorldBatch` entries that the two flags give, and how many latent frames each flag lasts."""
+    inputs, origin = model.normalizer.inputs, {"mode": "frames", **model.origin}
+    stride, steps = time_stride(origin) * origin.get("frame_stride", 1), Steps(*origin.get("pose_steps", ()))
+    rows: dict[str, np.ndarray] = {}
+    lengths = {}
+    if pose is not None:
+        if not inputs.action_labels and not inputs.cameras:
+            raise UserError("This model was trained without camera poses, so --pose would do nothing. Leave it out.")
+        rows = _pose_rows(pose, stride, steps)
+        lengths["--pose"] = len(rows["w2c"])
+        if not inputs.action_labels:
+            del rows["action"]
+    if actions is not None:
+        rows |= _action_rows(actions, stride, inputs.action_dim, inputs.action_labels)
+        lengths["--actions"] = len(rows["action"])
+        if inputs.action_labels and pose is None:
+            rows["w2c"] = poses_from_labels(rows["action"], steps)
+    if "w2c" in rows:
+        known = start["intrinsic"][0, 0].numpy() if "intrinsic" in start else origin.get("intrinsic", DEFAULT_INTRINSIC)
+        rows.setdefault("intrinsic", np.tile(known, (len(rows["w2c"]), 1, 1)))
+        rows["w2c"] = rows["w2c"] @ np.linalg.inv(rows["w2c"][0])
+    checkable = inputs.action_labels and "action" in rows and "labels" in origin
+    if checkable and (unseen := sorted(set(rows["action"][1:].tolist()) - set(origin["labels"]))):
+        names = "; ".join(map(label_name, unseen[:5]))
+        warn(f"The training data never had {len(unseen)} of these commands ({names}), so they may not be obeyed.")
+    return {key: torch.from_numpy(values)[None] for key, values in rows.items()}, lengths
+
+
+def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
+    if "." in pose or "/" in pose or (0 < len(pose) < 256 and Path(pose).exists()):
+        w2c, intrinsic, per_latent = read_poses(Path(pose), steps=steps)
+        every = 1 if per_latent else stride
+        if left := (len(w2c) - 1) % every:
+            warn(f"Left out the last {left} pose(s): a latent frame takes {every}.")
+        return {
+            "w2c": w2c[::every],
+            "intrinsic": intrinsic[::every],
+            "action": labels_from_poses(w2c[::every], LEAST_MOVE),
+        }
+    labels = parse_pose_string(pose)
+    return {"w2c": poses_from_labels(labels, steps), "action": labels}
+
+
+def _action_rows(path: Path, stride: int, width: int, labels: bool) -> dict[str, np.ndarray]:
+    """As in a data set, row t is taken after frame t, so N rows make N more frames."""
+    if not width and not labels:
+        raise UserError("This model was trained without actions, so --actions would do nothing. Leave it out.")
+    rows = as_actions(read_array(path), path)
+    if rows.shape[1:] != (() if labels else (width // stride,)) or len(rows) < stride:
+        wanted = "integer labels [N]" if labels else f"vectors [N,{width // stride}]"
+        raise UserError(f"{path} has shape {list(rows.shape)}. This model takes {wanted}, with N at least {stride}.")
+    if len(rows) % stride > 1:  # An episode's own last row leads nowhere.
+        warn(f"Left out the last {len(rows) % stride} action(s): a latent frame takes {stride}.")
+    return align({"action": rows}, 1 + len(rows) // stride, stride)

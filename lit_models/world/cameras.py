@@ -1,0 +1,136 @@
+"""Camera geometry, with OpenCV's axes: x right, y down, z forward."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import UserError
+from ..core.precision import at_least_float32, no_autocast
+from .positions import rigid_inverse
+
+MOVES = ("", "forward", "back", "right", "left", "forward right", "forward left", "back right", "back left")
+TURNS = ("", "right", "left", "up", "down", "right up", "right down", "left up", "left down")
+ACTION_LABELS = len(MOVES) * len(TURNS)
+"""WorldPlay's discrete commands: a label is 9·move + turn."""
+
+MAX_POSE_STEPS = 1_000_000
+_MOVE_WORDS = {"w": 1, "s": 2, "d": 3, "a": 4, "wd": 5, "wa": 6, "sd": 7, "sa": 8}
+_TURN_WORDS = {"right": 1, "left": 2, "up": 3, "down": 4}
+
+
+class Steps(NamedTuple):
+    """How far one command moves and turns the camera in a latent frame. The defaults are WorldPlay's."""
+
+    move: float = 0.08
+    turn_degrees: float = 3.0
+
+
+def label_name(label: int) -> str:
+    move, turn = MOVES[label // 9], TURNS[label % 9]
+    return ", ".join(f"{verb} {way}" for verb, way in (("move", move), ("turn", turn)) if way) or "stand still"
+
+
+def _signs(code: int) -> tuple[int, int]:
+    """Moves and turns share a pattern: along the first axis (forward, or right), and the second (right, or up)."""
+    return ((0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1))[code]
+
+
+def _code(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return sum(code * ((first == _signs(code)[0]) & (second == _signs(code)[1])) for code in range(9))  # type: ignore[return-value]
+
+
+def _motions(w2c: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each step in the camera before it: the translation [T-1,3], and yaw and pitch in degrees."""
+    step = w2c[:-1].astype(np.float64) @ np.linalg.inv(w2c[1:].astype(np.float64))
+    yaw, pitch = -np.arcsin(step[:, 2, 0].clip(-1, 1)), np.arctan2(step[:, 2, 1], step[:, 2, 2])
+    return step[:, :3, 3], np.degrees(yaw), np.degrees(pitch)
+
+
+def labels_from_poses(w2c: np.ndarray, least_move: float = 0.01) -> np.ndarray:
+    """The label that led to each of the poses [T,4,4]. The first gets 0."""
+    shift, yaw, pitch = _motions(w2c)
+    length = np.linalg.norm(shift, axis=1, keepdims=True)
+    right, _, forward = np.where(length > least_move, shift / np.maximum(length, least_move), 0).T
+
+    def sign(values: np.ndarray, least: float) -> np.ndarray:
+        return np.sign(values) * (np.abs(values) > least)
+
+    labels = 9 * _code(sign(forward, 0.5), sign(right, 0.5)) + _code(sign(yaw, 0.05), sign(pitch, 0.05))
+    return np.concatenate([[0], labels]).astype(np.int64)
+
+
+def typical_steps(paths: Sequence[np.ndarray]) -> Steps:
+    """The median move and turn of these paths, counting only the steps that do move or turn."""
+    shift, yaw, pitch = (np.concatenate(parts) for parts in zip(*map(_motions, paths), strict=True))
+    sizes = np.linalg.norm(shift, axis=1), np.maximum(np.abs(yaw), np.abs(pitch))
+    found = [values[values > least] for values, least in zip(sizes, (0.01, 0.05), strict=True)]
+    return Steps(*(float(np.median(v)) if len(v) else default for v, default in zip(found, Steps(), strict=True)))
+
+
+def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:
+    """World-to-camera matrices [T,4,4] that start at the identity, whose label is ignored, and obey the rest."""
+    table = np.tile(np.eye(4), (ACTION_LABELS, 1, 1))
+    for label, step in enumerate(table):
+        (forward, right), (yaw, pitch) = (
+            _signs(label // 9),
+            np.radians(steps.turn_degrees) * np.array(_signs(label % 9)),
+        )
+        about_y = [[math.cos(yaw), 0, math.sin(yaw)], [0, 1, 0], [-math.sin(yaw), 0, math.cos(yaw)]]
+        about_x = [[1, 0, 0], [0, math.cos(pitch), -math.sin(pitch)], [0, math.sin(pitch), math.cos(pitch)]]
+        step[:3, :3] = np.array(about_y) @ about_x
+        step[:3, 3] = steps.move * np.array([right, 0, forward]) / max(1, math.hypot(right, forward))
+    c2w = [np.eye(4)]
+    for label in labels[1:]:
+        c2w.append(c2w[-1] @ table[label])
+    return np.linalg.inv(np.stack(c2w))
+
+
+def parse_pose_string(text: str) -> np.ndarray:
+    """The labels of a path such as `w-8, right-7, w+left-4`: a 0 for the first frame, then one for each step."""
+    labels, counts = [0], [1]
+    for part in [part.strip() for part in re.split(r"[,\n]", text.lower()) if part.strip()] or [text]:
+        match = re.fullmatch(r"([^-]+)-\s*([0-9]{1,9})", part)
+        if not match or not int(match[2]):
+            raise UserError(
+                f"{part!r} is not a step of a pose string. Give a word and a count above 0, as in w-8,right-7."
+            )
+        signs = np.zeros((2, 2), int)
+        for word in map(str.strip, match[1].split("+")):
+            if word not in _MOVE_WORDS | _TURN_WORDS:
+                choices = ", ".join([*_MOVE_WORDS, *_TURN_WORDS])
+                raise UserError(f"{word!r} is not a word of a pose string. Choose from {choices}, or join them with +.")
+            kind, new = int(word in _TURN_WORDS), np.array(_signs((_MOVE_WORDS | _TURN_WORDS)[word]))
+            if (signs[kind] * new).any():
+                raise UserError(f"{part!r} gives one direction twice, or both ways. Leave out {word!r}.")
+            signs[kind] += new
+        labels.append(int(9 * _code(*signs[0]) + _code(*signs[1])))
+        counts.append(int(match[2]))
+    if sum(counts) > MAX_POSE_STEPS:
+        raise UserError(f"The pose string has {sum(counts) - 1:,} steps, and the limit is {MAX_POSE_STEPS:,}.")
+    return np.repeat(labels, counts)
+
+
+def view_overlap(w2c: Tensor, intrinsic: Tensor, other_w2c: Tensor, other_intrinsic: Tensor, radius: float) -> Tensor:
+    """Of the space that each camera [B,A] sees within `radius`, the share that each other one [B,C] does too: [B,A,C].
+
+    The volume is measured on a fixed grid of 512 points, so the choice of memory needs no random numbers.
+    """
+    with no_autocast(w2c.device):
+        w2c, intrinsic, other_w2c, other_intrinsic = map(at_least_float32, (w2c, intrinsic, other_w2c, other_intrinsic))
+        ticks = (torch.arange(8, device=w2c.device, dtype=w2c.dtype) + 0.5) / 8
+        grid = torch.cartesian_prod(ticks, ticks, ticks).T
+        focal, centre = intrinsic.diagonal(dim1=-2, dim2=-1)[..., :2, None], intrinsic[..., :2, 2:]
+        rays = torch.nn.functional.pad((grid[:2] - centre) / focal, (0, 0, 0, 1), value=1.0)
+        lengths = rays.norm(dim=-2, keepdim=True)
+        points, weights = rays / lengths * radius * grid[2] ** (1 / 3), lengths**-3  # Pixels at the edge span less.
+        relative = other_w2c[:, None] @ rigid_inverse(w2c)[:, :, None]
+        seen = relative[..., :3, :3] @ points[:, :, None] + relative[..., :3, 3:]
+        pixels = other_intrinsic[:, None] @ seen
+        depth = pixels[..., 2:, :]
+        inside = ((pixels[..., :2, :] > 0) & (pixels[..., :2, :] < depth)).all(-2) & (seen.norm(dim=-2) < radius)
+        return (inside * weights).sum(-1) / weights.sum(-1)
