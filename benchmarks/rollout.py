@@ -31,7 +31,7 @@ def without_cache(world, batch) -> torch.Tensor:
 def main(work: Path) -> None:
     world, batch = world_setup.model(), world_setup.clip(FRAMES)
     both = lambda: list(world.rollout(batch["video"][:, :1], FRAMES, batch, STEPS)), lambda: without_cache(world, batch)
-    fast, slow = (min(times) for times in zip(*([seconds(way) for way in both] for _ in range(3)), strict=True))
+    fast, slow = (min(times) for times in zip(*([seconds(way) for way in both] for _ in range(2)), strict=True))
     litloom(["demo", "--preset", "tiny", "--out", work])
     command = "rollout", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "long.mp4", "--pose"
     short, long = (peak_bytes(litloom, (*command, f"right-{frames - 1}")) for frames in (300, 3000))

@@ -9,10 +9,10 @@ from litloom.lit_models.world.cameras import Steps, parse_pose_string, poses_fro
 
 
 def clip(frames: int) -> dict[str, torch.Tensor]:
-    """Latents of 16×8×8, which are 16 tokens a frame, with labels and cameras."""
+    """Wan2.2's latents at the cache's default size, 48×10×20 or 50 tokens a frame, with labels and cameras."""
     labels = parse_pose_string(f"w+right-{frames - 1}")
     batch = {
-        "video": torch.randn(frames, 16, 8, 8),
+        "video": torch.randn(frames, 48, 10, 20),
         "action": torch.from_numpy(labels),
         "w2c": torch.from_numpy(poses_from_labels(labels, Steps())).float(),
         "intrinsic": torch.tensor([[0.6, 0, 0.5], [0, 0.6, 0.5], [0, 0, 1]]).expand(frames, 3, 3),

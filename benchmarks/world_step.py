@@ -56,7 +56,7 @@ if __name__ == "__main__":
     fast, slow = (gradient(world, step) for step in both)
     figures = {"gradient_error": ((fast - slow).norm() / slow.norm()).item()}
     _, *both = steps(64)
-    fast, slow = (min(times) for times in zip(*([seconds(step) for step in both] for _ in range(5)), strict=True))
+    fast, slow = (min(times) for times in zip(*([seconds(step) for step in both] for _ in range(3)), strict=True))
     figures |= {"seconds": fast, "published_seconds": slow, "speedup": slow / fast}
     _, *both = steps(128)
     small, large = map(extra_bytes, both)

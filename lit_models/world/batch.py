@@ -73,7 +73,8 @@ class Memory(NamedTuple):
     """One clean chunk as later chunks see it.
 
     Attributes:
-        keys_values: For each layer [B,tokens,2,heads,head width], before RoPE and PRoPE: both depend on the reader.
+        keys_values: Each layer's keys and then its values [B,tokens,heads,d], before RoPE and PRoPE, which depend on
+            the reader.
         controls: The chunk's own, for its cameras.
     """
 

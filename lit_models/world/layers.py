@@ -77,11 +77,13 @@ class Attention(nn.Module):
         q = self.to_q(x)
         return self.norm_q(q.to(self.norm_q.weight.dtype)).to(q.dtype).unflatten(-1, (self.heads, -1))
 
-    def keys_values(self, x: Tensor) -> Tensor:
-        """[B,tokens,D] to [B,tokens,2,heads,d]."""
+    def keys_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[B,tokens,D] to two of [B,tokens,heads,d]."""
         k, v = self.to_k(x), self.to_v(x)
         k = self.norm_k(k.to(self.norm_k.weight.dtype)).to(v.dtype)
-        return torch.stack([part.unflatten(-1, (self.heads, -1)) for part in (k, v)], dim=2)
+        return k.unflatten(-1, (self.heads, -1)).clone(), v.unflatten(
+            -1, (self.heads, -1)
+        ).clone()  # FSDP2 wants no views.
 
 
 class SelfAttention(Attention):
@@ -91,10 +93,10 @@ class SelfAttention(Attention):
         super().__init__(width, heads, eps)
         self.to_out_prope: nn.Sequential | None = None
 
-    def forward(self, x: Tensor, keys_values: Sequence[Tensor], window: Window) -> Tensor:
+    def forward(self, x: Tensor, keys_values: Sequence[Sequence[Tensor]], window: Window) -> Tensor:
         """`x` is [B,T,n,D]; `keys_values` are the memory's chunks and then this one's."""
         q = self.queries(x.flatten(1, 2))
-        k, v = torch.cat(list(keys_values), dim=1).unbind(2)
+        k, v = (torch.cat(chunks, dim=1) for chunks in zip(*keys_values, strict=True))
         rotations = window.rotations
         out = attend(rotate(q, rotations[-q.shape[1] :]), rotate(k, rotations), v, window.mask)
         out = self.to_out(out.reshape(x.shape))
@@ -109,7 +111,7 @@ class SelfAttention(Attention):
 class TextAttention(Attention):
     def forward(self, x: Tensor, text: Tensor, bias: Tensor) -> Tensor:
         q = self.queries(x.flatten(1, 2))
-        k, v = self.keys_values(text).unbind(2)
+        k, v = self.keys_values(text)
         return self.to_out(attend(q, k, v, bias.to(q.dtype)).reshape(x.shape))
 
 
@@ -127,8 +129,8 @@ class Block(nn.Module):
         self.ffn = nn.Sequential(OrderedDict(net=nn.Sequential(expand, nn.GELU("tanh"), nn.Linear(ffn_dim, width))))
 
     def forward(
-        self, x: Tensor, condition: Tensor, memory: Sequence[Tensor], window: Window | None
-    ) -> tuple[Tensor | None, Tensor]:
+        self, x: Tensor, condition: Tensor, memory: Sequence[Sequence[Tensor]], window: Window | None
+    ) -> tuple[Tensor | None, tuple[Tensor, Tensor]]:
         """Return the new tokens and this chunk's keys and values; without a `window`, only the latter.
 
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].

@@ -1,5 +1,6 @@
 """The two position encodings: Wan's 3D RoPE, and PRoPE for cameras (Li et al., 2025, arXiv 2507.10496)."""
 
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -61,5 +62,9 @@ class Projections(NamedTuple):
 def transform(x: Tensor, matrices: Tensor) -> Tensor:
     """Multiply each group of 4 channels of [B,tokens,heads,d], as a column, by its frame's matrix [B,T,4,4]."""
     with no_autocast(x.device):
-        groups = at_least_float32(x).reshape(*matrices.shape[:2], -1, 4)
-        return (groups @ matrices.mT.to(groups.dtype)).view(x.shape).to(x.dtype)
+        # Products of width 4 waste most of a vector unit, so several groups go through a block-diagonal matrix at once.
+        count = math.gcd(4, x.shape[2:].numel() // 4)
+        eye = torch.eye(count, device=x.device, dtype=matrices.dtype)
+        blocks = (eye[:, None, :, None] * matrices.mT[..., None, :, None, :]).flatten(-2).flatten(-3, -2)
+        groups = at_least_float32(x).reshape(*matrices.shape[:2], -1, 4 * count)
+        return (groups @ blocks.to(groups.dtype)).view(x.shape).to(x.dtype)

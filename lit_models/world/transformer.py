@@ -141,11 +141,12 @@ class WorldTransformer(nn.Module):
         embedding = self._embed(timestep, controls.action, controls.steered)[:, :, None]
         condition = self.condition_embedder["time_proj"](F.silu(embedding)).unflatten(-1, (6, -1))
         window = self._window(x, (rows, columns), controls, memory, chunks)
-        keys_values = []
+        keys_values: list[Tensor] = []
         for layer, block in enumerate(self.blocks):
             last = remember and layer == len(self.blocks) - 1
-            x, own = block(x, condition, [chunk.keys_values[layer] for chunk in memory], None if last else window)
-            keys_values.append(own)
+            earlier = [chunk.keys_values[2 * layer : 2 * layer + 2] for chunk in memory]
+            x, own = block(x, condition, earlier, None if last else window)
+            keys_values += own
         if remember:
             return keys_values
 
