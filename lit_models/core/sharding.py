@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
@@ -59,6 +60,11 @@ class FSDP2Strategy(ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
+
+    def setup(self, trainer: Trainer) -> None:
+        # Weights that were first gathered in inference mode could not be trained afterwards.
+        trainer.fit_loop.epoch_loop.val_loop.inference_mode = False
+        super().setup(trainer)
 
     @property
     def lightning_restore_optimizer(self) -> bool:

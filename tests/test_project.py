@@ -1,0 +1,35 @@
+"""The manual's examples run, and the source keeps its layers."""
+
+import ast
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from support.data import lerobot
+from support.running import litloom
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["lit_models", "datamodules", "callbacks", "commands"]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/video_vae.md", "docs/world_model.md"])
+def test_a_pages_examples_run_at_the_tiny_size(page):
+    lerobot("ROBOT")
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        if language == "python":
+            exec(block, {})
+        for line in block.splitlines():
+            if line.startswith("litloom") and "--trainer.devices" not in line:  # More devices relaunch the program.
+                words = shlex.split(line.replace("/demo", "/tiny"), comments=True)[1:]
+                assert litloom(*words, *["--trainer.max_steps", 2] * (words[0] == "fit")) == 0, line
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    above = set(LAYERS[LAYERS.index(layer) + 1 :])
+    for path in (ROOT / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert (node.module or "").split(".")[0] not in above | {"litloom"}, f"{path}:{node.lineno}"
