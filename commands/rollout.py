@@ -186,6 +186,8 @@ def run(command: str, args: list[str]) -> None:
     if flags.prompt is not None:
         if not inputs.text_dim:
             raise UserError("This model was trained without text, so --prompt would do nothing. Leave it out.")
+        if flags.prompt.endswith(".txt") and len(flags.prompt) < 256 and Path(flags.prompt).is_file():
+            warn(f"--prompt is the text itself, so the prompt is {flags.prompt!r} and not that file's content.")
         model.hparams.update({key: getattr(flags, key) for key in ("text_encoder", "tokenizer") if getattr(flags, key)})
         batch |= model.embed([flags.prompt])
 

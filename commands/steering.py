@@ -1,5 +1,6 @@
 """A rollout's controls from --pose and --actions, in the form that the model was trained on."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,14 @@ from ..datamodules.pose_files import DEFAULT_INTRINSIC, read_array, read_poses
 from ..datamodules.sources.manifest import as_actions
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.world.cameras import Steps, label_name, labels_from_poses, parse_pose_string, poses_from_labels
+from ..lit_models.world.cameras import (
+    Steps,
+    label_name,
+    labels_from_poses,
+    parse_pose_string,
+    poses_from_labels,
+    typical_steps,
+)
 
 LEAST_MOVE = 1e-4
 """A wanted path is exact, so far smaller moves count than in measured training poses."""
@@ -51,16 +59,17 @@ def steering(
 
 
 def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
-    if "." in pose or "/" in pose or (0 < len(pose) < 256 and Path(pose).exists()):
+    if re.search(r"/|\.[a-zA-Z]", pose) or (0 < len(pose) < 256 and Path(pose).exists()):
         w2c, intrinsic, per_latent = read_poses(Path(pose), steps=steps)
         every = 1 if per_latent else stride
         if left := (len(w2c) - 1) % every:
             warn(f"Left out the last {left} pose(s): a latent frame takes {every}.")
-        return {
-            "w2c": w2c[::every],
-            "intrinsic": intrinsic[::every],
-            "action": labels_from_poses(w2c[::every], LEAST_MOVE),
-        }
+        rows = {"w2c": w2c[::every] @ np.linalg.inv(w2c[0]), "action": labels_from_poses(w2c[::every], LEAST_MOVE)}
+        move = typical_steps([rows["w2c"]], steps).move
+        if not 0.5 <= move / steps.move <= 2:  # Paths from structure-from-motion have no unit.
+            warn(f"Scaled the path from a typical step of {move:.3g} to the training data's {steps.move:.3g}.")
+            rows["w2c"][:, :3, 3] *= steps.move / move
+        return rows if np.allclose(intrinsic, DEFAULT_INTRINSIC) else rows | {"intrinsic": intrinsic[::every]}
     labels = parse_pose_string(pose)
     return {"w2c": poses_from_labels(labels, steps), "action": labels}
 

@@ -62,13 +62,10 @@ def _claim_data_set(cache: Cache, header: dict[str, Any], data: EpisodeDataModul
 
 def is_current(cache: Cache, data: EpisodeDataModule, episode: int, views: list[str]) -> bool:
     """Whether the cache holds this episode whole, made from what the source holds now."""
-    record, source = cache.record(episode), data.source
+    record = cache.record(episode)
     try:
-        if not record or list(cache.latents(episode).shape) != record["shape"]:
-            return False
-        # For latents that another tool made, only the rows are vouched for.
-        views = [] if record.get("adopted") else views
-        return record["stamp"] == source.stamp(episode, views) or record["digest"] == source.digest(episode, views)
+        whole = bool(record) and list(cache.latents(episode).shape) == record["shape"]
+        return whole and data.source.matches(record, episode, views)
     except UserError:
         return False
 

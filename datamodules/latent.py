@@ -85,7 +85,9 @@ class ScoredClips:
     def __getitem__(self, keys: Sequence[Key]) -> Batch:
         frames, windows = self.clips.windows.frames, [self.clips.windows[key] for key in keys]
         wrong = world_batch(self.clips.store, [self._elsewhere(window) for window in windows], frames)
-        batch: Batch = self.clips[keys] | {"wrong_controls": {k: v for k, v in wrong.items() if k != "video"}}
+        batch = self.clips[keys]
+        if wrong.keys() & {"action", "w2c", "text"}:
+            batch["wrong_controls"] = {key: value for key, value in wrong.items() if key != "video"}
         batch["pixel_mask"] = mask = torch.zeros(len(keys), video_frames(self.origin, frames), dtype=torch.bool)
         if self.truth is not None:
             batch["pixels"] = torch.zeros(*mask.shape, 3, *self.truth.size)
@@ -173,6 +175,7 @@ class LatentDataModule(ClipDataModule):
             self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
         inputs = Inputs.of(world_batch(store, [train[0]._replace(stop=2)], 2))
         origin = store.origin | {"held_out": [span.episode for span in held_out], "episodes": len(store.episodes)}
+        origin["trained_on"] = sorted({span.episode for span in train} - {span.episode for span in held_out})
         origin["grid"] = list(store[train[0].episode]["video"].shape[2:])
         statistics = self._statistics(store, train, inputs)
         if inputs.action_labels:
@@ -212,7 +215,7 @@ class LatentDataModule(ClipDataModule):
                 name = "latents" if odd[0] == "video" else odd[0]
                 raise UserError(
                     f"{self.path}: the shape of {name} is {shapes.get(odd[0], 'missing')} in episode {episode} and "
-                    f"{first.get(odd[0], 'missing')} in episode {chosen[0]}. Run `litloom cache` again."
+                    f"{first.get(odd[0], 'missing')} in episode {chosen[0]}. Cache episodes of one kind."
                 )
             lengths[episode] = len(store[episode]["video"])
         usable = {episode: length for episode, length in lengths.items() if length > 1}

@@ -111,6 +111,8 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
     if path.suffix.lower() == ".npy":
         c2w, beside = as_rigid(read_array(path), path), path.with_name("intrinsics.npy")
         return Poses(np.linalg.inv(c2w), as_intrinsic(read_array(beside), len(c2w), LINGBOT_SIZE, beside))
+    if path.suffix.lower() == ".npz":
+        raise UserError(f"{path} is an archive. Give poses.npy, with intrinsics.npy beside it.")
     if path.suffix.lower() != ".json":
         text = read_text(path, 2**20)
         try:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..lit_models.core.errors import UserError
-from .cache import time_stride
+from .cache import Cache, time_stride
 from .composite import composed_pieces
 from .sources import Room, open_source
 
@@ -25,7 +25,9 @@ class Truth:
         if "views" not in origin:
             raise UserError("the cache does not record its source.")
         self.origin, self.size, root = origin, (origin["height"], origin["width"]), origin["dataset_root"]
-        self.source = Room(max(episodes) + 1, *self.size) if root is None else open_source(Path(root))
+        self.source = (
+            Room(max(episodes) + 1, *self.size) if root is None else open_source(Path(root), origin.get("action_keys"))
+        )
         self.source.require_views(origin["views"])
         self.step = origin.get("frame_stride", 1)
         for episode, latents in episodes.items():
@@ -33,6 +35,9 @@ class Truth:
                 raise UserError(f"{root} no longer holds episode {episode}.")
             for view in origin["views"]:
                 self.source.check(episode, view)
+            record = Cache(origin["cache"]).record(episode) if root and origin["cache"] else {}
+            if record and not self.source.matches(record, episode, origin["views"]):
+                raise UserError(f"episode {episode} of {root} has changed since it was cached.")
 
     def frames(self, episode: int, start: int, stop: int) -> Iterator[Tensor]:
         """The frames [n,3,H,W] in [-1,1], a few at a time, from latent `start`'s to those of the one before `stop`."""

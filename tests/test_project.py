@@ -23,7 +23,9 @@ def test_a_pages_examples_run_at_the_tiny_size(page):
         for line in block.splitlines():
             if line.startswith("litloom") and "--trainer.devices" not in line:  # More devices relaunch the program.
                 words = shlex.split(line.replace("/demo", "/tiny"), comments=True)[1:]
-                assert litloom(*words, *["--trainer.max_steps", 2] * (words[0] == "fit")) == 0, line
+                assert (
+                    litloom(*words, *["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words)) == 0
+                ), line
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,11 @@ class Source(ABC):
         for _, rows in sorted((controls or self.controls(episode)).items()):
             digest.update(rows.tobytes())
         return digest.hexdigest()[:32]
+
+    def matches(self, record: Mapping[str, Any], episode: int, views: Sequence[str]) -> bool:
+        """Whether the episode is still what a cache's record says. Of another tool's latents it knows only the rows."""
+        views = [] if record.get("adopted") else views
+        return record["stamp"] == self.stamp(episode, views) or record["digest"] == self.digest(episode, views)
 
     def available_views(self) -> list[str]:
         """The cameras that have files."""

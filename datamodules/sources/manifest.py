@@ -1,12 +1,13 @@
 """A manifest of videos with captions, poses and actions, as episodes."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...lit_models.core.errors import UserError
+from ...lit_models.core.errors import UserError, warn
 from ...lit_models.world.cameras import ACTION_LABELS
 from ..pose_files import WORLDPLAY_STRIDE, Poses, as_array, as_intrinsic, as_rigid, read_array, read_poses
 from ..text_files import read_records
@@ -17,13 +18,17 @@ KEYS = ("video_path", "caption", "w2c", "intrinsic", "action", "pose_path")
 
 def as_actions(rows: np.ndarray, place: object) -> np.ndarray:
     """Integer labels [N], or float vectors [N,A]."""
-    if rows.ndim == 1 and rows.dtype.kind != "f":
+    if rows.ndim == 1:
+        if (rows % 1).any():
+            raise UserError(
+                f"{place}: a flat list is labels, which are whole numbers. Give one number a frame as [N,1]."
+            )
         if not 0 <= rows.min() <= rows.max() < ACTION_LABELS:
             raise UserError(f"{place}: a label is 9·move + turn, from 0 to 80. For other numbers give rows [N,A].")
         return rows.astype(np.int64)
-    if rows.ndim not in (1, 2):
+    if rows.ndim != 2:
         raise UserError(f"{place} has shape {list(rows.shape)}; actions are labels [N] or vectors [N,A].")
-    return rows.reshape(len(rows), -1).astype(np.float64)
+    return rows.astype(np.float64)
 
 
 class Manifest(VideoFiles):
@@ -46,6 +51,12 @@ class Manifest(VideoFiles):
                     raise UserError(f"{place}: {key} is {fault}. A line has {', '.join(KEYS)}.")
             if ("w2c" in line) != ("intrinsic" in line) or ("w2c" in line and "pose_path" in line):
                 raise UserError(f"{place}: give poses as pose_path, or as both w2c and intrinsic.")
+        unknown = {key for line in self.lines for key in line} - {*KEYS, "video"}
+        posed = any(line.keys() & {"w2c", "pose_path"} for line in self.lines)
+        if not posed and (near := sorted(key for key in unknown if re.search("pose|c2w|trinsic", key))):
+            raise UserError(f"{path}: {near[0]} is not read. Give poses as pose_path, or as w2c and intrinsic.")
+        if unknown:
+            warn(f"{path}: ignoring {', '.join(sorted(unknown)[:8])}. A line has {', '.join(KEYS)}.")
         for name, keys in (("poses", {"w2c", "pose_path"}), ("action", {"action"}), ("caption", {"caption"})):
             has = [bool(keys & line.keys()) for line in self.lines]
             if any(has) and not all(has):

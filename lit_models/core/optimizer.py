@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from .errors import UserError
@@ -139,11 +138,11 @@ class MuonAdamW(torch.optim.Optimizer):
             for start in range(0, len(alike), count):
                 some = alike[start : start + count]
                 grads, momenta = [p.grad for p in some], [self.state[p]["exp_avg"] for p in some]
-                torch._foreach_lerp_(momenta, grads, 1 - MUON_MOMENTUM)
-                nesterov = torch.stack([gather(m) for m in torch._foreach_lerp(grads, momenta, MUON_MOMENTUM)])
-                updates = list(orthogonalize(nesterov.flatten(2)).reshape(-1, *shape))
-                if isinstance(some[0], DTensor):
-                    updates = [shard_like(update, p) for update, p in zip(updates, some, strict=True)]
+                torch._foreach_lerp_([local(m) for m in momenta], [local(g) for g in grads], 1 - MUON_MOMENTUM)
+                nesterov = [gather(torch.lerp(g, m, MUON_MOMENTUM)) for g, m in zip(grads, momenta, strict=True)]
+                whole = orthogonalize(torch.stack(nesterov).flatten(2)).reshape(-1, *shape)
+                updates = [local(shard_like(update, p)) for update, p in zip(whole, some, strict=True)]
+                weights = [local(p) for p in some]
                 if group["weight_decay"]:
-                    torch._foreach_mul_(some, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(some, updates, alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)
+                    torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(weights, updates, alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)

@@ -10,17 +10,19 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from ..core.checkpoint import KEY, check_tensors, is_ours
+from ..core.checkpoint import KEY, check_header, check_tensors, is_ours, read_checkpoint
 from ..core.errors import UserError, warn
 from ..core.module import TrainingModule
+from ..core.networks import class_path
 from ..core.pretrained import locate, read_weights
 from ..encoding import Codec, TextEncoder, load_recorded_codec
 from .batch import DataSummary, Inputs
-from .cameras import Steps, typical_steps
+from .cameras import ACTION_LABELS, Steps, typical_steps
 from .normalizer import Normalizer
 from .transformer import WorldTransformer
 from .weights import NEW_BRANCHES, add_lora, base_name, final_weights, wan_arguments
 
+_STEERING = ("action_dim", "action_labels", "prope")
 _MEANING = ("mode", "height", "width", "views", "action_keys", "frame_stride")
 """A cache's settings that decide what its numbers mean to a trained model."""
 
@@ -67,7 +69,9 @@ class WorldAssembly(TrainingModule):
         hp, record = self.options, self.origin.get("text", {})
         recorded = {key: record.get(key, {}).get("name") for key in ("text_encoder", "tokenizer")}
         if not (hp.text_encoder or recorded["text_encoder"]):
-            raise UserError("Captions need a text encoder, and none is recorded. Name one with text_encoder.")
+            raise UserError(
+                "Captions need a text encoder, and none is recorded. Name one with text_encoder (--text-encoder)."
+            )
         tokenizer = hp.tokenizer or (None if hp.text_encoder else recorded["tokenizer"])
         limit = record.get("max_text_tokens", hp.max_text_tokens)
         encoder = TextEncoder(hp.text_encoder or recorded["text_encoder"], tokenizer, limit)
@@ -91,6 +95,8 @@ class WorldAssembly(TrainingModule):
             adapt = getattr(self.network, "adapt", None)
             inputs = adapt(summary.inputs) if adapt else summary.inputs
             overlap = hp.memory_selection == "overlap"
+            if overlap and not summary.inputs.cameras:
+                raise UserError("memory_selection: overlap needs camera poses, and the data has none. Use window.")
             self.normalizer = Normalizer(replace(inputs, cameras=inputs.cameras or overlap), summary.statistics)
             self.normalizer.to(self.device)
             if hp.lora_rank:
@@ -111,12 +117,18 @@ class WorldAssembly(TrainingModule):
         summary = getattr(self.trainer.datamodule, "summary", None)  # type: ignore[attr-defined]
         if summary is None and self.normalizer is None:
             summary = self._summarise(self._first_batch())
-        if self._init_from is not None and not is_ours(self._init_from) and self.normalizer is None:
-            assert summary is not None
-            self._start_from_wan(self._init_from, summary)
+        if self._init_from is not None:
+            self._start_from(self._init_from, summary)
             self._init_from = None
         elif summary is not None:
             self.adapt(summary)
+        hp, reads = self.options, self.normalizer.inputs.text_dim
+        if summary is not None and not summary.inputs.text_dim and self.trainer.state.fn == "fit":
+            remedy = "`litloom cache --what text` adds it to a cache."
+            if hp.text_encoder and not reads:
+                raise UserError(f"text_encoder is given, but the data has no text. {remedy}")
+            if (reads or hp.caption_dropout) and self.trainer.is_global_zero:
+                warn(f"The data has no text, so every clip gets the empty prompt. {remedy}")
 
     def _first_batch(self) -> Any:
         trainer = self.trainer
@@ -132,7 +144,13 @@ class WorldAssembly(TrainingModule):
         inputs, statistics, origin = Inputs.of(self.with_text(batch)), {}, {}
         if "text" in self._frozen:
             statistics["empty_text"] = self.embed([""])["text"][0, :1].cpu()
+        if inputs.action_labels and not 0 <= batch["action"].min() <= batch["action"].max() < ACTION_LABELS:
+            raise UserError("An action label is 9·move + turn, from 0 to 80. For other numbers give vectors [B,T,A].")
         if inputs.cameras:
+            if batch["intrinsic"][..., :2, 2].max() > 2:
+                raise UserError(
+                    "The batch's intrinsic is in pixels. Divide its first two rows by the width and height."
+                )
             steps = self.trainer.strategy.broadcast(typical_steps(list(batch["w2c"].double().cpu().numpy())))
             statistics["camera_scale"], origin["pose_steps"] = torch.tensor(Steps().move / steps.move), list(steps)
         return DataSummary(inputs, statistics, origin)
@@ -163,38 +181,62 @@ class WorldAssembly(TrainingModule):
 
     # Starting weights.
 
-    def _start_from_wan(self, name: str | Path, summary: DataSummary) -> None:
-        """The folder decides the network's sizes. It is built empty, and filled once it has been sharded."""
-        folder = locate(name, "transformer")
-        sizes, given = wan_arguments(folder), getattr(self.network, "init_args", {})
-        if self.trainer.is_global_zero and self.options.prediction != "velocity":
-            warn(f"{name} predicts the velocity, and has to unlearn that for prediction: {self.options.prediction}.")
-        differing = [f"{key} {value}" for key, value in sizes.items() if given.get(key) not in (None, value)]
-        if self.trainer.is_global_zero and differing and self._network_was_given:
-            warn(f"{name} decides the network's sizes, so it has {', '.join(differing)}.")
-        self.origin["sized_by"] = str(name)
-        kept = {key: given[key] for key in ("label_embedding", "action_dim", "action_labels", "prope") if key in given}
-        with torch.device("meta"):
-            self.network = WorldTransformer(**sizes, label_embedding=kept.pop("label_embedding", "table"))
-        self.network.init_args.update(kept)
-        # Wan's latents come standardised, and the pretrained weights expect just that scale.
-        self.adapt(replace(summary, statistics={k: v for k, v in summary.statistics.items() if "latent" not in k}))
-        self._start_from({f"network.{key}": tensor for key, tensor in read_weights(folder).items()}, name, NEW_BRANCHES)
-
-    def load_initial_weights(self, checkpoint: Mapping[str, Any], name: object) -> None:
-        self._check_origin(checkpoint[KEY]["origin"])
-        weights = final_weights(checkpoint["state_dict"], checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY])
-        self._start_from(weights, name, ())
-
-    def _start_from(self, weights: Mapping[str, Tensor], name: object, new: Sequence[str]) -> None:
-        """Queue plain weights for the network and its average. Only LoRA and the `new` layers may be absent."""
-        kinds = {key.partition(".")[0] for key in weights}
-        state = {key: tensor for key, tensor in self.state_dict().items() if key.partition(".")[0] in kinds}
-        keys = [key for key in state if base_name(key) in weights or not any(n in key for n in (".lora_", *new))]
-        check_tensors(weights, {base_name(key): state[key] for key in keys}, name)
+    def _start_from(self, name: str | Path, summary: DataSummary | None) -> None:
+        """Queue our own weights or Wan's. Only LoRA and new action or camera layers may be absent."""
+        weights, sizes, prediction = self._read_ours(name) if is_ours(name) else self._read_wan(name)
+        if prediction != self.options.prediction and self.trainer.is_global_zero:
+            warn(f"{name} has prediction: {prediction}, and has to unlearn that for {self.options.prediction}.")
+        if sizes and self.normalizer is None:
+            self._resize(name, sizes)
+        if summary is not None:
+            self.adapt(summary)
+        state = {key: tensor for key, tensor in self.state_dict().items() if key.startswith("network.")}
+        keys = [
+            key for key in state if base_name(key) in weights or not any(n in key for n in (".lora_", *NEW_BRANCHES))
+        ]
+        own = {key: tensor for key, tensor in weights.items() if key.startswith("network.")}
+        check_tensors(own, {base_name(key): state[key] for key in keys}, name)
         self.queued_weights = {key: weights[base_name(key)] for key in keys}
         if self.ema is not None:
             self.queued_weights |= {key.replace("network.", "ema.", 1): t for key, t in self.queued_weights.items()}
+        # The weights expect their own scale of latents and actions. The cameras' scale follows the new data.
+        for key, buffer in self.normalizer.named_buffers():
+            if key.startswith(("latent", "action")) and f"normalizer.{key}" in weights:
+                buffer.copy_(weights[f"normalizer.{key}"])
+
+    def _read_wan(self, name: str | Path) -> tuple[dict[str, Tensor], dict[str, Any], str]:
+        folder = locate(name, "transformer")
+        sizes, weights = wan_arguments(folder), {f"network.{key}": t for key, t in read_weights(folder).items()}
+        # Wan's latents come standardised.
+        weights |= {"normalizer.latent_mean": torch.zeros(()), "normalizer.latent_std": torch.ones(())}
+        return weights, sizes, "velocity"
+
+    def _read_ours(self, name: str | Path) -> tuple[dict[str, Tensor], dict[str, Any], str]:
+        checkpoint = read_checkpoint(name)
+        check_header(checkpoint, self.pipeline, name)
+        settings, origin = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY], checkpoint[KEY]["origin"]
+        self.origin |= {key: origin[key] for key in ("vae", "text") if key in origin}
+        sizes = {}
+        if settings["network"]["class_path"] == class_path(WorldTransformer):
+            # What it lacks in actions and cameras is left to the data.
+            init_args = settings["network"]["init_args"]
+            sizes = {key: value for key, value in init_args.items() if value or key not in _STEERING}
+        return final_weights(checkpoint["state_dict"], settings), sizes, settings["prediction"]
+
+    def _resize(self, name: str | Path, sizes: dict[str, Any]) -> None:
+        """The starting weights decide the network's sizes. It is built empty, and filled once it has been sharded."""
+        if type(self.network) is not WorldTransformer:
+            return
+        given = self.network.init_args
+        differing = [f"{key} {value}" for key, value in sizes.items() if given[key] not in (None, value)]
+        if self.trainer.is_global_zero and differing and self._network_was_given:
+            warn(f"{name} decides the network's sizes, so it has {', '.join(differing)}.")
+        self.origin["sized_by"] = str(name)
+        new = {key: given[key] for key in _STEERING if key not in sizes}
+        arguments: dict[str, Any] = given | dict.fromkeys(new) | sizes
+        with torch.device("meta"):
+            self.network = WorldTransformer(**arguments)
+        self.network.init_args.update(new)
 
     # Checkpoints.
 
@@ -206,7 +248,13 @@ class WorldAssembly(TrainingModule):
         header = checkpoint.get(KEY, {})
         if self.normalizer is None and "inputs" in header:
             self.adapt(DataSummary(Inputs(**header["inputs"])))
+        if "inputs" in header and bool(checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].get("ema_decay")) != bool(self.ema):
+            raise UserError("ema_decay cannot be turned on or off in a trained model. Start a new run with init_from.")
         super().on_load_checkpoint(checkpoint)
+        if self._trainer is not None and self.trainer.state.fn in ("validate", "test") and self.trainer.is_global_zero:
+            same = self.origin.get("cache") == header["origin"].get("cache")
+            if same and (seen := set(self.origin.get("held_out", ())) & set(header["origin"].get("trained_on", ()))):
+                warn(f"The model trained on {len(seen)} of the episodes that are scored, so they are not held out.")
         self._check_origin(header["origin"], _MEANING)
         self.origin = header["origin"] | self.origin
 

@@ -64,12 +64,14 @@ def labels_from_poses(w2c: np.ndarray, least_move: float = 0.01) -> np.ndarray:
     return np.concatenate([[0], labels]).astype(np.int64)
 
 
-def typical_steps(paths: Sequence[np.ndarray]) -> Steps:
+def typical_steps(paths: Sequence[np.ndarray], otherwise: Steps | None = None) -> Steps:
     """The median move and turn of these paths, counting only the steps that do move or turn."""
     shift, yaw, pitch = (np.concatenate(parts) for parts in zip(*map(_motions, paths), strict=True))
     sizes = np.linalg.norm(shift, axis=1), np.maximum(np.abs(yaw), np.abs(pitch))
     found = [values[values > least] for values, least in zip(sizes, (0.01, 0.05), strict=True)]
-    return Steps(*(float(np.median(v)) if len(v) else default for v, default in zip(found, Steps(), strict=True)))
+    return Steps(
+        *(float(np.median(v)) if len(v) else default for v, default in zip(found, otherwise or Steps(), strict=True))
+    )
 
 
 def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:

@@ -141,6 +141,11 @@ class WorldModel(WorldAssembly):
         schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), hp.min_lr_ratio)
         return [Recipe(self.network, schedule, hp.lr, hp.muon_lr, hp.betas, hp.weight_decay, hp.gradient_clip_val)]
 
+    def adapt_to_data(self) -> None:
+        super().adapt_to_data()
+        if self.options.guidance != 1:
+            self._guided_by()  # Fail now, and not at the first validation.
+
     def configure_model(self) -> None:
         if self.options.activation_checkpointing:
             checkpoint_activations(self.network)
@@ -187,9 +192,9 @@ class WorldModel(WorldAssembly):
     # Sampling.
 
     def forward(self, batch: Mapping[str, Any], seed: int = 0) -> Tensor:
-        """Generate latents like the batch's [B,T,C,H,W] from its first frame and its controls."""
+        """Generate latents like the batch's [B,T,C,H,W] from its controls and its first given frames."""
         video = batch["video"]
-        return torch.cat(list(self.rollout(video[:, :1], video.shape[1], batch, seed=seed)), dim=1)
+        return torch.cat(list(self.rollout(video[:, : _given(batch)], video.shape[1], batch, seed=seed)), dim=1)
 
     @torch.no_grad()
     def rollout(
@@ -230,14 +235,19 @@ class WorldModel(WorldAssembly):
 
     def _with_unguided(self, controls: Controls, second_half: Tensor) -> Controls:
         """Each row twice, the second time without whatever training sometimes left out."""
+        text, actions = self._guided_by()
+        doubled = Controls(*(None if value is None else torch.cat([value, value]) for value in controls))
+        return self.normalizer.without(doubled, second_half & text, second_half & actions)
+
+    def _guided_by(self) -> tuple[bool, bool]:
+        """Whether guidance can move away from the text, and from the actions and cameras."""
         hp, inputs = self.options, self.normalizer.inputs
         # Wan learnt the empty prompt in its own training.
         text = bool(inputs.text_dim and (hp.caption_dropout or getattr(self.network, "text_tokens", None)))
         actions = bool(hp.action_dropout and (inputs.action_dim or inputs.action_labels or inputs.cameras))
         if not text and not actions:
             raise UserError("Guidance needs a model that was trained with caption_dropout or action_dropout. Use 1.")
-        doubled = Controls(*(None if value is None else torch.cat([value, value]) for value in controls))
-        return self.normalizer.without(doubled, second_half & text, second_half & actions)
+        return text, actions
 
     # Evaluation.
 
@@ -270,7 +280,9 @@ class WorldModel(WorldAssembly):
             truth = batch["pixels"][row] if "pixels" in batch else decoded(batch["video"][row])
             videos = {key: decoded(clips[row]) for key, clips in rollouts.items()}
             videos["psnr_repeat_first_frame"] = truth[:1].expand_as(truth)
-            scored = torch.arange(len(truth), device=truth.device) > 0
+            scored = torch.arange(len(truth), device=truth.device) > (_given(batch) - 1) * (
+                codec.time_stride if mode == "clip" else 1
+            )
             scored &= batch["pixel_mask"][row] if "pixel_mask" in batch else True
             scored &= ~batch["filler"][row] if "filler" in batch else True
             scores, errors = score_clip(videos, truth, scored)
@@ -289,3 +301,8 @@ class WorldModel(WorldAssembly):
 
     def predict_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         return {"latents": self(batch, derive_seed(self.seed, batch_idx, self.global_rank))}
+
+
+def _given(batch: Mapping[str, Any]) -> int:
+    mask = batch.get("i2v_mask")
+    return 1 if mask is None else max(1, int((~mask.bool()).all(dim=0).cumprod(dim=0).sum()))

@@ -75,6 +75,10 @@ class Normalizer(nn.Module):
             action = torch.where(mask if action.ndim == 2 else mask[..., None], action, 0)
         controls = Controls(action, frame_mask=None if batch.get("frame_mask") is None else batch["frame_mask"].bool())
         if self.inputs.cameras:
+            if batch["w2c"].element_size() < 4:
+                raise UserError(
+                    "Camera poses do not survive 16 bits. Give float32, and use a precision such as bf16-mixed."
+                )
             w2c = at_least_float32(batch["w2c"]).clone()
             w2c[..., :3, 3] *= self.camera_scale
             controls = controls._replace(w2c=w2c, intrinsic=batch["intrinsic"].to(w2c.dtype))

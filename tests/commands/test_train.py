@@ -39,6 +39,8 @@ VAE, WORLD = ("fit", "--config", "video_vae/tiny"), ("fit", "--config", "world/t
         ((*WORLD, "--trainer.gradient_clip_algorithm", "value"), "by their norm"),
         ((*WORLD, "--seed_everything", -1), "-1"),
         ((*WORLD, "--data", "VideoDataModule"), "feeds the video_vae pipeline"),
+        ((*WORLD, "--model.guidance", 3), "Guidance needs"),
+        ((*WORLD, "--model.text_encoder", "t5"), "the data has no text"),
         ((*WORLD, "--model.lora_rank", 2), "Give init_from"),
         (("fit",), "No model is configured"),
         (("test", "--config", "world/tiny"), "random weights"),

@@ -67,9 +67,9 @@ def state():
         torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark, signal.getsignal(signal.SIGTERM),
         list(logging.root.handlers), list(sys.path))
 
-before = state()
+before, loaded = state(), set(sys.modules)
 import litloom.lit_models
-assert not {"av", "diffusers", "gymnasium", "jsonargparse", "wandb"} & set(sys.modules)
+assert not {"av", "diffusers", "gymnasium", "jsonargparse", "peft", "wandb"} & (set(sys.modules) - loaded)
 import litloom.callbacks, litloom.cli, litloom.datamodules
 assert state() == before
 assert not {"callbacks", "cli", "datamodules", "wandb"} & set(sys.modules)

@@ -79,6 +79,7 @@ def test_a_pose_string_in_a_file(line):
         ({"w2c": W2C.swapaxes(1, 2).tolist()}, "pose 2 is not a rotation"),
         ({"w2c": [[1, 2], [3]]}, "array of finite numbers"),
         ({"w2c": "gone.npy"}, "gone.npy does not exist"),
+        ({"w2c": None, "intrinsic": None, "c2w": "a.npy"}, "c2w is not read"),
         ({"video_path": None}, "line 1: video_path is missing"),
     ],
 )

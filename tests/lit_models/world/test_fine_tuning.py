@@ -113,3 +113,17 @@ def test_loading_wan_is_strict(wan):
         save_file({key: t.clone() for key, t in load_file(shard).items() if key != "blocks.1.attn2.to_v.bias"}, shard)
     with pytest.raises(UserError, match=r"blocks\.1\.attn2\.to_v\.bias is missing"):
         plain_trainer().validate(WorldModel(init_from="wan"), loader)
+
+
+def test_an_export_starts_a_new_run_with_its_own_sizes_and_wans_padding(wan):
+    assert litloom(*FIT, "--trainer.max_steps", 1, "--trainer.default_root_dir", "run") == 0
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export") == 0
+    batch = {key: value if key == "action" else value.float() for key, value in random_batch(3, labels=True).items()}
+    batch["text"] = torch.randn(2, 2, 6)
+    model, source = (
+        WorldModel(init_from="export", chunk_latent_num=2, sampling_steps=2),
+        WorldModel.from_pretrained("export"),
+    )
+    plain_trainer().validate(model, DataLoader([batch], batch_size=None), verbose=False)
+    source.normalizer.camera_scale.copy_(model.normalizer.camera_scale)
+    assert torch.equal(model(batch), source(batch))

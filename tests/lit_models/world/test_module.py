@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from litloom.lit_models import WorldModel, WorldTransformer
+from litloom.lit_models import UserError, WorldModel, WorldTransformer
 from support.running import plain_trainer
+from support.world import random_batch, random_model
 
 
 def sliding_waves(count, frames):
@@ -25,3 +26,24 @@ def test_it_learns_to_follow_its_actions_for_longer_than_it_trained(prediction):
         (model(new | {"action": a}) - new["video"]).square().mean() for a in (new["action"], 7 - new["action"])
     )
     assert right < 0.1 * wrong
+
+
+def test_all_leading_given_frames_are_kept():
+    batch = random_batch(6) | {"i2v_mask": (torch.arange(6) >= 3).expand(2, -1)}
+    video = random_model(batch, sampling_steps=1)(batch)
+    assert [torch.equal(video[:, n], batch["video"][:, n]) for n in range(6)] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "precision", "message"),
+    [
+        ({"action": torch.full((2, 3), 81)}, "32", "from 0 to 80"),
+        ({"intrinsic": torch.full((2, 3, 3, 3), 960.0)}, "32", "in pixels"),
+        ({}, "bf16-true", "do not survive 16 bits"),
+    ],
+)
+def test_a_users_batch_that_would_train_wrongly_is_refused(change, precision, message):
+    with pytest.raises(UserError, match=message):
+        plain_trainer(max_steps=1, precision=precision).fit(
+            WorldModel(), DataLoader([random_batch(3) | change], batch_size=None)
+        )
