@@ -26,6 +26,7 @@ from .reporting import Parser
 from .steering import steering
 
 DEFAULT_FPS = 16.0
+_KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
 
 
 class Rollout:
@@ -156,18 +157,10 @@ def _length(flags: Namespace, lengths: dict[str, int]) -> int:
     return latents
 
 
-def run(command: str, args: list[str]) -> None:
-    flags = parser().parse_args(args)
-    require_at_least(1, **{"--frames": flags.frames, "--steps": flags.steps})
-    if flags.out.suffix.lower() != ".mp4" or flags.out.is_dir():
-        raise UserError(f"--out {flags.out} must name a file that ends in .mp4.")
-    if flags.compare and flags.image:
-        raise UserError("--compare needs --episode: a picture has no true video.")
-    rollout = Rollout(flags.ckpt, flags.cache, flags.vae)
-    model, episode = rollout.model, flags.episode
-    if flags.image is None and episode is None:
-        episode = rollout.default_episode()
-    batch = rollout.image(flags.image) if episode is None else rollout.episode(episode)
+def _steered(
+    flags: Namespace, model: WorldModel, batch: dict[str, Any], episode: int | None
+) -> tuple[dict[str, Any], int]:
+    """The start with the flags' controls, the episode's for any that they lack, and the number of latent frames."""
     given, lengths = steering(model, batch, flags.pose, flags.actions)
     inputs = model.normalizer.inputs
     needed = {"action"} if inputs.action_dim or inputs.action_labels else set()
@@ -183,21 +176,36 @@ def run(command: str, args: list[str]) -> None:
         raise UserError(
             f"This model needs controls. Give {'--actions' if inputs.action_dim and 'action' in missing else '--pose'}."
         )
-    if flags.prompt is not None:
-        if not inputs.text_dim:
-            raise UserError("This model was trained without text, so --prompt would do nothing. Leave it out.")
-        if flags.prompt.endswith(".txt") and len(flags.prompt) < 256 and Path(flags.prompt).is_file():
-            warn(f"--prompt is the text itself, so the prompt is {flags.prompt!r} and not that file's content.")
-        model.hparams.update({key: getattr(flags, key) for key in ("text_encoder", "tokenizer") if getattr(flags, key)})
-        batch |= model.embed([flags.prompt])
+    return batch, _length(flags, lengths)
 
-    latents = _length(flags, lengths)
+
+def _prompt(flags: Namespace, model: WorldModel) -> dict[str, torch.Tensor]:
+    if not model.normalizer.inputs.text_dim:
+        raise UserError("This model was trained without text, so --prompt would do nothing. Leave it out.")
+    if flags.prompt.endswith(".txt") and len(flags.prompt) < 256 and Path(flags.prompt).is_file():
+        warn(f"--prompt is the text itself, so the prompt is {flags.prompt!r} and not that file's content.")
+    model.hparams.update({key: getattr(flags, key) for key in ("text_encoder", "tokenizer") if getattr(flags, key)})
+    return model.embed([flags.prompt])
+
+
+def run(command: str, args: list[str]) -> None:
+    flags = parser().parse_args(args)
+    require_at_least(1, **{"--frames": flags.frames, "--steps": flags.steps})
+    if flags.out.suffix.lower() != ".mp4" or flags.out.is_dir():
+        raise UserError(f"--out {flags.out} must name a file that ends in .mp4.")
+    if flags.compare and flags.image:
+        raise UserError("--compare needs --episode: a picture has no true video.")
+    rollout = Rollout(flags.ckpt, flags.cache, flags.vae)
+    model, episode = rollout.model, flags.episode
+    if flags.image is None and episode is None:
+        episode = rollout.default_episode()
+    batch = rollout.image(flags.image) if episode is None else rollout.episode(episode)
+    batch, latents = _steered(flags, model, batch, episode)
+    if flags.prompt is not None:
+        batch |= _prompt(flags, model)
     frames = rollout.generate(batch, latents, steps=flags.steps, guidance=flags.guidance, seed=flags.seed)
     if flags.compare:
         frames = (np.hstack(pair) for pair in zip(frames, rollout.truth(episode, latents), strict=True))
     with Meter("rollout", "frames", video_frames(rollout.origin, latents)) as meter:
         count = write_video(flags.out, meter.over(frames), rollout.fps)
     print(f"Wrote {count} frames from {flags.image or f'episode {episode}'} to {flags.out}")
-
-
-_KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
