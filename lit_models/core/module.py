@@ -248,7 +248,7 @@ class TrainingModule(LightningModule):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Dropout in a user's network then resumes exactly too.
         seed = derive_seed(self.seed, "global", self.global_step, self.pending_batches, self.global_rank)
-        self._batch_scope.close()
+        self._batch_scope = ExitStack()
         self._batch_scope.enter_context(seeded(seed, self.device))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:

@@ -2,8 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from lightning.pytorch import Trainer
@@ -21,19 +20,24 @@ def run_seed(trainer: Trainer | None) -> int:
     return seed if trainer is None else trainer.strategy.broadcast(seed)
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the global generators that dropout and initialisers use, and put them back afterwards."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
+class seeded:
+    """Seed the global generators that dropout and initialisers use, and put them back afterwards.
+
+    A generator function would also put them back when it is garbage collected unfinished, at any later moment.
+    """
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.seed, self.generators = seed, [torch.default_generator]
+        if device.type == "cuda":
+            self.generators.append(torch.cuda.default_generators[device.index or 0])
+
+    def __enter__(self) -> None:
+        self.states = [generator.get_state() for generator in self.generators]
+        for generator in self.generators:
+            generator.manual_seed(self.seed)
+
+    def __exit__(self, *_: object) -> None:
+        for generator, state in zip(self.generators, self.states, strict=True):
             generator.set_state(state)
 
 

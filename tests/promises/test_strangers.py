@@ -1,5 +1,6 @@
 """Promise 9: other people's trainers, loaders and networks."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
@@ -82,6 +83,18 @@ def test_training_leaves_the_global_generator_to_the_host(pipeline):
     module, samples = pipeline.module(), [pipeline.sample()]
     before = torch.get_rng_state()
     plain_trainer(max_steps=2).fit(module, DataLoader(samples, generator=torch.Generator()))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_run_that_failed_in_a_batch_never_touches_the_generator_later(pipeline):
+    def fail():
+        trainer = plain_trainer(max_steps=1, callbacks=[LambdaCallback(on_before_backward=lambda *_: 1 / 0)])
+        with pytest.raises(ZeroDivisionError):
+            trainer.fit(pipeline.module(), DataLoader([pipeline.sample()]))
+
+    fail()
+    before = torch.manual_seed(5).get_state()
+    gc.collect()
     assert torch.equal(torch.get_rng_state(), before)
 
 
