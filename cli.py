@@ -10,7 +10,7 @@ COMMANDS = {
     "fit": ("train", "train a model"),
     "validate": ("train", "score a checkpoint on the held-out data"),
     "test": ("train", "the same, written to test_metrics.json"),
-    "predict": ("train", "write a checkpoint's videos for the held-out clips"),
+    "predict": ("train", "write what a checkpoint makes of the data"),
     "cache": ("cache", "encode a data set's frames, controls and text for the world model"),
     "verify": ("verify", "check a cache or a data set, and list every fault"),
     "rollout": ("rollout", "generate a video from a first frame and controls"),

@@ -21,7 +21,7 @@ from litloom.cli import main as litloom
 from litloom.commands.reporting import reporting
 from litloom.datamodules import EpisodeDataModule
 from litloom.lit_models import LatentEncoder
-from litloom.lit_models.encoding.wan_weights import WAN22
+from litloom.lit_models.video_vae.wan_weights import WAN22
 
 VIEWS = ["video.base_view", "video.ego_view", "video.base_view_2"]
 EPISODE, FRAMES, SHORT_FRAMES, BATCH = 2, 32, 16, 16

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..lit_models import VideoVAE, WorldModel
-from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint, write_export
+from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
 from .reporting import Parser
 
@@ -20,5 +20,5 @@ def run(command: str, args: list[str]) -> None:
     checkpoint = read_checkpoint(flags.ckpt)
     module = PIPELINES.get(checkpoint.get(KEY, {}).get("pipeline"), WorldModel)
     check_header(checkpoint, module.pipeline, flags.ckpt)
-    write_export(flags.out, checkpoint, *module.for_export(checkpoint))
+    module.export(checkpoint, flags.out)
     print(f"Wrote {flags.out}")

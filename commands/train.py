@@ -17,9 +17,9 @@ from ..callbacks.media import Media
 from ..callbacks.metrics_file import MetricsFile
 from ..callbacks.progress import UpdateProgress
 from ..callbacks.run_folder import RunFolder
-from ..datamodules.clips import ClipDataModule
+from ..datamodules.base import ResumableDataModule
 from ..lit_models import FSDP2Strategy, WorldTransformer
-from ..lit_models.core.checkpoint import KEY, check_header, is_ours, read_checkpoint
+from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.module import TrainingModule
 from .parse_errors import explain
@@ -121,11 +121,11 @@ class LitloomCLI(LightningCLI):
                     network.init_args = given.get("init_args", {})
             if checkpoint is not None:
                 self._check_resumable(model, checkpoint)
-            elif model.options.init_from is not None and is_ours(start := model.options.init_from):
+            elif str(start := model.options.init_from).endswith(".ckpt"):
                 check_header(read_checkpoint(start, checksum=False), model.pipeline, start)
             elif self.command != "fit" and model.options.init_from is None:
                 raise UserError(f"`{self.command}` would run on random weights. Give a checkpoint with --ckpt_path.")
-        if isinstance(self.datamodule, ClipDataModule):
+        if isinstance(self.datamodule, ResumableDataModule):
             self.datamodule.setup(self.command)
 
     def _check_resumable(self, model: TrainingModule, checkpoint: dict[str, Any]) -> None:

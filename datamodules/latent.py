@@ -11,7 +11,8 @@ from torch import Tensor
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.world.batch import DataSummary, Inputs
 from ..lit_models.world.cameras import Steps, typical_steps
-from .clips import ClipDataModule, Span, Windows, split
+from .base import ResumableDataModule
+from .clips import Span, Windows, split
 from .episode_lists import format_episodes, parse_episodes
 from .latent_store import CachedLatents, LatentStore, RoomLatents
 from .loader import Batch, Key
@@ -120,7 +121,7 @@ def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
     return torch.tensor(origin + total / count).float(), torch.tensor(np.sqrt(variance)).float()  # type: ignore[operator]
 
 
-class LatentDataModule(ClipDataModule):
+class LatentDataModule(ResumableDataModule):
     """Random clips of a memory-mapped cache, or of the built-in room pooled to 3×8×8.
 
     Args:

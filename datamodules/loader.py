@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import count, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,8 +25,27 @@ class Key(NamedTuple):
     draw: int | None
 
 
+Order = Callable[[int], Key]
+"""Gives the key of each sample of an endless stream, by its number."""
+
+
+def shuffled(items: int, *seed: int) -> Order:
+    """Pass after pass over the items, each in an order of its own."""
+
+    @lru_cache(maxsize=2)
+    def sweep(number: int) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng([*seed, number])
+        return rng.permutation(items), rng.integers(2**62, size=items)
+
+    return lambda sample: Key(*(int(values[sample % items]) for values in sweep(sample // items)))
+
+
 class Batches(Protocol):
-    """A data set that makes a whole batch at once."""
+    """A data set that makes a whole batch at once, perhaps in a worker process.
+
+    It may also have `sections`, the items at which a new evaluation batch must begin, and `received(batch)`, which
+    sees each batch in the main process.
+    """
 
     def __len__(self) -> int: ...
 
@@ -32,15 +53,24 @@ class Batches(Protocol):
 
 
 class ResumableLoader:
-    """Deals an endless stream of shuffled passes over the data out to the ranks, in full batches.
+    """Deals an endless stream of samples, by default shuffled passes over the data, out to the ranks, in full batches.
 
     Each step takes the next `world_size · batch_size` samples, of which a rank gets a contiguous part, so that two
     ranks see what one process would with twice the batch. One iteration, an epoch, is the next `length` steps.
     """
 
     def __init__(
-        self, data: Batches, batch_size: int, length: int, seed: int, rank: int, world_size: int, num_workers: int
+        self,
+        data: Batches,
+        batch_size: int,
+        length: int,
+        seed: int,
+        rank: int,
+        world_size: int,
+        num_workers: int,
+        order: Callable[[int], Order] | None = None,
     ) -> None:
+        self.order = order or (lambda seed: shuffled(len(data), seed))
         self.data, self.batch_size, self.length, self.seed = data, batch_size, length, seed
         self.rank, self.world_size, self.num_workers = rank, world_size, num_workers
         self.position = 0
@@ -59,24 +89,18 @@ class ResumableLoader:
             yield batch
 
     def _keys(self, position: int) -> Iterator[list[Key]]:
-        count, current = len(self.data), -1
-        while True:
-            keys = []
-            first = position + self.rank * self.batch_size
-            for sweep, place in (divmod(sample, count) for sample in range(first, first + self.batch_size)):
-                if sweep != current:
-                    rng, current = np.random.default_rng([self.seed, sweep]), sweep
-                    order, draws = rng.permutation(count), rng.integers(2**62, size=count)
-                keys.append(Key(int(order[place]), int(draws[place])))
-            yield keys
-            position += self.batch_size * self.world_size
+        order = self.order(self.seed)
+        for first in count(position + self.rank * self.batch_size, self.batch_size * self.world_size):
+            yield [order(sample) for sample in range(first, first + self.batch_size)]
 
     def state_dict(self) -> dict[str, int]:
         return {"seed": self.seed, "position": self.position, "items": len(self.data)}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         if state["items"] != len(self.data) and state["position"] != self.position:
-            warn(f"The data had {state['items']} training clips and now has {len(self.data)}, so their order changes.")
+            warn(
+                f"The data had {state['items']} training samples and now has {len(self.data)}, so their order changes."
+            )
         self.seed, self.position, self._stream = state["seed"], state["position"], None
 
 
@@ -85,17 +109,20 @@ class EvaluationLoader:
 
     def __init__(self, data: Batches, batch_size: int, rank: int, world_size: int, num_workers: int) -> None:
         self.data, self.num_workers = data, num_workers
-        size = min(batch_size, -(-len(data) // world_size))
-        starts = range(0, len(data), size * world_size)
-        self.items = [range(start + rank * size, start + (rank + 1) * size) for start in starts]
+        self.batches: list[tuple[range, range]] = []
+        """Each batch's items, which may run past the end of its section, and that section."""
+        for first, last in pairwise(dict.fromkeys([0, *getattr(data, "sections", ()), len(data)])):
+            size = min(batch_size, -(-(last - first) // world_size))
+            starts = (start + rank * size for start in range(first, last, size * world_size))
+            self.batches += [(range(start, start + size), range(first, last)) for start in starts]
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        keys = ([Key(item % len(self.data), None) for item in items] for items in self.items)
-        for items, batch in zip(self.items, _load(self.data, keys, self.num_workers), strict=True):
-            yield batch | {"filler": torch.tensor(items) >= len(self.data)}
+        keys = ([Key(part[(item - part.start) % len(part)], None) for item in items] for items, part in self.batches)
+        for (items, part), batch in zip(self.batches, _load(self.data, keys, self.num_workers), strict=True):
+            yield batch | {"filler": (torch.tensor(items) >= part.stop) | batch.get("filler", False)}
 
 
 class _ErrorsAsValues:
@@ -124,6 +151,8 @@ def _load(data: Batches, keys: Iterable[list[Key]], num_workers: int) -> Iterato
     for batch in loader:
         if isinstance(batch, UserError):
             raise batch
+        if hasattr(data, "received"):
+            data.received(batch)
         yield batch
 
 

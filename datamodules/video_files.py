@@ -1,7 +1,7 @@
 """Reading exact runs of frames from a video file, and writing one that a browser plays."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import lru_cache
@@ -34,12 +34,14 @@ class VideoIndex(NamedTuple):
         frames: How many there are.
         times: Each frame's presentation time in the stream's units, or None where the file does not give them.
         checksums: A checksum of each frame's packet.
+        pixel_aspect: A stored pixel's width over its height.
     """
 
     fps: float
     frames: int
     times: np.ndarray | None
     checksums: np.ndarray
+    pixel_aspect: float
 
 
 @contextmanager
@@ -71,31 +73,48 @@ def _index(path: Path, size: int, modified: int) -> VideoIndex:
             if packet.size and not packet.is_discard
         ]
         fps = float(stream.average_rate or stream.guessed_rate or 0)
-        reorders = stream.codec_context.has_b_frames
+        aspect = float(stream.sample_aspect_ratio or 1)
+        reorders = stream.codec_context.has_b_frames and container.format.name in ("avi", "asf")
     if not packets:
         raise UserError(f"{path} is a video without frames. Replace or remove it.")
     timed = all(time is not None for time, _ in packets)
-    # AVI stores no presentation times. FFmpeg numbers its packets instead, which is wrong where frames are reordered.
+    # AVI and ASF store no presentation times. FFmpeg numbers the packets, which is wrong where frames are reordered.
     timed = timed and not (reorders and packets == sorted(packets))
     if timed:
         packets.sort()
     times = np.array([time for time, _ in packets]) if timed else None
-    return VideoIndex(fps, len(packets), times, np.array([checksum for _, checksum in packets]))
+    return VideoIndex(fps, len(packets), times, np.array([checksum for _, checksum in packets]), aspect)
 
 
-def read_frames(path: Path, start: int, stop: int) -> Iterator[np.ndarray]:
-    """Decode frames `start` to `stop` (exclusive) as RGB uint8 [H,W,3], from the keyframe before them."""
-    index = index_video(path)
+def read_frames(
+    path: Path, start: int, stop: int, step: int = 1, index: VideoIndex | None = None
+) -> Iterator[np.ndarray]:
+    """Decode frames `range(start, stop, step)` from the keyframe before them, as a player shows them: uint8 [H,W,3]."""
+    index = index or index_video(path)
     # A converter of our own: `to_ndarray(format=...)` keeps a hidden threaded one, which hangs after a fork.
     reformatter = VideoReformatter()
     position = start
     for frame in islice(_decode_from(path, index, start), stop - start):
         if frame.is_corrupt:
             raise UserError(f"{path} is damaged at frame {position}. Replace it.")
-        yield reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        if (position - start) % step == 0:
+            width = max(1, round(frame.width * index.pixel_aspect))
+            yield _upright(reformatter.reformat(frame, width, format="rgb24", threads=1).to_ndarray(), frame)
         position += 1
     if position < stop:
         raise UserError(f"{path} is damaged: only {position} of its {index.frames} frames decode. Replace it.")
+
+
+def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+    """Apply the display matrix, by which phones record a turn or a mirror image."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return pixels
+    # A stored pixel (x, y) is shown at (a·x + c·y, b·x + d·y).
+    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1].copy()
 
 
 def _decode_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.VideoFrame]:
@@ -103,7 +122,7 @@ def _decode_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.Video
         target = int(index.times[start])
         with _open(path) as container:
             container.seek(target, stream=container.streams.video[0])
-            frames = (frame for frame in container.decode(video=0) if frame.pts is None or frame.pts >= target)
+            frames = _frames_from(container, target)
             first = next(frames, None)
             if first is not None and first.pts == target:
                 yield from chain([first], frames)
@@ -113,14 +132,25 @@ def _decode_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.Video
         yield from islice(container.decode(video=0), start, None)
 
 
+def _frames_from(container: InputContainer, target: int) -> Iterator[av.VideoFrame]:
+    """On the way to the time `target`, leave out the frames that no other one is predicted from."""
+    stream = container.streams.video[0]
+    # Other decoders take the setting only as they open, or drop frames that are needed.
+    may_skip = stream.codec_context.name == "h264"
+    for packet in container.demux(stream):
+        if may_skip:
+            stream.codec_context.skip_frame = "NONREF" if packet.pts is not None and packet.pts < target else "DEFAULT"
+        yield from (frame for frame in packet.decode() if frame.pts is None or frame.pts >= target)
+
+
 def to_uint8(frames: Tensor) -> np.ndarray:
     """Frames [T,3,H,W] in [-1,1] to uint8 [T,H,W,3]."""
     return ((frames.detach().float().clamp(-1, 1) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).cpu().numpy()
 
 
-def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> int:
-    """Stream RGB uint8 frames [H,W,3] into an H.264 mp4 as browsers need it, and return their number."""
-    count = 0
+@contextmanager
+def writing_video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """A function that adds an RGB uint8 frame [H,W,3] to an H.264 mp4 as browsers need it."""
     reformatter = VideoReformatter()
     # faststart moves the index to the front, for which FFmpeg reopens the file by its name.
     with atomic_write(path) as file, av.open(file.name, "w", "mp4", {"movflags": "+faststart"}) as container:
@@ -128,11 +158,22 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> int:
         stream.pix_fmt = "yuv420p"
         # Say that the colours are BT.601, which is how they are converted; players guess otherwise from the size.
         stream.codec_context.colorspace = 6
-        for count, pixels in enumerate(frames, 1):
+
+        def add(pixels: np.ndarray) -> None:
             even = np.pad(pixels, ((0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)), mode="edge")
-            if count == 1:
+            if not stream.codec_context.is_open:
                 stream.height, stream.width = even.shape[:2]
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(even), format="rgb24")
             container.mux(stream.encode(reformatter.reformat(frame, format="yuv420p", threads=1)))
+
+        yield add
         container.mux(stream.encode())
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> int:
+    """Stream frames into an mp4, and return their number."""
+    count = 0
+    with writing_video(path, fps) as add:
+        for count, pixels in enumerate(frames, 1):  # noqa: B007
+            add(pixels)
     return count

@@ -4,6 +4,8 @@ model:
   init_args:
     network:
       class_path: LightAutoencoder
+    perceptual: resnet # Only `test` loads it.
+    perceptual_weight: 0
     disc_weight: 0
     kl_weight: 1e-6
     lr: 3e-3
@@ -12,7 +14,7 @@ model:
     min_lr_ratio: 0.01
 data:
   class_path: VideoDataModule
-  init_args: {crop_size: 32, room_episodes: 200}
+  init_args: {crop_size: 32, room_episodes: 200, iters_per_epoch: 500}
 trainer:
   max_steps: 4000
   val_check_interval: 1000

@@ -7,6 +7,7 @@ from .base import Source
 from .files import VideoFiles
 from .lerobot import LeRobotSet
 from .manifest import Manifest
+from .media import is_manifest
 from .room import Room
 
 __all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "open_source"]
@@ -20,4 +21,7 @@ def open_source(path: Path, action_keys: list[str] | None = None) -> Source:
         return LeRobotSet(path, action_keys)
     if action_keys:
         raise UserError(f"{path} has no meta/info.json, so it is no LeRobot set and has no action columns to choose.")
-    return Manifest(path) if path.suffix.lower() in (".jsonl", ".json") and path.is_file() else VideoFiles(path)
+    source = Manifest(path) if is_manifest(path) else VideoFiles(path)
+    if not source.indexes:
+        source.require_readable()
+    return source

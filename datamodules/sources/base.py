@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,30 @@ class Source(ABC):
         fps: Frames a second.
         cameras: The names of all declared cameras.
         lengths: Each episode's number of frames.
+        unreadable: What is wrong with each episode whose file is known to be unreadable.
     """
 
     root: Path | None
     fps: float
     cameras: list[str]
     lengths: dict[int, int]
+    unreadable: Mapping[int, str] = {}
 
     @abstractmethod
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
         """Frames `start` to `stop` (exclusive) as RGB uint8 [H,W,3]."""
+
+    def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Every `step`-th of those frames."""
+        return islice(self.frames(episode, view, start, stop), 0, None, step)
+
+    def rate(self, episode: int) -> float:
+        """The episode's own frames a second."""
+        return self.fps
+
+    def label(self, episode: int, view: str) -> str:
+        """A name for a file that is made from the episode."""
+        return f"{episode:06d}_{view}"
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
         """One row a frame of `task_index`, and of `action`, `w2c` and `intrinsic` where there are any.

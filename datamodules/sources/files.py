@@ -1,44 +1,58 @@
 """A video file, or a folder of them, as episodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ...lit_models.core.errors import UserError, fault_list
-from ..video_files import VIDEO_SUFFIXES, index_video, read_frames
+from ..video_files import VIDEO_SUFFIXES, VideoIndex, index_video, read_frames
 from .base import Source
 
 
+def files_in(root: Path, suffixes: Collection[str]) -> list[Path]:
+    """In the order of the paths. Subfolders count, and hidden files do not."""
+    found = (path for path in root.rglob("*") if path.suffix.lower() in suffixes and not path.is_dir())
+    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(root).parts))
+
+
+def listed_path(folder: Path, text: str) -> Path:
+    """A path as a manifest in `folder` gives it."""
+    return folder / Path(text.strip().replace("\\", "/")).expanduser()
+
+
+def unreadable_message(faults: list[str]) -> str:
+    return faults[0] if len(faults) == 1 else fault_list(f"{len(faults)} files are unreadable", faults)
+
+
 class VideoFiles(Source):
-    """Each file is an episode, numbered in the order of the paths. Subfolders count, and hidden files do not."""
+    """Each file is an episode, numbered in the order of the paths."""
 
     def __init__(self, root: Path, paths: list[Path] | None = None) -> None:
         self.root, self.cameras = root, ["video"]
-        self.paths = paths or ([root] if root.is_file() else sorted(p for p in root.rglob("*") if _is_video(p, root)))
+        self.paths = paths or ([root] if root.is_file() else files_in(root, VIDEO_SUFFIXES))
         if not self.paths:
             raise UserError(
                 f"{root} holds no video files ({', '.join(sorted(VIDEO_SUFFIXES))}) and no meta/info.json. "
                 "Give a video file, a folder of videos or a LeRobot data set."
             )
-        self.lengths, self.unreadable, rates = {}, {}, []
+        self.indexes: dict[int, VideoIndex] = {}
+        self.unreadable: dict[int, str] = {}
+        self.lengths = dict.fromkeys(range(len(self.paths)), 0)
         for episode, path in enumerate(self.paths):
             try:
-                index = index_video(path)
-                self.lengths[episode] = index.frames
-                rates.append(index.fps)
+                self.indexes[episode] = self._index(path)
+                self.lengths[episode] = self.indexes[episode].frames
             except UserError as error:
-                self.lengths[episode], self.unreadable[episode] = 0, str(error)
-        if not rates:
-            self.require_readable()
-        self.fps = rates[0]
+                self.unreadable[episode] = str(error)
+        self.fps = next((index.fps for index in self.indexes.values()), 0.0)
+
+    def _index(self, path: Path) -> VideoIndex:
+        return index_video(path)
 
     def require_readable(self) -> None:
-        faults = list(self.unreadable.values())
-        if faults:
-            raise UserError(
-                faults[0] if len(faults) == 1 else fault_list(f"{len(faults)} files are unreadable", faults)
-            )
+        if self.unreadable:
+            raise UserError(unreadable_message(list(self.unreadable.values())))
 
     def check(self, episode: int, view: str) -> int:
         if episode in self.unreadable:
@@ -46,15 +60,19 @@ class VideoFiles(Source):
         return 0
 
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        return read_frames(self.paths[episode], start, stop)
+        return self.every(1, episode, view, start, stop)
+
+    def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        return read_frames(self.paths[episode], start, stop, step, self.indexes.get(episode))
+
+    def rate(self, episode: int) -> float:
+        return self.indexes[episode].fps
+
+    def label(self, episode: int, view: str) -> str:
+        return f"{episode:06d}_{self.paths[episode].stem[:80]}"
 
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
         return [self.paths[episode]]
 
     def frame_checksums(self, episode: int, view: str) -> bytes:
         return index_video(self.paths[episode]).checksums.tobytes()
-
-
-def _is_video(path: Path, root: Path) -> bool:
-    hidden = any(part.startswith(".") for part in path.relative_to(root).parts)
-    return path.suffix.lower() in VIDEO_SUFFIXES and not hidden and not path.is_dir()

@@ -11,7 +11,7 @@ from ...lit_models.core.errors import UserError, warn
 from ...lit_models.world.cameras import ACTION_LABELS
 from ..pose_files import WORLDPLAY_STRIDE, Poses, as_array, as_intrinsic, as_rigid, read_array, read_poses
 from ..text_files import read_records
-from .files import VideoFiles
+from .files import VideoFiles, listed_path
 
 KEYS = ("video_path", "caption", "w2c", "intrinsic", "action", "pose_path")
 
@@ -68,7 +68,7 @@ class Manifest(VideoFiles):
         super().__init__(path, [self._path(line["video_path"]) for line in self.lines])
 
     def _path(self, text: str) -> Path:
-        return self.folder / Path(text.strip().replace("\\", "/")).expanduser()
+        return listed_path(self.folder, text)
 
     def _array(self, episode: int, key: str) -> np.ndarray:
         value = self.lines[episode][key]

@@ -20,6 +20,7 @@ from .errors import UserError
 FORMAT_VERSION = 1
 KEY = "litloom"
 """A checkpoint's entry that holds the format version, the pipeline and the module's own state."""
+DIFFUSERS_WEIGHTS, SIDECAR = "diffusion_pytorch_model.safetensors", "litloom.json"
 
 
 def require_real_file(path: Path) -> None:
@@ -61,8 +62,8 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} is damaged ({error}). Use another copy.") from error
 
 
-def read_model_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
+def read_model_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    path = folder / name
     if not path.is_file():
         raise UserError(
             f"{folder} has no config.json. Give a model's own folder, or a file such as checkpoints/last.ckpt."
@@ -81,24 +82,52 @@ def is_ours(name: str | Path) -> bool:
     return path.exists() or path.suffix == ".ckpt"
 
 
+def _export_config(checkpoint: Mapping[str, Any], settings: Any) -> dict[str, Any]:
+    kept = (KEY, "pytorch-lightning_version", "global_step", "datamodule_hyper_parameters")
+    return {key: checkpoint[key] for key in kept if key in checkpoint} | {"hyper_parameters": settings}
+
+
+def _write_safetensors(path: Path, weights: Mapping[str, Tensor]) -> None:
+    with atomic_write(path) as file:
+        save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, file.name, {"format": "pt"})
+
+
+def _write_json(path: Path, value: Any) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(plain(value), indent=2).encode() + b"\n")
+
+
 def write_export(folder: Path, checkpoint: Mapping[str, Any], weights: Mapping[str, Tensor], settings: Any) -> None:
     """The config comes last, so a folder that has one is whole."""
-    with atomic_write(folder / "model.safetensors") as file:
-        save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, file.name)
-    kept = (KEY, "pytorch-lightning_version", "global_step", "datamodule_hyper_parameters")
-    config = {key: checkpoint[key] for key in kept if key in checkpoint} | {"hyper_parameters": settings}
-    with atomic_write(folder / "config.json") as file:
-        file.write(json.dumps(plain(config), indent=2).encode() + b"\n")
+    _write_safetensors(folder / "model.safetensors", weights)
+    _write_json(folder / "config.json", _export_config(checkpoint, settings))
+
+
+def write_diffusers_export(
+    folder: Path,
+    checkpoint: Mapping[str, Any],
+    weights: Mapping[str, Tensor],
+    settings: Any,
+    config: Mapping[str, Any],
+    rename: Callable[[str], str],
+) -> None:
+    """A diffusers model's folder, with its `config` and its names. A third file lets it stand for the checkpoint."""
+    _write_safetensors(folder / DIFFUSERS_WEIGHTS, {rename(key): tensor for key, tensor in weights.items()})
+    _write_json(folder / SIDECAR, _export_config(checkpoint, settings) | {"names": {rename(k): k for k in weights}})
+    _write_json(folder / "config.json", config)
 
 
 def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
     """A checkpoint file, or an exported folder in the same form."""
     path = Path(path).expanduser()
     if path.is_dir():
-        config = read_model_config(path)
+        in_diffusers = (path / SIDECAR).is_file()
+        config = read_model_config(path, SIDECAR if in_diffusers else "config.json")
         if KEY not in config:
             raise UserError(f"{path} was not written by `litloom export`. Give a checkpoint or an export.")
-        return config | {"state_dict": read_safetensors(path / "model.safetensors")}
+        weights = read_safetensors(path / (DIFFUSERS_WEIGHTS if in_diffusers else "model.safetensors"))
+        names = config.pop("names", {})
+        return config | {"state_dict": {names.get(key, key): tensor for key, tensor in weights.items()}}
     checkpoint = read_torch_file(path, checksum)
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict. Give one that `fit` wrote.")

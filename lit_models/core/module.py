@@ -1,8 +1,9 @@
 """The base of every training module: what an update is, and what a checkpoint holds."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import compress, repeat
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,7 +12,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch import Tensor, nn
 
-from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, plain, read_checkpoint
+from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, plain, read_checkpoint, write_export
 from .errors import DivergenceError, UserError, require_at_least, warn
 from .networks import class_path, describe
 from .optimizer import MuonAdamW, Recipe
@@ -35,6 +36,8 @@ class TrainingModule(LightningModule):
     """Constructor arguments that are networks, kept as attributes of the same name."""
     fixed_arguments: ClassVar[tuple[str, ...]] = ()
     """Other arguments that decide what the weights mean, and so cannot differ from a checkpoint's."""
+    logs_epoch_means: ClassVar[bool] = False
+    """Whether each logged value also gets `<key>_epoch`, its mean over an epoch's updates."""
 
     def __init__(self, accumulate_grad_batches: int, max_bad_updates: int, init_from: str | Path | None) -> None:
         super().__init__()
@@ -54,6 +57,7 @@ class TrainingModule(LightningModule):
         self._batches_that_stepped = 0
         self._sums: dict[str, Tensor] = {}
         self._scores: dict[str, Tensor] = {}
+        self._epoch_sums: dict[str, tuple[float, int]] = {}
         self._batch_scope = ExitStack()
 
     @property
@@ -61,12 +65,13 @@ class TrainingModule(LightningModule):
         """The saved constructor arguments, as attributes."""
         return self.hparams
 
-    def check_numbers(self, shares: Sequence[str] = ()) -> None:
-        """Refuse negative rates, weights and counts, `shares` above 1, and betas that AdamW cannot use."""
+    def check_numbers(self, shares: Sequence[str] = (), signed: Sequence[str] = ()) -> None:
+        """Refuse negative numbers but the `signed`, `shares` above 1, and betas that AdamW cannot use."""
         for name in shares:
             if (self.hparams[name] or 0) > 1:
                 raise UserError(f"{name} is {self.hparams[name]}; it must be at most 1.")
-        require_at_least(0, **{key: value for key, value in self.hparams.items() if isinstance(value, int | float)})
+        numbers = {key: value for key, value in self.hparams.items() if isinstance(value, int | float)}
+        require_at_least(0, **{key: value for key, value in numbers.items() if key not in signed})
         if not all(0 <= beta < 1 for beta in self.options.betas):
             raise UserError(f"betas is {list(self.options.betas)}; each must be at least 0 and below 1.")
 
@@ -83,8 +88,10 @@ class TrainingModule(LightningModule):
     def adapt_to_data(self) -> None:
         """Take from the trainer's data whatever shapes the networks, before weights are loaded or sharded."""
 
-    def load_initial_weights(self, checkpoint: Mapping[str, Any], name: object) -> None:
+    def load_initial_weights(self, name: str | Path) -> None:
         """Start from another run's weights."""
+        checkpoint = read_checkpoint(name)
+        check_header(checkpoint, self.pipeline, name)
         check_tensors(checkpoint["state_dict"], self.state_dict(), name)
         self.load_state_dict(checkpoint["state_dict"])
 
@@ -117,26 +124,29 @@ class TrainingModule(LightningModule):
         return one if scaler is None else scaler.scale(one)
 
     def finish_batch(
-        self, metrics: Mapping[str, Tensor], weight: Tensor | None = None, idle: Collection[nn.Module | None] = ()
-    ) -> bool:
-        """End a training step, update once enough batches have gathered or the epoch ends, and say if weights moved.
+        self, metrics: Mapping[str, Tensor], weight: Tensor | None = None, stepping: Iterable[bool] | None = None
+    ) -> dict[str, float] | None:
+        """End a training step, and update once enough batches have gathered or the epoch ends.
 
         Args:
             metrics: This batch's means, the headline one first. They are logged as means over batches and ranks.
             weight: How much the batch counts, 1 by default. Its losses must have been multiplied by it; the
                 gradients are then divided by the total, which normalises a masked loss by the global count.
-            idle: Networks whose optimisers sit this update out.
+            stepping: For each recipe, whether its optimiser takes part in this update. By default all do.
+
+        Returns:
+            The update's logged values if weights moved, and otherwise None.
         """
         weight = torch.ones((), device=self.device) if weight is None else weight.float()
         for key, value in {"": torch.ones_like(weight), **metrics}.items():
             self._sums[key] = self._sums.get(key, 0) + value.detach().float() * weight
         self.pending_batches += 1
-        if self.pending_batches < self.accumulate_grad_batches and not self.trainer.is_last_batch:
-            return False
+        if self.pending_batches < self.accumulate_grad_batches and not self._epoch_ends():
+            return None
         sums, self._sums, self.pending_batches = self._sums, {}, 0
-        pairs = zip(self._recipes, self.trainer.optimizers, strict=True)
+        pairs = compress(zip(self._recipes, self.trainer.optimizers, strict=True), stepping or repeat(True))
         with no_autocast(self.device):
-            update = apply_update(self, [pair for pair in pairs if pair[0].network not in idle], sums, sums.pop(""))
+            update = apply_update(self, list(pairs), sums, sums.pop(""))
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()
         # Lightning would count each optimiser's step, and update the fp16 scale between two of them.
@@ -144,8 +154,8 @@ class TrainingModule(LightningModule):
         counter.increment_ready()
         counter.increment_completed()
         self._guard(update)
-        self._log_update(update.metrics)
-        return update.outcome == "stepped"
+        self._log_update(update)
+        return update.metrics if update.outcome == "stepped" else None
 
     def score(self, batch: Mapping[str, Any], values: Mapping[str, Tensor], weight: Tensor | None = None) -> None:
         """Add each sample's values [B] to the means `val/<key>` or `test/<key>`, leaving out the batch's `filler`."""
@@ -176,19 +186,34 @@ class TrainingModule(LightningModule):
             if self.trainer.is_global_zero:
                 warn(f"Skipped update {self.global_step}: non-finite {culprits}.")
 
-    def _log_update(self, metrics: dict[str, float]) -> None:
+    def _epoch_ends(self) -> bool:
+        """`is_last_batch` knows nothing of `limit_train_batches`, which is how an endless loader gets epochs."""
+        trainer = self.trainer
+        return trainer.is_last_batch or trainer.fit_loop.epoch_loop.batch_idx + 1 == trainer.num_training_batches
+
+    def _epoch_means(self, update: Update) -> dict[str, float]:
+        if self.logs_epoch_means and update.outcome == "stepped":
+            for key, value in update.metrics.items():
+                total, count = self._epoch_sums.get(key, (0.0, 0))
+                self._epoch_sums[key] = total + value, count + 1
+        if not self._epoch_ends():
+            return {}
+        sums, self._epoch_sums = self._epoch_sums, {}
+        return {f"{key}_epoch": total / count for key, (total, count) in sums.items()}
+
+    def _log_update(self, update: Update) -> None:
         """Log against `global_step`. Lightning's own axis and interval count batches under manual optimisation."""
-        step, trainer = self.global_step, self.trainer
+        step, trainer, metrics, means = self.global_step, self.trainer, update.metrics, self._epoch_means(update)
         headline = next(iter(metrics))
         self.log(headline, metrics[headline], prog_bar=True, logger=False)
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
-        if due or trainer.is_last_batch:
-            self.log_dict({key: value for key, value in metrics.items() if key != headline}, logger=False)
-        if due:
-            trainer.logged_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
+        if due or self._epoch_ends():
+            self.log_dict({key: value for key, value in (metrics | means).items() if key != headline}, logger=False)
+        if every > 0 and (row := metrics | means if due else means):
+            trainer.logged_metrics.update({key: torch.tensor(value) for key, value in row.items()})
             for logger in self.loggers:
-                logger.log_metrics({"epoch": self.current_epoch, **metrics}, step=step)
+                logger.log_metrics({"epoch": self.current_epoch, **row}, step=step)
                 logger.save()
 
     # Lightning's hooks.
@@ -224,9 +249,7 @@ class TrainingModule(LightningModule):
         with seeded(derive_seed(self.seed, "adapt"), torch.device("cpu")):
             self.adapt_to_data()
         if self._init_from is not None:
-            checkpoint = read_checkpoint(self._init_from)
-            check_header(checkpoint, self.pipeline, self._init_from)
-            self.load_initial_weights(checkpoint, self._init_from)
+            self.load_initial_weights(self._init_from)
             self._init_from = None
 
     def configure_model(self) -> None:
@@ -296,6 +319,7 @@ class TrainingModule(LightningModule):
             "world_size": self.trainer.world_size,
             "bad_updates": self.bad_updates,
             "pending_batches": self.pending_batches,
+            "epoch_sums": dict(self._epoch_sums),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -310,6 +334,7 @@ class TrainingModule(LightningModule):
             self.queued_weights = dict(checkpoint["state_dict"])
         header = checkpoint[KEY]
         self.seed, self.bad_updates = header["seed"], header["bad_updates"]
+        self._epoch_sums = dict(header["epoch_sums"])
         self._restored, self._init_from = True, None
         if self._trainer is not None and self.trainer.state.fn == "fit" and self.trainer.is_global_zero:
             if header["world_size"] != self.trainer.world_size:
@@ -318,9 +343,10 @@ class TrainingModule(LightningModule):
                 warn(f"The checkpoint fell inside an accumulation; {header['pending_batches']} batch(es) are lost.")
 
     @classmethod
-    def for_export(cls, checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The weights and the constructor's arguments that `export` writes."""
-        return dict(checkpoint["state_dict"]), checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] | {"init_from": None}
+    def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
+        """Write what using the model needs of a checkpoint."""
+        settings = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] | {"init_from": None}
+        write_export(folder, checkpoint, checkpoint["state_dict"], settings)
 
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:

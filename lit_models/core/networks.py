@@ -30,6 +30,8 @@ def class_path(cls: type) -> str:
 def describe(network: nn.Module) -> dict[str, Any]:
     """The network's class and arguments as plain data. `init_args` is None where they are not known."""
     init_args = getattr(network, "init_args", None)
+    if hasattr(network, "stands_for"):  # An adapter goes by the class path of what it adapts.
+        return {"class_path": network.stands_for, "init_args": init_args}
     # Sharding puts a class of its own in front.
     cls = next(cls for cls in type(network).__mro__ if not issubclass(cls, FSDPModule))
     try:
@@ -73,5 +75,7 @@ def checkpoint_activations(network: nn.Module) -> None:
             block.forward = partial(_recomputed, block.forward)  # type: ignore[method-assign]
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any) -> Any:
-    return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

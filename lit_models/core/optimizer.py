@@ -1,7 +1,7 @@
 """AdamW, with Muon for the matrices of a network's repeated blocks."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,41 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from .errors import UserError
+from .errors import UserError, require_at_least
 from .networks import repeated_blocks
 from .sharding import gather, local, shard_like
 
 MUON_MOMENTUM = 0.95
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters that depart from their `Recipe`.
+
+    Attributes:
+        parameters: Its members.
+        lr_scale: A factor on their rate.
+        decays: False spares them weight decay.
+        tensor_clip: After the global clip, the largest norm of each one's gradient.
+    """
+
+    parameters: Sequence[nn.Parameter]
+    lr_scale: float = 1.0
+    decays: bool = True
+    tensor_clip: float | None = None
+
+
+def scaled_groups(network: nn.Module, scales: Mapping[str, float] | None, argument: str) -> list[Group]:
+    """A group for each named part of the network, such as `decoder.last_layer`. The longest name that fits wins."""
+    named, groups = dict(network.named_parameters()), []
+    for part, scale in sorted((scales or {}).items(), key=lambda item: (len(item[0]), item[0])):
+        require_at_least(0, **{f"{argument} of {part}": scale})
+        members = [parameter for name, parameter in named.items() if f"{name}.".startswith(f"{part}.")]
+        if not members:
+            parts = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in named))
+            raise UserError(f"{argument} names {part}, which is no part of the network. It has {parts}.")
+        groups.append(Group(members, scale))
+    return groups
 
 
 @dataclass(frozen=True)
@@ -29,6 +59,7 @@ class Recipe:
         weight_decay: Decoupled, and only on parameters of two or more dimensions.
         gradient_clip_val: The largest gradient norm, or None.
         prefix: Goes before this optimiser's logged keys.
+        groups: Parameters with settings of their own. Of two groups that hold one, the later counts.
     """
 
     network: nn.Module
@@ -39,6 +70,7 @@ class Recipe:
     weight_decay: float
     gradient_clip_val: float | None
     prefix: str = ""
+    groups: Sequence[Group] = ()
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -73,14 +105,20 @@ class MuonAdamW(torch.optim.Optimizer):
             for layer in block.modules()
             if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
         }
-        trainable = [p for p in recipe.network.parameters() if p.requires_grad]
-        others = [p for p in trainable if p not in matrices]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in others if p.ndim > 1]},
-            {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
-            {"params": [p for p in trainable if p in matrices], "lr": recipe.muon_lr, "muon": True},
-        ]
-        defaults = {"lr": recipe.lr, "betas": tuple(recipe.betas), "weight_decay": recipe.weight_decay, "muon": False}
+        usual = Group(())
+        group_of = {p: group for group in recipe.groups for p in group.parameters}
+        groups: list[dict[str, Any]] = []
+        for own in (usual, *recipe.groups):
+            members = [p for p in recipe.network.parameters() if p.requires_grad and group_of.get(p, usual) is own]
+            others = [p for p in members if p not in matrices]
+            decay = recipe.weight_decay if own.decays else 0.0
+            shared = {"lr_scale": own.lr_scale, "tensor_clip": own.tensor_clip, "weight_decay": decay}
+            groups += [
+                shared | {"params": [p for p in others if p.ndim > 1]},
+                shared | {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
+                shared | {"params": [p for p in members if p in matrices], "lr": recipe.muon_lr, "muon": True},
+            ]
+        defaults = {"lr": recipe.lr, "betas": tuple(recipe.betas), "muon": False}
         super().__init__([group for group in groups if group["params"]], defaults)
         for group in self.param_groups:
             group["peak_lr"] = group["lr"]
@@ -95,7 +133,7 @@ class MuonAdamW(torch.optim.Optimizer):
         saved = state_dict["param_groups"]
         if [(g["muon"], len(g["params"])) for g in saved] != [(g["muon"], len(g["params"])) for g in self.param_groups]:
             raise UserError(
-                "The checkpoint's optimiser covers other parameters, or differs in its use of Muon. "
+                "The checkpoint's optimiser covers other parameters, or differs in its groups or its use of Muon. "
                 "Resume with the same settings, or start a new run from its weights with init_from."
             )
         ours = [p for group in self.param_groups for p in group["params"]]

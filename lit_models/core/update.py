@@ -88,7 +88,7 @@ def apply_update(
             scaler.unscale_(optimizer)
         torch._foreach_div_([local(g) for g in own], divisor)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * recipe.schedule(trainer.global_step)
+            group["lr"] = group["peak_lr"] * group["lr_scale"] * recipe.schedule(trainer.global_step)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             callback.on_before_optimizer_step(trainer, module, optimizer)
         module.on_before_optimizer_step(optimizer)
@@ -97,7 +97,9 @@ def apply_update(
     total_weight, *values = torch.cat([totals[:1], totals[1:] / divisor, norms]).tolist()
     metrics = dict(zip([*sums, *(f"{recipe.prefix}grad_norm" for recipe, _ in stepping)], values, strict=True))
     for recipe, optimizer in stepping:
-        metrics[f"{recipe.prefix}lr"] = optimizer.param_groups[0]["lr"]
+        rates = [group["lr"] for group in optimizer.param_groups]
+        metrics |= {f"{recipe.prefix}lr": max(rates), f"{recipe.prefix}min_lr": min(rates)}
+    metrics |= {"weight_decay": stepping[0][0].weight_decay, "loss_scale": 1.0}
     if scaler is not None:
         metrics["loss_scale"] = scaler.get_scale()
         scaler.update()
@@ -106,12 +108,15 @@ def apply_update(
         return Update(metrics, "non-finite")
     if not all(math.isfinite(value) for key, value in metrics.items() if key.endswith("grad_norm")):
         # Once the scale is down to 1, scaling is no longer the cause.
-        return Update(metrics, "fp16 overflow" if metrics.get("loss_scale", 1.0) > 1 else "non-finite")
+        return Update(metrics, "fp16 overflow" if metrics["loss_scale"] > 1 else "non-finite")
     if total_weight == 0:
         return Update(metrics, "nothing to learn")
     for (recipe, optimizer), own in zip(stepping, gradients, strict=True):
         norm = metrics[f"{recipe.prefix}grad_norm"]
         if recipe.gradient_clip_val and norm > recipe.gradient_clip_val:
             torch._foreach_mul_([local(g) for g in own], recipe.gradient_clip_val / norm)
+        for group in optimizer.param_groups:
+            for parameter in group["params"] if group["tensor_clip"] else ():
+                local(parameter.grad).mul_((group["tensor_clip"] / _norm([parameter.grad])).clamp(max=1))
         optimizer.step()
     return Update(metrics, "stepped")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..video_vae import VideoVAE
+from ..video_vae.stream import Stream
 
 
 class Codec(nn.Module):
@@ -61,7 +62,7 @@ class TrainedCodec(Codec):
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
         with torch.autocast(video.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return self.vae.encode_piece(video, state.setdefault("stream", self.vae.new_stream()))
+            return self.vae.encode_piece(video, state.setdefault("stream", Stream()))
 
     def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         return self.vae.decode_pieces(pieces)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.checkpoint import KEY, is_ours, read_torch_file
 from ..core.errors import UserError
-from ..core.pretrained import locate, read_weights, recorded_name, unwrap
+from ..core.pretrained import recorded_name
 from ..video_vae import VideoVAE
-from . import wan_weights
+from ..video_vae.wan import WanAutoencoder
+from ..video_vae.wan_weights import WanWeights, read_vae
 from .codec import Codec, PoolingCodec, TrainedCodec
 from .wan import WanCodec
 
@@ -16,18 +16,13 @@ from .wan import WanCodec
 def load_codec(name: str | Path) -> Codec:
     if name == PoolingCodec.name:
         return PoolingCodec()
-    path = locate(name, "vae")
-    if path.is_dir() and is_ours(path):
-        return TrainedCodec(VideoVAE.from_pretrained(path), recorded_name(name)).requires_grad_(False)
-    if path.is_dir():
-        return WanCodec(wan_weights.folder_config(path), read_weights(path), recorded_name(name))
-    content = read_weights(path) if path.suffix == ".safetensors" else read_torch_file(path)
-    if isinstance(content, dict) and KEY in content:
-        return TrainedCodec(VideoVAE._from_content(content, path), recorded_name(name)).requires_grad_(False).eval()
-    weights = unwrap(content, path)
-    if not wan_weights.is_wan_vae(weights):
-        raise UserError(f"{path} is neither a VideoVAE checkpoint nor Wan's VAE. Give one of those.")
-    return WanCodec(*wan_weights.from_file(weights, path), recorded_name(name))
+    found = read_vae(name)
+    if isinstance(found, WanWeights):
+        return WanCodec(*found, recorded_name(name))
+    vae = VideoVAE._from_content(found, name).requires_grad_(False)
+    if isinstance(vae.autoencoder, WanAutoencoder):  # Its latents and its fingerprint are then those of its export.
+        return WanCodec(*vae.autoencoder.in_diffusers(), recorded_name(name))
+    return TrainedCodec(vae, recorded_name(name)).eval()
 
 
 def load_recorded_codec(record: Mapping[str, Any], channels: int, moved_to: str | Path | None, flag: str) -> Codec:

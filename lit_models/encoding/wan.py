@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from ..core.checkpoint import check_tensors, fingerprint
 from ..core.errors import UserError
 from ..core.pretrained import rename
+from ..video_vae.wan import from_patches, to_patches
+from ..video_vae.wan_weights import ORIGINAL_NAMES
 from .codec import Codec
 from .wan_fold import fold_encoder
-from .wan_weights import ORIGINAL_NAMES
 
 PARTS = {"encoder": ("encoder", "quant_conv"), "decoder": ("post_quant_conv", "decoder")}
 CPU_FRAMES = 4
@@ -73,14 +74,9 @@ class WanCodec(Codec):
     def channels(self) -> int:
         return len(self.mean)
 
-    def _patches(self, video: Tensor) -> Tensor:
-        """The channels of a patch go by colour, column, row, which is not `pixel_unshuffle`'s order."""
-        p = self.patch
-        patches = video.to(self.dtype).unflatten(3, (-1, p)).unflatten(5, (-1, p))
-        return patches.permute(0, 1, 6, 4, 2, 3, 5).flatten(1, 3)
-
     def encode_frames(self, frames: Tensor) -> Tensor:
-        patches = self._patches(frames[:, :, None])[:, :, 0].contiguous(memory_format=torch.channels_last)
+        patches = to_patches(frames[:, :, None].to(self.dtype), self.patch)[:, :, 0]
+        patches = patches.contiguous(memory_format=torch.channels_last)
         network = self._network("fold")
         mean = torch.cat([network(some) for some in patches.split(CPU_FRAMES if frames.is_cpu else len(frames))])
         return (mean.float() - self.mean[:, 0]) / self.std[:, 0]
@@ -92,14 +88,15 @@ class WanCodec(Codec):
             )
         vae, first = self._network("encoder"), not state
         memory = state.setdefault("memory", [None] * len(list(vae.modules())))
-        steps = self._patches(video).tensor_split(list(range(1 if first else 4, video.shape[2], 4)), dim=2)
+        patches = to_patches(video.to(self.dtype), self.patch)
+        steps = patches.tensor_split(list(range(1 if first else 4, video.shape[2], 4)), dim=2)
         moments = vae.quant_conv(torch.cat([vae.encoder(step, memory, [0]) for step in steps], dim=2))
         return (moments[:, : len(self.mean)].float() - self.mean) / self.std
 
     def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
-        vae, p = self._network("decoder"), self.patch
+        vae = self._network("decoder")
         memory: list[Any] = [None] * len(list(vae.modules()))
         for position, latent in enumerate(latent for piece in pieces for latent in piece.split(1, dim=2)):
             latent = vae.post_quant_conv((latent * self.std + self.mean).to(self.dtype))
-            patches = vae.decoder(latent, memory, [0], first_chunk=position == 0).unflatten(1, (-1, p, p))
-            yield patches.permute(0, 1, 4, 5, 3, 6, 2).flatten(5, 6).flatten(3, 4).float().clamp(-1, 1)
+            patches = vae.decoder(latent, memory, [0], first_chunk=position == 0)
+            yield from_patches(patches, self.patch).float().clamp(-1, 1)

@@ -31,14 +31,52 @@ class Posterior(NamedTuple):
         return 0.5 * (self.mean.square() + self.logvar.exp() - 1 - self.logvar).sum(dim=(2, 3, 4)).mean(dim=1)
 
 
-def hinge_loss(logits_real: Tensor, logits_fake: Tensor) -> Tensor:
-    return 0.5 * (F.relu(1 - logits_real).mean() + F.relu(1 + logits_fake).mean())
+class Likelihood(nn.Module):
+    """Turns a reconstruction error r into the negative log-likelihood r·e^(−s) + s, with s the scalar `logvar`."""
+
+    def __init__(self, logvar: float, learn: bool) -> None:
+        super().__init__()
+        if learn:
+            self.logvar: Tensor = nn.Parameter(torch.tensor([float(logvar)]))
+        else:
+            self.register_buffer("logvar", torch.tensor([float(logvar)]), persistent=False)
+
+    def forward(self, error: Tensor) -> tuple[Tensor, Tensor]:
+        """The negative log-likelihood, and a detached s."""
+        return (error * torch.exp(-self.logvar) + self.logvar).sum(), self.logvar.detach().sum()
 
 
-def psnr(video: Tensor, truth: Tensor) -> Tensor:
-    """Each frame's PSNR in dB, [B,T], for videos [B,3,T,H,W] in [-1,1]."""
-    error = ((video.float().clamp(-1, 1) - truth.float()) / 2).square().mean(dim=(1, 3, 4))
-    return -10 * torch.log10(error + 1e-8)
+def pixel_distance(kind: str, video: Tensor, truth: Tensor) -> Tensor:
+    """The mean squared or absolute error of each clip, [B]."""
+    difference = (video.float() - truth.float()).flatten(1)
+    return (difference.square() if kind == "mse" else difference.abs()).mean(dim=1)
+
+
+def discriminator_loss(kind: str, logits_real: Tensor, logits_fake: Tensor) -> Tensor:
+    if kind == "hinge":
+        return 0.5 * (F.relu(1 - logits_real).mean() + F.relu(1 + logits_fake).mean())
+    return 0.5 * (F.softplus(-logits_real).mean() + F.softplus(logits_fake).mean())
+
+
+class LeCam(nn.Module):
+    """Keeps each kind's logits near the other kind's running mean (Tseng et al., 2021, arXiv 2104.03310)."""
+
+    DECAY = 0.999
+    real: Tensor
+    fake: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("real", torch.zeros(()))
+        self.register_buffer("fake", torch.zeros(()))
+
+    def forward(self, logits_real: Tensor, logits_fake: Tensor) -> Tensor:
+        return F.relu(logits_real - self.fake).square().mean() + F.relu(self.real - logits_fake).square().mean()
+
+    def follow(self, real: float, fake: float) -> None:
+        """Take in an update's mean logits, which are the same on every rank."""
+        self.real.mul_(self.DECAY).add_((1 - self.DECAY) * real)
+        self.fake.mul_(self.DECAY).add_((1 - self.DECAY) * fake)
 
 
 class LastLayerProbe:

@@ -1,55 +1,54 @@
 """The LightningModule that trains a causal video VAE."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.checkpoint import check_tensors, fingerprint
-from ..core.errors import UserError, require_at_least
-from ..core.module import TrainingModule
-from ..core.networks import build
-from ..core.optimizer import Recipe
+from ..core.averaging import follow
+from ..core.errors import require_at_least, require_choice
+from ..core.optimizer import Recipe, scaled_groups
 from ..core.precision import no_autocast
 from ..core.schedules import Schedule
+from .batch import VideoBatch, clips
+from .coding import VAECoding
 from .discriminator import PatchDiscriminator
-from .light import LightAutoencoder
-from .losses import LastLayerProbe, Posterior, adaptive_weight, hinge_loss, psnr
+from .losses import LastLayerProbe, Posterior, adaptive_weight, discriminator_loss, pixel_distance
+from .scoring import SSIM_WINDOW, pooled, psnr, ssim
 from .stream import Stream
 
-PIECE_FRAMES = 16
-"""About how many video frames `encode` and `decode` hold in the network at once."""
 
-
-class VideoBatch(TypedDict):
-    """What `VideoVAE` trains on.
-
-    Attributes:
-        video: [B,3,T,H,W] in [-1,1]. T is 1 + a multiple of the time stride; H and W are multiples of the space stride.
-        filler: [B], True for a sample that only evens out the ranks' evaluation batches.
-    """
-
-    video: Tensor
-    filler: NotRequired[Tensor]
-
-
-class VideoVAE(TrainingModule):
+class VideoVAE(VAECoding):
     """A causal video VAE, trained on reconstruction, KL and an adversarial loss (Jin et al., 2024, arXiv 2410.05954).
 
     Args:
-        network: The autoencoder, by default `LightAutoencoder()`. docs/video_vae.md says what another must offer.
+        network: The autoencoder: by default `LightAutoencoder()`, or `CausalAutoencoder`, diffusers'
+            `AutoencoderKLWan`, or your own (docs/video_vae.md).
         discriminator: Maps video [B,3,T,H,W] to logits, by default a small `PatchDiscriminator`.
-        pixel_weight: Weight of the mean squared error.
+        pixel_loss: The mean squared or the mean absolute error.
+        pixel_weight: Its weight.
+        perceptual: LPIPS on VGG16, a distance in ResNet-18's features, or none. Either network is downloaded.
+        perceptual_weight: Its weight. At 0 the distance is only scored, by `test`.
         kl_weight: Weight of the KL term.
+        logvar: The likelihood's log-variance, or its first value.
+        learn_logvar: Whether the VAE's optimiser trains it.
+        disc_loss: The discriminator's loss.
         disc_weight: Weight of the adversarial term, times its adaptive weight. 0 trains without a discriminator.
         disc_start: The update at which the discriminator starts to train.
         disc_warmup: Updates for which it trains before its verdict counts in the VAE's loss.
+        disc_warmup_alone: Whether the VAE stands still during those updates.
+        lecam_weight: Weight of the LeCAM term in the discriminator's loss.
+        freeze_encoder: Train the decoder alone, so that existing latents stay valid.
+        ema_decay: If given, encoding, decoding and export use a moving average of the weights.
+        activation_checkpointing: Recompute each block in the backward pass, to save memory.
+        tile_size: Outside training, work on overlapping tiles of this side, or this height and width, in pixels.
         lr: AdamW's peak rate for the VAE.
         muon_lr: If given, Muon trains the matrices of the VAE's blocks at this peak rate.
+        lr_scale: Factors on the rate for parts of the network, such as {encoder: 0.1}.
         disc_lr: The discriminator's peak rate.
+        disc_lr_scale: Factors on it, for parts of the discriminator.
         betas: AdamW's betas.
         weight_decay: Decay of the parameters of two or more dimensions.
         warmup_steps: Updates of linear warm-up, for each optimiser from its own first update.
@@ -58,24 +57,38 @@ class VideoVAE(TrainingModule):
         gradient_clip_val: The largest gradient norm of each optimiser. None does not clip.
         accumulate_grad_batches: Batches in one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
-        init_from: A checkpoint whose weights start this run.
+        init_from: Weights that start this run: a checkpoint, an export, or Wan's VAE as a file, a diffusers folder
+            or a Hub name. Wan's weights bring their network with them.
     """
 
-    pipeline = "video_vae"
-    network_arguments = ("network", "discriminator")
+    logs_epoch_means = True
 
     def __init__(
         self,
         network: nn.Module | None = None,
         discriminator: nn.Module | None = None,
+        pixel_loss: Literal["mse", "l1"] = "mse",
         pixel_weight: float = 10.0,
+        perceptual: Literal["lpips", "resnet", "none"] = "none",
+        perceptual_weight: float = 1.0,
         kl_weight: float = 1e-12,
+        logvar: float = 0.0,
+        learn_logvar: bool = False,
+        disc_loss: Literal["hinge", "softplus"] = "hinge",
         disc_weight: float = 0.5,
         disc_start: int = 50_000,
         disc_warmup: int = 2_000,
+        disc_warmup_alone: bool = False,
+        lecam_weight: float = 0.0,
+        freeze_encoder: bool = False,
+        ema_decay: float | None = None,
+        activation_checkpointing: bool = False,
+        tile_size: int | tuple[int, int] | None = None,
         lr: float = 1e-3,
         muon_lr: float | None = None,
+        lr_scale: dict[str, float] | None = None,
         disc_lr: float = 1e-4,
+        disc_lr_scale: dict[str, float] | None = None,
         betas: tuple[float, float] = (0.9, 0.95),
         weight_decay: float = 1e-3,
         warmup_steps: int = 20,
@@ -88,146 +101,131 @@ class VideoVAE(TrainingModule):
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
-        self.check_numbers()
+        self.check_numbers(shares=("ema_decay",), signed=("logvar",))
         require_at_least(1, total_steps=total_steps)
-        self.network: Any = LightAutoencoder() if network is None else build(network, "network")
-        self.discriminator: nn.Module | None = None
-        if disc_weight > 0:
-            self.discriminator = build(
-                PatchDiscriminator(16, 2) if discriminator is None else discriminator, "discriminator"
-            )
-
-    @property
-    def time_stride(self) -> int:
-        """1 + k·time_stride frames make 1 + k latents."""
-        return self.network.time_stride
-
-    @property
-    def space_stride(self) -> int:
-        """How many times smaller a latent's height and width are."""
-        return self.network.space_stride
-
-    def fingerprint(self) -> str:
-        """A digest of the encoder, which alone decides the latents."""
-        return fingerprint(self.network.encoder.state_dict())
+        require_choice("pixel_loss", pixel_loss, ("mse", "l1"))
+        require_choice("perceptual", perceptual, ("lpips", "resnet", "none"))
+        require_choice("disc_loss", disc_loss, ("hinge", "softplus"))
+        self.assemble(network, discriminator)
 
     def recipes(self) -> list[Recipe]:
         hp = self.options
         total = self.schedule_length(hp.total_steps)
         shared = hp.betas, hp.weight_decay, hp.gradient_clip_val
-        schedule = Schedule("cosine", hp.warmup_steps, total, hp.min_lr_ratio)
-        recipes = [Recipe(self.network, schedule, hp.lr, hp.muon_lr, *shared)]
+
+        def schedule(start: int) -> Schedule:
+            return Schedule("cosine", hp.warmup_steps, total, hp.min_lr_ratio, start)
+
+        start = hp.disc_warmup if hp.disc_warmup_alone and hp.disc_start == 0 and hp.disc_weight else 0
+        vae = nn.ModuleDict({"network": self.network, "likelihood": self.likelihood})
+        groups = scaled_groups(self.network, hp.lr_scale, "lr_scale")
+        recipes = [Recipe(vae, schedule(start), hp.lr, hp.muon_lr, *shared, groups=groups)]
         if self.discriminator is not None:
-            late = Schedule("cosine", hp.warmup_steps, total - hp.disc_start, hp.min_lr_ratio)
+            groups = scaled_groups(self.discriminator, hp.disc_lr_scale, "disc_lr_scale")
             recipes.append(
-                Recipe(self.discriminator, lambda step: late(step - hp.disc_start), hp.disc_lr, None, *shared, "disc_")
+                Recipe(self.discriminator, schedule(hp.disc_start), hp.disc_lr, None, *shared, "disc_", groups)
             )
         return recipes
 
-    def sharded_networks(self) -> list[nn.Module]:
-        return [net for net in (self.network.encoder, self.network.decoder, self.discriminator) if net is not None]
-
-    def load_initial_weights(self, checkpoint: Mapping[str, Any], name: object) -> None:
-        """Take the autoencoder, and the discriminator where both runs have one."""
-        for part in self.network_arguments:
-            state = checkpoint["state_dict"]
-            weights = {key.removeprefix(f"{part}."): state[key] for key in state if key.startswith(f"{part}.")}
-            if part == "network" or (weights and self.discriminator is not None):
-                check_tensors(weights, getattr(self, part).state_dict(), name)
-                getattr(self, part).load_state_dict(weights)
-
     def training_step(self, batch: VideoBatch, batch_idx: int) -> None:
-        hp, video = self.options, self._checked(batch["video"])
-        if isinstance(self.discriminator, PatchDiscriminator):
-            self.discriminator.check_size(*video.shape[-2:])
-        posterior = Posterior.from_moments(self.network.encoder(video, Stream()))
-        (noise,) = self.noise(batch_idx, posterior.mean.shape)
+        hp, video = self.options, self._training_clips(batch)
+        disc_trains = self.discriminator is not None and self.global_step >= hp.disc_start
+        adversarial = disc_trains and self.global_step >= hp.disc_start + hp.disc_warmup
+        vae_trains = adversarial or not (disc_trains and hp.disc_warmup_alone)
+
         probe = LastLayerProbe(self.network.decoder.last_layer)
-        with probe.watching():
-            reconstruction = self.network.decoder(posterior.sample(noise), Stream()).float()
+        with torch.set_grad_enabled(vae_trains), probe.watching():
+            posterior = Posterior.from_moments(self.network.encoder(video, Stream(whole=True)))
+            (noise,) = self.noise(batch_idx, posterior.mean.shape)
+            reconstruction = self.network.decoder(posterior.sample(noise), Stream(whole=True)).float()
+            # Each term is differentiated once, as far as the pixels. Their sum then goes through the VAE once.
+            fake = reconstruction.detach().requires_grad_(vae_trains)
+            rec_loss, perception_loss = (distance.mean() for distance in self._distances(fake, video))
+            error = hp.pixel_weight * rec_loss + hp.perceptual_weight * perception_loss
+            (nll_loss, logvar), kl_loss = self.likelihood(error.detach()), posterior.kl().mean()
+        vae_loss = own_loss = nll_loss + hp.kl_weight * kl_loss
+        pull = self._gradient(error * torch.exp(-logvar), fake) if vae_trains else torch.zeros_like(fake)
+        metrics = {"rec_loss": rec_loss, "perception_loss": perception_loss, "nll_loss": nll_loss, "kl_loss": kl_loss}
+        metrics |= {"logvar": logvar, "disc_factor": torch.full_like(logvar, adversarial)}
 
-        # Each term is differentiated once, as far as the pixels. Their sum then goes through the VAE once.
-        fake = reconstruction.detach().requires_grad_()
-        rec_loss = F.mse_loss(fake, video.float())
-        nll_loss, kl_loss = hp.pixel_weight * rec_loss, posterior.kl().mean()
-        vae_loss, pull = nll_loss + hp.kl_weight * kl_loss, self._gradient(nll_loss, fake)
-        metrics = {"rec_loss": rec_loss, "nll_loss": nll_loss, "kl_loss": kl_loss}
-
-        adversarial = self.discriminator is not None and self.global_step >= hp.disc_start
-        if adversarial and self.discriminator is not None:
+        if disc_trains:
             logits_fake = self.discriminator(fake).float()
-            if self.global_step >= hp.disc_start + hp.disc_warmup:
+            if adversarial:
                 g_loss = -logits_fake.mean()
                 g_pull = self._gradient(g_loss, fake)
                 d_weight = hp.disc_weight * adaptive_weight(*probe.norms(reconstruction, pull, g_pull))
                 vae_loss, pull = vae_loss + d_weight * g_loss, pull + d_weight * g_pull
                 metrics |= {"g_loss": g_loss, "d_weight": d_weight}
-            logits_real = self.discriminator(video).float()
-            disc_loss = hinge_loss(logits_real, logits_fake)
-            self.add_gradients(disc_loss)
-            metrics |= {"disc_loss": disc_loss, "logits_real": logits_real.mean(), "logits_fake": logits_fake.mean()}
+            metrics |= self._train_discriminator(self.discriminator(video).float(), logits_fake)
+        if vae_trains:
+            self.add_gradients((reconstruction * pull).sum() + own_loss)
 
-        self.add_gradients((reconstruction * pull).sum() + hp.kl_weight * kl_loss)
-        self.finish_batch({"vae_loss": vae_loss, **metrics}, idle=() if adversarial else (self.discriminator,))
+        update = self.finish_batch({"vae_loss": vae_loss, **metrics}, stepping=(vae_trains, disc_trains))
+        if update and disc_trains and self.lecam is not None:
+            self.lecam.follow(update["logits_real"], update["logits_fake"])
+        if update and vae_trains and self.ema is not None:
+            follow(self.ema, self.network, hp.ema_decay, self.global_step)
+
+    def _training_clips(self, batch: VideoBatch) -> Tensor:
+        video = clips(batch)
+        self.require_fit(video)
+        if isinstance(self.discriminator, PatchDiscriminator):
+            self.discriminator.check_size(*video.shape[2:])
+        return video
+
+    def _distances(self, video: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+        """Each clip's pixel and perceptual distance, [B]. The second is 0 where it has no weight."""
+        pixel = pixel_distance(self.options.pixel_loss, video, truth)
+        if self.perceptual is None or self.options.perceptual_weight == 0:
+            return pixel, torch.zeros_like(pixel)
+        return pixel, self.perceptual(video, truth)
 
     def _gradient(self, loss: Tensor, pixels: Tensor) -> Tensor:
         scale = self.loss_scale()
         with no_autocast(self.device):
             return torch.autograd.grad(loss * scale, pixels, retain_graph=True)[0] / scale
 
+    def _train_discriminator(self, real: Tensor, fake: Tensor) -> dict[str, Tensor]:
+        loss = discriminator_loss(self.options.disc_loss, real, fake)
+        if self.lecam is not None:
+            loss = loss + self.options.lecam_weight * self.lecam(real, fake)
+        self.add_gradients(loss)
+        return {"disc_loss": loss, "logits_real": real.mean(), "logits_fake": fake.mean()}
+
     def validation_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
-        video = batch["video"]
-        reconstruction = self(video)
-        error = (reconstruction.float() - video.float()).square().flatten(1).mean(dim=1)
-        self.score(batch, {"loss": self.options.pixel_weight * error, "psnr": psnr(reconstruction, video).mean(dim=1)})
+        video = clips(batch)
+        reconstruction, scores = self._evaluate(video, self.autoencoder)
+        if self.ema is not None:
+            _, raw = self._evaluate(video, self.network)
+            scores |= {f"{key}_raw": raw[key] for key in ("loss", "psnr")}
+        # Every frame counts once, be it an image or part of a clip.
+        samples = {key: values.view(len(batch["video"]), -1).mean(dim=1) for key, values in scores.items()}
+        self.score(batch, samples, torch.full_like(samples["loss"], batch["video"].shape[2]))
         return {"truth": video, "video": reconstruction}
 
     def test_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
         return self.validation_step(batch, batch_idx)
 
-    def predict_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
-        return {"video": self(batch["video"])}
+    def _evaluate(self, video: Tensor, network: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
+        hp, stream = self.options, Stream()
+        pieces = [self.reconstruct_piece(piece, stream, network) for piece in self._pieces(video)]
+        reconstruction, latents = (torch.cat(parts, dim=2) for parts in zip(*pieces, strict=True))
+        with no_autocast(self.device):
+            shown = reconstruction.float().clamp(-1, 1)
+            scores = {"loss": hp.pixel_weight * pixel_distance(hp.pixel_loss, shown, video), "psnr": psnr(shown, video)}
+            if self.perceptual is not None:
+                scores[self.perceptual.metric] = distance = self.perceptual(shown, video)
+                scores["loss"] = scores["loss"] + hp.perceptual_weight * distance
+            if self.trainer.testing:
+                scores["psnr_pooling"] = psnr(pooled(video, latents.shape[1:]), video)
+                if min(video.shape[3:]) >= SSIM_WINDOW:
+                    scores["ssim"] = ssim(shown, video)
+        return reconstruction, scores
 
-    def forward(self, video: Tensor) -> Tensor:
-        """Reconstruct video [B,3,T,H,W] in [-1,1]."""
-        return self.decode(self.encode(video))
-
-    def encode(self, video: Tensor) -> Tensor:
-        """Video [B,3,1+k·f,H,W] in [-1,1] to the latents' mean [B,C,1+k,H/s,W/s], a few frames at a time."""
-        video = self._checked(video)
-        step = max(1, PIECE_FRAMES // self.time_stride) * self.time_stride
-        pieces = video.tensor_split(list(range(1 + step, video.shape[2], step)), dim=2)
-        stream = Stream()
-        return torch.cat([self.encode_piece(piece, stream) for piece in pieces], dim=2)
-
-    @staticmethod
-    def new_stream() -> Stream:
-        """The state that `encode_piece` carries through one clip."""
-        return Stream()
-
-    def encode_piece(self, video: Tensor, stream: Stream) -> Tensor:
-        """Encode the next frames of a clip: 1+k·f of them on a new `stream`, k·f afterwards."""
-        return self.network.encoder(video, stream).chunk(2, dim=1)[0]
-
-    def decode(self, latents: Tensor) -> Tensor:
-        """Latents [B,C,1+k,h,w] to video [B,3,1+k·f,h·s,w·s], about in [-1,1], a few frames at a time."""
-        return torch.cat(list(self.decode_pieces([latents])), dim=2)
-
-    def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Decode consecutive pieces [B,C,t,h,w] of one clip as they arrive, in bounded memory."""
-        stream = Stream()
-        for piece in pieces:
-            for latents in piece.split(max(1, PIECE_FRAMES // self.time_stride), dim=2):
-                yield self.network.decoder(latents, stream)
-
-    def _checked(self, video: Tensor) -> Tensor:
-        f, s = self.time_stride, self.space_stride
-        if video.ndim != 5 or video.shape[1] != 3 or not video.is_floating_point():
-            raise UserError(f"The video is {video.dtype} {list(video.shape)}; give floats [B,3,T,H,W] in [-1,1].")
-        frames, height, width = video.shape[2:]
-        if (frames - 1) % f:
-            below = frames - (frames - 1) % f
-            raise UserError(f"This VAE takes 1 + a multiple of {f} frames, not {frames}. Use {below} or {below + f}.")
-        if height % s or width % s:
-            raise UserError(f"This VAE takes heights and widths that are multiples of {s}, not {height}×{width}.")
-        return video
+    def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Tensor]:
+        """Reconstruct a `VideoBatch`, or the piece of a long video that begins at the batch's frame `start`."""
+        if "start" not in batch:
+            return {"video": self(clips(batch))}  # type: ignore[arg-type]
+        if batch["start"] == 0:
+            self._stream = Stream()
+        return {"video": self.reconstruct_piece(batch["video"], self._stream)[0]}

@@ -1,21 +1,39 @@
 """What lets a causal network take a long clip in pieces."""
 
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor, nn
 
+State = TypeVar("State")
+
 
 class Stream:
-    """The frames that each layer remembers from the previous piece of one clip. Make a new one for each clip."""
+    """The frames that each layer remembers from the previous piece of one clip. Make a new one for each clip.
 
-    def __init__(self) -> None:
+    Args:
+        whole: The first piece is the whole clip. Nothing is remembered, so a layer may run again in the backward pass.
+    """
+
+    def __init__(self, whole: bool = False) -> None:
+        self.whole = whole
         self._tails: dict[nn.Module, Tensor] = {}
         self._started: set[nn.Module] = set()
+        self._states: dict[Hashable, Any] = {}
 
     def begins(self, layer: nn.Module) -> bool:
         """Whether this is the first piece that `layer` asks about."""
         first = layer not in self._started
-        self._started.add(layer)
+        if not self.whole:
+            self._started.add(layer)
         return first
+
+    def state(self, owner: Hashable, new: Callable[[], State]) -> State:
+        """Whatever else `owner` keeps for this clip."""
+        if owner not in self._states:
+            self._states[owner] = new()
+        return self._states[owner]
 
     def with_past(self, layer: nn.Module, x: Tensor, dim: int, kernel: int, stride: int = 1) -> Tensor:
         """Put before `x` what a causal window needs: zeros at the clip's start, later the frames not yet used up."""
@@ -23,5 +41,6 @@ class Stream:
         if past is None:
             past = x.new_zeros(*x.shape[:dim], kernel - 1, *x.shape[dim + 1 :])
         x = torch.cat([past, x], dim)
-        self._tails[layer] = x.detach().narrow(dim, x.shape[dim] - (kernel - stride), kernel - stride).clone()
+        if not self.whole:
+            self._tails[layer] = x.narrow(dim, x.shape[dim] - (kernel - stride), kernel - stride).clone()
         return x

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from ..core.checkpoint import KEY, check_header, check_tensors, is_ours, read_checkpoint
+from ..core.checkpoint import KEY, check_header, check_tensors, is_ours, read_checkpoint, write_export
 from ..core.errors import UserError, warn
 from ..core.module import TrainingModule
 from ..core.networks import class_path
@@ -259,7 +259,7 @@ class WorldAssembly(TrainingModule):
         self.origin = header["origin"] | self.origin
 
     @classmethod
-    def for_export(cls, checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
         settings = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY]
         plain = dict.fromkeys(("lora_rank", "lora_alpha", "ema_decay", "init_from"))
-        return final_weights(checkpoint["state_dict"], settings), settings | plain
+        write_export(folder, checkpoint, final_weights(checkpoint["state_dict"], settings), settings | plain)

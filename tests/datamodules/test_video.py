@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from litloom.datamodules import VideoDataModule, video
+from litloom.datamodules.video_clips import cover
 from litloom.datamodules.video_files import index_video, read_frames, to_uint8, write_video
 from litloom.lit_models import UserError
 from support.data import CAMERA, decode_video, encode_video, lerobot, marked_frame, read_mark
@@ -68,13 +69,13 @@ def test_decoding_on_demand_in_workers_gives_the_kept_pixels(tmp_path, monkeypat
     monkeypatch.setattr(video, "MEMORY_BYTES", 0)
     decoded = list(VideoDataModule(root, height=24, crop_size=16, num_workers=1).train_dataloader())
     assert kept[0]["video"].shape == (4, 3, 9, 16, 16)
-    torch.testing.assert_close(decoded, kept, rtol=0, atol=0)
+    assert all(torch.equal(a["video"], b["video"]) for a, b in zip(decoded, kept, strict=True))
 
 
 def test_frames_are_scaled_and_cut_to_the_centre_not_squashed():
     frame = np.zeros((20, 60, 3), np.uint8)
     frame[:, 16:44] = 255
-    assert video.cover(frame, 10, 10).min() == 255
+    assert cover(frame, 10, 10).min() == 255
 
 
 def test_short_and_missing_videos_are_counted_and_never_looped(tmp_path):

@@ -29,12 +29,14 @@ def read_mark(pixels):
     return (code >> 7) & 7, code & 127, code >> 10
 
 
-def encode_video(path, frames, codec="libx264", fps=FPS, pix_fmt="yuv420p", **options):
+def encode_video(path, frames, codec="libx264", fps=FPS, pix_fmt="yuv420p", prepare=None, **options):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, fps, {"g": "7", **options})
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pix_fmt
+        if prepare:
+            prepare(stream)
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")))
         container.mux(stream.encode())

@@ -5,7 +5,7 @@ import re
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from litloom.lit_models.encoding.wan_weights import WAN22
+from litloom.lit_models.video_vae.wan_weights import WAN22
 
 WORDS = ["<pad>", "</s>", "<unk>", *(f"▁{w}" for w in ["pick", "place", "the", "cube", "valid", "&", "café", "Pick"])]
 
@@ -23,6 +23,13 @@ def wan_vae(seed=0, **changes):
 
     torch.manual_seed(seed)
     return shaken(AutoencoderKLWan(**WAN22 | {"base_dim": 8, "decoder_base_dim": 12} | changes))
+
+
+def small_wan():
+    """Wan2.1's design, which has no patches and no shortcuts between stages."""
+    from diffusers import AutoencoderKLWan
+
+    return AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1, 2, 2, 2], num_res_blocks=1)
 
 
 def plain_latents(vae, video):

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from litloom.lit_models import LatentEncoder, UserError
 from litloom.lit_models.encoding.loading import load_codec
-from litloom.lit_models.encoding.wan_weights import WAN22, WAN22_MEAN
+from litloom.lit_models.video_vae.wan_weights import WAN22, WAN22_MEAN
 from support.wan import original_vae_keys, plain_latents, wan_vae
 
 WAN21 = {

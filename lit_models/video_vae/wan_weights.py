@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.checkpoint import read_model_config
+from ..core.checkpoint import KEY, is_ours, read_checkpoint, read_model_config, read_torch_file
 from ..core.errors import UserError
-from ..core.pretrained import model_kind, rename
+from ..core.pretrained import locate, model_kind, read_weights, rename, unwrap
 
 # fmt: off
 WAN22_MEAN = [
@@ -94,3 +94,24 @@ def folder_config(folder: Path) -> dict[str, Any]:
             raise UserError(f"{folder}/config.json needs latents_mean and latents_std, with {channels} values each.")
         config |= {"latents_mean": WAN22_MEAN, "latents_std": WAN22_STD}
     return config
+
+
+class WanWeights(NamedTuple):
+    """`AutoencoderKLWan`'s config, and its tensors by diffusers' names."""
+
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def read_vae(name: str | Path) -> dict[str, Any] | WanWeights:
+    """One of our checkpoints or exports, or else Wan's VAE from a file, a diffusers folder or a Hub name."""
+    path = locate(name, "vae")
+    if path.is_dir():
+        return read_checkpoint(path) if is_ours(path) else WanWeights(folder_config(path), read_weights(path))
+    content = read_weights(path) if path.suffix == ".safetensors" else read_torch_file(path)
+    if isinstance(content, dict) and KEY in content:
+        return content
+    weights = unwrap(content, path)
+    if not is_wan_vae(weights):
+        raise UserError(f"{path} is neither a VideoVAE checkpoint nor Wan's VAE. Give one of those.")
+    return WanWeights(*from_file(weights, path))

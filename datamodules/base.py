@@ -1,0 +1,104 @@
+"""The base of the data modules that train on a fixed set: its parts, its loaders and their saved position."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from ..lit_models.core.checkpoint import plain
+from ..lit_models.core.errors import UserError, require_at_least
+from ..lit_models.core.randomness import run_seed
+from .loader import Batches, EvaluationLoader, Order, ResumableLoader, shuffled
+
+
+def absolute(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(path).expanduser().absolute()
+
+
+class ResumableDataModule(LightningDataModule):
+    """Builds the loaders over the parts that a subclass's `load` supplies."""
+
+    iters_per_epoch: int | None = None
+    """Batches in an epoch. None is one pass over the data."""
+
+    def __init__(self, path: str | Path | None, batch_size: int, val_fraction: float, num_workers: int) -> None:
+        super().__init__()
+        require_at_least(1, batch_size=batch_size)
+        require_at_least(0, num_workers=num_workers)
+        if not 0 <= val_fraction < 1:
+            raise UserError(f"val_fraction is {val_fraction}; it must be at least 0 and below 1.")
+        self.path = absolute(path)
+        self.batch_size, self.val_fraction, self.num_workers = batch_size, val_fraction, num_workers
+        self._sets: Sequence[Batches] | None = None
+        self._loader: ResumableLoader | None = None
+        self._loaded_state: dict[str, int] = {}
+
+    def keep_plain_hyperparameters(self) -> None:
+        """A checkpoint must load with `weights_only=True`, and find its data from any folder."""
+        paths = {key: absolute(value) for key, value in self.hparams.items() if key.endswith("path")}
+        self.hparams.update(plain({**self.hparams, **paths}))
+
+    def load(self) -> Sequence[Batches]:
+        """Open and check the data. Return the training and the validation part, and a test part if it is another."""
+        raise NotImplementedError
+
+    def order(self, seed: int, per_update: int) -> Order:
+        """The training samples' order, where all ranks together take `per_update` of them for an update."""
+        return shuffled(len(self._part(0)), seed)
+
+    def setup(self, stage: str | None = None) -> None:
+        self._sets = self._sets or self.load()
+        if stage == "fit":
+            self._loader, self._loaded_state = None, {}
+        if stage in ("validate", "test", "predict") and not len(self._sets[1 if stage == "validate" else -1]):
+            raise UserError(f"Nothing is held out to {stage} on. Raise --data.val_fraction, or give more data.")
+
+    def _part(self, which: int) -> Any:
+        self.setup()
+        assert self._sets is not None
+        return self._sets[which]
+
+    def _ranks(self) -> tuple[int, int]:
+        return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
+
+    def train_dataloader(self) -> ResumableLoader:
+        data, (rank, world_size) = self._part(0), self._ranks()
+        # An epoch is a whole number of updates.
+        accumulated = getattr(self.trainer and self.trainer.lightning_module, "accumulate_grad_batches", 1)
+        batches = self.iters_per_epoch or -(-len(data) // (self.batch_size * world_size))
+        length, per_update = -(-batches // accumulated) * accumulated, self.batch_size * world_size * accumulated
+        loader = ResumableLoader(
+            data,
+            self.batch_size,
+            length,
+            run_seed(self.trainer),
+            rank,
+            world_size,
+            self.num_workers,
+            lambda seed: self.order(seed, per_update),
+        )
+        if state := self.state_dict():
+            loader.load_state_dict(state)
+        self._loader = loader
+        return loader
+
+    def state_dict(self) -> dict[str, int]:
+        """The loader's position. Lightning restores a loader's own state only in the middle of an epoch."""
+        return self._loaded_state if self._loader is None else self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self._loader, self._loaded_state = None, state_dict
+
+    def _evaluation_loader(self, data: Any) -> Any:
+        return EvaluationLoader(data, self.batch_size, *self._ranks(), self.num_workers) if len(data) else []
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_loader(self._part(1))
+
+    def test_dataloader(self) -> Any:
+        data = self._part(-1)
+        return self.val_dataloader() if data is self._part(1) else self._evaluation_loader(data)
+
+    def predict_dataloader(self) -> Any:
+        return self.test_dataloader()

@@ -1,0 +1,92 @@
+"""Videos and images for the VAE: a file, a folder, or a manifest whose lines have `video` or `image`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ...lit_models.core.checkpoint import require_real_file
+from ...lit_models.core.errors import UserError, warn
+from ..text_files import read_records
+from ..video_files import VIDEO_SUFFIXES, VideoIndex
+from .files import VideoFiles, files_in, listed_path
+
+IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
+_KINDS = {"video": "video", "video_path": "video", "image": "image", "image_path": "image"}
+
+
+def is_manifest(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".json", ".ndjson") and path.is_file()
+
+
+def list_media(path: Path) -> dict[str, list[Path]]:
+    """The files at `path`, under "video" and "image"."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give a video, an image, a folder, a manifest or a LeRobot data set.")
+    if is_manifest(path):
+        return _read_manifest(path)
+    if path.is_file():
+        return {"video": [], "image": []} | {"image" if path.suffix.lower() in IMAGE_SUFFIXES else "video": [path]}
+    found = {"video": files_in(path, VIDEO_SUFFIXES), "image": files_in(path, IMAGE_SUFFIXES)}
+    if not any(found.values()):
+        raise UserError(
+            f"{path} holds no video files or images ({', '.join(sorted(VIDEO_SUFFIXES | IMAGE_SUFFIXES))}) and no "
+            "meta/info.json. Give a video, an image, a folder of them, a manifest or a LeRobot data set."
+        )
+    return found
+
+
+def _read_manifest(path: Path) -> dict[str, list[Path]]:
+    found: dict[str, dict[Path, None]] = {"video": {}, "image": {}}
+    records = read_records(path)
+    for place, line in records:
+        named = [(_KINDS.get(key.strip().lower()), value) for key, value in line.items() if value not in (None, "")]
+        files = [(kind, value) for kind, value in named if kind]
+        if len(files) != 1 or not isinstance(files[0][1], str) or "\0" in files[0][1]:
+            fault = "names two files" if files[1:] else f"its {files[0][0]} is not a path" if files else "names no file"
+            raise UserError(f'{place}: {fault}. A line is {{"video": path}} or {{"image": path}}.')
+        found[files[0][0]][listed_path(path.parent, files[0][1])] = None
+    if not records:
+        raise UserError(f"{path} lists no videos or images.")
+    if repeats := len(records) - sum(map(len, found.values())):
+        warn(f"{path} repeats a file on {repeats} line(s). Each is used once, or it could also be held out.")
+    return {kind: list(paths) for kind, paths in found.items()}
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Image.Image]:
+    require_real_file(path)
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(
+            f"{path} is not an image, or is damaged or too large ({error}). Replace or remove it."
+        ) from error
+
+
+def read_image(path: Path) -> np.ndarray:
+    """RGB uint8 [H,W,3] as a viewer shows it: upright, and on white where it is transparent."""
+    with _open(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
+            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return np.array(image.convert("RGB"))
+
+
+class ImageFiles(VideoFiles):
+    """Each image is an episode of one frame."""
+
+    _ONE_FRAME = VideoIndex(1.0, 1, None, np.zeros(0), 1.0)
+
+    def _index(self, path: Path) -> VideoIndex:
+        with _open(path):
+            return self._ONE_FRAME
+
+    def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        yield read_image(self.paths[episode])

@@ -1,0 +1,70 @@
+"""Distances between frames in a frozen image network's features."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import UserError
+from ..core.pretrained import locate, read_weights
+from ..core.randomness import seeded
+
+METRICS = {"lpips": "lpips", "resnet": "resnet_distance"}
+"""The key that each kind is reported under. The two are on different scales."""
+RESNET = "timm/resnet18.a1_in1k"
+
+
+class ResNetDistance(nn.Module):
+    """The squared distance between a ResNet-18's unit-length features at five depths: LPIPS without learned heads."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        from torchvision.models import resnet18
+
+        net = resnet18()
+        net.load_state_dict(read_weights(locate(RESNET, "")))
+        stem, first = nn.Sequential(net.conv1, net.bn1, net.relu), nn.Sequential(net.maxpool, net.layer1)
+        self.stages = nn.ModuleList([stem, first, net.layer2, net.layer3, net.layer4])
+        # ImageNet's statistics, for pixels in [-1,1].
+        self.register_buffer("mean", torch.tensor([-0.030, -0.088, -0.188]).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor([0.458, 0.448, 0.450]).view(3, 1, 1))
+
+    def forward(self, frames: Tensor, truth: Tensor) -> Tensor:
+        pair = [((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last) for x in (frames, truth)]
+        distance = torch.zeros(len(frames), device=frames.device)
+        for stage in self.stages:
+            pair = [stage(x) for x in pair]
+            ours, theirs = (x.float() * (x.float().square().sum(1, keepdim=True) + 1e-10).rsqrt() for x in pair)
+            distance = distance + (ours - theirs).square().sum(1).mean(dim=(1, 2))
+        return distance
+
+
+def _lpips() -> nn.Module:
+    """LPIPS on VGG16 (Zhang et al., 2018, arXiv 1801.03924), without the metric's synchronising range check."""
+    from torchmetrics.image import LearnedPerceptualImagePatchSimilarity
+
+    try:
+        return LearnedPerceptualImagePatchSimilarity("vgg").net
+    except OSError as error:
+        raise UserError(f"VGG16, which LPIPS needs, did not download from torchvision's host ({error}).") from error
+
+
+class Perceptual:
+    """A frozen distance. It is no `nn.Module`, so it stays out of checkpoints and `train()` cannot wake its dropout."""
+
+    def __init__(self, kind: str) -> None:
+        self.metric = METRICS[kind]
+        with seeded(0, torch.device("cpu")), torch.inference_mode(False):
+            network = _lpips() if kind == "lpips" else ResNetDistance()
+        self.network: Any = network.requires_grad_(False).eval()
+
+    def __call__(self, video: Tensor, truth: Tensor) -> Tensor:
+        """The mean distance over each clip's frames, [B], for videos [B,3,T,H,W] in [-1,1]."""
+        if next(self.network.parameters()).device != video.device:
+            with torch.inference_mode(False):
+                self.network.to(video.device)
+        distance = self.network(*(x.transpose(1, 2).flatten(0, 1).float() for x in (video, truth)))
+        return distance.float().view(len(video), -1).mean(dim=1)

@@ -1,0 +1,47 @@
+"""Scores of reconstructions [B,3,T,H,W] in [-1,1]. Each frame is clamped and scored alone, and a clip gets the mean."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
+
+SSIM_WINDOW = 11
+
+
+def _frames(video: Tensor) -> Tensor:
+    return (video.float().clamp(-1, 1).transpose(1, 2).flatten(0, 1) + 1) / 2
+
+
+def psnr(video: Tensor, truth: Tensor) -> Tensor:
+    """In dB, [B]. A perfect frame counts as 80."""
+    frames = peak_signal_noise_ratio(_frames(video), _frames(truth), 1.0, reduction="none", dim=(1, 2, 3))
+    return frames.clamp(max=80).view(len(video), -1).mean(dim=1)
+
+
+def ssim(video: Tensor, truth: Tensor) -> Tensor:
+    """In RGB, with a Gaussian window of σ 1.5, [B]. torchmetrics pads the frames, so that margin is cut off again."""
+    _, scores = structural_similarity_index_measure(
+        _frames(video), _frames(truth), data_range=1.0, return_full_image=True
+    )
+    margin = SSIM_WINDOW // 2
+    return scores[..., margin:-margin, margin:-margin].reshape(len(video), -1).mean(dim=1)
+
+
+def _area_weights(length: int, cells: int, device: torch.device) -> Tensor:
+    """[cells,length]: how much of each cell a position covers. Adaptive pooling's windows would overlap, and blur."""
+    edges = torch.linspace(0, length, cells + 1, device=device)[:, None]
+    return (edges - torch.arange(length, device=device)).clamp(0, 1).diff(dim=0) * cells / length
+
+
+def pooled(video: Tensor, latent_shape: Sequence[int]) -> Tensor:
+    """The baseline: average the video down to about as many numbers as latents [C,t,h,w] hold, and scale it up."""
+    channels, frames, height, width = latent_shape
+    factor, size = math.sqrt(channels / 3), video.shape[2:]
+    cells = frames, min(size[1], max(1, round(height * factor))), min(size[2], max(1, round(width * factor)))
+    small = video.float()
+    for dim, count in enumerate(cells, 2):
+        small = (small.movedim(dim, -1) @ _area_weights(small.shape[dim], count, video.device).T).movedim(-1, dim)
+    return F.interpolate(small, size, mode="trilinear")

@@ -1,0 +1,133 @@
+"""diffusers' `AutoencoderKLWan` (arXiv 2503.20314) as a network that `VideoVAE` can train.
+
+diffusers runs it a latent frame at a time through a mutable cache, and clamps the pixels. Training here is one pass
+over the whole clip with the same result, which can be recomputed and sharded, and saturated pixels keep their gradient.
+"""
+
+from collections import UserList
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import UserError
+from ..core.pretrained import rename
+from .stream import Stream
+from .wan_weights import WanWeights
+
+NAMES = {
+    "^encoder": "^encoder.body",
+    "^quant_conv": "^encoder.quant_conv",
+    "^decoder": "^decoder.body",
+    "^post_quant_conv": "^decoder.post_quant_conv",
+}
+"""From diffusers' names to those of `WanAutoencoder`."""
+
+
+def to_patches(video: Tensor, size: int) -> Tensor:
+    """The channels of a patch go by colour, column, row, which is not `pixel_unshuffle`'s order."""
+    return video.unflatten(3, (-1, size)).unflatten(5, (-1, size)).permute(0, 1, 6, 4, 2, 3, 5).flatten(1, 3)
+
+
+def from_patches(patches: Tensor, size: int) -> Tensor:
+    return patches.unflatten(1, (-1, size, size)).permute(0, 1, 4, 5, 3, 6, 2).flatten(5, 6).flatten(3, 4)
+
+
+def _still(layer: Any, x: Tensor) -> Tensor:
+    """An image passes the layer's `time_conv` by. Under FSDP2 every rank must still give it a gradient."""
+    return x + 0 * (layer.time_conv.weight.sum() + layer.time_conv.bias.sum()).to(x.dtype)
+
+
+def _halve_time(layer: Any, args: Any, kwargs: Mapping[str, Any], x: Tensor) -> Tensor:
+    """Without its cache, diffusers' layer silently leaves time alone."""
+    if kwargs.get("feat_cache") is not None:
+        return x
+    return _still(layer, x) if x.shape[2] == 1 else torch.cat([x[:, :, :1], layer.time_conv(x)], dim=2)
+
+
+def _double_time(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[tuple[Tensor], dict[str, Any]]:
+    (x,) = args
+    if kwargs.get("feat_cache") is not None:
+        return args, kwargs
+    if x.shape[2] == 1:
+        return (_still(layer, x),), kwargs
+    later = layer.time_conv(x[:, :, 1:]).unflatten(1, (2, -1)).permute(0, 2, 3, 1, 4, 5).flatten(2, 3)
+    return (torch.cat([x[:, :, :1].to(later.dtype), later], dim=2),), kwargs
+
+
+def _run(body: nn.Module, x: Tensor, stream: Stream, **first_piece: bool) -> Tensor:
+    """diffusers' cache wants the first frame alone. FSDP2 would hand a plain list on as a copy."""
+    if stream.whole:
+        return body(x, **first_piece)
+    cache = stream.state(body, lambda: UserList([None] * len(list(body.modules()))))
+    if not stream.begins(body):
+        return body(x, cache, UserList([0]))
+    first = body(x[:, :, :1], cache, UserList([0]), **first_piece)
+    return first if x.shape[2] == 1 else torch.cat([first, body(x[:, :, 1:], cache, UserList([0]))], dim=2)
+
+
+class Encoder(nn.Module):
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.body, self.quant_conv, self.patch = vae.encoder, vae.quant_conv, vae.config.patch_size or 1
+
+    def forward(self, video: Tensor, stream: Stream) -> Tensor:
+        return self.quant_conv(_run(self.body, to_patches(video, self.patch), stream))
+
+
+class Decoder(nn.Module):
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.post_quant_conv, self.body, self.patch = vae.post_quant_conv, vae.decoder, vae.config.patch_size or 1
+
+    @property
+    def last_layer(self) -> nn.Module:
+        return self.body.conv_out
+
+    def forward(self, latents: Tensor, stream: Stream) -> Tensor:
+        return from_patches(
+            _run(self.body, self.post_quant_conv(latents), stream, first_chunk=True), self.patch
+        ).clone()
+
+
+class WanAutoencoder(nn.Module):
+    """Shares the layers of an `AutoencoderKLWan`, which therefore trains in place."""
+
+    stands_for = "diffusers.AutoencoderKLWan"
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.init_args = {key: value for key, value in vae.config.items() if not key.startswith("_")}
+        self.encoder, self.decoder = Encoder(vae), Decoder(vae)
+        self.time_stride = 2 ** sum(vae.config.temperal_downsample)
+        self.space_stride = self.encoder.patch * 2 ** (len(vae.config.dim_mult) - 1)
+        if self.time_stride != 4:
+            raise UserError(
+                f"temperal_downsample is {vae.config.temperal_downsample}. diffusers runs Wan's VAE correctly only "
+                "where two of them are true."
+            )
+        for layer in self.modules():
+            mode = getattr(layer, "mode", None)
+            if mode == "downsample3d" and _halve_time not in layer._forward_hooks.values():
+                layer.register_forward_hook(_halve_time, with_kwargs=True)
+            elif mode == "upsample3d" and _double_time not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(_double_time, with_kwargs=True)
+
+    def in_diffusers(self) -> WanWeights:
+        weights = {rename(key, NAMES, back=True): tensor for key, tensor in self.state_dict().items()}
+        return WanWeights(diffusers_config(self.init_args), weights)
+
+
+def diffusers_config(init_args: Mapping[str, Any]) -> dict[str, Any]:
+    """diffusers' default statistics are Wan2.1's 16. Where they do not fit the latents, nothing is standardised."""
+    config = {"_class_name": "AutoencoderKLWan", **init_args}
+    if len(config["latents_mean"]) != config["z_dim"]:
+        config |= {"latents_mean": [0.0] * config["z_dim"], "latents_std": [1.0] * config["z_dim"]}
+    return config
+
+
+def adapted(network: nn.Module) -> nn.Module:
+    """An `AutoencoderKLWan` behind `VideoVAE`'s interface, and any other network as it is."""
+    is_wan = any(cls.__name__ == "AutoencoderKLWan" for cls in type(network).__mro__)
+    return WanAutoencoder(network) if is_wan else network
