@@ -14,6 +14,7 @@ COMMANDS = {
     "cache": ("cache", "encode a data set's frames, controls and text for the world model"),
     "verify": ("verify", "check a cache or a data set, and list every fault"),
     "rollout": ("rollout", "generate a video from a first frame and controls"),
+    "generate": ("generate", "continue a prompt, after reading documents into the model's memory"),
     "export": ("export", "write a checkpoint as safetensors weights and a JSON config"),
     "demo": ("demo", "train a VAE, cache, train a world model and roll out, in minutes"),
 }

@@ -2,5 +2,6 @@
 
 from .cache_writer import CacheWriter
 from .checkpointer import Checkpointer
+from .consolidation import MemoryConsolidation
 
-__all__ = ["CacheWriter", "Checkpointer"]
+__all__ = ["CacheWriter", "Checkpointer", "MemoryConsolidation"]

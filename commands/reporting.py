@@ -22,6 +22,7 @@ _NOISE = (
     # Our loaders are endless, and resume in the middle of an epoch.
     "The number of training batches .* is smaller than the logging interval",
     "Total length of `list` across ranks is zero",  # That is how a data module says it has no validation.
+    "Found .* in eval mode at the start of training",  # A frozen backbone is meant to be.
     # Lightning's own use of what torch and jsonargparse have deprecated.
     ".*LeafSpec.*",
     "(?s).*(add_instantiator|instantiate_classes|skip_none|deprecation warning|ActionConfigFile)",

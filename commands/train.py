@@ -13,14 +13,17 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 
 from ..callbacks.checkpointer import Checkpointer
+from ..callbacks.consolidation import MemoryConsolidation
 from ..callbacks.media import Media
 from ..callbacks.metrics_file import MetricsFile
 from ..callbacks.progress import UpdateProgress
+from ..callbacks.records import Records
 from ..callbacks.run_folder import RunFolder
 from ..datamodules.base import ResumableDataModule
-from ..lit_models import FSDP2Strategy, WorldTransformer
+from ..lit_models import FSDP2Strategy, MemoryLM, WorldTransformer
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
+from ..lit_models.core.hub import files_from
 from ..lit_models.core.module import TrainingModule
 from .parse_errors import explain
 from .run_arguments import RunArguments, prepare
@@ -79,7 +82,8 @@ class LitloomCLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         try:
-            super().instantiate_classes()
+            with files_from(self.arguments.checkpoint):
+                super().instantiate_classes()
         except (ValueError, TypeError, ModuleNotFoundError) as error:
             causes = [error]
             while causes[-1].__cause__ is not None and not isinstance(causes[-1], UserError):
@@ -89,7 +93,9 @@ class LitloomCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
         folder, fitting = self.arguments.folder, self.command == "fit"
-        callbacks = [*_as_list(config.callbacks), RunFolder(self.dump), Media()]
+        callbacks = [*_as_list(config.callbacks), RunFolder(self.dump), Media(), Records()]
+        if isinstance(self.model, MemoryLM) and not any(isinstance(c, MemoryConsolidation) for c in callbacks):
+            callbacks.insert(0, MemoryConsolidation())
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(UpdateProgress())
         if config.enable_checkpointing is not False:
@@ -126,6 +132,7 @@ class LitloomCLI(LightningCLI):
             elif self.command != "fit" and model.options.init_from is None:
                 raise UserError(f"`{self.command}` would run on random weights. Give a checkpoint with --ckpt_path.")
         if isinstance(self.datamodule, ResumableDataModule):
+            self.datamodule.module = model
             self.datamodule.setup(self.command)
 
     def _check_resumable(self, model: TrainingModule, checkpoint: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from .episodes import EpisodeDataModule
 from .latent import LatentDataModule
+from .text import TextDataModule
 from .video import VideoDataModule
 
-__all__ = ["EpisodeDataModule", "LatentDataModule", "VideoDataModule"]
+__all__ = ["EpisodeDataModule", "LatentDataModule", "TextDataModule", "VideoDataModule"]

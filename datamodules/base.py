@@ -1,5 +1,6 @@
 """The base of the data modules that train on a fixed set: its parts, its loaders and their saved position."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,17 @@ def absolute(path: str | Path | None) -> Path | None:
     return None if path is None else Path(path).expanduser().absolute()
 
 
+def cache_folder(given: str | Path | None, name: str) -> Path:
+    """Where to keep what can be worked out again."""
+    return Path(given or Path(os.environ.get("LITLOOM_CACHE") or "~/.cache/litloom", name)).expanduser().absolute()
+
+
 class ResumableDataModule(LightningDataModule):
     """Builds the loaders over the parts that a subclass's `load` supplies."""
 
     iters_per_epoch: int | None = None
     """Batches in an epoch. None is one pass over the data."""
+    module: Any = None
 
     def __init__(self, path: str | Path | None, batch_size: int, val_fraction: float, num_workers: int) -> None:
         super().__init__()
@@ -33,6 +40,15 @@ class ResumableDataModule(LightningDataModule):
         self._sets: Sequence[Batches] | None = None
         self._loader: ResumableLoader | None = None
         self._loaded_state: dict[str, int] = {}
+
+    @property
+    def options(self) -> Any:
+        """The saved constructor arguments, as attributes."""
+        return self.hparams
+
+    def fed_module(self) -> Any:
+        """The module that this feeds, if it is known yet. The command line names it before there is a trainer."""
+        return self.module if self.trainer is None else self.trainer.lightning_module
 
     def keep_plain_hyperparameters(self) -> None:
         """A checkpoint must load with `weights_only=True`, and find its data from any folder."""

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from .base import ResumableDataModule, absolute
@@ -81,7 +80,6 @@ class VideoDataModule(ResumableDataModule):
             raise UserError(f"image_ratio is {image_ratio}; it must be from 0 to 1.")
         height = height or width or (32 if path is None and image_path is None else 64)
         self.size, self.iters_per_epoch = (height, width or height), iters_per_epoch
-        self.options: Any = self.hparams
         self.bad_files = BadFiles(max_bad_files)
         self._files: list[tuple[Footage, Span, str]] | None = None
 

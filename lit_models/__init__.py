@@ -3,6 +3,7 @@
 from .core.errors import UserError
 from .core.sharding import FSDP2Strategy
 from .encoding import LatentEncoder, TextEncoder
+from .memory_lm import MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
 from .world import WorldBatch, WorldModel, WorldTransformer
 
@@ -11,7 +12,11 @@ __all__ = [
     "FSDP2Strategy",
     "LatentEncoder",
     "LightAutoencoder",
+    "MemoryLM",
+    "MemoryTransformer",
     "PatchDiscriminator",
+    "PretrainedWithMemory",
+    "TextBatch",
     "TextEncoder",
     "UserError",
     "VideoBatch",

@@ -22,6 +22,7 @@ def _isolated(tmp_path, monkeypatch):
     environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     os.environ.pop("PL_GLOBAL_SEED", None)
+    os.environ["LITLOOM_CACHE"] = str(tmp_path / ".cache")
     torch.manual_seed(0)
     yield
     os.environ.clear()

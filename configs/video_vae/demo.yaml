@@ -16,7 +16,7 @@ data:
   class_path: VideoDataModule
   init_args: {crop_size: 32, room_episodes: 200, iters_per_epoch: 500}
 trainer:
-  max_steps: 4000
+  max_steps: 3000
   val_check_interval: 1000
   check_val_every_n_epoch: null
   log_every_n_steps: 20

@@ -10,9 +10,9 @@ from ..video_files import VIDEO_SUFFIXES, VideoIndex, index_video, read_frames
 from .base import Source
 
 
-def files_in(root: Path, suffixes: Collection[str]) -> list[Path]:
+def files_in(root: Path, suffixes: Collection[str] | None) -> list[Path]:
     """In the order of the paths. Subfolders count, and hidden files do not."""
-    found = (path for path in root.rglob("*") if path.suffix.lower() in suffixes and not path.is_dir())
+    found = (p for p in root.rglob("*") if (suffixes is None or p.suffix.lower() in suffixes) and not p.is_dir())
     return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(root).parts))
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, plain, read_checkpoint, write_export
 from .errors import DivergenceError, UserError, require_at_least, warn
+from .hub import files_from
 from .networks import class_path, describe
 from .optimizer import MuonAdamW, Recipe
 from .precision import no_autocast
@@ -95,6 +96,17 @@ class TrainingModule(LightningModule):
         check_tensors(checkpoint["state_dict"], self.state_dict(), name)
         self.load_state_dict(checkpoint["state_dict"])
 
+    def on_update(self, update: Update) -> None:
+        """Runs on all ranks after each update, whatever its outcome, and before it is logged."""
+
+    def statistics(self) -> dict[str, Tensor]:
+        """More values to log, which are worked out only at the logged updates. All ranks call it."""
+        return {}
+
+    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What validation and test log, from the means of what `score` was given."""
+        return means
+
     # What a subclass's steps call.
 
     def noise(self, batch_idx: int, *shapes: Sequence[int]) -> list[Tensor]:
@@ -154,6 +166,7 @@ class TrainingModule(LightningModule):
         counter.increment_ready()
         counter.increment_completed()
         self._guard(update)
+        self.on_update(update)
         self._log_update(update)
         return update.metrics if update.outcome == "stepped" else None
 
@@ -208,6 +221,8 @@ class TrainingModule(LightningModule):
         self.log(headline, metrics[headline], prog_bar=True, logger=False)
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
+        if due and (extra := self.statistics()):
+            metrics = metrics | dict(zip(extra, torch.stack([v.float() for v in extra.values()]).tolist(), strict=True))
         if due or self._epoch_ends():
             self.log_dict({key: value for key, value in (metrics | means).items() if key != headline}, logger=False)
         if every > 0 and (row := metrics | means if due else means):
@@ -294,9 +309,9 @@ class TrainingModule(LightningModule):
 
     def _log_scores(self, stage: str) -> None:
         scores, self._scores = self._scores, {}
-        for key, sums in scores.items():
-            total, count = mean_over_ranks(sums.clone())
-            self.log(f"{stage}/{key}", total / count, prog_bar=True, sync_dist=True)
+        means = {key: torch.div(*mean_over_ranks(sums.clone())) for key, sums in scores.items()}
+        for position, (key, value) in enumerate(self.summarise(means).items()):
+            self.log(f"{stage}/{key}", value, prog_bar=position < 3, sync_dist=True)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as plain data, networks included."""
@@ -320,6 +335,7 @@ class TrainingModule(LightningModule):
             "bad_updates": self.bad_updates,
             "pending_batches": self.pending_batches,
             "epoch_sums": dict(self._epoch_sums),
+            "files": {key: text for part in self.modules() for key, text in getattr(part, "stored_files", {}).items()},
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -356,7 +372,7 @@ class TrainingModule(LightningModule):
     @classmethod
     def _from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
         check_header(checkpoint, cls.pipeline, path)
-        with seeded(0, torch.device("cpu")):
+        with seeded(0, torch.device("cpu")), files_from(checkpoint):
             module = cls(**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY])
             module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])

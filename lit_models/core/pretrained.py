@@ -1,6 +1,7 @@
 """Finding and reading other people's weights: a file, a diffusers or transformers folder, or a Hub name."""
 
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,15 +39,24 @@ def locate(name: str | Path, subfolder: str, weights: bool = True) -> Path:
 
 def _download(name: str, subfolder: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class _Silent(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
 
     def fetch(*patterns: str) -> Path:
         # Hugging Face's patterns let * cross folders, so the root's files are those that are in none.
         elsewhere = None if "/" in patterns[0] else "*/*"
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=elsewhere))
+        quiet = None if any(p.endswith((".safetensors", ".bin")) for p in patterns) and sys.stderr.isatty() else _Silent
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=elsewhere, tqdm_class=quiet))
 
     try:
         prefix = f"{subfolder}/" if (fetch("model_index.json", "config.json") / "model_index.json").exists() else ""
-        folder = fetch(f"{prefix}*.json", f"{prefix}*.model", *[f"{prefix}*.safetensors"] * weights) / prefix
+        folder = (
+            fetch(f"{prefix}*.json", f"{prefix}*.model", f"{prefix}*.txt", *[f"{prefix}*.safetensors"] * weights)
+            / prefix
+        )
         if weights and not any(folder.glob("*.safetensors")):
             fetch(f"{prefix}*pytorch_model*.bin")
     except Exception as error:  # Which errors there are depends on the client's version and its HTTP library.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .optimizer import Recipe
+from .ranks import several_ranks
 from .sharding import local
 
 BUCKET_BYTES = 64 * 2**20
@@ -25,7 +26,7 @@ class Update(NamedTuple):
 
 def mean_over_ranks(tensor: Tensor) -> Tensor:
     """Average in place over all ranks, if there are several."""
-    if dist.is_initialized() and dist.get_world_size() > 1:
+    if several_ranks():
         dist.all_reduce(tensor.div_(dist.get_world_size()))
     return tensor
 

@@ -38,9 +38,13 @@ def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, stra
     assert_identical(weights("broken"), weights("whole"))
     assert history("broken") == history("whole")
 
-    assert litloom("test", "--ckpt_path", "whole/checkpoints/last.ckpt", "--data.batch_size", 4) == 0
-    score = json.loads(Path("whole/test_metrics.json").read_text())["test/loss"]
-    assert score == pytest.approx(history("whole")[-1]["val/loss"], rel=1e-4)
+    for run in ("whole", unbroken):
+        where = "--trainer.default_root_dir", f"scored/{run == unbroken}"
+        assert litloom("test", "--ckpt_path", f"{run}/checkpoints/last.ckpt", "--data.batch_size", 4, *where) == 0
+    ours, theirs = (json.loads(path.read_text())["test/loss"] for path in Path("scored").glob("*/test_metrics.json"))
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    if pipeline.name != "memory_lm":  # Its test starts from an empty bank, and its validation from training's.
+        assert ours == pytest.approx(history("whole")[-1]["val/loss"], rel=1e-4)
 
 
 def test_a_run_moves_between_fsdp_and_one_device(pipeline, unbroken, capsys):

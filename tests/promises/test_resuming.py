@@ -93,10 +93,9 @@ def test_a_flag_given_on_resuming_takes_effect_or_is_refused(pipeline, unbroken,
     assert "already holds checkpoints" in refused(*pipeline.fit("run"))
     assert "seed_everything 5" in refused(*resume, "--seed_everything", 5)
     assert "init_from" in refused(*resume, "--model.init_from", unbroken / "checkpoints/best.ckpt")
-    smaller = "--model.network.width" if pipeline.name == "video_vae" else "--model.network.ffn_dim"
-    assert f"{smaller[2:]} is 8" in refused(*resume, smaller, 8)
+    assert f"model.{pipeline.size} is 8" in refused(*resume, f"--model.{pipeline.size}", 8)
     assert litloom(*resume, "--model.lr", 0.5, "--model.weight_decay", 0.25) == 0
-    assert history("run")[-1]["lr"] == pytest.approx(0.5, rel=1e-3)
+    assert history("run")[-1]["lr"] == pytest.approx(0.5 * pipeline.top_rate, rel=1e-3)
     assert checkpoint("run")["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0.25
 
 
@@ -106,4 +105,9 @@ def test_init_from_takes_the_weights_alone(pipeline, unbroken):
     assert litloom(*pipeline.fit("run", *start, *still, "--seed_everything", 1, "--trainer.max_steps", 1)) == 0
     assert checkpoint("run")["global_step"] == 1
     source = weights(unbroken)
-    assert_identical(weights("run"), {key: source.get(key.replace("network.", "ema."), source[key]) for key in source})
+    changing = ("long_term_memory", "reservoir")
+    kept = [key for key in source if not any(part in key for part in changing)]
+    assert_identical(
+        [weights("run")[key] for key in kept], [source.get(k.replace("network.", "ema."), source[k]) for k in kept]
+    )
+    assert all(weights("run")[key] > source[key] for key in source if key.endswith("arrivals"))

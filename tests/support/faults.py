@@ -43,7 +43,15 @@ class Poison(Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if self.due(trainer) and not self.gradient:
-            batch[self.key][0] = float("nan")
+            if batch[self.key].is_floating_point():
+                batch[self.key][0] = float("nan")
+            else:  # Tokens cannot be NaN, but their embeddings can.
+                layer = next(layer for layer in module.modules() if isinstance(layer, torch.nn.Embedding))
+                self.hook = layer.register_forward_hook(lambda _, __, output: output * float("nan"))
+
+    def on_train_batch_end(self, *_):
+        if hook := vars(self).pop("hook", None):
+            hook.remove()
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if self.due(trainer) and self.gradient:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from litloom.lit_models import VideoVAE, WorldModel
+from litloom.lit_models import MemoryLM, VideoVAE, WorldModel
 
 STEPS = 8
 
@@ -21,6 +21,10 @@ class Pipeline:
     """Shorten the tiny preset, such that each of its phases begins within `STEPS` updates."""
     loss: str
     input_key: str = "video"
+    size: str = "network.width"
+    """A setting that shapes the weights."""
+    top_rate: float = 1
+    """The highest group's rate over `lr`."""
 
     def fit(self, folder, *flags):
         short = ("--trainer.max_steps", STEPS, "--trainer.val_check_interval", 4, "--checkpoint.every_n_steps", 2)
@@ -52,5 +56,16 @@ PIPELINES = [
         _world_sample,
         ("--model.muon_lr", 3e-3, "--model.ema_decay", 0.9, "--model.action_dropout", 0.3, "--data.room_episodes", 6),
         "loss",
+        size="network.ffn_dim",
+    ),
+    Pipeline(
+        "memory_lm",
+        lambda **settings: MemoryLM(warmup_steps=1, store_interval=1, **settings),
+        lambda: {"input_ids": torch.randint(40, (12,))},
+        ("--model.memory_consolidation_interval", 3, "--data.recall_documents", 3, "--model.replay_capacity", 8),
+        "loss",
+        "input_ids",
+        size="network.hidden_size",
+        top_rate=2,
     ),
 ]

@@ -1,0 +1,36 @@
+"""predictions.jsonl: a line for each record that `predict_step` returns."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ..lit_models.core.atomic import atomic_write
+
+
+class Records(Callback):
+    """Gathers each step's `records`, but for `filler`, and writes them sorted by the batches' `number`."""
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.lines: list[tuple[int, str]] = []
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int
+    ) -> None:
+        if isinstance(outputs, Mapping) and "records" in outputs:
+            fillers = batch["filler"].tolist() if "filler" in batch else [False] * len(outputs["records"])
+            for number, record, filler in zip(batch["number"], outputs["records"], fillers, strict=True):
+                if not filler:
+                    self.lines.append((int(number), json.dumps(record) + "\n"))
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        ranks: list[Any] = [self.lines] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(ranks, self.lines)
+        if trainer.is_global_zero and any(ranks):
+            with atomic_write(Path(trainer.default_root_dir, "predictions.jsonl")) as file:
+                lines = sorted((line for lines in ranks for line in lines), key=lambda line: line[0])
+                file.writelines(text.encode() for _, text in lines)

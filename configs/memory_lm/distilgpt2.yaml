@@ -1,0 +1,22 @@
+# Memory on a frozen distilgpt2: 13 numbers are trained, in minutes on two cores. Add --data.path.
+model:
+  class_path: MemoryLM
+  init_args:
+    network:
+      class_path: PretrainedWithMemory
+    kernel: power
+    scale: 4
+    importance_interval: 1
+    memory_sample_ratio: 0 # A frozen model forgets nothing.
+    lr: 0.02
+    betas: [0.8, 0.99]
+    warmup_steps: 2
+    total_steps: null
+data:
+  class_path: TextDataModule
+  init_args: {batch_size: 2, val_fraction: 0.01}
+trainer:
+  max_steps: 80
+  val_check_interval: 80
+  check_val_every_n_epoch: null
+  log_every_n_steps: 2

@@ -1,0 +1,131 @@
+"""Documents for the language model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..lit_models.core.errors import UserError, require_at_least, warn
+from ..lit_models.memory_lm.tokens import Tokenizer
+from .base import ResumableDataModule, cache_folder
+from .corpus import Corpus
+from .loader import Order, shuffled
+from .recall import WINDOW, RecallTask
+from .text_windows import DocumentLoader, RecallWindows, TextWindows
+
+TRAINING_DOCUMENTS = 1024
+"""An epoch of the recall task, whose documents never repeat."""
+
+
+class TextDataModule(ResumableDataModule):
+    """Windows of documents. The tokenizer, the vocabulary and the window are those of the `MemoryLM` that it feeds.
+
+    Args:
+        path: A text file, which is one document; JSON Lines of {"text": …} or {"input_ids": …, "labels": …}; or a
+            folder of either. None takes the built-in recall task.
+        val_path: Held-out documents. None holds out `val_fraction` of the data.
+        test_path: Documents for `test` and `predict`. None takes the validation part.
+        window: Tokens in a window, if fewer than the network's. Without a `MemoryLM`, 128.
+        shuffle: Whether training takes windows at random, or each row follows a document. By default it shuffles
+            only where no document is longer than a window.
+        batch_size: Fresh rows in a batch, on each device.
+        val_fraction: The share of the documents held out, from the end. Of a single one, the share of its tokens.
+        cache_dir: Where the tokens are kept. By default under $LITLOOM_CACHE, or ~/.cache/litloom.
+        num_workers: Processes that load training batches.
+        recall_distance: In the recall task, the windows between showing a pair and asking for it.
+        recall_documents: Its held-out documents, for validation and again for testing.
+    """
+
+    pipeline = "memory_lm"
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        val_path: str | Path | None = None,
+        test_path: str | Path | None = None,
+        window: int | None = None,
+        shuffle: bool | None = None,
+        batch_size: int = 8,
+        val_fraction: float = 0.05,
+        cache_dir: str | Path | None = None,
+        num_workers: int = 0,
+        recall_distance: int = 16,
+        recall_documents: int = 8,
+    ) -> None:
+        super().__init__(path, batch_size, val_fraction, num_workers)
+        self.save_hyperparameters(logger=False)
+        self.keep_plain_hyperparameters()
+        require_at_least(4, window=window)
+        require_at_least(1, recall_distance=recall_distance, recall_documents=recall_documents)
+        self._test: TextWindows | None = None
+
+    def setup(self, stage: str | None = None) -> None:
+        """Testing on documents of their own needs nothing of the training data."""
+        if stage in ("test", "predict") and self.options.test_path is not None:
+            self._test_windows()
+        else:
+            super().setup(stage)
+            if stage == "fit" and self.options.test_path is not None:
+                self._test_windows()
+
+    def _model(self) -> tuple[Tokenizer, int, int]:
+        """The tokenizer, the vocabulary's size and the window."""
+        module, asked = self.fed_module(), self.options.window
+        if not hasattr(module, "reservoir"):
+            return Tokenizer(None), 2**31 - 1, asked or 128
+        if (asked or 0) > module.network.window:
+            raise UserError(f"data.window is {asked}, and the network takes {module.network.window}. Raise its window.")
+        return module.tokenizer, module.network.vocab_size, asked or module.network.window
+
+    def _open(self, path: str | Path) -> TextWindows:
+        tokenizer, vocab_size, window = self._model()
+        corpus = Corpus(Path(path), tokenizer, vocab_size, cache_folder(self.options.cache_dir, "tokens"))
+        (numbers,) = (corpus.lengths >= 2).nonzero()
+        return TextWindows(corpus, np.stack([numbers, 0 * numbers, corpus.lengths[numbers]], axis=1), window)
+
+    def load(self) -> list[TextWindows]:
+        options = self.options
+        if self.path is None:
+            _, vocab_size, window = self._model()
+            if window < WINDOW:
+                raise UserError(
+                    f"The recall task's windows have {WINDOW} tokens, and the window is {window}. Raise it."
+                )
+            task, count = RecallTask(options.recall_distance, vocab_size), options.recall_documents
+            parts: list[TextWindows] = [RecallWindows(task, TRAINING_DOCUMENTS, 0)]
+            parts += [RecallWindows(task, count, first) for first in (0, 2**31)]
+        else:
+            parts = self._split(self._open(self.path), self.val_fraction if options.val_path is None else 0)
+        if options.val_path is not None:
+            parts[1:] = [self._open(options.val_path)]
+        parts[0].in_order = bool(parts[0].counts.max() > 1) if options.shuffle is None else not options.shuffle
+        return parts
+
+    def _split(self, whole: TextWindows, fraction: float) -> list[TextWindows]:
+        train, count = whole.spans, len(whole.spans)
+        held_out = train[:0]
+        if fraction and count > 1:
+            train, held_out = np.split(train, [count - min(count - 1, max(1, round(fraction * count)))])
+        elif fraction:
+            document, _, length = train[0].tolist()
+            if (cut := length - max(2, round(fraction * length))) >= 2:
+                train, held_out = np.array([[document, 0, cut]]), np.array([[document, cut, length]])
+            else:
+                warn(f"The only document has {length} tokens, too few to hold any out, so there is no validation.")
+        return [TextWindows(whole.source, spans, whole.window) for spans in (train, held_out)]
+
+    def order(self, seed: int, per_update: int) -> Order:
+        train = self._part(0)
+        return train.order(seed, per_update) if train.in_order else shuffled(len(train), seed)
+
+    def _evaluation_loader(self, data: Any) -> Any:
+        return DocumentLoader(data, self.batch_size, *self._ranks()) if len(data) else []
+
+    def _test_windows(self) -> TextWindows:
+        self._test = self._test or self._open(self.options.test_path)
+        return self._test
+
+    def test_dataloader(self) -> Any:
+        if self.options.test_path is None:
+            return super().test_dataloader()
+        return self._evaluation_loader(self._test_windows())

@@ -1,0 +1,85 @@
+"""transformers' models and tokenizers, whose config and vocabulary travel in our checkpoints.
+
+A checkpoint therefore opens without the Hub, and after the folder that it started from has gone.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from .checkpoint import KEY
+from .errors import UserError
+from .pretrained import locate
+
+Files = dict[str, str]
+"""Small files' texts, under `<model name>/<file name>`."""
+
+_STORED: ContextVar[Mapping[str, str]] = ContextVar("stored files")
+
+
+@contextmanager
+def files_from(checkpoint: Mapping[str, Any] | None) -> Iterator[None]:
+    """Models that are built meanwhile take this checkpoint's files, and leave their weights for it to fill in."""
+    token = _STORED.set((checkpoint or {}).get(KEY, {}).get("files", {}))
+    try:
+        yield
+    finally:
+        _STORED.reset(token)
+
+
+@contextmanager
+def _loading(name: str, what: str) -> Iterator[None]:
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # transformers, safetensors and tokenizers each have errors of their own.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{name} does not load as {what} ({reason}).") from error
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def load_model(auto_class: str, name: str, unused: tuple[str, ...] = ()) -> tuple[Any, Files]:
+    """A model in float32. A missing tensor is refused, unless its name begins with one of `unused`."""
+    import transformers
+
+    key, auto = f"{name}/config.json", getattr(transformers, auto_class)
+    with _loading(name, f"an {auto_class}"):
+        if stored := _STORED.get({}).get(key):
+            model = auto.from_config(transformers.AutoConfig.for_model(**json.loads(stored)), dtype=torch.float32)
+            return model.eval(), {key: stored}
+        model, report = auto.from_pretrained(locate(name, ""), dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(tensor for tensor in report["missing_keys"] if not tensor.startswith(unused)):
+        raise UserError(f"{name} lacks {missing[0]}, which would stay random, so it is no {auto_class}. Give another.")
+    return model, {key: model.config.to_json_string(use_diff=False)}
+
+
+def load_tokenizer(name: str) -> tuple[Any, Files]:
+    """A `tokenizers.Tokenizer` that neither pads nor cuts."""
+    from tokenizers import Tokenizer
+
+    key = f"{name}/tokenizer.json"
+    with _loading(name, "a tokenizer"):
+        text = _STORED.get({}).get(key)
+        if text is None:
+            from transformers import AutoTokenizer
+
+            text = AutoTokenizer.from_pretrained(locate(name, "", weights=False)).backend_tokenizer.to_str()
+        tokenizer = Tokenizer.from_str(text)
+    if tokenizer.get_vocab_size(with_added_tokens=False) < 8:
+        raise UserError(f"{name} has no tokenizer's vocabulary. Give a model that has a tokenizer.json.")
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer, {key: text}

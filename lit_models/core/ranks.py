@@ -1,0 +1,26 @@
+"""Collectives on data whose size differs by rank. Each also works in a lone process."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def several_ranks() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def gather_rows(*fields: Tensor) -> list[Tensor]:
+    """Each field's rows from all ranks, in rank order. A rank's fields have equally many rows, perhaps none."""
+    if not several_ranks():
+        return list(fields)
+    own = torch.tensor([len(fields[0])], device=fields[0].device)
+    every = own.new_empty(dist.get_world_size())
+    dist.all_gather_into_tensor(every, own)
+    counts, gathered = every.tolist(), []
+    for field in fields:
+        sent = field.new_zeros(max(1, *counts), *field.shape[1:])
+        sent[: len(field)] = field
+        parts = [torch.empty_like(sent) for _ in counts]
+        dist.all_gather(parts, sent)
+        gathered.append(torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)]))
+    return gathered

@@ -1,0 +1,57 @@
+"""What `MemoryLM` takes."""
+
+from typing import Any, NotRequired, TypedDict
+
+import torch
+from torch import Tensor
+
+from ..core.errors import UserError
+
+IGNORED = -100
+
+
+class TextBatch(TypedDict):
+    """One window of tokens for each row.
+
+    Attributes:
+        input_ids: [B,T].
+        labels: [B,T], aligned with them: the model shifts. -100 is not scored. By default the ids.
+        attention_mask: [B,T], 0 for padding, which may be on either side.
+        document: [B], an id for each row's document. By default each row is a document of its own.
+        start: [B], the position of the row's first token in its document. A document's consecutive windows share a
+            token, so that each one after the first is predicted once.
+        in_order: True if each row continues the same row of the previous update, or begins a document. Short-term
+            memory is used only then.
+    """
+
+    input_ids: Tensor
+    labels: NotRequired[Tensor]
+    attention_mask: NotRequired[Tensor]
+    document: NotRequired[Tensor]
+    start: NotRequired[Tensor]
+    in_order: NotRequired[bool]
+
+
+def row_ids(input_ids: Tensor, real: Tensor) -> Tensor:
+    """A hash of each row's tokens, [B], which is the same however the row is padded."""
+    places = torch.arange(input_ids.shape[1], device=input_ids.device)
+    mixed = (input_ids + 1) * 0x2545F4914F6CDD1D + places * 0x1B03738712FAD5C9
+    return ((mixed ^ (mixed >> 29)) * 0x3F58476D1CE4E5B9 * real).sum(dim=1)
+
+
+def rows_of(batch: Any, window: int) -> dict[str, Tensor]:
+    """Every tensor of a `TextBatch`, filled in and padded on the right."""
+    ids = batch["input_ids"]
+    if ids.ndim != 2 or ids.is_floating_point() or not 2 <= ids.shape[1] <= window:
+        raise UserError(f"input_ids is {ids.dtype} {list(ids.shape)}; give integers [B,T], with T from 2 to {window}.")
+    real = batch["attention_mask"].bool() if "attention_mask" in batch else torch.ones_like(ids, dtype=torch.bool)
+    order = (~real).byte().argsort(dim=1, stable=True)
+    ids, labels, real = (field.gather(1, order) for field in (ids.long(), batch.get("labels", ids).long(), real))
+    document = batch["document"] if "document" in batch else row_ids(ids, real)
+    rows = {"input_ids": ids * real, "labels": labels.where(real, IGNORED), "attention_mask": real}
+    return rows | {"document": document, "start": batch.get("start", torch.zeros_like(document))}
+
+
+def labelled(rows: dict[str, Tensor]) -> Tensor:
+    """[B,T-1]: which tokens are scored."""
+    return rows["labels"][:, 1:] != IGNORED

@@ -1,0 +1,119 @@
+"""Scoring documents window by window, beside the controls that show what the memory is worth."""
+
+import copy
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .batch import IGNORED, labelled, rows_of
+from .entries import EMPTY, Entries
+from .long_term import LongTermMemory
+from .reading import Reader
+
+
+def shuffle_answers(entries: Entries, generator: torch.Generator) -> None:
+    """Deal the values and their tokens out again among the keys, in place."""
+    values, tokens = entries.values.view(-1, entries.values.shape[-1]), entries.tokens.view(-1)
+    (held,) = (tokens != EMPTY).nonzero(as_tuple=True)
+    dealt = held[torch.randperm(len(held), generator=generator).to(held.device)]
+    values[held], tokens[held] = values[dealt], tokens[dealt]
+
+
+class Evaluation(Reader):
+    """A batch is a document's next window, with `last` on its final one, or any number of documents of one window.
+
+    Each document is read into a scratch bank: an empty one in `test`, and a copy of the training bank in validation.
+    """
+
+    def _begin_reading(self) -> None:
+        testing = self.trainer.state.fn in ("test", "predict")
+        self._first_banks = self.network.empty_banks(self.options.reading_slots) if testing else self.network.banks
+        self._scratch = ExitStack()
+
+    def _end_reading(self) -> None:
+        self._scratch.close()
+        self._first_banks = []
+
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_reading
+    on_predict_end = _end_reading
+
+    def on_validation_epoch_end(self) -> None:
+        self._end_reading()
+        super().on_validation_epoch_end()
+
+    def on_test_epoch_end(self) -> None:
+        self._end_reading()
+        super().on_test_epoch_end()
+
+    def _use(self, banks: list[LongTermMemory]) -> None:
+        self._scratch.close()
+        self._scratch.enter_context(self.network.using(banks))
+
+    def _with_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Scores with the memory as it is before the window, which is then written unless the document ends."""
+        goes_on, scores = not batch.get("last", True), {}
+        if batch.get("first", True):
+            self._use(copy.deepcopy(self._first_banks) if goes_on else self._first_banks)
+        if self.trainer.testing and self.options.shuffle_control:
+            scores = self._scored(rows, self._shuffled(rows), "_shuffled")
+        output = self.read_window(**rows) if goes_on else self.network(**rows, in_order=True)
+        return self._scored(rows, output, "") | scores
+
+    def _shuffled(self, rows: dict[str, Tensor]) -> Any:
+        generator, own = torch.Generator().manual_seed(0), [layer.short_term_memory for layer in self.network.layers]
+        with self.network.using(copy.deepcopy(self.network.banks)):
+            for layer, recent in zip(self.network.layers, own, strict=True):
+                layer.short_term_memory.entries = recent.entries and recent.entries.map(torch.clone)
+                for entries in filter(None, (layer.short_term_memory.entries, layer.long_term_memory.entries)):
+                    shuffle_answers(entries, generator)
+            return self.network(**rows, in_order=True)
+
+    def _scored(self, rows: dict[str, Tensor], output: Any, suffix: str) -> dict[str, Tensor]:
+        """Each row's sums."""
+        right = (output["logits"][:, :-1].argmax(dim=-1) == rows["labels"][:, 1:]).sum(dim=1)
+        return {f"loss{suffix}": output["token_loss"].sum(dim=1), f"accuracy{suffix}": right}
+
+    def _without_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The overlapping windows are this one, for its second half, and one that began half a window earlier."""
+        output = self.network(**rows, use_long_term_memory=False)
+        losses, half = output["token_loss"].clone(), batch.get("window", 0) // 2
+        if "before" in batch:
+            before, head = batch["before"], {key: rows[key][:, : half + 1] for key in ("input_ids", "labels")}
+            ids = torch.cat([before, head["input_ids"]], dim=1)
+            labels = torch.cat([torch.full_like(before, IGNORED), head["labels"]], dim=1)
+            earlier = self.network(ids, labels, use_long_term_memory=False, return_logits=False)["token_loss"]
+            losses[:, :half] = earlier[:, before.shape[1] :]
+        return self._scored(rows, output, "_no_memory") | {"loss_overlap": losses.sum(dim=1)}
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        rows = rows_of(batch, self.network.window)
+        sums, counts = self._with_memory(batch, rows), labelled(rows).sum(dim=1)
+        if self.trainer.testing:
+            sums |= self._without_memory(batch, rows)
+        self.score(batch, {key: sums[key] / counts.clamp_min(1) for key in sorted(sums, key=len)}, counts)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        """Each window's perplexity, with the document read so far in memory."""
+        rows = rows_of(batch, self.network.window)
+        sums, counts = self._with_memory(batch, rows)["loss"].tolist(), labelled(rows).sum(dim=1).tolist()
+        places = zip(batch.get("number", range(len(sums))), rows["start"].tolist(), counts, sums, strict=True)
+        records = [
+            {
+                "document": number,
+                "start": start,
+                "tokens": count,
+                "perplexity": math.exp(total / count) if count else None,
+            }
+            for number, start, count, total in places
+        ]
+        return {"records": records}
+
+    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        perplexities = {key.replace("loss", "perplexity"): mean.exp() for key, mean in means.items() if "loss" in key}
+        return perplexities | {key: mean for key, mean in means.items() if not key.startswith("loss_")}

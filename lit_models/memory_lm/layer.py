@@ -1,0 +1,144 @@
+"""Reading one layer's memories, and mixing what they predict into the output."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.precision import no_autocast
+from .entries import EMPTY, Entries, MemorySettings
+from .long_term import LongTermMemory
+from .short_term import ShortTermMemory
+
+NEAR = 1e-4
+"""Added to a cosine distance before its logarithm is taken."""
+
+
+class Retrieval(NamedTuple):
+    """One layer's nearest entries for each position, nearest first.
+
+    Attributes:
+        weights: [B,T,K]. They add up to 1, or to 0 where nothing can be read.
+        slots: [B,T,K], each one's slot in the long-term bank, or -1 for a short-term entry or none.
+        tokens: [B,T,K], the token that each predicts.
+        similarity: [B,T], the nearest one's cosine.
+    """
+
+    weights: Tensor
+    slots: Tensor
+    tokens: Tensor
+    similarity: Tensor
+
+
+class Pass:
+    """One forward pass: what its layers may read, and what they found. A layer that is recomputed finds the same.
+
+    FSDP2 would hand a layer a copy of a dataclass or a dictionary, and what the layer notes would be lost.
+
+    Args:
+        document: [B], each row's document, or None to hide nothing.
+        start: [B], where each row begins in it.
+        long_term: Whether the banks are read.
+        recent: Each layer's short-term entries as they were before the pass.
+    """
+
+    def __init__(self, document: Tensor | None, start: Tensor, long_term: bool, recent: dict[nn.Module, Entries]) -> None:
+        self.document, self.start, self.long_term, self.recent = document, start, long_term, recent
+        self.keys: dict[nn.Module, Tensor] = {}
+        self.found: dict[nn.Module, Retrieval] = {}
+
+
+def log_kernel(similarity: Tensor, settings: MemorySettings) -> Tensor:
+    """The logarithm of an entry's weight, before normalising."""
+    if settings.kernel == "softmax":
+        return settings.scale * similarity
+    return -settings.scale * torch.log((1 - similarity).clamp_min(0) + NEAR)
+
+
+class MemoryLayer(nn.Module):
+    """The memory beside one MLP. Its output starts at zero, so a pretrained model starts unchanged.
+
+    Args:
+        depth: Which of the network's layers it belongs to.
+        width: The hidden size.
+        recent: Short-term entries for each row.
+        slots: Long-term slots.
+        projections: Learn one projection for queries and keys and one for the output, in place of a scalar gate.
+    """
+
+    def __init__(self, depth: int, width: int, recent: int, slots: int, projections: bool) -> None:
+        super().__init__()
+        self.depth = depth
+        self.short_term_memory, self.long_term_memory = ShortTermMemory(recent, width), LongTermMemory(slots, width)
+        self.sharpness = nn.Parameter(torch.zeros(1))
+        self.key_projection = nn.Parameter(torch.eye(width)) if projections else None
+        self.gate = nn.Parameter(torch.zeros(width, width) if projections else torch.zeros(1))
+
+    def forward(self, inputs: Tensor, outputs: Tensor, current: Pass) -> tuple[Tensor, Tensor]:
+        """The MLP's `outputs` [B,T,D] plus what is read for its `inputs`; and the weights, which FSDP2 must see."""
+        with no_autocast(inputs.device):  # Half precision cannot tell cosines of 0.99 apart.
+            queries = inputs.float() if self.key_projection is None else inputs.float() @ self.key_projection.float()
+            queries = F.normalize(queries, dim=-1)
+            read, found = self._read(queries, current)
+            read = read * self.gate.float() if self.gate.ndim == 1 else read @ self.gate.float()
+            read = read * outputs.float().norm(dim=-1, keepdim=True)
+        current.keys.setdefault(self, queries.detach())
+        current.found.setdefault(self, found)
+        return outputs + read.to(outputs.dtype), found.weights
+
+    def _read(self, queries: Tensor, current: Pass) -> tuple[Tensor, Retrieval]:
+        settings, recent, (rows, _, width) = self.long_term_memory.settings, current.recent[self], queries.shape
+        bank = self.long_term_memory.entries.map(lambda field: field if current.long_term else field[:0])
+        slots, hidden = len(bank.tokens), (bank.tokens == EMPTY).expand(rows, -1)
+        if current.document is not None:  # On a later pass over a document, the bank holds the answers.
+            own = bank.documents == current.document[:, None]
+            hidden = hidden | own & (bank.positions >= current.start[:, None]) | ~own & settings.private_documents
+        nearest = [
+            (queries @ keys.mT).add_(torch.where(unseen, -4.0, 0.0)[:, None]).topk(min(settings.top_k, unseen.shape[1]))
+            for keys, unseen in ((bank.keys, hidden), (recent.keys, recent.tokens == EMPTY))
+        ]
+        similarity, chosen = torch.cat([found.values for found in nearest], dim=-1).sort(descending=True, stable=True)
+        similarity, chosen = similarity[..., : settings.top_k], chosen[..., : settings.top_k]
+        index = torch.cat([nearest[0].indices, nearest[1].indices + slots], dim=-1).gather(-1, chosen)
+
+        seen, logits = similarity > -2, log_kernel(similarity, settings)
+        logits = logits * (self.sharpness.float() * settings.adaptive).exp()
+        weights = logits.masked_fill(~seen, -1e9).softmax(dim=-1) * seen
+        in_bank, first = index < slots, torch.arange(rows, device=index.device)[:, None, None] * recent.tokens.shape[1]
+        read, tokens = torch.zeros_like(queries), torch.zeros_like(index)
+        for entries, own, places in ((bank, in_bank, index), (recent, ~in_bank, index - slots + first)):
+            if entries.tokens.numel():
+                places, shares = places * own, (weights * own).flatten(0, 1)
+                values = entries.values.reshape(-1, width)
+                bags = F.embedding_bag(places.flatten(0, 1), values, mode="sum", per_sample_weights=shares)
+                read, tokens = read + bags.view_as(read), tokens + entries.tokens.flatten()[places] * own
+        return read, Retrieval(weights, index.where(in_bank & seen, -1), tokens * seen, similarity[..., 0])
+
+
+class OutputMixture(nn.Module):
+    """λ in (1−λ)·p_model + λ·p_memory (Khandelwal et al., 2020, arXiv 1911.00172).
+
+    It starts at `settings.mixture` everywhere. If that is `adaptive`, its logit learns to move with how near the
+    nearest entry is, how far the entries agree with each other and with the model, and how sure the model is.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.zeros(5))
+
+    def forward(self, found: Retrieval, log_model: Tensor, settings: MemorySettings) -> Tensor:
+        """λ's logit [B,T], given the model's log-probabilities [B,T,V]."""
+        with torch.no_grad():
+            votes = (found.tokens[..., None] == found.tokens[..., None, :]) * found.weights[..., None, :]
+            agreement = (found.weights * log_model.gather(-1, found.tokens).exp()).sum(-1)
+            signs = [
+                torch.ones_like(agreement),
+                -torch.log((1 - found.similarity).clamp(0, 1) + NEAR) - 1,
+                2 * votes.sum(-1).amax(-1) - 1,
+                torch.log(agreement + 1e-6) / 4 + 1,
+                log_model.amax(-1) + 1,
+            ]
+        shift = (torch.stack(signs, dim=-1) * self.weights.float()).sum(-1) * settings.adaptive
+        return math.log(settings.mixture / (1 - settings.mixture)) + shift

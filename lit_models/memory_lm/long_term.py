@@ -1,0 +1,164 @@
+"""One layer's bank of entries, which all rows and all ranks share."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.ranks import gather_rows
+from .consolidation import merge_targets
+from .entries import EMPTY, Entries, MemorySettings, along
+
+EMPTY_LOGIT = -20.0
+ACTIVE_SHARE = 0.1
+"""A slot is active while the sigmoid of its importance is above this."""
+LOSS_PER_SCORE = 20.0
+
+
+class LongTermMemory(nn.Module):
+    """Fixed-size buffers. A forward pass only reads them and queues; `commit` is what changes them.
+
+    Importance is the logarithm of a score. The score starts at the token's loss ÷ 20, and at each commit decays and
+    gains the slot's share of the probability that correct tokens were given.
+    """
+
+    memory_keys: Tensor
+    memory_values: Tensor
+    memory_tokens: Tensor
+    memory_documents: Tensor
+    memory_positions: Tensor
+    memory_importance: Tensor
+    credit: Tensor
+    """What each slot has earned since its importance was last updated."""
+    born: Tensor
+    """The commit that wrote each slot."""
+    clock: Tensor
+    """The number of commits, and what it was when importance was last updated."""
+
+    def __init__(self, slots: int, width: int, settings: MemorySettings | None = None) -> None:
+        super().__init__()
+        self.settings = settings or MemorySettings()
+        for name, field in Entries.blank(slots, width=width)._asdict().items():
+            self.register_buffer(f"memory_{name}", field)
+        self.register_buffer("memory_importance", torch.full((slots,), EMPTY_LOGIT))
+        self.register_buffer("credit", torch.zeros(slots))
+        self.register_buffer("born", torch.zeros(slots, dtype=torch.long))
+        self.register_buffer("clock", torch.zeros(2, dtype=torch.long))
+        self.discard()
+
+    @property
+    def entries(self) -> Entries:
+        return Entries(*(getattr(self, f"memory_{name}") for name in Entries._fields))
+
+    @property
+    def occupied(self) -> Tensor:
+        return self.memory_tokens != EMPTY
+
+    def active_count(self) -> Tensor:
+        return (self.memory_importance.sigmoid() > ACTIVE_SHARE).sum()
+
+    def discard(self) -> None:
+        """Forget what was queued and earned since the last commit."""
+        self.queue: list[tuple[Entries, Tensor]] = []
+        self._earned: Tensor | None = None
+
+    def enqueue(self, entries: Entries, losses: Tensor) -> None:
+        """Hold entries [N], with their tokens' losses, for the next commit."""
+        self.queue.append((entries, losses / LOSS_PER_SCORE))
+
+    def earn(self, slots: Tensor, shares: Tensor) -> None:
+        earned = torch.zeros_like(self.credit) if self._earned is None else self._earned
+        self._earned = earned.index_add_(0, slots.flatten(), shares.flatten())
+
+    @torch.no_grad()
+    def commit(self, update_importance: bool = True, over_ranks: bool = False) -> None:
+        """Take in the credit, and write the queue over the slots that matter least.
+
+        Args:
+            update_importance: Whether to apply the credit and the decay, or let them accumulate.
+            over_ranks: Every rank calls this, and all end with the same bank: the one that one process would have.
+        """
+        earned, queue = torch.zeros_like(self.credit) if self._earned is None else self._earned, self.queue
+        self.discard()
+        if over_ranks:
+            dist.all_reduce(earned)
+            queue = self._all_queues(queue)
+        self.credit += earned
+        self.clock[0] += 1
+        if update_importance:
+            ages = self.clock[0] - torch.maximum(self.born, self.clock[1])
+            self._set_scores(self.memory_importance.exp() * self.settings.importance_decay**ages + self.credit)
+            self.credit.zero_()
+            self.clock[1] = self.clock[0]
+        if queue:
+            self._write(Entries.join([entries for entries, _ in queue]), torch.cat([scores for _, scores in queue]))
+
+    def _all_queues(self, queue: list[tuple[Entries, Tensor]]) -> list[tuple[Entries, Tensor]]:
+        """Batch by batch, and within a batch in rank order. A rank with fewer batches joins with empty ones."""
+        count = torch.tensor(len(queue), device=self.credit.device)
+        dist.all_reduce(count, dist.ReduceOp.MAX)
+        nothing = self.entries.map(lambda field: field[:0]), self.credit[:0]
+        gathered = (
+            gather_rows(*entries, scores) for entries, scores in [*queue, *[nothing] * (int(count) - len(queue))]
+        )
+        return [(Entries(*fields), scores) for *fields, scores in gathered]
+
+    def _set_scores(self, scores: Tensor) -> None:
+        self.memory_importance.copy_(scores.log().clamp_min(EMPTY_LOGIT).where(self.occupied, EMPTY_LOGIT))
+
+    def _write(self, new: Entries, scores: Tensor) -> None:
+        """New entries always get in, unless they alone overfill the bank. Nothing here waits for the device."""
+        by_importance, slots = self.settings.eviction == "importance", len(self.credit)
+        valid = new.tokens != EMPTY
+        if len(valid) > slots:
+            worth = scores if by_importance else torch.arange(len(valid), device=valid.device)
+            best = worth.where(valid, -1).argsort(stable=True)[-slots:]
+            valid = valid & torch.zeros_like(valid).index_fill_(0, best, True)
+        order = (~valid).byte().argsort(stable=True)[:slots]
+        new, scores, valid = new.map(lambda field: field[order]), scores[order], valid[order]
+
+        ranking = self.memory_positions.argsort(stable=True)
+        ranking = ranking[self.born[ranking].argsort(stable=True)]
+        worth = self.memory_importance.exp() + self.credit if by_importance else torch.zeros_like(self.credit)
+        victims = ranking[worth.where(self.occupied, -1)[ranking].argsort(stable=True)[: len(order)]]
+        # In the order of the slots, so that a rounding error in two near scores does not swap two entries.
+        victims = victims[(victims + slots * ~valid).argsort()]
+        buffers = *self.entries, self.memory_importance, self.credit, self.born
+        fields = *new, scores.log().clamp_min(EMPTY_LOGIT), torch.zeros_like(scores), self.clock[0].expand(len(order))
+        for buffer, field in zip(buffers, fields, strict=True):
+            buffer[victims] = field.where(along(valid, field), buffer[victims])
+
+    @torch.no_grad()
+    def free(self, slots: Tensor) -> None:
+        """Empty the slots where `slots` [S] is True."""
+        for buffer in (*self.entries, self.credit, self.born):
+            buffer.masked_fill_(along(slots, buffer), 0)
+        self.memory_tokens.masked_fill_(slots, EMPTY)
+        self.memory_importance.masked_fill_(slots, EMPTY_LOGIT)
+
+    @torch.no_grad()
+    def consolidate_memories(self, free_faded: bool = True) -> dict[str, int]:
+        """Merge near-identical keys that predict the same token in the same document, and free faded slots.
+
+        A merged entry has the keys' mean by score, the scores' sum, and the latest position. A window that any of its
+        members would be hidden from therefore cannot read it.
+
+        Returns:
+            How many slots were `merged` away, how many had `faded`, and how many are `occupied` afterwards.
+        """
+        scores = self.memory_importance.exp()
+        members, targets = merge_targets(self.entries, self.settings.merge_similarity)
+        kept, group = targets.unique(return_inverse=True)
+        sums = (self.memory_keys[kept] * scores[kept, None]).index_add_(
+            0, group, self.memory_keys[members] * scores[members, None]
+        )
+        self.memory_keys[kept] = F.normalize(sums, dim=1, eps=1e-30)
+        for buffer in (self.memory_positions, self.born):
+            buffer.scatter_reduce_(0, targets, buffer[members], "amax")
+        for buffer in (scores, self.credit):
+            buffer.index_add_(0, targets, buffer[members])
+        self.memory_importance[kept] = scores[kept].log()
+        merged = torch.zeros_like(self.occupied).index_fill_(0, members, True)
+        faded = self.occupied & ~merged & (scores + self.credit < (self.settings.faded_score if free_faded else 0))
+        self.free(merged | faded)
+        return {"merged": len(members), "faded": int(faded.sum()), "occupied": int(self.occupied.sum())}

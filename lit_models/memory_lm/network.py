@@ -1,0 +1,232 @@
+"""What every network with memory does around its own layers: read first, score, and only then write."""
+
+import copy
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NotRequired, TypedDict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.precision import no_autocast
+from .batch import IGNORED, row_ids
+from .entries import EMPTY, Entries, MemorySettings
+from .layer import MemoryLayer, OutputMixture, Pass, Retrieval
+from .long_term import LongTermMemory
+
+NEVER = -1e4
+"""A logit or a log-probability that stands for 0 and keeps gradients finite."""
+
+
+class Output(TypedDict):
+    """What a forward pass returns.
+
+    Attributes:
+        loss: The mean over the labelled tokens, or None without labels.
+        token_loss: [B,T-1], of each token after the first; 0 where it has no label.
+        logits: [B,T,V], the output mixture included.
+        long_term_outputs: For each layer with memory, None or its `retrieval_weights` and `retrieval_indices`,
+            [B,T,K]. A place that went to a short-term entry, or to none, has weight 0 and index -1.
+    """
+
+    loss: Tensor | None
+    token_loss: Tensor
+    logits: NotRequired[Tensor]
+    long_term_outputs: list[dict[str, Tensor] | None]
+
+
+class MemoryNetwork(nn.Module):
+    """A causal language model whose `layers` are `MemoryLayer`s. A subclass supplies `run` and `embed`.
+
+    Attributes:
+        vocab_size: The number of token ids.
+        window: The most tokens that one pass takes.
+        tokenizer_name: The tokenizer that its weights expect, if they expect one.
+        keys_drift: Whether training changes what its keys mean.
+        end_tokens: Where generation stops.
+    """
+
+    vocab_size: int
+    window: int
+    layers: Any
+    tokenizer_name: str | None = None
+    keys_drift = True
+    end_tokens: Collection[int] = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.output_mixture, self.settings = OutputMixture(), MemorySettings()
+
+    def run(self, input_ids: Tensor, current: Pass | None, cache: dict[Any, Any] | None) -> Tensor:
+        """The model's own logits [B,T,V]. Its layers read through `current`, and `cache` holds earlier tokens."""
+        raise NotImplementedError
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def memory_parameters(self) -> list[nn.Parameter]:
+        owners = (module for module in self.modules() if isinstance(module, MemoryLayer | OutputMixture))
+        return [parameter for owner in owners for parameter in owner.parameters(recurse=False)]
+
+    @property
+    def banks(self) -> list[LongTermMemory]:
+        return [layer.long_term_memory for layer in self.layers]
+
+    def configure(self, settings: MemorySettings) -> None:
+        self.settings = settings
+        for bank in self.banks:
+            bank.settings = settings
+
+    def empty_banks(self, slots: int | None = None) -> list[LongTermMemory]:
+        shapes = ((bank.memory_keys.shape, bank.credit.device) for bank in self.banks)
+        return [LongTermMemory(slots or shape[0], shape[1], self.settings).to(device) for shape, device in shapes]
+
+    @contextmanager
+    def using(self, banks: list[LongTermMemory]) -> Iterator[None]:
+        """Work on other banks and on blank short-term memories, and leave the network's own as they were."""
+        own = [(layer.long_term_memory, layer.short_term_memory) for layer in self.layers]
+        for layer, bank in zip(self.layers, banks, strict=True):
+            layer.long_term_memory, layer.short_term_memory = bank, copy.copy(layer.short_term_memory)
+            layer.short_term_memory.clear()
+        try:
+            yield
+        finally:
+            for layer, pair in zip(self.layers, own, strict=True):
+                layer.long_term_memory, layer.short_term_memory = pair
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        use_long_term_memory: bool = True,
+        store_long_term: bool = False,
+        *,
+        attention_mask: Tensor | None = None,
+        document: Tensor | None = None,
+        start: Tensor | None = None,
+        in_order: bool = False,
+        fresh_rows: int | None = None,
+        hide: bool = True,
+        cache: dict[Any, Any] | None = None,
+        return_logits: bool = True,
+    ) -> Output:
+        """One window of each row.
+
+        Args:
+            input_ids: [B,T], padded on the right.
+            labels: [B,T], aligned with them, and -100 where there is none. They are shifted here.
+            use_long_term_memory: Whether the banks are read.
+            store_long_term: Queue the window's entries, which the banks' `commit` then writes.
+            attention_mask: [B,T], False for padding.
+            document: [B], each row's document. By default a row is a document of its own, known by its tokens.
+            start: [B], the position of each row's first token in it.
+            in_order: Each row continues the same row of the last such call, so short-term memory is read and written.
+            fresh_rows: Rows from this one on are replayed, and write nothing.
+            hide: False reads the whole bank, whatever documents its entries are from.
+            cache: Empty at first, this keeps attention's keys and values between calls that continue one window.
+            return_logits: False saves working out the mixture for the whole vocabulary.
+        """
+        real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        document = row_ids(input_ids, real) if document is None else document
+        start = torch.zeros_like(document) if start is None else start
+        current = self._begin(document, start, use_long_term_memory, in_order, hide)
+        logits = self.run(input_ids, current, cache)
+        with no_autocast(input_ids.device):
+            log_model = logits.float().log_softmax(dim=-1)
+            top = None if current is None else current.found[self.layers[-1]]
+            share = self._mixture_logit(top, log_model)
+            following = input_ids[:, 1:]
+            targets = following if labels is None else labels[:, 1:]
+            labelled = (targets != IGNORED) & real[:, 1:]
+            targets = targets.where(labelled, following)
+            log_target = log_model[:, :-1].gather(-1, targets[..., None])[..., 0]
+            losses = (
+                -log_target
+                if top is None or share is None
+                else -_mixed(log_target, _votes(top, targets).sum(-1), share[:, :-1])
+            )
+            token_loss = losses * labelled
+            output = Output(
+                loss=None if labels is None else token_loss.sum() / labelled.sum().clamp_min(1),
+                token_loss=token_loss,
+                long_term_outputs=[_reported(current, layer) for layer in self.layers],
+            )
+            if return_logits:
+                output["logits"] = (
+                    logits if top is None or share is None else _mixed_logits(logits, log_model, top, share)
+                )
+            if current is not None and cache is None and (store_long_term or in_order or self.training):
+                with torch.no_grad():
+                    rows = slice(fresh_rows)
+                    self._earn(current, rows, targets, labelled, log_target.exp())
+                    window = self._window(following, real[:, 1:] & losses.isfinite(), document, start)
+                    self._write(current, rows, window, losses, in_order, store_long_term)
+        return output
+
+    def _begin(self, document: Tensor, start: Tensor, long_term: bool, in_order: bool, hide: bool) -> Pass | None:
+        """None where there is no memory to read."""
+        if not (long_term or in_order):
+            return None
+        width = self.banks[0].memory_keys.shape[1]
+        nothing = Entries.blank(len(document), 1, width=width, device=document.device)
+        recent = {
+            layer: layer.short_term_memory.before(document, start) if in_order else nothing for layer in self.layers
+        }
+        return Pass(document if hide else None, start, long_term, recent)
+
+    def _mixture_logit(self, top: Retrieval | None, log_model: Tensor) -> Tensor | None:
+        if top is None or self.settings.mixture == 0:
+            return None
+        return self.output_mixture(top, log_model, self.settings).where(top.weights.sum(-1) > 0, NEVER)
+
+    def _earn(self, current: Pass, rows: slice, targets: Tensor, labelled: Tensor, model_chance: Tensor) -> None:
+        """Credit each slot with its share of what the model and the layer's entries gave the correct token."""
+        for layer in self.layers if current.long_term else ():
+            found = current.found[layer]
+            votes, slots = _votes(found, targets), found.slots[:, :-1]
+            shares = votes / (model_chance + votes.sum(-1) + 1e-12)[..., None] * (labelled[..., None] & (slots >= 0))
+            layer.long_term_memory.earn(slots[rows].clamp_min(0), shares[rows].nan_to_num(0.0))
+
+    def _window(self, following: Tensor, usable: Tensor, document: Tensor, start: Tensor) -> Entries:
+        """The window's entries [B,T-1], but for their keys, which differ by layer."""
+        values = F.normalize(self.embed(following).float(), dim=-1).where(usable[..., None], 0)
+        positions = start[:, None] + torch.arange(following.shape[1], device=start.device)
+        return Entries(
+            values, values, following.where(usable, EMPTY), document[:, None].expand_as(positions), positions
+        )
+
+    def _write(self, current: Pass, rows: slice, window: Entries, losses: Tensor, recent: bool, store: bool) -> None:
+        for layer in self.layers:
+            keys = current.keys[layer][:, :-1].where((window.tokens != EMPTY)[..., None], 0)
+            entries = window._replace(keys=keys).map(lambda field: field[rows])
+            if recent:
+                layer.short_term_memory.write(current.recent[layer].map(lambda field: field[rows]), entries)
+            if store:
+                layer.long_term_memory.enqueue(entries.map(lambda field: field.flatten(0, 1)), losses[rows].flatten())
+
+
+def _votes(found: Retrieval, targets: Tensor) -> Tensor:
+    """The weights [B,T-1,K] of the entries that predict the target."""
+    return found.weights[:, :-1] * (found.tokens[:, :-1] == targets[..., None])
+
+
+def _mixed(log_model: Tensor, memory: Tensor, share: Tensor) -> Tensor:
+    """log((1−λ)·p_model + λ·p_memory), from λ's logit."""
+    log_memory = memory.clamp_min(1e-30).log().where(memory > 1e-30, NEVER)
+    return torch.logaddexp(log_model + F.logsigmoid(-share), log_memory + F.logsigmoid(share))
+
+
+def _mixed_logits(logits: Tensor, log_model: Tensor, top: Retrieval, share: Tensor) -> Tensor:
+    """Only the retrieved tokens' logits move, so with nothing retrieved they are the model's own, bit for bit."""
+    votes = ((top.tokens[..., None] == top.tokens[..., None, :]) * top.weights[..., None, :]).sum(-1)
+    own = log_model.gather(-1, top.tokens)
+    gain = _mixed(own, votes, share[..., None]) - F.logsigmoid(-share)[..., None] - own
+    return logits.float().scatter(-1, top.tokens, logits.float().gather(-1, top.tokens) + gain)
+
+
+def _reported(current: Pass | None, layer: nn.Module) -> dict[str, Tensor] | None:
+    if current is None or not current.long_term:
+        return None
+    found = current.found[layer]
+    return {"retrieval_weights": found.weights * (found.slots >= 0), "retrieval_indices": found.slots}

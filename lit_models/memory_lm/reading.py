@@ -1,0 +1,186 @@
+"""Using a trained `MemoryLM`: reading documents into a bank, keeping that bank, and generating with it."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ..core.atomic import atomic_write
+from ..core.checkpoint import check_header, check_tensors, fingerprint, read_checkpoint, read_safetensors
+from ..core.errors import UserError, require_at_least, warn
+from ..core.module import TrainingModule
+from .long_term import LongTermMemory
+from .network import MemoryNetwork, Output
+from .tokens import Tokenizer
+
+MEMORY_FORMAT_VERSION = 1
+
+
+class Reader(TrainingModule):
+    """`remember` and `generate` share a bank that starts empty. Training's own bank is never changed by them."""
+
+    network: MemoryNetwork
+    tokenizer: Tokenizer
+    _remembered: list[LongTermMemory] | None = None
+
+    @property
+    def memory(self) -> list[LongTermMemory]:
+        """What has been remembered: a bank for each layer with memory."""
+        self._remembered = self._remembered or self.network.empty_banks(self.options.reading_slots)
+        return [bank.to(self.device) for bank in self._remembered]
+
+    def forget(self) -> None:
+        self._remembered = None
+
+    def read_window(self, input_ids: Tensor, **arguments: Any) -> Output:
+        """Score a document's next window against the banks in use, and then write it to them."""
+        output = self.network(input_ids, store_long_term=True, in_order=True, **arguments)
+        for bank in self.network.banks:
+            if self.options.consolidate_when_full and (~bank.occupied).sum() < input_ids.numel():
+                bank.consolidate_memories(free_faded=False)
+            bank.commit()
+        return output
+
+    def remember(self, *documents: str | Sequence[int], progress: Callable[[int], None] | None = None) -> None:
+        """Read texts, or token ids, into `memory`, a window at a time. `progress` is told of each window's tokens."""
+        texts, window = [self._tokens(document, "document", fewest=2) for document in documents], self.network.window
+        room, total = int((~self.memory[0].occupied).sum()), sum(len(tokens) - 1 for tokens in texts)
+        with self._using_memory():
+            for tokens in texts:
+                document = self._new_document()
+                for start in range(0, len(tokens) - 1, window - 1):  # Consecutive windows share a token.
+                    self._read(tokens, start, window, document)
+                    if progress is not None:
+                        progress(min(window, len(tokens) - start) - 1)
+        if total > room:
+            warn(
+                f"The memory had room for {room:,} of these {total:,} tokens, so some entries were merged or gave way. "
+                "For a larger one, set reading_slots (--slots)."
+            )
+
+    def _new_document(self) -> Tensor:
+        return self.network.banks[0].memory_documents.max()[None] + 1
+
+    def _read(self, tokens: Sequence[int], start: int, length: int, document: Tensor) -> None:
+        ids = torch.tensor([tokens[start : start + length]], device=self.device)
+        place = {"document": document, "start": torch.full_like(document, start)}
+        self.read_window(ids, hide=False, return_logits=False, **place)
+
+    def generate(
+        self,
+        prompt: str,
+        max_new_tokens: int = 40,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        seed: int = 0,
+    ) -> str:
+        """The text that follows `prompt`, given what is in `memory`, which stays as it is.
+
+        Args:
+            prompt: Of any length. What does not fit the window is read as a document is.
+            max_new_tokens: It stops after this many, or at the model's own end of text.
+            temperature: 0 takes the likeliest token.
+            top_k: Sample among this many tokens only.
+            seed: Of the sampling.
+        """
+        require_at_least(1, max_new_tokens=max_new_tokens, top_k=top_k)
+        require_at_least(0, temperature=temperature)
+        tokens, generator = self._tokens(prompt, "prompt", fewest=1), torch.Generator(self.device).manual_seed(seed)
+        given = len(tokens)
+        with self._using_memory():
+            for logits in self.next_logits(tokens):
+                logits = logits[: self.tokenizer.vocab_size]
+                if temperature:
+                    values, ids = logits.topk(min(top_k or len(logits), len(logits)))
+                    token = int(ids[torch.multinomial((values / temperature).softmax(0), 1, generator=generator)])
+                else:
+                    token = int(logits.argmax())
+                if token in self.network.end_tokens:
+                    break
+                tokens.append(token)
+                if len(tokens) - given == max_new_tokens:
+                    break
+        # Some tokenizers drop a leading space unless the text before it is decoded too.
+        whole, before = self.tokenizer.decode(tokens), self.tokenizer.decode(tokens[:given])
+        return whole[len(before) :]
+
+    def next_logits(self, tokens: list[int]) -> Iterator[Tensor]:
+        """The logits [V] after `tokens`, again each time that the caller has added one.
+
+        Attention's keys and values are cached. A full window moves on by half, and that half goes into a copy of the
+        memory.
+        """
+        window, document = self.network.window, self._new_document()
+        start, fed, cache = 0, 0, dict[Any, Any]()
+        while True:
+            while len(tokens) - start > window:
+                for layer in self.network.layers if start == 0 else ():
+                    layer.long_term_memory = copy.deepcopy(layer.long_term_memory)
+                self._read(tokens, start, window // 2 + 1, document)
+                start = fed = start + window // 2
+                cache = {}
+            ids, fed = torch.tensor([tokens[fed:]], device=self.device), len(tokens)
+            place = {"document": document, "start": torch.full_like(document, start)}
+            yield self.network(ids, in_order=True, hide=False, cache=cache, **place)["logits"][0, -1]
+
+    @contextmanager
+    def _using_memory(self) -> Iterator[None]:
+        training = self.network.training
+        try:
+            with torch.no_grad(), self.network.eval().using(self.memory):
+                yield
+        finally:
+            self.network.train(training)
+
+    def _tokens(self, text: str | Sequence[int], what: str, fewest: int) -> list[int]:
+        tokens = self.tokenizer.encode(text) if isinstance(text, str) else [int(token) for token in text]
+        if len(tokens) < fewest:
+            raise UserError(f"The {what} has {len(tokens)} token(s), and needs at least {fewest}.")
+        if not 0 <= min(tokens) <= max(tokens) < self.network.vocab_size:
+            raise UserError(f"The {what} has token ids outside the vocabulary, 0 to {self.network.vocab_size - 1}.")
+        return tokens
+
+    def _weights_digest(self) -> Tensor:
+        return torch.tensor(list(bytes.fromhex(fingerprint(dict(self.network.named_parameters())))), dtype=torch.uint8)
+
+    def save_memory(self, path: str | Path) -> None:
+        """Write `memory` as safetensors, with a digest of the weights that its keys belong to."""
+        tensors = {key: tensor.cpu() for key, tensor in nn.ModuleList(self.memory).state_dict().items()}
+        header = {"format_version": torch.tensor(MEMORY_FORMAT_VERSION), "weights": self._weights_digest()}
+        with atomic_write(Path(path).expanduser()) as file:
+            save_file(tensors | header, file.name)
+
+    def load_memory(self, path: str | Path) -> None:
+        """Replace `memory` by what `save_memory` wrote, or by the training bank of this model's checkpoint."""
+        path = Path(path).expanduser()
+        if path.is_dir() or path.suffix == ".ckpt":
+            checkpoint = read_checkpoint(path)
+            check_header(checkpoint, self.pipeline, path)
+            state, names = checkpoint["state_dict"], {module: name for name, module in self.named_modules()}
+            check_tensors(state, self.state_dict(), path)
+            parameters = {key: state[f"network.{key}"] for key, _ in self.network.named_parameters()}
+            same = fingerprint(parameters) == fingerprint(dict(self.network.named_parameters()))
+            banks = enumerate(self.network.banks)
+            tensors = {f"{n}.{key}": state[f"{names[bank]}.{key}"] for n, bank in banks for key in bank.state_dict()}
+        else:
+            tensors = read_safetensors(path)
+            if not {"format_version", "weights", "0.credit"} <= tensors.keys():
+                raise UserError(f"{path} is not a memory. Give a file that --save-memory wrote.")
+            if (version := int(tensors.pop("format_version"))) > MEMORY_FORMAT_VERSION:
+                raise UserError(f"{path} has format version {version}, which is newer than this litloom. Upgrade it.")
+            same = torch.equal(tensors.pop("weights"), self._weights_digest())
+        if not same:
+            raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
+        saved = len(tensors["0.credit"])
+        loaded = nn.ModuleList(self.network.empty_banks(saved))
+        check_tensors(tensors, loaded.state_dict(), path, "Use another copy.")
+        loaded.load_state_dict(tensors)
+        # It keeps its size, or grows to `reading_slots`.
+        self._remembered = self.network.empty_banks(max(saved, self.options.reading_slots or 0))
+        for key, buffer in nn.ModuleList(self._remembered).state_dict().items():
+            buffer[: len(tensors[key])] = tensors[key]

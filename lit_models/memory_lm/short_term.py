@@ -1,0 +1,40 @@
+"""The most recent entries of each batch row."""
+
+import torch
+from torch import Tensor, nn
+
+from .entries import EMPTY, Entries, along
+
+
+class ShortTermMemory(nn.Module):
+    """A ring for each row, [rows,size]. It is no buffer, because each rank's rows read documents of their own."""
+
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.size, self.width = size, width
+        self.entries: Entries | None = None
+
+    @property
+    def memory(self) -> Tensor:
+        """The keys, [rows,size,width], with zeros where there is nothing."""
+        return torch.zeros(1, self.size, self.width) if self.entries is None else self.entries.keys
+
+    def clear(self) -> None:
+        self.entries = None
+
+    def before(self, document: Tensor, start: Tensor) -> Entries:
+        """What each row remembers of `document` before `start`. Rows beyond those that were written are blank."""
+        blank = Entries.blank(len(document), self.size, width=self.width, device=document.device)
+        if self.entries is None:
+            return blank
+        held = Entries.join([self.entries.map(lambda field: field.to(document.device)), blank])
+        held = held.map(lambda field: field[: len(document)])
+        continues = (held.documents == document[:, None]) & (held.positions < start[:, None])
+        return held._replace(tokens=held.tokens.where(continues, EMPTY))
+
+    def write(self, earlier: Entries, window: Entries) -> None:
+        """Keep the last of each row's `earlier` entries and the window's. Padding takes no room."""
+        both = Entries.join([earlier, window], dim=1)
+        last = (both.tokens != EMPTY).byte().argsort(dim=1, stable=True)[:, both.tokens.shape[1] - self.size :]
+        kept = both.map(lambda field: field.take_along_dim(along(last, field), dim=1))
+        self.entries = kept._replace(keys=kept.keys.where((kept.tokens != EMPTY)[..., None], 0))

@@ -1,0 +1,59 @@
+"""Text to token ids and back: a Hugging Face tokenizer, or the bytes of UTF-8."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ..core.hub import load_tokenizer
+
+PIECE_CHARACTERS = 2**16
+
+
+class Tokenizer:
+    """Adds no special tokens.
+
+    Args:
+        name: A Hugging Face name or a folder. None takes bytes.
+    """
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name
+        self.backend: Any
+        self.backend, self.stored_files = (None, {}) if name is None else load_tokenizer(name)
+        self.vocab_size = 256 if self.backend is None else self.backend.get_vocab_size()
+
+    def fingerprint(self) -> str:
+        return "bytes" if self.backend is None else hashlib.sha256(self.backend.to_str().encode()).hexdigest()[:32]
+
+    def encode(self, text: str) -> list[int]:
+        return [token for piece in self.encode_stream([text]) for token in piece]
+
+    def encode_stream(self, parts: Iterable[str]) -> Iterator[list[int]]:
+        """Encode a text that arrives in parts, in bounded memory. It is cut only between words."""
+        held = ""
+        for part in parts:
+            for offset in range(0, len(part), PIECE_CHARACTERS):
+                held += part[offset : offset + PIECE_CHARACTERS]
+                if len(held) > PIECE_CHARACTERS:
+                    cut = _word_boundary(held)
+                    yield self._encode(held[:cut])
+                    held = held[cut:]
+        yield self._encode(held)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(text.encode()) if self.backend is None else self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        if self.backend is None:
+            return bytes(min(token, 255) for token in tokens).decode(errors="replace")
+        return self.backend.decode(list(tokens))
+
+
+def _word_boundary(text: str) -> int:
+    """The last space between two words; failing that the last line break before one; failing that the end."""
+    for gap in " \n":
+        at = len(text) - 1
+        while (at := text.rfind(gap, 1, at)) > 0:
+            if not text[at - 1].isspace() and not text[at + 1].isspace():
+                return at
+    return len(text)
