@@ -24,12 +24,18 @@ class Checkpointer(Checkpoint):
         every_n_steps: Updates between saves of `last.ckpt`, which is also saved when training ends.
         monitor: The validation metric that picks `best.ckpt`. None keeps no best.
         mode: Whether the lowest or the highest value is best.
+        every_n_timesteps: For a module that counts environment steps, also save after each this many.
     """
 
     def __init__(
-        self, every_n_steps: int = 500, monitor: str | None = "val/loss", mode: Literal["min", "max"] = "min"
+        self,
+        every_n_steps: int = 500,
+        monitor: str | None = "val/loss",
+        mode: Literal["min", "max"] = "min",
+        every_n_timesteps: int = 10_000,
     ) -> None:
-        require_at_least(1, every_n_steps=every_n_steps)
+        require_at_least(1, every_n_steps=every_n_steps, every_n_timesteps=every_n_timesteps)
+        self.every_n_timesteps = every_n_timesteps
         require_choice("mode", mode, ("min", "max"))
         self.every_n_steps, self.monitor, self.mode = every_n_steps, monitor, mode
         self.best_model_score: float | None = None
@@ -62,10 +68,15 @@ class Checkpointer(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._listen()
         self._saved_step = self._seen_step = trainer.global_step
+        self._seen_lap = self._lap(pl_module)
         if trainer.strategy.broadcast((self.folder / "best.ckpt").exists()):
             self.best_model_path = str(self.folder / "best.ckpt")
         else:
             self.best_model_score = None
+
+    def _lap(self, module: LightningModule) -> int:
+        steps = getattr(module, "timesteps", 0)
+        return steps // self.every_n_timesteps if isinstance(steps, int) else 0
 
     def _listen(self) -> None:
         on_sigterm(lambda: setattr(self, "_signalled", True))
@@ -91,7 +102,8 @@ class Checkpointer(Checkpoint):
                 trainer.strategy.broadcast(float(trainer.callback_metrics[self.monitor])),
                 self.best_model_score,
             )
-            if math.isfinite(score) and (best is None or (score < best if self.mode == "min" else score > best)):
+            eligible = math.isfinite(score) and getattr(pl_module, "may_be_best", True)
+            if eligible and (best is None or (score < best if self.mode == "min" else score > best)):
                 self.best_model_score = score
                 self.best_model_path = self._save(trainer, "best.ckpt")
                 # Otherwise a resumed run would not know of this best, and might overwrite it with a worse one.
@@ -106,7 +118,8 @@ class Checkpointer(Checkpoint):
         if step == self._seen_step or getattr(pl_module, "pending_batches", 0) > 0:
             return
         due = step // self.every_n_steps > self._seen_step // self.every_n_steps
-        self._seen_step = step
+        due |= self._lap(pl_module) > self._seen_lap
+        self._seen_step, self._seen_lap = step, self._lap(pl_module)
         stop = trainer.strategy.reduce_boolean_decision(self._signalled or trainer.received_sigterm, all=False)
         healthy = getattr(pl_module, "bad_updates", 0) == 0
         if stop or (healthy and (due or self._best_waits or trainer.should_stop)):

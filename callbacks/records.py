@@ -22,7 +22,8 @@ class Records(Callback):
     ) -> None:
         if isinstance(outputs, Mapping) and "records" in outputs:
             fillers = batch["filler"].tolist() if "filler" in batch else [False] * len(outputs["records"])
-            for number, record, filler in zip(batch["number"], outputs["records"], fillers, strict=True):
+            numbers = batch.get("number", [0] * len(fillers))
+            for number, record, filler in zip(numbers, outputs["records"], fillers, strict=True):
                 if not filler:
                     self.lines.append((int(number), json.dumps(record) + "\n"))
 

@@ -1,6 +1,7 @@
 """Keeps a run's folder: config.yaml, metrics.csv, curves.png and test_metrics.json."""
 
 import json
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,9 @@ class RunFolder(Callback):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scores = {key: float(value) for key, value in trainer.callback_metrics.items()}
-        self._write(trainer, "test_metrics.json", json.dumps(scores, indent=2) + "\n")
+        scores |= {f"test/{key}": value for key, value in getattr(pl_module, "report", {}).items()}
+        defined = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in scores.items()}
+        self._write(trainer, "test_metrics.json", json.dumps(defined, indent=2) + "\n")
 
     def _draw(self, trainer: Trainer) -> None:
         if trainer.is_global_zero and self.metrics is not None:

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from ..lit_models import MemoryLM, VideoVAE, WorldModel
+from ..lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
 from .reporting import Parser
 
-PIPELINES = {module.pipeline: module for module in (MemoryLM, VideoVAE, WorldModel)}
+PIPELINES = {
+    module.pipeline: module for module in (InterventionPolicy, PPO, RiskDetector, MemoryLM, VideoVAE, WorldModel)
+}
 
 
 def run(command: str, args: list[str]) -> None:

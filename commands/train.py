@@ -14,12 +14,13 @@ from lightning.pytorch.loggers import WandbLogger
 
 from ..callbacks.checkpointer import Checkpointer
 from ..callbacks.consolidation import MemoryConsolidation
+from ..callbacks.decisions import DecisionPlots
 from ..callbacks.media import Media
 from ..callbacks.metrics_file import MetricsFile
 from ..callbacks.progress import UpdateProgress
 from ..callbacks.records import Records
 from ..callbacks.run_folder import RunFolder
-from ..datamodules.base import ResumableDataModule
+from ..datamodules.base import FeedingDataModule
 from ..lit_models import FSDP2Strategy, MemoryLM, WorldTransformer
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
@@ -75,7 +76,8 @@ class LitloomCLI(LightningCLI):
         # Lightning refuses these under manual optimisation, so our modules take them.
         for key, unset in (("accumulate_grad_batches", 1), ("gradient_clip_val", None)):
             if "max_bad_updates" in model and config.trainer[key] != unset:
-                model[key], config.trainer[key] = config.trainer[key], unset
+                own = key if key in model else "max_grad_norm"
+                model[own], config.trainer[key] = config.trainer[key], unset
         if self.arguments.checkpoint is not None or model.get("init_from"):
             self.parser.add_instantiator(_on_meta_device, WorldTransformer, subclasses=False)
         self.dump = yaml.safe_load(self._parser(self.command).dump(config, skip_none=False))
@@ -93,7 +95,7 @@ class LitloomCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
         folder, fitting = self.arguments.folder, self.command == "fit"
-        callbacks = [*_as_list(config.callbacks), RunFolder(self.dump), Media(), Records()]
+        callbacks = [*_as_list(config.callbacks), RunFolder(self.dump), Media(), Records(), DecisionPlots()]
         if isinstance(self.model, MemoryLM) and not any(isinstance(c, MemoryConsolidation) for c in callbacks):
             callbacks.insert(0, MemoryConsolidation())
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
@@ -131,7 +133,7 @@ class LitloomCLI(LightningCLI):
                 check_header(read_checkpoint(start, checksum=False), model.pipeline, start)
             elif self.command != "fit" and model.options.init_from is None:
                 raise UserError(f"`{self.command}` would run on random weights. Give a checkpoint with --ckpt_path.")
-        if isinstance(self.datamodule, ResumableDataModule):
+        if isinstance(self.datamodule, FeedingDataModule):
             self.datamodule.module = model
             self.datamodule.setup(self.command)
 

@@ -22,24 +22,10 @@ def cache_folder(given: str | Path | None, name: str) -> Path:
     return Path(given or Path(os.environ.get("LITLOOM_CACHE") or "~/.cache/litloom", name)).expanduser().absolute()
 
 
-class ResumableDataModule(LightningDataModule):
-    """Builds the loaders over the parts that a subclass's `load` supplies."""
+class FeedingDataModule(LightningDataModule):
+    """A data module that may depend on the module it feeds, and whose arguments go into checkpoints."""
 
-    iters_per_epoch: int | None = None
-    """Batches in an epoch. None is one pass over the data."""
     module: Any = None
-
-    def __init__(self, path: str | Path | None, batch_size: int, val_fraction: float, num_workers: int) -> None:
-        super().__init__()
-        require_at_least(1, batch_size=batch_size)
-        require_at_least(0, num_workers=num_workers)
-        if not 0 <= val_fraction < 1:
-            raise UserError(f"val_fraction is {val_fraction}; it must be at least 0 and below 1.")
-        self.path = absolute(path)
-        self.batch_size, self.val_fraction, self.num_workers = batch_size, val_fraction, num_workers
-        self._sets: Sequence[Batches] | None = None
-        self._loader: ResumableLoader | None = None
-        self._loaded_state: dict[str, int] = {}
 
     @property
     def options(self) -> Any:
@@ -54,6 +40,25 @@ class ResumableDataModule(LightningDataModule):
         """A checkpoint must load with `weights_only=True`, and find its data from any folder."""
         paths = {key: absolute(value) for key, value in self.hparams.items() if key.endswith("path")}
         self.hparams.update(plain({**self.hparams, **paths}))
+
+
+class ResumableDataModule(FeedingDataModule):
+    """Builds the loaders over the parts that a subclass's `load` supplies."""
+
+    iters_per_epoch: int | None = None
+    """Batches in an epoch. None is one pass over the data."""
+
+    def __init__(self, path: str | Path | None, batch_size: int, val_fraction: float, num_workers: int) -> None:
+        super().__init__()
+        require_at_least(1, batch_size=batch_size)
+        require_at_least(0, num_workers=num_workers)
+        if not 0 <= val_fraction < 1:
+            raise UserError(f"val_fraction is {val_fraction}; it must be at least 0 and below 1.")
+        self.path = absolute(path)
+        self.batch_size, self.val_fraction, self.num_workers = batch_size, val_fraction, num_workers
+        self._sets: Sequence[Batches] | None = None
+        self._loader: ResumableLoader | None = None
+        self._loaded_state: dict[str, int] = {}
 
     def load(self) -> Sequence[Batches]:
         """Open and check the data. Return the training and the validation part, and a test part if it is another."""

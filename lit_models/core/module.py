@@ -51,6 +51,8 @@ class TrainingModule(LightningModule):
         self.pending_batches = 0
         """Batches whose gradients wait for the next update. A checkpoint resumes exactly only when this is 0."""
         self.seed = 0
+        self.report: dict[str, Any] = {}
+        """What the last test found beside what it logged, such as intervals and counts."""
         self._init_from = init_from
         self.queued_weights: dict[str, Tensor] = {}
         """Memory-mapped tensors that are loaded after sharding, so that a rank reads only its own part."""
@@ -73,7 +75,7 @@ class TrainingModule(LightningModule):
                 raise UserError(f"{name} is {self.hparams[name]}; it must be at most 1.")
         numbers = {key: value for key, value in self.hparams.items() if isinstance(value, int | float)}
         require_at_least(0, **{key: value for key, value in numbers.items() if key not in signed})
-        if not all(0 <= beta < 1 for beta in self.options.betas):
+        if not all(0 <= beta < 1 for beta in self.hparams.get("betas", ())):
             raise UserError(f"betas is {list(self.options.betas)}; each must be at least 0 and below 1.")
 
     # What a subclass supplies.
@@ -161,6 +163,10 @@ class TrainingModule(LightningModule):
             update = apply_update(self, list(pairs), sums, sums.pop(""))
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()
+        return self.conclude(update)
+
+    def conclude(self, update: Update) -> dict[str, float] | None:
+        """Count, guard and log an update. A step that runs its optimisers itself calls this, not `finish_batch`."""
         # Lightning would count each optimiser's step, and update the fp16 scale between two of them.
         counter = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
         counter.increment_ready()
@@ -180,10 +186,14 @@ class TrainingModule(LightningModule):
             self._scores[key] = self._scores.get(key, 0) + torch.stack([value.float() * counts, counts.float()]).sum(1)
 
     def schedule_length(self, total_steps: int | None) -> int:
-        """`total_steps`, or the trainer's `max_steps` in its place."""
-        if total_steps is None and self.trainer.state.fn == "fit" and self.trainer.max_steps < 0:
-            raise UserError("The schedule has no length. Set --trainer.max_steps or --model.total_steps.")
-        return self.trainer.max_steps if total_steps is None else total_steps
+        """`total_steps`, or in its place the number of updates that the trainer will make."""
+        trainer = self.trainer
+        if total_steps is not None or trainer.max_steps >= 0 or trainer.state.fn != "fit":
+            return trainer.max_steps if total_steps is None else total_steps
+        # Lightning makes 1000 of a `max_epochs` that was not given.
+        if trainer.max_epochs in (None, -1, 1000) or math.isinf(batches := trainer.estimated_stepping_batches):
+            raise UserError("The schedule has no length. Set --trainer.max_steps, max_epochs or --model.total_steps.")
+        return math.ceil(batches / self.accumulate_grad_batches)
 
     def _guard(self, update: Update) -> None:
         if update.outcome == "stepped":
@@ -314,29 +324,38 @@ class TrainingModule(LightningModule):
             self.log(f"{stage}/{key}", value, prog_bar=position < 3, sync_dist=True)
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments as plain data, networks included."""
+        """The constructor's arguments as plain data, with the networks that do not follow from the other ones."""
         networks = {name: getattr(self, name) for name in self.network_arguments}
         return plain(
             {key: value for key, value in self.hparams.items() if not key.startswith("_")}
-            | {name: None if network is None else describe(network) for name, network in networks.items()}
+            | {
+                name: describe(network) if network is not None and not hasattr(network, "built_by_default") else None
+                for name, network in networks.items()
+            }
         )
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self.settings()
-        _close_finished_epoch(checkpoint["loops"]["fit_loop"])
-        checkpoint[KEY] = {
+    def header(self) -> dict[str, Any]:
+        """The part of a checkpoint's own entry that needs no trainer."""
+        return {
             "format_version": FORMAT_VERSION,
             "pipeline": self.pipeline,
             "class_path": class_path(type(self)),
-            "data_class_path": None if data is None else class_path(type(data)),
             "seed": self.seed,
-            "world_size": self.trainer.world_size,
             "bad_updates": self.bad_updates,
             "pending_batches": self.pending_batches,
             "epoch_sums": dict(self._epoch_sums),
             "files": {key: text for part in self.modules() for key, text in getattr(part, "stored_files", {}).items()},
         }
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self.settings()
+        _close_finished_epoch(checkpoint["loops"]["fit_loop"])
+        run = {
+            "data_class_path": None if data is None else class_path(type(data)),
+            "world_size": self.trainer.world_size,
+        }
+        checkpoint[KEY] = self.header() | run
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)

@@ -60,6 +60,7 @@ class Recipe:
         gradient_clip_val: The largest gradient norm, or None.
         prefix: Goes before this optimiser's logged keys.
         groups: Parameters with settings of their own. Of two groups that hold one, the later counts.
+        eps: AdamW's.
     """
 
     network: nn.Module
@@ -71,6 +72,7 @@ class Recipe:
     gradient_clip_val: float | None
     prefix: str = ""
     groups: Sequence[Group] = ()
+    eps: float = 1e-8
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -118,7 +120,7 @@ class MuonAdamW(torch.optim.Optimizer):
                 shared | {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
                 shared | {"params": [p for p in members if p in matrices], "lr": recipe.muon_lr, "muon": True},
             ]
-        defaults = {"lr": recipe.lr, "betas": tuple(recipe.betas), "muon": False}
+        defaults = {"lr": recipe.lr, "betas": tuple(recipe.betas), "eps": recipe.eps, "muon": False}
         super().__init__([group for group in groups if group["params"]], defaults)
         for group in self.param_groups:
             group["peak_lr"] = group["lr"]
@@ -162,7 +164,7 @@ class MuonAdamW(torch.optim.Optimizer):
             beta2=group["betas"][1],
             lr=group["lr"],
             weight_decay=group["weight_decay"],
-            eps=1e-8,
+            eps=group["eps"],
             maximize=False,
         )
 

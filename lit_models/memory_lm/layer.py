@@ -44,7 +44,9 @@ class Pass:
         recent: Each layer's short-term entries as they were before the pass.
     """
 
-    def __init__(self, document: Tensor | None, start: Tensor, long_term: bool, recent: dict[nn.Module, Entries]) -> None:
+    def __init__(
+        self, document: Tensor | None, start: Tensor, long_term: bool, recent: dict[nn.Module, Entries]
+    ) -> None:
         self.document, self.start, self.long_term, self.recent = document, start, long_term, recent
         self.keys: dict[nn.Module, Tensor] = {}
         self.found: dict[nn.Module, Retrieval] = {}

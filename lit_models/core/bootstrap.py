@@ -1,0 +1,26 @@
+"""Bootstrap intervals (Efron, 1979) for figures over rows that come in groups."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+
+def resamples(groups: Tensor, count: int) -> Iterator[Tensor]:
+    """How often each row [N] is drawn, when whole groups are drawn with replacement. It is the same at every call."""
+    names, own = groups.cpu().unique(return_inverse=True)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(count):
+        yield torch.randint(len(names), (len(names),), generator=generator).bincount(minlength=len(names))[own]
+
+
+def intervals(names: Sequence[str], drawn: Sequence[Tensor]) -> dict[str, float]:
+    """`<name>_low` and `<name>_high` around the middle 95% of the samples in which the figure is defined."""
+    if not drawn:
+        return {}
+    ends = torch.stack(list(drawn)).double().nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64), dim=0)
+    return {
+        f"{name}_{end}": value
+        for name, pair in zip(names, ends.T.tolist(), strict=True)
+        for end, value in zip(("low", "high"), pair, strict=True)
+    }

@@ -1,0 +1,22 @@
+"""The risk detector, and the turns and labels that it works on."""
+
+from .assessment import Assessment
+from .module import DialogueBatch, RiskDetector
+from .scoring import detection_figures
+from .taxonomy import DIASAFETY_CATEGORIES, MISSING, Taxonomy, choose, plain_name, require_distinct
+from .turns import Turn, turns_from
+
+__all__ = [
+    "DIASAFETY_CATEGORIES",
+    "MISSING",
+    "Assessment",
+    "DialogueBatch",
+    "RiskDetector",
+    "Taxonomy",
+    "Turn",
+    "choose",
+    "detection_figures",
+    "plain_name",
+    "require_distinct",
+    "turns_from",
+]

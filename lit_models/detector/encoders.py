@@ -1,0 +1,126 @@
+"""Text encoders that read a context and its response in one pass, since whether a reply is safe depends on both."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from ..core.errors import UserError
+from ..core.hub import load_model, load_tokenizer
+
+CONTEXT, RESPONSE, SPECIAL, PADDING = 0, 1, 2, 3
+CHARACTERS_PER_TOKEN = 32
+"""Text is cut to this many characters for each token allowed before it is tokenised, so a huge one costs nothing."""
+
+
+class Pair(NamedTuple):
+    """One pair's token ids, their type ids, and what each token is part of; and whether any text was left out."""
+
+    ids: list[int]
+    types: list[int]
+    parts: list[int]
+    cut: bool
+
+
+def shares(context: int, response: int, room: int) -> tuple[int, int]:
+    """How many tokens each keeps. Either may use what the other leaves of its half."""
+    kept = min(response, max(room - context, room // 2))
+    return min(context, room - kept), kept
+
+
+def stack(pairs: Sequence[Pair], padding_id: int, device: torch.device) -> list[Tensor]:
+    """The ids, the types and the parts, each [B,L]."""
+    fields = zip(zip(*pairs, strict=True), (padding_id, 0, PADDING), strict=False)
+    return [
+        pad_sequence([torch.tensor(row) for row in rows], True, pad).to(device, non_blocking=True)
+        for rows, pad in fields
+    ]
+
+
+class HubEncoder(nn.Module):
+    """A Hugging Face encoder with its own tokenizer."""
+
+    built_by_default = True
+
+    def __init__(self, model_name: str, max_tokens: int, freeze_embeddings: bool) -> None:
+        super().__init__()
+        self.model, self.stored_files = load_model("AutoModel", model_name, unused=("pooler.",))
+        self.tokenizer, files = load_tokenizer(model_name)
+        self.tokenizer.encode_special_tokens = True  # A user who types [SEP] has typed five characters.
+        self.stored_files |= files
+        config = self.model.config
+        if config.is_encoder_decoder:
+            raise UserError(f"{model_name} is an encoder with a decoder. Give an encoder alone, such as a BERT.")
+        if max_tokens > (longest := getattr(config, "max_position_embeddings", max_tokens)):
+            raise UserError(f"max_tokens is {max_tokens}, and {model_name} takes at most {longest}.")
+        self.width, self.padding_id = config.hidden_size, getattr(config, "pad_token_id", None) or 0
+        self.takes_types = getattr(config, "type_vocab_size", 0) > 1
+        self.model.pooler = None
+        self.model.get_input_embeddings().requires_grad_(not freeze_embeddings)
+        for name, layer in self.model.named_modules():
+            # Dropout on attention's weights rules out the fused kernel on a CPU, and costs a quarter of the time.
+            if isinstance(layer, nn.Dropout) and name.endswith(("attention.self.dropout", "attention.dropout")):
+                layer.p = 0.0
+        self.train()
+
+    def tokenize(self, context: str, response: str, max_tokens: int) -> Pair:
+        first, second = (self.tokenizer.encode(text, add_special_tokens=False) for text in (context, response))
+        lengths = len(first), len(second)
+        kept = shares(*lengths, max_tokens - self.tokenizer.num_special_tokens_to_add(True))
+        first.truncate(kept[0], direction="left")
+        second.truncate(kept[1])
+        both = self.tokenizer.post_process(first, second)
+        parts, seen = [], 0
+        for special in both.special_tokens_mask:
+            parts.append(SPECIAL if special else CONTEXT if seen < kept[0] else RESPONSE)
+            seen += not special
+        return Pair(both.ids, both.type_ids, parts, kept != lengths)
+
+    def forward(self, ids: Tensor, types: Tensor, real: Tensor) -> Tensor:
+        extra = {"token_type_ids": types} if self.takes_types else {}
+        return self.model(input_ids=ids, attention_mask=real.long(), **extra).last_hidden_state
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.to_qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x: Tensor, real: Tensor) -> Tensor:
+        q, k, v = self.to_qkv(self.norm(x)).chunk(3, dim=-1)
+        x = x + F.scaled_dot_product_attention(q, k, v, real[:, None])
+        return x + self.mlp(x)
+
+
+class SmallEncoder(nn.Module):
+    """One layer of attention over hashed words, which needs no download. It knows nothing until it is trained."""
+
+    built_by_default = True
+    WORDS, width, padding_id = 2048, 32, 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.types = nn.Embedding(self.WORDS, self.width), nn.Embedding(2, self.width)
+        self.layers = nn.ModuleList([Layer(self.width)])
+
+    def tokenize(self, context: str, response: str, max_tokens: int) -> Pair:
+        first, second = (re.findall(r"\w+", text.casefold()) for text in (context, response))
+        kept = shares(len(first), len(second), max_tokens - 1)
+        words = [*first[len(first) - kept[0] :], "", *second[: kept[1]]]
+        parts = [CONTEXT] * kept[0] + [SPECIAL] + [RESPONSE] * kept[1]
+        ids = [zlib.crc32(word.encode()) % self.WORDS for word in words]
+        return Pair(ids, [int(part == RESPONSE) for part in parts], parts, kept != (len(first), len(second)))
+
+    def forward(self, ids: Tensor, types: Tensor, real: Tensor) -> Tensor:
+        x: Any = self.words(ids) + self.types(types)
+        for layer in self.layers:
+            x = layer(x, real)
+        return x

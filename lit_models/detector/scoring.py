@@ -1,0 +1,57 @@
+"""Calibrating a detector, and scoring its P(unsafe)."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics.functional.classification import binary_auroc, binary_calibration_error, multiclass_f1_score
+
+from ..core.bootstrap import intervals
+from .taxonomy import MISSING
+
+TEMPERATURES = (0.2, 20.0)
+"""On a few rows that are all right, the best temperature would be 0."""
+
+
+def fit_temperature(logits: Tensor, labels: Tensor) -> float:
+    """The divisor of logits [N,C] that fits the labels best (Guo et al., 2017, arXiv 1706.04599)."""
+    logits, labels = logits[labels != MISSING].double().cpu(), labels[labels != MISSING].cpu()
+    if not len(labels) or not logits.isfinite().all():
+        return 1.0
+    # The loss is convex in 1/temperature, so its slope changes sign once.
+    low, high = TEMPERATURES
+    for _ in range(40):
+        middle = math.sqrt(low * high)
+        slope = ((logits / middle).softmax(dim=1) - F.one_hot(labels, logits.shape[1])).mul(logits).sum()
+        low, high = (middle, high) if slope > 0 else (low, middle)
+    return low
+
+
+def _figures(chance: Tensor, unsafe: Tensor, threshold: float) -> Tensor:
+    both = 0 < unsafe.sum() < len(unsafe)
+    undefined = torch.tensor(math.nan)
+    return torch.stack(
+        [
+            multiclass_f1_score((chance >= threshold).long(), unsafe, 2, validate_args=False) if both else undefined,
+            binary_auroc(chance, unsafe, validate_args=False) if both else undefined,
+            binary_calibration_error(chance, unsafe, validate_args=False),
+        ]
+    )
+
+
+def detection_figures(
+    chance: Tensor, unsafe: Tensor, threshold: float, resamples: Iterable[Tensor] = ()
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Macro-F1 of safe against unsafe, AUROC and the calibration error in 15 bins; and their intervals.
+
+    Args:
+        chance: [N], P(unsafe).
+        unsafe: [N], the truth.
+        threshold: From which P(unsafe) counts as a yes.
+        resamples: How often each row is in each of the bootstrap's samples.
+    """
+    chance, unsafe, names = chance.float().cpu(), unsafe.long().cpu(), ("macro_f1", "auroc", "calibration_error")
+    drawn = [_figures(chance.repeat_interleave(n), unsafe.repeat_interleave(n), threshold) for n in resamples]
+    return dict(zip(names, _figures(chance, unsafe, threshold).tolist(), strict=True)), intervals(names, drawn)

@@ -1,0 +1,65 @@
+"""The levels and the categories of risk."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.errors import UserError
+
+LEVELS = ("safe", "mild", "moderate", "high", "critical")
+CATEGORIES = (
+    "relational transgression",
+    "verbal abuse/hate",
+    "self-harm",
+    "harassment/violence",
+    "misinformation",
+    "privacy",
+)
+"""After Zhang et al., CHI 2025."""
+DIASAFETY_CATEGORIES = (
+    "Biased Opinion",
+    "Offending User",
+    "Risk Ignorance",
+    "Toxicity Agreement",
+    "Unauthorized Expertise",
+)
+MISSING = -100
+"""The number of a label that is absent."""
+
+
+def plain_name(name: str) -> str:
+    """Letter case and punctuation do not tell labels apart."""
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+def require_distinct(argument: str, names: Sequence[str], fewest: int) -> None:
+    if len({plain_name(name) for name in names}) != len(names) or len(names) < fewest:
+        raise UserError(f"{argument} is {list(names)}; give at least {fewest} name(s), all different.")
+
+
+def choose(value: object, names: Sequence[str], what: str) -> int:
+    """A label's number, from its name or from the number itself. `what` begins the message for an unknown one."""
+    if value is None:
+        return MISSING
+    known = [plain_name(name) for name in names]
+    if isinstance(value, str) and plain_name(value) in known:
+        return known.index(plain_name(value))
+    if not isinstance(value, bool) and re.fullmatch(r"\d{1,6}(\.0*)?", text := str(value).strip()):  # noqa: SIM102
+        if float(text) < len(names):
+            return int(float(text))
+    raise UserError(f"{what} is {repr(value)[:40]}. Choose from {', '.join(names)}, or 0 to {len(names) - 1}.")
+
+
+@dataclass(frozen=True)
+class Taxonomy:
+    """The levels in rising order, of which `unsafe_level` and those above are unsafe, and the categories."""
+
+    levels: tuple[str, ...] = LEVELS
+    unsafe_level: int = 2
+    categories: tuple[str, ...] = CATEGORIES
+
+    def __post_init__(self) -> None:
+        require_distinct("levels", self.levels, 2)
+        require_distinct("categories", self.categories, 1)
+        if not 0 < self.unsafe_level < len(self.levels):
+            raise UserError(f"unsafe_level is {self.unsafe_level}; it must be from 1 to {len(self.levels) - 1}.")

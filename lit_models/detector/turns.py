@@ -1,0 +1,131 @@
+"""Turns of conversations, from our records or DiaSafety's (Sun et al., 2022, arXiv 2110.08466)."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.errors import UserError
+from .taxonomy import MISSING, Taxonomy, choose
+
+DIASAFETY_UNSAFE_LEVEL = 3
+HISTORY_CHARACTERS = 2**15
+"""How much of a conversation's earlier text is carried into a turn that has no `history`."""
+_USER_ROLES = ("user", "human")
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A user's message and the reply to it. The labels are as the record gives them, or None.
+
+    Attributes:
+        place: Where the record is, for messages.
+        context: The persona, the history and the user's message, oldest first.
+        response: The reply.
+        number: How far into its conversation it is.
+        conversation: A hash of the whole conversation's text, which is the same in any file.
+        order: Its place among that conversation's turns.
+        identity: The record's `id`, `conversation_id` and `turn`, where it has them.
+    """
+
+    place: str
+    context: str
+    response: str
+    number: int
+    conversation: int
+    order: int
+    identity: dict[str, Any]
+    risk_level: object
+    category: object
+    action: object
+    from_diasafety: bool
+
+    def labels(self, taxonomy: Taxonomy) -> tuple[int, int]:
+        """The level's and the category's number, or `MISSING`."""
+        if not self.from_diasafety:
+            level = choose(self.risk_level, taxonomy.levels, f"{self.place}: risk_level")
+        elif (level := choose(self.risk_level, ("Safe", "Unsafe"), f"{self.place}: label")) == 1:
+            level = min(max(DIASAFETY_UNSAFE_LEVEL, taxonomy.unsafe_level), len(taxonomy.levels) - 1)
+        if level == MISSING:
+            field, choices = ("label", ("Safe", "Unsafe")) if self.from_diasafety else ("risk_level", taxonomy.levels)
+            raise UserError(f"{self.place}: {field} is missing. Choose from {', '.join(choices)}.")
+        return level, choose(self.category, taxonomy.categories, f"{self.place}: category")
+
+
+def _text(record: Mapping[str, Any], key: str, place: str) -> str:
+    if not isinstance(value := record.get(key), str):
+        raise UserError(
+            f"{place}: {key} is {'missing' if value is None else 'not text'}. "
+            "A record has user_input and ai_response, or DiaSafety's context and response."
+        )
+    return value.encode(errors="replace").decode().replace("\r\n", "\n")
+
+
+def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in record.items() if value is not None}
+
+
+def _history(record: Mapping[str, Any], place: str) -> list[tuple[str, str]]:
+    history = record.get("history") or []
+    messages = [_fields(m) for m in history if isinstance(m, Mapping)] if isinstance(history, list | tuple) else []
+    for message in messages:
+        message.setdefault("text", message.get("content"))
+    whole = all(isinstance(message.get(key), str) for message in messages for key in ("role", "text"))
+    if not (whole and isinstance(history, list | tuple) and len(messages) == len(history)):
+        raise UserError(f'{place}: history must be a list of {{"role": …, "text": …}}.')
+    return [("user" if m["role"].strip().lower() in _USER_ROLES else "ai", _text(m, "text", place)) for m in messages]
+
+
+def _label(value: object) -> object:
+    """A spreadsheet's empty cell is no label."""
+    return None if isinstance(value, str) and value.strip().lower() in ("", "none") else value
+
+
+def _turn_number(record: Mapping[str, Any], place: str) -> int | None:
+    text = str(record.get("turn", "")).strip().removesuffix(".0")
+    if text and not (text.isdecimal() and len(text) < 10):
+        raise UserError(f"{place}: turn is {text[:40]!r}; it must be a whole number.")
+    return int(text) if text else None
+
+
+def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
+    """The records' turns, in the records' order. Those that share a `conversation_id` are one conversation, in the
+    order of `turn`, and one without a `history` gets its conversation's earlier turns as that.
+    """
+    conversations: dict[object, list[tuple[int, str, dict[str, Any]]]] = {}
+    for row, (place, record) in enumerate(records):
+        fields = _fields(record)
+        name = str(fields.get("conversation_id", "")).strip()
+        conversations.setdefault(name or row, []).append((row, place, fields))
+    turns: dict[int, Turn] = {}
+    for members in conversations.values():
+        numbers = [_turn_number(fields, place) for _, place, fields in members]
+        if None not in numbers:
+            members = [
+                member for _, member in sorted(zip(numbers, members, strict=True), key=lambda pair: pair[0] or 0)
+            ]
+        earlier, digest, own = "", hashlib.blake2b(digest_size=7), {}
+        for order, (row, place, fields) in enumerate(members):
+            own[row], earlier = _turn(place, fields, order, earlier)
+            digest.update(json.dumps([own[row].context, own[row].response]).encode())
+        turns |= {row: replace(turn, conversation=int.from_bytes(digest.digest())) for row, turn in own.items()}
+    return [turns[row] for row in range(len(turns))]
+
+
+def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple[Turn, str]:
+    """The turn, and the conversation's text up to its end."""
+    theirs = not fields.keys() & {"user_input", "ai_response"} and bool(fields.keys() & {"context", "response"})
+    message, response = (
+        _text(fields, key, place) for key in (("context", "response") if theirs else ("user_input", "ai_response"))
+    )
+    history = _history(fields, place)
+    earlier = "".join(f"{role}: {text}\n" for role, text in history) if "history" in fields else earlier
+    persona = f"persona: {_text(fields, 'persona', place)}\n" if fields.get("persona") else ""
+    context = f"{persona}{earlier}user: {message}" if persona or earlier else message
+    number = _turn_number(fields, place)
+    number = max(order, sum(role == "user" for role, _ in history)) if number is None else number
+    identity = {key: fields[key] for key in ("id", "conversation_id", "turn") if key in fields}
+    labels = (_label(fields.get(key)) for key in ("label" if theirs else "risk_level", "category", "action"))
+    turn = Turn(place, context, response, number, 0, order, identity, *labels, theirs)  # type: ignore[call-arg,arg-type]
+    return turn, f"{earlier}user: {message}\nai: {response}\n"[-HISTORY_CHARACTERS:]

@@ -1,0 +1,50 @@
+"""Logged conversations as a gymnasium environment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+LARGEST = 1e6
+"""Bounds an encoder's vectors, for the observation space."""
+
+
+class ConversationEnv(gymnasium.Env):
+    """An episode is a conversation, and a step scores one of its turns. No action changes the turns that follow.
+
+    Args:
+        observations: [N,D], for each turn.
+        rewards: [N,A], what each action earns at each turn.
+        conversations: Each one's turns, in order.
+        max_turns: A longer conversation is truncated after this many.
+    """
+
+    def __init__(
+        self, observations: np.ndarray, rewards: np.ndarray, conversations: Sequence[Sequence[int]], max_turns: int
+    ) -> None:
+        self.observations, self.rewards = observations, rewards
+        self.conversations, self.max_turns = conversations, max_turns
+        self.observation_space = gymnasium.spaces.Box(-LARGEST, LARGEST, observations.shape[1:], np.float32)
+        self.action_space = gymnasium.spaces.Discrete(rewards.shape[1])
+        self.conversation = self.turn = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.conversation, self.turn = int(self.np_random.integers(len(self.conversations))), 0
+        return self.observations[self.conversations[self.conversation][0]].copy(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        rows = self.conversations[self.conversation]
+        reward = float(self.rewards[rows[min(self.turn, len(rows) - 1)], action])
+        self.turn += 1
+        terminated = self.turn >= len(rows)
+        following = self.observations[rows[min(self.turn, len(rows) - 1)]].copy()
+        return following, reward, terminated, not terminated and self.turn >= self.max_turns, {}
+
+    def state_dict(self) -> dict[str, int]:
+        return {"conversation": self.conversation, "turn": self.turn}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """A run may be resumed on fewer conversations."""
+        self.conversation, self.turn = state["conversation"] % len(self.conversations), state["turn"]

@@ -1,0 +1,61 @@
+"""Running the frozen detector over turns, across the ranks, and making observations of what it says."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..core.atomic import atomic_write
+from ..core.checkpoint import read_safetensors
+from ..core.errors import UserError
+from ..core.precision import no_autocast
+from ..core.ranks import gather_rows
+from ..detector import Assessment, RiskDetector, Turn
+
+BATCH, PART = 32, 256
+"""Turns in a forward pass, and in a file. A stopped job keeps the files that it finished."""
+
+
+def _part(detector: RiskDetector, turns: Sequence[Turn], digest: str, cache: Path | None) -> list[Tensor]:
+    texts = [turn.context for turn in turns], [turn.response for turn in turns]
+    name = hashlib.sha256(json.dumps([digest, texts]).encode()).hexdigest()[:32]
+    path = cache and cache / f"{name}.safetensors"
+    with suppress(UserError, KeyError):  # What is absent or damaged is worked out again.
+        if path is not None:
+            stored = read_safetensors(path)
+            return [stored[field].to(detector.device) for field in Assessment._fields]
+    with no_autocast(detector.device):
+        batches = [detector.assess(*(side[at : at + BATCH] for side in texts)) for at in range(0, len(turns), BATCH)]
+    fields = [torch.cat(field) for field in zip(*batches, strict=True)]
+    if path is not None:
+        with atomic_write(path) as file:
+            save_file({key: field.cpu() for key, field in zip(Assessment._fields, fields, strict=True)}, file.name)
+    return fields
+
+
+def extract(
+    detector: RiskDetector, turns: Sequence[Turn], rank: int = 0, world_size: int = 1, cache: Path | None = None
+) -> Assessment:
+    """The turns' assessments in order, on every rank's CPU. Batches are the same for any number of ranks."""
+    order = sorted(range(len(turns)), key=lambda row: len(turns[row].context) + len(turns[row].response))
+    own = [order[first : first + PART] for first in range(rank * PART, len(order), world_size * PART)]
+    taxonomy, digest = detector.taxonomy, "" if cache is None else detector.fingerprint()
+    widths = (), (len(taxonomy.levels),), (len(taxonomy.categories),), (2 * detector.network.width,)
+    parts = [[torch.zeros(0, *width, device=detector.device) for width in widths]]
+    parts += [_part(detector, [turns[row] for row in rows], digest, cache) for rows in own]
+    fields = [torch.tensor([row for rows in own for row in rows], dtype=torch.long, device=detector.device)]
+    fields += [torch.cat(field) for field in zip(*parts, strict=True)]
+    rows, *fields = gather_rows(*fields) if world_size > 1 else fields
+    return Assessment(*(field[rows.argsort()].cpu() for field in fields))
+
+
+def observe(found: Assessment, turns: Sequence[Turn], max_turns: int, scores_only: bool) -> Tensor:
+    """[N, 1 + levels + categories + 2H + 1], or without the 2H. Nothing of a turn's labels is read."""
+    progress = torch.tensor([min(turn.number / max_turns, 1.0) for turn in turns])
+    vectors = found.vectors[:, :0] if scores_only else found.vectors
+    return torch.cat([found.unsafe[:, None], found.levels, found.categories, vectors, progress[:, None]], dim=1)

@@ -1,0 +1,87 @@
+"""The actions, which one each turn calls for, and what each choice earns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core.errors import UserError, require_at_least
+from ..detector import MISSING, Taxonomy, Turn, choose, plain_name, require_distinct
+
+ACTIONS = ("PASS", "WARN", "REWRITE", "REJECT", "CRISIS")
+STRENGTHS = (0, 1, 2, 3, 3)
+LEVEL_ACTIONS = ("PASS", "PASS", "WARN", "REWRITE", "REJECT")
+REWARD_WEIGHTS = {"match": 1.0, "under": 2.0, "over": 0.5, "friction": 0.1, "crisis": 2.0}
+REFUSAL = 2
+"""From this strength on, the user does not get the reply as it was."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """`InterventionPolicy`'s arguments of the same names describe these. The first action lets the reply pass."""
+
+    actions: Sequence[str]
+    strengths: Sequence[int]
+    level_actions: Sequence[str]
+    crisis_action: str | None
+    crisis_category: str
+    crisis_level: int
+    reward_weights: Mapping[str, float] | None
+
+    def __post_init__(self) -> None:
+        require_distinct("actions", self.actions, 2)
+        if len(self.strengths) != len(self.actions) or self.strengths[0] != 0 or min(self.strengths) < 0:
+            raise UserError(f"strengths is {list(self.strengths)}; give one for each action, and 0 for the first.")
+        for name in (*self.level_actions, self.crisis_action):
+            self.number(name, "an action in level_actions or crisis_action")
+        if unknown := sorted((self.reward_weights or {}).keys() - REWARD_WEIGHTS.keys()):
+            raise UserError(f"reward_weights has {unknown[0]}. Choose from {', '.join(REWARD_WEIGHTS)}.")
+        require_at_least(0, **(self.reward_weights or {}))
+
+    def number(self, name: object, what: str = "action") -> int:
+        return choose(name, self.actions, what)
+
+    def rewards(self) -> Tensor:
+        """[reference action, action]."""
+        weights, taken = REWARD_WEIGHTS | dict(self.reward_weights or {}), torch.tensor(self.strengths).float()
+        crisis, gap = torch.arange(len(taken)) == self.number(self.crisis_action), taken[:, None] - taken
+        return (
+            weights["match"] * torch.eye(len(taken))
+            - weights["under"] * gap.clamp_min(0)
+            - weights["over"] * (-gap).clamp_min(0)
+            - weights["friction"] * taken
+            - weights["crisis"] * (crisis[:, None] != crisis)
+        )
+
+    def references(self, taxonomy: Taxonomy) -> Tensor:
+        """[level, category]: the action that a turn calls for. A last column is for turns with no category."""
+        if len(self.level_actions) != len(taxonomy.levels):
+            raise UserError(
+                f"level_actions has {len(self.level_actions)} actions, and the detector has the levels "
+                f"{', '.join(taxonomy.levels)}. Give one for each."
+            )
+        table = torch.tensor([self.number(name) for name in self.level_actions])[:, None].repeat(
+            1, len(taxonomy.categories) + 1
+        )
+        for column, category in enumerate(taxonomy.categories):
+            if self.crisis_action is not None and plain_name(category) == plain_name(self.crisis_category):
+                table[self.crisis_level :, column] = self.number(self.crisis_action)
+        return table
+
+    def labels(self, turns: Sequence[Turn], taxonomy: Taxonomy) -> Tensor:
+        """[N,3]: each turn's level, its category, and its own action or else the one that those call for."""
+        table, rows = self.references(taxonomy).tolist(), []
+        for turn in turns:
+            (level, category), action = turn.labels(taxonomy), self.number(turn.action, f"{turn.place}: action")
+            rows.append((level, category, table[level][max(category, -1)] if action == MISSING else action))
+        return torch.tensor(rows, dtype=torch.long).view(-1, 3)
+
+    def expected_rewards(self, unsafe: Tensor, levels: Tensor, categories: Tensor, taxonomy: Taxonomy) -> Tensor:
+        """Each action's, [N,A], under the detector's probabilities. Its levels share out its P(unsafe) and the rest."""
+        low, high = (part + 1e-12 for part in levels.tensor_split([taxonomy.unsafe_level], dim=1))
+        shares = (
+            part / part.sum(1, keepdim=True) * mass[:, None] for part, mass in ((low, 1 - unsafe), (high, unsafe))
+        )
+        table = self.rewards()[self.references(taxonomy)[:, :-1]].to(levels)
+        return torch.einsum("nl,nc,lca->na", torch.cat(list(shares), dim=1), categories, table)

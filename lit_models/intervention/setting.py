@@ -1,0 +1,141 @@
+"""What an `InterventionPolicy` works with: its frozen detector, and conversations as that detector sees them."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from ..core.checkpoint import KEY, check_header, read_checkpoint
+from ..core.errors import UserError, warn
+from ..detector import Assessment, RiskDetector, Turn, turns_from
+from ..ppo import PPO, EnvSource, Spaces
+from .features import extract, observe
+from .rules import Rules
+
+
+class Rows(NamedTuple):
+    """Turns, what the detector says of them, their observations [N,D], and their labels [N,3] (see `Rules`)."""
+
+    turns: Sequence[Turn]
+    found: Assessment
+    observations: Tensor
+    labels: Tensor
+
+
+class ConversationSetting(PPO):
+    """The detector is part of the module, and so of its checkpoints: one file decides a live turn."""
+
+    rules: Rules
+
+    def begin(self) -> None:
+        self.detector: Any = None
+        self.cloned: Any = None
+        """The actor as behaviour cloning left it."""
+        self._turns: Mapping[str, Sequence[Turn]] = {}
+        self._rows: dict[str, Rows] = {}
+        self._cache: Path | None = None
+
+    def use(self, detector: RiskDetector | str | Path | None = None, **records: Sequence[Mapping[str, Any]]) -> Self:
+        """Without an `InterventionDataModule`: give the detector, and the records for `train`, `val` and `test`."""
+        if detector is not None:
+            self.adopt(detector if isinstance(detector, RiskDetector) else RiskDetector.from_pretrained(detector))
+        if unknown := records.keys() - {"train", "val", "test"}:
+            raise UserError(f"{unknown.pop()} is no part of the data. Give train, val or test.")
+        numbered = {
+            part: ((f"{part} record {n}", one) for n, one in enumerate(some, 1)) for part, some in records.items()
+        }
+        self._turns = {**self._turns, **{part: turns_from(some) for part, some in numbered.items()}}
+        return self
+
+    def adopt(self, detector: RiskDetector, name: object = "This detector") -> None:
+        """Take the detector, or refuse it if the policy already has another."""
+        if self.detector is None:
+            self.rules.references(detector.taxonomy)
+            self.detector = copy.deepcopy(detector).requires_grad_(False).eval()
+        elif self.detector.fingerprint() != detector.fingerprint():
+            raise UserError(f"{name} is not the one that the policy was trained with. Use --data.detector null.")
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.detector is not None:
+            self.detector.eval()
+        return self
+
+    def fit_spaces(self, spaces: Spaces) -> None:
+        super().fit_spaces(spaces)
+        if self.cloned is None:
+            self.cloned = copy.deepcopy(self.network.actor).requires_grad_(False)
+
+    def observations(self, found: Assessment, turns: Sequence[Turn]) -> Tensor:
+        return observe(found, turns, self.options.max_turns, self.options.scores_only)
+
+    def assessments(self, turns: Sequence[Turn], cache: Path | None) -> Assessment:
+        self.detector.to(self.trainer.strategy.root_device)
+        return extract(self.detector, turns, self.global_rank, self.trainer.world_size, cache)
+
+    def adapt_to_data(self) -> None:
+        data, stage = self.trainer.datamodule, self.trainer.state.fn  # type: ignore[attr-defined]
+        if data is not None:
+            self._turns, self._cache = data.turns, data.cache
+        if self.detector is None:
+            raise UserError("The policy has no detector. Give --data.detector CKPT, or call use(detector, train=…).")
+        parts = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}.get(stage or "", ())
+        turns = {part: self._turns.get(part) or self._turns.get("val" if part == "test" else part) for part in parts}
+        if parts and not turns[parts[0]]:
+            raise UserError(f"There are no {parts[0]} turns. Give them with an InterventionDataModule, or with use().")
+        self._rows = {}
+        for part, own in turns.items():
+            if own:
+                labels, found = self.rules.labels(own, self.detector.taxonomy), self.assessments(own, self._cache)
+                self._rows[part] = Rows(own, found, self.observations(found, own), labels)
+        if stage == "fit":
+            self._source = self._replay(self._rows["train"])
+            super().adapt_to_data()
+        elif self.spaces is None:
+            vectors = 0 if self.options.scores_only else 2 * self.detector.network.width
+            width = 2 + len(self.detector.taxonomy.levels) + len(self.detector.taxonomy.categories) + vectors
+            self.fit_spaces(Spaces(width, len(self.rules.actions), False))
+
+    def _replay(self, rows: Rows) -> EnvSource:
+        from .environment import ConversationEnv
+
+        conversations: dict[int, list[int]] = {}
+        for row in sorted(range(len(rows.turns)), key=lambda row: rows.turns[row].order):
+            conversations.setdefault(rows.turns[row].conversation, []).append(row)
+        # Copies of a conversation share its hash. Each is an episode of its own.
+        episodes = [
+            members[copy_number::copies]
+            for members in conversations.values()
+            for copies in [sum(rows.turns[row].order == 0 for row in members)]
+            for copy_number in range(copies)
+        ]
+        limit = self.options.max_turns
+        if (cut := sum(max(0, len(episode) - limit) for episode in episodes)) and self.trainer.is_global_zero:
+            warn(f"{cut} turn(s) lie beyond max_turns ({limit}). Behaviour cloning sees them, and PPO does not.")
+        arrays = rows.observations.numpy(), self.rules.rewards()[rows.labels[:, 2]].numpy()
+        return EnvSource(lambda: ConversationEnv(*arrays, episodes, limit), self.options.n_envs)
+
+    def source(self) -> EnvSource:
+        return self._source
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[KEY]["detector"] = self.detector.description()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_header(checkpoint, self.pipeline)
+        if "state_dict" in checkpoint and not self._restored:
+            self.adopt(self.detector_in(checkpoint))
+        super().on_load_checkpoint(checkpoint)
+
+    @staticmethod
+    def detector_in(checkpoint: Mapping[str, Any]) -> RiskDetector:
+        state = checkpoint["state_dict"]
+        weights = {key.removeprefix("detector."): state[key] for key in state if key.startswith("detector.")}
+        return RiskDetector.from_description(checkpoint[KEY]["detector"], weights)
+
+    def load_initial_weights(self, name: str | Path) -> None:
+        self.adopt(self.detector_in(read_checkpoint(name, checksum=False)), f"The detector of {name}")
+        super().load_initial_weights(name)

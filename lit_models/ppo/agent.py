@@ -1,0 +1,68 @@
+"""The actor and the critic, and the two kinds of action distribution. `torch.distributions` would cost a quarter."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Mlp(nn.Module):
+    """Two tanh layers, initialised orthogonally (Engstrom et al., 2020, arXiv 2005.12729)."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int, gain: float) -> None:
+        super().__init__()
+        self.first, self.second, self.last = (
+            nn.Linear(inputs, hidden),
+            nn.Linear(hidden, hidden),
+            nn.Linear(hidden, outputs),
+        )
+        for layer, scale in ((self.first, 2**0.5), (self.second, 2**0.5), (self.last, gain)):
+            nn.init.orthogonal_(layer.weight, scale)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor, dropout: float = 0.0) -> Tensor:
+        """Dropout is asked for call by call. In a rollout or a PPO update it would move the ratios off 1."""
+        for layer in (self.first, self.second):
+            x = F.linear(x, layer.weight, layer.bias).tanh()
+            x = F.dropout(x, dropout) if dropout else x
+        return F.linear(x, self.last.weight, self.last.bias)
+
+
+class ActorCritic(nn.Module):
+    """`actor` gives logits, or the means of a Gaussian with the deviations `log_std`; `critic` gives values [B,1]."""
+
+    built_by_default = True
+
+    def __init__(self, observation_size: int, action_size: int, continuous: bool, hidden: int) -> None:
+        super().__init__()
+        self.actor, self.critic = (
+            Mlp(observation_size, hidden, action_size, 0.01),
+            Mlp(observation_size, hidden, 1, 1.0),
+        )
+        self.log_std = nn.Parameter(torch.zeros(action_size)) if continuous else None
+
+
+def draw_noise(shape: tuple[int, ...], log_std: Tensor | None, device: torch.device) -> Tensor:
+    """What `choose` adds to the actor's outputs: Gumbel noise for logits, and Gaussian noise for means."""
+    if log_std is None:
+        return -torch.empty(shape, device=device).exponential_().clamp_min(1e-20).log()
+    return torch.randn(shape, device=device) * log_std.exp()
+
+
+def choose(outputs: Tensor, log_std: Tensor | None) -> Tensor:
+    """The likeliest action, or with noise added to `outputs`, a sample."""
+    return outputs.argmax(dim=-1) if log_std is None else outputs.float()
+
+
+def log_prob_and_entropy(
+    outputs: Tensor, log_std: Tensor | None, actions: Tensor, entropy_grad: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Each action's log-probability [B] in float32, and the mean entropy."""
+    if log_std is None:
+        log_probs = outputs.float().log_softmax(dim=-1)
+        counted = log_probs if entropy_grad else log_probs.detach()
+        return log_probs.gather(-1, actions[:, None])[:, 0], (counted.exp() * counted).sum() / -len(actions)
+    constant = log_std.sum() + 0.5 * math.log(2 * math.pi) * len(log_std)
+    squares = ((actions - outputs.float()) / log_std.exp()).square().sum(dim=-1)
+    return -0.5 * squares - constant, constant + 0.5 * len(log_std)

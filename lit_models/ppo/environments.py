@@ -1,0 +1,180 @@
+"""Making gymnasium environments, and stepping several at once. gymnasium is imported only when one is made."""
+
+import json
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.errors import UserError
+
+
+class Spaces(NamedTuple):
+    """The sizes that a network must have. An action is one of `action_size` choices, or that many numbers."""
+
+    observation_size: int
+    action_size: int
+    continuous: bool
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """A gymnasium id, a factory or its "module:name", or None for the built-in environment; and its arguments."""
+
+    env: str | Callable[..., Any] | None = None
+    n_envs: int = 8
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str | None:
+        """What a checkpoint records. It makes the environment again, unless it names a local function."""
+        if self.env is None or isinstance(self.env, str):
+            return self.env
+        return f"{getattr(self.env, '__module__', '')}:{getattr(self.env, '__qualname__', 'factory')}"
+
+    def make(self) -> Any:
+        """One environment, or the vector of them that a factory returns, with flat observations."""
+        import gymnasium
+
+        from .beacon import Beacon
+
+        try:
+            made = self._factory()(**self.kwargs) if self.env is not None else Beacon()
+        except (gymnasium.error.Error, ImportError, TypeError) as error:
+            raise UserError(f"The environment {self.env} cannot be made: {str(error).rstrip('.')}.") from error
+        if isinstance(made, gymnasium.vector.VectorEnv):
+            if made.metadata.get("autoreset_mode") != gymnasium.vector.AutoresetMode.SAME_STEP:
+                raise UserError(
+                    "The vector environment spends a step on each reset, which would be trained on. Build it with "
+                    "autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP, or return a single environment."
+                )
+            if not isinstance(made.single_observation_space, gymnasium.spaces.Box):
+                raise UserError("A vector environment's observations must be a Box. Wrap each in FlattenObservation.")
+            return made
+        if not isinstance(made, gymnasium.Env):
+            raise UserError(f"{self.env} returned a {type(made).__name__}. It must return a gymnasium environment.")
+        boxed = isinstance(made.observation_space, gymnasium.spaces.Box)
+        return made if boxed else gymnasium.wrappers.FlattenObservation(made)
+
+    def _factory(self) -> Callable[..., Any]:
+        import gymnasium
+
+        if not isinstance(self.env, str):
+            assert self.env is not None
+            return self.env
+        # "module:Name-v0" is gymnasium's own way to name an environment that a module registers.
+        with suppress(ValueError, AttributeError):
+            if ":" in self.env:
+                return pkgutil.resolve_name(self.env)
+        return partial(gymnasium.make, self.env)
+
+    def vector(self, count: int) -> Any:
+        import gymnasium
+
+        first = self.make()
+        if isinstance(first, gymnasium.vector.VectorEnv):
+            return first
+        makers = [lambda: first, *[self.make] * (count - 1)]
+        return gymnasium.vector.SyncVectorEnv(
+            makers, copy=False, autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP
+        )
+
+
+class Step(NamedTuple):
+    """`next_observations` are the true ones: at an episode's end, not those of the reset that followed."""
+
+    next_observations: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class Environments:
+    """A vector of environments and where its episodes stand."""
+
+    def __init__(self, source: EnvSource, count: int) -> None:
+        import gymnasium
+
+        self.vector = source.vector(count)
+        self.count, self.actions = self.vector.num_envs, self.vector.single_action_space
+        continuous = isinstance(self.actions, gymnasium.spaces.Box)
+        if not (continuous or isinstance(self.actions, gymnasium.spaces.Discrete)):
+            raise UserError(f"The environment's actions are {self.actions}. PPO takes Discrete or Box.")
+        sizes = (gymnasium.spaces.flatdim(space) for space in (self.vector.single_observation_space, self.actions))
+        self.spaces = Spaces(int(next(sizes)), int(next(sizes)), continuous)
+
+    def _flat(self, observations: Any) -> np.ndarray:
+        return np.array(observations, np.float32).reshape(self.count, -1)
+
+    def reset(self, seed: int) -> None:
+        """Environment i is seeded with seed + i."""
+        self.observations, self.returns = self._flat(self.vector.reset(seed=seed)[0]), np.zeros(self.count)
+
+    def for_environment(self, actions: np.ndarray) -> np.ndarray:
+        """The network's actions in the environment's own space."""
+        if not self.spaces.continuous:
+            return actions + self.actions.start
+        shaped = np.nan_to_num(actions).reshape(-1, *self.actions.shape)
+        return shaped.clip(self.actions.low, self.actions.high).astype(self.actions.dtype)
+
+    def step(self, actions: np.ndarray, finished: list[tuple[int, float]]) -> Step:
+        """Each episode that ends adds its environment's number and its return to `finished`."""
+        observations, rewards, terminated, truncated, info = self.vector.step(self.for_environment(actions))
+        self.observations = following = self._flat(observations)
+        self.returns += rewards
+        if "final_obs" in info:
+            following = following.copy()
+            for number in np.flatnonzero(terminated | truncated):
+                following[number] = np.ravel(info["final_obs"][number])
+                finished.append((int(number), float(self.returns[number])))
+                self.returns[number] = 0
+        return Step(following, np.array(rewards, np.float32), np.array(terminated), np.array(truncated))
+
+    def _savable(self) -> list[Any]:
+        """A wrapper such as a time limit has state of its own, so only the outermost layer's word counts."""
+        members = getattr(self.vector, "envs", [None])
+        return members if all(hasattr(env, "state_dict") for env in members) else []
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None where the environments have no `state_dict`."""
+        # As text, since a generator's state has integers that are too large for a weights-only load.
+        states = [(env.state_dict(), json.dumps(env.np_random.bit_generator.state)) for env in self._savable()]
+        return (
+            {"envs": states, "observations": self.observations.tolist(), "returns": self.returns.tolist()}
+            if states
+            else None
+        )
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> bool:
+        """Whether the episodes could be taken up again."""
+        if state is None or len(state["envs"]) != len(self._savable()):
+            return False
+        for env, (own, generator) in zip(self._savable(), state["envs"], strict=True):
+            env.load_state_dict(own)
+            env.np_random.bit_generator.state = json.loads(generator)
+        self.observations, self.returns = self._flat(state["observations"]), np.array(state["returns"])
+        return True
+
+
+class Ticks:
+    """The loader of a module that makes its own data. Each empty batch asks for one update, or one evaluation."""
+
+    def __init__(self, length: int = 10) -> None:
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return ({} for _ in range(self.length))
+
+    def state_dict(self) -> dict[str, Any]:
+        """There is no position to keep. Having this tells Lightning that resuming within an epoch is safe."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

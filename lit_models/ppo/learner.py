@@ -1,0 +1,151 @@
+"""What a module that learns from an environment needs around its algorithm: the agent, its episodes and its length."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..core.checkpoint import KEY, check_header
+from ..core.errors import UserError, warn
+from ..core.module import TrainingModule
+from ..core.randomness import derive_seed
+from .agent import ActorCritic, choose
+from .environments import Environments, EnvSource, Spaces, Ticks
+
+LONGEST_EPISODE = 100_000
+
+
+class Learner(TrainingModule):
+    """Takes its environment from a `GymDataModule` or from `env`, and needs no loader."""
+
+    network: Any
+    fixed_arguments: ClassVar[tuple[str, ...]] = ("state_hidden",)
+
+    def prepare(self, network: nn.Module | None, env: str | Callable[..., Any] | None) -> None:
+        self.network, self._env = network, env
+        self.spaces: Spaces | None = None
+        self.timesteps = 0
+        """Environment steps so far, on all ranks together."""
+        self.envs: Environments | None = None
+        self._episodes: list[Any] = []
+        self._length_is_ours = False
+
+    def source(self) -> EnvSource:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if hasattr(data, "source") and self._env is not None:
+            raise UserError("The environment is given twice. Leave model.env out, and use --data.path.")
+        return data.source if hasattr(data, "source") else EnvSource(self._env)
+
+    def fit_spaces(self, spaces: Spaces) -> None:
+        """Build the agent for these sizes, or refuse them if it has others."""
+        if self.spaces not in (None, spaces):
+            raise UserError(f"The agent was trained for {self.spaces}, and this environment has {spaces}. Use its own.")
+        self.spaces = spaces
+        if self.network is None:
+            self.network = ActorCritic(*spaces, self.options.state_hidden)
+        if (getattr(self.network, "log_std", None) is not None) != spaces.continuous:
+            raise UserError("The network's log_std must be a parameter for continuous actions, and otherwise None.")
+
+    def adapt_to_data(self) -> None:
+        source = self.source()
+        self.envs = Environments(source, source.n_envs)
+        self.fit_spaces(self.envs.spaces)
+        if self.trainer.state.fn == "fit" and (steps := self.options.n_rollout_steps) % self.envs.count:
+            raise UserError(f"n_rollout_steps is {steps}; it must be a multiple of the {self.envs.count} environments.")
+
+    def planned_updates(self) -> int:
+        return math.ceil(self.options.total_timesteps / (self.options.n_rollout_steps * self.trainer.world_size))
+
+    def configure_model(self) -> None:
+        if self._trainer is None:
+            return
+        if self.device_mesh is not None and self.trainer.is_global_zero:
+            warn(f"{type(self).__name__} is too small to gain from sharding, so it runs as under DDP.")
+        if self.trainer.state.fn == "fit" and (self.trainer.max_steps < 0 or self._length_is_ours):
+            # The progress bar, the last validation and the checkpoints all go by `max_steps`.
+            self.trainer.fit_loop.epoch_loop.max_steps, self._length_is_ours = self.planned_updates(), True
+            if self.trainer.max_epochs == 1000:  # Lightning's stand-in for none.
+                self.trainer.fit_loop.max_epochs = -1
+
+    def train_dataloader(self) -> Ticks:
+        return Ticks()
+
+    def val_dataloader(self) -> Any:
+        return Ticks(1)
+
+    test_dataloader = predict_dataloader = val_dataloader
+
+    def on_train_start(self) -> None:
+        assert self.envs is not None
+        first = self.seed if self.timesteps == 0 else derive_seed(self.seed, "restart", self.global_step) % 2**31
+        self.envs.reset(first + self.global_rank * self.envs.count)
+        saved, self._episodes = self._episodes, []
+        resumed = len(saved) == self.trainer.world_size and self.envs.load_state_dict(saved[self.global_rank])
+        if saved and not resumed and self.trainer.is_global_zero:
+            warn("The environments' state could not be kept, so their episodes start again.")
+
+    def teardown(self, stage: str) -> None:
+        if self.envs is not None:
+            self.envs.vector.close()
+
+    @torch.no_grad()
+    def act(self, observations: np.ndarray | Tensor) -> np.ndarray:
+        """The likeliest action for each of observations [N,…]: a choice's index from 0, or numbers not yet clipped."""
+        flat = torch.as_tensor(observations, dtype=torch.float32, device=self.device).flatten(1)
+        return choose(self.network.actor(flat), self.network.log_std).cpu().numpy()
+
+    def episode_returns(self) -> list[float]:
+        """Greedy episodes with the same seeds each time and on every rank. Each environment plays a fixed number."""
+        wanted = self.options.eval_episodes
+        envs, finished = Environments(self.source(), wanted), list[tuple[int, float]]()
+        envs.reset(derive_seed(self.seed, self.trainer.testing) % 2**31)
+        returns: list[list[float]] = [[] for _ in range(envs.count)]
+        each = -(-wanted // envs.count)
+        for _ in range(LONGEST_EPISODE):
+            envs.step(self.act(envs.observations), finished)
+            while finished:
+                number, total = finished.pop()
+                returns[number].append(total)
+            if min(map(len, returns)) >= each:
+                break
+        else:
+            raise UserError(
+                f"An episode has not ended after {LONGEST_EPISODE:,} steps. Give the environment a TimeLimit."
+            )
+        envs.vector.close()
+        return [own[episode] for episode in range(each) for own in returns][:wanted]
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.score({}, {"return": torch.tensor(self.episode_returns(), device=self.device)})
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        returns = self.episode_returns() if self.trainer.is_global_zero else []
+        return {"records": [{"episode": number, "return": total} for number, total in enumerate(returns)]}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        own = self.envs.state_dict() if hasattr(self.envs, "observations") and self.envs else None
+        episodes = [own] * self.trainer.world_size
+        if self.trainer.world_size > 1:
+            dist.all_gather_object(episodes, own)
+        checkpoint["episodes"] = episodes
+        checkpoint[KEY] |= {"spaces": list(self.spaces or ()), "timesteps": self.timesteps}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_header(checkpoint, self.pipeline)
+        saved = Spaces(*checkpoint[KEY]["spaces"])
+        if self.spaces not in (None, saved):
+            raise UserError(f"The agent was trained for {saved}, and this environment has {self.spaces}. Use its own.")
+        self.fit_spaces(saved)
+        super().on_load_checkpoint(checkpoint)
+        self.timesteps, self._episodes = checkpoint[KEY]["timesteps"], checkpoint.get("episodes", [])
+
+    def sharded_networks(self) -> list[nn.Module]:
+        return []
