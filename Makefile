@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: setup demo test lint format
+.PHONY: setup demo test test-all lint format
 
 setup: .venv/.installed
 
@@ -18,6 +18,9 @@ demo: setup
 	$(BIN)/litloom demo --out $(DEMO_OUT)
 
 test: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+
+test-all: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: setup

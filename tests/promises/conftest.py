@@ -15,3 +15,12 @@ def unbroken(pipeline, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     assert litloom(*pipeline.fit(folder)) == 0
     return folder
+
+
+def pytest_collection_modifyitems(items):
+    """A test marked `supervised` is not for the pipelines that make their own data."""
+    items[:] = [
+        item
+        for item in items
+        if not item.get_closest_marker("supervised") or item.callspec.params["pipeline"].supervised
+    ]

@@ -1,6 +1,7 @@
 """Promises 3 and 4, and the others on two real gloo ranks."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -15,42 +16,50 @@ from support.running import assert_identical, checkpoint, history, in_processes,
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 
 
-def on_two(strategy):
-    return "--config", strategy, "--trainer.devices", 2, "--data.batch_size", 2
+def on_two(pipeline, strategy):
+    return "--config", strategy, "--trainer.devices", 2, *pipeline.batches_of(2)
 
 
 @STRATEGIES
-def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, strategy):
-    assert in_processes(2, *pipeline.fit("whole", *on_two(strategy), *using("Watch"))) == [0, 0]
+def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, strategy, capfd):
+    assert in_processes(2, *pipeline.fit("whole", *on_two(pipeline, strategy), *using("Watch"))) == [0, 0]
     first, second = watched("whole", 0), watched("whole", 1)
     assert_identical(first["weights"], second["weights"])
     assert_identical(first["weights"][STEPS], weights("whole"))
-    torch.testing.assert_close(weights("whole"), weights(unbroken), rtol=0, atol=2e-5)
-    for ours, theirs in zip(history("whole"), history(unbroken), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
-    assert first["share"] == 1 if strategy == "ddp" else max(first["share"], second["share"]) < 0.56
+    shards = strategy == "fsdp" and pipeline.supervised
+    assert max(first["share"], second["share"]) < 0.56 if shards else first["share"] == 1
+    assert ("runs as under DDP" in capfd.readouterr().err) == (strategy == "fsdp" and not shards)
+    if pipeline.supervised:
+        torch.testing.assert_close(weights("whole"), weights(unbroken), rtol=0, atol=2e-5)
+        for ours, theirs in zip(history("whole"), history(unbroken), strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
 
     # Only the second rank is signalled, before the VAE's discriminator has ever stepped.
-    broken = pipeline.fit("broken", *on_two(strategy), "--ckpt_path", "last")
+    broken = pipeline.fit("broken", *on_two(pipeline, strategy), "--ckpt_path", "last")
     assert in_processes(2, *broken, *using("Terminate", batch=3, rank=1)) == [143, 143]
     assert checkpoint("broken")["global_step"] == 3
     assert in_processes(2, *broken) == [0, 0]
     assert_identical(weights("broken"), weights("whole"))
     assert history("broken") == history("whole")
 
-    for run in ("whole", unbroken):
-        where = "--trainer.default_root_dir", f"scored/{run == unbroken}"
-        assert litloom("test", "--ckpt_path", f"{run}/checkpoints/last.ckpt", "--data.batch_size", 4, *where) == 0
-    ours, theirs = (json.loads(path.read_text())["test/loss"] for path in Path("scored").glob("*/test_metrics.json"))
-    assert ours == pytest.approx(theirs, rel=1e-4)
-    if pipeline.name != "memory_lm":  # Its test starts from an empty bank, and its validation from training's.
-        assert ours == pytest.approx(history("whole")[-1]["val/loss"], rel=1e-4)
+    # The language model's test starts from an empty bank, and PPO's from other seeds, so `validate` is compared.
+    for command in ("test", "validate"):
+        assert (
+            litloom(command, "--ckpt_path", "whole/checkpoints/last.ckpt", *pipeline.batches_of(4), *using("Scores"))
+            == 0
+        )
+    key = f"val/{pipeline.score}"
+    assert json.loads(Path("whole/validate.json").read_text())[key] == pytest.approx(
+        history("whole")[-1][key], rel=1e-4
+    )
+    assert math.isfinite(json.loads(Path("whole/test_metrics.json").read_text())[f"test/{pipeline.score}"])
 
 
+@pytest.mark.supervised
 def test_a_run_moves_between_fsdp_and_one_device(pipeline, unbroken, capsys):
     assert litloom(*pipeline.fit("run", "--trainer.max_steps", 2)) == 0
     resume = pipeline.fit("run", "--ckpt_path", "last")
-    assert in_processes(2, *resume, *on_two("fsdp"), "--trainer.max_steps", 6) == [0, 0]
+    assert in_processes(2, *resume, *on_two(pipeline, "fsdp"), "--trainer.max_steps", 6) == [0, 0]
     assert litloom(*resume, "--data.batch_size", 4) == 0
     assert "Resuming on 1 rank(s) a run that had 2" in capsys.readouterr().err
     torch.testing.assert_close(weights("run"), weights(unbroken), rtol=0, atol=2e-5)
@@ -60,13 +69,18 @@ def test_a_run_moves_between_fsdp_and_one_device(pipeline, unbroken, capsys):
 def test_nan_on_one_rank_skips_the_update_on_both_in_bf16_with_accumulation(pipeline, strategy):
     mixed = "--trainer.precision", "bf16-mixed", "--model.accumulate_grad_batches", 2
     poison = using("Poison", key=pipeline.input_key, first=6, last=6, rank=1, gradient=strategy == "fsdp")
-    assert in_processes(2, *pipeline.fit("run", *on_two(strategy), *mixed, *poison, *using("Watch"))) == [0, 0]
+    assert in_processes(2, *pipeline.fit("run", *on_two(pipeline, strategy), *mixed, *poison, *using("Watch"))) == [
+        0,
+        0,
+    ]
     after = watched("run", 0)["weights"]
     assert_identical(after, watched("run", 1)["weights"])
     assert_identical(after[6], after[5])
     assert any(not torch.equal(after[7][key], after[6][key]) for key in after[6])
 
 
+@pytest.mark.slow
+@pytest.mark.supervised
 def test_lightnings_own_model_parallel_strategy_works_and_its_default_mesh_is_refused(pipeline, unbroken, capfd):
     def strategy(**sizes):
         init_args = {"save_distributed_checkpoint": False, **sizes}

@@ -34,6 +34,7 @@ def test_a_finished_run_can_be_extended_from_its_checkpoint_alone(pipeline, unbr
     assert [row["step"] for row in history("run")] == list(range(1, STEPS + 1))
 
 
+@pytest.mark.supervised
 @pytest.mark.parametrize("validation", [0, 1.0])
 def test_a_run_that_counts_epochs_and_accumulates_can_be_extended(pipeline, validation):
     epochs = "--trainer.max_steps", -1, "--trainer.val_check_interval", 1.0, "--trainer.check_val_every_n_epoch", 1
@@ -45,6 +46,7 @@ def test_a_run_that_counts_epochs_and_accumulates_can_be_extended(pipeline, vali
     assert_identical(weights("run"), weights("whole"))
 
 
+@pytest.mark.supervised
 def test_sigterm_to_the_workers_too_in_the_middle_of_an_accumulation(pipeline):
     accumulate = "--model.accumulate_grad_batches", 2
     assert litloom(*pipeline.fit("whole", *accumulate)) == 0
@@ -68,6 +70,7 @@ def test_a_save_that_fails_half_way_leaves_the_previous_checkpoint(pipeline, unb
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
 
 
+@pytest.mark.slow
 def test_the_launcher_exits_with_143_and_its_ranks_share_one_new_folder(pipeline):
     fit = [str(word) for word in pipeline.fit("null", "--trainer.devices", 2, *using("Terminate", batch=2, rank=1))]
     environment = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1", "PATH": ""}
@@ -93,19 +96,21 @@ def test_a_flag_given_on_resuming_takes_effect_or_is_refused(pipeline, unbroken,
     assert "already holds checkpoints" in refused(*pipeline.fit("run"))
     assert "seed_everything 5" in refused(*resume, "--seed_everything", 5)
     assert "init_from" in refused(*resume, "--model.init_from", unbroken / "checkpoints/best.ckpt")
-    assert f"model.{pipeline.size} is 8" in refused(*resume, f"--model.{pipeline.size}", 8)
-    assert litloom(*resume, "--model.lr", 0.5, "--model.weight_decay", 0.25) == 0
+    size = 3 if pipeline.name == "detector" else 8
+    assert f"model.{pipeline.size} is {size}" in refused(*resume, f"--model.{pipeline.size}", size)
+    decay = ("--model.weight_decay", 0.25) * pipeline.supervised
+    assert litloom(*resume, "--model.lr", 0.5, *decay) == 0
     assert history("run")[-1]["lr"] == pytest.approx(0.5 * pipeline.top_rate, rel=1e-3)
-    assert checkpoint("run")["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0.25
+    assert checkpoint("run")["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0.25 * pipeline.supervised
 
 
 def test_init_from_takes_the_weights_alone(pipeline, unbroken):
-    still = [flag for name in ("lr", "muon_lr") for flag in (f"--model.{name}", 0)]
+    still = [flag for name in pipeline.rates for flag in (f"--model.{name}", 0)]
     start = "--model.init_from", unbroken / "checkpoints/last.ckpt"
     assert litloom(*pipeline.fit("run", *start, *still, "--seed_everything", 1, "--trainer.max_steps", 1)) == 0
     assert checkpoint("run")["global_step"] == 1
     source = weights(unbroken)
-    changing = ("long_term_memory", "reservoir")
+    changing = ("long_term_memory", "reservoir", "temperatures", "cloned")
     kept = [key for key in source if not any(part in key for part in changing)]
     assert_identical(
         [weights("run")[key] for key in kept], [source.get(k.replace("network.", "ema."), source[k]) for k in kept]

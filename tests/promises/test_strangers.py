@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from support.running import assert_identical, history, plain_trainer
 
 
+@pytest.mark.supervised
 def test_it_learns_under_a_plain_trainer_and_loads_again(pipeline):
     module, loader = pipeline.module(lr=3e-3), DataLoader([pipeline.sample() for _ in range(2)], batch_size=2)
     (before,) = plain_trainer().validate(module, loader, verbose=False)
@@ -32,13 +33,16 @@ def test_it_learns_under_a_plain_trainer_and_loads_again(pipeline):
 
 
 def test_it_builds_with_no_arguments(pipeline):
-    module = type(pipeline.module())()
-    trainer = plain_trainer(max_steps=2)
-    trainer.fit(module, DataLoader([pipeline.sample()]))
+    module = type(example := pipeline.module())()
+    if pipeline.name == "intervention":  # It never makes up a detector.
+        module.use(example.detector, train=[{"user_input": "a", "ai_response": "b", "risk_level": 0}])
+    trainer = plain_trainer(max_steps=6 if pipeline.name == "intervention" else 2)
+    trainer.fit(module, DataLoader([pipeline.sample()]) if pipeline.supervised else None)
     assert trainer.callback_metrics[pipeline.loss].isfinite()
     assert sum(parameter.numel() for parameter in module.parameters()) < 1e6
 
 
+@pytest.mark.supervised
 def test_dropout_in_a_network_resumes_exactly_whatever_the_new_processs_seed(pipeline):
     loader = DataLoader([pipeline.sample() for _ in range(2)])
 
@@ -88,7 +92,7 @@ def test_training_leaves_the_global_generator_to_the_host(pipeline):
 
 def test_a_run_that_failed_in_a_batch_never_touches_the_generator_later(pipeline):
     def fail():
-        trainer = plain_trainer(max_steps=1, callbacks=[LambdaCallback(on_before_backward=lambda *_: 1 / 0)])
+        trainer = plain_trainer(max_steps=1, callbacks=[LambdaCallback(on_before_optimizer_step=lambda *_: 1 / 0)])
         with pytest.raises(ZeroDivisionError):
             trainer.fit(pipeline.module(), DataLoader([pipeline.sample()]))
 

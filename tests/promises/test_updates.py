@@ -37,7 +37,7 @@ def first_gradients(pipeline, precision, batch_size=4, **settings):
     torch.manual_seed(0)
     module, samples, gradients = pipeline.module(**settings), [pipeline.sample() for _ in range(4)], Gradients()
     plain_trainer(max_steps=1, callbacks=[gradients], **precise(precision)).fit(module, DataLoader(samples, batch_size))
-    assert len(gradients.seen) == len(module.recipes())
+    assert len(gradients.seen) == (len(module.recipes()) if pipeline.supervised else 1)
     return gradients.seen
 
 
@@ -47,18 +47,22 @@ def test_steps_schedules_and_intervals_all_count_updates(pipeline, unbroken, mon
     assert litloom(*pipeline.fit("run", "--model.accumulate_grad_batches", 3)) == 0
     rows = history("run")
     assert [row["step"] for row in rows] == list(range(1, STEPS + 1))
-    assert [row["step"] for row in rows if "val/loss" in row] == [4, 8]
+    assert [row["step"] for row in rows if f"val/{pipeline.score}" in row] == [4, 8]
     assert sorted(set(saves)) == [2, 4, 6, 8]
-    assert [row["lr"] for row in rows] == [row["lr"] for row in history(unbroken)]
-    assert checkpoint("run")["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"] == 3 * STEPS
+    assert [row.get("lr") for row in rows] == [row.get("lr") for row in history(unbroken)]
+    batches = checkpoint("run")["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"]
+    assert batches == (3 * STEPS if pipeline.supervised else STEPS)
 
 
 @pytest.mark.parametrize("flag", ["--model.accumulate_grad_batches", "--trainer.accumulate_grad_batches"])
 def test_accumulating_equals_one_large_batch(pipeline, flag):
     # The VAE's adaptive weight is a ratio of each batch's own gradients, so it is left out.
     plain = ("--model.disc_warmup", STEPS) if pipeline.name == "video_vae" else ()
+    plain += ("--model.dropout", 0) * (pipeline.name == "intervention")
     assert litloom(*pipeline.fit("large", *plain)) == 0
-    assert litloom(*pipeline.fit("small", *plain, "--data.batch_size", 2, flag, 2)) == 0
+    halves = pipeline.batches_of(2) or ("--model.batch_size", 8)
+    halves += ("--model.bc_batch_size", 32) * (pipeline.name == "intervention")
+    assert litloom(*pipeline.fit("small", *plain, *halves, flag, 2)) == 0
     torch.testing.assert_close(weights("small"), weights("large"), rtol=0, atol=2e-5)
 
 
@@ -78,6 +82,7 @@ def test_each_optimiser_is_clipped_at_every_precision(pipeline, precision):
         assert gradient.norm().item() == pytest.approx(1e-3, rel=1e-3)
 
 
+@pytest.mark.supervised
 def test_validation_inside_an_accumulation_changes_nothing(pipeline):
     def train(**settings):
         torch.manual_seed(0)

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import subprocess
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
@@ -43,7 +44,9 @@ class Poison(Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if self.due(trainer) and not self.gradient:
-            if batch[self.key].is_floating_point():
+            if not self.key:  # It makes its own data, so the fault is put into what the actor makes of that.
+                self.hook = module.network.actor.register_forward_hook(lambda _, __, output: output * float("nan"))
+            elif batch[self.key].is_floating_point():
                 batch[self.key][0] = float("nan")
             else:  # Tokens cannot be NaN, but their embeddings can.
                 layer = next(layer for layer in module.modules() if isinstance(layer, torch.nn.Embedding))
@@ -91,6 +94,12 @@ class Watch(Callback):
         torch.save(
             {"weights": self.weights, "share": share}, f"{trainer.default_root_dir}/watch-{trainer.global_rank}.pt"
         )
+
+
+class Scores(Callback):
+    def on_validation_end(self, trainer, module):
+        scores = {key: float(value) for key, value in trainer.callback_metrics.items()}
+        Path(trainer.default_root_dir, "validate.json").write_text(json.dumps(scores))
 
 
 def watched(folder, rank=0):

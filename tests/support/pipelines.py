@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from litloom.lit_models import MemoryLM, VideoVAE, WorldModel
+from litloom.datamodules.synthetic_dialogues import synthetic_records
+from litloom.lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
+from litloom.lit_models.detector import Taxonomy
 
 STEPS = 8
 
@@ -25,6 +27,14 @@ class Pipeline:
     """A setting that shapes the weights."""
     top_rate: float = 1
     """The highest group's rate over `lr`."""
+    rates: tuple = ("lr", "muon_lr")
+    supervised: bool = True
+    """False for those that make their own data, where more ranks or batches mean other data."""
+    score: str = "loss"
+    """What validation and test log."""
+
+    def batches_of(self, size):
+        return ("--data.batch_size", size) if self.supervised else ()
 
     def fit(self, folder, *flags):
         short = ("--trainer.max_steps", STEPS, "--trainer.val_check_interval", 4, "--checkpoint.every_n_steps", 2)
@@ -40,6 +50,21 @@ def _world_sample():
         "w2c": torch.eye(4).repeat(6, 1, 1),
         "intrinsic": torch.tensor([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]).repeat(6, 1, 1),
     }
+
+
+def _dialogue_sample():
+    words = " ".join(map(str, torch.randint(50, (int(torch.randint(2, 9, ())),)).tolist()))
+    return {"context": words, "response": words[::-1], "level": torch.randint(5, ()), "category": torch.randint(6, ())}
+
+
+def _small_ppo(gradient_clip_val=0.5, **settings):
+    return {"n_rollout_steps": 32, "batch_size": 32, "n_epochs": 1, "max_grad_norm": gradient_clip_val} | settings
+
+
+def _policy(**settings):
+    records = [record for _, record in synthetic_records(8, Taxonomy())]
+    policy = InterventionPolicy(state_hidden=16, bc=False, **_small_ppo(**settings))
+    return policy.use(RiskDetector(), train=records, val=records)
 
 
 PIPELINES = [
@@ -67,5 +92,51 @@ PIPELINES = [
         "input_ids",
         size="network.hidden_size",
         top_rate=2,
+    ),
+    Pipeline(
+        "detector",
+        lambda **settings: RiskDetector(warmup_steps=1, **settings),
+        _dialogue_sample,
+        (
+            "--model.lr",
+            1e-3,
+            "--model.bootstrap_samples",
+            2,
+            "--data.batch_size",
+            4,
+            "--data.synthetic_conversations",
+            12,
+        ),
+        "loss",
+        "level",
+        size="unsafe_level",
+        rates=("lr",),
+    ),
+    Pipeline(
+        "ppo",
+        lambda **settings: PPO(**_small_ppo(**settings)),
+        dict,
+        ("--model.n_rollout_steps", 32, "--model.batch_size", 16, "--model.n_epochs", 2),
+        "loss",
+        "",
+        size="state_hidden",
+        rates=("lr",),
+        supervised=False,
+        score="return",
+    ),
+    Pipeline(
+        "intervention",
+        _policy,
+        dict,
+        (
+            *("--model.n_rollout_steps", 32, "--model.batch_size", 16, "--model.n_epochs", 2, "--model.bc_epochs", 3),
+            *("--model.bootstrap_samples", 2, "--data.synthetic_conversations", 24, "--data.val_fraction", 0.3),
+        ),
+        "loss",
+        "",
+        size="state_hidden",
+        rates=("lr", "bc_lr"),
+        supervised=False,
+        score="reward",
     ),
 ]
