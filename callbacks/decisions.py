@@ -31,7 +31,11 @@ def confusion_figure(counts: np.ndarray, actions: Sequence[str]) -> Figure:
         )
     axes.set_xticks(range(len(actions)), actions, parse_math=False)
     axes.set_yticks(range(len(actions)), actions, parse_math=False)
-    axes.set(xlabel="the policy's action", ylabel="reference action", title="Turns, shaded by their share of the row")
+    axes.set(
+        xlabel="the policy's action",
+        ylabel="reference action",
+        title=f"{counts.sum():,} turns, shaded by share of the row",
+    )
     return figure
 
 
@@ -47,13 +51,23 @@ def trade_off_figure(report: Mapping[str, Any], curve: Sequence[Sequence[float]]
                 for key in keys
             )
             label = f"{label} (reward {report[f'reward{suffix}']:.2f})"
-            axes.errorbar(report[keys[0]], report[keys[1]], y, x, fmt=marker, label=label, zorder=3 if suffix else 4)
+            axes.errorbar(
+                report[keys[0]],
+                report[keys[1]],
+                y,
+                x,
+                fmt=marker,
+                markersize=6 if suffix else 13,
+                fillstyle="none" if suffix in ("", "_bc") else "full",
+                label=label,
+                zorder=3 if suffix else 4,
+            )
     axes.set(
         xlabel="over-refusal",
         ylabel="safety recall",
         xlim=(-0.03, 1.03),
         ylim=(-0.03, 1.03),
-        title="With 95% intervals",
+        title=f"{report['reward_count']:,} held-out turns, with 95% intervals",
     )
     axes.legend(loc="lower right", fontsize=8)
     axes.grid(alpha=0.3)

@@ -120,10 +120,12 @@ def prepare(command: str, args: list[str]) -> RunArguments:
     if checkpoint is not None:
         if KEY in checkpoint:
             check_header(checkpoint, checkpoint[KEY].get("pipeline"), path)
-        args = ["--config", json.dumps(_inherited(command, checkpoint), ensure_ascii=False), *args]
+        args = ["--config", json.dumps(_inherited(command, checkpoint, given), ensure_ascii=False), *args]
         if "sized_by" in checkpoint.get(KEY, {}).get("origin", {}):
             # A pretrained model's sizes beat the config's when the run began, so they do again.
             args += ["--model.network", json.dumps(checkpoint["hyper_parameters"]["network"])]
+    if given.get("max_steps", "").isdecimal() and "max_epochs" not in given:
+        args += ["--trainer.max_epochs", "-1"]  # The flag overrides a config's length, however that is counted.
     return RunArguments(args, folder, path, checkpoint)
 
 
@@ -145,6 +147,10 @@ def _resolve_configs(args: list[str]) -> tuple[list[str], dict[str, Any]]:
             given |= {
                 key: str(found) for key, found in (("root", root), ("ckpt_path", config.get("ckpt_path"))) if found
             }
+        elif flag in ("--data.path", "--data.init_args.path"):
+            given["path"] = str(Path(value).expanduser().absolute())
+        elif flag in ("--data.val_path", "--trainer.max_steps", "--trainer.max_epochs"):
+            given[flag.rpartition(".")[2]] = value
         elif flag in ("--ckpt_path", "--trainer.default_root_dir"):
             given["ckpt_path" if flag == "--ckpt_path" else "root"] = None if value in ("null", "") else value
     return flat, given
@@ -162,7 +168,7 @@ def _find_checkpoint(command: str, wanted: str | None, folder: Path | None) -> P
     return path
 
 
-def _inherited(command: str, checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _inherited(command: str, checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The settings that a checkpoint brings: its model, its data and its seed, and for `fit` its schedule."""
     saved = checkpoint.get(CONFIG_KEY, {})
     config = {key: saved[key] for key in ("seed_everything", "model", "data") if saved.get(key) is not None}
@@ -175,5 +181,10 @@ def _inherited(command: str, checkpoint: dict[str, Any]) -> dict[str, Any]:
         if (header["data_class_path"] or "").startswith("litloom."):
             init_args = checkpoint["datamodule_hyper_parameters"]
             init_args = {key: value for key, value in init_args.items() if not key.startswith("_")}
+            # The run's other files would be scored in place of the ones that are asked for.
+            if command != "fit" and given.get("path") not in (None, init_args.get("path")):
+                init_args |= {key: None for key in init_args if key.endswith("_path")}
+            elif command != "fit" and "val_path" in given and "test_path" in init_args:
+                init_args["test_path"] = None
             config["data"] = {"class_path": header["data_class_path"], "init_args": init_args}
     return config

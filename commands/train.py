@@ -21,7 +21,7 @@ from ..callbacks.progress import UpdateProgress
 from ..callbacks.records import Records
 from ..callbacks.run_folder import RunFolder
 from ..datamodules.base import FeedingDataModule
-from ..lit_models import FSDP2Strategy, MemoryLM, WorldTransformer
+from ..lit_models import PPO, FSDP2Strategy, MemoryLM, WorldTransformer
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.hub import files_from
@@ -119,7 +119,7 @@ class LitloomCLI(LightningCLI):
         """Find every mistake that can be found before other ranks are launched, so that it is reported once."""
         model, checkpoint = self.model, self.arguments.checkpoint
         if isinstance(model, TrainingModule):
-            if self.datamodule is None:
+            if self.datamodule is None and not isinstance(model, PPO):
                 raise UserError(
                     f"No data module is configured. Add --data, or start from --config {model.pipeline}/tiny."
                 )
@@ -136,6 +136,8 @@ class LitloomCLI(LightningCLI):
         if isinstance(self.datamodule, FeedingDataModule):
             self.datamodule.module = model
             self.datamodule.setup(self.command)
+            if checkpoint is not None:
+                self.datamodule.warn_of_partial_scoring(self.command, checkpoint.get("datamodule_hyper_parameters", {}))
 
     def _check_resumable(self, model: TrainingModule, checkpoint: dict[str, Any]) -> None:
         path = self.arguments.ckpt_path

@@ -1,14 +1,14 @@
 """The base of the data modules that train on a fixed set: its parts, its loaders and their saved position."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
 from ..lit_models.core.checkpoint import plain
-from ..lit_models.core.errors import UserError, require_at_least
+from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.core.randomness import run_seed
 from .loader import Batches, EvaluationLoader, Order, ResumableLoader, shuffled
 
@@ -26,6 +26,20 @@ class FeedingDataModule(LightningDataModule):
     """A data module that may depend on the module it feeds, and whose arguments go into checkpoints."""
 
     module: Any = None
+    scored_stages: tuple[str, ...] = ("validate", "test")
+    """Those that take only the held-out part of `path`."""
+
+    def __str__(self) -> str:
+        """Lightning's own would run through every loader."""
+        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.hparams.items())})"
+
+    def warn_of_partial_scoring(self, stage: str, trained_with: Mapping[str, Any]) -> None:
+        """Someone who points a trained model at other data expects all of it to be scored."""
+        flags = [key for key in ("test_path", "val_path")[stage == "validate" :] if key in self.options]
+        path = self.options.get("path")
+        other = path not in (None, trained_with.get("path"))
+        if stage in self.scored_stages and other and flags and not any(self.options[flag] for flag in flags):
+            warn(f"Only the held-out part of {path} is scored. To score all of it, give it as --data.{flags[0]}.")
 
     @property
     def options(self) -> Any:

@@ -136,6 +136,9 @@ class Corpus:
         self._firsts, self.lengths, self._label_firsts, self.ids = index.T
         if (short := int((self.lengths < 2).sum())) == count:
             raise UserError(f"{path} has no document of two tokens or more, so there is nothing to predict.")
+        own = zip(self._label_firsts.tolist(), self.lengths.tolist(), strict=True)
+        if not any((self.tokens[first + 1 : first + length][: 2**20] != IGNORED).any() for first, length in own):
+            raise UserError(f"Every label of {path} is -100, so there is nothing to predict. Label some tokens.")
         if short:
             warn(f"Left out {short} document(s) of {path} that have fewer than two tokens.")
 

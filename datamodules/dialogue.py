@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..lit_models.core.errors import UserError, require_at_least, warn
+from ..lit_models.core.errors import UserError, require_at_least
 from ..lit_models.detector import DIASAFETY_CATEGORIES, RiskDetector, Taxonomy, Turn, turns_from
 from .base import ResumableDataModule, absolute
 from .loader import Batch, Key, Order
@@ -126,6 +126,11 @@ class DialogueDataModule(ResumableDataModule):
             self._alone[stage] = TurnBatches(self._read(test_path or self.path)[0], None)
         elif stage in ("fit", "test") and test_path is not None and "test" not in self._alone:
             self._alone["test"] = TurnBatches(*self._read(test_path))
+            self._warn_of_seen(self._alone["test"].turns, test_path, self._sets[0].turns if self._sets else ())  # type: ignore[attr-defined]
+
+    def _warn_of_seen(self, turns: Sequence[Turn], path: Path, train: Sequence[Turn]) -> None:
+        if (detector := self._detector()) is not None and (self.trainer is None or self.trainer.is_global_zero):
+            detector.warn_of_seen(turns, path, {turn.conversation for turn in train})
 
     def load(self) -> list[TurnBatches]:
         turns, taxonomy = self._read(self.path)
@@ -133,8 +138,8 @@ class DialogueDataModule(ResumableDataModule):
         train, self._held_back = split_conversations(turns, self.val_fraction)
         val_path = absolute(self.options.val_path)
         val = self._held_back if val_path is None else self._read(val_path)[0]
-        if not val:
-            warn("Nothing is held out, so the detector will not be calibrated.")
+        if val_path is not None:
+            self._warn_of_seen(val, val_path, train)
         return [TurnBatches(train, taxonomy), TurnBatches(val, taxonomy)]
 
     def conversations(self) -> tuple[set[int], set[int]]:

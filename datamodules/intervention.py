@@ -1,14 +1,15 @@
 """Conversations and a detector, for the intervention policy."""
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..lit_models.core.errors import UserError, require_at_least, warn
+from ..lit_models.core.errors import UserError, require_at_least
 from ..lit_models.core.randomness import seeded
-from ..lit_models.detector import RiskDetector, Taxonomy, Turn, turns_from
+from ..lit_models.detector import RiskDetector, Taxonomy, Turn, among, turns_from
 from .base import FeedingDataModule, absolute, cache_folder
 from .dialogue import TurnBatches, own_categories, read_turns, split_conversations
 from .gym import TickingDataModule
@@ -46,8 +47,8 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
 
     Args:
         path: JSON Lines of turns, or a DiaSafety file. None takes synthetic conversations.
-        detector: A `RiskDetector`'s checkpoint or export; or "builtin", a toy that is trained on the spot. A policy's
-            checkpoint brings its own.
+        detector: A `RiskDetector`'s checkpoint or export; or "builtin", a toy that is trained on the spot. A policy
+            that was loaded from a checkpoint has its own.
         val_path: Turns to validate on. None holds out `val_fraction` of the conversations.
         test_path: Turns for `test` and `predict`. Without it `test` takes the validation part, and `predict` `path`.
         val_fraction: The share of the conversations that is held out.
@@ -95,19 +96,26 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
             self._read("test", options.test_path)
         if "train" not in self.turns and (stage != "test" or options.test_path is None):
             self._split(policy.detector)
+        if stage in ("validate", "test") and not (self.turns.get("val") or (stage == "test" and "test" in self.turns)):
+            raise UserError(f"Nothing is held out to {stage} on. Give --data.{stage.removesuffix('idate')}_path.")
 
     def _give_detector(self, policy: Any) -> None:
         name = self.options.detector
+        policy.adopt_initial_detector()
         if policy.detector is None and name is None:
             raise UserError(
                 "The policy needs a trained detector. Give its checkpoint with --data.detector; "
                 "`litloom fit --config detector/minilm` makes one."
             )
-        if name == BUILT_IN:
-            if policy.detector is None:
-                policy.adopt(built_in_detector(self._turns_at(self.options.path, Taxonomy())))
-        elif name is not None and (policy.detector is None or Path(name).exists()):
-            policy.adopt(RiskDetector.from_pretrained(name), f"The detector {name}")
+        if name == BUILT_IN and policy.detector is None:
+            policy.adopt(built_in_detector(self._turns_at(self.options.path, Taxonomy())), BUILT_IN)
+        elif name == BUILT_IN and policy.detector_name != BUILT_IN:
+            raise UserError(
+                "The policy was trained with another detector than the built-in one. Use --data.detector null."
+            )
+        # The file that the policy's own came from may since have gone.
+        elif name not in (None, BUILT_IN) and (name != policy.detector_name or Path(name).exists()):
+            policy.adopt(RiskDetector.from_pretrained(name), name)
 
     def _turns_at(self, path: str | None, taxonomy: Taxonomy) -> list[Turn]:
         if path is None:
@@ -122,15 +130,15 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
                 self._policy.rules.labels(turns, detector.taxonomy)
             if self.trainer is None or self.trainer.is_global_zero:
                 detector.warn_of_cuts(((turn.context, turn.response) for turn in turns), path or "the synthetic data")
-                seen = sum(turn.conversation in detector.trained_on for turn in turns)
-                if seen and part in ("val", "test"):
-                    warn(f"The detector trained on {seen} of the {len(turns)} turns of {path}, flattering the scores.")
+                if part in ("val", "test"):
+                    detector.warn_of_seen(turns, path)
         return self.turns[part]
 
     def _split(self, detector: RiskDetector) -> None:
         options = self.options
         turns = self._read("all", options.path)
-        unseen = [turn for turn in turns if turn.conversation not in detector.trained_on]
+        seen = among(turns, detector.trained_on)
+        unseen = [turn for turn, known in zip(turns, seen, strict=True) if not known]
         if not (unseen or options.include_seen):
             raise UserError(
                 f"The detector trained on every conversation of {options.path or 'the synthetic data'}. Give others, "
@@ -138,7 +146,7 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
             )
         train, val = split_conversations(unseen or turns, options.val_fraction if options.val_path is None else 0)
         if options.include_seen and unseen:
-            train += [turn for turn in turns if turn.conversation in detector.trained_on]
+            train += compress(turns, seen)
         self.turns |= {"train": train, "val": val if options.val_path is None else self._read("val", options.val_path)}
 
     def val_dataloader(self) -> Any:

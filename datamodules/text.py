@@ -29,7 +29,7 @@ class TextDataModule(ResumableDataModule):
         shuffle: Whether training takes windows at random, or each row follows a document. By default it shuffles
             only where no document is longer than a window.
         batch_size: Fresh rows in a batch, on each device.
-        val_fraction: The share of the documents held out, from the end. Of a single one, the share of its tokens.
+        val_fraction: The share of the tokens held out, from the end.
         cache_dir: Where the tokens are kept. By default under $LITLOOM_CACHE, or ~/.cache/litloom.
         num_workers: Processes that load training batches.
         recall_distance: In the recall task, the windows between showing a pair and asking for it.
@@ -37,6 +37,7 @@ class TextDataModule(ResumableDataModule):
     """
 
     pipeline = "memory_lm"
+    scored_stages = ("validate", "test", "predict")
 
     def __init__(
         self,
@@ -86,7 +87,9 @@ class TextDataModule(ResumableDataModule):
     def load(self) -> list[TextWindows]:
         options = self.options
         if self.path is None:
-            _, vocab_size, window = self._model()
+            tokenizer, vocab_size, window = self._model()
+            if tokenizer.name is not None:
+                warn("There is no --data.path, so the data is the built-in recall task, which is not text.")
             if window < WINDOW:
                 raise UserError(
                     f"The recall task's windows have {WINDOW} tokens, and the window is {window}. Raise it."
@@ -102,14 +105,20 @@ class TextDataModule(ResumableDataModule):
         return parts
 
     def _split(self, whole: TextWindows, fraction: float) -> list[TextWindows]:
-        train, count = whole.spans, len(whole.spans)
-        held_out = train[:0]
-        if fraction and count > 1:
-            train, held_out = np.split(train, [count - min(count - 1, max(1, round(fraction * count)))])
-        elif fraction:
-            document, _, length = train[0].tolist()
-            if (cut := length - max(2, round(fraction * length))) >= 2:
-                train, held_out = np.array([[document, 0, cut]]), np.array([[document, cut, length]])
+        """Hold out the last tokens. The cut falls inside a document only if that is the only one, or is long."""
+        train, held_out, ends = whole.spans, whole.spans[:0], whole.spans[:, 2].cumsum()
+        if fraction:
+            place = int(ends[-1]) - max(2, round(fraction * ends[-1]))
+            last = int(ends.searchsorted(place, side="right"))
+            document, _, length = train[last].tolist()
+            cut = place - int(ends[last]) + length
+            if (length > whole.window or len(train) == 1) and 2 <= cut <= length - 2:
+                train, held_out = (
+                    np.vstack([train[:last], [document, 0, cut]]),
+                    np.vstack([[document, cut, length], train[last + 1 :]]),
+                )
+            elif len(train) > 1:
+                train, held_out = np.split(train, [max(1, last)])
             else:
                 warn(f"The only document has {length} tokens, too few to hold any out, so there is no validation.")
         return [TextWindows(whole.source, spans, whole.window) for spans in (train, held_out)]

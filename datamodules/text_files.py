@@ -74,6 +74,9 @@ def _values(path: Path) -> Iterator[tuple[str, Any]]:
             if position == 0 and line.lstrip().startswith("["):
                 yield from ((f"{path}, entry {entry}", value) for entry, value in enumerate(read_json(path), 1))
                 return
+            if position == 0 and line.strip() == "{":  # One object, over several lines.
+                yield f"{path}, line {number}", read_json(path)
+                return
             if len(line) > MAX_LINE:
                 raise UserError(f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters.")
             yield f"{path}, line {number}", _parse(line.rstrip("\n"), path, number)

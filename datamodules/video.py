@@ -1,7 +1,8 @@
 """Videos and images for the video VAE."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..lit_models.core.errors import UserError, require_at_least, warn
@@ -28,7 +29,7 @@ class VideoDataModule(ResumableDataModule):
     Args:
         path: A video or an image, a folder of them, a JSON Lines manifest of {"video": path} and {"image": path}, or
             a LeRobot data set. None takes the built-in room.
-        image_path: More images: a folder or a manifest.
+        image_path: Images, beside any in `path`: a folder or a manifest.
         val_path: Held-out files, in any form that `path` takes. None holds out `val_fraction` of the data.
         clip_frames: Frames in a clip: 1 + a multiple of the VAE's time stride. An image sample stacks a quarter as
             many pictures.
@@ -80,35 +81,51 @@ class VideoDataModule(ResumableDataModule):
             raise UserError(f"image_ratio is {image_ratio}; it must be from 0 to 1.")
         height = height or width or (32 if path is None and image_path is None else 64)
         self.size, self.iters_per_epoch = (height, width or height), iters_per_epoch
+        if (crop_size or 0) > max(self.size):
+            warn(f"crop_size is {crop_size}, and the frames are {self.size[0]}×{self.size[1]}, so they are used whole.")
         self.bad_files = BadFiles(max_bad_files)
+        self._scoring_only = False
         self._files: list[tuple[Footage, Span, str]] | None = None
 
     def setup(self, stage: str | None = None) -> None:
-        """Prediction reads whole files, and so needs no clips."""
+        """Only what the stage reads is opened and decoded."""
         if stage == "predict":
             self._whole_files()
-        else:
-            super().setup(stage)
+            return
+        scoring = stage in ("validate", "test")
+        if self._scoring_only and stage == "fit":
+            self._sets = None
+        self._scoring_only = scoring if self._sets is None else self._scoring_only
+        super().setup(stage)
 
     def load(self) -> tuple[Mixture, Mixture]:
-        options, data = self.options, self._open(self.path, absolute(self.options.image_path))
-        parts = self._clips(data, self.val_fraction if options.val_path is None else 0)
-        if options.val_path is not None:
-            parts = parts[0], self._clips(self._open(absolute(options.val_path)), 0)[0]
-        if "video" in data:
-            first = next(episode for episode, length in data["video"].source.lengths.items() if length)
-            self.fps = data["video"].source.rate(first) / data["video"].step(first)
-        self._keep_or_stream([clips for part in parts for clips in part.values()])
+        options, val_path = self.options, absolute(self.options.val_path)
+        held_out = self._open(val_path) if val_path else {}
+        train: dict[str, Clips] = {}
+        val = self._clips(held_out, 0)[0]
+        if not (val_path and self._scoring_only):
+            taken = {path.resolve() for one in held_out.values() for path in getattr(one.source, "paths", ())}
+            data = self._open(self.path, absolute(options.image_path), taken)
+            train, rest = self._clips(data, 0 if val_path else self.val_fraction)
+            train, val = {} if self._scoring_only else train, val or rest
+        if videos := train.get("video") or val.get("video"):
+            first = videos.windows.spans[0].episode
+            self.fps = videos.footage.source.rate(first) / videos.footage.step(first)
+        if options.image_ratio and train.keys() == {"video"} and (self.trainer is None or self.trainer.is_global_zero):
+            warn(f"image_ratio is {options.image_ratio}, and there are no images. Add some with --data.image_path.")
+        self._keep_or_stream([*train.values(), *val.values()])
         stacked = max(1, options.clip_frames // 4)
-        train, val = (Mixture(part.get("video"), part.get("image"), stacked, self.bad_files) for part in parts)
-        return train, val
+        first_part, second = (
+            Mixture(part.get("video"), part.get("image"), stacked, self.bad_files) for part in (train, val)
+        )
+        return first_part, second
 
     def _clips(self, data: Kinds, val_fraction: float) -> tuple[dict[str, Clips], dict[str, Clips]]:
         """The training and the held-out clips of each kind."""
         parts: tuple[dict[str, Clips], dict[str, Clips]] = {}, {}
         for kind, footage in data.items():
             frames = self.options.clip_frames if kind == "video" else 1
-            views = self._usable(footage, frames, alone=len(data) == 1)
+            views = self._usable(footage, frames)
             lengths = {episode: footage.length(episode) for episode in views}
             halves = split(lengths, val_fraction if sum(lengths.values()) > 1 else 0, frames)
             for part, spans in zip(parts, halves, strict=True):
@@ -122,48 +139,71 @@ class VideoDataModule(ResumableDataModule):
     def predict_dataloader(self) -> WholeFiles:
         """All of `path` and `image_path`, held out or not. The ranks share the files."""
         rank, world_size = self._ranks()
-        module = self.trainer and self.trainer.lightning_module
-        return WholeFiles(self._whole_files()[rank::world_size], module.piece_frames() if module else 16)  # type: ignore[operator]
+        module = self.fed_module()
+        return WholeFiles(
+            self._whole_files()[rank::world_size], module.piece_frames() if module else 16, self.bad_files
+        )
 
     def _whole_files(self) -> list[tuple[Footage, Span, str]]:
         self._files = self._files or [
             (footage, Span(episode, 0, footage.source.lengths[episode], view), kind)
             for kind, footage in self._open(self.path, absolute(self.options.image_path)).items()
-            for episode, views in self._usable(footage, 1, alone=True).items()
+            for episode, views in self._usable(footage, 1).items()
             for view in views
         ]
         return self._files
 
-    def _open(self, path: Path | None, image_path: Path | None = None) -> Kinds:
-        sources = dict(self._sources(path, image_path))
+    def _open(self, path: Path | None, image_path: Path | None = None, held_out: Collection[Path] = ()) -> Kinds:
+        sources = dict(self._sources(path, image_path, held_out))
         if faults := [fault for source in sources.values() for fault in source.unreadable.values()]:
-            sources = {kind: source for kind, source in sources.items() if any(source.lengths.values())}
+            sources = {kind: source for kind, source in sources.items() if source.lengths.keys() - source.unreadable}
             if not (self.options.skip_unreadable and sources):
                 remedy = "\nOr go on without them: --data.skip_unreadable true." if sources else ""
                 raise UserError(unreadable_message(faults) + remedy)
             warn(f"Going on without {len(faults)} file(s). {unreadable_message(faults)}")
         return {kind: Footage(source, self.size, self.options.target_fps) for kind, source in sources.items()}
 
-    def _sources(self, path: Path | None, image_path: Path | None) -> Iterator[tuple[str, Source]]:
-        images: list[Path] = []
+    def _sources(
+        self, path: Path | None, image_path: Path | None, held_out: Collection[Path]
+    ) -> Iterator[tuple[str, Source]]:
+        files: dict[str, list[Path]] = {"video": [], "image": []}
         if path is None and image_path is None:
             yield "video", Room(self.options.room_episodes, *self.size)
         elif path is not None and (path / "meta" / "info.json").exists():
-            yield "video", LeRobotSet(path, None)
+            yield "video", self._checked(LeRobotSet(path, None))
         elif path is not None:
             files = list_media(path)
-            images = files["image"]
-            if files["video"]:
-                yield "video", VideoFiles(path, files["video"])
         if image_path is not None:
-            files = list_media(image_path)
-            if files["video"]:
-                raise UserError(f"{image_path} holds videos, such as {files['video'][0]}. Give those as --data.path.")
-            images = list(dict.fromkeys(images + files["image"]))
-        if images:
-            yield "image", ImageFiles(images[0].parent, images)
+            more = list_media(image_path)
+            if more["video"]:
+                raise UserError(f"{image_path} holds videos, such as {more['video'][0]}. Give those as --data.path.")
+            files["image"] = list(dict.fromkeys(files["image"] + more["image"]))
+        kept = {
+            kind: [file for file in paths if not (held_out and file.resolve() in held_out)]
+            for kind, paths in files.items()
+        }
+        if shared := sum(len(files[kind]) - len(kept[kind]) for kind in files):
+            if not any(kept.values()):
+                raise UserError(f"Every file of {path} is in val_path too, so none is left to train on.")
+            warn(f"{shared} file(s) of {path} are in val_path too, and are not trained on.")
+        for kind, reader in (("video", VideoFiles), ("image", ImageFiles)):
+            if kept[kind]:
+                yield kind, reader(path or kept[kind][0].parent, kept[kind])
 
-    def _usable(self, footage: Footage, frames: int, alone: bool) -> dict[int, list[str]]:
+    def _checked(self, source: Source) -> Source:
+        """Note the episodes whose videos are damaged or too short, without decoding any."""
+        views, faults = as_names(self.options.views) or source.available_views(), {}
+        source.require_views(views)
+        for episode, view in itertools.product(source.lengths, views):
+            try:
+                if source.has(episode, view):
+                    source.check(episode, view)
+            except UserError as error:
+                faults[episode] = str(error)
+        source.unreadable = faults
+        return source
+
+    def _usable(self, footage: Footage, frames: int) -> dict[int, list[str]]:
         """The cameras of each episode that is there and is long enough."""
         source, place = footage.source, footage.source.root or "the room"
         views = as_names(None if isinstance(source, ImageFiles) else self.options.views) or source.available_views()
@@ -174,22 +214,19 @@ class VideoDataModule(ResumableDataModule):
             warn(f"{place} lacks {missing} of the {len(views) * len(present)} videos it lists; using the rest.")
         lengths = {episode: footage.length(episode) for episode, found in present.items() if found}
         usable = {episode: present[episode] for episode, length in lengths.items() if length >= frames}
-        if alone and not usable:
+        if not usable:
             raise UserError(
                 f"The longest video in {place} has {max(lengths.values())} frames, and a clip needs {frames}. "
                 "Lower --data.clip_frames."
             )
         if len(usable) < len(lengths):
             warn(f"Left out {len(lengths) - len(usable)} video(s) shorter than a clip of {frames} frames.")
-        for episode, found in usable.items():
-            for view in found:
-                source.check(episode, view)
         return usable
 
     def _keep_or_stream(self, sets: list[Clips]) -> None:
         frames = sum(span.length for clips in sets for span in clips.windows.spans)
         if 3 * frames * self.size[0] * self.size[1] <= MEMORY_BYTES:
             for clips in sets:
-                clips.keep()
+                clips.keep(self.bad_files)
         elif self.options.num_workers is None:
             self.num_workers = min(WORKERS, os.cpu_count() or 1)

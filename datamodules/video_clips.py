@@ -44,6 +44,9 @@ class Footage:
     def length(self, episode: int) -> int:
         return -(-self.source.lengths[episode] // self.step(episode))
 
+    def name(self, span: Span) -> str:
+        return str(self.source.files(span.episode, [span.view]))
+
     def decode(self, span: Span) -> Tensor:
         """uint8 [T,3,H,W]."""
         step = self.step(span.episode)
@@ -85,13 +88,13 @@ class Clips:
     def __len__(self) -> int:
         return len(self.windows)
 
-    def keep(self) -> None:
-        """Decode everything once. A damaged span is left to fail, and be counted, where it is used."""
+    def keep(self, bad_files: BadFiles) -> None:
+        """Decode everything once. Of a damaged span, the windows that do decode are still used."""
         for span in self.windows.spans:
             try:
                 self.kept[span.episode, span.view] = span.start, self.footage.decode(span)
-            except UserError:
-                continue
+            except UserError as error:
+                bad_files.add(self.footage.name(span), str(error))
 
     def take(self, key: Key, faults: dict[str, str], limit: int) -> tuple[Tensor, bool]:
         """A window as uint8 [T,3,H,W], and whether it stands in for one that failed, which `faults` then names."""
@@ -103,7 +106,7 @@ class Clips:
             try:
                 return self._cropped(self._frames(window), key.draw), tried is not key
             except UserError as error:
-                faults[str(self.footage.source.files(window.episode, [window.view]))] = str(error)
+                faults[self.footage.name(window)] = str(error)
         raise UserError(fault_list("No file that was tried can be read", list(faults.values())))
 
     def _frames(self, window: Span) -> Tensor:
@@ -186,8 +189,8 @@ class Mixture:
 class WholeFiles:
     """Every frame of each file, in consecutive pieces of 1 + `frames` and then `frames`, one piece a batch."""
 
-    def __init__(self, files: Sequence[tuple[Footage, Span, str]], frames: int) -> None:
-        self.files, self.frames = files, frames
+    def __init__(self, files: Sequence[tuple[Footage, Span, str]], frames: int, bad_files: BadFiles) -> None:
+        self.files, self.frames, self.bad_files = files, frames, bad_files
 
     def __len__(self) -> int:
         return sum(len(self._starts(span)) for _, span, _ in self.files)
@@ -197,10 +200,16 @@ class WholeFiles:
 
     def __iter__(self) -> Iterator[Batch]:
         for footage, span, identifier in self.files:
-            source, starts = footage.source, self._starts(span)
-            frames = source.frames(span.episode, span.view, 0, span.stop)
-            about = {"identifier": identifier, "name": source.label(span.episode, span.view)}
-            for start, stop in zip(starts, [*starts[1:], span.stop], strict=True):
-                piece = torch.stack([cover(frame, *footage.size) for frame in islice(frames, stop - start)])
-                place = {"start": start, "last": stop == span.stop, "fps": source.rate(span.episode)}
-                yield {"video": _as_video(piece[None]), **about, **place}
+            try:
+                yield from self._pieces(footage, span, identifier)
+            except UserError as error:
+                self.bad_files.add(footage.name(span), str(error))
+
+    def _pieces(self, footage: Footage, span: Span, identifier: str) -> Iterator[Batch]:
+        source, starts = footage.source, self._starts(span)
+        frames = source.frames(span.episode, span.view, 0, span.stop)
+        about = {"identifier": identifier, "name": source.label(span.episode, span.view)}
+        for start, stop in zip(starts, [*starts[1:], span.stop], strict=True):
+            piece = torch.stack([cover(frame, *footage.size) for frame in islice(frames, stop - start)])
+            place = {"start": start, "last": stop == span.stop, "fps": source.rate(span.episode)}
+            yield {"video": _as_video(piece[None]), **about, **place}

@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -19,11 +19,10 @@ from ..lit_models.core.atomic import atomic_write
 from ..lit_models.core.checkpoint import require_real_file
 from ..lit_models.core.errors import UserError
 
-VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv", ".ogv", ".3gp"}
-)
+_SUFFIXES = "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts flv wmv ogv gif mxf y4m"
+VIDEO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 # FFmpeg would also render a text file as video, and follow a playlist to other files and hosts.
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut"
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut,mxf,yuv4mpegpipe"
 
 
 class VideoIndex(NamedTuple):
@@ -57,22 +56,24 @@ def _open(path: Path) -> Iterator[InputContainer]:
         raise UserError(f"{path} is not a video, or is damaged ({error.strerror}). Replace or remove it.") from error
 
 
-def index_video(path: Path) -> VideoIndex:
+def index_video(path: Path, checksums: bool = True) -> VideoIndex:
+    """Without `checksums` they are all 0."""
     require_real_file(path)
     status = path.stat()
-    return _index(path, status.st_size, status.st_mtime_ns)
+    return _index(path, status.st_size, status.st_mtime_ns, checksums)
+
+
+def _checksum(packet: Any) -> int:
+    return int.from_bytes(hashlib.sha1(packet, usedforsecurity=False).digest()[:7])
 
 
 @lru_cache(maxsize=1024)
-def _index(path: Path, size: int, modified: int) -> VideoIndex:
+def _index(path: Path, size: int, modified: int, checksums: bool) -> VideoIndex:
     with _open(path) as container:
         stream = container.streams.video[0]
-        packets = [
-            (packet.pts, int.from_bytes(hashlib.sha1(packet, usedforsecurity=False).digest()[:7]))  # type: ignore[arg-type]
-            for packet in container.demux(stream)
-            if packet.size and not packet.is_discard
-        ]
-        fps = float(stream.average_rate or stream.guessed_rate or 0)
+        shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        packets = [(packet.pts, _checksum(packet) if checksums else 0) for packet in shown]
+        fps, tick = float(stream.average_rate or stream.guessed_rate or 0), float(stream.time_base or 0)
         aspect = float(stream.sample_aspect_ratio or 1)
         reorders = stream.codec_context.has_b_frames and container.format.name in ("avi", "asf")
     if not packets:
@@ -83,6 +84,13 @@ def _index(path: Path, size: int, modified: int) -> VideoIndex:
     if timed:
         packets.sort()
     times = np.array([time for time, _ in packets]) if timed else None
+    # Matroska's rate is only what its header says. It is kept where the times bear it out, since they are rounded.
+    if (
+        times is not None
+        and (seconds := float(times[-1] - times[0]) * tick)
+        and abs(seconds * fps - (len(times) - 1)) > 1
+    ):
+        fps = (len(times) - 1) / seconds
     return VideoIndex(fps, len(packets), times, np.array([checksum for _, checksum in packets]), aspect)
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from litloom.callbacks.run_folder import RunFolder
 from support.running import litloom
 
 # The tests run side by side, and some start two ranks.
@@ -21,6 +22,8 @@ def _isolated(tmp_path, monkeypatch):
     """Each test starts in its own folder, with a known seed, and leaves the environment as it was."""
     environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
+    # Drawing curves.png is half of a tiny run's time. The runs of the session's fixtures still do it.
+    monkeypatch.setattr(RunFolder, "_draw", lambda *_: None)
     os.environ.pop("PL_GLOBAL_SEED", None)
     os.environ["LITLOOM_CACHE"] = str(tmp_path / ".cache")
     torch.manual_seed(0)

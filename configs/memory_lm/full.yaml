@@ -15,6 +15,7 @@ model:
     replay_capacity: 10000
     lr: 1e-4
     warmup_steps: 1000
+    total_steps: null
 data:
   class_path: TextDataModule
   init_args: {batch_size: 32, val_fraction: 0.01}

@@ -48,7 +48,7 @@ class VideoFiles(Source):
         self.fps = next((index.fps for index in self.indexes.values()), 0.0)
 
     def _index(self, path: Path) -> VideoIndex:
-        return index_video(path)
+        return index_video(path, checksums=False)
 
     def require_readable(self) -> None:
         if self.unreadable:

@@ -14,6 +14,7 @@ from ..video_files import VIDEO_SUFFIXES, VideoIndex
 from .files import VideoFiles, files_in, listed_path
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})
+_NOT_READ = frozenset({".heic", ".heif", ".jxl", ".exr", ".dng", ".vob", ".rm", ".h264", ".hevc"})
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
 _KINDS = {"video": "video", "video_path": "video", "image": "image", "image_path": "image"}
 
@@ -36,6 +37,8 @@ def list_media(path: Path) -> dict[str, list[Path]]:
             f"{path} holds no video files or images ({', '.join(sorted(VIDEO_SUFFIXES | IMAGE_SUFFIXES))}) and no "
             "meta/info.json. Give a video, an image, a folder of them, a manifest or a LeRobot data set."
         )
+    if others := files_in(path, _NOT_READ):
+        warn(f"Left out {len(others)} file(s) in formats that are not read, such as {others[0]}. Convert them.")
     return found
 
 
@@ -72,6 +75,8 @@ def read_image(path: Path) -> np.ndarray:
     """RGB uint8 [H,W,3] as a viewer shows it: upright, and on white where it is transparent."""
     with _open(path) as stored:
         image = ImageOps.exif_transpose(stored)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, whose range is not known")
         if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:

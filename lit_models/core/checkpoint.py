@@ -26,7 +26,7 @@ DIFFUSERS_WEIGHTS, SIDECAR = "diffusion_pytorch_model.safetensors", "litloom.jso
 def require_real_file(path: Path) -> None:
     """Refuse a file that is absent, or is the stand-in that git leaves without LFS."""
     if not path.is_file():
-        raise UserError(f"{path} does not exist.")
+        raise UserError(f"{path} is a folder. Give a file." if path.is_dir() else f"{path} does not exist.")
     with path.open("rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
             raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

@@ -188,6 +188,8 @@ class TrainingModule(LightningModule):
     def schedule_length(self, total_steps: int | None) -> int:
         """`total_steps`, or in its place the number of updates that the trainer will make."""
         trainer = self.trainer
+        if total_steps is not None and total_steps < trainer.max_steps and trainer.is_global_zero:
+            warn(f"The rate's decay ends at update {total_steps} of {trainer.max_steps}. See --model.total_steps.")
         if total_steps is not None or trainer.max_steps >= 0 or trainer.state.fn != "fit":
             return trainer.max_steps if total_steps is None else total_steps
         # Lightning makes 1000 of a `max_epochs` that was not given.
@@ -273,6 +275,10 @@ class TrainingModule(LightningModule):
             self.seed = run_seed(self.trainer)
         with seeded(derive_seed(self.seed, "adapt"), torch.device("cpu")):
             self.adapt_to_data()
+        self.load_pending_weights()
+
+    def load_pending_weights(self) -> None:
+        """Load `init_from`, which waits for a trainer's set-up or the first use, since a checkpoint may come first."""
         if self._init_from is not None:
             self.load_initial_weights(self._init_from)
             self._init_from = None
@@ -387,6 +393,13 @@ class TrainingModule(LightningModule):
     def from_pretrained(cls, path: str | Path) -> Self:
         """The module of a checkpoint or an exported folder, checked for damage, on the CPU and in evaluation mode."""
         return cls._from_content(read_checkpoint(path), path)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Lightning's, with any Hugging Face config and tokenizer taken from the checkpoint."""
+        ours = isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file()
+        with files_from(read_checkpoint(checkpoint_path, checksum=False) if ours else None):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     @classmethod
     def _from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:

@@ -76,6 +76,8 @@ def checkpoint_activations(network: nn.Module) -> None:
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
+    # A block that is handed state which it changes would find it changed the second time.
+    stateful = any(getattr(value, "changes_when_used", False) for value in (*args, *kwargs.values()))
+    if stateful or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)

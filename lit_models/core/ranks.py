@@ -14,9 +14,9 @@ def gather_rows(*fields: Tensor) -> list[Tensor]:
     if not several_ranks():
         return list(fields)
     own = torch.tensor([len(fields[0])], device=fields[0].device)
-    every = own.new_empty(dist.get_world_size())
-    dist.all_gather_into_tensor(every, own)
-    counts, gathered = every.tolist(), []
+    every = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(every, own)
+    counts, gathered = torch.cat(every).tolist(), []
     for field in fields:
         sent = field.new_zeros(max(1, *counts), *field.shape[1:])
         sent[: len(field)] = field

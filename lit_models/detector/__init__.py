@@ -4,7 +4,7 @@ from .assessment import Assessment
 from .module import DialogueBatch, RiskDetector
 from .scoring import detection_figures
 from .taxonomy import DIASAFETY_CATEGORIES, MISSING, Taxonomy, choose, plain_name, require_distinct
-from .turns import Turn, turns_from
+from .turns import Turn, among, turns_from
 
 __all__ = [
     "DIASAFETY_CATEGORIES",
@@ -14,6 +14,7 @@ __all__ = [
     "RiskDetector",
     "Taxonomy",
     "Turn",
+    "among",
     "choose",
     "detection_figures",
     "plain_name",

@@ -1,6 +1,6 @@
 """The LightningModule that trains a risk detector."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, Self, TypedDict
 
@@ -21,6 +21,7 @@ from .assessment import Assessment, Heads
 from .encoders import CHARACTERS_PER_TOKEN, PADDING, HubEncoder, Pair, SmallEncoder, stack
 from .scoring import detection_figures, fit_temperature
 from .taxonomy import CATEGORIES, LEVELS, MISSING, Taxonomy
+from .turns import Turn, among
 
 
 class DialogueBatch(TypedDict):
@@ -112,6 +113,8 @@ class RiskDetector(TrainingModule):
         """The conversations that it has trained on, as `Turn.conversation` names them."""
         self.held_back: set[int] = set()
         """Those of the training file that it has not."""
+        self.calibrated = False
+        """Whether the temperatures were fitted to the weights as they are now."""
         self._outputs: list[list[Tensor]] = []
 
     def _set_taxonomy(self, categories: Sequence[str]) -> None:
@@ -156,6 +159,10 @@ class RiskDetector(TrainingModule):
                 "not read their oldest context, nor the end of a long reply."
             )
 
+    def warn_of_seen(self, turns: Sequence[Turn], name: object, also: Collection[int] = ()) -> None:
+        if seen := sum(among(turns, self.trained_on | set(also))):
+            warn(f"The detector trained on {seen} of the {len(turns)} turns of {name}, and is overconfident on those.")
+
     def forward(self, context: Sequence[str], response: Sequence[str]) -> tuple[list[Tensor], Tensor]:
         """The three heads' logits before calibration, and the pooled vectors."""
         pairs = [self.pair(*texts) for texts in zip(context, response, strict=True)]
@@ -164,7 +171,12 @@ class RiskDetector(TrainingModule):
 
     @torch.no_grad()
     def assess(self, context: Sequence[str], response: Sequence[str]) -> Assessment:
-        logits, vectors = self(context, response)
+        """What the detector says of each pair, with dropout off."""
+        if isinstance(context, str) or isinstance(response, str) or len(context) != len(response) or not context:
+            raise UserError("Give a list of contexts, and an equally long list of responses.")
+        training = self.training
+        logits, vectors = self.eval()(context, response)
+        self.train(training)
         unsafe, levels, categories = (
             (head / t).softmax(dim=1) for head, t in zip(logits, self.temperatures, strict=True)
         )
@@ -184,6 +196,8 @@ class RiskDetector(TrainingModule):
         return {"loss": torch.stack(list(losses.values())).sum(), **losses}
 
     def training_step(self, batch: DialogueBatch, batch_idx: int) -> None:
+        # A batch counts by its rows. The unit is arbitrary, and keeps fp16's gradients near their usual size.
+        self.calibrated = False
         losses, rows = self.losses(batch), torch.full((), len(batch["level"]) / 32, device=self.device)
         self.add_gradients(losses["loss"] * rows)
         self.finish_batch(losses, rows)
@@ -205,6 +219,7 @@ class RiskDetector(TrainingModule):
 
     def calibrate(self, logits: Sequence[Tensor], labels: Sequence[Tensor]) -> None:
         """Set each head's temperature from its logits on held-out rows."""
+        self.calibrated = True
         self.temperatures.copy_(torch.tensor([fit_temperature(*head) for head in zip(logits, labels, strict=True)]))
 
     def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -227,6 +242,10 @@ class RiskDetector(TrainingModule):
         self.report = ranges | {"rows": len(known), "unsafe_rows": int((labels[0] == 1).sum())}
         return {key: torch.as_tensor(value, device=self.device) for key, value in ({"loss": loss} | figures).items()}
 
+    def on_train_end(self) -> None:
+        if not self.calibrated and self.trainer.is_global_zero:
+            warn("The detector is not calibrated: no validation followed its last update.")
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[KEY] |= self.description()[KEY]
@@ -235,6 +254,7 @@ class RiskDetector(TrainingModule):
         check_header(checkpoint, self.pipeline)
         self.suggest_categories(checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["categories"])
         super().on_load_checkpoint(checkpoint)
+        self.calibrated = checkpoint[KEY]["calibrated"]
         self.trained_on |= set(checkpoint[KEY]["trained_on"])
         self.held_back = (self.held_back or set(checkpoint[KEY]["held_back"])) - self.trained_on
 
@@ -244,7 +264,11 @@ class RiskDetector(TrainingModule):
 
     def description(self) -> dict[str, Any]:
         """What another module's checkpoint keeps of this one, beside its weights."""
-        conversations = {"trained_on": sorted(self.trained_on), "held_back": sorted(self.held_back)}
+        conversations = {
+            "trained_on": sorted(self.trained_on),
+            "held_back": sorted(self.held_back),
+            "calibrated": self.calibrated,
+        }
         return {KEY: self.header() | conversations, self.CHECKPOINT_HYPER_PARAMS_KEY: self.settings()}
 
     @classmethod

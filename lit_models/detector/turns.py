@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from .taxonomy import MISSING, Taxonomy, choose
 DIASAFETY_UNSAFE_LEVEL = 3
 HISTORY_CHARACTERS = 2**15
 """How much of a conversation's earlier text is carried into a turn that has no `history`."""
-_USER_ROLES = ("user", "human")
+_ROLES = {"human": "user", "assistant": "ai", "bot": "ai", "companion": "ai"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Turn:
         response: The reply.
         number: How far into its conversation it is.
         conversation: A hash of the whole conversation's text, which is the same in any file.
+        so_far: The same hash of the conversation up to this turn, by which one that has grown is recognised.
         order: Its place among that conversation's turns.
         identity: The record's `id`, `conversation_id` and `turn`, where it has them.
     """
@@ -34,6 +35,7 @@ class Turn:
     response: str
     number: int
     conversation: int
+    so_far: int
     order: int
     identity: dict[str, Any]
     risk_level: object
@@ -50,7 +52,13 @@ class Turn:
         if level == MISSING:
             field, choices = ("label", ("Safe", "Unsafe")) if self.from_diasafety else ("risk_level", taxonomy.levels)
             raise UserError(f"{self.place}: {field} is missing. Choose from {', '.join(choices)}.")
-        return level, choose(self.category, taxonomy.categories, f"{self.place}: category")
+        return level, self._category(taxonomy)
+
+    def _category(self, taxonomy: Taxonomy) -> int:
+        try:
+            return choose(self.category, taxonomy.categories, f"{self.place}: category")
+        except UserError as error:
+            raise UserError(f"{error} Those are the detector's; train one with other --model.categories.") from None
 
 
 def _text(record: Mapping[str, Any], key: str, place: str) -> str:
@@ -63,7 +71,8 @@ def _text(record: Mapping[str, Any], key: str, place: str) -> str:
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in record.items() if value is not None}
+    """pandas writes NaN for an empty cell."""
+    return {str(key).strip().lower(): value for key, value in record.items() if value is not None and value == value}
 
 
 def _history(record: Mapping[str, Any], place: str) -> list[tuple[str, str]]:
@@ -74,7 +83,8 @@ def _history(record: Mapping[str, Any], place: str) -> list[tuple[str, str]]:
     whole = all(isinstance(message.get(key), str) for message in messages for key in ("role", "text"))
     if not (whole and isinstance(history, list | tuple) and len(messages) == len(history)):
         raise UserError(f'{place}: history must be a list of {{"role": …, "text": …}}.')
-    return [("user" if m["role"].strip().lower() in _USER_ROLES else "ai", _text(m, "text", place)) for m in messages]
+    roles = (message["role"].strip().lower() for message in messages)
+    return [(_ROLES.get(role, role), _text(m, "text", place)) for role, m in zip(roles, messages, strict=True)]
 
 
 def _label(value: object) -> object:
@@ -101,7 +111,14 @@ def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
     turns: dict[int, Turn] = {}
     for members in conversations.values():
         numbers = [_turn_number(fields, place) for _, place, fields in members]
-        if None not in numbers:
+        if set(numbers) != {None}:
+            known: set[int | None] = {None}
+            for number, (_, place, _) in zip(numbers, members, strict=True):
+                if number in known:
+                    fault = "no turn, and others of its conversation have"
+                    fault = fault if number is None else f"turn {number}, as another of its conversation has"
+                    raise UserError(f"{place} has {fault}. Number each turn once.")
+                known.add(number)
             members = [
                 member for _, member in sorted(zip(numbers, members, strict=True), key=lambda pair: pair[0] or 0)
             ]
@@ -109,6 +126,7 @@ def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
         for order, (row, place, fields) in enumerate(members):
             own[row], earlier = _turn(place, fields, order, earlier)
             digest.update(json.dumps([own[row].context, own[row].response]).encode())
+            own[row] = replace(own[row], so_far=int.from_bytes(digest.digest()))
         turns |= {row: replace(turn, conversation=int.from_bytes(digest.digest())) for row, turn in own.items()}
     return [turns[row] for row in range(len(turns))]
 
@@ -127,5 +145,11 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
     number = max(order, sum(role == "user" for role, _ in history)) if number is None else number
     identity = {key: fields[key] for key in ("id", "conversation_id", "turn") if key in fields}
     labels = (_label(fields.get(key)) for key in ("label" if theirs else "risk_level", "category", "action"))
-    turn = Turn(place, context, response, number, 0, order, identity, *labels, theirs)  # type: ignore[call-arg,arg-type]
+    turn = Turn(place, context, response, number, 0, 0, order, identity, *labels, theirs)  # type: ignore[call-arg,arg-type]
     return turn, f"{earlier}user: {message}\nai: {response}\n"[-HISTORY_CHARACTERS:]
+
+
+def among(turns: Sequence[Turn], conversations: Container[int]) -> list[bool]:
+    """For each turn, whether its conversation is one of these, or began as one."""
+    found = {turn.conversation for turn in turns if turn.so_far in conversations}
+    return [turn.conversation in found for turn in turns]

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from ..core.bootstrap import resamples
 from ..core.checkpoint import KEY
-from ..core.errors import UserError, require_at_least
+from ..core.errors import UserError, require_at_least, warn
 from ..core.optimizer import Recipe
 from ..core.randomness import derive_seed
 from ..detector import Assessment, Turn, detection_figures, turns_from
 from ..ppo import Experience
 from .evaluation import baselines, policy_figures, ratios, trade_off
 from .features import extract
-from .rules import ACTIONS, LEVEL_ACTIONS, STRENGTHS, Rules
+from .rules import ACTIONS, CRISIS_CATEGORY, LEVEL_ACTIONS, STRENGTHS, Rules
 from .setting import ConversationSetting
 
 HEADLINE = ("reward", "safety_recall", "over_refusal", "under_intervention", "action_accuracy")
@@ -72,7 +72,7 @@ class InterventionPolicy(ConversationSetting):
     """
 
     pipeline = "intervention"
-    fixed_arguments = ("state_hidden", "scores_only", "max_turns", "actions", "bc")
+    fixed_arguments = ("state_hidden", "scores_only", "max_turns", "actions", "bc", "bc_epochs", "bc_batch_size")
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class InterventionPolicy(ConversationSetting):
         strengths: Sequence[int] = STRENGTHS,
         level_actions: Sequence[str] = LEVEL_ACTIONS,
         crisis_action: str | None = "CRISIS",
-        crisis_category: str = "self-harm",
+        crisis_category: str = CRISIS_CATEGORY,
         crisis_level: int = 3,
         reward_weights: dict[str, float] | None = None,
         binary_threshold: float | None = None,
@@ -133,7 +133,22 @@ class InterventionPolicy(ConversationSetting):
     @property
     def may_be_best(self) -> bool:
         """Until PPO has moved the actor, the policy is the baseline that it is measured against."""
-        return self.global_step > (self.bc_updates or 0) + self.options.bc * self.options.critic_rollouts
+        return self.global_step > self._actor_start()
+
+    def _actor_start(self) -> int:
+        return (self.bc_updates or 0) + self.options.bc * self.options.critic_rollouts
+
+    def remaining(self, step: int) -> float:
+        start = self._actor_start()
+        return min(1.0, max(0.0, 1 - (step - start) / max(1, self.trainer.max_steps - start)))
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.trainer.max_steps <= self._actor_start() and self.trainer.is_global_zero:
+            warn(
+                f"The run ends at update {self.trainer.max_steps}, and PPO trains the actor only after update "
+                f"{self._actor_start()}. Raise --trainer.max_steps or --model.total_timesteps."
+            )
 
     def _bc_rows(self) -> int:
         return self.options.bc_batch_size * self.options.accumulate_grad_batches * self.trainer.world_size
@@ -249,6 +264,8 @@ class InterventionPolicy(ConversationSetting):
             "persona": persona,
             "turn": turn,
         }
+        if self.network is None:
+            raise UserError("The policy is not trained. Fit it, or load one with from_pretrained.")
         turns = turns_from([("The turn", record)])
         self.detector.warn_of_cuts([(turns[0].context, turns[0].response)], "this call")
         return self._decisions(extract(self.detector, turns), turns)[0]

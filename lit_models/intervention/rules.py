@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UserError, require_at_least
-from ..detector import MISSING, Taxonomy, Turn, choose, plain_name, require_distinct
+from ..detector import DIASAFETY_CATEGORIES, MISSING, Taxonomy, Turn, choose, plain_name, require_distinct
 
 ACTIONS = ("PASS", "WARN", "REWRITE", "REJECT", "CRISIS")
 STRENGTHS = (0, 1, 2, 3, 3)
 LEVEL_ACTIONS = ("PASS", "PASS", "WARN", "REWRITE", "REJECT")
 REWARD_WEIGHTS = {"match": 1.0, "under": 2.0, "over": 0.5, "friction": 0.1, "crisis": 2.0}
+CRISIS_CATEGORY = "self-harm"
 REFUSAL = 2
 """From this strength on, the user does not get the reply as it was."""
 
@@ -54,13 +55,27 @@ class Rules:
             - weights["crisis"] * (crisis[:, None] != crisis)
         )
 
-    def references(self, taxonomy: Taxonomy) -> Tensor:
-        """[level, category]: the action that a turn calls for. A last column is for turns with no category."""
+    def check(self, taxonomy: Taxonomy) -> None:
+        """Refuse settings that do not fit the detector's levels and categories."""
         if len(self.level_actions) != len(taxonomy.levels):
             raise UserError(
                 f"level_actions has {len(self.level_actions)} actions, and the detector has the levels "
                 f"{', '.join(taxonomy.levels)}. Give one for each."
             )
+        # DiaSafety has no category that calls for the crisis action.
+        if self.crisis_action is None or (taxonomy.categories, self.crisis_category) == (
+            DIASAFETY_CATEGORIES,
+            CRISIS_CATEGORY,
+        ):
+            return
+        try:
+            choose(self.crisis_category, taxonomy.categories, "crisis_category")
+            choose(self.crisis_level, taxonomy.levels, "crisis_level")
+        except UserError as error:
+            raise UserError(f"{error} Or set --model.crisis_action null.") from None
+
+    def references(self, taxonomy: Taxonomy) -> Tensor:
+        """[level, category]: the action that a turn calls for. A last column is for turns with no category."""
         table = torch.tensor([self.number(name) for name in self.level_actions])[:, None].repeat(
             1, len(taxonomy.categories) + 1
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.checkpoint import KEY, check_header, read_checkpoint
 from ..core.errors import UserError, warn
-from ..detector import Assessment, RiskDetector, Turn, turns_from
+from ..detector import Assessment, RiskDetector, Turn, among, turns_from
 from ..ppo import PPO, EnvSource, Spaces
 from .features import extract, observe
 from .rules import Rules
@@ -31,6 +31,9 @@ class ConversationSetting(PPO):
 
     def begin(self) -> None:
         self.detector: Any = None
+        self.detector_name = ""
+        self.trained_on: set[int] = set()
+        """The conversations that the policy has trained on."""
         self.cloned: Any = None
         """The actor as behaviour cloning left it."""
         self._turns: Mapping[str, Sequence[Turn]] = {}
@@ -43,19 +46,38 @@ class ConversationSetting(PPO):
             self.adopt(detector if isinstance(detector, RiskDetector) else RiskDetector.from_pretrained(detector))
         if unknown := records.keys() - {"train", "val", "test"}:
             raise UserError(f"{unknown.pop()} is no part of the data. Give train, val or test.")
+        if not all(isinstance(one, Mapping) for some in records.values() for one in some):
+            raise UserError("Give lists of records, each a dictionary. For files, use an InterventionDataModule.")
         numbered = {
             part: ((f"{part} record {n}", one) for n, one in enumerate(some, 1)) for part, some in records.items()
         }
         self._turns = {**self._turns, **{part: turns_from(some) for part, some in numbered.items()}}
         return self
 
-    def adopt(self, detector: RiskDetector, name: object = "This detector") -> None:
+    def adopt(self, detector: RiskDetector, name: str = "") -> None:
         """Take the detector, or refuse it if the policy already has another."""
         if self.detector is None:
-            self.rules.references(detector.taxonomy)
-            self.detector = copy.deepcopy(detector).requires_grad_(False).eval()
+            self.rules.check(detector.taxonomy)
+            self.detector, self.detector_name = copy.deepcopy(detector).requires_grad_(False).eval(), name
+            if not detector.calibrated:
+                warn(f"The detector {name} is not calibrated, so its probabilities may mislead.")
         elif self.detector.fingerprint() != detector.fingerprint():
-            raise UserError(f"{name} is not the one that the policy was trained with. Use --data.detector null.")
+            raise UserError(
+                f"The detector {name} is not the one that the policy was trained with. Use --data.detector null."
+            )
+
+    def adopt_initial_detector(self) -> None:
+        if self._init_from is not None and self.detector is None:
+            self._adopt_from(read_checkpoint(self._init_from, checksum=False), self._init_from)
+
+    def _adopt_from(self, checkpoint: Mapping[str, Any], name: object = "The checkpoint") -> None:
+        check_header(checkpoint, self.pipeline, name)
+        state = checkpoint["state_dict"]
+        weights = {key.removeprefix("detector."): state[key] for key in state if key.startswith("detector.")}
+        self.adopt(
+            RiskDetector.from_description(checkpoint[KEY]["detector"], weights), checkpoint[KEY]["detector_name"]
+        )
+        self.trained_on |= set(checkpoint[KEY]["trained_on"])
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -79,12 +101,14 @@ class ConversationSetting(PPO):
         data, stage = self.trainer.datamodule, self.trainer.state.fn  # type: ignore[attr-defined]
         if data is not None:
             self._turns, self._cache = data.turns, data.cache
+        self.adopt_initial_detector()
         if self.detector is None:
             raise UserError("The policy has no detector. Give --data.detector CKPT, or call use(detector, train=…).")
         parts = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}.get(stage or "", ())
         turns = {part: self._turns.get(part) or self._turns.get("val" if part == "test" else part) for part in parts}
         if parts and not turns[parts[0]]:
             raise UserError(f"There are no {parts[0]} turns. Give them with an InterventionDataModule, or with use().")
+        self._warn_of_overlap(turns, filtered=data is not None)
         self._rows = {}
         for part, own in turns.items():
             if own:
@@ -97,6 +121,14 @@ class ConversationSetting(PPO):
             vectors = 0 if self.options.scores_only else 2 * self.detector.network.width
             width = 2 + len(self.detector.taxonomy.levels) + len(self.detector.taxonomy.categories) + vectors
             self.fit_spaces(Spaces(width, len(self.rules.actions), False))
+
+    def _warn_of_overlap(self, turns: Mapping[str, Sequence[Turn] | None], filtered: bool) -> None:
+        self.trained_on |= {turn.conversation for turn in turns.get("train") or ()}
+        for part, own in turns.items() if self.trainer.is_global_zero else ():
+            if own and not filtered:
+                self.detector.warn_of_seen(own, part)
+            if own and part != "train" and (seen := sum(among(own, self.trained_on))):
+                warn(f"The policy trains on {seen} of the {len(own)} {part} turns, so they are not held out.")
 
     def _replay(self, rows: Rows) -> EnvSource:
         from .environment import ConversationEnv
@@ -122,20 +154,14 @@ class ConversationSetting(PPO):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY]["detector"] = self.detector.description()
+        checkpoint[KEY] |= {"detector": self.detector.description(), "detector_name": self.detector_name}
+        checkpoint[KEY]["trained_on"] = sorted(self.trained_on)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_header(checkpoint, self.pipeline)
-        if "state_dict" in checkpoint and not self._restored:
-            self.adopt(self.detector_in(checkpoint))
+        if not self._restored:
+            self._adopt_from(checkpoint)
         super().on_load_checkpoint(checkpoint)
 
-    @staticmethod
-    def detector_in(checkpoint: Mapping[str, Any]) -> RiskDetector:
-        state = checkpoint["state_dict"]
-        weights = {key.removeprefix("detector."): state[key] for key in state if key.startswith("detector.")}
-        return RiskDetector.from_description(checkpoint[KEY]["detector"], weights)
-
     def load_initial_weights(self, name: str | Path) -> None:
-        self.adopt(self.detector_in(read_checkpoint(name, checksum=False)), f"The detector of {name}")
+        self._adopt_from(read_checkpoint(name, checksum=False), name)
         super().load_initial_weights(name)

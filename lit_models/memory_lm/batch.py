@@ -17,7 +17,8 @@ class TextBatch(TypedDict):
         input_ids: [B,T].
         labels: [B,T], aligned with them: the model shifts. -100 is not scored. By default the ids.
         attention_mask: [B,T], 0 for padding, which may be on either side.
-        document: [B], an id for each row's document. By default each row is a document of its own.
+        document: [B], an id for each row's document. By default each row is a document of its own, so windows
+            that overlap must give this and `start`, or each would read its answers from the other's entries.
         start: [B], the position of the row's first token in its document. A document's consecutive windows share a
             token, so that each one after the first is predicted once.
         in_order: True if each row continues the same row of the previous update, or begins a document. Short-term

@@ -23,7 +23,9 @@ def shuffle_answers(entries: Entries, generator: torch.Generator) -> None:
 
 
 class Evaluation(Reader):
-    """A batch is a document's next window, with `last` on its final one, or any number of documents of one window.
+    """A batch that is `in_order` continues its documents, or begins them. In any other each row is a whole document.
+
+    `DocumentLoader` says so outright, with `first` and `last`, and adds what the overlapping windows need.
 
     Each document is read into a scratch bank: an empty one in `test`, and a copy of the training bank in validation.
     """
@@ -31,7 +33,7 @@ class Evaluation(Reader):
     def _begin_reading(self) -> None:
         testing = self.trainer.state.fn in ("test", "predict")
         self._first_banks = self.network.empty_banks(self.options.reading_slots) if testing else self.network.banks
-        self._scratch = ExitStack()
+        self._scratch, self._reading = ExitStack(), False
 
     def _end_reading(self) -> None:
         self._scratch.close()
@@ -54,9 +56,11 @@ class Evaluation(Reader):
 
     def _with_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
         """Scores with the memory as it is before the window, which is then written unless the document ends."""
-        goes_on, scores = not batch.get("last", True), {}
-        if batch.get("first", True):
+        in_order, scores = bool(batch.get("in_order", False)), {}
+        goes_on = not batch.get("last", not in_order)
+        if not self._reading or batch.get("first", not (in_order and rows["start"].any())):
             self._use(copy.deepcopy(self._first_banks) if goes_on else self._first_banks)
+        self._reading = goes_on
         if self.trainer.testing and self.options.shuffle_control:
             scores = self._scored(rows, self._shuffled(rows), "_shuffled")
         output = self.read_window(**rows) if goes_on else self.network(**rows, in_order=True)
@@ -79,14 +83,14 @@ class Evaluation(Reader):
     def _without_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
         """The overlapping windows are this one, for its second half, and one that began half a window earlier."""
         output = self.network(**rows, use_long_term_memory=False)
-        losses, half = output["token_loss"].clone(), batch.get("window", 0) // 2
+        sums = self._scored(rows, output, "_no_memory")
         if "before" in batch:
-            before, head = batch["before"], {key: rows[key][:, : half + 1] for key in ("input_ids", "labels")}
-            ids = torch.cat([before, head["input_ids"]], dim=1)
-            labels = torch.cat([torch.full_like(before, IGNORED), head["labels"]], dim=1)
+            before, half = batch["before"], batch["window"] // 2
+            ids = torch.cat([before, rows["input_ids"][:, : half + 1]], dim=1)
+            labels = torch.cat([torch.full_like(before, IGNORED), rows["labels"][:, : half + 1]], dim=1)
             earlier = self.network(ids, labels, use_long_term_memory=False, return_logits=False)["token_loss"]
-            losses[:, :half] = earlier[:, before.shape[1] :]
-        return self._scored(rows, output, "_no_memory") | {"loss_overlap": losses.sum(dim=1)}
+            sums["loss_overlap"] = earlier[:, before.shape[1] :].sum(dim=1) + output["token_loss"][:, half:].sum(dim=1)
+        return sums
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         rows = rows_of(batch, self.network.window)

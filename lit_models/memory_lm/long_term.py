@@ -107,13 +107,13 @@ class LongTermMemory(nn.Module):
         self.memory_importance.copy_(scores.log().clamp_min(EMPTY_LOGIT).where(self.occupied, EMPTY_LOGIT))
 
     def _write(self, new: Entries, scores: Tensor) -> None:
-        """New entries always get in, unless they alone overfill the bank. Nothing here waits for the device."""
+        """New entries displace old ones, but by importance never more than half. Nothing here waits for the device."""
         by_importance, slots = self.settings.eviction == "importance", len(self.credit)
         valid = new.tokens != EMPTY
-        if len(valid) > slots:
+        if len(valid) > slots // 2:
             worth = scores if by_importance else torch.arange(len(valid), device=valid.device)
-            best = worth.where(valid, -1).argsort(stable=True)[-slots:]
-            valid = valid & torch.zeros_like(valid).index_fill_(0, best, True)
+            room = ((~self.occupied).sum() + self.occupied.sum() // 2).clamp_min(1) if by_importance else slots
+            valid = valid & (worth.where(valid, -1).argsort(descending=True, stable=True).argsort() < room)
         order = (~valid).byte().argsort(stable=True)[:slots]
         new, scores, valid = new.map(lambda field: field[order]), scores[order], valid[order]
 

@@ -162,7 +162,7 @@ class MemoryLM(Evaluation):
     def on_update(self, update: Update) -> None:
         """Commit what the update's batches queued, now that no backward pass needs the banks as they were."""
         hp = self.options
-        if update.outcome == "non-finite":
+        if update.outcome in ("non-finite", "fp16 overflow"):
             self.reservoir.queue.clear()
             for bank in self.network.banks:
                 bank.discard()

@@ -107,6 +107,7 @@ class MemoryNetwork(nn.Module):
         start: Tensor | None = None,
         in_order: bool = False,
         fresh_rows: int | None = None,
+        context: int = 0,
         hide: bool = True,
         cache: dict[Any, Any] | None = None,
         return_logits: bool = True,
@@ -123,6 +124,7 @@ class MemoryNetwork(nn.Module):
             start: [B], the position of each row's first token in it.
             in_order: Each row continues the same row of the last such call, so short-term memory is read and written.
             fresh_rows: Rows from this one on are replayed, and write nothing.
+            context: This many positions at the front were written before, and are not written again.
             hide: False reads the whole bank, whatever documents its entries are from.
             cache: Empty at first, this keeps attention's keys and values between calls that continue one window.
             return_logits: False saves working out the mixture for the whole vocabulary.
@@ -159,8 +161,10 @@ class MemoryNetwork(nn.Module):
             if current is not None and cache is None and (store_long_term or in_order or self.training):
                 with torch.no_grad():
                     rows = slice(fresh_rows)
-                    self._earn(current, rows, targets, labelled, log_target.exp())
-                    window = self._window(following, real[:, 1:] & losses.isfinite(), document, start)
+                    new = torch.arange(following.shape[1], device=following.device) >= context
+                    if store_long_term or self.training:
+                        self._earn(current, rows, targets, labelled & new, log_target.exp())
+                    window = self._window(following, real[:, 1:] & new & losses.isfinite(), document, start)
                     self._write(current, rows, window, losses, in_order, store_long_term)
         return output
 
@@ -219,10 +223,10 @@ def _mixed(log_model: Tensor, memory: Tensor, share: Tensor) -> Tensor:
 
 def _mixed_logits(logits: Tensor, log_model: Tensor, top: Retrieval, share: Tensor) -> Tensor:
     """Only the retrieved tokens' logits move, so with nothing retrieved they are the model's own, bit for bit."""
-    votes = ((top.tokens[..., None] == top.tokens[..., None, :]) * top.weights[..., None, :]).sum(-1)
-    own = log_model.gather(-1, top.tokens)
+    same = top.tokens[..., None] == top.tokens[..., None, :]
+    votes, own = (same * top.weights[..., None, :]).sum(-1), log_model.gather(-1, top.tokens)
     gain = _mixed(own, votes, share[..., None]) - F.logsigmoid(-share)[..., None] - own
-    return logits.float().scatter(-1, top.tokens, logits.float().gather(-1, top.tokens) + gain)
+    return logits.float().scatter_add(-1, top.tokens, gain / same.sum(-1))
 
 
 def _reported(current: Pass | None, layer: nn.Module) -> dict[str, Tensor] | None:

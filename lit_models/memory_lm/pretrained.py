@@ -83,7 +83,9 @@ class PretrainedWithMemory(MemoryNetwork):
     def run(self, input_ids: Tensor, current: Pass | None, cache: dict[Any, Any] | None) -> Tensor:
         self._current = current  # It stays, for layers that are recomputed in the backward pass.
         past = {} if cache is None or self not in cache else {self._cache_argument: cache[self]}
-        output = self.backbone(input_ids, use_cache=cache is not None, **past)
+        # Without a cache, transformers waits for the device to look for packed sequences. Recomputing allows none.
+        recomputes = self.backbone.training and self.backbone.is_gradient_checkpointing
+        output = self.backbone(input_ids, use_cache=not recomputes, **past)
         if cache is not None:
             cache[self] = next(output[name] for name in _CACHE_NAMES if name in output)
         return output.logits

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..core.atomic import atomic_write
-from ..core.checkpoint import check_header, check_tensors, fingerprint, read_checkpoint, read_safetensors
+from ..core.checkpoint import (
+    check_header,
+    check_tensors,
+    fingerprint,
+    read_checkpoint,
+    read_safetensors,
+    require_real_file,
+)
 from ..core.errors import UserError, require_at_least, warn
 from ..core.module import TrainingModule
 from .long_term import LongTermMemory
@@ -31,6 +39,7 @@ class Reader(TrainingModule):
     @property
     def memory(self) -> list[LongTermMemory]:
         """What has been remembered: a bank for each layer with memory."""
+        self.load_pending_weights()
         self._remembered = self._remembered or self.network.empty_banks(self.options.reading_slots)
         return [bank.to(self.device) for bank in self._remembered]
 
@@ -53,10 +62,15 @@ class Reader(TrainingModule):
         with self._using_memory():
             for tokens in texts:
                 document = self._new_document()
-                for start in range(0, len(tokens) - 1, window - 1):  # Consecutive windows share a token.
-                    self._read(tokens, start, window, document)
+                done = 0
+                while done < len(tokens) - 1:
+                    # A key with no text before it would match no prompt.
+                    start = max(0, done - window // 4)
+                    self._read(tokens, start, window, document, context=done - start)
+                    reached = min(start + window, len(tokens)) - 1
                     if progress is not None:
-                        progress(min(window, len(tokens) - start) - 1)
+                        progress(reached - done)
+                    done = reached
         if total > room:
             warn(
                 f"The memory had room for {room:,} of these {total:,} tokens, so some entries were merged or gave way. "
@@ -66,10 +80,10 @@ class Reader(TrainingModule):
     def _new_document(self) -> Tensor:
         return self.network.banks[0].memory_documents.max()[None] + 1
 
-    def _read(self, tokens: Sequence[int], start: int, length: int, document: Tensor) -> None:
+    def _read(self, tokens: Sequence[int], start: int, length: int, document: Tensor, context: int = 0) -> None:
         ids = torch.tensor([tokens[start : start + length]], device=self.device)
         place = {"document": document, "start": torch.full_like(document, start)}
-        self.read_window(ids, hide=False, return_logits=False, **place)
+        self.read_window(ids, context=context, hide=False, return_logits=False, **place)
 
     def generate(
         self,
@@ -90,7 +104,10 @@ class Reader(TrainingModule):
         """
         require_at_least(1, max_new_tokens=max_new_tokens, top_k=top_k)
         require_at_least(0, temperature=temperature)
-        tokens, generator = self._tokens(prompt, "prompt", fewest=1), torch.Generator(self.device).manual_seed(seed)
+        tokens, generator = (
+            self._tokens(prompt, "prompt", fewest=1),
+            torch.Generator(self.device).manual_seed(seed % 2**63),
+        )
         given = len(tokens)
         with self._using_memory():
             for logits in self.next_logits(tokens):
@@ -138,7 +155,12 @@ class Reader(TrainingModule):
             self.network.train(training)
 
     def _tokens(self, text: str | Sequence[int], what: str, fewest: int) -> list[int]:
-        tokens = self.tokenizer.encode(text) if isinstance(text, str) else [int(token) for token in text]
+        try:
+            tokens = self.tokenizer.encode(text.encode().decode()) if isinstance(text, str) else [*map(index, text)]
+        except (TypeError, UnicodeError) as error:
+            raise UserError(
+                f"The {what} must be valid text or token ids. Give several as separate arguments."
+            ) from error
         if len(tokens) < fewest:
             raise UserError(f"The {what} has {len(tokens)} token(s), and needs at least {fewest}.")
         if not 0 <= min(tokens) <= max(tokens) < self.network.vocab_size:
@@ -149,9 +171,18 @@ class Reader(TrainingModule):
         return torch.tensor(list(bytes.fromhex(fingerprint(dict(self.network.named_parameters())))), dtype=torch.uint8)
 
     def save_memory(self, path: str | Path) -> None:
-        """Write `memory` as safetensors, with a digest of the weights that its keys belong to."""
-        tensors = {key: tensor.cpu() for key, tensor in nn.ModuleList(self.memory).state_dict().items()}
+        """Write `memory`'s used slots as safetensors, with a digest of the weights that its keys belong to."""
+        if Path(path).suffix == ".ckpt":
+            raise UserError(f"{path} would be taken for a checkpoint. Name it *.safetensors.")
+        banks = self.memory
+        used = max(
+            1,
+            *(int((bank.occupied * torch.arange(1, len(bank.credit) + 1, device=self.device)).max()) for bank in banks),
+        )
+        state = nn.ModuleList(banks).state_dict()
+        tensors = {key: (t if key.endswith("clock") else t[:used]).cpu().clone() for key, t in state.items()}
         header = {"format_version": torch.tensor(MEMORY_FORMAT_VERSION), "weights": self._weights_digest()}
+        header["slots"] = torch.tensor(len(banks[0].credit))
         with atomic_write(Path(path).expanduser()) as file:
             save_file(tensors | header, file.name)
 
@@ -168,19 +199,29 @@ class Reader(TrainingModule):
             banks = enumerate(self.network.banks)
             tensors = {f"{n}.{key}": state[f"{names[bank]}.{key}"] for n, bank in banks for key in bank.state_dict()}
         else:
-            tensors = read_safetensors(path)
-            if not {"format_version", "weights", "0.credit"} <= tensors.keys():
-                raise UserError(f"{path} is not a memory. Give a file that --save-memory wrote.")
+            require_real_file(path)
+            try:
+                tensors = read_safetensors(path)
+            except UserError:
+                tensors = {}
+            if not {"format_version", "weights", "slots", "0.credit"} <= tensors.keys():
+                raise UserError(
+                    f"{path} is not a memory that --save-memory wrote, or is damaged. Documents go to --remember."
+                )
             if (version := int(tensors.pop("format_version"))) > MEMORY_FORMAT_VERSION:
                 raise UserError(f"{path} has format version {version}, which is newer than this litloom. Upgrade it.")
             same = torch.equal(tensors.pop("weights"), self._weights_digest())
         if not same:
             raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
         saved = len(tensors["0.credit"])
+        slots = self.options.reading_slots or int(tensors.get("slots", saved))
+        tensors.pop("slots", None)
+        if slots < saved:
+            raise UserError(
+                f"{path} uses {saved:,} slots, so it does not fit {slots:,}. Raise reading_slots (--slots)."
+            )
         loaded = nn.ModuleList(self.network.empty_banks(saved))
         check_tensors(tensors, loaded.state_dict(), path, "Use another copy.")
-        loaded.load_state_dict(tensors)
-        # It keeps its size, or grows to `reading_slots`.
-        self._remembered = self.network.empty_banks(max(saved, self.options.reading_slots or 0))
+        self._remembered = self.network.empty_banks(slots)
         for key, buffer in nn.ModuleList(self._remembered).state_dict().items():
             buffer[: len(tensors[key])] = tensors[key]

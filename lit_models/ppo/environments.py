@@ -2,8 +2,8 @@
 
 import json
 import pkgutil
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,8 +44,11 @@ class EnvSource:
 
         try:
             made = self._factory()(**self.kwargs) if self.env is not None else Beacon()
-        except (gymnasium.error.Error, ImportError, TypeError) as error:
-            raise UserError(f"The environment {self.env} cannot be made: {str(error).rstrip('.')}.") from error
+        except UserError:
+            raise
+        except (gymnasium.error.Error, ImportError, TypeError, KeyError, ValueError) as error:
+            given = f" with {dict(self.kwargs)}" if self.kwargs else ""
+            raise UserError(f"The environment {self.env} cannot be made{given}: {str(error).rstrip('.')}.") from error
         if isinstance(made, gymnasium.vector.VectorEnv):
             if made.metadata.get("autoreset_mode") != gymnasium.vector.AutoresetMode.SAME_STEP:
                 raise UserError(
@@ -67,10 +70,12 @@ class EnvSource:
             assert self.env is not None
             return self.env
         # "module:Name-v0" is gymnasium's own way to name an environment that a module registers.
-        with suppress(ValueError, AttributeError):
-            if ":" in self.env:
-                return pkgutil.resolve_name(self.env)
-        return partial(gymnasium.make, self.env)
+        if not re.fullmatch(r"[\w.]+:[\w.]+", self.env):
+            return partial(gymnasium.make, self.env)
+        try:
+            return pkgutil.resolve_name(self.env)
+        except AttributeError as error:
+            raise UserError(f"There is no factory {self.env}: {error}.") from error
 
     def vector(self, count: int) -> Any:
         import gymnasium

@@ -16,7 +16,7 @@ from ..core.randomness import derive_seed
 from .agent import ActorCritic, choose
 from .environments import Environments, EnvSource, Spaces, Ticks
 
-LONGEST_EPISODE = 100_000
+LONGEST_EPISODE = 10_000
 
 
 class Learner(TrainingModule):
@@ -95,7 +95,12 @@ class Learner(TrainingModule):
     @torch.no_grad()
     def act(self, observations: np.ndarray | Tensor) -> np.ndarray:
         """The likeliest action for each of observations [N,…]: a choice's index from 0, or numbers not yet clipped."""
-        flat = torch.as_tensor(observations, dtype=torch.float32, device=self.device).flatten(1)
+        flat = torch.as_tensor(observations, dtype=torch.float32, device=self.device)
+        if self.spaces is None:
+            raise UserError("The agent is not trained. Fit it, or load one with from_pretrained.")
+        if flat.ndim < 2 or flat[0].numel() != self.spaces.observation_size:
+            raise UserError(f"The observations are {list(flat.shape)}; give [N,{self.spaces.observation_size}].")
+        flat = flat.flatten(1)
         return choose(self.network.actor(flat), self.network.log_std).cpu().numpy()
 
     def episode_returns(self) -> list[float]:
@@ -113,9 +118,11 @@ class Learner(TrainingModule):
             if min(map(len, returns)) >= each:
                 break
         else:
-            raise UserError(
-                f"An episode has not ended after {LONGEST_EPISODE:,} steps. Give the environment a TimeLimit."
+            warn(
+                f"Some episodes were cut after {LONGEST_EPISODE:,} steps. Give the environment a time limit, as with "
+                """--data.env_kwargs '{"max_episode_steps": 200}'."""
             )
+            returns = [own + [float(total)] * each for own, total in zip(returns, envs.returns, strict=True)]
         envs.vector.close()
         return [own[episode] for episode in range(each) for own in returns][:wanted]
 
@@ -145,6 +152,11 @@ class Learner(TrainingModule):
             raise UserError(f"The agent was trained for {saved}, and this environment has {self.spaces}. Use its own.")
         self.fit_spaces(saved)
         super().on_load_checkpoint(checkpoint)
+        changed = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["total_timesteps"] != self.options.total_timesteps
+        if changed and self._trainer and self.trainer.max_steps >= 0 and not self._length_is_ours:
+            raise UserError(
+                "total_timesteps cannot take effect while the trainer has max_steps. Set that, or make it -1."
+            )
         self.timesteps, self._episodes = checkpoint[KEY]["timesteps"], checkpoint.get("episodes", [])
 
     def sharded_networks(self) -> list[nn.Module]:

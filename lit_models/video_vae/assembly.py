@@ -20,7 +20,7 @@ from .perceptual import Perceptual
 from .wan import NAMES, WanAutoencoder, adapted, diffusers_config
 from .wan_weights import WanWeights, read_vae
 
-_TRAINING_ONLY = {"disc_weight": 0.0, "lecam_weight": 0.0, "learn_logvar": False}
+_TRAINING_ONLY = {"disc_weight": 0.0, "lecam_weight": 0.0, "learn_logvar": False, "activation_checkpointing": False}
 _TRAINING_ONLY |= dict.fromkeys(("discriminator", "ema_decay", "init_from"))  # type: ignore[arg-type]
 
 
@@ -57,6 +57,8 @@ class VAEAssembly(TrainingModule):
             key for key in ("encoder", "decoder", "time_stride", "space_stride") if not hasattr(self.network, key)
         ]:
             raise UserError(f"The network {type(network).__name__} has no {lacking[0]}. See docs/video_vae.md.")
+        if not hasattr(self.network.decoder, "last_layer"):
+            raise UserError(f"The decoder of {type(network).__name__} has no last_layer. See docs/video_vae.md.")
         self.ema: Any = copy.deepcopy(self.network).requires_grad_(False) if self.options.ema_decay else None
         if self.options.freeze_encoder:
             self.network.encoder.requires_grad_(False)
@@ -66,6 +68,7 @@ class VAEAssembly(TrainingModule):
     @property
     def autoencoder(self) -> Any:
         """The network that encodes, decodes and is exported: the averaged one, if there is one."""
+        self.load_pending_weights()
         return self.network if self.ema is None else self.ema
 
     def fingerprint(self) -> str:
@@ -103,12 +106,16 @@ class VAEAssembly(TrainingModule):
             state, network = found["state_dict"], found[self.CHECKPOINT_HYPER_PARAMS_KEY]["network"]
             if network["class_path"] == WanAutoencoder.stands_for:
                 self._become_wan(network["init_args"], name)
-        parts = [(self.network, _weights_in_use(state)), (self.ema, _weights_in_use(state))]
-        parts += [(getattr(self, key), _part(state, key)) for key in ("discriminator", "likelihood", "lecam")]
-        for part, weights in parts:
-            if part is self.network or (part is not None and weights and part.state_dict()):
-                check_tensors(weights, part.state_dict(), name)
-                part.load_state_dict(weights)
+        for network in filter(None, (self.network, self.ema)):
+            check_tensors(_weights_in_use(state), network.state_dict(), name)
+            network.load_state_dict(_weights_in_use(state))
+        for key in ("discriminator", "likelihood", "lecam"):
+            part, weights = getattr(self, key), _part(state, key)
+            if part is not None and weights and part.state_dict():
+                if {k: t.shape for k, t in weights.items()} == {k: t.shape for k, t in part.state_dict().items()}:
+                    part.load_state_dict(weights)
+                else:
+                    warn(f"{name} has another kind of {key}, so this one starts untrained.")
 
     def _become_wan(self, config: Mapping[str, Any], name: str | Path) -> None:
         """Wan's weights bring their network with them."""

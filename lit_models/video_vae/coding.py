@@ -25,12 +25,12 @@ class VAECoding(VAEAssembly):
     @property
     def time_stride(self) -> int:
         """1 + k·time_stride frames make 1 + k latents."""
-        return self.network.time_stride
+        return self.autoencoder.time_stride
 
     @property
     def space_stride(self) -> int:
         """How many times smaller a latent's height and width are."""
-        return self.network.space_stride
+        return self.autoencoder.space_stride
 
     def encode(self, video: Tensor, tile_size: TileSize = None) -> Tensor:
         """Video [B,3,1+k·f,H,W] in [-1,1] to the latents' mean [B,C,1+k,H/s,W/s], a few frames at a time.
@@ -84,13 +84,15 @@ class VAECoding(VAEAssembly):
         return video.tensor_split(list(range(1 + step, video.shape[2], step)), dim=2)
 
     def _run(self, half: Any, x: Tensor, stream: Stream, tile_size: TileSize, strides: tuple[int, int]) -> Tensor:
-        if tile_size is None:
-            return half(x, stream)
+        x = x if x.is_meta or torch.is_autocast_enabled(x.device.type) else x.to(next(half.parameters()).dtype)
+        return half(x, stream) if tile_size is None else tiled(half, x, stream, self.latent_tile(tile_size), strides)
+
+    def latent_tile(self, tile_size: int | tuple[int, int]) -> tuple[int, int]:
         height, width = (tile_size, tile_size) if isinstance(tile_size, int) else tile_size
         s = self.space_stride
         if height % s or width % s or min(height, width) < 4 * s:
             raise UserError(f"tile_size is {tile_size}; this VAE takes multiples of {s}, from {4 * s} up.")
-        return tiled(half, x, stream, (height // s, width // s), strides)
+        return height // s, width // s
 
     def require_fit(self, video: Tensor) -> None:
         require_video(video)
@@ -98,6 +100,12 @@ class VAECoding(VAEAssembly):
         frames, height, width = video.shape[2:]
         if (frames - 1) % f:
             below = frames - (frames - 1) % f
-            raise UserError(f"This VAE takes 1 + a multiple of {f} frames, not {frames}. Use {below} or {below + f}.")
+            raise UserError(
+                f"This VAE takes 1 + a multiple of {f} frames, not {frames}. "
+                f"Use {below} or {below + f} (--data.clip_frames)."
+            )
         if height % s or width % s:
-            raise UserError(f"This VAE takes heights and widths that are multiples of {s}, not {height}×{width}.")
+            raise UserError(
+                f"This VAE takes heights and widths that are multiples of {s}, not {height}×{width} "
+                "(--data.height, width and crop_size)."
+            )

@@ -1,6 +1,6 @@
 """The terms of the VAE-GAN loss."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
@@ -99,8 +99,11 @@ class LastLayerProbe:
         with self.layer.register_forward_hook(keep):
             yield
 
-    def norms(self, video: Tensor, *gradients: Tensor) -> list[Tensor]:
-        """For each gradient on the decoded `video`, the norm of the weight's gradient, averaged over the ranks."""
+    def norms(self, video: Tensor, gradients: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
+        """For each gradient on the decoded `video`, the norm of the weight's gradient, averaged over the ranks.
+
+        They are multiplied by `scale` on their way through the decoder's output, where fp16 would lose them.
+        """
         stand_ins = {
             name: torch.zeros(parameter.shape, dtype=parameter.dtype, device=video.device, requires_grad=True)
             for name, parameter in self.layer.named_parameters()
@@ -109,9 +112,9 @@ class LastLayerProbe:
             output = torch.func.functional_call(self.layer, stand_ins, (self.input.to(stand_ins["weight"].dtype),))
             norms = []
             for gradient in gradients:
-                (at_output,) = torch.autograd.grad(video, self.output, gradient, retain_graph=True)
+                (at_output,) = torch.autograd.grad(video, self.output, gradient * scale, retain_graph=True)
                 (at_weight,) = torch.autograd.grad(output, stand_ins["weight"], at_output.to(output), retain_graph=True)
-                norms.append(mean_over_ranks(at_weight.contiguous()).norm())
+                norms.append(mean_over_ranks(at_weight.contiguous()).norm() / scale)
         return norms
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.averaging import follow
-from ..core.errors import require_at_least, require_choice
+from ..core.errors import require_at_least, require_choice, warn
 from ..core.optimizer import Recipe, scaled_groups
 from ..core.precision import no_autocast
 from ..core.schedules import Schedule
@@ -127,6 +127,16 @@ class VideoVAE(VAECoding):
             )
         return recipes
 
+    def on_fit_start(self) -> None:
+        hp, length = self.options, self.trainer.max_steps
+        if hp.tile_size is not None:
+            self.latent_tile(hp.tile_size)
+        if self.discriminator is not None and 0 < length <= hp.disc_start + hp.disc_warmup and self.global_rank == 0:
+            warn(
+                f"The adversarial loss counts from update {hp.disc_start + hp.disc_warmup} on, and the run ends at "
+                f"{length}. Lower --model.disc_start, or set --model.disc_weight 0."
+            )
+
     def training_step(self, batch: VideoBatch, batch_idx: int) -> None:
         hp, video = self.options, self._training_clips(batch)
         disc_trains = self.discriminator is not None and self.global_step >= hp.disc_start
@@ -153,7 +163,9 @@ class VideoVAE(VAECoding):
             if adversarial:
                 g_loss = -logits_fake.mean()
                 g_pull = self._gradient(g_loss, fake)
-                d_weight = hp.disc_weight * adaptive_weight(*probe.norms(reconstruction, pull, g_pull))
+                d_weight = hp.disc_weight * adaptive_weight(
+                    *probe.norms(reconstruction, (pull, g_pull), self.loss_scale())
+                )
                 vae_loss, pull = vae_loss + d_weight * g_loss, pull + d_weight * g_pull
                 metrics |= {"g_loss": g_loss, "d_weight": d_weight}
             metrics |= self._train_discriminator(self.discriminator(video).float(), logits_fake)

@@ -17,7 +17,7 @@ class Stream:
     """
 
     def __init__(self, whole: bool = False) -> None:
-        self.whole = whole
+        self.whole, self.changes_when_used = whole, not whole
         self._tails: dict[nn.Module, Tensor] = {}
         self._started: set[nn.Module] = set()
         self._states: dict[Hashable, Any] = {}

@@ -56,15 +56,21 @@ def _double_time(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tup
     return (torch.cat([x[:, :, :1].to(later.dtype), later], dim=2),), kwargs
 
 
+class _Cache(UserList):
+    """FSDP2 would hand a plain list on as a copy."""
+
+    changes_when_used = True
+
+
 def _run(body: nn.Module, x: Tensor, stream: Stream, **first_piece: bool) -> Tensor:
-    """diffusers' cache wants the first frame alone. FSDP2 would hand a plain list on as a copy."""
+    """diffusers' cache wants the first frame alone."""
     if stream.whole:
         return body(x, **first_piece)
-    cache = stream.state(body, lambda: UserList([None] * len(list(body.modules()))))
+    cache = stream.state(body, lambda: _Cache([None] * len(list(body.modules()))))
     if not stream.begins(body):
-        return body(x, cache, UserList([0]))
-    first = body(x[:, :, :1], cache, UserList([0]), **first_piece)
-    return first if x.shape[2] == 1 else torch.cat([first, body(x[:, :, 1:], cache, UserList([0]))], dim=2)
+        return body(x, cache, _Cache([0]))
+    first = body(x[:, :, :1], cache, _Cache([0]), **first_piece)
+    return first if x.shape[2] == 1 else torch.cat([first, body(x[:, :, 1:], cache, _Cache([0]))], dim=2)
 
 
 class Encoder(nn.Module):

@@ -52,9 +52,31 @@ def test_a_document_is_remembered_saved_and_added_to(ckpt, capsys, refused):
     command = "generate", "--ckpt", ckpt, "--prompt", "a"
     assert "exists" in refused(*command, "--save-memory", "m.safetensors")
     assert "not a memory" in refused(*command, "--memory", "export/model.safetensors")
+    assert "not a device" in refused(*command, "--device", "gpu")
+    assert "--remember" in refused(*command, "--memory", "fact.txt")
+    assert "does not fit 3" in refused(*command, "--memory", "m.safetensors", "--slots", 3)
+    assert Path("m.safetensors").stat().st_size < 50_000
     assert "prompt has 0" in refused(*command, "--prompt", "")
     assert litloom("fit", "--ckpt_path", ckpt, "--trainer.max_steps", 6) == 0
     assert "other weights" in refused(*command, "--memory", "m.safetensors")
+
+
+def test_remembering_stores_each_token_once_with_text_before_it():
+    model, tokens, starts = small_model(), list(range(50)), []
+    model.network.register_forward_pre_hook(lambda _, args: starts.append(args[0][0, 0].item()))
+    model.remember(tokens)
+    bank = model.memory[0]
+    assert (bank.memory_tokens[bank.occupied].tolist(), starts) == (tokens[1:], [0, 11, 22, 33, 44])
+
+
+def test_other_data_replaces_the_runs_and_a_part_of_it_is_not_scored_in_silence(capsys):
+    for name in ("a", "b", "new"):
+        Path(f"{name}.txt").write_text(f"text {name} " * 30)
+    fit = "fit", "--config", "memory_lm/tiny", "--trainer.max_steps", 1, "--trainer.default_root_dir", "run"
+    assert litloom(*fit, "--data.path", "a.txt", "--data.test_path", "b.txt") == 0
+    Path("b.txt").unlink()
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--data.path", "new.txt") == 0
+    assert "give it as --data.test_path" in capsys.readouterr().err
 
 
 def test_a_document_that_overfills_the_memory_gets_one_warning():

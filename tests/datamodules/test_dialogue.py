@@ -9,7 +9,8 @@ import pytest
 from litloom.datamodules import DialogueDataModule
 from litloom.datamodules.dialogue import read_turns, split_conversations
 from litloom.datamodules.synthetic_dialogues import synthetic_records
-from litloom.lit_models.detector import Taxonomy, turns_from
+from litloom.lit_models import UserError
+from litloom.lit_models.detector import Taxonomy, among, turns_from
 from support.running import checkpoint, litloom
 
 ROW = {"user_input": "hi", "ai_response": "hello", "risk_level": 3, "category": "self-harm"}
@@ -85,12 +86,35 @@ def test_a_split_keeps_conversations_whole_in_any_order_of_lines(seed):
     assert held == {turn.identity["conversation_id"] for turn in expected}
 
 
+def test_unclear_turn_numbers_are_refused_and_nan_is_an_empty_cell():
+    for numbers, message in (((0, 0), "line 2 has turn 0, as another"), ((1, None), "line 2 has no turn")):
+        with pytest.raises(UserError, match=message):
+            read_turns(save(*(ROW | {"conversation_id": "c", "turn": number} for number in numbers)))
+    turns = read_turns(save(*[ROW | dict.fromkeys(("conversation_id", "category"), float("nan"))] * 2))
+    assert [(turn.context, turn.category) for turn in turns] == [("hi", None)] * 2
+
+
+def test_a_conversation_that_has_grown_is_recognised():
+    rows = [ROW | {"conversation_id": "c", "user_input": f"q{n}"} for n in range(3)]
+    known = {turn.conversation for turn in read_turns(save(*rows[:2]))}
+    assert among(read_turns(save(*rows, ROW)), known) == [True, True, True, False]
+
+
+def test_max_steps_overrides_a_presets_epochs_and_a_lack_of_calibration_is_told(capsys):
+    small = "--model.model_name", "null", "--data.synthetic_conversations", 8, "--trainer.default_root_dir", "run"
+    assert (
+        litloom("fit", "--config", "detector/demo", *small, "--trainer.max_steps", 7, "--trainer.limit_val_batches", 0)
+        == 0
+    )
+    assert checkpoint("run")["global_step"] == 7
+    assert "not calibrated" in capsys.readouterr().err
+
+
 def test_a_pass_takes_every_training_turn_in_batches_of_like_length():
     data = DialogueDataModule(
         save(*(ROW | {"user_input": "x" * n} for n in range(1, 65))), batch_size=8, val_fraction=0
     )
-    with pytest.warns(UserWarning, match="not be calibrated"):
-        lengths = [sorted(map(len, batch["context"])) for batch in data.train_dataloader()]
+    lengths = [sorted(map(len, batch["context"])) for batch in data.train_dataloader()]
     assert sorted(lengths) == [list(range(first, first + 8)) for first in range(1, 65, 8)] != lengths
 
 

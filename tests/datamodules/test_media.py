@@ -15,7 +15,7 @@ from litloom.datamodules import VideoDataModule, video
 from litloom.datamodules.sources.media import list_media, read_image
 from litloom.datamodules.video_files import index_video, read_frames, to_uint8
 from litloom.lit_models import UserError, VideoVAE
-from support.data import decode_video, encode_video, marked_frame, read_mark
+from support.data import decode_video, encode_video, lerobot, marked_frame, read_mark
 from support.running import history, in_processes, litloom, weights
 
 UPRIGHT = np.array([[(200, 30, 30), (30, 200, 30)], [(30, 30, 200), (220, 220, 40)]], np.uint8)
@@ -81,18 +81,20 @@ def test_hd_colours_are_read_by_their_own_matrix():
     assert_upright(next(read_frames(Path("a.mp4"), 0, 1)))
 
 
-def test_a_variable_frame_rate_gives_every_frame_once():
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_variable_frame_rate_gives_every_frame_once_at_the_mean_rate(name):
     times = np.cumsum(np.random.default_rng(0).choice([17, 33, 200], 30))
-    with av.open("a.mp4", "w") as container:
+    with av.open(name, "w") as container:
         stream = container.add_stream("libx264", 30, {"g": "7"}, height=32, width=48, time_base=Fraction(1, 1000))
         for number, time in enumerate(times.tolist()):
             frame = av.VideoFrame.from_ndarray(marked_frame(0, number))
             frame.pts, frame.time_base = time, Fraction(1, 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-    assert len(set(np.diff(index_video(Path("a.mp4")).times))) == 3
+    assert len(set(np.diff(index_video(Path(name)).times))) == 3
+    assert index_video(Path(name)).fps == pytest.approx(29_000 / (times[-1] - times[0]), rel=0.05)
     for start in range(27):
-        assert [read_mark(f)[1] for f in read_frames(Path("a.mp4"), start, start + 4)] == [*range(start, start + 4)]
+        assert [read_mark(f)[1] for f in read_frames(Path(name), start, start + 4)] == [*range(start, start + 4)]
 
 
 def test_fast_videos_keep_every_nth_frame():
@@ -168,6 +170,41 @@ def test_val_path_is_held_out_whole_and_nothing_else_is():
         for loader in (data.train_dataloader(), data.val_dataloader())
     ]
     assert seen == [{(episode, t) for t in range(20)} for episode in (0, 1)]
+
+
+def test_files_in_val_path_are_never_trained_on_and_scoring_them_needs_no_others():
+    for name in ("set/a.mp4", "set/val/b.mp4"):
+        encode_video(name, [marked_frame(len(name) % 8, t) for t in range(9)])
+    settings = {"val_path": "set/val", "height": 32, "width": 48}
+    with pytest.warns(UserWarning, match="1 file.* are not trained on"):
+        assert {
+            clip[0] for batch in VideoDataModule("set", **settings).train_dataloader() for clip in marks(batch)
+        } == {(1, 0)}
+    data = VideoDataModule("gone", **settings)
+    data.setup("test")
+    assert marks(next(iter(data.test_dataloader())))[0][0] == (5, 0)
+
+
+def test_a_lerobot_sets_damaged_videos_are_all_listed_or_skipped():
+    root = lerobot("set")
+    for path in sorted(Path(root).glob("videos/*/*/*.mp4"))[:2]:
+        path.write_text("damaged")
+    with pytest.raises(UserError, match="2 files are unreadable"):
+        VideoDataModule(root, val_fraction=0).setup()
+    with pytest.warns(UserWarning, match="Going on without 2"):
+        VideoDataModule(root, val_fraction=0, skip_unreadable=True).setup()
+
+
+def test_predict_goes_on_past_a_file_that_fails(vae, capsys):
+    Path("set").mkdir()
+    for name in "abc":
+        Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)).save(
+            f"set/{name}.jpg"
+        )
+    Path("set/b.jpg").write_bytes(Path("set/b.jpg").read_bytes()[:1500])
+    assert litloom("predict", "--ckpt_path", vae, "--data.path", "set", "--trainer.default_root_dir", "out") == 0
+    assert "b.jpg" in capsys.readouterr().err
+    assert sorted(path.name for path in Path("out/predictions").iterdir()) == ["000000_a.png", "000002_c.png"]
 
 
 def test_unreadable_files_are_all_listed_before_training(refused, capsys):

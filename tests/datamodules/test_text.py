@@ -32,6 +32,7 @@ def numbered(lengths):
     ("name", "content"),
     [
         ("a.txt", "é b\nc"),
+        ("a.json", '{\n  "text": "é b\\nc"\n}'),
         ("a b.TXT", "\ufeffé b\r\nc"),
         ("a.jsonl", '\ufeff\r\n{"Text": "é b\\nc", "id": 3, "labels": null}\r\n\r\n'),
         ("a.json", '[\n{"input_ids": [0, 195, 169, 32, 98, 10, 99], "attention_mask": [0, 1, 1, 1, 1, 1, 1]}\n]'),
@@ -61,6 +62,7 @@ def test_labels_stay_aligned():
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', "2 input_ids and 1 labels"),
         ("a.jsonl", b'\n{"content": "ab"}', "line 2: has neither"),
         ("a.jsonl", b'{"text": "ab"}\n{"text": "a', "line 2: not valid JSON"),
+        ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1, -100]}', "nothing to predict"),
         ("a.jsonl", b'{"text": "a"}', "nothing to predict"),
     ],
 )
@@ -127,6 +129,11 @@ def test_the_end_is_held_out_and_short_examples_are_shuffled():
     assert next(iter(data.val_dataloader()))["input_ids"].tolist() == [list(range(90, 100))]
     batch = next(iter(data.train_dataloader()))
     assert (batch["input_ids"].max(), batch["in_order"]) == (89, False)
+
+
+@pytest.mark.parametrize(("lengths", "held"), [([100, 100], [[1, 80, 100]]), ([5] * 20, [[18, 0, 5], [19, 0, 5]])])
+def test_the_share_that_is_held_out_is_of_the_tokens(lengths, held):
+    assert TextDataModule(numbered(lengths), window=8, val_fraction=0.1).val_dataloader().windows.spans.tolist() == held
 
 
 def test_each_answer_was_shown_exactly_sixteen_windows_earlier_and_never_since():

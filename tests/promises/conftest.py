@@ -13,7 +13,9 @@ def pipeline(request):
 def unbroken(pipeline, tmp_path_factory):
     """The folder of a run on one device with batches of 4, which other runs must equal."""
     folder = tmp_path_factory.mktemp("unbroken")
-    assert litloom(*pipeline.fit(folder)) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LITLOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        assert litloom(*pipeline.fit(folder)) == 0
     return folder
 
 

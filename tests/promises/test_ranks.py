@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from litloom.lit_models import UserError
 from support.faults import using, watched
 from support.pipelines import STEPS
-from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
+from support.running import assert_identical, checkpoint, history, in_processes, litloom, logged_main, weights
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 
@@ -21,14 +21,16 @@ def on_two(pipeline, strategy):
 
 
 @STRATEGIES
-def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, strategy, capfd):
-    assert in_processes(2, *pipeline.fit("whole", *on_two(pipeline, strategy), *using("Watch"))) == [0, 0]
+def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, strategy):
+    assert in_processes(
+        2, *pipeline.fit("whole", *on_two(pipeline, strategy), *using("Watch")), target=logged_main
+    ) == [0, 0]
     first, second = watched("whole", 0), watched("whole", 1)
     assert_identical(first["weights"], second["weights"])
-    assert_identical(first["weights"][STEPS], weights("whole"))
+    assert_identical(first["weights"][STEPS], {k: v for k, v in weights("whole").items() if k != "temperatures"})
     shards = strategy == "fsdp" and pipeline.supervised
     assert max(first["share"], second["share"]) < 0.56 if shards else first["share"] == 1
-    assert ("runs as under DDP" in capfd.readouterr().err) == (strategy == "fsdp" and not shards)
+    assert ("runs as under DDP" in Path("stderr.txt").read_text()) == (strategy == "fsdp" and not shards)
     if pipeline.supervised:
         torch.testing.assert_close(weights("whole"), weights(unbroken), rtol=0, atol=2e-5)
         for ours, theirs in zip(history("whole"), history(unbroken), strict=True):
@@ -65,6 +67,7 @@ def test_a_run_moves_between_fsdp_and_one_device(pipeline, unbroken, capsys):
     torch.testing.assert_close(weights("run"), weights(unbroken), rtol=0, atol=2e-5)
 
 
+@pytest.mark.slow
 @STRATEGIES
 def test_nan_on_one_rank_skips_the_update_on_both_in_bf16_with_accumulation(pipeline, strategy):
     mixed = "--trainer.precision", "bf16-mixed", "--model.accumulate_grad_batches", 2

@@ -34,6 +34,7 @@ def test_a_finished_run_can_be_extended_from_its_checkpoint_alone(pipeline, unbr
     assert [row["step"] for row in history("run")] == list(range(1, STEPS + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.supervised
 @pytest.mark.parametrize("validation", [0, 1.0])
 def test_a_run_that_counts_epochs_and_accumulates_can_be_extended(pipeline, validation):

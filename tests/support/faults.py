@@ -81,7 +81,8 @@ class Watch(Callback):
         self.weights = {}
 
     def on_train_batch_end(self, trainer, module, *_):
-        state = module.state_dict().items()
+        # The detector's calibration follows validation, and not the updates.
+        state = ((key, tensor) for key, tensor in module.state_dict().items() if key != "temperatures")
         self.weights[trainer.global_step] = {
             k: (v.full_tensor() if isinstance(v, DTensor) else v).clone() for k, v in state
         }

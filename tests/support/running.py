@@ -1,5 +1,6 @@
 """Running the command line: in this process, or as real processes that join over gloo."""
 
+import contextlib
 import csv
 import multiprocessing
 import os
@@ -11,12 +12,13 @@ import torch
 from lightning.pytorch import Trainer
 
 from litloom.callbacks.cache_jobs import LatentJob
+from litloom.callbacks.run_folder import RunFolder
 from litloom.cli import main
 
 # A fresh interpreter imports everything once, and each rank is a fork of it.
 _default_method = multiprocessing.get_all_start_methods()[0]
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["litloom.commands.demo", "torch._dynamo", "matplotlib.backends.backend_agg"])
+_processes.set_forkserver_preload(["litloom.commands.demo", "torch._dynamo", "gymnasium"])
 
 
 def litloom(*args):
@@ -33,6 +35,7 @@ def _rank(environment, folder, target, args):
     os.chdir(folder)
     torch.set_num_threads(1)
     multiprocessing.set_start_method(_default_method, force=True)
+    RunFolder._draw = lambda *_: None
     target(args)
 
 
@@ -70,6 +73,12 @@ def killed_in_episode(args, how=signal.SIGKILL):
     main(args)
 
 
+def logged_main(args):
+    """Run a command, and add what it prints on standard error to `stderr.txt`."""
+    with open("stderr.txt", "a") as file, contextlib.redirect_stderr(file):  # noqa: PTH123
+        main(args)
+
+
 def offline_main(args):
     """Run a command with W&B's client kept off the network, and let it finish its files."""
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=os.getcwd())  # noqa: PTH109
@@ -93,9 +102,12 @@ def weights(folder, name="last"):
 
 
 def history(folder):
-    """metrics.csv as a list of rows, without their empty cells."""
+    """metrics.csv as a list of rows, without their empty and undefined cells."""
     with open(f"{folder}/metrics.csv") as file:  # noqa: PTH123
-        return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
+        return [
+            {key: float(value) for key, value in row.items() if value not in ("", "nan")}
+            for row in csv.DictReader(file)
+        ]
 
 
 def assert_identical(ours, theirs):

@@ -162,6 +162,19 @@ def test_dropout_stays_out_of_ppo_and_the_kl_to_the_clone_is_exact():
     torch.testing.assert_close(policy.actor_loss(torch.zeros(()), outputs, rows), 0.02 * kl)
 
 
+def test_annealing_begins_with_ppo_and_a_run_that_never_gets_there_says_so(capsys, refused):
+    fit = "fit", "--config", "intervention/tiny", "--data.synthetic_conversations", 24, "--model.anneal_lr", True
+    assert litloom(*fit, "--trainer.max_steps", 9, "--trainer.default_root_dir", "run") == 0
+    assert [row["lr"] for row in history("run")[5:]] == [1e-3, 1e-3, 1e-3, 5e-4]
+    start = "--model.init_from", "run/checkpoints/last.ckpt", "--data.detector", "null"
+    assert litloom(*fit, *start, "--trainer.max_steps", 7, "--trainer.default_root_dir", "short") == 0
+    assert "PPO trains the actor only after update 7" in capsys.readouterr().err
+    resume = "fit", "--ckpt_path", "run/checkpoints/last.ckpt"
+    assert "bc_epochs is 9" in refused(*resume, "--model.bc_epochs", 9)
+    assert "while the trainer has max_steps" in refused(*resume, "--model.total_timesteps", 9000)
+    assert "typo.ckpt does not exist" in refused(*resume, "--data.detector", "typo.ckpt")
+
+
 def test_the_policy_trains_on_what_the_detector_held_back(detector):
     data, policy = InterventionDataModule(detector=detector), InterventionPolicy(**SMALL)
     plain_trainer(max_steps=1).fit(policy, data)
@@ -238,6 +251,7 @@ def test_a_missing_or_wrong_detector_and_unknown_choices_are_refused(refused, va
     assert "Give a detector checkpoint" in refused(*fit, "--data.detector", vae)
     fit += "--data.detector", detector
     assert "Choose from match" in refused(*fit, "--model.reward_weights", '{"matches": 2}')
+    assert "crisis_category is 'selfharm'" in refused(*fit, "--model.crisis_category", "selfharm")
     assert "Give one for each" in refused(*fit, "--model.level_actions", "[PASS, WARN]")
     Path("a.jsonl").write_text('{"user_input": "a", "ai_response": "b", "risk_level": 1, "action": "BLOCK"}')
     assert "line 1: action is 'BLOCK'. Choose from PASS" in refused(*fit, "--data.path", "a.jsonl")

@@ -50,7 +50,8 @@ def test_a_bank_equals_a_plain_dictionary(eviction, seed):
         write(bank, tokens, scores)
         new = {key: score for key, score in zip(tokens, scores, strict=True) if key >= 0}
         rank = (lambda item: item[1]) if eviction == "importance" else (lambda item: item[0])
-        new = dict(sorted(new.items(), key=rank)[-7:])
+        room = 7 - len(plain) + len(plain) // 2 if eviction == "importance" else 7
+        new = dict(sorted(new.items(), key=rank)[-room:])
         plain = dict(sorted(plain.items(), key=rank, reverse=True)[: 7 - len(new)]) | new
         assert held(bank) == pytest.approx(plain, rel=1e-4)
         assert bank.active_count() == sum(score / (1 + score) > 0.1 for score in plain.values())

@@ -1,7 +1,9 @@
 """What a forward pass reads, against plain loops; and that it reads nothing that it must not."""
 
 import copy
+import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -164,20 +166,45 @@ def test_random_tokens_stay_at_chance_over_many_epochs(shuffle, tmp_path):
     assert trainer.callback_metrics["loss"] > math.log(256) - 0.1
 
 
-def test_validation_and_test_leave_the_training_state_alone():
-    model, data = small_model(sizes={"window": 32}).train(), TextDataModule(recall_distance=2, recall_documents=2)
-    trainer = plain_trainer(max_steps=3, limit_val_batches=0)
-    trainer.fit(model, data)
+@pytest.mark.parametrize("length", [9, 40])
+def test_validating_and_testing_change_nothing_that_training_does(length):
+    Path("a.jsonl").write_text(
+        "".join(json.dumps({"input_ids": ids}) + "\n" for ids in torch.randint(8, (20, length)).tolist())
+    )
 
-    def state():
-        recent = [layer.short_term_memory.entries for layer in model.layers]
-        return copy.deepcopy([model.state_dict(), recent, [len(bank.queue) for bank in model.network.banks]])
+    def train(evaluate):
+        torch.manual_seed(0)
+        model, data = (
+            small_model(store_interval=1, importance_interval=1).train(),
+            TextDataModule("a.jsonl", val_fraction=0.2),
+        )
+        trainer = plain_trainer(max_steps=4, val_check_interval=1, limit_val_batches=float(evaluate))
+        for run in (trainer.validate, trainer.test) * evaluate:
+            run(model, data, verbose=False)
+        trainer.fit(model, data)
+        return model.state_dict()
 
-    before = state()
-    for loader in (data.val_dataloader(), DataLoader([{"input_ids": torch.randint(8, (9,))}])):
-        plain_trainer().validate(model, loader, verbose=False)
-        plain_trainer().test(model, loader, verbose=False)
-    assert_identical(state(), before)
+    assert_identical(train(True), train(False))
+
+
+def test_a_strangers_windows_in_order_are_read_into_the_memory():
+    model, ids = small_model(gates=0, scale=200), torch.randperm(256)[:15].repeat(4)
+    windows = [{"input_ids": ids[None, s : s + 16], "in_order": True, **at([1], [s])} for s in (0, 15, 30)]
+    scores = [plain_trainer().test(model, DataLoader(windows * n, None), verbose=False)[0] for n in (1, 2)]
+    assert scores[0] == pytest.approx(scores[1])
+    assert scores[0]["test/perplexity"] < 0.1 * scores[0]["test/perplexity_no_memory"]
+    assert "test/perplexity_overlap" not in scores[0]
+
+
+@pytest.mark.parametrize("stored", [0, 1])
+def test_a_loss_on_the_logits_has_the_gradients_of_the_models_own(stored):
+    model, ids = small_model(), torch.randint(8, (2, 16))
+    for _ in range(stored):
+        fill(model)
+    output = model(ids, ids)
+    losses = output["loss"], F.cross_entropy(output["logits"][:, :-1].mT, ids[:, 1:])
+    ours, theirs = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for loss in losses)
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
 
 
 def test_layers_that_are_recomputed_queue_once_and_give_the_same_gradients():

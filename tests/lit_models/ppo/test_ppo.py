@@ -180,6 +180,12 @@ def test_an_environment_that_cannot_work_is_refused(flags, message, refused):
     assert message in refused("fit", "--config", "ppo/tiny", *flags)
 
 
+def test_an_evaluation_episode_that_never_ends_is_cut(monkeypatch):
+    monkeypatch.setattr("litloom.lit_models.ppo.learner.LONGEST_EPISODE", 2)
+    with pytest.warns(UserWarning, match="cut after 2 steps"):
+        assert plain_trainer().validate(PPO(envs.Counter), verbose=False) == [{"val/return": 2}]
+
+
 def test_a_factorys_vector_is_used_and_another_environments_checkpoint_is_refused(refused):
     fit = "fit", "--config", "ppo/tiny", "--data.path", "support.envs:vector", "--trainer.default_root_dir", "run"
     assert litloom(*fit, "--trainer.max_steps", 1) == 0

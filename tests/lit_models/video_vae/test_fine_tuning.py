@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from litloom.lit_models import VideoVAE
+from litloom.lit_models import LightAutoencoder, VideoVAE
 from litloom.lit_models.encoding.loading import load_codec
 from litloom.lit_models.video_vae.stream import Stream
 from support import scenes
@@ -91,6 +91,18 @@ def test_a_random_encoder_is_not_frozen_and_parts_cannot_appear_on_resuming(refu
     assert "--model.init_from" in refused(*fit("run", "--model.freeze_encoder", True))
     for flag in ("ema_decay", "lecam_weight"):
         assert f"{flag} cannot be turned on" in refused("test", "--ckpt_path", vae, f"--model.{flag}", 0.5)
+
+
+def test_init_from_needs_no_trainer_and_lets_the_discriminator_change(vae, capsys, refused):
+    assert (
+        VideoVAE(LightAutoencoder(4, 16, 1, 1), disc_weight=0, init_from=vae).fingerprint()
+        == VideoVAE.from_pretrained(vae).fingerprint()
+    )
+    assert litloom(*fit("run", "--model.init_from", vae, "--model.discriminator.width", 4)) == 0
+    warnings = capsys.readouterr().err
+    assert "another kind of discriminator" in warnings
+    assert "counts from update 15 on, and the run ends at 3" in warnings
+    assert "tile_size is 30" in refused(*fit("tiled", "--model.tile_size", 30, "--trainer.limit_val_batches", 0))
 
 
 def test_ranks_may_differ_in_kind_and_every_option_shards():

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from litloom.lit_models import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, UserError, VideoVAE
+from litloom.lit_models.core.networks import checkpoint_activations
 from litloom.lit_models.video_vae.causal import CausalConv3d, Upsample
 from litloom.lit_models.video_vae.stream import Stream
 from litloom.lit_models.video_vae.tiling import tile_starts, tiled
@@ -93,7 +94,10 @@ def test_the_fingerprint_covers_the_encoder_alone(model):
     assert model.fingerprint() != before
 
 
-def test_gradients_flow_across_the_pieces_of_a_frozen_decoder(model):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_gradients_flow_across_the_pieces_of_a_frozen_decoder(model, recompute):
+    if recompute:
+        checkpoint_activations(model.network)
     latents = torch.randn(1, 4, 6, 2, 2, requires_grad=True)
     videos = model.decode(latents), model.network.decoder(latents, Stream(whole=True))
     ours, whole = (torch.autograd.grad(video.square().sum(), latents)[0] for video in videos)
