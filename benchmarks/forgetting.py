@@ -13,7 +13,7 @@ from measure import sample
 
 from litloom.cli import main as litloom
 
-STEPS = 300
+STEPS, WAYS = 300, ("", "_no_memory")
 
 
 def main(work: Path) -> None:
@@ -28,7 +28,7 @@ def main(work: Path) -> None:
         (work / f"{name}.txt").write_text(text)
 
     def train(run: str, text: str, *flags: object) -> dict[str, float]:
-        """Each text's loss with the memory off, so that only what the weights keep is measured."""
+        """Each held-out text's loss: as `test` reads it, and with the memory off."""
         data = "--data.path", work / f"{text}.txt", "--data.val_fraction", 0, "--data.batch_size", 16
         network = "--model.network.long_term_memory_slots", 1024, "--data.cache_dir", work / "tokens"
         where = "--trainer.default_root_dir", work / run, "--trainer.max_steps", STEPS
@@ -45,15 +45,17 @@ def main(work: Path) -> None:
                 ]
             )
             scores = json.loads((work / run / "test_metrics.json").read_text())
-            losses[held_out] = math.log(scores["test/perplexity_no_memory"])
+            losses |= {f"{held_out}_loss{way}": math.log(scores[f"test/perplexity{way}"]) for way in WAYS}
         return losses
 
     start = "--model.init_from", work / "first/checkpoints/last.ckpt"
     first, replay = train("first", "plays"), train("replay", "code", *start)
     plain = train("plain", "code", *start, "--model.memory_sample_ratio", 0)
-    figures = {"plays_loss_before": first["plays"], "plays_loss": plain["plays"], "plays_loss_replay": replay["plays"]}
-    figures |= {"code_loss": plain["code"], "code_loss_replay": replay["code"]}
-    figures["forgetting_removed"] = (plain["plays"] - replay["plays"]) / (plain["plays"] - first["plays"])
+    runs = {"first": first, "plain": plain, "replay": replay}
+    figures = {f"{run}_{key}": loss for run, losses in runs.items() for key, loss in losses.items()}
+    for way in WAYS:
+        key = f"plays_loss{way}"
+        figures[f"forgetting_removed{way}"] = (plain[key] - replay[key]) / (plain[key] - first[key])
     print(json.dumps({key: float(f"{value:.4g}") for key, value in figures.items()}))
 
 

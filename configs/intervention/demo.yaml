@@ -1,8 +1,9 @@
 # About a minute on two cores. Add --data.detector, and the --data.path that the detector was trained with.
+# The entropy bonus keeps the policy from fitting the noise of a thousand turns.
 seed_everything: 42
 model:
   class_path: InterventionPolicy
-  init_args: {scores_only: true, total_timesteps: 60000, anneal_lr: true}
+  init_args: {scores_only: true, bc_epochs: 10, entropy_coef: 0.2, anneal_lr: true}
 data:
   class_path: InterventionDataModule
 trainer:

@@ -45,7 +45,7 @@ class MemoryLM(Evaluation):
         memory_consolidation_interval: Updates between two runs of the `MemoryConsolidation` callback.
         merge_similarity: The cosine from which two keys of one token and document merge.
         faded_score: Consolidation frees the slots whose score is below this.
-        consolidate_when_full: Outside training, merge entries before any has to give way.
+        consolidate_when_full: Outside training, merge a full bank's entries each time a quarter of it is rewritten.
         reading_slots: The size of the banks that `test` and `remember` fill. By default the network's.
         shuffle_control: `test` also scores a memory whose values and tokens are shuffled against its keys.
         memory_sample_ratio: The share of a batch that is replayed. These rows come on top of the fresh ones.
@@ -85,7 +85,7 @@ class MemoryLM(Evaluation):
         memory_consolidation_interval: int = 1_000,
         merge_similarity: float = 0.98,
         faded_score: float = 1e-4,
-        consolidate_when_full: bool = False,
+        consolidate_when_full: bool = True,
         reading_slots: int | None = None,
         shuffle_control: bool = False,
         memory_sample_ratio: float = 0.2,

@@ -50,7 +50,10 @@ class Reader(TrainingModule):
         """Score a document's next window against the banks in use, and then write it to them."""
         output = self.network(input_ids, store_long_term=True, in_order=True, **arguments)
         for bank in self.network.banks:
-            if self.options.consolidate_when_full and (~bank.occupied).sum() < input_ids.numel():
+            due = (bank.clock[0] % max(1, len(bank.credit) // 4 // self.network.window) == 0) & (
+                (~bank.occupied).sum() < input_ids.numel()
+            )
+            if self.options.consolidate_when_full and due:
                 bank.consolidate_memories(free_faded=False)
             bank.commit()
         return output

@@ -73,8 +73,7 @@ def test_the_demo_fills_its_folder(demo):
             "curves.png",
             "checkpoints/last.ckpt",
             "checkpoints/best.ckpt",
-            "media/val_0000020.mp4",
-            "media/val_0000040.mp4",
+            *(f"media/val_00000{step}.{kind}" for step in (20, 40) for kind in ("mp4", "png")[: 1 + (run == "vae")]),
         }
     assert json.loads((demo / "cache/cache.json").read_text())["latents"]["mode"] == "clip"
     assert np.load(demo / "cache/latents/episode_000000.npy").shape == (17, 4, 8, 8)

@@ -102,10 +102,19 @@ def test_a_bad_checkpoint_is_refused_by_every_command(refused, demo, vae, damage
 def test_every_shipped_config_parses(name, capsys):
     configs = ["--config", name] if "/" in name else ["--config", "world/tiny", "--config", name]
     assert litloom("fit", *configs, "--print_config") == 0
-    assert yaml.safe_load(capsys.readouterr().out)["trainer"]["max_steps"] > 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    lengths = (
+        config["trainer"]["max_steps"],
+        config["trainer"]["max_epochs"],
+        config["model"]["init_args"].get("total_timesteps"),
+    )
+    assert any((length or 0) > 0 for length in lengths)
 
 
-@pytest.mark.parametrize(("name", "millions"), [("video_vae/full", 335), ("world/full", 5283)])
+@pytest.mark.parametrize(
+    ("name", "millions"),
+    [("video_vae/full", 335), ("world/full", 5283), pytest.param("memory_lm/full", 16.5, marks=pytest.mark.downloads)],
+)
 def test_the_full_presets_build(name, millions):
     config = yaml.safe_load(presets()[name].read_text())["model"]
     parser = LightningArgumentParser()
