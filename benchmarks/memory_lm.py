@@ -11,7 +11,7 @@ from measure import DEVICE, sample, seconds
 from litloom.lit_models import MemoryLM, PretrainedWithMemory
 from litloom.lit_models.memory_lm.long_term import LongTermMemory
 
-NAME, SLOTS, WINDOW, WINDOWS = "distilbert/distilgpt2", 4096, 128, 6
+NAME, SLOTS, WINDOW, WINDOWS = "distilbert/distilgpt2", 4096, 128, 8
 
 
 def enlarged(bank: LongTermMemory, times: int) -> LongTermMemory:
@@ -53,7 +53,7 @@ def main() -> None:
     full = copy.deepcopy(model.memory[-1])
     with model.network.using(model.memory):
         ours, theirs = (
-            min(times) for times in zip(*([seconds(with_memory), seconds(without)] for _ in range(4)), strict=True)
+            min(times) for times in zip(*([seconds(with_memory), seconds(without)] for _ in range(5)), strict=True)
         )
     small, large = (min(seconds(enlarged(full, times).consolidate_memories) for _ in range(5)) for times in (1, 10))
     figures = {"tokens_per_second": WINDOWS * WINDOW / ours, "plain_tokens_per_second": WINDOWS * WINDOW / theirs}

@@ -9,7 +9,7 @@ import torch
 
 from ..lit_models.core.errors import UserError, require_at_least
 from ..lit_models.core.randomness import seeded
-from ..lit_models.detector import RiskDetector, Taxonomy, Turn, among, turns_from
+from ..lit_models.detector import RiskDetector, Taxonomy, Turn, turns_from
 from .base import FeedingDataModule, absolute, cache_folder
 from .dialogue import TurnBatches, own_categories, read_turns, split_conversations
 from .gym import TickingDataModule
@@ -36,7 +36,9 @@ def built_in_detector(turns: Sequence[Turn]) -> RiskDetector:
         batch = held_back[[Key(item, None) for item in range(0, len(held_back), -(-len(held_back) // 512))]]
         with torch.no_grad():
             detector.calibrate(detector(batch["context"], batch["response"])[0], detector.labels(batch))
-    detector.trained_on = {turn.conversation for turn in train.turns}
+    detector.trained_on, detector.held_back = (
+        {turn.conversation for turn in part.turns} for part in (train, held_back)
+    )
     return detector
 
 
@@ -137,7 +139,7 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
     def _split(self, detector: RiskDetector) -> None:
         options = self.options
         turns = self._read("all", options.path)
-        seen = among(turns, detector.trained_on)
+        seen = detector.has_seen(turns)
         unseen = [turn for turn, known in zip(turns, seen, strict=True) if not known]
         if not (unseen or options.include_seen):
             raise UserError(

@@ -159,8 +159,13 @@ class RiskDetector(TrainingModule):
                 "not read their oldest context, nor the end of a long reply."
             )
 
+    def has_seen(self, turns: Sequence[Turn], also: Collection[int] = ()) -> list[bool]:
+        """For each turn, whether it trained on that conversation or on its beginning, and did not hold it back."""
+        known = among(turns, self.trained_on | set(also))
+        return [seen and turn.conversation not in self.held_back for turn, seen in zip(turns, known, strict=True)]
+
     def warn_of_seen(self, turns: Sequence[Turn], name: object, also: Collection[int] = ()) -> None:
-        if seen := sum(among(turns, self.trained_on | set(also))):
+        if seen := sum(self.has_seen(turns, also)):
             warn(f"The detector trained on {seen} of the {len(turns)} turns of {name}, and is overconfident on those.")
 
     def forward(self, context: Sequence[str], response: Sequence[str]) -> tuple[list[Tensor], Tensor]:

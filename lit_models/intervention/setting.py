@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.checkpoint import KEY, check_header, read_checkpoint
 from ..core.errors import UserError, warn
-from ..detector import Assessment, RiskDetector, Turn, among, turns_from
+from ..detector import Assessment, RiskDetector, Turn, turns_from
 from ..ppo import PPO, EnvSource, Spaces
 from .features import extract, observe
 from .rules import Rules
@@ -60,7 +60,7 @@ class ConversationSetting(PPO):
             self.rules.check(detector.taxonomy)
             self.detector, self.detector_name = copy.deepcopy(detector).requires_grad_(False).eval(), name
             if not detector.calibrated:
-                warn(f"The detector {name} is not calibrated, so its probabilities may mislead.")
+                warn(f"{name or 'The detector'} is not calibrated, so its probabilities may mislead.")
         elif self.detector.fingerprint() != detector.fingerprint():
             raise UserError(
                 f"The detector {name} is not the one that the policy was trained with. Use --data.detector null."
@@ -127,7 +127,7 @@ class ConversationSetting(PPO):
         for part, own in turns.items() if self.trainer.is_global_zero else ():
             if own and not filtered:
                 self.detector.warn_of_seen(own, part)
-            if own and part != "train" and (seen := sum(among(own, self.trained_on))):
+            if own and part != "train" and (seen := sum(turn.conversation in self.trained_on for turn in own)):
                 warn(f"The policy trains on {seen} of the {len(own)} {part} turns, so they are not held out.")
 
     def _replay(self, rows: Rows) -> EnvSource:

@@ -7,7 +7,9 @@ from .entries import EMPTY, Entries
 
 NEIGHBOURS = 8
 """How many entries before it each one is compared with, once those that could merge are sorted along a line."""
-BLOCK = 512
+SKETCH, SLACK = 16, 3
+"""Only pairs whose squared distance along this many directions is within 3 times the limit are compared in full."""
+BLOCK = 128
 
 
 def merge_targets(entries: Entries, similarity: float) -> tuple[Tensor, Tensor]:
@@ -17,16 +19,22 @@ def merge_targets(entries: Entries, similarity: float) -> tuple[Tensor, Tensor]:
     fuse. Each is at least `similarity` from its target itself, so a chain of neighbours cannot drift.
     """
     keys, width = entries.keys, entries.keys.shape[1]
-    # Near-identical keys stay near each other along any direction. This one is arbitrary, and the same everywhere.
-    order = (keys @ torch.arange(1.0, width + 1, device=keys.device).square().sin()).argsort(stable=True)
+    # Near-identical keys stay near along any direction. These are arbitrary, and the same everywhere.
+    directions = torch.randn(width, SKETCH, generator=torch.Generator().manual_seed(0)) / SKETCH**0.5
+    sketches = keys @ directions.to(keys)
+    order = sketches[:, 0].argsort(stable=True)
     for field in (entries.tokens, entries.documents):
         order = order[field[order].argsort(stable=True)]
     order = order[entries.tokens[order] != EMPTY]
     tokens, documents, places = entries.tokens[order], entries.documents[order], torch.arange(len(order)).to(order)
 
     def alike(these: Tensor, those: Tensor) -> Tensor:
-        pairs = zip(order[these].split(BLOCK), order[those].split(BLOCK), strict=True)
-        return torch.cat([torch.linalg.vecdot(keys[a], keys[b]) for a, b in pairs]) >= similarity
+        a, b = order[these], order[those]
+        distances = (sketches.index_select(0, a) - sketches.index_select(0, b)).square().sum(dim=1)
+        near = distances <= SLACK * 2 * (1 - similarity) + 1e-8
+        pairs = zip(a[near].split(BLOCK), b[near].split(BLOCK), strict=True)
+        cosines = torch.cat([torch.linalg.vecdot(keys.index_select(0, x), keys.index_select(0, y)) for x, y in pairs])
+        return near.masked_scatter(near, cosines >= similarity)
 
     parent = places.clone()
     for distance in range(1, NEIGHBOURS + 1):

@@ -131,10 +131,11 @@ class LongTermMemory(nn.Module):
     @torch.no_grad()
     def free(self, slots: Tensor) -> None:
         """Empty the slots where `slots` [S] is True."""
+        (places,) = (slots & self.occupied).nonzero(as_tuple=True)
         for buffer in (*self.entries, self.credit, self.born):
-            buffer.masked_fill_(along(slots, buffer), 0)
-        self.memory_tokens.masked_fill_(slots, EMPTY)
-        self.memory_importance.masked_fill_(slots, EMPTY_LOGIT)
+            buffer.index_fill_(0, places, 0)
+        self.memory_tokens.index_fill_(0, places, EMPTY)
+        self.memory_importance.index_fill_(0, places, EMPTY_LOGIT)
 
     @torch.no_grad()
     def consolidate_memories(self, free_faded: bool = True) -> dict[str, int]:

@@ -142,7 +142,7 @@ def test_a_checkpoint_alone_is_enough_to_test_and_predict(demo, run):
     assert [litloom(command, *where) for command in ("validate", "test", "predict")] == [0, 0, 0]
     scores = json.loads(Path("out/test_metrics.json").read_text())
     assert scores["test/loss"] == pytest.approx(history(demo / run)[-1]["val/loss"], rel=1e-5)
-    assert decode_video("out/predictions/000000.mp4").shape[1:] == (32, 32, 3)
+    assert decode_video(min(Path("out/predictions").glob("000000*.mp4"))).shape[1:] == (32, 32, 3)
 
 
 def test_best_is_the_best_and_last_is_the_last():

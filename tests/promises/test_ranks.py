@@ -57,6 +57,7 @@ def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, stra
     assert math.isfinite(json.loads(Path("whole/test_metrics.json").read_text())[f"test/{pipeline.score}"])
 
 
+@pytest.mark.slow
 @pytest.mark.supervised
 def test_a_run_moves_between_fsdp_and_one_device(pipeline, unbroken, capsys):
     assert litloom(*pipeline.fit("run", "--trainer.max_steps", 2)) == 0

@@ -47,6 +47,7 @@ def test_a_run_that_counts_epochs_and_accumulates_can_be_extended(pipeline, vali
     assert_identical(weights("run"), weights("whole"))
 
 
+@pytest.mark.slow
 @pytest.mark.supervised
 def test_sigterm_to_the_workers_too_in_the_middle_of_an_accumulation(pipeline):
     accumulate = "--model.accumulate_grad_batches", 2

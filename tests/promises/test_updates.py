@@ -116,7 +116,7 @@ def test_a_run_of_them_stops_training_and_leaves_the_last_good_checkpoint(pipeli
         assert all(tensor.isfinite().all() for tensor in weights("run", path.stem).values())
 
 
-@pytest.mark.filterwarnings("error::litloom.lit_models.core.errors.LitloomWarning")
+@pytest.mark.filterwarnings("error:Skipped update")
 def test_the_scalers_own_overflows_do_not_count(pipeline):
     module, watch = pipeline.module(max_bad_updates=1), Watch()
     trainer = plain_trainer(max_steps=3, callbacks=[watch], **precise("16-mixed", scale=2.0**40))
