@@ -1,5 +1,6 @@
 """Progress with a rate and the time left: a bar in a terminal, and a line now and then in a log file."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -97,6 +98,9 @@ class UpdateProgress(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.max_steps if trainer.max_steps > 0 else None
+        if total is None and (trainer.max_epochs or 0) > 0 and math.isfinite(batches := trainer.num_training_batches):
+            accumulated = getattr(pl_module, "accumulate_grad_batches", trainer.accumulate_grad_batches)
+            total = math.ceil(batches / accumulated) * (trainer.max_epochs or 0)
         self._meter = Meter("fit", "updates", total, trainer.global_step) if self._enabled else None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

@@ -38,12 +38,17 @@ def split_conversations(turns: Sequence[Turn], fraction: float) -> tuple[list[Tu
 
 
 class TurnBatches:
-    """`DialogueBatch`es. Without a taxonomy, labels are not read. The items are the turns from short to long."""
+    """`DialogueBatch`es. Without a taxonomy, labels are not read.
 
-    def __init__(self, turns: Sequence[Turn], taxonomy: Taxonomy | None) -> None:
+    The items are the turns from short to long: in the `detector`'s tokens if there is one, and else in characters.
+    """
+
+    def __init__(self, turns: Sequence[Turn], taxonomy: Taxonomy | None, detector: RiskDetector | None = None) -> None:
         self.turns = turns
         self.labels = None if taxonomy is None else torch.tensor([turn.labels(taxonomy) for turn in turns])
-        self.by_length = sorted(range(len(turns)), key=lambda row: len(turns[row].context) + len(turns[row].response))
+        texts = ((turn.context, turn.response) for turn in turns)
+        lengths = [len(detector.pair(*pair).ids) if detector else len(pair[0]) + len(pair[1]) for pair in texts]
+        self.by_length = sorted(range(len(turns)), key=lengths.__getitem__)
 
     def __len__(self) -> int:
         return len(self.turns)
@@ -140,7 +145,7 @@ class DialogueDataModule(ResumableDataModule):
         val = self._held_back if val_path is None else self._read(val_path)[0]
         if val_path is not None:
             self._warn_of_seen(val, val_path, train)
-        return [TurnBatches(train, taxonomy), TurnBatches(val, taxonomy)]
+        return [TurnBatches(part, taxonomy, self._detector()) for part in (train, val)]
 
     def conversations(self) -> tuple[set[int], set[int]]:
         """Those of `path` that are trained on, and those that are held back."""

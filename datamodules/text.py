@@ -13,8 +13,8 @@ from .loader import Order, shuffled
 from .recall import WINDOW, RecallTask
 from .text_windows import DocumentLoader, RecallWindows, TextWindows
 
-TRAINING_DOCUMENTS = 1024
-"""An epoch of the recall task, whose documents never repeat."""
+EPOCH_FACTOR = 4
+"""The recall task's documents never repeat. Its epoch has this many times as many as are held out."""
 
 
 class TextDataModule(ResumableDataModule):
@@ -95,7 +95,7 @@ class TextDataModule(ResumableDataModule):
                     f"The recall task's windows have {WINDOW} tokens, and the window is {window}. Raise it."
                 )
             task, count = RecallTask(options.recall_distance, vocab_size), options.recall_documents
-            parts: list[TextWindows] = [RecallWindows(task, TRAINING_DOCUMENTS, 0)]
+            parts: list[TextWindows] = [RecallWindows(task, EPOCH_FACTOR * count, 0)]
             parts += [RecallWindows(task, count, first) for first in (0, 2**31)]
         else:
             parts = self._split(self._open(self.path), self.val_fraction if options.val_path is None else 0)
