@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from litloom.commands.process import importing, supervised
 from litloom.configs import presets
 
 COMMANDS = {
@@ -39,10 +40,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         fault = f"{args[0]} is not a command" if args else "no command was given"
         print(f"litloom: error: {fault}.\n\n{usage()}", file=sys.stderr)
         raise SystemExit(2)
-    from litloom.commands.reporting import reporting
+    with supervised(restore=argv is not None) as handler:
+        with importing(handler, alone=argv is None):
+            from litloom.commands.reporting import reporting
 
-    with reporting():
-        importlib.import_module(f"litloom.commands.{COMMANDS[args[0]][0]}").run(args[0], args[1:])
+            command = importlib.import_module(f"litloom.commands.{COMMANDS[args[0]][0]}")
+        with reporting():
+            command.run(args[0], args[1:])
 
 
 if __name__ == "__main__":

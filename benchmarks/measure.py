@@ -13,6 +13,9 @@ from typing import Any
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEMOS = {name: ("--config", f"{name}/demo") for name in ("video_vae", "world", "memory_lm", "detector", "ppo")}
+DEMOS["intervention"] = "--config", "intervention/demo", "--data.detector", "builtin", "--model.bc", False
+"""The flags that run each pipeline's `demo` preset on built-in data."""
 
 
 def sample(name: str) -> Path:
@@ -22,14 +25,18 @@ def sample(name: str) -> Path:
     return path
 
 
+def synchronize() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     """The best of several runs."""
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
         work()
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
+        synchronize()
         times.append(time.perf_counter() - start)
     return min(times)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
 
 from ..lit_models.core.atomic import atomic_write
 from .curves import draw_curves
@@ -15,6 +16,7 @@ from .metrics_file import MetricsFile
 
 CONFIG_KEY = "litloom_config"
 """A checkpoint's entry that holds the command line's whole configuration."""
+WANDB_KEY = "wandb_id"
 CURVES_SECONDS = 60
 
 
@@ -32,12 +34,20 @@ class RunFolder(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._write(trainer, "config.yaml", yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):  # Lightning sends only the modules' own arguments.
+                logger.log_hyperparams(
+                    {key: self.config.get(key) for key in ("seed_everything", "trainer", "model", "data")}
+                )
         if self.metrics is not None:
             earlier = Path(trainer.ckpt_path or self.folder).parent.parent / "metrics.csv"
             self.metrics.continue_from(earlier if earlier.exists() else self.metrics.path, trainer.global_step)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[CONFIG_KEY] = self.config
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                checkpoint[WANDB_KEY] = logger.version
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if time.monotonic() - self._drawn > CURVES_SECONDS:

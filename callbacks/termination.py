@@ -3,6 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -10,9 +11,16 @@ SIGTERM_STATUS = 128 + signal.SIGTERM
 
 
 def on_sigterm(action: Callable[[], None]) -> None:
-    """Replace Lightning's handler, which runs a collective on the signalled rank alone. Lightning restores it."""
+    """Replace the handler until the trainer restores it, and act at once if an earlier one has noted the signal."""
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, lambda *_: action())
+        earlier = signal.signal(signal.SIGTERM, lambda *_: action())
+        if any(getattr(handler, "received", False) for handler in getattr(earlier, "signal_handlers", [earlier])):
+            action()
+
+
+def instead_of_lightning(trainer: Any, action: Callable[[], None]) -> None:
+    """The handler that Lightning installs after set-up runs a collective on the signalled rank alone, which hangs."""
+    trainer._signal_connector._sigterm_notifier_fn = lambda *_: action()
 
 
 def release_children(trainer: Trainer) -> None:

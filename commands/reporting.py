@@ -3,6 +3,7 @@
 import argparse
 import errno
 import logging
+import re
 import sys
 import traceback
 import warnings
@@ -18,6 +19,11 @@ from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
 MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EROFS)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LOSSES = {
+    r"DataLoader worker \(pid": "A loader's worker has died, often for lack of memory: try fewer --data.num_workers.",
+    r"Connection (closed|reset) by peer|Broken pipe|Failed to recv": "Another rank has stopped; its output says why.",
+}
+"""torch reports these as plain `RuntimeError`s."""
 _NOISE = (
     # Our loaders are endless, and resume in the middle of an epoch.
     "The number of training batches .* is smaller than the logging interval",
@@ -90,6 +96,11 @@ def reporting() -> Iterator[None]:
             raise
         except DivergenceError as error:
             _fail(error, FAILURE)
+        except RuntimeError as error:
+            cause = next((text for pattern, text in _LOSSES.items() if re.search(pattern, str(error))), None)
+            if cause is None:
+                raise
+            _fail(f"{cause} What was saved before is whole. ({str(error).strip().splitlines()[0][:200]})", FAILURE)
         except OSError as error:
             if error.errno in _NO_ROOM:
                 _fail(f"{error.filename}: {error.strerror}. Earlier files are whole; make room and resume.", FAILURE)

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ..callbacks.run_folder import CONFIG_KEY
+from ..callbacks.run_folder import CONFIG_KEY, WANDB_KEY
 from ..configs import presets
 from ..datamodules.text_files import read_text
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
@@ -40,12 +40,14 @@ class RunArguments:
         folder: The run's folder.
         ckpt_path: The checkpoint to load, with `last` and `best` resolved.
         checkpoint: Its content.
+        wandb_id: The W&B run that this continues. A checkpoint that is taken to another folder starts a new one.
     """
 
     args: list[str]
     folder: Path
     ckpt_path: Path | None
     checkpoint: dict[str, Any] | None
+    wandb_id: str | None
 
 
 def config_path(name: str) -> Path:
@@ -126,7 +128,7 @@ def prepare(command: str, args: list[str]) -> RunArguments:
             args += ["--model.network", json.dumps(checkpoint["hyper_parameters"]["network"])]
     if given.get("max_steps", "").isdecimal() and "max_epochs" not in given:
         args += ["--trainer.max_epochs", "-1"]  # The flag overrides a config's length, however that is counted.
-    return RunArguments(args, folder, path, checkpoint)
+    return RunArguments(args, folder, path, checkpoint, checkpoint.get(WANDB_KEY) if checkpoint and at_home else None)
 
 
 def _resolve_configs(args: list[str]) -> tuple[list[str], dict[str, Any]]:
@@ -164,7 +166,7 @@ def _find_checkpoint(command: str, wanted: str | None, folder: Path | None) -> P
     path = folder / "checkpoints" / f"{wanted}.ckpt"
     if command == "fit" and wanted == "last" and not path.exists():
         # A run that was killed between its first two saves has only the best.
-        return next(folder.glob("checkpoints/best.ckpt"), None)
+        return max(folder.glob("checkpoints/[!.]*.ckpt"), key=lambda other: other.stat().st_mtime, default=None)
     return path
 
 

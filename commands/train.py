@@ -1,6 +1,7 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI, with presets, a run folder and plain errors."""
 
-import hashlib
+import copy
+import uuid
 from argparse import ArgumentError
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,8 @@ class LitloomCLI(LightningCLI):
                 model[own], config.trainer[key] = config.trainer[key], unset
         if self.arguments.checkpoint is not None or model.get("init_from"):
             self.parser.add_instantiator(_on_meta_device, WorldTransformer, subclasses=False)
-        self.dump = yaml.safe_load(self._parser(self.command).dump(config, skip_none=False))
+        self.dump = yaml.safe_load(self._parser(self.command).dump(config, skip_none=False, skip_validation=True))
+        self.config_dump = copy.deepcopy(self.dump)  # Lightning would work it out again.
 
     def instantiate_classes(self) -> None:
         try:
@@ -105,7 +107,7 @@ class LitloomCLI(LightningCLI):
         loggers = _as_list(config.logger)
         for logger in loggers:
             if isinstance(logger, WandbLogger):
-                _tie_to_folder(logger, folder.resolve())
+                _tie_to_run(logger, folder.resolve(), self.arguments.wandb_id)
         if fitting and config.logger is not False:
             loggers.insert(0, MetricsFile(folder))
         kwargs |= {"callbacks": callbacks, "logger": loggers or False}
@@ -172,17 +174,18 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
 
 
-def _tie_to_folder(logger: WandbLogger, folder: Path) -> None:
-    """Unless the config says otherwise, keep W&B's files in the run's folder and name its run after it."""
+def _tie_to_run(logger: WandbLogger, folder: Path, earlier_id: str | None) -> None:
+    """Unless the config says otherwise, W&B's run has its files in the run's folder, its name, and one id for good."""
     settings = logger._wandb_init
     if settings["dir"] == ".":
         settings["dir"] = logger._save_dir = str(folder)
     settings["name"] = settings["name"] or folder.name
-    settings["id"] = settings["id"] or hashlib.sha256(bytes(folder)).hexdigest()[:12]
+    settings["id"] = settings["id"] or earlier_id or uuid.uuid4().hex[:12]
 
 
 def run(command: str, args: list[str]) -> None:
     arguments = prepare(command, args)
     trainer = LitloomCLI(command, arguments).trainer
+    trainer.strategy.barrier()  # Whoever waits for the first rank may then read what the others wrote.
     if trainer.is_global_zero and arguments.folder.exists():
         print(f"The run's files are in {arguments.folder}")

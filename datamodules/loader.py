@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import count, pairwise
 from typing import Any, NamedTuple, Protocol
@@ -148,12 +149,25 @@ def _load(data: Batches, keys: Iterable[list[Key]], num_workers: int) -> Iterato
         worker_init_fn=_outlive_foreign_sigterm,
         generator=torch.Generator(),  # Starting a loader then leaves the global generator alone.
     )
-    for batch in loader:
+    with _sigterm_held_back():
+        batches = iter(loader)
+    for batch in batches:
         if isinstance(batch, UserError):
             raise batch
         if hasattr(data, "received"):
             data.received(batch)
         yield batch
+
+
+@contextmanager
+def _sigterm_held_back() -> Iterator[None]:
+    """Workers that start meanwhile inherit this, which covers the moment before `_outlive_foreign_sigterm`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}) if hasattr(signal, "sigwaitinfo") else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _outlive_foreign_sigterm(worker: int) -> None:
@@ -167,5 +181,5 @@ def _outlive_foreign_sigterm(worker: int) -> None:
             pass
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # A fork server passes on no mask.
     threading.Thread(target=obey_only_parent, daemon=True).start()

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from support.running import litloom
 # The tests run side by side, and some start two ranks.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Scanning what the imports made would take a tenth of the tests' time.
 
 
 def pytest_runtest_setup(item):

@@ -28,3 +28,5 @@ trainer:
   check_val_every_n_epoch: null
 checkpoint:
   every_n_steps: 1000
+  keep_last: 2
+  sharded: true

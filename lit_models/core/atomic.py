@@ -1,12 +1,15 @@
 """Files that appear whole or not at all."""
 
 import os
+import shutil
 import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import torch
 
 
 def _lock(file: BinaryIO, wait: bool) -> None:
@@ -49,9 +52,22 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         raise
 
 
+def save_torch_file(content: Any, path: Path) -> None:
+    with atomic_write(path) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            # torch hides a full disk behind its own failure to close the archive.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 def remove_leftovers(folder: Path) -> None:
     """Remove the scratch files of writers that were killed. A live writer holds a lock on its own."""
     for path in folder.glob(".*.partial"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
         with suppress(OSError), path.open("r+b") as file:
             _lock(file, wait=False)
             path.unlink()

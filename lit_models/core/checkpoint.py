@@ -14,8 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .atomic import atomic_write
+from .atomic import atomic_write, save_torch_file
 from .errors import UserError
+from .shard_files import INDEX, read_folder, remove, write_into_folder
 
 FORMAT_VERSION = 1
 KEY = "litloom"
@@ -78,7 +79,7 @@ def is_ours(name: str | Path) -> bool:
     """Whether a name stands for a checkpoint file or an export, and not for another library's folder or a Hub name."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return (path / "config.json").is_file() and KEY in read_model_config(path)
+        return (path / INDEX).is_file() or ((path / "config.json").is_file() and KEY in read_model_config(path))
     return path.exists() or path.suffix == ".ckpt"
 
 
@@ -118,8 +119,10 @@ def write_diffusers_export(
 
 
 def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
-    """A checkpoint file, or an exported folder in the same form."""
+    """A checkpoint, be it a file, a folder of shards or an export, in the first one's form."""
     path = Path(path).expanduser()
+    if (path / INDEX).is_file():
+        return read_folder(path, lambda file: read_torch_file(file, checksum))
     if path.is_dir():
         in_diffusers = (path / SIDECAR).is_file()
         config = read_model_config(path, SIDECAR if in_diffusers else "config.json")
@@ -191,14 +194,7 @@ class AtomicCheckpointIO(CheckpointIO):
     """Writes beside the target and renames. Lightning's own writer goes through memory and then TMPDIR."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        with atomic_write(Path(path)) as file:
-            try:
-                torch.save(checkpoint, file)
-            except RuntimeError as error:
-                # torch hides a full disk behind its own failure to close the archive.
-                if isinstance(error.__context__, OSError):
-                    raise error.__context__ from None
-                raise
+        (write_into_folder if Path(path, INDEX).is_file() else save_torch_file)(checkpoint, Path(path))
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
@@ -206,4 +202,4 @@ class AtomicCheckpointIO(CheckpointIO):
         return read_checkpoint(path, checksum=False)
 
     def remove_checkpoint(self, path: str | Path) -> None:
-        Path(path).unlink(missing_ok=True)
+        remove(Path(path))

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch import Tensor, nn
 
+from .blocks import compile_blocks
 from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, plain, read_checkpoint, write_export
 from .errors import DivergenceError, UserError, require_at_least, warn
 from .hub import files_from
@@ -284,6 +285,8 @@ class TrainingModule(LightningModule):
             self._init_from = None
 
     def configure_model(self) -> None:
+        for network in self.sharded_networks() if self.hparams.get("compile") and self._trainer else ():
+            compile_blocks(network)
         if self.device_mesh is not None:
             with self._dropping_empty_tensors_on_failure():
                 shard(self.sharded_networks(), self.device_mesh)
@@ -397,7 +400,9 @@ class TrainingModule(LightningModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """Lightning's, with any Hugging Face config and tokenizer taken from the checkpoint."""
-        ours = isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file()
+        ours = isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).exists()
+        if ours and Path(checkpoint_path).is_dir():
+            raise UserError(f"{checkpoint_path} is a folder, which Lightning cannot read. Use from_pretrained.")
         with files_from(read_checkpoint(checkpoint_path, checksum=False) if ours else None):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 

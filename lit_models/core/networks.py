@@ -1,15 +1,12 @@
-"""Networks as constructor arguments: how a checkpoint describes one, and which parts of it repeat."""
+"""Networks as constructor arguments: how a checkpoint describes one."""
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.utils.checkpoint import checkpoint
 
 from .errors import UserError
 
@@ -57,27 +54,3 @@ def build(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise UserError(f"The {argument} {path} is not a torch.nn.Module.")
     return cls(**init_args)
-
-
-def repeated_blocks(network: nn.Module) -> Iterator[nn.Module]:
-    """The members of the network's outermost `nn.ModuleList`s: FSDP2's units, and where Muon applies."""
-    for child in network.children():
-        if isinstance(network, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield child
-        else:
-            yield from repeated_blocks(child)
-
-
-def checkpoint_activations(network: nn.Module) -> None:
-    """Make each repeated block keep only its inputs, and run again in the backward pass. No tensor changes its name."""
-    for block in repeated_blocks(network):
-        if "forward" not in vars(block):
-            block.forward = partial(_recomputed, block.forward)  # type: ignore[method-assign]
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # A block that is handed state which it changes would find it changed the second time.
-    stateful = any(getattr(value, "changes_when_used", False) for value in (*args, *kwargs.values()))
-    if stateful or not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

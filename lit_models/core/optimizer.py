@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from .blocks import repeated_blocks
 from .errors import UserError, require_at_least
-from .networks import repeated_blocks
 from .sharding import gather, local, shard_like
 
 MUON_MOMENTUM = 0.95

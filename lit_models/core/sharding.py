@@ -1,4 +1,4 @@
-"""FSDP2: sharding a network, and a strategy whose checkpoints are ordinary files."""
+"""FSDP2: sharding a network, and a strategy whose checkpoints open anywhere."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,8 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from .blocks import repeated_blocks
+from .checkpoint import AtomicCheckpointIO
 from .errors import UserError
-from .networks import repeated_blocks
+from .shard_files import write_folder
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -30,7 +32,7 @@ def gather(tensor: Tensor) -> Tensor:
 def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
     """Cut a whole tensor that every rank holds as `like` is cut, without communication."""
     if isinstance(like, DTensor) and not isinstance(tensor, DTensor):
-        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+        return distribute_tensor(tensor.detach(), like.device_mesh, like.placements, src_data_rank=None)
     return tensor
 
 
@@ -50,12 +52,17 @@ def shard(networks: Iterable[nn.Module], mesh: DeviceMesh) -> None:
 class FSDP2Strategy(ModelParallelStrategy):
     """Shards parameters, gradients and optimiser state over all ranks; `--trainer.strategy fsdp`.
 
-    Its checkpoints are the same single files as one process writes, so a run can move between one device, DDP and
-    FSDP2. Rank 0 needs host memory for the whole state while it saves.
+    Its checkpoints open on any number of devices, so a run can move between one device, DDP and FSDP2.
+
+    Args:
+        sharded_checkpoints: Each rank writes its own part of a checkpoint, which is then a folder. Otherwise it is the
+            single file that one process would write, for which rank 0 needs host memory for the whole state.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sharded_checkpoints: bool = False) -> None:
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
+        self.sharded_checkpoints = sharded_checkpoints
+        self.checkpoint_io = AtomicCheckpointIO()
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
@@ -82,7 +89,13 @@ class FSDP2Strategy(ModelParallelStrategy):
             whole = gather(tensor)
             return whole.cpu() if self.is_global_zero else None
 
-        return apply_to_collection(state, Tensor, collect)
+        return state if self.sharded_checkpoints else apply_to_collection(state, Tensor, collect)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        if self.sharded_checkpoints:
+            write_folder(checkpoint, Path(self.broadcast(filepath)))
+        else:
+            Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         return Strategy.load_checkpoint(self, checkpoint_path, weights_only)

@@ -68,6 +68,7 @@ class RiskDetector(TrainingModule):
         accumulate_grad_batches: Batches in one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
         init_from: A checkpoint whose weights start this run.
+        compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
     pipeline = "detector"
@@ -96,6 +97,7 @@ class RiskDetector(TrainingModule):
         accumulate_grad_batches: int = 1,
         max_bad_updates: int = 10,
         init_from: str | Path | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)

@@ -182,8 +182,10 @@ class InterventionPolicy(ConversationSetting):
         parts = rows.view(hp.accumulate_grad_batches, self.trainer.world_size, -1)[:, self.global_rank]
 
         def loss(rows: Tensor) -> dict[str, Tensor]:
-            logits = self.network.actor(data.observations[rows].to(self.device), hp.dropout)
-            return {"bc/loss": F.cross_entropy(logits.float(), data.labels[rows, 2].to(self.device)) / len(parts)}
+            seen, wanted = (
+                x.to(self.device, non_blocking=True) for x in (data.observations[rows], data.labels[rows, 2])
+            )
+            return {"bc/loss": F.cross_entropy(self.network.actor(seen, hp.dropout).float(), wanted) / len(parts)}
 
         descent = self.descent(1)
         descent.step(map(loss, parts))

@@ -62,6 +62,7 @@ class MemoryLM(Evaluation):
         accumulate_grad_batches: Batches in one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
         init_from: A checkpoint whose weights, banks and reservoir start this run.
+        compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
     pipeline = "memory_lm"
@@ -102,6 +103,7 @@ class MemoryLM(Evaluation):
         accumulate_grad_batches: int = 1,
         max_bad_updates: int = 10,
         init_from: str | Path | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
@@ -207,7 +209,9 @@ class MemoryLM(Evaluation):
             if len(saved[0].tokens) == shape[0] * shape[1] * shape[2]:
                 for batch in range(shape[0]):
                     rows = slice(first := (batch * shape[1] + self.global_rank) * size, first + size)
-                    self._recent[batch] = [Entries(*(field[rows] for field in entries)) for entries in saved]
+                    self._recent[batch] = [
+                        Entries(*(field[rows].to(self.device, non_blocking=True) for field in e)) for e in saved
+                    ]
             elif self.trainer.is_global_zero:
                 warn("An update has another number of rows than it had, so their short-term memories start empty.")
         held = self._recent.get(self.pending_batches) if in_order else None

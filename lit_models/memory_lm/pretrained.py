@@ -6,9 +6,10 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from ..core.blocks import repeated_blocks
 from ..core.errors import UserError, require_at_least
 from ..core.hub import load_model
-from ..core.networks import arguments, repeated_blocks
+from ..core.networks import arguments
 from .layer import MemoryLayer, Pass
 from .network import MemoryNetwork
 
@@ -64,6 +65,7 @@ class PretrainedWithMemory(MemoryNetwork):
         self.layers = nn.ModuleList(MemoryLayer(depth, *sizes, projections=False) for depth in depths)
         self._cache_argument = _CACHE_NAMES["cache" not in inspect.signature(self.backbone.forward).parameters]
         self._current: Pass | None = None
+        self.compiled_blocks = mlps  # A whole layer would need a graph of its own, for its cache and its memory.
         self._memory_of = {mlps[layer.depth]: layer for layer in self.layers}
         for mlp in self._memory_of:
             mlp.register_forward_hook(self._add_memory)

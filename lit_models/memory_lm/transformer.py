@@ -24,6 +24,8 @@ def _rotate(x: Tensor, first: int) -> Tensor:
 class Block(nn.Module):
     """Attention, then an MLP with its memory, each normalised first."""
 
+    compiled_methods = ("transform",)
+
     def __init__(self, heads: int, dropout: float, memory: MemoryLayer, width: int) -> None:
         super().__init__()
         self.heads, self.dropout, self.memory = heads, nn.Dropout(dropout), memory
@@ -32,12 +34,16 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(self, x: Tensor, current: Pass | None, cache: dict[Any, Any] | None) -> tuple[Tensor, Tensor | None]:
-        x = x + self.dropout(self._attend(self.attention_norm(x), cache))
-        inputs, weights = self.mlp_norm(x), None
-        outputs = self.mlp(inputs)
+        (x, inputs, outputs), weights = self.transform(x, cache), None
         if current is not None:
             outputs, weights = self.memory(inputs, outputs, current)
         return x + self.dropout(outputs), weights
+
+    def transform(self, x: Tensor, cache: dict[Any, Any] | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens after attention, and the MLP's inputs and outputs."""
+        x = x + self.dropout(self._attend(self.attention_norm(x), cache))
+        inputs = self.mlp_norm(x)
+        return x, inputs, self.mlp(inputs)
 
     def _attend(self, x: Tensor, cache: dict[Any, Any] | None) -> Tensor:
         q, k, v = self.to_qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)

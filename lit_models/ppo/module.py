@@ -99,27 +99,27 @@ class PPO(Learner):
         return Descent(self, self._recipes[which], self.trainer.optimizers[which])
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
-        hp, envs = self.options, self.envs
-        assert envs is not None
-        experience, rewards, returns = collect(
-            self.network, envs, hp.n_rollout_steps // envs.count, hp.gamma, hp.gae_lambda, self.device
-        )
-        self.timesteps += hp.n_rollout_steps * self.trainer.world_size
-        clip_eps, descent = (
-            hp.clip_eps * (self.remaining(self.global_step) if hp.get("anneal_clip") else 1),
-            self.descent(),
-        )
+        hp, descent = self.options, self.descent()
+        clip_eps = hp.clip_eps * (self.remaining(self.global_step) if hp.get("anneal_clip") else 1)
+        experience, seen = self._rollout()
         for parts in self.minibatches(experience):
             rows = sum(len(part.actions) for part in parts)
             descent.step(scaled(self.losses(part, clip_eps), len(part.actions) / rows) for part in parts)
             if hp.target_kl is not None and descent.last("approx_kl") > 1.5 * hp.target_kl:
                 break
+        self.conclude(descent.finish(seen))
+
+    def _rollout(self) -> tuple[Experience, dict[str, float]]:
+        """This rank's experience, and what is logged of all ranks'."""
+        hp, envs = self.options, self.envs
+        assert envs is not None
+        steps = hp.n_rollout_steps // envs.count
+        experience, rewards, returns = collect(self.network, envs, steps, hp.gamma, hp.gae_lambda, self.device)
+        self.timesteps += hp.n_rollout_steps * self.trainer.world_size
         sums = torch.tensor([sum(returns), len(returns)], device=self.device)
         reward, total, episodes = mean_over_ranks(torch.cat([rewards.mean()[None], sums])).tolist()
-        seen = {"timesteps": self.timesteps, "reward": reward} | (
-            {"episode_return": total / episodes} if episodes else {}
-        )
-        self.conclude(descent.finish(seen))
+        seen = {"timesteps": self.timesteps, "reward": reward}
+        return experience, seen | ({"episode_return": total / episodes} if episodes else {})
 
     def minibatches(self, experience: Experience) -> Iterator[list[Experience]]:
         """For each optimiser step, the minibatches that it accumulates. Their advantages are standardised together."""

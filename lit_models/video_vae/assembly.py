@@ -8,10 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..core.blocks import checkpoint_activations
 from ..core.checkpoint import KEY, check_header, check_tensors, fingerprint, write_diffusers_export, write_export
 from ..core.errors import UserError, warn
 from ..core.module import TrainingModule
-from ..core.networks import build, checkpoint_activations, describe
+from ..core.networks import build, describe
 from ..core.pretrained import rename
 from .discriminator import PatchDiscriminator
 from .light import LightAutoencoder

@@ -59,6 +59,7 @@ class VideoVAE(VAECoding):
         max_bad_updates: Training stops after this many non-finite updates in a row.
         init_from: Weights that start this run: a checkpoint, an export, or Wan's VAE as a file, a diffusers folder
             or a Hub name. Wan's weights bring their network with them.
+        compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
     logs_epoch_means = True
@@ -98,6 +99,7 @@ class VideoVAE(VAECoding):
         accumulate_grad_batches: int = 1,
         max_bad_updates: int = 10,
         init_from: str | Path | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)

@@ -24,9 +24,10 @@ class Stream:
 
     def begins(self, layer: nn.Module) -> bool:
         """Whether this is the first piece that `layer` asks about."""
+        if self.whole:
+            return True
         first = layer not in self._started
-        if not self.whole:
-            self._started.add(layer)
+        self._started.add(layer)
         return first
 
     def state(self, owner: Hashable, new: Callable[[], State]) -> State:
@@ -37,7 +38,7 @@ class Stream:
 
     def with_past(self, layer: nn.Module, x: Tensor, dim: int, kernel: int, stride: int = 1) -> Tensor:
         """Put before `x` what a causal window needs: zeros at the clip's start, later the frames not yet used up."""
-        past = self._tails.get(layer)
+        past = None if self.whole else self._tails.get(layer)  # A look-up would tie a compiled graph to this layer.
         if past is None:
             past = x.new_zeros(*x.shape[:dim], kernel - 1, *x.shape[dim + 1 :])
         x = torch.cat([past, x], dim)

@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,7 @@ class Window(NamedTuple):
         rotations: RoPE, [keys,1,d/2].
         cameras: PRoPE's matrices for every frame, or None.
         mask: Who attends to whom, [B,1,queries,keys], or None for all.
-        steered: [B,1,1,1], 0 where the cameras are dropped, or None.
+        steered: [B,1,1], 0 where the cameras are dropped, or None.
         text: The embedded text [B,L,D], or None.
         text_bias: What is added to the logits of its tokens, [B,1,1,L].
     """
@@ -81,9 +81,8 @@ class Attention(nn.Module):
         """[B,tokens,D] to two of [B,tokens,heads,d]."""
         k, v = self.to_k(x), self.to_v(x)
         k = self.norm_k(k.to(self.norm_k.weight.dtype)).to(v.dtype)
-        return k.unflatten(-1, (self.heads, -1)).clone(), v.unflatten(
-            -1, (self.heads, -1)
-        ).clone()  # FSDP2 wants no views.
+        heads = self.heads, -1
+        return k.unflatten(-1, heads).clone(), v.unflatten(-1, heads).clone()  # FSDP2 wants no views.
 
 
 class SelfAttention(Attention):
@@ -93,19 +92,25 @@ class SelfAttention(Attention):
         super().__init__(width, heads, eps)
         self.to_out_prope: nn.Sequential | None = None
 
-    def forward(self, x: Tensor, keys_values: Sequence[Sequence[Tensor]], window: Window) -> Tensor:
-        """`x` is [B,T,n,D]; `keys_values` are the memory's chunks and then this one's."""
-        q = self.queries(x.flatten(1, 2))
+    def forward(
+        self, q: Tensor, keys_values: Sequence[Sequence[Tensor]], window: Window
+    ) -> tuple[Tensor, Tensor | None]:
+        """What each attention reads, [B,tokens,D]. `keys_values` are the memory's chunks and then this one's."""
         k, v = (torch.cat(chunks, dim=1) for chunks in zip(*keys_values, strict=True))
         rotations = window.rotations
-        out = attend(rotate(q, rotations[-q.shape[1] :]), rotate(k, rotations), v, window.mask)
-        out = self.to_out(out.reshape(x.shape))
-        if self.to_out_prope is not None and window.cameras is not None:
-            own, inverse = window.cameras.matrix[:, -x.shape[1] :], window.cameras.inverse
-            seen = attend(transform(q, own.mT), transform(k, inverse), transform(v, inverse), window.mask)
-            seen = self.to_out_prope(transform(seen, own).reshape(x.shape))
-            out = out + (seen if window.steered is None else seen * window.steered)
-        return out
+        read = attend(rotate(q, rotations[-q.shape[1] :]), rotate(k, rotations), v, window.mask).flatten(2)
+        if self.to_out_prope is None or window.cameras is None:
+            return read, None
+        inverse = window.cameras.inverse
+        own = window.cameras.matrix[:, -(q.shape[1] * inverse.shape[1] // k.shape[1]) :]
+        seen = attend(transform(q, own.mT), transform(k, inverse), transform(v, inverse), window.mask)
+        return read, transform(seen, own).flatten(2)
+
+    def output(self, read: Tensor, seen: Tensor | None, steered: Tensor | None) -> Tensor:
+        if seen is None or self.to_out_prope is None:
+            return self.to_out(read)
+        seen = self.to_out_prope(seen)
+        return self.to_out(read) + (seen if steered is None else seen * steered)
 
 
 class TextAttention(Attention):
@@ -117,6 +122,8 @@ class TextAttention(Attention):
 
 class Block(nn.Module):
     """Self-attention and a feed-forward layer, modulated by each frame's condition, with attention to text between."""
+
+    compiled_methods = ("before_attention", "after_attention")
 
     def __init__(self, width: int, heads: int, ffn_dim: int, eps: float) -> None:
         super().__init__()
@@ -135,14 +142,33 @@ class Block(nn.Module):
 
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
         """
-        table = at_least_float32(self.scale_shift_table) + condition
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(3)
-        hidden = modulate(x, shift, scale, self.eps).to(x.dtype)
-        keys_values = self.attn1.keys_values(hidden.flatten(1, 2))
+        q, keys_values = self.before_attention(x, condition, window is not None)
         if window is None:
             return None, keys_values
-        x = torch.addcmul(x, self.attn1(hidden, [*memory, keys_values], window), gate).to(x.dtype)
+        read, seen = self.attn1(q, [*memory, keys_values], window)
+        return self.after_attention(
+            x, condition, read, seen, window.steered, window.text, window.text_bias
+        ), keys_values
+
+    def before_attention(self, x: Tensor, condition: Tensor, queries: bool) -> tuple[Any, tuple[Tensor, Tensor]]:
+        shift, scale = (at_least_float32(self.scale_shift_table[:, :2]) + condition[..., :2, :]).unbind(3)
+        hidden = modulate(x, shift, scale, self.eps).to(x.dtype).flatten(1, 2)
+        return self.attn1.queries(hidden) if queries else None, self.attn1.keys_values(hidden)
+
+    def after_attention(
+        self,
+        x: Tensor,
+        condition: Tensor,
+        read: Tensor,
+        seen: Tensor | None,
+        steered: Tensor | None,
+        text: Tensor | None,
+        text_bias: Tensor | None,
+    ) -> Tensor:
+        gate, shift, scale, ffn_gate = (at_least_float32(self.scale_shift_table[:, 2:]) + condition[..., 2:, :]).unbind(
+            3
+        )
+        x = torch.addcmul(x, self.attn1.output(read, seen, steered).view_as(x), gate).to(x.dtype)
         if self.attn2 is not None and self.norm2 is not None:
-            x = x + self.attn2(self.norm2(x), window.text, window.text_bias)
-        hidden = modulate(x, ffn_shift, ffn_scale, self.eps).to(x.dtype)
-        return torch.addcmul(x, self.ffn(hidden), ffn_gate).to(x.dtype), keys_values
+            x = x + self.attn2(self.norm2(x), text, text_bias)
+        return torch.addcmul(x, self.ffn(modulate(x, shift, scale, self.eps).to(x.dtype)), ffn_gate).to(x.dtype)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.averaging import follow
+from ..core.blocks import checkpoint_activations
 from ..core.errors import UserError, require_at_least, require_choice, warn
-from ..core.networks import build, checkpoint_activations
+from ..core.networks import build
 from ..core.optimizer import Recipe
 from ..core.randomness import derive_seed
 from ..core.schedules import Schedule
@@ -68,6 +69,7 @@ class WorldModel(WorldAssembly):
         tokenizer: By default the text encoder's own.
         max_text_tokens: Captions are cut to this many tokens, unless the cache has its own limit.
         vae: Where the cache's VAE is, if it has moved or the cache does not record it.
+        compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
     def __init__(
@@ -111,6 +113,7 @@ class WorldModel(WorldAssembly):
         tokenizer: str | Path | None = None,
         max_text_tokens: int = 64,
         vae: str | Path | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)

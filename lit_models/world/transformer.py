@@ -187,7 +187,7 @@ class WorldTransformer(nn.Module):
         if mask is not None:
             mask = mask[:, :, None, :, None].expand(-1, -1, per_frame, -1, per_frame).flatten(3).flatten(1, 2)
             mask = F.pad(mask, (past * per_frame, 0), value=True)[:, None]
-        steered = None if controls.steered is None else controls.steered[:, None, None, None]
+        steered = None if controls.steered is None else controls.steered[:, None, None]
         return Window(torch.complex(angles.cos(), angles.sin()), cameras, mask, steered, *self._text(controls))
 
     def _text(self, controls: Controls) -> tuple[Tensor | None, Tensor | None]:

@@ -11,7 +11,7 @@ from litloom import lit_models
 from litloom.configs import presets
 from litloom.lit_models.world.batch import Inputs
 from support.data import decode_video
-from support.running import assert_identical, checkpoint, history, in_processes, litloom, offline_main, weights
+from support.running import assert_identical, checkpoint, history, litloom, weights
 
 VAE, WORLD = ("fit", "--config", "video_vae/tiny"), ("fit", "--config", "world/tiny")
 
@@ -166,14 +166,3 @@ def test_best_is_the_best_and_last_is_the_last():
         max(scored, key=scored.get),
         7,
     )
-
-
-def test_the_wandb_overlay_logs_into_the_runs_folder():
-    offline = "--config", "wandb", "--trainer.logger.offline", "true"
-    assert in_processes(
-        1, *VAE, *offline, "--trainer.default_root_dir", "run", "--trainer.max_steps", 2, target=offline_main
-    ) == [0]
-    (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
-    assert b"vae_loss" in record.read_bytes()
-    assert list(record.parent.glob("files/media/videos/**/*.mp4"))
-    assert len(history("run")) == 2

@@ -16,15 +16,12 @@ from support.running import assert_identical, checkpoint, history, in_processes,
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 
 
-def on_two(pipeline, strategy):
-    return "--config", strategy, "--trainer.devices", 2, *pipeline.batches_of(2)
-
-
 @STRATEGIES
 def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, strategy):
-    assert in_processes(
-        2, *pipeline.fit("whole", *on_two(pipeline, strategy), *using("Watch")), target=logged_main
-    ) == [0, 0]
+    assert in_processes(2, *pipeline.fit("whole", *pipeline.on(2, strategy), *using("Watch")), target=logged_main) == [
+        0,
+        0,
+    ]
     first, second = watched("whole", 0), watched("whole", 1)
     assert_identical(first["weights"], second["weights"])
     assert_identical(first["weights"][STEPS], {k: v for k, v in weights("whole").items() if k != "temperatures"})
@@ -37,7 +34,7 @@ def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, stra
             assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
 
     # Only the second rank is signalled, before the VAE's discriminator has ever stepped.
-    broken = pipeline.fit("broken", *on_two(pipeline, strategy), "--ckpt_path", "last")
+    broken = pipeline.fit("broken", *pipeline.on(2, strategy), "--ckpt_path", "last")
     assert in_processes(2, *broken, *using("Terminate", batch=3, rank=1)) == [143, 143]
     assert checkpoint("broken")["global_step"] == 3
     assert in_processes(2, *broken) == [0, 0]
@@ -58,22 +55,11 @@ def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, stra
 
 
 @pytest.mark.slow
-@pytest.mark.supervised
-def test_a_run_moves_between_fsdp_and_one_device(pipeline, unbroken, capsys):
-    assert litloom(*pipeline.fit("run", "--trainer.max_steps", 2)) == 0
-    resume = pipeline.fit("run", "--ckpt_path", "last")
-    assert in_processes(2, *resume, *on_two(pipeline, "fsdp"), "--trainer.max_steps", 6) == [0, 0]
-    assert litloom(*resume, "--data.batch_size", 4) == 0
-    assert "Resuming on 1 rank(s) a run that had 2" in capsys.readouterr().err
-    torch.testing.assert_close(weights("run"), weights(unbroken), rtol=0, atol=2e-5)
-
-
-@pytest.mark.slow
 @STRATEGIES
 def test_nan_on_one_rank_skips_the_update_on_both_in_bf16_with_accumulation(pipeline, strategy):
     mixed = "--trainer.precision", "bf16-mixed", "--model.accumulate_grad_batches", 2
     poison = using("Poison", key=pipeline.input_key, first=6, last=6, rank=1, gradient=strategy == "fsdp")
-    assert in_processes(2, *pipeline.fit("run", *on_two(pipeline, strategy), *mixed, *poison, *using("Watch"))) == [
+    assert in_processes(2, *pipeline.fit("run", *pipeline.on(2, strategy), *mixed, *poison, *using("Watch"))) == [
         0,
         0,
     ]

@@ -2,8 +2,6 @@
 
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -70,16 +68,6 @@ def test_a_save_that_fails_half_way_leaves_the_previous_checkpoint(pipeline, unb
     assert_identical(weights("run"), weights(unbroken))
     assert [row["step"] for row in history("run")] == list(range(1, STEPS + 1))
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
-
-
-@pytest.mark.slow
-def test_the_launcher_exits_with_143_and_its_ranks_share_one_new_folder(pipeline):
-    fit = [str(word) for word in pipeline.fit("null", "--trainer.devices", 2, *using("Terminate", batch=2, rank=1))]
-    environment = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1", "PATH": ""}
-    done = subprocess.run([sys.executable, "-m", "litloom", *fit], env=environment, timeout=240, check=False)
-    assert done.returncode == 143
-    (folder,) = Path("runs").iterdir()
-    assert checkpoint(folder)["global_step"] == 2
 
 
 def test_checkpoints_are_plain_data_with_a_version(pipeline, unbroken, refused):

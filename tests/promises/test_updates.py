@@ -123,10 +123,3 @@ def test_the_scalers_own_overflows_do_not_count(pipeline):
     trainer.fit(module, DataLoader([pipeline.sample()]))
     assert_identical(watch.weights[3], watch.weights[1])
     assert trainer.precision_plugin.scaler.get_scale() == 2.0**37
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_it_trains_on_cuda(pipeline, precision):
-    assert litloom(*pipeline.fit("run", "--trainer.accelerator", "cuda", "--trainer.precision", precision)) == 0
-    assert all(tensor.isfinite().all() for tensor in weights("run").values())

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import torch
@@ -31,6 +32,18 @@ class Terminate(Callback):
             if workers:  # As from a scheduler: a worker obeys its own parent.
                 subprocess.run(["sh", "-c", 'kill -TERM "$@"', "sh", *workers], check=True)
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+class Die(Callback):
+    """SIGKILL to one rank, or to one of its loader's workers, as update `step` begins."""
+
+    def __init__(self, step: int, rank: int = 0, worker: bool = False):
+        self.step, self.rank, self.worker = step, rank, worker
+
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.global_step + 1, trainer.global_rank) == (self.step, self.rank):
+            os.kill(multiprocessing.active_children()[0].pid if self.worker else os.getpid(), signal.SIGKILL)
+            time.sleep(1)
 
 
 class Poison(Callback):
@@ -64,11 +77,11 @@ class Poison(Callback):
 class FillDisk(Callback):
     """From update `step` on, no file can grow past 20 kB. With `kill`, the write that tries is the process's end."""
 
-    def __init__(self, step: int, kill: bool):
-        self.step, self.kill = step, kill
+    def __init__(self, step: int, kill: bool, rank: int = 0):
+        self.step, self.kill, self.rank = step, kill, rank
 
     def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step + 1 == self.step:
+        if (trainer.global_step + 1, trainer.global_rank) == (self.step, self.rank):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL if self.kill else signal.SIG_IGN)

@@ -36,6 +36,10 @@ class Pipeline:
     def batches_of(self, size):
         return ("--data.batch_size", size) if self.supervised else ()
 
+    def on(self, ranks, strategy="ddp"):
+        """The flags that spread a batch of 4 over these ranks."""
+        return "--config", strategy, "--trainer.devices", ranks, *self.batches_of(4 // ranks)
+
     def fit(self, folder, *flags):
         short = ("--trainer.max_steps", STEPS, "--trainer.val_check_interval", 4, "--checkpoint.every_n_steps", 2)
         where = ("--trainer.default_root_dir", folder, "--trainer.accelerator", "cpu")
@@ -79,7 +83,10 @@ PIPELINES = [
         "world",
         lambda **settings: WorldModel(warmup_steps=1, **settings),
         _world_sample,
-        ("--model.muon_lr", 3e-3, "--model.ema_decay", 0.9, "--model.action_dropout", 0.3, "--data.room_episodes", 6),
+        (
+            *("--model.muon_lr", 3e-3, "--model.ema_decay", 0.9, "--model.action_dropout", 0.3),
+            *("--data.room_episodes", 6, "--data.val_clip_frames", 7),
+        ),
         "loss",
         size="network.ffn_dim",
     ),

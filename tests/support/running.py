@@ -6,7 +6,10 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
@@ -14,11 +17,14 @@ from lightning.pytorch import Trainer
 from litloom.callbacks.cache_jobs import LatentJob
 from litloom.callbacks.run_folder import RunFolder
 from litloom.cli import main
+from litloom.lit_models.core.checkpoint import read_checkpoint
 
 # A fresh interpreter imports everything once, and each rank is a fork of it.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 _default_method = multiprocessing.get_all_start_methods()[0]
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["litloom.commands.demo", "torch._dynamo", "gymnasium"])
+_processes.set_forkserver_preload(["support.preload"])
+LITLOOM = sys.executable, "-m", "litloom"
 
 
 def litloom(*args):
@@ -39,18 +45,26 @@ def _rank(environment, folder, target, args):
     target(args)
 
 
-def in_processes(count, *args, target=main, joined=True):
-    """Run a command as `count` ranks on the loopback address, or as unrelated jobs. Return their statuses."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(count)}
-    environments = (
-        [group | {"LOCAL_RANK": str(rank)} for rank in range(count)] if count > 1 and joined else [{}] * count
-    )
+        return free.getsockname()[1]
+
+
+def start(count, *args, target=main, joined=True):
+    """Start a command as `count` ranks on the loopback address, or as unrelated jobs."""
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
+    own = {key: value for key, value in os.environ.items() if key == "LITLOOM_CACHE"}
+    environments = [own | (group | {"LOCAL_RANK": str(rank)} if count > 1 and joined else {}) for rank in range(count)]
     ranks = [_processes.Process(target=_rank, args=(env, os.getcwd(), target, args)) for env in environments]  # noqa: PTH109
     for process in ranks:
         process.start()
-    deadline = time.monotonic() + 120
+    return ranks
+
+
+def finish(ranks):
+    """Wait for them, and return their statuses."""
+    deadline = time.monotonic() + 180
     for process in ranks:
         process.join(max(0, deadline - time.monotonic()))
     statuses = [process.exitcode for process in ranks]
@@ -58,6 +72,44 @@ def in_processes(count, *args, target=main, joined=True):
         process.kill()
     assert None not in statuses, "a rank hung"
     return statuses
+
+
+def in_processes(count, *args, **how):
+    return finish(start(count, *args, **how))
+
+
+def wait_until(condition, alive=lambda: True):
+    """Poll closely enough to catch a save in the act. Returns False if the job ended first."""
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline, "the job hung"
+        if not alive():
+            return False
+        time.sleep(0.0005)
+    return True
+
+
+@contextlib.contextmanager
+def program(*command, environment=None):
+    """A new interpreter's process, as a shell would start it. Its output is added to `output.txt`."""
+    kept = "PATH", "HOME", "OMP_NUM_THREADS", "LITLOOM_CACHE", "PYTHONPATH"
+    clean = {key: os.environ[key] for key in kept if key in os.environ}
+    with Path("output.txt").open("a") as log:
+        settings = {"env": clean | (environment or {}), "stdout": log, "stderr": log, "start_new_session": True}
+        process = subprocess.Popen(list(map(str, command)), **settings)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def children(pid):
+    """Linux only."""
+    with contextlib.suppress(OSError):
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return []
 
 
 def killed_in_episode(args, how=signal.SIGKILL):
@@ -84,8 +136,10 @@ def offline_main(args):
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=os.getcwd())  # noqa: PTH109
     import wandb
 
-    main(args)
-    wandb.finish()
+    try:
+        main(args)
+    finally:
+        wandb.finish()
 
 
 def plain_trainer(**settings):
@@ -94,11 +148,12 @@ def plain_trainer(**settings):
 
 
 def checkpoint(folder, name="last"):
-    return torch.load(f"{folder}/checkpoints/{name}.ckpt", weights_only=True)
+    path = Path(folder, "checkpoints", f"{name}.ckpt")
+    return read_checkpoint(path) if path.is_dir() else torch.load(path, weights_only=True)
 
 
 def weights(folder, name="last"):
-    return checkpoint(folder, name)["state_dict"]
+    return {key: tensor.clone() for key, tensor in checkpoint(folder, name)["state_dict"].items()}
 
 
 def history(folder):

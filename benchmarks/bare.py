@@ -1,0 +1,111 @@
+"""Each pipeline's update as a plain PyTorch loop would make it: the same network, loss and optimiser, and no more."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from litloom.lit_models.core.optimizer import MuonAdamW
+from litloom.lit_models.core.precision import no_autocast
+from litloom.lit_models.detector.encoders import PADDING, stack
+from litloom.lit_models.memory_lm.batch import rows_of
+from litloom.lit_models.ppo.rollout import collect
+from litloom.lit_models.video_vae.losses import Posterior
+from litloom.lit_models.video_vae.stream import Stream
+from litloom.lit_models.world.chunks import backpropagate_chunks
+
+
+class Loop:
+    """Trains a copy of a module that a trainer has set up. `prepare` does what could be done before the loop."""
+
+    def __init__(self, module) -> None:
+        self.module = copy.deepcopy(module)
+        self.recipe, self.options, self.network = self.module._recipes[0], self.module.options, self.module.network
+        self.optimizer, self.steps = MuonAdamW(self.recipe), 0
+        for group in self.optimizer.param_groups:
+            group["lr"] *= 0.1  # It has no warm-up.
+
+    def prepare(self, batch) -> Callable[[], None]:
+        self.steps += 1
+        return getattr(self, self.module.pipeline)(batch)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        with no_autocast(loss.device):
+            loss.backward()
+
+    def update(self) -> None:
+        with no_autocast(self.module.device):
+            torch.nn.utils.clip_grad_norm_(
+                self.recipe.network.parameters(), self.recipe.gradient_clip_val, foreach=True
+            )
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def video_vae(self, batch):
+        def step():
+            posterior = Posterior.from_moments(self.network.encoder(batch["video"], Stream(whole=True)))
+            video = self.network.decoder(posterior.sample(torch.randn_like(posterior.mean)), Stream(whole=True))
+            error = self.options.pixel_weight * F.mse_loss(video.float(), batch["video"])
+            self.backward(error + self.options.kl_weight * posterior.kl().mean())
+            self.update()
+
+        return step
+
+    def world(self, batch):
+        world, flow = self.module, self.module.flow
+        clean, controls = world.normalizer.standardize(batch["video"]), world.normalizer.controls(batch)
+        generate = batch["i2v_mask"].bool()
+
+        def step():
+            level = torch.randn(generate.shape, device=clean.device)
+            errors = flow.errors(self.network, clean, controls, generate, level, torch.randn_like(clean))
+            past = flow.past(clean, controls, generate, level, None)
+            backpropagate_chunks(self.network, world.chunking, past, lambda *a: errors(*a).mean(), self.backward)
+            self.update()
+
+        return step
+
+    def memory_lm(self, batch):
+        fresh, reservoir = rows_of(batch, self.network.window), self.module.reservoir
+        size = len(fresh["start"])
+        rows = reservoir.join(fresh, self.options.memory_sample_ratio, self.steps * size, 0)
+        reservoir.queue.append(fresh)
+        reservoir.commit(0)
+
+        def step():
+            output = self.network(**rows, store_long_term=True, in_order=True, fresh_rows=size, return_logits=False)
+            self.backward(output["loss"])
+            self.update()
+            for bank in self.network.banks:
+                bank.commit()
+
+        return step
+
+    def detector(self, batch):
+        detector = self.module
+        pairs = [detector.pair(*texts) for texts in zip(batch["context"], batch["response"], strict=True)]
+        (ids, types, parts), labels = stack(pairs, self.network.padding_id, detector.device), detector.labels(batch)
+
+        def step():
+            logits, _ = detector.heads(self.network(ids, types, parts != PADDING), parts)
+            self.backward(
+                sum(F.cross_entropy(*head, reduction="none").mean() for head in zip(logits, labels, strict=True))
+            )
+            self.update()
+
+        return step
+
+    def ppo(self, batch):
+        hp, agent = self.options, self.module
+
+        def step():
+            steps = hp.n_rollout_steps // agent.envs.count
+            experience, *_ = collect(self.network, agent.envs, steps, hp.gamma, hp.gae_lambda, agent.device)
+            for (rows,) in agent.minibatches(experience):
+                self.backward(agent.losses(rows, hp.clip_eps)["loss"])
+                self.update()
+
+        return step
+
+    intervention = ppo

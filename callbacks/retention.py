@@ -1,0 +1,32 @@
+"""Numbered checkpoints, which share their bytes with `last.ckpt` until that moves on."""
+
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+from ..lit_models.core.shard_files import remove
+
+
+def keep_numbered(last: Path, step: int, count: int) -> None:
+    """Give `last` a second name, `step_<update>.ckpt`, and delete all but the latest `count`; -1 deletes none."""
+    hidden, target = last.with_name(f".{uuid.uuid4().hex}.partial"), last.with_name(f"step_{step:07d}.ckpt")
+    try:
+        shutil.copytree(last, hidden, copy_function=_link) if last.is_dir() else _link(last, hidden)
+        remove(target)
+        hidden.rename(target)
+    finally:
+        remove(hidden)
+    found = (re.fullmatch(r"step_(\d{7,})\.ckpt", path.name) for path in last.parent.iterdir())
+    # A run that went back to an earlier checkpoint leaves the later ones until it has passed them.
+    passed = sorted((int(match[1]), match[0]) for match in found if match and int(match[1]) <= step)
+    for _, name in passed[:-count] if count > 0 else ():
+        remove(last.with_name(name))
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has hard links.
+        shutil.copyfile(source, target)

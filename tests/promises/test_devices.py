@@ -1,0 +1,80 @@
+"""Every pipeline on an accelerator: a real one if there is one, and always a pretend one."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.faults import using
+from support.pipelines import STEPS
+from support.pretend import DEVICE, FLAGS, pretending
+from support.running import history, litloom, weights
+
+ONCE_AN_UPDATE = {"finish_batch", "conclude", "finish", "_rollout"}
+"""Where a training step may wait: in the update, and where PPO hands actions to an environment on the host."""
+
+
+def in_passes(waits):
+    """The lines of ours that wait during a forward or a backward pass."""
+    found = set()
+    for why, frames in waits:
+        names = {code.co_name for code, _ in frames}
+        if "training_step" in names and not names & ONCE_AN_UPDATE:
+            code, line = next(frame for frame in frames if "lit_models" in frame[0].co_filename)
+            found.add(f"{code.co_filename}:{line}: {why}")
+    return found
+
+
+def test_the_pretend_device_catches_what_it_should():
+    with pretending() as waits:
+        x = torch.arange(3.0, device=DEVICE)
+        (x * torch.tensor(2.0)).sum()
+        assert not waits
+        for wait in (x.tolist, x.sum().item, x.nonzero, lambda: x[x > 0], lambda: x[[0, 1]], lambda: x.new_tensor([1])):
+            waits.clear()
+            wait()
+            assert waits
+        for mistake in (lambda: x + torch.ones(3), x.numpy):
+            with pytest.raises((RuntimeError, TypeError), match="device"):
+                mistake()
+        assert x.tolist() == [0, 1, 2]
+
+
+def test_no_pass_waits_for_the_device_and_no_tensor_is_on_the_wrong_one(pipeline, unbroken):
+    steps = 6 if pipeline.name in ("video_vae", "intervention") else 2  # Until the last phase has begun.
+    with pretending() as waits:
+        assert (
+            litloom(*pipeline.fit("run", *FLAGS, "--trainer.max_steps", steps, "--trainer.limit_val_batches", 0)) == 0
+        )
+    assert not in_passes(waits)
+    ours, theirs = (
+        next(row[pipeline.loss] for row in history(run) if pipeline.loss in row) for run in ("run", unbroken)
+    )
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_resuming_testing_and_predicting_keep_to_the_device(pipeline):
+    command = pipeline.fit("run", *FLAGS, "--ckpt_path", "last", "--model.accumulate_grad_batches", 2)
+    command += ("--data.val_clip_frames", 5, "--trainer.max_steps", 3) * (pipeline.name == "world")
+    with pretending() as waits:
+        assert litloom(*command, *using("Terminate", batch=3)) == 143
+        assert litloom(*command) == 0
+        for stage in ("test", "predict"):
+            assert litloom(stage, "--ckpt_path", "run/checkpoints/last.ckpt", *FLAGS) == 0
+    assert not in_passes(waits)
+    assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())[f"test/{pipeline.score}"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
+def test_it_trains_resumes_and_tests_on_cuda(pipeline, precision):
+    cuda = "--trainer.accelerator", "cuda", "--trainer.precision", precision
+    command = pipeline.fit("run", *cuda, "--ckpt_path", "last")
+    assert [litloom(*command, *using("Terminate", batch=3)), litloom(*command)] == [143, 0]
+    assert [row["step"] for row in history("run")] == list(range(1, STEPS + 1))
+    assert all(tensor.isfinite().all() for tensor in weights("run").values())
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", *cuda) == 0
+    assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())[f"test/{pipeline.score}"])

@@ -1,0 +1,59 @@
+"""The scripts in examples/ run, and do what they say."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from litloom.lit_models import VideoVAE
+from support.faults import using
+from support.running import assert_identical, checkpoint, history, litloom, weights
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def script(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        return runpy.run_path(str(EXAMPLES / name), run_name="example")
+
+    return script
+
+
+def test_a_module_learns_under_a_plain_trainer(run):
+    found = run("plain_trainer.py")
+    assert found["after"]["val/loss"] < 0.8 * found["before"]["val/loss"]
+
+
+def test_a_frozen_vae_feeds_a_head_and_stays_as_it_was(run, vae):
+    found = run("frozen_vae.py", vae)
+    assert found["trainer"].callback_metrics["loss"] < 0.02
+    assert_identical(found["model"].vae.state_dict(), VideoVAE.from_pretrained(vae).state_dict())
+
+
+def test_a_swapped_network_learns_and_loads_again(run):
+    assert run("swapped_network.py")["scores"]["val/psnr"] > 20
+
+
+def test_our_checkpointer_keeps_and_resumes_a_strangers_module(run):
+    run("our_callbacks.py")
+    names = sorted(path.stem for path in Path("runs/regression/checkpoints").iterdir())
+    assert names == ["best", "last", "step_0000075", "step_0000100"]
+    assert_identical(dict(run("our_callbacks.py")["trainer"].lightning_module.state_dict()), weights("runs/regression"))
+
+
+@pytest.mark.usefixtures("run")
+def test_our_command_line_trains_stops_resumes_and_scores_a_strangers_module():
+    command = "fit", "--model", "your_module.Regression", "--data", "your_module.Line", "--trainer.max_steps", 200
+    command += "--trainer.default_root_dir", "run", "--ckpt_path", "last"
+    assert litloom(*command, *using("Terminate", batch=70)) == 143
+    assert litloom(*command) == 0
+    assert checkpoint("run")["global_step"] == 200
+    assert [row["step"] for row in history("run") if "loss" in row] == [49, 99, 149, 199]
+    torch.testing.assert_close(weights("run")["layer.weight"], torch.tensor([[3.0]]), atol=1e-2, rtol=0)
+    assert litloom("validate", "--ckpt_path", "run/checkpoints/best.ckpt") == 0
