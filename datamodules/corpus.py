@@ -13,12 +13,11 @@ from ..lit_models.core.atomic import atomic_write, remove_leftovers
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.memory_lm.batch import IGNORED
 from ..lit_models.memory_lm.tokens import Tokenizer
-from .sources.files import files_in
-from .text_files import iter_records, text_parts
+from .sources.files import files_in, with_suffix
+from .text_files import RECORD_SUFFIXES, iter_records, text_parts
 
 FORMAT_VERSION = 1
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
-RECORD_SUFFIXES = frozenset({".jsonl", ".ndjson", ".json"})
 
 Document = tuple[Iterable[list[int]], list[int] | None]
 """A document's tokens in pieces, and its labels if it has any of its own."""
@@ -29,8 +28,8 @@ def corpus_files(path: Path) -> list[Path]:
         raise UserError(f"{path} does not exist. Give a text file, a JSON Lines file or a folder of them.")
     if path.is_file():
         return [path]
-    suffixes, everything = TEXT_SUFFIXES | RECORD_SUFFIXES, files_in(path, None)
-    files = [file for file in everything if file.suffix.lower() in suffixes]
+    suffixes, everything = TEXT_SUFFIXES | RECORD_SUFFIXES, files_in(path)
+    files = with_suffix(everything, suffixes)
     if not files:
         raise UserError(f"{path} holds no text files ({', '.join(sorted(suffixes))}). Give a folder that does.")
     if others := [file for file in everything if file.suffix.lower() not in suffixes]:
@@ -40,9 +39,11 @@ def corpus_files(path: Path) -> list[Path]:
 
 def _ids(record: dict[str, Any], key: str, place: str, vocab_size: int) -> list[int]:
     ids = record[key]
-    if not isinstance(ids, list) or any(type(token) is not int for token in ids):
+    if not isinstance(ids, list):
         raise UserError(f"{place}: {key} must be a flat list of whole numbers.")
     for token in ids:
+        if type(token) is not int:
+            raise UserError(f"{place}: {key} has {repr(token)[:40]}; it must be a flat list of integers.")
         if not 0 <= token < vocab_size and (key, token) != ("labels", IGNORED):
             raise UserError(
                 f"{place}: {key} has the token id {token}, and the vocabulary is 0 to {vocab_size - 1}. "
@@ -68,9 +69,8 @@ def documents(path: Path, tokenizer: Tokenizer, vocab_size: int) -> Iterator[Doc
             raise UserError(f"{path} is empty. Remove it, or give a file with text.")
         yield encoded(text_parts(path), path), None
         return
-    place = None
-    for place, line in iter_records(path):
-        record = {key.strip().lower(): value for key, value in line.items() if value is not None}
+    place, mended = None, 0
+    for place, record in iter_records(path):
         if "input_ids" in record:
             ids = _ids(record, "input_ids", place, vocab_size)
             labels = _ids(record, "labels", place, vocab_size) if "labels" in record else None
@@ -88,7 +88,11 @@ def documents(path: Path, tokenizer: Tokenizer, vocab_size: int) -> Iterator[Doc
         elif isinstance(record.get("labels"), list):
             raise UserError(f"{place}: labels align with input_ids, and this line has text. Give input_ids.")
         else:
-            yield encoded([record["text"].encode(errors="replace").decode()], place), None
+            text = record["text"].encode(errors="replace").decode()
+            mended += text != record["text"]
+            yield encoded([text], place), None
+    if mended:
+        warn(f"{mended} document(s) of {path} hold half of a character (a lone surrogate), which is read as '?'.")
     if place is None:
         raise UserError(f"{path} is empty. Remove it, or give a file with documents.")
 

@@ -1,24 +1,57 @@
 """A video file, or a folder of them, as episodes."""
 
-from collections.abc import Collection, Iterator, Sequence
+import os
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ...lit_models.core.errors import UserError, fault_list
+from ...lit_models.core.errors import UserError, fault_list, warn
 from ..video_files import VIDEO_SUFFIXES, VideoIndex, index_video, read_frames
 from .base import Source
 
 
-def files_in(root: Path, suffixes: Collection[str] | None) -> list[Path]:
-    """In the order of the paths. Subfolders count, and hidden files do not."""
-    found = (p for p in root.rglob("*") if (suffixes is None or p.suffix.lower() in suffixes) and not p.is_dir())
-    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(root).parts))
+def files_in(root: Path) -> list[Path]:
+    """In the order of the paths. Subfolders count, linked ones too, and hidden files and folders do not."""
+    found: list[Path] = []
+    seen = {root.resolve()}
+
+    def is_new(folder: Path) -> bool:
+        """A link to a folder that is read anyway would repeat its files, and one to a folder above would never end."""
+        real = folder.resolve()
+        new = real not in seen
+        if folder.is_symlink():
+            new = new and seen.isdisjoint(real.parents) and not folder.parent.resolve().is_relative_to(real)
+        if new:
+            seen.add(real)
+        return new
+
+    def unlisted(error: OSError) -> None:
+        warn(f"Left out the folder {error.filename}: {error.strerror}.")
+
+    for folder, subfolders, names in os.walk(root, onerror=unlisted, followlinks=True):
+        subfolders[:] = [name for name in sorted(subfolders) if not name.startswith(".") and is_new(Path(folder, name))]
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(found)
 
 
-def listed_path(folder: Path, text: str) -> Path:
+def with_suffix(paths: Iterable[Path], suffixes: Collection[str]) -> list[Path]:
+    return [path for path in paths if path.suffix.lower() in suffixes]
+
+
+def listed_path(folder: Path, text: str, place: str) -> Path:
     """A path as a manifest in `folder` gives it."""
-    return folder / Path(text.strip().replace("\\", "/")).expanduser()
+    text = text.strip().replace("\\", "/")
+    if not text or "\0" in text:
+        raise UserError(f"{place}: {text[:80]!r} is not a path. Name a file.")
+    # `Path.expanduser` raises for a file such as ~a.mp4.
+    text = os.path.expanduser(text)  # noqa: PTH111
+    if text.isascii():
+        return folder / text
+    # macOS stores an accent apart from its letter and finds the file either way. Linux does not.
+    spellings = [folder / text, *(folder / unicodedata.normalize(form, text) for form in ("NFC", "NFD"))]
+    return next(filter(Path.exists, spellings), spellings[0])
 
 
 def unreadable_message(faults: list[str]) -> str:
@@ -30,7 +63,7 @@ class VideoFiles(Source):
 
     def __init__(self, root: Path, paths: list[Path] | None = None) -> None:
         self.root, self.cameras = root, ["video"]
-        self.paths = paths or ([root] if root.is_file() else files_in(root, VIDEO_SUFFIXES))
+        self.paths = paths or ([root] if root.is_file() else with_suffix(files_in(root), VIDEO_SUFFIXES))
         if not self.paths:
             raise UserError(
                 f"{root} holds no video files ({', '.join(sorted(VIDEO_SUFFIXES))}) and no meta/info.json. "

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class Manifest(VideoFiles):
         if not records:
             raise UserError(f"{path} lists no videos.")
         self.places = [place for place, _ in records]
-        self.lines = [{k.strip().lower(): v for k, v in line.items() if v is not None} for _, line in records]
+        self.lines = [line for _, line in records]
         for place, line in zip(self.places, self.lines, strict=True):
             line.setdefault("video_path", line.get("video"))
             for key in ("video_path", *(key for key in ("caption", "pose_path") if key in line)):
@@ -65,25 +64,22 @@ class Manifest(VideoFiles):
                 )
         captions = dict.fromkeys(line["caption"] for line in self.lines if "caption" in line)
         self.task_of = {caption: task for task, caption in enumerate(captions)}
-        super().__init__(path, [self._path(line["video_path"]) for line in self.lines])
+        super().__init__(path, [self._path(episode, "video_path") for episode in range(len(records))])
 
-    def _path(self, text: str) -> Path:
-        return listed_path(self.folder, text)
+    def _path(self, episode: int, key: str) -> Path:
+        return listed_path(self.folder, self.lines[episode][key], f"{self.places[episode]}: {key}")
 
     def _array(self, episode: int, key: str) -> np.ndarray:
-        value = self.lines[episode][key]
-        return (
-            read_array(self._path(value))
-            if isinstance(value, str)
-            else as_array(value, f"{self.places[episode]}: {key}")
-        )
+        if isinstance(value := self.lines[episode][key], str):
+            return read_array(self._path(episode, key))
+        return as_array(value, f"{self.places[episode]}: {key}")
 
     def tasks(self) -> dict[int, str]:
         return {task: caption for caption, task in self.task_of.items()}
 
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
-        line: dict[str, Any] = self.lines[episode]
-        named = [self._path(line[key]) for key in KEYS[2:] if isinstance(line.get(key), str)]
+        line = self.lines[episode]
+        named = [self._path(episode, key) for key in KEYS[2:] if isinstance(line.get(key), str)]
         beside = [
             file
             for path in named
@@ -116,6 +112,6 @@ class Manifest(VideoFiles):
         line, place = self.lines[episode], self.places[episode]
         height, width, _ = next(self.frames(episode, "video", 0, 1)).shape
         if "pose_path" in line:
-            return read_poses(self._path(line["pose_path"]), (height, width))
+            return read_poses(self._path(episode, "pose_path"), (height, width))
         w2c = as_rigid(self._array(episode, "w2c"), f"{place}: w2c")
         return Poses(w2c, as_intrinsic(self._array(episode, "intrinsic"), len(w2c), (height, width), place))

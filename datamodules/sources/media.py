@@ -9,9 +9,9 @@ from PIL import Image, ImageOps
 
 from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError, warn
-from ..text_files import read_records
+from ..text_files import RECORD_SUFFIXES, read_records
 from ..video_files import VIDEO_SUFFIXES, VideoIndex
-from .files import VideoFiles, files_in, listed_path
+from .files import VideoFiles, files_in, listed_path, with_suffix
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})
 _NOT_READ = frozenset({".heic", ".heif", ".jxl", ".exr", ".dng", ".vob", ".rm", ".h264", ".hevc"})
@@ -20,7 +20,7 @@ _KINDS = {"video": "video", "video_path": "video", "image": "image", "image_path
 
 
 def is_manifest(path: Path) -> bool:
-    return path.suffix.lower() in (".jsonl", ".json", ".ndjson") and path.is_file()
+    return path.suffix.lower() in RECORD_SUFFIXES and path.is_file()
 
 
 def list_media(path: Path) -> dict[str, list[Path]]:
@@ -31,13 +31,14 @@ def list_media(path: Path) -> dict[str, list[Path]]:
         return _read_manifest(path)
     if path.is_file():
         return {"video": [], "image": []} | {"image" if path.suffix.lower() in IMAGE_SUFFIXES else "video": [path]}
-    found = {"video": files_in(path, VIDEO_SUFFIXES), "image": files_in(path, IMAGE_SUFFIXES)}
+    files = files_in(path)
+    found = {"video": with_suffix(files, VIDEO_SUFFIXES), "image": with_suffix(files, IMAGE_SUFFIXES)}
     if not any(found.values()):
         raise UserError(
             f"{path} holds no video files or images ({', '.join(sorted(VIDEO_SUFFIXES | IMAGE_SUFFIXES))}) and no "
             "meta/info.json. Give a video, an image, a folder of them, a manifest or a LeRobot data set."
         )
-    if others := files_in(path, _NOT_READ):
+    if others := with_suffix(files, _NOT_READ):
         warn(f"Left out {len(others)} file(s) in formats that are not read, such as {others[0]}. Convert them.")
     return found
 
@@ -46,12 +47,11 @@ def _read_manifest(path: Path) -> dict[str, list[Path]]:
     found: dict[str, dict[Path, None]] = {"video": {}, "image": {}}
     records = read_records(path)
     for place, line in records:
-        named = [(_KINDS.get(key.strip().lower()), value) for key, value in line.items() if value not in (None, "")]
-        files = [(kind, value) for kind, value in named if kind]
-        if len(files) != 1 or not isinstance(files[0][1], str) or "\0" in files[0][1]:
+        files = [(_KINDS[key], value) for key, value in line.items() if key in _KINDS and value != ""]
+        if len(files) != 1 or not isinstance(files[0][1], str):
             fault = "names two files" if files[1:] else f"its {files[0][0]} is not a path" if files else "names no file"
             raise UserError(f'{place}: {fault}. A line is {{"video": path}} or {{"image": path}}.')
-        found[files[0][0]][listed_path(path.parent, files[0][1])] = None
+        found[files[0][0]][listed_path(path.parent, files[0][1], place)] = None
     if not records:
         raise UserError(f"{path} lists no videos or images.")
     if repeats := len(records) - sum(map(len, found.values())):
