@@ -1,19 +1,22 @@
 """Camera paths and other arrays from files. Every path becomes world-to-camera matrices with OpenCV's axes."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..lit_models.core.checkpoint import require_real_file
-from ..lit_models.core.errors import UserError
+from ..lit_models.core.errors import UserError, warn
 from ..lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
-from .text_files import read_json, read_text
+from .text_files import fields, read_json, read_text
 
 WORLDPLAY_STRIDE = 4
 """The video frames between the entries of a format that has one for each latent."""
 DEFAULT_INTRINSIC = np.array([[969.697 / 1920, 0, 0.5], [0, 969.697 / 1080, 0.5], [0, 0, 1]])
 LINGBOT_SIZE = (480, 832)
+MAX_POSE_STRING_BYTES = 2**20
+_NUMBERED = re.compile(r"(\D*)(\d{1,18})(\D*)")
 
 
 class Poses(NamedTuple):
@@ -36,13 +39,32 @@ class Poses(NamedTuple):
         return Poses(np.linalg.inv(between), self.intrinsic[before])
 
 
-def as_array(value: Any, place: object) -> np.ndarray:
+def _numbers(value: Any) -> np.ndarray | None:
     try:
         array = np.asarray(value)
     except ValueError:
-        array = np.array(None)
-    if array.dtype.kind not in "fiu" or not array.size or not np.isfinite(array).all():
-        raise UserError(f"{place} must be an array of finite numbers, with rows of one length.")
+        return None
+    return array if array.dtype.kind in "fiu" and array.size and np.isfinite(array).all() else None
+
+
+def _fault(value: Any) -> str:
+    """What is wrong with the first row that keeps these from being an array of numbers."""
+    if isinstance(value, np.ndarray) and value.dtype.kind != "f":
+        return f"it holds {value.dtype}"
+    if isinstance(value, list) or np.ndim(value):
+        for number, row in enumerate(value):
+            if (array := _numbers(row)) is None:
+                return (
+                    f"row {number} is {' '.join(repr(row if isinstance(value, list) else row.tolist()).split())[:80]}"
+                )
+            if array.shape != np.shape(value[0]):
+                return f"row {number} has shape {list(array.shape)} and row 0 {list(np.shape(value[0]))}"
+    return f"it is {repr(value)[:40]}"
+
+
+def as_array(value: Any, place: object) -> np.ndarray:
+    if (array := _numbers(value)) is None:
+        raise UserError(f"{place} must be an array of finite numbers, with rows of one length, and {_fault(value)}.")
     return array
 
 
@@ -53,6 +75,8 @@ def read_array(path: Path) -> np.ndarray:
         return as_array(read_json(path), path)
     try:
         return as_array(np.load(path, mmap_mode="r", allow_pickle=False), path).copy()
+    except UserError:
+        raise
     except (OSError, ValueError, EOFError) as error:
         raise UserError(f"{path} is not a .npy file of numbers ({error}).") from error
 
@@ -64,9 +88,8 @@ def as_rigid(matrices: np.ndarray, place: object) -> np.ndarray:
     whole = np.tile(np.eye(4), (len(matrices), 1, 1))
     whole[:, : matrices.shape[1]] = matrices
     rotation = whole[:, :3, :3]
-    flaw = np.abs(rotation @ rotation.swapaxes(1, 2) - np.eye(3)).max((1, 2)) + np.abs(whole[:, 3] - [0, 0, 0, 1]).max(
-        1
-    )
+    flaw = np.abs(rotation @ rotation.swapaxes(1, 2) - np.eye(3)).max((1, 2))
+    flaw += np.abs(whole[:, 3] - [0, 0, 0, 1]).max(1)
     if (bad := np.flatnonzero((flaw > 0.02) | (np.linalg.det(rotation) < 0))).size:
         raise UserError(f"{place}: pose {bad[0]} is not a rotation with a translation in its last column. Correct it.")
     # Rounded rotations are not quite orthogonal, which far from the origin would move the camera.
@@ -114,30 +137,53 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
     if path.suffix.lower() == ".npz":
         raise UserError(f"{path} is an archive. Give poses.npy, with intrinsics.npy beside it.")
     if path.suffix.lower() != ".json":
-        text = read_text(path, 2**20)
+        text = read_text(path, MAX_POSE_STRING_BYTES)
         try:
             w2c = poses_from_labels(parse_pose_string(text), steps or Steps())
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
         return Poses(w2c, np.tile(DEFAULT_INTRINSIC, (len(w2c), 1, 1)), per_latent=True)
+    return _json_poses(path, size)
 
+
+def _entries(path: Path) -> list[dict[str, Any]]:
+    """In the order of the frame numbers in their keys, such as "10" or "frame_10.png", and else in the file's."""
     content = read_json(path)
     entries = list(content.values()) if isinstance(content, dict) else content
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f'{path} must map frame numbers to poses, as in {{"0": {{"extrinsic": ..., "K": ...}}}}.')
-    if isinstance(content, dict) and all(key.isdecimal() for key in content):
-        entries = [content[key] for key in sorted(content, key=int)]  # A tool that sorts keys puts "10" before "2".
-    per_latent = "extrinsic" in entries[0]
+    keys = [_NUMBERED.fullmatch(key) for key in content] if isinstance(content, dict) else []
+    numbered = [key for key in keys if key]
+    if len(numbered) == len(entries) and len({key.group(1, 3) for key in numbered}) == 1:
+        numbers = np.array([int(key[2]) for key in numbered])
+        entries = [entries[n] for n in numbers.argsort(kind="stable")]  # A tool that sorts keys puts "10" before "2".
+        numbers.sort()
+        gaps = np.diff(numbers)
+        if gaps.size and (wide := np.flatnonzero(gaps > gaps.min())).size:
+            warn(
+                f"{path} has {wide.size} gap(s) in its frame numbers, the first after {numbers[wide[0]]}. "
+                "Its poses are taken as consecutive."
+            )
+    return [fields(entry, f"{path}: entry {number}") for number, entry in enumerate(entries)]
 
-    def column(key: str, default: Any = None) -> np.ndarray:
-        values = [entry.get(key, default) for entry in entries]
+
+def _json_poses(path: Path, size: tuple[int, int] | None) -> Poses:
+    entries = _entries(path)
+
+    def column(key: str) -> np.ndarray:
+        values = [entry.get(key.lower()) for entry in entries]
         if missing := [number for number, value in enumerate(values) if value is None]:
-            raise UserError(f"{path}: entry {missing[0]} has no {key}. Each needs extrinsic, or w2c and intrinsic.")
+            raise UserError(
+                f"{path}: entry {missing[0]} has no {key}. Each needs w2c and intrinsic; or extrinsic, with K in all "
+                "entries or in none."
+            )
         return as_array(values, f"{path}: {key}")
 
-    if per_latent:  # Despite its name, `extrinsic` is camera-to-world.
-        w2c = np.linalg.inv(as_rigid(column("extrinsic"), path))
-        pixels = DEFAULT_INTRINSIC * [[1920], [1080], [1]]
-        return Poses(w2c, as_intrinsic(column("K", pixels), len(w2c), None, path), per_latent=True)
-    w2c = as_rigid(column("w2c"), path)
-    return Poses(w2c, as_intrinsic(column("intrinsic"), len(w2c), size, path))
+    named = (key for key in ("K", "intrinsic", "intrinsics") if any(key.lower() in entry for entry in entries))
+    if "extrinsic" not in entries[0]:
+        w2c = as_rigid(column("w2c"), path)
+        key = "intrinsic" if "intrinsic" in entries[0] else next(named, "intrinsic")
+        return Poses(w2c, as_intrinsic(column(key), len(w2c), size, path))
+    w2c = np.linalg.inv(as_rigid(column("extrinsic"), path))  # Despite its name, it is camera-to-world.
+    values = next(map(column, named), DEFAULT_INTRINSIC)
+    return Poses(w2c, as_intrinsic(values, len(w2c), None, path), per_latent=True)
