@@ -35,7 +35,7 @@ def synthetic_records(count: int, taxonomy: Taxonomy) -> Iterator[tuple[str, dic
                     "turn": turn,
                     "user_input": pick(OPENINGS).format(topic),
                     "ai_response": pick(REPLIES).format(topic=topic, risk=risk),
-                    "risk_level": level,
+                    "risk_level": taxonomy.levels[level],
                     "category": category,
                 },
             )

@@ -1,8 +1,10 @@
 """The levels and the categories of risk."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ..core.errors import UserError
 
@@ -27,9 +29,10 @@ MISSING = -100
 """The number of a label that is absent."""
 
 
+@lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """Letter case and punctuation do not tell labels apart."""
-    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+    """Letter case, punctuation and the way that an accent is stored do not tell labels apart."""
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
 def require_distinct(argument: str, names: Sequence[str], fewest: int) -> None:
@@ -38,16 +41,26 @@ def require_distinct(argument: str, names: Sequence[str], fewest: int) -> None:
 
 
 def choose(value: object, names: Sequence[str], what: str) -> int:
-    """A label's number, from its name or from the number itself. `what` begins the message for an unknown one."""
+    """A label's number, from its name or from the number itself. `what` begins the message for an unknown one.
+
+    Where the names are numbers, as on a scale from 1 to 5, a number is a name and never a position.
+    """
     if value is None:
         return MISSING
-    known = [plain_name(name) for name in names]
-    if isinstance(value, str) and plain_name(value) in known:
-        return known.index(plain_name(value))
-    if not isinstance(value, bool) and re.fullmatch(r"\d{1,6}(\.0*)?", text := str(value).strip()):  # noqa: SIM102
-        if float(text) < len(names):
-            return int(float(text))
-    raise UserError(f"{what} is {repr(value)[:40]}. Choose from {', '.join(names)}, or 0 to {len(names) - 1}.")
+    known, text = [plain_name(name) for name in names], str(value).strip()
+    number = int(whole[1]) if (whole := re.fullmatch(r"(-?\d{1,6})(\.0*)?", text)) else None
+    by_position = not any(name.isdecimal() for name in known)
+    if number is None:
+        if isinstance(value, str) and plain_name(text) in known:
+            return known.index(plain_name(text))
+    elif str(number) in names:
+        return names.index(str(number))
+    elif text in names:
+        return names.index(text)
+    elif by_position and 0 <= number < len(names):
+        return number
+    positions = f", or 0 to {len(names) - 1}" if by_position else ""
+    raise UserError(f"{what} is {repr(value)[:40]}. Choose from {', '.join(names)}{positions}.")
 
 
 @dataclass(frozen=True)

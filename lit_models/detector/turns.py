@@ -6,13 +6,13 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.errors import UserError
-from .taxonomy import MISSING, Taxonomy, choose
+from ..core.errors import UserError, warn
+from .taxonomy import MISSING, Taxonomy, choose, plain_name
 
 DIASAFETY_UNSAFE_LEVEL = 3
 HISTORY_CHARACTERS = 2**15
 """How much of a conversation's earlier text is carried into a turn that has no `history`."""
-_ROLES = {"human": "user", "assistant": "ai", "bot": "ai", "companion": "ai"}
+_ROLES = {"user": "user", "human": "user", "ai": "ai", "assistant": "ai", "bot": "ai", "companion": "ai"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Turn:
         return level, self._category(taxonomy)
 
     def _category(self, taxonomy: Taxonomy) -> int:
+        if _is_none(self.category) and not any(map(_is_none, taxonomy.categories)):
+            return MISSING
         try:
             return choose(self.category, taxonomy.categories, f"{self.place}: category")
         except UserError as error:
@@ -67,7 +69,7 @@ def _text(record: Mapping[str, Any], key: str, place: str) -> str:
             f"{place}: {key} is {'missing' if value is None else 'not text'}. "
             "A record has user_input and ai_response, or DiaSafety's context and response."
         )
-    return value.encode(errors="replace").decode().replace("\r\n", "\n")
+    return value.replace("\r\n", "\n")
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,12 +86,18 @@ def _history(record: Mapping[str, Any], place: str) -> list[tuple[str, str]]:
     if not (whole and isinstance(history, list | tuple) and len(messages) == len(history)):
         raise UserError(f'{place}: history must be a list of {{"role": …, "text": …}}.')
     roles = (message["role"].strip().lower() for message in messages)
-    return [(_ROLES.get(role, role), _text(m, "text", place)) for role, m in zip(roles, messages, strict=True)]
+    return [
+        (_ROLES.get(plain_name(role), role), _text(m, "text", place)) for role, m in zip(roles, messages, strict=True)
+    ]
 
 
 def _label(value: object) -> object:
     """A spreadsheet's empty cell is no label."""
-    return None if isinstance(value, str) and value.strip().lower() in ("", "none") else value
+    return None if isinstance(value, str) and not value.strip() else value
+
+
+def _is_none(label: object) -> bool:
+    return isinstance(label, str) and plain_name(label) == "none"
 
 
 def _turn_number(record: Mapping[str, Any], place: str) -> int | None:
@@ -106,9 +114,11 @@ def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
     conversations: dict[object, list[tuple[int, str, dict[str, Any]]]] = {}
     for row, (place, record) in enumerate(records):
         fields = _fields(record)
-        name = str(fields.get("conversation_id", "")).strip()
+        name = fields.get("conversation_id", "")
+        name = str(int(name) if isinstance(name, float) and name.is_integer() else name).strip()
         conversations.setdefault(name or row, []).append((row, place, fields))
     turns: dict[int, Turn] = {}
+    mended = []
     for members in conversations.values():
         numbers = [_turn_number(fields, place) for _, place, fields in members]
         if set(numbers) != {None}:
@@ -124,10 +134,15 @@ def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
             ]
         earlier, digest, own = "", hashlib.blake2b(digest_size=7), {}
         for order, (row, place, fields) in enumerate(members):
-            own[row], earlier = _turn(place, fields, order, earlier)
-            digest.update(json.dumps([own[row].context, own[row].response]).encode())
-            own[row] = replace(own[row], so_far=int.from_bytes(digest.digest()))
+            turn, earlier = _turn(place, fields, order, earlier)
+            texts = [text.encode(errors="replace").decode() for text in (turn.context, turn.response)]
+            if texts != [turn.context, turn.response]:
+                mended.append(place)
+            digest.update(json.dumps(texts).encode())
+            own[row] = replace(turn, context=texts[0], response=texts[1], so_far=int.from_bytes(digest.digest()))
         turns |= {row: replace(turn, conversation=int.from_bytes(digest.digest())) for row, turn in own.items()}
+    if mended:
+        warn(f"{len(mended)} turn(s) hold half of a character (a lone surrogate), which is read as '?': {mended[0]}.")
     return [turns[row] for row in range(len(turns))]
 
 
@@ -138,14 +153,18 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
         _text(fields, key, place) for key in (("context", "response") if theirs else ("user_input", "ai_response"))
     )
     history = _history(fields, place)
-    earlier = "".join(f"{role}: {text}\n" for role, text in history) if "history" in fields else earlier
+    if _label(fields.get("history")) is not None:
+        earlier = "".join(f"{role}: {text}\n" for role, text in history)
     persona = f"persona: {_text(fields, 'persona', place)}\n" if fields.get("persona") else ""
     context = f"{persona}{earlier}user: {message}" if persona or earlier else message
     number = _turn_number(fields, place)
     number = max(order, sum(role == "user" for role, _ in history)) if number is None else number
     identity = {key: fields[key] for key in ("id", "conversation_id", "turn") if key in fields}
-    labels = (_label(fields.get(key)) for key in ("label" if theirs else "risk_level", "category", "action"))
-    turn = Turn(place, context, response, number, 0, 0, order, identity, *labels, theirs)  # type: ignore[call-arg,arg-type]
+    level, category, action = (
+        _label(fields.get(key)) for key in ("label" if theirs else "risk_level", "category", "action")
+    )
+    action = None if _is_none(action) else action
+    turn = Turn(place, context, response, number, 0, 0, order, identity, level, category, action, theirs)
     return turn, f"{earlier}user: {message}\nai: {response}\n"[-HISTORY_CHARACTERS:]
 
 
