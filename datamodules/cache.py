@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock
 
 from ..lit_models.core.atomic import atomic_write, remove_leftovers
-from ..lit_models.core.errors import UserError
+from ..lit_models.core.errors import UserError, require_at_least, require_choice
 from .episode_lists import parse_episodes
 from .text_files import read_object, whole_number
 
@@ -58,6 +58,8 @@ class Cache:
             raise UserError(
                 f"{path} has format version {version}, and this litloom reads up to {FORMAT_VERSION}. Upgrade litloom."
             )
+        if "latents" in header:
+            _check_settings(header["latents"], f"{path}: latents")
         return header
 
     @contextmanager
@@ -82,7 +84,10 @@ class Cache:
     def requested_episodes(self) -> list[int]:
         """The episodes that its jobs were asked for, all shards together. Any without latents is a hole."""
         listed = self.header().get("episodes")
-        return parse_episodes(str(listed)) if listed else []
+        try:
+            return parse_episodes(str(listed)) if listed else []
+        except UserError as error:
+            raise UserError(f"{self.root / 'cache.json'}: episodes: {error}.") from error
 
     # Latents
 
@@ -144,6 +149,19 @@ class Cache:
                 return json.loads(archive.comment)
         except ARRAY_ERRORS:
             return {}
+
+
+def _check_settings(settings: Any, place: str) -> None:
+    """Those that say which frames a latent stands for. A wrong one would pair it with another frame's controls."""
+    if not isinstance(settings, dict) or not isinstance(vae := settings.get("vae", {}), dict):
+        raise UserError(f"{place} and its vae must be JSON objects. Restore the file, or cache again.")
+    require_choice(f"{place}: mode", settings.get("mode", "frames"), ("frames", "clip"))
+    settings |= {key: whole_number(settings, key, place) for key in ("height", "width") if key in settings}
+    if settings.get("mode") == "clip":
+        vae["time_stride"] = whole_number(vae, "time_stride", place)
+        require_at_least(1, **{f"{place}: time_stride": vae["time_stride"]})
+    if not isinstance(fps := settings.get("fps", 0), int | float) or not 0 <= fps < math.inf:
+        raise UserError(f"{place}: fps is {fps!r}; it must be a number.")
 
 
 def time_stride(settings: Mapping[str, Any]) -> int:

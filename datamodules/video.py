@@ -10,7 +10,7 @@ from .base import ResumableDataModule, absolute
 from .clips import Span, split
 from .episode_lists import as_names
 from .loader import Order
-from .sources import LeRobotSet, Room, Source, VideoFiles
+from .sources import LeRobotSet, Room, Source, VideoFiles, is_lerobot
 from .sources.files import unreadable_message
 from .sources.media import ImageFiles, list_media
 from .video_clips import BadFiles, Clips, Footage, Mixture, WholeFiles
@@ -169,7 +169,7 @@ class VideoDataModule(ResumableDataModule):
         files: dict[str, list[Path]] = {"video": [], "image": []}
         if path is None and image_path is None:
             yield "video", Room(self.options.room_episodes, *self.size)
-        elif path is not None and (path / "meta" / "info.json").exists():
+        elif path is not None and is_lerobot(path):
             yield "video", self._checked(LeRobotSet(path, None))
         elif path is not None:
             files = list_media(path)

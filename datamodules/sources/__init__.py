@@ -6,18 +6,19 @@ from ...lit_models.core.errors import UserError
 from .base import Source
 from .files import VideoFiles
 from .lerobot import LeRobotSet
+from .lerobot_layout import is_lerobot
 from .manifest import Manifest
 from .media import is_manifest
 from .room import Room
 
-__all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "open_source"]
+__all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "is_lerobot", "open_source"]
 
 
 def open_source(path: Path, action_keys: list[str] | None = None) -> Source:
     """Open whichever kind of data lies at `path`."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a video file, a folder of videos or a LeRobot data set.")
-    if (path / "meta" / "info.json").exists():
+    if is_lerobot(path):
         return LeRobotSet(path, action_keys)
     if action_keys:
         raise UserError(f"{path} has no meta/info.json, so it is no LeRobot set and has no action columns to choose.")

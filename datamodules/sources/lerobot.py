@@ -32,9 +32,7 @@ class LeRobotSet(Source):
         self.lengths = {episode: row["length"] for episode, row in self.layout.rows.items()}
         features = self.layout.features
         self.cameras = [name for name, feature in features.items() if _is_colour_camera(feature)]
-        numeric = [
-            name for name, f in features.items() if str(f.get("dtype")).startswith(("float", "int", "uint", "bool"))
-        ]
+        numeric = [name for name, f in features.items() if f["dtype"].startswith(("float", "int", "uint", "bool"))]
         for key in action_keys or ():
             if key not in numeric:
                 raise UserError(f"{key} is not a numeric column of {root}. Choose from: {', '.join(numeric)}.")
@@ -102,16 +100,10 @@ class LeRobotSet(Source):
         if "task_index" in names:
             controls = {"task_index": _numbers(table, "task_index", path)[:, 0].astype(np.int64)}
         else:
-            controls = {"task_index": np.full(len(rows), self._listed_task(episode), np.int64)}
+            controls = {"task_index": np.full(len(rows), self.layout.listed_task(episode), np.int64)}
         if self.action_keys:
             controls["action"] = np.concatenate([_numbers(table, key, path) for key in self.action_keys], axis=1)
         return controls
-
-    def _listed_task(self, episode: int) -> int:
-        """The first task that the episode's entry names, or -1."""
-        listed = self.layout.rows[episode].get("tasks") or []
-        texts = [listed] if isinstance(listed, str) else listed
-        return next((index for text in texts for index, task in self.layout.tasks.items() if task == text), -1)
 
     def _rows(self, episode: int) -> np.ndarray:
         """The numbers of the episode's rows in its data file, in frame order."""
@@ -156,9 +148,9 @@ class LeRobotSet(Source):
 
 
 def _is_colour_camera(feature: dict[str, Any]) -> bool:
-    details = [feature, feature.get("info") or {}, feature.get("video_info") or {}]
+    details = [part for part in (feature, feature.get("info"), feature.get("video_info")) if isinstance(part, dict)]
     depth = any(part.get("is_depth_map") or part.get("video.is_depth_map") for part in details)
-    return feature.get("dtype") in ("video", "image") and not depth
+    return feature["dtype"] in ("video", "image") and not depth
 
 
 def _numbers(table: pa.Table, key: str, path: Path) -> np.ndarray:

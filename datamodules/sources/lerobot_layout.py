@@ -26,6 +26,10 @@ class Segment(NamedTuple):
     frames: int | None = None
 
 
+def is_lerobot(path: Path) -> bool:
+    return (path / "meta" / "info.json").exists()
+
+
 def open_parquet(path: Path) -> pq.ParquetFile:
     require_real_file(path)
     try:
@@ -36,10 +40,10 @@ def open_parquet(path: Path) -> pq.ParquetFile:
         ) from error
 
 
-def read_parquet(path: Path, columns: list[str] | None = None, filters: Any = None) -> pa.Table:
+def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
     open_parquet(path).close()
     try:
-        return pq.read_table(path, columns=columns, filters=filters, partitioning=None)
+        return pq.read_table(path, columns=columns, partitioning=None)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged ({error}). Download it again.") from error
 
@@ -59,10 +63,16 @@ class Layout:
             )
         self.shared_files = version == "3.0"
         fps, features = info.get("fps"), info.get("features")
-        if not isinstance(fps, int | float) or not 0 < fps < math.inf:
+        if isinstance(fps, bool) or not isinstance(fps, int | float) or not 0 < fps < math.inf:
             raise UserError(f"{self.info_path}: fps is {fps!r}; it must be a positive number.")
         if not isinstance(features, dict) or not all(isinstance(feature, dict) for feature in features.values()):
             raise UserError(f"{self.info_path}: features must map each column's name to its description.")
+        for name, feature in features.items():
+            if not isinstance(dtype := feature.get("dtype"), str) or not dtype.strip():
+                raise UserError(
+                    f"{self.info_path}: the feature {name} has no dtype. Give one such as video or float32."
+                )
+            feature["dtype"] = dtype.strip().lower()
         self.fps, self.features = float(fps), features
         self.chunks_size = whole_number({"chunks_size": 1000} | info, "chunks_size", str(self.info_path)) or 1000
         self.rows: dict[int, dict[str, Any]] = {}
@@ -101,6 +111,23 @@ class Layout:
             if tasks.setdefault(index, text) != text:
                 raise UserError(f"{place}: task {index} is listed twice, with different texts. Remove one.")
         return dict(sorted(tasks.items()))
+
+    @cached_property
+    def _task_numbers(self) -> dict[str, int]:
+        return {text: index for index, text in reversed(self.tasks.items())}
+
+    def listed_task(self, episode: int) -> int:
+        """The first task that the episode's entry names, or -1 if it names none."""
+        listed = self.rows[episode].get("tasks")
+        if not listed:
+            return -1
+        text = str(listed[0] if isinstance(listed, list) else listed)
+        if text not in self._task_numbers:
+            raise UserError(
+                f"{self.root / 'meta'}: episode {episode} names the task {text[:80]!r}, which the list of tasks lacks. "
+                "Spell it alike in both."
+            )
+        return self._task_numbers[text]
 
     def _path(self, template: str, episode: int = 0, chunk: int = 0, file: int = 0, view: str = "") -> Path:
         """Fill in one of info.json's templates. Only known fields count, and the result stays inside the data set."""
