@@ -111,7 +111,7 @@ def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:
 def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None) -> None:
     """Give controls to latents that another tool made, without ever changing those."""
     source, present = data.source, [episode for episode in cache.episodes() if episode in data.source.lengths]
-    foreign = [episode for episode in present if cache.record(episode).get("adopted", not cache.record(episode))]
+    foreign = {episode for episode in present if (record := cache.record(episode)).get("adopted", not record)}
     faults = []
     for episode in present:
         count, _, rows, columns = cache.latents(episode).shape
@@ -128,8 +128,8 @@ def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[
         )
     settled = (episode in foreign or is_current(cache, data, episode, data.views) for episode in data.episodes)
     if encode is not None and present and not all(settled):
-        _try_vae(cache, data, (foreign or present)[0], encode)
-    adopted = [e for e in sorted(set(foreign) & set(data.episodes)) if not is_current(cache, data, e, [])]
+        _try_vae(cache, data, min(foreign or present), encode)
+    adopted = [e for e in sorted(foreign & set(data.episodes)) if not is_current(cache, data, e, [])]
     for episode in adopted:
         latents, controls = cache.latents(episode), source.controls(episode)
         record = {"stamp": source.stamp(episode, []), "digest": source.digest(episode, [], controls), "adopted": True}

@@ -56,11 +56,16 @@ def _open(path: Path) -> Iterator[InputContainer]:
         raise UserError(f"{path} is not a video, or is damaged ({error.strerror}). Replace or remove it.") from error
 
 
-def index_video(path: Path, checksums: bool = True) -> VideoIndex:
-    """Without `checksums` they are all 0."""
+def version_of(path: Path) -> tuple[int, int]:
+    """The size and the time of a file that must be there, as the key to what is remembered of it."""
     require_real_file(path)
     status = path.stat()
-    return _index(path, status.st_size, status.st_mtime_ns, checksums)
+    return status.st_size, status.st_mtime_ns
+
+
+def index_video(path: Path, checksums: bool = True) -> VideoIndex:
+    """Without `checksums` they are all 0."""
+    return _index(path, *version_of(path), checksums)
 
 
 def _checksum(packet: Any) -> int:

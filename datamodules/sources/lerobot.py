@@ -3,18 +3,68 @@
 import hashlib
 import io
 from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from PIL import Image
 
 from ...lit_models.core.errors import UserError
-from ..video_files import index_video, read_frames
+from ..video_files import index_video, read_frames, version_of
 from .base import Source
 from .lerobot_layout import Layout, open_parquet, read_parquet
+
+
+class _DataFile:
+    """One parquet file of rows. In v3.0 it holds thousands of episodes, and is read once for all of them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with open_parquet(path) as file:
+            self.names, self.metadata = file.schema_arrow.names, file.metadata
+        self._tables: dict[tuple[str, ...], pa.Table] = {}
+
+    @cached_property
+    def group_edges(self) -> np.ndarray:
+        return np.cumsum([0, *(self.metadata.row_group(n).num_rows for n in range(self.metadata.num_row_groups))])
+
+    def table(self, keys: Sequence[str]) -> pa.Table:
+        """Those of the columns that it has, in one piece, since `take` would join the pieces on each call."""
+        present = tuple(key for key in dict.fromkeys(keys) if key in self.names)
+        if present not in self._tables:
+            self._tables[present] = read_parquet(self.path, list(present)).combine_chunks()
+        return self._tables[present]
+
+    def _column(self, key: str) -> np.ndarray:
+        return _numbers(self.table(["episode_index", "frame_index"]), key, self.path)[:, 0]
+
+    @cached_property
+    def _in_frame_order(self) -> np.ndarray:
+        if "frame_index" in self.names and self.metadata.num_rows:
+            return self._column("frame_index").argsort(kind="stable")
+        return np.arange(self.metadata.num_rows)
+
+    @cached_property
+    def _by_episode(self) -> tuple[np.ndarray, np.ndarray]:
+        episodes = self._column("episode_index")[self._in_frame_order]
+        order = episodes.argsort(kind="stable")
+        return episodes[order], self._in_frame_order[order]
+
+    def rows(self, episode: int | None) -> np.ndarray:
+        """The numbers of an episode's rows, or of all, in frame order."""
+        if episode is None or "episode_index" not in self.names or not self.metadata.num_rows:
+            return self._in_frame_order
+        episodes, rows = self._by_episode
+        return rows[episodes.searchsorted(episode) : episodes.searchsorted(episode, side="right")]
+
+
+@lru_cache(maxsize=2)
+def _data_file(path: Path, size: int, modified: int) -> _DataFile:
+    return _DataFile(path)
 
 
 class LeRobotSet(Source):
@@ -91,12 +141,12 @@ class LeRobotSet(Source):
         return index_video(path).checksums[first : first + length].tobytes()
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
-        path, rows = self.layout.data_path(episode), self._rows(episode)
-        names = open_parquet(path).schema_arrow.names
+        file, rows = self._rows(episode)
+        path, names = file.path, file.names
         for key in self.action_keys:
             if key not in names:
                 raise UserError(f"{path} has no column {key}, which info.json declares. Choose with --action-key.")
-        table = read_parquet(path, [key for key in {*self.action_keys, "task_index"} if key in names]).take(rows)
+        table = file.table([*self.action_keys, "task_index"]).take(rows)
         if "task_index" in names:
             controls = {"task_index": _numbers(table, "task_index", path)[:, 0].astype(np.int64)}
         else:
@@ -105,34 +155,30 @@ class LeRobotSet(Source):
             controls["action"] = np.concatenate([_numbers(table, key, path) for key in self.action_keys], axis=1)
         return controls
 
-    def _rows(self, episode: int) -> np.ndarray:
-        """The numbers of the episode's rows in its data file, in frame order."""
+    def _rows(self, episode: int) -> tuple[_DataFile, np.ndarray]:
+        """The episode's data file, and the numbers of its rows there in frame order."""
         path = self.layout.data_path(episode)
-        file = open_parquet(path)
-        table = read_parquet(path, [key for key in ("episode_index", "frame_index") if key in file.schema_arrow.names])
-        rows = np.arange(file.metadata.num_rows)
-        if self.layout.shared_files and "episode_index" in table.column_names:
-            rows = rows[_numbers(table, "episode_index", path)[:, 0] == episode]
+        file = _data_file(path, *version_of(path))
+        rows = file.rows(episode if self.layout.shared_files else None)
         if len(rows) != self.lengths[episode] or not len(rows):
             raise UserError(
                 f"{path} has {len(rows)} rows for episode {episode}, whose listed length is {self.lengths[episode]}. "
                 "Download the file again, or correct the length."
             )
-        if "frame_index" in table.column_names:
-            rows = rows[np.argsort(_numbers(table, "frame_index", path)[rows, 0], kind="stable")]
-        return rows
+        return file, rows
 
     def _pictures(self, episode: int, view: str, start: int, stop: int) -> Iterator[bytes]:
         """Stream the encoded pictures, without holding the column in memory."""
-        path, rows = self.layout.data_path(episode), self._rows(episode)[start:stop].tolist()
-        file = open_parquet(path)
-        if view not in file.schema_arrow.names:
+        file, every = self._rows(episode)
+        path, rows, edges = file.path, every[start:stop].tolist(), file.group_edges
+        if view not in file.names:
             raise UserError(f"{path} has no column {view}, which info.json declares. Choose another with --views.")
-        edges = np.cumsum([0, *(file.metadata.row_group(g).num_rows for g in range(file.num_row_groups))])
         low, high = edges.searchsorted([min(rows), max(rows)], side="right") - 1
         wanted, waiting, done, row = set(rows), {}, 0, int(edges[low])
         try:
-            for batch in file.iter_batches(16, list(range(low, high + 1)), [view]):
+            for batch in pq.ParquetFile(path, metadata=file.metadata).iter_batches(
+                16, list(range(low, high + 1)), [view]
+            ):
                 for cell in batch.column(0):
                     if row in wanted:
                         value = cell.as_py()
