@@ -1,13 +1,14 @@
 """Reading exact runs of frames from a video file, and writing one that a browser plays."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
@@ -72,12 +73,45 @@ def _checksum(packet: Any) -> int:
     return int.from_bytes(hashlib.sha1(packet, usedforsecurity=False).digest()[:7])
 
 
+def _element_size(file: BinaryIO) -> int:
+    """Pass a top-level Matroska element's id, and read its size (RFC 8794). One that was left open counts as 0."""
+    first = file.read(5)[4:]
+    width = 9 - int.from_bytes(first).bit_length()
+    unknown = 2 ** (7 * width) - 1
+    size = int.from_bytes(first + file.read(width - 1)) & unknown
+    return 0 if size == unknown else size
+
+
+def _declared_size(path: Path, container: InputContainer) -> int:
+    """The fewest bytes that the file must have, by its own account. FFmpeg takes an early end for the real one."""
+    kind = container.format.name.partition(",")[0]
+    if kind == "mov":
+        entries = container.streams.video[0].index_entries
+        return entries[len(entries) - 1].pos + entries[len(entries) - 1].size if len(entries) else 0
+    with path.open("rb") as file:
+        if kind == "matroska":
+            file.seek(_element_size(file), os.SEEK_CUR)
+            is_segment = file.peek(4).startswith(b"\x18\x53\x80\x67")
+            return _element_size(file) + file.tell() if is_segment else 0
+        if kind == "avi":
+            size = int.from_bytes(file.read(8)[4:], "little")
+            return 0 if size == 2**32 - 1 else size
+    return 0
+
+
 @lru_cache(maxsize=1024)
 def _index(path: Path, size: int, modified: int, checksums: bool) -> VideoIndex:
     with _open(path) as container:
         stream = container.streams.video[0]
         shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
         packets = [(packet.pts, _checksum(packet) if checksums else 0) for packet in shown]
+        if (declared := _declared_size(path, container)) > size:
+            promised = stream.frames or round((container.duration or 0) / av.time_base * (stream.average_rate or 0))
+            raise UserError(
+                f"{path} is cut short: it has {size:,} of at least {declared:,} bytes, and {len(packets):,} of "
+                f"{f'about {promised:,}' if promised else 'its'} frames. Get a whole copy, or keep what is there with "
+                "`ffmpeg -i CUT -c copy WHOLE`."
+            )
         fps, tick = float(stream.average_rate or stream.guessed_rate or 0), float(stream.time_base or 0)
         aspect = float(stream.sample_aspect_ratio or 1)
         reorders = stream.codec_context.has_b_frames and container.format.name in ("avi", "asf")
