@@ -1,6 +1,5 @@
 """Videos and images for the video VAE."""
 
-import itertools
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -170,7 +169,9 @@ class VideoDataModule(ResumableDataModule):
         if path is None and image_path is None:
             yield "video", Room(self.options.room_episodes, *self.size)
         elif path is not None and is_lerobot(path):
-            yield "video", self._checked(LeRobotSet(path, None))
+            robot = LeRobotSet(path)
+            robot.note_unreadable(self._views(robot))
+            yield "video", robot
         elif path is not None:
             files = list_media(path)
         if image_path is not None:
@@ -190,24 +191,15 @@ class VideoDataModule(ResumableDataModule):
             if kept[kind]:
                 yield kind, reader(path or kept[kind][0].parent, kept[kind])
 
-    def _checked(self, source: Source) -> Source:
-        """Note the episodes whose videos are damaged or too short, without decoding any."""
-        views, faults = as_names(self.options.views) or source.available_views(), {}
+    def _views(self, source: Source) -> list[str]:
+        views = as_names(None if isinstance(source, ImageFiles) else self.options.views) or source.available_views()
         source.require_views(views)
-        for episode, view in itertools.product(source.lengths, views):
-            try:
-                if source.has(episode, view):
-                    source.check(episode, view)
-            except UserError as error:
-                faults[episode] = str(error)
-        source.unreadable = faults
-        return source
+        return views
 
     def _usable(self, footage: Footage, frames: int) -> dict[int, list[str]]:
         """The cameras of each episode that is there and is long enough."""
         source, place = footage.source, footage.source.root or "the room"
-        views = as_names(None if isinstance(source, ImageFiles) else self.options.views) or source.available_views()
-        source.require_views(views)
+        views = self._views(source)
         episodes = [episode for episode in source.lengths if episode not in source.unreadable]
         present = {episode: [view for view in views if source.has(episode, view)] for episode in episodes}
         if missing := sum(len(views) - len(found) for found in present.values()):

@@ -2,13 +2,15 @@
 
 import hashlib
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import av
 import numpy as np
@@ -24,6 +26,11 @@ _SUFFIXES = "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts flv wmv ogv gif m
 VIDEO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 # FFmpeg would also render a text file as video, and follow a playlist to other files and hosts.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut,mxf,yuv4mpegpipe"
+INDEXING_THREADS = 8
+"""Not the number of cores: on a network disk they mostly wait."""
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class VideoIndex(NamedTuple):
@@ -67,6 +74,17 @@ def version_of(path: Path) -> tuple[int, int]:
 def index_video(path: Path, checksums: bool = True) -> VideoIndex:
     """Without `checksums` they are all 0."""
     return _index(path, *version_of(path), checksums)
+
+
+def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` in threads, for opening many files. Only a few wait at a time, so that Ctrl-C takes effect at once."""
+    with ThreadPoolExecutor(INDEXING_THREADS) as threads:
+        waiting: deque[Future[Result]] = deque()
+        for item in items:
+            waiting.append(threads.submit(work, item))
+            if len(waiting) > 4 * INDEXING_THREADS:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
 
 
 def _checksum(packet: Any) -> int:

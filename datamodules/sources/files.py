@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ..video_files import VIDEO_SUFFIXES, VideoIndex, index_video, read_frames
+from ..video_files import VIDEO_SUFFIXES, VideoIndex, index_video, read_frames, side_by_side
 from .base import Source
 
 
@@ -72,13 +72,18 @@ class VideoFiles(Source):
         self.indexes: dict[int, VideoIndex] = {}
         self.unreadable: dict[int, str] = {}
         self.lengths = dict.fromkeys(range(len(self.paths)), 0)
-        for episode, path in enumerate(self.paths):
-            try:
-                self.indexes[episode] = self._index(path)
-                self.lengths[episode] = self.indexes[episode].frames
-            except UserError as error:
-                self.unreadable[episode] = str(error)
+        for episode, found in enumerate(side_by_side(self._index_or_fault, self.paths)):
+            if isinstance(found, str):
+                self.unreadable[episode] = found
+            else:
+                self.indexes[episode], self.lengths[episode] = found, found.frames
         self.fps = next((index.fps for index in self.indexes.values()), 0.0)
+
+    def _index_or_fault(self, path: Path) -> VideoIndex | str:
+        try:
+            return self._index(path)
+        except UserError as error:
+            return str(error)
 
     def _index(self, path: Path) -> VideoIndex:
         return index_video(path, checksums=False)

@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from ...lit_models.core.errors import UserError
-from ..video_files import index_video, read_frames, version_of
+from ..video_files import index_video, read_frames, side_by_side, version_of
 from .base import Source
 from .lerobot_layout import Layout, open_parquet, read_parquet
 
@@ -98,9 +99,11 @@ class LeRobotSet(Source):
     def _in_parquet(self, view: str) -> bool:
         return self.layout.features[view]["dtype"] == "image"
 
+    def _frames_path(self, episode: int, view: str) -> Path:
+        return self.layout.data_path(episode) if self._in_parquet(view) else self.layout.video_path(episode, view)
+
     def has(self, episode: int, view: str) -> bool:
-        layout = self.layout
-        return (layout.data_path(episode) if self._in_parquet(view) else layout.video_path(episode, view)).exists()
+        return self._frames_path(episode, view).exists()
 
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
         videos = [self.layout.segment(episode, view).path for view in views if not self._in_parquet(view)]
@@ -119,6 +122,24 @@ class LeRobotSet(Source):
                 "Download or record the video again."
             )
         return found - self.lengths[episode]
+
+    def note_unreadable(self, views: Sequence[str]) -> None:
+        """Fill `unreadable` with the episodes whose frames are damaged or too few, without decoding any."""
+        # Episodes that share a file go to one thread, so that it is indexed once.
+        by_file: dict[Path, list[tuple[int, str]]] = {}
+        for episode, view in product(self.lengths, views):
+            by_file.setdefault(self._frames_path(episode, view), []).append((episode, view))
+
+        def faults(path: Path) -> list[tuple[int, str]]:
+            found = []
+            for episode, view in by_file[path]:
+                try:
+                    self.check(episode, view)
+                except UserError as error:
+                    found.append((episode, str(error)))
+            return found
+
+        self.unreadable = dict(sorted(chain.from_iterable(side_by_side(faults, filter(Path.exists, by_file)))))
 
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
         if self._in_parquet(view):
