@@ -11,7 +11,7 @@ from ..callbacks.progress import Meter
 from ..datamodules.cache import Cache, time_stride
 from ..datamodules.cache_plan import is_current, text_is_current
 from ..datamodules.episode_lists import as_names, parse_episodes
-from ..datamodules.episodes import EpisodeDataModule
+from ..datamodules.episodes import EpisodeDataModule, LikeActions
 from ..datamodules.text_cache import TextCache
 from ..lit_models.core.errors import UserError, fault_list, warn
 from .reporting import Parser, flag_type
@@ -64,7 +64,7 @@ class DataSetCheck:
 
     def __init__(self, root: Path, episodes: list[int] | None, views: Sequence[str] | None) -> None:
         data = EpisodeDataModule(root, episodes=episodes)
-        self.source, self.episodes = data.source, data.episodes
+        self.source, self.episodes, self.controls = data.source, data.episodes, data.controls
         self.views = views or self.source.available_views()
         self.source.require_views(self.views)
         if not views and (absent := [camera for camera in self.source.cameras if camera not in self.views]):
@@ -74,7 +74,7 @@ class DataSetCheck:
         self.source.tasks()
 
     def tests(self, episode: int) -> Iterator[Callable[[], object]]:
-        yield lambda: self.source.controls(episode)
+        yield lambda: self.controls(episode)
         for view in self.views:
             yield lambda view=view: self._decode(episode, view)  # type: ignore[misc]
 
@@ -110,6 +110,7 @@ class CacheCheck:
         else:
             expected = []
         self.episodes = episodes or sorted({*expected, *present})
+        self.controls = LikeActions(cache.controls, self.episodes)
         self.tasks: set[int] | None = None
         shapes: Counter[tuple[int, ...]] = Counter()
         for episode in present[:15]:
@@ -134,7 +135,7 @@ class CacheCheck:
         path, delete = cache.latents_path(episode), "Delete it and run `litloom cache` again."
         if not path.exists():
             raise UserError(f"{path} is missing. {again}")
-        latents, controls, record = cache.latents(episode), cache.controls(episode), cache.record(episode)
+        latents, controls, record = cache.latents(episode), self.controls(episode), cache.record(episode)
         checksum = 0
         for start in range(0, len(latents), 256):
             part = np.ascontiguousarray(latents[start : start + 256])

@@ -131,7 +131,7 @@ def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[
         _try_vae(cache, data, min(foreign or present), encode)
     adopted = [e for e in sorted(foreign & set(data.episodes)) if not is_current(cache, data, e, [])]
     for episode in adopted:
-        latents, controls = cache.latents(episode), source.controls(episode)
+        latents, controls = cache.latents(episode), data.controls(episode)
         record = {"stamp": source.stamp(episode, []), "digest": source.digest(episode, [], controls), "adopted": True}
         record |= {"shape": latents.shape, "crc32": zlib.crc32(np.ascontiguousarray(latents).data)}
         cache.write_controls(episode, in_pixels(controls, data.height, data.width), record)

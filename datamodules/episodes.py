@@ -1,12 +1,15 @@
 """Whole episodes, a few frames at a time, for filling a cache."""
 
+import statistics
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
@@ -18,6 +21,39 @@ from .sources import Room, Source, open_source
 
 ROOM_EPISODES = 64
 MAX_SIDE = 8192
+VOTING_EPISODES = 5
+"""The first few say what the actions look like, so that an odd first episode is itself the one that is named."""
+
+
+def _action_kind(controls: Mapping[str, np.ndarray]) -> str:
+    if "action" not in controls:
+        return "no actions"
+    return "action labels" if controls["action"].ndim == 1 else f"actions of width {controls['action'].shape[1]}"
+
+
+class LikeActions:
+    """Reads controls, and refuses those whose actions no model could take together with the other episodes'."""
+
+    def __init__(self, read: Callable[[int], dict[str, np.ndarray]], episodes: Iterable[int]) -> None:
+        self.read = read
+        self.kinds: dict[int, str] = {}
+        for episode in episodes:
+            with suppress(UserError):  # It is reported when its own turn comes.
+                if controls := read(episode):
+                    self.kinds[episode] = _action_kind(controls)
+            if len(self.kinds) == VOTING_EPISODES:
+                break
+
+    def __call__(self, episode: int) -> dict[str, np.ndarray]:
+        controls = self.read(episode)
+        if (
+            controls
+            and self.kinds
+            and (kind := _action_kind(controls)) != (usual := statistics.mode(self.kinds.values()))
+        ):
+            other = next(number for number, found in self.kinds.items() if found == usual)
+            raise UserError(f"it has {kind}, and episode {other} has {usual}. Give all episodes one kind.")
+        return controls
 
 
 class EpisodeDataModule(LightningDataModule):
@@ -113,6 +149,10 @@ class EpisodeDataModule(LightningDataModule):
         picture = {"mode": self.mode, "height": self.height, "width": self.width, "views": self.views}
         return picture | self.source.settings()
 
+    @cached_property
+    def controls(self) -> LikeActions:
+        return LikeActions(self.source.controls, self.requested)
+
     def used_frames(self, episode: int) -> int:
         """In `clip` mode the last few frames may be too few for a latent."""
         length = self.source.lengths[episode]
@@ -143,7 +183,7 @@ class EpisodeDataModule(LightningDataModule):
         batch: Batch = {"episode": episode, "mode": self.mode}
         try:
             surplus = max(source.check(episode, view) for view in views)
-            stamp, controls = source.stamp(episode, views), source.controls(episode)
+            stamp, controls = source.stamp(episode, views), self.controls(episode)
             record = {"stamp": stamp, "digest": source.digest(episode, views, controls)}
             end = {"controls": controls, "source": record, "surplus": surplus}
             readers = [source.frames(episode, view, 0, length) for view in views]
