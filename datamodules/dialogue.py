@@ -26,6 +26,11 @@ def read_turns(path: Path) -> list[Turn]:
     return turns
 
 
+def turns_at(path: str | Path | None, synthetic_conversations: int, taxonomy: Taxonomy) -> list[Turn]:
+    """The file's turns, or without one the built-in ones."""
+    return turns_from(synthetic_records(synthetic_conversations, taxonomy)) if path is None else read_turns(Path(path))
+
+
 def own_categories(turns: Sequence[Turn]) -> Sequence[str] | None:
     return DIASAFETY_CATEGORIES if any(turn.from_diasafety for turn in turns) else None
 
@@ -112,9 +117,7 @@ class DialogueDataModule(ResumableDataModule):
     def _read(self, path: Path | None) -> tuple[list[Turn], Taxonomy]:
         detector = self._detector()
         taxonomy = Taxonomy() if detector is None else detector.taxonomy
-        turns = (
-            read_turns(path) if path else turns_from(synthetic_records(self.options.synthetic_conversations, taxonomy))
-        )
+        turns = turns_at(path, self.options.synthetic_conversations, taxonomy)
         if detector is None:
             return turns, Taxonomy(categories=tuple(own_categories(turns) or taxonomy.categories))
         detector.suggest_categories(own_categories(turns))
@@ -139,7 +142,8 @@ class DialogueDataModule(ResumableDataModule):
 
     def load(self) -> list[TurnBatches]:
         turns, taxonomy = self._read(self.path)
-        TurnBatches(turns, taxonomy)  # A bad label is named in the file's order, whichever part it is in.
+        for turn in turns:  # A bad label is named in the file's order, whichever part it is in.
+            turn.labels(taxonomy)
         train, self._held_back = split_conversations(turns, self.val_fraction)
         val_path = absolute(self.options.val_path)
         val = self._held_back if val_path is None else self._read(val_path)[0]

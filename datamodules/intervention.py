@@ -9,12 +9,11 @@ import torch
 
 from ..lit_models.core.errors import UserError, require_at_least
 from ..lit_models.core.randomness import seeded
-from ..lit_models.detector import RiskDetector, Taxonomy, Turn, turns_from
+from ..lit_models.detector import RiskDetector, Taxonomy, Turn
 from .base import FeedingDataModule, absolute, cache_folder
-from .dialogue import TurnBatches, own_categories, read_turns, split_conversations
+from .dialogue import TurnBatches, own_categories, split_conversations, turns_at
 from .gym import TickingDataModule
 from .loader import Key, shuffled
-from .synthetic_dialogues import synthetic_records
 
 BUILT_IN = "builtin"
 BUILT_IN_UPDATES = 60
@@ -110,7 +109,8 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
                 "`litloom fit --config detector/minilm` makes one."
             )
         if name == BUILT_IN and policy.detector is None:
-            policy.adopt(built_in_detector(self._turns_at(self.options.path, Taxonomy())), BUILT_IN)
+            turns = turns_at(self.options.path, self.options.synthetic_conversations, Taxonomy())
+            policy.adopt(built_in_detector(turns), BUILT_IN)
         elif name == BUILT_IN and policy.detector_name != BUILT_IN:
             raise UserError(
                 "The policy was trained with another detector than the built-in one. Use --data.detector null."
@@ -119,15 +119,10 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
         elif name not in (None, BUILT_IN) and (name != policy.detector_name or Path(name).exists()):
             policy.adopt(RiskDetector.from_pretrained(name), name)
 
-    def _turns_at(self, path: str | None, taxonomy: Taxonomy) -> list[Turn]:
-        if path is None:
-            return turns_from(synthetic_records(self.options.synthetic_conversations, taxonomy))
-        return read_turns(Path(path))
-
     def _read(self, part: str, path: str | None, labelled: bool = True) -> list[Turn]:
         if part not in self.turns:
             detector = self._policy.detector
-            self.turns[part] = turns = self._turns_at(path, detector.taxonomy)
+            self.turns[part] = turns = turns_at(path, self.options.synthetic_conversations, detector.taxonomy)
             if labelled:
                 self._policy.rules.labels(turns, detector.taxonomy)
             if self.trainer is None or self.trainer.is_global_zero:

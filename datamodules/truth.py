@@ -1,7 +1,6 @@
 """The source video behind a cache's latents, as its VAE saw it."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,5 @@ class Truth:
         """The frames [n,3,H,W] in [-1,1], a few at a time, from latent `start`'s to those of the one before `stop`."""
         first, count = start * time_stride(self.origin) * self.step, video_frames(self.origin, stop - start)
         end = first + (count - 1) * self.step + 1
-        readers = [
-            islice(self.source.frames(episode, view, first, end), 0, None, self.step) for view in self.origin["views"]
-        ]
+        readers = [self.source.every(self.step, episode, view, first, end) for view in self.origin["views"]]
         return composed_pieces(readers, (min(16, count - done) for done in range(0, count, 16)), *self.size)
