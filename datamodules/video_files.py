@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +29,8 @@ VIDEO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut,mxf,yuv4mpegpipe"
 INDEXING_THREADS = 8
 """Not the number of cores: on a network disk they mostly wait."""
+_DEMUXING = threading.Lock()
+"""PyAV gives up the GIL for each packet. Threads that all pass it back and forth take twice as long as one."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -119,7 +122,7 @@ def _declared_size(path: Path, container: InputContainer) -> int:
 
 @lru_cache(maxsize=1024)
 def _index(path: Path, size: int, modified: int, checksums: bool) -> VideoIndex:
-    with _open(path) as container:
+    with _open(path) as container, _DEMUXING:
         stream = container.streams.video[0]
         shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
         packets = [(packet.pts, _checksum(packet) if checksums else 0) for packet in shown]
