@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..lit_models.core.checkpoint import require_real_file
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
-from .text_files import fields, read_json, read_text
+from .text_files import fields, read_json, read_text, require_within
 
 WORLDPLAY_STRIDE = 4
 """The video frames between the entries of a format that has one for each latent."""
@@ -70,7 +69,7 @@ def as_array(value: Any, place: object) -> np.ndarray:
 
 def read_array(path: Path) -> np.ndarray:
     """A .npy file, or a JSON list."""
-    require_real_file(path)
+    require_within(path)
     if path.suffix.lower() != ".npy":
         return as_array(read_json(path), path)
     try:

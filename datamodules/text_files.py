@@ -16,7 +16,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 """The zero bytes of UTF-16, and what `surrogateescape` makes of bytes that are not UTF-8."""
 
 
-def _require_within(path: Path, limit: int) -> None:
+def require_within(path: Path, limit: int = MAX_BYTES) -> None:
     require_real_file(path)
     if (size := path.stat().st_size) > limit:
         raise UserError(f"{path} is {size:,} bytes, and the limit for such a file is {limit:,}. Give a smaller one.")
@@ -37,7 +37,7 @@ def _checked(text: str, path: Path, first_line: int = 1) -> str:
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     """UTF-8 text, with or without a BOM."""
-    _require_within(path, limit)
+    require_within(path, limit)
     return "".join(text_parts(path))
 
 
@@ -140,7 +140,7 @@ def iter_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def read_records(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    _require_within(path, MAX_BYTES)
+    require_within(path)
     return list(iter_records(path))
 
 
