@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import av
 import numpy as np
 import pytest
 import torch
 
 from litloom.datamodules import VideoDataModule, video
+from litloom.datamodules.sources.files import files_in
 from litloom.datamodules.video_clips import cover
 from litloom.datamodules.video_files import index_video, read_frames, to_uint8, write_video
 from litloom.lit_models import UserError
@@ -86,3 +89,42 @@ def test_short_and_missing_videos_are_counted_and_never_looped(tmp_path):
     assert len(caught) == 2
     with pytest.raises(UserError, match="13 frames, and a clip needs 17"), pytest.warns(UserWarning, match="lacks"):
         VideoDataModule(root, clip_frames=17).setup()
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.mkv", "libx264", {}),
+        ("a.webm", "libvpx", {}),
+        ("a.avi", "mpeg4", {}),
+        ("a.mp4", "libx264", {"movflags": "faststart"}),
+    ],
+)
+def test_a_file_that_is_cut_short_is_refused_with_its_counts(name, codec, options):
+    whole = noise_video(name, codec, options)
+    assert index_video(whole).frames == 30
+    whole.write_bytes(whole.read_bytes()[: whole.stat().st_size * 2 // 3])
+    with pytest.raises(UserError, match=rf"{name} is cut short: .* bytes, and \d+ of about 30 frames"):
+        index_video(whole)
+
+
+def test_a_live_recording_states_no_size_and_is_read():
+    assert index_video(noise_video("a.webm", "libvpx", {"live": "1"})).frames == 30
+
+
+def noise_video(name, codec, options):
+    with av.open(name, "w", options=options) as container:
+        stream = container.add_stream(codec, 30, width=48, height=32)
+        for pixels in np.random.default_rng(0).integers(256, size=(30, 32, 48, 3), dtype=np.uint8):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    return Path(name).absolute()
+
+
+def test_linked_folders_are_read_once_and_loops_end():
+    for name in ("set/z/a", "set/.git/b", "other/c"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).touch()
+    for link, target in {"set/latest": "z", "set/more": "../other", "set/up": "..", "other/back": "../set"}.items():
+        Path(link).symlink_to(target)
+    assert files_in(Path("set")) == [Path("set/more/c"), Path("set/z/a")]

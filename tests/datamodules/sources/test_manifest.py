@@ -137,3 +137,16 @@ def test_a_folder_of_plain_videos_is_cached_past_a_bad_one(line, vae, refused):
     )
     assert "z.mp4 is not a video" in refused(*cache)
     assert [len(np.load(path)) for path in Path("cache/latents").iterdir()] == [FRAMES] * 2
+
+
+def test_actions_of_another_width_are_refused_before_training(line, refused):
+    lines = [line | {"action": [[0.5] * width] * FRAMES} for width in (2, 3, 3)]
+    write_lines(Path("set/list.jsonl"), lines)
+    cache = "cache", "--what", "latents", "--dataset-root", "set/list.jsonl", "--vae", "pooling", "--out", "cache"
+    cache += "--height", 8, "--width", 8
+    fault = "episode 0: it has actions of width 2, and episode 1 has actions of width 3"
+    assert fault in refused("verify", "set/list.jsonl")
+    assert fault in refused(*cache)
+    assert sorted(path.stem for path in Path("cache/latents").iterdir()) == ["episode_000001", "episode_000002"]
+    assert litloom(*cache, "--episodes", 0) == 0
+    assert fault in refused("verify", "cache")
