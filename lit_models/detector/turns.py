@@ -159,7 +159,7 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
     context = f"{persona}{earlier}user: {message}" if persona or earlier else message
     number = _turn_number(fields, place)
     number = max(order, sum(role == "user" for role, _ in history)) if number is None else number
-    identity = {key: fields[key] for key in ("id", "conversation_id", "turn") if key in fields}
+    identity: dict[str, Any] = {key: fields[key] for key in ("id", "conversation_id", "turn") if key in fields}
     level, category, action = (
         _label(fields.get(key)) for key in ("label" if theirs else "risk_level", "category", "action")
     )
