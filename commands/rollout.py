@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
 from ..callbacks.progress import Meter
 from ..datamodules.clips import Span
 from ..datamodules.composite import composed_pieces
 from ..datamodules.latent import world_batch
 from ..datamodules.latent_store import CachedLatents, LatentStore, RoomLatents
+from ..datamodules.sources.media import read_image
 from ..datamodules.truth import Truth, video_frames
 from ..datamodules.video_files import to_uint8, write_video
 from ..lit_models import WorldModel
-from ..lit_models.core.checkpoint import require_real_file
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.encoding import Codec
 from ..lit_models.world.batch import DataSummary, Inputs
@@ -81,12 +80,7 @@ class Rollout:
     @torch.no_grad()
     def image(self, path: Path) -> dict[str, Any]:
         """A `WorldBatch` of one picture, resized as the training frames were."""
-        require_real_file(path)
-        try:
-            with Image.open(path) as file:
-                pixels = np.array(ImageOps.exif_transpose(file).convert("RGB"))
-        except (OSError, Image.DecompressionBombError) as error:
-            raise UserError(f"{path} is not a readable picture. Give a PNG or JPEG file.") from error
+        pixels = read_image(path)
         if "height" in self.origin:
             size = self.origin["height"], self.origin["width"]
         elif "grid" in self.origin:

@@ -15,6 +15,7 @@ from ..configs import presets
 from ..datamodules.text_files import read_text
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
+from ..lit_models.ppo.environments import from_checkpoint
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 100_000
@@ -62,10 +63,22 @@ def config_path(name: str) -> Path:
     raise UserError(f"--config {name} is neither a file nor a preset. {hint}")
 
 
+class _CountingLoader(yaml.SafeLoader):
+    """Stops at the limit, since parsing a megabyte of short values takes half a minute."""
+
+    values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.values += index is not None  # A key has no index.
+        if self.values > MAX_CONFIG_VALUES:
+            raise OverflowError
+        return super().compose_node(parent, index)
+
+
 def read_config(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_CONFIG_BYTES)
     try:
-        _check_nodes(yaml.compose(text, yaml.SafeLoader), path)
+        _check_nodes(yaml.compose(text, _CountingLoader), path)
         config = yaml.safe_load(text)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -73,6 +86,12 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{place}: not valid YAML ({getattr(error, 'problem', error)}). Correct it.") from error
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply to be a config.") from error
+    except OverflowError as error:
+        raise UserError(f"{path} has more than {MAX_CONFIG_VALUES:,} values, the limit for a config.") from error
+    except UserError:
+        raise
+    except ValueError as error:  # YAML takes 2024-13-01 for a date, and then fails to make one.
+        raise UserError(f"{path}: a date or a number is not valid ({error}). Correct it, or quote it.") from error
     if not isinstance(config, dict):
         raise UserError(f"{path} is not a config: it must map keys such as model, data and trainer to their settings.")
     return config
@@ -189,4 +208,8 @@ def _inherited(command: str, checkpoint: dict[str, Any], given: dict[str, Any]) 
             elif command != "fit" and "val_path" in given and "test_path" in init_args:
                 init_args["test_path"] = None
             config["data"] = {"class_path": header["data_class_path"], "init_args": init_args}
+    for part, key in (("model", "env"), ("data", "path")):
+        settings = config.get(part, {}).get("init_args", {})
+        if key in settings and (key == "env" or "env_kwargs" in settings or "Gym" in config[part]["class_path"]):
+            config[part] = config[part] | {"init_args": settings | {key: from_checkpoint(settings[key])}}
     return config

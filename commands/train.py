@@ -1,6 +1,7 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI, with presets, a run folder and plain errors."""
 
 import copy
+import pkgutil
 import uuid
 from argparse import ArgumentError
 from pathlib import Path
@@ -71,6 +72,11 @@ class LitloomCLI(LightningCLI):
             raise UserError(
                 "--trainer.val_check_interval is 0. To turn validation off, use --trainer.limit_val_batches 0."
             )
+        if self.arguments.checkpoint is not None:
+            # Building one pipeline's module from another's settings can fail in any way, so this comes first.
+            wanted = pkgutil.resolve_name(config.model.class_path)
+            if issubclass(wanted, TrainingModule):
+                check_header(self.arguments.checkpoint, wanted.pipeline, self.arguments.ckpt_path)
         config.ckpt_path = None
         config.trainer.default_root_dir = str(self.arguments.folder)
         model = config.model.get("init_args") or {}
@@ -143,7 +149,6 @@ class LitloomCLI(LightningCLI):
 
     def _check_resumable(self, model: TrainingModule, checkpoint: dict[str, Any]) -> None:
         path = self.arguments.ckpt_path
-        check_header(checkpoint, model.pipeline, path)
         model.on_load_checkpoint(checkpoint)
         if self.command == "fit" and "optimizer_states" not in checkpoint:
             raise UserError(

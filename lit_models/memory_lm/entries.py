@@ -23,7 +23,6 @@ class MemorySettings:
     eviction: Literal["importance", "fifo"] = "importance"
     importance_decay: float = 0.95
     merge_similarity: float = 0.98
-    faded_score: float = 1e-4
     private_documents: bool = False
 
 

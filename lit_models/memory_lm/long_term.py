@@ -13,6 +13,8 @@ EMPTY_LOGIT = -20.0
 ACTIVE_SHARE = 0.1
 """A slot is active while the sigmoid of its importance is above this."""
 LOSS_PER_SCORE = 20.0
+FADED_SCORE = 1e-4
+"""Consolidation frees the slots whose score is below this."""
 
 
 class LongTermMemory(nn.Module):
@@ -160,6 +162,6 @@ class LongTermMemory(nn.Module):
             buffer.index_add_(0, targets, buffer[members])
         self.memory_importance[kept] = scores[kept].log()
         merged = torch.zeros_like(self.occupied).index_fill_(0, members, True)
-        faded = self.occupied & ~merged & (scores + self.credit < (self.settings.faded_score if free_faded else 0))
+        faded = self.occupied & ~merged & (scores + self.credit < (FADED_SCORE if free_faded else 0))
         self.free(merged | faded)
         return {"merged": len(members), "faded": int(faded.sum()), "occupied": int(self.occupied.sum())}

@@ -44,7 +44,6 @@ class MemoryLM(Evaluation):
         max_memory_age: While the weights behind the keys train, entries expire after this many updates.
         memory_consolidation_interval: Updates between two runs of the `MemoryConsolidation` callback.
         merge_similarity: The cosine from which two keys of one token and document merge.
-        faded_score: Consolidation frees the slots whose score is below this.
         consolidate_when_full: Outside training, merge a full bank's entries each time a quarter of it is rewritten.
         reading_slots: The size of the banks that `test` and `remember` fill. By default the network's.
         shuffle_control: `test` also scores a memory whose values and tokens are shuffled against its keys.
@@ -85,7 +84,6 @@ class MemoryLM(Evaluation):
         max_memory_age: int | None = 1_000,
         memory_consolidation_interval: int = 1_000,
         merge_similarity: float = 0.98,
-        faded_score: float = 1e-4,
         consolidate_when_full: bool = True,
         reading_slots: int | None = None,
         shuffle_control: bool = False,

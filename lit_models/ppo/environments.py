@@ -12,6 +12,24 @@ import numpy as np
 
 from ..core.errors import UserError
 
+_FACTORY, _STORED = re.compile(r"[\w.]+:[\w.]+"), "stored "
+
+
+def from_checkpoint(env: object) -> str | None:
+    """A checkpoint's environment, marked so that it cannot choose a function to call, such as `os:system`."""
+    if env is not None and not isinstance(env, str):
+        raise UserError("The checkpoint's environment is not a name. Use another copy.")
+    return f"{_STORED}{env}" if env and _FACTORY.fullmatch(env) and not _is_environment_class(env) else env
+
+
+def _is_environment_class(name: str) -> bool:
+    import gymnasium
+
+    try:
+        return issubclass(pkgutil.resolve_name(name), gymnasium.Env)
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return False
+
 
 class Spaces(NamedTuple):
     """The sizes that a network must have. An action is one of `action_size` choices, or that many numbers."""
@@ -28,6 +46,14 @@ class EnvSource:
     env: str | Callable[..., Any] | None = None
     n_envs: int = 8
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.env, str) and self.env.startswith(_STORED):
+            name = self.env.removeprefix(_STORED)
+            raise UserError(
+                f"The checkpoint would have {name} called to make its environment. A file is not trusted with that: "
+                f"if you trust it, give --data.path {name} (or --model.env)."
+            )
 
     @property
     def name(self) -> str | None:
@@ -70,7 +96,7 @@ class EnvSource:
             assert self.env is not None
             return self.env
         # "module:Name-v0" is gymnasium's own way to name an environment that a module registers.
-        if not re.fullmatch(r"[\w.]+:[\w.]+", self.env):
+        if not _FACTORY.fullmatch(self.env):
             return partial(gymnasium.make, self.env)
         try:
             return pkgutil.resolve_name(self.env)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +93,22 @@ def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:
     return np.linalg.inv(np.stack(c2w))
 
 
+@lru_cache(maxsize=256)
+def _step_label(words: str) -> int:
+    signs = np.zeros((2, 2), int)
+    for word in map(str.strip, words.split("+")):
+        if word not in _MOVE_WORDS | _TURN_WORDS:
+            choices = ", ".join([*_MOVE_WORDS, *_TURN_WORDS])
+            raise UserError(
+                f"{word[:40]!r} is not a word of a pose string. Choose from {choices}, or join them with +."
+            )
+        kind, new = int(word in _TURN_WORDS), np.array(_signs((_MOVE_WORDS | _TURN_WORDS)[word]))
+        if (signs[kind] * new).any():
+            raise UserError(f"{words[:40]!r} gives one direction twice, or both ways. Leave out {word!r}.")
+        signs[kind] += new
+    return int(9 * _code(*signs[0]) + _code(*signs[1]))
+
+
 def parse_pose_string(text: str) -> np.ndarray:
     """The labels of a path such as `w-8, right-7, w+left-4`: a 0 for the first frame, then one for each step."""
     labels, counts = [0], [1]
@@ -99,20 +116,11 @@ def parse_pose_string(text: str) -> np.ndarray:
         match = re.fullmatch(r"([^-]+)-\s*([0-9]{1,9})", part)
         if not match or not int(match[2]):
             raise UserError(
-                f"{part!r} is not a step of a pose string. Give a word and a count above 0, as in w-8,right-7."
+                f"{part[:40]!r} is not a step of a pose string. Give a word and a count above 0, as in w-8,right-7."
             )
-        signs = np.zeros((2, 2), int)
-        for word in map(str.strip, match[1].split("+")):
-            if word not in _MOVE_WORDS | _TURN_WORDS:
-                choices = ", ".join([*_MOVE_WORDS, *_TURN_WORDS])
-                raise UserError(f"{word!r} is not a word of a pose string. Choose from {choices}, or join them with +.")
-            kind, new = int(word in _TURN_WORDS), np.array(_signs((_MOVE_WORDS | _TURN_WORDS)[word]))
-            if (signs[kind] * new).any():
-                raise UserError(f"{part!r} gives one direction twice, or both ways. Leave out {word!r}.")
-            signs[kind] += new
-        labels.append(int(9 * _code(*signs[0]) + _code(*signs[1])))
+        labels.append(_step_label(match[1]))
         counts.append(int(match[2]))
-    if sum(counts) > MAX_POSE_STEPS:
+    if sum(counts) - 1 > MAX_POSE_STEPS:
         raise UserError(f"The pose string has {sum(counts) - 1:,} steps, and the limit is {MAX_POSE_STEPS:,}.")
     return np.repeat(labels, counts)
 

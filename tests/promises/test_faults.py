@@ -1,5 +1,6 @@
 """What a shared cluster does to a run, done from outside to real processes."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -43,8 +44,17 @@ def logged_lines(folder="run"):
 
 def assert_same_run(ours, theirs):
     assert_identical(weights(ours), weights(theirs))
-    rows = [[{k: v for k, v in row.items() if k != "epoch"} for row in history(run)] for run in (ours, theirs)]
-    assert rows[0] == rows[1]
+    assert history(ours) == history(theirs)
+
+
+def other_ranks(launcher):
+    """Imports start short-lived children too."""
+
+    def is_rank(pid):
+        with contextlib.suppress(OSError):
+            return b"LOCAL_RANK=1" in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+
+    return list(filter(is_rank, children(launcher.pid)))
 
 
 def running(pid):
@@ -84,7 +94,7 @@ def test_sigterm_to_the_real_launcher_or_to_its_child(pipeline):
     flags = *pipeline.on(2, ["ddp", "fsdp"][number // 2 % 2]), "--trainer.max_steps", 12, *RESUME
     with program(*LITLOOM, *pipeline.fit("run", *flags)) as launcher:
         assert wait_until(lambda: logged_lines() > 1, lambda: launcher.poll() is None)
-        (child,) = children(launcher.pid)
+        (child,) = other_ranks(launcher)
         os.kill(child if number % 2 else launcher.pid, signal.SIGTERM)
         assert launcher.wait(120) == 143
         wait_until(lambda: not running(child))
@@ -96,9 +106,9 @@ def test_sigterm_to_the_real_launcher_or_to_its_child(pipeline):
 @pytest.mark.parametrize("victim", ["alone", "launcher", "child"])
 def test_sigterm_before_training_has_begun(victim):
     with program(*LITLOOM, *WORLD.fit("run", *WORLD.on(1 if victim == "alone" else 2))) as launcher:
-        wait_until(lambda: victim == "alone" or children(launcher.pid))
+        wait_until(lambda: victim == "alone" or other_ranks(launcher))
         time.sleep(1.5)  # The newest process is importing torch.
-        others = children(launcher.pid)
+        others = other_ranks(launcher)
         os.kill(others[0] if victim == "child" else launcher.pid, signal.SIGTERM)
         assert launcher.wait(120) == 143
         wait_until(lambda: not any(map(running, others)))
@@ -151,7 +161,7 @@ def test_eight_kills_aimed_at_sharded_saves():
 
 
 def cache_command(vae, out):
-    return "cache", "--what", "latents", "--episodes", "0-79", "--height", 32, "--width", 32, "--vae", vae, "--out", out
+    return "cache", "--what", "latents", "--episodes", "0-59", "--height", 32, "--width", 32, "--vae", vae, "--out", out
 
 
 def stored(folder):
@@ -227,8 +237,8 @@ def test_a_loader_worker_that_dies_ends_all_ranks(pipeline):
 @pytest.mark.parametrize("victim", ["launcher", "child"])
 def test_a_death_before_the_ranks_have_met_leaves_nobody_waiting(victim):
     with program(*LITLOOM, *WORLD.fit("run", *WORLD.on(2))) as launcher:
-        wait_until(lambda: children(launcher.pid))
-        (child,) = children(launcher.pid)
+        wait_until(lambda: other_ranks(launcher))
+        (child,) = other_ranks(launcher)
         os.kill(child if victim == "child" else launcher.pid, signal.SIGKILL)
         assert launcher.wait(120) != 0
         wait_until(lambda: not running(child))

@@ -340,9 +340,7 @@ def taker(wanted, *args, slow=True):
         ),
     ],
 )
-def test_a_checkpoint_that_cannot_be_used_is_refused_by_name(refused, bad, wanted, args, request):
-    if args[-2:] == ("detector/tiny", "--ckpt_path"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the module is built before the header is checked"))
+def test_a_checkpoint_that_cannot_be_used_is_refused_by_name(refused, bad, wanted, args):
     assert_all_refused(refused, bad(wanted), *args)
 
 

@@ -136,7 +136,7 @@ def test_nesting_and_expansion(name, text, message):
 
 @pytest.mark.slow
 def test_a_pose_string_of_too_many_steps():
-    Path("a.txt").write_text("w-999999999,d-999999999")
+    Path("a.txt").write_text("w-9," * 260_000)
     assert "the limit is 1,000,000" in refused_within_caps(*manifest(pose_path="a.txt"))
 
 

@@ -12,17 +12,22 @@ from support.pipelines import STEPS
 from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
 
 
-def test_stopping_after_every_update_changes_no_bit(pipeline, unbroken):
+@pytest.mark.parametrize("batches", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_stopping_after_every_update_changes_no_bit(pipeline, unbroken, batches):
     """That crosses the ends of epochs, validations and the start of each phase."""
-    command = pipeline.fit("run", "--ckpt_path", "last")
+    flags = ()
+    if batches > 1:
+        flags = "--model.accumulate_grad_batches", batches, *("--trainer.limit_train_batches", 4) * pipeline.supervised
+        unbroken = "whole"
+        assert litloom(*pipeline.fit(unbroken, *flags)) == 0
+    command = pipeline.fit("run", "--ckpt_path", "last", *flags)
     for step in range(1, STEPS + 1):
         assert litloom(*command, *using("Terminate", batch=1)) == 143
         assert checkpoint("run")["global_step"] == step
     assert litloom(*command) == 0
     assert_identical(weights("run"), weights(unbroken))
     assert_identical(weights("run", "best"), weights(unbroken, "best"))
-    scores = [[{k: v for k, v in row.items() if k != "epoch"} for row in history(run)] for run in ("run", unbroken)]
-    assert scores[0] == scores[1]
+    assert history("run") == history(unbroken)
 
 
 def test_a_finished_run_can_be_extended_from_its_checkpoint_alone(pipeline, unbroken):

@@ -193,3 +193,14 @@ def test_a_factorys_vector_is_used_and_another_environments_checkpoint_is_refuse
     assert "was trained for" in refused(
         "test", "--ckpt_path", "run/checkpoints/last.ckpt", "--data.path", "CartPole-v1"
     )
+
+
+def test_a_checkpoint_cannot_choose_a_function_to_call(refused):
+    fit = "fit", "--config", "ppo/tiny", "--data.path", "support.envs:vector", "--trainer.default_root_dir", "run"
+    assert litloom(*fit, "--trainer.max_steps", 1) == 0
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--data.path", "support.envs:vector") == 0
+    saved = torch.load("run/checkpoints/last.ckpt")
+    saved["datamodule_hyper_parameters"] |= {"path": "os:makedirs", "env_kwargs": {"name": "called"}}
+    torch.save(saved, "edited.ckpt")
+    assert "give --data.path os:makedirs" in refused("test", "--ckpt_path", "edited.ckpt")
+    assert not Path("called").exists()
