@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= overhead options sharding cache world_step rollout video_vae memory_lm ppo forgetting world_ablation full_memory
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: setup demo test test-all lint format
+.PHONY: setup demo test test-all bench docs lint format
 
 setup: .venv/.installed
 
@@ -22,6 +23,13 @@ test: setup
 
 test-all: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# One that fails does not stop the others.
+bench: setup
+	@status=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+docs: setup
+	$(BIN)/mkdocs build --strict
 
 lint: setup
 	$(BIN)/ruff check .

@@ -12,11 +12,15 @@ PIPELINES = {
 }
 
 
+def parser() -> Parser:
+    flags = Parser("export", __doc__)
+    flags.add_argument("--ckpt", required=True, help="the checkpoint; averaged weights are taken, and LoRA is merged")
+    flags.add_argument("--out", required=True, type=Path, help="a new or empty folder")
+    return flags
+
+
 def run(command: str, args: list[str]) -> None:
-    parser = Parser("export", __doc__)
-    parser.add_argument("--ckpt", required=True, help="the checkpoint; averaged weights are taken, and LoRA is merged")
-    parser.add_argument("--out", required=True, type=Path, help="a new or empty folder")
-    flags = parser.parse_args(args)
+    flags = parser().parse_args(args)
     if flags.out.is_file() or any(flags.out.glob("[!.]*")):
         raise UserError(f"{flags.out} is not empty. Give a new folder.")
     checkpoint = read_checkpoint(flags.ckpt)

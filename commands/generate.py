@@ -3,22 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from ..callbacks.progress import Meter
 from ..datamodules.corpus import corpus_files, documents
 from ..lit_models import MemoryLM
 from ..lit_models.core.errors import UserError, require_at_least, warn
-from .reporting import Parser, flag_type
+from .reporting import Parser
 
 MAX_SLOTS = 2**24
-
-
-def usable_device(name: str) -> torch.device:
-    try:
-        return torch.zeros(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"{name} is not a device of this machine. Try cpu or cuda") from error
 
 
 def parser() -> Parser:
@@ -37,12 +28,7 @@ def parser() -> Parser:
     add("--temperature", type=float, default=0.0, help="0 takes the likeliest token (0)")
     add("--top-k", type=int, help="sample among this many tokens only")
     add("--seed", type=int, default=0, help="(0)")
-    add(
-        "--device",
-        type=flag_type(usable_device),
-        default="cuda" if torch.cuda.is_available() else "cpu",
-        help="(cuda if there is one)",
-    )
+    flags.add_device()
     return flags
 
 

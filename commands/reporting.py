@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
@@ -19,9 +20,10 @@ from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
 MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EROFS)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_LOSSES = {
+_CAUSES = {
     r"DataLoader worker \(pid": "A loader's worker has died, often for lack of memory: try fewer --data.num_workers.",
     r"Connection (closed|reset) by peer|Broken pipe|Failed to recv": "Another rank has stopped; its output says why.",
+    "InvalidCxxCompiler|working triton": "Compiling needs a C++ compiler, or Triton. Use --model.compile false.",
 }
 """torch reports these as plain `RuntimeError`s."""
 _NOISE = (
@@ -41,6 +43,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(f"litloom {command}", description=description, allow_abbrev=False)
 
+    def add_device(self) -> None:
+        best = "cuda" if torch.cuda.is_available() else "cpu"
+        self.add_argument("--device", type=flag_type(_usable_device), default=best, help="(cuda if there is one)")
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
@@ -55,6 +61,13 @@ def flag_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
 
     return convert
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        return torch.zeros(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"{name} is not a device of this machine. Try cpu or cuda") from error
 
 
 def _fail(message: object, status: int) -> NoReturn:
@@ -97,10 +110,10 @@ def reporting() -> Iterator[None]:
         except DivergenceError as error:
             _fail(error, FAILURE)
         except RuntimeError as error:
-            cause = next((text for pattern, text in _LOSSES.items() if re.search(pattern, str(error))), None)
+            cause = next((text for pattern, text in _CAUSES.items() if re.search(pattern, str(error))), None)
             if cause is None:
                 raise
-            _fail(f"{cause} What was saved before is whole. ({str(error).strip().splitlines()[0][:200]})", FAILURE)
+            _fail(f"{cause} ({str(error).strip().splitlines()[0][:200]})", FAILURE)
         except OSError as error:
             if error.errno in _NO_ROOM:
                 _fail(f"{error.filename}: {error.strerror}. Earlier files are whole; make room and resume.", FAILURE)

@@ -29,10 +29,12 @@ _KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
 
 
 class Rollout:
-    """A world model with the VAE and the cache that its checkpoint names, on the best device there is."""
+    """A world model with the VAE and the cache that its checkpoint names."""
 
-    def __init__(self, ckpt: str | Path, cache: str | Path | None = None, vae: str | Path | None = None) -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    def __init__(
+        self, ckpt: str | Path, cache: str | Path | None = None, vae: str | Path | None = None, device: Any = "cpu"
+    ) -> None:
+        self.device = torch.device(device)
         self.model = WorldModel.from_pretrained(ckpt).to(self.device)
         self.model.hparams["vae"] = vae or self.model.options.vae
         self._cache = cache
@@ -136,6 +138,7 @@ def parser() -> Parser:
     add("--vae", help="the cache's VAE")
     add("--text-encoder", help="the text encoder, for --prompt")
     add("--tokenizer", help="its tokenizer")
+    flags.add_device()
     return flags
 
 
@@ -189,7 +192,7 @@ def run(command: str, args: list[str]) -> None:
         raise UserError(f"--out {flags.out} must name a file that ends in .mp4.")
     if flags.compare and flags.image:
         raise UserError("--compare needs --episode: a picture has no true video.")
-    rollout = Rollout(flags.ckpt, flags.cache, flags.vae)
+    rollout = Rollout(flags.ckpt, flags.cache, flags.vae, flags.device)
     model, episode = rollout.model, flags.episode
     if flags.image is None and episode is None:
         episode = rollout.default_episode()

@@ -1,46 +1,109 @@
-"""The manual's examples run, and the source keeps its layers."""
+"""The manual builds and its examples run, and the source keeps its layers."""
 
 import ast
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from litloom import callbacks, datamodules, lit_models
+from litloom.cli import COMMANDS
+from litloom.configs import presets
 from litloom.datamodules.synthetic_dialogues import synthetic_records
 from litloom.lit_models.detector import Taxonomy
 from support.data import lerobot
-from support.running import litloom
+from support.running import in_processes, litloom
+from support.wan import original_vae_keys, save_text_encoder, wan_vae
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("training", "video_vae", "world_model", "memory_lm", "ppo", "intervention")
+PAGES = [
+    path
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if re.search("```(sh|python)", path.read_text())
+]
 LAYERS = ["lit_models", "datamodules", "callbacks", "commands"]
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
-def test_a_pages_examples_run_at_the_tiny_size(page):
+def make_inputs(text):
+    """What a page's commands name, small, and with stand-ins for what would be downloaded."""
     lerobot("ROBOT")
     for name in ("BOOK", "NOTES"):
         Path(name).write_text("The key is in the blue teapot. " * 4)
     records = [json.dumps(record) for _, record in synthetic_records(40, Taxonomy())]
     for name, some in (("TURNS", records[:80]), ("OTHER_TURNS", records[80:])):
         Path(name).write_text("\n".join(some))
-    for language, block in re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+    if "--text-encoder google" in text:
+        save_text_encoder("google-t5/t5-small")
+    if "--vae Wan2.2_VAE.pth" in text:
+        torch.save(original_vae_keys(wan_vae()), "Wan2.2_VAE.pth")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("caches", "many_gpus", "index")))
+        for page in PAGES
+    ],
+)
+def test_a_pages_examples_run_at_the_tiny_size(page):
+    make_inputs(page.read_text())
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":
             exec(block, {})
-        for line in block.splitlines():
-            if line.startswith("litloom") and "--trainer.devices" not in line:  # More devices relaunch the program.
-                words = shlex.split(re.sub("/(demo|distilgpt2|minilm)", "/tiny", line), comments=True)[1:]
-                assert (
-                    litloom(*words, *["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words)) == 0
-                ), line
+        for line in (line for line in block.splitlines() if line.startswith("litloom")):
+            words = shlex.split(re.sub("/(demo|distilgpt2|minilm)", "/tiny", line), comments=True)[1:]
+            words += ["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words)
+            assert in_processes(2, *words) == [0, 0] if "--trainer.devices" in words else litloom(*words) == 0, line
+
+
+def test_the_manual_builds_with_every_public_name_and_no_broken_link(tmp_path):
+    build = sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path
+    done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "api/index.html").read_text()
+    names = [name for package in (lit_models, datamodules, callbacks) for name in package.__all__]
+    names += [name for name in json.loads((ROOT / "tests/released/public_names.json").read_text()) if "." in name]
+    assert [name for name in names if not re.search(rf'id="\w+\.{name}"', page)] == []
+
+
+def test_every_promise_names_a_test_that_exists():
+    tests = "".join(f"{path.name}\n{path.read_text()}" for path in ROOT.glob("tests/promises/*.py"))
+    named = re.findall(r"`(test_[\w.]+)`", (ROOT / "docs/promises.md").read_text())
+    assert [name for name in named if f"def {name}(" not in tests and f"{name}\n" not in tests] == []
+
+
+def test_help_lists_the_commands_and_presets_without_importing_torch():
+    script = "import sys, litloom.cli; litloom.cli.main(['--help']); assert 'torch' not in sys.modules"
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert {*COMMANDS, *presets()} <= set(re.findall(r"[\w/]+", shown))
+
+
+def imports(folder):
+    """Each of our modules that a file under the folder imports, as the parts of its path from the root."""
+    for path in (ROOT / folder).rglob("*.py"):
+        package = path.relative_to(ROOT).parts[:-1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = package[: len(package) - node.level + 1]
+                for name in [node.module] if node.module else [alias.name for alias in node.names]:
+                    yield path, package, (*base, *name.split("."))
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                assert not re.search(r"(from|import) litloom", ast.unparse(node)), f"{path} must import relatively"
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
-    above = set(LAYERS[LAYERS.index(layer) + 1 :])
-    for path in (ROOT / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                assert (node.module or "").split(".")[0] not in above | {"litloom"}, f"{path}:{node.lineno}"
+    above = {*LAYERS[LAYERS.index(layer) + 1 :], "cli"}
+    assert [(path, target) for path, _, target in imports(layer) if target[0] in above] == []
+
+
+def test_core_knows_no_pipeline_and_pipelines_keep_out_of_each_others_insides():
+    for path, package, target in imports("lit_models"):
+        if len(package) > 1 and target[1] not in ("core", package[1]):
+            assert package[1] != "core", path
+            assert len(target) == 2, f"{path} imports {'.'.join(target)}"

@@ -102,7 +102,7 @@ class Flow:
         for chunk, memory in self.chunking.with_memory(network, past):
             known, own = given[:, chunk], controls.frames(chunk)
             shape = torch.Size([len(given), chunk.stop - chunk.start, *given.shape[2:]])
-            seeds = [derive_seed(seed, "rollout", row, chunk.start) for row in range(len(given))]
+            seeds = [derive_seed(seed + row, "rollout", chunk.start) for row in range(len(given))]
             x, grain = (
                 normal_rows(seeds, 2 * shape[1:].numel(), given.device).to(given).view(-1, 2, *shape[1:]).unbind(1)
             )

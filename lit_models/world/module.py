@@ -217,7 +217,7 @@ class WorldModel(WorldAssembly):
             controls: `action`, `w2c`, `caption` and the like for all `frames`, as in `WorldBatch`.
             steps: Euler steps for each chunk, by default `sampling_steps`.
             guidance: By default the model's.
-            seed: Decides the noise.
+            seed: Decides the first row's noise. Each further row takes the next seed.
         """
         if self.normalizer is None:
             raise UserError(
@@ -262,13 +262,17 @@ class WorldModel(WorldAssembly):
         in_pixels = self.trainer.state.fn != "fit" and bool(self.options.vae or self.origin.get("vae"))
         if batch_idx > 0 and not in_pixels:
             return {}
-        seed = derive_seed(self.seed, batch_idx, self.global_rank)
+        seed = self._rollout_seed(batch, batch_idx)
         latents = self(batch, seed)
         if in_pixels:
             self._score_pixels(batch, latents, seed)
         elif self.trainer.state.fn != "fit" and self.trainer.is_global_zero:
             warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
         return {"truth": batch["video"], "latents": latents}
+
+    def _rollout_seed(self, batch: WorldBatch, batch_idx: int) -> int:
+        """By the sample's place, so that scores do not depend on the batch size or the number of devices."""
+        return derive_seed(self.seed) + (batch_idx * self.trainer.world_size + self.global_rank) * len(batch["video"])
 
     def _score_pixels(self, batch: Mapping[str, Any], latents: Tensor, seed: int) -> None:
         codec, mode = self.codec(), self.origin.get("mode", "frames")
@@ -303,7 +307,7 @@ class WorldModel(WorldAssembly):
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
-        return {"latents": self(batch, derive_seed(self.seed, batch_idx, self.global_rank))}
+        return {"latents": self(batch, self._rollout_seed(batch, batch_idx))}
 
 
 def _given(batch: Mapping[str, Any]) -> int:

@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from litloom.callbacks import CacheWriter
+from litloom.datamodules import EpisodeDataModule
+from litloom.lit_models import LatentEncoder
 from support.faults import using
 from support.pipelines import STEPS
-from support.pretend import DEVICE, FLAGS, pretending
-from support.running import history, litloom, weights
+from support.pretend import DEVICE, FLAGS, Strategy, pretending
+from support.running import history, litloom, plain_trainer, weights
 
 ONCE_AN_UPDATE = {"finish_batch", "conclude", "finish", "_rollout"}
 """Where a training step may wait: in the update, and where PPO hands actions to an environment on the host."""
@@ -66,6 +69,21 @@ def test_resuming_testing_and_predicting_keep_to_the_device(pipeline):
             assert litloom(stage, "--ckpt_path", "run/checkpoints/last.ckpt", *FLAGS) == 0
     assert not in_passes(waits)
     assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())[f"test/{pipeline.score}"])
+
+
+@pytest.mark.slow
+def test_the_other_commands_keep_to_the_device(demo, vae):
+    Path("notes.txt").write_text("The key is in the blue teapot. " * 3)
+    lm, world = Path(__file__).parents[1] / "released/v1/memory_lm.ckpt", demo / "world/checkpoints/last.ckpt"
+    with pretending():
+        reading = "--remember", "notes.txt", "--save-memory", "notes.safetensors", "--max-new-tokens", 3
+        assert litloom("generate", "--ckpt", lm, "--prompt", "The key", *reading, "--device", DEVICE) == 0
+        assert (
+            litloom("rollout", "--ckpt", world, "--pose", "w-3", "--compare", "--out", "a.mp4", "--device", DEVICE) == 0
+        )
+        trainer = plain_trainer(strategy=Strategy(), callbacks=[CacheWriter("cache")])
+        trainer.predict(LatentEncoder(vae), datamodule=EpisodeDataModule(episodes="0-1", height=32, width=32))
+    assert litloom("verify", "cache") == 0
 
 
 @pytest.mark.gpu

@@ -85,10 +85,7 @@ def test_three_ranks_score_each_sample_once(pipeline, unbroken):
     assert litloom(*command, "one", *pipeline.batches_of(1)) == 0
     assert in_processes(3, *command, "three", "--trainer.devices", 3, *pipeline.batches_of(2)) == [0] * 3
     one, three = (json.loads(Path(folder, "validate.json").read_text()) for folder in ("one", "three"))
-    # The world model's rollouts draw their noise by batch.
-    assert {key: three[key] for key in one if "psnr" not in key or pipeline.name != "world"} == pytest.approx(
-        {key: one[key] for key in one if "psnr" not in key or pipeline.name != "world"}, rel=1e-5, nan_ok=True
-    )
+    assert three == pytest.approx(one, rel=1e-4, nan_ok=True)
 
 
 @pytest.mark.parametrize(

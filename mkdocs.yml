@@ -1,0 +1,34 @@
+site_name: litloom
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+nav:
+  - index.md
+  - Pipelines: [video_vae.md, caches.md, world_model.md, memory_lm.md, detector.md, intervention.md, ppo.md]
+  - Guides: [training.md, own_data.md, many_gpus.md, embedding.md, speed.md]
+  - Reference: [formats.md, promises.md, api.md, architecture.md]
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.snippets: {check_paths: true}
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            inherited_members: true
+            members: []
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            docstring_options: {warnings: false}
