@@ -23,11 +23,10 @@ MAKE_THEIR_DATA = ("ppo", "intervention")
 class Race(Callback):
     ours = bare = waiting = 0.0
 
-    def on_train_start(self, trainer, module) -> None:
-        self.loop = Loop(module)
-
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx) -> None:
         synchronize()
+        if trainer.global_step == 1:
+            self.loop = Loop(module)
         if trainer.global_step > WARM_UP:
             Race.ours += time.perf_counter() - self.resumed
         Race.bare += seconds(self.loop.prepare(batch))

@@ -99,7 +99,7 @@ class TrainingModule(StoredModule):
 
     def finish_batch(
         self, metrics: Mapping[str, Tensor], weight: Tensor | None = None, stepping: Iterable[bool] | None = None
-    ) -> dict[str, float] | None:
+    ) -> None:
         """End a training step, and update once enough batches have gathered or the epoch ends.
 
         Args:
@@ -107,25 +107,22 @@ class TrainingModule(StoredModule):
             weight: How much the batch counts, 1 by default. Its losses must have been multiplied by it; the
                 gradients are then divided by the total, which normalises a masked loss by the global count.
             stepping: For each recipe, whether its optimiser takes part in this update. By default all do.
-
-        Returns:
-            The update's logged values if weights moved, and otherwise None.
         """
         weight = torch.ones((), device=self.device) if weight is None else weight.float()
         for key, value in {"": torch.ones_like(weight), **metrics}.items():
             self._sums[key] = self._sums.get(key, 0) + value.detach().float() * weight
         self.pending_batches += 1
         if self.pending_batches < self.accumulate_grad_batches and not self._epoch_ends():
-            return None
+            return
         sums, self._sums, self.pending_batches = self._sums, {}, 0
         pairs = compress(zip(self._recipes, self.trainer.optimizers, strict=True), stepping or repeat(True))
         with no_autocast(self.device):
             update = apply_update(self, list(pairs), sums, sums.pop(""))
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()
-        return self.conclude(update)
+        self.conclude(update)
 
-    def conclude(self, update: Update) -> dict[str, float] | None:
+    def conclude(self, update: Update) -> None:
         """Count, guard and log an update. A step that runs its optimisers itself calls this, not `finish_batch`."""
         # Lightning would count each optimiser's step, and update the fp16 scale between two of them.
         counter = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
@@ -134,7 +131,6 @@ class TrainingModule(StoredModule):
         self._guard(update)
         self.on_update(update)
         self._log_update(update)
-        return update.metrics if update.outcome == "stepped" else None
 
     def score(self, batch: Mapping[str, Any], values: Mapping[str, Tensor], weight: Tensor | None = None) -> None:
         """Add each sample's values [B] to the means `val/<key>` or `test/<key>`, leaving out the batch's `filler`."""

@@ -14,6 +14,7 @@ from ..core.errors import UserError
 from ..core.hub import load_model, load_tokenizer
 
 CONTEXT, RESPONSE, SPECIAL, PADDING = 0, 1, 2, 3
+BERT_FAMILY = "bert", "distilbert", "roberta", "xlm-roberta"
 CHARACTERS_PER_TOKEN = 32
 """Text is cut to this many characters for each token allowed before it is tokenised, so a huge one costs nothing."""
 
@@ -60,6 +61,7 @@ class HubEncoder(nn.Module):
             raise UserError(f"max_tokens is {max_tokens}, and {model_name} takes at most {longest}.")
         self.width, self.padding_id = config.hidden_size, getattr(config, "pad_token_id", None) or 0
         self.takes_types = getattr(config, "type_vocab_size", 0) > 1
+        self.takes_final_mask = config.model_type in BERT_FAMILY and config._attn_implementation == "sdpa"
         self.model.pooler = None
         self.model.get_input_embeddings().requires_grad_(not freeze_embeddings)
         for name, layer in self.model.named_modules():
@@ -83,7 +85,9 @@ class HubEncoder(nn.Module):
 
     def forward(self, ids: Tensor, types: Tensor, real: Tensor) -> Tensor:
         extra = {"token_type_ids": types} if self.takes_types else {}
-        return self.model(input_ids=ids, attention_mask=real.long(), **extra).last_hidden_state
+        # Given a mask [B,L], transformers waits for the device to see whether it has any padding.
+        mask = real[:, None, None] if self.takes_final_mask else real.long()
+        return self.model(input_ids=ids, attention_mask=mask, **extra).last_hidden_state
 
 
 class Layer(nn.Module):

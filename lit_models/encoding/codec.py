@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..video_vae import VideoVAE
-from ..video_vae.stream import Stream
+from ..video_vae import Stream, VideoVAE
 
 
 class Codec(nn.Module):

@@ -6,9 +6,7 @@ from typing import Any
 
 from ..core.errors import UserError
 from ..core.pretrained import recorded_name
-from ..video_vae import VideoVAE
-from ..video_vae.wan import WanAutoencoder
-from ..video_vae.wan_weights import WanWeights, read_vae
+from ..video_vae import VideoVAE, WanAutoencoder, WanWeights, read_vae
 from .codec import Codec, PoolingCodec, TrainedCodec
 from .wan import WanCodec
 

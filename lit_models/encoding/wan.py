@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from ..core.checkpoint import check_tensors, fingerprint
 from ..core.errors import UserError
 from ..core.pretrained import rename
-from ..video_vae.wan import from_patches, to_patches
-from ..video_vae.wan_weights import ORIGINAL_NAMES
+from ..video_vae import ORIGINAL_NAMES, from_patches, to_patches
 from .codec import Codec
 from .wan_fold import fold_encoder
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..core.precision import no_autocast
 from .entries import EMPTY, Entries, MemorySettings
 from .long_term import LongTermMemory
+from .search import HIDDEN, nearest
 from .short_term import ShortTermMemory
 
 NEAR = 1e-4
@@ -97,13 +98,12 @@ class MemoryLayer(nn.Module):
         if current.document is not None:  # On a later pass over a document, the bank holds the answers.
             own = bank.documents == current.document[:, None]
             hidden = hidden | own & (bank.positions >= current.start[:, None]) | ~own & settings.private_documents
-        nearest = [
-            (queries @ keys.mT).add_(torch.where(unseen, -4.0, 0.0)[:, None]).topk(min(settings.top_k, unseen.shape[1]))
-            for keys, unseen in ((bank.keys, hidden), (recent.keys, recent.tokens == EMPTY))
-        ]
-        similarity, chosen = torch.cat([found.values for found in nearest], dim=-1).sort(descending=True, stable=True)
+        far, far_slots = nearest(queries, bank.keys, hidden, settings.top_k)
+        near = (queries @ recent.keys.mT).add_(torch.where(recent.tokens == EMPTY, HIDDEN, 0.0)[:, None])
+        near, near_slots = near.topk(min(settings.top_k, near.shape[-1]))
+        similarity, chosen = torch.cat([far, near], dim=-1).sort(descending=True, stable=True)
         similarity, chosen = similarity[..., : settings.top_k], chosen[..., : settings.top_k]
-        index = torch.cat([nearest[0].indices, nearest[1].indices + slots], dim=-1).gather(-1, chosen)
+        index = torch.cat([far_slots, near_slots + slots], dim=-1).gather(-1, chosen)
 
         seen, logits = similarity > -2, log_kernel(similarity, settings)
         logits = logits * (self.sharpness.float() * settings.adaptive).exp()

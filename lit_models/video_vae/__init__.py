@@ -5,5 +5,21 @@ from .causal import CausalAutoencoder
 from .discriminator import PatchDiscriminator
 from .light import LightAutoencoder
 from .module import VideoVAE
+from .stream import Stream
+from .wan import WanAutoencoder, from_patches, to_patches
+from .wan_weights import ORIGINAL_NAMES, WanWeights, read_vae
 
-__all__ = ["CausalAutoencoder", "LightAutoencoder", "PatchDiscriminator", "VideoBatch", "VideoVAE"]
+__all__ = [
+    "ORIGINAL_NAMES",
+    "CausalAutoencoder",
+    "LightAutoencoder",
+    "PatchDiscriminator",
+    "Stream",
+    "VideoBatch",
+    "VideoVAE",
+    "WanAutoencoder",
+    "WanWeights",
+    "from_patches",
+    "read_vae",
+    "to_patches",
+]

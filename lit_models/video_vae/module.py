@@ -12,6 +12,7 @@ from ..core.errors import require_at_least, require_choice, warn
 from ..core.optimizer import Recipe, scaled_groups
 from ..core.precision import no_autocast
 from ..core.schedules import Schedule
+from ..core.update import Update
 from .batch import VideoBatch, clips
 from .coding import VAECoding
 from .discriminator import PatchDiscriminator
@@ -140,17 +141,13 @@ class VideoVAE(VAECoding):
             )
 
     def training_step(self, batch: VideoBatch, batch_idx: int) -> None:
-        hp, video = self.options, self._training_clips(batch)
-        disc_trains = self.discriminator is not None and self.global_step >= hp.disc_start
-        adversarial = disc_trains and self.global_step >= hp.disc_start + hp.disc_warmup
-        vae_trains = adversarial or not (disc_trains and hp.disc_warmup_alone)
-
-        probe = LastLayerProbe(self.network.decoder.last_layer)
+        hp, video, probe = self.options, self._training_clips(batch), LastLayerProbe(self.network.decoder.last_layer)
+        vae_trains, disc_trains, adversarial = self._phase()
         with torch.set_grad_enabled(vae_trains), probe.watching():
             posterior = Posterior.from_moments(self.network.encoder(video, Stream(whole=True)))
             (noise,) = self.noise(batch_idx, posterior.mean.shape)
             reconstruction = self.network.decoder(posterior.sample(noise), Stream(whole=True)).float()
-            # Each term is differentiated once, as far as the pixels. Their sum then goes through the VAE once.
+            # Each term is differentiated once, as far as the pixels. Their sum, `pull`, goes through the VAE once.
             fake = reconstruction.detach().requires_grad_(vae_trains)
             rec_loss, perception_loss = (distance.mean() for distance in self._distances(fake, video))
             error = hp.pixel_weight * rec_loss + hp.perceptual_weight * perception_loss
@@ -165,20 +162,28 @@ class VideoVAE(VAECoding):
             if adversarial:
                 g_loss = -logits_fake.mean()
                 g_pull = self._gradient(g_loss, fake)
-                d_weight = hp.disc_weight * adaptive_weight(
-                    *probe.norms(reconstruction, (pull, g_pull), self.loss_scale())
-                )
+                norms = probe.norms(reconstruction, (pull, g_pull), self.loss_scale())
+                d_weight = hp.disc_weight * adaptive_weight(*norms)
                 vae_loss, pull = vae_loss + d_weight * g_loss, pull + d_weight * g_pull
                 metrics |= {"g_loss": g_loss, "d_weight": d_weight}
             metrics |= self._train_discriminator(self.discriminator(video).float(), logits_fake)
         if vae_trains:
             self.add_gradients((reconstruction * pull).sum() + own_loss)
+        self.finish_batch({"vae_loss": vae_loss, **metrics}, stepping=(vae_trains, disc_trains))
 
-        update = self.finish_batch({"vae_loss": vae_loss, **metrics}, stepping=(vae_trains, disc_trains))
-        if update and disc_trains and self.lecam is not None:
-            self.lecam.follow(update["logits_real"], update["logits_fake"])
-        if update and vae_trains and self.ema is not None:
-            follow(self.ema, self.network, hp.ema_decay, self.global_step)
+    def _phase(self, ago: int = 0) -> tuple[bool, bool, bool]:
+        """Whether the VAE trains, whether the discriminator does, and whether its verdict counts."""
+        hp, step = self.options, self.global_step - ago
+        disc_trains = self.discriminator is not None and step >= hp.disc_start
+        adversarial = disc_trains and step >= hp.disc_start + hp.disc_warmup
+        return adversarial or not (disc_trains and hp.disc_warmup_alone), disc_trains, adversarial
+
+    def on_update(self, update: Update) -> None:
+        vae_trained, disc_trained, _ = self._phase(ago=1)
+        if update.outcome == "stepped" and disc_trained and self.lecam is not None:
+            self.lecam.follow(update.metrics["logits_real"], update.metrics["logits_fake"])
+        if update.outcome == "stepped" and vae_trained and self.ema is not None:
+            follow(self.ema, self.network, self.options.ema_decay, self.global_step)
 
     def _training_clips(self, batch: VideoBatch) -> Tensor:
         video = clips(batch)

@@ -11,6 +11,9 @@ from ..core.precision import no_autocast
 from .batch import Controls, Memory, take
 from .cameras import view_overlap
 
+KEPT_GRAPHS = 2
+"""Each saves one clean pass, and costs a chunk's activations."""
+
 ChunkLoss = Callable[[slice, Sequence[Memory]], Tensor]
 """Runs the noisy chunk of these frames against this memory, and returns its loss."""
 
@@ -123,7 +126,7 @@ def backpropagate_chunks(
 
 
 def _losses_last_to_first(network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss) -> Iterator[Tensor]:
-    """Exact gradients through a rolling cache, holding at most two chunks' graphs. Backpropagate each loss at once.
+    """Exact gradients through a rolling cache, holding at most three chunks' graphs. Backpropagate each loss at once.
 
     A sweep forward without gradients caches each clean chunk's keys and values. The walk back runs each noisy chunk,
     whose backward pass leaves gradients on the cache. When a chunk's turn comes all its readers have run, so its clean
@@ -146,20 +149,22 @@ def _losses_last_to_first(network: nn.Module, chunking: Chunking, past: Past, lo
         with no_autocast(past.latents.device):
             torch.autograd.backward([output for output, _ in live], [gradient for _, gradient in live])
 
-    # The last clean chunk is the first that the walk back needs, so it keeps its graph and runs only once.
-    kept: list[Tensor] = []
+    # The last clean chunks are the first that the walk back needs, so they keep their graphs and run only once.
+    kept: dict[int, list[Tensor]] = {}
     for index in range(len(chunks) - 1):
-        if keep := index == len(chunks) - 2:
+        if keep := index >= len(chunks) - 1 - KEPT_GRAPHS:
             open_window()
         with torch.set_grad_enabled(keep):
-            kept = clean_pass(index)
-        cache.append(Memory([tensor.detach() for tensor in kept], past.controls.frames(chunks[index])))
+            kept[index] = clean_pass(index)
+        outputs = kept[index] if keep else kept.pop(index)
+        cache.append(Memory([tensor.detach() for tensor in outputs], past.controls.frames(chunks[index])))
+        del outputs
 
     for index in reversed(range(len(chunks))):
         cached = cache.pop() if index < len(cache) else None
         open_window()
         if cached is not None:
-            push(kept or clean_pass(index), cached)
-            kept, cached = [], None
+            push(kept.pop(index, []) or clean_pass(index), cached)
+            cached = None
         if index > 0 or not chunking.lone_first_frame:
             yield loss_of(chunks[index], chunking.visible(cache))

@@ -142,33 +142,30 @@ class Block(nn.Module):
 
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
         """
-        q, keys_values = self.before_attention(x, condition, window is not None)
+        shift, scale, *later = (at_least_float32(self.scale_shift_table) + condition).unbind(3)
+        q, keys_values = self.before_attention(x, shift, scale, window is not None)
         if window is None:
             return None, keys_values
-        read, seen = self.attn1(q, [*memory, keys_values], window)
-        return self.after_attention(
-            x, condition, read, seen, window.steered, window.text, window.text_bias
-        ), keys_values
+        read = self.attn1(q, [*memory, keys_values], window)
+        return self.after_attention(x, later, read, window.steered, window.text, window.text_bias), keys_values
 
-    def before_attention(self, x: Tensor, condition: Tensor, queries: bool) -> tuple[Any, tuple[Tensor, Tensor]]:
-        shift, scale = (at_least_float32(self.scale_shift_table[:, :2]) + condition[..., :2, :]).unbind(3)
+    def before_attention(
+        self, x: Tensor, shift: Tensor, scale: Tensor, queries: bool
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
         hidden = modulate(x, shift, scale, self.eps).to(x.dtype).flatten(1, 2)
         return self.attn1.queries(hidden) if queries else None, self.attn1.keys_values(hidden)
 
     def after_attention(
         self,
         x: Tensor,
-        condition: Tensor,
-        read: Tensor,
-        seen: Tensor | None,
+        modulation: Sequence[Tensor],
+        read: tuple[Tensor, Tensor | None],
         steered: Tensor | None,
         text: Tensor | None,
         text_bias: Tensor | None,
     ) -> Tensor:
-        gate, shift, scale, ffn_gate = (at_least_float32(self.scale_shift_table[:, 2:]) + condition[..., 2:, :]).unbind(
-            3
-        )
-        x = torch.addcmul(x, self.attn1.output(read, seen, steered).view_as(x), gate).to(x.dtype)
+        gate, shift, scale, ffn_gate = modulation
+        x = torch.addcmul(x, self.attn1.output(*read, steered).view_as(x), gate).to(x.dtype)
         if self.attn2 is not None and self.norm2 is not None:
             x = x + self.attn2(self.norm2(x), text, text_bias)
         return torch.addcmul(x, self.ffn(modulate(x, shift, scale, self.eps).to(x.dtype)), ffn_gate).to(x.dtype)

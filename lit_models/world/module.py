@@ -14,7 +14,7 @@ from ..core.networks import build
 from ..core.optimizer import Recipe
 from ..core.randomness import derive_seed
 from ..core.schedules import Schedule
-from ..core.update import mean_over_ranks
+from ..core.update import Update, mean_over_ranks
 from .assembly import WorldAssembly
 from .batch import Controls, Memory, WorldBatch
 from .chunks import Chunking, ChunkLoss, Past, Retrieval, backpropagate_chunks, chunk_losses
@@ -167,9 +167,11 @@ class WorldModel(WorldAssembly):
 
         total = backpropagate_chunks(self.network, self.chunking, past, loss_of, self.add_gradients)
         loss = total / share.clamp_min(1e-12)
-        stepped = self.finish_batch({"loss": loss, "flow_loss": loss / (hp.flow_loss_weight or 1)}, weight=share)
-        if stepped and self.ema is not None:
-            follow(self.ema, self.network, hp.ema_decay, self.global_step)
+        self.finish_batch({"loss": loss, "flow_loss": loss / (hp.flow_loss_weight or 1)}, weight=share)
+
+    def on_update(self, update: Update) -> None:
+        if update.outcome == "stepped" and self.ema is not None:
+            follow(self.ema, self.network, self.options.ema_decay, self.global_step)
 
     def _noised(
         self, network: nn.Module, batch: WorldBatch, batch_idx: int, training: bool

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from litloom.lit_models import RiskDetector
 from litloom.lit_models.core.bootstrap import intervals, resamples
 from litloom.lit_models.detector.scoring import detection_figures, fit_temperature
+from support.pretend import DEVICE, pretending
 from support.running import checkpoint, in_processes, litloom
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefghijklmnop"]
@@ -60,6 +61,20 @@ def test_vectors_are_each_segments_mean_whatever_the_padding(kind):
     (hidden,) = detector.network(ids[None], types[None], torch.ones(1, len(ids), dtype=torch.bool))
     torch.testing.assert_close(batch.vectors[0], torch.cat([hidden[parts == 0].mean(0), hidden[parts == 1].mean(0)]))
     assert batch.vectors[2].chunk(2)[1].abs().max() == 0
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "xlm-roberta"])
+def test_a_bert_gives_its_own_output_without_waiting_for_the_device(kind):
+    encoder = RiskDetector(save_encoder(f"./{kind}", kind)).network.eval()
+    ids = torch.tensor([[2, 5, 6, 3], [2, 7, 3, 0]])
+    expected = encoder.model(ids, attention_mask=(ids > 0).long()).last_hidden_state
+    with pretending() as waits:
+        inputs, encoder = [x.to(DEVICE) for x in (ids, 0 * ids, ids > 0)], encoder.to(DEVICE)
+        waits.clear()
+        found = encoder(*inputs)
+        assert not waits
+        found = found.detach().cpu()
+    torch.testing.assert_close(found, expected)
 
 
 def test_the_three_losses_are_summed_and_a_missing_label_is_masked():

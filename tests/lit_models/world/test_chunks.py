@@ -134,7 +134,7 @@ def test_the_work_grows_with_the_clip_and_not_with_the_window():
     model, frames = random_model(batch, lr=0), []
     model.network.register_forward_pre_hook(lambda _, args: frames.append(args[0].shape[1]))
     fast_step(model, batch)
-    assert sum(frames) == 64 + 60 + 56
+    assert sum(frames) == 64 + 60 + 52
 
 
 @pytest.mark.parametrize("given", [1, 5])
@@ -147,7 +147,7 @@ def test_cached_sampling_equals_uncached_passes_under_the_training_mask(case, gi
     generate = (torch.arange(frames) >= given).expand(2, -1)
     for chunk in sorted(set(chunk_of)):
         own = [frame for frame in range(frames) if chunk_of[frame] == chunk]
-        seeds = [derive_seed(3, "rollout", row, own[0]) for row in range(2)]
+        seeds = [derive_seed(3 + row, "rollout", own[0]) for row in range(2)]
         new = generate[:, own, None, None, None]
         x[:, own] = torch.where(
             new, normal_rows(seeds, 2 * x[0, own].numel(), x.device).view(2, 2, *x[0, own].shape)[:, 0], x[:, own]

@@ -1,0 +1,46 @@
+"""The exact nearest keys in a bank, without the cost of sorting or of differentiating every score."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+GROUP = 8
+HIDDEN = -4.0
+"""Added to the cosine of a key that may not be read, which puts it below every other."""
+
+
+def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` along the last dimension. The best scores all lie in the groups whose own best are the largest."""
+    groups = scores.shape[-1] // GROUP
+    if scores.shape[-1] % GROUP or groups < 4 * count:
+        values, places = scores.topk(min(count, scores.shape[-1]))
+        return values, places
+    grid = scores.unflatten(-1, (GROUP, groups))
+    chosen = grid.amax(dim=-2).topk(count, sorted=False).indices
+    values, among = grid.gather(-1, chosen[..., None, :].expand(*grid.shape[:-1], -1)).flatten(-2).topk(count)
+    return values, among // count * groups + chosen.gather(-1, among % count)
+
+
+class _Nearest(torch.autograd.Function):
+    """Autograd would scatter the few gradients into a matrix of zeros, and multiply that by the whole bank."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        cosines, slots = largest((queries @ keys.mT).add_(torch.where(hidden, HIDDEN, 0.0)[:, None]), count)
+        ctx.save_for_backward(keys, slots)
+        return cosines, slots
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        keys, slots = ctx.saved_tensors
+        if not slots.numel():
+            return None, None, None, None
+        sums = F.embedding_bag(slots.flatten(0, 1), keys, mode="sum", per_sample_weights=gradient.flatten(0, 1))
+        return sums.unflatten(0, slots.shape[:2]), None, None, None
+
+
+def nearest(queries: Tensor, keys: Tensor, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The cosines and slots [B,T,K] of the keys [S,D] nearest to queries [B,T,D], with those `hidden` [B,S] last."""
+    return _Nearest.apply(queries, keys, hidden, count)

@@ -1,0 +1,125 @@
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: -1
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 4
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: world
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: litloom.lit_models.WorldModel
+  init_args:
+    network:
+      class_path: litloom.lit_models.WorldTransformer
+      init_args:
+        num_layers: 2
+        num_attention_heads: 2
+        attention_head_dim: 16
+        ffn_dim: 64
+        patch_size: 4
+        freq_dim: 64
+        label_embedding: table
+        text_tokens: null
+        in_channels: null
+        action_dim: null
+        action_labels: null
+        prope: null
+        text_dim: null
+    chunk_latent_num: 2
+    memory_window_size: 2
+    select_window_out_flag: true
+    memory_selection: window
+    recent_chunks: 3
+    overlap_radius: 8.0
+    memory_noise: null
+    lone_first_frame: false
+    clean_timestep: 0.0
+    prediction: clean
+    sigma_distribution: uniform
+    sigma_shift: 3.0
+    sigma_per_chunk: false
+    caption_dropout: 0.0
+    action_dropout: 0.3
+    flow_loss_weight: 1.0
+    sampling_steps: 2
+    sampling_shift: 5.0
+    guidance: 1.0
+    ema_decay: 0.9
+    lr: 0.003
+    muon_lr: 0.003
+    betas:
+    - 0.9
+    - 0.999
+    weight_decay: 0.01
+    warmup_steps: 2
+    total_steps: 100000
+    min_lr_ratio: 0.1
+    gradient_clip_val: 1.0
+    accumulate_grad_batches: 1
+    max_bad_updates: 10
+    activation_checkpointing: false
+    init_from: null
+    lora_rank: null
+    lora_alpha: null
+    text_encoder: null
+    tokenizer: null
+    max_text_tokens: 64
+    vae: null
+    compile: false
+data:
+  class_path: litloom.datamodules.LatentDataModule
+  init_args:
+    path: null
+    clip_frames: 8
+    val_clip_frames: 7
+    episodes: null
+    frame_stride: 1
+    sample_by_length: true
+    batch_size: 4
+    val_fraction: 0.1
+    num_workers: 0
+    room_episodes: 6
+checkpoint:
+  every_n_steps: 2
+  monitor: val/loss
+  mode: min
+  every_n_timesteps: 10000
+  every_n_minutes: 30.0
+  keep_last: 0
+  sharded: false
+ckpt_path: null
