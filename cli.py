@@ -40,11 +40,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         fault = f"{args[0]} is not a command" if args else "no command was given"
         print(f"litloom: error: {fault}.\n\n{usage()}", file=sys.stderr)
         raise SystemExit(2)
-    with supervised(restore=argv is not None) as handler:
+    module, _ = COMMANDS[args[0]]
+    with supervised(has_ranks=module in ("train", "cache"), restore=argv is not None) as handler:
         with importing(handler, alone=argv is None):
             from litloom.commands.reporting import reporting
 
-            command = importlib.import_module(f"litloom.commands.{COMMANDS[args[0]][0]}")
+            command = importlib.import_module(f"litloom.commands.{module}")
         with reporting():
             command.run(args[0], args[1:])
 

@@ -61,7 +61,7 @@ def channels_last(loop: Loop):
 OPTIONS = {option.__name__: option for option in (compiled, bf16, unfused, channels_last)}
 
 
-def speedup(context, loop: Loop, plain: Loop) -> tuple[float, float]:
+def speedup(context, loop: Loop, plain: Loop, warm_up: int) -> tuple[float, float]:
     """The median over turns that the two take on the same batches, and how long the first passes took."""
 
     def turn(batch) -> tuple[float, float]:
@@ -70,9 +70,9 @@ def speedup(context, loop: Loop, plain: Loop) -> tuple[float, float]:
             ours = seconds(step)
         return ours, seconds(plain.prepare(batch))
 
-    first, turns = sum(turn(batch)[0] for batch in Capture.batches), []
+    first, turns = sum(turn(batch)[0] for batch in Capture.batches[:warm_up]), []
     while sum(map(sum, turns)) < SECONDS:
-        turns += map(turn, Capture.batches)
+        turns.append(turn(Capture.batches[len(turns) % BATCHES]))
     return round(statistics.median(theirs / ours for ours, theirs in turns), 2), round(first)
 
 
@@ -94,7 +94,8 @@ def main(work: Path) -> None:
         figures[name] = own = {}
         for option, turn_on in OPTIONS.items():
             if context := turn_on(Capture.loops[option]):
-                own[option], first = speedup(context, Capture.loops[option], Capture.loops["plain"])
+                warm_up = BATCHES if option == "compiled" else 1
+                own[option], first = speedup(context, Capture.loops[option], Capture.loops["plain"], warm_up)
                 own |= {"compiling_seconds": first} if option == "compiled" else {}
         own["fused"] = round(1 / own.pop("unfused"), 2)
         print(name, own, flush=True)

@@ -2,23 +2,24 @@
 
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from ..lit_models.core.atomic import remove_leftovers
-from ..lit_models.core.checkpoint import AtomicCheckpointIO
-from ..lit_models.core.errors import UserError, require_at_least, require_choice
+from ..lit_models.core.checkpoint import AtomicCheckpointIO, read_checkpoint
+from ..lit_models.core.errors import UserError, require_at_least, require_choice, warn
+from ..lit_models.core.shard_files import INDEX, remove_strays
 from ..lit_models.core.sharding import FSDP2Strategy
 from .retention import keep_numbered
-from .termination import SIGTERM_STATUS, exit_on_sigterm, instead_of_lightning, on_sigterm, release_children
+from .termination import Termination, on_any_rank
 
 
-class Checkpointer(Checkpoint):
+class Checkpointer(Termination, Checkpoint):
     """Keeps `checkpoints/last.ckpt` and `best.ckpt` in the trainer's `default_root_dir`.
 
     It saves only between updates, and after any validation that is due, so every file resumes exactly. A file is
@@ -53,15 +54,11 @@ class Checkpointer(Checkpoint):
         self.monitor, self.mode = monitor, mode
         self.best_model_score: float | None = None
         self.best_model_path = self.last_model_path = ""
-        self._signalled = self._save_waits = False
+        self._save_waits = False
         self._saved_step = self._seen_step = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"monitor": self.monitor, "mode": self.mode, "best_model_score": self.best_model_score}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode):
-            self.best_model_score = state_dict["best_model_score"]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
@@ -72,42 +69,44 @@ class Checkpointer(Checkpoint):
             )
         if self.sharded and isinstance(strategy, FSDP2Strategy):
             strategy.sharded_checkpoints = True
+        elif self.sharded and stage == "fit" and trainer.is_global_zero:
+            warn("checkpoint.sharded needs the fsdp strategy, so this run's checkpoints are single files.")
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = AtomicCheckpointIO()
-        instead_of_lightning(trainer, self._note_sigterm)
+        super().setup(trainer, pl_module, stage)
         self.folder = Path(strategy.broadcast(trainer.default_root_dir)) / "checkpoints"
         if stage == "fit" and trainer.is_global_zero:
             remove_leftovers(self.folder)
-
-    def _note_sigterm(self) -> None:
-        self._signalled = True
+            for index in self.folder.glob(f"*.ckpt/{INDEX}"):
+                with suppress(Exception):  # A damaged one is reported by whoever opens it.
+                    remove_strays(index.parent)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        on_sigterm(self._note_sigterm)
+        super().on_train_start(trainer, pl_module)
         self._saved_step = self._seen_step = trainer.global_step
         self._seen_lap, self._saved_at = self._lap(pl_module), time.monotonic()
-        if trainer.strategy.broadcast((self.folder / "best.ckpt").exists()):
-            self.best_model_path = str(self.folder / "best.ckpt")
-        else:
-            self.best_model_score = None
-        if _on_any_rank(trainer, self._signalled)[0]:
-            self._leave(trainer, "SIGTERM: stopped before the first update.")
+        best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None
+        self.best_model_score = trainer.strategy.broadcast(best)
+        self.best_model_path = "" if self.best_model_score is None else str(self.folder / "best.ckpt")
+
+    def _best_on_disk(self) -> float | None:
+        """The score to beat is the file's own, since a run that went back to an earlier checkpoint never saw it."""
+        try:
+            state = read_checkpoint(self.folder / "best.ckpt", checksum=False)["callbacks"][self.state_key]
+        except (UserError, KeyError):
+            return None
+        return state["best_model_score"] if (state["monitor"], state["mode"]) == (self.monitor, self.mode) else None
 
     def _lap(self, module: LightningModule) -> int:
         steps = getattr(module, "timesteps", 0)
         return steps // self.every_n_timesteps if isinstance(steps, int) else 0
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit":
-            exit_on_sigterm(trainer)
-
-    on_test_start = on_predict_start = on_validation_start
-
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # This makes Lightning validate the final weights.
         loop = trainer.fit_loop
-        if not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):  # type: ignore[arg-type]
+        empty = loop.epoch_loop.val_loop._combined_loader is not None and loop.epoch_loop.val_loop.skip
+        if empty or not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):  # type: ignore[arg-type]
             self._between_updates(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -122,8 +121,7 @@ class Checkpointer(Checkpoint):
             if eligible and (best is None or (score < best if self.mode == "min" else score > best)):
                 self.best_model_score = score
                 self.best_model_path = self._save(trainer, "best.ckpt")
-                # Otherwise a resumed run would not know of this best, and might overwrite it with a worse one.
-                self._save_waits = True
+                self._save_waits = True  # `last.ckpt` is never older than the best.
         elif self.monitor not in (None, "val/loss"):
             logged = ", ".join(sorted(trainer.callback_metrics))
             raise UserError(f"checkpoint.monitor is {self.monitor}, which is not logged. Choose from: {logged}.")
@@ -135,7 +133,7 @@ class Checkpointer(Checkpoint):
             return
         minutes = (time.monotonic() - self._saved_at) / 60
         late = self.every_n_minutes is not None and minutes >= self.every_n_minutes
-        stop, late = _on_any_rank(trainer, self._signalled, late)
+        stop, late = on_any_rank(trainer, self._signalled, late)
         self._save_waits |= late or step // self.every_n_steps > self._seen_step // self.every_n_steps
         self._save_waits |= self._lap(pl_module) > self._seen_lap
         self._seen_step, self._seen_lap = step, self._lap(pl_module)
@@ -147,19 +145,9 @@ class Checkpointer(Checkpoint):
                 trainer, f"SIGTERM: saved update {step} in {self.last_model_path}. Resume with --ckpt_path last."
             )
 
-    def _leave(self, trainer: Trainer, message: str) -> None:
-        self._signalled = False
-        release_children(trainer)
-        trainer.strategy.barrier()
-        trainer.lightning_module.print(message)
-        raise SystemExit(SIGTERM_STATUS)
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self._saved_step:
             self._save_last(trainer)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        release_children(trainer)
 
     def _save_last(self, trainer: Trainer) -> None:
         self.last_model_path = self._save(trainer, "last.ckpt")
@@ -171,10 +159,3 @@ class Checkpointer(Checkpoint):
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             trainer.save_checkpoint(self.folder / name)
         return str(self.folder / name)
-
-
-def _on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
-    if trainer.world_size == 1:
-        return list(flags)
-    votes = torch.tensor(flags, dtype=torch.float32, device=trainer.strategy.root_device)
-    return [count > 0 for count in trainer.strategy.reduce(votes, reduce_op="sum").tolist()]

@@ -1,11 +1,13 @@
 """Leaving with SIGTERM's own status."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 SIGTERM_STATUS = 128 + signal.SIGTERM
 
@@ -16,11 +18,6 @@ def on_sigterm(action: Callable[[], None]) -> None:
         earlier = signal.signal(signal.SIGTERM, lambda *_: action())
         if any(getattr(handler, "received", False) for handler in getattr(earlier, "signal_handlers", [earlier])):
             action()
-
-
-def instead_of_lightning(trainer: Any, action: Callable[[], None]) -> None:
-    """The handler that Lightning installs after set-up runs a collective on the signalled rank alone, which hangs."""
-    trainer._signal_connector._sigterm_notifier_fn = lambda *_: action()
 
 
 def release_children(trainer: Trainer) -> None:
@@ -35,6 +32,57 @@ def exit_on_sigterm(trainer: Trainer) -> None:
         if trainer.strategy.launcher is not None:
             trainer.strategy.launcher.kill(signal.SIGTERM)
         release_children(trainer)
+        os.write(2, b"SIGTERM: stopped.\n")  # `print` may be what was interrupted.
         raise SystemExit(SIGTERM_STATUS)
 
     on_sigterm(leave)
+
+
+def on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
+    if trainer.world_size == 1:
+        return list(flags)
+    votes = torch.tensor(flags, dtype=torch.float32, device=trainer.strategy.root_device)
+    return [count > 0 for count in trainer.strategy.reduce(votes, reduce_op="sum").tolist()]
+
+
+class Termination(Callback):
+    """SIGTERM to any rank makes all ranks of a `fit` leave together, after the batch."""
+
+    _signalled = False
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        # The handler that Lightning installs after set-up runs a collective on the signalled rank alone, which hangs.
+        trainer._signal_connector._sigterm_notifier_fn = self._note_sigterm
+
+    def _note_sigterm(self, *_: object) -> None:
+        self._signalled = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        on_sigterm(self._note_sigterm)
+        self._leave_if_signalled(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._leave_if_signalled(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            exit_on_sigterm(trainer)
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        release_children(trainer)
+        if self._signalled and "DataLoader worker" in str(exception):  # A plain loader's workers obey any SIGTERM.
+            print("SIGTERM: the loader's workers stopped first, so nothing more was saved.", flush=True)
+            raise SystemExit(SIGTERM_STATUS)
+
+    def _leave_if_signalled(self, trainer: Trainer) -> None:
+        if on_any_rank(trainer, self._signalled)[0]:
+            self._leave(trainer, f"SIGTERM: stopped at update {trainer.global_step}.")
+
+    def _leave(self, trainer: Trainer, message: str) -> None:
+        self._signalled = False
+        release_children(trainer)
+        trainer.strategy.barrier()
+        trainer.lightning_module.print(message)
+        raise SystemExit(SIGTERM_STATUS)

@@ -18,11 +18,12 @@ GRACE_SECONDS = 10
 class EarlyHandler:
     """Handles SIGTERM until a trainer does. One of several ranks only notes it: the others would wait for it."""
 
-    received = imported = False
+    def __init__(self, has_ranks: bool) -> None:
+        self.has_ranks, self.received, self.imported = has_ranks, False, False
 
     def __call__(self, *_: object) -> None:
         self.received = True
-        if "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_NTASKS", "1")) > 1:
+        if self.has_ranks and ("LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_NTASKS", "1")) > 1):
             return
         if not self.imported:  # An exception in the middle of a native module's import can abort the interpreter.
             os._exit(SIGTERM_STATUS)
@@ -30,9 +31,9 @@ class EarlyHandler:
 
 
 @contextmanager
-def supervised(restore: bool) -> Iterator[EarlyHandler]:
+def supervised(has_ranks: bool, restore: bool) -> Iterator[EarlyHandler]:
     """Run a command. With `restore`, the caller is a longer program, which gets its own handling of SIGTERM back."""
-    handler = EarlyHandler()
+    handler = EarlyHandler(has_ranks)
     ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     if ours:
         signal.signal(signal.SIGTERM, handler)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning.pytorch.utilities import rank_zero_only
 
 from ..callbacks.run_folder import CONFIG_KEY, WANDB_KEY
 from ..configs import presets
@@ -126,7 +127,7 @@ def prepare(command: str, args: list[str]) -> RunArguments:
     if folder is not None and folder.is_file():
         raise UserError(f"--trainer.default_root_dir {folder} is a file. Give a folder.")
     path = _find_checkpoint(command, wanted, folder)
-    checkpoint = None if path is None else read_checkpoint(path)
+    checkpoint = None if path is None else read_checkpoint(path, checksum=getattr(rank_zero_only, "rank", 0) == 0)
 
     home = path.absolute().parent.parent if path is not None and path.absolute().parent.name == "checkpoints" else None
     if folder is None and path is not None and (command != "fit" or path.name == "last.ckpt"):

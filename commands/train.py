@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from ..callbacks.checkpointer import Checkpointer
 from ..callbacks.consolidation import MemoryConsolidation
@@ -22,9 +23,10 @@ from ..callbacks.metrics_file import MetricsFile
 from ..callbacks.progress import UpdateProgress
 from ..callbacks.records import Records
 from ..callbacks.run_folder import RunFolder
+from ..callbacks.termination import Termination
 from ..datamodules.base import FeedingDataModule
 from ..lit_models import PPO, FSDP2Strategy, MemoryLM, WorldTransformer
-from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
+from ..lit_models.core.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.hub import files_from
 from ..lit_models.core.module import TrainingModule
@@ -108,8 +110,8 @@ class LitloomCLI(LightningCLI):
             callbacks.insert(0, MemoryConsolidation())
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(UpdateProgress())
-        if config.enable_checkpointing is not False:
-            callbacks.append(self._get(self.config_init, "checkpoint"))
+        saving = config.enable_checkpointing is not False
+        callbacks.append(self._get(self.config_init, "checkpoint") if saving else Termination())
         loggers = _as_list(config.logger)
         for logger in loggers:
             if isinstance(logger, WandbLogger):
@@ -121,7 +123,10 @@ class LitloomCLI(LightningCLI):
             kwargs["strategy"] = FSDP2Strategy()
         if isinstance(self.model, TrainingModule) and isinstance(config.val_check_interval, int):
             kwargs["val_check_interval"] = config.val_check_interval * self.model.accumulate_grad_batches
-        return super().instantiate_trainer(**kwargs)
+        trainer = super().instantiate_trainer(**kwargs)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        return trainer
 
     def after_instantiate_classes(self) -> None:
         """Find every mistake that can be found before other ranks are launched, so that it is reported once."""

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .atomic import atomic_write, save_torch_file
+from .atomic import atomic_write
 from .errors import UserError
-from .shard_files import INDEX, read_folder, remove, write_into_folder
+from .shard_files import INDEX, read_folder, remove, write_file
 
 FORMAT_VERSION = 1
 KEY = "litloom"
@@ -194,7 +194,7 @@ class AtomicCheckpointIO(CheckpointIO):
     """Writes beside the target and renames. Lightning's own writer goes through memory and then TMPDIR."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        (write_into_folder if Path(path, INDEX).is_file() else save_torch_file)(checkpoint, Path(path))
+        write_file(checkpoint, Path(path))
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from .atomic import save_torch_file
+from .errors import UserError
 
 INDEX = "index.pt"
 """The checkpoint with an empty meta tensor for each sharded one, and under `shards` the names of the ranks' files."""
@@ -34,6 +35,13 @@ class Joined(Tensor):
         joined.shards = shards
         return joined
 
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """An optimiser keeps what this returns as its state, so it must be a tensor that can change."""
+        return self.clone().to(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.clone().numpy()
 
@@ -42,6 +50,8 @@ class Joined(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError("A sharded checkpoint's tensor cannot be changed. Clone it first.")
         args, kwargs = tree_map_only(cls, lambda joined: torch.cat(joined.shards), (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -49,7 +59,13 @@ class Joined(Tensor):
 def read_folder(folder: Path, read: Callable[[Path], Any]) -> dict[str, Any]:
     """The checkpoint as one process would have written it."""
     index = read(folder / INDEX)
-    shards = zip(*(read(folder / Path(name).name) for name in index.pop("shards")), strict=True)
+    names = index.pop("shards")
+    try:
+        shards = zip(*[read(folder / Path(name).name) for name in names], strict=True)
+    except UserError:
+        if read(folder / INDEX)["shards"] == names:
+            raise
+        return read_folder(folder, read)  # The run has saved again meanwhile.
     return apply_to_collection(index, Tensor, lambda tensor: Joined(list(next(shards))) if tensor.is_meta else tensor)
 
 
@@ -72,15 +88,26 @@ def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
         (folder / names[rank]).unlink(missing_ok=True)
         raise
     if rank == 0:
-        _keep_only(folder, names)
+        remove_strays(folder)
         if folder != path:
             _put_in_place(folder, path)
 
 
-def write_into_folder(checkpoint: dict[str, Any], folder: Path) -> None:
-    """Replace a sharded checkpoint by a whole one. No file can take a folder's place in one step."""
-    save_torch_file(checkpoint | {"shards": []}, folder / INDEX)
-    _keep_only(folder, [])
+def write_file(checkpoint: dict[str, Any], path: Path) -> None:
+    """Write a whole checkpoint, where a sharded one may be."""
+    if (path / INDEX).is_file():
+        save_torch_file(checkpoint, beside := path.with_stem(f"{path.stem}-next"))
+        _put_in_place(beside, path)
+    else:
+        save_torch_file(checkpoint, path)
+
+
+def remove_strays(folder: Path) -> None:
+    """Delete the shards of earlier saves, and of those that were killed."""
+    names = torch.load(folder / INDEX, "cpu", weights_only=True, mmap=True)["shards"]
+    for file in (*folder.glob("*-rank-*.pt"), *folder.glob(".*.partial")):
+        if file.name not in names:
+            file.unlink(missing_ok=True)
 
 
 def remove(path: Path) -> None:
@@ -104,16 +131,11 @@ def _on_all_ranks(write: Callable[[], None]) -> None:
         raise failure
 
 
-def _keep_only(folder: Path, names: list[str]) -> None:
-    for file in (*folder.glob("*-rank-*.pt"), *folder.glob(".*.partial")):
-        if file.name not in names:
-            file.unlink(missing_ok=True)
-
-
-def _put_in_place(folder: Path, path: Path) -> None:
-    """A single file in the way steps aside under a name that `--ckpt_path last` would find."""
+def _put_in_place(new: Path, path: Path) -> None:
+    """A file and a folder cannot swap in one step. The old steps aside under a name that `--ckpt_path last` finds."""
     aside = path.with_stem(f"{path.stem}-previous")
     if path.exists():
-        path.replace(aside)
-    folder.rename(path)
-    aside.unlink(missing_ok=True)
+        remove(aside)
+        path.rename(aside)
+    new.rename(path)
+    remove(aside)

@@ -34,7 +34,7 @@ class StoredModule(LightningModule):
         self.seed = 0
         self._init_from = init_from
         self.queued_weights: dict[str, Tensor] = {}
-        """Memory-mapped tensors that are loaded after sharding, so that a rank reads only its own part."""
+        """Memory-mapped tensors that are loaded after sharding, so that a rank keeps only its own part."""
         self._restored = False
         self._epoch_sums: dict[str, tuple[float, int]] = {}
         self._epoch_of_last_batch = -1

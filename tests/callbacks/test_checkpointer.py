@@ -8,7 +8,11 @@ import torch
 from lightning.pytorch.demos import BoringModel
 
 from litloom.callbacks import Checkpointer, checkpointer
-from support.running import plain_trainer
+from support.faults import using
+from support.pipelines import PIPELINES
+from support.running import checkpoint, litloom, plain_trainer
+
+WORLD, DETECTOR = PIPELINES[1], PIPELINES[3]
 
 
 def fit(steps, resume=None, **settings):
@@ -38,3 +42,16 @@ def test_the_clock_counts_from_the_last_save_of_any_kind(monkeypatch):
     minutes = count()  # It is read once an update, and once more after a save.
     monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=lambda: 60 * next(minutes)))
     assert sorted(set(fit(12, every_n_steps=7, every_n_minutes=3, keep_last=-1).values())) == [3, 6, 7, 10, 12]
+
+
+def test_going_back_to_an_earlier_checkpoint_keeps_the_better_best():
+    fit = DETECTOR.fit("run", "--checkpoint.keep_last", -1, "--trainer.val_check_interval", 2)
+    assert litloom(*fit) == 0
+    assert litloom(*fit, "--ckpt_path", "run/checkpoints/step_0000002.ckpt", "--trainer.max_steps", 4) == 0
+    assert (checkpoint("run")["global_step"], checkpoint("run", "best")["global_step"]) == (4, 8)
+
+
+def test_a_validation_with_nothing_held_out_delays_no_save():
+    nothing = "--data.val_fraction", 0, "--trainer.val_check_interval", 1
+    assert litloom(*WORLD.fit("run", *nothing, *using("Terminate", batch=2))) == 143
+    assert checkpoint("run")["global_step"] == 2

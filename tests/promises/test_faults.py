@@ -116,6 +116,19 @@ def test_sigterm_before_training_has_begun(victim):
     assert "Traceback" not in Path("output.txt").read_text()
 
 
+def test_sigterm_to_one_rank_of_a_run_that_saves_nothing():
+    flags = *WORLD.on(2), "--trainer.enable_checkpointing", "false", *using("Terminate", batch=2, rank=1)
+    assert in_processes(2, *WORLD.fit("run", *flags)) == [143, 143]
+
+
+def test_a_command_without_ranks_obeys_sigterm_inside_a_slurm_job():
+    with program(*LITLOOM, "verify", "nowhere", environment={"SLURM_NTASKS": "2"}) as job:
+        wait_until(lambda: "libtorch" in Path(f"/proc/{job.pid}/maps").read_text())
+        job.terminate()
+        assert job.wait(120) == 143
+    assert Path("output.txt").read_text() == ""
+
+
 def test_the_ranks_of_a_real_launch_share_one_new_folder():
     with program(*LITLOOM, *WORLD.fit("null", *WORLD.on(2))) as launcher:
         assert launcher.wait(180) == 0

@@ -72,6 +72,7 @@ def test_a_run_moves_between_numbers_of_ranks_and_kinds_of_checkpoint(pipeline, 
     assert "Resuming on 2 rank(s) a run that had 4" in Path("stderr.txt").read_text()
     assert [row["step"] for row in history("run")] == list(range(1, STEPS + 1))
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+    assert Path("run/checkpoints/last.ckpt").is_file()
     if pipeline.supervised:
         torch.testing.assert_close(weights("run"), weights(unbroken), rtol=0, atol=2e-5)
 
@@ -97,15 +98,17 @@ def test_a_sharded_checkpoint_survives_a_full_disk_and_serves_wherever_a_file_do
     command = trained.fit("run", *fsdp, *SHARDED, *RESUME)
     assert in_processes(2, *command, *using("FillDisk", step=6, kill=False, rank=1)) == [1, 1]
     assert (checkpoint("run")["global_step"], len(list(path.iterdir()))) == (4, 3)
-    assert in_processes(2, *command) == [0, 0]
+    Path("run/checkpoints/best.ckpt/killed-rank-0.pt").touch()
+    assert in_processes(2, *command, "--checkpoint.monitor", "null") == [0, 0]
     assert_identical(weights("run"), weights("whole"))
+    assert not list(Path("run").rglob("killed-*"))
 
     shards = sorted(path.glob("*-rank-*.pt"))
     assert max(shard.stat().st_size for shard in shards) < 0.6 * Path("whole/checkpoints/last.ckpt").stat().st_size
     assert all(torch.load(file, weights_only=True) for file in path.iterdir())
     assert_identical(dict(type(trained.module()).from_pretrained(path).state_dict()), weights("whole"))
     assert litloom("export", "--ckpt", path, "--out", "export") == 0
-    assert litloom("validate", "--ckpt_path", path) == 0
+    assert litloom("validate", "--ckpt_path", path, "--trainer.enable_checkpointing", "false") == 0
     assert litloom(*trained.fit("next", "--model.init_from", path, "--trainer.max_steps", 1)) == 0
     shards[1].unlink()
     assert f"{shards[1]} does not exist" in refused("test", "--ckpt_path", path)
@@ -115,7 +118,7 @@ def test_a_sharded_checkpoint_survives_a_full_disk_and_serves_wherever_a_file_do
 def test_the_slurm_script_requeues_a_job_that_was_stopped():
     """Stand-ins for SLURM's two commands start the tasks as it would, and note the requeue."""
     Path("bin").mkdir()
-    srun = """for rank in 0 1; do SLURM_PROCID=$rank SLURM_LOCALID=$rank "$@" & tasks="$tasks $!"; done
+    srun = """shift; for rank in 0 1; do SLURM_PROCID=$rank SLURM_LOCALID=$rank "$@" & tasks="$tasks $!"; done
 worst=0; for task in $tasks; do wait $task; status=$?; [ $status -gt $worst ] && worst=$status; done; exit $worst"""
     for name, text in (("srun", srun), ("scontrol", 'echo "$@" >> requeued')):
         Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
@@ -125,8 +128,8 @@ worst=0; for task in $tasks; do wait $task; status=$?; [ $status -gt $worst ] &&
     environment["PATH"] = f"{Path('bin').absolute()}:{Path(sys.executable).parent}:/usr/bin:/bin"
     script = Path(__file__).parents[2] / "examples/train.sbatch"
     for status in (143, 0):
-        flags = WORLD.fit("ignored", "--config", "fsdp", *using("Terminate", batch=5, rank=1))[1:]
+        flags = WORLD.fit("mine", "--config", "fsdp", *using("Terminate", batch=5, rank=1))[1:]
         with program("bash", script, *flags, environment=environment | {"MASTER_PORT": str(free_port())}) as batch:
             assert batch.wait(180) == status, Path("output.txt").read_text()
     assert Path("requeued").read_text() == "requeue 7\n"
-    assert [row["step"] for row in history("runs/7")] == list(range(1, STEPS + 1))
+    assert [row["step"] for row in history("mine")] == list(range(1, STEPS + 1))
