@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
+from itertools import groupby
 
 from litloom.commands.process import importing, supervised
 from litloom.configs import presets
@@ -24,10 +25,9 @@ COMMANDS = {
 
 def usage() -> str:
     commands = "".join(f"\n  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
-    return (
-        f"usage: litloom COMMAND [--help] ...\n\ncommands:{commands}\n\n"
-        f"presets and overlays for --config:\n  {', '.join(presets())}"
-    )
+    groups = groupby(sorted(presets(), key=lambda name: "/" not in name), lambda name: name.rpartition("/")[0])
+    names = "".join(f"\n  {', '.join(group)}" for _, group in groups)
+    return f"usage: litloom COMMAND [--help] ...\n\ncommands:{commands}\n\npresets and overlays for --config:{names}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

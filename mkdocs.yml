@@ -23,7 +23,6 @@ plugins:
           paths: [.]
           options:
             heading_level: 3
-            inherited_members: true
             members: []
             merge_init_into_class: true
             separate_signature: true

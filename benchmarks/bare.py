@@ -1,4 +1,7 @@
-"""Each pipeline's update as a plain PyTorch loop would make it: the same network, loss and optimiser, and no more."""
+"""Each pipeline's update in a plain loop, without Lightning, a loader or a guard.
+
+It shares the network, the loss and the optimiser with the module, so a ratio to it says nothing about their speed.
+"""
 
 import copy
 from collections.abc import Callable

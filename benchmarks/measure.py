@@ -21,7 +21,7 @@ DEMOS["intervention"] = "--config", "intervention/demo", "--data.detector", "bui
 def sample(name: str) -> Path:
     path = Path(os.environ.get("LITLOOM_SAMPLES", Path(__file__).resolve().parents[2] / "shared/data"), name)
     if not path.exists():
-        sys.exit(f"{path} does not exist. Set LITLOOM_SAMPLES to the folder of samples (docs/development.md).")
+        sys.exit(f"{path} does not exist. Set LITLOOM_SAMPLES to the folder of samples (docs/architecture.md).")
     return path
 
 

@@ -1,6 +1,7 @@
-"""A step through `litloom fit`, with its loading, logging and saves, over a bare loop's on the same network and batch.
+"""A step through `litloom fit` over a bare loop's, on the same network and batch, for each `demo` preset.
 
-The two take turns, step by step, so that a machine's changes of speed fall on both.
+Ours includes reading real samples, Lightning, the guards, logging, and its share of a save at the preset's interval.
+Validation is off. The two take turns, step by step, so that a machine's changes of speed fall on both.
 """
 
 import json
@@ -10,13 +11,13 @@ from pathlib import Path
 
 from bare import Loop
 from lightning.pytorch import Callback
-from measure import DEMOS, DEVICE, seconds, synchronize
+from measure import DEMOS, DEVICE, sample, seconds, synchronize
 
 from litloom.cli import main as litloom
 from litloom.datamodules.loader import ResumableLoader
 
 WARM_UP = 5
-STEPS = {"video_vae": 500, "world": 100, "memory_lm": 200, "detector": 25, "ppo": 60, "intervention": 40}
+STEPS = {"video_vae": 400, "world": 80, "memory_lm": 200, "detector": 25, "ppo": 30, "intervention": 20}
 MAKE_THEIR_DATA = ("ppo", "intervention")
 
 
@@ -32,6 +33,15 @@ class Race(Callback):
         Race.bare += seconds(self.loop.prepare(batch))
         if trainer.global_step == WARM_UP:
             Race.ours = Race.bare = Race.waiting = 0.0
+        if trainer.global_step == trainer.max_steps:
+            save = seconds(lambda: trainer.save_checkpoint(Path(trainer.default_root_dir, "timed.ckpt")))
+            saver = trainer.checkpoint_callback
+            updates = (
+                saver.every_n_timesteps / (module.timesteps / trainer.global_step)
+                if hasattr(module, "timesteps")
+                else saver.every_n_steps
+            )
+            Race.ours += save * (trainer.global_step - WARM_UP) / updates
         self.resumed = time.perf_counter()
 
 
@@ -49,8 +59,14 @@ def timed(batches):
 def main(work: Path) -> None:
     ResumableLoader.__iter__ = timed(ResumableLoader.__iter__)
     ratios, waits, milliseconds = {}, {}, {}
+    paths = {"video_vae": sample("video"), "world": work / "cache"}
+    paths |= {"memory_lm": sample("text/shakespeare.txt"), "detector": sample("dialogue/train.json")}
     for name, steps in STEPS.items():
+        if name == "world":
+            room = "--episodes", "0-199", "--mode", "clip", "--height", 32, "--width", 32, "--batch", 64
+            litloom(["cache", "--what", "latents", *room, "--vae", work / "video_vae/timed.ckpt", "--out", paths[name]])
         flags = "--trainer.max_steps", WARM_UP + steps + 1, "--trainer.limit_val_batches", 0
+        flags += ("--data.path", paths[name]) if name in paths else ()
         litloom(
             [
                 "fit",

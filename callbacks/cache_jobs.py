@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..datamodules.cache import Cache, in_pixels, time_stride
 from ..datamodules.cache_plan import plan_latents, plan_text
+from ..datamodules.episode_lists import format_episodes
 from ..datamodules.episodes import EpisodeDataModule
 from ..datamodules.text_cache import TextCache
 from ..lit_models import LatentEncoder, TextEncoder
@@ -104,7 +105,9 @@ class LatentJob(Job):
                     header.pop("latents", None)
                     header.pop("episodes", None)
             if faults:
-                heading = f"Cached {len(surplus)} episode(s). Mend these others, or choose with --episodes"
+                sound = format_episodes(set(data.requested) - set(faults))
+                choice = f"leave them out with --episodes {sound}" if 0 < len(sound) < 80 else "choose with --episodes"
+                heading = f"Cached {len(surplus)} episode(s). Mend these others, or {choice}"
                 raise UserError(fault_list(heading, [f"episode {n}: {faults[n]}" for n in sorted(faults)]))
         return sorted(surplus)
 
@@ -117,7 +120,7 @@ class TextJob(Job):
     def __init__(self, cache: Cache, trainer: Any, encoder: TextEncoder) -> None:
         super().__init__(cache, trainer)
         needed = self.decide(lambda: plan_text(cache, self.data, encoder.settings()))
-        self.tasks, self.limit = self.data.source.tasks() if needed else {}, encoder.max_tokens
+        self.tasks, self.limit = self.data.source.tasks() if needed else {}, encoder.max_text_tokens
         texts = ["", *self.tasks.values()] if needed else []
         part = -(-len(texts) // trainer.world_size)
         self.data.texts = texts[trainer.global_rank * part :][:part]

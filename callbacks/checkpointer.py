@@ -68,7 +68,7 @@ class Checkpointer(Termination, Checkpoint):
                 "Use FSDP2Strategy, or save_distributed_checkpoint=False."
             )
         if self.sharded and isinstance(strategy, FSDP2Strategy):
-            strategy.sharded_checkpoints = True
+            strategy.sharded = True
         elif self.sharded and stage == "fit" and trainer.is_global_zero:
             warn("checkpoint.sharded needs the fsdp strategy, so this run's checkpoints are single files.")
         if type(strategy.checkpoint_io) is TorchCheckpointIO:

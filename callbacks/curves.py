@@ -1,6 +1,7 @@
 """Plots: every logged metric against the update, and a rollout's quality against its length."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,19 +14,19 @@ COLUMNS = 4
 
 def _constant(lines: Mapping[str, Sequence[tuple[int, float]]]) -> bool:
     values = [value for points in lines.values() for _, value in points]
-    return len(values) > 2 and min(values) == max(values)
+    return len(values) > len(lines) and min(values) == max(values)
 
 
 def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
-    """One panel a metric. `val/x` and `x_epoch` share the panel of `x`, and constants are left out."""
+    """One panel a metric, held-out ones first. `val/x`, `x_epoch` and each layer's x share one; constants get none."""
     panels: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for step, row in rows.items():
         for key, text in row.items():
             if key not in ("step", "epoch") and math.isfinite(float(text)):
-                panels.setdefault(key.removeprefix("val/").removesuffix("_epoch"), {}).setdefault(key, []).append(
-                    (step, float(text))
-                )
-    panels = {name: lines for name, lines in panels.items() if not _constant(lines)}
+                name = re.sub(r"^(val/|layer_\d+_)|_epoch$", "", key)
+                panels.setdefault(name, {}).setdefault(key, []).append((step, float(text)))
+    held_out_first = sorted(panels.items(), key=lambda panel: not any(key.startswith("val/") for key in panel[1]))
+    panels = {name: lines for name, lines in held_out_first if not _constant(lines)}
     if not panels:
         return
     height, width = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
@@ -36,14 +37,15 @@ def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
         axes = figure.add_subplot(height, width, position)
         for key, points in lines.items():
             held_out = key.startswith("val/")
-            color = "C1" if held_out else "navy" if key.endswith("_epoch") else "C0"
+            color: str | None = "C1" if held_out else "navy" if key.endswith("_epoch") else "C0"
+            color = None if key.startswith("layer_") else color
             marker = "o" if held_out or len(points) == 1 else ""
             axes.plot(*zip(*points, strict=True), color=color, marker=marker, markersize=3, linewidth=1)
         values = [value for points in lines.values() for _, value in points]
         if min(values) > 0 and max(values) > 20 * min(values) and not key.endswith("lr"):
             axes.set_yscale("log")
             axes.minorticks_off()
-        keys = list(dict.fromkeys(key.removesuffix("_epoch") for key in lines))
+        keys = list(dict.fromkeys(re.sub(r"^layer_\d+_", "by layer: ", key).removesuffix("_epoch") for key in lines))
         title = " and ".join(f"{key} (orange)" if key.startswith("val/") and len(keys) > 1 else key for key in keys)
         axes.set_title(title, fontsize=10, y=1, parse_math=False)
         axes.tick_params(labelsize=8)

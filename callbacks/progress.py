@@ -63,7 +63,8 @@ class Meter:
         self._shown = time.monotonic()
         elapsed = self._shown - self._started
         rate = (self.done - self._first) / max(elapsed, 1e-9)
-        parts = [f"{self.done}/{self.total}" if self.total else str(self.done), f"{rate:.1f} {self.unit}/s"]
+        parts = [f"{self.done}/{self.total}" if self.total else str(self.done)]
+        parts.append(f"{1 / rate:.1f} s each" if 0 < rate < 1 else f"{rate:.1f} {self.unit}/s")
         if finished:
             parts.append(f"{timedelta(seconds=round(elapsed))} taken")
         elif self.total and rate:

@@ -32,6 +32,7 @@ class Records(Callback):
         if trainer.world_size > 1:
             dist.all_gather_object(ranks, self.lines)
         if trainer.is_global_zero and any(ranks):
-            with atomic_write(Path(trainer.default_root_dir, "predictions.jsonl")) as file:
+            with atomic_write(path := Path(trainer.default_root_dir, "predictions.jsonl")) as file:
                 lines = sorted((line for lines in ranks for line in lines), key=lambda line: line[0])
                 file.writelines(text.encode() for _, text in lines)
+            print(f"Wrote {len(lines)} line(s) to {path}")

@@ -65,6 +65,8 @@ def run(command: str, args: list[str]) -> None:
         module.run(name, stage_args)
     write_preview(rollout.Rollout(world), out / "preview.gif")
     print(f"\n{out / 'preview.gif'} shows it enlarged, beside the truth.")
+    if preset == "tiny":
+        print("The tiny preset only shows that every part runs, so expect a blur. --preset demo learns.")
 
 
 def write_preview(model: rollout.Rollout, path: Path) -> None:

@@ -14,7 +14,9 @@ PIPELINES = {
 
 def parser() -> Parser:
     flags = Parser("export", __doc__)
-    flags.add_argument("--ckpt", required=True, help="the checkpoint; averaged weights are taken, and LoRA is merged")
+    flags.add_argument(
+        "--ckpt", "--ckpt_path", required=True, help="the checkpoint; averaged weights are taken, and LoRA is merged"
+    )
     flags.add_argument("--out", required=True, type=Path, help="a new or empty folder")
     return flags
 

@@ -15,7 +15,7 @@ MAX_SLOTS = 2**24
 def parser() -> Parser:
     flags = Parser("generate", __doc__)
     add = flags.add_argument
-    add("--ckpt", required=True, help="a memory_lm checkpoint or export")
+    add("--ckpt", "--ckpt_path", required=True, help="a memory_lm checkpoint or export")
     add("--prompt", help="the text to continue; what follows it is printed")
     add("--remember", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help="documents to read first")
     add(

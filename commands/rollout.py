@@ -120,7 +120,7 @@ class Rollout:
 def parser() -> Parser:
     flags = Parser("rollout", __doc__)
     add = flags.add_argument
-    add("--ckpt", required=True, help="a WorldModel checkpoint or export")
+    add("--ckpt", "--ckpt_path", required=True, help="a WorldModel checkpoint or export")
     add("--out", required=True, type=Path, help="the mp4 to write")
     start = flags.add_mutually_exclusive_group().add_argument
     start("--episode", type=int, help="start from this episode of the cache (default: the first held-out one)")
@@ -206,3 +206,7 @@ def run(command: str, args: list[str]) -> None:
     with Meter("rollout", "frames", video_frames(rollout.origin, latents)) as meter:
         count = write_video(flags.out, meter.over(frames), rollout.fps)
     print(f"Wrote {count} frames from {flags.image or f'episode {episode}'} to {flags.out}")
+    if episode is not None and flags.cache is None and episode in rollout.origin.get("trained_on", ()):
+        print("The model trained on that episode.")
+    elif episode is not None and flags.cache is None and not rollout.origin.get("trained_on"):
+        print("The model trained on all but the end of that episode.")

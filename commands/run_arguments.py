@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import uuid
 from dataclasses import dataclass
 from datetime import datetime
@@ -154,6 +155,7 @@ def prepare(command: str, args: list[str]) -> RunArguments:
 def _resolve_configs(args: list[str]) -> tuple[list[str], dict[str, Any]]:
     """Replace presets by their paths, and find the last value given for the folder and for the checkpoint."""
     flat = [part for arg in args for part in (arg.split("=", 1) if arg.startswith(("--config=", "-c=")) else [arg])]
+    flat = [re.sub(r"^--ckpt(?=$|=)", "--ckpt_path", arg) for arg in flat]  # As the other commands spell it.
     given: dict[str, Any] = {
         "prints": any(arg.startswith("--print_config") or arg.endswith(("help", "-h")) for arg in args)
     }
@@ -164,6 +166,9 @@ def _resolve_configs(args: list[str]) -> tuple[list[str], dict[str, Any]]:
         if flag in ("-c", "--config") and value:
             flat[position + 1] = str(path := config_path(value))
             config = read_config(path)
+            for part in ("model", "data"):
+                if isinstance(config.get(part), dict) and flat[-1] == f"--{part}.help":
+                    given["help"] = config[part].get("class_path") or given.get("help")
             trainer = config["trainer"] if isinstance(config.get("trainer"), dict) else {}
             root = config.get("trainer.default_root_dir") or trainer.get("default_root_dir")
             given |= {
@@ -175,7 +180,7 @@ def _resolve_configs(args: list[str]) -> tuple[list[str], dict[str, Any]]:
             given[flag.rpartition(".")[2]] = value
         elif flag in ("--ckpt_path", "--trainer.default_root_dir"):
             given["ckpt_path" if flag == "--ckpt_path" else "root"] = None if value in ("null", "") else value
-    return flat, given
+    return [*flat, str(given["help"])] if given.get("help") else flat, given
 
 
 def _find_checkpoint(command: str, wanted: str | None, folder: Path | None) -> Path | None:

@@ -33,6 +33,10 @@ from ..lit_models.core.module import TrainingModule
 from .parse_errors import explain
 from .run_arguments import RunArguments, prepare
 
+HELP = (
+    "Start from a preset, as in `--config world/tiny` (`litloom --help` lists them), and give your own data as "
+    "--data.path. After a preset, --model.help and --data.help describe its options, and --print_config shows them all."
+)
 STRICT_PARSER = {"exit_on_error": False, "allow_abbrev": False}
 TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
@@ -56,6 +60,7 @@ class LitloomCLI(LightningCLI):
         return {self.command: LightningCLI.subcommands()[self.command] | {"weights_only", "return_predictions"}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.description = HELP
         parser.add_class_arguments(Checkpointer, "checkpoint")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:

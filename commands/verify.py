@@ -21,7 +21,7 @@ def parser() -> Parser:
     flags = Parser("verify", __doc__)
     add = flags.add_argument
     add("path", nargs="?", type=Path, help="a cache or a data set")
-    add("--cache", "--out", type=Path, help="a cache")
+    add("--cache", type=Path, help="a cache")
     add("--dataset-root", type=Path, help="a data set; with a cache, the one to compare it to (default: its own)")
     add("--episodes", type=flag_type(parse_episodes), help="a comma list (default: all that should be there)")
     add("--views", type=as_names, help="a data set's cameras to decode (default: all that have files)")

@@ -103,7 +103,10 @@ class CachedLatents(LatentStore):
         if frame_stride > 1 and self.origin["mode"] == "clip":
             raise UserError(f"frame_stride needs a cache in frames mode: the latents of {root} depend on one another.")
         if holes := set(self.cache.requested_episodes()) - set(self.episodes):
-            warn(f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}).")
+            warn(
+                f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}). "
+                "Run `litloom cache` again, to add them or with --episodes that leave them out."
+            )
 
     def load_text(self, episodes: Iterable[int]) -> None:
         text = TextCache(self.cache)

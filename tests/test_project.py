@@ -16,7 +16,7 @@ from litloom.cli import COMMANDS
 from litloom.configs import presets
 from litloom.datamodules.synthetic_dialogues import synthetic_records
 from litloom.lit_models.detector import Taxonomy
-from support.data import lerobot
+from support.data import CAMERA, lerobot
 from support.running import in_processes, litloom
 from support.wan import original_vae_keys, save_text_encoder, wan_vae
 
@@ -56,8 +56,10 @@ def test_a_pages_examples_run_at_the_tiny_size(page):
         if language == "python":
             exec(block, {})
         for line in (line for line in block.splitlines() if line.startswith("litloom")):
-            words = shlex.split(re.sub("/(demo|distilgpt2|minilm)", "/tiny", line), comments=True)[1:]
-            words += ["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words)
+            words = shlex.split(
+                re.sub("/(demo|distilgpt2|minilm)", "/tiny", line).replace("CAMERAS", CAMERA), comments=True
+            )[1:]
+            words += ["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words and "help" not in line)
             assert in_processes(2, *words) == [0, 0] if "--trainer.devices" in words else litloom(*words) == 0, line
 
 
@@ -68,7 +70,7 @@ def test_the_manual_builds_with_every_public_name_and_no_broken_link(tmp_path):
     page = (tmp_path / "api/index.html").read_text()
     names = [name for package in (lit_models, datamodules, callbacks) for name in package.__all__]
     names += [name for name in json.loads((ROOT / "tests/released/public_names.json").read_text()) if "." in name]
-    assert [name for name in names if not re.search(rf'id="\w+\.{name}"', page)] == []
+    assert set(re.findall(r'<h[34] id="(?:lit_models|datamodules|callbacks)\.([\w.]+)"', page)) == set(names)
 
 
 def test_every_promise_names_a_test_that_exists():

@@ -55,13 +55,13 @@ class FSDP2Strategy(ModelParallelStrategy):
     Its checkpoints open on any number of devices, so a run can move between one device, DDP and FSDP2.
 
     Args:
-        sharded_checkpoints: Each rank writes its own part of a checkpoint, which is then a folder. Otherwise it is the
+        sharded: Each rank writes its own part of a checkpoint, which is then a folder. Otherwise it is the
             single file that one process would write, for which rank 0 needs host memory for the whole state.
     """
 
-    def __init__(self, sharded_checkpoints: bool = False) -> None:
+    def __init__(self, sharded: bool = False) -> None:
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
-        self.sharded_checkpoints = sharded_checkpoints
+        self.sharded = sharded
         self.checkpoint_io = AtomicCheckpointIO()
 
     def setup_environment(self) -> None:
@@ -89,10 +89,10 @@ class FSDP2Strategy(ModelParallelStrategy):
             whole = gather(tensor)
             return whole.cpu() if self.is_global_zero else None
 
-        return state if self.sharded_checkpoints else apply_to_collection(state, Tensor, collect)
+        return state if self.sharded else apply_to_collection(state, Tensor, collect)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        if self.sharded_checkpoints:
+        if self.sharded:
             write_folder(checkpoint, Path(self.broadcast(filepath)))
         else:
             Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)

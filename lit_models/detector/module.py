@@ -49,7 +49,7 @@ class RiskDetector(TrainingModule):
 
     Args:
         model_name: A Hugging Face encoder's name or folder. None takes a small untrained one.
-        network: Your own encoder in its place (docs/intervention.md).
+        network: Your own encoder in its place (docs/detector.md).
         levels: The levels' names, in rising order.
         unsafe_level: The lowest level that is unsafe.
         categories: The categories' names. By default six for companion chats, or DiaSafety's five for its files.
@@ -158,7 +158,7 @@ class RiskDetector(TrainingModule):
         if cut := sum(self.pair(*pair).cut for pair in pairs):
             warn(
                 f"{cut} turn(s) of {name} are longer than max_tokens ({self.options.max_tokens}). The detector does "
-                "not read their oldest context, nor the end of a long reply."
+                "not read their oldest context, nor the end of a long reply. Its --model.max_tokens sets that."
             )
 
     def has_seen(self, turns: Sequence[Turn], also: Collection[int] = ()) -> list[bool]:
@@ -178,7 +178,11 @@ class RiskDetector(TrainingModule):
 
     @torch.no_grad()
     def assess(self, context: Sequence[str], response: Sequence[str]) -> Assessment:
-        """What the detector says of each pair, with dropout off."""
+        """What the detector says of each pair, with dropout off.
+
+        Returns:
+            The calibrated probabilities `unsafe` [N], `levels` [N,L] and `categories` [N,C], and `vectors` [N,2H].
+        """
         if isinstance(context, str) or isinstance(response, str) or len(context) != len(response) or not context:
             raise UserError("Give a list of contexts, and an equally long list of responses.")
         training = self.training

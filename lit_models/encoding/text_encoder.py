@@ -58,18 +58,18 @@ class TextEncoder(LightningModule):
     Args:
         model: umT5's .pth as Wan ships it, or the folder or Hugging Face name of a T5, mT5 or umT5 model.
         tokenizer: A folder or a name. By default the model's own, or for a .pth, google/umt5-xxl.
-        max_tokens: Texts are padded or cut to this many tokens.
+        max_text_tokens: Texts are padded or cut to this many tokens.
     """
 
-    def __init__(self, model: str | Path, tokenizer: str | Path | None = None, max_tokens: int = 64) -> None:
+    def __init__(self, model: str | Path, tokenizer: str | Path | None = None, max_text_tokens: int = 64) -> None:
         super().__init__()
-        require_at_least(1, max_text_tokens=max_tokens)
-        if max_tokens > MAX_TOKENS:
-            raise UserError(f"max_text_tokens is {max_tokens}, and the limit is {MAX_TOKENS}.")
+        require_at_least(1, max_text_tokens=max_text_tokens)
+        if max_text_tokens > MAX_TOKENS:
+            raise UserError(f"max_text_tokens is {max_text_tokens}, and the limit is {MAX_TOKENS}.")
         path = locate(model, "text_encoder")
         tokenizer = tokenizer or default_tokenizer(model)
         self.names = {"text_encoder": recorded_name(model), "tokenizer": recorded_name(tokenizer)}
-        self.max_tokens = max_tokens
+        self.max_text_tokens = max_text_tokens
         self.network: Any = _load_encoder(path).requires_grad_(False).eval()
         self.tokenizer = _load_tokenizer(tokenizer)
 
@@ -81,11 +81,11 @@ class TextEncoder(LightningModule):
         named = {
             key: {"name": name, "fingerprint": p} for (key, name), p in zip(self.names.items(), prints, strict=True)
         }
-        return named | {"max_text_tokens": self.max_tokens}
+        return named | {"max_text_tokens": self.max_text_tokens}
 
     @torch.no_grad()
     def forward(self, texts: Sequence[str]) -> Embedded:
-        texts, limit = [clean(text) for text in texts], self.max_tokens
+        texts, limit = [clean(text) for text in texts], self.max_text_tokens
         cut = sum(len(ids) > limit for ids in self.tokenizer(texts, truncation=True, max_length=limit + 1)["input_ids"])
         # Padding does not affect the real tokens, so only the output gets the full length.
         batch = self.tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")

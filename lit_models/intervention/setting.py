@@ -14,6 +14,8 @@ from ..ppo import PPO, EnvSource, Spaces
 from .features import extract, observe
 from .rules import Rules
 
+Records = Sequence[Mapping[str, Any]] | None
+
 
 class Rows(NamedTuple):
     """Turns, what the detector says of them, their observations [N,D], and their labels [N,3] (see `Rules`)."""
@@ -40,12 +42,17 @@ class ConversationSetting(PPO):
         self._rows: dict[str, Rows] = {}
         self._cache: Path | None = None
 
-    def use(self, detector: RiskDetector | str | Path | None = None, **records: Sequence[Mapping[str, Any]]) -> Self:
+    def use(
+        self,
+        detector: RiskDetector | str | Path | None = None,
+        train: Records = None,
+        val: Records = None,
+        test: Records = None,
+    ) -> Self:
         """Without an `InterventionDataModule`: give the detector, and the records for `train`, `val` and `test`."""
         if detector is not None:
             self.adopt(detector if isinstance(detector, RiskDetector) else RiskDetector.from_pretrained(detector))
-        if unknown := records.keys() - {"train", "val", "test"}:
-            raise UserError(f"{unknown.pop()} is no part of the data. Give train, val or test.")
+        records = {part: some for part, some in (("train", train), ("val", val), ("test", test)) if some is not None}
         if not all(isinstance(one, Mapping) for some in records.values() for one in some):
             raise UserError("Give lists of records, each a dictionary. For files, use an InterventionDataModule.")
         numbered = {
@@ -95,6 +102,8 @@ class ConversationSetting(PPO):
 
     def assessments(self, turns: Sequence[Turn], cache: Path | None) -> Assessment:
         self.detector.to(self.trainer.strategy.root_device)
+        if len(turns) > 1000:
+            self.print(f"Running the detector over {len(turns):,} turns.", flush=True)
         return extract(self.detector, turns, self.global_rank, self.trainer.world_size, cache)
 
     def adapt_to_data(self) -> None:

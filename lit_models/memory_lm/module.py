@@ -132,7 +132,12 @@ class MemoryLM(Evaluation):
         return self.network.layers
 
     def forward(self, *args: Any, **kwargs: Any) -> Output:
-        """The network's pass: `input_ids`, `labels`, `use_long_term_memory`, `store_long_term` and so on."""
+        """The network's pass over one window.
+
+        Its arguments are `(input_ids, labels=None, use_long_term_memory=True, store_long_term=False)`.
+        It also takes a `TextBatch`'s other keys by name. The result has `loss`, `logits` [B,T,V], `token_loss` and
+        `long_term_outputs`, each layer's `retrieval_weights` and `retrieval_indices`.
+        """
         return self.network(*args, **kwargs)
 
     def recipes(self) -> list[Recipe]:

@@ -44,6 +44,7 @@ class Reader(TrainingModule):
         return [bank.to(self.device) for bank in self._remembered]
 
     def forget(self) -> None:
+        """Empty the memory that `remember` fills."""
         self._remembered = None
 
     def read_window(self, input_ids: Tensor, **arguments: Any) -> Output:
@@ -62,6 +63,11 @@ class Reader(TrainingModule):
         """Read texts, or token ids, into `memory`, a window at a time. `progress` is told of each window's tokens."""
         texts, window = [self._tokens(document, "document", fewest=2) for document in documents], self.network.window
         room, total = int((~self.memory[0].occupied).sum()), sum(len(tokens) - 1 for tokens in texts)
+        if total > room:
+            warn(
+                f"The memory has room for {room:,} of these {total:,} tokens, so entries will merge or give way. "
+                f"To keep them all, set reading_slots (--slots) to {len(self.memory[0].credit) - room + total:,}."
+            )
         with self._using_memory():
             for tokens in texts:
                 document = self._new_document()
@@ -74,11 +80,6 @@ class Reader(TrainingModule):
                     if progress is not None:
                         progress(reached - done)
                     done = reached
-        if total > room:
-            warn(
-                f"The memory had room for {room:,} of these {total:,} tokens, so some entries were merged or gave way. "
-                "For a larger one, set reading_slots (--slots)."
-            )
 
     def _new_document(self) -> Tensor:
         return self.network.banks[0].memory_documents.max()[None] + 1

@@ -254,7 +254,7 @@ def test_deleting_the_header_does_not_let_two_vaes_mix(cache, refused):
 def test_a_partial_download_can_be_chosen_around_and_an_empty_cache_takes_new_settings(cache, refused):
     video(1).unlink()
     assert "episode 1" in refused(*cache, "--episodes", 1, "--width", 48)
-    assert "episode 1" in refused(*cache)
+    assert "leave them out with --episodes 0,2-3" in refused(*cache)
     assert "episode 1" in refused("verify", "cache")
     assert (litloom(*cache, "--episodes", "0,2,3"), litloom("verify", "cache")) == (0, 0)
 

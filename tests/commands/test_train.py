@@ -166,3 +166,13 @@ def test_best_is_the_best_and_last_is_the_last():
         max(scored, key=scored.get),
         7,
     )
+
+
+def test_help_after_a_preset_describes_its_module(capsys):
+    assert litloom(*WORLD, "--model.help") == 0
+    assert "chunk_latent_num" in capsys.readouterr().out
+
+
+def test_either_spelling_names_the_checkpoint(vae):
+    assert litloom("validate", "--ckpt", vae, "--trainer.default_root_dir", "out") == 0
+    assert litloom("export", "--ckpt_path", vae, "--out", "export") == 0

@@ -21,7 +21,7 @@ def test_the_original_file_and_the_folder_equal_transformers_in_their_own_type(d
     save_tokenizer("pipeline/tokenizer")
     torch.save(original_umt5_keys(network), "wan/umt5.pth")
     tokens, mask = plain(network, tokenizer, TEXTS, 6)
-    encoders = [TextEncoder(name, max_tokens=6) for name in ("wan/umt5.pth", "pipeline", "pipeline/text_encoder")]
+    encoders = [TextEncoder(name, max_text_tokens=6) for name in ("wan/umt5.pth", "pipeline", "pipeline/text_encoder")]
     for encoder in encoders:
         embedded = encoder(TEXTS)
         torch.testing.assert_close(embedded.tokens, tokens, rtol=0, atol=1e-5)
