@@ -93,6 +93,8 @@ def main(work: Path) -> None:
         )
         figures[name] = own = {}
         for option, turn_on in OPTIONS.items():
+            if name == "causal_vae" and option in ("compiled", "bf16") and DEVICE.type == "cpu":
+                continue  # Either would take a CPU longer than all the rest.
             if context := turn_on(Capture.loops[option]):
                 warm_up = BATCHES if option == "compiled" else 1
                 own[option], first = speedup(context, Capture.loops[option], Capture.loops["plain"], warm_up)

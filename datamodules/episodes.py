@@ -15,7 +15,7 @@ from lightning.pytorch import LightningDataModule
 
 from ..lit_models.core.errors import UserError, require_at_least, require_choice
 from .composite import DEFAULT_VIEWS, QUADRANTS, composed_pieces
-from .episode_lists import as_names
+from .episode_lists import as_names, parse_episodes
 from .loader import Batch
 from .sources import Room, Source, open_source
 
@@ -67,7 +67,7 @@ class EpisodeDataModule(LightningDataModule):
         path: A LeRobot data set, a video file, a folder of videos or a manifest. None takes the built-in room.
         views: One camera, or two to four for a composite. By default the head and wrist cameras of that layout, or
             the only camera that has files.
-        episodes: Which to encode; by default all.
+        episodes: Which to encode, as a list or as text such as 0,3,10-19; by default all.
         height: Of the encoded picture.
         width: Of the encoded picture.
         mode: `frames` encodes each frame alone. `clip` encodes causally: 1+f·k frames give 1+k latents.
@@ -81,7 +81,7 @@ class EpisodeDataModule(LightningDataModule):
         self,
         path: str | Path | None = None,
         views: list[str] | str | None = None,
-        episodes: list[int] | None = None,
+        episodes: list[int] | str | None = None,
         height: int = 160,
         width: int = 320,
         mode: Literal["frames", "clip"] = "frames",
@@ -101,7 +101,8 @@ class EpisodeDataModule(LightningDataModule):
             )
         self.path = None if path is None else Path(path).expanduser().resolve()
         self.height, self.width, self.mode, self.batch_size = height, width, mode, batch_size
-        self._views, self._episodes, self._action_keys = as_names(views), episodes, as_names(action_keys)
+        self._views, self._action_keys = as_names(views), as_names(action_keys)
+        self._episodes = parse_episodes(episodes) if isinstance(episodes, str) else episodes
         self.shard, self.num_shards = shard, num_shards
         self.time_stride = 1
         """Frames for each latent after the first. `CacheWriter` sets it from the encoder."""
