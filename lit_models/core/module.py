@@ -186,13 +186,13 @@ class TrainingModule(StoredModule):
         """Log against `global_step`. Lightning's own axis and interval count batches under manual optimisation."""
         step, trainer, metrics, means = self.global_step, self.trainer, update.metrics, self._epoch_means(update)
         headline = next(iter(metrics))
-        self.log(headline, metrics[headline], prog_bar=True, logger=False)
+        trainer.progress_bar_metrics[headline] = metrics[headline]
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
         if due and (extra := self.statistics()):
             metrics = metrics | dict(zip(extra, torch.stack([v.float() for v in extra.values()]).tolist(), strict=True))
-        if due or self._epoch_ends():
-            self.log_dict({key: value for key, value in (metrics | means).items() if key != headline}, logger=False)
+        # `self.log` would copy every logged value to the device at each call, and takes a twentieth of a small update.
+        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in (metrics | means).items()})
         if every > 0 and (row := metrics | means if due else means):
             trainer.logged_metrics.update({key: torch.tensor(value) for key, value in row.items()})
             for logger in self.loggers:

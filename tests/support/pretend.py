@@ -133,11 +133,12 @@ class FromPython(TorchFunctionMode):
 @contextlib.contextmanager
 def pretending():
     """Yields a list that gets each wait's cause and its stack of (code, line), innermost first."""
-    waits, autocasts = [], torch.is_autocast_enabled
+    waits, autocasts, autocast = [], torch.is_autocast_enabled, torch.autocast
     with (
         patch.object(CPUAccelerator, "setup_device", lambda *_: None),
         patch("torch.Generator", Generator),
         patch("torch.is_autocast_enabled", lambda kind="cpu": kind != "meta" and autocasts(kind)),
+        patch("torch.autocast", lambda kind, *rest, **named: autocast(kind.replace("meta", "cpu"), *rest, **named)),
         FromPython(),
         Dispatch(waits),
     ):
