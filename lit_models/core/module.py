@@ -109,8 +109,10 @@ class TrainingModule(StoredModule):
             stepping: For each recipe, whether its optimiser takes part in this update. By default all do.
         """
         weight = torch.ones((), device=self.device) if weight is None else weight.float()
-        for key, value in {"": torch.ones_like(weight), **metrics}.items():
-            self._sums[key] = self._sums.get(key, 0) + value.detach().float() * weight
+        with torch.no_grad():
+            weighted = torch.stack([torch.ones_like(weight), *metrics.values()]).float() * weight
+        for key, value in zip(["", *metrics], weighted.unbind(), strict=True):
+            self._sums[key] = self._sums[key] + value if key in self._sums else value
         self.pending_batches += 1
         if self.pending_batches < self.accumulate_grad_batches and not self._epoch_ends():
             return

@@ -48,8 +48,8 @@ class Likelihood(nn.Module):
 
 def pixel_distance(kind: str, video: Tensor, truth: Tensor) -> Tensor:
     """The mean squared or absolute error of each clip, [B]."""
-    difference = (video.float() - truth.float()).flatten(1)
-    return (difference.square() if kind == "mse" else difference.abs()).mean(dim=1)
+    distance = F.mse_loss if kind == "mse" else F.l1_loss
+    return distance(video.float(), truth.float(), reduction="none").mean(dim=tuple(range(1, video.ndim)))
 
 
 def discriminator_loss(kind: str, logits_real: Tensor, logits_fake: Tensor) -> Tensor:

@@ -147,28 +147,28 @@ class VideoVAE(VAECoding):
             posterior = Posterior.from_moments(self.network.encoder(video, Stream(whole=True)))
             (noise,) = self.noise(batch_idx, posterior.mean.shape)
             reconstruction = self.network.decoder(posterior.sample(noise), Stream(whole=True)).float()
-            # Each term is differentiated once, as far as the pixels. Their sum, `pull`, goes through the VAE once.
-            fake = reconstruction.detach().requires_grad_(vae_trains)
+            # The adaptive weight needs each term's gradient at the pixels. Their sum then goes through the VAE once.
+            fake = reconstruction.detach().requires_grad_() if adversarial else reconstruction
             rec_loss, perception_loss = (distance.mean() for distance in self._distances(fake, video))
             error = hp.pixel_weight * rec_loss + hp.perceptual_weight * perception_loss
             (nll_loss, logvar), kl_loss = self.likelihood(error.detach()), posterior.kl().mean()
-        vae_loss = own_loss = nll_loss + hp.kl_weight * kl_loss
-        pull = self._gradient(error * torch.exp(-logvar), fake) if vae_trains else torch.zeros_like(fake)
+        vae_loss, pixel_term = nll_loss + hp.kl_weight * kl_loss, error * torch.exp(-logvar)
         metrics = {"rec_loss": rec_loss, "perception_loss": perception_loss, "nll_loss": nll_loss, "kl_loss": kl_loss}
         metrics |= {"logvar": logvar, "disc_factor": torch.full_like(logvar, adversarial)}
 
+        rest = vae_loss  # It reaches `logvar` and the posterior, and `pixel_term` the reconstruction.
         if disc_trains:
-            logits_fake = self.discriminator(fake).float()
+            logits_fake = self.discriminator(fake if adversarial else fake.detach()).float()
             if adversarial:
                 g_loss = -logits_fake.mean()
-                g_pull = self._gradient(g_loss, fake)
+                pull, g_pull = self._gradient(pixel_term, fake), self._gradient(g_loss, fake)
                 norms = probe.norms(reconstruction, (pull, g_pull), self.loss_scale())
                 d_weight = hp.disc_weight * adaptive_weight(*norms)
-                vae_loss, pull = vae_loss + d_weight * g_loss, pull + d_weight * g_pull
+                vae_loss, pixel_term = vae_loss + d_weight * g_loss, (reconstruction * (pull + d_weight * g_pull)).sum()
                 metrics |= {"g_loss": g_loss, "d_weight": d_weight}
             metrics |= self._train_discriminator(self.discriminator(video).float(), logits_fake)
         if vae_trains:
-            self.add_gradients((reconstruction * pull).sum() + own_loss)
+            self.add_gradients(pixel_term + rest)
         self.finish_batch({"vae_loss": vae_loss, **metrics}, stepping=(vae_trains, disc_trains))
 
     def _phase(self, ago: int = 0) -> tuple[bool, bool, bool]:
