@@ -116,7 +116,7 @@ def test_scoring_warns_of_training_episodes_and_of_a_source_that_changed(vae, ca
         (("--pose", "gone.json"), "gone.json does not exist"),
         (("--image", "first.png"), "Give --pose"),
         (("--image", "first.png", "--episode", 0), "not allowed with"),
-        (("--image", "notes.png", "--pose", "w-1"), "not a readable picture"),
+        (("--image", "notes.png", "--pose", "w-1"), "is not an image"),
         (("--pose", "w-2", "--frames", 5), "--pose has controls for 3"),
         (("--prompt", "a room"), "trained without text"),
         (("--guidance", 3), "Guidance needs"),

@@ -39,7 +39,7 @@ def test_more_chunks_and_a_longer_memory_need_no_more_graphs(graphs):
         plain_trainer(max_steps=1).fit(model, DataLoader([{"video": torch.randn(frames, 3, 4, 4)}]))
         return graphs.frame_count
 
-    assert 0 < train(6) == train(16)
+    assert 0 < train(8) == train(20)  # Four chunks are the fewest that have a pass without gradients.
 
 
 @pytest.mark.slow
