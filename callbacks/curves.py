@@ -45,6 +45,8 @@ def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
         if min(values) > 0 and max(values) > 20 * min(values) and not key.endswith("lr"):
             axes.set_yscale("log")
             axes.minorticks_off()
+        else:
+            axes.ticklabel_format(axis="y", useOffset=False)  # An offset would be written over the title.
         keys = list(dict.fromkeys(re.sub(r"^layer_\d+_", "by layer: ", key).removesuffix("_epoch") for key in lines))
         title = " and ".join(f"{key} (orange)" if key.startswith("val/") and len(keys) > 1 else key for key in keys)
         axes.set_title(title, fontsize=10, y=1, parse_math=False)
