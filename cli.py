@@ -18,7 +18,7 @@ COMMANDS = {
     "rollout": ("rollout", "generate a video from a first frame and controls"),
     "generate": ("generate", "continue a prompt, after reading documents into the model's memory"),
     "export": ("export", "write a checkpoint as safetensors weights and a JSON config"),
-    "demo": ("demo", "train a VAE, cache, train a world model and roll out, in minutes"),
+    "demo": ("demo", "make a simulator of your robot, or of a built-in room, in minutes"),
 }
 """Each command's module in `commands/`, which is imported only when it runs, and its summary."""
 

@@ -23,7 +23,8 @@ from litloom.configs import presets
 from litloom.lit_models.core.blocks import repeated_blocks
 from litloom.lit_models.detector import encoders
 from litloom.lit_models.video_vae.perceptual import Perceptual
-from litloom.lit_models.world.batch import DataSummary, Inputs
+from litloom.lit_models.world.batch import Inputs
+from litloom.lit_models.world.summary import DataSummary
 
 GIB, RANKS = 2**30, 8
 

@@ -4,8 +4,9 @@ import torch
 from measure import DEVICE
 
 from litloom.lit_models import WorldModel, WorldTransformer
-from litloom.lit_models.world.batch import DataSummary, Inputs
+from litloom.lit_models.world.batch import Inputs
 from litloom.lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
+from litloom.lit_models.world.summary import DataSummary
 
 
 def clip(frames: int) -> dict[str, torch.Tensor]:

@@ -13,6 +13,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from ..lit_models.core.atomic import remove_leftovers
 from ..lit_models.core.checkpoint import AtomicCheckpointIO, read_checkpoint
 from ..lit_models.core.errors import UserError, require_at_least, require_choice, warn
+from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.shard_files import INDEX, remove_strays
 from ..lit_models.core.sharding import FSDP2Strategy
 from .retention import keep_numbered
@@ -27,8 +28,9 @@ class Checkpointer(Termination, Checkpoint):
 
     Args:
         every_n_steps: Updates between saves of `last.ckpt`, which is also saved when training ends.
-        monitor: The validation metric that picks `best.ckpt`. None keeps no best.
-        mode: Whether the lowest or the highest value is best.
+        monitor: The validation metric that picks `best.ckpt`. `auto` takes the module's choice, which is `val/psnr` for
+            a world model whose VAE is at hand and otherwise `val/loss`. None keeps no best.
+        mode: Whether the lowest or the highest value is best. By default the lowest, unless the module chose.
         every_n_timesteps: For a module that counts environment steps, also save after each this many.
         every_n_minutes: Also save once the last save is this old. None goes by updates alone.
         keep_last: Also keep this many of the latest saves, as `step_<update>.ckpt`. -1 keeps them all.
@@ -38,8 +40,8 @@ class Checkpointer(Termination, Checkpoint):
     def __init__(
         self,
         every_n_steps: int = 500,
-        monitor: str | None = "val/loss",
-        mode: Literal["min", "max"] = "min",
+        monitor: str | None = "auto",
+        mode: Literal["min", "max"] | None = None,
         every_n_timesteps: int = 10_000,
         every_n_minutes: float | None = 30.0,
         keep_last: int = 0,
@@ -48,10 +50,11 @@ class Checkpointer(Termination, Checkpoint):
         require_at_least(1, every_n_steps=every_n_steps, every_n_timesteps=every_n_timesteps)
         require_at_least(0, every_n_minutes=every_n_minutes)
         require_at_least(-1, keep_last=keep_last)
-        require_choice("mode", mode, ("min", "max"))
+        require_choice("mode", mode, ("min", "max", None))
         self.every_n_steps, self.every_n_timesteps = every_n_steps, every_n_timesteps
         self.every_n_minutes, self.keep_last, self.sharded = every_n_minutes, keep_last, sharded
-        self.monitor, self.mode = monitor, mode
+        self._module_chooses = monitor == "auto" and mode is None
+        self.monitor, self.mode = "val/loss" if monitor == "auto" else monitor, mode or "min"
         self.best_model_score: float | None = None
         self.best_model_path = self.last_model_path = ""
         self._save_waits = False
@@ -83,6 +86,8 @@ class Checkpointer(Termination, Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        if self._module_chooses and isinstance(pl_module, TrainingModule):
+            self.monitor, self.mode = pl_module.best_metric()
         self._saved_step = self._seen_step = trainer.global_step
         self._seen_lap, self._saved_at = self._lap(pl_module), time.monotonic()
         best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None

@@ -57,15 +57,14 @@ def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
         figure.savefig(file, format="png", dpi=90)
 
 
-def draw_horizon(curves: Mapping[str, Sequence[float]], truth: str, path: Path) -> None:
-    """PSNR against the number of frames since the given one."""
+def draw_horizon(curves: Mapping[str, Sequence[float]], fps: float, truth: str, path: Path) -> None:
+    """PSNR against the time since the given frame."""
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.add_subplot()
     for key, values in curves.items():
-        axes.plot(
-            range(1, len(values) + 1), values, label=key.removeprefix("psnr").replace("_", " ").strip() or "rollout"
-        )
-    axes.set(xlabel="video frames after the given one", ylabel=f"PSNR against {truth}, dB")
+        label = key.removeprefix("psnr").replace("_", " ").replace("vae", "VAE alone").strip() or "rollout"
+        axes.plot([(1 + frame) / fps for frame in range(len(values))], values, label=label)
+    axes.set(xlabel="seconds after the given frame", ylabel=f"PSNR against {truth}, dB")
     axes.legend()
     axes.grid(alpha=0.3)
     with atomic_write(path) as file:

@@ -6,28 +6,31 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 from torch import Tensor
 
-from ..datamodules.video_files import to_uint8, write_video, writing_video
+from ..datamodules.video import VideoDataModule
+from ..datamodules.video_files import write_video, writing_video
+from ..lit_models import WorldModel
 from ..lit_models.core.atomic import atomic_write
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.world.batch import given_frames
+from ..lit_models.world.origin import DEFAULT_FPS
+from ..lit_models.world.pictures import to_uint8
+from .comparison import comparison
 from .curves import draw_horizon
 
 SAMPLES = 4
 ERROR_GAIN = 4
-SMALLEST_SIDE = 128
-"""Smaller previews are enlarged, so that the video codec does not blur what the model made."""
 
 
 class Media(Callback):
     """Shows what a step returns: `video` [B,3,T,H,W] or `latents` [B,T,C,h,w], and the `truth` in the same form.
 
     Validation and test write the first batch as `media/<stage>_<update>.mp4`. Pixels show as original, reconstruction
-    and error side by side, also as a still; latents have the truth below. A module's `horizon` is plotted beside it.
+    and error, also as a still. A world model's latents show beside the truth, with a plot of PSNR against the horizon.
     Prediction writes each clip, or each video that comes in pieces, to `predictions/`.
     """
 
@@ -39,13 +42,13 @@ class Media(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
     ) -> None:
         if batch_idx == 0 and not trainer.sanity_checking:
-            self._preview(trainer, pl_module, outputs, "val")
+            self._preview(trainer, pl_module, outputs, batch, "val")
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
     ) -> None:
         if batch_idx == 0:
-            self._preview(trainer, pl_module, outputs, "test")
+            self._preview(trainer, pl_module, outputs, batch, "test")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._plot(trainer, pl_module, "val")
@@ -54,14 +57,16 @@ class Media(Callback):
         self._plot(trainer, pl_module, "test")
 
     def _plot(self, trainer: Trainer, module: Any, stage: str) -> None:
-        if trainer.is_global_zero and getattr(module, "horizon", None):
+        if trainer.is_global_zero and isinstance(module, WorldModel) and trainer.state.fn != "fit":
+            if not module.evaluation.psnr_by_frame:
+                return
             truth = (
                 "the source video"
                 if trainer.callback_metrics[f"{stage}/truth_is_source_video"]
                 else "the decoded latents"
             )
             path = Path(trainer.default_root_dir, "media", f"{stage}_horizon.png")
-            draw_horizon(module.horizon, truth, path)
+            draw_horizon(module.evaluation.psnr_by_frame, module.origin.picture_fps, truth, path)
             for logger in trainer.loggers:
                 if isinstance(logger, WandbLogger):
                     logger.log_image(f"{stage}/horizon", [str(path)])
@@ -79,7 +84,7 @@ class Media(Callback):
             if "filler" not in batch or not batch["filler"][row]:
                 clip = clip[batch["frame_mask"][row]] if "frame_mask" in batch else clip
                 path = Path(trainer.default_root_dir, "predictions", f"{first + row:06d}.mp4")
-                write_video(path, to_uint8(self._frames(pl_module, key, clip)), _fps(trainer, pl_module))
+                write_video(path, to_uint8(_frames(pl_module, key, clip)), _fps(trainer, pl_module))
 
     def _add_piece(self, stem: Path, video: Tensor, batch: Any) -> None:
         frames = to_uint8(video.transpose(0, 1))
@@ -100,24 +105,17 @@ class Media(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._open_video.__exit__(type(exception), exception, exception.__traceback__)
 
-    def _preview(self, trainer: Trainer, module: LightningModule, outputs: Any, stage: str) -> None:
+    def _preview(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, stage: str) -> None:
         key = _kind(outputs)
         if key is None or "truth" not in outputs or not trainer.is_global_zero or self._undecodable:
             return
         try:
-            rows = [[self._frames(module, key, clip) for clip in outputs[name][:SAMPLES]] for name in (key, "truth")]
+            titles, rows = _reconstructions(outputs) if key == "video" else _rollouts(module, outputs, batch)
         except UserError as error:
             self._undecodable = True
             warn(f"No videos will be written to media/. {error}")
             return
-        if key == "latents":
-            module.codec().cpu()  # type: ignore[operator]  # Training needs the device's memory more.
-        zoom = -(-SMALLEST_SIDE // min(rows[0][0].shape[-2:]))
-        if key == "video":
-            grid = to_uint8(torch.cat([_side_by_side(*pair) for pair in zip(*rows, strict=True)], dim=2))
-        else:
-            grid = to_uint8(torch.cat([torch.cat(row, dim=3) for row in rows], dim=2))
-        grid = grid.repeat(zoom, 1).repeat(zoom, 2)
+        grid = [comparison([[video[time] for video in row] for row in rows], titles) for time in range(len(rows[0][0]))]
         name = f"val_{trainer.global_step:07d}" if trainer.state.fn == "fit" else stage
         path = Path(trainer.default_root_dir, "media", f"{name}.mp4")
         write_video(path, grid, _fps(trainer, module))
@@ -127,16 +125,29 @@ class Media(Callback):
             if isinstance(logger, WandbLogger):
                 logger.log_video(f"{stage}/video", [str(path)], step=trainer.global_step, format=["mp4"])
 
-    def _frames(self, module: Any, key: str, clip: Tensor) -> Tensor:
-        """One clip as frames [T,3,H,W]."""
-        if key == "video":
-            return clip.transpose(0, 1).float()
-        return torch.cat(list(module.codec().decode_episode([clip.float()], module.origin.get("mode", "frames"))))
+
+def _frames(module: Any, key: str, clip: Tensor) -> Tensor:
+    """One clip as frames [T,3,H,W]."""
+    return clip.transpose(0, 1).float() if key == "video" else module.decoding().clip(clip, 1, None)
 
 
-def _side_by_side(frames: Tensor, truth: Tensor) -> Tensor:
-    error = ERROR_GAIN * (frames.clamp(-1, 1) - truth).abs() - 1
-    return torch.cat([truth, frames, error], dim=3)
+def _reconstructions(outputs: Mapping[str, Tensor]) -> tuple[list[str], list[list[np.ndarray]]]:
+    """The columns' titles, and for each sample a uint8 video in each column."""
+    truth, video = (outputs[name][:SAMPLES].transpose(1, 2).float() for name in ("truth", "video"))
+    error = ERROR_GAIN * (video.clamp(-1, 1) - truth).abs() - 1
+    rows = [list(map(to_uint8, row)) for row in zip(truth, video, error, strict=True)]
+    return ["original", "reconstruction", "error, amplified"], rows
+
+
+def _rollouts(module: Any, outputs: Mapping[str, Tensor], batch: Any) -> tuple[list[str], list[list[np.ndarray]]]:
+    decoding, given, rows = module.decoding(), given_frames(batch), []
+    count = min(SAMPLES, len(outputs["latents"]))
+    from_source = "pixels" in batch and ("pixel_mask" not in batch or bool(batch["pixel_mask"][:count].all()))
+    for row in range(count):
+        pixels = batch["pixels"][row] if from_source else None
+        truth = decoding.clip(outputs["truth"][row], given, None) if pixels is None else pixels
+        rows.append([to_uint8(decoding.clip(outputs["latents"][row], given, pixels)), to_uint8(truth)])
+    return ["generated", "truth" if from_source else "truth, via the VAE"], rows
 
 
 def _write_picture(path: Path, pixels: np.ndarray) -> None:
@@ -149,5 +160,6 @@ def _kind(outputs: Any) -> str | None:
 
 
 def _fps(trainer: Any, module: LightningModule) -> float:
-    origin = getattr(module, "origin", {})
-    return (origin.get("fps") or getattr(trainer.datamodule, "fps", None) or 16.0) / origin.get("frame_stride", 1)
+    if isinstance(module, WorldModel):
+        return module.origin.picture_fps
+    return (trainer.datamodule.fps if isinstance(trainer.datamodule, VideoDataModule) else None) or DEFAULT_FPS

@@ -4,6 +4,7 @@ from argparse import Namespace
 from datetime import timedelta
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
@@ -13,13 +14,17 @@ from ..datamodules.cache import Cache, time_stride
 from ..datamodules.cache_plan import plan_latents, plan_text
 from ..datamodules.episode_lists import parse_episodes
 from ..datamodules.episodes import EpisodeDataModule
+from ..datamodules.reconstruction import reconstruction_psnr
 from ..lit_models import LatentEncoder, TextEncoder
-from ..lit_models.core.errors import UserError
+from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.pretrained import file_stamp, recorded_name
+from ..lit_models.encoding import Codec
 from ..lit_models.encoding.text_encoder import default_tokenizer
 from .reporting import Parser, flag_type
 
 PRECISIONS = {"32": "32", "fp32": "32", "32-true": "32", "bf16": "bf16", "bf16-mixed": "bf16", "bf16-true": "bf16"}
+FAR_BELOW_DB = 3.0
+"""Twice the squared error."""
 say = rank_zero_only(print)
 
 
@@ -81,6 +86,26 @@ def run(command: str, args: list[str]) -> None:
     unit, total = ("episode", len(data.episodes)) if flags.what == "latents" else ("task", len(data.source.tasks()))
     kept = total - len(writer.written)
     say(f"Encoded {len(writer.written)} {unit}(s) into {flags.out}, and kept {kept} that were current.")
+    if writer.written and isinstance(encoder, LatentEncoder) and trainer.is_global_zero:
+        _report_reconstruction(encoder.codec, writer.cache, writer.written, trainer.strategy.root_device)
+
+
+def _report_reconstruction(codec: Codec, cache: Cache, episodes: list[int], device: torch.device) -> None:
+    """No world model can draw better pictures than its VAE makes of the true latents."""
+    try:
+        score, frames = reconstruction_psnr(codec, cache, episodes, device)
+    except UserError as error:
+        warn(f"The reconstruction is not scored. {error}")
+        return
+    own = codec.validation_psnr
+    beside = "" if own is None else f", and {own:.1f} dB on its own validation data"
+    print(f"The VAE reconstructs {frames} of these frames at {score:.1f} dB PSNR{beside}.")
+    if own is not None and score < own - FAR_BELOW_DB:
+        warn(
+            f"The VAE scores {own - score:.1f} dB less on these pictures than on its own, and that will bound the "
+            "world model. Train it on them: --config video_vae/robot, or --data.as_cached true, with this "
+            "--data.views, --data.height and --data.width."
+        )
 
 
 def _choose(saved: dict[str, Any], key: str, given: str | None) -> tuple[str, bool]:

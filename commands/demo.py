@@ -1,93 +1,197 @@
-"""Run the whole chain: train a VAE, cache the latents, train the world model, and roll out a held-out episode."""
+"""Run the whole chain, from videos to a world model that can be stepped: a VAE, a cache, training, and an export."""
 
+import gc
+import json
 import shlex
+import shutil
+from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from PIL import Image, ImageDraw, ImageFont
-
-from ..datamodules.cache import time_stride
+from ..datamodules.episode_lists import format_episodes, parse_episodes
 from ..datamodules.sources import open_source
-from ..lit_models.core.atomic import atomic_write
-from ..lit_models.world.cameras import label_name
-from . import cache, rollout, train
-from .reporting import Parser
+from ..datamodules.text_files import read_object
+from ..lit_models.core.checkpoint import write_json
+from ..lit_models.core.errors import UserError
+from . import cache, export, rollout, train
+from .demo_plan import TEST_FRACTION, VAL_FRACTION, Plan, plan
+from .demo_videos import write_comparison, write_preview
+from .reporting import Parser, flag_type
+from .rollout_source import Rollout
 
 ROOM_EPISODES = {"tiny": 8, "demo": 2000}
-SIDE = {"tiny": 32, "demo": 64}
-"""The side that a data set is cached at. The room's is always 32."""
-PREVIEW_SIDE, PREVIEW_LATENTS = 128, 65
+PLAN_FILE = "demo.json"
+COMMANDS = {"fit": train, "test": train, "cache": cache, "rollout": rollout, "export": export}
+TINY = {
+    "vae": ["--trainer.max_steps", 30, "--trainer.val_check_interval", 30],
+    "world": ["--trainer.max_steps", 20, "--trainer.val_check_interval", 10, "--model.network.width", 8],
+}
+"""What `--preset tiny` changes in the robot presets."""
+
+Stage = list[object]
 
 
 def parser() -> Parser:
     flags = Parser("demo", __doc__)
     add = flags.add_argument
-    add("--out", type=Path, default=Path("runs/demo"), help="gets vae/, cache/, world/ and rollout.mp4 (runs/demo)")
-    add("--preset", choices=list(SIDE), default="demo", help="demo (default) learns in minutes; tiny takes seconds")
+    add(
+        "--out", type=Path, default=Path("runs/demo"), help="gets model/, the videos and each stage's files (runs/demo)"
+    )
+    add(
+        "--preset",
+        choices=["tiny", "demo"],
+        default="demo",
+        help="demo (default) learns in minutes; tiny takes seconds",
+    )
     add(
         "--dataset-root", type=Path, help="a LeRobot data set, a video or a folder of videos (default: a built-in room)"
     )
+    add("--views", help="one camera, or a comma list of up to four that share the picture (default: the first)")
+    add("--episodes", type=flag_type(parse_episodes), help="a comma list, with ranges such as 10-19 (default: all)")
+    add("--action-key", help="the action's column, or a comma list (default: action, or all action.*)")
     return flags
 
 
 def run(command: str, args: list[str]) -> None:
     """Each stage resumes, so the same command continues a demo that was stopped."""
     flags = parser().parse_args(args)
-    out, preset, root = flags.out, flags.preset, flags.dataset_root
-    side = 32 if root is None else SIDE[preset]
-    vae_data: list[object] = []
-    episodes: list[object] = ["--episodes", f"0-{ROOM_EPISODES[preset] - 1}", "--mode", "clip", "--batch", 64]
-    if root is not None:
-        source = open_source(root)
-        source.require_views([])
-        view = source.available_views()[0]
-        present = [episode for episode in source.lengths if source.has(episode, view)]
-        vae_data = ["--data.path", root, "--data.views", view]
-        episodes = ["--dataset-root", root, "--views", view]
-        if len(present) < len(source.lengths):
-            episodes += ["--episodes", ",".join(map(str, present))]
+    out, robot = flags.out, None
+    if out.is_file():
+        raise UserError(f"--out {out} is a file. Give a folder.")
+    chooses = flags.views or flags.episodes or flags.action_key
+    if flags.dataset_root is None and chooses:
+        raise UserError("--views, --episodes and --action-key choose from a data set. Give one with --dataset-root.")
+    unrecorded = any(out.glob("vae/checkpoints/*.ckpt")) and not (out / PLAN_FILE).exists()
+    if unrecorded and chooses:
+        raise UserError(f"{out} holds a demo that was begun without these flags. Leave them out, or use another --out.")
+    if flags.dataset_root is None:
+        _claim(out, {"preset": flags.preset, "dataset_root": None}, record=not unrecorded)
+        stages = _room_stages(out, flags.preset)
+    elif unrecorded:
+        stages = _released_stages(out, flags.preset, flags.dataset_root)
+    else:
+        robot = plan(flags.dataset_root.expanduser(), flags.preset, flags.views, flags.episodes, flags.action_key)
+        _claim(out, _settings(flags, robot), record=True)
+        print(robot.describe())
+        stages = _robot_stages(flags, robot)
+    _run_stages(stages, out, tested=robot is not None)
 
-    def fit(pipeline: str, folder: str) -> list[object]:
-        config = f"{pipeline}/{preset}"
-        return ["fit", "--config", config, "--trainer.default_root_dir", out / folder, "--ckpt_path", "last"]
-
-    vae, world = (out / folder / "checkpoints" / "last.ckpt" for folder in ("vae", "world"))
-    size = ["--height", side, "--width", side]
-    stages = [
-        (train, [*fit("video_vae", "vae"), *vae_data]),
-        (cache, ["cache", "--what", "latents", *episodes, *size, "--vae", vae, "--out", out / "cache"]),
-        (train, [*fit("world", "world"), "--data.path", out / "cache"]),
-        (rollout, ["rollout", "--ckpt", world, "--out", out / "rollout.mp4"]),
-    ]
-    for number, (module, words) in enumerate(stages, 1):
-        name, *stage_args = map(str, words)
-        print(f"\n[{number}/{len(stages)}] litloom {shlex.join([name, *stage_args])}", flush=True)
-        module.run(name, stage_args)
-    write_preview(rollout.Rollout(world), out / "preview.gif")
-    print(f"\n{out / 'preview.gif'} shows it enlarged, beside the truth.")
-    if preset == "tiny":
+    model, tested = Rollout(out / "model"), robot.split.test if robot else []
+    write_preview(model, out / "preview.gif", tested)
+    write_comparison(model, out / "comparison.mp4", tested)
+    print(f"\n{out / 'comparison.mp4'} and {out / 'preview.gif'} show held-out episodes beside the truth.")
+    print(f"Step the model with litloom.lit_models.Simulator.from_pretrained({str(out / 'model')!r}).")
+    if robot is not None:
+        print(f"Verdict: {(out / 'world' / train.VERDICT_FILE).read_text().strip()}")
+    if flags.preset == "tiny":
         print("The tiny preset only shows that every part runs, so expect a blur. --preset demo learns.")
 
 
-def write_preview(model: rollout.Rollout, path: Path) -> None:
-    """An animation of the first held-out episode: generated and true, with the camera's command underneath."""
-    episode = model.default_episode()
-    batch = model.episode(episode)
-    latents = min(batch["i2v_mask"].shape[1], PREVIEW_LATENTS)
-    actions, stride = model.store[episode].get("action"), time_stride(model.origin)
-    font, side, margin = ImageFont.load_default(13), PREVIEW_SIDE, 24
-    pairs = zip(model.generate(batch, latents), model.truth(episode, latents), strict=True)
-    pictures = []
-    for frame, pair in enumerate(pairs):
-        picture = Image.new("RGB", (2 * side, side + 2 * margin), "white")
-        picture.paste(Image.fromarray(np.hstack(pair)).resize((2 * side, side), Image.Resampling.NEAREST), (0, margin))
-        draw = ImageDraw.Draw(picture)
-        draw.line([(side, margin), (side, margin + side)], "white", 2)
-        for column, title in enumerate(("generated", "truth")):
-            draw.text(((column + 0.5) * side, margin / 2), title, "black", font, "mm")
-        if actions is not None and actions.ndim == 1:
-            command = label_name(int(actions[-(-frame // stride)])) if frame else "given frame"
-            draw.text((side, side + 1.5 * margin), command, "black", font, "mm")
-        pictures.append(picture.quantize(64, Image.Quantize.MAXCOVERAGE, kmeans=8))
-    with atomic_write(path) as file:
-        pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=1000 / model.fps, loop=0)
+def _run_stages(stages: list[Stage], out: Path, tested: bool) -> None:
+    """Train, and then test, export and roll out the best checkpoint. An earlier export is replaced only at the end."""
+    total, best, new = len(stages) + tested + 2, out / "world/checkpoints/best.ckpt", out / ".model"
+
+    def run_stage(number: int, words: Sequence[object]) -> None:
+        name, *args = map(str, words)
+        print(f"\n[{number}/{total}] litloom {shlex.join([name, *args])}", flush=True)
+        COMMANDS[name].run(name, args)
+        gc.collect()  # The stage's trainer and its decoded frames refer to each other.
+
+    for number, words in enumerate(stages, 1):
+        run_stage(number, words)
+    best = best if best.exists() else best.with_name("last.ckpt")
+    if tested:
+        run_stage(total - 2, ["test", "--ckpt_path", best])
+    shutil.rmtree(new, ignore_errors=True)
+    replaces = (out / "model").exists()
+    run_stage(total - 1, ["export", "--ckpt", best, "--out", new if replaces else out / "model"])
+    if replaces:
+        shutil.rmtree(out / "model")
+        new.rename(out / "model")
+    run_stage(total, ["rollout", "--ckpt", out / "model", "--out", out / "rollout.mp4"])
+
+
+def _settings(flags: Namespace, robot: Plan) -> dict[str, Any]:
+    return {
+        "preset": flags.preset,
+        "dataset_root": str(flags.dataset_root.expanduser().resolve()),
+        "views": robot.views,
+        "episodes": format_episodes(robot.episodes),
+        "action_keys": robot.source.settings().get("action_keys"),
+        "size": robot.size,
+        "frame_stride": robot.stride,
+    }
+
+
+def _claim(out: Path, settings: dict[str, Any], record: bool) -> None:
+    """Resuming with other settings would test on episodes that were trained on, or mix two kinds of picture."""
+    path, settings = out / PLAN_FILE, json.loads(json.dumps(settings))
+    begun = any(out.glob("*/checkpoints/*.ckpt"))
+    if not begun and (out / "model").exists():
+        raise UserError(f"{out / 'model'} exists, and the demo would replace it. Use another --out.")
+    saved = read_object(path) if begun and path.exists() else {}
+    for key in saved.keys() & settings.keys():
+        moved = key == "dataset_root" and saved[key] and settings[key] and not Path(saved[key]).exists()
+        if saved[key] != settings[key] and not moved:
+            raise UserError(
+                f"{out} holds a demo with {key} {saved[key]}, and this one has {settings[key]}. "
+                "Give the same settings to continue it, or use another --out."
+            )
+    if record:
+        write_json(path, settings)
+
+
+def _fit(config: str, folder: Path, *flags: object) -> Stage:
+    return ["fit", "--config", config, "--trainer.default_root_dir", folder, "--ckpt_path", "last", *flags]
+
+
+def _cache(out: Path, height: int, width: int, *flags: object) -> Stage:
+    places = "--vae", out / "vae/checkpoints/last.ckpt", "--out", out / "cache"
+    return ["cache", "--what", "latents", *flags, "--height", height, "--width", width, *places]
+
+
+def _room_stages(out: Path, preset: str) -> list[Stage]:
+    episodes = "--episodes", f"0-{ROOM_EPISODES[preset] - 1}", "--mode", "clip", "--batch", 64
+    # Every step of the simulator then takes equally many rows. A run that has begun keeps its own setting.
+    is_new = not any(out.glob("world/checkpoints/*.ckpt"))
+    chunks = ("--model.lone_first_frame", "true") if preset == "tiny" and is_new else ()
+    return [
+        _fit(f"video_vae/{preset}", out / "vae"),
+        _cache(out, 32, 32, *episodes),
+        _fit(f"world/{preset}", out / "world", "--data.path", out / "cache", *chunks),
+    ]
+
+
+def _robot_stages(flags: Namespace, robot: Plan) -> list[Stage]:
+    out, root, views, (height, width) = flags.out, flags.dataset_root, ",".join(robot.views), robot.size
+    episodes, tiny = format_episodes(robot.episodes), flags.preset == "tiny"
+    split: Stage = ["--data.episodes", episodes, "--data.val_fraction", VAL_FRACTION]
+    split += ["--data.test_fraction", TEST_FRACTION]
+    vae_split, last = split, robot.split.train[-1]
+    if last.episode in {span.episode for span in (*robot.split.val, *robot.split.test)}:
+        # The one training episode's end is held out. The VAE counts other frames, so it is told the very same cut.
+        share = 1 - last.stop * robot.stride / robot.source.lengths[last.episode]
+        vae_split = ["--data.episodes", last.episode, "--data.val_fraction", share, "--data.test_fraction", 0]
+        vae_split += ["--data.target_fps", "null"]
+    pictures = "--data.path", root, "--data.views", views, "--data.height", height, "--data.width", width
+    columns = ("--action-key", flags.action_key) if flags.action_key else ()
+    latents = "--data.path", out / "cache", "--data.frame_stride", robot.stride
+    return [
+        _fit("video_vae/robot", out / "vae", *pictures, *vae_split, *TINY["vae"] * tiny),
+        _cache(out, height, width, "--dataset-root", root, "--views", views, "--episodes", episodes, *columns),
+        _fit("world/robot", out / "world", *latents, *split, *TINY["world"] * tiny),
+    ]
+
+
+def _released_stages(out: Path, preset: str, root: Path) -> list[Stage]:
+    """A demo on a data set that version 0.1.0 began, which left no demo.json, continues with that version's recipe."""
+    source, side = open_source(root), {"tiny": 32, "demo": 64}[preset]
+    source.require_views([])
+    view = source.available_views()[0]
+    episodes = format_episodes(episode for episode in source.lengths if source.has(episode, view))
+    return [
+        _fit(f"video_vae/{preset}", out / "vae", "--data.path", root, "--data.views", view),
+        _cache(out, side, side, "--dataset-root", root, "--views", view, "--episodes", episodes),
+        _fit(f"world/{preset}", out / "world", "--data.path", out / "cache"),
+    ]

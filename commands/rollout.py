@@ -1,120 +1,21 @@
 """Generate a video from a first frame and controls, chunk by chunk."""
 
 from argparse import Namespace
-from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
+from ..callbacks.comparison import comparison
 from ..callbacks.progress import Meter
-from ..datamodules.clips import Span
-from ..datamodules.composite import composed_pieces
-from ..datamodules.latent import world_batch
-from ..datamodules.latent_store import CachedLatents, LatentStore, RoomLatents
 from ..datamodules.sources.media import read_image
-from ..datamodules.truth import Truth, video_frames
-from ..datamodules.video_files import to_uint8, write_video
+from ..datamodules.video_files import write_video
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn
-from ..lit_models.encoding import Codec
-from ..lit_models.world.batch import DataSummary, Inputs
 from .reporting import Parser
+from .rollout_source import Beginning, Rollout
 from .steering import steering
 
-DEFAULT_FPS = 16.0
 _KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
-
-
-class Rollout:
-    """A world model with the VAE and the cache that its checkpoint names."""
-
-    def __init__(
-        self, ckpt: str | Path, cache: str | Path | None = None, vae: str | Path | None = None, device: Any = "cpu"
-    ) -> None:
-        self.device = torch.device(device)
-        self.model = WorldModel.from_pretrained(ckpt).to(self.device)
-        self.model.hparams["vae"] = vae or self.model.options.vae
-        self._cache = cache
-
-    @property
-    def origin(self) -> dict[str, Any]:
-        return {"mode": "frames", **self.model.origin}
-
-    @property
-    def fps(self) -> float:
-        return (self.origin.get("fps") or DEFAULT_FPS) / self.origin.get("frame_stride", 1)
-
-    @cached_property
-    def codec(self) -> Codec:
-        return self.model.codec("--vae")
-
-    @cached_property
-    def store(self) -> LatentStore:
-        origin, stride = self.origin, self.origin.get("frame_stride", 1)
-        if self._cache is None and "cache" not in origin:
-            raise UserError("The checkpoint was not trained on a cache, so it names none. Give one with --cache.")
-        path = self._cache or origin["cache"]
-        if self._cache is None and path is not None and not Path(path).exists():
-            raise UserError(f"The checkpoint's cache, {path}, does not exist. If it has moved, pass --cache.")
-        store = RoomLatents(origin["episodes"]) if path is None else CachedLatents(Path(path), stride)
-        inputs = Inputs.of(world_batch(store, [Span(store.episodes[0], 0, 1)], 1))
-        self.model.adapt(DataSummary(inputs, {}, store.origin))
-        return store
-
-    def default_episode(self) -> int:
-        return next((n for n in self.origin.get("held_out", []) if n in self.store.episodes), self.store.episodes[0])
-
-    def episode(self, number: int) -> dict[str, Any]:
-        """A `WorldBatch` of the episode's first latent, and all its controls."""
-        episodes = self.store.episodes
-        if number not in episodes:
-            listed = ", ".join(map(str, episodes)) if len(episodes) <= 12 else f"{episodes[0]} to {episodes[-1]}"
-            raise UserError(f"The cache has no episode {number}. Choose --episode from: {listed}.")
-        if self.model.normalizer.inputs.text_dim:
-            self.store.load_text([number])
-        length = len(self.store[number]["video"])
-        batch = world_batch(self.store, [Span(number, 0, length)], length)
-        return batch | {"video": batch["video"][:, :1].clone()}
-
-    @torch.no_grad()
-    def image(self, path: Path) -> dict[str, Any]:
-        """A `WorldBatch` of one picture, resized as the training frames were."""
-        pixels = read_image(path)
-        if "height" in self.origin:
-            size = self.origin["height"], self.origin["width"]
-        elif "grid" in self.origin:
-            size = tuple(side * self.codec.space_stride for side in self.origin["grid"])
-        else:
-            raise UserError("The checkpoint does not record the size of its frames. Use --episode with --cache.")
-        frame = next(composed_pieces([iter([pixels])], [1], *size))
-        return {"video": self.codec.encode_frames(frame.to(self.device))[None]}
-
-    @torch.no_grad()
-    def generate(self, batch: dict[str, Any], latents: int, **sampling: Any) -> Iterator[np.ndarray]:
-        """The generated frames as uint8 [H,W,3], starting with the given one."""
-        whole = ("video", "text", "text_mask")
-        tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor)}
-        batch = batch | {key: (v if key in whole else v[:, :latents]).to(self.device) for key, v in tensors.items()}
-        chunks = (chunk[0] for chunk in self.model.rollout(batch["video"], latents, batch, **sampling))
-        for frames in self.codec.decode_episode(chunks, self.origin["mode"]):
-            if not frames.isfinite().all():
-                raise UserError("The model generated non-finite values. Use an earlier checkpoint, or less guidance.")
-            yield from to_uint8(frames)
-
-    @torch.no_grad()
-    def truth(self, episode: int, latents: int) -> Iterator[np.ndarray]:
-        """The episode's own frames as the VAE saw them, or where they cannot be reached, its decoded latents."""
-        try:
-            pieces = Truth(self.store.origin, {episode: latents}).frames(episode, 0, latents)
-        except UserError as error:
-            warn(f"The truth shown is the decoded latents, since the source video is out of reach: {error}")
-            stored = torch.from_numpy(self.store[episode]["video"][:latents]).split(16)
-            pieces = self.codec.decode_episode((piece.to(self.device).float() for piece in stored), self.origin["mode"])
-        for frames in pieces:
-            yield from to_uint8(frames)
 
 
 def parser() -> Parser:
@@ -128,17 +29,20 @@ def parser() -> Parser:
     add("--pose", help="a camera path: a string such as w-8,right-7, or a file (default: the episode's)")
     add("--actions", type=Path, help="a .npy or JSON file with a row for each video frame (default: the episode's)")
     add("--prompt", help="the text (default: the episode's, or else the empty prompt)")
-    add("--frames", type=int, help="how many latent frames, the given one included (default: as the controls last)")
+    add("--frames", type=int, help="how many latent frames, the given ones included (default: as the controls last)")
     add("--steps", type=int, help="Euler steps for each chunk (default: the checkpoint's sampling_steps)")
     add("--guidance", type=float, help="the scale of guidance; 1 is none (default: the checkpoint's)")
     add("--seed", type=int, default=0, help="decides the noise (default: 0)")
-    add("--compare", action="store_true", help="put the episode's true video to the right of the generated one")
+    add("--compare", action="store_true", help="put the episode's true video to the right, enlarged and labelled")
     add = flags.add_argument_group("what has moved since training").add_argument
     add("--cache", help="the cache, or another of the same VAE")
     add("--vae", help="the cache's VAE")
     add("--text-encoder", help="the text encoder, for --prompt")
     add("--tokenizer", help="its tokenizer")
     flags.add_device()
+    add = flags.add_argument_group("where in the episode to start").add_argument
+    add("--start", type=int, default=0, help="the first given frame, as the data set numbers it (default: 0)")
+    add("--given", type=int, default=1, help="how many latent frames are given, from that one on (default: 1)")
     return flags
 
 
@@ -154,16 +58,15 @@ def _length(flags: Namespace, lengths: dict[str, int]) -> int:
     return latents
 
 
-def _steered(
-    flags: Namespace, model: WorldModel, batch: dict[str, Any], episode: int | None
-) -> tuple[dict[str, Any], int]:
+def _steered(flags: Namespace, model: WorldModel, beginning: Beginning, episode: int | None) -> tuple[Beginning, int]:
     """The start with the flags' controls, the episode's for any that they lack, and the number of latent frames."""
+    batch = beginning.batch
     given, lengths = steering(model, batch, flags.pose, flags.actions)
     inputs = model.normalizer.inputs
     needed = {"action"} if inputs.action_dim or inputs.action_labels else set()
     needed |= {"w2c"} if inputs.cameras else set()
-    if episode is not None and (flags.compare or needed - given.keys() or not (lengths or flags.frames)):
-        lengths[f"Episode {episode}"] = batch["i2v_mask"].shape[1]
+    if beginning.latents is not None and (flags.compare or needed - given.keys() or not (lengths or flags.frames)):
+        lengths[f"Episode {episode}"] = beginning.latents
     batch = (
         {key: batch[key] for key in ("video", "text", "text_mask") if key in batch}
         | given
@@ -173,7 +76,9 @@ def _steered(
         raise UserError(
             f"This model needs controls. Give {'--actions' if inputs.action_dim and 'action' in missing else '--pose'}."
         )
-    return batch, _length(flags, lengths)
+    if (latents := _length(flags, lengths)) < flags.given:
+        raise UserError(f"--given is {flags.given}, and the video has only {latents} latent frames. Raise --frames.")
+    return beginning.with_batch(batch), latents
 
 
 def _prompt(flags: Namespace, model: WorldModel) -> dict[str, torch.Tensor]:
@@ -187,7 +92,10 @@ def _prompt(flags: Namespace, model: WorldModel) -> dict[str, torch.Tensor]:
 
 def run(command: str, args: list[str]) -> None:
     flags = parser().parse_args(args)
-    require_at_least(1, **{"--frames": flags.frames, "--steps": flags.steps})
+    require_at_least(1, **{"--frames": flags.frames, "--steps": flags.steps, "--given": flags.given})
+    require_at_least(0, **{"--start": flags.start})
+    if flags.image and (flags.start, flags.given) != (0, 1):
+        raise UserError("--start and --given choose frames of an --episode. With --image, leave them out.")
     if flags.out.suffix.lower() != ".mp4" or flags.out.is_dir():
         raise UserError(f"--out {flags.out} must name a file that ends in .mp4.")
     if flags.compare and flags.image:
@@ -196,17 +104,23 @@ def run(command: str, args: list[str]) -> None:
     model, episode = rollout.model, flags.episode
     if flags.image is None and episode is None:
         episode = rollout.default_episode()
-    batch = rollout.image(flags.image) if episode is None else rollout.episode(episode)
-    batch, latents = _steered(flags, model, batch, episode)
+    if episode is None:
+        beginning = rollout.image(read_image(flags.image))
+    else:
+        beginning = rollout.episode(episode, flags.start, flags.given)
+    beginning, latents = _steered(flags, model, beginning, episode)
     if flags.prompt is not None:
-        batch |= _prompt(flags, model)
-    frames = rollout.generate(batch, latents, steps=flags.steps, guidance=flags.guidance, seed=flags.seed)
+        beginning = beginning.with_batch(beginning.batch | _prompt(flags, model))
+    origin = model.origin
+    frames = rollout.generate(beginning, latents, steps=flags.steps, guidance=flags.guidance, seed=flags.seed)
     if flags.compare:
-        frames = (np.hstack(pair) for pair in zip(frames, rollout.truth(episode, latents), strict=True))
-    with Meter("rollout", "frames", video_frames(rollout.origin, latents)) as meter:
-        count = write_video(flags.out, meter.over(frames), rollout.fps)
+        pairs = enumerate(zip(frames, rollout.truth(episode, latents, flags.start), strict=True))
+        given = origin.pictures(flags.given)
+        frames = (comparison([pair], ["given" if n < given else "generated", "truth"]) for n, pair in pairs)
+    with Meter("rollout", "frames", origin.pictures(latents)) as meter:
+        count = write_video(flags.out, meter.over(frames), origin.picture_fps)
     print(f"Wrote {count} frames from {flags.image or f'episode {episode}'} to {flags.out}")
-    if episode is not None and flags.cache is None and episode in rollout.origin.get("trained_on", ()):
+    if episode is not None and flags.cache is None and episode in (origin.trained_on or ()):
         print("The model trained on that episode.")
-    elif episode is not None and flags.cache is None and not rollout.origin.get("trained_on"):
+    elif episode is not None and flags.cache is None and not origin.trained_on and origin.held_out == [episode]:
         print("The model trained on all but the end of that episode.")

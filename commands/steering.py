@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..datamodules.cache import time_stride
-from ..datamodules.latent_store import align
-from ..datamodules.pose_files import DEFAULT_INTRINSIC, read_array, read_poses
+from ..datamodules.pose_files import read_array, read_poses
 from ..datamodules.sources.manifest import as_actions
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.world.actions import ActionReader, align
 from ..lit_models.world.cameras import (
+    DEFAULT_INTRINSIC,
     Steps,
-    label_name,
     labels_from_poses,
     parse_pose_string,
     poses_from_labels,
@@ -31,8 +30,8 @@ def steering(
     model: WorldModel, start: Mapping[str, Any], pose: str | None, actions: Path | None
 ) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
     """The `WorldBatch` entries that the two flags give, and how many latent frames each flag lasts."""
-    inputs, origin = model.normalizer.inputs, {"mode": "frames", **model.origin}
-    stride, steps = time_stride(origin) * origin.get("frame_stride", 1), Steps(*origin.get("pose_steps", ()))
+    inputs, origin = model.normalizer.inputs, model.origin
+    stride, steps = origin.rows_per_latent, origin.steps
     rows: dict[str, np.ndarray] = {}
     lengths = {}
     if pose is not None:
@@ -48,13 +47,11 @@ def steering(
         if inputs.action_labels and pose is None:
             rows["w2c"] = poses_from_labels(rows["action"], steps)
     if "w2c" in rows:
-        known = start["intrinsic"][0, 0].numpy() if "intrinsic" in start else origin.get("intrinsic", DEFAULT_INTRINSIC)
+        known = start["intrinsic"][0, 0].numpy() if "intrinsic" in start else origin.intrinsic or DEFAULT_INTRINSIC
         rows.setdefault("intrinsic", np.tile(known, (len(rows["w2c"]), 1, 1)))
         rows["w2c"] = rows["w2c"] @ np.linalg.inv(rows["w2c"][0])
-    checkable = inputs.action_labels and "action" in rows and "labels" in origin
-    if checkable and (unseen := sorted(set(rows["action"][1:].tolist()) - set(origin["labels"]))):
-        names = "; ".join(map(label_name, unseen[:5]))
-        warn(f"The training data never had {len(unseen)} of these commands ({names}), so they may not be obeyed.")
+    if "action" in rows:
+        ActionReader(model.normalizer, origin).warn_if_unlike_training(rows["action"][1:])
     return {key: torch.from_numpy(values)[None] for key, values in rows.items()}, lengths
 
 

@@ -23,9 +23,11 @@ from ..callbacks.metrics_file import MetricsFile
 from ..callbacks.progress import UpdateProgress
 from ..callbacks.records import Records
 from ..callbacks.run_folder import RunFolder
+from ..callbacks.run_summary import RunSummary
 from ..callbacks.termination import Termination
 from ..datamodules.base import FeedingDataModule
-from ..lit_models import PPO, FSDP2Strategy, MemoryLM, WorldTransformer
+from ..lit_models import PPO, FSDP2Strategy, MemoryLM, WorldModel, WorldTransformer
+from ..lit_models.core.atomic import atomic_write
 from ..lit_models.core.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.hub import files_from
@@ -37,6 +39,7 @@ HELP = (
     "Start from a preset, as in `--config world/tiny` (`litloom --help` lists them), and give your own data as "
     "--data.path. After a preset, --model.help and --data.help describe its options, and --print_config shows them all."
 )
+VERDICT_FILE = "test_verdict.txt"
 STRICT_PARSER = {"exit_on_error": False, "allow_abbrev": False}
 TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
@@ -110,7 +113,14 @@ class LitloomCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
         folder, fitting = self.arguments.folder, self.command == "fit"
-        callbacks = [*_as_list(config.callbacks), RunFolder(self.dump), Media(), Records(), DecisionPlots()]
+        callbacks = [
+            *_as_list(config.callbacks),
+            RunFolder(self.dump),
+            RunSummary(),
+            Media(),
+            Records(),
+            DecisionPlots(),
+        ]
         if isinstance(self.model, MemoryLM) and not any(isinstance(c, MemoryConsolidation) for c in callbacks):
             callbacks.insert(0, MemoryConsolidation())
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
@@ -204,3 +214,8 @@ def run(command: str, args: list[str]) -> None:
     trainer.strategy.barrier()  # Whoever waits for the first rank may then read what the others wrote.
     if trainer.is_global_zero and arguments.folder.exists():
         print(f"The run's files are in {arguments.folder}")
+    model = trainer.lightning_module
+    if command == "test" and trainer.is_global_zero and isinstance(model, WorldModel) and model.evaluation.verdict:
+        with atomic_write(arguments.folder / VERDICT_FILE) as file:
+            file.write(f"{model.evaluation.verdict}\n".encode())
+        print(f"Verdict: {model.evaluation.verdict}")

@@ -41,6 +41,10 @@ class FeedingDataModule(LightningDataModule):
         if stage in self.scored_stages and other and flags and not any(self.options[flag] for flag in flags):
             warn(f"Only the held-out part of {path} is scored. To score all of it, give it as --data.{flags[0]}.")
 
+    def describe_split(self) -> str | None:
+        """What is trained on and what is held out, in words, once the data is set up."""
+        return None
+
     @property
     def options(self) -> Any:
         """The saved constructor arguments, as attributes."""
@@ -77,6 +81,11 @@ class ResumableDataModule(FeedingDataModule):
     def load(self) -> Sequence[Batches]:
         """Open and check the data. Return the training and the validation part, and a test part if it is another."""
         raise NotImplementedError
+
+    def describe_split(self) -> str | None:
+        self.setup()
+        sizes = zip(("trains", "validates", "tests"), map(len, self._sets or ()), strict=False)
+        return "; ".join(f"{verb} on {count:,} samples" for verb, count in sizes)
 
     def order(self, seed: int, per_update: int) -> Order:
         """The training samples' order, where all ranks together take `per_update` of them for an update."""

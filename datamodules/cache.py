@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from ..lit_models.core.atomic import atomic_write, remove_leftovers
 from ..lit_models.core.errors import UserError, require_at_least, require_choice
+from ..lit_models.world.origin import DataOrigin
 from .episode_lists import parse_episodes
 from .text_files import read_object, whole_number
 
@@ -80,6 +81,9 @@ class Cache:
         """How the latents were made, and from what. Without cache.json they are taken to be one a frame."""
         header = self.header()
         return {"mode": "frames", "dataset_root": header.get("dataset_root"), **header.get("latents", {})}
+
+    def origin(self) -> DataOrigin:
+        return DataOrigin.from_dict({"cache": str(self.root.resolve()), **self.settings()})
 
     def requested_episodes(self) -> list[int]:
         """The episodes that its jobs were asked for, all shards together. Any without latents is a hole."""

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..lit_models.core.errors import UserError, fault_list, warn
 from ..lit_models.core.pretrained import file_stamp
+from ..lit_models.encoding.composite import composed_pieces
 from .cache import Cache, in_pixels
-from .composite import composed_pieces
 from .episode_lists import format_episodes
 from .episodes import EpisodeDataModule
-from .text_cache import TextCache, tasks_digest
+from .text_cache import TextCache
 
 ENCODERS = ("vae", "text_encoder", "tokenizer")
 SAME_VAE_TOLERANCE = 0.1
@@ -154,10 +154,9 @@ def _try_vae(cache: Cache, data: EpisodeDataModule, episode: int, encode: Callab
 def text_is_current(cache: Cache, data: EpisodeDataModule) -> bool:
     text, tasks = TextCache(cache), data.source.tasks()
     try:
-        found = text.describe() if text.path.exists() else {}
+        return text.path.exists() and text.is_of(tasks)
     except UserError:
         return False
-    return found.get("tasks") == list(tasks) and found.get("digest") in (None, tasks_digest(tasks))
 
 
 def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any]) -> bool:

@@ -5,17 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..lit_models.core.errors import warn
+from ..lit_models.core.errors import UserError, warn
+from .episode_lists import format_episodes
 from .loader import Key
 
 
 class Span(NamedTuple):
-    """Frames `start` to `stop` (exclusive) of an episode, from one camera where there is a choice."""
+    """Frames `start` to `stop` (exclusive) of an episode, from one camera where there is a choice.
+
+    With an `offset`, they are counted as if the episode began at that frame of its video.
+    """
 
     episode: int
     start: int
     stop: int
     view: str = ""
+    offset: int = 0
 
     @property
     def length(self) -> int:
@@ -36,6 +41,44 @@ def split(lengths: Mapping[int, int], val_fraction: float, shortest: int) -> tup
         warn(f"The only episode has {whole.stop} frames, too few to hold any out, so there is no validation.")
         return spans, []
     return [whole._replace(stop=cut)], [whole._replace(start=cut)]
+
+
+def require_fractions(val_fraction: float, test_fraction: float) -> None:
+    if not 0 <= test_fraction < 1 - val_fraction:
+        raise UserError(f"test_fraction is {test_fraction}; it must be at least 0, and with val_fraction below 1.")
+
+
+class Split(NamedTuple):
+    """What is trained, validated and tested on. Without a test part of its own, `test` scores the validation's."""
+
+    train: list[Span]
+    val: list[Span]
+    test: list[Span]
+
+    @classmethod
+    def of(cls, lengths: Mapping[int, int], val_fraction: float, test_fraction: float, shortest: int) -> "Split":
+        """The test takes the last episodes. Validation's are then spread over the rest, since a recording drifts."""
+        if test_fraction == 0:
+            return cls(*split(lengths, val_fraction, shortest), [])
+        rest, test = split(lengths, test_fraction, shortest)
+        if len(rest) == 1 and test:
+            return cls(*split({rest[0].episode: rest[0].stop}, val_fraction, shortest), test)
+        count = min(len(rest) - 1, max(1, round(val_fraction * len(lengths)))) if val_fraction else 0
+        val = [rest[(2 * n + 1) * len(rest) // (2 * count)] for n in range(count)]
+        return cls(sorted(set(rest) - set(val)), val, test)
+
+    def describe(self) -> str:
+        cut = {span.episode for span in (*self.val, *self.test) if span.start}
+
+        def named(spans: list[Span]) -> str:
+            episodes = {span.episode for span in spans}
+            if len(episodes) == 1 and episodes <= cut:
+                return f"frames {spans[0].start} to {spans[0].stop - 1} of episode {spans[0].episode}"
+            listed = format_episodes(episodes)
+            return f"{len(episodes)} episode(s){f' ({listed})' if 0 < len(listed) <= 60 else ''}"
+
+        held_out = f"validates on {named(self.val)}; tests on {named(self.test) if self.test else 'the same'}"
+        return f"trains on {named(self.train)}; {held_out}"
 
 
 class Windows:

@@ -21,6 +21,11 @@ def parse_episodes(text: str) -> list[int]:
     return sorted({episode for span in spans for episode in span})
 
 
+def chosen_episodes(episodes: list[int] | int | str | None) -> list[int] | None:
+    """A data module's `episodes`, where YAML makes a number of `3`."""
+    return parse_episodes(str(episodes)) if isinstance(episodes, int | str) else episodes
+
+
 def format_episodes(episodes: Iterable[int]) -> str:
     runs = ([episode for _, episode in run] for _, run in groupby(enumerate(sorted(episodes)), lambda p: p[1] - p[0]))
     return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

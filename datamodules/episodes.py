@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from ..lit_models.core.errors import UserError, require_at_least, require_choice
-from .composite import DEFAULT_VIEWS, QUADRANTS, composed_pieces
+from ..lit_models.encoding.composite import composed_pieces
 from .episode_lists import as_names, parse_episodes
 from .loader import Batch
 from .sources import Room, Source, open_source
@@ -119,26 +119,12 @@ class EpisodeDataModule(LightningDataModule):
 
     @cached_property
     def views(self) -> list[str]:
-        available = self.source.available_views()
-        views = self._views or (list(DEFAULT_VIEWS) if set(DEFAULT_VIEWS) <= set(available) else available)
-        self.source.require_views(views)
-        if not self._views and len(views) > 1 and views != list(DEFAULT_VIEWS):
-            raise UserError(f"{self.path} has several cameras. Choose one to four with --views: {', '.join(views)}.")
-        if len(views) > len(QUADRANTS) or len(set(views)) < len(views):
-            raise UserError(f"--views takes one to four different cameras, not {', '.join(views)}.")
-        return views
+        return self.source.views_of_a_picture(self._views, "--views")
 
     @cached_property
     def requested(self) -> list[int]:
         """The episodes of all shards."""
-        listed = self.source.lengths
-        chosen = sorted(listed if self._episodes is None else set(self._episodes))
-        if unknown := [episode for episode in chosen if episode not in listed]:
-            raise UserError(
-                f"{self.path} has no episode {', '.join(map(str, unknown[:10]))}. It lists {len(listed)}, "
-                f"numbered {min(listed)} to {max(listed)}; choose among them with --episodes."
-            )
-        return chosen
+        return self.source.choose(self._episodes, "--episodes")
 
     @property
     def episodes(self) -> list[int]:

@@ -1,6 +1,7 @@
 """Clips of latents and controls for the world model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,105 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn
-from ..lit_models.world.batch import DataSummary, Inputs
+from ..lit_models.world.batch import Inputs
 from ..lit_models.world.cameras import Steps, typical_steps
+from ..lit_models.world.origin import DataOrigin
+from ..lit_models.world.summary import DataSummary
 from .base import ResumableDataModule
-from .clips import Span, Windows, split
-from .episode_lists import format_episodes, parse_episodes
+from .clips import Span, Split, require_fractions
+from .episode_lists import chosen_episodes, format_episodes
+from .latent_clips import LatentClips, world_batch
 from .latent_store import CachedLatents, LatentStore, RoomLatents
-from .loader import Batch, Key
-from .truth import Truth, video_frames
+from .scored_clips import ScoredClips
 
+VAL_CLIP_FRAMES = 17
 BATCH_VALUES = 150_000
 STATISTICS_FRAMES = 8192
 """About how many latents, spread over the training episodes, the mean and deviation are taken from."""
-
-
-def world_batch(store: LatentStore, windows: Sequence[Span], frames: int, masked: bool = False) -> Batch:
-    """Stack windows into a `WorldBatch` whose first frame is given, and has the text.
-
-    A short window repeats its last row.
-    """
-    episodes = [store[window.episode] for window in windows]
-    arrays = {}
-    for key, example in episodes[0].items():
-        dtype = np.float32 if key == "video" else example.dtype
-        arrays[key] = stacked = np.empty((len(windows), frames, *example.shape[1:]), dtype)
-        for row, episode, (_, start, stop, _) in zip(stacked, episodes, windows, strict=True):
-            row[: stop - start] = episode[key][start:stop]
-            if stop - start < frames:
-                row[stop - start :] = row[stop - start - 1]
-    if "w2c" in arrays:
-        # Far from the origin float32 cannot hold a small step, so poses leave float64 relative to the first.
-        arrays["w2c"] = (arrays["w2c"] @ np.linalg.inv(arrays["w2c"][:, :1])).astype(np.float32)
-        arrays["intrinsic"] = arrays["intrinsic"].astype(np.float32)
-    if store.text:
-        arrays["text"] = np.zeros((len(windows), *store.text_shape), np.float32)
-        arrays["text_mask"] = np.zeros((len(windows), store.text_shape[0]), bool)
-        for row, task in enumerate(arrays["task_index"][:, 0].tolist()):
-            tokens = store.text[task]
-            arrays["text"][row, : len(tokens)], arrays["text_mask"][row, : len(tokens)] = tokens, True
-    arrays["i2v_mask"] = np.tile(np.arange(frames) > 0, (len(windows), 1)).astype(np.float32)
-    if masked:
-        arrays["frame_mask"] = np.arange(frames) < np.array([[window.length] for window in windows])
-    return {key: torch.from_numpy(array) for key, array in arrays.items()}
-
-
-class LatentClips:
-    """Makes `WorldBatch`es from spans of a store."""
-
-    def __init__(self, store: LatentStore, spans: Sequence[Span], frames: int, by_length: bool = True) -> None:
-        self.store, self.windows = store, Windows(spans, frames, by_length)
-        # A mask keeps attention off its fastest kernels, so only data with short episodes gets one.
-        self.masked = any(span.length < frames for span in spans)
-
-    def __len__(self) -> int:
-        return len(self.windows)
-
-    def __getitem__(self, keys: Sequence[Key]) -> Batch:
-        return world_batch(self.store, [self.windows[key] for key in keys], self.windows.frames, self.masked)
-
-
-class ScoredClips:
-    """Held-out clips with what scoring in pixels takes: the true frames, and another episode's controls."""
-
-    def __init__(self, clips: LatentClips, lengths: Mapping[int, int]) -> None:
-        self.clips, self.lengths, self.origin = clips, lengths, clips.store.origin
-        self.next_episode = dict(zip(lengths, [*list(lengths)[1:], next(iter(lengths))], strict=True))
-        self.truth: Truth | None = None
-        try:
-            self.truth = Truth(self.origin, {span.episode: span.stop for span in clips.windows.spans})
-        except UserError as error:
-            warn(f"The truth is the decoded latents, since the source video is out of reach: {error}")
-
-    def __len__(self) -> int:
-        return len(self.clips)
-
-    def __getitem__(self, keys: Sequence[Key]) -> Batch:
-        frames, windows = self.clips.windows.frames, [self.clips.windows[key] for key in keys]
-        wrong = world_batch(self.clips.store, [self._elsewhere(window) for window in windows], frames)
-        batch = self.clips[keys]
-        if wrong.keys() & {"action", "w2c", "text"}:
-            batch["wrong_controls"] = {key: value for key, value in wrong.items() if key != "video"}
-        batch["pixel_mask"] = mask = torch.zeros(len(keys), video_frames(self.origin, frames), dtype=torch.bool)
-        if self.truth is not None:
-            batch["pixels"] = torch.zeros(*mask.shape, 3, *self.truth.size)
-        firsts = {span.episode: span.start for span in self.clips.windows.spans}
-        for row, (episode, start, stop, _) in enumerate(windows):
-            # A causal VAE decodes a clip from its start, so of such latents only each episode's first clip is scored.
-            if self.origin["mode"] == "frames" or start == firsts[episode]:
-                mask[row, : video_frames(self.origin, stop - start)] = True
-                if self.truth is not None:
-                    batch["pixels"][row, mask[row]] = torch.cat(list(self.truth.frames(episode, start, stop)))
-        return batch
-
-    def _elsewhere(self, window: Span) -> Span:
-        """The same place in the next episode, or where there is only one, half that episode earlier."""
-        other = self.next_episode[window.episode]
-        start = window.start - (self.lengths[other] // 2 if other == window.episode else 0)
-        start = max(0, min(start, self.lengths[other] - window.length))
-        return Span(other, start, min(start + window.length, self.lengths[other]))
 
 
 def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
@@ -136,6 +55,13 @@ class LatentDataModule(ResumableDataModule):
         val_fraction: The share of episodes held out, from the end. Of a single one, the share of its frames.
         num_workers: Processes that load.
         room_episodes: Paths through the built-in room.
+        test_fraction: If above 0, `test` scores this share of the episodes, from the end, and the `val_fraction` is
+            spread evenly over the others. At 0 `test` scores the validation's episodes.
+        horizon_seconds: If given, the length of the scored rollouts in seconds, in place of `val_clip_frames`.
+        from_episode_start: Score one rollout from each held-out episode's first frame, instead of clips all through it.
+        random_offset: With a `frame_stride` of n, a training clip starts at any frame, and not only at every n-th.
+        first_frame_gap: If above 0, a training clip stands for the middle of a long rollout. It gets two more given
+            frames in front: the rollout's first, up to this many latents back, and the one just before the clip.
     """
 
     pipeline = "world"
@@ -144,7 +70,7 @@ class LatentDataModule(ResumableDataModule):
         self,
         path: str | Path | None = None,
         clip_frames: int = 8,
-        val_clip_frames: int = 17,
+        val_clip_frames: int = VAL_CLIP_FRAMES,
         episodes: list[int] | int | str | None = None,
         frame_stride: int = 1,
         sample_by_length: bool = True,
@@ -152,53 +78,97 @@ class LatentDataModule(ResumableDataModule):
         val_fraction: float = 0.1,
         num_workers: int = 0,
         room_episodes: int = 16,
+        test_fraction: float = 0.0,
+        horizon_seconds: float | None = None,
+        from_episode_start: bool = False,
+        random_offset: bool = False,
+        first_frame_gap: int = 0,
     ) -> None:
         super().__init__(path, 1 if batch_size is None else batch_size, val_fraction, num_workers)
         self.save_hyperparameters(logger=False)
         self.keep_plain_hyperparameters()
         require_at_least(2, clip_frames=clip_frames, val_clip_frames=val_clip_frames)
         require_at_least(1, room_episodes=room_episodes, frame_stride=frame_stride)
+        require_at_least(0, first_frame_gap=first_frame_gap)
+        require_fractions(val_fraction, test_fraction)
+        if horizon_seconds is not None and not 0 < horizon_seconds < float("inf"):
+            raise UserError(f"horizon_seconds is {horizon_seconds}; it must be above 0.")
+        if horizon_seconds is not None and val_clip_frames != VAL_CLIP_FRAMES:
+            warn("horizon_seconds decides a rollout's length. For val_clip_frames, give --data.horizon_seconds null.")
         if path is None and frame_stride > 1:
             raise UserError("frame_stride needs a cache in frames mode. Give one with --data.path.")
         self.clip_frames, self.val_clip_frames = clip_frames, val_clip_frames
-        episodes = parse_episodes(str(episodes)) if isinstance(episodes, int | str) else episodes
-        self.episodes, self.frame_stride, self.sample_by_length = episodes, frame_stride, sample_by_length
+        self.episodes, self.frame_stride = chosen_episodes(episodes), frame_stride
+        self.sample_by_length = sample_by_length
         self.room_episodes, self._batch_follows_data = room_episodes, batch_size is None
         self.summary: DataSummary | None = None
         """The shapes, statistics and origin that `WorldModel` reads, once `setup` has run."""
 
-    def load(self) -> tuple[LatentClips, LatentClips]:
+    def load(self) -> list[LatentClips]:
         store = RoomLatents(self.room_episodes) if self.path is None else CachedLatents(self.path, self.frame_stride)
         self._lengths = lengths = self._checked_lengths(store)
         store.load_text(lengths)
-        train, held_out = split(lengths, self.val_fraction, shortest=2)
+        self._split = parts = Split.of(lengths, self.val_fraction, self.options.test_fraction, shortest=2)
+        train = parts.train
         if self._batch_follows_data:
             self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
         inputs = Inputs.of(world_batch(store, [train[0]._replace(stop=2)], 2))
-        origin = store.origin | {"held_out": [span.episode for span in held_out], "episodes": len(store.episodes)}
-        origin["trained_on"] = sorted({span.episode for span in train} - {span.episode for span in held_out})
-        origin["grid"] = list(store[train[0].episode]["video"].shape[2:])
-        statistics = self._statistics(store, train, inputs)
-        if inputs.action_labels:
-            origin["labels"] = sorted(
-                {n for span in train for n in store[span.episode]["action"][1 : span.stop].tolist()}
-            )
+        inputs = replace(inputs, action_rows=store.origin.rows_per_latent)
+        origin, statistics = self._origin(store, parts, inputs), self._statistics(store, train, inputs)
         if inputs.cameras:
-            steps = typical_steps([store[span.episode]["w2c"][: span.stop] for span in train[:: 1 + len(train) // 256]])
-            origin |= {"pose_steps": list(steps), "intrinsic": store[train[0].episode]["intrinsic"][0].tolist()}
-            statistics["camera_scale"] = torch.tensor(Steps().move / steps.move)
+            statistics["camera_scale"] = torch.tensor(Steps().move / origin.steps.move)
         if None in store.text:
             statistics["empty_text"] = torch.tensor(store.text[None][:1])
         self.summary = DataSummary(inputs, statistics, origin)
-        frames = min(self.val_clip_frames, max((span.length for span in held_out), default=2))
-        self._held_out = LatentClips(store, held_out, frames)
-        return LatentClips(store, train, self.clip_frames, self.sample_by_length), self._held_out
+        held_out = [parts.val, parts.test] if parts.test else [parts.val]
+        sampling = self.sample_by_length, self.options.random_offset, self.options.first_frame_gap
+        training = LatentClips(store, train, self.clip_frames, *sampling)
+        return [training, *(self._scored_clips(store, spans) for spans in held_out)]
+
+    def describe_split(self) -> str:
+        return self._split.describe()
+
+    def _scored_clips(self, store: LatentStore, spans: Sequence[Span]) -> LatentClips:
+        origin, seconds = store.origin, self.options.horizon_seconds
+        wanted = self.val_clip_frames
+        if seconds is not None:
+            wanted = 1 + max(1, round(seconds * origin.picture_fps / origin.time_stride))
+        frames = min(wanted, max((span.length for span in spans), default=2))
+        if self.options.from_episode_start:
+            spans = [span._replace(stop=min(span.stop, span.start + frames)) for span in spans]
+        return LatentClips(store, spans, frames)
 
     def val_dataloader(self) -> Any:
-        loader = super().val_dataloader()
-        if loader and self.trainer is not None and self.trainer.state.fn in ("validate", "test"):
-            loader.data = ScoredClips(self._held_out, self._lengths)
-        return loader
+        return self._with_pixels(self._part(1))
+
+    def test_dataloader(self) -> Any:
+        return self._with_pixels(self._part(-1))
+
+    def _with_pixels(self, clips: LatentClips) -> Any:
+        stage, model = self.trainer and self.trainer.state.fn, self.fed_module()
+        if not len(clips) or not isinstance(model, WorldModel) or stage == "predict":
+            return self._evaluation_loader(clips)
+        if stage == "fit":
+            return self._evaluation_loader(ScoredClips(clips, self._lengths, None, model.options.val_rollout_clips))
+        return self._evaluation_loader(ScoredClips(clips, self._lengths, self._split.train, len(clips)))
+
+    def _origin(self, store: LatentStore, parts: Split, inputs: Inputs) -> DataOrigin:
+        train, first = parts.train, store[parts.train[0].episode]
+        held_out = list(dict.fromkeys(span.episode for span in (*parts.test, *parts.val)))
+        trained_on = sorted({span.episode for span in train} - set(held_out))
+        origin = replace(store.origin, held_out=held_out, trained_on=trained_on, episodes=len(store.episodes))
+        origin = replace(origin, grid=list(first["video"].shape[2:]))
+        actions = (store[span.episode]["action"][1 : span.stop] for span in train)
+        if inputs.action_labels:
+            origin = replace(origin, labels=sorted({label for rows in actions for label in rows.tolist()}))
+        elif inputs.action_dim:
+            by_row = (rows.reshape(len(rows) * origin.rows_per_latent, -1) for rows in actions)
+            ends = np.concatenate([(rows.min(axis=0), rows.max(axis=0)) for rows in by_row])
+            origin = replace(origin, action_low=ends.min(axis=0).tolist(), action_high=ends.max(axis=0).tolist())
+        if inputs.cameras:
+            steps = typical_steps([store[span.episode]["w2c"][: span.stop] for span in train[:: 1 + len(train) // 256]])
+            origin = replace(origin, pose_steps=list(steps), intrinsic=first["intrinsic"][0].tolist())
+        return origin
 
     def _checked_lengths(self, store: LatentStore) -> dict[int, int]:
         """Open every episode now, so that a damaged or odd one is named before training and not during it."""

@@ -1,6 +1,7 @@
 """Episodes of latents with their controls, a row for each latent: from a cache, or from the built-in room."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.encoding.codec import PoolingCodec
+from ..lit_models.encoding.composite import compose, take_resized
+from ..lit_models.world.actions import align
 from ..lit_models.world.cameras import labels_from_poses
-from .cache import Cache, in_pixels, time_stride
-from .composite import compose, take_resized
+from ..lit_models.world.origin import DataOrigin
+from .cache import Cache, in_pixels
 from .episode_lists import format_episodes
 from .sources import Room
 from .text_cache import TextCache
@@ -23,25 +26,6 @@ OPEN_EPISODES = 16_384
 """How many episodes stay mapped. Linux allows a process about 65,000 maps."""
 
 
-def align(controls: Mapping[str, np.ndarray], latents: int, stride: int) -> Episode:
-    """Turn rows for each video frame into rows for each latent.
-
-    The action in row t is taken after frame t, so a latent gets the `stride` actions that lead to it side by side (of
-    labels, the last), and the first latent gets none. Everything else is that of the latent's last frame.
-    """
-    used = 1 + (latents - 1) * stride
-    aligned = {key: rows[:used:stride] for key, rows in controls.items() if key != "action"}
-    if "action" in controls:
-        rows = controls["action"]
-        leading = np.concatenate([np.zeros_like(rows, shape=(stride, *rows.shape[1:])), rows[: used - 1]])
-        vectors = rows.ndim > 1 or rows.dtype.kind == "f"
-        aligned["action"] = (
-            leading.reshape(latents, -1).astype(np.float32) if vectors else leading[stride - 1 :: stride]
-        )
-        aligned["action_mask"] = np.arange(latents) > 0
-    return aligned
-
-
 class LatentStore:
     """Opens episodes on demand.
 
@@ -50,12 +34,12 @@ class LatentStore:
         episodes: Their numbers, ascending.
     """
 
-    origin: dict[str, Any]
+    origin: DataOrigin
     episodes: list[int]
 
     def __init__(self, frame_stride: int = 1) -> None:
         self.frame_stride = frame_stride
-        self._open: dict[int, Episode] = {}
+        self._open: dict[tuple[int, int], Episode] = {}
         self.text: dict[int | None, np.ndarray] = {}
         """Each loaded task's real tokens [n,D], and under None the empty prompt's."""
         self.text_shape = (0, 0)
@@ -71,26 +55,39 @@ class LatentStore:
         """The latents, and the controls for each video frame."""
         raise NotImplementedError
 
+    def frames(self, episode: int) -> int:
+        """How many of the data set's frames the episode's latents stand for."""
+        return self.origin.pictures(len(self.read(episode)[0]))
+
     def __getitem__(self, episode: int) -> Episode:
-        if episode not in self._open:
+        return self.from_frame(episode, 0)
+
+    def from_frame(self, episode: int, offset: int) -> Episode:
+        """The episode as if it began at this frame of its video.
+
+        A causal VAE would have made other latents of that, so then only their number and the controls hold.
+        """
+        if (episode, offset) not in self._open:
             if len(self._open) >= OPEN_EPISODES:
                 del self._open[next(iter(self._open))]
             latents, controls = self.read(episode)
-            latents = latents[:: self.frame_stride]
-            rows = align(controls, len(latents), time_stride(self.origin) * self.frame_stride)
+            latents = latents[-(-offset // self.origin.time_stride) :: self.frame_stride]
+            controls = {key: values[offset:] for key, values in controls.items()}
+            rows = align(controls, len(latents), self.origin.rows_per_latent)
             given = "action" in rows and (rows["action"].ndim > 1 or self.frame_stride == 1)
             if "w2c" in rows and not given:
                 rows |= {"action": labels_from_poses(rows["w2c"]), "action_mask": np.arange(len(latents)) > 0}
             if "intrinsic" in rows:
-                rows["intrinsic"] = rows["intrinsic"] / [[self.origin["width"]], [self.origin["height"]], [1]]
-            self._open[episode] = {"video": latents, **rows}
-        return self._open[episode]
+                rows["intrinsic"] = rows["intrinsic"] / [[self.origin.width], [self.origin.height], [1]]
+            self._open[episode, offset] = {"video": latents, **rows}
+        return self._open[episode, offset]
 
 
 class CachedLatents(LatentStore):
     def __init__(self, root: Path, frame_stride: int = 1) -> None:
         super().__init__(frame_stride)
         self.cache = Cache(root)
+        self.text_cache = TextCache(self.cache)
         if not root.exists():
             raise UserError(f"{root} does not exist. Give a cache folder, which `litloom cache` writes.")
         self.episodes = self.cache.episodes()
@@ -99,8 +96,8 @@ class CachedLatents(LatentStore):
                 f"{root} is not a latent cache: it has no latents/episode_XXXXXX.npy. "
                 "Make one with `litloom cache --what latents`."
             )
-        self.origin = {"cache": str(root.resolve()), "frame_stride": frame_stride, **self.cache.settings()}
-        if frame_stride > 1 and self.origin["mode"] == "clip":
+        self.origin = replace(self.cache.origin(), frame_stride=frame_stride)
+        if frame_stride > 1 and self.origin.causal:
             raise UserError(f"frame_stride needs a cache in frames mode: the latents of {root} depend on one another.")
         if holes := set(self.cache.requested_episodes()) - set(self.episodes):
             warn(
@@ -109,7 +106,7 @@ class CachedLatents(LatentStore):
             )
 
     def load_text(self, episodes: Iterable[int]) -> None:
-        text = TextCache(self.cache)
+        text = self.text_cache
         if not text.path.exists():
             return
         rows = {episode: self[episode].get("task_index") for episode in episodes}
@@ -126,14 +123,15 @@ class CachedLatents(LatentStore):
                 "Run `litloom cache --what text` again."
             )
         self.text_shape = found["length"], found["width"]
-        self.origin["text"] = self.cache.header().get("text", {}) | {"max_text_tokens": found["length"]}
+        record = self.cache.header().get("text", {}) | {"max_text_tokens": found["length"]}
+        self.origin = replace(self.origin, text=record)
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         latents, controls = self.cache.latents(episode), self.cache.controls(episode)
-        if not controls and self.origin.get("vae", {}).get("fingerprint"):
+        if not controls and (self.origin.vae or {}).get("fingerprint"):
             raise UserError(f"{self.cache.controls_path(episode)} is missing. Run `litloom cache` again.")
         for key, rows in controls.items():
-            if 1 + (len(rows) - 1) // time_stride(self.origin) != len(latents):
+            if 1 + (len(rows) - 1) // self.origin.time_stride != len(latents):
                 raise UserError(
                     f"{self.cache.controls_path(episode)} has {len(rows)} rows of {key}, which do not fit the "
                     f"{len(latents)} latents of episode {episode}. Delete both files and run `litloom cache` again."
@@ -148,11 +146,23 @@ class RoomLatents(LatentStore):
         super().__init__()
         self.room, self.episodes = Room(episodes), list(range(episodes))
         vae = {"name": "pooling", "fingerprint": "pooling", "time_stride": 4, "space_stride": 4}
-        self.origin = {"cache": None, "dataset_root": None, "mode": "clip", "vae": vae, **self.room.settings()}
-        self.origin |= {"height": self.room.height, "width": self.room.width, "views": self.room.cameras}
+        picture = {"height": self.room.height, "width": self.room.width, "views": self.room.cameras}
+        self.origin = DataOrigin.from_dict({"mode": "clip", "vae": vae} | picture | self.room.settings())
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         room, length = self.room, self.room.lengths[episode]
         video = compose([take_resized(room.frames(episode, "camera", 0, length), length, room.height, room.width)])
         latents = PoolingCodec().encode_piece(video.transpose(0, 1)[None], {})[0].transpose(0, 1)
         return latents.to(torch.float16).numpy(), in_pixels(room.controls(episode), room.height, room.width)
+
+
+def open_store(trained: DataOrigin, moved_to: str | Path | None) -> LatentStore:
+    """The latents that a model was trained on, or the cache that --cache names."""
+    if moved_to is None and trained.mode is None:
+        raise UserError("The checkpoint was not trained on a cache, so it names none. Give one with --cache.")
+    path = moved_to or trained.cache
+    if path is None:
+        return RoomLatents(trained.episodes or 1)
+    if moved_to is None and not Path(path).exists():
+        raise UserError(f"The checkpoint's cache, {path}, does not exist. If it has moved, pass --cache.")
+    return CachedLatents(Path(path).expanduser(), trained.frame_stride or 1)

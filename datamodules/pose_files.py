@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
+from ..lit_models.world.cameras import DEFAULT_INTRINSIC, Steps, parse_pose_string, poses_from_labels
 from .text_files import fields, read_json, read_text, require_within
 
 WORLDPLAY_STRIDE = 4
 """The video frames between the entries of a format that has one for each latent."""
-DEFAULT_INTRINSIC = np.array([[969.697 / 1920, 0, 0.5], [0, 969.697 / 1080, 0.5], [0, 0, 1]])
 LINGBOT_SIZE = (480, 832)
 MAX_POSE_STRING_BYTES = 2**20
 _NUMBERED = re.compile(r"(\D*)(\d{1,18})(\D*)")

@@ -42,6 +42,7 @@ class TextCache:
                         shutil.copyfileobj(rows, entry)
             indices = np.array(list(tasks), np.int64)
             others = {"mask": mask[1:], "task_index": indices, "empty_tokens": empty, "empty_mask": mask[0]}
+            others["texts"] = np.frombuffer(json.dumps(list(tasks.values())).encode(), np.uint8)
             for name, array in others.items():
                 with archive.open(f"{name}.npy", "w") as entry:
                     np.lib.format.write_array(entry, array, allow_pickle=False)
@@ -72,6 +73,18 @@ class TextCache:
         with self._open() as (arrays, _, shape, _):
             record = json.loads(arrays.zip.comment or b"{}")
             return record | {"tasks": arrays["task_index"].tolist(), "length": shape[1], "width": shape[2]}
+
+    def is_of(self, tasks: Mapping[int, str]) -> bool:
+        """Whether it holds these tasks. Of another tool's file only the indices can be checked."""
+        found = self.describe()
+        return found["tasks"] == list(tasks) and found.get("digest") in (None, tasks_digest(tasks))
+
+    def texts(self) -> dict[int, str]:
+        """Each task's text by its index, where the file holds them."""
+        with self._open() as (arrays, *_):
+            if "texts" not in arrays:
+                return {}
+            return dict(zip(arrays["task_index"].tolist(), json.loads(arrays["texts"].tobytes()), strict=True))
 
     def read(self, tasks: Collection[int]) -> dict[int | None, np.ndarray]:
         """The real tokens [n,D] of these tasks, and under None those of the empty prompt. It checks every row."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from .base import ResumableDataModule, absolute
-from .clips import Span, split
-from .episode_lists import as_names
+from .clips import Span, Split, require_fractions
+from .episode_lists import as_names, chosen_episodes
 from .loader import Order
 from .sources import LeRobotSet, Room, Source, VideoFiles, is_lerobot
 from .sources.files import unreadable_message
@@ -46,9 +46,16 @@ class VideoDataModule(ResumableDataModule):
         max_bad_files: How many files may fail to decode on a rank before the run stops.
         num_workers: Processes that decode. By default up to 4, and none for data that is kept in memory.
         room_episodes: Paths through the built-in room.
+        as_cached: Train on the pictures that `litloom cache` makes with the same views and size: each whole frame
+            squashed to `height` and `width`, and several `views` composed into one picture.
+        episodes: Which of the episodes or videos to use, the held-out ones included, such as `0,3,10-19`.
+        test_fraction: If above 0, `test` scores this share of the episodes, from the end, and the `val_fraction` is
+            spread evenly over the others. With the same two shares, `LatentDataModule` holds out the same episodes.
     """
 
     pipeline = "video_vae"
+    fps: float | None = None
+    """The rate of the clips, once `setup` has run."""
 
     def __init__(
         self,
@@ -69,6 +76,9 @@ class VideoDataModule(ResumableDataModule):
         max_bad_files: int = 10,
         num_workers: int | None = None,
         room_episodes: int = 16,
+        as_cached: bool = False,
+        episodes: list[int] | int | str | None = None,
+        test_fraction: float = 0.0,
     ) -> None:
         super().__init__(path, batch_size, val_fraction, num_workers or 0)
         self.save_hyperparameters(logger=False)
@@ -76,6 +86,10 @@ class VideoDataModule(ResumableDataModule):
         require_at_least(1, clip_frames=clip_frames, height=height, width=width, crop_size=crop_size)
         require_at_least(1, room_episodes=room_episodes, iters_per_epoch=iters_per_epoch, target_fps=target_fps)
         require_at_least(0, max_bad_files=max_bad_files)
+        require_fractions(val_fraction, test_fraction)
+        if test_fraction and val_path:
+            raise UserError("val_path is what `test` scores, so test_fraction would do nothing. Set it to 0.")
+        self.episodes = chosen_episodes(episodes)
         if image_ratio is not None and not 0 <= image_ratio <= 1:
             raise UserError(f"image_ratio is {image_ratio}; it must be from 0 to 1.")
         height = height or width or (32 if path is None and image_path is None else 64)
@@ -84,6 +98,7 @@ class VideoDataModule(ResumableDataModule):
             warn(f"crop_size is {crop_size}, and the frames are {self.size[0]}×{self.size[1]}, so they are used whole.")
         self.bad_files = BadFiles(max_bad_files)
         self._scoring_only = False
+        self._splits: dict[str, Split] = {}
         self._files: list[tuple[Footage, Span, str]] | None = None
 
     def setup(self, stage: str | None = None) -> None:
@@ -97,15 +112,16 @@ class VideoDataModule(ResumableDataModule):
         self._scoring_only = scoring if self._sets is None else self._scoring_only
         super().setup(stage)
 
-    def load(self) -> tuple[Mixture, Mixture]:
+    def load(self) -> list[Mixture]:
         options, val_path = self.options, absolute(self.options.val_path)
         held_out = self._open(val_path) if val_path else {}
         train: dict[str, Clips] = {}
-        val = self._clips(held_out, 0)[0]
+        test: dict[str, Clips] = {}
+        val = self._clips(held_out, None, 0)[0]
         if not (val_path and self._scoring_only):
             taken = {path.resolve() for one in held_out.values() for path in getattr(one.source, "paths", ())}
             data = self._open(self.path, absolute(options.image_path), taken)
-            train, rest = self._clips(data, 0 if val_path else self.val_fraction)
+            train, rest, test = self._clips(data, self.episodes, 0 if val_path else self.val_fraction)
             train, val = {} if self._scoring_only else train, val or rest
         if videos := train.get("video") or val.get("video"):
             first = videos.windows.spans[0].episode
@@ -114,20 +130,23 @@ class VideoDataModule(ResumableDataModule):
             warn(f"image_ratio is {options.image_ratio}, and there are no images. Add some with --data.image_path.")
         self._keep_or_stream([*train.values(), *val.values()])
         stacked = max(1, options.clip_frames // 4)
-        first_part, second = (
-            Mixture(part.get("video"), part.get("image"), stacked, self.bad_files) for part in (train, val)
-        )
-        return first_part, second
+        parts = (train, val, test) if test else (train, val)
+        return [Mixture(part.get("video"), part.get("image"), stacked, self.bad_files) for part in parts]
 
-    def _clips(self, data: Kinds, val_fraction: float) -> tuple[dict[str, Clips], dict[str, Clips]]:
-        """The training and the held-out clips of each kind."""
-        parts: tuple[dict[str, Clips], dict[str, Clips]] = {}, {}
+    def describe_split(self) -> str | None:
+        videos_alone = self._splits.keys() == {"video"} and not self.options.val_path
+        return self._splits["video"].describe() if videos_alone else super().describe_split()
+
+    def _clips(self, data: Kinds, episodes: list[int] | None, val_fraction: float) -> list[dict[str, Clips]]:
+        """The training, the validation and the test clips of each kind."""
+        parts: list[dict[str, Clips]] = [{}, {}, {}]
         for kind, footage in data.items():
             frames = self.options.clip_frames if kind == "video" else 1
-            views = self._usable(footage, frames)
+            views = self._usable(footage, frames, episodes if kind == "video" else None)
             lengths = {episode: footage.length(episode) for episode in views}
-            halves = split(lengths, val_fraction if sum(lengths.values()) > 1 else 0, frames)
-            for part, spans in zip(parts, halves, strict=True):
+            shares = (val_fraction, self.options.test_fraction) if sum(lengths.values()) > 1 else (0, 0)
+            self._splits[kind] = Split.of(lengths, shares[0], shares[1], frames)
+            for part, spans in zip(parts, self._splits[kind], strict=True):
                 if spans := [span._replace(view=view) for span in spans for view in views[span.episode]]:
                     part[kind] = Clips(footage, spans, frames, self.options.crop_size)
         return parts
@@ -147,20 +166,30 @@ class VideoDataModule(ResumableDataModule):
         self._files = self._files or [
             (footage, Span(episode, 0, footage.source.lengths[episode], view), kind)
             for kind, footage in self._open(self.path, absolute(self.options.image_path)).items()
-            for episode, views in self._usable(footage, 1).items()
+            for episode, views in self._usable(footage, 1, self.episodes if kind == "video" else None).items()
             for view in views
         ]
         return self._files
 
     def _open(self, path: Path | None, image_path: Path | None = None, held_out: Collection[Path] = ()) -> Kinds:
         sources = dict(self._sources(path, image_path, held_out))
-        if faults := [fault for source in sources.values() for fault in source.unreadable.values()]:
+        chosen = set() if self.episodes is None or path != self.path else set(self.episodes)
+        faults = [
+            fault
+            for kind, source in sources.items()
+            for episode, fault in source.unreadable.items()
+            if kind == "image" or not chosen or episode in chosen
+        ]
+        if faults:
             sources = {kind: source for kind, source in sources.items() if source.lengths.keys() - source.unreadable}
             if not (self.options.skip_unreadable and sources):
                 remedy = "\nOr go on without them: --data.skip_unreadable true." if sources else ""
                 raise UserError(unreadable_message(faults) + remedy)
             warn(f"Going on without {len(faults)} file(s). {unreadable_message(faults)}")
-        return {kind: Footage(source, self.size, self.options.target_fps) for kind, source in sources.items()}
+        return {
+            kind: Footage(source, self.size, self.options.target_fps, self._views(source) * self.options.as_cached)
+            for kind, source in sources.items()
+        }
 
     def _sources(
         self, path: Path | None, image_path: Path | None, held_out: Collection[Path]
@@ -192,19 +221,25 @@ class VideoDataModule(ResumableDataModule):
                 yield kind, reader(path or kept[kind][0].parent, kept[kind])
 
     def _views(self, source: Source) -> list[str]:
-        views = as_names(None if isinstance(source, ImageFiles) else self.options.views) or source.available_views()
+        views = as_names(None if isinstance(source, ImageFiles) else self.options.views)
+        if self.options.as_cached:
+            return source.views_of_a_picture(views, "--data.views")
         source.require_views(views)
-        return views
+        return views or source.available_views()
 
-    def _usable(self, footage: Footage, frames: int) -> dict[int, list[str]]:
+    def _usable(self, footage: Footage, frames: int, chosen: list[int] | None) -> dict[int, list[str]]:
         """The cameras of each episode that is there and is long enough."""
         source, place = footage.source, footage.source.root or "the room"
         views = self._views(source)
-        episodes = [episode for episode in source.lengths if episode not in source.unreadable]
+        episodes = [episode for episode in source.choose(chosen, "--data.episodes") if episode not in source.unreadable]
         present = {episode: [view for view in views if source.has(episode, view)] for episode in episodes}
         if missing := sum(len(views) - len(found) for found in present.values()):
             warn(f"{place} lacks {missing} of the {len(views) * len(present)} videos it lists; using the rest.")
+        if footage.composed:
+            present = {episode: ["+".join(views)] for episode, found in present.items() if found == views}
         lengths = {episode: footage.length(episode) for episode, found in present.items() if found}
+        if not lengths:
+            raise UserError(f"None of the chosen episodes of {place} has the files of {', '.join(views)}.")
         usable = {episode: present[episode] for episode, length in lengths.items() if length >= frames}
         if not usable:
             raise UserError(

@@ -12,9 +12,11 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import center_crop, resize
 
 from ..lit_models.core.errors import UserError, fault_list, warn
+from ..lit_models.encoding import compose, take_resized
 from .clips import Span, Windows
 from .loader import Batch, Key, Order, shuffled
 from .sources import Source
+from .video_files import side_by_side
 
 
 def cover(frame: np.ndarray, height: int, width: int) -> Tensor:
@@ -32,11 +34,15 @@ def _as_video(frames: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Footage:
-    """A source at the training size and rate. Its spans count only the frames that the rate keeps."""
+    """A source at the training size and rate. Its spans count only the frames that the rate keeps.
+
+    With `composed`, a picture is those cameras' whole frames as a cache has them, and a span names no view of its own.
+    """
 
     source: Source
     size: tuple[int, int]
     target_fps: float | None
+    composed: Sequence[str] = ()
 
     def step(self, episode: int) -> int:
         return 1 if self.target_fps is None else max(1, int(self.source.rate(episode) / self.target_fps))
@@ -45,13 +51,22 @@ class Footage:
         return -(-self.source.lengths[episode] // self.step(episode))
 
     def name(self, span: Span) -> str:
-        return str(self.source.files(span.episode, [span.view]))
+        return str(self.source.files(span.episode, self.composed or [span.view]))
 
     def decode(self, span: Span) -> Tensor:
         """uint8 [T,3,H,W]."""
         step = self.step(span.episode)
-        frames = self.source.every(step, span.episode, span.view, span.start * step, (span.stop - 1) * step + 1)
-        return torch.stack([cover(frame, *self.size) for frame in frames])
+        return self.take(self.readers(span, step, span.start * step, (span.stop - 1) * step + 1), span.length)
+
+    def readers(self, span: Span, step: int, start: int, stop: int) -> list[Iterator[np.ndarray]]:
+        return [self.source.every(step, span.episode, view, start, stop) for view in self.composed or [span.view]]
+
+    def take(self, readers: Sequence[Iterator[np.ndarray]], count: int) -> Tensor:
+        """The readers' next pictures as uint8 [count,3,H,W]."""
+        if not self.composed:
+            return torch.stack([cover(frame, *self.size) for frame in islice(readers[0], count)])
+        pictures = compose([take_resized(frames, count, *self.size) for frames in readers])
+        return ((pictures + 1) * 127.5).round().byte()
 
 
 class BadFiles:
@@ -90,11 +105,18 @@ class Clips:
 
     def keep(self, bad_files: BadFiles) -> None:
         """Decode everything once. Of a damaged span, the windows that do decode are still used."""
-        for span in self.windows.spans:
+
+        def decode(span: Span) -> Tensor | UserError:
             try:
-                self.kept[span.episode, span.view] = span.start, self.footage.decode(span)
+                return self.footage.decode(span)
             except UserError as error:
-                bad_files.add(self.footage.name(span), str(error))
+                return error
+
+        for span, found in zip(self.windows.spans, side_by_side(decode, self.windows.spans), strict=True):
+            if isinstance(found, UserError):
+                bad_files.add(self.footage.name(span), str(found))
+            else:
+                self.kept[span.episode, span.view] = span.start, found
 
     def take(self, key: Key, faults: dict[str, str], limit: int) -> tuple[Tensor, bool]:
         """A window as uint8 [T,3,H,W], and whether it stands in for one that failed, which `faults` then names."""
@@ -207,9 +229,9 @@ class WholeFiles:
 
     def _pieces(self, footage: Footage, span: Span, identifier: str) -> Iterator[Batch]:
         source, starts = footage.source, self._starts(span)
-        frames = source.frames(span.episode, span.view, 0, span.stop)
+        readers = footage.readers(span, 1, 0, span.stop)
         about = {"identifier": identifier, "name": source.label(span.episode, span.view)}
         for start, stop in zip(starts, [*starts[1:], span.stop], strict=True):
-            piece = torch.stack([cover(frame, *footage.size) for frame in islice(frames, stop - start)])
+            piece = footage.take(readers, stop - start)
             place = {"start": start, "last": stop == span.stop, "fps": source.rate(span.episode)}
             yield {"video": _as_video(piece[None]), **about, **place}

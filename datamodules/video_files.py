@@ -17,7 +17,6 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
-from torch import Tensor
 
 from ..lit_models.core.atomic import atomic_write
 from ..lit_models.core.checkpoint import require_real_file
@@ -209,11 +208,6 @@ def _frames_from(container: InputContainer, target: int) -> Iterator[av.VideoFra
         if may_skip:
             stream.codec_context.skip_frame = "NONREF" if packet.pts is not None and packet.pts < target else "DEFAULT"
         yield from (frame for frame in packet.decode() if frame.pts is None or frame.pts >= target)
-
-
-def to_uint8(frames: Tensor) -> np.ndarray:
-    """Frames [T,3,H,W] in [-1,1] to uint8 [T,H,W,3]."""
-    return ((frames.detach().float().clamp(-1, 1) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).cpu().numpy()
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The LightningModules, and the networks that they take as arguments."""
 
+from typing import TYPE_CHECKING, Any
+
 from .core.errors import UserError
 from .core.sharding import FSDP2Strategy
 from .detector import DialogueBatch, RiskDetector
@@ -8,7 +10,10 @@ from .intervention import InterventionPolicy
 from .memory_lm import MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
 from .ppo import PPO
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
-from .world import WorldBatch, WorldModel, WorldTransformer
+from .world import Simulator, WorldBatch, WorldModel, WorldTransformer, WorldUNet
+
+if TYPE_CHECKING:
+    from .world.env import WorldEnv
 
 __all__ = [
     "PPO",
@@ -23,12 +28,24 @@ __all__ = [
     "PatchDiscriminator",
     "PretrainedWithMemory",
     "RiskDetector",
+    "Simulator",
     "TextBatch",
     "TextEncoder",
     "UserError",
     "VideoBatch",
     "VideoVAE",
     "WorldBatch",
+    "WorldEnv",
     "WorldModel",
     "WorldTransformer",
+    "WorldUNet",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Only `WorldEnv` needs gymnasium to be imported."""
+    if name != "WorldEnv":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .world.env import WorldEnv
+
+    return WorldEnv

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from litloom.callbacks.run_folder import RunFolder
+from support.hand import hand_robot
 from support.running import litloom
 
 # The tests run side by side, and some start two ranks.
@@ -51,6 +52,14 @@ def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo")
     assert litloom("demo", "--preset", "tiny", "--out", out) == 0
     return out
+
+
+@pytest.fixture(scope="session")
+def robot_demo(tmp_path_factory):
+    """The same on a robot, whose data set is the folder `set` beside it."""
+    root = hand_robot(tmp_path_factory.mktemp("robot") / "set")
+    assert litloom("demo", "--preset", "tiny", "--dataset-root", root, "--out", root.parent / "out") == 0
+    return root.parent / "out"
 
 
 @pytest.fixture(scope="session")

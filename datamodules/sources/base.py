@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...lit_models.core.errors import UserError
+from ...lit_models.encoding.composite import DEFAULT_VIEWS, QUADRANTS
 
 
 class Source(ABC):
@@ -59,6 +60,10 @@ class Source(ABC):
     def has(self, episode: int, view: str) -> bool:
         """Whether this camera's file for the episode is there. A partial download lacks some."""
         return True
+
+    def is_downloaded(self, episode: int, views: Sequence[str]) -> bool:
+        """Whether these cameras' files and the controls' are all there."""
+        return all(self.has(episode, view) for view in views)
 
     def require_readable(self) -> None:  # noqa: B027
         """List every file that is already known to be unreadable."""
@@ -110,3 +115,24 @@ class Source(ABC):
             if view not in available:
                 fault = "has no files" if view in self.cameras else "is not a camera"
                 raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")
+
+    def views_of_a_picture(self, given: Sequence[str], flag: str) -> list[str]:
+        """The cameras that share a cached picture: by default the standard head and wrists, or the only one."""
+        available = self.available_views()
+        views = list(given or (DEFAULT_VIEWS if set(DEFAULT_VIEWS) <= set(available) else available))
+        self.require_views(views)
+        if not given and len(views) > 1 and views != list(DEFAULT_VIEWS):
+            raise UserError(f"{self.root} has several cameras. Choose one to four with {flag}: {', '.join(views)}.")
+        if len(views) > len(QUADRANTS) or len(set(views)) < len(views):
+            raise UserError(f"{flag} takes one to four different cameras, not {', '.join(views)}.")
+        return views
+
+    def choose(self, episodes: Iterable[int] | None, flag: str) -> list[int]:
+        """These episodes in order, or all. One that is not listed is refused."""
+        chosen = sorted(self.lengths if episodes is None else set(episodes))
+        if unknown := [episode for episode in chosen if episode not in self.lengths]:
+            raise UserError(
+                f"{self.root} has no episode {', '.join(map(str, unknown[:10]))}. It lists {len(self.lengths)}, "
+                f"numbered {min(self.lengths)} to {max(self.lengths)}; choose among them with {flag}."
+            )
+        return chosen

@@ -105,6 +105,9 @@ class LeRobotSet(Source):
     def has(self, episode: int, view: str) -> bool:
         return self._frames_path(episode, view).exists()
 
+    def is_downloaded(self, episode: int, views: Sequence[str]) -> bool:
+        return super().is_downloaded(episode, views) and self.layout.data_path(episode).exists()
+
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
         videos = [self.layout.segment(episode, view).path for view in views if not self._in_parquet(view)]
         return [self.layout.data_path(episode), *videos]
@@ -150,9 +153,15 @@ class LeRobotSet(Source):
                     place = f"{self.layout.data_path(episode)}: frame {number} of {view}"
                     raise UserError(f"{place} is not a readable picture. Download the file again.") from error
         else:
+            yield from self.every(1, episode, view, start, stop)
+
+    def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        if self._in_parquet(view):
+            yield from super().every(step, episode, view, start, stop)
+        else:
             self.check(episode, view)
             path, first, _ = self.layout.segment(episode, view)
-            yield from read_frames(path, first + start, first + stop)
+            yield from read_frames(path, first + start, first + stop, step)
 
     def frame_checksums(self, episode: int, view: str) -> bytes:
         length = self.lengths[episode]

@@ -85,6 +85,7 @@ class Layout:
             raise UserError(f"{root / 'meta'} lists no episodes.")
         self.rows = dict(sorted(self.rows.items()))
         self._counted: dict[str, dict[int, Segment]] = {}
+        self._starts: dict[str, set[tuple[Path, int]]] = {}
 
     def _episode_records(self) -> list[tuple[str, dict[str, Any]]]:
         if not self.shared_files:
@@ -191,8 +192,23 @@ class Layout:
             require_real_file(path)
             return self._count_out(view)[episode]
         # The offsets are sums of floats. Rounding each to a frame number keeps late episodes from drifting.
-        first = round(begin * self.fps)
-        return Segment(path, first, self.rows[episode]["length"] if end is None else round(end * self.fps) - first)
+        first, length = round(begin * self.fps), self.rows[episode]["length"]
+        frames = length if end is None else round(end * self.fps) - first
+        # Some writers give the last frame's time as the end. That frame is this episode's unless another starts there.
+        if frames == length - 1 and (path, first + frames) not in self._first_frames(view):
+            frames = length
+        return Segment(path, first, frames)
+
+    def _first_frames(self, view: str) -> set[tuple[Path, int]]:
+        """Where each episode starts in the camera's files."""
+        if view not in self._starts:
+            times = {episode: row.get(f"videos/{view}/from_timestamp") for episode, row in self.rows.items()}
+            self._starts[view] = {
+                (self.video_path(episode, view), round(time * self.fps))
+                for episode, time in times.items()
+                if time is not None
+            }
+        return self._starts[view]
 
     def _count_out(self, view: str) -> dict[int, Segment]:
         """Without timestamps, episodes lie back to back in the camera's files."""

@@ -21,6 +21,8 @@ from .shard_files import INDEX, read_folder, remove, write_file
 FORMAT_VERSION = 1
 KEY = "litloom"
 """A checkpoint's entry that holds the format version, the pipeline and the module's own state."""
+FOLDER_KEY = "export_folder"
+"""The entry in which `read_checkpoint` says where an export lies, for the sake of its other files."""
 DIFFUSERS_WEIGHTS, SIDECAR = "diffusion_pytorch_model.safetensors", "litloom.json"
 
 
@@ -88,20 +90,20 @@ def _export_config(checkpoint: Mapping[str, Any], settings: Any) -> dict[str, An
     return {key: checkpoint[key] for key in kept if key in checkpoint} | {"hyper_parameters": settings}
 
 
-def _write_safetensors(path: Path, weights: Mapping[str, Tensor]) -> None:
+def write_safetensors(path: Path, weights: Mapping[str, Tensor]) -> None:
     with atomic_write(path) as file:
         save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, file.name, {"format": "pt"})
 
 
-def _write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(plain(value), indent=2).encode() + b"\n")
 
 
 def write_export(folder: Path, checkpoint: Mapping[str, Any], weights: Mapping[str, Tensor], settings: Any) -> None:
     """The config comes last, so a folder that has one is whole."""
-    _write_safetensors(folder / "model.safetensors", weights)
-    _write_json(folder / "config.json", _export_config(checkpoint, settings))
+    write_safetensors(folder / "model.safetensors", weights)
+    write_json(folder / "config.json", _export_config(checkpoint, settings))
 
 
 def write_diffusers_export(
@@ -113,9 +115,9 @@ def write_diffusers_export(
     rename: Callable[[str], str],
 ) -> None:
     """A diffusers model's folder, with its `config` and its names. A third file lets it stand for the checkpoint."""
-    _write_safetensors(folder / DIFFUSERS_WEIGHTS, {rename(key): tensor for key, tensor in weights.items()})
-    _write_json(folder / SIDECAR, _export_config(checkpoint, settings) | {"names": {rename(k): k for k in weights}})
-    _write_json(folder / "config.json", config)
+    write_safetensors(folder / DIFFUSERS_WEIGHTS, {rename(key): tensor for key, tensor in weights.items()})
+    write_json(folder / SIDECAR, _export_config(checkpoint, settings) | {"names": {rename(k): k for k in weights}})
+    write_json(folder / "config.json", config)
 
 
 def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
@@ -130,7 +132,8 @@ def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any
             raise UserError(f"{path} was not written by `litloom export`. Give a checkpoint or an export.")
         weights = read_safetensors(path / (DIFFUSERS_WEIGHTS if in_diffusers else "model.safetensors"))
         names = config.pop("names", {})
-        return config | {"state_dict": {names.get(key, key): tensor for key, tensor in weights.items()}}
+        state = {names.get(key, key): tensor for key, tensor in weights.items()}
+        return config | {"state_dict": state, FOLDER_KEY: str(path.resolve())}
     checkpoint = read_torch_file(path, checksum)
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict. Give one that `fit` wrote.")

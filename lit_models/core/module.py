@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import compress, repeat
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
@@ -68,6 +68,10 @@ class TrainingModule(StoredModule):
     def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """What validation and test log, from the means of what `score` was given."""
         return means
+
+    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+        """The logged key that chooses `best.ckpt` unless the user names another, and which end of it is best."""
+        return "val/loss", "min"
 
     # What a subclass's steps call.
 

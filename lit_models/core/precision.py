@@ -1,4 +1,4 @@
-"""Stepping out of mixed precision."""
+"""Stepping in and out of mixed precision."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,6 +10,11 @@ from torch import Tensor
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Lightning keeps autocast on for a whole manual step, backward passes and optimisers included."""
     return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """Mixed precision in this type, or with None whatever holds already."""
+    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 def at_least_float32(x: Tensor) -> Tensor:

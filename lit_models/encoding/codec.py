@@ -1,12 +1,15 @@
 """One interface to every VAE that a cache can be made with and a rollout decoded by."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.checkpoint import read_checkpoint
+from ..core.pretrained import is_hub_name, locate
 from ..video_vae import Stream, VideoVAE
 
 
@@ -18,6 +21,8 @@ class Codec(nn.Module):
     space_stride: int
     dtype = torch.float32
     """What the encoder computes in."""
+    validation_psnr: float | None = None
+    """What the VAE scored on its own held-out data, where that is recorded."""
 
     def fingerprint(self) -> str:
         """A digest of everything that decides the latents."""
@@ -27,9 +32,18 @@ class Codec(nn.Module):
         """Encode the next frames of a clip: 1+k·f of them with an empty `state`, and k·f with the same one after."""
         raise NotImplementedError
 
+    def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
+        """Decode the next latents of a clip. `state` is empty at the clip's start, and is updated."""
+        raise NotImplementedError
+
+    def export(self, folder: Path) -> bool:
+        """Write a copy that `load_codec` opens. Return False instead if the VAE's name finds it on any machine."""
+        return False
+
     def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         """Decode consecutive pieces of one clip."""
-        raise NotImplementedError
+        state: dict[str, Any] = {}
+        return (self.decode_piece(piece, state) for piece in pieces)
 
     def encode_frames(self, frames: Tensor) -> Tensor:
         """Encode each of [N,3,H,W] alone, to [N,C,h,w]."""
@@ -55,6 +69,7 @@ class TrainedCodec(Codec):
         super().__init__()
         self.vae, self.name = vae, name
         self.time_stride, self.space_stride = vae.time_stride, vae.space_stride
+        self.validation_psnr = vae.validation_psnr
 
     def fingerprint(self) -> str:
         return self.vae.fingerprint()
@@ -63,8 +78,13 @@ class TrainedCodec(Codec):
         with torch.autocast(video.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             return self.vae.encode_piece(video, state.setdefault("stream", Stream()))
 
-    def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
-        return self.vae.decode_pieces(pieces)
+    def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
+        return torch.cat(list(self.vae.decode_on(state.setdefault("stream", Stream()), latents)), dim=2)
+
+    def export(self, folder: Path) -> bool:
+        if local := not is_hub_name(self.name):
+            VideoVAE.export(read_checkpoint(locate(self.name, "vae")), folder)
+        return local
 
 
 class PoolingCodec(Codec):
@@ -80,7 +100,7 @@ class PoolingCodec(Codec):
         repeats, state["started"] = 0 if state else self.time_stride - 1, True
         return F.avg_pool3d(F.pad(video, (0, 0, 0, 0, repeats, 0), mode="replicate"), 4)
 
-    def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
-        for position, latents in enumerate(pieces):
-            frames = F.interpolate(latents, scale_factor=(1, 4, 4), mode="trilinear")
-            yield torch.repeat_interleave(frames, 4, dim=2)[:, :, 0 if position else 3 :]
+    def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
+        surplus, state["started"] = 0 if state else self.time_stride - 1, True
+        frames = F.interpolate(latents, scale_factor=(1, 4, 4), mode="trilinear")
+        return torch.repeat_interleave(frames, 4, dim=2)[:, :, surplus:]

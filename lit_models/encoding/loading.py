@@ -19,7 +19,9 @@ def load_codec(name: str | Path) -> Codec:
         return WanCodec(*found, recorded_name(name))
     vae = VideoVAE._from_content(found, name).requires_grad_(False)
     if isinstance(vae.autoencoder, WanAutoencoder):  # Its latents and its fingerprint are then those of its export.
-        return WanCodec(*vae.autoencoder.in_diffusers(), recorded_name(name))
+        codec = WanCodec(*vae.autoencoder.in_diffusers(), recorded_name(name))
+        codec.validation_psnr = vae.validation_psnr
+        return codec
     return TrainedCodec(vae, recorded_name(name)).eval()
 
 

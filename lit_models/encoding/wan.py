@@ -1,6 +1,6 @@
 """Wan's VAE as a codec: diffusers' network, of which only the part in use is ever loaded."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.checkpoint import check_tensors, fingerprint
+from ..core.checkpoint import DIFFUSERS_WEIGHTS, check_tensors, fingerprint, write_json, write_safetensors
 from ..core.errors import UserError
-from ..core.pretrained import rename
+from ..core.pretrained import is_hub_name, rename
 from ..video_vae import ORIGINAL_NAMES, from_patches, to_patches
 from .codec import Codec
 from .wan_fold import fold_encoder
@@ -92,10 +92,17 @@ class WanCodec(Codec):
         moments = vae.quant_conv(torch.cat([vae.encoder(step, memory, [0]) for step in steps], dim=2))
         return (moments[:, : len(self.mean)].float() - self.mean) / self.std
 
-    def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
-        vae = self._network("decoder")
-        memory: list[Any] = [None] * len(list(vae.modules()))
-        for position, latent in enumerate(latent for piece in pieces for latent in piece.split(1, dim=2)):
+    def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
+        vae, first, frames = self._network("decoder"), not state, []
+        memory = state.setdefault("memory", [None] * len(list(vae.modules())))
+        for position, latent in enumerate(latents.split(1, dim=2)):
             latent = vae.post_quant_conv((latent * self.std + self.mean).to(self.dtype))
-            patches = vae.decoder(latent, memory, [0], first_chunk=position == 0)
-            yield from_patches(patches, self.patch).float().clamp(-1, 1)
+            patches = vae.decoder(latent, memory, [0], first_chunk=first and position == 0)
+            frames.append(from_patches(patches, self.patch).float().clamp(-1, 1))
+        return torch.cat(frames, dim=2)
+
+    def export(self, folder: Path) -> bool:
+        if local := not is_hub_name(self.name):
+            write_safetensors(folder / DIFFUSERS_WEIGHTS, self.weights)
+            write_json(folder / "config.json", self.config | {"_class_name": "AutoencoderKLWan"})
+        return local

@@ -5,6 +5,8 @@ from .causal import CausalAutoencoder
 from .discriminator import PatchDiscriminator
 from .light import LightAutoencoder
 from .module import VideoVAE
+from .perceptual import Perceptual
+from .scoring import psnr
 from .stream import Stream
 from .wan import WanAutoencoder, from_patches, to_patches
 from .wan_weights import ORIGINAL_NAMES, WanWeights, read_vae
@@ -14,12 +16,14 @@ __all__ = [
     "CausalAutoencoder",
     "LightAutoencoder",
     "PatchDiscriminator",
+    "Perceptual",
     "Stream",
     "VideoBatch",
     "VideoVAE",
     "WanAutoencoder",
     "WanWeights",
     "from_patches",
+    "psnr",
     "read_vae",
     "to_patches",
 ]

@@ -38,6 +38,8 @@ class VAEAssembly(TrainingModule):
 
     pipeline = "video_vae"
     network_arguments = ("network", "discriminator")
+    validation_psnr: float | None = None
+    """`val/psnr` at the last validation of `fit`. `cache` compares it with the PSNR on the pictures that it encodes."""
 
     def assemble(self, network: nn.Module | None, discriminator: nn.Module | None) -> None:
         hp = self.options
@@ -132,11 +134,12 @@ class VAEAssembly(TrainingModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY]["origin"] = self._origin
+        checkpoint[KEY] |= {"origin": self._origin, "validation_psnr": self.validation_psnr}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)
         saved, self._origin = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY], checkpoint[KEY]["origin"]
+        self.validation_psnr = checkpoint[KEY].get("validation_psnr")
         for name in ("ema_decay", "learn_logvar", "lecam_weight", "disc_weight"):
             if bool(saved[name]) != bool(self.hparams[name]):
                 raise UserError(

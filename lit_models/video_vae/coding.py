@@ -63,8 +63,12 @@ class VAECoding(VAEAssembly):
         """Decode consecutive pieces [B,C,t,h,w] of one clip as they arrive."""
         stream = Stream()
         for piece in pieces:
-            for latents in piece.split(max(1, PIECE_FRAMES // self.time_stride), dim=2):
-                yield self._run(self.autoencoder.decoder, latents, stream, tile_size, (1, self.space_stride))
+            yield from self.decode_on(stream, piece, tile_size)
+
+    def decode_on(self, stream: Stream, piece: Tensor, tile_size: TileSize = None) -> Iterator[Tensor]:
+        """Decode a clip's next latents, a few at a time."""
+        for latents in piece.split(max(1, PIECE_FRAMES // self.time_stride), dim=2):
+            yield self._run(self.autoencoder.decoder, latents, stream, tile_size, (1, self.space_stride))
 
     def reconstruct_piece(self, video: Tensor, stream: Stream, network: Any = None) -> tuple[Tensor, Tensor]:
         """The reconstruction and the latents of a clip's next frames. Only the last piece may have any length."""

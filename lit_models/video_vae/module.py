@@ -222,6 +222,11 @@ class VideoVAE(VAECoding):
         self.score(batch, samples, torch.full_like(samples["loss"], batch["video"].shape[2]))
         return {"truth": video, "video": reconstruction}
 
+    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and "psnr" in means:
+            self.validation_psnr = means["psnr"].item()
+        return means
+
     def test_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
         return self.validation_step(batch, batch_idx)
 

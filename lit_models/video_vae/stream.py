@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 State = TypeVar("State")
@@ -21,6 +22,17 @@ class Stream:
         self._tails: dict[nn.Module, Tensor] = {}
         self._started: set[nn.Module] = set()
         self._states: dict[Hashable, Any] = {}
+
+    def repeated(self, count: int) -> "Stream":
+        """An independent copy with each clip of the batch `count` times."""
+
+        def repeat(x: Tensor) -> Tensor:
+            return x.repeat_interleave(count, dim=0)
+
+        other = Stream(self.whole)
+        other._started, other._tails = set(self._started), {layer: repeat(x) for layer, x in self._tails.items()}
+        other._states = apply_to_collection(self._states, Tensor, repeat)
+        return other
 
     def begins(self, layer: nn.Module) -> bool:
         """Whether this is the first piece that `layer` asks about."""

@@ -1,13 +1,15 @@
-"""What the world model is given: a batch, its controls, and a description of the whole data set."""
+"""What the world model is given: a batch, its controls, and the shapes of both."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import torch
 from torch import Tensor
 
 from ..core.errors import UserError
+
+_BY_FRAME = ("action", "action_mask", "w2c", "intrinsic", "frame_mask")
 
 
 class WorldBatch(TypedDict):
@@ -28,6 +30,9 @@ class WorldBatch(TypedDict):
         pixel_mask: [B,F], False for a frame that is not to be scored.
         wrong_controls: For `validate` and `test`, another clip's controls, under the keys above.
         filler: [B], True for a sample that only evens out the ranks' evaluation batches.
+        episode: [B], for `test`, the episode that each clip is from. The scores' intervals are taken over episodes.
+        mean_picture: For `validate` and `test`, the mean of the training frames [3,H,W], which is scored as a control.
+        given_frames: How many leading frames every clip is given. Saying so spares training their predictions.
     """
 
     video: Tensor
@@ -44,6 +49,15 @@ class WorldBatch(TypedDict):
     pixel_mask: NotRequired[Tensor]
     wrong_controls: NotRequired[dict[str, Tensor]]
     filler: NotRequired[Tensor]
+    episode: NotRequired[Tensor]
+    mean_picture: NotRequired[Tensor]
+    given_frames: NotRequired[int]
+
+
+def given_frames(batch: Mapping[str, Any]) -> int:
+    """How many of a batch's first frames a rollout is given."""
+    mask = batch.get("i2v_mask")
+    return 1 if mask is None else max(1, int((~mask.bool()).all(dim=0).cumprod(dim=0).sum()))
 
 
 def take(values: Tensor, which: slice | Tensor) -> Tensor:
@@ -63,10 +77,22 @@ class Controls(NamedTuple):
     text: Tensor | None = None
     text_mask: Tensor | None = None
     steered: Tensor | None = None
+    action_mask: Tensor | None = None
+
+    def _by_frame(self) -> dict[str, Tensor]:
+        found = self._asdict()
+        return {name: found[name] for name in _BY_FRAME if found[name] is not None}
 
     def frames(self, which: slice | Tensor) -> "Controls":
-        by_frame = {name: getattr(self, name) for name in ("action", "w2c", "intrinsic", "frame_mask")}
-        return self._replace(**{name: take(values, which) for name, values in by_frame.items() if values is not None})
+        return self._replace(**{name: take(values, which) for name, values in self._by_frame().items()})
+
+    def followed_by(self, later: "Controls") -> "Controls":
+        """These frames and then the later ones, under the later ones' text."""
+        ours = self._by_frame()
+        return later._replace(**{name: torch.cat([ours[name], new], 1) for name, new in later._by_frame().items()})
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> "Controls":
+        return Controls(*(None if values is None else function(values) for values in self))
 
 
 class Memory(NamedTuple):
@@ -91,6 +117,8 @@ class Inputs:
     action_labels: bool = False
     cameras: bool = False
     text_dim: int = 0
+    action_rows: int = 1
+    """How many of the data set's rows lie side by side in an action vector."""
 
     @classmethod
     def of(cls, batch: Any) -> Self:
@@ -119,19 +147,3 @@ class Inputs:
             raise UserError(f"The batch's text is {list(text.shape)}. Give [B,L,D] with B = {b}, and text_mask [B,L].")
         width = 0 if text is None else text.shape[2]
         return cls(channels, action.shape[2] if vectors else 0, labels, batch.get("w2c") is not None, width)
-
-
-@dataclass(frozen=True)
-class DataSummary:
-    """What a data module tells the world model before training, as its `summary` attribute.
-
-    Attributes:
-        inputs: The shapes.
-        statistics: The training episodes' `latent_mean` and `latent_std` [C], `action_mean` and `action_std` [A],
-            `camera_scale`, and the empty prompt's embedding `empty_text` [1,D].
-        origin: Plain data that the checkpoint keeps: where the cache is, and how and with which VAE it was made.
-    """
-
-    inputs: Inputs
-    statistics: dict[str, Tensor] = field(default_factory=dict)
-    origin: dict[str, Any] = field(default_factory=dict)

@@ -19,6 +19,8 @@ TURNS = ("", "right", "left", "up", "down", "right up", "right down", "left up",
 ACTION_LABELS = len(MOVES) * len(TURNS)
 """WorldPlay's discrete commands: a label is 9·move + turn."""
 
+DEFAULT_INTRINSIC = np.array([[969.697 / 1920, 0, 0.5], [0, 969.697 / 1080, 0.5], [0, 0, 1]])
+"""WorldPlay's camera, divided by the picture's width and height."""
 MAX_POSE_STEPS = 1_000_000
 _MOVE_WORDS = {"w": 1, "s": 2, "d": 3, "a": 4, "wd": 5, "wa": 6, "sd": 7, "sa": 8}
 _TURN_WORDS = {"right": 1, "left": 2, "up": 3, "down": 4}
@@ -77,6 +79,15 @@ def typical_steps(paths: Sequence[np.ndarray], otherwise: Steps | None = None) -
 
 def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:
     """World-to-camera matrices [T,4,4] that start at the identity, whose label is ignored, and obey the rest."""
+    c2w, table = [np.eye(4)], _label_motions(steps)
+    for label in labels[1:]:
+        c2w.append(c2w[-1] @ table[label])
+    return np.linalg.inv(np.stack(c2w))
+
+
+@lru_cache(maxsize=16)
+def _label_motions(steps: Steps) -> np.ndarray:
+    """Where each label takes the camera, as seen from where it was, [81,4,4]."""
     table = np.tile(np.eye(4), (ACTION_LABELS, 1, 1))
     for label, step in enumerate(table):
         (forward, right), (yaw, pitch) = (
@@ -87,10 +98,7 @@ def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:
         about_x = [[1, 0, 0], [0, math.cos(pitch), -math.sin(pitch)], [0, math.sin(pitch), math.cos(pitch)]]
         step[:3, :3] = np.array(about_y) @ about_x
         step[:3, 3] = steps.move * np.array([right, 0, forward]) / max(1, math.hypot(right, forward))
-    c2w = [np.eye(4)]
-    for label in labels[1:]:
-        c2w.append(c2w[-1] @ table[label])
-    return np.linalg.inv(np.stack(c2w))
+    return table
 
 
 @lru_cache(maxsize=256)
@@ -107,6 +115,12 @@ def _step_label(words: str) -> int:
             raise UserError(f"{words[:40]!r} gives one direction twice, or both ways. Leave out {word!r}.")
         signs[kind] += new
     return int(9 * _code(*signs[0]) + _code(*signs[1]))
+
+
+def command_label(command: str) -> int:
+    """The label of one step such as `w+left`. The empty command and `stay` stand still, and a number is itself."""
+    words = str(command).strip().lower()
+    return int(words[:9]) if words.isdecimal() else 0 if words in ("", "stay") else _step_label(words)
 
 
 def parse_pose_string(text: str) -> np.ndarray:

@@ -21,20 +21,23 @@ ChunkLoss = Callable[[slice, Sequence[Memory]], Tensor]
 class Past(NamedTuple):
     """A clip's frames as they enter memory: latents [B,T,C,H,W], timesteps [B,T] and controls.
 
-    With `only_latest`, `latents` holds just the chunk that is remembered next.
+    The first `given` frames of every sample are known to be given, so no chunk among them is predicted.
     """
 
     latents: Tensor
     timestep: Tensor
     controls: Controls
-    only_latest: bool = False
+    given: int = 0
+
+    def followed_by(self, later: "Past") -> "Past":
+        latents, timestep = (torch.cat(pair, dim=1) for pair in zip(self[:2], later[:2], strict=True))
+        return Past(latents, timestep, self.controls.followed_by(later.controls))
 
     def remember(
         self, network: nn.Module, which: slice | Tensor, earlier: Sequence[Memory], chunks: Sequence[int] = ()
     ) -> Memory:
         """The clean pass over some frames. Where they are several `chunks`, each sees only those before it."""
-        timestep, controls = take(self.timestep, which), self.controls.frames(which)
-        latents = take(self.latents, slice(timestep.shape[1]) if self.only_latest else which)
+        latents, timestep, controls = take(self.latents, which), take(self.timestep, which), self.controls.frames(which)
         return Memory(network(latents, timestep, controls, earlier, remember=True, chunks=chunks), controls)
 
 
@@ -61,6 +64,10 @@ class Chunking:
     lone_first_frame: bool = False
     retrieval: Retrieval | None = None
 
+    def size_at(self, start: int) -> int:
+        """The length of a whole chunk that begins at this frame."""
+        return 1 if self.lone_first_frame and start == 0 else self.size
+
     def cut(self, frames: int) -> list[slice]:
         starts = [0, *range(1 if self.lone_first_frame else self.size, frames, self.size)]
         return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], frames], strict=True)]
@@ -75,11 +82,42 @@ class Chunking:
         memory: list[Memory] = []
         for index, frames in enumerate(chunks):
             if index and self.retrieval is not None:
-                chosen, sizes = self._retrieve(self.retrieval, past.controls, chunks, index)
-                memory = [past.remember(network, chosen, (), sizes)]
+                memory = self.retrieved(network, past, chunks[: index + 1])
             elif index:
                 memory = self.visible([*memory, past.remember(network, chunks[index - 1], memory)])
             yield frames, memory
+
+    def next_memory(
+        self, network: nn.Module, memory: Sequence[Memory], past: Past | None, upcoming: Controls, frames: int
+    ) -> list[Memory]:
+        """What the next chunk attends to, in a clip that grows as it goes.
+
+        Args:
+            network: Encodes what is new.
+            memory: What the latest chunk attended to.
+            past: What `extended` made of the chunks so far, or None before the first.
+            upcoming: The next chunk's controls.
+            frames: Its length.
+        """
+        if past is None:
+            return []
+        if self.retrieval is None:
+            return self.visible([*memory, past.remember(network, slice(None), memory)])
+        chunks = self.cut(past.latents.shape[1] + frames)
+        return self.retrieved(network, past._replace(controls=past.controls.followed_by(upcoming)), chunks)
+
+    def extended(self, past: Past | None, latest: Past) -> Past:
+        """The frames that later memory is made from. A rolling cache needs only the latest chunk."""
+        return latest if past is None or self.retrieval is None else past.followed_by(latest)
+
+    def predicts(self, frames: slice, past: Past) -> bool:
+        return frames.stop > max(past.given, self.lone_first_frame)
+
+    def retrieved(self, network: nn.Module, past: Past, chunks: list[slice]) -> list[Memory]:
+        """The memory of the last of these chunks, chosen by view overlap. Of that chunk, `past` needs only cameras."""
+        assert self.retrieval is not None
+        chosen, sizes = self._retrieve(self.retrieval, past.controls, chunks, len(chunks) - 1)
+        return [past.remember(network, chosen, (), sizes)]
 
     def _retrieve(
         self, retrieval: Retrieval, controls: Controls, chunks: list[slice], index: int
@@ -108,7 +146,7 @@ class Chunking:
 def chunk_losses(network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss) -> Iterator[Tensor]:
     """Each chunk's loss, first to last."""
     for frames, memory in chunking.with_memory(network, past):
-        if frames.start > 0 or not chunking.lone_first_frame:
+        if chunking.predicts(frames, past):
             yield loss_of(frames, memory)
 
 
@@ -166,5 +204,5 @@ def _losses_last_to_first(network: nn.Module, chunking: Chunking, past: Past, lo
         if cached is not None:
             push(kept.pop(index, []) or clean_pass(index), cached)
             cached = None
-        if index > 0 or not chunking.lone_first_frame:
+        if chunking.predicts(chunks[index], past):
             yield loss_of(chunks[index], chunking.visible(cache))

@@ -1,16 +1,14 @@
-"""Flow matching (Lipman et al., 2023, arXiv 2210.02747) on x_σ = (1−σ)·x + σ·ε, for training and for sampling."""
+"""Flow matching (Lipman et al., 2023, arXiv 2210.02747) on x_σ = (1−σ)·x + σ·ε."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..core.randomness import derive_seed, normal_rows
 from .batch import Controls, Memory
-from .chunks import Chunking, ChunkLoss, Past
+from .chunks import Chunking, Past
 
 Prediction = Literal["velocity", "clean"]
 """The network's output: ε − x, or x."""
@@ -58,64 +56,39 @@ class Flow:
 
     def errors(
         self, network: nn.Module, clean: Tensor, controls: Controls, generate: Tensor, normal: Tensor, noise: Tensor
-    ) -> ChunkLoss:
-        """A function that noises a chunk, runs it, and sums its generated frames' mean squared errors, [B]."""
-        uniform = self.sigma_distribution == "uniform"
-        levels = torch.special.ndtr(normal) if uniform else shifted(normal.sigmoid(), self.sigma_shift)
+    ) -> "Denoising":
+        """The clip's chunks, ready to be noised and run."""
+        levels = shifted(normal.sigmoid(), self.sigma_shift)
+        if self.sigma_distribution != "logit_normal":
+            levels = torch.special.ndtr(normal) if self.sigma_distribution == "uniform" else torch.ones_like(normal)
+        return Denoising(self, network, clean, controls, generate, levels, noise)
 
-        def errors_of(frames: slice, memory: Sequence[Memory]) -> Tensor:
-            x, epsilon, scored = clean[:, frames], noise[:, frames], generate[:, frames]
-            sigma = levels[:, frames.start if self.sigma_per_chunk else 0, None] * scored
-            noisy = torch.lerp(x, epsilon, per_frame(sigma))
-            output = network(noisy, self.timestep(sigma, scored), controls.frames(frames), memory).to(x.dtype)
-            target = epsilon - x if self.prediction == "velocity" else x
-            return ((output - target).square().mean(dim=(2, 3, 4)) * scored).sum(dim=1)
 
-        return errors_of
+@dataclass(frozen=True)
+class Denoising:
+    """A training clip with its noise. Calling it runs one chunk, and sums its generated frames' squared errors, [B]."""
 
-    def sample(
-        self,
-        network: nn.Module,
-        given: Tensor,
-        frames: int,
-        controls: Controls,
-        sigmas: Sequence[float],
-        guidance: float,
-        seed: int,
-    ) -> Iterator[Tensor]:
-        """Continue standardised latents [B,G,C,H,W] by Euler's method, and yield each chunk.
+    flow: Flow
+    network: nn.Module
+    clean: Tensor
+    controls: Controls
+    generate: Tensor
+    levels: Tensor
+    noise: Tensor
 
-        With `guidance` other than 1, `controls` has 2B rows: the wanted ones, then those to move away from.
-        """
-        copies = 1 if guidance == 1 else 2
+    def __call__(self, frames: slice, memory: Sequence[Memory]) -> Tensor:
+        return self._run(frames, memory)[0]
 
-        def twice(x: Tensor) -> Tensor:
-            return torch.cat([x] * copies)
+    def with_deviation(self, frames: slice, memory: Sequence[Memory]) -> tuple[Tensor, Tensor]:
+        """Also the predicted clean latents less the true ones, which is 0 for given frames."""
+        errors, miss, sigma = self._run(frames, memory)
+        scale = -sigma if self.flow.prediction == "velocity" else self.generate[:, frames].to(miss.dtype)
+        return errors, per_frame(scale) * miss
 
-        timestep = given.new_full((copies * len(given), frames), self.clean_timestep)
-        if self.memory_noise is not None:
-            timestep[:, given.shape[1] :] = 1000 * self.memory_noise[0]
-        # Retrieval may want any earlier frame. A rolling cache reads only the latest chunk, so a ring of one is enough.
-        ring = self.chunking.retrieval is None
-        room = self.chunking.size if ring else frames
-        past = Past(given.new_zeros(len(timestep), room, *given.shape[2:]), timestep, controls, ring)
-        for chunk, memory in self.chunking.with_memory(network, past):
-            known, own = given[:, chunk], controls.frames(chunk)
-            shape = torch.Size([len(given), chunk.stop - chunk.start, *given.shape[2:]])
-            seeds = [derive_seed(seed + row, "rollout", chunk.start) for row in range(len(given))]
-            x, grain = (
-                normal_rows(seeds, 2 * shape[1:].numel(), given.device).to(given).view(-1, 2, *shape[1:]).unbind(1)
-            )
-            x[:, : known.shape[1]] = known
-            generate = (torch.arange(shape[1], device=x.device) >= known.shape[1]).expand(shape[:2])
-            for sigma, next_sigma in pairwise(sigmas if known.shape[1] < shape[1] else ()):
-                now = self.timestep(x.new_full(shape[:2], sigma), generate)
-                output = network(twice(x), twice(now), own, memory).to(x.dtype)
-                if copies == 2:
-                    output = torch.lerp(output[len(x) :], output[: len(x)], guidance)
-                velocity = output if self.prediction == "velocity" else (x - output) / sigma
-                x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
-            yield x
-            if self.memory_noise is not None:  # Memory gets the least noise that training gave it.
-                x = torch.where(per_frame(generate), torch.lerp(x, grain, self.memory_noise[0]), x)
-            past.latents[:, slice(shape[1]) if ring else chunk] = twice(x)
+    def _run(self, frames: slice, memory: Sequence[Memory]) -> tuple[Tensor, Tensor, Tensor]:
+        flow, x, epsilon, scored = self.flow, self.clean[:, frames], self.noise[:, frames], self.generate[:, frames]
+        sigma = self.levels[:, frames.start if flow.sigma_per_chunk else 0, None] * scored
+        noisy = torch.lerp(x, epsilon, per_frame(sigma))
+        output = self.network(noisy, flow.timestep(sigma, scored), self.controls.frames(frames), memory).to(x.dtype)
+        miss = output - (epsilon - x if flow.prediction == "velocity" else x)
+        return (miss.square().mean(dim=(2, 3, 4)) * scored).sum(dim=1), miss, sigma

@@ -1,6 +1,9 @@
 """The LightningModule that trains and samples the world model."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -9,21 +12,34 @@ from torch import Tensor, nn
 
 from ..core.averaging import follow
 from ..core.blocks import checkpoint_activations
+from ..core.checkpoint import KEY, write_export
 from ..core.errors import UserError, require_at_least, require_choice, warn
+from ..core.module import TrainingModule
 from ..core.networks import build
 from ..core.optimizer import Recipe
 from ..core.randomness import derive_seed
 from ..core.schedules import Schedule
-from ..core.update import Update, mean_over_ranks
-from .assembly import WorldAssembly
-from .batch import Controls, Memory, WorldBatch
-from .chunks import Chunking, ChunkLoss, Past, Retrieval, backpropagate_chunks, chunk_losses
+from ..core.update import Update
+from ..encoding import Codec
+from .batch import Inputs, Memory, WorldBatch, given_frames
+from .bundle import bundled_vae, export_folder, read_tasks, stored_origin
+from .chunks import Chunking, Retrieval, backpropagate_chunks, chunk_losses
+from .decoding import Decoding
+from .encoders import FrozenEncoders
+from .evaluation import Evaluation, RolloutScorer
 from .flow import Flow, Prediction, sampling_sigmas
-from .scoring import score_clip, to_psnr
+from .noising import NoisedClip, Noising
+from .normalizer import Normalizer
+from .origin import DataOrigin
+from .sampling import Sampler, SamplerState
+from .self_forcing import scored_frames, self_forced_errors
+from .summary import Adaptable, DataSummary, Summarised, first_batch, summarise_batch
 from .transformer import WorldTransformer
+from .unet import WorldUNet
+from .weights import StartingWeights, add_lora, final_weights
 
 
-class WorldModel(WorldAssembly):
+class WorldModel(TrainingModule):
     """An autoregressive video world model, trained chunk by chunk with flow matching (WorldPlay, arXiv 2512.14614).
 
     Args:
@@ -40,7 +56,8 @@ class WorldModel(WorldAssembly):
         clean_timestep: The timestep of given and remembered frames: 0 in Wan2.2, 14 in WorldPlay.
         prediction: What the network outputs and is scored on. Velocity fails where a token holds more numbers than
             the network is wide.
-        sigma_distribution: How noise levels are drawn: uniformly, or logit-normally and then shifted.
+        sigma_distribution: How noise levels are drawn: uniformly, logit-normally and then shifted, or always 1, for
+            a model that samples in one step.
         sigma_shift: The shift of the logit-normal draw.
         sigma_per_chunk: Draw a noise level for each chunk instead of each clip.
         caption_dropout: The share of clips that get the empty prompt, which guidance then moves away from.
@@ -70,7 +87,21 @@ class WorldModel(WorldAssembly):
         max_text_tokens: Captions are cut to this many tokens, unless the cache has its own limit.
         vae: Where the cache's VAE is, if it has moved or the cache does not record it.
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
+        self_forcing_start: From this update on, a chunk's memory is the network's own predictions of the chunks before
+            it, with gradients through them. None always uses the true frames.
+        self_forcing_chunks: Only this many consecutive chunks of such a clip, at a random place, are scored and hold
+            their activations. Earlier ones are predicted without gradients. None takes the whole clip.
+        latent_jitter: In training, each channel of a clip gets an offset of up to this many standard deviations, and
+            a gain of up to 0.6 times this.
+        latent_shift: In training, each clip is moved by up to this many latent pixels each way.
+        keep_detail: Add what the VAE lost of the given frame to the decoded frames, wherever these have not changed.
+        val_rollout_clips: How many of the validation clips `fit` rolls out for `val/psnr`. 0 scores only the loss.
+        perceptual: What `validate` and `test` score beside PSNR and SSIM: a distance in ResNet-18's features, that
+            and LPIPS, or neither. Either network is downloaded.
     """
+
+    pipeline = "world"
+    fixed_arguments = ("prediction", "lora_rank", "lora_alpha")
 
     def __init__(
         self,
@@ -85,7 +116,7 @@ class WorldModel(WorldAssembly):
         lone_first_frame: bool = False,
         clean_timestep: float = 0.0,
         prediction: Prediction = "velocity",
-        sigma_distribution: Literal["uniform", "logit_normal"] = "uniform",
+        sigma_distribution: Literal["uniform", "logit_normal", "pure_noise"] = "uniform",
         sigma_shift: float = 3.0,
         sigma_per_chunk: bool = False,
         caption_dropout: float = 0.0,
@@ -114,58 +145,164 @@ class WorldModel(WorldAssembly):
         max_text_tokens: int = 64,
         vae: str | Path | None = None,
         compile: bool = False,
+        self_forcing_start: int | None = None,
+        self_forcing_chunks: int | None = None,
+        latent_jitter: float = 0.0,
+        latent_shift: int = 0,
+        keep_detail: bool = False,
+        val_rollout_clips: int = 32,
+        perceptual: Literal["resnet", "lpips", "none"] = "resnet",
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
         self.check_numbers(shares=("caption_dropout", "action_dropout", "ema_decay"))
         require_at_least(1, chunk_latent_num=chunk_latent_num, memory_window_size=memory_window_size)
         require_at_least(1, recent_chunks=recent_chunks, sampling_steps=sampling_steps, total_steps=total_steps)
+        require_at_least(1, self_forcing_chunks=self_forcing_chunks)
         require_at_least(0.01, sigma_shift=sigma_shift, sampling_shift=sampling_shift, overlap_radius=overlap_radius)
         require_choice("prediction", prediction, get_args(Prediction))
-        require_choice("sigma_distribution", sigma_distribution, ("uniform", "logit_normal"))
+        require_choice("sigma_distribution", sigma_distribution, ("uniform", "logit_normal", "pure_noise"))
         require_choice("memory_selection", memory_selection, ("window", "overlap"))
+        require_choice("perceptual", perceptual, ("resnet", "lpips", "none"))
         if memory_noise is not None and not 0 <= memory_noise[0] <= memory_noise[1] <= 1:
             raise UserError(f"memory_noise is {list(memory_noise)}; give a lowest and a highest level in [0,1].")
         if lora_rank and init_from is None:
             raise UserError("LoRA would freeze a network of random weights. Give init_from, or leave lora_rank out.")
-        self.network = WorldTransformer() if network is None else build(network, "network")
+        self.network: Any = WorldTransformer() if network is None else build(network, "network")
+        framewise = (chunk_latent_num, lone_first_frame, prediction, memory_selection) == (1, True, "clean", "window")
+        if isinstance(self.network, WorldUNet) and (lora_rank or not framewise):
+            raise UserError(
+                "WorldUNet needs chunk_latent_num: 1, lone_first_frame: true, prediction: clean and "
+                "memory_selection: window, and takes no LoRA. Start from --config world/robot."
+            )
         self._network_was_given = network is not None
         retrieval = Retrieval(recent_chunks, overlap_radius) if memory_selection == "overlap" else None
         window = memory_window_size if select_window_out_flag else None
         self.chunking = Chunking(chunk_latent_num, window, lone_first_frame, retrieval)
         noising = sigma_distribution, sigma_shift, sigma_per_chunk, memory_noise
         self.flow = Flow(self.chunking, prediction, clean_timestep, *noising)
-        self.horizon: dict[str, list[float]] = {}
-        """After `validate` or `test`: the PSNR of each generated video frame, for the rollouts and each control."""
-        self._by_frame: dict[str, Tensor] = {}
+        self.noising = Noising(self.flow, caption_dropout, action_dropout, latent_jitter, latent_shift)
+        self.normalizer: Any = None
+        self.ema: nn.Module | None = None
+        self.origin, self.encoders = DataOrigin(), FrozenEncoders()
+        self.scorer, self.evaluation = RolloutScorer(), Evaluation()
 
     def recipes(self) -> list[Recipe]:
         hp = self.options
         schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), hp.min_lr_ratio)
         return [Recipe(self.network, schedule, hp.lr, hp.muon_lr, hp.betas, hp.weight_decay, hp.gradient_clip_val)]
 
-    def adapt_to_data(self) -> None:
-        super().adapt_to_data()
-        if self.options.guidance != 1:
-            self._guided_by()  # Fail now, and not at the first validation.
+    def sharded_networks(self) -> list[nn.Module]:
+        return [network for network in (self.network, self.ema) if network is not None]
 
     def configure_model(self) -> None:
         if self.options.activation_checkpointing:
             checkpoint_activations(self.network)
         super().configure_model()
 
+    # Fitting the network to its data.
+
+    def adapt(self, summary: DataSummary) -> None:
+        """Shape the network for a data set, or check that a shaped one suits it. `Trainer` calls this for you."""
+        hp = self.options
+        if self.normalizer is None:
+            inputs = self.network.adapt(summary.inputs) if isinstance(self.network, Adaptable) else summary.inputs
+            if hp.latent_shift and inputs.cameras:
+                raise UserError("latent_shift would move the picture away from its camera poses. Set it to 0.")
+            overlap = hp.memory_selection == "overlap"
+            if overlap and not summary.inputs.cameras:
+                raise UserError("memory_selection: overlap needs camera poses, and the data has none. Use window.")
+            self.normalizer = Normalizer(replace(inputs, cameras=inputs.cameras or overlap), summary.statistics)
+            self.normalizer.to(self.device)
+            if hp.lora_rank:
+                add_lora(self.network, hp.lora_rank, hp.lora_alpha or hp.lora_rank)
+            if hp.ema_decay:
+                self.ema = copy.deepcopy(self.network).requires_grad_(False)
+        else:
+            self.normalizer.warn_of_unused(summary.inputs)
+        self.normalizer.check(summary.inputs)
+        self.origin.require_same_meaning(summary.origin)
+        self.origin = self.origin.updated(summary.origin)
+
+    def adapt_to_data(self) -> None:
+        hp, trainer, data = self.options, self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
+        summary = data.summary if isinstance(data, Summarised) else None
+        if summary is None and self.normalizer is None:
+            batch = self.with_text(first_batch(trainer))
+            empty_text = self.embed([""])["text"][0, :1].cpu() if self.encoders.text_encoder else None
+            summary = summarise_batch(batch, trainer, empty_text)
+        if self._init_from is not None:
+            self._start_from(StartingWeights.read(self._init_from), summary)
+            self._init_from = None
+        elif summary is not None:
+            self.adapt(summary)
+        reads = self.normalizer.inputs.text_dim
+        if summary is not None and not summary.inputs.text_dim and trainer.state.fn == "fit":
+            remedy = "`litloom cache --what text` adds it to a cache."
+            if hp.text_encoder and not reads:
+                raise UserError(f"text_encoder is given, but the data has no text. {remedy}")
+            if (reads or hp.caption_dropout) and trainer.is_global_zero:
+                warn(f"The data has no text, so every clip gets the empty prompt. {remedy}")
+        self.sampler()  # Guidance that cannot work fails now, and not at the first validation.
+        if trainer.state.fn in ("validate", "test") and self._names_vae():
+            self.scorer.load_distances(hp.perceptual)
+
+    def _start_from(self, start: StartingWeights, summary: DataSummary | None) -> None:
+        """Queue the weights, which decide the network's sizes."""
+        prediction, speaks = self.options.prediction, self.trainer.is_global_zero
+        if start.prediction != prediction and speaks:
+            warn(f"{start.name} has prediction: {start.prediction}, and has to unlearn that for {prediction}.")
+        self.origin = self.origin.updated(start.origin)
+        if start.sizes and self.normalizer is None and type(self.network) is WorldTransformer:
+            if (differing := start.sizes_unlike(self.network)) and self._network_was_given and speaks:
+                warn(f"{start.name} decides the network's sizes, so it has {', '.join(differing)}.")
+            self.network, self.origin = start.resized(self.network), replace(self.origin, sized_by=str(start.name))
+        if summary is not None:
+            self.adapt(summary)
+        owners = ("network",) if self.ema is None else ("network", "ema")
+        tensors = start.fitted_to(self.network)
+        self.queued_weights = {f"{owner}.{key}": tensor for owner in owners for key, tensor in tensors.items()}
+        start.restore_scales(self.normalizer)
+
+    # The frozen encoders.
+
+    def codec(self, flag: str = "--model.vae") -> Codec:
+        """The VAE of the training cache. `flag` is how a message says to point to one that has moved."""
+        return self.encoders.codec(self.origin, self.normalizer.inputs.channels, self.options.vae, flag).to(self.device)
+
+    def embed(self, captions: Sequence[str]) -> dict[str, Tensor]:
+        """A batch's `text` and `text_mask` for these captions, from the export's tasks or the frozen text encoder."""
+        hp, encoders, captions = self.options, self.encoders, [captions] if isinstance(captions, str) else captions
+        stored = encoders.stored_text(captions)
+        if stored is None and encoders.text_encoder is None:
+            record = encoders.load_text_encoder(self.origin, hp.text_encoder, hp.tokenizer, hp.max_text_tokens)
+            self.origin = replace(self.origin, text=record)
+        tokens, mask = stored or encoders.encode_text(captions, self.device)
+        return {"text": tokens.to(self.device), "text_mask": mask.to(self.device)}
+
+    def with_text(self, batch: Any) -> Any:
+        """The batch with its captions embedded, unless it brings embeddings or the network reads no text."""
+        reads = self.normalizer is None or self.normalizer.inputs.text_dim
+        wanted = isinstance(batch, Mapping) and batch.get("caption") is not None and batch.get("text") is None
+        return {**batch, **self.embed(batch["caption"])} if reads and wanted else batch
+
     # Training.
 
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
-        hp = self.options
-        past, errors_of, generate = self._noised(self.network, batch, batch_idx, training=True)
-        # `finish_batch` divides by the share of frames that all ranks scored, so no chunk ever divides 0 by 0.
-        share = generate.float().mean()
+        hp, clip = self.options, self._noised(self.network, batch, batch_idx, training=True)
+        scored = slice(None)
 
         def loss_of(frames: slice, memory: Sequence[Memory]) -> Tensor:
-            return hp.flow_loss_weight * errors_of(frames, memory).sum() / generate.numel()
+            return hp.flow_loss_weight * clip.denoise(frames, memory).sum() / clip.generate.numel()
 
-        total = backpropagate_chunks(self.network, self.chunking, past, loss_of, self.add_gradients)
+        if hp.self_forcing_start is None or self.global_step < hp.self_forcing_start:
+            total = backpropagate_chunks(self.network, self.chunking, clip.past, loss_of, self.add_gradients)
+        else:
+            scored = scored_frames(clip, hp.self_forcing_chunks, derive_seed(self.seed, "scored", self.global_step))
+            total = hp.flow_loss_weight * self_forced_errors(self.network, clip, scored).sum() / clip.generate.numel()
+            self.add_gradients(total)
+        # `finish_batch` divides by the share of frames that all ranks scored, so no chunk ever divides 0 by 0.
+        share = clip.generate[:, scored].float().sum() / clip.generate.numel()
         loss = total / share.clamp_min(1e-12)
         self.finish_batch({"loss": loss, "flow_loss": loss / (hp.flow_loss_weight or 1)}, weight=share)
 
@@ -173,33 +310,16 @@ class WorldModel(WorldAssembly):
         if update.outcome == "stepped" and self.ema is not None:
             follow(self.ema, self.network, self.options.ema_decay, self.global_step)
 
-    def _noised(
-        self, network: nn.Module, batch: WorldBatch, batch_idx: int, training: bool
-    ) -> tuple[Past, ChunkLoss, Tensor]:
-        """The clip as memory, each noisy chunk's errors, and which frames [B,T] are generated."""
-        hp, controls = self.options, self.normalizer.controls(self.with_text(batch))
-        clean = self.normalizer.standardize(batch["video"])
-        if hp.lone_first_frame and clean.shape[1] == 1:
-            raise UserError("With lone_first_frame a clip needs at least 2 frames. Raise --data.clip_frames.")
-        generate = torch.ones(clean.shape[:2], dtype=torch.bool, device=clean.device)
-        generate[:, : int(hp.lone_first_frame)] = False
-        for mask in (batch.get("i2v_mask"), batch.get("frame_mask")):
-            if mask is not None:
-                generate &= mask.bool()
-        shapes = generate.shape, clean.shape, generate.shape, (len(clean), 2), *[clean.shape] * bool(hp.memory_noise)
-        level, noise, memory_level, coins, *grain = (draw.to(clean.dtype) for draw in self.noise(batch_idx, *shapes))
-        if training and (hp.caption_dropout or hp.action_dropout):
-            caption, action = torch.special.ndtr(coins).unbind(1)
-            controls = self.normalizer.without(controls, caption < hp.caption_dropout, action < hp.action_dropout)
-        past = self.flow.past(clean, controls, generate, memory_level, grain[0] if grain else None)
-        return past, self.flow.errors(network, clean, controls, generate, level, noise), generate
+    def _noised(self, network: nn.Module, batch: WorldBatch, batch_idx: int, training: bool) -> NoisedClip:
+        noising = self.noising if training else Noising(self.flow)
+        return noising(network, self.normalizer, self.with_text(batch), partial(self.noise, batch_idx))
 
     # Sampling.
 
     def forward(self, batch: Mapping[str, Any], seed: int = 0) -> Tensor:
         """Generate latents like the batch's [B,T,C,H,W] from its controls and its first given frames."""
         video = batch["video"]
-        return torch.cat(list(self.rollout(video[:, : _given(batch)], video.shape[1], batch, seed=seed)), dim=1)
+        return torch.cat(list(self.rollout(video[:, : given_frames(batch)], video.shape[1], batch, seed=seed)), dim=1)
 
     @torch.no_grad()
     def rollout(
@@ -221,89 +341,78 @@ class WorldModel(WorldAssembly):
             guidance: By default the model's.
             seed: Decides the first row's noise. Each further row takes the next seed.
         """
+        sampler = self.sampler(steps, guidance)
+        require_at_least(1, frames=frames, **{"the number of given frames": given.shape[1]})
+        whole = given[:, :1].expand(-1, frames, -1, -1, -1)
+        steering = self.normalizer.controls(self.with_text({**(controls or {}), "video": whole}))
+        state = SamplerState(tuple(range(seed, seed + len(given))))
+        for chunk in self.chunking.cut(frames):
+            latents, state = sampler.step(state, given[:, chunk], chunk.stop - chunk.start, steering.frames(chunk))
+            yield latents
+
+    def sampler(self, steps: int | None = None, guidance: float | None = None) -> Sampler:
+        """What advances a rollout by a chunk, with the averaged weights if there are any."""
         if self.normalizer is None:
             raise UserError(
                 "This model has not met any data yet. Train it, or load one with WorldModel.from_pretrained."
             )
-        hp = self.options
-        guidance = hp.guidance if guidance is None else guidance
-        require_at_least(1, frames=frames, steps=steps, **{"the number of given frames": given.shape[1]})
-        require_at_least(0, guidance=guidance)
-        whole = given[:, :1].expand(-1, frames, -1, -1, -1)
-        steering = self.normalizer.controls(self.with_text({**(controls or {}), "video": whole}))
-        if guidance != 1:
-            steering = self._with_unguided(steering, torch.arange(2 * len(given), device=given.device) >= len(given))
-        sigmas = sampling_sigmas(steps or hp.sampling_steps, hp.sampling_shift)
-        given = self.normalizer.standardize(given)
-        for chunk in self.flow.sample(self.ema or self.network, given, frames, steering, sigmas, guidance, seed):
-            yield self.normalizer.restore(chunk)
-
-    def _with_unguided(self, controls: Controls, second_half: Tensor) -> Controls:
-        """Each row twice, the second time without whatever training sometimes left out."""
-        text, actions = self._guided_by()
-        doubled = Controls(*(None if value is None else torch.cat([value, value]) for value in controls))
-        return self.normalizer.without(doubled, second_half & text, second_half & actions)
-
-    def _guided_by(self) -> tuple[bool, bool]:
-        """Whether guidance can move away from the text, and from the actions and cameras."""
         hp, inputs = self.options, self.normalizer.inputs
+        guidance = hp.guidance if guidance is None else guidance
+        require_at_least(1, steps=steps)
+        require_at_least(0, guidance=guidance)
         # Wan learnt the empty prompt in its own training.
-        text = bool(inputs.text_dim and (hp.caption_dropout or getattr(self.network, "text_tokens", None)))
+        is_wan = isinstance(self.network, WorldTransformer) and self.network.text_tokens
+        text = bool(inputs.text_dim and (hp.caption_dropout or is_wan))
         actions = bool(hp.action_dropout and (inputs.action_dim or inputs.action_labels or inputs.cameras))
-        if not text and not actions:
+        if guidance != 1 and not text and not actions:
             raise UserError("Guidance needs a model that was trained with caption_dropout or action_dropout. Use 1.")
-        return text, actions
+        sigmas = sampling_sigmas(steps or hp.sampling_steps, hp.sampling_shift)
+        return Sampler(self.ema or self.network, self.flow, self.normalizer, sigmas, guidance, (text, actions))
+
+    def decoding(self, flag: str = "--model.vae") -> Decoding:
+        """How this model's latents become pictures."""
+        return Decoding(self.codec(flag), self.origin, self.options.keep_detail)
 
     # Evaluation.
 
+    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+        return ("val/psnr", "max") if self._validates_in_pixels() else super().best_metric()
+
+    def _names_vae(self) -> bool:
+        return bool(self.options.vae or self.origin.vae)
+
+    def _validates_in_pixels(self) -> bool:
+        """A VAE that is out of reach does not stop training."""
+        if not (self.options.val_rollout_clips and self._names_vae()):
+            return False
+        try:
+            self.encoders.codec(self.origin, self.normalizer.inputs.channels, self.options.vae, "--model.vae")
+        except UserError:
+            return False
+        return True
+
     def validation_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
-        network = self.ema or self.network
+        network, trainer, size = self.ema or self.network, self.trainer, len(batch["video"])
         past, errors_of, generate = self._noised(network, batch, batch_idx, training=False)
         errors = sum(chunk_losses(network, self.chunking, past, errors_of), past.latents.new_zeros(len(generate)))
         self.score(batch, {"loss": errors / generate.sum(dim=1).clamp_min(1)}, weight=generate.sum(dim=1))
-        in_pixels = self.trainer.state.fn != "fit" and bool(self.options.vae or self.origin.get("vae"))
+
+        fitting, limit = trainer.state.fn == "fit", self.options.val_rollout_clips
+        # Under FSDP2 all ranks must run the network equally often, so the first rank's place decides.
+        due = batch_idx * trainer.world_size * size < limit
+        in_pixels = due and self._validates_in_pixels() if fitting else self._names_vae()
         if batch_idx > 0 and not in_pixels:
             return {}
         seed = self._rollout_seed(batch, batch_idx)
-        latents = self(batch, seed)
-        if in_pixels:
-            self._score_pixels(batch, latents, seed)
-        elif self.trainer.state.fn != "fit" and self.trainer.is_global_zero:
-            warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
-        return {"truth": batch["video"], "latents": latents}
-
-    def _rollout_seed(self, batch: WorldBatch, batch_idx: int) -> int:
-        """By the sample's place, so that scores do not depend on the batch size or the number of devices."""
-        return derive_seed(self.seed) + (batch_idx * self.trainer.world_size + self.global_rank) * len(batch["video"])
-
-    def _score_pixels(self, batch: Mapping[str, Any], latents: Tensor, seed: int) -> None:
-        codec, mode = self.codec(), self.origin.get("mode", "frames")
-        rollouts = {"psnr": latents}
-        if "wrong_controls" in batch:
+        rollouts = {"psnr": self(batch, seed)}
+        if in_pixels and not fitting and "wrong_controls" in batch:
             rollouts["psnr_wrong_controls"] = self({**batch, **batch["wrong_controls"]}, seed)
-
-        def decoded(clip: Tensor) -> Tensor:
-            return torch.cat(list(codec.decode_episode([clip.float()], mode)))
-
-        for row in range(len(latents)):
-            truth = batch["pixels"][row] if "pixels" in batch else decoded(batch["video"][row])
-            videos = {key: decoded(clips[row]) for key, clips in rollouts.items()}
-            videos["psnr_repeat_first_frame"] = truth[:1].expand_as(truth)
-            scored = torch.arange(len(truth), device=truth.device) > (_given(batch) - 1) * (
-                codec.time_stride if mode == "clip" else 1
-            )
-            scored &= batch["pixel_mask"][row] if "pixel_mask" in batch else True
-            scored &= ~batch["filler"][row] if "filler" in batch else True
-            scores, errors = score_clip(videos, truth, scored)
-            scores["truth_is_source_video"] = truth.new_full((), "pixels" in batch)
-            self.score({}, {key: value[None] for key, value in scores.items()}, weight=scored.any()[None])
-            for key, error in errors.items():
-                self._by_frame[key] = self._by_frame.get(key, 0) + torch.stack([error * scored, scored])[:, 1:]
-
-    def _log_scores(self, stage: str) -> None:
-        super()._log_scores(stage)
-        sums, self._by_frame = {key: mean_over_ranks(rows.clone()) for key, rows in self._by_frame.items()}, {}
-        self.horizon = {key: to_psnr(error / count).tolist() for key, (error, count) in sums.items()}
+        if in_pixels:
+            counted = limit - self._first_sample(batch, batch_idx) if fitting else size
+            self.score({}, *self.scorer.score(batch, rollouts, self.decoding(), counted, in_full=not fitting))
+        elif not fitting and trainer.is_global_zero:
+            warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
+        return {"truth": batch["video"], "latents": rollouts["psnr"]}
 
     def test_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         return self.validation_step(batch, batch_idx)
@@ -311,7 +420,45 @@ class WorldModel(WorldAssembly):
     def predict_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         return {"latents": self(batch, self._rollout_seed(batch, batch_idx))}
 
+    def _first_sample(self, batch: WorldBatch, batch_idx: int) -> int:
+        return (batch_idx * self.trainer.world_size + self.global_rank) * len(batch["video"])
 
-def _given(batch: Mapping[str, Any]) -> int:
-    mask = batch.get("i2v_mask")
-    return 1 if mask is None else max(1, int((~mask.bool()).all(dim=0).cumprod(dim=0).sum()))
+    def _rollout_seed(self, batch: WorldBatch, batch_idx: int) -> int:
+        """By the sample's place, so that scores do not depend on the batch size or the number of devices."""
+        return derive_seed(self.seed) + self._first_sample(batch, batch_idx)
+
+    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        self.evaluation = self.scorer.finish(means, self.origin.picture_fps)
+        self.report = self.evaluation.report() if self.trainer.testing else self.report
+        if self.trainer.state.fn == "fit":
+            self.encoders.leave_device()  # Training needs its memory more.
+        return means
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        inputs = {key: value for key, value in vars(self.normalizer.inputs).items() if key != "action_rows"}
+        checkpoint[KEY] |= {"inputs": inputs, "origin": self.origin.to_dict()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        header = checkpoint.get(KEY, {})
+        if self.normalizer is None and "inputs" in header:
+            self.adapt(DataSummary(Inputs(**header["inputs"])))
+        if "inputs" in header and bool(checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].get("ema_decay")) != bool(self.ema):
+            raise UserError("ema_decay cannot be turned on or off in a trained model. Start a new run with init_from.")
+        super().on_load_checkpoint(checkpoint)
+        trained = stored_origin(checkpoint)
+        if self._trainer is not None and self.trainer.state.fn in ("validate", "test") and self.trainer.is_global_zero:
+            seen = set(self.origin.held_out or ()) & set(trained.trained_on or ())
+            if seen and self.origin.cache == trained.cache:
+                warn(f"The model trained on {len(seen)} of the episodes that are scored, so they are not held out.")
+        self.origin.require_same_meaning(trained)
+        self.origin = trained.updated(self.origin)
+        self.encoders.bundled_vae, self.encoders.tasks = bundled_vae(checkpoint), read_tasks(export_folder(checkpoint))
+
+    @classmethod
+    def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
+        settings = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY]
+        plain = dict.fromkeys(("lora_rank", "lora_alpha", "ema_decay", "init_from"))
+        write_export(folder, checkpoint, final_weights(checkpoint["state_dict"], settings), settings | plain)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import UserError
+from ..core.errors import UserError, warn
 from ..core.precision import at_least_float32
 from .batch import Controls, Inputs
 
@@ -56,6 +56,13 @@ class Normalizer(nn.Module):
             return
         raise UserError(f"The model takes {fault}. Use data of its kind, or train a new model on this data.")
 
+    def warn_of_unused(self, data: Inputs) -> None:
+        ours = self.inputs
+        actions = (data.action_dim or data.action_labels) and not (ours.action_dim or ours.action_labels)
+        for name, unused in (("actions", actions), ("text", data.text_dim and not ours.text_dim)):
+            if unused:
+                warn(f"The model was built without {name}, so it ignores the data's.")
+
     def standardize(self, latents: Tensor) -> Tensor:
         return (at_least_float32(latents) - self.latent_mean[:, None, None]) / self.latent_std[:, None, None]
 
@@ -70,10 +77,11 @@ class Normalizer(nn.Module):
             action = (batch["action"].to(self.action_mean.dtype) - self.action_mean) / self.action_std
         elif self.inputs.action_labels:
             action = batch["action"].long()
+        controls = Controls(action, frame_mask=None if batch.get("frame_mask") is None else batch["frame_mask"].bool())
         if action is not None and batch.get("action_mask") is not None:
             mask = batch["action_mask"].bool()
             action = torch.where(mask if action.ndim == 2 else mask[..., None], action, 0)
-        controls = Controls(action, frame_mask=None if batch.get("frame_mask") is None else batch["frame_mask"].bool())
+            controls = controls._replace(action=action, action_mask=mask)
         if self.inputs.cameras:
             if batch["w2c"].element_size() < 4:
                 raise UserError(

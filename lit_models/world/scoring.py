@@ -1,4 +1,4 @@
-"""Scoring rollouts in pixels, beside two controls that show what the score is worth."""
+"""Scoring rollouts in pixels, beside controls that show what the score is worth."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,8 @@ from torch import Tensor
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from ..core.precision import no_autocast
+
+SSIM_PADDING = 5
 
 
 def to_psnr(squared_error: Tensor) -> Tensor:
@@ -35,6 +37,8 @@ def score_clip(
         errors = {key: (video - truth).square().mean(dim=(1, 2, 3)) for key, video in videos.items()}
         share = scored / scored.sum().clamp_min(1)
         scores = {key: to_psnr((error * share).sum()) for key, error in errors.items()}
+        if min(truth.shape[2:]) <= SSIM_PADDING:
+            return scores, errors
         ssim = structural_similarity_index_measure(videos["psnr"], truth, data_range=1.0, reduction="none")
         assert isinstance(ssim, Tensor)
         return scores | {"ssim": (ssim * share).sum()}, errors

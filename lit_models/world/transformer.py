@@ -1,7 +1,6 @@
 """Wan's diffusion transformer (arXiv 2503.20314), run one chunk at a time as in WorldPlay (arXiv 2512.14614)."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
 from typing import Any, Literal
 
 import torch
@@ -77,9 +76,8 @@ class WorldTransformer(nn.Module):
 
     def adapt(self, data: Inputs) -> Inputs:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
-        found = dict(
-            zip(("in_channels", "action_dim", "action_labels", "prope", "text_dim"), astuple(data), strict=True)
-        )
+        found = {"in_channels": data.channels, "action_dim": data.action_dim, "action_labels": data.action_labels}
+        found |= {"prope": data.cameras, "text_dim": data.text_dim}
         self.init_args.update({name: value for name, value in found.items() if self.init_args[name] is None})
         self._build()
         table = self.scale_shift_table

@@ -1,19 +1,25 @@
-"""Where the world model's weights come from and go to: Wan's transformer, and LoRA."""
+"""Where the world model's weights come from and go to: earlier runs, Wan's transformer, and LoRA."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..core.checkpoint import read_model_config
+from ..core.checkpoint import check_header, check_tensors, is_ours, read_checkpoint, read_model_config
 from ..core.errors import UserError
-from ..core.pretrained import model_kind
+from ..core.networks import class_path
+from ..core.pretrained import locate, model_kind, read_weights
+from .bundle import stored_origin
+from .origin import DataOrigin
+from .transformer import WorldTransformer
 
 NEW_BRANCHES = ("action_embedder", "to_out_prope")
 """The layers that Wan lacks. They add nothing at first, and train in full under LoRA."""
 WAN_TEXT_TOKENS = 512
+_STEERING = ("action_dim", "action_labels", "prope")
 _LORA_TARGETS = r"blocks\.\d+\.(attn\d\.(to_[qkv]|to_out\.0)|ffn\.net\.(0\.proj|2))"
 
 
@@ -75,3 +81,68 @@ def final_weights(state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> d
                 merged[weight], up, down, alpha=(settings["lora_alpha"] or len(down)) / len(down)
             )
     return merged
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    """What `init_from` names: one of our checkpoints or exports, or Wan's transformer.
+
+    Attributes:
+        name: Where they are.
+        tensors: By the names of a `WorldModel`'s state, memory-mapped.
+        sizes: The arguments of the `WorldTransformer` that they fit. Empty for another network.
+        prediction: What they were trained to output.
+        origin: The frozen encoders that they were trained with.
+    """
+
+    name: str | Path
+    tensors: dict[str, Tensor]
+    sizes: dict[str, Any]
+    prediction: str
+    origin: DataOrigin
+
+    @classmethod
+    def read(cls, name: str | Path) -> Self:
+        if not is_ours(name):
+            folder = locate(name, "transformer")
+            sizes, tensors = wan_arguments(folder), {f"network.{key}": t for key, t in read_weights(folder).items()}
+            # Wan's latents come standardised.
+            tensors |= {"normalizer.latent_mean": torch.zeros(()), "normalizer.latent_std": torch.ones(())}
+            return cls(name, tensors, sizes, "velocity", DataOrigin())
+        checkpoint = read_checkpoint(name)
+        check_header(checkpoint, "world", name)
+        settings, origin, sizes = checkpoint["hyper_parameters"], stored_origin(checkpoint), {}
+        if settings["network"]["class_path"] == class_path(WorldTransformer):
+            # What it lacks in actions and cameras is left to the data.
+            init_args = settings["network"]["init_args"]
+            sizes = {key: value for key, value in init_args.items() if value or key not in _STEERING}
+        tensors = final_weights(checkpoint["state_dict"], settings)
+        return cls(name, tensors, sizes, settings["prediction"], DataOrigin(vae=origin.vae, text=origin.text))
+
+    def resized(self, network: WorldTransformer) -> WorldTransformer:
+        """A network of these weights' sizes. It is built empty, and filled once it has been sharded."""
+        given = network.init_args
+        new = {key: given[key] for key in _STEERING if key not in self.sizes}
+        arguments: dict[str, Any] = given | dict.fromkeys(new) | self.sizes
+        with torch.device("meta"):
+            network = WorldTransformer(**arguments)
+        network.init_args.update(new)
+        return network
+
+    def sizes_unlike(self, network: WorldTransformer) -> list[str]:
+        return [f"{key} {value}" for key, value in self.sizes.items() if network.init_args[key] not in (None, value)]
+
+    def fitted_to(self, network: nn.Module) -> dict[str, Tensor]:
+        """The tensors by the network's own names. Only LoRA and new action or camera layers may be absent."""
+        state = {f"network.{key}": tensor for key, tensor in network.state_dict().items()}
+        optional = (".lora_", *NEW_BRANCHES)
+        keys = [key for key in state if base_name(key) in self.tensors or not any(part in key for part in optional)]
+        own = {key: tensor for key, tensor in self.tensors.items() if key.startswith("network.")}
+        check_tensors(own, {base_name(key): state[key] for key in keys}, self.name)
+        return {key.removeprefix("network."): self.tensors[base_name(key)] for key in keys}
+
+    def restore_scales(self, normalizer: nn.Module) -> None:
+        """The weights expect their own scale of latents and actions. The cameras' scale follows the new data."""
+        for key, buffer in normalizer.named_buffers():
+            if key.startswith(("latent", "action")) and f"normalizer.{key}" in self.tensors:
+                buffer.copy_(self.tensors[f"normalizer.{key}"])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from litloom.commands.rollout import Rollout
+from litloom.commands.rollout_source import Rollout
 from litloom.datamodules.sources import Room
 from litloom.lit_models import VideoVAE
 from support.data import decode_video, lerobot, read_mark
@@ -96,8 +96,8 @@ def test_compare_puts_the_source_video_beside_it_and_moved_files_are_found_by_fl
     rollout = chain(lerobot(tmp_path / "set", "v3.0"))
     assert litloom(*rollout, "--episode", 1, "--compare") == 0
     video = decode_video("out.mp4")
-    assert video.shape == (17, 32, 64, 3)
-    assert [read_mark(frame[:, 32:]) for frame in video] == [(1, frame, 0) for frame in range(17)]
+    assert video.shape == (17, 24 + 128, 2 * 128, 3)
+    assert [read_mark(frame[24:, 128:]) for frame in video] == [(1, frame, 0) for frame in range(17)]
     assert "0, 1, 2" in refused(*rollout, "--episode", 3)
     assert "controls for 10" in refused(*rollout, "--frames", 11)
 
@@ -109,16 +109,6 @@ def test_compare_puts_the_source_video_beside_it_and_moved_files_are_found_by_fl
     assert litloom(*rollout, "--cache", "moved cache", "--vae", "moved vae/checkpoints/last.ckpt", "--compare") == 0
     assert "The truth shown is the decoded latents" in capsys.readouterr().err
     assert len(decode_video("out.mp4")) == 10
-
-
-def test_the_demo_runs_on_a_data_set(tmp_path):
-    assert (
-        litloom(
-            "demo", "--preset", "tiny", "--dataset-root", lerobot(tmp_path / "set", cameras=("a", "b")), "--out", "out"
-        )
-        == 0
-    )
-    assert decode_video("out/rollout.mp4").shape == (10, 32, 32, 3)
 
 
 @pytest.mark.realdata

@@ -8,8 +8,9 @@ from litloom.datamodules import LatentDataModule
 from litloom.datamodules.cache import Cache
 from litloom.datamodules.clips import Span
 from litloom.datamodules.latent import world_batch
-from litloom.datamodules.latent_store import CachedLatents, align
+from litloom.datamodules.latent_store import CachedLatents
 from litloom.lit_models import UserError
+from litloom.lit_models.world.actions import align
 from support.data import actions
 from support.running import checkpoint, litloom
 
@@ -57,7 +58,7 @@ def test_statistics_come_from_the_training_episodes_alone():
     np.testing.assert_allclose(
         [found["latent_mean"], found["latent_std"]], [[values.mean()] * 5, [values.std()] * 5], rtol=1e-5
     )
-    assert data.summary.origin["held_out"] == [2]
+    assert data.summary.origin.held_out == [2]
 
 
 @pytest.mark.parametrize("preset", ["tiny", "demo"])

@@ -8,8 +8,9 @@ import torch
 from litloom.datamodules import VideoDataModule, video
 from litloom.datamodules.sources.files import files_in
 from litloom.datamodules.video_clips import cover
-from litloom.datamodules.video_files import index_video, read_frames, to_uint8, write_video
+from litloom.datamodules.video_files import index_video, read_frames, write_video
 from litloom.lit_models import UserError
+from litloom.lit_models.world.pictures import to_uint8
 from support.data import CAMERA, decode_video, encode_video, lerobot, marked_frame, read_mark
 
 

@@ -75,7 +75,8 @@ def surface(methods):
             found[name] = keys or ([] if issubclass(cls, Exception) else arguments(cls.__init__))
     for name in methods:
         owner, method = name.split(".")
-        found[name] = arguments(getattr(getattr(lit_models, owner), method))
+        member = getattr(getattr(lit_models, owner), method)
+        found[name] = [] if isinstance(member, property) else arguments(member)
     for command, (module, _) in COMMANDS.items():
         parser = getattr(importlib.import_module(f"litloom.commands.{module}"), "parser", None)
         actions = parser()._actions[1:] if parser else []

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -298,6 +299,7 @@ def bad(demo, tmp_path_factory):
     for run in ("vae", "world"):
         torch.save(checkpoint(demo / run), folder / f"{run}.ckpt")
         assert litloom("export", "--ckpt", folder / f"{run}.ckpt", "--out", folder / run) == 0
+    shutil.rmtree(folder / "world/vae")  # With its VAE, a world model's export is taken for that.
     (folder / "newer").mkdir()
     (folder / "newer/model.safetensors").hardlink_to(folder / "vae/model.safetensors")
     config = json.loads((folder / "vae/config.json").read_text())

@@ -73,7 +73,9 @@ def edit_info(root, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def lerobot(root, version="v2.1", lengths=(13, 17, 10), cameras=(CAMERA,), codec="libx264"):
+def lerobot(
+    root, version="v2.1", lengths=(13, 17, 10), cameras=(CAMERA,), codec="libx264", picture=marked_frame, acts=actions
+):
     """In v3.0 two episodes share a data file and three a video, so that the two numberings differ."""
     root, shared, pictures = Path(root), version == "v3.0", codec == "png"
     (root / "meta").mkdir(parents=True, exist_ok=True)
@@ -94,8 +96,8 @@ def lerobot(root, version="v2.1", lengths=(13, 17, 10), cameras=(CAMERA,), codec
     for episode, length in enumerate(lengths):
         task = 2 * (episode % 2)
         columns = {
-            "action": actions(episode, length).tolist(),
-            "observation.state": (-actions(episode, length)).tolist(),
+            "action": acts(episode, length).tolist(),
+            "observation.state": (-acts(episode, length)).tolist(),
             "episode_index": [episode] * length,
             "frame_index": list(range(length)),
             "task_index": [task] * length,
@@ -103,7 +105,7 @@ def lerobot(root, version="v2.1", lengths=(13, 17, 10), cameras=(CAMERA,), codec
         row = {"episode_index": episode, "tasks": [TASKS[task]], "length": length}
         place = {"episode_index": episode, "episode_chunk": episode // 2, "chunk_index": 0}
         for number, camera in enumerate(cameras):
-            frames = [marked_frame(episode, frame, number) for frame in range(length)]
+            frames = [picture(episode, frame, number) for frame in range(length)]
             if pictures:
                 columns[camera] = [_png(pixels) for pixels in frames]
                 continue

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 
 from litloom.lit_models import WorldModel, WorldTransformer
-from litloom.lit_models.world.batch import DataSummary, Inputs
+from litloom.lit_models.world.batch import Inputs
 from litloom.lit_models.world.cameras import view_overlap
+from litloom.lit_models.world.summary import DataSummary
 
 
 def rigid(*shape, distance=1.0):

@@ -115,7 +115,7 @@ def test_poses_labels_and_intrinsics_follow_the_crop_the_resize_and_the_stride(l
         np.testing.assert_allclose(batch["w2c"][row], poses @ np.linalg.inv(poses[0]), atol=1e-6)
         assert batch["action"][row].tolist() == [0, 9, 9, 1, 1][start : start + 3]
     np.testing.assert_allclose(batch["intrinsic"][0, 0], NORMALISED)
-    assert data.summary.origin["pose_steps"] == pytest.approx([0.08, 3])
+    assert data.summary.origin.pose_steps == pytest.approx([0.08, 3])
 
 
 def test_a_folder_of_plain_videos_is_cached_past_a_bad_one(line, vae, refused):

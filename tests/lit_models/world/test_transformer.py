@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from litloom.lit_models import UserError, WorldModel, WorldTransformer
-from litloom.lit_models.world.batch import Controls, DataSummary, Inputs
+from litloom.lit_models.world.batch import Controls, Inputs
 from litloom.lit_models.world.positions import Projections, transform
+from litloom.lit_models.world.summary import DataSummary
 from support.world import random_batch, random_model, rigid
 
 

@@ -1,0 +1,32 @@
+"""Pictures side by side, enlarged and labelled."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+SMALLEST_SIDE = 128
+"""Smaller pictures are enlarged, so that the video codec does not blur what the model made."""
+BAND = 24
+"""The height of a line of text, in pixels."""
+
+
+def comparison(
+    rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str], captions: Sequence[str] = (), side: int = SMALLEST_SIDE
+) -> np.ndarray:
+    """A grid of equally large uint8 pictures [H,W,3], with a title above each column and any caption below its row."""
+    zoom = -(-side // min(rows[0][0].shape[:2]))
+    width = zoom * rows[0][0].shape[1]
+    parts = [np.hstack([_text(title, width) for title in titles])]
+    for number, row in enumerate(rows):
+        parts.append(np.hstack(row).repeat(zoom, axis=0).repeat(zoom, axis=1))
+        parts += [_text(captions[number], len(row) * width)] if captions else []
+    return np.vstack(parts)
+
+
+@lru_cache(maxsize=64)
+def _text(text: str, width: int) -> np.ndarray:
+    band = Image.new("RGB", (width, BAND), "white")
+    ImageDraw.Draw(band).text((width / 2, BAND / 2), text, "black", ImageFont.load_default(13), "mm")
+    return np.asarray(band)

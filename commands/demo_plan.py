@@ -1,0 +1,115 @@
+"""What `demo` picks for a data set: the cameras, the episodes, the picture's size and the frame stride."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..datamodules.clips import Split
+from ..datamodules.episode_lists import as_names, format_episodes
+from ..datamodules.episodes import LikeActions
+from ..datamodules.sources import Source, open_source
+from ..lit_models.core.errors import UserError, fault_list, warn
+from ..lit_models.encoding.composite import DEFAULT_VIEWS
+
+PIXELS = {"demo": 48 * 64, "tiny": 24 * 32}
+SIDE_MULTIPLE, WIDEST = 8, 4
+STEPS_A_SECOND = 7.5
+"""The stride is the smallest at which the model takes no more steps than this. Faster, too little moves in a step."""
+SHORTEST_EPISODE_STEPS = 4
+VAL_FRACTION, TEST_FRACTION = 0.05, 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings that follow from a data set. `split` counts frames at the stride, as the world model does."""
+
+    source: Source
+    views: list[str]
+    episodes: list[int]
+    camera_size: tuple[int, int]
+    size: tuple[int, int]
+    stride: int
+    actions: str
+    split: Split
+
+    def describe(self) -> str:
+        fps, others = self.source.fps, [view for view in self.source.available_views() if view not in self.views]
+        choice = f" (--views can also choose {', '.join(others)})" if others else ""
+        lines = [
+            f"Cameras: {', '.join(self.views)}{choice}",
+            "Size: {}×{}, from the camera's {}×{} (height × width)".format(*self.size, *self.camera_size),
+            f"Stride: {self.stride}, so {fps / self.stride:.3g} steps a second from the camera's {fps:.4g} frames",
+            f"Actions: {self.actions}",
+            f"Split: {self.split.describe()}",
+        ]
+        return "\n".join(lines)
+
+
+def picture_size(height: int, width: int, pixels: int) -> tuple[int, int]:
+    """About this many pixels, in about the camera's shape."""
+    aspect = min(max(width / height, 1 / WIDEST), WIDEST)
+    rows, columns = (SIDE_MULTIPLE * round(math.sqrt(pixels * ratio) / SIDE_MULTIPLE) for ratio in (1 / aspect, aspect))
+    return rows, columns
+
+
+def frame_stride(fps: float, typical_length: int) -> int:
+    """Very short episodes get a smaller stride, which leaves them a few steps."""
+    by_rate = math.ceil(fps / STEPS_A_SECOND - 0.05)
+    return max(1, min(by_rate, (typical_length - 1) // SHORTEST_EPISODE_STEPS))
+
+
+def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None, action_keys: str | None) -> Plan:
+    """Find what is wrong with the data now, before minutes go into the VAE."""
+    source = open_source(root, as_names(action_keys))
+    source.require_views([])
+    available = source.available_views()
+    standard = set(DEFAULT_VIEWS) <= set(available)
+    cameras = source.views_of_a_picture(as_names(views) or ([] if standard else available[:1]), "--views")
+    chosen = _usable_episodes(source, cameras, source.choose(episodes, "--episodes"))
+
+    stride = frame_stride(source.fps, int(statistics.median(source.lengths[episode] for episode in chosen)))
+    lengths = {n: -(-source.lengths[n] // stride) for n in chosen if source.lengths[n] > stride}
+    if short := set(chosen) - set(lengths):
+        warn(f"Left out {len(short)} episode(s) that are shorter than a step ({format_episodes(short)[:80]}).")
+    split = Split.of(lengths, VAL_FRACTION, TEST_FRACTION, shortest=2) if lengths else None
+    if split is None or not split.test:
+        raise UserError(f"{root} has too few frames to train on some and test on others. Give a longer recording.")
+    if any(abs(source.rate(episode) / source.fps - 1) > 0.1 for episode in lengths):
+        warn(f"The videos differ in their frame rates. All are taken to have {source.fps:.4g} frames a second.")
+
+    first = next(iter(lengths))
+    height, width = next(source.frames(first, cameras[0], 0, 1)).shape[:2]
+    size = picture_size(height, width, PIXELS[preset])
+    return Plan(source, cameras, list(lengths), (height, width), size, stride, _actions(source, first), split)
+
+
+def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> list[int]:
+    """A partial download's missing episodes are left out. One that is there and is damaged is refused."""
+    present = [episode for episode in chosen if source.is_downloaded(episode, views)]
+    if not present:
+        raise UserError(f"None of the chosen episodes of {source.root} has all its files. Download some.")
+    if missing := set(chosen) - set(present):
+        warn(f"Left out {len(missing)} episode(s) whose files are not downloaded ({format_episodes(missing)[:80]}).")
+    controls, faults = LikeActions(source.controls, present), {}
+    for episode in present:
+        try:
+            controls(episode)
+            for view in views:
+                source.check(episode, view)
+        except UserError as error:
+            faults[episode] = f"episode {episode}: {error}"
+    if faults:
+        sound = format_episodes(set(present) - set(faults))
+        choice = f"leave them out with --episodes {sound}" if 0 < len(sound) < 80 else "choose with --episodes"
+        raise UserError(fault_list(f"Mend these {len(faults)} episode(s), or {choice}", list(faults.values())))
+    return present
+
+
+def _actions(source: Source, episode: int) -> str:
+    controls, columns = source.controls(episode), source.settings().get("action_keys")
+    if "action" in controls and controls["action"].ndim > 1:
+        return f"{controls['action'].shape[1]} numbers a frame" + (f", from {', '.join(columns)}" if columns else "")
+    if "action" in controls or "w2c" in controls:
+        return "camera commands"
+    return "none, so the model can only guess how a video goes on"

@@ -1,0 +1,53 @@
+"""The demo's held-out episodes, generated and true, as a video and as an animation."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ..callbacks.comparison import SMALLEST_SIDE, comparison
+from ..datamodules.clips import Span
+from ..datamodules.video_files import write_video
+from ..lit_models.core.atomic import atomic_write
+from ..lit_models.world.cameras import label_name
+from .rollout_source import Rollout
+
+EPISODES, MOST_PICTURES = 4, 150
+VIDEO_SIDE = 288
+
+
+def _compared(model: Rollout, span: Span, side: int) -> Iterator[np.ndarray]:
+    """One rollout from a single frame, with the time and any camera command underneath."""
+    origin = model.model.origin
+    start = span.start * origin.rows_per_latent
+    beginning = model.episode(span.episode, start)
+    latents = min(beginning.latents or 1, 1 + MOST_PICTURES // origin.time_stride)
+    actions = beginning.batch.get("action")
+    pairs = zip(model.generate(beginning, latents), model.truth(span.episode, latents, start), strict=True)
+    for frame, pair in enumerate(pairs):
+        caption = f"held-out episode {span.episode}, {frame / origin.picture_fps:.1f} s"
+        if frame and actions is not None and actions.ndim == 2:
+            caption = label_name(int(actions[0, -(-frame // origin.time_stride)]))
+        yield comparison([pair], ["generated" if frame else "given frame", "truth"], [caption], side)
+
+
+def held_out(model: Rollout, spans: Sequence[Span]) -> list[Span]:
+    """A few of the test's spans, evenly spaced. Without any, the episodes that the checkpoint says are held out."""
+    spans = spans or [Span(episode, 0, 0) for episode in model.model.origin.held_out or [model.default_episode()]]
+    return list(spans[:: -(-len(spans) // EPISODES)])
+
+
+def write_comparison(model: Rollout, path: Path, spans: Sequence[Span]) -> None:
+    frames = chain.from_iterable(_compared(model, span, VIDEO_SIDE) for span in held_out(model, spans))
+    write_video(path, frames, model.model.origin.picture_fps)
+
+
+def write_preview(model: Rollout, path: Path, spans: Sequence[Span]) -> None:
+    """The first of those episodes."""
+    frames = _compared(model, held_out(model, spans)[0], SMALLEST_SIDE)
+    pictures = [Image.fromarray(frame).quantize(128, dither=Image.Dither.NONE) for frame in frames]
+    with atomic_write(path) as file:
+        duration = 1000 / model.model.origin.picture_fps
+        pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=duration, loop=0)

@@ -1,0 +1,156 @@
+"""Where a rollout starts: at a frame of a cached episode, at a start that an export holds, or at a picture."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..datamodules.clips import Span
+from ..datamodules.latent_clips import world_batch
+from ..datamodules.latent_store import LatentStore, open_store
+from ..datamodules.truth import Truth
+from ..lit_models import WorldModel
+from ..lit_models.core.checkpoint import read_checkpoint
+from ..lit_models.core.errors import UserError, warn
+from ..lit_models.encoding import Codec
+from ..lit_models.world.actions import ActionReader
+from ..lit_models.world.batch import Inputs
+from ..lit_models.world.bundle import export_folder, read_starts
+from ..lit_models.world.decoding import FrameDecoder
+from ..lit_models.world.pictures import as_trained, encode, finite_uint8, picture_size, to_uint8
+from ..lit_models.world.summary import DataSummary
+
+_NOT_BY_FRAME = ("video", "text", "text_mask")
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """What a rollout is given.
+
+    Attributes:
+        batch: A `WorldBatch` whose `video` is the given latents, and whose controls go on after them.
+        latents: How many latents those controls last, or None if there are none.
+        picture: The last given frame as the VAE saw it, [1,3,H,W], where that is known.
+    """
+
+    batch: dict[str, Any]
+    latents: int | None = None
+    picture: Tensor | None = None
+
+    def with_batch(self, batch: dict[str, Any]) -> "Beginning":
+        return replace(self, batch=batch)
+
+
+class Rollout:
+    """A world model with the VAE and the cache that its checkpoint names."""
+
+    def __init__(
+        self, ckpt: str | Path, cache: str | Path | None = None, vae: str | Path | None = None, device: Any = "cpu"
+    ) -> None:
+        checkpoint = read_checkpoint(ckpt)
+        self.model = WorldModel._from_content(checkpoint, ckpt).to(device)
+        self.model.hparams["vae"] = vae or self.model.options.vae
+        self._cache, place = cache, self.model.origin.cache
+        gone = cache is None and place is not None and not Path(place).exists()
+        self.starts = {start.episode: start for start in read_starts(export_folder(checkpoint))} if gone else {}
+        """An export's own starts, which stand in for a cache that is gone."""
+
+    @cached_property
+    def codec(self) -> Codec:
+        return self.model.codec("--vae")
+
+    @cached_property
+    def store(self) -> LatentStore:
+        store = open_store(self.model.origin, self._cache)
+        inputs = Inputs.of(world_batch(store, [Span(store.episodes[0], 0, 1)], 1))
+        self.model.adapt(DataSummary(inputs, {}, store.origin))
+        return store
+
+    def default_episode(self) -> int:
+        episodes = list(self.starts) or self.store.episodes
+        return next((n for n in self.model.origin.held_out or () if n in episodes), episodes[0])
+
+    @torch.no_grad()
+    def episode(self, number: int, start: int = 0, given: int = 1) -> Beginning:
+        """`given` latents from the episode's video frame `start` on, and all its later controls."""
+        if number in self.starts and (start, given) == (0, 1):
+            return self._stored(number)
+        if self.starts:
+            raise UserError(
+                f"The export's cache is gone, and it holds only the first frames of episodes "
+                f"{', '.join(map(str, self.starts))}. Choose one of those, or pass --cache."
+            )
+        store, episodes = self.store, self.store.episodes
+        if number not in episodes:
+            listed = ", ".join(map(str, episodes)) if len(episodes) <= 12 else f"{episodes[0]} to {episodes[-1]}"
+            raise UserError(f"The cache has no episode {number}. Choose --episode from: {listed}.")
+        if (needed := start + (given - 1) * store.origin.rows_per_latent) >= (frames := store.frames(number)):
+            raise UserError(f"Episode {number} has {frames} frames, and --start with --given reaches frame {needed}.")
+        if self.model.normalizer.inputs.text_dim:
+            store.load_text([number])
+        length = len(store.from_frame(number, start)["video"])
+        batch = world_batch(store, [Span(number, 0, length, offset=start)], length)
+        batch["video"] = batch["video"][:, :given].clone()
+        # A causal VAE's first latent is of its own kind, so a later start is encoded anew.
+        anew, pictures = store.origin.causal and start > 0, None
+        try:
+            if anew or self.model.options.keep_detail:
+                pictures = torch.cat(list(Truth(store.origin, {number: given}).frames(number, 0, given, start)))
+        except UserError as error:
+            if anew:
+                raise UserError(f"--start needs the source video of a cache in clip mode, but {error}") from error
+            warn(f"The given frame's detail is not kept, since the source video is out of reach: {error}")
+        if anew and pictures is not None:
+            batch["video"] = encode(self.codec, pictures.to(self.model.device), causal=True)
+        return Beginning(batch, length, None if pictures is None else pictures[-1:])
+
+    def image(self, pixels: np.ndarray) -> Beginning:
+        """One picture, resized as the training frames were."""
+        size = picture_size(self.model.origin, self.codec)
+        if size is None:
+            raise UserError("The checkpoint does not record the size of its frames. Use --episode with --cache.")
+        picture = as_trained([pixels[None]], None, size).to(self.model.device)
+        return Beginning({"video": encode(self.codec, picture, self.model.origin.causal)}, None, picture)
+
+    def _stored(self, number: int) -> Beginning:
+        start, reader = self.starts[number], ActionReader(self.model.normalizer, self.model.origin)
+        beginning = self.image(start.picture)
+        batch = beginning.batch | (self.model.embed([start.prompt]) if start.prompt else {})
+        if start.actions is None:
+            return beginning.with_batch(batch)
+        latents = len(start.actions) // reader.stride
+        controls = reader.controls({"action" if reader.width else "camera": start.actions}, latents, np.eye(4))
+        batch |= {key: torch.tensor(values)[None] for key, values in controls.items()}
+        return replace(beginning, batch=batch, latents=1 + latents)
+
+    @torch.no_grad()
+    def generate(self, beginning: Beginning, latents: int, **sampling: Any) -> Iterator[np.ndarray]:
+        """The frames as uint8 [H,W,3], starting with the given ones."""
+        model, picture = self.model, beginning.picture
+        tensors = {key: value for key, value in beginning.batch.items() if isinstance(value, Tensor)}
+        batch = {key: (v if key in _NOT_BY_FRAME else v[:, :latents]).to(model.device) for key, v in tensors.items()}
+        given, done = batch["video"], 0
+        frames, decode = model.decoding("--vae").start(given, None if picture is None else picture.to(model.device))
+        yield from finite_uint8(frames[0])
+        for chunk in model.rollout(given, latents, batch, **sampling):
+            new, done = chunk[:, max(0, given.shape[1] - done) :], done + chunk.shape[1]
+            if new.shape[1]:
+                yield from finite_uint8(decode(new)[0])
+
+    @torch.no_grad()
+    def truth(self, episode: int, latents: int, start: int = 0) -> Iterator[np.ndarray]:
+        """The episode's own frames as the VAE saw them, or where they cannot be reached, its decoded latents."""
+        try:
+            pieces = Truth(self.store.origin, {episode: latents}).frames(episode, 0, latents, start)
+        except UserError as error:
+            warn(f"The truth shown is the decoded latents, since the source video is out of reach: {error}")
+            stored = torch.tensor(self.store.from_frame(episode, start)["video"][:latents]).split(16)
+            decode = FrameDecoder(self.codec, self.store.origin.causal)
+            pieces = (decode(piece[None].to(self.model.device))[0] for piece in stored)
+        for frames in pieces:
+            yield from to_uint8(frames)

@@ -1,0 +1,114 @@
+"""A world model's export, with all that it needs on another machine: the VAE, starting pictures and tasks."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..datamodules.latent_store import CachedLatents, LatentStore, open_store
+from ..datamodules.sources import open_source
+from ..datamodules.truth import Truth
+from ..lit_models import WorldModel
+from ..lit_models.core.checkpoint import KEY
+from ..lit_models.core.errors import UserError, warn
+from ..lit_models.core.pretrained import is_hub_name
+from ..lit_models.encoding import Codec, load_recorded_codec
+from ..lit_models.world import bundle
+from ..lit_models.world.batch import Inputs
+from ..lit_models.world.decoding import FrameDecoder
+from ..lit_models.world.origin import DataOrigin
+from ..lit_models.world.pictures import to_uint8
+
+STARTS, START_LATENTS = 8, 1024
+"""How many episodes' first pictures an export holds, and for how many latents it holds the actions after each."""
+TASK_BYTES = 2**28
+
+
+def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None, vae: str | None) -> None:
+    """What is out of reach is left out with a warning, unless a flag named it. The config is written last."""
+    origin, inputs = bundle.stored_origin(checkpoint), Inputs(**checkpoint[KEY]["inputs"])
+    settings, earlier = dict(checkpoint["hyper_parameters"]), bundle.export_folder(checkpoint)
+    codec: Codec | None = None
+    try:
+        codec = load_recorded_codec(origin.vae or {}, inputs.channels, vae or settings["vae"], "--vae")
+    except UserError as error:
+        if vae is not None:
+            raise
+        warn(f"The export holds no VAE, so it makes no pictures without one. {error}")
+
+    starts, tasks = bundle.read_starts(earlier), bundle.read_tasks(earlier)
+    try:
+        if cache is not None or not starts:
+            store = open_store(origin, cache)
+            origin.require_same_meaning(store.origin)
+            texts, tasks = _tasks(store, origin) if inputs.text_dim else ({}, {})
+            starts = _starts(store, origin, inputs, codec, texts)
+    except UserError as error:
+        if cache is not None:
+            raise
+        warn(f"The export holds no starting pictures{' or tasks' * bool(inputs.text_dim)}. {error}")
+
+    encoder = settings["text_encoder"] or (origin.text or {}).get("text_encoder", {}).get("name")
+    if inputs.text_dim and encoder and not is_hub_name(encoder):
+        warn(f"The text encoder {encoder} is not copied. Without it, only the training tasks work as prompts.")
+    if starts:
+        bundle.write_starts(folder, starts)
+    if tasks:
+        bundle.write_tasks(folder, tasks)
+    if codec is not None:
+        origin = origin.with_vae_at(bundle.VAE_FOLDER if codec.export(folder / bundle.VAE_FOLDER) else codec.name)
+        settings["vae"] = None
+    header = checkpoint[KEY] | {"origin": origin.to_dict()}
+    WorldModel.export({**checkpoint, KEY: header, "hyper_parameters": settings}, folder)
+
+
+def _starts(
+    store: LatentStore, trained: DataOrigin, inputs: Inputs, codec: Codec | None, texts: Mapping[int, str]
+) -> list[bundle.Start]:
+    """Held-out episodes come first. A picture is the source video's, or else the decoded first latent."""
+    present, starts = set(store.episodes), []
+    for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
+        rows = store[episode]
+        try:
+            picture = next(Truth(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
+        except UserError:
+            if codec is None:
+                raise
+            picture = FrameDecoder(codec, store.origin.causal)(torch.tensor(rows["video"][None, :1]))[0, 0]
+        actions: np.ndarray | None = None
+        stride = store.origin.rows_per_latent
+        if inputs.action_dim:
+            actions = rows["action"][1:START_LATENTS].reshape(-1, inputs.action_dim // stride)
+        elif inputs.action_labels:
+            actions = rows["action"][1:START_LATENTS].repeat(stride)
+        prompt = texts.get(int(rows["task_index"][0])) if "task_index" in rows else None
+        starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode))
+    return starts
+
+
+def _tasks(store: LatentStore, trained: DataOrigin) -> tuple[dict[int, str], dict[str, Tensor]]:
+    """The tasks' texts by their index, and their embeddings by their text. The most frequent come first."""
+    if not isinstance(store, CachedLatents) or not store.text_cache.path.exists():
+        return {}, {}
+    used = {*(trained.held_out or ()), *(trained.trained_on or ())} & set(store.episodes) or set(store.episodes)
+    store.load_text(used)
+    trained.require_same_meaning(store.origin)
+    texts = store.text_cache.texts()
+    if not texts and store.origin.dataset_root is not None:  # Older caches hold the embeddings alone.
+        with suppress(UserError):
+            listed = open_source(Path(store.origin.dataset_root)).tasks()
+            texts = listed if store.text_cache.is_of(listed) else {}
+    if not texts:
+        warn("The export holds no tasks, since their texts are only in the data set, which is gone or has changed.")
+    if not texts or not store.text:
+        return {}, {}
+    indices, counts = np.unique(np.concatenate([np.unique(store[n]["task_index"]) for n in used]), return_counts=True)
+    order = indices[np.argsort(-counts, kind="stable")]
+    kept = order[np.cumsum([store.text[task].nbytes for task in order]) <= TASK_BYTES].tolist()
+    if len(kept) < len(order):
+        warn(f"Left out the {len(order) - len(kept)} rarest of {len(order)} tasks, at {TASK_BYTES // 2**20} MiB.")
+    return {task: texts[task] for task in kept}, {texts[task]: torch.tensor(store.text[task]) for task in kept}

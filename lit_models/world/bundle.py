@@ -1,0 +1,85 @@
+"""What a world model's export holds beside its weights, so that it works alone: the VAE, starts and tasks."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.checkpoint import FOLDER_KEY, KEY, read_safetensors, write_safetensors
+from ..encoding import clean_text
+from .origin import DataOrigin
+
+VAE_FOLDER, STARTS_FILE, TASKS_FILE = "vae", "starts.safetensors", "tasks.safetensors"
+
+
+class Start(NamedTuple):
+    """The beginning of a recorded episode.
+
+    Attributes:
+        picture: Its first frame at the model's size, uint8 [h,w,3].
+        actions: The data set's raw rows from there on, [N,A] or labels [N]. None where it has no actions.
+        prompt: Its task, for a model that reads text.
+        episode: Its number in the data set.
+    """
+
+    picture: np.ndarray
+    actions: np.ndarray | None
+    prompt: str | None
+    episode: int
+
+
+def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
+    """Where the checkpoint was read from, if it is an export."""
+    return Path(checkpoint[FOLDER_KEY]) if FOLDER_KEY in checkpoint else None
+
+
+def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
+    """An export names its own VAE by the folder's bare name. Every other name is absolute, or a Hub's."""
+    folder, record = export_folder(checkpoint), checkpoint[KEY]["origin"].get("vae", {})
+    return folder / VAE_FOLDER if folder is not None and record.get("name") == VAE_FOLDER else None
+
+
+def stored_origin(checkpoint: Mapping[str, Any]) -> DataOrigin:
+    origin, vae = DataOrigin.from_dict(checkpoint[KEY]["origin"]), bundled_vae(checkpoint)
+    return origin if vae is None else origin.with_vae_at(str(vae))
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """JSON as bytes. A safetensors header would limit its size."""
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def write_starts(folder: Path, starts: Sequence[Start]) -> None:
+    tensors = {"episodes_and_prompts": _as_tensor([(start.episode, start.prompt) for start in starts])}
+    for start in starts:
+        tensors[f"{start.episode}.picture"] = torch.tensor(start.picture)
+        if start.actions is not None:
+            tensors[f"{start.episode}.actions"] = torch.tensor(start.actions)
+    write_safetensors(folder / STARTS_FILE, tensors)
+
+
+def read_starts(folder: Path | None) -> list[Start]:
+    if folder is None or not (folder / STARTS_FILE).exists():
+        return []
+    arrays = {key: tensor.numpy().copy() for key, tensor in read_safetensors(folder / STARTS_FILE).items()}
+    return [
+        Start(arrays[f"{episode}.picture"], arrays.get(f"{episode}.actions"), prompt, episode)
+        for episode, prompt in json.loads(arrays["episodes_and_prompts"].tobytes())
+    ]
+
+
+def write_tasks(folder: Path, tasks: Mapping[str, Tensor]) -> None:
+    """Each text's real tokens [n,D]."""
+    tensors = {str(number): tokens for number, tokens in enumerate(tasks.values())}
+    write_safetensors(folder / TASKS_FILE, tensors | {"texts": _as_tensor(list(map(clean_text, tasks)))})
+
+
+def read_tasks(folder: Path | None) -> dict[str, Tensor]:
+    if folder is None or not (folder / TASKS_FILE).exists():
+        return {}
+    tensors = read_safetensors(folder / TASKS_FILE)
+    return {text: tensors[str(number)] for number, text in enumerate(json.loads(tensors["texts"].numpy().tobytes()))}

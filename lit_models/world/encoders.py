@@ -1,0 +1,84 @@
+"""The frozen VAE and text encoder that belong to a world model, which load at their first use."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..core.errors import UserError, warn
+from ..encoding import Codec, TextEncoder, clean_text, load_recorded_codec
+from .origin import DataOrigin, TextRecord
+
+
+class FrozenEncoders:
+    """It is no `nn.Module`, so the encoders stay out of checkpoints.
+
+    Attributes:
+        bundled_vae: The VAE in the export that the model came from.
+        tasks: The embeddings [n,D] of the training tasks by their cleaned texts, from that export.
+        text_encoder: The text encoder, once it has been loaded.
+    """
+
+    def __init__(self) -> None:
+        self.bundled_vae: Path | None = None
+        self.tasks: Mapping[str, Tensor] = {}
+        self.text_encoder: TextEncoder | None = None
+        self._codec: Codec | None = None
+        self._has_warned = False
+
+    def codec(self, origin: DataOrigin, channels: int, moved_to: str | Path | None, flag: str) -> Codec:
+        """The VAE of the training cache. `flag` is how a message says to point to one that has moved."""
+        if self._codec is None:
+            with torch.inference_mode(False), isolate_rng():
+                self._codec = load_recorded_codec(origin.vae or {}, channels, moved_to or self.bundled_vae, flag)
+        return self._codec
+
+    def leave_device(self) -> None:
+        """Move the VAE to the CPU until its next use."""
+        if self._codec is not None:
+            self._codec.cpu()
+
+    def stored_text(self, captions: Sequence[str]) -> tuple[Tensor, Tensor] | None:
+        """The tokens [B,L,D] and their mask, if every caption is a training task."""
+        if not self.tasks or not all(clean_text(caption) in self.tasks for caption in captions):
+            return None
+        tokens = [self.tasks[clean_text(caption)] for caption in captions]
+        masks = [torch.ones(len(rows), dtype=torch.bool) for rows in tokens]
+        return pad_sequence(tokens, batch_first=True), pad_sequence(masks, batch_first=True)
+
+    def load_text_encoder(
+        self, origin: DataOrigin, name: str | Path | None, tokenizer: str | Path | None, max_tokens: int
+    ) -> TextRecord:
+        """Load the named encoder, or else the recorded one, and refuse one that did not make the training text."""
+        record = origin.text or {}
+        recorded = record.get("text_encoder", {}).get("name")
+        if not (chosen := name or recorded):
+            raise UserError(
+                "Captions need a text encoder, and none is recorded. Name one with text_encoder (--text-encoder)."
+            )
+        tokenizer = tokenizer or (None if name else record.get("tokenizer", {}).get("name"))
+        try:
+            encoder = TextEncoder(chosen, tokenizer, record.get("max_text_tokens", max_tokens))
+        except UserError as error:
+            if name:
+                raise
+            known = "; ".join(repr(text[:60]) for text in list(filter(None, self.tasks))[:5])
+            choices = f" These prompts need no encoder: {known}." if known else ""
+            raise UserError(
+                f"{error} It is the model's text encoder; if it has moved, pass text_encoder (--text-encoder).{choices}"
+            ) from error
+        found = DataOrigin.from_dict({"text": encoder.settings()})
+        origin.require_same_meaning(found)
+        self.text_encoder = encoder
+        return found.text or {}
+
+    def encode_text(self, captions: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
+        assert self.text_encoder is not None
+        tokens, mask, cut = self.text_encoder.to(device)(captions)
+        if cut and not self._has_warned:
+            self._has_warned = True
+            warn(f"Cut {cut} caption(s) at {mask.shape[1]} tokens. Later ones are cut without a warning.")
+        return tokens, mask

@@ -1,0 +1,110 @@
+"""A simulator as a gymnasium environment."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from ..core.errors import UserError, require_at_least, require_choice
+from .bundle import Start
+from .cameras import ACTION_LABELS
+from .simulator import Simulator
+
+
+class WorldEnv(gymnasium.Env[np.ndarray, Any]):
+    """Observations are pictures, uint8 [h,w,3]. A step holds one action for a chunk, and observes its last picture.
+
+    The action space is the training data's: a `Box` over each dimension's range, or for a camera model a `Discrete`
+    whose action i is the label `labels[i]`. A model with both has a `Dict` of "action" and "camera", and one with
+    neither has `Discrete(1)`. A step's `info` holds all of the chunk's `pictures`.
+
+    Args:
+        sim: The environment steps a fork of it, so several can share one model.
+        starts: What `Simulator.reset` takes, for each of the pictures that an episode may start from; or items of
+            `Simulator.starts`, which is the default. `reset(options={"start": picture})` starts from another.
+        reward: `reward(picture, action)` scores a step by the picture that it ends on. By default it is 0.
+        terminated: `terminated(picture)` says whether the episode has ended. By default it never does.
+        max_episode_steps: An episode is truncated after this many steps. None sets no limit.
+        prompt: The text, for a model that reads it. By default each start's own, or else the empty prompt.
+        render_mode: With "rgb_array", `render` returns the latest picture.
+
+    Attributes:
+        labels: The camera commands that the training data had.
+    """
+
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(
+        self,
+        sim: Simulator,
+        starts: Sequence[Any] | np.ndarray | None = None,
+        reward: Callable[[np.ndarray, Any], float] | None = None,
+        terminated: Callable[[np.ndarray], bool] | None = None,
+        max_episode_steps: int | None = None,
+        prompt: str | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        require_at_least(1, max_episode_steps=max_episode_steps)
+        require_choice("render_mode", render_mode, (None, "rgb_array"))
+        one = isinstance(starts, Start | Mapping) or getattr(starts, "ndim", None) == 3
+        self.sim, self.starts = sim.fork(), [starts] if one else list(sim.starts if starts is None else starts)
+        if not self.starts:
+            raise UserError("There are no pictures to start from. Give starts, or load an export, which holds a few.")
+        self.reward, self.terminated, self.max_episode_steps = reward, terminated, max_episode_steps
+        self.prompt, self.render_mode = prompt, render_mode
+        self.metadata = self.metadata | {"render_fps": sim.fps / sim.pictures_per_chunk}
+        self.observation_space = spaces.Box(0, 255, self._begin(self.starts[0], 0).shape, np.uint8)
+
+        reader, parts = sim.action_reader, dict[str, spaces.Space[Any]]()
+        self.labels = list(reader.origin.labels or range(ACTION_LABELS)) if reader.commands else []
+        if reader.width:
+            low, high = reader.range or (-np.inf, np.inf)
+            parts["action"] = spaces.Box(low, high, (reader.width,), np.float32)
+        if reader.commands:
+            parts["camera"] = spaces.Discrete(len(self.labels))
+        self.action_space = spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()), spaces.Discrete(1))
+        self._picture: np.ndarray | None = None
+        self._steps = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        if unknown := set(options or ()) - {"start"}:
+            raise UserError(f"reset has no option {min(unknown)!r}. Its only one is 'start'.")
+        start = (options or {}).get("start", self.starts[self.np_random.integers(len(self.starts))])
+        self._picture, self._steps = self._begin(start, int(self.np_random.integers(2**31))), 0
+        return self._picture.copy(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self._picture is None:
+            raise UserError("The environment has no picture to start from. Call reset first.")
+        pictures = self.sim.step(self._raw(action))
+        self._picture, self._steps = pictures[-1].copy(), self._steps + 1
+        reward = 0.0 if self.reward is None else float(self.reward(self._picture, action))
+        terminated = self.terminated is not None and bool(self.terminated(self._picture))
+        truncated = self.max_episode_steps is not None and self._steps >= self.max_episode_steps
+        return self._picture.copy(), reward, terminated, truncated, {"pictures": pictures}
+
+    def render(self) -> Any:
+        return None if self.render_mode is None or self._picture is None else self._picture.copy()
+
+    def _begin(self, start: Any, seed: int) -> np.ndarray:
+        if isinstance(start, Start):
+            return self.sim.reset(start.picture, prompt=start.prompt if self.prompt is None else self.prompt, seed=seed)
+        return self.sim.reset(start, prompt=self.prompt, seed=seed)
+
+    def _raw(self, action: Any) -> Any:
+        """An element of the action space as the simulator takes it."""
+        if not self.labels:
+            return action if self.sim.action_reader.width else None
+        if isinstance(action, Mapping) and "camera" in action:
+            return {**action, "camera": self._label(action["camera"])}
+        return action if self.sim.action_reader.width else self._label(action)
+
+    def _label(self, choice: Any) -> int:
+        if choice not in range(len(self.labels)):
+            raise UserError(f"The camera's action is {choice!r}; it must be from 0 to {len(self.labels) - 1}.")
+        return self.labels[int(choice)]

@@ -1,0 +1,146 @@
+"""What `validate` and `test` make of a world model's rollouts: scores, their intervals, and a verdict."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.bootstrap import intervals, resamples
+from ..core.errors import UserError, warn
+from ..core.precision import no_autocast
+from ..core.ranks import gather_rows
+from ..core.update import mean_over_ranks
+from ..video_vae import Perceptual
+from .batch import given_frames
+from .decoding import Decoding
+from .scoring import score_clip, to_psnr
+from .verdict import verdict
+
+BOOTSTRAP_SAMPLES = 1000
+PERCEPTUAL_FRAMES = 16
+"""A perceptual distance is the mean over at most this many frames of a clip, evenly spaced up to its last."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What the last `validate` or `test` found, beside the logged means.
+
+    Attributes:
+        psnr_by_frame: For the rollouts and each control, the PSNR of each generated picture.
+        horizon_seconds: How far the rollouts looked ahead.
+        intervals: `<score>_low` and `<score>_high`, a 95% bootstrap interval over episodes, if there are several.
+        episodes: How many episodes were scored, where the batches say.
+        clips: How many clips were scored.
+        verdict: The scores in words.
+    """
+
+    psnr_by_frame: dict[str, list[float]] = field(default_factory=dict)
+    horizon_seconds: float = 0.0
+    intervals: dict[str, float] = field(default_factory=dict)
+    episodes: int | None = None
+    clips: int = 0
+    verdict: str = ""
+
+    def report(self) -> dict[str, Any]:
+        """What test_metrics.json gets."""
+        counts = {"clips": self.clips} | ({"episodes": self.episodes} if self.episodes else {})
+        return {"horizon_seconds": self.horizon_seconds} | counts | self.intervals if self.clips else {}
+
+
+class RolloutScorer:
+    """Scores decoded rollouts clip by clip, and keeps what the intervals need."""
+
+    def __init__(self) -> None:
+        self.distances: list[Perceptual] = []
+        self._by_frame: dict[str, Tensor] = {}
+        self._batches: list[dict[str, Tensor]] = []
+
+    def load_distances(self, perceptual: str) -> None:
+        """The ResNet distance is skipped with a warning if it does not download. LPIPS was asked for, so it is not."""
+        self.distances = [Perceptual("lpips")] if perceptual == "lpips" else []
+        try:
+            self.distances += [] if perceptual == "none" else [Perceptual("resnet")]
+        except UserError as error:
+            warn(f"{error} The perceptual distance is not scored.")
+
+    def score(
+        self, batch: Mapping[str, Any], rollouts: Mapping[str, Tensor], decoding: Decoding, counted: int, in_full: bool
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Each clip's scores [B], and whether it counts [B].
+
+        Args:
+            batch: A `WorldBatch`.
+            rollouts: Generated latents, under "psnr" and under the key of any control that needs the network.
+            decoding: Turns them into pictures.
+            counted: How many of the batch's first clips count.
+            in_full: Also score the VAE, the mean picture and the perceptual distances.
+        """
+        given, clips = given_frames(batch), []
+        for row, latents in enumerate(batch["video"]):
+            pixels = batch["pixels"][row] if "pixels" in batch else None
+            truth = decoding.clip(latents, given, None) if pixels is None else pixels
+            videos = {key: decoding.clip(generated[row], given, pixels) for key, generated in rollouts.items()}
+            last_given = decoding.origin.pictures(given) - 1
+            videos["psnr_repeat_first_frame"] = truth[last_given].expand_as(truth)
+            if in_full and "mean_picture" in batch:
+                videos["psnr_mean_picture"] = batch["mean_picture"].expand_as(truth)
+            if in_full and pixels is not None:
+                videos["psnr_vae"] = decoding.clip(latents, given, pixels)
+
+            scored = (torch.arange(len(truth), device=truth.device) > last_given) & (row < counted)
+            scored &= batch["pixel_mask"][row] if "pixel_mask" in batch else True
+            scored &= ~batch["filler"][row] if "filler" in batch else True
+            scores, errors = score_clip(videos, truth, scored)
+            for distance in self.distances if in_full else ():
+                scores |= _distances(distance, videos, truth, scored)
+            for key, error in errors.items():
+                sums = torch.stack([error * scored, scored])[:, last_given + 1 :]
+                self._by_frame[key] = _padded_sum(self._by_frame.get(key, sums[:, :0]), sums)
+            clips.append(scores | {"scored": scored.any()})
+
+        columns = {key: torch.stack([clip[key] for clip in clips]) for key in clips[0]}
+        self._batches.append(columns | ({"episode": batch["episode"]} if "episode" in batch else {}))
+        counts = columns.pop("scored")
+        return columns | {"truth_is_source_video": torch.full_like(columns["psnr"], "pixels" in batch)}, counts
+
+    def finish(self, means: Mapping[str, Tensor], fps: float) -> Evaluation:
+        """Gather every rank's clips, and start afresh. `means` are the logged scores."""
+        sums, batches, self._by_frame, self._batches = self._by_frame, self._batches, {}, []
+        if not batches:
+            return Evaluation()
+        sums = {key: mean_over_ranks(rows.clone()) for key, rows in sums.items()}
+        curves = {key: to_psnr(error / count).tolist() for key, (error, count) in sums.items()}
+        seconds = int((sums["psnr"][1] > 0).sum()) / fps
+        gathered = gather_rows(*(torch.cat([batch[key] for batch in batches]).float() for key in batches[0]))
+        columns = {key: values.cpu().double() for key, values in zip(batches[0], gathered, strict=True)}
+        scored = columns.pop("scored") > 0
+        episodes = columns.pop("episode")[scored] if "episode" in columns else torch.zeros(0)
+        count, found = len(episodes.unique()), {}
+        if count > 1:
+            table = torch.stack(list(columns.values()), dim=1)[scored]
+            drawn = [times.double() @ table / times.sum() for times in resamples(episodes, BOOTSTRAP_SAMPLES)]
+            found = intervals(list(columns), drawn)
+        words = verdict({key: value.item() for key, value in means.items()}, seconds)
+        return Evaluation(curves, seconds, found, count or None, int(scored.sum()), words)
+
+
+def _padded_sum(first: Tensor, second: Tensor) -> Tensor:
+    """A user's batches may differ in length."""
+    length = max(first.shape[1], second.shape[1])
+    return F.pad(first, (0, length - first.shape[1])) + F.pad(second, (0, length - second.shape[1]))
+
+
+def _distances(distance: Perceptual, videos: Mapping[str, Tensor], truth: Tensor, scored: Tensor) -> dict[str, Tensor]:
+    """For the rollout and the repeated first frame: the mean over the clip, and at its last frame."""
+    frames = scored.nonzero()[:, 0] if scored.any() else torch.zeros(1, dtype=torch.long, device=scored.device)
+    frames = frames.flip(0)[:: -(-len(frames) // PERCEPTUAL_FRAMES)]
+    found: dict[str, Tensor] = {}
+    with no_autocast(truth.device):
+        for control in ("", "_repeat_first_frame"):
+            pair = (video[frames, :, None].clamp(-1, 1) for video in (videos[f"psnr{control}"], truth))
+            each = distance(*pair)
+            found |= {f"{distance.metric}{control}": each.mean(), f"{distance.metric}_last_frame{control}": each[0]}
+    return found

@@ -1,0 +1,153 @@
+"""Where a world model's training data came from, and what its numbers mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self, TypedDict
+
+from ..core.errors import UserError
+from .cameras import Steps
+
+DEFAULT_FPS = 16.0
+_MEANING = ("mode", "height", "width", "views", "action_keys", "frame_stride")
+"""A cache's settings that decide what its numbers mean to a trained model."""
+_PLACES = ("cache", "dataset_root")
+
+
+class EncoderRecord(TypedDict, total=False):
+    """A frozen encoder as a cache's header names it. The fingerprint is None for another tool's cache."""
+
+    name: str
+    fingerprint: str | None
+    time_stride: int
+    space_stride: int
+
+
+class TextRecord(TypedDict, total=False):
+    text_encoder: EncoderRecord
+    tokenizer: EncoderRecord
+    max_text_tokens: int
+
+
+@dataclass(frozen=True)
+class DataOrigin:
+    """What a checkpoint keeps about its data. A field is None where it is not known, as with a user's own loader.
+
+    Attributes:
+        cache: The cache folder. It is None for the built-in room too.
+        dataset_root: The data set that the cache was made from.
+        mode: Whether the VAE encoded each frame alone, or each episode causally.
+        height: Of the encoded picture.
+        width: Of the encoded picture.
+        grid: A latent's height and width.
+        views: The cameras in the picture.
+        fps: The data set's frames a second.
+        frame_stride: The model sees every n-th of those frames.
+        vae: The VAE that made the latents.
+        text: The encoder and the tokenizer that made the text embeddings.
+        episodes: How many episodes the cache has.
+        trained_on: The episodes that were trained on whole.
+        held_out: The episodes that are scored: the test's first, then the validation's.
+        action_keys: The data set's columns that make an action.
+        action_low: Each dimension's lowest value in the training episodes, for one of the data set's rows.
+        action_high: Its highest value.
+        labels: The action labels that occur in the training episodes.
+        pose_steps: The camera's typical move and turn in a latent frame.
+        intrinsic: The first training episode's camera matrix, divided by the picture's width and height.
+        sized_by: The starting weights that decided the network's sizes.
+        other: Whatever else the cache's header or the checkpoint holds.
+    """
+
+    cache: str | None = None
+    dataset_root: str | None = None
+    mode: Literal["frames", "clip"] | None = None
+    height: int | None = None
+    width: int | None = None
+    grid: list[int] | None = None
+    views: list[str] | None = None
+    fps: float | None = None
+    frame_stride: int | None = None
+    vae: EncoderRecord | None = None
+    text: TextRecord | None = None
+    episodes: int | None = None
+    trained_on: list[int] | None = None
+    held_out: list[int] | None = None
+    action_keys: list[str] | None = None
+    action_low: list[float] | None = None
+    action_high: list[float] | None = None
+    labels: list[int] | None = None
+    pose_steps: list[float] | None = None
+    intrinsic: list[list[float]] | None = None
+    sized_by: str | None = None
+    other: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        names = {entry.name for entry in fields(cls)} - {"other"}
+        known = {key: value for key, value in stored.items() if key in names}
+        return cls(**known, other={key: value for key, value in stored.items() if key not in names})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The known fields as plain data. Built-in data is known to have no place on the disk."""
+        places = _PLACES if self.mode is not None else ()
+        known = {key: value for key, value in vars(self).items() if value is not None or key in places}
+        return known.pop("other") | known
+
+    def updated(self, newer: "DataOrigin") -> Self:
+        """This record, with whatever the newer one knows in place of its own."""
+        return self.from_dict(self.to_dict() | newer.to_dict())
+
+    def with_vae_at(self, name: str) -> Self:
+        return replace(self, vae={**(self.vae or EncoderRecord()), "name": name})
+
+    @property
+    def causal(self) -> bool:
+        """Whether a latent depends on the frames before it."""
+        return self.mode == "clip"
+
+    @property
+    def time_stride(self) -> int:
+        """Pictures for each latent after the first."""
+        return self.vae["time_stride"] if self.causal and self.vae else 1
+
+    @property
+    def rows_per_latent(self) -> int:
+        """The data set's rows for each latent after the first."""
+        return self.time_stride * (self.frame_stride or 1)
+
+    @property
+    def picture_fps(self) -> float:
+        """The rate of the pictures that latents decode to."""
+        return (self.fps or DEFAULT_FPS) / (self.frame_stride or 1)
+
+    @property
+    def steps(self) -> Steps:
+        return Steps(*self.pose_steps or ())
+
+    def pictures(self, latents: int) -> int:
+        """How many pictures that many latents decode to."""
+        return 1 + (latents - 1) * self.time_stride
+
+    def require_same_meaning(self, data: "DataOrigin") -> None:
+        """Refuse data whose pictures, actions, latents or text are of another kind than the model's."""
+        for key in _MEANING:
+            ours, theirs = vars(self)[key], vars(data)[key]
+            if None not in (ours, theirs) and ours != theirs:
+                raise UserError(
+                    f"The model and the data differ in {key}: {ours} and {theirs}. "
+                    "Use data like the model's, or start a new run with init_from."
+                )
+        for (kind, ours), theirs in zip(self._encoders().items(), data._encoders().values(), strict=True):
+            prints = {record.get("fingerprint") for record in (ours, theirs)}
+            if None not in prints and len(prints) > 1:
+                raise UserError(
+                    f"The model belongs to another {kind}: {ours['name']} and {theirs['name']} have different "
+                    f"fingerprints. Use the {kind} that it was trained with, or start a new run."
+                )
+
+    def _encoders(self) -> dict[str, EncoderRecord]:
+        text = self.text or {}
+        return {
+            "VAE": self.vae or {},
+            "text encoder": text.get("text_encoder", {}),
+            "tokenizer": text.get("tokenizer", {}),
+        }

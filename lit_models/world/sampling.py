@@ -1,0 +1,111 @@
+"""Sampling a clip one chunk at a time, with all that it has to remember in an explicit state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..core.randomness import derive_seed, normal_rows
+from .batch import Controls, Memory
+from .chunks import Past
+from .flow import Flow, per_frame
+from .normalizer import Normalizer
+
+
+class SamplerState(NamedTuple):
+    """All that the next chunk depends on. A step makes a new state and changes none, so states can be shared.
+
+    Attributes:
+        seeds: Each row's. A chunk's noise is a function of the seed and the chunk's position.
+        position: How many frames there have been.
+        memory: The KV cache that the latest chunk attended to.
+        past: The frames that are not in it yet: the latest chunk, or where memory is retrieved, all of them.
+    """
+
+    seeds: tuple[int, ...]
+    position: int = 0
+    memory: tuple[Memory, ...] = ()
+    past: Past | None = None
+
+    def repeated(self, count: int) -> "SamplerState":
+        """Each row `count` times, noise included, to continue it in several ways at once."""
+
+        def repeat(values: Tensor) -> Tensor:
+            return values.repeat_interleave(count, dim=0)
+
+        memory = tuple(Memory(list(map(repeat, m.keys_values)), m.controls.apply(repeat)) for m in self.memory)
+        past = self.past and Past(
+            repeat(self.past.latents), repeat(self.past.timestep), self.past.controls.apply(repeat)
+        )
+        return SamplerState(tuple(seed for seed in self.seeds for _ in range(count)), self.position, memory, past)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Denoises each chunk by Euler's method. Latents come and go as the VAE has them.
+
+    Attributes:
+        network: The denoiser.
+        flow: How it was trained to read noise and memory.
+        normalizer: The scale that it was trained on.
+        sigmas: The noise levels, from 1 to 0.
+        guidance: The scale of classifier-free guidance. Unless it is 1, the network runs every row twice.
+        unguided: Whether the second of those runs lacks the text, and whether it lacks actions and cameras.
+    """
+
+    network: nn.Module
+    flow: Flow
+    normalizer: Normalizer
+    sigmas: Sequence[float]
+    guidance: float = 1.0
+    unguided: tuple[bool, bool] = (False, False)
+
+    @torch.no_grad()
+    def step(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> tuple[Tensor, SamplerState]:
+        """The next chunk [B,frames,C,H,W], and the state after it.
+
+        Args:
+            state: The state before it.
+            given: The chunk's first latents [B,G,C,H,W], where these are known. G may be 0, or all of them.
+            frames: The chunk's length.
+            controls: Its normalised controls.
+        """
+        flow, known = self.flow, given.shape[1]
+        given = self.normalizer.standardize(given)
+        generate = (torch.arange(frames, device=given.device) >= known).expand(len(given), -1)
+        controls = self._with_unguided(controls, given)
+        memory = flow.chunking.next_memory(self.network, state.memory, state.past, controls, frames)
+
+        shape = torch.Size([frames, *given.shape[2:]])
+        seeds = [derive_seed(seed, "rollout", state.position) for seed in state.seeds]
+        x, context_noise = normal_rows(seeds, 2 * shape.numel(), given.device).to(given).view(-1, 2, *shape).unbind(1)
+        x[:, :known] = given
+        for sigma, next_sigma in pairwise(self.sigmas if known < frames else ()):
+            timestep = flow.timestep(x.new_full(generate.shape, sigma), generate)
+            output = self.network(self._for_both(x), self._for_both(timestep), controls, memory).to(x.dtype)
+            if self.guidance != 1:
+                output = torch.lerp(output[len(x) :], output[: len(x)], self.guidance)
+            velocity = output if flow.prediction == "velocity" else (x - output) / sigma
+            x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
+
+        remembered, timestep = x, x.new_full(generate.shape, flow.clean_timestep)
+        if flow.memory_noise is not None:  # Memory gets the least noise that training gave it.
+            remembered = torch.where(per_frame(generate), torch.lerp(x, context_noise, flow.memory_noise[0]), x)
+            timestep[:, known:] = 1000 * flow.memory_noise[0]
+        # The chunk is encoded only when the next is asked for, so a rollout's last never is.
+        past = flow.chunking.extended(state.past, Past(self._for_both(remembered), self._for_both(timestep), controls))
+        return self.normalizer.restore(x), SamplerState(state.seeds, state.position + frames, tuple(memory), past)
+
+    def _for_both(self, values: Tensor) -> Tensor:
+        return values if self.guidance == 1 else torch.cat([values, values])
+
+    def _with_unguided(self, controls: Controls, given: Tensor) -> Controls:
+        """Under guidance each row twice, the second time without whatever training sometimes left out."""
+        if self.guidance == 1:
+            return controls
+        text, actions = self.unguided
+        second_half = torch.arange(2 * len(given), device=given.device) >= len(given)
+        return self.normalizer.without(controls.apply(self._for_both), second_half & text, second_half & actions)

@@ -1,0 +1,42 @@
+"""Training on the network's own outputs, so that it learns to mend the errors that a rollout feeds back to it.
+
+A chunk's memory is the clean latents that the network predicted for the chunks before it, as in DIAMOND (Alonso et al.,
+2024, arXiv 2405.12399). Gradients are cut at a random place, as in Self Forcing (Huang et al., 2025, arXiv 2506.08009).
+"""
+
+import torch
+from torch import Tensor, nn
+
+from .batch import Memory
+from .chunks import Past
+from .flow import per_frame
+from .noising import NoisedClip
+
+
+def scored_frames(clip: NoisedClip, chunks: int | None, draw: int) -> slice:
+    """The frames of `chunks` consecutive predicted chunks, at the place that `draw` picks, or with None of all."""
+    chunking = clip.denoise.flow.chunking
+    predicted = [chunk for chunk in chunking.cut(clip.generate.shape[1]) if chunking.predicts(chunk, clip.past)]
+    count = min(chunks or len(predicted), len(predicted))
+    first = draw % (len(predicted) - count + 1)
+    return slice(predicted[first].start, predicted[first + count - 1].stop)
+
+
+def self_forced_errors(network: nn.Module, clip: NoisedClip, scored: slice) -> Tensor:
+    """Each sample's summed errors [B] over the `scored` frames. Those before them are predicted without gradients."""
+    flow, truth = clip.denoise.flow, clip.past
+    # A prediction keeps the noise that the true frame would have had in memory.
+    signal = 1 - truth.timestep / 1000 if flow.memory_noise else torch.ones_like(truth.timestep)
+    memory: list[Memory] = []
+    past: Past | None = None
+    errors = []
+    for frames in flow.chunking.cut(scored.stop):
+        chunk = Past(truth.latents[:, frames], truth.timestep[:, frames], truth.controls.frames(frames))
+        with torch.set_grad_enabled(frames.start >= scored.start):
+            memory = flow.chunking.next_memory(network, memory, past, chunk.controls, frames.stop - frames.start)
+            if flow.chunking.predicts(frames, truth):
+                error, deviation = clip.denoise.with_deviation(frames, memory)
+                chunk = chunk._replace(latents=torch.addcmul(chunk.latents, per_frame(signal[:, frames]), deviation))
+                errors += [error] if frames.start >= scored.start else []
+        past = flow.chunking.extended(past, chunk)
+    return torch.stack(errors).sum(dim=0)

@@ -1,0 +1,265 @@
+"""A trained world model that is stepped like a simulator: pictures and raw actions in, pictures out."""
+
+import copy
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.checkpoint import read_checkpoint
+from ..core.errors import UserError
+from ..core.precision import autocast
+from .actions import ActionReader
+from .bundle import Start, export_folder, read_starts
+from .decoding import FrameDecoder
+from .module import WorldModel
+from .pictures import as_trained, encode, finite_uint8, picture_size, read_frames
+from .sampling import SamplerState
+
+Rows = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _World:
+    """A batch of rollouts between two steps. Only the decoder changes when it is used.
+
+    Attributes:
+        sampler: The sampler's state.
+        decoder: The VAE's state.
+        waiting: Given latents [B,G,C,h,w] that do not fill a chunk, and so begin the next one.
+        waiting_controls: Their controls, [B,G,...].
+        w2c: Where each camera is, [B,4,4] in float64.
+        text: The embedded prompt, for one row.
+    """
+
+    sampler: SamplerState
+    decoder: FrameDecoder
+    waiting: Tensor
+    waiting_controls: Rows
+    w2c: np.ndarray
+    text: dict[str, Tensor]
+
+    def repeated(self, count: int) -> "_World":
+        controls = {key: values.repeat(count, axis=0) for key, values in self.waiting_controls.items()}
+        sampler = self.sampler if count == 1 else self.sampler.repeated(count)
+        waiting, w2c = self.waiting.repeat_interleave(count, dim=0), self.w2c.repeat(count, axis=0)
+        return _World(sampler, self.decoder.repeated(count), waiting, controls, w2c, self.text)
+
+
+class Simulator:
+    """Steps a world model one chunk at a time. It resizes, encodes, lays out the actions, and decodes.
+
+    Args:
+        model: A trained `WorldModel`, on the device where it should run.
+        steps: Euler steps for each chunk, by default the model's `sampling_steps`.
+        guidance: The scale of classifier-free guidance, by default the model's.
+        dtype: bfloat16 or float16 runs the network in mixed precision. The weights and the VAE stay as they are.
+
+    Attributes:
+        starts: The beginnings of a few recorded episodes, which an export holds. Each has a `picture`, the raw
+            `actions` that followed it, its `prompt` and the number of its `episode`.
+    """
+
+    def __init__(
+        self,
+        model: WorldModel,
+        steps: int | None = None,
+        guidance: float | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise UserError(f"dtype is {dtype!r}; choose from torch.float32, torch.bfloat16 and torch.float16.")
+        self.model, self._sampler = model.eval(), model.sampler(steps, guidance)
+        self._low_precision = None if dtype == torch.float32 else dtype
+        self._codec, self._origin = model.codec("vae="), model.origin
+        self.action_reader = ActionReader(model.normalizer, model.origin)
+        self.starts: list[Start] = []
+        self._size = picture_size(model.origin, self._codec)
+        self._world: _World | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | Path,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+        vae: str | Path | None = None,
+        text_encoder: str | Path | None = None,
+        tokenizer: str | Path | None = None,
+    ) -> Self:
+        """Load an export or a checkpoint. `vae`, `text_encoder` and `tokenizer` say where these are, if they moved."""
+        checkpoint = read_checkpoint(path)
+        model = WorldModel._from_content(checkpoint, path).to(device)
+        moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
+        model.hparams.update({key: value for key, value in moved.items() if value is not None})
+        simulator = cls(model, steps, guidance, dtype)
+        simulator.starts = read_starts(export_folder(checkpoint))
+        return simulator
+
+    @property
+    def fps(self) -> float:
+        """The rate of the pictures that come out."""
+        return self._origin.picture_fps
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """Their height and width. None if the checkpoint does not record it: a given picture then keeps its own."""
+        return self._size
+
+    @property
+    def rows_per_step(self) -> int:
+        """How many of the data set's rows, and so of its video frames, the next `step` takes."""
+        return self._new_latents(self._world) * self._origin.rows_per_latent
+
+    @property
+    def rows_per_chunk(self) -> int:
+        """The most rows that a step takes. Only the first step of some models takes fewer."""
+        return self.model.chunking.size * self._origin.rows_per_latent
+
+    @property
+    def pictures_per_chunk(self) -> int:
+        """The most pictures that a step returns."""
+        return self.model.chunking.size * self._origin.time_stride
+
+    def reset(self, frames: Any, actions: Any = None, prompt: str | None = None, seed: int = 0) -> np.ndarray:
+        """Begin at a camera frame, and return it as the model sees it: uint8 [h,w,3].
+
+        Args:
+            frames: uint8 [H,W,3] of any size, or for several cameras a dictionary of those by name. Several
+                consecutive frames [T,H,W,3], at the data set's rate, also show the model how things are moving.
+            actions: With several frames, the T − 1 rows of actions between them.
+            prompt: The text, for a model that reads it. By default the empty prompt.
+            seed: Decides the noise of every later step.
+        """
+        origin, model, stride = self._origin, self.model, self._origin.rows_per_latent
+        cameras = read_frames(frames, origin.views)
+        latents, extra = divmod(len(cameras[0]) - 1, stride)
+        if extra:
+            raise UserError(
+                f"This model takes 1 + a multiple of {stride} frames, not {len(cameras[0])}. "
+                f"Leave out the first {extra}, and their actions."
+            )
+        if not latents and actions is not None and len(actions):
+            raise UserError("A single frame has no actions before it. Give the actions to step, and a seed as seed=.")
+        reader = self.action_reader
+        rows = reader.read(actions, (), latents * stride, "array of given actions") if latents else reader.no_rows()
+        controls = reader.controls(rows, latents, np.eye(4))
+        text = self._text(prompt)
+
+        cameras = [camera[:: origin.frame_stride or 1] for camera in cameras]
+        pictures = as_trained(cameras, origin.views, self._size or self._own_size(cameras[0])).to(model.device)
+        given = encode(self._codec, pictures, origin.causal)
+        shown, decoder = model.decoding().start(given, pictures[-1:])
+        w2c = controls.get("w2c", np.eye(4)[None])[-1:]
+        waiting = {key: values[None] for key, values in controls.items()}
+        world = _World(SamplerState((operator.index(seed),)), decoder, given, waiting, w2c, text)
+        while self._new_latents(world) <= 0:
+            _, world = self._sample(world, world.waiting_controls)
+        self._world = world
+        return finite_uint8(shown[0, -1])
+
+    def step(self, action: Any = None, prompt: str | None = None) -> np.ndarray:
+        """Advance by one chunk, and return its pictures: uint8 [n,h,w,3], the newest last.
+
+        Args:
+            action: Raw rows [rows_per_step,A] as in the data set, or one row [A] that is held. Row t is the action
+                taken after frame t is seen. A camera model takes a label or a word such as "w+left"; a model with
+                both takes a dictionary of "action" and "camera"; and one with neither takes None.
+            prompt: A new text, which holds from this step on.
+        """
+        world = self._started()
+        rows = self.action_reader.read(action, (), self.rows_per_step)
+        world = world if prompt is None else replace(world, text=self._text(prompt))
+        pictures, self._world = self._advance(world, {key: values[None] for key, values in rows.items()})
+        return pictures[0]
+
+    def fork(self) -> Self:
+        """A copy that goes on independently, with the same noise to come. The two share the weights."""
+        other = copy.copy(self)
+        other._world = self._world and self._world.repeated(1)
+        return other
+
+    def imagine(self, candidates: Any) -> np.ndarray:
+        """Try N sequences of actions in one batch, and return uint8 [N,n·steps,h,w,3]. The simulator is unchanged.
+
+        Each candidate gets the pictures that stepping a `fork` would give.
+
+        Args:
+            candidates: [N,steps,...], with each step's action as `step` takes it. Where the next step is a short
+                first one, give held actions or `rows_per_chunk` rows a step, of which it takes the first.
+        """
+        world, reader = self._started(), self.action_reader
+        rows = reader.read(candidates, ("candidates", "steps"), self.rows_per_chunk, "array of candidates")
+        if not rows:
+            raise UserError("This model was trained without actions, so there are no candidates to compare. Use step.")
+        count, steps = next(iter(rows.values())).shape[:2]
+        if not count or not steps:
+            raise UserError(f"The array of candidates has {count} candidates of {steps} steps. Give at least one.")
+        world, futures = world.repeated(count), []
+        for step in range(steps):
+            pictures, world = self._advance(world, {key: values[:, step] for key, values in rows.items()})
+            futures.append(pictures)
+        return np.concatenate(futures, axis=1)
+
+    def _started(self) -> _World:
+        if self._world is None:
+            raise UserError("The simulator has no picture to start from. Call reset first.")
+        return self._world
+
+    def _own_size(self, frames: np.ndarray) -> tuple[int, int]:
+        height, width, stride = *frames.shape[1:3], self._codec.space_stride
+        if height % stride or width % stride:
+            raise UserError(
+                f"The checkpoint does not record the size of its frames, and its VAE cannot take {height}×{width}. "
+                "Give a picture of the size that it was trained on."
+            )
+        return height, width
+
+    def _text(self, prompt: str | None) -> dict[str, Tensor]:
+        if prompt is not None and not isinstance(prompt, str):
+            raise UserError(f"The prompt is {type(prompt).__name__}; it must be text.")
+        if prompt is not None and not self.model.normalizer.inputs.text_dim:
+            raise UserError("This model was trained without text, so a prompt would do nothing. Leave it out.")
+        return self.model.embed([prompt]) if prompt else {}
+
+    def _new_latents(self, world: _World | None) -> int:
+        """How many latents the next chunk generates. Before a reset, how many it would after a single frame."""
+        chunking = self.model.chunking
+        if world is None:
+            return chunking.size_at(0) - 1 or chunking.size
+        return chunking.size_at(world.sampler.position) - world.waiting.shape[1]
+
+    def _advance(self, world: _World, rows: Rows) -> tuple[np.ndarray, _World]:
+        """One step of each rollout, by its rows [B,rows,...]."""
+        count = self._new_latents(world)
+        each = [
+            self.action_reader.controls({key: values[row] for key, values in rows.items()}, count, w2c)
+            for row, w2c in enumerate(world.w2c)
+        ]
+        new = _stacked(each)
+        controls = {key: np.concatenate([old, new[key][:, 1:]], axis=1) for key, old in world.waiting_controls.items()}
+        latents, world = self._sample(replace(world, w2c=new["w2c"][:, -1]) if "w2c" in new else world, controls)
+        return finite_uint8(world.decoder(latents[:, -count:])), world
+
+    def _sample(self, world: _World, controls: Rows) -> tuple[Tensor, _World]:
+        """Run the next chunk, which begins with the waiting latents. `controls` begin with theirs."""
+        model, size = self.model, self.model.chunking.size_at(world.sampler.position)
+        batch = {key: torch.tensor(values[:, :size], device=model.device) for key, values in controls.items()}
+        batch |= {key: values.expand(len(world.waiting), *values.shape[1:]) for key, values in world.text.items()}
+        batch["video"] = world.waiting.new_empty(()).expand(len(world.waiting), size, *world.waiting.shape[2:])
+        steering = model.normalizer.controls(batch)
+        with autocast(model.device, self._low_precision):
+            latents, sampler = self._sampler.step(world.sampler, world.waiting[:, :size], size, steering)
+        left = {key: values[:, size:] for key, values in controls.items()}
+        return latents, replace(world, sampler=sampler, waiting=world.waiting[:, size:], waiting_controls=left)
+
+
+def _stacked(rows: Sequence[Mapping[str, np.ndarray]]) -> Rows:
+    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}

@@ -1,0 +1,244 @@
+"""A small U-Net that predicts the next frame by moving and copying what it has seen.
+
+Predicting motion and masks in place of pixels is from Finn et al. (2016, arXiv 1605.07157), and the skip from the first
+frame, which restores what an arm had covered, from Ebert et al. (2017, arXiv 1710.05268).
+Inside, tensors are [B,h,w,C].
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.errors import UserError, require_at_least
+from ..core.networks import arguments
+from ..core.precision import at_least_float32, no_autocast
+from .batch import Controls, Inputs, Memory
+from .cameras import ACTION_LABELS
+from .layers import zeroed
+
+LEVELS = 3
+POSITIONS = (12, 16)
+"""The learned position embedding's grid, which is stretched over the frame."""
+STEP_GAIN, ROW_GAIN = 3.0, 5.0
+"""Factors on an action's change since the step before, and within a step. Joint targets change little in either."""
+FLOW_SCALE = 0.03
+GATE_BIAS = (2.0, -1.0, 0.0)
+"""At first most of a frame is the previous one."""
+
+
+class Remembered(NamedTuple):
+    """What the network keeps as a `Memory`'s tensors. It needs only the latest, whatever the window.
+
+    Attributes:
+        latest: The frame, [B,C,H,W].
+        before: The one before it.
+        first: The clip's first.
+        timestep: The latest frame's, [B,1].
+        acted: [B,1], 1 where the action that led to it is known.
+    """
+
+    latest: Tensor
+    before: Tensor
+    first: Tensor
+    timestep: Tensor
+    acted: Tensor
+
+
+def _fold(x: Tensor, side: int) -> Tensor:
+    b, h, w, _ = x.shape
+    return x.reshape(b, h // side, side, w // side, side, -1).transpose(2, 3).reshape(b, h // side, w // side, -1)
+
+
+def _unfold(x: Tensor, side: int) -> Tensor:
+    b, h, w, _ = x.shape
+    return x.reshape(b, h, w, side, side, -1).transpose(2, 3).reshape(b, h * side, w * side, -1)
+
+
+def _resized(x: Tensor, size: Sequence[int]) -> Tensor:
+    return (
+        x if x.shape[1:3] == tuple(size) else F.interpolate(x.movedim(3, 1), tuple(size), mode="bilinear").movedim(1, 3)
+    )
+
+
+def warp(frame: Tensor, flow: Tensor, affine: Tensor) -> Tensor:
+    """Read a frame [B,C,H,W] at each place plus an offset, in units of half the frame's side.
+
+    The offset is `flow` [B,H,W,2], as x and y, plus `affine` [B,3,2] applied to (x, y, 1).
+    """
+    with no_autocast(frame.device):
+        frame = at_least_float32(frame)
+        y, x = ((2 * torch.arange(n, device=frame.device, dtype=frame.dtype) + 1) / n - 1 for n in frame.shape[2:])
+        places = torch.stack(torch.broadcast_tensors(x, y[:, None], x.new_ones(())), dim=-1)
+        whole = (places.flatten(0, 1) @ affine.to(frame.dtype)).view(flow.shape)
+        # Bilinear reading would blur the frame a little more at every step.
+        return F.grid_sample(frame, places[..., :2] + flow + whole, "bicubic", "border", align_corners=False)
+
+
+class ConvBlock(nn.Module):
+    """A residual 3×3 convolution whose input is scaled and shifted by the condition."""
+
+    def __init__(self, width: int, condition_dim: int) -> None:
+        super().__init__()
+        self.modulation = nn.Linear(condition_dim, 2 * width)
+        self.conv, self.out = nn.Conv2d(width, width, 3, padding=1), nn.Linear(width, width)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        scale, shift = self.modulation(condition)[:, None, None].chunk(2, dim=-1)
+        hidden = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), 1 + scale)
+        return x + self.out(F.silu(self.conv(hidden.movedim(3, 1)).movedim(1, 3)))
+
+
+class WorldUNet(nn.Module):
+    """The network of `world/robot`. It predicts one frame, as a mix of three with weights for each latent pixel: the
+    previous frame warped by a predicted flow, the clip's first frame, and new content.
+
+    It does not read the noisy frame, so it predicts the same future at every seed, in one sampling step. It needs
+    `chunk_latent_num: 1`, `lone_first_frame` and `prediction: clean`. It reads actions and text, but not camera poses.
+    The arguments that default to None are taken from the data when training starts.
+
+    Args:
+        width: Channels at the finest of its three levels. The others have two and three times as many.
+        blocks: Blocks at each level, on the way down and again on the way up.
+        patch_size: The side of the finest level's cells, in latent pixels.
+        condition_dim: Width of the embedding of actions and text.
+        in_channels: Channels of a latent.
+        action_dim: Width of a step's action vector, or 0 for none.
+        action_rows: How many of the data set's rows lie side by side in that vector.
+        action_labels: Whether actions are labels.
+        text_dim: Width of a text embedding, or 0 for no text.
+    """
+
+    def __init__(
+        self,
+        width: int = 48,
+        blocks: int = 1,
+        patch_size: int = 2,
+        condition_dim: int = 128,
+        in_channels: int | None = None,
+        action_dim: int | None = None,
+        action_rows: int | None = None,
+        action_labels: bool | None = None,
+        text_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.init_args = arguments(locals())
+        require_at_least(1, width=width, blocks=blocks, patch_size=patch_size, condition_dim=condition_dim)
+        require_at_least(1, in_channels=in_channels, action_rows=action_rows)
+        widths = [width * (level + 1) for level in range(LEVELS)]
+
+        def levels() -> Any:
+            return nn.ModuleList(nn.ModuleList(ConvBlock(w, condition_dim) for _ in range(blocks)) for w in widths)
+
+        self.positions = nn.Parameter(0.1 * torch.randn(1, *POSITIONS, width))
+        self.down_blocks, self.up_blocks = levels(), levels()
+        self.downsample = nn.ModuleList(nn.Linear(4 * fine, coarse) for fine, coarse in pairwise(widths))
+        self.upsample = nn.ModuleList(nn.Linear(coarse, 4 * fine) for fine, coarse in pairwise(widths))
+        self.condition_out, self.scene_out = (nn.Linear(condition_dim, condition_dim) for _ in range(2))
+        self.scene_in = nn.Linear(widths[-1], condition_dim)
+        self.flow_out, self.affine_out = zeroed(nn.Linear(width, 2)), zeroed(nn.Linear(condition_dim, 6))
+        self.is_built = False
+        if None not in self.init_args.values():
+            self._build()
+
+    def adapt(self, data: Inputs) -> Inputs:
+        """Take the arguments that are still None from the data. Return the inputs that the network uses."""
+        args, found = self.init_args, vars(data) | {"in_channels": data.channels}
+        if not self.is_built:
+            args.update({name: found[name] for name, value in args.items() if value is None})
+            self._build()
+        own = {name: args[name] for name in ("action_dim", "action_labels", "text_dim")}
+        return replace(data, channels=args["in_channels"], cameras=False, **own)
+
+    def _build(self) -> None:
+        args = self.init_args
+        if args["action_dim"] % args["action_rows"]:
+            raise UserError(
+                f"action_rows is {args['action_rows']}, which does not divide {args['action_dim']} numbers."
+            )
+        cell, channels = args["patch_size"] ** 2, args["in_channels"]
+        actions = 2 * (ACTION_LABELS if args["action_labels"] else args["action_dim"])
+        self.condition_in = nn.Linear(actions + args["text_dim"] + 2, args["condition_dim"])
+        self.frames_in = nn.Linear(3 * channels * cell, args["width"])
+        self.frame_out = zeroed(nn.Linear(args["width"], (len(GATE_BIAS) + channels) * cell))
+        with torch.no_grad():
+            for gate, bias in enumerate(GATE_BIAS):
+                self.frame_out.bias.view(cell, -1)[:, gate] = bias
+        self.to(self.positions)
+        self.is_built = True
+
+    def forward(
+        self,
+        latents: Tensor,
+        timestep: Tensor,
+        controls: Controls,
+        memory: Sequence[Memory] = (),
+        remember: bool = False,
+        chunks: Sequence[int] = (),
+    ) -> Tensor | list[Tensor]:
+        """As `WorldTransformer.forward`, for chunks of one frame. With `remember` it returns a `Remembered`."""
+        past = Remembered(*memory[-1].keys_values) if memory else None
+        if remember:
+            frame = latents[:, 0].to(self.positions.dtype).clone()
+            # A simulator is not told what led to the frame that it starts from.
+            acted = torch.full_like(timestep, past is not None)
+            acted = acted if controls.action_mask is None else acted * controls.action_mask
+            before, first = (frame, frame) if past is None else (past.latest, past.first)
+            return [frame, before.clone(), first.clone(), timestep.clone(), acted]
+        assert past is not None
+        height, width = past.latest.shape[2:]
+        patch, condition = self.init_args["patch_size"], self._condition(controls, memory[-1].controls, past)
+        frames = torch.cat([past.latest, past.first, past.latest - past.before], dim=1)
+        multiple = patch * 2 ** (LEVELS - 1)
+        frames = F.pad(frames, (0, -width % multiple, 0, -height % multiple)).movedim(1, 3)
+        x = self.frames_in(_fold(frames, patch))
+        x, condition = self._levels(x + _resized(self.positions, x.shape[1:3]), condition)
+
+        out = _unfold(self.frame_out(x), patch)[:, :height, :width].movedim(3, 1).to(past.latest.dtype).contiguous()
+        flow = _resized(self.flow_out(x), frames.shape[1:3])[:, :height, :width]
+        moved = warp(past.latest, FLOW_SCALE * flow, FLOW_SCALE * self.affine_out(condition).view(-1, 3, 2))
+        gates, new = out[:, : len(GATE_BIAS)].softmax(dim=1), out[:, len(GATE_BIAS) :]
+        return (gates[:, :1] * moved + gates[:, 1:2] * past.first + gates[:, 2:] * new)[:, None].clone()
+
+    def _condition(self, controls: Controls, earlier: Controls, past: Remembered) -> Tensor:
+        """The embedding [B,D] of the action, its change since the step before, the text, and the context's noise."""
+        args, dtype, parts = self.init_args, self.positions.dtype, []
+        if controls.action is not None and earlier.action is not None:
+            now, before = controls.action[:, 0], earlier.action[:, 0]
+            if args["action_labels"]:
+                labels = torch.arange(ACTION_LABELS, device=now.device)
+                now, change = now[:, None] == labels, before[:, None] == labels
+            else:
+                rows = now.unflatten(1, (args["action_rows"], -1))
+                change = torch.asinh(STEP_GAIN * (now - before))
+                now = torch.cat([rows[:, -1:], ROW_GAIN * (rows[:, :-1] - rows[:, -1:])], dim=1).flatten(1)
+                now = 2 * torch.asinh(now / 2)  # A joint that seldom moves gives standardised values of 30 and more.
+            steering = torch.cat([now.to(dtype), change * past.acted], dim=1)
+            parts.append(steering if controls.steered is None else steering * controls.steered[:, None])
+        if controls.text is not None and controls.text_mask is not None:
+            mask = controls.text_mask[..., None]
+            parts.append(torch.where(mask, controls.text, 0).sum(dim=1) / mask.sum(dim=1).clamp_min(1))
+        features = torch.cat([*parts, past.acted, past.timestep / 1000], dim=1).to(dtype)
+        return self.condition_out(F.silu(self.condition_in(features)))
+
+    def _levels(self, x: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor]:
+        """Down and up again. On the way up the condition also knows the whole scene."""
+        condition, skips = F.silu(embedding), []
+        for level, blocks in enumerate(self.down_blocks):
+            if level:
+                skips.append(x)
+                x = self.downsample[level - 1](_fold(x, 2))
+            for block in blocks:
+                x = block(x, condition)
+        scene = self.scene_in(F.layer_norm(x, x.shape[-1:]).mean(dim=(1, 2)))
+        condition = F.silu(embedding + self.scene_out(F.silu(embedding + scene)))
+        for level in reversed(range(LEVELS)):
+            for block in self.up_blocks[level]:
+                x = block(x, condition)
+            if level:
+                x = skips.pop() + _unfold(self.upsample[level - 1](x), 2)
+        return F.layer_norm(x, x.shape[-1:]), condition

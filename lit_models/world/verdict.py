@@ -1,0 +1,62 @@
+"""A test's scores in words: whether the model beats each control, what bounds it, and what to change."""
+
+from collections.abc import Mapping
+
+CONTROLS = {
+    "psnr_repeat_first_frame": "repeating the first frame",
+    "psnr_mean_picture": "the mean training picture",
+    "psnr_wrong_controls": "its own rollout under wrong controls",
+}
+NOISE_DB = 0.3
+"""Two runs of one recipe differ by about this much, so a smaller margin counts as a tie."""
+NEAR_CEILING_DB = 3.0
+"""This close to the VAE's score, the VAE makes half of the squared error."""
+STILL_DB = 35.0
+"""A clip that its first frame matches this well has next to no motion."""
+
+
+def verdict(scores: Mapping[str, float], seconds: float) -> str:
+    """`scores` are the test's means, without their prefix."""
+    psnr = scores["psnr"]
+    outcomes: dict[str, list[str]] = {"beats": [], "ties with": [], "loses to": []}
+    for key in filter(scores.__contains__, CONTROLS):
+        margin = psnr - scores[key]
+        outcome = "beats" if margin >= NOISE_DB else "loses to" if margin <= -NOISE_DB else "ties with"
+        outcomes[outcome].append(f"{CONTROLS[key]} ({scores[key]:.1f} dB)")
+    compared = "; it ".join(f"{outcome} {_listed(names)}" for outcome, names in outcomes.items() if names)
+    text = f"Over {seconds:.3g} s the model scores {psnr:.1f} dB. It {compared}."
+    if "resnet_distance" in scores:
+        ours, still = scores["resnet_distance"], scores["resnet_distance_repeat_first_frame"]
+        text += f" Its perceptual distance is {ours:.2f}, {'better' if ours < still else 'no better'} than the "
+        text += f"repeated frame's {still:.2f}."
+    return f"{text} {_bound(scores)}"
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _bound(scores: Mapping[str, float]) -> str:
+    psnr, repeated, ceiling = scores["psnr"], scores["psnr_repeat_first_frame"], scores.get("psnr_vae", float("inf"))
+    still = max(repeated, scores.get("psnr_mean_picture", repeated))
+    better_vae = (
+        "train the VAE on the cache's pictures (--config video_vae/robot, with the cache's --data.views, --data.height "
+        "and --data.width) or for more --trainer.max_steps, and cache again"
+    )
+    more_motion = "raise --data.horizon_seconds, and train with a larger --data.frame_stride"
+    if ceiling < still + NOISE_DB:
+        also = f" Little moves in these clips, so also {more_motion}." if repeated > STILL_DB else ""
+        return f"No model could win, since the VAE alone scores only {ceiling:.1f} dB: {better_vae}.{also}"
+    if repeated > STILL_DB and psnr < repeated + NOISE_DB:
+        return f"Almost nothing moves in these clips: {more_motion}."
+    if ceiling < psnr + NEAR_CEILING_DB:
+        return f"The VAE bounds it, at {ceiling:.1f} dB: {better_vae}."
+    if psnr < scores.get("psnr_wrong_controls", -float("inf")) + NOISE_DB:
+        return (
+            "It does not follow its controls: train for more --trainer.max_steps or on more episodes, and check that "
+            "the cache's --action-key names what moves the robot."
+        )
+    room = f", not the VAE ({ceiling:.1f} dB)" if "psnr_vae" in scores else ""
+    if "psnr_wrong_controls" not in scores:
+        return f"The data has no controls to say what happens next, and that bounds it{room}: record actions too."
+    return f"The world model bounds it{room}: train for more --trainer.max_steps, or on more episodes."

@@ -1,0 +1,103 @@
+"""Training on the network's own outputs, and the network and augmentations of world/robot."""
+
+import pytest
+import torch
+
+from litloom.lit_models import UserError, WorldModel, WorldUNet
+from litloom.lit_models.world.augmentation import jittered, shifted
+from litloom.lit_models.world.decoding import with_detail
+from litloom.lit_models.world.self_forcing import scored_frames, self_forced_errors
+from litloom.lit_models.world.unet import warp
+from support.world import chunk_numbers, predict_chunk, random_batch, random_model
+
+FRAMEWISE = {"chunk_latent_num": 1, "memory_window_size": 1, "lone_first_frame": True, "prediction": "clean"}
+
+
+def noised(model, batch):
+    generator = torch.Generator().manual_seed(1)
+    return model.noising(
+        model.network, model.normalizer, batch, lambda *shapes: [torch.randn(s, generator=generator) for s in shapes]
+    )
+
+
+def gradients(model, errors):
+    return torch.autograd.grad(
+        errors.sum(), list(model.network.parameters()), allow_unused=True, materialize_grads=True
+    )
+
+
+@pytest.mark.parametrize("prediction", ["velocity", "clean"])
+@pytest.mark.parametrize("window", [1, 8])
+def test_the_loss_and_its_gradients_are_those_of_a_plain_loop(prediction, window):
+    batch = random_batch(7)
+    model = random_model(batch, chunk_latent_num=2, memory_window_size=window, prediction=prediction)
+    clip, chunk_of = noised(model, batch), chunk_numbers(model, 7)
+    clean, noise, sigma = batch["video"], clip.denoise.noise, clip.denoise.levels[:, :1] * batch["i2v_mask"]
+    level, scored = sigma[..., None, None, None], batch["i2v_mask"]
+    noisy, own, expected = (1 - level) * clean + level * noise, clean, 0
+    for chunk in range(4):
+        output, frames = predict_chunk(model, batch, (own, 0 * sigma), noisy, 1000 * sigma, chunk_of, chunk)
+        target = (noise - clean if prediction == "velocity" else clean)[:, frames]
+        expected = expected + ((output - target).square().mean(dim=(2, 3, 4)) * scored[:, frames]).sum(dim=1)
+        guess = noisy[:, frames] - level[:, frames] * output if prediction == "velocity" else output
+        own = own.clone()
+        own[:, frames] = torch.where(scored[:, frames, None, None, None] > 0, guess, clean[:, frames])
+    errors = self_forced_errors(model.network, clip, scored_frames(clip, None, 0))
+    torch.testing.assert_close(errors, expected)
+    torch.testing.assert_close(gradients(model, errors), gradients(model, expected))
+
+
+def test_the_scored_chunks_lie_anywhere_and_their_errors_are_those_of_a_rollout():
+    batch = random_batch(7)
+    model = random_model(batch, WorldUNet(4, condition_dim=8), **FRAMEWISE, sampling_steps=1)
+    clip = noised(model, batch)
+    places = {(frames.start, frames.stop) for frames in (scored_frames(clip, 2, draw) for draw in range(20))}
+    assert places == {(start, start + 2) for start in range(1, 6)}
+    expected = (model(batch) - batch["video"]).square().mean(dim=(2, 3, 4))[:, 4:6].sum(dim=1)
+    torch.testing.assert_close(self_forced_errors(model.network, clip, slice(4, 6)), expected)
+
+
+def test_mixed_precision_keeps_the_gradients_after_steps_without_them():
+    """Autocast caches a weight's cast, and one made without gradients would cut them off."""
+    batch = {key: value.float() for key, value in random_batch(6).items()}
+    model = random_model(batch, WorldUNet(4, condition_dim=8), **FRAMEWISE).float()
+    full = gradients(model, self_forced_errors(model.network, noised(model, batch), slice(3, 5)))
+    with torch.autocast("cpu", torch.bfloat16):
+        errors = self_forced_errors(model.network, noised(model, batch), slice(3, 5))
+    for ours, theirs in zip(gradients(model, errors), full, strict=True):
+        assert (ours - theirs).norm() < 0.5 * theirs.norm()
+
+
+def test_a_warp_reads_where_its_flow_and_its_affine_map_point():
+    frame, still, none = torch.randn(1, 2, 6, 8), torch.zeros(1, 6, 8, 2), torch.zeros(1, 3, 2)
+    torch.testing.assert_close(warp(frame, still, none), frame)
+    right_and_up = torch.tensor([2 * 2 / 8, -1 * 2 / 6])
+    by_affine = torch.cat([none[:, :2], right_and_up[None, None]], dim=1)
+    for moved in (warp(frame, still + right_and_up, none), warp(frame, still, by_affine)):
+        torch.testing.assert_close(moved[..., 1:, :-2], frame[..., :-1, 2:])
+    torch.testing.assert_close(warp(frame, still, torch.tensor([[[-2.0, 0], [0, 0], [0, 0]]])), frame.flip(3))
+
+
+def test_augmentations_treat_all_of_a_clips_frames_alike():
+    clip = torch.randn(2, 3, 2, 5, 6)
+    moved = shifted(clip, 2, torch.tensor([[0.5, 0.5], [0.99, 0.3]]))
+    assert torch.equal(moved[0], clip[0])
+    assert torch.equal(moved[1, ..., :-2, 1:], clip[1, ..., 2:, :-1])
+    uniform = torch.tensor([[[1, 0.5], [0.5, 0]]]).expand(2, 2, 2)
+    torch.testing.assert_close(
+        jittered(clip, 0.25, uniform), torch.stack([1.15 * clip[:, :, 0], clip[:, :, 1] - 0.25], 2)
+    )
+
+
+def test_detail_stays_where_nothing_moved_and_fades_where_something_did():
+    picture, reconstruction = torch.rand(1, 3, 12, 12), torch.rand(1, 3, 12, 12)
+    frame = reconstruction.clone()
+    frame[..., 6:] += 1
+    shown = with_detail(frame[:, None], picture, reconstruction)[:, 0]
+    torch.testing.assert_close(shown[..., :4], picture[..., :4])
+    torch.testing.assert_close(shown[..., 6:], frame[..., 6:])
+
+
+def test_the_unet_says_what_it_needs():
+    with pytest.raises(UserError, match="Start from --config world/robot"):
+        WorldModel(WorldUNet())
