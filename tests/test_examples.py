@@ -2,8 +2,10 @@
 
 import runpy
 import sys
+from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,6 +40,27 @@ def test_a_frozen_vae_feeds_a_head_and_stays_as_it_was(run, vae):
 
 def test_a_swapped_network_learns_and_loads_again(run):
     assert run("swapped_network.py")["scores"]["val/psnr"] > 20
+
+
+def test_a_policy_steps_a_robots_model(run, robot_demo):
+    assert len(run("policy_in_the_loop.py", robot_demo / "model")["pictures"]) == 7
+    assert Path("policy.gif").read_bytes().startswith(b"GIF")
+
+
+def test_planning_arrives_where_the_model_is_right(run, demo):
+    """The tiny demo has learnt too little, so after one run the true room takes the model's place."""
+    found = run("plan_to_goal.py", demo / "model", 1)
+    sim, look, act, (start, goal) = found["sim"], found["look"], found["act"], found["tasks"][0]
+    poses = {look(start).tobytes(): start}
+
+    def imagine(rows):
+        paths = [list(accumulate(plan.ravel()[::4].tolist(), act, initial=sim.pose))[1:] for plan in rows]
+        pictures = np.array([[look(pose) for pose in path] for path in paths])
+        poses.update({first.tobytes(): path[0] for first, path in zip(pictures[:, 0], paths, strict=True)})
+        return pictures.repeat(4, axis=1)
+
+    sim.reset, sim.imagine = lambda picture: setattr(sim, "pose", poses[picture.tobytes()]), imagine
+    assert found["arrives"](found["replan"], start, goal)
 
 
 def test_our_checkpointer_keeps_and_resumes_a_strangers_module(run):

@@ -18,6 +18,7 @@ model:
     activation_checkpointing: true
     caption_dropout: 0.1
     guidance: 5
+    val_rollout_clips: 8
 data:
   class_path: LatentDataModule
   init_args: {clip_frames: 40, batch_size: 1, num_workers: 4, val_fraction: 0.01}

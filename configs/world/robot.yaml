@@ -12,6 +12,7 @@ model:
     sampling_steps: 1
     self_forcing_start: 0
     self_forcing_chunks: 4
+    patch_loss_share: 0.9
     latent_jitter: 0.25
     latent_shift: 2
     keep_detail: true
@@ -27,12 +28,12 @@ data:
     clip_frames: 13
     first_frame_gap: 48
     random_offset: true
-    batch_size: 8
+    batch_size: 16
     horizon_seconds: 2
     val_fraction: 0.05
     test_fraction: 0.1
 trainer:
-  max_steps: 5000
-  val_check_interval: 1000
+  max_steps: 2000
+  val_check_interval: 500
   check_val_every_n_epoch: null
   log_every_n_steps: 20

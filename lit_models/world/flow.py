@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .batch import Controls, Memory
 from .chunks import Chunking, Past
+from .patch_loss import patch_errors
 
 Prediction = Literal["velocity", "clean"]
 """The network's output: ε − x, or x."""
@@ -75,6 +76,7 @@ class Denoising:
     generate: Tensor
     levels: Tensor
     noise: Tensor
+    patch_loss_share: float = 0.0
 
     def __call__(self, frames: slice, memory: Sequence[Memory]) -> Tensor:
         return self._run(frames, memory)[0]
@@ -91,4 +93,8 @@ class Denoising:
         noisy = torch.lerp(x, epsilon, per_frame(sigma))
         output = self.network(noisy, flow.timestep(sigma, scored), self.controls.frames(frames), memory).to(x.dtype)
         miss = output - (epsilon - x if flow.prediction == "velocity" else x)
-        return (miss.square().mean(dim=(2, 3, 4)) * scored).sum(dim=1), miss, sigma
+        errors = miss.square().mean(dim=(2, 3, 4))
+        if self.patch_loss_share and torch.is_grad_enabled():  # Frames without gradients only lead up to the scored.
+            patches = patch_errors(output.flatten(0, 1), x.flatten(0, 1)).view_as(errors)
+            errors = torch.lerp(errors, patches, self.patch_loss_share)
+        return (errors * scored).sum(dim=1), miss, sigma

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..core.averaging import follow
 from ..core.blocks import checkpoint_activations
 from ..core.checkpoint import KEY, write_export
-from ..core.errors import UserError, require_at_least, require_choice, warn
+from ..core.errors import UserError, require_at_least, warn
 from ..core.module import TrainingModule
 from ..core.networks import build
 from ..core.optimizer import Recipe
@@ -30,12 +30,12 @@ from .evaluation import Evaluation, RolloutScorer
 from .flow import Flow, Prediction, sampling_sigmas
 from .noising import NoisedClip, Noising
 from .normalizer import Normalizer
+from .options import check_options
 from .origin import DataOrigin
 from .sampling import Sampler, SamplerState
 from .self_forcing import scored_frames, self_forced_errors
 from .summary import Adaptable, DataSummary, Summarised, first_batch, summarise_batch
 from .transformer import WorldTransformer
-from .unet import WorldUNet
 from .weights import StartingWeights, add_lora, final_weights
 
 
@@ -91,6 +91,8 @@ class WorldModel(TrainingModule):
             it, with gradients through them. None always uses the true frames.
         self_forcing_chunks: Only this many consecutive chunks of such a clip, at a random place, are scored and hold
             their activations. Earlier ones are predicted without gradients. None takes the whole clip.
+        patch_loss_share: This share of the training loss compares each true patch with the prediction's most similar
+            one nearby, which keeps moving objects sharper. It needs `prediction: clean`.
         latent_jitter: In training, each channel of a clip gets an offset of up to this many standard deviations, and
             a gain of up to 0.6 times this.
         latent_shift: In training, each clip is moved by up to this many latent pixels each way.
@@ -147,6 +149,7 @@ class WorldModel(TrainingModule):
         compile: bool = False,
         self_forcing_start: int | None = None,
         self_forcing_chunks: int | None = None,
+        patch_loss_share: float = 0.0,
         latent_jitter: float = 0.0,
         latent_shift: int = 0,
         keep_detail: bool = False,
@@ -155,33 +158,18 @@ class WorldModel(TrainingModule):
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
-        self.check_numbers(shares=("caption_dropout", "action_dropout", "ema_decay"))
-        require_at_least(1, chunk_latent_num=chunk_latent_num, memory_window_size=memory_window_size)
-        require_at_least(1, recent_chunks=recent_chunks, sampling_steps=sampling_steps, total_steps=total_steps)
-        require_at_least(1, self_forcing_chunks=self_forcing_chunks)
-        require_at_least(0.01, sigma_shift=sigma_shift, sampling_shift=sampling_shift, overlap_radius=overlap_radius)
-        require_choice("prediction", prediction, get_args(Prediction))
-        require_choice("sigma_distribution", sigma_distribution, ("uniform", "logit_normal", "pure_noise"))
-        require_choice("memory_selection", memory_selection, ("window", "overlap"))
-        require_choice("perceptual", perceptual, ("resnet", "lpips", "none"))
-        if memory_noise is not None and not 0 <= memory_noise[0] <= memory_noise[1] <= 1:
-            raise UserError(f"memory_noise is {list(memory_noise)}; give a lowest and a highest level in [0,1].")
-        if lora_rank and init_from is None:
-            raise UserError("LoRA would freeze a network of random weights. Give init_from, or leave lora_rank out.")
+        self.check_numbers(shares=("caption_dropout", "action_dropout", "ema_decay", "patch_loss_share"))
         self.network: Any = WorldTransformer() if network is None else build(network, "network")
-        framewise = (chunk_latent_num, lone_first_frame, prediction, memory_selection) == (1, True, "clean", "window")
-        if isinstance(self.network, WorldUNet) and (lora_rank or not framewise):
-            raise UserError(
-                "WorldUNet needs chunk_latent_num: 1, lone_first_frame: true, prediction: clean and "
-                "memory_selection: window, and takes no LoRA. Start from --config world/robot."
-            )
+        check_options(self.options, self.network, init_from is not None)
         self._network_was_given = network is not None
         retrieval = Retrieval(recent_chunks, overlap_radius) if memory_selection == "overlap" else None
         window = memory_window_size if select_window_out_flag else None
         self.chunking = Chunking(chunk_latent_num, window, lone_first_frame, retrieval)
         noising = sigma_distribution, sigma_shift, sigma_per_chunk, memory_noise
         self.flow = Flow(self.chunking, prediction, clean_timestep, *noising)
-        self.noising = Noising(self.flow, caption_dropout, action_dropout, latent_jitter, latent_shift)
+        self.noising = Noising(
+            self.flow, caption_dropout, action_dropout, patch_loss_share, latent_jitter, latent_shift
+        )
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
         self.origin, self.encoders = DataOrigin(), FrozenEncoders()
@@ -450,9 +438,7 @@ class WorldModel(TrainingModule):
         super().on_load_checkpoint(checkpoint)
         trained = stored_origin(checkpoint)
         if self._trainer is not None and self.trainer.state.fn in ("validate", "test") and self.trainer.is_global_zero:
-            seen = set(self.origin.held_out or ()) & set(trained.trained_on or ())
-            if seen and self.origin.cache == trained.cache:
-                warn(f"The model trained on {len(seen)} of the episodes that are scored, so they are not held out.")
+            self.origin.warn_if_not_held_out(trained)
         self.origin.require_same_meaning(trained)
         self.origin = trained.updated(self.origin)
         self.encoders.bundled_vae, self.encoders.tasks = bundled_vae(checkpoint), read_tasks(export_folder(checkpoint))

@@ -1,7 +1,7 @@
 """From a batch to what a step runs on: the clip as memory, and its chunks with their noise."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ class Noising:
     flow: Flow
     caption_dropout: float = 0.0
     action_dropout: float = 0.0
+    patch_loss_share: float = 0.0
     latent_jitter: float = 0.0
     latent_shift: int = 0
 
@@ -64,4 +65,5 @@ class Noising:
             controls = normalizer.without(controls, caption < self.caption_dropout, action < self.action_dropout)
         past = flow.past(clean, controls, generate, draws["memory_level"], draws.get("memory_noise"))
         denoise = flow.errors(network, clean, controls, generate, draws["level"], draws["noise"])
+        denoise = replace(denoise, patch_loss_share=self.patch_loss_share)
         return NoisedClip(past._replace(given=given), denoise, generate)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypedDict
 
-from ..core.errors import UserError
+from ..core.errors import UserError, warn
 from .cameras import Steps
 
 DEFAULT_FPS = 16.0
@@ -143,6 +143,11 @@ class DataOrigin:
                     f"The model belongs to another {kind}: {ours['name']} and {theirs['name']} have different "
                     f"fingerprints. Use the {kind} that it was trained with, or start a new run."
                 )
+
+    def warn_if_not_held_out(self, trained: "DataOrigin") -> None:
+        """This is the data that is about to be scored, and `trained` the data that the model learnt from."""
+        if self.cache == trained.cache and (seen := set(self.held_out or ()) & set(trained.trained_on or ())):
+            warn(f"The model trained on {len(seen)} of the episodes that are scored, so they are not held out.")
 
     def _encoders(self) -> dict[str, EncoderRecord]:
         text = self.text or {}

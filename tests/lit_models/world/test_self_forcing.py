@@ -1,11 +1,15 @@
 """Training on the network's own outputs, and the network and augmentations of world/robot."""
 
+from itertools import product
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from litloom.lit_models import UserError, WorldModel, WorldUNet
 from litloom.lit_models.world.augmentation import jittered, shifted
 from litloom.lit_models.world.decoding import with_detail
+from litloom.lit_models.world.patch_loss import patch_errors
 from litloom.lit_models.world.self_forcing import scored_frames, self_forced_errors
 from litloom.lit_models.world.unet import warp
 from support.world import chunk_numbers, predict_chunk, random_batch, random_model
@@ -58,14 +62,34 @@ def test_the_scored_chunks_lie_anywhere_and_their_errors_are_those_of_a_rollout(
 
 
 def test_mixed_precision_keeps_the_gradients_after_steps_without_them():
-    """Autocast caches a weight's cast, and one made without gradients would cut them off."""
     batch = {key: value.float() for key, value in random_batch(6).items()}
     model = random_model(batch, WorldUNet(4, condition_dim=8), **FRAMEWISE).float()
     full = gradients(model, self_forced_errors(model.network, noised(model, batch), slice(3, 5)))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):  # As Lightning enters it.
         errors = self_forced_errors(model.network, noised(model, batch), slice(3, 5))
     for ours, theirs in zip(gradients(model, errors), full, strict=True):
         assert (ours - theirs).norm() < 0.5 * theirs.norm()
+
+
+def test_the_patch_loss_is_that_of_a_plain_search():
+    prediction, truth = torch.randn(2, 2, 3, 8, 9, dtype=torch.float64)
+    padded, expected = F.pad(prediction.requires_grad_(), (2,) * 4, mode="replicate"), 0
+    moved = [(padded[..., y : y + 8, x : x + 9] - truth).square().mean(dim=1) for y in range(5) for x in range(5)]
+    errors = torch.stack(moved, dim=1)
+    for y, x in product(range(8), range(9)):
+        best = errors[..., max(0, y - 3) : y + 4, max(0, x - 3) : x + 4].sum(dim=(2, 3)).argmin(dim=1)
+        expected = expected + errors[[0, 1], best, y, x] / 72
+    found = patch_errors(prediction, truth)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), prediction) for each in (found, expected)))
+
+
+def test_the_patch_loss_prefers_a_displaced_object_to_a_blurred_one():
+    truth = torch.zeros(1, 1, 16, 16)
+    truth[..., 6:9, 6:9] = 1
+    displaced, blurred = truth.roll((1, -2), (2, 3)), F.avg_pool2d(truth, 3, 1, 1)
+    assert F.mse_loss(blurred, truth) < F.mse_loss(displaced, truth)
+    assert patch_errors(displaced, truth) == 0 < patch_errors(blurred, truth)
 
 
 def test_a_warp_reads_where_its_flow_and_its_affine_map_point():

@@ -1,0 +1,38 @@
+"""Step a robot's world model with a policy that sees its pictures: python policy_in_the_loop.py MODEL [OUT.gif]
+
+MODEL is the `model` folder of `litloom demo --dataset-root ROBOT`. Put your own policy in the place of `Replay`.
+"""
+
+import sys
+
+import numpy as np
+from PIL import Image
+
+from litloom.lit_models import Simulator
+
+ZOOM = 4
+
+
+class Replay:
+    """It stands in for a learnt policy, and replays the recorded episode whose start looks most like its own."""
+
+    def __init__(self, sim: Simulator, picture: np.ndarray) -> None:
+        nearest = min(sim.starts, key=lambda start: np.square(start.picture - picture.astype(float)).mean())
+        self.actions = nearest.actions
+
+    def __call__(self, picture: np.ndarray, rows: int) -> np.ndarray | None:
+        """The next raw actions [rows,A], or None when it is done."""
+        actions, self.actions = self.actions[:rows], self.actions[rows:]
+        return actions if len(actions) == rows else None
+
+
+sim = Simulator.from_pretrained(sys.argv[1])
+pictures = [sim.reset(sim.starts[0].picture, prompt=sim.starts[0].prompt)]
+policy = Replay(sim, pictures[0])
+while (actions := policy(pictures[-1], sim.rows_per_step)) is not None:
+    pictures.extend(sim.step(actions))
+
+out = sys.argv[2] if sys.argv[2:] else "policy.gif"
+first, *later = (Image.fromarray(picture.repeat(ZOOM, 0).repeat(ZOOM, 1)) for picture in pictures)
+first.save(out, save_all=True, append_images=later, duration=1000 / sim.fps, loop=0)
+print(f"Wrote {len(later) / sim.fps:.1f} simulated seconds to {out}")
