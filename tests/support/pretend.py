@@ -143,3 +143,18 @@ def pretending():
         Dispatch(waits),
     ):
         yield waits
+
+
+ONCE_AN_UPDATE = {"finish_batch", "conclude", "finish", "_rollout"}
+"""Where a training step may wait: in the update, and where PPO hands actions to an environment on the host."""
+
+
+def in_passes(waits):
+    """The lines of ours that wait during a forward or a backward pass."""
+    found = set()
+    for why, frames in waits:
+        names = {code.co_name for code, _ in frames}
+        if "training_step" in names and not names & ONCE_AN_UPDATE:
+            code, line = next(frame for frame in frames if "lit_models" in frame[0].co_filename)
+            found.add(f"{code.co_filename}:{line}: {why}")
+    return found
