@@ -5,6 +5,7 @@ theme:
   features: [navigation.sections, content.code.copy]
 nav:
   - index.md
+  - simulator.md
   - Pipelines: [video_vae.md, caches.md, world_model.md, memory_lm.md, detector.md, intervention.md, ppo.md]
   - Guides: [training.md, own_data.md, many_gpus.md, embedding.md, speed.md]
   - Reference: [formats.md, promises.md, api.md, architecture.md]

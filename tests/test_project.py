@@ -46,7 +46,9 @@ def make_inputs(text):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("caches", "many_gpus", "index")))
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("caches", "many_gpus", "index", "simulator"))
+        )
         for page in PAGES
     ],
 )
@@ -59,6 +61,7 @@ def test_a_pages_examples_run_at_the_tiny_size(page):
             words = shlex.split(
                 re.sub("/(demo|distilgpt2|minilm)", "/tiny", line).replace("CAMERAS", CAMERA), comments=True
             )[1:]
+            words += ["--preset", "tiny"] * (words[0] == "demo")
             words += ["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words and "help" not in line)
             assert in_processes(2, *words) == [0, 0] if "--trainer.devices" in words else litloom(*words) == 0, line
 

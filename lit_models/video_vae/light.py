@@ -20,7 +20,11 @@ class FactorisedBlock(nn.Module):
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         hidden = self.space(self.norm(x).flatten(0, 1).permute(0, 3, 1, 2))
-        hidden = stream.with_past(self, F.silu(hidden).permute(0, 2, 3, 1).reshape(x.shape), dim=1, kernel=2)
+        hidden = F.silu(hidden, inplace=not torch.is_grad_enabled()).permute(0, 2, 3, 1).reshape(x.shape)
+        if x.shape[1] == 1 and not torch.is_grad_enabled() and not self.training and stream.start_with(self, hidden):
+            # Before a first frame there are only zeros, so half of the mix is left out.
+            return F.linear(hidden, self.time.weight[:, x.shape[-1] :], self.time.bias) + x
+        hidden = stream.with_past(self, hidden, dim=1, kernel=2)
         return x + self.time(torch.cat([hidden[:, :-1], hidden[:, 1:]], dim=-1))
 
 

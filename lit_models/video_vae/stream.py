@@ -48,6 +48,13 @@ class Stream:
             self._states[owner] = new()
         return self._states[owner]
 
+    def start_with(self, layer: nn.Module, frame: Tensor) -> bool:
+        """Whether `layer` has no past yet. If so, `frame` becomes what `with_past` puts before the next one."""
+        first = self.whole or layer not in self._tails
+        if first and not self.whole:
+            self._tails[layer] = frame
+        return first
+
     def with_past(self, layer: nn.Module, x: Tensor, dim: int, kernel: int, stride: int = 1) -> Tensor:
         """Put before `x` what a causal window needs: zeros at the clip's start, later the frames not yet used up."""
         past = None if self.whole else self._tails.get(layer)  # A look-up would tie a compiled graph to this layer.

@@ -15,14 +15,17 @@ from .origin import DataOrigin
 
 DETAIL_WINDOW, DETAIL_TOLERANCE = 5, 0.02
 """Detail fades by exp(−d / tolerance), where d is the mean squared change within a window of this many pixels."""
-PIXELS_AT_ONCE = 2**18
-"""Latents that stand alone are decoded in batches of about this many pixels."""
+PIXELS_AT_ONCE, CPU_PIXELS_AT_ONCE = 2**18, 2**15
+"""Latents that stand alone are decoded in batches of about this many pixels. A CPU is fastest within its cache."""
 
 
 def with_detail(frames: Tensor, picture: Tensor, reconstruction: Tensor) -> Tensor:
     """Add what the VAE lost of a picture [B,3,H,W] to later frames [B,T,3,H,W], wherever they still look like it."""
     change = (frames - reconstruction[:, None]).square().mean(dim=2)
-    change = F.avg_pool2d(change, DETAIL_WINDOW, 1, DETAIL_WINDOW // 2, count_include_pad=False)
+    # On a CPU, pooling is vectorised only over channels that come last.
+    as_channels = change.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
+    pooled = F.avg_pool2d(as_channels, DETAIL_WINDOW, 1, DETAIL_WINDOW // 2, count_include_pad=False)
+    change = pooled.contiguous().view(change.shape)
     return torch.addcmul(frames, (picture - reconstruction)[:, None], torch.exp(-change / DETAIL_TOLERANCE)[:, :, None])
 
 
@@ -54,7 +57,8 @@ class FrameDecoder:
         if self.causal:
             frames = self.codec.decode_piece(latents.transpose(1, 2), self._state).transpose(1, 2)
         else:
-            count = max(1, PIXELS_AT_ONCE // (latents.shape[3:].numel() * self.codec.space_stride**2))
+            pixels = CPU_PIXELS_AT_ONCE if latents.is_cpu else PIXELS_AT_ONCE
+            count = max(1, pixels // (latents.shape[3:].numel() * self.codec.space_stride**2))
             parts = [self.codec.decode_piece(some[:, :, None], {}) for some in latents.flatten(0, 1).split(count)]
             frames = torch.cat(parts)[:, :, 0].unflatten(0, latents.shape[:2])
         return frames.float() if self._detail is None else with_detail(frames.float(), *self._detail)

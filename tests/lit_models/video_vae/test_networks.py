@@ -52,6 +52,14 @@ def test_pieces_equal_a_whole_pass(model):
     assert model.decode(latents).shape == video.shape
 
 
+def test_a_lone_first_latent_decodes_as_it_does_in_training_and_the_stream_goes_on():
+    decoder, latents, stream = LightAutoencoder(width=8).decoder, torch.randn(2, 4, 3, 3, 5), Stream()
+    expected = decoder(latents, Stream())
+    with torch.no_grad():
+        pieces = [decoder.eval()(piece, stream) for piece in latents.split(1, dim=2)]
+    torch.testing.assert_close(torch.cat(pieces, dim=2), expected)
+
+
 def test_later_frames_never_change_earlier_ones(model):
     f, video = model.time_stride, torch.rand(1, 3, 17, 16, 16)
     changed = torch.cat([video[:, :, : f + 1], torch.rand(1, 3, 16 - f, 16, 16)], dim=2)
