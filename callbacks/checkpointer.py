@@ -86,21 +86,25 @@ class Checkpointer(Termination, Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if self._module_chooses and isinstance(pl_module, TrainingModule):
-            self.monitor, self.mode = pl_module.best_metric()
         self._saved_step = self._seen_step = trainer.global_step
         self._seen_lap, self._saved_at = self._lap(pl_module), time.monotonic()
         best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None
-        self.best_model_score = trainer.strategy.broadcast(best)
+        criterion, score = trainer.strategy.broadcast(best) or (None, None)
+        if self._module_chooses and isinstance(pl_module, TrainingModule):
+            # A run that began before its module had a metric of its own goes on by the loss.
+            self.monitor, self.mode = (
+                ("val/loss", "min") if criterion == ("val/loss", "min") else pl_module.best_metric()
+            )
+        self.best_model_score = score if criterion == (self.monitor, self.mode) else None
         self.best_model_path = "" if self.best_model_score is None else str(self.folder / "best.ckpt")
 
-    def _best_on_disk(self) -> float | None:
+    def _best_on_disk(self) -> tuple[tuple[str, str], float] | None:
         """The score to beat is the file's own, since a run that went back to an earlier checkpoint never saw it."""
         try:
             state = read_checkpoint(self.folder / "best.ckpt", checksum=False)["callbacks"][self.state_key]
         except (UserError, KeyError):
             return None
-        return state["best_model_score"] if (state["monitor"], state["mode"]) == (self.monitor, self.mode) else None
+        return (state["monitor"], state["mode"]), state["best_model_score"]
 
     def _lap(self, module: LightningModule) -> int:
         steps = getattr(module, "timesteps", 0)

@@ -84,6 +84,7 @@ def run(command: str, args: list[str]) -> None:
     print(f"Step the model with litloom.lit_models.Simulator.from_pretrained({str(out / 'model')!r}).")
     if robot is not None:
         print(f"Verdict: {(out / 'world' / train.VERDICT_FILE).read_text().strip()}")
+        print("To change a flag, add it to that stage's command above, run that, and then run the demo again.")
     if flags.preset == "tiny":
         print("The tiny preset only shows that every part runs, so expect a blur. --preset demo learns.")
 

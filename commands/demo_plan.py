@@ -8,7 +8,7 @@ from pathlib import Path
 from ..datamodules.clips import Split
 from ..datamodules.episode_lists import as_names, format_episodes
 from ..datamodules.episodes import LikeActions
-from ..datamodules.sources import Source, open_source
+from ..datamodules.sources import Source, is_lerobot, open_source
 from ..lit_models.core.errors import UserError, fault_list, warn
 from ..lit_models.encoding.composite import DEFAULT_VIEWS
 
@@ -36,12 +36,13 @@ class Plan:
     def describe(self) -> str:
         fps, others = self.source.fps, [view for view in self.source.available_views() if view not in self.views]
         choice = f" (--views can also choose {', '.join(others)})" if others else ""
+        shared = f". Each camera gets a quarter, {self.size[0] // 2}×{self.size[1] // 2}" * (len(self.views) > 1)
         lines = [
             f"Cameras: {', '.join(self.views)}{choice}",
-            "Size: {}×{}, from the camera's {}×{} (height × width)".format(*self.size, *self.camera_size),
+            "Size: {}×{}, from the camera's {}×{} (height × width)".format(*self.size, *self.camera_size) + shared,
             f"Stride: {self.stride}, so {fps / self.stride:.3g} steps a second from the camera's {fps:.4g} frames",
             f"Actions: {self.actions}",
-            f"Split: {self.split.describe()}",
+            f"Split: {self.split.describe(self.stride)}",
         ]
         return "\n".join(lines)
 
@@ -61,6 +62,7 @@ def frame_stride(fps: float, typical_length: int) -> int:
 
 def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None, action_keys: str | None) -> Plan:
     """Find what is wrong with the data now, before minutes go into the VAE."""
+    _refuse_stray_videos(root)
     source = open_source(root, as_names(action_keys))
     source.require_views([])
     available = source.available_views()
@@ -82,6 +84,19 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
     height, width = next(source.frames(first, cameras[0], 0, 1)).shape[:2]
     size = picture_size(height, width, PIXELS[preset])
     return Plan(source, cameras, list(lengths), (height, width), size, stride, _actions(source, first), split)
+
+
+def _refuse_stray_videos(root: Path) -> None:
+    """The videos of LeRobot sets would train as they are, without their actions and with all cameras mixed."""
+    if not root.is_dir() or is_lerobot(root):
+        return
+    if nested := next(root.rglob("meta/info.json"), None):
+        raise UserError(f"{root} is no LeRobot set, but holds one. Give that one's folder, {nested.parents[1]}.")
+    if any(root.glob("data/*/*.parquet")):
+        raise UserError(
+            f"{root} looks like a LeRobot set, but has no meta/info.json. Download its meta folder, or give one "
+            "camera's folder to train without actions."
+        )
 
 
 def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> list[int]:

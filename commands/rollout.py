@@ -78,6 +78,8 @@ def _steered(flags: Namespace, model: WorldModel, beginning: Beginning, episode:
         )
     if (latents := _length(flags, lengths)) < flags.given:
         raise UserError(f"--given is {flags.given}, and the video has only {latents} latent frames. Raise --frames.")
+    if latents == flags.given and flags.frames is None:
+        warn("The controls end with the given frames, so nothing is generated.")
     return beginning.with_batch(batch), latents
 
 

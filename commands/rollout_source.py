@@ -55,10 +55,17 @@ class Rollout:
         checkpoint = read_checkpoint(ckpt)
         self.model = WorldModel._from_content(checkpoint, ckpt).to(device)
         self.model.hparams["vae"] = vae or self.model.options.vae
-        self._cache, place = cache, self.model.origin.cache
-        gone = cache is None and place is not None and not Path(place).exists()
-        self.starts = {start.episode: start for start in read_starts(export_folder(checkpoint))} if gone else {}
+        self._cache = cache
+        self._exported = {} if cache else {start.episode: start for start in read_starts(export_folder(checkpoint))}
+        self.starts = self._exported if self._exported and not self._has_its_cache() else {}
         """An export's own starts, which stand in for a cache that is gone."""
+
+    def _has_its_cache(self) -> bool:
+        """Another run's may have taken its place."""
+        try:
+            return bool(self.store.episodes)
+        except UserError:
+            return False
 
     @cached_property
     def codec(self) -> Codec:
@@ -104,7 +111,10 @@ class Rollout:
         except UserError as error:
             if anew:
                 raise UserError(f"--start needs the source video of a cache in clip mode, but {error}") from error
-            warn(f"The given frame's detail is not kept, since the source video is out of reach: {error}")
+            if number in self._exported and (start, given) == (0, 1):
+                pictures = self.image(self._exported[number].picture).picture
+            else:
+                warn(f"The given frame's detail is not kept, since the source video is out of reach: {error}")
         if anew and pictures is not None:
             batch["video"] = encode(self.codec, pictures.to(self.model.device), causal=True)
         return Beginning(batch, length, None if pictures is None else pictures[-1:])
@@ -145,12 +155,13 @@ class Rollout:
     @torch.no_grad()
     def truth(self, episode: int, latents: int, start: int = 0) -> Iterator[np.ndarray]:
         """The episode's own frames as the VAE saw them, or where they cannot be reached, its decoded latents."""
+        store = self.store
         try:
-            pieces = Truth(self.store.origin, {episode: latents}).frames(episode, 0, latents, start)
+            pieces = Truth(store.origin, {episode: latents}).frames(episode, 0, latents, start)
         except UserError as error:
             warn(f"The truth shown is the decoded latents, since the source video is out of reach: {error}")
-            stored = torch.tensor(self.store.from_frame(episode, start)["video"][:latents]).split(16)
-            decode = FrameDecoder(self.codec, self.store.origin.causal)
+            stored = torch.tensor(store.from_frame(episode, start)["video"][:latents]).split(16)
+            decode = FrameDecoder(self.codec, store.origin.causal)
             pieces = (decode(piece[None].to(self.model.device))[0] for piece in stored)
         for frames in pieces:
             yield from to_uint8(frames)

@@ -70,14 +70,15 @@ def _starts(
     store: LatentStore, trained: DataOrigin, inputs: Inputs, codec: Codec | None, texts: Mapping[int, str]
 ) -> list[bundle.Start]:
     """Held-out episodes come first. A picture is the source video's, or else the decoded first latent."""
-    present, starts = set(store.episodes), []
+    present, starts, unreachable = set(store.episodes), [], None
     for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
         rows = store[episode]
         try:
             picture = next(Truth(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
-        except UserError:
+        except UserError as error:
             if codec is None:
                 raise
+            unreachable = error
             picture = FrameDecoder(codec, store.origin.causal)(torch.tensor(rows["video"][None, :1]))[0, 0]
         actions: np.ndarray | None = None
         stride = store.origin.rows_per_latent
@@ -87,6 +88,8 @@ def _starts(
             actions = rows["action"][1:START_LATENTS].repeat(stride)
         prompt = texts.get(int(rows["task_index"][0])) if "task_index" in rows else None
         starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode))
+    if unreachable:
+        warn(f"The starting pictures are decoded latents, since the source video is out of reach: {unreachable}")
     return starts
 
 

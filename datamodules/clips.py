@@ -67,13 +67,15 @@ class Split(NamedTuple):
         val = [rest[(2 * n + 1) * len(rest) // (2 * count)] for n in range(count)]
         return cls(sorted(set(rest) - set(val)), val, test)
 
-    def describe(self) -> str:
+    def describe(self, stride: int = 1) -> str:
+        """`stride` is how many video frames each of the spans' frames stands for."""
         cut = {span.episode for span in (*self.val, *self.test) if span.start}
 
         def named(spans: list[Span]) -> str:
             episodes = {span.episode for span in spans}
             if len(episodes) == 1 and episodes <= cut:
-                return f"frames {spans[0].start} to {spans[0].stop - 1} of episode {spans[0].episode}"
+                first, last = spans[0].start * stride, (spans[0].stop - 1) * stride
+                return f"frames {first} to {last} of episode {spans[0].episode}"
             listed = format_episodes(episodes)
             return f"{len(episodes)} episode(s){f' ({listed})' if 0 < len(listed) <= 60 else ''}"
 

@@ -126,7 +126,8 @@ class LatentDataModule(ResumableDataModule):
         return [training, *(self._scored_clips(store, spans) for spans in held_out)]
 
     def describe_split(self) -> str:
-        return self._split.describe()
+        assert self.summary is not None
+        return self._split.describe(self.summary.origin.rows_per_latent)
 
     def _scored_clips(self, store: LatentStore, spans: Sequence[Span]) -> LatentClips:
         origin, seconds = store.origin, self.options.horizon_seconds

@@ -89,7 +89,7 @@ class CachedLatents(LatentStore):
         self.cache = Cache(root)
         self.text_cache = TextCache(self.cache)
         if not root.exists():
-            raise UserError(f"{root} does not exist. Give a cache folder, which `litloom cache` writes.")
+            raise UserError(f"{root} does not exist. Give a folder of `litloom cache` as --data.path or --cache.")
         self.episodes = self.cache.episodes()
         if not self.episodes:
             raise UserError(

@@ -20,7 +20,7 @@ CANDIDATES, ROUNDS = 64, 2
 COMMANDS = [9 * move + turn for move in room.MOVES for turn in room.TURNS][1:]
 
 Pose = tuple[float, float, float]
-sim = Simulator.from_pretrained(sys.argv[1])
+sim = Simulator.from_pretrained(sys.argv[1] if sys.argv[1:] else sys.exit(__doc__))
 rng = np.random.default_rng(0)
 
 

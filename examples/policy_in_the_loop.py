@@ -26,8 +26,10 @@ class Replay:
         return actions if len(actions) == rows else None
 
 
-sim = Simulator.from_pretrained(sys.argv[1])
-pictures = [sim.reset(sim.starts[0].picture, prompt=sim.starts[0].prompt)]
+sim = Simulator.from_pretrained(sys.argv[1] if sys.argv[1:] else sys.exit(__doc__))
+if not sim.starts or sim.starts[0].actions is None:
+    sys.exit(f"{sys.argv[1]} holds no recorded actions to replay.")
+pictures = [sim.reset(sim.starts[0])]
 policy = Replay(sim, pictures[0])
 while (actions := policy(pictures[-1], sim.rows_per_step)) is not None:
     pictures.extend(sim.step(actions))

@@ -46,6 +46,8 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         prompt: str | None = None,
         render_mode: str | None = None,
     ) -> None:
+        if not isinstance(sim, Simulator):
+            raise UserError(f"sim is {type(sim).__name__}. For a path, give Simulator.from_pretrained(path).")
         require_at_least(1, max_episode_steps=max_episode_steps)
         require_choice("render_mode", render_mode, (None, "rgb_array"))
         one = isinstance(starts, Start | Mapping) or getattr(starts, "ndim", None) == 3

@@ -33,7 +33,10 @@ def picture_size(origin: DataOrigin, codec: Codec) -> tuple[int, int] | None:
 def read_frames(frames: Any, views: list[str] | None) -> list[np.ndarray]:
     """Check one frame or several, each a picture or a dictionary of cameras. Return uint8 [T,H,W,3] for each camera."""
     if isinstance(frames, list | tuple) and frames and all(isinstance(frame, Mapping) for frame in frames):
-        frames = {view: [frame.get(view) for frame in frames] for view in set().union(*frames)}
+        named = set().union(*frames)
+        if lacking := [(place, view) for place, frame in enumerate(frames) for view in named - set(frame)]:
+            raise UserError("Frame {} lacks the camera {!r}. Give every camera in each frame.".format(*lacking[0]))
+        frames = {view: [frame[view] for frame in frames] for view in named}
     if not isinstance(frames, Mapping):
         return [_checked(frames, "The picture")]
     if views is None:

@@ -1,8 +1,7 @@
 """A trained world model that is stepped like a simulator: pictures and raw actions in, pictures out."""
 
 import copy
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.checkpoint import read_checkpoint
-from ..core.errors import UserError
+from ..core.errors import UserError, warn
 from ..core.precision import autocast
 from .actions import ActionReader
 from .bundle import Start, export_folder, read_starts
@@ -72,6 +71,8 @@ class Simulator:
         guidance: float | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        if not isinstance(model, WorldModel):
+            raise UserError(f"The model is {type(model).__name__}. For a path, use Simulator.from_pretrained.")
         if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
             raise UserError(f"dtype is {dtype!r}; choose from torch.float32, torch.bfloat16 and torch.float16.")
         self.model, self._sampler = model.eval(), model.sampler(steps, guidance)
@@ -81,6 +82,7 @@ class Simulator:
         self.starts: list[Start] = []
         self._size = picture_size(model.origin, self._codec)
         self._world: _World | None = None
+        self._misses_prompt = bool(model.normalizer.inputs.text_dim) and not model.options.caption_dropout
 
     @classmethod
     def from_pretrained(
@@ -134,11 +136,16 @@ class Simulator:
         Args:
             frames: uint8 [H,W,3] of any size, or for several cameras a dictionary of those by name. Several
                 consecutive frames [T,H,W,3], at the data set's rate, also show the model how things are moving.
+                One of `starts` gives its picture and its prompt.
             actions: With several frames, the T − 1 rows of actions between them.
             prompt: The text, for a model that reads it. By default the empty prompt.
             seed: Decides the noise of every later step.
         """
         origin, model, stride = self._origin, self.model, self._origin.rows_per_latent
+        if isinstance(frames, Start):
+            frames, prompt = frames.picture, frames.prompt if prompt is None else prompt
+        if not isinstance(seed, int | np.integer):
+            raise UserError(f"The seed is {seed!r}; it must be a whole number.")
         cameras = read_frames(frames, origin.views)
         latents, extra = divmod(len(cameras[0]) - 1, stride)
         if extra:
@@ -146,12 +153,15 @@ class Simulator:
                 f"This model takes 1 + a multiple of {stride} frames, not {len(cameras[0])}. "
                 f"Leave out the first {extra}, and their actions."
             )
-        if not latents and actions is not None and len(actions):
+        if not latents and actions is not None and (not isinstance(actions, Sized) or len(actions)):
             raise UserError("A single frame has no actions before it. Give the actions to step, and a seed as seed=.")
         reader = self.action_reader
         rows = reader.read(actions, (), latents * stride, "array of given actions") if latents else reader.no_rows()
         controls = reader.controls(rows, latents, np.eye(4))
         text = self._text(prompt)
+        if prompt is None and self._misses_prompt:
+            self._misses_prompt = False
+            warn("This model always trained with a task's text. Give reset a prompt, such as sim.starts[0].prompt.")
 
         cameras = [camera[:: origin.frame_stride or 1] for camera in cameras]
         pictures = as_trained(cameras, origin.views, self._size or self._own_size(cameras[0])).to(model.device)
@@ -159,7 +169,7 @@ class Simulator:
         shown, decoder = model.decoding().start(given, pictures[-1:])
         w2c = controls.get("w2c", np.eye(4)[None])[-1:]
         waiting = {key: values[None] for key, values in controls.items()}
-        world = _World(SamplerState((operator.index(seed),)), decoder, given, waiting, w2c, text)
+        world = _World(SamplerState((int(seed),)), decoder, given, waiting, w2c, text)
         while self._new_latents(world) <= 0:
             _, world = self._sample(world, world.waiting_controls)
         self._world = world
@@ -225,7 +235,7 @@ class Simulator:
     def _text(self, prompt: str | None) -> dict[str, Tensor]:
         if prompt is not None and not isinstance(prompt, str):
             raise UserError(f"The prompt is {type(prompt).__name__}; it must be text.")
-        if prompt is not None and not self.model.normalizer.inputs.text_dim:
+        if prompt and not self.model.normalizer.inputs.text_dim:
             raise UserError("This model was trained without text, so a prompt would do nothing. Leave it out.")
         return self.model.embed([prompt]) if prompt else {}
 

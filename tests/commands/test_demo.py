@@ -9,15 +9,16 @@ import pyarrow as pa
 import pytest
 import torch
 
+from litloom.callbacks import Checkpointer
 from litloom.commands.demo_plan import frame_stride, picture_size
 from litloom.datamodules import EpisodeDataModule, LatentDataModule, VideoDataModule
 from litloom.datamodules.clips import Split
-from litloom.lit_models import Simulator, UserError
+from litloom.lit_models import Simulator, UserError, WorldModel
 from litloom.lit_models.world.pictures import to_uint8
 from support.data import decode_video, encode_video, lerobot, read_mark, rewrite_parquet
 from support.faults import using
 from support.hand import hand_frame, hand_robot
-from support.running import checkpoint, history, litloom, weights
+from support.running import checkpoint, history, litloom, plain_trainer, weights
 
 
 def tiny_demo(root, *flags):
@@ -72,6 +73,46 @@ def test_it_takes_one_video_without_actions():
     sim = Simulator.from_pretrained("out/model")
     sim.reset(hand_frame(0, 0))
     assert sim.step().shape == (1, 24, 32, 3)
+
+
+def test_the_videos_of_lerobot_sets_are_not_taken_for_plain_ones(refused):
+    lerobot("sets/mine")
+    assert "Give that one's folder, sets/mine" in refused(*tiny_demo("sets"))
+    shutil.rmtree("sets/mine/meta")
+    assert "has no meta/info.json" in refused(*tiny_demo("sets/mine"))
+
+
+def test_a_run_whose_best_was_chosen_by_the_loss_goes_on_by_the_loss(robot_demo):
+    def fit(steps, resume, **settings):
+        saver, data = Checkpointer(**settings), LatentDataModule(robot_demo / "cache", batch_size=2)
+        schedule = {"max_steps": steps, "val_check_interval": 1, "check_val_every_n_epoch": None}
+        trainer = plain_trainer(callbacks=[saver], enable_checkpointing=True, **schedule)
+        trainer.fit(WorldModel(sampling_steps=1, lr=steps**3 / 100, warmup_steps=0), data, ckpt_path=resume)
+        return saver.monitor
+
+    fit(1, None, monitor="val/loss")
+    assert fit(4, "checkpoints/last.ckpt") == "val/loss"
+    assert checkpoint(".", "best")["global_step"] == 1
+
+
+def test_an_export_rolls_out_alike_whatever_has_become_of_its_data(robot_demo, demo, capsys):
+    rollout = "rollout", "--ckpt", "model", "--out", "a.mp4"
+    shutil.copytree(robot_demo / "model", "model")
+    shutil.copytree(robot_demo / "cache", "cache")
+    for path, change in (
+        (Path("cache/cache.json"), lambda header: header.update(dataset_root="/gone/set")),
+        (Path("model/config.json"), lambda config: config["litloom"]["origin"].update(cache=str(Path.cwd() / "cache"))),
+    ):
+        change(content := json.loads(path.read_text()))
+        path.write_text(json.dumps(content))
+    assert litloom(*rollout) == 0
+    assert "warning" not in capsys.readouterr().err
+    assert np.abs(decode_video("a.mp4").astype(int) - decode_video(robot_demo / "rollout.mp4")).mean() < 1
+    assert litloom("export", "--ckpt", "model", "--cache", "cache", "--out", "again") == 0
+    assert "starting pictures are decoded latents" in capsys.readouterr().err
+    shutil.rmtree("cache")
+    shutil.copytree(demo / "cache", "cache")
+    assert litloom(*rollout) == 0
 
 
 def test_a_to_timestamp_at_the_last_frame_loses_no_frame():

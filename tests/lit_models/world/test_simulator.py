@@ -133,6 +133,13 @@ def test_text_several_cameras_and_wans_vae_work_from_an_export_alone(rolled_out,
         sim.reset({"lfet": frames["left"], "right": frames["right"]})
     with pytest.raises(UserError, match="sees the cameras left, right in one picture"):
         sim.reset(frames["left"])
+    sim.model.hparams["caption_dropout"] = 0
+    with pytest.warns(UserWarning, match="always trained with a task's text"):
+        Simulator(sim.model, guidance=1).reset(frames)
+    assert np.array_equal(
+        sim.reset(start := sim.starts[0]), (twin := sim.fork()).reset(start.picture, prompt=start.prompt)
+    )
+    assert np.array_equal(sim.step([0, 0, 1]), twin.step([0, 0, 1]))
 
 
 def test_a_released_checkpoint_steps(rolled_out):
@@ -184,6 +191,11 @@ def test_a_bounded_window_keeps_a_bounded_state(sim):
         (lambda sim: sim.reset("frame.png"), "is text"),
         (lambda sim: sim.reset(np.zeros((3, 24, 32, 3), np.uint8)), "1 . a multiple of 4 frames, not 3"),
         (lambda sim: sim.reset(np.zeros((5, 24, 32, 3), np.uint8)), "array of given actions is None"),
+        (lambda sim: sim.reset(sim.starts[0], 0), "a seed as seed="),
+        (lambda sim: sim.reset(sim.starts[0], seed=None), "whole number"),
+        (lambda sim: sim.reset([{"a": 0, "b": 0}, {"a": 0}]), "Frame 1 lacks the camera 'b'"),
+        (lambda sim: Simulator("model"), "from_pretrained"),
+        (lambda sim: WorldEnv("model"), "from_pretrained"),
         (lambda sim: Simulator(sim.model).step([0, 0, 1]), "Call reset first"),
     ],
 )
