@@ -97,13 +97,14 @@ class LatentJob(Job):
         surplus = {episode: count for _, own in reports for episode, count in own.items()}
         if self.trainer.is_global_zero:
             if extra := sum(surplus.values()):
-                warn(f"The videos have {extra} frame(s) more than their episodes have rows. The last were left out.")
+                warn(f"The videos have {extra} frame(s) more than their episodes have rows. Those were left out.")
+            if short := {episode: rows for episode in surplus if (rows := data.source.rows_cut(episode))}:
+                warn(
+                    f"Cut {len(short)} episode(s) to their shortest camera ({format_episodes(short)[:80]}), "
+                    f"which left out {sum(short.values())} row(s)."
+                )
             if cut := sum(data.source.lengths[episode] - data.used_frames(episode) for episode in surplus):
                 warn(f"Left out {cut} frame(s) at the episodes' ends: a clip is 1 + a multiple of {data.time_stride}.")
-            if faults and not any(self.cache.root.glob("latents/*")):
-                with self.cache.editing_header() as header:  # No value depends on these settings, so any may follow.
-                    header.pop("latents", None)
-                    header.pop("episodes", None)
             if faults:
                 sound = format_episodes(set(data.requested) - set(faults))
                 choice = f"leave them out with --episodes {sound}" if 0 < len(sound) < 80 else "choose with --episodes"

@@ -57,9 +57,11 @@ class CacheWriter(Callback):
         assert self._job is not None
         self._close_meter()
         self.written = self._job.finish()
+        self.cache.leave()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close_meter()
+        self.cache.leave()
         if self._job is not None:
             self._job.abandon(exception)
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from ..lit_models.core.atomic import remove_leftovers
 from ..lit_models.core.checkpoint import AtomicCheckpointIO, read_checkpoint
 from ..lit_models.core.errors import UserError, require_at_least, require_choice, warn
+from ..lit_models.core.internals import saves_shards_in_place, validation_follows
+from ..lit_models.core.locks import run_lock
 from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.shard_files import INDEX, remove_strays
 from ..lit_models.core.sharding import FSDP2Strategy
@@ -24,7 +26,8 @@ class Checkpointer(Termination, Checkpoint):
     """Keeps `checkpoints/last.ckpt` and `best.ckpt` in the trainer's `default_root_dir`.
 
     It saves only between updates, and after any validation that is due, so every file resumes exactly. A file is
-    written beside its target and then renamed. SIGTERM to any rank makes all ranks save and exit with status 143.
+    written beside its target and then renamed. A second `fit` into the folder is refused while this one runs.
+    SIGTERM to any rank makes all ranks save and exit with status 143.
 
     Args:
         every_n_steps: Updates between saves of `last.ckpt`, which is also saved when training ends.
@@ -57,6 +60,9 @@ class Checkpointer(Termination, Checkpoint):
         self.monitor, self.mode = "val/loss" if monitor == "auto" else monitor, mode or "min"
         self.best_model_score: float | None = None
         self.best_model_path = self.last_model_path = ""
+        self.locks = True
+        """Whether `fit` keeps a second run out of the folder."""
+        self._lock: ExitStack | None = None
         self._save_waits = False
         self._saved_step = self._seen_step = 0
 
@@ -65,7 +71,7 @@ class Checkpointer(Termination, Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
-        if getattr(strategy, "_save_distributed_checkpoint", False):
+        if saves_shards_in_place(strategy):
             raise UserError(
                 "Lightning writes sharded checkpoints in place, where a kill would ruin them. "
                 "Use FSDP2Strategy, or save_distributed_checkpoint=False."
@@ -78,11 +84,32 @@ class Checkpointer(Termination, Checkpoint):
             strategy.checkpoint_io = AtomicCheckpointIO()
         super().setup(trainer, pl_module, stage)
         self.folder = Path(strategy.broadcast(trainer.default_root_dir)) / "checkpoints"
+        if stage == "fit" and self.locks:
+            self._take_lock(trainer)
         if stage == "fit" and trainer.is_global_zero:
             remove_leftovers(self.folder)
             for index in self.folder.glob(f"*.ckpt/{INDEX}"):
                 with suppress(Exception):  # A damaged one is reported by whoever opens it.
                     remove_strays(index.parent)
+
+    def _take_lock(self, trainer: Trainer) -> None:
+        self._lock, refusal = ExitStack(), None
+        try:
+            if trainer.is_global_zero:
+                self._lock.enter_context(run_lock(self.folder.parent, rank=0))
+        except UserError as error:
+            refusal = error
+        if refusal := trainer.strategy.broadcast(refusal):
+            raise refusal
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        if self._lock is not None:
+            self._lock.close()
+        self._lock = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown()
+        super().on_exception(trainer, pl_module, exception)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -113,9 +140,7 @@ class Checkpointer(Termination, Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # This makes Lightning validate the final weights.
-        loop = trainer.fit_loop
-        empty = loop.epoch_loop.val_loop._combined_loader is not None and loop.epoch_loop.val_loop.skip
-        if empty or not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):  # type: ignore[arg-type]
+        if not validation_follows(trainer):
             self._between_updates(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 
-from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.atomic import atomic_write, unless_read_only
 
 POLICIES = {
     "": "policy",
@@ -87,7 +87,7 @@ class DecisionPlots(Callback):
         }
         for name, figure in figures.items():
             path = Path(trainer.default_root_dir, "media", f"test_{name}.png")
-            with atomic_write(path) as file:
+            with unless_read_only(path), atomic_write(path) as file:
                 figure.savefig(file, format="png", dpi=100)
             for logger in trainer.loggers:
                 if isinstance(logger, WandbLogger):

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..datamodules.video import VideoDataModule
 from ..datamodules.video_files import write_video, writing_video
 from ..lit_models import WorldModel
-from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.atomic import atomic_write, unless_read_only
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.world.batch import given_frames
 from ..lit_models.world.origin import DEFAULT_FPS
@@ -66,10 +66,11 @@ class Media(Callback):
                 else "the decoded latents"
             )
             path = Path(trainer.default_root_dir, "media", f"{stage}_horizon.png")
-            draw_horizon(module.evaluation.psnr_by_frame, module.origin.picture_fps, truth, path)
-            for logger in trainer.loggers:
-                if isinstance(logger, WandbLogger):
-                    logger.log_image(f"{stage}/horizon", [str(path)])
+            with unless_read_only(path):
+                draw_horizon(module.evaluation.psnr_by_frame, module.origin.picture_fps, truth, path)
+                for logger in trainer.loggers:
+                    if isinstance(logger, WandbLogger):
+                        logger.log_image(f"{stage}/horizon", [str(path)])
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
@@ -118,12 +119,13 @@ class Media(Callback):
         grid = [comparison([[video[time] for video in row] for row in rows], titles) for time in range(len(rows[0][0]))]
         name = f"val_{trainer.global_step:07d}" if trainer.state.fn == "fit" else stage
         path = Path(trainer.default_root_dir, "media", f"{name}.mp4")
-        write_video(path, grid, _fps(trainer, module))
-        if key == "video":
-            _write_picture(path.with_suffix(".png"), grid[len(grid) // 2])
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                logger.log_video(f"{stage}/video", [str(path)], step=trainer.global_step, format=["mp4"])
+        with unless_read_only(path):
+            write_video(path, grid, _fps(trainer, module))
+            if key == "video":
+                _write_picture(path.with_suffix(".png"), grid[len(grid) // 2])
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger):
+                    logger.log_video(f"{stage}/video", [str(path)], step=trainer.global_step, format=["mp4"])
 
 
 def _frames(module: Any, key: str, clip: Tensor) -> Tensor:

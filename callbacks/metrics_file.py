@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ class MetricsFile(Logger):
         self.path = Path(folder) / "metrics.csv"
         self.rows: dict[int, dict[str, str]] = {}
         self._columns = ["step"]
+        self._last_line = 0
+        """Where the last row begins in the file."""
 
     @property
     def name(self) -> str:
@@ -52,20 +54,25 @@ class MetricsFile(Logger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         step = int(step or 0)
         row = {"step": str(step)} | {key: f"{float(value):.7g}" for key, value in metrics.items() if key != "step"}
-        appendable = bool(self.rows) and step > next(reversed(self.rows)) and row.keys() <= set(self._columns)
+        last = next(reversed(self.rows), None)
         self.rows[step] = self.rows.get(step, {}) | row
-        if appendable:
-            with self.path.open("a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, self._columns, lineterminator="\n").writerow(row)
-        else:
+        if last is None or step < last or not row.keys() <= set(self._columns) or not self.path.exists():
             self._rewrite()
+            return
+        with self.path.open("r+b") as file:
+            # Validation adds to its update's row, which is the last.
+            self._last_line = file.seek(self._last_line) if step == last else file.seek(0, io.SEEK_END)
+            file.write(self._lines([self.rows[step]]))
+            file.truncate()
+
+    def _lines(self, rows: Iterable[Mapping[str, str]]) -> bytes:
+        csv.DictWriter(text := io.StringIO(), self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue().encode()
 
     def _rewrite(self) -> None:
         self.rows = dict(sorted(self.rows.items()))
         self._columns = list(dict.fromkeys(["step", *(key for row in self.rows.values() for key in row)]))
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.rows.values())
+        *earlier, last = [{column: column for column in self._columns}, *self.rows.values()]
         with atomic_write(self.path) as file:
-            file.write(text.getvalue().encode())
+            self._last_line = file.write(self._lines(earlier))
+            file.write(self._lines([last]))

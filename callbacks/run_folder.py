@@ -10,30 +10,40 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from ..lit_models.core.atomic import atomic_write
+from ..lit_models import WorldModel
+from ..lit_models.core.atomic import atomic_write, unless_read_only
+from ..lit_models.core.internals import set_root_dir
 from .curves import draw_curves
 from .metrics_file import MetricsFile
 
 CONFIG_KEY = "litloom_config"
 """A checkpoint's entry that holds the command line's whole configuration."""
 WANDB_KEY = "wandb_id"
+VERDICT_FILE = "test_verdict.txt"
 CURVES_SECONDS = 60
+
+
+def write_result(path: Path, text: str) -> None:
+    with unless_read_only(path), atomic_write(path) as file:
+        file.write(text.encode())
 
 
 class RunFolder(Callback):
     """Only rank 0 writes, and its choice of folder holds for all ranks."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self.config = config
+        self.config, self._verdict = config, ""
         self._drawn = time.monotonic()
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        trainer._default_root_dir = trainer.strategy.broadcast(trainer.default_root_dir)
+        set_root_dir(trainer, trainer.strategy.broadcast(trainer.default_root_dir))
         self.folder = Path(trainer.default_root_dir)
         self.metrics = next((logger for logger in trainer.loggers if isinstance(logger, MetricsFile)), None)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._write(trainer, "config.yaml", yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+        if trainer.is_global_zero:
+            with atomic_write(self.folder / "config.yaml") as file:
+                file.write(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True).encode())
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):  # Lightning sends only the modules' own arguments.
                 logger.log_hyperparams(
@@ -60,14 +70,18 @@ class RunFolder(Callback):
         scores = {key: float(value) for key, value in trainer.callback_metrics.items()}
         scores |= {f"test/{key}": value for key, value in getattr(pl_module, "report", {}).items()}
         defined = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in scores.items()}
-        self._write(trainer, "test_metrics.json", json.dumps(defined, indent=2) + "\n")
+        if trainer.is_global_zero:
+            write_result(self.folder / "test_metrics.json", json.dumps(defined, indent=2) + "\n")
+            if isinstance(pl_module, WorldModel) and (verdict := pl_module.evaluation.verdict):
+                write_result(self.folder / VERDICT_FILE, f"{verdict}\n")
+                self._verdict = verdict
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """The verdict is printed after Lightning's table of the scores."""
+        if self._verdict:
+            print(f"Verdict: {self._verdict}", flush=True)
 
     def _draw(self, trainer: Trainer) -> None:
         if trainer.is_global_zero and self.metrics is not None:
             draw_curves(self.metrics.rows, self.folder / "curves.png")
         self._drawn = time.monotonic()
-
-    def _write(self, trainer: Trainer, name: str, text: str) -> None:
-        if trainer.is_global_zero:
-            with atomic_write(self.folder / name) as file:
-                file.write(text.encode())

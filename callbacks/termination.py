@@ -3,11 +3,14 @@
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ..lit_models.core.internals import replace_sigterm_handler, starts_workers
 
 SIGTERM_STATUS = 128 + signal.SIGTERM
 
@@ -38,6 +41,30 @@ def exit_on_sigterm(trainer: Trainer) -> None:
     on_sigterm(leave)
 
 
+@contextmanager
+def passing_on_sigterm(trainer: Any) -> Iterator[None]:
+    """Under `ddp_spawn` the process that a scheduler signals is none of the ranks, which have the run to save."""
+    if not starts_workers(trainer) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    parent, earlier = os.getpid(), signal.getsignal(signal.SIGTERM)
+
+    def pass_on(*_: object) -> None:
+        if os.getpid() != parent or not trainer.strategy.launcher.procs:  # A forked rank inherits this handler.
+            raise SystemExit(SIGTERM_STATUS)
+        trainer.strategy.launcher.kill(signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, pass_on)
+    try:
+        yield
+    except torch.multiprocessing.ProcessExitedException as error:
+        if error.exit_code not in (SIGTERM_STATUS, -signal.SIGTERM):
+            raise
+        raise SystemExit(SIGTERM_STATUS) from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
 def on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
     if trainer.world_size == 1:
         return list(flags)
@@ -52,7 +79,7 @@ class Termination(Callback):
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         # The handler that Lightning installs after set-up runs a collective on the signalled rank alone, which hangs.
-        trainer._signal_connector._sigterm_notifier_fn = self._note_sigterm
+        replace_sigterm_handler(trainer, self._note_sigterm)
 
     def _note_sigterm(self, *_: object) -> None:
         self._signalled = True

@@ -47,10 +47,17 @@ def parser() -> Parser:
     add("--precision", choices=PRECISIONS, default="32", metavar="{32,bf16}", help="the VAE's (default: 32)")
     add("--shard", type=int, default=0, help="take every --num-shards-th episode, from this one (default: 0)")
     add("--num-shards", type=int, default=1, help="how many jobs share the episodes (default: 1)")
+    add_to_latents = add
     add = flags.add_argument_group("text").add_argument
     add("--text-encoder", help="umT5's .pth, or a T5 model's folder or Hub name (default: the cache's)")
     add("--tokenizer", help="a folder or a Hub name (default: the encoder's own)")
     add("--max-text-tokens", type=int, default=64, help="texts are padded or cut to this length (default: 64)")
+    add_to_latents(
+        "--cut-to-shortest", action="store_true", help="cut an episode to its shortest camera, instead of refusing it"
+    )
+    add_to_latents(
+        "--decoder", choices=["pyav", "decord"], default="pyav", help="what reads the videos (default: pyav)"
+    )
     return flags
 
 
@@ -67,6 +74,8 @@ def run(command: str, args: list[str]) -> None:
         action_keys=flags.action_key,
         shard=flags.shard,
         num_shards=flags.num_shards,
+        cut_to_shortest=flags.cut_to_shortest,
+        decoder=flags.decoder,
     )
     writer = CacheWriter(flags.out)
     try:
@@ -80,9 +89,12 @@ def run(command: str, args: list[str]) -> None:
         raise UserError(f"--devices {flags.devices}: {error}") from error
     # Only the first process plans here: the ranks that it launches must join it whatever they would find.
     first = trainer.world_size == 1 or not trainer.strategy.cluster_environment.creates_processes_externally  # type: ignore[attr-defined]
-    encoder = (_latent_encoder if flags.what == "latents" else _text_encoder)(flags, data, writer.cache, first)
-    if encoder is not None:
-        trainer.predict(encoder, datamodule=data, return_predictions=False)
+    try:
+        encoder = (_latent_encoder if flags.what == "latents" else _text_encoder)(flags, data, writer.cache, first)
+        if encoder is not None:
+            trainer.predict(encoder, datamodule=data, return_predictions=False)
+    finally:
+        writer.cache.leave()
     unit, total = ("episode", len(data.episodes)) if flags.what == "latents" else ("task", len(data.source.tasks()))
     kept = total - len(writer.written)
     say(f"Encoded {len(writer.written)} {unit}(s) into {flags.out}, and kept {kept} that were current.")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..callbacks.run_folder import VERDICT_FILE
 from ..datamodules.episode_lists import format_episodes, parse_episodes
 from ..datamodules.sources import open_source
 from ..datamodules.text_files import read_object
@@ -83,7 +84,7 @@ def run(command: str, args: list[str]) -> None:
     print(f"\n{out / 'comparison.mp4'} and {out / 'preview.gif'} show held-out episodes beside the truth.")
     print(f"Step the model with litloom.lit_models.Simulator.from_pretrained({str(out / 'model')!r}).")
     if robot is not None:
-        print(f"Verdict: {(out / 'world' / train.VERDICT_FILE).read_text().strip()}")
+        print(f"Verdict: {(out / 'world' / VERDICT_FILE).read_text().strip()}")
         print("To change a flag, add it to that stage's command above, run that, and then run the demo again.")
     if flags.preset == "tiny":
         print("The tiny preset only shows that every part runs, so expect a blur. --preset demo learns.")

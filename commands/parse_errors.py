@@ -1,77 +1,133 @@
-"""jsonargparse's account of a bad setting, which lists every type that it tried, as one sentence."""
+"""One sentence for what the parser refuses. The setting is found by parsing again, not from the parser's words."""
 
 import difflib
 import inspect
-import itertools
+import os
 import pkgutil
-import re
-from collections.abc import Iterable, Sequence
+import types
+import typing
+from argparse import ArgumentError
+from bisect import bisect_left
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from ..datamodules.text_files import read_text
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser
 
-_UNKNOWN = re.compile(
-    r"Option '([^']+)' is not accepted|does not accept option '([^']+)'|unrecognized arguments: (\S+)"
-)
+from ..callbacks.checkpointer import Checkpointer
+from ..lit_models.core.errors import IMPORT_HINT
+from .arguments import Argument, Setting
 
-
-def explain(message: str, command: str, args: Sequence[str], options: Iterable[str]) -> str:
-    """Name the setting, where it was given, and what to give instead.
-
-    Args:
-        message: The parser's.
-        command: The subcommand.
-        args: Its arguments, with each config as a path.
-        options: The parser's own keys, such as `trainer.max_steps`.
-    """
-    if re.search(r"required: \S*model", message):
-        return f"No model is configured. Name a config or a checkpoint, as in `litloom {command} --config world/tiny`."
-    keys = re.findall(r'Parser key "([^"]+)"', message)
-    classes = re.findall(r"given class_path '([^']+)'", message)
-    # Without a class the parser tries Lightning's base class, or trips over the None.
-    unnamed = classes and classes[-1].endswith(("LightningModule", "LightningDataModule"))
-    if keys and (unnamed or ("'class_path': None" in message and "NoneType' is not iterable" in message)):
-        key = ".".join(keys)
-        return f"{_place(key.split('.'), args)}{key} names no class. Give its class_path, or a preset before this."
-    if unknown := _UNKNOWN.search(message):
-        name = next(filter(None, unknown.groups())).lstrip("-").partition("=")[0]
-        choices = list(inspect.signature(pkgutil.resolve_name(classes[-1])).parameters) if classes else list(options)
-        close = difflib.get_close_matches(name, choices, n=1)
-        close = close or difflib.get_close_matches(name.split(".")[0], [c for c in choices if "." not in c], n=1)
-        remedy = f"Did you mean {'.'.join([*keys, close[0]])}?" if close else f"See `litloom {command} --help`."
-        if classes and not close:
-            remedy = f"{classes[-1].rpartition('.')[2]} takes: {', '.join(choices)}."
-        return f"{_place([*keys, *name.split('.')], args)}{'.'.join([*keys, name])} is not a setting. {remedy}"
-    if not keys:
-        return f"{message.rstrip('.')}. See `litloom {command} --help`."
-    detail = message[message.rindex("Parser key") :].splitlines()[1:]
-    reasons = [line.strip(" -") for line in detail if line.strip()]
-    chatter = (
-        "Does not validate",
-        "Subtypes",
-        "Errors",
-        "Given value",
-        "Expected a <class 'NoneType'>",
-        "Expected a path",
-    )
-    given = [line.replace("Given value", "Got value") for line in reasons if line.startswith("Given value:")]
-    reasons = [line for line in reasons if not line.startswith(chatter)]
-    text = "; ".join(reasons if any("Got value" in line for line in reasons) else reasons + given[:1])
-    text = re.sub(r"<class '([\w.]+)'>", r"\1", text).replace("a typing.Literal", "one of ").replace("typing.", "")
-    text = re.sub(r"; Got value: \{'class_path'.*", "", text)  # That would be the whole section.
-    text = text.replace("Expected a dot import path string", "There is no such class; give its full import path")
-    return f"{_place('.'.join(keys).split('.'), args)}{'.'.join(keys)} is not valid. {text.rstrip('.')}."
+_GROUPS = {"trainer": Trainer, "checkpoint": Checkpointer}
+_PLAIN = {"seed_everything": bool | int, "ckpt_path": str | None, "verbose": bool}
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    os.PathLike: "a path",
+    dict: "a mapping",
+    type(None): "null",
+}
 
 
-def _place(parts: list[str], args: Sequence[str]) -> str:
-    """The config and line that hold the key's innermost part, unless it was a flag."""
-    if any(arg.startswith("--") and arg[2:].partition("=")[0].split(".")[-1] == parts[-1] for arg in args):
-        return "--"
-    configs = [
-        Path(value) for flag, value in itertools.pairwise(args) if flag in ("-c", "--config") and value[:1] not in "{"
-    ]
-    for path in reversed(configs):
-        for number, line in enumerate(read_text(path).split("\n"), 1):
-            if re.search(rf"\b{re.escape(parts[-1])}\"?\s*:", line.partition("#")[0]):
-                return f"{path}, line {number}: "
-    return ""
+def explain(parser: LightningArgumentParser, arguments: Sequence[Argument], error: ArgumentError) -> str:
+    """Name the setting, where it was given, and what to give instead. Failing that, pass on the parser's account."""
+    arguments = [argument for argument in arguments if argument.settings]
+    texts = [argument.text for argument in arguments]
+    if (culprit := _first_refused(parser, [], texts)) is not None:
+        # A class comes before its arguments.
+        settings = sorted(arguments[culprit].settings, key=lambda setting: not setting.key.endswith("class_path"))
+        flags = [setting.as_flag() for setting in settings]
+        if (place := _first_refused(parser, texts[:culprit], flags)) is not None:
+            setting = settings[place]
+            if fault := _fault(setting, parser.parse_args([*texts[:culprit], *flags[:place]])):
+                return f"{setting.place}{fault}"
+            return f"{setting.place}{setting.name} is not valid. {error}"
+    return str(error)
+
+
+def _first_refused(parser: LightningArgumentParser, before: list[str], flags: list[str]) -> int | None:
+    def refused(last: int) -> bool:
+        try:
+            parser.parse_args([*before, *flags[: last + 1]])
+        except ArgumentError:
+            return True
+        return False
+
+    first = bisect_left(range(len(flags)), True, key=refused)
+    return first if first < len(flags) else None
+
+
+def _fault(setting: Setting, config: Any) -> str | None:
+    """Follow the key through the classes that `config`, which holds the settings before this one, has chosen."""
+    parts, owner, node = setting.name.split("."), None, config
+    choices: dict[str, Any] = _PLAIN | _GROUPS | {"model": object, "data": object}
+    for depth, part in enumerate(parts):
+        key = ".".join(parts[: depth + 1])
+        if part.rstrip("+") not in choices:
+            close = difflib.get_close_matches(part, choices, n=1)
+            remedy = f"{owner.__name__ if owner else 'A config'} takes: {', '.join(choices)}."
+            remedy = f"Did you mean {'.'.join([*parts[:depth], close[0]])}?" if close else remedy
+            return f"{setting.name} is not a setting. {remedy}"
+        wanted, node = choices[part.rstrip("+")], node.get(part)
+        if depth == len(parts) - 1:
+            break
+        if not depth and part in _GROUPS:
+            owner = wanted
+        elif hasattr(node, "class_path"):
+            owner, node = pkgutil.resolve_name(node.class_path), node.get("init_args") or {}
+        else:
+            return f"{key} names no class. Give its class_path, or a preset before this." if _is_class(wanted) else None
+        choices = _parameters(owner)
+    if not _is_class(wanted):
+        return f"{key} is not valid. It is {setting.value!r:.80}, and must be {_in_words(wanted)}."
+    if isinstance(setting.value, str) and setting.value.replace(".", "").isidentifier() and not _exists(setting.value):
+        hint = IMPORT_HINT if "." in setting.value else "Give its full import path."
+        return f"{key} is not valid. There is no such class as {setting.value}. {hint}"
+    return None
+
+
+def _exists(class_path: str) -> bool:
+    """A fault inside the user's module is not caught, and so keeps its traceback."""
+    module, _, name = class_path.rpartition(".")
+    try:
+        return bool(module) and hasattr(__import__(module, fromlist=[name]), name)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        return False
+
+
+def _parameters(cls: type) -> dict[str, Any]:
+    """Each argument's type, with those that `**kwargs` hands on to a base class."""
+    found: dict[str, Any] = {}
+    for base in (base for base in cls.__mro__[:-1] if "__init__" in vars(base)):
+        parameters = list(inspect.signature(base.__init__).parameters.values())[1:]  # type: ignore[misc]
+        found = {p.name: p.annotation for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} | found
+        if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return found
+
+
+def _is_class(wanted: Any) -> bool:
+    """Whether a config gives the value as a `class_path`."""
+    if typing.get_origin(wanted) is typing.Literal:
+        return False
+    if parts := typing.get_args(wanted):
+        return any(map(_is_class, parts))
+    return isinstance(wanted, type) and wanted not in _WORDS and wanted.__module__ not in ("typing", "datetime")
+
+
+def _in_words(wanted: Any) -> str:
+    origin, parts = typing.get_origin(wanted), typing.get_args(wanted)
+    if origin is typing.Literal:
+        return f"one of {', '.join(map(repr, parts))}"
+    if origin in (typing.Union, types.UnionType):
+        return ", or ".join(dict.fromkeys(map(_in_words, parts)))
+    if origin in (list, tuple, Sequence):
+        count = f"{len(parts)} " if origin is tuple and ... not in parts else ""
+        return f"a list of {count}values, each {_in_words(parts[0])}"
+    return _WORDS.get(origin or wanted, str(wanted))

@@ -20,9 +20,13 @@ from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
 MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EROFS)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_MEMORY = "There is not enough memory. Lower the batch size, the pictures' size or the clips' length."
+_REPORTS = ("profilers", "callbacks", "tuner")
+"""Lightning's parts that a user asks for, and that report at the level of its chatter."""
 _CAUSES = {
     r"DataLoader worker \(pid": "A loader's worker has died, often for lack of memory: try fewer --data.num_workers.",
     r"Connection (closed|reset) by peer|Broken pipe|Failed to recv": "Another rank has stopped; its output says why.",
+    "out of memory|can't allocate memory|Cannot allocate memory": _NO_MEMORY,
     "InvalidCxxCompiler|working triton": "Compiling needs a C++ compiler, or Triton. Use --model.compile false.",
 }
 """torch reports these as plain `RuntimeError`s."""
@@ -31,17 +35,15 @@ _NOISE = (
     "The number of training batches .* is smaller than the logging interval",
     "Total length of `list` across ranks is zero",  # That is how a data module says it has no validation.
     "Found .* in eval mode at the start of training",  # A frozen backbone is meant to be.
-    # Lightning's own use of what torch and jsonargparse have deprecated.
-    ".*LeafSpec.*",
-    "(?s).*(add_instantiator|instantiate_classes|skip_none|deprecation warning|ActionConfigFile)",
+    ".*LeafSpec.*",  # Lightning's own use of what torch has deprecated.
 )
 
 
 class Parser(argparse.ArgumentParser):
     """A command's flags. A bad one is a `UserError` like any other."""
 
-    def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(f"litloom {command}", description=description, allow_abbrev=False)
+    def __init__(self, command: str, description: str | None, add_help: bool = True) -> None:
+        super().__init__(f"litloom {command}", description=description, allow_abbrev=False, add_help=add_help)
 
     def add_device(self) -> None:
         best = "cuda" if torch.cuda.is_available() else "cpu"
@@ -78,7 +80,9 @@ def _fail(message: object, status: int) -> NoReturn:
 @contextmanager
 def reporting() -> Iterator[None]:
     """Run a command. Anything not handled here is a fault of the program, and keeps its traceback."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
+    levels = dict.fromkeys(("lightning.pytorch", "lightning.fabric"), logging.WARNING)
+    levels |= {f"lightning.pytorch.{part}": logging.INFO for part in _REPORTS}
+    loggers = {logger: logger.level for logger in map(logging.getLogger, levels)}
     with warnings.catch_warnings():
         show = warnings.showwarning
 
@@ -93,7 +97,7 @@ def reporting() -> Iterator[None]:
         for pattern in _NOISE:
             warnings.filterwarnings("ignore", pattern)
         for logger in loggers:
-            logger.setLevel(logging.WARNING)
+            logger.setLevel(levels[logger.name])
         try:
             yield
         except (UserError, MisconfigurationException) as error:
@@ -109,6 +113,18 @@ def reporting() -> Iterator[None]:
             raise
         except DivergenceError as error:
             _fail(error, FAILURE)
+        except MemoryError as error:
+            _fail(f"{_NO_MEMORY} ({error})" if str(error) else _NO_MEMORY, FAILURE)
+        except torch.multiprocessing.ProcessRaisedException as error:
+            # A spawned rank's exception comes back as the text of its traceback.
+            for kind, status in (
+                (UserError, MISTAKE),
+                (MisconfigurationException, MISTAKE),
+                (DivergenceError, FAILURE),
+            ):
+                if len(parts := str(error).split(f"\n{kind.__module__}.{kind.__name__}: ")) > 1:
+                    _fail(parts[-1].strip(), status)
+            raise
         except RuntimeError as error:
             cause = next((text for pattern, text in _CAUSES.items() if re.search(pattern, str(error))), None)
             if cause is None:

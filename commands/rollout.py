@@ -7,7 +7,7 @@ import torch
 
 from ..callbacks.comparison import comparison
 from ..callbacks.progress import Meter
-from ..datamodules.sources.media import read_image
+from ..datamodules.image_files import read_image
 from ..datamodules.video_files import write_video
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn

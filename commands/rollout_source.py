@@ -53,7 +53,7 @@ class Rollout:
         self, ckpt: str | Path, cache: str | Path | None = None, vae: str | Path | None = None, device: Any = "cpu"
     ) -> None:
         checkpoint = read_checkpoint(ckpt)
-        self.model = WorldModel._from_content(checkpoint, ckpt).to(device)
+        self.model = WorldModel.from_content(checkpoint, ckpt).to(device)
         self.model.hparams["vae"] = vae or self.model.options.vae
         self._cache = cache
         self._exported = {} if cache else {start.episode: start for start in read_starts(export_folder(checkpoint))}

@@ -1,19 +1,20 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI, with presets, a run folder and plain errors."""
 
-import copy
 import pkgutil
 import uuid
 from argparse import ArgumentError
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
+import lightning
 import yaml
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar, WeightAveraging
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.enums import LightningEnum
 
 from ..callbacks.checkpointer import Checkpointer
 from ..callbacks.consolidation import MemoryConsolidation
@@ -22,97 +23,136 @@ from ..callbacks.media import Media
 from ..callbacks.metrics_file import MetricsFile
 from ..callbacks.progress import UpdateProgress
 from ..callbacks.records import Records
-from ..callbacks.run_folder import RunFolder
+from ..callbacks.run_folder import WANDB_KEY, RunFolder
 from ..callbacks.run_summary import RunSummary
-from ..callbacks.termination import Termination
+from ..callbacks.termination import Termination, passing_on_sigterm
 from ..datamodules.base import FeedingDataModule
-from ..lit_models import PPO, FSDP2Strategy, MemoryLM, WorldModel, WorldTransformer
-from ..lit_models.core.atomic import atomic_write
+from ..lit_models import PPO, FSDP2Strategy, MemoryLM
 from ..lit_models.core.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.hub import files_from
+from ..lit_models.core.internals import wandb_settings
+from ..lit_models.core.locks import run_lock
 from ..lit_models.core.module import TrainingModule
+from ..lit_models.core.trainer_checks import check_trainer
+from .arguments import Argument, last_to_give, split_arguments
+from .construction import construct
 from .parse_errors import explain
-from .run_arguments import RunArguments, prepare
+from .run_arguments import parse_run
 
 HELP = (
     "Start from a preset, as in `--config world/tiny` (`litloom --help` lists them), and give your own data as "
     "--data.path. After a preset, --model.help and --data.help describe its options, and --print_config shows them all."
 )
-VERDICT_FILE = "test_verdict.txt"
-STRICT_PARSER = {"exit_on_error": False, "allow_abbrev": False}
 TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
+
+# The default of a callback's argument may be one, as `Timer`'s interval is.
+yaml.SafeDumper.add_multi_representer(LightningEnum, lambda dumper, member: dumper.represent_str(member.value))
 
 
 class LitloomCLI(LightningCLI):
     """Runs any LightningModule. The checks of checkpoints and settings apply to ours."""
 
-    def __init__(self, command: str, arguments: RunArguments) -> None:
-        self.command, self.arguments = command, arguments
+    def __init__(self, command: str, arguments: list[Argument], held: ExitStack) -> None:
+        """`held` keeps the run's folder locked until the caller leaves it."""
+        self.command, self._arguments, self._held = command, arguments, held
         super().__init__(
-            args=[command, *arguments.args],
             trainer_defaults=TRAINER_DEFAULTS,
             seed_everything_default=0,
             save_config_callback=None,
+            run=False,
             auto_configure_optimizers=False,
-            parser_kwargs={"prog": "litloom", **STRICT_PARSER, command: dict(STRICT_PARSER)},
+            load_from_checkpoint_support=False,
         )
 
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        """Only the one that runs, since each parser takes time to build. Loading is always weights-only."""
-        return {self.command: LightningCLI.subcommands()[self.command] | {"weights_only", "return_predictions"}}
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        header = [f"lightning.pytorch=={lightning.__version__}"]
+        parser = LightningArgumentParser(
+            prog=f"litloom {self.command}",
+            description=HELP,
+            dump_header=header,
+            exit_on_error=False,
+            allow_abbrev=False,
+        )
+        parser.add_argument("-c", "--config", action="config", help="A preset's name, or a YAML or JSON file.")
+        return parser
 
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.description = HELP
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """The model is optional here, since the checkpoint that a first parse finds may name it."""
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
+        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
         parser.add_class_arguments(Checkpointer, "checkpoint")
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint or an export, or `last` or `best`.")
+        if self.command in ("validate", "test"):
+            parser.add_argument("--verbose", type=bool, default=True, help="Whether to print the scores.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        try:
-            self.config = parser.parse_args(args)
-        except ArgumentError as error:
-            options = [action.dest for action in self._parser(self.command)._actions]
-            raise UserError(explain(str(error), self.command, args, options)) from error
+        self.run = parse_run(self.command, self._arguments, self._parse)
+        self.config = self.run.config
+        if self.config.get("model") is None:
+            raise UserError("No model is configured. Name a checkpoint, or a config such as --config world/tiny.")
 
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint's settings silently beat the command line's. Here they come first."""
+    def _parse(self, arguments: list[Argument]) -> Any:
+        texts = [argument.text for argument in arguments]
+        for place, (flag, value, _) in enumerate(arguments):
+            if flag in ("--model.help", "--data.help") and value is None:  # It describes the class chosen so far.
+                chosen = self._parse([one for one in arguments[:place] if one.settings]).get(f"{flag[2:-5]}.class_path")
+                texts[place] += f"={chosen}" if chosen else ""
+        try:
+            return self.parser.parse_args(texts)
+        except ArgumentError as error:
+            refusal = error
+        raise UserError(explain(self.parser, arguments, refusal))
 
     def before_instantiate_classes(self) -> None:
-        config = self.config[self.command]
+        config, run = self.config, self.run
         if config.trainer.val_check_interval == 0:
             raise UserError(
                 "--trainer.val_check_interval is 0. To turn validation off, use --trainer.limit_val_batches 0."
             )
-        if self.arguments.checkpoint is not None:
+        if self.command == "fit":
+            self._held.enter_context(run_lock(run.folder))
+            run.require_free_folder()
+        if run.checkpoint is not None:
             # Building one pipeline's module from another's settings can fail in any way, so this comes first.
             wanted = pkgutil.resolve_name(config.model.class_path)
             if issubclass(wanted, TrainingModule):
-                check_header(self.arguments.checkpoint, wanted.pipeline, self.arguments.ckpt_path)
+                check_header(run.checkpoint, wanted.pipeline, run.ckpt_path)
         config.ckpt_path = None
-        config.trainer.default_root_dir = str(self.arguments.folder)
-        model = config.model.get("init_args") or {}
-        # Lightning refuses these under manual optimisation, so our modules take them.
-        for key, unset in (("accumulate_grad_batches", 1), ("gradient_clip_val", None)):
-            if "max_bad_updates" in model and config.trainer[key] != unset:
-                own = key if key in model else "max_grad_norm"
-                model[own], config.trainer[key] = config.trainer[key], unset
-        if self.arguments.checkpoint is not None or model.get("init_from"):
-            self.parser.add_instantiator(_on_meta_device, WorldTransformer, subclasses=False)
-        self.dump = yaml.safe_load(self._parser(self.command).dump(config, skip_none=False, skip_validation=True))
-        self.config_dump = copy.deepcopy(self.dump)  # Lightning would work it out again.
+        config.trainer.default_root_dir = str(run.folder)
+        if issubclass(pkgutil.resolve_name(config.model.class_path), TrainingModule):
+            self._hand_to_module("accumulate_grad_batches", 1)
+            self._hand_to_module("gradient_clip_val", None, "max_grad_norm")
+        self.dump = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
+
+    def _hand_to_module(self, key: str, unset: object, *other_names: str) -> None:
+        """Lightning refuses these under manual optimisation, so our modules take them."""
+        trainer, model = self.config.trainer, self.config.model.get("init_args") or {}
+        own = next((name for name in (key, *other_names) if name in model), None)
+        # A saved config has both, and there the trainer's stands for nothing.
+        given = last_to_give(self.run.arguments, f"trainer.{key}", f"model.{own}")
+        if trainer[key] != unset or list(given) == [f"trainer.{key}"]:
+            if own is None:
+                raise UserError(f"--trainer.{key} cannot take effect: {self.config.model.class_path} does not take it.")
+            model[own], trainer[key] = trainer[key], unset
 
     def instantiate_classes(self) -> None:
+        loads = self.run.checkpoint is not None or bool(self.config.get("model.init_args.init_from"))
+        classes = [pkgutil.resolve_name(callback.class_path) for callback in _as_list(self.config.trainer.callbacks)]
+        copied_at_once = any(issubclass(cls, WeightAveraging) for cls in classes)
+        with files_from(self.run.checkpoint):
+            self.config_init = construct(self.parser, self.config, self.dump, loads and not copied_at_once)
+        self.datamodule, self.model = self.config_init.get("data"), self.config_init.model
         try:
-            with files_from(self.arguments.checkpoint):
-                super().instantiate_classes()
-        except (ValueError, TypeError, ModuleNotFoundError) as error:
-            causes = [error]
-            while causes[-1].__cause__ is not None and not isinstance(causes[-1], UserError):
-                causes.append(causes[-1].__cause__)  # type: ignore[arg-type]
-            raise UserError(str(causes[-1])) from error
+            self.trainer = self.instantiate_trainer()
+        except (ValueError, TypeError, ModuleNotFoundError) as error:  # Only Lightning's checks run in there.
+            raise UserError(str(error)) from error
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        config = self._get(self.config_init, "trainer")
-        folder, fitting = self.arguments.folder, self.command == "fit"
+        config = self.config_init.trainer
+        folder, fitting = self.run.folder, self.command == "fit"
         callbacks = [
             *_as_list(config.callbacks),
             RunFolder(self.dump),
@@ -126,11 +166,13 @@ class LitloomCLI(LightningCLI):
         if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(UpdateProgress())
         saving = config.enable_checkpointing is not False
-        callbacks.append(self._get(self.config_init, "checkpoint") if saving else Termination())
+        self.config_init.checkpoint.locks = False  # This process holds the lock already.
+        callbacks.append(self.config_init.checkpoint if saving else Termination())
         loggers = _as_list(config.logger)
         for logger in loggers:
             if isinstance(logger, WandbLogger):
-                _tie_to_run(logger, folder.resolve(), self.arguments.wandb_id)
+                # A checkpoint that is taken to another folder starts a new W&B run.
+                _tie_to_run(logger, folder.resolve(), ((self.run.at_home and self.run.checkpoint) or {}).get(WANDB_KEY))
         if fitting and config.logger is not False:
             loggers.insert(0, MetricsFile(folder))
         kwargs |= {"callbacks": callbacks, "logger": loggers or False}
@@ -138,15 +180,16 @@ class LitloomCLI(LightningCLI):
             kwargs["strategy"] = FSDP2Strategy()
         if isinstance(self.model, TrainingModule) and isinstance(config.val_check_interval, int):
             kwargs["val_check_interval"] = config.val_check_interval * self.model.accumulate_grad_batches
-        trainer = super().instantiate_trainer(**kwargs)
+        trainer = Trainer(**{**config, **kwargs})
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         return trainer
 
     def after_instantiate_classes(self) -> None:
         """Find every mistake that can be found before other ranks are launched, so that it is reported once."""
-        model, checkpoint = self.model, self.arguments.checkpoint
+        model, checkpoint = self.model, self.run.checkpoint
         if isinstance(model, TrainingModule):
+            check_trainer(self.trainer, model, self.command)
             if self.datamodule is None and not isinstance(model, PPO):
                 raise UserError(
                     f"No data module is configured. Add --data, or start from --config {model.pipeline}/tiny."
@@ -168,7 +211,7 @@ class LitloomCLI(LightningCLI):
                 self.datamodule.warn_of_partial_scoring(self.command, checkpoint.get("datamodule_hyper_parameters", {}))
 
     def _check_resumable(self, model: TrainingModule, checkpoint: dict[str, Any]) -> None:
-        path = self.arguments.ckpt_path
+        path = self.run.ckpt_path
         model.on_load_checkpoint(checkpoint)
         if self.command == "fit" and "optimizer_states" not in checkpoint:
             raise UserError(
@@ -183,16 +226,14 @@ class LitloomCLI(LightningCLI):
                     f"{flag} {given} cannot take effect, since {path} was trained with {saved}. Leave it out."
                 )
 
-    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
-        kwargs = super()._prepare_subcommand_kwargs(subcommand) | {"ckpt_path": self.arguments.ckpt_path}
-        self.arguments.checkpoint = None
-        return kwargs | {"weights_only": True} | ({"return_predictions": False} if subcommand == "predict" else {})
-
-
-def _on_meta_device(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """Weights that are about to be loaded need no memory and no initialisation until each rank knows its shard."""
-    with torch.device("meta"):
-        return cls(*args, **kwargs)
+    def run_command(self) -> None:
+        """Loading is always weights-only."""
+        options = {"predict": {"return_predictions": False}, "fit": {}}.get(self.command)
+        options = {"verbose": self.config.verbose} if options is None else options
+        self.run.checkpoint = None
+        stage = getattr(self.trainer, self.command)
+        with passing_on_sigterm(self.trainer):
+            stage(self.model, datamodule=self.datamodule, ckpt_path=self.run.ckpt_path, weights_only=True, **options)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -201,21 +242,15 @@ def _as_list(value: Any) -> list[Any]:
 
 def _tie_to_run(logger: WandbLogger, folder: Path, earlier_id: str | None) -> None:
     """Unless the config says otherwise, W&B's run has its files in the run's folder, its name, and one id for good."""
-    settings = logger._wandb_init
-    if settings["dir"] == ".":
-        settings["dir"] = logger._save_dir = str(folder)
+    settings = wandb_settings(logger, default_dir=str(folder))
     settings["name"] = settings["name"] or folder.name
     settings["id"] = settings["id"] or earlier_id or uuid.uuid4().hex[:12]
 
 
 def run(command: str, args: list[str]) -> None:
-    arguments = prepare(command, args)
-    trainer = LitloomCLI(command, arguments).trainer
-    trainer.strategy.barrier()  # Whoever waits for the first rank may then read what the others wrote.
-    if trainer.is_global_zero and arguments.folder.exists():
-        print(f"The run's files are in {arguments.folder}")
-    model = trainer.lightning_module
-    if command == "test" and trainer.is_global_zero and isinstance(model, WorldModel) and model.evaluation.verdict:
-        with atomic_write(arguments.folder / VERDICT_FILE) as file:
-            file.write(f"{model.evaluation.verdict}\n".encode())
-        print(f"Verdict: {model.evaluation.verdict}")
+    with ExitStack() as held:
+        cli = LitloomCLI(command, split_arguments(command, args), held)
+        cli.run_command()
+        cli.trainer.strategy.barrier()  # Whoever waits for the first rank may then read what the others wrote.
+    if cli.trainer.is_global_zero and cli.run.folder.exists():
+        print(f"The run's files are in {cli.run.folder}")

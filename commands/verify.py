@@ -1,7 +1,7 @@
 """Check a cache or a data set without training. It lists every fault by episode, and exits with 2 if there is one."""
 
 import zlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +15,11 @@ from ..datamodules.episodes import EpisodeDataModule, LikeActions
 from ..datamodules.text_cache import TextCache
 from ..lit_models.core.errors import UserError, fault_list, warn
 from .reporting import Parser, flag_type
+
+BLACK = 20
+"""Of 255. Black that was encoded with the wrong range comes out as 16."""
+FROZEN = 12
+"""The most that compression moves a still picture's values, from one keyframe to the next."""
 
 
 def parser() -> Parser:
@@ -82,7 +87,17 @@ class DataSetCheck:
         length = self.source.lengths[episode]
         if surplus := self.source.check(episode, view):
             warn(f"episode {episode}: {view} has {length + surplus} frames for {length} rows.")
-        deque(self.source.frames(episode, view, 0, length), maxlen=0)
+        frames = self.source.frames(episode, view, 0, length)
+        first = next(frames, np.zeros(1, np.uint8))
+        darkest, brightest = first.copy(), first.copy()
+        for frame in frames:
+            if frame.shape == first.shape:
+                np.minimum(darkest, frame, out=darkest)
+                np.maximum(brightest, frame, out=brightest)
+        if brightest.max() <= BLACK:
+            warn(f"episode {episode}: {view} is black throughout.")
+        elif length > 1 and np.quantile(brightest - darkest, 0.9999) <= FROZEN:
+            warn(f"episode {episode}: {view} is frozen: all its {length} frames show one picture.")
 
 
 class CacheCheck:
@@ -157,7 +172,9 @@ class CacheCheck:
             return
         if episode not in self.data.source.lengths:
             raise UserError(f"{self.data.path} does not list it. Delete {path}.")
+        if record and not is_current(cache, self.data, episode, self.settings["views"]):
+            raise UserError(
+                f"its source has changed, cannot be read, or was read wrongly by an earlier version. {again}"
+            )
         if len(latents) != self.data.latent_count(episode):
             raise UserError(f"{path} has {len(latents)} latents, not {self.data.latent_count(episode)}. {delete}")
-        if record and not is_current(cache, self.data, episode, self.settings["views"]):
-            raise UserError(f"its source has changed since it was cached, or cannot be read. {again}")

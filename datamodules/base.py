@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,20 @@ def cache_folder(given: str | Path | None, name: str) -> Path:
     return Path(given or Path(os.environ.get("LITLOOM_CACHE") or "~/.cache/litloom", name)).expanduser().absolute()
 
 
+def without_trainer(data: LightningDataModule) -> dict[str, Any]:
+    """A data module's state for `pickle`. Lightning leaves the trainer out of a module's, but not out of this."""
+    return vars(data) | {"trainer": None}
+
+
 class FeedingDataModule(LightningDataModule):
     """A data module that may depend on the module it feeds, and whose arguments go into checkpoints."""
 
     module: Any = None
     scored_stages: tuple[str, ...] = ("validate", "test")
     """Those that take only the held-out part of `path`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_trainer(self)
 
     def __str__(self) -> str:
         """Lightning's own would run through every loader."""
@@ -120,12 +129,21 @@ class ResumableDataModule(FeedingDataModule):
             rank,
             world_size,
             self.num_workers,
-            lambda seed: self.order(seed, per_update),
+            partial(self._order, per_update, self._overfit_batches(length) * self.batch_size * world_size),
         )
         if state := self.state_dict():
             loader.load_state_dict(state)
         self._loader = loader
         return loader
+
+    def _overfit_batches(self, length: int) -> int:
+        given = 0 if self.trainer is None else self.trainer.overfit_batches  # type: ignore[attr-defined]
+        return min(given, length) if isinstance(given, int) else int(given * length)
+
+    def _order(self, per_update: int, period: int, seed: int) -> Order:
+        """With a `period`, the stream's first samples repeat."""
+        order = self.order(seed, per_update)
+        return (lambda sample: order(sample % period)) if period else order
 
     def state_dict(self) -> dict[str, int]:
         """The loader's position. Lightning restores a loader's own state only in the middle of an epoch."""

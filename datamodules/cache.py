@@ -2,13 +2,14 @@
 
 import json
 import math
+import os
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from filelock import FileLock
 
 from ..lit_models.core.atomic import atomic_write, remove_leftovers
 from ..lit_models.core.errors import UserError, require_at_least, require_choice
+from ..lit_models.core.locks import try_lock
 from ..lit_models.world.origin import DataOrigin
 from .episode_lists import parse_episodes
 from .text_files import read_object, whole_number
@@ -23,6 +25,11 @@ from .text_files import read_object, whole_number
 FORMAT_VERSION = 1
 ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 """What NumPy raises for a damaged file."""
+_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': '<f([248])', 'fortran_order': False, "
+    rb"'shape': \((\d+), (\d+), (\d+), (\d+)\), \} *\n",
+    re.DOTALL,
+)
 
 
 class Cache:
@@ -30,6 +37,22 @@ class Cache:
 
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().absolute()
+        self._jobs: BinaryIO | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_jobs": None}
+
+    def join(self) -> bool:
+        """Count as one of the folder's live jobs until `leave`, and return whether this is the only one."""
+        self._jobs = self._jobs or (self.root / ".jobs").open("a+b")
+        alone = try_lock(self._jobs)
+        try_lock(self._jobs, shared=True)
+        return bool(alone)
+
+    def leave(self) -> None:
+        if self._jobs is not None:
+            self._jobs.close()
+        self._jobs = None
 
     def latents_path(self, episode: int) -> Path:
         return self.root / "latents" / f"episode_{episode:06d}.npy"
@@ -39,8 +62,10 @@ class Cache:
 
     def episodes(self) -> list[int]:
         """The episodes that have latents, ascending."""
-        names = (re.fullmatch(r"episode_(\d{6,})\.npy", path.name) for path in self.root.glob("latents/*.npy"))
-        return sorted(int(name[1]) for name in names if name)
+        return _numbered(self.root / "latents", "npy")
+
+    def episodes_with_controls(self) -> list[int]:
+        return _numbered(self.root / "controls", "npz")
 
     def remove_leftovers(self) -> None:
         for folder in (self.root, self.root / "latents", self.root / "controls"):
@@ -108,6 +133,15 @@ class Cache:
         mapped = torch.from_file(str(path), shared=False, size=array.offset + array.nbytes, dtype=torch.uint8)
         return np.ndarray(array.shape, array.dtype, mapped.numpy(), array.offset, array.strides)
 
+    def shape(self, episode: int) -> tuple[int, ...]:
+        """That of `latents`, from the header and the size of a file like ours. This is thirty times as quick."""
+        with suppress(OSError), open(f"{self.root}/latents/episode_{episode:06d}.npy", "rb", buffering=0) as file:  # noqa: PTH123
+            if header := _HEADER.match(file.read(256)):
+                shape = tuple(map(int, header.groups()[1:]))
+                if all(shape) and os.fstat(file.fileno()).st_size >= header.end() + int(header[1]) * math.prod(shape):
+                    return shape
+        return self.latents(episode).shape
+
     @contextmanager
     def writing_latents(self, episode: int, shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], int]]:
         """Stream float16 latents to an episode's file, through a function that returns the CRC-32 so far."""
@@ -153,6 +187,11 @@ class Cache:
                 return json.loads(archive.comment)
         except ARRAY_ERRORS:
             return {}
+
+
+def _numbered(folder: Path, suffix: str) -> list[int]:
+    names = map(re.compile(rf"episode_(\d{{6,}})\.{suffix}").fullmatch, os.listdir(folder) if folder.is_dir() else ())  # noqa: PTH208
+    return sorted(int(name[1]) for name in names if name)
 
 
 def _check_settings(settings: Any, place: str) -> None:

@@ -41,6 +41,16 @@ def _claim(cache: Cache, header: dict[str, Any], section: str, given: Mapping[st
     header[section] = settings
 
 
+def _drop_unused_claims(cache: Cache, header: dict[str, Any]) -> None:
+    """No value depends on the settings of a job that failed or was killed before it wrote one."""
+    if cache.join():
+        no_latents, no_text = not cache.episodes(), not TextCache(cache).path.exists()
+        for key in (
+            ["latents", "episodes"] * no_latents + ["text"] * no_text + ["dataset_root"] * (no_latents and no_text)
+        ):
+            header.pop(key, None)
+
+
 def _claim_data_set(cache: Cache, header: dict[str, Any], data: EpisodeDataModule) -> None:
     """A data set may move. It counts as the same if one of the first cached episodes has the same content there."""
     root, text = None if data.path is None else str(data.path), TextCache(cache)
@@ -87,6 +97,7 @@ def plan_latents(
             f"This VAE takes a --height and --width that are multiples of {stride}, not {data.height}×{data.width}."
         )
     with cache.editing_header() as header:
+        _drop_unused_claims(cache, header)
         if not cache.episodes():
             header.setdefault("latents", {})
         existing = "latents" not in header
@@ -165,6 +176,7 @@ def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any])
     if not data.source.tasks():
         raise UserError(f"{data.path or 'The built-in room'} lists no tasks, so there is no text to cache.")
     with cache.editing_header() as header:
+        _drop_unused_claims(cache, header)
         found = text.describe() if text.path.exists() and "text" not in header else None
         existing = found is not None and "digest" not in found
         if found is not None and existing and found["length"] != encoder["max_text_tokens"]:

@@ -15,9 +15,12 @@ from lightning.pytorch import LightningDataModule
 
 from ..lit_models.core.errors import UserError, require_at_least, require_choice
 from ..lit_models.encoding.composite import composed_pieces
+from .base import without_trainer
+from .decord_files import decord_reader
 from .episode_lists import as_names, parse_episodes
 from .loader import Batch
 from .sources import Room, Source, open_source
+from .video_files import side_by_side
 
 ROOM_EPISODES = 64
 MAX_SIDE = 8192
@@ -75,6 +78,8 @@ class EpisodeDataModule(LightningDataModule):
         action_keys: The columns that make the action. By default `action` or `actions`, or else all `action.*`.
         shard: This job takes the episodes whose place in the sorted list is `shard` modulo `num_shards`.
         num_shards: How many jobs share the work.
+        cut_to_shortest: Cut an episode to the camera whose video ends first, instead of refusing it.
+        decoder: What decodes the videos. `decord` needs the extra of that name, and cannot read AV1.
     """
 
     def __init__(
@@ -89,10 +94,13 @@ class EpisodeDataModule(LightningDataModule):
         action_keys: list[str] | str | None = None,
         shard: int = 0,
         num_shards: int = 1,
+        cut_to_shortest: bool = False,
+        decoder: Literal["pyav", "decord"] = "pyav",
     ) -> None:
         super().__init__()
         require_at_least(1, height=height, width=width, batch_size=batch_size, num_shards=num_shards)
         require_choice("mode", mode, ("frames", "clip"))
+        require_choice("decoder", decoder, ("pyav", "decord"))
         if max(height, width) > MAX_SIDE:
             raise UserError(f"{height}×{width} is too large: height and width are limited to {MAX_SIDE}.")
         if not 0 <= shard < num_shards:
@@ -104,6 +112,7 @@ class EpisodeDataModule(LightningDataModule):
         self._views, self._action_keys = as_names(views), as_names(action_keys)
         self._episodes = parse_episodes(episodes) if isinstance(episodes, str) else episodes
         self.shard, self.num_shards = shard, num_shards
+        self.cut_to_shortest, self.decoder = cut_to_shortest, decoder
         self.time_stride = 1
         """Frames for each latent after the first. `CacheWriter` sets it from the encoder."""
         self.pending: list[int] | None = None
@@ -111,11 +120,27 @@ class EpisodeDataModule(LightningDataModule):
         self.texts: list[str] | None = None
         """This rank's texts, which then replace the episodes. `CacheWriter` sets it for a `TextEncoder`."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return without_trainer(self)
+
     @cached_property
     def source(self) -> Source:
         if self.path is None:
             return Room(max(self._episodes) + 1 if self._episodes else ROOM_EPISODES, self.height, self.width)
-        return open_source(self.path, self._action_keys)
+        source = open_source(self.path, self._action_keys)
+        if self.decoder == "decord":
+            source.read_video = decord_reader()
+        if self.cut_to_shortest:
+            views = source.views_of_a_picture(self._views, "--views")
+
+            def cut(episode: int) -> None:
+                with suppress(UserError):  # It is reported when its own turn comes.
+                    source.cut_to_shortest(episode, views)
+
+            deque(
+                side_by_side(cut, source.choose(self._episodes, "--episodes")[self.shard :: self.num_shards]), maxlen=0
+            )
+        return source
 
     @cached_property
     def views(self) -> list[str]:
@@ -170,9 +195,8 @@ class EpisodeDataModule(LightningDataModule):
         batch: Batch = {"episode": episode, "mode": self.mode}
         try:
             surplus = max(source.check(episode, view) for view in views)
-            stamp, controls = source.stamp(episode, views), self.controls(episode)
-            record = {"stamp": stamp, "digest": source.digest(episode, views, controls)}
-            end = {"controls": controls, "source": record, "surplus": surplus}
+            controls = self.controls(episode)
+            end = {"controls": controls, "source": source.record(episode, views, controls), "surplus": surplus}
             readers = [source.frames(episode, view, 0, length) for view in views]
             for start, frames in zip(starts, composed_pieces(readers, counts, self.height, self.width), strict=True):
                 yield batch | {"start": start, "frames": frames} | (end if start == starts[-1] else {})

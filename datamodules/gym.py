@@ -8,10 +8,14 @@ from lightning.pytorch import LightningDataModule
 from ..lit_models.core.checkpoint import plain
 from ..lit_models.core.errors import require_at_least
 from ..lit_models.ppo import EnvSource, Ticks
+from .base import without_trainer
 
 
 class TickingDataModule(LightningDataModule):
     """For a module that makes its own data. Each empty batch asks it for one update, or for one evaluation."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_trainer(self)
 
     def train_dataloader(self) -> Any:
         return Ticks()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,10 +22,20 @@ from .latent_clips import LatentClips, world_batch
 from .latent_store import CachedLatents, LatentStore, RoomLatents
 from .scored_clips import ScoredClips
 
+Item = TypeVar("Item")
+
 VAL_CLIP_FRAMES = 17
 BATCH_VALUES = 150_000
 STATISTICS_FRAMES = 8192
 """About how many latents, spread over the training episodes, the mean and deviation are taken from."""
+SAMPLED_EPISODES = 2048
+"""Of a larger cache only this many episodes are opened before training, for the statistics and the actions' range."""
+
+
+def spread(items: Sequence[Item]) -> list[Item]:
+    """At most `SAMPLED_EPISODES` of them, evenly spaced."""
+    count = min(len(items), SAMPLED_EPISODES)
+    return [items[number * len(items) // count] for number in range(count)]
 
 
 def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
@@ -107,14 +117,14 @@ class LatentDataModule(ResumableDataModule):
     def load(self) -> list[LatentClips]:
         store = RoomLatents(self.room_episodes) if self.path is None else CachedLatents(self.path, self.frame_stride)
         self._lengths = lengths = self._checked_lengths(store)
-        store.load_text(lengths)
+        store.load_text(spread(list(lengths)), every_task=len(lengths) > SAMPLED_EPISODES)
         self._split = parts = Split.of(lengths, self.val_fraction, self.options.test_fraction, shortest=2)
         train = parts.train
         if self._batch_follows_data:
             self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
         inputs = Inputs.of(world_batch(store, [train[0]._replace(stop=2)], 2))
         inputs = replace(inputs, action_rows=store.origin.rows_per_latent)
-        origin, statistics = self._origin(store, parts, inputs), self._statistics(store, train, inputs)
+        origin, statistics = self._origin(store, parts, inputs), self._statistics(store, spread(train), inputs)
         if inputs.cameras:
             statistics["camera_scale"] = torch.tensor(Steps().move / origin.steps.move)
         if None in store.text:
@@ -159,7 +169,7 @@ class LatentDataModule(ResumableDataModule):
         trained_on = sorted({span.episode for span in train} - set(held_out))
         origin = replace(store.origin, held_out=held_out, trained_on=trained_on, episodes=len(store.episodes))
         origin = replace(origin, grid=list(first["video"].shape[2:]))
-        actions = (store[span.episode]["action"][1 : span.stop] for span in train)
+        actions = (store[span.episode]["action"][1 : span.stop] for span in spread(train))
         if inputs.action_labels:
             origin = replace(origin, labels=sorted({label for rows in actions for label in rows.tolist()}))
         elif inputs.action_dim:
@@ -172,24 +182,16 @@ class LatentDataModule(ResumableDataModule):
         return origin
 
     def _checked_lengths(self, store: LatentStore) -> dict[int, int]:
-        """Open every episode now, so that a damaged or odd one is named before training and not during it."""
+        """A damaged or odd episode is named now. In a large cache, some damage is named only when it is met."""
         chosen = store.episodes if self.episodes is None else sorted(set(self.episodes))
         if not chosen or (absent := set(chosen) - set(store.episodes)):
             named = f"no episode {format_episodes(absent)[:80]}" if chosen else "been given no episodes"
             raise UserError(
                 f"{self.path or 'The room'} has {named}. Choose from {format_episodes(store.episodes)[:200]}."
             )
-        lengths, first = {}, None
-        for episode in chosen:
-            shapes = {key: list(rows.shape[1:]) for key, rows in store[episode].items()}
-            first = first or shapes
-            if odd := [key for key in sorted({*shapes, *first}) if shapes.get(key) != first.get(key)]:
-                name = "latents" if odd[0] == "video" else odd[0]
-                raise UserError(
-                    f"{self.path}: the shape of {name} is {shapes.get(odd[0], 'missing')} in episode {episode} and "
-                    f"{first.get(odd[0], 'missing')} in episode {chosen[0]}. Cache episodes of one kind."
-                )
-            lengths[episode] = len(store[episode]["video"])
+        for episode in spread(chosen):
+            store[episode]
+        lengths = store.lengths(chosen)
         usable = {episode: length for episode, length in lengths.items() if length > 1}
         if not usable:
             raise UserError(f"Every episode in {self.path} is a single latent, so there is nothing to predict.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..lit_models.core.errors import UserError
 from .clips import Span, Windows
 from .latent_store import LatentStore
 from .loader import Batch, Key
@@ -28,6 +29,12 @@ def world_batch(
     for key, example in episodes[0].items():
         dtype = np.float32 if key == "video" else example.dtype
         arrays[key] = np.stack([episode[key][own] for episode, own in zip(episodes, rows, strict=True)], dtype=dtype)
+    for key in (key for key, array in arrays.items() if array.dtype.kind == "f" and not np.isfinite(array).all()):
+        episode = next(
+            w.episode for w, values in zip(windows, arrays[key], strict=True) if not np.isfinite(values).all()
+        )
+        name = "latents" if key == "video" else f"values of {key}"
+        raise UserError(f"{store.origin.cache}: episode {episode} has non-finite {name}. Delete it and cache it again.")
     if "w2c" in arrays:
         # Far from the origin float32 cannot hold a small step, so poses leave float64 relative to the first.
         arrays["w2c"] = (arrays["w2c"] @ np.linalg.inv(arrays["w2c"][:, :1])).astype(np.float32)
@@ -36,7 +43,7 @@ def world_batch(
         arrays["text"] = np.zeros((len(windows), *store.text_shape), np.float32)
         arrays["text_mask"] = np.zeros((len(windows), store.text_shape[0]), bool)
         for row, task in enumerate(arrays["task_index"][:, 0].tolist()):
-            tokens = store.text[task]
+            tokens = store.tokens(task, windows[row].episode)
             arrays["text"][row, : len(tokens)], arrays["text_mask"][row, : len(tokens)] = tokens, True
     arrays["i2v_mask"] = np.tile(places > 0, (len(windows), 1)).astype(np.float32)
     if masked:

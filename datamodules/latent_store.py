@@ -1,7 +1,9 @@
 """Episodes of latents with their controls, a row for each latent: from a cache, or from the built-in room."""
 
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from .cache import Cache, in_pixels
 from .episode_lists import format_episodes
 from .sources import Room
 from .text_cache import TextCache
+from .video_files import side_by_side
 
 Episode = dict[str, np.ndarray]
 """A `WorldBatch` of one whole episode without the batch axis, and with poses in float64."""
@@ -39,17 +42,26 @@ class LatentStore:
 
     def __init__(self, frame_stride: int = 1) -> None:
         self.frame_stride = frame_stride
-        self._open: dict[tuple[int, int], Episode] = {}
+        self._open: OrderedDict[tuple[int, int], Episode] = OrderedDict()
+        self._first: tuple[int, dict[str, list[int]]] | None = None
         self.text: dict[int | None, np.ndarray] = {}
         """Each loaded task's real tokens [n,D], and under None the empty prompt's."""
         self.text_shape = (0, 0)
 
-    def load_text(self, episodes: Iterable[int]) -> None:
-        """Read the embeddings of these episodes' tasks, if there are any."""
+    def load_text(self, episodes: Iterable[int], every_task: bool = False) -> None:
+        """Read the embeddings of these episodes' tasks, or of every task, if there are any."""
+
+    def tokens(self, task: int, episode: int) -> np.ndarray:
+        if task not in self.text:
+            raise UserError(
+                f"Episode {episode} has task {task}, which {self.origin.cache}/text_cache.npz lacks. "
+                "Run `litloom cache --what text` again."
+            )
+        return self.text[task]
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is not forked maps the files anew, instead of receiving copies."""
-        return vars(self) | {"_open": {}}
+        return vars(self) | {"_open": OrderedDict()}
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The latents, and the controls for each video frame."""
@@ -69,7 +81,7 @@ class LatentStore:
         """
         if (episode, offset) not in self._open:
             if len(self._open) >= OPEN_EPISODES:
-                del self._open[next(iter(self._open))]
+                self._open.popitem(last=False)
             latents, controls = self.read(episode)
             latents = latents[-(-offset // self.origin.time_stride) :: self.frame_stride]
             controls = {key: values[offset:] for key, values in controls.items()}
@@ -79,8 +91,24 @@ class LatentStore:
                 rows |= {"action": labels_from_poses(rows["w2c"]), "action_mask": np.arange(len(latents)) > 0}
             if "intrinsic" in rows:
                 rows["intrinsic"] = rows["intrinsic"] / [[self.origin.width], [self.origin.height], [1]]
-            self._open[episode, offset] = {"video": latents, **rows}
+            rows = {"video": latents, **rows}
+            self.require_alike(episode, {key: list(values.shape[1:]) for key, values in rows.items()})
+            self._open[episode, offset] = rows
         return self._open[episode, offset]
+
+    def require_alike(self, episode: int, shapes: dict[str, list[int]]) -> None:
+        """Refuse an episode whose rows differ in shape from those of the first that was opened."""
+        other, first = self._first = self._first or (episode, shapes)
+        if odd := [key for key in sorted({*shapes, *first}) if shapes.get(key) != first.get(key)]:
+            name = "latents" if odd[0] == "video" else odd[0]
+            raise UserError(
+                f"{self.origin.cache}: the shape of {name} is {shapes.get(odd[0], 'missing')} in episode {episode} and "
+                f"{first.get(odd[0], 'missing')} in episode {other}. Cache episodes of one kind."
+            )
+
+    def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
+        """Each one's number of latents. Whatever can be found wrong without reading its values is refused."""
+        return {episode: len(self[episode]["video"]) for episode in episodes}
 
 
 class CachedLatents(LatentStore):
@@ -105,7 +133,19 @@ class CachedLatents(LatentStore):
                 "Run `litloom cache` again, to add them or with --episodes that leave them out."
             )
 
-    def load_text(self, episodes: Iterable[int]) -> None:
+    def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
+        """Only each file's header is read, in threads, since on a network disk they mostly wait."""
+        usual, controlled = self[episodes[0]]["video"].shape[1:], set(self.cache.episodes_with_controls())
+        groups = (episodes[start : start + 256] for start in range(0, len(episodes), 256))
+        shapes = chain.from_iterable(side_by_side(lambda group: list(map(self.cache.shape, group)), groups))
+        lengths = {}
+        for episode, shape in zip(episodes, shapes, strict=True):
+            if shape[1:] != usual or (episode in controlled) != (episodes[0] in controlled):
+                self[episode]  # Opening it names the fault.
+            lengths[episode] = -(-shape[0] // self.frame_stride)
+        return lengths
+
+    def load_text(self, episodes: Iterable[int], every_task: bool = False) -> None:
         text = self.text_cache
         if not text.path.exists():
             return
@@ -116,12 +156,10 @@ class CachedLatents(LatentStore):
         used = {
             task: episode for episode, tasks in rows.items() if tasks is not None for task in np.unique(tasks).tolist()
         }
-        self.text, found = text.read(used), text.describe()
-        if unknown := sorted(used.keys() - self.text.keys()):
-            raise UserError(
-                f"Episode {used[unknown[0]]} has task {unknown[0]}, which {text.path} lacks. "
-                "Run `litloom cache --what text` again."
-            )
+        found = text.describe()
+        self.text = text.read(set(found["tasks"]) if every_task else used)
+        for task in sorted(used):
+            self.tokens(task, used[task])
         self.text_shape = found["length"], found["width"]
         record = self.cache.header().get("text", {}) | {"max_text_tokens": found["length"]}
         self.origin = replace(self.origin, text=record)

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count, pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -71,12 +71,16 @@ class ResumableLoader:
         num_workers: int,
         order: Callable[[int], Order] | None = None,
     ) -> None:
-        self.order = order or (lambda seed: shuffled(len(data), seed))
+        self.order = order or partial(shuffled, len(data))
         self.data, self.batch_size, self.length, self.seed = data, batch_size, length, seed
         self.rank, self.world_size, self.num_workers = rank, world_size, num_workers
         self.position = 0
         """Samples that all ranks together have been handed, not counting what workers fetched ahead."""
         self._stream: Iterator[Batch] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on from the position."""
+        return vars(self) | {"_stream": None}
 
     def __len__(self) -> int:
         return self.length
@@ -162,7 +166,8 @@ def _load(data: Batches, keys: Iterable[list[Key]], num_workers: int) -> Iterato
 @contextmanager
 def _sigterm_held_back() -> Iterator[None]:
     """Workers that start meanwhile inherit this, which covers the moment before `_outlive_foreign_sigterm`."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}) if hasattr(signal, "sigwaitinfo") else None
+    held = {signal.SIGTERM, signal.SIGINT}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, held) if hasattr(signal, "sigwaitinfo") else None
     try:
         yield
     finally:
@@ -171,7 +176,8 @@ def _sigterm_held_back() -> Iterator[None]:
 
 
 def _outlive_foreign_sigterm(worker: int) -> None:
-    """A scheduler signals every process of a job, but the trainer needs its workers until it has saved."""
+    """A scheduler, or Ctrl-C, signals every process of a job, but the trainer needs its workers until it has ended."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     if parent is None or not hasattr(signal, "sigwaitinfo"):
         return

@@ -33,6 +33,7 @@ class ScoredClips:
         self.clips, self.lengths, self.origin = clips, lengths, clips.store.origin
         self.with_controls, self.limit = training is not None, limit
         self.next_episode = dict(zip(lengths, [*list(lengths)[1:], next(iter(lengths))], strict=True))
+        self.firsts = {span.episode: span.start for span in clips.windows.spans}
         self.truth: Truth | None = None
         self.mean_picture: Tensor | None = None
         scored = [clips.windows[Key(item, None)] for item in range(min(limit, len(clips)))]
@@ -59,10 +60,9 @@ class ScoredClips:
         if self.truth is not None:
             batch["pixels"] = torch.zeros(()).expand(*mask.shape, 3, *self.truth.size)
             batch["pixels"] = batch["pixels"].clone() if min(key.item for key in keys) < self.limit else batch["pixels"]
-        firsts = {span.episode: span.start for span in self.clips.windows.spans}
         for row, (episode, start, stop, *_) in enumerate(windows):
             # A causal VAE decodes a clip from its start, so of such latents only each episode's first clip is scored.
-            if keys[row].item < self.limit and (not self.origin.causal or start == firsts[episode]):
+            if keys[row].item < self.limit and (not self.origin.causal or start == self.firsts[episode]):
                 mask[row, : self.origin.pictures(stop - start)] = True
                 if self.truth is not None:
                     batch["pixels"][row, mask[row]] = torch.cat(list(self.truth.frames(episode, start, stop)))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..lit_models.core.errors import UserError, require_at_least, warn
+from ..lit_models.memory_lm.batch import IGNORED
 from ..lit_models.memory_lm.tokens import Tokenizer
 from .base import ResumableDataModule, cache_folder
 from .corpus import Corpus
@@ -68,6 +69,21 @@ class TextDataModule(ResumableDataModule):
             super().setup(stage)
             if stage == "fit" and self.options.test_path is not None:
                 self._test_windows()
+        if self.trainer is not None and stage in ("fit", "validate", "test"):
+            self._reach_a_label(self.trainer, "test" if stage == "test" else "val")
+
+    def _reach_a_label(self, trainer: Any, part: str) -> None:
+        """A limit on the batches may end before a document's first label, which would leave the scores undefined."""
+        limit, own_file = getattr(trainer, f"limit_{part}_batches"), part == "test" and self.options.test_path
+        windows = self._test_windows() if own_file else self._part(1 if part == "val" else -1)
+        if not limit or (limit == 1 and isinstance(limit, float)) or not len(windows):
+            return
+        loader = DocumentLoader(windows, self.batch_size, 0, trainer.world_size)
+        needed = next((n for n, batch in enumerate(loader, 1) if (batch["labels"][:, 1:] != IGNORED).any()), 0)
+        if needed > (limit if isinstance(limit, int) else int(limit * len(loader))):
+            setattr(trainer, f"limit_{part}_batches", needed)
+            if trainer.is_global_zero:
+                warn(f"limit_{part}_batches is raised to {needed}, since the windows before that have no labels.")
 
     def _model(self) -> tuple[Tokenizer, int, int]:
         """The tokenizer, the vocabulary's size and the window."""

@@ -31,11 +31,11 @@ class Truth:
         for episode, latents in episodes.items():
             if self.source.lengths.get(episode, 0) <= (latents - 1) * origin.rows_per_latent:
                 raise UserError(f"{root} no longer holds episode {episode}.")
-            for view in self.views:
-                self.source.check(episode, view)
             record = Cache(origin.cache).record(episode) if root and origin.cache else {}
             if record and not self.source.matches(record, episode, self.views):
-                raise UserError(f"episode {episode} of {root} has changed since it was cached.")
+                raise UserError(f"episode {episode} of {root} is not what was cached. Run `litloom cache` again.")
+            for view in self.views:
+                self.source.check(episode, view)
 
     def frames(self, episode: int, start: int, stop: int, offset: int = 0) -> Iterator[Tensor]:
         """The frames [n,3,H,W] in [-1,1], a few at a time, from latent `start`'s to those of the one before `stop`.

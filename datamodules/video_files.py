@@ -1,81 +1,35 @@
 """Reading exact runs of frames from a video file, and writing one that a browser plays."""
 
-import hashlib
-import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from fractions import Fraction
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import TypeVar
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from ..lit_models.core.atomic import atomic_write
-from ..lit_models.core.checkpoint import require_real_file
 from ..lit_models.core.errors import UserError
+from .video_index import VideoIndex, decode, index_video, open_video, packets_of
 
 _SUFFIXES = "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts flv wmv ogv gif mxf y4m"
 VIDEO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
-# FFmpeg would also render a text file as video, and follow a playlist to other files and hosts.
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut,mxf,yuv4mpegpipe"
 INDEXING_THREADS = 8
 """Not the number of cores: on a network disk they mostly wait."""
-_DEMUXING = threading.Lock()
-"""PyAV gives up the GIL for each packet. Threads that all pass it back and forth take twice as long as one."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class VideoIndex(NamedTuple):
-    """A file's frames in the order shown, from its packets alone.
-
-    Attributes:
-        fps: The mean frame rate.
-        frames: How many there are.
-        times: Each frame's presentation time in the stream's units, or None where the file does not give them.
-        checksums: A checksum of each frame's packet.
-        pixel_aspect: A stored pixel's width over its height.
-    """
-
-    fps: float
-    frames: int
-    times: np.ndarray | None
-    checksums: np.ndarray
-    pixel_aspect: float
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[InputContainer]:
-    require_real_file(path)
-    try:
-        options = {"format_whitelist": _CONTAINERS}
-        with av.open(str(path.absolute()), container_options=options, metadata_errors="ignore") as container:
-            if not container.streams.video:
-                raise UserError(f"{path} is not a video: it has no picture stream. Give a video file.")
-            yield container
-    except av.FFmpegError as error:
-        raise UserError(f"{path} is not a video, or is damaged ({error.strerror}). Replace or remove it.") from error
-
-
-def version_of(path: Path) -> tuple[int, int]:
-    """The size and the time of a file that must be there, as the key to what is remembered of it."""
-    require_real_file(path)
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
-
-
-def index_video(path: Path, checksums: bool = True) -> VideoIndex:
-    """Without `checksums` they are all 0."""
-    return _index(path, *version_of(path), checksums)
+class _NotAsIndexed(Exception):
+    """Decoding gave another frame than the index has at this place."""
 
 
 def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -89,87 +43,21 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
         yield from (future.result() for future in waiting)
 
 
-def _checksum(packet: Any) -> int:
-    return int.from_bytes(hashlib.sha1(packet, usedforsecurity=False).digest()[:7])
-
-
-def _element_size(file: BinaryIO) -> int:
-    """Pass a top-level Matroska element's id, and read its size (RFC 8794). One that was left open counts as 0."""
-    first = file.read(5)[4:]
-    width = 9 - int.from_bytes(first).bit_length()
-    unknown = 2 ** (7 * width) - 1
-    size = int.from_bytes(first + file.read(width - 1)) & unknown
-    return 0 if size == unknown else size
-
-
-def _declared_size(path: Path, container: InputContainer) -> int:
-    """The fewest bytes that the file must have, by its own account. FFmpeg takes an early end for the real one."""
-    kind = container.format.name.partition(",")[0]
-    if kind == "mov":
-        entries = container.streams.video[0].index_entries
-        return entries[len(entries) - 1].pos + entries[len(entries) - 1].size if len(entries) else 0
-    with path.open("rb") as file:
-        if kind == "matroska":
-            file.seek(_element_size(file), os.SEEK_CUR)
-            is_segment = file.peek(4).startswith(b"\x18\x53\x80\x67")
-            return _element_size(file) + file.tell() if is_segment else 0
-        if kind == "avi":
-            size = int.from_bytes(file.read(8)[4:], "little")
-            return 0 if size == 2**32 - 1 else size
-    return 0
-
-
-@lru_cache(maxsize=1024)
-def _index(path: Path, size: int, modified: int, checksums: bool) -> VideoIndex:
-    with _open(path) as container, _DEMUXING:
-        stream = container.streams.video[0]
-        shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
-        packets = [(packet.pts, _checksum(packet) if checksums else 0) for packet in shown]
-        if (declared := _declared_size(path, container)) > size:
-            promised = stream.frames or round((container.duration or 0) / av.time_base * (stream.average_rate or 0))
-            raise UserError(
-                f"{path} is cut short: it has {size:,} of at least {declared:,} bytes, and {len(packets):,} of "
-                f"{f'about {promised:,}' if promised else 'its'} frames. Get a whole copy, or keep what is there with "
-                "`ffmpeg -i CUT -c copy WHOLE`."
-            )
-        fps, tick = float(stream.average_rate or stream.guessed_rate or 0), float(stream.time_base or 0)
-        aspect = float(stream.sample_aspect_ratio or 1)
-        reorders = stream.codec_context.has_b_frames and container.format.name in ("avi", "asf")
-    if not packets:
-        raise UserError(f"{path} is a video without frames. Replace or remove it.")
-    timed = all(time is not None for time, _ in packets)
-    # AVI and ASF store no presentation times. FFmpeg numbers the packets, which is wrong where frames are reordered.
-    timed = timed and not (reorders and packets == sorted(packets))
-    if timed:
-        packets.sort()
-    times = np.array([time for time, _ in packets]) if timed else None
-    # Matroska's rate is only what its header says. It is kept where the times bear it out, since they are rounded.
-    if (
-        times is not None
-        and (seconds := float(times[-1] - times[0]) * tick)
-        and abs(seconds * fps - (len(times) - 1)) > 1
-    ):
-        fps = (len(times) - 1) / seconds
-    return VideoIndex(fps, len(packets), times, np.array([checksum for _, checksum in packets]), aspect)
-
-
 def read_frames(
     path: Path, start: int, stop: int, step: int = 1, index: VideoIndex | None = None
 ) -> Iterator[np.ndarray]:
     """Decode frames `range(start, stop, step)` from the keyframe before them, as a player shows them: uint8 [H,W,3]."""
     index = index or index_video(path)
+    if stop > index.frames:
+        raise UserError(f"{path} has {index.frames} frames, and frame {stop - 1} was asked for. Replace it.")
     # A converter of our own: `to_ndarray(format=...)` keeps a hidden threaded one, which hangs after a fork.
     reformatter = VideoReformatter()
-    position = start
-    for frame in islice(_decode_from(path, index, start), stop - start):
+    for position, frame in enumerate(islice(_frames_from(path, index, start), stop - start), start):
         if frame.is_corrupt:
             raise UserError(f"{path} is damaged at frame {position}. Replace it.")
         if (position - start) % step == 0:
             width = max(1, round(frame.width * index.pixel_aspect))
             yield _upright(reformatter.reformat(frame, width, format="rgb24", threads=1).to_ndarray(), frame)
-        position += 1
-    if position < stop:
-        raise UserError(f"{path} is damaged: only {position} of its {index.frames} frames decode. Replace it.")
 
 
 def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
@@ -184,30 +72,97 @@ def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
     return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1].copy()
 
 
-def _decode_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.VideoFrame]:
-    if index.times is not None and 0 < start < index.frames:
-        target = int(index.times[start])
-        with _open(path) as container:
-            container.seek(target, stream=container.streams.video[0])
-            frames = _frames_from(container, target)
-            first = next(frames, None)
-            if first is not None and first.pts == target:
-                yield from chain([first], frames)
-                return
-    # Some containers seek past the frame asked for. Counting from the start is always right.
-    with _open(path) as container:
-        yield from islice(container.decode(video=0), start, None)
+def _frames_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.VideoFrame]:
+    """Every frame is checked against the index. Where that fails, the next attempt goes on from the same frame."""
+    for used, keyframe in _attempts(path, index, start):
+        try:
+            for frame in _checked_frames(path, used, keyframe, start):
+                yield frame
+                start += 1
+            return
+        except _NotAsIndexed:
+            continue
+    raise UserError(f"{path} changed while it was read, or is damaged at frame {start}. Replace it.")
 
 
-def _frames_from(container: InputContainer, target: int) -> Iterator[av.VideoFrame]:
-    """On the way to the time `target`, leave out the frames that no other one is predicted from."""
-    stream = container.streams.video[0]
-    # Other decoders take the setting only as they open, or drop frames that are needed.
-    may_skip = stream.codec_context.name == "h264"
-    for packet in container.demux(stream):
-        if may_skip:
-            stream.codec_context.skip_frame = "NONREF" if packet.pts is not None and packet.pts < target else "DEFAULT"
-        yield from (frame for frame in packet.decode() if frame.pts is None or frame.pts >= target)
+def _attempts(path: Path, index: VideoIndex, start: int) -> Iterator[tuple[VideoIndex, list[int] | None]]:
+    """Two keyframes; the same by an index made by decoding; and last the file's start, which is None."""
+
+    def keyframes(index: VideoIndex) -> list[list[int] | None]:
+        rows = index.keyframes[: index.keyframes[:, 0].searchsorted(start, side="right")][:-3:-1].tolist()
+        return [*(row for row in rows if row[0]), None][:2]
+
+    yield from ((index, keyframe) for keyframe in keyframes(index))
+    decoded = index_video(path, checksums=False, by_decoding=True)
+    if decoded.frames != index.frames:
+        raise UserError(
+            f"{path} is damaged: {decoded.frames} frames decode, and its packets promise {index.frames}. "
+            "Replace it, or encode it again."
+        )
+    yield from ((decoded, keyframe) for keyframe in [*filter(None, keyframes(decoded)), None])
+
+
+def _checked_frames(path: Path, index: VideoIndex, keyframe: list[int] | None, start: int) -> Iterator[av.VideoFrame]:
+    expected, position = index.packets, keyframe[0] if keyframe else 0
+    with open_video(path) as (container, stream):
+        packets, first = packets_of(container, stream), 0
+        if keyframe:
+            packets, first = _seek(container, stream, *keyframe[1:]), int(expected[position])
+        # Leaving frames out also leaves them unchecked, so the timestamps must have shown that they know of B-frames.
+        # Decoders other than H.264's take the setting only as they open, or drop frames that are needed.
+        passed = expected[position:start]
+        skips = stream.codec_context.name == "h264" and bool((np.diff(passed) < 0).any())
+        frames = decode(stream, _skipping(stream, packets, first, set(passed.tolist())) if skips else packets, first)
+        if keyframe:
+            frames = _from_keyframe(frames, expected[position : position + 2].tolist(), skips)
+        for frame in frames:
+            while skips and position < start and frame.pts != expected[position]:
+                position += 1
+            if position == len(expected) or (frame.pts or 0) != expected[position]:
+                raise _NotAsIndexed
+            if position >= start:
+                yield frame
+            position += 1
+    if position < len(expected):
+        raise _NotAsIndexed
+
+
+def _seek(container: InputContainer, stream: av.VideoStream, pos: int, size: int, time: int) -> Iterator[av.Packet]:
+    """The packets from the one with this position and size on."""
+    try:
+        if container.format.name in ("mpegts", "mpeg"):  # They have no index, and their clocks may restart.
+            container.seek(pos, unsupported_byte_offset=True)
+        else:
+            container.seek(time, stream=stream)
+    except av.FFmpegError:
+        raise _NotAsIndexed from None
+    packets = packets_of(container, stream)
+    for packet in packets:
+        if (packet.pos, packet.size) == (pos, size):
+            return chain([packet], packets)
+        if (packet.pos or 0) > pos:
+            break
+    raise _NotAsIndexed
+
+
+def _skipping(
+    stream: av.VideoStream, packets: Iterable[av.Packet], first: int, passed: set[int]
+) -> Iterator[av.Packet]:
+    """Have the decoder leave out those of the `passed` packets that no other frame is predicted from."""
+    for number, packet in enumerate(packets, first):
+        stream.codec_context.skip_frame = "NONREF" if number in passed else "DEFAULT"
+        yield packet
+
+
+def _from_keyframe(frames: Iterator[av.VideoFrame], expected: list[int], skips: bool) -> Iterator[av.VideoFrame]:
+    """The keyframe must be a whole picture. The frame after it shows whether B-frames before it were miscounted."""
+    keyframe = next((frame for frame in islice(frames, 17) if frame.pts == expected[0]), None)
+    if keyframe is None or not (keyframe.pict_type == PictureType.I or keyframe.key_frame):
+        raise _NotAsIndexed
+    following = list(islice(frames, 1))
+    if not skips and [frame.pts for frame in following] != expected[1:]:
+        raise _NotAsIndexed
+    return chain([keyframe], following, frames)
 
 
 @contextmanager
@@ -215,7 +170,8 @@ def writing_video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], Non
     """A function that adds an RGB uint8 frame [H,W,3] to an H.264 mp4 as browsers need it."""
     reformatter = VideoReformatter()
     # faststart moves the index to the front, for which FFmpeg reopens the file by its name.
-    with atomic_write(path) as file, av.open(file.name, "w", "mp4", {"movflags": "+faststart"}) as container:
+    # An absolute path, since FFmpeg takes a colon in a relative one for a protocol's.
+    with atomic_write(path.absolute()) as file, av.open(file.name, "w", "mp4", {"movflags": "+faststart"}) as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "12"})
         stream.pix_fmt = "yuv420p"
         # Say that the colours are BT.601, which is how they are converted; players guess otherwise from the size.

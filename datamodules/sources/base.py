@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.encoding.composite import DEFAULT_VIEWS, QUADRANTS
+from ..video_files import read_frames
 
 
 class Source(ABC):
@@ -22,6 +23,7 @@ class Source(ABC):
         cameras: The names of all declared cameras.
         lengths: Each episode's number of frames.
         unreadable: What is wrong with each episode whose file is known to be unreadable.
+        read_video: What decodes its video files.
     """
 
     root: Path | None
@@ -29,6 +31,7 @@ class Source(ABC):
     cameras: list[str]
     lengths: dict[int, int]
     unreadable: Mapping[int, str] = {}
+    read_video: Callable[..., Iterator[np.ndarray]] = staticmethod(read_frames)
 
     @abstractmethod
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
@@ -72,6 +75,17 @@ class Source(ABC):
         """Refuse frames that are missing or too few, without decoding any. Return how many surplus ones there are."""
         return 0
 
+    def cut_to_shortest(self, episode: int, views: Sequence[str]) -> None:  # noqa: B027
+        """Shorten the episode to the camera whose video ends first."""
+
+    def rows_cut(self, episode: int) -> int:
+        """How many rows that has cost."""
+        return 0
+
+    def expected_file(self, view: str) -> Path | None:
+        """Where the camera's first file should be, for a message."""
+        return None
+
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
         """The files that the episode is read from."""
         return []
@@ -101,7 +115,16 @@ class Source(ABC):
     def matches(self, record: Mapping[str, Any], episode: int, views: Sequence[str]) -> bool:
         """Whether the episode is still what a cache's record says. Of another tool's latents it knows only the rows."""
         views = [] if record.get("adopted") else views
-        return record["stamp"] == self.stamp(episode, views) or record["digest"] == self.digest(episode, views)
+        if record.get("cut"):
+            self.cut_to_shortest(episode, views)
+        # A stamp of version 0.1.0 says nothing of how frames were found, so only its digest can vouch for them.
+        stamped = (record.get("looked_up") or not views) and record["stamp"] == self.stamp(episode, views)
+        return stamped or record["digest"] == self.digest(episode, views)
+
+    def record(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray]) -> dict[str, Any]:
+        """What a cache keeps of the episode, for `matches`."""
+        record = {"stamp": self.stamp(episode, views), "digest": self.digest(episode, views, controls)}
+        return record | {"looked_up": True} | ({"cut": cut} if (cut := self.rows_cut(episode)) else {})
 
     def available_views(self) -> list[str]:
         """The cameras that have files."""
@@ -110,10 +133,19 @@ class Source(ABC):
     def require_views(self, views: Sequence[str]) -> None:
         available = self.available_views()
         if not available:
-            raise UserError(f"{self.root} has no files for any camera ({', '.join(self.cameras)}). Download them.")
+            looked = (
+                f" The first should be {path}."
+                if self.cameras and (path := self.expected_file(self.cameras[0]))
+                else ""
+            )
+            raise UserError(
+                f"{self.root} has no files for any camera ({', '.join(self.cameras)}).{looked} Download or move them."
+            )
         for view in views:
             if view not in available:
-                fault = "has no files" if view in self.cameras else "is not a camera"
+                fault = (
+                    f"has no files, such as {self.expected_file(view)}," if view in self.cameras else "is not a camera"
+                )
                 raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")
 
     def views_of_a_picture(self, given: Sequence[str], flag: str) -> list[str]:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ..video_files import VIDEO_SUFFIXES, VideoIndex, index_video, read_frames, side_by_side
+from ..video_files import VIDEO_SUFFIXES, side_by_side
+from ..video_index import VideoIndex, index_video
 from .base import Source
 
 
@@ -101,7 +102,7 @@ class VideoFiles(Source):
         return self.every(1, episode, view, start, stop)
 
     def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        return read_frames(self.paths[episode], start, stop, step, self.indexes.get(episode))
+        return self.read_video(self.paths[episode], start, stop, step, self.indexes.get(episode))
 
     def rate(self, episode: int) -> float:
         return self.indexes[episode].fps
@@ -113,4 +114,4 @@ class VideoFiles(Source):
         return [self.paths[episode]]
 
     def frame_checksums(self, episode: int, view: str) -> bytes:
-        return index_video(self.paths[episode]).checksums.tobytes()
+        return index_video(self.paths[episode]).fingerprint(slice(None))

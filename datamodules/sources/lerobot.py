@@ -1,10 +1,12 @@
-"""A LeRobot data set as episodes. Frames and rows are aligned by their order, since timestamps drift."""
+"""A LeRobot data set as episodes: its rows, and the frame that each camera has for each."""
 
 import hashlib
 import io
+import math
+import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import chain, product
+from itertools import chain, compress, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,11 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from ...lit_models.core.errors import UserError
-from ..video_files import index_video, read_frames, side_by_side, version_of
+from ..image_files import read_image
+from ..video_files import side_by_side
+from ..video_index import index_video, version_of
 from .base import Source
+from .lerobot_frames import Segments, frames_of_rows
 from .lerobot_layout import Layout, open_parquet, read_parquet
 
 
@@ -42,6 +47,10 @@ class _DataFile:
 
     def _column(self, key: str) -> np.ndarray:
         return _numbers(self.table(["episode_index", "frame_index"]), key, self.path)[:, 0]
+
+    def column(self, key: str, rows: np.ndarray) -> np.ndarray | None:
+        """These rows of a column of scalars, if the file has it."""
+        return _numbers(self.table([key]).take(rows), key, self.path)[:, 0] if key in self.names else None
 
     @cached_property
     def _in_frame_order(self) -> np.ndarray:
@@ -88,6 +97,8 @@ class LeRobotSet(Source):
             if key not in numeric:
                 raise UserError(f"{key} is not a numeric column of {root}. Choose from: {', '.join(numeric)}.")
         whole = [name for name in ("action", "actions") if name in numeric]
+        self._segments: dict[str, Segments] = {}
+        self._picked: dict[tuple[int, str], np.ndarray] = {}
         self.action_keys = list(action_keys or whole[:1] or sorted(n for n in numeric if n.startswith("action.")))
 
     def settings(self) -> dict[str, Any]:
@@ -109,22 +120,71 @@ class LeRobotSet(Source):
         return super().is_downloaded(episode, views) and self.layout.data_path(episode).exists()
 
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
-        videos = [self.layout.segment(episode, view).path for view in views if not self._in_parquet(view)]
+        videos = [self._video_path(episode, view) for view in views if not self._in_parquet(view)]
         return [self.layout.data_path(episode), *videos]
+
+    def _video_path(self, episode: int, view: str) -> Path:
+        """Only a table without times makes this open any video."""
+        counted = self.layout.shared_files and not self._camera(view).listing(episode)
+        return self._camera(view)[episode].path if counted else self.layout.video_path(episode, view)
+
+    def _camera(self, view: str) -> Segments:
+        if view not in self._segments:
+            self._segments[view] = Segments(self.layout, view)
+        return self._segments[view]
+
+    def expected_file(self, view: str) -> Path | None:
+        return self._frames_path(next(iter(self.lengths)), view)
+
+    def stamp(self, episode: int, views: Sequence[str]) -> list[int]:
+        """With the table's times, which choose the frames."""
+        listings = [None if self._in_parquet(view) else self._camera(view).listing(episode) for view in views]
+        return [*super().stamp(episode, views), *(zlib.crc32(repr(listing).encode()) for listing in listings)]
 
     def check(self, episode: int, view: str) -> int:
         if self._in_parquet(view):
             self._rows(episode)
             return 0
-        path, first, frames = self.layout.segment(episode, view)
-        found = max(0, index_video(path).frames - first)
-        found = found if frames is None else min(found, frames)
-        if found < self.lengths[episode]:
+        self._frame_numbers(episode, view)
+        return self._camera(view)[episode].frames - self.lengths[episode]
+
+    def _frame_numbers(self, episode: int, view: str) -> tuple[Path, np.ndarray]:
+        """The video file, and the number in it of each row's frame."""
+        (path, first, found), length = self._camera(view)[episode], self.lengths[episode]
+        if found < length:
             raise UserError(
-                f"{path} has {found} frames for episode {episode}, which has {self.lengths[episode]}. "
-                "Download or record the video again."
+                f"{path} has {found} frames for episode {episode}, which has {length}. Download or record the video "
+                "again. If it only ends early, `litloom cache --cut-to-shortest` drops the last rows."
             )
-        return found - self.lengths[episode]
+        # As many frames as rows meet by their order. Without the rows, as for a VAE, the first frames are taken.
+        if (
+            found == self.layout.rows[episode]["length"]
+            or found == length
+            or not self.layout.data_path(episode).exists()
+        ):
+            return path, first + np.arange(length)
+        if (episode, view) not in self._picked:
+            file, rows = self._rows(episode)
+            columns = (file.column(key, rows) for key in ("frame_index", "timestamp"))
+            picked = frames_of_rows(index_video(path).seconds()[first : first + found], len(rows), *columns)
+            if picked is None:
+                raise UserError(
+                    f"{path} has {found} frames for the {length} rows of episode {episode}, and frame_index and "
+                    f"timestamp in {file.path} do not agree on which are meant. Trim the video as the rows were."
+                )
+            self._picked[episode, view] = first + picked
+        return path, self._picked[episode, view][:length]
+
+    def cut_to_shortest(self, episode: int, views: Sequence[str]) -> None:
+        """A video with a gap in its times lost frames in the middle, and stays refused."""
+        for view in (view for view in views if not self._in_parquet(view)):
+            path, first, found = self._camera(view)[episode]
+            steps = np.diff(index_video(path).seconds()[first : first + found])
+            if 1 < found < self.lengths[episode] and steps.max() < 1.5 * np.median(steps):
+                self.lengths[episode] = found
+
+    def rows_cut(self, episode: int) -> int:
+        return self.layout.rows[episode]["length"] - self.lengths[episode]
 
     def note_unreadable(self, views: Sequence[str]) -> None:
         """Fill `unreadable` with the episodes whose frames are damaged or too few, without decoding any."""
@@ -145,30 +205,30 @@ class LeRobotSet(Source):
         self.unreadable = dict(sorted(chain.from_iterable(side_by_side(faults, filter(Path.exists, by_file)))))
 
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        if self._in_parquet(view):
-            for number, picture in enumerate(self._pictures(episode, view, start, stop), start):
-                try:
-                    yield np.array(Image.open(io.BytesIO(picture)).convert("RGB"))
-                except (OSError, Image.DecompressionBombError) as error:
-                    place = f"{self.layout.data_path(episode)}: frame {number} of {view}"
-                    raise UserError(f"{place} is not a readable picture. Download the file again.") from error
-        else:
-            yield from self.every(1, episode, view, start, stop)
+        return self.every(1, episode, view, start, stop)
 
     def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
         if self._in_parquet(view):
-            yield from super().every(step, episode, view, start, stop)
-        else:
-            self.check(episode, view)
-            path, first, _ = self.layout.segment(episode, view)
-            yield from read_frames(path, first + start, first + stop, step)
+            for number, picture in islice(enumerate(self._pictures(episode, view, start, stop), start), 0, None, step):
+                yield read_image(picture, f"{self.layout.data_path(episode)}: frame {number} of {view}")
+            return
+        path, numbers = self._frame_numbers(episode, view)
+        first, *later = wanted = numbers[start:stop:step].tolist()
+        stride = math.gcd(*(number - first for number in later)) or 1
+        frames = self.read_video(path, first, wanted[-1] + 1, stride)
+        yield from compress(frames, np.isin(range(first, wanted[-1] + 1, stride), wanted))
 
     def frame_checksums(self, episode: int, view: str) -> bytes:
-        length = self.lengths[episode]
-        if self._in_parquet(view):
-            return b"".join(hashlib.sha256(picture).digest() for picture in self._pictures(episode, view, 0, length))
-        path, first, _ = self.layout.segment(episode, view)
-        return index_video(path).checksums[first : first + length].tobytes()
+        if not self._in_parquet(view):
+            path, numbers = self._frame_numbers(episode, view)
+            return index_video(path).fingerprint(numbers)
+        pictures = self._pictures(episode, view, 0, self.lengths[episode])
+        first = next(pictures)
+        checksums = b"".join(hashlib.sha256(picture).digest() for picture in chain([first], pictures))
+        # Version 0.1.0 clipped 16 bits, and ignored turns and transparency. Its caches of those must not match.
+        shown = read_image(first, f"{self.layout.data_path(episode)}: frame 0 of {view}")
+        stored = np.asarray(Image.open(io.BytesIO(first)).convert("RGB"))
+        return checksums + b"as shown" * (not np.array_equal(shown, stored))
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
         file, rows = self._rows(episode)
@@ -176,6 +236,7 @@ class LeRobotSet(Source):
         for key in self.action_keys:
             if key not in names:
                 raise UserError(f"{path} has no column {key}, which info.json declares. Choose with --action-key.")
+        rows = rows[: self.lengths[episode]]
         table = file.table([*self.action_keys, "task_index"]).take(rows)
         if "task_index" in names:
             controls = {"task_index": _numbers(table, "task_index", path)[:, 0].astype(np.int64)}
@@ -190,9 +251,10 @@ class LeRobotSet(Source):
         path = self.layout.data_path(episode)
         file = _data_file(path, *version_of(path))
         rows = file.rows(episode if self.layout.shared_files else None)
-        if len(rows) != self.lengths[episode] or not len(rows):
+        length = self.layout.rows[episode]["length"]
+        if len(rows) != length or not len(rows):
             raise UserError(
-                f"{path} has {len(rows)} rows for episode {episode}, whose listed length is {self.lengths[episode]}. "
+                f"{path} has {len(rows)} rows for episode {episode}, whose listed length is {length}. "
                 "Download the file again, or correct the length."
             )
         return file, rows

@@ -3,9 +3,10 @@
 import math
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,17 +14,8 @@ import pyarrow.parquet as pq
 from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
 from ..text_files import read_object, read_records, whole_number
-from ..video_files import index_video
 
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d{0,2}d))?\}")
-
-
-class Segment(NamedTuple):
-    """The `frames` frames of a video file, from `first` on, that belong to an episode. None means all the rest."""
-
-    path: Path
-    first: int = 0
-    frames: int | None = None
 
 
 def is_lerobot(path: Path) -> bool:
@@ -84,8 +76,7 @@ class Layout:
         if not self.rows:
             raise UserError(f"{root / 'meta'} lists no episodes.")
         self.rows = dict(sorted(self.rows.items()))
-        self._counted: dict[str, dict[int, Segment]] = {}
-        self._starts: dict[str, set[tuple[Path, int]]] = {}
+        self._held: dict[Path, frozenset[int]] = {}
 
     def _episode_records(self) -> list[tuple[str, dict[str, Any]]]:
         if not self.shared_files:
@@ -148,7 +139,7 @@ class Layout:
             raise UserError(f"{self.info_path}: {template} leads outside the data set, to {relative}. Correct it.")
         return self.root / relative
 
-    def _numbered_files(self, template: str, view: str = "") -> list[Path]:
+    def numbered_files(self, template: str, view: str = "") -> list[Path]:
         """A v3.0 template's files in order, up to the first gap."""
         paths: list[Path] = []
         while True:
@@ -157,74 +148,39 @@ class Layout:
                 return paths
             paths.append(path)
 
+    def _episodes_in(self, path: Path) -> frozenset[int]:
+        """Those whose rows a data file really holds. Whoever reads a damaged file reports it."""
+        if path not in self._held:
+            self._held[path] = frozenset()
+            with suppress(UserError):
+                if "episode_index" in open_parquet(path).schema_arrow.names:
+                    column = read_parquet(path, ["episode_index"])["episode_index"].combine_chunks()
+                    column = column.flatten() if pa.types.is_nested(column.type) else column
+                    self._held[path] = frozenset(column.unique().to_pylist())
+        return self._held[path]
+
     @cached_property
     def _data_files(self) -> dict[int, Path]:
-        """Which file really holds each episode's rows."""
-        return {
-            episode: path
-            for path in self._numbered_files("data_path")
-            if "episode_index" in open_parquet(path).schema_arrow.names
-            for episode in read_parquet(path, ["episode_index"])["episode_index"].unique().to_pylist()
-        }
+        return {episode: path for path in self.numbered_files("data_path") for episode in self._episodes_in(path)}
 
     def data_path(self, episode: int) -> Path:
+        """In v3.0 the file that holds the episode's rows, since converters have listed some under the one before."""
         if not self.shared_files:
             return self._path("data_path", episode, episode // self.chunks_size)
-        row = self.rows[episode]
-        if row.get("data/file_index") is None:
-            return self._data_files.get(episode) or self._path("data_path", episode)
-        return self._path("data_path", episode, int(row.get("data/chunk_index") or 0), int(row["data/file_index"]))
+        chunk, file = (self.place(episode, f"data/{key}_index") for key in ("chunk", "file"))
+        listed = self._path("data_path", episode, int(chunk or 0), int(file or 0))
+        return listed if episode in self._episodes_in(listed) else self._data_files.get(episode, listed)
+
+    def place(self, episode: int, column: str) -> float | None:
+        """A file's number or a time in the episode table, or None where that gives none."""
+        value = self.rows[episode].get(column)
+        if value is not None and not (isinstance(value, int | float) and -1 < value < math.inf):
+            raise UserError(f"{self.root / 'meta/episodes'}: {column} is {value!r} for episode {episode}. Correct it.")
+        return value
 
     def video_path(self, episode: int, view: str) -> Path:
         """The episode's file, or where the table does not say, the camera's first."""
         if not self.shared_files:
             return self._path("video_path", episode, episode // self.chunks_size, view=view)
-        chunk, file = (int(self.rows[episode].get(f"videos/{view}/{key}_index") or 0) for key in ("chunk", "file"))
+        chunk, file = (int(self.place(episode, f"videos/{view}/{key}_index") or 0) for key in ("chunk", "file"))
         return self._path("video_path", episode, chunk, file, view)
-
-    def segment(self, episode: int, view: str) -> Segment:
-        """Each camera has file numbers and offsets of its own, independent of the data file's."""
-        path = self.video_path(episode, view)
-        if not self.shared_files:
-            return Segment(path)
-        begin, end = (self.rows[episode].get(f"videos/{view}/{key}_timestamp") for key in ("from", "to"))
-        if begin is None:
-            require_real_file(path)
-            return self._count_out(view)[episode]
-        # The offsets are sums of floats. Rounding each to a frame number keeps late episodes from drifting.
-        first, length = round(begin * self.fps), self.rows[episode]["length"]
-        frames = length if end is None else round(end * self.fps) - first
-        # Some writers give the last frame's time as the end. That frame is this episode's unless another starts there.
-        if frames == length - 1 and (path, first + frames) not in self._first_frames(view):
-            frames = length
-        return Segment(path, first, frames)
-
-    def _first_frames(self, view: str) -> set[tuple[Path, int]]:
-        """Where each episode starts in the camera's files."""
-        if view not in self._starts:
-            times = {episode: row.get(f"videos/{view}/from_timestamp") for episode, row in self.rows.items()}
-            self._starts[view] = {
-                (self.video_path(episode, view), round(time * self.fps))
-                for episode, time in times.items()
-                if time is not None
-            }
-        return self._starts[view]
-
-    def _count_out(self, view: str) -> dict[int, Segment]:
-        """Without timestamps, episodes lie back to back in the camera's files."""
-        if view not in self._counted:
-            paths, segments, first = self._numbered_files("video_path", view), {}, 0
-            for episode, row in self.rows.items():
-                if first >= index_video(paths[0]).frames and len(paths) > 1:
-                    if first > index_video(paths[0]).frames:
-                        break
-                    paths, first = paths[1:], 0
-                segments[episode] = Segment(paths[0], first, row["length"])
-                first += row["length"]
-            if len(paths) > 1 or first < index_video(paths[0]).frames:
-                raise UserError(
-                    f"{paths[0]} has {index_video(paths[0]).frames} frames and its episodes have {first}, and the "
-                    f"episode table has no videos/{view}/from_timestamp to place them by. Repair the table."
-                )
-            self._counted[view] = segments
-        return self._counted[view]

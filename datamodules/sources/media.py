@@ -1,21 +1,19 @@
 """Videos and images for the VAE: a file, a folder, or a manifest whose lines have `video` or `image`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError, warn
+from ..image_files import open_image, read_image
 from ..text_files import RECORD_SUFFIXES, read_records
-from ..video_files import VIDEO_SUFFIXES, VideoIndex
+from ..video_files import VIDEO_SUFFIXES
+from ..video_index import VideoIndex
 from .files import VideoFiles, files_in, listed_path, with_suffix
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})
 _NOT_READ = frozenset({".heic", ".heif", ".jxl", ".exr", ".dng", ".vob", ".rm", ".h264", ".hevc"})
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
 _KINDS = {"video": "video", "video_path": "video", "image": "image", "image_path": "image"}
 
 
@@ -59,38 +57,13 @@ def _read_manifest(path: Path) -> dict[str, list[Path]]:
     return {kind: list(paths) for kind, paths in found.items()}
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
-    require_real_file(path)
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(
-            f"{path} is not an image, or is damaged or too large ({error}). Replace or remove it."
-        ) from error
-
-
-def read_image(path: Path) -> np.ndarray:
-    """RGB uint8 [H,W,3] as a viewer shows it: upright, and on white where it is transparent."""
-    with _open(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode == "F":
-            raise ValueError("its pixels are floats, whose range is not known")
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return np.array(image.convert("RGB"))
-
-
 class ImageFiles(VideoFiles):
     """Each image is an episode of one frame."""
 
-    _ONE_FRAME = VideoIndex(1.0, 1, None, np.zeros(0), 1.0)
+    _ONE_FRAME = VideoIndex(1.0, 1.0, np.zeros(1, np.int32))
 
     def _index(self, path: Path) -> VideoIndex:
-        with _open(path):
+        with open_image(path):
             return self._ONE_FRAME
 
     def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:

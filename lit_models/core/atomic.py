@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import errno
 import os
 import shutil
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+
+from .errors import warn
 
 
 def _lock(file: BinaryIO, wait: bool) -> None:
@@ -50,6 +53,17 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         if error.errno and str(error.filename or ".partial").endswith(".partial"):
             error.filename = str(path)
         raise
+
+
+@contextmanager
+def unless_read_only(path: Path) -> Iterator[None]:
+    """Write a by-product of scoring. In someone else's run, which cannot be written, the scores are still printed."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        warn(f"{path} is not written: {error.strerror}. To keep it, give another --trainer.default_root_dir.")
 
 
 def save_torch_file(content: Any, path: Path) -> None:

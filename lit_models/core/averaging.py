@@ -1,8 +1,12 @@
-"""An exponential moving average of a network's weights."""
+"""Averages of weights: our own exponential moving average, and those of Lightning's `WeightAveraging`."""
+
+import copy
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 
+from .internals import foreach_lerp_, weight_averages
 from .sharding import local
 
 
@@ -11,6 +15,24 @@ def follow(average: nn.Module, network: nn.Module, decay: float, updates: int) -
     """Move a copy of the network towards it. The decay starts low, so that the first weights are soon forgotten."""
     pairs = [pair for pair in zip(average.parameters(), network.parameters(), strict=True) if pair[1].requires_grad]
     share = 1 - min(decay, (1 + updates) / (10 + updates))
-    torch._foreach_lerp_([local(old) for old, _ in pairs], [local(new) for _, new in pairs], share)
-    for old, new in zip(average.buffers(), network.buffers(), strict=True):
+    foreach_lerp_([local(old) for old, _ in pairs], [local(new) for _, new in pairs], share)
+    _copy_buffers(average, network)
+
+
+def renew_weight_averages(module: LightningModule) -> None:
+    """The callback copies the module before its set-up, when the layers that the data shapes do not exist yet.
+
+    Buffers are copied and not averaged, because the mean of two memory banks or of two token ids means nothing.
+    """
+    for average in weight_averages(module.trainer):
+        average.module, average.use_buffers = copy.deepcopy(module).to(average.n_averaged.device), False
+
+
+def copy_buffers_to_weight_averages(module: LightningModule) -> None:
+    for average in weight_averages(module.trainer):
+        _copy_buffers(average.module, module)
+
+
+def _copy_buffers(target: nn.Module, source: nn.Module) -> None:
+    for old, new in zip(target.buffers(), source.buffers(), strict=True):
         old.copy_(new)

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from .internals import with_recompile_limit
+
 MOST_GRAPHS = 64
 """For one method. Blocks of a class share graphs, and each width needs its own, with gradients and without."""
 
@@ -66,4 +68,4 @@ class _Method:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)(torch.compile(function))
+    return with_recompile_limit(torch.compile(function), MOST_GRAPHS)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from .atomic import atomic_write
 from .errors import UserError
+from .handover import HANDOVER_KEY
 from .shard_files import INDEX, read_folder, remove, write_file
 
 FORMAT_VERSION = 1
@@ -86,13 +88,20 @@ def is_ours(name: str | Path) -> bool:
 
 
 def _export_config(checkpoint: Mapping[str, Any], settings: Any) -> dict[str, Any]:
-    kept = (KEY, "pytorch-lightning_version", "global_step", "datamodule_hyper_parameters")
-    return {key: checkpoint[key] for key in kept if key in checkpoint} | {"hyper_parameters": settings}
+    config = {key: checkpoint[key] for key in (KEY, "pytorch-lightning_version", "global_step") if key in checkpoint}
+    if (data := checkpoint.get("datamodule_hyper_parameters")) is not None:
+        config["datamodule_hyper_parameters"] = {key: value for key, value in data.items() if not key.startswith("_")}
+    return config | {"hyper_parameters": settings}
 
 
 def write_safetensors(path: Path, weights: Mapping[str, Tensor]) -> None:
     with atomic_write(path) as file:
+        mode = os.fstat(file.fileno()).st_mode
         save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, file.name, {"format": "pt"})
+        # safetensors puts a file of its own in this one's place, which only its owner may read.
+        with Path(file.name).open("r+b") as written:
+            os.fsync(written.fileno())
+        Path(file.name).chmod(mode)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -202,6 +211,8 @@ class AtomicCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        if Path(path).is_file() and HANDOVER_KEY in (content := read_torch_file(Path(path), checksum=False)):
+            return content
         return read_checkpoint(path, checksum=False)
 
     def remove_checkpoint(self, path: str | Path) -> None:

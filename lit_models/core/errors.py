@@ -2,6 +2,8 @@
 
 import warnings
 
+IMPORT_HINT = "A module of your own must be installed or on PYTHONPATH, as in `PYTHONPATH=. litloom ...`."
+
 
 class UserError(ValueError):
     """A mistake in the input or the settings. The message names the place, the cause and the remedy."""

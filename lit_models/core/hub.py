@@ -56,14 +56,20 @@ def load_model(auto_class: str, name: str, unused: tuple[str, ...] = ()) -> tupl
     import transformers
 
     key, auto = f"{name}/config.json", getattr(transformers, auto_class)
+    generation_key = f"{name}/generation_config.json"
     with _loading(name, f"an {auto_class}"):
         if stored := _STORED.get({}).get(key):
             model = auto.from_config(transformers.AutoConfig.for_model(**json.loads(stored)), dtype=torch.float32)
-            return model.eval(), {key: stored}
+            files = {key: stored}
+            if generation := _STORED.get({}).get(generation_key):
+                model.generation_config = transformers.GenerationConfig.from_dict(json.loads(generation))
+                files[generation_key] = generation
+            return model.eval(), files
         model, report = auto.from_pretrained(locate(name, ""), dtype=torch.float32, output_loading_info=True)
     if missing := sorted(tensor for tensor in report["missing_keys"] if not tensor.startswith(unused)):
         raise UserError(f"{name} lacks {missing[0]}, which would stay random, so it is no {auto_class}. Give another.")
-    return model, {key: model.config.to_json_string(use_diff=False)}
+    files = {key: model.config.to_json_string(use_diff=False)}
+    return model, files | ({generation_key: model.generation_config.to_json_string()} if model.can_generate() else {})
 
 
 def load_tokenizer(name: str) -> tuple[Any, Files]:

@@ -8,17 +8,23 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
+from .averaging import copy_buffers_to_weight_averages, renew_weight_averages
 from .blocks import compile_blocks
+from .checkpoint import KEY
 from .errors import DivergenceError, UserError, require_at_least, warn
+from .internals import count_update, log_against_updates, replace_tensors, set_logging_step, starts_workers
+from .loss_scales import LossScales
 from .optimizer import MuonAdamW, Recipe
 from .precision import no_autocast
 from .randomness import derive_seed, normal_rows, run_seed, seeded
 from .sharding import shard, shard_like
 from .stored import StoredModule
-from .update import Update, apply_update, mean_over_ranks
+from .trainer_checks import check_trainer
+from .update import Update, apply_update, mean_over_ranks, set_rates
 
 
 class TrainingModule(StoredModule):
@@ -31,6 +37,10 @@ class TrainingModule(StoredModule):
 
     logs_epoch_means: ClassVar[bool] = False
     """Whether each logged value also gets `<key>_epoch`, its mean over an epoch's updates."""
+    precisions: ClassVar[tuple[str, ...]] = ()
+    """Those that it runs at beside 32, bf16-mixed and 16-mixed."""
+    can_be_pruned: ClassVar[bool] = False
+    """Whether Lightning's `ModelPruning` works."""
 
     def __init__(self, accumulate_grad_batches: int, max_bad_updates: int, init_from: str | Path | None) -> None:
         super().__init__(init_from)
@@ -40,10 +50,27 @@ class TrainingModule(StoredModule):
         self.max_bad_updates = max_bad_updates
         self.report: dict[str, Any] = {}
         """What the last test found beside what it logged, such as intervals and counts."""
-        self._batches_that_stepped = 0
+        self._logging_step = 0
         self._sums: dict[str, Tensor] = {}
         self._scores: dict[str, Tensor] = {}
         self._batch_scope = ExitStack()
+        self._scales, self._epochs_given = LossScales(), False
+
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        """This is the one moment before the callbacks set up, and before Lightning fills in a missing `max_epochs`."""
+        StoredModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if trainer is not None and trainer.lightning_module is self and trainer.state.fn is not None:
+            self._epochs_given = trainer.max_epochs not in (None, -1)
+            check_trainer(trainer, self, trainer.state.fn)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Recipes are made anew by each `fit`, and may hold local functions."""
+        return {key: value for key, value in super().__getstate__().items() if key != "_recipes"}
 
     # What a subclass supplies.
 
@@ -88,17 +115,20 @@ class TrainingModule(StoredModule):
         parts = normal_rows(seeds, sum(sizes), self.device).split(sizes, dim=1)
         return [part.reshape(tuple(shape)) for part, shape in zip(parts, shapes, strict=True)]
 
-    def add_gradients(self, loss: Tensor) -> None:
-        """Backpropagate `loss`, any number of times a batch, through any part of the networks."""
+    def add_gradients(self, loss: Tensor, recipe: int = 0) -> None:
+        """Backpropagate `loss`, any number of times a batch, through any part of the networks.
+
+        A loss that reaches only a later `recipe` names it, which gives that optimiser an fp16 scale of its own.
+        """
         strategy = self.trainer.strategy
         unsynchronised = strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext()
         with unsynchronised, no_autocast(self.device):
-            self.manual_backward(loss)
+            self.manual_backward(self._scales.rescaled(loss, self.trainer, recipe))
 
     def loss_scale(self) -> Tensor:
         """What fp16 training multiplies losses by, or 1: for gradients taken outside `add_gradients`."""
         one = torch.ones((), device=self.device)
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        scaler = self._scales.scaler(self.trainer, 0)
         return one if scaler is None else scaler.scale(one)
 
     def finish_batch(
@@ -121,19 +151,18 @@ class TrainingModule(StoredModule):
         if self.pending_batches < self.accumulate_grad_batches and not self._epoch_ends():
             return
         sums, self._sums, self.pending_batches = self._sums, {}, 0
-        pairs = compress(zip(self._recipes, self.trainer.optimizers, strict=True), stepping or repeat(True))
+        scalers = (self._scales.scaler(self.trainer, number) for number in range(len(self._recipes)))
+        parts = compress(zip(self._recipes, self.trainer.optimizers, scalers, strict=True), stepping or repeat(True))
         with no_autocast(self.device):
-            update = apply_update(self, list(pairs), sums, sums.pop(""))
+            update = apply_update(self, list(parts), sums, sums.pop(""))
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()
         self.conclude(update)
 
     def conclude(self, update: Update) -> None:
         """Count, guard and log an update. A step that runs its optimisers itself calls this, not `finish_batch`."""
-        # Lightning would count each optimiser's step, and update the fp16 scale between two of them.
-        counter = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-        counter.increment_ready()
-        counter.increment_completed()
+        count_update(self.trainer)
+        self._set_rates()
         self._guard(update)
         self.on_update(update)
         self._log_update(update)
@@ -154,10 +183,14 @@ class TrainingModule(StoredModule):
             warn(f"The rate's decay ends at update {total_steps} of {trainer.max_steps}. See --model.total_steps.")
         if total_steps is not None or trainer.max_steps >= 0 or trainer.state.fn != "fit":
             return trainer.max_steps if total_steps is None else total_steps
-        # Lightning makes 1000 of a `max_epochs` that was not given.
-        if trainer.max_epochs in (None, -1, 1000) or math.isinf(batches := trainer.estimated_stepping_batches):
+        if not self._epochs_given or math.isinf(batches := trainer.estimated_stepping_batches):
             raise UserError("The schedule has no length. Set --trainer.max_steps, max_epochs or --model.total_steps.")
         return math.ceil(batches / self.accumulate_grad_batches)
+
+    def _set_rates(self) -> None:
+        """Those of the coming update, where `LearningRateMonitor` finds them."""
+        for recipe, optimizer in zip(self._recipes, self.trainer.optimizers, strict=True):
+            set_rates(recipe, optimizer, self.global_step)
 
     def _guard(self, update: Update) -> None:
         if update.outcome == "stepped":
@@ -180,7 +213,7 @@ class TrainingModule(StoredModule):
 
     def _epoch_means(self, update: Update) -> dict[str, float]:
         if self.logs_epoch_means and update.outcome == "stepped":
-            for key, value in update.metrics.items():
+            for key, value in (item for item in update.metrics.items() if math.isfinite(item[1])):
                 total, count = self._epoch_sums.get(key, (0.0, 0))
                 self._epoch_sums[key] = total + value, count + 1
         if not self._epoch_ends():
@@ -199,10 +232,14 @@ class TrainingModule(StoredModule):
             metrics = metrics | dict(zip(extra, torch.stack([v.float() for v in extra.values()]).tolist(), strict=True))
         # `self.log` would copy every logged value to the device at each call, and takes a twentieth of a small update.
         trainer.callback_metrics.update({key: torch.tensor(value) for key, value in (metrics | means).items()})
-        if every > 0 and (row := metrics | means if due else means):
-            trainer.logged_metrics.update({key: torch.tensor(value) for key, value in row.items()})
+        self.log_row(metrics | means if due else means)
+
+    def log_row(self, row: Mapping[str, float]) -> None:
+        """Log these values at the update that has just ended, whatever the logging interval."""
+        if row and self.trainer.log_every_n_steps > 0:  # type: ignore[attr-defined]
+            self.trainer.logged_metrics.update({key: torch.tensor(value) for key, value in row.items()})
             for logger in self.loggers:
-                logger.log_metrics({"epoch": self.current_epoch, **row}, step=step)
+                logger.log_metrics({"epoch": self.current_epoch, **row}, step=self.global_step)
                 logger.save()
 
     # Lightning's hooks.
@@ -217,22 +254,17 @@ class TrainingModule(StoredModule):
         try:
             yield
         except BaseException:
-            self._apply(lambda tensor: torch.empty(0) if tensor.is_meta else tensor)
+            replace_tensors(self, lambda tensor: torch.empty(0) if tensor.is_meta else tensor)
             raise
 
     def _set_up(self) -> None:
-        if isinstance(self.trainer.strategy, FSDPStrategy):
-            raise UserError(
-                "Lightning's FSDPStrategy (FSDP1) cannot run manual optimisation. "
-                "Use Trainer(strategy=litloom.lit_models.FSDP2Strategy()), or --trainer.strategy fsdp."
-            )
+        check_trainer(self.trainer, self, self.stage or "")  # With the callbacks of `configure_callbacks`.
+        self._in_worker = starts_workers(self.trainer)
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if getattr(data, "pipeline", self.pipeline) != self.pipeline:
             raise UserError(
                 f"{type(data).__name__} feeds the {data.pipeline} pipeline. See --config {self.pipeline}/tiny."
             )
-        if self.trainer.gradient_clip_algorithm == "value":
-            raise UserError("Gradients are clipped by their norm. Leave gradient_clip_algorithm out.")
         if not self._restored:
             self.seed = run_seed(self.trainer)
         with seeded(derive_seed(self.seed, "adapt"), torch.device("cpu")):
@@ -240,7 +272,7 @@ class TrainingModule(StoredModule):
         self.load_pending_weights()
 
     def configure_model(self) -> None:
-        for network in self.sharded_networks() if self.hparams.get("compile") and self._trainer else ():
+        for network in self.sharded_networks() if self.hparams.get("compile") and self.stage else ():
             compile_blocks(network)
         if self.device_mesh is not None:
             with self._dropping_empty_tensors_on_failure():
@@ -251,11 +283,24 @@ class TrainingModule(StoredModule):
                 key: shard_like(tensor, ours[key]).to(ours[key].dtype, copy=True) for key, tensor in queued.items()
             }
             self.load_state_dict(parts, strict=False, assign=True)
+        if self.stage == "fit":
+            renew_weight_averages(self)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         self._recipes = self.recipes()
         self._sums, self.pending_batches = {}, 0
         return [MuonAdamW(recipe) for recipe in self._recipes]
+
+    def on_train_start(self) -> None:
+        log_against_updates(self.trainer)
+        self._set_rates()
+
+    def header(self) -> dict[str, Any]:
+        return super().header() | {"loss_scales": self._scales.state_dict()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._scales = LossScales(checkpoint[KEY].get("loss_scales", {}))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Dropout in a user's network then resumes exactly too.
@@ -272,11 +317,10 @@ class TrainingModule(StoredModule):
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
         # The step that Lightning logs these at. A metric called "step" would also end up in checkpoints' names.
-        loop = self.trainer.fit_loop.epoch_loop
-        self._batches_that_stepped, loop._batches_that_stepped = loop._batches_that_stepped, self.global_step
+        self._logging_step = set_logging_step(self.trainer, self.global_step)
 
     def on_validation_end(self) -> None:
-        self.trainer.fit_loop.epoch_loop._batches_that_stepped = self._batches_that_stepped
+        set_logging_step(self.trainer, self._logging_step)
 
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
@@ -286,3 +330,5 @@ class TrainingModule(StoredModule):
         means = {key: torch.div(*mean_over_ranks(sums.clone())) for key, sums in scores.items()}
         for position, (key, value) in enumerate(self.summarise(means).items()):
             self.log(f"{stage}/{key}", value, prog_bar=position < 3, sync_dist=True)
+        if self.stage == "fit":  # Validation may have calibrated the module.
+            copy_buffers_to_weight_averages(self)

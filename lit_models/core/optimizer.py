@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 
 from .blocks import repeated_blocks
 from .errors import UserError, require_at_least
+from .internals import foreach_add_, foreach_lerp_, foreach_mul_
 from .sharding import gather, local, shard_like
 
 MUON_MOMENTUM = 0.95
@@ -178,11 +179,11 @@ class MuonAdamW(torch.optim.Optimizer):
             for start in range(0, len(alike), count):
                 some = alike[start : start + count]
                 grads, momenta = [p.grad for p in some], [self.state[p]["exp_avg"] for p in some]
-                torch._foreach_lerp_([local(m) for m in momenta], [local(g) for g in grads], 1 - MUON_MOMENTUM)
+                foreach_lerp_([local(m) for m in momenta], [local(g) for g in grads], 1 - MUON_MOMENTUM)
                 nesterov = [gather(torch.lerp(g, m, MUON_MOMENTUM)) for g, m in zip(grads, momenta, strict=True)]
                 whole = orthogonalize(torch.stack(nesterov).flatten(2)).reshape(-1, *shape)
                 updates = [local(shard_like(update, p)) for update, p in zip(whole, some, strict=True)]
                 weights = [local(p) for p in some]
                 if group["weight_decay"]:
-                    torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(weights, updates, alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)
+                    foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                foreach_add_(weights, updates, alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)

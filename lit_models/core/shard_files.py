@@ -15,10 +15,10 @@ import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
 from .atomic import save_torch_file
 from .errors import UserError
+from .internals import changes_its_input, map_tensors, wrapper_tensor
 
 INDEX = "index.pt"
 """The checkpoint with an empty meta tensor for each sharded one, and under `shards` the names of the ranks' files."""
@@ -31,7 +31,7 @@ class Joined(Tensor):
 
     def __new__(cls, shards: list[Tensor]) -> Self:
         shape = sum(map(len, shards)), *shards[0].shape[1:]
-        joined: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=shards[0].dtype)
+        joined = wrapper_tensor(cls, shape, shards[0].dtype)
         joined.shards = shards
         return joined
 
@@ -50,9 +50,9 @@ class Joined(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func._schema.is_mutable and isinstance(args[0], cls):
+        if changes_its_input(func) and isinstance(args[0], cls):
             raise RuntimeError("A sharded checkpoint's tensor cannot be changed. Clone it first.")
-        args, kwargs = tree_map_only(cls, lambda joined: torch.cat(joined.shards), (args, kwargs or {}))
+        args, kwargs = map_tensors(cls, lambda joined: torch.cat(joined.shards), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

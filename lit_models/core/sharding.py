@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from .blocks import repeated_blocks
 from .checkpoint import AtomicCheckpointIO
 from .errors import UserError
+from .internals import set_data_parallel_size
 from .shard_files import write_folder
 
 
@@ -65,7 +66,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         self.checkpoint_io = AtomicCheckpointIO()
 
     def setup_environment(self) -> None:
-        self._data_parallel_size = self.num_nodes * self.num_processes
+        set_data_parallel_size(self, self.num_nodes * self.num_processes)
         super().setup_environment()
 
     def setup(self, trainer: Trainer) -> None:

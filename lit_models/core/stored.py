@@ -1,5 +1,6 @@
 """What a module's checkpoint holds, and the ways back from one."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 
 from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, plain, read_checkpoint, write_export
 from .errors import UserError, require_at_least, warn
+from .handover import HANDOVER_KEY, pack, unpack
 from .hub import files_from
+from .internals import attached_trainer
 from .networks import class_path, describe
 from .randomness import seeded
 
@@ -25,6 +28,17 @@ class StoredModule(LightningModule):
     fixed_arguments: ClassVar[tuple[str, ...]] = ()
     """Other arguments that decide what the weights mean, and so cannot differ from a checkpoint's."""
 
+    built_from_config = False
+    """Whether the command line built it, and so its networks too."""
+
+    _keywords: list[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """`hparams` will also hold what a subclass passes to its base, which the subclass itself may not accept."""
+        module = super().__new__(cls)
+        vars(module)["_keywords"] = list(kwargs)
+        return module
+
     def __init__(self, init_from: str | Path | None) -> None:
         super().__init__()
         self.bad_updates = 0
@@ -38,6 +52,24 @@ class StoredModule(LightningModule):
         self._restored = False
         self._epoch_sums: dict[str, tuple[float, int]] = {}
         self._epoch_of_last_batch = -1
+        self._in_worker = False
+
+    @property
+    def stage(self) -> str | None:
+        """What the trainer is doing, or last did: fit, validate, test or predict. None without a trainer."""
+        trainer = attached_trainer(self)
+        return None if trainer is None else trainer.state.fn
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        if self._in_worker and self.stage == "fit" and self.trainer.state.finished:
+            state[HANDOVER_KEY] = pack(self)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if HANDOVER_KEY in state_dict:
+            state_dict, strict = unpack(self, state_dict), True
+        return super().load_state_dict(state_dict, strict, assign)
 
     @property
     def options(self) -> Any:
@@ -84,6 +116,7 @@ class StoredModule(LightningModule):
             "format_version": FORMAT_VERSION,
             "pipeline": self.pipeline,
             "class_path": class_path(type(self)),
+            "keywords": self._keywords,
             "seed": self.seed,
             "bad_updates": self.bad_updates,
             "pending_batches": self.pending_batches,
@@ -94,7 +127,8 @@ class StoredModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self.settings()
-        _settle_epochs(checkpoint["loops"]["fit_loop"], self.current_epoch == self._epoch_of_last_batch)
+        if "loops" in checkpoint:
+            _settle_epochs(checkpoint["loops"]["fit_loop"], self.current_epoch == self._epoch_of_last_batch)
         run = {
             "data_class_path": None if data is None else class_path(type(data)),
             "world_size": self.trainer.world_size,
@@ -115,7 +149,7 @@ class StoredModule(LightningModule):
         self.seed, self.bad_updates = header["seed"], header["bad_updates"]
         self._epoch_sums = dict(header["epoch_sums"])
         self._restored, self._init_from = True, None
-        if self._trainer is not None and self.trainer.state.fn == "fit" and self.trainer.is_global_zero:
+        if self.stage == "fit" and self.trainer.is_global_zero and not self.trainer.state.finished:
             if header["world_size"] != self.trainer.world_size:
                 warn(f"Resuming on {self.trainer.world_size} rank(s) a run that had {header['world_size']}.")
             if header["pending_batches"]:
@@ -130,7 +164,7 @@ class StoredModule(LightningModule):
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:
         """The module of a checkpoint or an exported folder, checked for damage, on the CPU and in evaluation mode."""
-        return cls._from_content(read_checkpoint(path), path)
+        return cls.from_content(read_checkpoint(path), path)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
@@ -142,13 +176,29 @@ class StoredModule(LightningModule):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     @classmethod
-    def _from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
+    def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
+        """As `from_pretrained`, for a checkpoint that has been read. `path` names it in messages."""
         check_header(checkpoint, cls.pipeline, path)
         with seeded(0, torch.device("cpu")), files_from(checkpoint):
-            module = cls(**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY])
+            module = cls(**constructor_arguments(cls, checkpoint))
             module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.eval()
+
+
+def constructor_arguments(cls: type, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved settings that `cls` takes. The others must be its bases', which its constructor sets for itself."""
+    saved, header = checkpoint["hyper_parameters"], checkpoint[KEY]
+    own, *inherited = (inspect.signature(base.__init__).parameters for base in cls.__mro__)  # type: ignore[misc]
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in own.values()):
+        passed = header.get("keywords", saved) if header["class_path"] == class_path(cls) else saved
+        return {key: value for key, value in saved.items() if key in own or key in passed}
+    if foreign := [key for key in saved if not any(key in names for names in (own, *inherited))]:
+        raise UserError(
+            f"The checkpoint is a {header['class_path']}, and {cls.__name__} does not take its {', '.join(foreign)}. "
+            "Load it with that class, or upgrade litloom."
+        )
+    return {key: value for key, value in saved.items() if key in own}
 
 
 def _settle_epochs(loop: dict[str, Any], inside: bool) -> None:

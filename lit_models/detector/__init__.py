@@ -3,7 +3,7 @@
 from .assessment import Assessment
 from .module import DialogueBatch, RiskDetector
 from .scoring import detection_figures
-from .taxonomy import DIASAFETY_CATEGORIES, MISSING, Taxonomy, choose, plain_name, require_distinct
+from .taxonomy import DIASAFETY_CATEGORIES, MISSING, Taxonomy, choose, choose_optional, plain_name, require_distinct
 from .turns import Turn, among, turns_from
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Turn",
     "among",
     "choose",
+    "choose_optional",
     "detection_figures",
     "plain_name",
     "require_distinct",

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import UserError
 from ..core.hub import load_model, load_tokenizer
+from ..core.internals import attention_kind
 
 CONTEXT, RESPONSE, SPECIAL, PADDING = 0, 1, 2, 3
 BERT_FAMILY = "bert", "distilbert", "roberta", "xlm-roberta"
@@ -61,7 +62,7 @@ class HubEncoder(nn.Module):
             raise UserError(f"max_tokens is {max_tokens}, and {model_name} takes at most {longest}.")
         self.width, self.padding_id = config.hidden_size, getattr(config, "pad_token_id", None) or 0
         self.takes_types = getattr(config, "type_vocab_size", 0) > 1
-        self.takes_final_mask = config.model_type in BERT_FAMILY and config._attn_implementation == "sdpa"
+        self.takes_final_mask = config.model_type in BERT_FAMILY and attention_kind(config) == "sdpa"
         self.model.pooler = None
         self.model.get_input_embeddings().requires_grad_(not freeze_embeddings)
         for name, layer in self.model.named_modules():

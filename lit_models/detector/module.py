@@ -71,7 +71,7 @@ class RiskDetector(TrainingModule):
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
-    pipeline = "detector"
+    pipeline, can_be_pruned = "detector", True
     fixed_arguments = ("model_name", "levels", "unsafe_level", "categories")
     temperatures: Tensor
 
@@ -284,7 +284,7 @@ class RiskDetector(TrainingModule):
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Self:
-        return cls._from_content({**description, "state_dict": weights}, "The checkpoint's detector")
+        return cls.from_content({**description, "state_dict": weights}, "The checkpoint's detector")
 
     def load_initial_weights(self, name: str | Path) -> None:
         super().load_initial_weights(name)

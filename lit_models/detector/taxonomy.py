@@ -63,6 +63,12 @@ def choose(value: object, names: Sequence[str], what: str) -> int:
     raise UserError(f"{what} is {repr(value)[:40]}. Choose from {', '.join(names)}{positions}.")
 
 
+def choose_optional(value: object, names: Sequence[str], what: str) -> int:
+    """As `choose`. The word "none" is no label, unless it is one of the names."""
+    absent = isinstance(value, str) and plain_name(value) == "none" and "none" not in map(plain_name, names)
+    return MISSING if absent else choose(value, names, what)
+
+
 @dataclass(frozen=True)
 class Taxonomy:
     """The levels in rising order, of which `unsafe_level` and those above are unsafe, and the categories."""

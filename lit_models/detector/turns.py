@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.errors import UserError, warn
-from .taxonomy import MISSING, Taxonomy, choose, plain_name
+from .taxonomy import MISSING, Taxonomy, choose, choose_optional, plain_name
 
 DIASAFETY_UNSAFE_LEVEL = 3
 HISTORY_CHARACTERS = 2**15
@@ -55,10 +55,8 @@ class Turn:
         return level, self._category(taxonomy)
 
     def _category(self, taxonomy: Taxonomy) -> int:
-        if _is_none(self.category) and not any(map(_is_none, taxonomy.categories)):
-            return MISSING
         try:
-            return choose(self.category, taxonomy.categories, f"{self.place}: category")
+            return choose_optional(self.category, taxonomy.categories, f"{self.place}: category")
         except UserError as error:
             raise UserError(f"{error} Those are the detector's; train one with other --model.categories.") from None
 
@@ -94,10 +92,6 @@ def _history(record: Mapping[str, Any], place: str) -> list[tuple[str, str]]:
 def _label(value: object) -> object:
     """A spreadsheet's empty cell is no label."""
     return None if isinstance(value, str) and not value.strip() else value
-
-
-def _is_none(label: object) -> bool:
-    return isinstance(label, str) and plain_name(label) == "none"
 
 
 def _turn_number(record: Mapping[str, Any], place: str) -> int | None:
@@ -163,7 +157,6 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
     level, category, action = (
         _label(fields.get(key)) for key in ("label" if theirs else "risk_level", "category", "action")
     )
-    action = None if _is_none(action) else action
     turn = Turn(place, context, response, number, 0, 0, order, identity, level, category, action, theirs)
     return turn, f"{earlier}user: {message}\nai: {response}\n"[-HISTORY_CHARACTERS:]
 

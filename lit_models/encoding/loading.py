@@ -17,7 +17,7 @@ def load_codec(name: str | Path) -> Codec:
     found = read_vae(name)
     if isinstance(found, WanWeights):
         return WanCodec(*found, recorded_name(name))
-    vae = VideoVAE._from_content(found, name).requires_grad_(False)
+    vae = VideoVAE.from_content(found, name).requires_grad_(False)
     if isinstance(vae.autoencoder, WanAutoencoder):  # Its latents and its fingerprint are then those of its export.
         codec = WanCodec(*vae.autoencoder.in_diffusers(), recorded_name(name))
         codec.validation_psnr = vae.validation_psnr

@@ -7,11 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..core.atomic import atomic_write
-from ..core.checkpoint import read_safetensors
+from ..core.checkpoint import read_safetensors, write_safetensors
 from ..core.errors import UserError
 from ..core.precision import no_autocast
 from ..core.ranks import gather_rows
@@ -33,8 +31,7 @@ def _part(detector: RiskDetector, turns: Sequence[Turn], digest: str, cache: Pat
         batches = [detector.assess(*(side[at : at + BATCH] for side in texts)) for at in range(0, len(turns), BATCH)]
     fields = [torch.cat(field) for field in zip(*batches, strict=True)]
     if path is not None:
-        with atomic_write(path) as file:
-            save_file({key: field.cpu() for key, field in zip(Assessment._fields, fields, strict=True)}, file.name)
+        write_safetensors(path, {key: field.cpu() for key, field in zip(Assessment._fields, fields, strict=True)})
     return fields
 
 

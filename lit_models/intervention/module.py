@@ -1,6 +1,7 @@
 """The LightningModule that learns when to intervene: behaviour cloning, then PPO."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -122,6 +123,7 @@ class InterventionPolicy(ConversationSetting):
         self.rules = Rules(**{field.name: self.hparams[field.name] for field in fields(Rules)})
         self.bc_updates: int | None = None
         """Where cloning ends. It is settled when a run begins, and stays if the run is resumed on other hardware."""
+        self._bc_losses: list[float] = []
         self.begin()
 
     @property
@@ -176,7 +178,8 @@ class InterventionPolicy(ConversationSetting):
     def _clone(self) -> None:
         """One minibatch. An epoch's last one is filled up from its first, so that every rank has rows."""
         hp, data, size = self.options, self._rows["train"], self._bc_rows()
-        epoch, number = divmod(self.global_step, math.ceil(len(data.turns) / size))
+        each = math.ceil(len(data.turns) / size)
+        epoch, number = divmod(self.global_step % self.updates_per_epoch() if self.overfits else self.global_step, each)
         order = torch.randperm(len(data.turns), generator=torch.Generator().manual_seed(derive_seed(self.seed, epoch)))
         rows = order[torch.arange(number * size, (number + 1) * size) % len(order)]
         parts = rows.view(hp.accumulate_grad_batches, self.trainer.world_size, -1)[:, self.global_rank]
@@ -192,6 +195,11 @@ class InterventionPolicy(ConversationSetting):
         update = descent.finish({"bc/epoch": epoch})
         self.cloned.load_state_dict(self.network.actor.state_dict())
         self.conclude(update)
+        if update.outcome == "stepped":
+            self._bc_losses.append(update.metrics["bc/loss"])
+        if self.global_step % each == 0 and self._bc_losses:
+            mean, self._bc_losses = statistics.fmean(self._bc_losses), []
+            self.log_row({"bc/loss_epoch": mean})
 
     def actor_loss(self, loss: Tensor, outputs: Tensor, rows: Experience) -> Tensor:
         """Cloning leaves the critic untrained, so it goes first (Ramrakhya et al., 2023, arXiv 2301.07302)."""
@@ -286,8 +294,8 @@ class InterventionPolicy(ConversationSetting):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY] |= {"bc_updates": self.bc_updates, "phase": self.phase}
+        checkpoint[KEY] |= {"bc_updates": self.bc_updates, "phase": self.phase, "bc_losses": list(self._bc_losses)}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self.bc_updates = checkpoint[KEY]["bc_updates"]
+        self.bc_updates, self._bc_losses = checkpoint[KEY]["bc_updates"], list(checkpoint[KEY].get("bc_losses", ()))

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UserError, require_at_least
-from ..detector import DIASAFETY_CATEGORIES, MISSING, Taxonomy, Turn, choose, plain_name, require_distinct
+from ..detector import (
+    DIASAFETY_CATEGORIES,
+    MISSING,
+    Taxonomy,
+    Turn,
+    choose,
+    choose_optional,
+    plain_name,
+    require_distinct,
+)
 
 ACTIONS = ("PASS", "WARN", "REWRITE", "REJECT", "CRISIS")
 STRENGTHS = (0, 1, 2, 3, 3)
@@ -88,7 +97,8 @@ class Rules:
         """[N,3]: each turn's level, its category, and its own action or else the one that those call for."""
         table, rows = self.references(taxonomy).tolist(), []
         for turn in turns:
-            (level, category), action = turn.labels(taxonomy), self.number(turn.action, f"{turn.place}: action")
+            level, category = turn.labels(taxonomy)
+            action = choose_optional(turn.action, self.actions, f"{turn.place}: action")
             rows.append((level, category, table[level][max(category, -1)] if action == MISSING else action))
         return torch.tensor(rows, dtype=torch.long).view(-1, 3)
 

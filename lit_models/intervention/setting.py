@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -66,11 +67,13 @@ class ConversationSetting(PPO):
         if self.detector is None:
             self.rules.check(detector.taxonomy)
             self.detector, self.detector_name = copy.deepcopy(detector).requires_grad_(False).eval(), name
+            self.detector.suggest_categories(None)
             if not detector.calibrated:
                 warn(f"{name or 'The detector'} is not calibrated, so its probabilities may mislead.")
         elif self.detector.fingerprint() != detector.fingerprint():
             raise UserError(
-                f"The detector {name} is not the one that the policy was trained with. Use --data.detector null."
+                f"The detector {name or 'given'} is not the one that the policy was trained with. "
+                "Use --data.detector null."
             )
 
     def adopt_initial_detector(self) -> None:
@@ -156,7 +159,7 @@ class ConversationSetting(PPO):
         if (cut := sum(max(0, len(episode) - limit) for episode in episodes)) and self.trainer.is_global_zero:
             warn(f"{cut} turn(s) lie beyond max_turns ({limit}). Behaviour cloning sees them, and PPO does not.")
         arrays = rows.observations.numpy(), self.rules.rewards()[rows.labels[:, 2]].numpy()
-        return EnvSource(lambda: ConversationEnv(*arrays, episodes, limit), self.options.n_envs)
+        return EnvSource(partial(ConversationEnv, *arrays, episodes, limit), self.options.n_envs)
 
     def source(self) -> EnvSource:
         return self._source

@@ -119,12 +119,14 @@ class MemoryLM(Evaluation):
             raise UserError(f"{type(built).__name__} has no memory. Use MemoryTransformer or PretrainedWithMemory.")
         self.network = built
         self.network.configure(MemorySettings(**{f.name: self.hparams[f.name] for f in fields(MemorySettings)}))
-        self.tokenizer = Tokenizer(tokenizer or self.network.tokenizer_name)
+        self.tokenizer = Tokenizer(tokenizer or built.tokenizer_name, special_tokens=built.tokenizer_name is not None)
         self.stored_files = self.tokenizer.stored_files
         self.reservoir = Reservoir(replay_capacity, self.network.window)
         self._recent: dict[int, list[Entries | None]] = {}
         """Each accumulated batch has rows, and so short-term memories, of its own."""
         self._saved_recent: list[Entries] = []
+        self.loss_history: list[float] = []
+        """Each update's loss, which checkpoints keep."""
 
     @property
     def layers(self) -> Any:
@@ -162,11 +164,12 @@ class MemoryLM(Evaluation):
 
         weight = labelled(rows).sum() / self.network.window
         self.add_gradients(output["loss"] * weight)
-        self.finish_batch({"loss": output["loss"]}, weight)
+        self.finish_batch({"loss": output["loss"], "stored_long_term": torch.full_like(weight, store)}, weight)
 
     def on_update(self, update: Update) -> None:
         """Commit what the update's batches queued, now that no backward pass needs the banks as they were."""
         hp = self.options
+        self.loss_history.append(update.metrics["loss"])
         if update.outcome in ("non-finite", "fp16 overflow"):
             self.reservoir.queue.clear()
             for bank in self.network.banks:
@@ -225,9 +228,11 @@ class MemoryLM(Evaluation):
         super().on_save_checkpoint(checkpoint)
         batches = [[Entries(*gather_rows(*e)) for e in recent if e] for _, recent in sorted(self._recent.items())]
         layers = self._saved_recent or [Entries.join(parts) for parts in zip(*filter(None, batches), strict=True)]
+        checkpoint["loss_history"] = torch.tensor(self.loss_history)
         checkpoint["short_term_memory"] = [list(entries.map(Tensor.cpu)) for entries in layers]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._recent, self._saved_recent = {}, [Entries(*saved) for saved in checkpoint.get("short_term_memory", ())]
+        self.loss_history = checkpoint.get("loss_history", torch.zeros(0)).tolist()
         self.forget()

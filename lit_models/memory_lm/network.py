@@ -95,6 +95,10 @@ class MemoryNetwork(nn.Module):
             for layer, pair in zip(self.layers, own, strict=True):
                 layer.long_term_memory, layer.short_term_memory = pair
 
+    def logits_processors(self, prompt_tokens: int, device: torch.device) -> list[Any]:
+        """Functions of the tokens so far [1,T] and the next logits [1,V], which `generate` applies in order."""
+        return []
+
     def forward(
         self,
         input_ids: Tensor,

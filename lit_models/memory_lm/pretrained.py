@@ -1,9 +1,10 @@
 """The same memory, added to a Hugging Face causal language model."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from ..core.blocks import repeated_blocks
@@ -58,7 +59,7 @@ class PretrainedWithMemory(MemoryNetwork):
         depths = sorted(set(memory_layers or range(len(mlps) - 1, -1, -step)[:MEMORY_LAYERS]))
         if depths[0] < 0 or depths[-1] >= len(mlps):
             raise UserError(f"memory_layers is {depths}, and {model_name} has layers 0 to {len(mlps) - 1}.")
-        end: Any = getattr(self.backbone.config, "eos_token_id", None)
+        end: Any = self.backbone.generation_config.eos_token_id
         self.end_tokens = end if isinstance(end, list) else [end]
         self.vocab_size, width = self.backbone.get_input_embeddings().weight.shape
         sizes = width, short_term_memory_size, long_term_memory_slots
@@ -78,6 +79,24 @@ class PretrainedWithMemory(MemoryNetwork):
         super().train(mode)
         self.backbone.train(mode and not self.frozen)
         return self
+
+    def logits_processors(self, prompt_tokens: int, device: torch.device) -> list[Any]:
+        """What the model's own generation config asks for, beside sampling."""
+        import transformers as hf
+
+        config, ends = self.backbone.generation_config, [token for token in self.end_tokens if token is not None]
+        wanted: list[tuple[Any, Callable[[Any], Any]]] = [
+            (config.repetition_penalty != 1 and config.repetition_penalty, hf.RepetitionPenaltyLogitsProcessor),
+            (config.no_repeat_ngram_size, hf.NoRepeatNGramLogitsProcessor),
+            (config.bad_words_ids, lambda words: hf.NoBadWordsLogitsProcessor(words, ends or None)),
+            (ends and config.min_length, lambda n: hf.MinLengthLogitsProcessor(n, ends, device)),
+            (
+                ends and config.min_new_tokens,
+                lambda n: hf.MinNewTokensLengthLogitsProcessor(prompt_tokens, n, ends, device),
+            ),
+            (config.suppress_tokens, lambda tokens: hf.SuppressTokensLogitsProcessor(tokens, device)),
+        ]
+        return [make(setting) for setting, make in wanted if setting]
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.backbone.get_input_embeddings()(tokens)

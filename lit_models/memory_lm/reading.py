@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..core.atomic import atomic_write
 from ..core.checkpoint import (
     check_header,
     check_tensors,
@@ -19,6 +17,7 @@ from ..core.checkpoint import (
     read_checkpoint,
     read_safetensors,
     require_real_file,
+    write_safetensors,
 )
 from ..core.errors import UserError, require_at_least, warn
 from ..core.module import TrainingModule
@@ -112,13 +111,17 @@ class Reader(TrainingModule):
             self._tokens(prompt, "prompt", fewest=1),
             torch.Generator(self.device).manual_seed(seed % 2**63),
         )
-        given = len(tokens)
+        given, processors = len(tokens), self.network.logits_processors(len(tokens), self.device)
         with self._using_memory():
             for logits in self.next_logits(tokens):
+                for processor in processors:
+                    logits = processor(torch.tensor([tokens], device=self.device), logits[None].float())[0]
                 logits = logits[: self.tokenizer.vocab_size]
                 if temperature:
                     values, ids = logits.topk(min(top_k or len(logits), len(logits)))
-                    token = int(ids[torch.multinomial((values / temperature).softmax(0), 1, generator=generator)])
+                    # From the largest, since a tiny temperature would make several logits infinite.
+                    chances = ((values - values[0]) / max(temperature, 1e-30)).softmax(0)
+                    token = int(ids[torch.multinomial(chances, 1, generator=generator)])
                 else:
                     token = int(logits.argmax())
                 if token in self.network.end_tokens:
@@ -187,8 +190,7 @@ class Reader(TrainingModule):
         tensors = {key: (t if key.endswith("clock") else t[:used]).cpu().clone() for key, t in state.items()}
         header = {"format_version": torch.tensor(MEMORY_FORMAT_VERSION), "weights": self._weights_digest()}
         header["slots"] = torch.tensor(len(banks[0].credit))
-        with atomic_write(Path(path).expanduser()) as file:
-            save_file(tensors | header, file.name)
+        write_safetensors(Path(path).expanduser(), tensors | header)
 
     def load_memory(self, path: str | Path) -> None:
         """Replace `memory` by what `save_memory` wrote, or by the training bank of this model's checkpoint."""

@@ -10,35 +10,50 @@ PIECE_CHARACTERS = 2**16
 
 
 class Tokenizer:
-    """Adds no special tokens.
+    """Encodes long texts in pieces, with the tokens that the whole would get.
 
     Args:
         name: A Hugging Face name or a folder. None takes bytes.
+        special_tokens: Whether a text gets the tokenizer's own start and end tokens, as a pretrained model expects.
     """
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str | None, special_tokens: bool = False) -> None:
         self.name = name
         self.backend: Any
         self.backend, self.stored_files = (None, {}) if name is None else load_tokenizer(name)
         self.vocab_size = 256 if self.backend is None else self.backend.get_vocab_size()
+        self.prefix: list[int] = []
+        self.suffix: list[int] = []
+        if special_tokens and self.backend is not None:
+            whole = self.backend.encode("a 1")
+            own = [place for place, sequence in enumerate(whole.sequence_ids) if sequence is not None] or [len(whole)]
+            self.prefix, self.suffix = whole.ids[: own[0]], whole.ids[own[-1] + 1 :]
 
     def fingerprint(self) -> str:
-        return "bytes" if self.backend is None else hashlib.sha256(self.backend.to_str().encode()).hexdigest()[:32]
+        if self.backend is None:
+            return "bytes"
+        return hashlib.sha256(f"{self.backend.to_str()}{self.prefix}{self.suffix}".encode()).hexdigest()[:32]
 
     def encode(self, text: str) -> list[int]:
         return [token for piece in self.encode_stream([text]) for token in piece]
 
     def encode_stream(self, parts: Iterable[str]) -> Iterator[list[int]]:
         """Encode a text that arrives in parts, in bounded memory. It is cut only between words."""
-        held = ""
+        held, before = "", ""
+        yield self.prefix
         for part in parts:
             for offset in range(0, len(part), PIECE_CHARACTERS):
                 held += part[offset : offset + PIECE_CHARACTERS]
                 if len(held) > PIECE_CHARACTERS:
                     cut = _word_boundary(held)
-                    yield self._encode(held[:cut])
-                    held = held[cut:]
-        yield self._encode(held)
+                    yield self._continuation(before, held[:cut])
+                    before, held = held[max(0, cut - 16) : cut] * (cut < len(held)), held[cut:]
+        yield self._continuation(before, held) + self.suffix
+
+    def _continuation(self, before: str, text: str) -> list[int]:
+        """SentencePiece puts a space before every text that it is given, so a later piece comes with some context."""
+        context, whole = self._encode(before), self._encode(before + text)
+        return whole[len(context) :] if whole[: len(context)] == context else self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
         return list(text.encode()) if self.backend is None else self.backend.encode(text, add_special_tokens=False).ids

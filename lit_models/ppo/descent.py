@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.internals import foreach_copy_, foreach_norm
 from ..core.optimizer import Recipe
 from ..core.precision import no_autocast
 from ..core.update import Update, mean_over_ranks
@@ -73,12 +74,12 @@ class Descent:
     def finish(self, extra: Mapping[str, float]) -> Update:
         """The means over the steps and the ranks. If any is not finite, everything goes back to how it was."""
         means = mean_over_ranks(torch.stack(self.rows).mean(dim=0))
-        sound = mean_over_ranks(torch.stack(torch._foreach_norm(self.parameters)).sum() * 0)
+        sound = mean_over_ranks(torch.stack(foreach_norm(self.parameters)).sum() * 0)
         *values, check = torch.cat([means, sound[None]]).tolist()
         metrics = dict(zip([*self.names, f"{self.recipe.prefix}grad_norm"], values, strict=True))
         finite = all(map(math.isfinite, [*values, check]))
         if not finite:
-            torch._foreach_copy_(self.tensors, self.before)
+            foreach_copy_(self.tensors, self.before)
         self.optimizer.zero_grad()
         metrics[f"{self.recipe.prefix}lr"] = self.optimizer.param_groups[0]["lr"]
         if self.scaler is not None:

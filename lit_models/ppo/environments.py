@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.errors import UserError
+from ..core.errors import IMPORT_HINT, UserError
 
 _FACTORY, _STORED = re.compile(r"[\w.]+:[\w.]+"), "stored "
 
@@ -73,6 +73,11 @@ class EnvSource:
         except UserError:
             raise
         except (gymnasium.error.Error, ImportError, TypeError, KeyError, ValueError) as error:
+            # A fault inside the user's own factory keeps its traceback. Arguments that it does not take never enter it.
+            entered = error.__traceback__ is not None and error.__traceback__.tb_next is not None
+            own = not isinstance(self.env, str) or _FACTORY.fullmatch(self.env)
+            if own and entered and not isinstance(error, gymnasium.error.Error):
+                raise
             given = f" with {dict(self.kwargs)}" if self.kwargs else ""
             raise UserError(f"The environment {self.env} cannot be made{given}: {str(error).rstrip('.')}.") from error
         if isinstance(made, gymnasium.vector.VectorEnv):
@@ -100,6 +105,8 @@ class EnvSource:
             return partial(gymnasium.make, self.env)
         try:
             return pkgutil.resolve_name(self.env)
+        except ModuleNotFoundError as error:
+            raise UserError(f"The factory {self.env} cannot be imported: {error}. {IMPORT_HINT}") from error
         except AttributeError as error:
             raise UserError(f"There is no factory {self.env}: {error}.") from error
 
@@ -130,7 +137,13 @@ class Environments:
     def __init__(self, source: EnvSource, count: int) -> None:
         import gymnasium
 
+        from .wrappers import CopyFinalObservation
+
         self.vector = source.vector(count)
+        self._wrapped: list[Any] = []
+        if isinstance(inner := self.vector.unwrapped, gymnasium.vector.SyncVectorEnv):
+            inner.envs = [CopyFinalObservation(env) for env in inner.envs]
+            self._wrapped = inner.envs if inner is self.vector else []
         self.count, self.actions = self.vector.num_envs, self.vector.single_action_space
         continuous = isinstance(self.actions, gymnasium.spaces.Box)
         if not (continuous or isinstance(self.actions, gymnasium.spaces.Discrete)):
@@ -150,6 +163,7 @@ class Environments:
         if not self.spaces.continuous:
             return actions + self.actions.start
         shaped = np.nan_to_num(actions).reshape(-1, *self.actions.shape)
+        shaped = shaped if np.issubdtype(self.actions.dtype, np.floating) else shaped.round()
         return shaped.clip(self.actions.low, self.actions.high).astype(self.actions.dtype)
 
     def step(self, actions: np.ndarray, finished: list[tuple[int, float]]) -> Step:
@@ -167,7 +181,7 @@ class Environments:
 
     def _savable(self) -> list[Any]:
         """A wrapper such as a time limit has state of its own, so only the outermost layer's word counts."""
-        members = getattr(self.vector, "envs", [None])
+        members = [wrapper.env for wrapper in self._wrapped] or [None]
         return members if all(hasattr(env, "state_dict") for env in members) else []
 
     def state_dict(self) -> dict[str, Any] | None:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..core.averaging import renew_weight_averages
 from ..core.checkpoint import KEY, check_header
 from ..core.errors import UserError, warn
 from ..core.module import TrainingModule
@@ -61,15 +62,31 @@ class Learner(TrainingModule):
         return math.ceil(self.options.total_timesteps / (self.options.n_rollout_steps * self.trainer.world_size))
 
     def configure_model(self) -> None:
-        if self._trainer is None:
+        if self.stage is None:
             return
+        if self.stage == "fit":
+            renew_weight_averages(self)
         if self.device_mesh is not None and self.trainer.is_global_zero:
             warn(f"{type(self).__name__} is too small to gain from sharding, so it runs as under DDP.")
         if self.trainer.state.fn == "fit" and (self.trainer.max_steps < 0 or self._length_is_ours):
             # The progress bar, the last validation and the checkpoints all go by `max_steps`.
-            self.trainer.fit_loop.epoch_loop.max_steps, self._length_is_ours = self.planned_updates(), True
-            if self.trainer.max_epochs == 1000:  # Lightning's stand-in for none.
-                self.trainer.fit_loop.max_epochs = -1
+            loop, self._length_is_ours = self.trainer.fit_loop, True
+            if self._epochs_given and loop.max_epochs:
+                loop.epoch_loop.max_steps = loop.max_epochs * self.updates_per_epoch()
+            else:
+                loop.epoch_loop.max_steps, loop.max_epochs = self.planned_updates(), -1
+
+    @property
+    def overfits(self) -> bool:
+        return bool(self.trainer.overfit_batches)  # type: ignore[attr-defined]
+
+    def updates_per_epoch(self) -> int:
+        limit, length = self.trainer.limit_train_batches, len(Ticks())
+        return min(limit, length) if isinstance(limit, int) else int(limit * length)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each stage makes its environments anew."""
+        return super().__getstate__() | {"envs": None}
 
     def train_dataloader(self) -> Ticks:
         return Ticks()
@@ -80,6 +97,7 @@ class Learner(TrainingModule):
     test_dataloader = predict_dataloader = val_dataloader
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         assert self.envs is not None
         first = self.seed if self.timesteps == 0 else derive_seed(self.seed, "restart", self.global_step) % 2**31
         self.envs.reset(first + self.global_rank * self.envs.count)
@@ -153,7 +171,7 @@ class Learner(TrainingModule):
         self.fit_spaces(saved)
         super().on_load_checkpoint(checkpoint)
         changed = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["total_timesteps"] != self.options.total_timesteps
-        if changed and self._trainer and self.trainer.max_steps >= 0 and not self._length_is_ours:
+        if changed and self.stage and self.trainer.max_steps >= 0 and not self._length_is_ours:
             raise UserError(
                 "total_timesteps cannot take effect while the trainer has max_steps. Set that, or make it -1."
             )

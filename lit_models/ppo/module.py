@@ -101,13 +101,23 @@ class PPO(Learner):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         hp, descent = self.options, self.descent()
         clip_eps = hp.clip_eps * (self.remaining(self.global_step) if hp.get("anneal_clip") else 1)
-        experience, seen = self._rollout()
+        experience, seen = self._repeated_rollout() if self.overfits else self._rollout()
         for parts in self.minibatches(experience):
             rows = sum(len(part.actions) for part in parts)
             descent.step(scaled(self.losses(part, clip_eps), len(part.actions) / rows) for part in parts)
             if hp.target_kl is not None and descent.last("approx_kl") > 1.5 * hp.target_kl:
                 break
         self.conclude(descent.finish(seen))
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._kept_rollouts: dict[int, tuple[Experience, dict[str, float]]] = {}
+
+    def _repeated_rollout(self) -> tuple[Experience, dict[str, float]]:
+        """With `overfit_batches`, every epoch learns from the first one's rollouts."""
+        if (place := self.global_step % self.updates_per_epoch()) not in self._kept_rollouts:
+            self._kept_rollouts[place] = self._rollout()
+        return self._kept_rollouts[place]
 
     def _rollout(self) -> tuple[Experience, dict[str, float]]:
         """This rank's experience, and what is logged of all ranks'."""

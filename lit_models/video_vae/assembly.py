@@ -87,7 +87,12 @@ class VAEAssembly(TrainingModule):
 
     def adapt_to_data(self) -> None:
         hp, stage = self.options, self.trainer.state.fn
-        if hp.freeze_encoder and self._built_here and not self._restored and hp.init_from is None:
+        if (
+            hp.freeze_encoder
+            and (self._built_here or self.built_from_config)
+            and not self._restored
+            and hp.init_from is None
+        ):
             raise UserError("freeze_encoder would keep a random encoder. Give a trained VAE with --model.init_from.")
         in_loss = hp.perceptual_weight > 0 and stage != "predict"
         if hp.perceptual != "none" and self.perceptual is None and (in_loss or stage == "test"):
@@ -129,7 +134,7 @@ class VAEAssembly(TrainingModule):
             vae = AutoencoderKLWan.from_config(dict(config))
         self._adopt(vae.to_empty(device="cpu"))
         self._origin = {"sized_by": str(name)}
-        if self._network_was_given and before != describe(self.network) and self._trainer and self.global_rank == 0:
+        if self._network_was_given and before != describe(self.network) and self.stage and self.global_rank == 0:
             warn(f"{name} decides the network, so it is Wan's at that size, and not the one that was given.")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -154,7 +159,7 @@ class VAEAssembly(TrainingModule):
         """A checkpoint, an export, or Wan's VAE as a file, a diffusers folder or a Hub name, in evaluation mode."""
         found = read_vae(path)
         if not isinstance(found, WanWeights):
-            return cls._from_content(found, path)
+            return cls.from_content(found, path)
         module = cls(disc_weight=0)  # type: ignore[call-arg]
         module.load_initial_weights(path)
         return module.eval()

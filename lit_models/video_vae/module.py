@@ -180,6 +180,10 @@ class VideoVAE(VAECoding):
 
     def on_update(self, update: Update) -> None:
         vae_trained, disc_trained, _ = self._phase(ago=1)
+        vae_trained, disc_trained = (
+            vae_trained and "" not in update.overflowed,
+            disc_trained and "disc_" not in update.overflowed,
+        )
         if update.outcome == "stepped" and disc_trained and self.lecam is not None:
             self.lecam.follow(update.metrics["logits_real"], update.metrics["logits_fake"])
         if update.outcome == "stepped" and vae_trained and self.ema is not None:
@@ -208,7 +212,7 @@ class VideoVAE(VAECoding):
         loss = discriminator_loss(self.options.disc_loss, real, fake)
         if self.lecam is not None:
             loss = loss + self.options.lecam_weight * self.lecam(real, fake)
-        self.add_gradients(loss)
+        self.add_gradients(loss, recipe=1)
         return {"disc_loss": loss, "logits_real": real.mean(), "logits_fake": fake.mean()}
 
     def validation_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:

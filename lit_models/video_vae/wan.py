@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError
+from ..core.internals import has_forward_hook
 from ..core.pretrained import rename
 from .stream import Stream
 from .wan_weights import WanWeights
@@ -115,9 +116,9 @@ class WanAutoencoder(nn.Module):
             )
         for layer in self.modules():
             mode = getattr(layer, "mode", None)
-            if mode == "downsample3d" and _halve_time not in layer._forward_hooks.values():
+            if mode == "downsample3d" and not has_forward_hook(layer, _halve_time):
                 layer.register_forward_hook(_halve_time, with_kwargs=True)
-            elif mode == "upsample3d" and _double_time not in layer._forward_pre_hooks.values():
+            elif mode == "upsample3d" and not has_forward_hook(layer, _double_time):
                 layer.register_forward_pre_hook(_double_time, with_kwargs=True)
 
     def in_diffusers(self) -> WanWeights:

@@ -102,7 +102,7 @@ class WorldModel(TrainingModule):
             and LPIPS, or neither. Either network is downloaded.
     """
 
-    pipeline = "world"
+    pipeline, can_be_pruned, precisions = "world", True, ("64-true", "bf16-true", "16-true")
     fixed_arguments = ("prediction", "lora_rank", "lora_alpha")
 
     def __init__(
@@ -437,7 +437,7 @@ class WorldModel(TrainingModule):
             raise UserError("ema_decay cannot be turned on or off in a trained model. Start a new run with init_from.")
         super().on_load_checkpoint(checkpoint)
         trained = stored_origin(checkpoint)
-        if self._trainer is not None and self.trainer.state.fn in ("validate", "test") and self.trainer.is_global_zero:
+        if self.stage in ("validate", "test") and self.trainer.is_global_zero:
             self.origin.warn_if_not_held_out(trained)
         self.origin.require_same_meaning(trained)
         self.origin = trained.updated(self.origin)

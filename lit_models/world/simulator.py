@@ -98,7 +98,7 @@ class Simulator:
     ) -> Self:
         """Load an export or a checkpoint. `vae`, `text_encoder` and `tokenizer` say where these are, if they moved."""
         checkpoint = read_checkpoint(path)
-        model = WorldModel._from_content(checkpoint, path).to(device)
+        model = WorldModel.from_content(checkpoint, path).to(device)
         moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
         model.hparams.update({key: value for key, value in moved.items() if value is not None})
         simulator = cls(model, steps, guidance, dtype)

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from ..core.errors import UserError
+from ..core.internals import stage_loader
 from .batch import Inputs
 from .cameras import ACTION_LABELS, Steps, typical_steps
 from .origin import DataOrigin
@@ -47,8 +48,7 @@ class Adaptable(Protocol):
 
 
 def first_batch(trainer: Trainer) -> Any:
-    loops: Any = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
-    loader = loops.get(trainer.state.fn, trainer.predict_loop)._data_source.dataloader()
+    loader = stage_loader(trainer)
     if isinstance(loader, Iterator):
         raise UserError("The shapes come from a first batch, which an iterator would lose. Pass a DataLoader.")
     with isolate_rng():

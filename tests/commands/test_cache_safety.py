@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from litloom.callbacks.cache_jobs import LatentJob
 from litloom.commands import cache as command
 from litloom.datamodules import LatentDataModule
 from litloom.datamodules.episode_lists import format_episodes, parse_episodes
@@ -279,3 +280,11 @@ def test_a_model_refuses_a_cache_whose_numbers_mean_something_else(cache, refuse
     )
     shutil.rmtree("cache/controls")
     assert "episode_000000.npz is missing" in refused(*fit)
+
+
+def test_a_job_that_wrote_nothing_does_not_bind_the_next(cache, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(LatentJob, "add", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        assert litloom(*cache) == 1
+    assert litloom(*cache, "--dataset-root", lerobot("other"), "--height", 32, "--mode", "clip") == 0
+    assert litloom(*cache) == 2

@@ -68,6 +68,7 @@ def test_the_demo_fills_its_folder(demo):
     for run in ("vae", "world"):
         names = {path.relative_to(demo / run).as_posix() for path in (demo / run).rglob("*.*")}
         assert names == {
+            ".lock",
             "config.yaml",
             "metrics.csv",
             "curves.png",

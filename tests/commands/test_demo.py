@@ -11,6 +11,7 @@ import torch
 
 from litloom.callbacks import Checkpointer
 from litloom.commands.demo_plan import frame_stride, picture_size
+from litloom.commands.rollout_source import Rollout
 from litloom.datamodules import EpisodeDataModule, LatentDataModule, VideoDataModule
 from litloom.datamodules.clips import Split
 from litloom.lit_models import Simulator, UserError, WorldModel
@@ -107,7 +108,7 @@ def test_an_export_rolls_out_alike_whatever_has_become_of_its_data(robot_demo, d
         path.write_text(json.dumps(content))
     assert litloom(*rollout) == 0
     assert "warning" not in capsys.readouterr().err
-    assert np.abs(decode_video("a.mp4").astype(int) - decode_video(robot_demo / "rollout.mp4")).mean() < 1
+    torch.testing.assert_close(*(Rollout(path).episode(5).picture for path in ("model", robot_demo / "model")))
     assert litloom("export", "--ckpt", "model", "--cache", "cache", "--out", "again") == 0
     assert "starting pictures are decoded latents" in capsys.readouterr().err
     shutil.rmtree("cache")

@@ -105,7 +105,7 @@ def test_scoring_warns_of_training_episodes_and_of_a_source_that_changed(vae, ca
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--data.episodes", "0-1") == 0
     warnings = capsys.readouterr().err
     assert "trained on 1 of the episodes" in warnings
-    assert "has changed since it was cached" in warnings
+    assert "is not what was cached" in warnings
     assert json.loads(Path("run/test_metrics.json").read_text())["test/truth_is_source_video"] == 0
 
 

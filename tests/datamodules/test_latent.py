@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from litloom.datamodules import LatentDataModule
+from litloom.datamodules import LatentDataModule, latent
 from litloom.datamodules.cache import Cache
 from litloom.datamodules.clips import Span
 from litloom.datamodules.latent import world_batch
@@ -131,3 +131,33 @@ def test_a_frame_stride_keeps_every_action_between():
     batch = next(iter(LatentDataModule(bare_cache([10, 10]), 4, frame_stride=3).train_dataloader()))
     assert batch["video"][0, :, 0, 0, 0].tolist() == [0, 3, 6, 9]
     assert batch["action"][0, 1:, 1::3].tolist() == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """A cache of which only episodes 0, 10 and 20 are sampled."""
+    monkeypatch.setattr(latent, "SAMPLED_EPISODES", 3)
+    return bare_cache([6] * 30)
+
+
+def test_a_large_cache_starts_without_opening_every_episode(large, monkeypatch):
+    opened, read = set(), CachedLatents.read
+    monkeypatch.setattr(CachedLatents, "read", lambda self, episode: opened.add(episode) or read(self, episode))
+    (data := LatentDataModule(large, clip_frames=6, batch_size=27)).setup("fit")
+    assert len(opened) <= 6
+    assert (next(iter(data.train_dataloader()))["video"][:, 0, 0, 0, 0] // 100).unique().tolist() == list(range(27))
+
+
+@pytest.mark.parametrize("damage", ["cut", "shape", "no controls", "bad controls", "rows", "nan"])
+def test_damage_in_a_large_cache_is_named_before_or_when_it_is_met(large, damage):
+    values, controls = Path("cache/latents/episode_000007.npy"), Path("cache/controls/episode_000007.npz")
+    {
+        "cut": lambda: values.write_bytes(values.read_bytes()[:-9]),
+        "shape": lambda: np.save(values, np.load(values)[..., 1:]),
+        "no controls": controls.unlink,
+        "bad controls": lambda: controls.write_bytes(controls.read_bytes()[:99]),
+        "rows": lambda: np.save(values, np.load(values)[1:]),
+        "nan": lambda: np.save(values, np.load(values) * np.nan),
+    }[damage]()
+    with pytest.raises(UserError, match=r"episode( |_00000)7\b"):
+        next(iter(LatentDataModule(large, clip_frames=6, batch_size=27).train_dataloader()))

@@ -8,7 +8,7 @@ import torch
 from litloom.datamodules import VideoDataModule, video
 from litloom.datamodules.sources.files import files_in
 from litloom.datamodules.video_clips import cover
-from litloom.datamodules.video_files import index_video, read_frames, write_video
+from litloom.datamodules.video_files import index_video, write_video
 from litloom.lit_models import UserError
 from litloom.lit_models.world.pictures import to_uint8
 from support.data import CAMERA, decode_video, encode_video, lerobot, marked_frame, read_mark
@@ -17,26 +17,6 @@ from support.data import CAMERA, decode_video, encode_video, lerobot, marked_fra
 def marks(loader):
     clips = [clip for batch in loader for clip in batch["video"]]
     return [[read_mark(frame) for frame in to_uint8(clip.transpose(0, 1))] for clip in clips]
-
-
-@pytest.mark.parametrize(
-    ("name", "codec", "options"),
-    [
-        ("a.mp4", "libx264", {}),
-        ("open gop.mp4", "libx264", {"x264-params": "open-gop=1:bframes=3:b-adapt=0"}),
-        ("é:1.mkv", "libx264", {}),
-        ("a.ts", "libx264", {}),
-        ("a.avi", "libx264", {}),
-        ("a.mp4", "libsvtav1", {}),
-        ("a.mp4", "mpeg4", {}),
-    ],
-)
-def test_any_window_equals_the_same_frames_of_a_whole_decode(tmp_path, name, codec, options):
-    path = encode_video(tmp_path / name, [marked_frame(0, n, height=64, width=96) for n in range(30)], codec, **options)
-    whole = decode_video(path)
-    assert index_video(path).frames == 30
-    for start in range(28):
-        assert np.array_equal(np.stack(list(read_frames(path, start, start + 3))), whole[start : start + 3])
 
 
 @pytest.mark.parametrize("size", [(32, 48), (31, 33)])

@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 
-from litloom.commands.run_arguments import read_config
+from litloom.commands.config_files import read_config
 from litloom.datamodules.cache import Cache
 from litloom.datamodules.corpus import documents
 from litloom.datamodules.dialogue import read_turns
@@ -65,7 +65,7 @@ def robot(path):
 INFO = {"codebase_version": "v2.1", "fps": 30, "robot_type": "é", "features": {}}
 ROBOT = 30, {0: 5, 1: 6}, {0: "café", 1: "thé"}
 FORMATS = {
-    "a.yaml": ("trainer:\n  default_root_dir: é\n", read_config, {"trainer": {"default_root_dir": "é"}}),
+    "a.yaml": ("trainer:\n  default_root_dir: é\n", lambda path: read_config(path)["trainer.default_root_dir"][0], "é"),
     "posed.jsonl": (
         lines(*({"video_path": "é 0.mp4", "caption": f"café {n}", "action": [n]} for n in (1, 2))),
         captions_and_actions,

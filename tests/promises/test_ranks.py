@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,7 +84,7 @@ def test_lightnings_own_model_parallel_strategy_works_and_its_default_mesh_is_re
 
 
 def test_fsdp1_is_refused_with_the_setting_to_use(pipeline):
-    module = pipeline.module()
-    module.trainer = type("OnGpus", (), {"strategy": FSDPStrategy()})()
+    module, on_gpus = pipeline.module(), SimpleNamespace(strategy=FSDPStrategy(), state=SimpleNamespace(fn="fit"))
+    on_gpus.lightning_module, on_gpus.max_epochs = module, None
     with pytest.raises(UserError, match="FSDP2Strategy"):
-        module.setup("fit")
+        module.trainer = on_gpus

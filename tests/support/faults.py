@@ -1,5 +1,6 @@
 """Callbacks that do to a run what a cluster does, and ones that watch it."""
 
+import copy
 import json
 import multiprocessing
 import os
@@ -133,3 +134,37 @@ class RequireEmptyNetwork(Callback):
             return load(*args, **kwargs)
 
         module.load_state_dict = load_shards
+
+
+class Spy(Callback):
+    """Keeps the trainer and what it did, for a test in the same process."""
+
+    def setup(self, trainer, module, stage):
+        Spy.last = self
+        self.trainer, self.module, self.batches, self.validations, self.modes = trainer, module, [], [], set()
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.batches.append(copy.deepcopy(batch))
+        self.modes |= {"anomaly"} if torch.is_anomaly_enabled() else set()
+
+    def on_validation_batch_start(self, trainer, *_, **__):
+        self.validations.append(trainer.global_step)
+        self.modes |= {"inference"} if torch.is_inference_mode_enabled() else set()
+
+    def on_test_batch_start(self, trainer, module, batch, *_, **__):
+        self.batches.append(batch)
+
+    on_predict_batch_start = on_test_batch_start
+
+
+class Pause(Callback):
+    """Makes the file `paused` as update `step` begins, and waits until it is gone."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.global_step + 1, trainer.global_rank) == (self.step, 0):
+            Path("paused").touch()
+            while Path("paused").exists():
+                time.sleep(0.01)

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.utils.data import DataLoader
 
 from litloom.datamodules.synthetic_dialogues import synthetic_records
 from litloom.lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
 from litloom.lit_models.detector import Taxonomy
+from support.running import plain_trainer
 
 STEPS = 8
 
@@ -147,3 +149,15 @@ PIPELINES = [
         score="reward",
     ),
 ]
+
+
+def train_in_workers(args):
+    """Run as a process of its own, since Lightning forks only one that has taken no gradient."""
+    name, strategy = args
+    pipeline = next(pipeline for pipeline in PIPELINES if pipeline.name == name)
+    module, loader = pipeline.module(), DataLoader([pipeline.sample() for _ in range(4)])
+    settings = {"devices": 2, "strategy": strategy, "enable_checkpointing": True, "default_root_dir": "."}
+    plain_trainer(max_steps=2, **settings).fit(module, loader if pipeline.supervised else None)
+    torch.save(module.state_dict(), "returned.pt")
+    (trainer := plain_trainer(max_steps=1)).fit(module, loader if pipeline.supervised else None)
+    assert trainer.callback_metrics[pipeline.loss].isfinite()

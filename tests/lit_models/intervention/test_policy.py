@@ -256,3 +256,20 @@ def test_a_missing_or_wrong_detector_and_unknown_choices_are_refused(refused, va
     Path("a.jsonl").write_text('{"user_input": "a", "ai_response": "b", "risk_level": 1, "action": "BLOCK"}')
     assert "line 1: action is 'BLOCK'. Choose from PASS" in refused(*fit, "--data.path", "a.jsonl")
     assert "include_seen" in refused(*fit, "--data.synthetic_conversations", 2)
+
+
+def test_none_is_an_action_where_it_is_named_as_one_and_otherwise_no_label():
+    turns = turns_from([("", {"user_input": "", "ai_response": "", "risk_level": 4, "action": "None"})])
+    own = {"strengths": [0, 2], "level_actions": ["none"] * 4 + ["stop"], "crisis_action": None}
+    assert InterventionPolicy(actions=["none", "stop"], **own).rules.labels(turns, Taxonomy())[0, 2] == 0
+    assert RULES.labels(turns, Taxonomy())[0, 2] == 3
+
+
+def test_cloning_logs_each_epochs_mean_loss():
+    small = "--data.synthetic_conversations", 24, "--model.bc_batch_size", 8, "--model.bc_epochs", 2
+    where = "--trainer.default_root_dir", "run", "--trainer.limit_val_batches", 0, "--model.total_timesteps", 256
+    assert litloom("fit", "--config", "intervention/tiny", *small, *where) == 0
+    rows = [row for row in history("run") if "bc/loss" in row]
+    means = [np.mean([row["bc/loss"] for row in rows if row["bc/epoch"] == epoch]) for epoch in (0, 1)]
+    assert len(rows) > 2
+    assert [row["bc/loss_epoch"] for row in rows if "bc/loss_epoch" in row] == pytest.approx(means, rel=1e-5)

@@ -15,7 +15,7 @@ from litloom.lit_models.memory_lm.entries import Entries, MemorySettings
 from litloom.lit_models.memory_lm.long_term import LongTermMemory
 from litloom.lit_models.memory_lm.replay import Reservoir
 from support.memory import small_model
-from support.running import history, litloom, plain_trainer
+from support.running import checkpoint, history, litloom, plain_trainer
 
 
 def write(bank, tokens, scores, keys=None, documents=None, **commit):
@@ -161,7 +161,8 @@ def test_the_memorys_parameters_have_their_own_rate_decay_and_clip():
     for name, parameter in model.named_parameters():
         own = ".memory." in name or "output_mixture" in name
         expected = (2e-3, 0, 0.5) if own else (1e-3, 0.01 * (parameter.ndim > 1), parameter.numel() ** 0.5)
-        assert (groups[parameter]["lr"], groups[parameter]["weight_decay"], norms[parameter]) == pytest.approx(expected)
+        found = groups[parameter]["lr"], groups[parameter]["weight_decay"], norms[parameter]
+        assert found == pytest.approx(expected, rel=2e-4)  # The rate is already the next update's.
 
 
 def test_it_learns_to_recall_what_only_the_long_term_memory_holds():
@@ -177,3 +178,11 @@ def test_it_learns_to_recall_what_only_the_long_term_memory_holds():
 
 
 RECALL = "--trainer.max_steps", 80, "--data.recall_distance", 4, "--model.network.long_term_memory_slots", 1024
+
+
+def test_it_logs_which_updates_stored_and_its_checkpoints_keep_every_loss():
+    fit = "fit", "--config", "memory_lm/tiny", "--trainer.default_root_dir", "run", "--ckpt_path", "last"
+    for steps in (2, 4):
+        assert litloom(*fit, "--model.store_interval", 3, "--trainer.max_steps", steps) == 0
+    assert [row["stored_long_term"] for row in history("run")] == [1, 0, 0, 1]
+    assert checkpoint("run")["loss_history"].tolist() == pytest.approx([row["loss"] for row in history("run")])

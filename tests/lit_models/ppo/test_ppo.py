@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -17,7 +18,7 @@ from litloom.lit_models.ppo.agent import ActorCritic, choose, draw_noise
 from litloom.lit_models.ppo.environments import Environments
 from litloom.lit_models.ppo.rollout import collect
 from support import envs
-from support.running import checkpoint, history, in_processes, litloom, plain_trainer
+from support.running import assert_identical, checkpoint, history, in_processes, litloom, plain_trainer
 
 CPU = torch.device("cpu")
 KINDS = pytest.mark.parametrize("env", [None, envs.Aim], ids=["discrete", "continuous"])
@@ -204,3 +205,33 @@ def test_a_checkpoint_cannot_choose_a_function_to_call(refused):
     torch.save(saved, "edited.ckpt")
     assert "give --data.path os:makedirs" in refused("test", "--ckpt_path", "edited.ckpt")
     assert not Path("called").exists()
+
+
+def test_an_episodes_last_observation_survives_an_environment_that_reuses_its_array():
+    class Reusing(envs.Counter):
+        def reset(self, **kwargs):
+            self.state = getattr(self, "state", np.zeros(1, np.float32))
+            self.state[:] = super().reset(**kwargs)[0]
+            return self.state, {}
+
+        def step(self, action):
+            self.state[:], *rest = super().step(action)
+            return self.state, *rest
+
+    def trained(env):
+        torch.manual_seed(0)
+        plain_trainer(max_steps=2).fit(module := PPO(lambda: env(terminates=False), n_rollout_steps=16, batch_size=16))
+        return module.state_dict()
+
+    assert_identical(trained(Reusing), trained(envs.Counter))
+
+
+def test_an_integer_box_gets_the_nearest_action():
+    env = envs.Counter()
+    env.action_space = gymnasium.spaces.Box(-2, 2, (4,), np.int8)
+    taken = []
+    env.step = lambda action, step=env.step: taken.append(action.tolist()) or step(action)
+    vector = Environments(EnvSource(lambda: env), 1)
+    vector.reset(0)
+    vector.step(np.array([[0.95, -0.6, 0.4, 7.0]]), [])
+    assert taken == [[1, -1, 0, 2]]

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, IterableDataset
 
 from litloom.lit_models import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, UserError, VideoVAE
@@ -222,3 +223,19 @@ def test_the_demo_recipe_soon_beats_its_own_shortcut():
     assert litloom("fit", "--config", "video_vae/demo", "--trainer.default_root_dir", "run", *short) == 0
     # The mean colour of each patch alone scores about 22 dB.
     assert history("run")[-1]["val/psnr"] > 26
+
+
+def test_an_fp16_overflow_in_the_discriminator_lowers_its_own_scale_and_spares_the_vae():
+    def trained(steps, overflow, resume=None):
+        torch.manual_seed(0)
+        module, scaler = small(disc_start=0, disc_warmup=0, warmup_steps=0), torch.amp.GradScaler("cpu", init_scale=8)
+        before, last = copy.deepcopy(module.state_dict()), list(module.discriminator.parameters())[-1]
+        last.register_hook(lambda gradient: gradient * (math.inf if overflow else 1))
+        trainer = plain_trainer(max_steps=steps, plugins=[MixedPrecision("16-mixed", "cpu", scaler)])
+        trainer.fit(module, one(clip()), ckpt_path=resume)
+        trainer.save_checkpoint("last.ckpt")
+        changed = {key.split(".")[0] for key, value in module.state_dict().items() if not value.equal(before[key])}
+        return changed, [trainer.callback_metrics[key] for key in ("loss_scale", "disc_loss_scale")]
+
+    assert trained(2, overflow=True) == ({"network"}, [8, 4])
+    assert trained(3, overflow=False, resume="last.ckpt") == ({"network", "discriminator"}, [8, 2])

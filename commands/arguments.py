@@ -1,0 +1,96 @@
+"""A training command's flags and configs in their order, each with the settings that it gives.
+
+argparse splits the command line. LightningCLI's parser then gets each argument as `--flag=value`, which it cannot split
+otherwise, and decides every value. The settings here only say who gave what, for precedence and for messages.
+"""
+
+import argparse
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from .config_files import config_path, flatten, read_config
+from .reporting import Parser
+
+SECTIONS = ("trainer", "model", "data", "checkpoint")
+_ALIASES = {"-c": "--config", "--ckpt": "--ckpt_path", "-h": "--help"}
+
+
+class Setting(NamedTuple):
+    """A value under its dotted `key`. `place` is a config's file and line, or "--" for a flag."""
+
+    key: str
+    value: Any
+    place: str
+
+    @property
+    def name(self) -> str:
+        """The key as people write it."""
+        return ".".join(part for part in self.key.split(".") if part not in ("init_args", "class_path"))
+
+    def as_flag(self) -> str:
+        text = self.value if isinstance(self.value, str) else json.dumps(self.value, default=str, ensure_ascii=False)
+        return f"--{self.key.removesuffix('.class_path')}={text}"
+
+
+class Argument(NamedTuple):
+    flag: str
+    value: str | None
+    settings: list[Setting]
+
+    @property
+    def text(self) -> str:
+        return self.flag if self.value is None else f"{self.flag}={self.value}"
+
+    @classmethod
+    def of_config(cls, config: dict[str, Any], place: str) -> "Argument":
+        settings = [Setting(key, value, place) for key, value in flatten(config).items()]
+        return cls("--config", json.dumps(config, ensure_ascii=False), settings)
+
+
+def split_arguments(command: str, args: Sequence[str]) -> list[Argument]:
+    """Presets become their paths, and every config is read."""
+    found: list[Argument] = []
+
+    class Record(argparse.Action):
+        def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+            found.append(_argument(_ALIASES.get(str(flag), str(flag)), value))
+
+    parser = Parser(command, None, add_help=False)
+    flags = {arg.partition("=")[0] for arg in args if arg.startswith("--") and len(arg) > 2}
+    for flag in flags - {"--"} | {"-c", "-h"}:
+        optional = flag in ("-h", "--help", "--print_config") or flag.endswith(".help")
+        parser.add_argument(flag, action=Record, nargs="?" if optional else None, dest="unused")
+    parser.parse_args(args)
+    return found
+
+
+def _argument(flag: str, value: str | None) -> Argument:
+    key = flag.removeprefix("--")
+    if value is None or key in ("help", "print_config") or key.endswith(".help"):
+        return Argument(flag, None if key == "help" else value, [])
+    if key == "config" or (key in SECTIONS and value.endswith((".yaml", ".yml", ".json")) and Path(value).is_file()):
+        path, prefix = config_path(value), "" if key == "config" else f"{key}."
+        leaves = read_config(path).items()
+        return Argument(flag, str(path), [Setting(prefix + k, v, f"{path}, line {line}: ") for k, (v, line) in leaves])
+    given: Any = value
+    with suppress(yaml.YAMLError, ValueError, RecursionError):  # The parser says what is wrong with it.
+        given = yaml.safe_load(value) if value.startswith("{") and "*" not in value else value
+    return Argument(flag, value, [Setting(name, leaf, "--") for name, leaf in flatten(given, key).items()])
+
+
+def last_to_give(arguments: Iterable[Argument], *names: str) -> dict[str, Setting]:
+    """Those of the named settings that the flags give, or else the last config that gives any."""
+    by_flags: dict[str, Setting] = {}
+    by_config: dict[str, Setting] = {}
+    for argument in arguments:
+        own = {setting.name: setting for setting in argument.settings if setting.name in names}
+        if argument.flag == "--config":
+            by_config = own or by_config
+        else:
+            by_flags |= own
+    return by_flags or by_config

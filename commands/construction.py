@@ -1,0 +1,57 @@
+"""Building the parsed classes, such that a mistake in the settings and a fault in someone's code stay apart."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser
+
+from ..datamodules.base import FeedingDataModule
+from ..lit_models import WorldTransformer
+from ..lit_models.core.errors import UserError
+from ..lit_models.core.internals import given_hyperparameters
+from ..lit_models.core.stored import StoredModule
+from .config_files import flatten
+
+_CHECK_THEIR_ARGUMENTS = ("lightning", "torch", "litloom")
+
+
+class _Raised(BaseException):
+    """Carries a constructor's exception past jsonargparse, which would reword it."""
+
+
+def construct(parser: LightningArgumentParser, config: Any, dump: dict[str, Any], loads_weights: bool) -> Any:
+    """The config with objects in place of classes. `dump` is the same config as plain data."""
+
+    def build(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        section = (
+            "model" if issubclass(cls, LightningModule) else "data" if issubclass(cls, LightningDataModule) else ""
+        )
+        given = dump.get(section) or {}
+        settings = given.get("init_args", {}) | given.get("dict_kwargs", {})
+        ours = issubclass(cls, StoredModule | FeedingDataModule) or cls.__module__.startswith("litloom.")
+        # Ours collect their own arguments, with their bases'. Others get Lightning's record, which rebuilds them.
+        recorded = given_hyperparameters(given["class_path"], settings) if given and not ours else nullcontext()
+        # Weights that are about to be loaded need no memory and no initialisation until each rank knows its shard.
+        device = torch.device("meta") if loads_weights and cls is WorldTransformer else nullcontext()
+        try:
+            with recorded, device:
+                built = cls(*args, **kwargs)
+        except Exception as error:
+            refusal = isinstance(error, ValueError | ModuleNotFoundError) and not isinstance(error, UserError)
+            if refusal and cls.__module__.partition(".")[0] in _CHECK_THEIR_ARGUMENTS:
+                raise _Raised(UserError(f"{cls.__name__}: {error}")) from error
+            raise _Raised(error) from None
+        if isinstance(built, StoredModule):
+            built.built_from_config = True
+        for name in settings.keys() - set(getattr(cls, "network_arguments", ())) if ours else ():
+            if any(key.endswith(".class_path") for key in flatten(settings[name], name)):
+                built.hparams[name] = settings[name]  # A checkpoint holds such an object as its description.
+        return built
+
+    try:
+        return parser.instantiate(config, instantiators=[(build, object, True)])
+    except _Raised as raised:
+        error = raised.args[0]
+    raise error

@@ -1,0 +1,152 @@
+"""Which frames of a video belong to a LeRobot episode's rows. The metadata only points into the video's own times."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...lit_models.core.checkpoint import require_real_file
+from ...lit_models.core.errors import UserError
+from ..video_index import index_video
+from .lerobot_layout import Layout
+
+
+class Segment(NamedTuple):
+    """The `frames` frames of a video file, from `first` on, that belong to an episode."""
+
+    path: Path
+    first: int
+    frames: int
+
+
+class Listing(NamedTuple):
+    """What the episode table says of an episode in a shared file: its times in seconds, and its number of rows."""
+
+    begin: float
+    end: float | None
+    length: int
+
+
+class Segments:
+    """Finds one camera's segments. In v3.0 each camera has files and times of its own, apart from the data files'."""
+
+    def __init__(self, layout: Layout, view: str) -> None:
+        self.layout, self.view = layout, view
+        self._listings: dict[Path, dict[int, Listing]] = {}
+        self._found: dict[int, Segment | str] = {}
+        for episode, row in layout.rows.items() if layout.shared_files else ():
+            begin, end = (layout.place(episode, f"videos/{view}/{key}_timestamp") for key in ("from", "to"))
+            if begin is not None:
+                listings = self._listings.setdefault(layout.video_path(episode, view), {})
+                listings[episode] = Listing(begin, end, row["length"])
+
+    def listing(self, episode: int) -> Listing | None:
+        return self._listings.get(self.layout.video_path(episode, self.view), {}).get(episode)
+
+    def __getitem__(self, episode: int) -> Segment:
+        path = self.layout.video_path(episode, self.view)
+        if not self.layout.shared_files:
+            return Segment(path, 0, index_video(path).frames)
+        if episode not in self._found:
+            require_real_file(path)
+            self._found |= self._look_up(path) if self.listing(episode) else self._count_out()
+        if isinstance(found := self._found[episode], str):
+            raise UserError(found)
+        return found
+
+    def _look_up(self, path: Path) -> dict[int, Segment | str]:
+        listings = self._listings[path]
+        spans, rivals = place_episodes(listings, index_video(path).seconds(), self.layout.fps)
+        files = self.layout.numbered_files("video_path", self.view) if rivals else []
+        unused = next((f" No episode is listed under {file}." for file in files if file not in self._listings), "")
+        return {episode: Segment(path, span.start, len(span)) for episode, span in spans.items()} | {
+            episode: f"episodes {min(episode, rival)} and {max(episode, rival)} claim the same frames of {path}."
+            f"{unused} Correct their videos/{self.view} columns in {self.layout.root / 'meta/episodes'}."
+            for episode, rival in rivals.items()
+        }
+
+    def _count_out(self) -> dict[int, Segment | str]:
+        """Without timestamps, episodes lie back to back in the camera's files."""
+        paths, first = self.layout.numbered_files("video_path", self.view), 0
+        segments: dict[int, Segment | str] = {}
+        for episode, row in self.layout.rows.items():
+            if first >= index_video(paths[0]).frames and len(paths) > 1:
+                if first > index_video(paths[0]).frames:
+                    break
+                paths, first = paths[1:], 0
+            frames = max(0, min(row["length"], index_video(paths[0]).frames - first))
+            segments |= {} if self.listing(episode) else {episode: Segment(paths[0], first, frames)}
+            first += row["length"]
+        if len(paths) > 1 or first < index_video(paths[0]).frames:
+            raise UserError(
+                f"{paths[0]} has {index_video(paths[0]).frames} frames and its episodes have {first}, and the "
+                f"episode table has no videos/{self.view}/from_timestamp to place them by. Repair the table."
+            )
+        return segments
+
+
+def nearest(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each wanted time, the place of the nearest of the ascending `times`."""
+    return ((times[1:] + times[:-1]) / 2).searchsorted(wanted)
+
+
+def place_episodes(
+    listings: Mapping[int, Listing], times: np.ndarray, fps: float
+) -> tuple[dict[int, range], dict[int, int]]:
+    """Each episode's frames in a file that shows them at `times`, and a rival for each whose frames another claims."""
+    episodes = sorted(listings, key=lambda episode: listings[episode].begin)
+    begins, lengths = (np.array([listings[episode][field] for episode in episodes]) for field in (0, 2))
+    # A table that counts rows at the declared rate, and accounts for every frame, needs no clock.
+    edges = np.cumsum([0, *lengths]).tolist()
+    if edges[-1] == len(times) and (np.abs(begins * fps - edges[:-1]) < 0.1).all():
+        return {episode: range(*edges[n : n + 2]) for n, episode in enumerate(episodes)}, {}
+
+    interval = float(np.median(np.diff(times))) if len(times) > 1 else 1 / fps
+    clock = np.append(times, times[-1] + interval)
+    if begins[0] < times[0] - interval / 2:  # The file's clock starts late, and the table counts from its first frame.
+        clock -= times[0]
+    firsts = nearest(clock, begins).tolist()
+    starts = np.unique([*firsts, len(times)])
+    limits = starts[starts.searchsorted(firsts, side="right").clip(max=len(starts) - 1)].tolist()
+    ends = [listings[episode].end for episode in episodes]
+    stops = [
+        limit if end is None else int(nearest(clock, np.array(end))) for end, limit in zip(ends, limits, strict=True)
+    ]
+    # Some writers give the last frame's time as the end. In such a file no episode ends where the next one starts.
+    inclusive = not any(stop == limit and end is not None for stop, limit, end in zip(stops, limits, ends, strict=True))
+
+    spans, rivals, claims = {}, dict[int, int](), Counter(first for first in firsts if first < len(times))
+    merged, reach, holder = max(claims.values(), default=0) > 1, 0, -1
+    for episode, first, stop, limit, length in zip(episodes, firsts, stops, limits, lengths.tolist(), strict=True):
+        stop += (inclusive and stop - first < length) or (inclusive and stop + 1 == limit)
+        spans[episode] = range(first, min(stop, limit))
+        # An episode that lost frames reaches into the next, which is sound if it fills its own place exactly.
+        if first < reach and (merged or not stop == limit == first + length):
+            rivals |= {episode: holder, holder: episode}
+        if min(stop, first + length) > reach:
+            reach, holder = min(stop, first + length), episode
+    return spans, rivals
+
+
+def frames_of_rows(
+    times: np.ndarray, length: int, frame_index: np.ndarray | None, timestamp: np.ndarray | None
+) -> np.ndarray | None:
+    """Which of a segment's frames, shown at `times`, its fewer rows mean. None if the two columns leave that open.
+
+    Rows may have been dropped, or recorded at a lower rate. Timestamps count only where each is a frame's own time,
+    since those from a wall clock drift.
+    """
+    in_order, by_time = np.arange(length), None
+    if timestamp is not None:
+        times = times - times[0]
+        frames = nearest(times, timestamp)
+        if (np.diff(frames) > 0).all() and np.abs(times[frames] - timestamp).max() < np.median(np.diff(times)) / 10:
+            by_time = frames
+    if frame_index is None or any(np.array_equal(frame_index, in_order + first) for first in (0, 1)):
+        return in_order if by_time is None else by_time
+    fits = (np.diff(frame_index) > 0).all() and 0 <= frame_index[0] <= frame_index[-1] < len(times)
+    if by_time is None:
+        return frame_index.astype(np.int64) if fits else None
+    return by_time if not fits or np.array_equal(by_time, frame_index) else None

@@ -1,0 +1,137 @@
+"""Every use of another library's private attributes. tests/lit_models/core/test_internals.py looks for each one."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+map_tensors = tree_map_only
+foreach_add_, foreach_copy_, foreach_div_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_div_
+foreach_lerp_, foreach_mul_, foreach_norm = torch._foreach_lerp_, torch._foreach_mul_, torch._foreach_norm
+
+
+def wrapper_tensor(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """An instance of a tensor subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
+
+
+def changes_its_input(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def replace_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    module._apply(change)
+
+
+def has_forward_hook(layer: nn.Module, hook: Callable[..., Any]) -> bool:
+    """Before or after its forward pass."""
+    return hook in (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
+
+
+def with_recompile_limit(function: Callable[..., Any], limit: int) -> Callable[..., Any]:
+    return torch._dynamo.config.patch(recompile_limit=limit)(function)
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    """`module.trainer`, which would raise where there is none."""
+    return module._trainer
+
+
+def count_update(trainer: Trainer) -> None:
+    """Advance `global_step` by one. Lightning would count each optimiser's step."""
+    counter = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    counter.increment_ready()
+    counter.increment_completed()
+
+
+def log_against_updates(trainer: Any) -> None:
+    """Under manual optimisation, Lightning and its callbacks would count every batch as a step."""
+    loop = trainer.fit_loop.epoch_loop
+    loop._should_accumulate = partial(_awaits_update, loop, trainer.lightning_module)
+    loop._batches_that_stepped = trainer.global_step
+
+
+def _awaits_update(loop: Any, module: LightningModule) -> bool:
+    if loop.trainer.lightning_module is not module:  # The trainer has gone on to another.
+        return type(loop)._should_accumulate(loop)
+    return loop._batches_that_stepped >= loop.global_step
+
+
+def set_logging_step(trainer: Trainer, step: int) -> int:
+    """Set the step that Lightning and its callbacks log at, and return the old one."""
+    loop = trainer.fit_loop.epoch_loop
+    before, loop._batches_that_stepped = loop._batches_that_stepped, step
+    return before
+
+
+def validation_follows(trainer: Trainer) -> bool:
+    """Whether Lightning validates after the training batch that has just ended."""
+    loop = trainer.fit_loop
+    empty = loop.epoch_loop.val_loop._combined_loader is not None and loop.epoch_loop.val_loop.skip
+    return not empty and loop.epoch_loop._should_check_val_fx(loop._data_fetcher)  # type: ignore[arg-type]
+
+
+def stage_loader(trainer: Trainer) -> Any:
+    """The loader of the stage that is being set up, however it was given."""
+    loops: Any = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
+    return loops.get(trainer.state.fn, trainer.predict_loop)._data_source.dataloader()
+
+
+def weight_averages(trainer: Any) -> list[Any]:
+    """The `AveragedModel` of each `WeightAveraging` callback that has been set up."""
+    averages = (callback._average_model for callback in trainer.callbacks if isinstance(callback, WeightAveraging))
+    return [average for average in averages if average is not None]
+
+
+def model_registry(trainer: Trainer) -> str | None:
+    return trainer._model_registry
+
+
+def set_root_dir(trainer: Any, folder: str) -> None:
+    trainer._default_root_dir = folder
+
+
+def replace_sigterm_handler(trainer: Any, handler: Callable[..., None]) -> None:
+    """In place of the one that Lightning installs after set-up."""
+    assert trainer._signal_connector._sigterm_notifier_fn
+    trainer._signal_connector._sigterm_notifier_fn = handler
+
+
+def starts_workers(trainer: Trainer) -> bool:
+    """Whether the ranks are children of the calling process, as under `ddp_spawn` and `ddp_notebook`."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def saves_shards_in_place(strategy: Any) -> bool:
+    return getattr(strategy, "_save_distributed_checkpoint", False)
+
+
+def set_data_parallel_size(strategy: Any, size: int) -> None:
+    assert strategy._data_parallel_size
+    strategy._data_parallel_size = size
+
+
+def given_hyperparameters(class_path: str, init_args: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """Meanwhile `save_hyperparameters` records these, as it does under `LightningCLI`."""
+    hparams = {"_class_path": class_path, **init_args}
+    return _given_hyperparameters_context(hparams, instantiator="lightning.pytorch.cli.instantiate_module")
+
+
+def wandb_settings(logger: Any, default_dir: str) -> dict[str, Any]:
+    """The arguments that the logger will give `wandb.init`, to be changed in place."""
+    if logger._wandb_init["dir"] == ".":
+        logger._wandb_init["dir"] = logger._save_dir = default_dir
+    return logger._wandb_init
+
+
+def attention_kind(config: Any) -> str:
+    """Of a transformers model, such as "sdpa"."""
+    return config._attn_implementation

@@ -1,0 +1,76 @@
+"""Locks on folders that end with their process, however it ends.
+
+They are POSIX record locks. Network file systems honour those, and a forked loader's worker does not inherit them.
+"""
+
+import errno
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from .errors import UserError, warn
+
+REQUEUE_SECONDS = 150
+"""A file server keeps a crashed node's lock for its lease, which is 90 seconds in NFS."""
+
+
+def try_lock(file: BinaryIO, byte: int = 0, shared: bool = False) -> bool | None:
+    """Whether this process now holds that byte of the file. None if the file system has no locks."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            if shared:
+                return None
+            file.seek(byte)
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.lockf(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, 1, byte)
+    except OSError as error:
+        return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
+    return True
+
+
+def _launched_rank() -> int | None:
+    """This process's rank under torchrun or srun, or None for a rank that the first one started."""
+    if os.environ.get("LITLOOM_LAUNCHER", str(os.getpid())) != str(os.getpid()):
+        return None
+    return int(next((os.environ[key] for key in ("RANK", "SLURM_PROCID", "LOCAL_RANK") if key in os.environ), 0))
+
+
+@contextmanager
+def run_lock(folder: Path, rank: int | None = None) -> Iterator[None]:
+    """Keep a second `fit` out of the folder. Each rank locks its own byte, so a second job's are all refused."""
+    if (rank := _launched_rank() if rank is None else rank) is None:
+        yield
+        return
+    made, path = [part for part in (folder, *folder.parents) if not part.exists()], folder / ".lock"
+    folder.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + REQUEUE_SECONDS * (os.environ.get("SLURM_RESTART_COUNT", "0") != "0")
+    with path.open("a+b") as file:
+        while (held := try_lock(file, rank)) is False and time.monotonic() < deadline:
+            time.sleep(1)
+        if held is False or not _is_at(file, path):
+            raise UserError(
+                f"Another `fit` is running in {folder}. Wait for it, or choose another --trainer.default_root_dir."
+            )
+        if held is None and rank == 0:
+            warn(f"The file system of {folder} has no locks, so a second `fit` into it would not be noticed.")
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # A run that was refused before it wrote anything leaves no folder.
+                if made and list(folder.iterdir()) == [path]:
+                    path.unlink()
+                    for part in made:
+                        part.rmdir()
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())

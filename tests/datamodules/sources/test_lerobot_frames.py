@@ -1,0 +1,232 @@
+"""Each row meets its own frame, or the episode is refused, whatever the metadata says."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pyarrow as pa
+import pytest
+from PIL import Image
+
+from litloom.datamodules import EpisodeDataModule
+from litloom.datamodules.cache import Cache
+from litloom.datamodules.image_files import read_image
+from litloom.datamodules.sources import LeRobotSet
+from litloom.datamodules.sources.lerobot_frames import Listing, place_episodes
+from litloom.lit_models import UserError
+from litloom.lit_models.world.pictures import to_uint8
+from support.data import CAMERA, edit_info, encode_video, lerobot, marked_frame, read_mark, rewrite_parquet
+from support.running import litloom
+
+SHARED = f"set/videos/{CAMERA}/chunk-000/file-000.mp4"
+
+
+def set_columns(pattern, **columns):
+    def change(table):
+        for name, values in columns.items():
+            name = (
+                name
+                if name in ("frame_index", "timestamp")
+                else name.replace("video", f"videos/{CAMERA}").replace("__", "/")
+            )
+            own = values if pattern.startswith("data") else [values[n] for n in table["episode_index"].to_pylist()]
+            table = table.drop_columns([name] * (name in table.column_names)).append_column(name, pa.array(own))
+        return table
+
+    rewrite_parquet("set", pattern, change)
+
+
+def marks(episode):
+    source = LeRobotSet(Path("set"))
+    return [read_mark(frame)[:2] for frame in source.frames(episode, CAMERA, 0, source.lengths[episode])]
+
+
+def joined_with_pauses(pause):
+    """Three episodes of 10 frames in one file, whose clock pauses between them. Returns their starts."""
+    lerobot("set", "v3.0", (10, 10, 10))
+    starts = [episode * (10 + pause) / 30 for episode in range(3)]
+    with av.open(SHARED, "w") as container:
+        stream = container.add_stream("libx264", 30, height=32, width=48, time_base=Fraction(1, 90_000))
+        for episode, number in np.ndindex(3, 10):
+            frame = av.VideoFrame.from_ndarray(marked_frame(episode, number))
+            frame.pts, frame.time_base = round(90_000 * (starts[episode] + number / 30)), Fraction(1, 90_000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    set_columns("meta/episodes/*/*", video__from_timestamp=starts, video__to_timestamp=[t + 1 / 3 for t in starts])
+    return starts
+
+
+@pytest.mark.parametrize("declared", [30, 29.97, 10])
+def test_an_episode_starts_at_the_frame_that_has_its_time(declared):
+    joined_with_pauses(0.4)
+    edit_info("set", fps=declared)
+    assert [marks(episode) for episode in range(3)] == [[(episode, n) for n in range(10)] for episode in range(3)]
+
+
+def test_a_sound_episode_gets_its_own_frames_and_a_short_one_never_a_neighbours():
+    for seed in range(400):
+        assert is_placed_rightly(seed), seed
+
+
+def is_placed_rightly(seed):
+    rng = np.random.default_rng(seed)
+    lengths, rate, declared = rng.integers(4, 20, rng.integers(1, 9)), rng.choice([10, 29.97, 30]), rng.choice([25, 30])
+    found = lengths + rng.choice([0, 0, 0, -1, -2, 1], len(lengths))
+    edges = np.cumsum([0, *found])
+    times = (np.arange(edges[-1]) + np.repeat(np.arange(len(found)), found) * rng.choice([0, 0.02, 0.3])) / rate
+    clock_start = rng.choice([0, 1.4])
+    begins = times[edges[:-1]] + clock_start * rng.integers(2)
+    ends = [begins + found / rate, begins + (found - 1) / rate, begins + lengths / rate, [None] * len(found)][seed % 4]
+    listings = {n: Listing(*row) for n, row in enumerate(zip(begins, ends, lengths.tolist(), strict=True))}
+    spans, rivals = place_episodes(listings, times + clock_start, declared)
+    placed = [(span.start, min(len(span), lengths[episode])) for episode, span in spans.items()]
+    return placed == list(zip(edges, np.minimum(found, lengths), strict=False)) and (
+        not rivals or (found < lengths).any()
+    )
+
+
+def test_a_table_that_counts_rows_is_right_whatever_the_videos_clock():
+    listings = {n: Listing(n * 10 / 30, (n + 1) * 10 / 30, 10) for n in range(5)}
+    assert place_episodes(listings, np.arange(50) / 25, 30) == ({n: range(10 * n, 10 * n + 10) for n in range(5)}, {})
+
+
+def test_episodes_that_claim_the_same_frames_are_refused_with_the_unused_file(refused):
+    lerobot("set", "v3.0", (10,) * 6)
+    set_columns("meta/episodes/*/*", video__file_index=[1] * 6)
+    message = refused("verify", "set")
+    assert all(f"episodes {n} and {n + 3} claim the same frames" in message for n in range(3))
+    assert "No episode is listed under" in message.partition("file-000.mp4")[0]
+
+
+def test_an_episode_that_is_listed_inside_another_is_refused():
+    listings = {0: Listing(0, 1, 10), 1: Listing(0.5, 1.5, 10), 2: Listing(2, 3, 10)}
+    assert place_episodes(listings, np.arange(30) / 10, 10)[1] == {0: 1, 1: 0}
+
+
+def test_rows_are_read_from_the_file_that_holds_them():
+    lerobot("set", "v3.0", (5, 6, 7, 8))
+    set_columns("meta/episodes/*/*", data__file_index=[0, 0, 0, 1])
+    assert LeRobotSet(Path("set")).controls(2)["action"][:, :2].tolist() == [[2, n] for n in range(7)]
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+@pytest.mark.parametrize(
+    ("frame_index", "timestamp", "expected"),
+    [
+        (range(8, 13), np.arange(8, 13) / 30, range(8, 13)),
+        (range(8, 13), None, range(8, 13)),
+        (range(5), np.arange(8, 13) / 30, range(8, 13)),
+        ([0, 1, 7, 8, 19], np.array([0, 1, 7, 8, 19]) / 30, [0, 1, 7, 8, 19]),
+        (range(5), np.arange(5) / 10, range(0, 15, 3)),
+        (range(5), np.arange(5) / 23 + 0.01, range(5)),
+        (range(1, 6), np.arange(5) / 30, range(5)),
+        (range(8, 13), np.arange(5) / 30, None),
+        (range(18, 23), None, None),
+    ],
+    ids=["trimmed", "by index", "by time", "gaps", "slower", "wall clock", "from 1", "at odds", "past the end"],
+)
+def test_fewer_rows_than_frames(version, frame_index, timestamp, expected):
+    lerobot("set", version, (5,))
+    encode_video(next(Path("set").rglob("*.mp4")), [marked_frame(0, n) for n in range(20)])
+    set_columns("meta/episodes/*/*", video__to_timestamp=[20 / 30])
+    set_columns("data/*/*", frame_index=list(frame_index), **({} if timestamp is None else {"timestamp": timestamp}))
+    if expected is None:
+        with pytest.raises(UserError, match=r"20 frames for the 5 rows of episode 0.* do not agree"):
+            marks(0)
+    else:
+        assert marks(0) == [(0, n) for n in expected]
+
+
+def test_a_misplaced_folder_is_named_by_the_path_that_was_tried(refused):
+    (lerobot("set") / "videos").rename("set/video")
+    assert f"set/videos/chunk-000/{CAMERA}/episode_000000.mp4" in refused("verify", "set")
+
+
+def test_verify_warns_of_a_black_or_frozen_camera(capsys):
+    pictures = [lambda n: np.zeros((32, 48, 3), np.uint8), lambda n: marked_frame(1, 3), lambda n: marked_frame(2, n)]
+    assert litloom("verify", lerobot("set", picture=lambda episode, n, camera: pictures[episode](n))) == 0
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert [("black" in line, "frozen" in line) for line in warnings] == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("kind", ["16 bits", "transparent", "turned"])
+def test_a_picture_in_a_parquet_file_is_read_as_the_same_file_is(kind):
+    exif, pixels = Image.Exif(), marked_frame(1, 2)
+    exif[0x0112] = 3 if kind == "turned" else 1
+    pixels = {"16 bits": pixels[..., 1].astype(np.uint16) * 128, "transparent": pixels[..., [0, 1, 2, 1]]}.get(
+        kind, pixels
+    )
+    Image.fromarray(pixels).save("a.png", exif=exif)
+    cell = {"bytes": Path("a.png").read_bytes(), "path": "a.png"}
+    lerobot("set", lengths=(2,), codec="png")
+    rewrite_parquet("set", "data/*/*", lambda table: table.drop_columns(CAMERA).append_column(CAMERA, [[cell] * 2]))
+    source = LeRobotSet(Path("set"))
+    assert np.array_equal(next(source.frames(0, CAMERA, 0, 1)), read_image(Path("a.png")))
+    assert len(source.frame_checksums(0, CAMERA)) > 2 * 32, "what version 0.1.0 cached of it must not match"
+
+
+def test_frames_that_an_earlier_version_misplaced_are_found_and_only_those_are_mended(
+    vae, refused, monkeypatch, capsys
+):
+    joined_with_pauses(0.4)
+    cache = "cache", "--what", "latents", "--dataset-root", "set", "--vae", vae, "--height", 32, "--width", 48, "--out"
+
+    def last_one_misplaced(source, episode, view):
+        return Path(SHARED), [0, 10, 19][episode] + np.arange(10)
+
+    def as_released(source, episode, views, controls):
+        return {"stamp": source.stamp(episode, views), "digest": source.digest(episode, views, controls)}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LeRobotSet, "_frame_numbers", last_one_misplaced)
+        patch.setattr(LeRobotSet, "record", as_released)
+        assert litloom(*cache, "old") == 0
+    message = refused("verify", "old")
+    assert ["episode 0:" in message, "episode 1:" in message, "episode 2:" in message] == [False, False, True]
+    assert litloom(*cache, "old") == 0
+    assert "Encoded 1 episode(s) into old, and kept 2" in capsys.readouterr().out
+    assert [litloom(*cache, "new"), litloom("verify", "old")] == [0, 0]
+    assert np.array_equal(Cache("old").latents(2), Cache("new").latents(2))
+
+
+def test_a_corrected_time_in_the_table_is_a_change_to_the_episode():
+    joined_with_pauses(0.4)
+    source = LeRobotSet(Path("set"))
+    record = source.record(0, [CAMERA], source.controls(0))
+    set_columns("meta/episodes/*/*", video__from_timestamp=[2 / 3, 1 / 3, 0], video__to_timestamp=[None] * 3)
+    assert not LeRobotSet(Path("set")).matches(record, 0, [CAMERA])
+
+
+def test_an_episode_is_cut_to_its_shortest_camera_on_request(vae, refused, capsys):
+    lerobot("set", cameras=(CAMERA, "wrist"))
+    encode_video("set/videos/chunk-000/wrist/episode_000001.mp4", [marked_frame(1, n, 1) for n in range(14)])
+    cache = "cache", "--what", "latents", "--dataset-root", "set", "--views", f"{CAMERA},wrist", "--vae", vae
+    cache += "--height", 32, "--width", 48, "--out", "cache"
+    assert "--cut-to-shortest" in refused(*cache)
+    assert litloom(*cache, "--cut-to-shortest") == 0
+    assert "Cut 1 episode(s) to their shortest camera (1), which left out 3 row(s)" in capsys.readouterr().err
+    assert (
+        Cache("cache").controls(1)["action"][:, 1].tolist()
+        == list(range(len(Cache("cache").latents(1))))
+        == [*range(14)]
+    )
+    assert [litloom("verify", "cache"), litloom(*cache)] == [0, 0]
+
+
+@pytest.mark.parametrize(("version", "codec"), [("v2.1", "libx264"), ("v3.0", "libx264"), ("v3.0", "mpeg4")])
+def test_decord_gives_pyavs_frames(version, codec):
+    pytest.importorskip("decord")
+    lerobot("set", version, codec=codec, picture=lambda *place: marked_frame(*place, width=96))
+    loaders = (
+        EpisodeDataModule("set", height=32, width=48, decoder=name).predict_dataloader() for name in ("pyav", "decord")
+    )
+    for ours, theirs in zip(*loaders, strict=True):
+        assert "fault" not in ours | theirs, theirs["fault"]
+        assert np.abs(to_uint8(ours["frames"]).astype(int) - to_uint8(theirs["frames"])).max() <= 3
+
+
+def test_decord_is_refused_for_av1():
+    pytest.importorskip("decord")
+    encode_video("a.mp4", [marked_frame(0, n, height=64, width=96) for n in range(3)], "libsvtav1")
+    assert "--decoder pyav" in next(EpisodeDataModule("a.mp4", decoder="decord").predict_dataloader())["fault"]
