@@ -40,7 +40,7 @@ class Descent:
                 # Unlike `backward`, this does not wake DDP's reducer.
                 loss = loss if self.scaler is None else self.scaler.scale(loss)
                 gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-                pieces = [gradient.reshape(-1) for gradient in gradients]
+                pieces = [gradient.detach().reshape(-1) for gradient in gradients]
                 self.flat.add_(torch.cat(pieces)) if number else torch.cat(pieces, out=self.flat)
             totals.append(torch.stack([value.detach() for value in values.values()]))
         with torch.no_grad(), no_autocast(self.flat.device):
