@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .batch import Controls, Memory
 from .chunks import Chunking, Past
+from .layerwise import ClipLayout
 from .patch_loss import patch_errors
 
 Prediction = Literal["velocity", "clean"]
@@ -87,14 +88,35 @@ class Denoising:
         scale = -sigma if self.flow.prediction == "velocity" else self.generate[:, frames].to(miss.dtype)
         return errors, per_frame(scale) * miss
 
+    def layerwise(self, past: Past) -> Tensor:
+        """The sum over all chunks, from one pass of the network."""
+        chunking = self.flow.chunking
+        chunks = chunking.cut(self.clean.shape[1])
+        first = next(number for number, chunk in enumerate(chunks) if chunking.predicts(chunk, past))
+        layout = ClipLayout(chunks, first, chunking.window)
+        sigma = torch.cat([self._sigma(chunk) for chunk in chunks[first:]], dim=1)
+        pairs = zip(past[:2], self._noisy(layout.noisy, sigma), strict=True)
+        latents, timestep = (torch.cat([clean[:, layout.clean], noisy], dim=1) for clean, noisy in pairs)
+        return self._errors(layout.noisy, self.network(latents, timestep, self.controls, layout=layout))[0]
+
     def _run(self, frames: slice, memory: Sequence[Memory]) -> tuple[Tensor, Tensor, Tensor]:
-        flow, x, epsilon, scored = self.flow, self.clean[:, frames], self.noise[:, frames], self.generate[:, frames]
-        sigma = self.levels[:, frames.start if flow.sigma_per_chunk else 0, None] * scored
-        noisy = torch.lerp(x, epsilon, per_frame(sigma))
-        output = self.network(noisy, flow.timestep(sigma, scored), self.controls.frames(frames), memory).to(x.dtype)
-        miss = output - (epsilon - x if flow.prediction == "velocity" else x)
+        sigma = self._sigma(frames)
+        output = self.network(*self._noisy(frames, sigma), self.controls.frames(frames), memory)
+        return *self._errors(frames, output), sigma
+
+    def _sigma(self, chunk: slice) -> Tensor:
+        return self.levels[:, chunk.start if self.flow.sigma_per_chunk else 0, None] * self.generate[:, chunk]
+
+    def _noisy(self, frames: slice, sigma: Tensor) -> tuple[Tensor, Tensor]:
+        """The noisy latents, and their timesteps."""
+        noisy = torch.lerp(self.clean[:, frames], self.noise[:, frames], per_frame(sigma))
+        return noisy, self.flow.timestep(sigma, self.generate[:, frames])
+
+    def _errors(self, frames: slice, output: Tensor) -> tuple[Tensor, Tensor]:
+        x, output = self.clean[:, frames], output.to(self.clean.dtype)
+        miss = output - (self.noise[:, frames] - x if self.flow.prediction == "velocity" else x)
         errors = miss.square().mean(dim=(2, 3, 4))
         if self.patch_loss_share and torch.is_grad_enabled():  # Frames without gradients only lead up to the scored.
             patches = patch_errors(output.flatten(0, 1), x.flatten(0, 1)).view_as(errors)
             errors = torch.lerp(errors, patches, self.patch_loss_share)
-        return (errors * scored).sum(dim=1), miss, sigma
+        return (errors * self.generate[:, frames]).sum(dim=1), miss

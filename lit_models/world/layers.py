@@ -10,24 +10,45 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.precision import at_least_float32
-from .positions import Projections, rotate, transform
+from .layerwise import ClipAttention
+from .positions import Projections, attend, rotate, transform
 
 
-class Window(NamedTuple):
-    """What all layers share about one pass's keys: the memory's tokens, then the chunk's own.
+class ChunkAttention(NamedTuple):
+    """A chunk's attention to its keys: the memory's tokens, then its own.
 
     Attributes:
         rotations: RoPE, [keys,1,d/2].
         cameras: PRoPE's matrices for every frame, or None.
         mask: Who attends to whom, [B,1,queries,keys], or None for all.
-        steered: [B,1,1], 0 where the cameras are dropped, or None.
-        text: The embedded text [B,L,D], or None.
-        text_bias: What is added to the logits of its tokens, [B,1,1,L].
     """
 
     rotations: Tensor
     cameras: Projections | None
     mask: Tensor | None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What the attentions with RoPE and with PRoPE read, [B,tokens,D]."""
+        read = attend(rotate(q, self.rotations[-q.shape[1] :]), rotate(k, self.rotations), v, self.mask).flatten(2)
+        if self.cameras is None:
+            return read, None
+        inverse = self.cameras.inverse
+        own = self.cameras.matrix[:, -(q.shape[1] * inverse.shape[1] // k.shape[1]) :]
+        seen = attend(transform(q, own.mT), transform(k, inverse), transform(v, inverse), self.mask)
+        return read, transform(seen, own).flatten(2)
+
+
+class Window(NamedTuple):
+    """What all layers share about one pass.
+
+    Attributes:
+        attention: How the tokens attend to one another.
+        steered: [B,1,1], 0 where the cameras are dropped, or None.
+        text: The embedded text [B,L,D], or None.
+        text_bias: What is added to the logits of its tokens, [B,1,1,L].
+    """
+
+    attention: ChunkAttention | ClipAttention
     steered: Tensor | None
     text: Tensor | None
     text_bias: Tensor | None
@@ -58,9 +79,19 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Scaled attention on [B,tokens,heads,d]."""
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
+class RMSNorm(nn.RMSNorm):
+    """In float32 at least, also where FSDP2 has gathered its weight in bf16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = at_least_float32(self.weight)
+        return F.rms_norm(x.to(weight.dtype), self.normalized_shape, weight, self.eps).to(x.dtype)
+
+
+class LayerNorm(nn.LayerNorm):
+    """In its input's type, likewise."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
 
 
 class Attention(nn.Module):
@@ -70,41 +101,26 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = heads
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
-        self.norm_q, self.norm_k = nn.RMSNorm(width, eps), nn.RMSNorm(width, eps)
+        self.norm_q, self.norm_k = RMSNorm(width, eps), RMSNorm(width, eps)
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
     def queries(self, x: Tensor) -> Tensor:
-        q = self.to_q(x)
-        return self.norm_q(q.to(self.norm_q.weight.dtype)).to(q.dtype).unflatten(-1, (self.heads, -1))
+        return self.norm_q(self.to_q(x)).unflatten(-1, (self.heads, -1))
 
     def keys_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """[B,tokens,D] to two of [B,tokens,heads,d]."""
         k, v = self.to_k(x), self.to_v(x)
-        k = self.norm_k(k.to(self.norm_k.weight.dtype)).to(v.dtype)
+        k = self.norm_k(k)
         heads = self.heads, -1
         return k.unflatten(-1, heads).clone(), v.unflatten(-1, heads).clone()  # FSDP2 wants no views.
 
 
 class SelfAttention(Attention):
-    """Attention over the memory and the chunk: once with RoPE, and with cameras once more with PRoPE."""
+    """With cameras there are two attentions, one with RoPE and one with PRoPE, and each has its output layer."""
 
     def __init__(self, width: int, heads: int, eps: float) -> None:
         super().__init__(width, heads, eps)
         self.to_out_prope: nn.Sequential | None = None
-
-    def forward(
-        self, q: Tensor, keys_values: Sequence[Sequence[Tensor]], window: Window
-    ) -> tuple[Tensor, Tensor | None]:
-        """What each attention reads, [B,tokens,D]. `keys_values` are the memory's chunks and then this one's."""
-        k, v = (torch.cat(chunks, dim=1) for chunks in zip(*keys_values, strict=True))
-        rotations = window.rotations
-        read = attend(rotate(q, rotations[-q.shape[1] :]), rotate(k, rotations), v, window.mask).flatten(2)
-        if self.to_out_prope is None or window.cameras is None:
-            return read, None
-        inverse = window.cameras.inverse
-        own = window.cameras.matrix[:, -(q.shape[1] * inverse.shape[1] // k.shape[1]) :]
-        seen = attend(transform(q, own.mT), transform(k, inverse), transform(v, inverse), window.mask)
-        return read, transform(seen, own).flatten(2)
 
     def output(self, read: Tensor, seen: Tensor | None, steered: Tensor | None) -> Tensor:
         if seen is None or self.to_out_prope is None:
@@ -137,8 +153,8 @@ class Block(nn.Module):
 
     def forward(
         self, x: Tensor, condition: Tensor, memory: Sequence[Sequence[Tensor]], window: Window | None
-    ) -> tuple[Tensor | None, tuple[Tensor, Tensor]]:
-        """Return the new tokens and this chunk's keys and values; without a `window`, only the latter.
+    ) -> tuple[Tensor | None, tuple[Tensor, ...]]:
+        """Return the new tokens and a chunk's keys and values; without a `window`, only the latter.
 
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
         """
@@ -146,8 +162,12 @@ class Block(nn.Module):
         q, keys_values = self.before_attention(x, shift, scale, window is not None)
         if window is None:
             return None, keys_values
-        read = self.attn1(q, [*memory, keys_values], window)
-        return self.after_attention(x, later, read, window.steered, window.text, window.text_bias), keys_values
+        attention, rest = window.attention, (window.steered, window.text, window.text_bias)
+        if isinstance(attention, ClipAttention):
+            x, *later = (values[:, attention.queries] for values in (x, *later))
+            return self.after_attention(x, later, attention(q, *keys_values), *rest), ()
+        k, v = (torch.cat(chunks, dim=1) for chunks in zip(*memory, keys_values, strict=True))
+        return self.after_attention(x, later, attention(q, k, v), *rest), keys_values
 
     def before_attention(
         self, x: Tensor, shift: Tensor, scale: Tensor, queries: bool

@@ -21,9 +21,9 @@ from ..core.randomness import derive_seed
 from ..core.schedules import Schedule
 from ..core.update import Update
 from ..encoding import Codec
-from .batch import Inputs, Memory, WorldBatch, given_frames
+from .batch import Inputs, WorldBatch, given_frames
 from .bundle import bundled_vae, export_folder, read_tasks, stored_origin
-from .chunks import Chunking, Retrieval, backpropagate_chunks, chunk_losses
+from .chunks import Chunking, Retrieval
 from .decoding import Decoding
 from .encoders import FrozenEncoders
 from .evaluation import Evaluation, RolloutScorer
@@ -33,8 +33,8 @@ from .normalizer import Normalizer
 from .options import check_options
 from .origin import DataOrigin
 from .sampling import Sampler, SamplerState
-from .self_forcing import scored_frames, self_forced_errors
 from .summary import Adaptable, DataSummary, Summarised, first_batch, summarise_batch
+from .training import Passes
 from .transformer import WorldTransformer
 from .weights import StartingWeights, add_lora, final_weights
 
@@ -100,6 +100,8 @@ class WorldModel(TrainingModule):
         val_rollout_clips: How many of the validation clips `fit` rolls out for `val/psnr`. 0 scores only the loss.
         perceptual: What `validate` and `test` score beside PSNR and SSIM: a distance in ResNet-18's features, that
             and LPIPS, or neither. Either network is downloaded.
+        layerwise: Put the whole clip through each block at once, instead of a chunk at a time. The gradients are the
+            same. It is faster and takes more memory. Retrieved memory, self forcing and other networks go by chunk.
     """
 
     pipeline, can_be_pruned, precisions = "world", True, ("64-true", "bf16-true", "16-true")
@@ -155,6 +157,7 @@ class WorldModel(TrainingModule):
         keep_detail: bool = False,
         val_rollout_clips: int = 32,
         perceptual: Literal["resnet", "lpips", "none"] = "resnet",
+        layerwise: bool = False,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
@@ -170,6 +173,7 @@ class WorldModel(TrainingModule):
         self.noising = Noising(
             self.flow, caption_dropout, action_dropout, patch_loss_share, latent_jitter, latent_shift
         )
+        self.passes = Passes(self.chunking, layerwise, flow_loss_weight, self_forcing_start, self_forcing_chunks)
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
         self.origin, self.encoders = DataOrigin(), FrozenEncoders()
@@ -277,20 +281,10 @@ class WorldModel(TrainingModule):
     # Training.
 
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
-        hp, clip = self.options, self._noised(self.network, batch, batch_idx, training=True)
-        scored = slice(None)
-
-        def loss_of(frames: slice, memory: Sequence[Memory]) -> Tensor:
-            return hp.flow_loss_weight * clip.denoise(frames, memory).sum() / clip.generate.numel()
-
-        if hp.self_forcing_start is None or self.global_step < hp.self_forcing_start:
-            total = backpropagate_chunks(self.network, self.chunking, clip.past, loss_of, self.add_gradients)
-        else:
-            scored = scored_frames(clip, hp.self_forcing_chunks, derive_seed(self.seed, "scored", self.global_step))
-            total = hp.flow_loss_weight * self_forced_errors(self.network, clip, scored).sum() / clip.generate.numel()
-            self.add_gradients(total)
+        hp, clip, step = self.options, self._noised(self.network, batch, batch_idx, training=True), self.global_step
+        seed = derive_seed(self.seed, "scored", step)
+        total, share = self.passes.backpropagate(self.network, clip, step, seed, self.add_gradients)
         # `finish_batch` divides by the share of frames that all ranks scored, so no chunk ever divides 0 by 0.
-        share = clip.generate[:, scored].float().sum() / clip.generate.numel()
         loss = total / share.clamp_min(1e-12)
         self.finish_batch({"loss": loss, "flow_loss": loss / (hp.flow_loss_weight or 1)}, weight=share)
 
@@ -381,9 +375,9 @@ class WorldModel(TrainingModule):
 
     def validation_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         network, trainer, size = self.ema or self.network, self.trainer, len(batch["video"])
-        past, errors_of, generate = self._noised(network, batch, batch_idx, training=False)
-        errors = sum(chunk_losses(network, self.chunking, past, errors_of), past.latents.new_zeros(len(generate)))
-        self.score(batch, {"loss": errors / generate.sum(dim=1).clamp_min(1)}, weight=generate.sum(dim=1))
+        clip = self._noised(network, batch, batch_idx, training=False)
+        frames = clip.generate.sum(dim=1)
+        self.score(batch, {"loss": self.passes.errors(network, clip) / frames.clamp_min(1)}, weight=frames)
 
         fitting, limit = trainer.state.fn == "fit", self.options.val_rollout_clips
         # Under FSDP2 all ranks must run the network equally often, so the first rank's place decides.

@@ -1,9 +1,10 @@
-"""The two position encodings: Wan's 3D RoPE, and PRoPE for cameras (Li et al., 2025, arXiv 2507.10496)."""
+"""Attention, its masks, and its two position encodings: Wan's 3D RoPE, and PRoPE (Li et al., 2025, arXiv 2507.10496)."""
 
 import math
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.precision import at_least_float32, no_autocast
@@ -29,6 +30,24 @@ def rotate(x: Tensor, rotations: Tensor) -> Tensor:
     """Turn adjacent channel pairs of [B,tokens,heads,d] by the unit complex numbers [tokens,1,d/2]."""
     pairs = torch.view_as_complex(at_least_float32(x).unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Scaled attention on [B,tokens,heads,d]."""
+    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
+
+
+def token_mask(mask: Tensor | None, past: int, per_frame: int) -> Tensor | None:
+    """Who sees whom among frames [B,T,T], for their tokens, which all see `past` frames before: [B,1,queries,keys]."""
+    if mask is None:
+        return None
+    mask = mask[:, :, None, :, None].expand(-1, -1, per_frame, -1, per_frame).flatten(3).flatten(1, 2)
+    return F.pad(mask, (past * per_frame, 0), value=True)[:, None]
+
+
+def without_padding(real: Tensor | None) -> Tensor | None:
+    """Padding comes last, so no real frame has any in its memory. Padding itself sees all, to stay finite."""
+    return None if real is None else real[:, None, :] | ~real[:, :, None]
 
 
 def rigid_inverse(matrices: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least, require_choice
 from ..core.networks import arguments
-from ..core.precision import at_least_float32
+from ..core.precision import at_least_float32, no_autocast
 from .batch import Controls, Inputs, Memory
 from .cameras import ACTION_LABELS
-from .layers import Block, TextAttention, Window, embedder, modulate, sinusoid, zeroed
-from .positions import Projections, rope_angles
+from .layers import Block, ChunkAttention, LayerNorm, TextAttention, Window, embedder, modulate, sinusoid, zeroed
+from .layerwise import ClipAttention, ClipLayout
+from .positions import Projections, rope_angles, token_mask, without_padding
 
 EPS = 1e-6
 
@@ -39,6 +40,9 @@ class WorldTransformer(nn.Module):
         prope: Whether cameras enter the attention.
         text_dim: Width of a text embedding, or 0 for no text.
     """
+
+    gathers_in_bf16 = True
+    """Under FSDP2 and bf16-mixed, its blocks' weights may travel in bf16. The residual stream stays in float32."""
 
     def __init__(
         self,
@@ -104,7 +108,7 @@ class WorldTransformer(nn.Module):
             if "prope" in new:
                 block.attn1.to_out_prope = nn.Sequential(zeroed(nn.Linear(width, width)))
             if "text_dim" in new:
-                block.norm2, block.attn2 = nn.LayerNorm(width, EPS), TextAttention(width, block.attn1.heads, EPS)
+                block.norm2, block.attn2 = LayerNorm(width, EPS), TextAttention(width, block.attn1.heads, EPS)
 
     def forward(
         self,
@@ -114,8 +118,9 @@ class WorldTransformer(nn.Module):
         memory: Sequence[Memory] = (),
         remember: bool = False,
         chunks: Sequence[int] = (),
+        layout: ClipLayout | None = None,
     ) -> Tensor | list[Tensor]:
-        """Run one chunk.
+        """Run one chunk, or with a `layout` a whole clip.
 
         Args:
             latents: [B,T,C,H,W].
@@ -124,6 +129,8 @@ class WorldTransformer(nn.Module):
             memory: Earlier chunks, oldest first.
             remember: Return each layer's keys and values, and stop at the last layer's, instead of a prediction.
             chunks: If the frames are several chunks, their sizes. Each then sees only itself and those before.
+            layout: The frames are a clip's clean and noisy copies in this order, and `controls` are the clip's. Only
+                the noisy frames are returned.
 
         Returns:
             The prediction [B,T,C,H,W], or the `keys_values` of a `Memory`.
@@ -136,21 +143,36 @@ class WorldTransformer(nn.Module):
         patches = patches.reshape(b, t, rows * columns, -1)
         x = F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias).to(dtype)
 
-        embedding = self._embed(timestep, controls.action, controls.steered)[:, :, None]
-        condition = self.condition_embedder["time_proj"](F.silu(embedding)).unflatten(-1, (6, -1))
-        window = self._window(x, (rows, columns), controls, memory, chunks)
-        keys_values: list[Tensor] = []
-        for layer, block in enumerate(self.blocks):
-            last = remember and layer == len(self.blocks) - 1
-            earlier = [chunk.keys_values[2 * layer : 2 * layer + 2] for chunk in memory]
-            x, own = block(x, condition, earlier, None if last else window)
-            keys_values += own
-        if remember:
-            return keys_values
+        action = controls.action if layout is None or controls.action is None else layout.both(controls.action)
+        with no_autocast(x.device):  # As in Wan: bf16 cannot tell neighbouring timesteps apart.
+            embedding = self._embed(timestep, action, controls.steered)[:, :, None]
+            condition = self.condition_embedder["time_proj"](F.silu(embedding)).unflatten(-1, (6, -1))
+        steered = None if controls.steered is None else controls.steered[:, None, None]
+        if layout is not None:
+            rotations = self._rotations(x, layout.chunks[-1].stop, (rows, columns)).unflatten(0, (-1, rows * columns))
+            clip = ClipAttention.of(layout, rotations, controls, bool(self.init_args["prope"]))
+            window = Window(clip, steered, *self._text(controls))
+            for block in self.blocks:
+                x, _ = block(
+                    x, condition, (), window._replace(attention=clip._replace(noisy_only=block is self.blocks[-1]))
+                )
+            embedding = embedding[:, layout.clean.stop :]
+        else:
+            window = Window(
+                self._attention(x, (rows, columns), controls, memory, chunks), steered, *self._text(controls)
+            )
+            keys_values: list[Tensor] = []
+            for layer, block in enumerate(self.blocks):
+                last = remember and layer == len(self.blocks) - 1
+                earlier = [chunk.keys_values[2 * layer : 2 * layer + 2] for chunk in memory]
+                x, own = block(x, condition, earlier, None if last else window)
+                keys_values += own
+            if remember:
+                return keys_values
 
         shift, scale = (at_least_float32(self.scale_shift_table) + embedding[..., None, :]).unbind(3)
-        out = self.proj_out(modulate(x, shift, scale, EPS).to(dtype)).view(b, t, rows, columns, p, p, c)
-        out = out.permute(0, 1, 6, 2, 4, 3, 5).reshape(latents.shape)
+        out = self.proj_out(modulate(x, shift, scale, EPS).to(dtype)).view(b, -1, rows, columns, p, p, c)
+        out = out.permute(0, 1, 6, 2, 4, 3, 5).reshape(b, -1, *latents.shape[2:])
         return out[..., :height, :width].clone()
 
     def _embed(self, timestep: Tensor, action: Tensor | None, steered: Tensor | None) -> Tensor:
@@ -165,28 +187,24 @@ class WorldTransformer(nn.Module):
             action = (action if action.ndim == 3 else sinusoid(action.to(timestep.dtype), self.freq_dim)).to(dtype)
         return embedding + (layer(action) if steered is None else layer(action) * steered[:, None, None])
 
-    def _window(
+    def _rotations(self, x: Tensor, frames: int, grid: tuple[int, int]) -> Tensor:
+        angles = rope_angles((frames, *grid), self.head_dim, at_least_float32(x.new_empty(0)))
+        return torch.complex(angles.cos(), angles.sin())
+
+    def _attention(
         self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[Memory], chunks: Sequence[int]
-    ) -> Window:
+    ) -> ChunkAttention:
         frames, per_frame = x.shape[1:3]
         past = sum(chunk.keys_values[0].shape[1] for chunk in memory) // per_frame
-        angles = rope_angles((past + frames, *grid), self.head_dim, at_least_float32(x.new_empty(0)))
-        cameras = mask = None
+        cameras, mask = None, without_padding(controls.frame_mask)
         if self.init_args["prope"] and controls.w2c is not None:
             every: list[Any] = [*(chunk.controls for chunk in memory), controls]
             w2c, intrinsic = torch.cat([c.w2c for c in every], 1), torch.cat([c.intrinsic for c in every], 1)
             cameras = Projections.of(w2c, intrinsic, centre=past)
-        if controls.frame_mask is not None:
-            # Padding comes last, so no real frame has any in its memory. Padding itself sees all, to stay finite.
-            mask = controls.frame_mask[:, None, :] | ~controls.frame_mask[:, :, None]
         if len(chunks) > 1:
             numbers = torch.cat([torch.full((size,), n, device=x.device) for n, size in enumerate(chunks)])
             mask = (numbers[:, None] >= numbers)[None] & (True if mask is None else mask)
-        if mask is not None:
-            mask = mask[:, :, None, :, None].expand(-1, -1, per_frame, -1, per_frame).flatten(3).flatten(1, 2)
-            mask = F.pad(mask, (past * per_frame, 0), value=True)[:, None]
-        steered = None if controls.steered is None else controls.steered[:, None, None]
-        return Window(torch.complex(angles.cos(), angles.sin()), cameras, mask, steered, *self._text(controls))
+        return ChunkAttention(self._rotations(x, past + frames, grid), cameras, token_mask(mask, past, per_frame))
 
     def _text(self, controls: Controls) -> tuple[Tensor | None, Tensor | None]:
         """The embedded text with one token of zeros after it, and the bias on each token's logit.

@@ -1,5 +1,6 @@
 """The fast chunked step and cached sampling, against uncached passes in float64."""
 
+import random
 from itertools import pairwise
 
 import pytest
@@ -100,9 +101,35 @@ def assert_step_is_exact(model, batch):
 
 
 @pytest.mark.parametrize(("settings", "frames"), CASES.values(), ids=CASES)
-def test_loss_and_gradients_equal_the_slow_loop(settings, frames):
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_loss_and_gradients_equal_the_slow_loop(settings, frames, layerwise):
     batch = random_batch(frames, labels=frames % 2)
-    assert_step_is_exact(random_model(batch, lr=0, **settings), batch)
+    assert_step_is_exact(random_model(batch, lr=0, layerwise=layerwise, **settings), batch)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_layerwise_pass_equals_the_chunked_one(seed):
+    """Past the window, with cameras, text, padding, given frames, dropout and memory noise."""
+    rng = random.Random(seed)
+    frames, given = rng.randint(9, 14), rng.choice([0, 1, 4])
+    batch = random_batch(frames, size=3, labels=seed % 2) | {"given_frames": given}
+    batch |= {"text": torch.randn(3, 4, 6).double(), "text_mask": torch.arange(4) < torch.tensor([[4], [1], [2]])}
+    batch |= {"frame_mask": torch.arange(frames) < torch.tensor([[frames], [rng.randint(5, frames)], [6]])}
+    settings = {"chunk_latent_num": rng.randint(1, 3), "memory_window_size": rng.randint(1, 2), "lr": 0}
+    settings |= {
+        name: rng.random() < 0.5 for name in ("lone_first_frame", "sigma_per_chunk", "activation_checkpointing")
+    }
+    settings |= {"memory_noise": (0.016, 0.5), "caption_dropout": 0.3, "action_dropout": 0.3, "clean_timestep": 14}
+    results = []
+    for layerwise in (False, True):
+        torch.manual_seed(seed)
+        model, calls = random_model(batch, layerwise=layerwise, **settings), []
+        model.network.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
+        loss, capture = fast_step(model, batch)
+        assert (len(calls) == 1) == layerwise
+        results.append((loss, capture.gradients))
+    assert results[1][0] == pytest.approx(results[0][0], rel=1e-6)
+    torch.testing.assert_close(results[1][1], results[0][1], rtol=1e-9, atol=1e-12)
 
 
 def test_a_chunk_of_given_frames_and_a_short_episode_are_exact_too():
@@ -183,4 +210,5 @@ def test_the_passes_never_wait_for_the_host_or_leave_the_device(labels):
     model.noise = lambda _, *shapes: [torch.empty(shape, device="meta") for shape in shapes]
     past, errors_of, _ = model._noised(model.network, {key: value.to("meta") for key, value in batch.items()}, 0, True)
     backpropagate_chunks(model.network, model.chunking, past, lambda *a: errors_of(*a).sum(), torch.Tensor.backward)
+    errors_of.layerwise(past).sum().backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())

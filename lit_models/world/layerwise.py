@@ -1,0 +1,126 @@
+"""A whole clip in one pass: its clean and its noisy copy go through each block together.
+
+Linear layers see all tokens at once, and only attention knows of chunks. A clean chunk sees itself and its window, and
+a noisy one itself and the clean window before it. No call needs a mask for that, so flash attention can run.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from .batch import Controls
+from .positions import Projections, attend, rotate, token_mask, transform, without_padding
+
+
+class ClipLayout(NamedTuple):
+    """The order of a pass's frames: every chunk but the last, clean, and then the chunks from `first_noisy` on, noisy.
+
+    Attributes:
+        chunks: The clip's.
+        first_noisy: The number of the first chunk that is predicted.
+        window: How many of the chunks before it a chunk sees, or None for all.
+    """
+
+    chunks: Sequence[slice]
+    first_noisy: int
+    window: int | None
+
+    @property
+    def clean(self) -> slice:
+        return slice(0, self.chunks[-1].start)
+
+    @property
+    def noisy(self) -> slice:
+        return slice(self.chunks[self.first_noisy].start, self.chunks[-1].stop)
+
+    def numbers(self) -> list[int]:
+        """Each chunk's number in the clip, in the pass's order."""
+        return [*range(len(self.chunks) - 1), *range(self.first_noisy, len(self.chunks))]
+
+    def earliest_seen(self, number: int) -> int:
+        return 0 if self.window is None else max(0, number - self.window)
+
+    def both(self, values: Tensor, dim: int = 1) -> Tensor:
+        """Something that each of the clip's frames has, in the pass's order."""
+        return torch.cat(
+            [values.narrow(dim, part.start, part.stop - part.start) for part in (self.clean, self.noisy)], dim
+        )
+
+
+class ClipAttention(NamedTuple):
+    """What the self-attention of every layer shares.
+
+    Attributes:
+        layout: The frames' order.
+        rotations: RoPE for each token, [tokens,1,d/2]. It is relative, so times can count from the clip's start.
+        cameras: PRoPE for each frame, centred on its own chunk. None without cameras.
+        remembered: For each chunk, the inverse projections of its window, centred on that chunk.
+        masks: For each chunk, what hides its padding, or None.
+        noisy_only: Whether the clean frames give only keys and values, as in the last layer.
+    """
+
+    layout: ClipLayout
+    rotations: Tensor
+    cameras: Projections | None
+    remembered: list[Tensor]
+    masks: list[Tensor | None]
+    noisy_only: bool = False
+
+    @classmethod
+    def of(cls, layout: ClipLayout, rotations: Tensor, controls: Controls, prope: bool) -> Self:
+        """`rotations` [T,n,1,d/2] and `controls` are the clip's."""
+        own, remembered, masks, per_frame = [], [], [], rotations.shape[1]
+        for number, chunk in enumerate(layout.chunks):
+            start = layout.chunks[layout.earliest_seen(number)].start
+            past, real = chunk.start - start, controls.frames(chunk).frame_mask
+            masks.append(token_mask(without_padding(real), past, per_frame))
+            if prope and controls.w2c is not None and controls.intrinsic is not None:
+                seen = Projections.of(
+                    controls.w2c[:, start : chunk.stop], controls.intrinsic[:, start : chunk.stop], past
+                )
+                own.append([matrices[:, past:] for matrices in seen])
+                remembered.append(seen.inverse[:, :past])
+        cameras = Projections(*(layout.both(torch.cat(parts, 1)) for parts in zip(*own, strict=True))) if own else None
+        return cls(layout, layout.both(rotations, dim=0).flatten(0, 1), cameras, remembered, masks)
+
+    @property
+    def queries(self) -> slice:
+        """The frames of the pass that attend."""
+        return slice(self.layout.clean.stop if self.noisy_only else 0, None)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What the attentions with RoPE and with PRoPE read, [B,tokens,D], from all frames' [B,tokens,heads,d]."""
+        rotated = torch.cat([rotate(k, self.rotations), v], dim=2)
+        read = self._by_chunk(rotate(q, self.rotations), rotated).flatten(2)
+        if self.cameras is None:
+            return read, None
+        matrix, inverse = self.cameras
+        plain = torch.cat([k, v], dim=2)
+        seen = self._by_chunk(transform(q, matrix.mT), transform(plain, inverse), plain)
+        return read, transform(seen, matrix[:, self.queries]).flatten(2)
+
+    def _by_chunk(self, q: Tensor, kv: Tensor, unprojected: Tensor | None = None) -> Tensor:
+        """`kv` holds the keys' heads and then the values'. A window is made from `unprojected`, if that is given."""
+        layout, numbers = self.layout, self.layout.numbers()
+        frames = [layout.chunks[number].stop - layout.chunks[number].start for number in numbers]
+        # The gradient of a slice is as large as the whole clip, and that of a split is made only once.
+        sizes = [count * q.shape[1] // sum(frames) for count in frames]
+        queries, own = q.split(sizes, dim=1), kv.split(sizes, dim=1)
+        clean = own if unprojected is None else unprojected.split(sizes, dim=1)
+
+        def window(number: int) -> Sequence[Tensor]:
+            chunks = clean[layout.earliest_seen(number) : number]
+            return (
+                chunks
+                if unprojected is None or not chunks
+                else [transform(torch.cat(chunks, 1), self.remembered[number])]
+            )
+
+        places = range(len(layout.chunks) - 1 if self.noisy_only else 0, len(numbers))
+        windows, reads = {number: window(number) for number in {numbers[place] for place in places}}, []
+        for place in places:
+            keys, values = torch.cat([*windows[numbers[place]], own[place]], dim=1).chunk(2, dim=2)
+            reads.append(attend(queries[place], keys, values, self.masks[numbers[place]]))
+        return torch.cat(reads, dim=1)

@@ -1,0 +1,56 @@
+"""The three ways through a training clip: layer by layer, chunk by chunk, and on the network's own outputs."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from .batch import Memory
+from .chunks import Chunking, backpropagate_chunks, chunk_losses
+from .noising import NoisedClip
+from .self_forcing import scored_frames, self_forced_errors
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The attributes after `chunking` are `WorldModel`'s arguments of the same names."""
+
+    chunking: Chunking
+    layerwise: bool = False
+    flow_loss_weight: float = 1.0
+    self_forcing_start: int | None = None
+    self_forcing_chunks: int | None = None
+
+    def goes_layerwise(self, network: nn.Module) -> bool:
+        """Retrieved memory is encoded anew for each chunk, so it cannot."""
+        able = "layout" in inspect.signature(type(network).forward).parameters
+        return self.layerwise and able and self.chunking.retrieval is None
+
+    def backpropagate(
+        self, network: nn.Module, clip: NoisedClip, update: int, seed: int, backward: Callable[[Tensor], None]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the loss, as a mean over all of the batch's frames, and the share of those that it scores."""
+        scored = slice(None)
+
+        def loss_of(errors: Tensor) -> Tensor:
+            return self.flow_loss_weight * errors.sum() / clip.generate.numel()
+
+        def chunk_loss(frames: slice, memory: Sequence[Memory]) -> Tensor:
+            return loss_of(clip.denoise(frames, memory))
+
+        if self.self_forcing_start is not None and update >= self.self_forcing_start:
+            scored = scored_frames(clip, self.self_forcing_chunks, seed)
+            backward(total := loss_of(self_forced_errors(network, clip, scored)))
+        elif self.goes_layerwise(network):
+            backward(total := loss_of(clip.denoise.layerwise(clip.past)))
+        else:
+            total = backpropagate_chunks(network, self.chunking, clip.past, chunk_loss, backward)
+        return total.detach(), clip.generate[:, scored].float().sum() / clip.generate.numel()
+
+    def errors(self, network: nn.Module, clip: NoisedClip) -> Tensor:
+        """Each sample's sum over its generated frames, [B], given the true frames before them."""
+        if self.goes_layerwise(network):
+            return clip.denoise.layerwise(clip.past)
+        zeros = clip.past.latents.new_zeros(len(clip.generate))
+        return sum(chunk_losses(network, self.chunking, clip.past, clip.denoise), zeros)
