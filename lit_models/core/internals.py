@@ -119,6 +119,12 @@ def set_data_parallel_size(strategy: Any, size: int) -> None:
     strategy._data_parallel_size = size
 
 
+def reduce_held_gradients(network: Any) -> None:
+    """What FSDP2 does at the end of a backward pass. It has no public way but to know beforehand which is the last."""
+    if (state := network._get_fsdp_state())._is_root:  # Otherwise it has never run.
+        state._root_post_backward_final_callback()
+
+
 def given_hyperparameters(class_path: str, init_args: Mapping[str, Any]) -> AbstractContextManager[None]:
     """Meanwhile `save_hyperparameters` records these, as it does under `LightningCLI`."""
     hparams = {"_class_path": class_path, **init_args}

@@ -16,12 +16,13 @@ from .averaging import copy_buffers_to_weight_averages, renew_weight_averages
 from .blocks import compile_blocks
 from .checkpoint import KEY
 from .errors import DivergenceError, UserError, require_at_least, warn
+from .gathering import gathered, gradients_held, reduce_gradients, units
 from .internals import count_update, log_against_updates, replace_tensors, set_logging_step, starts_workers
 from .loss_scales import LossScales
-from .optimizer import MuonAdamW, Recipe
+from .optimizer import TENSOR_ORDER, MuonAdamW, Recipe
 from .precision import no_autocast
 from .randomness import derive_seed, normal_rows, run_seed, seeded
-from .sharding import shard, shard_like
+from .sharding import FSDP2Strategy, data_parallel_mesh, shard, shard_like
 from .stored import StoredModule
 from .trainer_checks import check_trainer
 from .update import Update, apply_update, mean_over_ranks, set_rates
@@ -54,6 +55,7 @@ class TrainingModule(StoredModule):
         self._sums: dict[str, Tensor] = {}
         self._scores: dict[str, Tensor] = {}
         self._batch_scope = ExitStack()
+        self._passes_scope: ExitStack | None = None
         self._scales, self._epochs_given = LossScales(), False
 
     @property
@@ -148,9 +150,12 @@ class TrainingModule(StoredModule):
         for key, value in zip(["", *metrics], weighted.unbind(), strict=True):
             self._sums[key] = self._sums[key] + value if key in self._sums else value
         self.pending_batches += 1
+        self._end_passes()
         if self.pending_batches < self.accumulate_grad_batches and not self._epoch_ends():
             return
         sums, self._sums, self.pending_batches = self._sums, {}, 0
+        for network in self.sharded_networks() if getattr(self.trainer.strategy, "reduce_once", False) else ():
+            reduce_gradients(network)
         scalers = (self._scales.scaler(self.trainer, number) for number in range(len(self._recipes)))
         parts = compress(zip(self._recipes, self.trainer.optimizers, scalers, strict=True), stepping or repeat(True))
         with no_autocast(self.device):
@@ -161,6 +166,8 @@ class TrainingModule(StoredModule):
 
     def conclude(self, update: Update) -> None:
         """Count, guard and log an update. A step that runs its optimisers itself calls this, not `finish_batch`."""
+        if self._passes_scope is not None:
+            raise UserError("keep_gathered and reduce_once need a training step that ends with finish_batch.")
         count_update(self.trainer)
         self._set_rates()
         self._guard(update)
@@ -186,6 +193,20 @@ class TrainingModule(StoredModule):
         if not self._epochs_given or math.isinf(batches := trainer.estimated_stepping_batches):
             raise UserError("The schedule has no length. Set --trainer.max_steps, max_epochs or --model.total_steps.")
         return math.ceil(batches / self.accumulate_grad_batches)
+
+    def _begin_passes(self) -> None:
+        """Hold FSDP2's weights or gradients on each rank until `finish_batch`, if the strategy says so."""
+        strategy = self.trainer.strategy
+        if isinstance(strategy, FSDP2Strategy) and (strategy.keep_gathered or strategy.reduce_once):
+            for network in filter(units, self.sharded_networks()):
+                scope = self._passes_scope = self._passes_scope or ExitStack()
+                scope.enter_context(gathered(units(network) if strategy.keep_gathered else ()))
+                scope.enter_context(gradients_held(network) if strategy.reduce_once else nullcontext())
+
+    def _end_passes(self) -> None:
+        if self._passes_scope is not None:
+            self._passes_scope.close()
+        self._passes_scope = None
 
     def _set_rates(self) -> None:
         """Those of the coming update, where `LearningRateMonitor` finds them."""
@@ -276,7 +297,8 @@ class TrainingModule(StoredModule):
             compile_blocks(network)
         if self.device_mesh is not None:
             with self._dropping_empty_tensors_on_failure():
-                shard(self.sharded_networks(), self.device_mesh)
+                mesh = data_parallel_mesh(self.trainer.strategy)
+                shard(self.sharded_networks(), mesh, bf16=self.trainer.precision == "bf16-mixed")
         if self.queued_weights:
             ours, queued, self.queued_weights = self.state_dict(), self.queued_weights, {}
             parts = {
@@ -289,7 +311,8 @@ class TrainingModule(StoredModule):
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         self._recipes = self.recipes()
         self._sums, self.pending_batches = {}, 0
-        return [MuonAdamW(recipe) for recipe in self._recipes]
+        names = {parameter: name for name, parameter in self.named_parameters()}
+        return [MuonAdamW(recipe, names) for recipe in self._recipes]
 
     def on_train_start(self) -> None:
         log_against_updates(self.trainer)
@@ -301,14 +324,18 @@ class TrainingModule(StoredModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._scales = LossScales(checkpoint[KEY].get("loss_scales", {}))
+        for state in checkpoint.get("optimizer_states", ()):
+            state[TENSOR_ORDER] = list(checkpoint.get("state_dict", ()))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Dropout in a user's network then resumes exactly too.
         seed = derive_seed(self.seed, "global", self.global_step, self.pending_batches, self.global_rank)
         self._batch_scope, self._epoch_of_last_batch = ExitStack(), self.current_epoch
         self._batch_scope.enter_context(seeded(seed, self.device))
+        self._begin_passes()
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._end_passes()
         self._batch_scope.close()
 
     def on_validation_model_zero_grad(self) -> None:

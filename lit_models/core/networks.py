@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,15 @@ def describe(network: nn.Module) -> dict[str, Any]:
     return {"class_path": class_path(cls), "init_args": init_args}
 
 
+def without_ignored(description: Any) -> Any:
+    """A diffusers config may hold keys that its class does not take, as Wan2.2's VAE does `clip_output`."""
+    path = description.get("class_path") if isinstance(description, Mapping) else None
+    if not str(path).startswith("diffusers.") or not description.get("init_args"):
+        return description
+    taken = inspect.signature(pkgutil.resolve_name(str(path))).parameters
+    return {**description, "init_args": {key: value for key, value in description["init_args"].items() if key in taken}}
+
+
 def build(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
     """Return a live network as it is, or build the one that `describe` recorded."""
     if isinstance(network, nn.Module):
@@ -53,4 +63,4 @@ def build(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
         raise UserError(f"The {argument} {path} cannot be imported ({error}). {remedy}") from error
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise UserError(f"The {argument} {path} is not a torch.nn.Module.")
-    return cls(**init_args)
+    return cls(**without_ignored(network).get("init_args", {}))

@@ -15,6 +15,8 @@ from .internals import foreach_add_, foreach_lerp_, foreach_mul_
 from .sharding import gather, local, shard_like
 
 MUON_MOMENTUM = 0.95
+TENSOR_ORDER = "tensor_order"
+"""The entry of a loaded optimiser's state that lists the names in its checkpoint's `state_dict`."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,20 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).to(matrices.dtype)
 
 
+def _saved_keys(saved: Mapping[str, Any], own: Mapping[str, Any], order: Sequence[str]) -> dict[str, Any]:
+    """Where each of a saved group's parameters has its state, by name.
+
+    A checkpoint without `param_names` has them in the `order` of its weights, which may not be the order of a network
+    that was built in another way.
+    """
+    keys, places = saved["params"], {name: place for place, name in enumerate(order)}
+    if isinstance(keys[0], str):  # torch.distributed.checkpoint has matched them already.
+        return dict(zip(own["param_names"], keys, strict=True))
+    known = places.keys() >= set(own["param_names"])
+    names = saved.get("param_names") or sorted(own["param_names"], key=lambda name: places[name] if known else 0)
+    return dict(zip(names, keys, strict=True))
+
+
 class MuonAdamW(torch.optim.Optimizer):
     """One optimiser for a `Recipe`, on whole or FSDP2-sharded parameters.
 
@@ -101,7 +117,9 @@ class MuonAdamW(torch.optim.Optimizer):
     _MAX_STACK = 2**24
     """Matrices of one shape are orthogonalised together, up to this many numbers at a time."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, names: Mapping[nn.Parameter, str] | None = None) -> None:
+        """`names` are those that the parameters have in a checkpoint, by which their state is found again."""
+        names = {p: name for name, p in recipe.network.named_parameters()} | dict(names or {})
         matrices = {
             layer.weight
             for block in (repeated_blocks(recipe.network) if recipe.muon_lr is not None else ())
@@ -124,7 +142,7 @@ class MuonAdamW(torch.optim.Optimizer):
         defaults = {"lr": recipe.lr, "betas": tuple(recipe.betas), "eps": recipe.eps, "muon": False}
         super().__init__([group for group in groups if group["params"]], defaults)
         for group in self.param_groups:
-            group["peak_lr"] = group["lr"]
+            group["peak_lr"], group["param_names"] = group["lr"], [names[p] for p in group["params"]]
             for p in group["params"]:
                 self.state[p]["exp_avg"] = torch.zeros_like(p)
                 if not group["muon"]:
@@ -133,16 +151,18 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the moments, and keep this run's settings: a rate given on resuming takes effect."""
-        saved = state_dict["param_groups"]
-        if [(g["muon"], len(g["params"])) for g in saved] != [(g["muon"], len(g["params"])) for g in self.param_groups]:
+        saved, order = state_dict["param_groups"], state_dict.get(TENSOR_ORDER, ())
+        alike = [(g["muon"], len(g["params"])) for g in saved] == [(g["muon"], len(g["params"])) for g in self.param_groups]
+        keys = [_saved_keys(g, own, order) for g, own in zip(saved, self.param_groups, strict=True)] if alike else []
+        if not alike or any(found.keys() != set(g["param_names"]) for found, g in zip(keys, self.param_groups, strict=True)):
             raise UserError(
                 "The checkpoint's optimiser covers other parameters, or differs in its groups or its use of Muon. "
                 "Resume with the same settings, or start a new run from its weights with init_from."
             )
-        ours = [p for group in self.param_groups for p in group["params"]]
-        for p, key in zip(ours, (key for group in saved for key in group["params"]), strict=True):
-            for name, tensor in self.state[p].items():
-                tensor.copy_(shard_like(state_dict["state"][key][name], tensor))
+        for found, group in zip(keys, self.param_groups, strict=True):
+            for p, parameter_name in zip(group["params"], group["param_names"], strict=True):
+                for name, tensor in self.state[p].items():
+                    tensor.copy_(shard_like(state_dict["state"][found[parameter_name]][name], tensor))
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -72,20 +72,24 @@ def read_folder(folder: Path, read: Callable[[Path], Any]) -> dict[str, Any]:
 def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
     """Every rank calls this. The new files go beside the old ones, and replacing the index is what switches over."""
     own: list[Tensor] = []
+    shards = dist.get_world_size()  # Of replicas, only the first writes.
 
     def take(tensor: DTensor) -> Tensor:
+        nonlocal shards
+        shards = tensor.device_mesh.shape[-1]
         own.append(tensor.to_local().detach())
         return torch.empty(0, device="meta")
 
     index, rank = apply_to_collection(checkpoint, DTensor, take), dist.get_rank()
     choice = [uuid.uuid4().hex[:8], path if path.is_dir() else path.with_name(f".{path.name}.partial")]
     dist.broadcast_object_list(choice)
-    folder, names = Path(str(choice[1])), [f"{choice[0]}-rank-{number}.pt" for number in range(dist.get_world_size())]
+    folder, names = Path(str(choice[1])), [f"{choice[0]}-rank-{number}.pt" for number in range(shards)]
     try:
-        _on_all_ranks(lambda: save_torch_file(own, folder / names[rank]))
+        _on_all_ranks(lambda: save_torch_file(own, folder / names[rank]) if rank < shards else None)
         _on_all_ranks(lambda: None if rank else save_torch_file(index | {"shards": names}, folder / INDEX))
     except OSError:
-        (folder / names[rank]).unlink(missing_ok=True)
+        if rank < shards:
+            (folder / names[rank]).unlink(missing_ok=True)
         raise
     if rank == 0:
         remove_strays(folder)

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .blocks import repeated_blocks
 from .checkpoint import AtomicCheckpointIO
-from .errors import UserError
+from .errors import UserError, require_at_least
 from .internals import set_data_parallel_size
 from .shard_files import write_folder
 
@@ -37,17 +37,33 @@ def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor
 
 
-def shard(networks: Iterable[nn.Module], mesh: DeviceMesh) -> None:
-    """Shard each network's repeated blocks, then the rest of it."""
+def data_parallel_mesh(strategy: Strategy) -> DeviceMesh:
+    """The ranks that share a network: in one dimension, or as [replicas,shards]."""
+    mesh = strategy.device_mesh  # type: ignore[attr-defined]
     if mesh["tensor_parallel"].size() > 1:
         raise UserError(
             "This mesh is tensor parallel, so nothing would be sharded or synchronised. Use --trainer.strategy fsdp, "
             "or ModelParallelStrategy(data_parallel_size=<all ranks>, tensor_parallel_size=1)."
         )
-    for network in networks:
-        for unit in (*repeated_blocks(network), network):
-            if not isinstance(unit, FSDPModule):
-                fully_shard(unit, mesh=mesh["data_parallel"], reshard_after_forward=True)
+    hybrid = strategy.hybrid_mesh if isinstance(strategy, FSDP2Strategy) else None
+    return mesh["data_parallel"] if hybrid is None else hybrid
+
+
+def shard(networks: Iterable[Any], mesh: DeviceMesh, bf16: bool = False) -> None:
+    """Shard each network's repeated blocks, then the rest of it.
+
+    With `bf16`, the blocks of a network that `gathers_in_bf16` travel in that type. Gradients are reduced in float32.
+    """
+    for network in (network for network in networks if not isinstance(network, FSDPModule)):
+        halved = bf16 and getattr(network, "gathers_in_bf16", False)
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        blocks = [block for block in repeated_blocks(network) if not isinstance(block, FSDPModule)]
+        saved = sum(2 * p.numel() for block in blocks for p in block.parameters()) if halved else 0
+        network.gathered_bytes = sum(p.nbytes for p in network.parameters()) - saved
+        for block in blocks:
+            own = policy if halved else MixedPrecisionPolicy()
+            fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=own)
+        fully_shard(network, mesh=mesh, reshard_after_forward=True)
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -58,16 +74,37 @@ class FSDP2Strategy(ModelParallelStrategy):
     Args:
         sharded: Each rank writes its own part of a checkpoint, which is then a folder. Otherwise it is the
             single file that one process would write, for which rank 0 needs host memory for the whole state.
+        shard_over: Shard over the ranks of each `node`, or over groups of this many, and replicate between them.
+        keep_gathered: Gather the weights once a batch, however many passes it takes. Each rank then holds them whole.
+        reduce_once: Reduce the gradients once an update, however many batches and passes it takes. Each rank then
+            holds them whole, in float32.
     """
 
-    def __init__(self, sharded: bool = False) -> None:
+    def __init__(
+        self,
+        sharded: bool = False,
+        shard_over: int | Literal["all", "node"] = "all",
+        keep_gathered: bool = False,
+        reduce_once: bool = False,
+    ) -> None:
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
-        self.sharded = sharded
+        if shard_over not in ("all", "node"):
+            require_at_least(1, shard_over=shard_over)  # type: ignore[arg-type]
+        self.sharded, self.shard_over = sharded, shard_over
+        self.keep_gathered, self.reduce_once = keep_gathered, reduce_once
+        self.hybrid_mesh: DeviceMesh | None = None
         self.checkpoint_io = AtomicCheckpointIO()
 
     def setup_environment(self) -> None:
-        set_data_parallel_size(self, self.num_nodes * self.num_processes)
+        ranks = self.num_nodes * self.num_processes
+        size = int({"all": ranks, "node": self.num_processes}.get(str(self.shard_over), self.shard_over))
+        if ranks % size:
+            raise UserError(f"shard_over is {size}, which does not divide the {ranks} rank(s).")
+        set_data_parallel_size(self, ranks)
         super().setup_environment()
+        if size < ranks and self.hybrid_mesh is None:
+            names = "replicate", "shard"
+            self.hybrid_mesh = init_device_mesh(self.root_device.type, (ranks // size, size), mesh_dim_names=names)
 
     def setup(self, trainer: Trainer) -> None:
         # Weights that were first gathered in inference mode could not be trained afterwards.

@@ -14,7 +14,7 @@ from .errors import UserError, require_at_least, warn
 from .handover import HANDOVER_KEY, pack, unpack
 from .hub import files_from
 from .internals import attached_trainer
-from .networks import class_path, describe
+from .networks import class_path, describe, without_ignored
 from .randomness import seeded
 
 
@@ -188,7 +188,8 @@ class StoredModule(LightningModule):
 
 def constructor_arguments(cls: type, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The saved settings that `cls` takes. The others must be its bases', which its constructor sets for itself."""
-    saved, header = checkpoint["hyper_parameters"], checkpoint[KEY]
+    saved = {key: without_ignored(value) for key, value in checkpoint["hyper_parameters"].items()}
+    header = checkpoint[KEY]
     own, *inherited = (inspect.signature(base.__init__).parameters for base in cls.__mro__)  # type: ignore[misc]
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in own.values()):
         passed = header.get("keywords", saved) if header["class_path"] == class_path(cls) else saved

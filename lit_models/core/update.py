@@ -60,7 +60,8 @@ def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 def _norm(gradients: Sequence[Tensor]) -> Tensor:
     squares = torch.stack(foreach_norm([local(g) for g in gradients])).float().square().sum()
     if isinstance(gradients[0], DTensor):
-        dist.all_reduce(squares)
+        mesh = gradients[0].device_mesh
+        dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))  # Over the shards, and not their replicas.
     return squares.sqrt()
 
 

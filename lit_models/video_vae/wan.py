@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError
 from ..core.internals import has_forward_hook
+from ..core.networks import without_ignored
 from ..core.pretrained import rename
 from .stream import Stream
 from .wan_weights import WanWeights
@@ -105,7 +106,7 @@ class WanAutoencoder(nn.Module):
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.init_args = {key: value for key, value in vae.config.items() if not key.startswith("_")}
+        self.init_args = without_ignored({"class_path": self.stands_for, "init_args": dict(vae.config)})["init_args"]
         self.encoder, self.decoder = Encoder(vae), Decoder(vae)
         self.time_stride = 2 ** sum(vae.config.temperal_downsample)
         self.space_stride = self.encoder.patch * 2 ** (len(vae.config.dim_mult) - 1)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.precision import at_least_float32
+from ..core.precision import at_least_float32, autocast
 from .layerwise import ClipAttention
 from .positions import Projections, attend, rotate, transform
 
@@ -146,7 +146,7 @@ class Block(nn.Module):
         self.eps = eps
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
         self.attn1 = SelfAttention(width, heads, eps)
-        self.norm2: nn.LayerNorm | None = None
+        self.norm2: LayerNorm | None = None
         self.attn2: TextAttention | None = None
         expand = nn.Sequential(OrderedDict(proj=nn.Linear(width, ffn_dim)))
         self.ffn = nn.Sequential(OrderedDict(net=nn.Sequential(expand, nn.GELU("tanh"), nn.Linear(ffn_dim, width))))
@@ -158,6 +158,13 @@ class Block(nn.Module):
 
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
         """
+        weights = self.scale_shift_table.dtype
+        with autocast(x.device, None if weights == x.dtype else weights):  # FSDP2 may have gathered them in bf16.
+            return self._run(x, condition, memory, window)
+
+    def _run(
+        self, x: Tensor, condition: Tensor, memory: Sequence[Sequence[Tensor]], window: Window | None
+    ) -> tuple[Tensor | None, tuple[Tensor, ...]]:
         shift, scale, *later = (at_least_float32(self.scale_shift_table) + condition).unbind(3)
         q, keys_values = self.before_attention(x, shift, scale, window is not None)
         if window is None:

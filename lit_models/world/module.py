@@ -328,9 +328,7 @@ class WorldModel(TrainingModule):
         whole = given[:, :1].expand(-1, frames, -1, -1, -1)
         steering = self.normalizer.controls(self.with_text({**(controls or {}), "video": whole}))
         state = SamplerState(tuple(range(seed, seed + len(given))))
-        for chunk in self.chunking.cut(frames):
-            latents, state = sampler.step(state, given[:, chunk], chunk.stop - chunk.start, steering.frames(chunk))
-            yield latents
+        yield from sampler.run(state, given, frames, steering)
 
     def sampler(self, steps: int | None = None, guidance: float | None = None) -> Sampler:
         """What advances a rollout by a chunk, with the averaged weights if there are any."""

@@ -1,4 +1,4 @@
-"""Attention, its masks, and its two position encodings: Wan's 3D RoPE, and PRoPE (Li et al., 2025, arXiv 2507.10496)."""
+"""Attention, its masks and its position encodings: Wan's 3D RoPE, and PRoPE (Li et al., 2025, arXiv 2507.10496)."""
 
 import math
 from typing import NamedTuple, Self

@@ -1,6 +1,6 @@
 """Sampling a clip one chunk at a time, with all that it has to remember in an explicit state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core.gathering import gathered, units_that_fit
 from ..core.randomness import derive_seed, normal_rows
 from .batch import Controls, Memory
 from .chunks import Past
@@ -62,6 +63,13 @@ class Sampler:
     sigmas: Sequence[float]
     guidance: float = 1.0
     unguided: tuple[bool, bool] = (False, False)
+
+    def run(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> Iterator[Tensor]:
+        """Each chunk of a clip of this many frames. FSDP2 gathers the weights once for all, if they fit."""
+        with gathered(units_that_fit(self.network)):
+            for chunk in self.flow.chunking.cut(frames):
+                latents, state = self.step(state, given[:, chunk], chunk.stop - chunk.start, controls.frames(chunk))
+                yield latents
 
     @torch.no_grad()
     def step(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> tuple[Tensor, SamplerState]:

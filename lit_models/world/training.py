@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from ..core.gathering import gathered, units
 from .batch import Memory
 from .chunks import Chunking, backpropagate_chunks, chunk_losses
 from .noising import NoisedClip
@@ -39,13 +40,15 @@ class Passes:
         def chunk_loss(frames: slice, memory: Sequence[Memory]) -> Tensor:
             return loss_of(clip.denoise(frames, memory))
 
-        if self.self_forcing_start is not None and update >= self.self_forcing_start:
-            scored = scored_frames(clip, self.self_forcing_chunks, seed)
-            backward(total := loss_of(self_forced_errors(network, clip, scored)))
-        elif self.goes_layerwise(network):
-            backward(total := loss_of(clip.denoise.layerwise(clip.past)))
-        else:
-            total = backpropagate_chunks(network, self.chunking, clip.past, chunk_loss, backward)
+        # Under FSDP2, what a forward pass runs last is what its backward pass needs first.
+        with gathered(units(network)[-2:]):
+            if self.self_forcing_start is not None and update >= self.self_forcing_start:
+                scored = scored_frames(clip, self.self_forcing_chunks, seed)
+                backward(total := loss_of(self_forced_errors(network, clip, scored)))
+            elif self.goes_layerwise(network):
+                backward(total := loss_of(clip.denoise.layerwise(clip.past)))
+            else:
+                total = backpropagate_chunks(network, self.chunking, clip.past, chunk_loss, backward)
         return total.detach(), clip.generate[:, scored].float().sum() / clip.generate.numel()
 
     def errors(self, network: nn.Module, clip: NoisedClip) -> Tensor:

@@ -104,6 +104,8 @@ class WorldTransformer(nn.Module):
             self.condition_embedder["action_embedder"] = embedder(features, width, nn.SiLU(), silent=True)
         if "text_dim" in new:
             self.condition_embedder["text_embedder"] = embedder(args["text_dim"], width, nn.GELU("tanh"))
+        if "text_embedder" in self.condition_embedder:  # The parameters' order must not depend on what came first.
+            self.condition_embedder["text_embedder"] = self.condition_embedder.pop("text_embedder")
         for block in self.blocks:
             if "prope" in new:
                 block.attn1.to_out_prope = nn.Sequential(zeroed(nn.Linear(width, width)))
@@ -148,19 +150,15 @@ class WorldTransformer(nn.Module):
             embedding = self._embed(timestep, action, controls.steered)[:, :, None]
             condition = self.condition_embedder["time_proj"](F.silu(embedding)).unflatten(-1, (6, -1))
         steered = None if controls.steered is None else controls.steered[:, None, None]
+        shared = steered, *self._text(controls)
         if layout is not None:
             rotations = self._rotations(x, layout.chunks[-1].stop, (rows, columns)).unflatten(0, (-1, rows * columns))
             clip = ClipAttention.of(layout, rotations, controls, bool(self.init_args["prope"]))
-            window = Window(clip, steered, *self._text(controls))
             for block in self.blocks:
-                x, _ = block(
-                    x, condition, (), window._replace(attention=clip._replace(noisy_only=block is self.blocks[-1]))
-                )
+                x, _ = block(x, condition, (), Window(clip._replace(noisy_only=block is self.blocks[-1]), *shared))
             embedding = embedding[:, layout.clean.stop :]
         else:
-            window = Window(
-                self._attention(x, (rows, columns), controls, memory, chunks), steered, *self._text(controls)
-            )
+            window = Window(self._attention(x, (rows, columns), controls, memory, chunks), *shared)
             keys_values: list[Tensor] = []
             for layer, block in enumerate(self.blocks):
                 last = remember and layer == len(self.blocks) - 1
