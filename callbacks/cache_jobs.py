@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..datamodules.cache import Cache, in_pixels, time_stride
-from ..datamodules.cache_plan import plan_latents, plan_text
+from ..datamodules.cache import LONE, Cache, in_pixels, time_stride
+from ..datamodules.cache_plan import is_current, plan_latents, plan_text
 from ..datamodules.episode_lists import format_episodes
 from ..datamodules.episodes import EpisodeDataModule
 from ..datamodules.text_cache import TextCache
@@ -62,33 +62,47 @@ class LatentJob(Job):
         data.texts, data.time_stride = None, time_stride(data.settings() | settings)
         data.pending = self.decide(lambda: plan_latents(cache, data, settings, encoder.codec.encode_frames))
         self.total = sum(map(data.used_frames, data.share(*self.ranks)))
-        self._append: Callable[[np.ndarray], int] | None = None
+        self.encoder = encoder
+        self._lone_only = False
+        self._append: dict[str, Callable[[np.ndarray], int]] = {}
         self._faults: dict[int, str] = {}
         self._surplus: dict[int, int] = {}
+
+    def prepare(self, batch: dict[str, Any]) -> None:
+        """An episode that lacks only its lone latents keeps the others."""
+        if batch.get("start") == 0:
+            self._lone_only = is_current(self.cache, self.data, batch["episode"], self.data.views)
+        batch["lone_only"] = self._lone_only
 
     def add(self, outputs: Tensor, batch: dict[str, Any]) -> None:
         if batch["episode"] not in self._faults:
             try:
                 self._store(batch["episode"], outputs, batch)
             except UserError as error:
-                self._append, self._faults[batch["episode"]] = None, str(error)
+                self._append, self._faults[batch["episode"]] = {}, str(error)
                 self.abandon(error)
 
     def _store(self, episode: int, outputs: Tensor, batch: dict[str, Any]) -> None:
         if "fault" in batch:
             raise UserError(batch["fault"])
-        latents = outputs.to(torch.float16).cpu().numpy()
-        if not np.isfinite(latents).all():
-            raise UserError(f"non-finite latents (in float16) from frame {batch['start']} on. Check the VAE's weights.")
-        shape = (self.data.latent_count(episode), *latents.shape[1:])
-        if self._append is None:
-            self._append = self.open_files.enter_context(self.cache.writing_latents(episode, shape))
-        checksum = self._append(latents)
+        encoded, checksums = {} if self._lone_only else {"latents": outputs}, {}
+        encoded |= {LONE: self.encoder.lone_latents(batch)} if self.data.time_stride > 1 else {}
+        for folder, values in encoded.items():
+            latents = values.to(torch.float16).cpu().numpy()
+            if not np.isfinite(latents).all():
+                raise UserError(
+                    f"non-finite latents (in float16) from frame {batch['start']} on. Check the VAE's weights."
+                )
+            shape = (self.data.latent_count(episode), *latents.shape[1:])
+            if folder not in self._append:
+                self._append[folder] = self.open_files.enter_context(self.cache.writing_latents(episode, shape, folder))
+            checksums["lone_crc32" if folder == LONE else "crc32"] = self._append[folder](latents)
         if "controls" in batch:
-            self._append = None
+            self._append = {}
             self.open_files.close()
             controls = in_pixels(batch["controls"], self.data.height, self.data.width)
-            self.cache.write_controls(episode, controls, batch["source"] | {"shape": shape, "crc32": checksum})
+            record = self.cache.record(episode) if self._lone_only else batch["source"] | {"shape": shape}
+            self.cache.write_controls(episode, controls, record | checksums)
             self._surplus[episode] = batch["surplus"]
 
     def finish(self) -> list[int]:

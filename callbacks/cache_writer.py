@@ -45,6 +45,10 @@ class CacheWriter(Callback):
             label = "cache" if trainer.world_size == 1 else f"cache (1 of {trainer.world_size} devices)"
             self._meter = Meter(label, self._job.unit, self._job.total)
 
+    def on_predict_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: int) -> None:
+        if isinstance(self._job, LatentJob):
+            self._job.prepare(batch)
+
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int
     ) -> None:

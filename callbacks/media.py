@@ -17,6 +17,7 @@ from ..lit_models import WorldModel
 from ..lit_models.core.atomic import atomic_write, unless_read_only
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.world.batch import given_frames
+from ..lit_models.world.datasets import place_of
 from ..lit_models.world.origin import DEFAULT_FPS
 from ..lit_models.world.pictures import to_uint8
 from .comparison import comparison
@@ -41,13 +42,13 @@ class Media(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
     ) -> None:
-        if batch_idx == 0 and not trainer.sanity_checking:
+        if place_of(batch, batch_idx)[1] == 0 and not trainer.sanity_checking:
             self._preview(trainer, pl_module, outputs, batch, "val")
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
     ) -> None:
-        if batch_idx == 0:
+        if place_of(batch, batch_idx)[1] == 0:
             self._preview(trainer, pl_module, outputs, batch, "test")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -57,20 +58,19 @@ class Media(Callback):
         self._plot(trainer, pl_module, "test")
 
     def _plot(self, trainer: Trainer, module: Any, stage: str) -> None:
-        if trainer.is_global_zero and isinstance(module, WorldModel) and trainer.state.fn != "fit":
-            if not module.evaluation.psnr_by_frame:
-                return
-            truth = (
-                "the source video"
-                if trainer.callback_metrics[f"{stage}/truth_is_source_video"]
-                else "the decoded latents"
-            )
-            path = Path(trainer.default_root_dir, "media", f"{stage}_horizon.png")
+        if not trainer.is_global_zero or not isinstance(module, WorldModel) or trainer.state.fn == "fit":
+            return
+        evaluations: dict[Any, Any] = module.evaluation.datasets or {None: module.evaluation}
+        for dataset in (name for name, evaluation in evaluations.items() if evaluation.psnr_by_frame):
+            key = f"{stage}/{dataset}" if dataset else stage
+            from_source = trainer.callback_metrics[f"{key}/truth_is_source_video"]
+            truth = "the source video" if from_source else "the decoded latents"
+            path = Path(trainer.default_root_dir, "media", f"{key.replace('/', '_')}_horizon.png")
             with unless_read_only(path):
-                draw_horizon(module.evaluation.psnr_by_frame, module.origin.picture_fps, truth, path)
+                draw_horizon(evaluations[dataset].psnr_by_frame, _fps(trainer, module, dataset), truth, path)
                 for logger in trainer.loggers:
                     if isinstance(logger, WandbLogger):
-                        logger.log_image(f"{stage}/horizon", [str(path)])
+                        logger.log_image(f"{key}/horizon", [str(path)])
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
@@ -80,12 +80,13 @@ class Media(Callback):
         if "start" in batch:
             self._add_piece(Path(trainer.default_root_dir, "predictions", batch["name"]), outputs[key][0], batch)
             return
+        dataset, batch_idx = place_of(batch, batch_idx)
         first = (batch_idx * trainer.world_size + trainer.global_rank) * len(outputs[key])
         for row, clip in enumerate(outputs[key]):
             if "filler" not in batch or not batch["filler"][row]:
                 clip = clip[batch["frame_mask"][row]] if "frame_mask" in batch else clip
-                path = Path(trainer.default_root_dir, "predictions", f"{first + row:06d}.mp4")
-                write_video(path, to_uint8(_frames(pl_module, key, clip)), _fps(trainer, pl_module))
+                path = Path(trainer.default_root_dir, "predictions", dataset or "", f"{first + row:06d}.mp4")
+                write_video(path, to_uint8(_frames(pl_module, key, clip)), _fps(trainer, pl_module, dataset))
 
     def _add_piece(self, stem: Path, video: Tensor, batch: Any) -> None:
         frames = to_uint8(video.transpose(0, 1))
@@ -118,9 +119,11 @@ class Media(Callback):
             return
         grid = [comparison([[video[time] for video in row] for row in rows], titles) for time in range(len(rows[0][0]))]
         name = f"val_{trainer.global_step:07d}" if trainer.state.fn == "fit" else stage
+        if dataset := place_of(batch, 0)[0]:
+            name, stage = f"{name}_{dataset}", f"{stage}/{dataset}"
         path = Path(trainer.default_root_dir, "media", f"{name}.mp4")
         with unless_read_only(path):
-            write_video(path, grid, _fps(trainer, module))
+            write_video(path, grid, _fps(trainer, module, dataset))
             if key == "video":
                 _write_picture(path.with_suffix(".png"), grid[len(grid) // 2])
             for logger in trainer.loggers:
@@ -161,7 +164,7 @@ def _kind(outputs: Any) -> str | None:
     return next((key for key in ("video", "latents") if isinstance(outputs, Mapping) and key in outputs), None)
 
 
-def _fps(trainer: Any, module: LightningModule) -> float:
+def _fps(trainer: Any, module: LightningModule, dataset: str | None) -> float:
     if isinstance(module, WorldModel):
-        return module.origin.picture_fps
+        return (module.origin.of_dataset(dataset) if dataset else module.origin).picture_fps
     return (trainer.datamodule.fps if isinstance(trainer.datamodule, VideoDataModule) else None) or DEFAULT_FPS

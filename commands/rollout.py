@@ -15,6 +15,11 @@ from .reporting import Parser
 from .rollout_source import Beginning, Rollout
 from .steering import steering
 
+PRECISIONS = (
+    dict.fromkeys(("32", "fp32", "32-true"))
+    | dict.fromkeys(("bf16", "bf16-mixed"), torch.bfloat16)
+    | dict.fromkeys(("16", "fp16", "16-mixed"), torch.float16)
+)
 _KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
 
 
@@ -43,6 +48,9 @@ def parser() -> Parser:
     add = flags.add_argument_group("where in the episode to start").add_argument
     add("--start", type=int, default=0, help="the first given frame, as the data set numbers it (default: 0)")
     add("--given", type=int, default=1, help="how many latent frames are given, from that one on (default: 1)")
+    add = flags.add_argument_group("large models, and models of several data sets").add_argument
+    add("--precision", choices=PRECISIONS, default="32", metavar="{32,bf16,16}", help="the network's (default: 32)")
+    add("--dataset", help="the name of the data set to roll out")
     return flags
 
 
@@ -102,7 +110,7 @@ def run(command: str, args: list[str]) -> None:
         raise UserError(f"--out {flags.out} must name a file that ends in .mp4.")
     if flags.compare and flags.image:
         raise UserError("--compare needs --episode: a picture has no true video.")
-    rollout = Rollout(flags.ckpt, flags.cache, flags.vae, flags.device)
+    rollout = Rollout(flags.ckpt, flags.cache, flags.vae, flags.device, PRECISIONS[flags.precision], flags.dataset)
     model, episode = rollout.model, flags.episode
     if flags.image is None and episode is None:
         episode = rollout.default_episode()

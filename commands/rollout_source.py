@@ -14,14 +14,14 @@ from ..datamodules.clips import Span
 from ..datamodules.latent_clips import world_batch
 from ..datamodules.latent_store import LatentStore, open_store
 from ..datamodules.truth import Truth
-from ..lit_models import WorldModel
-from ..lit_models.core.checkpoint import read_checkpoint
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.core.precision import autocast
 from ..lit_models.encoding import Codec
 from ..lit_models.world.actions import ActionReader
 from ..lit_models.world.batch import Inputs
 from ..lit_models.world.bundle import export_folder, read_starts
 from ..lit_models.world.decoding import FrameDecoder
+from ..lit_models.world.loading import load_for_sampling
 from ..lit_models.world.pictures import as_trained, encode, finite_uint8, picture_size, to_uint8
 from ..lit_models.world.summary import DataSummary
 
@@ -50,13 +50,19 @@ class Rollout:
     """A world model with the VAE and the cache that its checkpoint names."""
 
     def __init__(
-        self, ckpt: str | Path, cache: str | Path | None = None, vae: str | Path | None = None, device: Any = "cpu"
+        self,
+        ckpt: str | Path,
+        cache: str | Path | None = None,
+        vae: str | Path | None = None,
+        device: Any = "cpu",
+        dtype: torch.dtype | None = None,
+        dataset: str | None = None,
     ) -> None:
-        checkpoint = read_checkpoint(ckpt)
-        self.model = WorldModel.from_content(checkpoint, ckpt).to(device)
+        self.model, checkpoint = load_for_sampling(ckpt, device, dtype, dataset)
         self.model.hparams["vae"] = vae or self.model.options.vae
-        self._cache = cache
-        self._exported = {} if cache else {start.episode: start for start in read_starts(export_folder(checkpoint))}
+        self._cache, self._dtype = cache, dtype
+        starts = [] if cache else read_starts(export_folder(checkpoint), self.model.origin.dataset_name)
+        self._exported = {start.episode: start for start in starts}
         self.starts = self._exported if self._exported and not self._has_its_cache() else {}
         """An export's own starts, which stand in for a cache that is gone."""
 
@@ -147,7 +153,11 @@ class Rollout:
         given, done = batch["video"], 0
         frames, decode = model.decoding("--vae").start(given, None if picture is None else picture.to(model.device))
         yield from finite_uint8(frames[0])
-        for chunk in model.rollout(given, latents, batch, **sampling):
+        chunks = model.rollout(given, latents, batch, **sampling)
+        while True:
+            with autocast(model.device, self._dtype):  # The VAE stays in float32.
+                if (chunk := next(chunks, None)) is None:
+                    return
             new, done = chunk[:, max(0, given.shape[1] - done) :], done + chunk.shape[1]
             if new.shape[1]:
                 yield from finite_uint8(decode(new)[0])

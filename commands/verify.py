@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..callbacks.progress import Meter
-from ..datamodules.cache import Cache, time_stride
+from ..datamodules.cache import LONE, Cache, time_stride
 from ..datamodules.cache_plan import is_current, text_is_current
 from ..datamodules.episode_lists import as_names, parse_episodes
 from ..datamodules.episodes import EpisodeDataModule, LikeActions
@@ -162,6 +162,11 @@ class CacheCheck:
             raise UserError(f"{path} has shape {list(latents.shape)}, not {list(shape)}. {delete}")
         if checksum != record.get("crc32", checksum):
             raise UserError(f"{path} fails its checksum. {delete}")
+        if "lone_crc32" in record:
+            if not (lone := cache.latents_path(episode, LONE)).exists():
+                raise UserError(f"{lone} is missing. {again}")
+            if zlib.crc32(cache.latents(episode, LONE).data) != record["lone_crc32"]:
+                raise UserError(f"{lone} fails its checksum. {delete}")
         if "latents" in self.header and not record:
             raise UserError(
                 f"{cache.controls_path(episode)} is missing, or was not written with these latents. {again}"

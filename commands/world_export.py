@@ -19,6 +19,7 @@ from ..lit_models.core.pretrained import is_hub_name
 from ..lit_models.encoding import Codec, load_recorded_codec
 from ..lit_models.world import bundle
 from ..lit_models.world.batch import Inputs
+from ..lit_models.world.datasets import ActionLayout
 from ..lit_models.world.decoding import FrameDecoder
 from ..lit_models.world.origin import DataOrigin
 from ..lit_models.world.pictures import to_uint8
@@ -40,23 +41,28 @@ def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None,
             raise
         warn(f"The export holds no VAE, so it makes no pictures without one. {error}")
 
-    starts, tasks = bundle.read_starts(earlier), bundle.read_tasks(earlier)
-    try:
-        if cache is not None or not starts:
-            store = open_store(origin, cache)
-            origin.require_same_meaning(store.origin)
-            texts, tasks = _tasks(store, origin) if inputs.text_dim else ({}, {})
-            starts = _starts(store, origin, inputs, codec, texts)
-    except UserError as error:
-        if cache is not None:
-            raise
-        warn(f"The export holds no starting pictures{' or tasks' * bool(inputs.text_dim)}. {error}")
+    if cache is not None and origin.datasets:
+        raise UserError("--cache names one cache, and the model has several. Export where they are, or without it.")
+    starts, tasks = {}, bundle.read_tasks(earlier)
+    for name, own in (ActionLayout.of(origin).sets or {None: inputs}).items():  # type: ignore[dict-item]
+        starts[name], trained = bundle.read_starts(earlier, name), origin.of_dataset(name)
+        try:
+            if cache is not None or not starts[name]:
+                store = open_store(trained, cache)
+                trained.require_same_meaning(store.origin)
+                texts, own_tasks = _tasks(store, trained) if inputs.text_dim else ({}, {})
+                starts[name], tasks = _starts(store, trained, own, codec, texts), tasks | own_tasks
+        except UserError as error:
+            if cache is not None:
+                raise
+            lacking = f"starting pictures{' or tasks' * bool(inputs.text_dim)}{f' of {name}' if name else ''}"
+            warn(f"The export holds no {lacking}. {error}")
 
     encoder = settings["text_encoder"] or (origin.text or {}).get("text_encoder", {}).get("name")
     if inputs.text_dim and encoder and not is_hub_name(encoder):
         warn(f"The text encoder {encoder} is not copied. Without it, only the training tasks work as prompts.")
-    if starts:
-        bundle.write_starts(folder, starts)
+    for name in filter(starts.get, starts):
+        bundle.write_starts(folder, starts[name], name)
     if tasks:
         bundle.write_tasks(folder, tasks)
     if codec is not None:

@@ -23,6 +23,8 @@ from .episode_lists import parse_episodes
 from .text_files import read_object, whole_number
 
 FORMAT_VERSION = 1
+LONE = "lone_latents"
+"""The folder that holds, for each causal latent, its last frame encoded alone: the kind that a rollout starts from."""
 ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 """What NumPy raises for a damaged file."""
 _HEADER = re.compile(
@@ -54,21 +56,21 @@ class Cache:
             self._jobs.close()
         self._jobs = None
 
-    def latents_path(self, episode: int) -> Path:
-        return self.root / "latents" / f"episode_{episode:06d}.npy"
+    def latents_path(self, episode: int, folder: str = "latents") -> Path:
+        return self.root / folder / f"episode_{episode:06d}.npy"
 
     def controls_path(self, episode: int) -> Path:
         return self.root / "controls" / f"episode_{episode:06d}.npz"
 
-    def episodes(self) -> list[int]:
+    def episodes(self, folder: str = "latents") -> list[int]:
         """The episodes that have latents, ascending."""
-        return _numbered(self.root / "latents", "npy")
+        return _numbered(self.root / folder, "npy")
 
     def episodes_with_controls(self) -> list[int]:
         return _numbered(self.root / "controls", "npz")
 
     def remove_leftovers(self) -> None:
-        for folder in (self.root, self.root / "latents", self.root / "controls"):
+        for folder in (self.root, self.root / "latents", self.root / "controls", self.root / LONE):
             remove_leftovers(folder)
 
     # cache.json
@@ -120,9 +122,9 @@ class Cache:
 
     # Latents
 
-    def latents(self, episode: int) -> np.ndarray:
+    def latents(self, episode: int, folder: str = "latents") -> np.ndarray:
         """Memory-map an episode's latents [N,C,h,w]."""
-        path = self.latents_path(episode)
+        path = self.latents_path(episode, folder)
         try:
             array = np.load(path, mmap_mode="r", allow_pickle=False)
         except ARRAY_ERRORS as error:
@@ -143,9 +145,11 @@ class Cache:
         return self.latents(episode).shape
 
     @contextmanager
-    def writing_latents(self, episode: int, shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], int]]:
+    def writing_latents(
+        self, episode: int, shape: tuple[int, ...], folder: str = "latents"
+    ) -> Iterator[Callable[[np.ndarray], int]]:
         """Stream float16 latents to an episode's file, through a function that returns the CRC-32 so far."""
-        with atomic_write(self.latents_path(episode)) as file:
+        with atomic_write(self.latents_path(episode, folder)) as file:
             np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": shape})
             start, checksum = file.tell(), 0
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..lit_models.core.errors import UserError, fault_list, warn
 from ..lit_models.core.pretrained import file_stamp
 from ..lit_models.encoding.composite import composed_pieces
-from .cache import Cache, in_pixels
+from .cache import LONE, Cache, in_pixels
 from .episode_lists import format_episodes
 from .episodes import EpisodeDataModule
 from .text_cache import TextCache
@@ -80,6 +80,16 @@ def is_current(cache: Cache, data: EpisodeDataModule, episode: int, views: list[
         return False
 
 
+def lacks_lone_latents(cache: Cache, data: EpisodeDataModule, episode: int) -> bool:
+    if data.time_stride == 1:
+        return False
+    try:
+        record = cache.record(episode)
+        return "lone_crc32" not in record or list(cache.latents(episode, LONE).shape) != record["shape"]
+    except UserError:
+        return True
+
+
 def plan_latents(
     cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any], encode: Callable[[Tensor], Tensor] | None
 ) -> list[int]:
@@ -107,7 +117,7 @@ def plan_latents(
         if header["latents"]["vae"]["fingerprint"] is None:
             _adopt(cache, data, stride, encode)
     cache.remove_leftovers()
-    return [episode for episode in episodes if not is_current(cache, data, episode, data.views)]
+    return [e for e in episodes if not is_current(cache, data, e, data.views) or lacks_lone_latents(cache, data, e)]
 
 
 def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:
@@ -138,7 +148,8 @@ def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[
             fault_list(f"{cache.root} does not fit the data set. Delete these to encode them again", faults)
         )
     settled = (episode in foreign or is_current(cache, data, episode, data.views) for episode in data.episodes)
-    if encode is not None and present and not all(settled):
+    lacking = (lacks_lone_latents(cache, data, episode) for episode in data.episodes)
+    if encode is not None and present and (not all(settled) or any(lacking)):
         _try_vae(cache, data, min(foreign or present), encode)
     adopted = [e for e in sorted(foreign & set(data.episodes)) if not is_current(cache, data, e, [])]
     for episode in adopted:

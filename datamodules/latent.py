@@ -1,5 +1,6 @@
 """Clips of latents and controls for the world model."""
 
+import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +14,16 @@ from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.world.batch import Inputs
 from ..lit_models.world.cameras import Steps, typical_steps
+from ..lit_models.world.datasets import ActionLayout
 from ..lit_models.world.origin import DataOrigin
 from ..lit_models.world.summary import DataSummary
 from .base import ResumableDataModule
 from .clips import Span, Split, require_fractions
 from .episode_lists import chosen_episodes, format_episodes
 from .latent_clips import LatentClips, world_batch
+from .latent_mix import MixedClips, MixedEvaluation, for_each, mixed_summary, named_paths, shares_of
 from .latent_store import CachedLatents, LatentStore, RoomLatents
+from .loader import Order
 from .scored_clips import ScoredClips
 
 Item = TypeVar("Item")
@@ -54,11 +58,13 @@ class LatentDataModule(ResumableDataModule):
     """Random clips of a memory-mapped cache, or of the built-in room pooled to 3×8×8.
 
     Args:
-        path: A folder that `litloom cache` wrote. None takes the room.
+        path: A folder that `litloom cache` wrote. None takes the room. Several caches of one VAE are a list, which
+            names each by its folder, or a mapping from names to folders.
         clip_frames: Latent frames in a clip. A shorter episode is padded and masked.
         val_clip_frames: The same in validation, and the length of the rollouts that `test` scores.
         episodes: Which of the cache's to use, the held-out ones included, such as `0,3,10-19`. By default all.
         frame_stride: Use every n-th frame of a cache in `frames` mode, with the actions between side by side.
+            Several caches may each have their own.
         sample_by_length: Draw clips from an episode in proportion to its length, instead of equally from each.
         batch_size: Clips in a batch, on each device. None takes as many as hold about 150,000 numbers, which keeps
             a step on a CPU equally long whatever the latents' size.
@@ -72,17 +78,18 @@ class LatentDataModule(ResumableDataModule):
         random_offset: With a `frame_stride` of n, a training clip starts at any frame, and not only at every n-th.
         first_frame_gap: If above 0, a training clip stands for the middle of a long rollout. It gets two more given
             frames in front: the rollout's first, up to this many latents back, and the one just before the clip.
+        weights: How often each of several caches is drawn from. By default in proportion to its number of clips.
     """
 
     pipeline = "world"
 
     def __init__(
         self,
-        path: str | Path | None = None,
+        path: list[str | Path] | dict[str, str | Path] | str | Path | None = None,
         clip_frames: int = 8,
         val_clip_frames: int = VAL_CLIP_FRAMES,
         episodes: list[int] | int | str | None = None,
-        frame_stride: int = 1,
+        frame_stride: int | list[int] | dict[str, int] = 1,
         sample_by_length: bool = True,
         batch_size: int | None = 4,
         val_fraction: float = 0.1,
@@ -93,10 +100,25 @@ class LatentDataModule(ResumableDataModule):
         from_episode_start: bool = False,
         random_offset: bool = False,
         first_frame_gap: int = 0,
+        weights: list[float] | dict[str, float] | None = None,
     ) -> None:
-        super().__init__(path, 1 if batch_size is None else batch_size, val_fraction, num_workers)
+        caches = named_paths(path)
+        single: Any = None if caches else path
+        super().__init__(single, 1 if batch_size is None else batch_size, val_fraction, num_workers)
         self.save_hyperparameters(logger=False)
+        self.hparams["path"] = single
         self.keep_plain_hyperparameters()
+        self._caches: dict[str, LatentDataModule] = {}
+        if caches:
+            if episodes is not None:
+                raise UserError("episodes chooses within one cache. With several, choose with `litloom cache`.")
+            strides = for_each("frame_stride", frame_stride, list(caches))
+            weights = weights if weights is None else for_each("weights", weights, list(caches))
+            self.hparams.update(path=caches, weights=weights)
+            self.hparams["frame_stride"] = frame_stride if isinstance(frame_stride, int) else strides
+            frame_stride = min(strides.values())
+        if not isinstance(frame_stride, int) or (weights is not None and not caches):
+            raise UserError("weights and a list of frame_stride are for several caches. Give path a list of them.")
         require_at_least(2, clip_frames=clip_frames, val_clip_frames=val_clip_frames)
         require_at_least(1, room_episodes=room_episodes, frame_stride=frame_stride)
         require_at_least(0, first_frame_gap=first_frame_gap)
@@ -114,10 +136,31 @@ class LatentDataModule(ResumableDataModule):
         self.summary: DataSummary | None = None
         """The shapes, statistics and origin that `WorldModel` reads, once `setup` has run."""
 
-    def load(self) -> list[LatentClips]:
+    def load(self) -> Sequence[Any]:
+        return self._load_several() if isinstance(self.options.path, dict) else self._load_one()
+
+    def _load_several(self) -> Sequence[Any]:
+        """In the order of their names, so that the order in which they are given does not matter."""
+        hp, names = self.options, sorted(self.options.path)
+        strides, taken = (
+            for_each("frame_stride", hp.frame_stride, names),
+            inspect.signature(LatentDataModule).parameters,
+        )
+        for name in names:
+            own = {"path": Path(hp.path[name]), "frame_stride": strides[name], "weights": None}
+            self._caches[name] = LatentDataModule(**{key: hp[key] for key in taken if key in hp} | own)
+        training = {name: cache._part(0) for name, cache in self._caches.items()}
+        shares = shares_of(hp.weights or {name: len(clips) for name, clips in training.items()})
+        summaries = {name: cache.summary for name, cache in self._caches.items() if cache.summary}
+        self.summary, self.batch_size = mixed_summary(summaries, shares), self._caches[names[0]].batch_size
+        held_out = (range(sum(len(cache._part(which)) for cache in self._caches.values())) for which in (1, -1))
+        return [MixedClips(training, shares, ActionLayout.of(self.summary.origin)), *held_out]
+
+    def _load_one(self) -> list[LatentClips]:
         store = RoomLatents(self.room_episodes) if self.path is None else CachedLatents(self.path, self.frame_stride)
         self._lengths = lengths = self._checked_lengths(store)
         store.load_text(spread(list(lengths)), every_task=len(lengths) > SAMPLED_EPISODES)
+        store.warn_of_missing_lone_latents(lengths)
         self._split = parts = Split.of(lengths, self.val_fraction, self.options.test_fraction, shortest=2)
         train = parts.train
         if self._batch_follows_data:
@@ -137,6 +180,12 @@ class LatentDataModule(ResumableDataModule):
 
     def describe_split(self) -> str:
         assert self.summary is not None
+        if self._caches:
+            shares = self._part(0).shares
+            lines = (
+                f"{name}, {shares[name]:.0%} of the clips: {own.describe_split()}" for name, own in self._caches.items()
+            )
+            return "\n  ".join(lines)
         return self._split.describe(self.summary.origin.rows_per_latent)
 
     def _scored_clips(self, store: LatentStore, spans: Sequence[Span]) -> LatentClips:
@@ -149,13 +198,23 @@ class LatentDataModule(ResumableDataModule):
             spans = [span._replace(stop=min(span.stop, span.start + frames)) for span in spans]
         return LatentClips(store, spans, frames)
 
+    def order(self, seed: int, per_update: int) -> Order:
+        clips = self._part(0)
+        return clips.order(seed) if isinstance(clips, MixedClips) else super().order(seed, per_update)
+
     def val_dataloader(self) -> Any:
-        return self._with_pixels(self._part(1))
+        return self._with_pixels(1)
 
     def test_dataloader(self) -> Any:
-        return self._with_pixels(self._part(-1))
+        return self._with_pixels(-1)
 
-    def _with_pixels(self, clips: LatentClips) -> Any:
+    def _with_pixels(self, which: int) -> Any:
+        clips = self._part(which)
+        for cache in self._caches.values():
+            cache.trainer, cache.module, cache.batch_size = self.trainer, self.module, self.batch_size
+        if self._caches:
+            loaders = {name: cache._with_pixels(which) for name, cache in self._caches.items()}
+            return MixedEvaluation(loaders, self._part(0).layout) if len(clips) else []
         stage, model = self.trainer and self.trainer.state.fn, self.fed_module()
         if not len(clips) or not isinstance(model, WorldModel) or stage == "predict":
             return self._evaluation_loader(clips)

@@ -16,7 +16,7 @@ from ..lit_models.encoding.composite import compose, take_resized
 from ..lit_models.world.actions import align
 from ..lit_models.world.cameras import labels_from_poses
 from ..lit_models.world.origin import DataOrigin
-from .cache import Cache, in_pixels
+from .cache import LONE, Cache, in_pixels
 from .episode_lists import format_episodes
 from .sources import Room
 from .text_cache import TextCache
@@ -66,6 +66,13 @@ class LatentStore:
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The latents, and the controls for each video frame."""
         raise NotImplementedError
+
+    def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
+        """The last frame of this causal latent as the VAE encodes it alone, if that is stored."""
+        return None
+
+    def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
+        """Without them, training's given frames are unlike a rollout's."""
 
     def frames(self, episode: int) -> int:
         """How many of the data set's frames the episode's latents stand for."""
@@ -127,10 +134,26 @@ class CachedLatents(LatentStore):
         self.origin = replace(self.cache.origin(), frame_stride=frame_stride)
         if frame_stride > 1 and self.origin.causal:
             raise UserError(f"frame_stride needs a cache in frames mode: the latents of {root} depend on one another.")
+        self._with_lone = set(self.cache.episodes(LONE)) if self.origin.time_stride > 1 else set()
         if holes := set(self.cache.requested_episodes()) - set(self.episodes):
             warn(
                 f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}). "
                 "Run `litloom cache` again, to add them or with --episodes that leave them out."
+            )
+
+    def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
+        if episode not in self._with_lone:
+            return None
+        if (lone := self.cache.latents(episode, LONE)).shape != self[episode]["video"].shape:
+            path = self.cache.latents_path(episode, LONE)
+            raise UserError(f"{path} does not fit the episode's latents. Delete it and run `litloom cache` again.")
+        return lone[number]
+
+    def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
+        if self.origin.time_stride > 1 and (missing := set(episodes) - self._with_lone):
+            warn(
+                f"{self.cache.root} has no {LONE} for {len(missing)} episode(s), so their clips begin with a latent of "
+                "several frames, and rollouts with one of a single picture. Run `litloom cache` again to add them."
             )
 
     def lengths(self, episodes: Sequence[int]) -> dict[int, int]:

@@ -1,4 +1,5 @@
-# Fine-tunes Wan2.2-TI2V-5B with the published recipe, on a cache of Wan2.2's VAE. Add --config fsdp and --data.path.
+# Fine-tunes Wan2.2-TI2V-5B on 80 GB GPUs, from a cache of Wan2.2's VAE in clip mode. Add --config fsdp and --data.path.
+# docs/wan.md says where each number is from.
 model:
   class_path: WorldModel
   init_args:
@@ -16,12 +17,18 @@ model:
         in_channels: 48
         text_dim: 4096
     activation_checkpointing: true
+    layerwise: true
+    lr: 1e-5
+    weight_decay: 1e-4
+    sigma_distribution: logit_normal
+    sigma_shift: 3
+    sigma_per_chunk: true
     caption_dropout: 0.1
     guidance: 5
     val_rollout_clips: 8
 data:
   class_path: LatentDataModule
-  init_args: {clip_frames: 40, batch_size: 1, num_workers: 4, val_fraction: 0.01}
+  init_args: {clip_frames: 40, batch_size: 16, num_workers: 4, val_fraction: 0.01}
 trainer:
   max_steps: 100000
   precision: bf16-mixed

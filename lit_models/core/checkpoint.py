@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ KEY = "litloom"
 FOLDER_KEY = "export_folder"
 """The entry in which `read_checkpoint` says where an export lies, for the sake of its other files."""
 DIFFUSERS_WEIGHTS, SIDECAR = "diffusion_pytorch_model.safetensors", "litloom.json"
+CHECKED_WHOLE_BYTES = 2**30
 
 
 def require_real_file(path: Path) -> None:
@@ -146,6 +148,28 @@ def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any
     checkpoint = read_torch_file(path, checksum)
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict. Give one that `fit` wrote.")
+    return checkpoint
+
+
+def read_weights_of(path: str | Path) -> dict[str, Any]:
+    """As `read_checkpoint`, but a large one's optimiser state, which is most of it, is neither read nor checked."""
+    path = Path(path).expanduser()
+    files = [file for file in ([*path.glob("*.pt")] if (path / INDEX).is_file() else [path]) if file.is_file()]
+    if sum(file.stat().st_size for file in files) < CHECKED_WHOLE_BYTES:
+        return read_checkpoint(path)
+    checkpoint, recorded = read_checkpoint(path, checksum=False), set()
+    try:
+        for file in files:
+            with zipfile.ZipFile(file) as archive:
+                recorded |= {(entry.file_size, entry.CRC) for entry in archive.infolist()}
+                archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+        for key, tensor in checkpoint["state_dict"].items():
+            for part in getattr(tensor, "shards", [tensor]):
+                data = torch.empty(0, dtype=torch.uint8).set_(part.untyped_storage()).numpy()
+                if (len(data), zlib.crc32(data.data)) not in recorded:
+                    raise zipfile.BadZipFile(f"{key} fails its checksum")
+    except zipfile.BadZipFile as error:
+        raise UserError(f"{path} is damaged ({error}). Use another copy.") from error
     return checkpoint
 
 

@@ -82,7 +82,12 @@ def load_tokenizer(name: str) -> tuple[Any, Files]:
         if text is None:
             from transformers import AutoTokenizer
 
-            text = AutoTokenizer.from_pretrained(locate(name, "", weights=False)).backend_tokenizer.to_str()
+            folder = locate(name, "", weights=False)
+            # Without a model's config, `AutoTokenizer` may rebuild it as another kind.
+            if (folder / "tokenizer.json").exists() and not (folder / "config.json").exists():
+                text = Tokenizer.from_file(str(folder / "tokenizer.json")).to_str()
+            else:
+                text = AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str()
         tokenizer = Tokenizer.from_str(text)
     if tokenizer.get_vocab_size(with_added_tokens=False) < 8:
         raise UserError(f"{name} has no tokenizer's vocabulary. Give a model that has a tokenizer.json.")

@@ -1,5 +1,6 @@
 """Every use of another library's private attributes. tests/lit_models/core/test_internals.py looks for each one."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -29,6 +30,13 @@ def changes_its_input(operator: Any) -> bool:
 
 def replace_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     module._apply(change)
+
+
+def sharing_parts(module: Any) -> Any:
+    """A copy of a module with the same submodules, any of which can be replaced without changing the original."""
+    other = copy.copy(module)
+    other._modules = dict(module._modules)
+    return other
 
 
 def has_forward_hook(layer: nn.Module, hook: Callable[..., Any]) -> bool:

@@ -152,9 +152,13 @@ class MuonAdamW(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the moments, and keep this run's settings: a rate given on resuming takes effect."""
         saved, order = state_dict["param_groups"], state_dict.get(TENSOR_ORDER, ())
-        alike = [(g["muon"], len(g["params"])) for g in saved] == [(g["muon"], len(g["params"])) for g in self.param_groups]
+        alike = [(g["muon"], len(g["params"])) for g in saved] == [
+            (g["muon"], len(g["params"])) for g in self.param_groups
+        ]
         keys = [_saved_keys(g, own, order) for g, own in zip(saved, self.param_groups, strict=True)] if alike else []
-        if not alike or any(found.keys() != set(g["param_names"]) for found, g in zip(keys, self.param_groups, strict=True)):
+        if not alike or any(
+            found.keys() != set(g["param_names"]) for found, g in zip(keys, self.param_groups, strict=True)
+        ):
             raise UserError(
                 "The checkpoint's optimiser covers other parameters, or differs in its groups or its use of Muon. "
                 "Resume with the same settings, or start a new run from its weights with init_from."

@@ -8,11 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from .checkpoint import read_safetensors, read_torch_file
+from .checkpoint import read_model_config, read_safetensors, read_torch_file
 from .errors import UserError
 
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 _WRAPPERS = ("state_dict", "model", "module")
+WAN_REPOSITORY = "WanModel"
+"""What the config.json of Wan's original repositories says. That is the transformer's, which lies in the root."""
+_WAN_PARTS = {"vae": "Wan*_VAE.pth", "text_encoder": "models_t5_*.pth", "tokenizer": "google/umt5-xxl"}
 
 
 def is_hub_name(name: str | Path) -> bool:
@@ -34,7 +37,25 @@ def locate(name: str | Path, subfolder: str, weights: bool = True) -> Path:
     path = Path(name).expanduser()
     if not path.exists():
         raise UserError(f"{name} does not exist. Give a file, a folder or a Hugging Face name such as owner/model.")
-    return path / subfolder if (path / subfolder).is_dir() else path
+    return path / subfolder if subfolder and (path / subfolder).is_dir() else _wan_part(path, subfolder)
+
+
+def _is_wan_repository(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and model_kind(read_model_config(folder)) == WAN_REPOSITORY
+
+
+def _wan_part(folder: Path, part: str) -> Path:
+    """That part of one of Wan's original repositories, whole or not. Any other path stays as it is."""
+    if part not in _WAN_PARTS or not folder.is_dir():
+        return folder
+    if (folder / "config.json").is_file() and not _is_wan_repository(folder):
+        return folder
+    found = sorted(folder.glob(_WAN_PARTS[part]))
+    if len(found) > 1:
+        raise UserError(f"{folder} holds {' and '.join(path.name for path in found)}. Name the file.")
+    if not found and _is_wan_repository(folder):
+        raise UserError(f"{folder} is Wan's repository without its {_WAN_PARTS[part]}. Download that.")
+    return found[0] if found else folder
 
 
 def _download(name: str, subfolder: str, weights: bool) -> Path:
@@ -48,11 +69,14 @@ def _download(name: str, subfolder: str, weights: bool) -> Path:
     def fetch(*patterns: str) -> Path:
         # Hugging Face's patterns let * cross folders, so the root's files are those that are in none.
         elsewhere = None if "/" in patterns[0] else "*/*"
-        quiet = None if any(p.endswith((".safetensors", ".bin")) for p in patterns) and sys.stderr.isatty() else _Silent
+        quiet = None if any(p.endswith(WEIGHT_SUFFIXES) for p in patterns) and sys.stderr.isatty() else _Silent
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=elsewhere, tqdm_class=quiet))
 
     try:
-        prefix = f"{subfolder}/" if (fetch("model_index.json", "config.json") / "model_index.json").exists() else ""
+        root = fetch("model_index.json", "config.json")
+        if subfolder in _WAN_PARTS and _is_wan_repository(root):
+            return _wan_part(fetch(_WAN_PARTS[subfolder] + "/*" * (subfolder == "tokenizer")), subfolder)
+        prefix = f"{subfolder}/" if (root / "model_index.json").exists() else ""
         folder = (
             fetch(f"{prefix}*.json", f"{prefix}*.model", f"{prefix}*.txt", *[f"{prefix}*.safetensors"] * weights)
             / prefix

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -20,6 +21,14 @@ def run_seed(trainer: Trainer | None) -> int:
     return seed if trainer is None else trainer.strategy.broadcast(seed)
 
 
+class _MPSGenerator:
+    """Apple's default generator, which torch offers only through functions."""
+
+    def __init__(self) -> None:
+        mps = torch.mps
+        self.get_state, self.set_state, self.manual_seed = mps.get_rng_state, mps.set_rng_state, mps.manual_seed
+
+
 class seeded:
     """Seed the global generators that dropout and initialisers use, and put them back afterwards.
 
@@ -27,9 +36,12 @@ class seeded:
     """
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self.seed, self.generators = seed, [torch.default_generator]
+        self.seed = seed
+        self.generators: list[Any] = [torch.default_generator]
         if device.type == "cuda":
             self.generators.append(torch.cuda.default_generators[device.index or 0])
+        elif device.type == "mps":
+            self.generators.append(_MPSGenerator())
 
     def __enter__(self) -> None:
         self.states = [generator.get_state() for generator in self.generators]

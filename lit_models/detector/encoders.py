@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ..core.devices import send
 from ..core.errors import UserError
 from ..core.hub import load_model, load_tokenizer
 from ..core.internals import attention_kind
@@ -38,10 +39,7 @@ def shares(context: int, response: int, room: int) -> tuple[int, int]:
 def stack(pairs: Sequence[Pair], padding_id: int, device: torch.device) -> list[Tensor]:
     """The ids, the types and the parts, each [B,L]."""
     fields = zip(zip(*pairs, strict=True), (padding_id, 0, PADDING), strict=False)
-    return [
-        pad_sequence([torch.tensor(row) for row in rows], True, pad).to(device, non_blocking=True)
-        for rows, pad in fields
-    ]
+    return [send(pad_sequence([torch.tensor(row) for row in rows], True, pad), device) for rows, pad in fields]
 
 
 class HubEncoder(nn.Module):

@@ -17,7 +17,7 @@ TEMPERATURES = (0.2, 20.0)
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     """The divisor of logits [N,C] that fits the labels best (Guo et al., 2017, arXiv 1706.04599)."""
-    logits, labels = logits[labels != MISSING].double().cpu(), labels[labels != MISSING].cpu()
+    logits, labels = logits[labels != MISSING].cpu().double(), labels[labels != MISSING].cpu()
     if not len(labels) or not logits.isfinite().all():
         return 1.0
     # The loss is convex in 1/temperature, so its slope changes sign once.

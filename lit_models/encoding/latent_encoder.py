@@ -1,6 +1,6 @@
 """The LightningModule that turns an episode's frames into latents."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,12 +46,22 @@ class LatentEncoder(LightningModule):
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         """Encode the next frames [N,3,H,W] of an episode to [n,C,h,w]. A batch that only reports a fault has none."""
         frames = batch["frames"]
-        if not len(frames):
-            return frames
-        # cuDNN would compute float32 convolutions with 10 bits of precision.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if frames.is_cuda else nullcontext():
+        if not len(frames) or batch.get("lone_only"):
+            return frames[:0]
+        with _without_tf32(frames):
             if batch["mode"] == "frames":
                 return self.codec.encode_frames(frames)
             if batch["start"] == 0:
                 self._state = {}
             return self.codec.encode_piece(frames.transpose(0, 1)[None], self._state)[0].transpose(0, 1)
+
+    def lone_latents(self, batch: dict[str, Any]) -> Tensor:
+        """The last frame of each of the batch's causal latents, encoded alone."""
+        stride = self.codec.time_stride
+        with _without_tf32(batch["frames"]):
+            return self.codec.encode_frames(batch["frames"][-batch["start"] % stride :: stride])
+
+
+def _without_tf32(frames: Tensor) -> AbstractContextManager[Any]:
+    """cuDNN would compute float32 convolutions with 10 bits of precision."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if frames.is_cuda else nullcontext()

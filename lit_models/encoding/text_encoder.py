@@ -56,7 +56,7 @@ class TextEncoder(LightningModule):
     """Embeds a data set's task texts for `CacheWriter`, or captions for `WorldModel`, in its weights' own type.
 
     Args:
-        model: umT5's .pth as Wan ships it, or the folder or Hugging Face name of a T5, mT5 or umT5 model.
+        model: umT5's .pth as Wan ships it, or the folder or Hugging Face name of Wan or a T5, mT5 or umT5 model.
         tokenizer: A folder or a name. By default the model's own, or for a .pth, google/umt5-xxl.
         max_text_tokens: Texts are padded or cut to this many tokens.
     """
@@ -125,14 +125,17 @@ def _named(name: object, what: str) -> Iterator[None]:
 
 
 def _load_tokenizer(name: str | Path) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     folder = locate(name, "tokenizer", weights=False)
     # Given only a config, transformers would make a tokenizer with no vocabulary.
     if not any((folder / file).exists() for file in ("tokenizer.json", "spiece.model")):
         raise UserError(f"{name} holds no tokenizer (tokenizer.json). Name one with --tokenizer.")
     with _named(name, "tokenizer"):
-        return AutoTokenizer.from_pretrained(folder, padding_side="right", truncation_side="right")
+        # Without a model's config, `AutoTokenizer` would rebuild umT5's as T5's, which lacks the byte fallback.
+        as_saved = (folder / "tokenizer.json").exists() and not (folder / "config.json").exists()
+        cls: Any = PreTrainedTokenizerFast if as_saved else AutoTokenizer
+        return cls.from_pretrained(folder, padding_side="right", truncation_side="right")
 
 
 def _load_encoder(path: Path) -> nn.Module:

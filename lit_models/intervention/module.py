@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..core.bootstrap import resamples
 from ..core.checkpoint import KEY
+from ..core.devices import send
 from ..core.errors import UserError, require_at_least, warn
 from ..core.optimizer import Recipe
 from ..core.randomness import derive_seed
@@ -185,9 +186,7 @@ class InterventionPolicy(ConversationSetting):
         parts = rows.view(hp.accumulate_grad_batches, self.trainer.world_size, -1)[:, self.global_rank]
 
         def loss(rows: Tensor) -> dict[str, Tensor]:
-            seen, wanted = (
-                x.to(self.device, non_blocking=True) for x in (data.observations[rows], data.labels[rows, 2])
-            )
+            seen, wanted = (send(x, self.device) for x in (data.observations[rows], data.labels[rows, 2]))
             return {"bc/loss": F.cross_entropy(self.network.actor(seen, hp.dropout).float(), wanted) / len(parts)}
 
         descent = self.descent(1)

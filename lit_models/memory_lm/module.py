@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..core.devices import send
 from ..core.errors import UserError, require_at_least, require_choice, warn
 from ..core.networks import build
 from ..core.optimizer import Group, Recipe
@@ -215,9 +216,7 @@ class MemoryLM(Evaluation):
             if len(saved[0].tokens) == shape[0] * shape[1] * shape[2]:
                 for batch in range(shape[0]):
                     rows = slice(first := (batch * shape[1] + self.global_rank) * size, first + size)
-                    self._recent[batch] = [
-                        Entries(*(field[rows].to(self.device, non_blocking=True) for field in e)) for e in saved
-                    ]
+                    self._recent[batch] = [Entries(*(send(field[rows], self.device) for field in e)) for e in saved]
             elif self.trainer.is_global_zero:
                 warn("An update has another number of rows than it had, so their short-term memories start empty.")
         held = self._recent.get(self.pending_batches) if in_order else None

@@ -53,19 +53,23 @@ def _as_tensor(value: Any) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
-def write_starts(folder: Path, starts: Sequence[Start]) -> None:
+def _starts_file(folder: Path, dataset: str | None) -> Path:
+    return folder / (STARTS_FILE if dataset is None else f"{dataset}.{STARTS_FILE}")
+
+
+def write_starts(folder: Path, starts: Sequence[Start], dataset: str | None = None) -> None:
     tensors = {"episodes_and_prompts": _as_tensor([(start.episode, start.prompt) for start in starts])}
     for start in starts:
         tensors[f"{start.episode}.picture"] = torch.tensor(start.picture)
         if start.actions is not None:
             tensors[f"{start.episode}.actions"] = torch.tensor(start.actions)
-    write_safetensors(folder / STARTS_FILE, tensors)
+    write_safetensors(_starts_file(folder, dataset), tensors)
 
 
-def read_starts(folder: Path | None) -> list[Start]:
-    if folder is None or not (folder / STARTS_FILE).exists():
+def read_starts(folder: Path | None, dataset: str | None = None) -> list[Start]:
+    if folder is None or not (path := _starts_file(folder, dataset)).exists():
         return []
-    arrays = {key: tensor.numpy().copy() for key, tensor in read_safetensors(folder / STARTS_FILE).items()}
+    arrays = {key: tensor.numpy().copy() for key, tensor in read_safetensors(path).items()}
     return [
         Start(arrays[f"{episode}.picture"], arrays.get(f"{episode}.actions"), prompt, episode)
         for episode, prompt in json.loads(arrays["episodes_and_prompts"].tobytes())

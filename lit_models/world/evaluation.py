@@ -16,6 +16,7 @@ from ..core.update import mean_over_ranks
 from ..video_vae import Perceptual
 from .batch import given_frames
 from .decoding import Decoding
+from .origin import DataOrigin
 from .scoring import score_clip, to_psnr
 from .verdict import verdict
 
@@ -35,6 +36,7 @@ class Evaluation:
         episodes: How many episodes were scored, where the batches say.
         clips: How many clips were scored.
         verdict: The scores in words.
+        datasets: With several data sets, each one's own evaluation, by name.
     """
 
     psnr_by_frame: dict[str, list[float]] = field(default_factory=dict)
@@ -43,9 +45,12 @@ class Evaluation:
     episodes: int | None = None
     clips: int = 0
     verdict: str = ""
+    datasets: dict[str, "Evaluation"] = field(default_factory=dict)
 
     def report(self) -> dict[str, Any]:
         """What test_metrics.json gets."""
+        if self.datasets:
+            return {f"{name}/{key}": v for name, own in self.datasets.items() for key, v in own.report().items()}
         counts = {"clips": self.clips} | ({"episodes": self.episodes} if self.episodes else {})
         return {"horizon_seconds": self.horizon_seconds} | counts | self.intervals if self.clips else {}
 
@@ -57,6 +62,12 @@ class RolloutScorer:
         self.distances: list[Perceptual] = []
         self._by_frame: dict[str, Tensor] = {}
         self._batches: list[dict[str, Tensor]] = []
+        self._datasets: dict[str, RolloutScorer] = {}
+
+    def of_dataset(self, name: str | None) -> "RolloutScorer":
+        scorer = self if name is None else self._datasets.setdefault(name, RolloutScorer())
+        scorer.distances = self.distances
+        return scorer
 
     def load_distances(self, perceptual: str) -> None:
         """The ResNet distance is skipped with a warning if it does not download. LPIPS was asked for, so it is not."""
@@ -106,14 +117,21 @@ class RolloutScorer:
         counts = columns.pop("scored")
         return columns | {"truth_is_source_video": torch.full_like(columns["psnr"], "pixels" in batch)}, counts
 
-    def finish(self, means: Mapping[str, Tensor], fps: float) -> Evaluation:
+    def finish(self, means: Mapping[str, Tensor], origin: DataOrigin) -> Evaluation:
         """Gather every rank's clips, and start afresh. `means` are the logged scores."""
+        each = {}
+        for name, scorer in self._datasets.items():
+            own = {key.removeprefix(f"{name}/"): value for key, value in means.items() if key.startswith(f"{name}/")}
+            each[name] = scorer.finish(own, origin.of_dataset(name))
+        self._datasets = {}
+        if each:
+            return Evaluation(verdict="\n".join(f"{name}: {own.verdict}" for name, own in each.items()), datasets=each)
         sums, batches, self._by_frame, self._batches = self._by_frame, self._batches, {}, []
         if not batches:
             return Evaluation()
         sums = {key: mean_over_ranks(rows.clone()) for key, rows in sums.items()}
         curves = {key: to_psnr(error / count).tolist() for key, (error, count) in sums.items()}
-        seconds = int((sums["psnr"][1] > 0).sum()) / fps
+        seconds = int((sums["psnr"][1] > 0).sum()) / origin.picture_fps
         gathered = gather_rows(*(torch.cat([batch[key] for batch in batches]).float() for key in batches[0]))
         columns = {key: values.cpu().double() for key, values in zip(batches[0], gathered, strict=True)}
         scored = columns.pop("scored") > 0

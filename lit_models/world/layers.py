@@ -158,8 +158,8 @@ class Block(nn.Module):
 
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
         """
-        weights = self.scale_shift_table.dtype
-        with autocast(x.device, None if weights == x.dtype else weights):  # FSDP2 may have gathered them in bf16.
+        weights = self.attn1.to_q.weight.dtype  # They may have been gathered or loaded in 16 bits.
+        with autocast(x.device, None if weights == x.dtype else weights):
             return self._run(x, condition, memory, window)
 
     def _run(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from ..core.averaging import follow
 from ..core.blocks import checkpoint_activations
 from ..core.checkpoint import KEY, write_export
 from ..core.errors import UserError, require_at_least, warn
+from ..core.internals import sharing_parts
 from ..core.module import TrainingModule
 from ..core.networks import build
 from ..core.optimizer import Recipe
@@ -24,12 +25,12 @@ from ..encoding import Codec
 from .batch import Inputs, WorldBatch, given_frames
 from .bundle import bundled_vae, export_folder, read_tasks, stored_origin
 from .chunks import Chunking, Retrieval
+from .datasets import DatasetNormalizer, normalizer_for, place_of
 from .decoding import Decoding
 from .encoders import FrozenEncoders
 from .evaluation import Evaluation, RolloutScorer
-from .flow import Flow, Prediction, sampling_sigmas
+from .flow import Flow, Prediction
 from .noising import NoisedClip, Noising
-from .normalizer import Normalizer
 from .options import check_options
 from .origin import DataOrigin
 from .sampling import Sampler, SamplerState
@@ -197,6 +198,7 @@ class WorldModel(TrainingModule):
     def adapt(self, summary: DataSummary) -> None:
         """Shape the network for a data set, or check that a shaped one suits it. `Trainer` calls this for you."""
         hp = self.options
+        self.origin.require_same_datasets(summary.origin)
         if self.normalizer is None:
             inputs = self.network.adapt(summary.inputs) if isinstance(self.network, Adaptable) else summary.inputs
             if hp.latent_shift and inputs.cameras:
@@ -204,8 +206,8 @@ class WorldModel(TrainingModule):
             overlap = hp.memory_selection == "overlap"
             if overlap and not summary.inputs.cameras:
                 raise UserError("memory_selection: overlap needs camera poses, and the data has none. Use window.")
-            self.normalizer = Normalizer(replace(inputs, cameras=inputs.cameras or overlap), summary.statistics)
-            self.normalizer.to(self.device)
+            inputs = replace(inputs, cameras=inputs.cameras or overlap)
+            self.normalizer = normalizer_for(inputs, summary.statistics, summary.origin).to(self.device)
             if hp.lora_rank:
                 add_lora(self.network, hp.lora_rank, hp.lora_alpha or hp.lora_rank)
             if hp.ema_decay:
@@ -215,6 +217,14 @@ class WorldModel(TrainingModule):
         self.normalizer.check(summary.inputs)
         self.origin.require_same_meaning(summary.origin)
         self.origin = self.origin.updated(summary.origin)
+
+    def for_dataset(self, name: str | None) -> Self:
+        """This model as one of that data set alone, for rollouts. It takes that set's actions, and shares weights."""
+        if (origin := self.origin.of_dataset(name)) is self.origin:
+            return self
+        model = sharing_parts(self)
+        model.origin, model.normalizer = origin, DatasetNormalizer(self.normalizer, str(origin.dataset_name))
+        return model
 
     def adapt_to_data(self) -> None:
         hp, trainer, data = self.options, self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
@@ -241,12 +251,11 @@ class WorldModel(TrainingModule):
 
     def _start_from(self, start: StartingWeights, summary: DataSummary | None) -> None:
         """Queue the weights, which decide the network's sizes."""
-        prediction, speaks = self.options.prediction, self.trainer.is_global_zero
-        if start.prediction != prediction and speaks:
-            warn(f"{start.name} has prediction: {start.prediction}, and has to unlearn that for {prediction}.")
+        if self.trainer.is_global_zero:
+            start.warn_if_unsuited(self.options.prediction, summary and summary.origin)
         self.origin = self.origin.updated(start.origin)
         if start.sizes and self.normalizer is None and type(self.network) is WorldTransformer:
-            if (differing := start.sizes_unlike(self.network)) and self._network_was_given and speaks:
+            if (differing := start.sizes_unlike(self.network)) and self._network_was_given and not self.global_rank:
                 warn(f"{start.name} decides the network's sizes, so it has {', '.join(differing)}.")
             self.network, self.origin = start.resized(self.network), replace(self.origin, sized_by=str(start.name))
         if summary is not None:
@@ -336,18 +345,7 @@ class WorldModel(TrainingModule):
             raise UserError(
                 "This model has not met any data yet. Train it, or load one with WorldModel.from_pretrained."
             )
-        hp, inputs = self.options, self.normalizer.inputs
-        guidance = hp.guidance if guidance is None else guidance
-        require_at_least(1, steps=steps)
-        require_at_least(0, guidance=guidance)
-        # Wan learnt the empty prompt in its own training.
-        is_wan = isinstance(self.network, WorldTransformer) and self.network.text_tokens
-        text = bool(inputs.text_dim and (hp.caption_dropout or is_wan))
-        actions = bool(hp.action_dropout and (inputs.action_dim or inputs.action_labels or inputs.cameras))
-        if guidance != 1 and not text and not actions:
-            raise UserError("Guidance needs a model that was trained with caption_dropout or action_dropout. Use 1.")
-        sigmas = sampling_sigmas(steps or hp.sampling_steps, hp.sampling_shift)
-        return Sampler(self.ema or self.network, self.flow, self.normalizer, sigmas, guidance, (text, actions))
+        return Sampler.of(self.ema or self.network, self.flow, self.normalizer, self.options, steps, guidance)
 
     def decoding(self, flag: str = "--model.vae") -> Decoding:
         """How this model's latents become pictures."""
@@ -373,9 +371,10 @@ class WorldModel(TrainingModule):
 
     def validation_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         network, trainer, size = self.ema or self.network, self.trainer, len(batch["video"])
+        dataset, batch_idx = place_of(batch, batch_idx)
         clip = self._noised(network, batch, batch_idx, training=False)
         frames = clip.generate.sum(dim=1)
-        self.score(batch, {"loss": self.passes.errors(network, clip) / frames.clamp_min(1)}, weight=frames)
+        self._score_as(dataset, batch, {"loss": self.passes.errors(network, clip) / frames.clamp_min(1)}, frames)
 
         fitting, limit = trainer.state.fn == "fit", self.options.val_rollout_clips
         # Under FSDP2 all ranks must run the network equally often, so the first rank's place decides.
@@ -389,16 +388,20 @@ class WorldModel(TrainingModule):
             rollouts["psnr_wrong_controls"] = self({**batch, **batch["wrong_controls"]}, seed)
         if in_pixels:
             counted = limit - self._first_sample(batch, batch_idx) if fitting else size
-            self.score({}, *self.scorer.score(batch, rollouts, self.decoding(), counted, in_full=not fitting))
+            scorer = self.scorer.of_dataset(dataset)
+            self._score_as(dataset, {}, *scorer.score(batch, rollouts, self.decoding(), counted, in_full=not fitting))
         elif not fitting and trainer.is_global_zero:
             warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
         return {"truth": batch["video"], "latents": rollouts["psnr"]}
+
+    def _score_as(self, dataset: str | None, batch: Any, values: dict[str, Tensor], weight: Tensor) -> None:
+        self.score(batch, values | {f"{dataset}/{key}": value for key, value in values.items() if dataset}, weight)
 
     def test_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
-        return {"latents": self(batch, self._rollout_seed(batch, batch_idx))}
+        return {"latents": self(batch, self._rollout_seed(batch, place_of(batch, batch_idx)[1]))}
 
     def _first_sample(self, batch: WorldBatch, batch_idx: int) -> int:
         return (batch_idx * self.trainer.world_size + self.global_rank) * len(batch["video"])
@@ -408,7 +411,7 @@ class WorldModel(TrainingModule):
         return derive_seed(self.seed) + self._first_sample(batch, batch_idx)
 
     def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        self.evaluation = self.scorer.finish(means, self.origin.picture_fps)
+        self.evaluation = self.scorer.finish(means, self.origin)
         self.report = self.evaluation.report() if self.trainer.testing else self.report
         if self.trainer.state.fn == "fit":
             self.encoders.leave_device()  # Training needs its memory more.
@@ -424,7 +427,11 @@ class WorldModel(TrainingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = checkpoint.get(KEY, {})
         if self.normalizer is None and "inputs" in header:
-            self.adapt(DataSummary(Inputs(**header["inputs"])))
+            self.adapt(
+                DataSummary(Inputs(**header["inputs"]), {}, DataOrigin(datasets=header["origin"].get("datasets")))
+            )
+        if "origin" in header:
+            stored_origin(checkpoint).require_same_datasets(self.origin)
         if "inputs" in header and bool(checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].get("ema_decay")) != bool(self.ema):
             raise UserError("ema_decay cannot be turned on or off in a trained model. Start a new run with init_from.")
         super().on_load_checkpoint(checkpoint)

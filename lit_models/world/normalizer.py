@@ -88,13 +88,16 @@ class Normalizer(nn.Module):
                     "Camera poses do not survive 16 bits. Give float32, and use a precision such as bf16-mixed."
                 )
             w2c = at_least_float32(batch["w2c"]).clone()
-            w2c[..., :3, 3] *= self.camera_scale
+            w2c[..., :3, 3] *= self._camera_scale(batch)
             controls = controls._replace(w2c=w2c, intrinsic=batch["intrinsic"].to(w2c.dtype))
         if self.inputs.text_dim:
             text = self.empty_text.expand(len(batch["video"]), -1, -1) if batch.get("text") is None else batch["text"]
             mask = torch.ones_like(text[..., 0]) if batch.get("text_mask") is None else batch["text_mask"]
             controls = controls._replace(text=text.to(self.empty_text.dtype), text_mask=mask.bool())
         return controls
+
+    def _camera_scale(self, batch: Mapping[str, Any]) -> Tensor:
+        return self.camera_scale
 
     def without(self, controls: Controls, text: Tensor, steering: Tensor) -> Controls:
         """Give the samples marked in `text` [B] the empty prompt, and those in `steering` no actions or cameras."""

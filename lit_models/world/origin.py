@@ -54,6 +54,9 @@ class DataOrigin:
         pose_steps: The camera's typical move and turn in a latent frame.
         intrinsic: The first training episode's camera matrix, divided by the picture's width and height.
         sized_by: The starting weights that decided the network's sizes.
+        datasets: For a model of several caches, each one's own record and `inputs`, by name. The other fields then
+            hold only what they have in common.
+        dataset_name: Which of those this is the record of.
         other: Whatever else the cache's header or the checkpoint holds.
     """
 
@@ -78,6 +81,8 @@ class DataOrigin:
     pose_steps: list[float] | None = None
     intrinsic: list[list[float]] | None = None
     sized_by: str | None = None
+    datasets: dict[str, dict[str, Any]] | None = None
+    dataset_name: str | None = None
     other: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -95,6 +100,18 @@ class DataOrigin:
     def updated(self, newer: "DataOrigin") -> Self:
         """This record, with whatever the newer one knows in place of its own."""
         return self.from_dict(self.to_dict() | newer.to_dict())
+
+    def of_dataset(self, name: str | None) -> Self:
+        """The record of one of a model's data sets. A model of one needs no name."""
+        names = list(self.datasets or ())
+        if name in (None, self.dataset_name) and not names:
+            return self
+        if not names:
+            raise UserError(f"The model was trained on one data set, which has no name. Leave out dataset {name}.")
+        if (name := names[0] if name is None and len(names) == 1 else name) not in names:
+            lacks = "several data sets" if name is None else f"no data set {name}"
+            raise UserError(f"The model has {lacks}. Choose a dataset (--dataset) from: {', '.join(names)}.")
+        return replace(self.from_dict((self.datasets or {})[name]), dataset_name=name, vae=self.vae, text=self.text)
 
     def with_vae_at(self, name: str) -> Self:
         return replace(self, vae={**(self.vae or EncoderRecord()), "name": name})
@@ -127,6 +144,24 @@ class DataOrigin:
         """How many pictures that many latents decode to."""
         return 1 + (latents - 1) * self.time_stride
 
+    def require_same_datasets(self, data: "DataOrigin") -> None:
+        ours, theirs = self.datasets or {}, data.datasets or {}
+        if self.mode is None or data.mode is None:
+            return
+        if ours.keys() != theirs.keys():
+            names = " and ".join(f"[{', '.join(sets)}]" if sets else "a single cache" for sets in (ours, theirs))
+            raise UserError(
+                f"The model and the data differ in their data sets: {names}. Give path the model's, under their "
+                "names, as in {name: folder, other: folder}."
+            )
+        for name in ours:
+            try:
+                self.from_dict(ours[name]).require_same_meaning(self.from_dict(theirs[name]))
+            except UserError as error:
+                raise UserError(f"Data set {name}: {error}") from error
+            if ours[name]["inputs"] != theirs[name]["inputs"]:
+                raise UserError(f"Data set {name} has actions of another shape than the model's. Use its own cache.")
+
     def require_same_meaning(self, data: "DataOrigin") -> None:
         """Refuse data whose pictures, actions, latents or text are of another kind than the model's."""
         for key in _MEANING:
@@ -146,6 +181,8 @@ class DataOrigin:
 
     def warn_if_not_held_out(self, trained: "DataOrigin") -> None:
         """This is the data that is about to be scored, and `trained` the data that the model learnt from."""
+        for name in (self.datasets or {}).keys() & (trained.datasets or {}).keys():
+            self.of_dataset(name).warn_if_not_held_out(trained.of_dataset(name))
         if self.cache == trained.cache and (seen := set(self.held_out or ()) & set(trained.trained_on or ())):
             warn(f"The model trained on {len(seen)} of the episodes that are scored, so they are not held out.")
 

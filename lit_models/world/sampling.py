@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from ..core.errors import UserError, require_at_least
 from ..core.gathering import gathered, units_that_fit
 from ..core.randomness import derive_seed, normal_rows
 from .batch import Controls, Memory
 from .chunks import Past
-from .flow import Flow, per_frame
+from .flow import Flow, per_frame, sampling_sigmas
 from .normalizer import Normalizer
+from .transformer import WorldTransformer
 
 
 class SamplerState(NamedTuple):
@@ -63,6 +65,23 @@ class Sampler:
     sigmas: Sequence[float]
     guidance: float = 1.0
     unguided: tuple[bool, bool] = (False, False)
+
+    @classmethod
+    def of(
+        cls, network: nn.Module, flow: Flow, normalizer: Normalizer, hp: Any, steps: int | None, guidance: float | None
+    ) -> Self:
+        """`hp` are the model's arguments, which `steps` and `guidance` override."""
+        inputs, guidance = normalizer.inputs, hp.guidance if guidance is None else guidance
+        require_at_least(1, steps=steps)
+        require_at_least(0, guidance=guidance)
+        # Wan learnt the empty prompt in its own training.
+        is_wan = isinstance(network, WorldTransformer) and network.text_tokens
+        text = bool(inputs.text_dim and (hp.caption_dropout or is_wan))
+        actions = bool(hp.action_dropout and (inputs.action_dim or inputs.action_labels or inputs.cameras))
+        if guidance != 1 and not text and not actions:
+            raise UserError("Guidance needs a model that was trained with caption_dropout or action_dropout. Use 1.")
+        sigmas = sampling_sigmas(steps or hp.sampling_steps, hp.sampling_shift)
+        return cls(network, flow, normalizer, sigmas, guidance, (text, actions))
 
     def run(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> Iterator[Tensor]:
         """Each chunk of a clip of this many frames. FSDP2 gathers the weights once for all, if they fit."""

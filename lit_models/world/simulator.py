@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.checkpoint import read_checkpoint
 from ..core.errors import UserError, warn
 from ..core.precision import autocast
 from .actions import ActionReader
 from .bundle import Start, export_folder, read_starts
 from .decoding import FrameDecoder
+from .loading import load_for_sampling
 from .module import WorldModel
 from .pictures import as_trained, encode, finite_uint8, picture_size, read_frames
 from .sampling import SamplerState
@@ -58,6 +58,7 @@ class Simulator:
         steps: Euler steps for each chunk, by default the model's `sampling_steps`.
         guidance: The scale of classifier-free guidance, by default the model's.
         dtype: bfloat16 or float16 runs the network in mixed precision. The weights and the VAE stay as they are.
+        dataset: Which robot to simulate, by its data set's name, for a model that was trained on several.
 
     Attributes:
         starts: The beginnings of a few recorded episodes, which an export holds. Each has a `picture`, the raw
@@ -70,13 +71,12 @@ class Simulator:
         steps: int | None = None,
         guidance: float | None = None,
         dtype: torch.dtype | None = None,
+        dataset: str | None = None,
     ) -> None:
         if not isinstance(model, WorldModel):
             raise UserError(f"The model is {type(model).__name__}. For a path, use Simulator.from_pretrained.")
-        if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
-            raise UserError(f"dtype is {dtype!r}; choose from torch.float32, torch.bfloat16 and torch.float16.")
+        self._low_precision, model = _low_precision(dtype), model.for_dataset(dataset)
         self.model, self._sampler = model.eval(), model.sampler(steps, guidance)
-        self._low_precision = None if dtype == torch.float32 else dtype
         self._codec, self._origin = model.codec("vae="), model.origin
         self.action_reader = ActionReader(model.normalizer, model.origin)
         self.starts: list[Start] = []
@@ -95,14 +95,17 @@ class Simulator:
         vae: str | Path | None = None,
         text_encoder: str | Path | None = None,
         tokenizer: str | Path | None = None,
+        dataset: str | None = None,
     ) -> Self:
-        """Load an export or a checkpoint. `vae`, `text_encoder` and `tokenizer` say where these are, if they moved."""
-        checkpoint = read_checkpoint(path)
-        model = WorldModel.from_content(checkpoint, path).to(device)
+        """Load an export or a checkpoint straight to the device, with a transformer's blocks stored in `dtype`.
+
+        `vae`, `text_encoder` and `tokenizer` say where these are, if they moved.
+        """
+        model, checkpoint = load_for_sampling(path, device, _low_precision(dtype), dataset)
         moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
         model.hparams.update({key: value for key, value in moved.items() if value is not None})
         simulator = cls(model, steps, guidance, dtype)
-        simulator.starts = read_starts(export_folder(checkpoint))
+        simulator.starts = read_starts(export_folder(checkpoint), model.origin.dataset_name)
         return simulator
 
     @property
@@ -269,6 +272,12 @@ class Simulator:
             latents, sampler = self._sampler.step(world.sampler, world.waiting[:, :size], size, steering)
         left = {key: values[:, size:] for key, values in controls.items()}
         return latents, replace(world, sampler=sampler, waiting=world.waiting[:, size:], waiting_controls=left)
+
+
+def _low_precision(dtype: Any) -> torch.dtype | None:
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise UserError(f"dtype is {dtype!r}; choose from torch.float32, torch.bfloat16 and torch.float16.")
+    return None if dtype == torch.float32 else dtype
 
 
 def _stacked(rows: Sequence[Mapping[str, np.ndarray]]) -> Rows:

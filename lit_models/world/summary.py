@@ -64,6 +64,6 @@ def summarise_batch(batch: Mapping[str, Any], trainer: Trainer, empty_text: Tens
         return DataSummary(inputs, statistics)
     if batch["intrinsic"][..., :2, 2].max() > 2:
         raise UserError("The batch's intrinsic is in pixels. Divide its first two rows by the width and height.")
-    steps = trainer.strategy.broadcast(typical_steps(list(batch["w2c"].double().cpu().numpy())))
+    steps = trainer.strategy.broadcast(typical_steps(list(batch["w2c"].cpu().double().numpy())))
     statistics["camera_scale"] = torch.tensor(Steps().move / steps.move)
     return DataSummary(inputs, statistics, DataOrigin(pose_steps=list(steps)))

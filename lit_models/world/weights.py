@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.checkpoint import check_header, check_tensors, is_ours, read_checkpoint, read_model_config
-from ..core.errors import UserError
+from ..core.errors import UserError, warn
 from ..core.networks import class_path
-from ..core.pretrained import locate, model_kind, read_weights
+from ..core.pretrained import WAN_REPOSITORY, locate, model_kind, read_weights, rename
 from .bundle import stored_origin
 from .origin import DataOrigin
 from .transformer import WorldTransformer
@@ -21,11 +21,45 @@ NEW_BRANCHES = ("action_embedder", "to_out_prope")
 WAN_TEXT_TOKENS = 512
 _STEERING = ("action_dim", "action_labels", "prope")
 _LORA_TARGETS = r"blocks\.\d+\.(attn\d\.(to_[qkv]|to_out\.0)|ffn\.net\.(0\.proj|2))"
+_ORIGINAL_NAMES = {
+    "^time_embedding.0": "^condition_embedder.time_embedder.linear_1",
+    "^time_embedding.2": "^condition_embedder.time_embedder.linear_2",
+    "^text_embedding.0": "^condition_embedder.text_embedder.linear_1",
+    "^text_embedding.2": "^condition_embedder.text_embedder.linear_2",
+    "^time_projection.1": "^condition_embedder.time_proj",
+    "^head.modulation": "^scale_shift_table",
+    "^head.head": "^proj_out",
+    "modulation": "scale_shift_table",
+    "self_attn": "attn1",
+    "cross_attn": "attn2",
+    **{name: f"to_{name}" for name in "qkv"},
+    "o": "to_out.0",
+    "norm3": "norm2",
+    "ffn.0": "ffn.net.0.proj",
+    "ffn.2": "ffn.net.2",
+}
 
 
-def wan_arguments(folder: Path) -> dict[str, Any]:
-    """`WorldTransformer`'s arguments for the folder of a diffusers `WanTransformer3DModel`."""
+def read_wan(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """`WorldTransformer`'s arguments and tensors, from diffusers' folder or from Wan's original repository."""
     config = read_model_config(folder)
+    if model_kind(config) != WAN_REPOSITORY:
+        return wan_arguments(config, folder), read_weights(folder)
+    tensors = {rename(key, _ORIGINAL_NAMES): tensor for key, tensor in read_weights(folder).items()}
+    if missing := [key for key in ("dim", "num_heads", "in_dim") if not config.get(key)]:
+        raise UserError(f"{folder}/config.json lacks {', '.join(missing)}. Download it again.")
+    if config.get("model_type", "t2v") not in ("t2v", "ti2v"):
+        raise UserError(f"{folder} has model_type {config['model_type']}. Use a T2V or TI2V model.")
+    text = tensors.get("condition_embedder.text_embedder.linear_1.weight")  # The config leaves out its width.
+    config = {"patch_size": [1, 2, 2], "text_dim": 4096 if text is None else text.shape[-1]} | config
+    config |= {"num_attention_heads": config["num_heads"], "attention_head_dim": config["dim"] // config["num_heads"]}
+    config |= {"in_channels": config["in_dim"], "out_channels": config.get("out_dim")}
+    config |= {"_class_name": "WanTransformer3DModel", "qk_norm": None if config.get("qk_norm", True) else False}
+    return wan_arguments(config, folder) | {"text_tokens": config.get("text_len", WAN_TEXT_TOKENS)}, tensors
+
+
+def wan_arguments(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`WorldTransformer`'s arguments for the config of a diffusers `WanTransformer3DModel`."""
     if config.get("_class_name") != "WanTransformer3DModel":
         raise UserError(f"{folder} holds a {model_kind(config)} model. Give a WanTransformer3DModel, or a checkpoint.")
     sizes = (
@@ -104,8 +138,8 @@ class StartingWeights:
     @classmethod
     def read(cls, name: str | Path) -> Self:
         if not is_ours(name):
-            folder = locate(name, "transformer")
-            sizes, tensors = wan_arguments(folder), {f"network.{key}": t for key, t in read_weights(folder).items()}
+            sizes, weights = read_wan(locate(name, "transformer"))
+            tensors = {f"network.{key}": tensor for key, tensor in weights.items()}
             # Wan's latents come standardised.
             tensors |= {"normalizer.latent_mean": torch.zeros(()), "normalizer.latent_std": torch.ones(())}
             return cls(name, tensors, sizes, "velocity", DataOrigin())
@@ -118,6 +152,12 @@ class StartingWeights:
             sizes = {key: value for key, value in init_args.items() if value or key not in _STEERING}
         tensors = final_weights(checkpoint["state_dict"], settings)
         return cls(name, tensors, sizes, settings["prediction"], DataOrigin(vae=origin.vae, text=origin.text))
+
+    def warn_if_unsuited(self, prediction: str, data: DataOrigin | None) -> None:
+        if self.prediction != prediction:
+            warn(f"{self.name} has prediction: {self.prediction}, and has to unlearn that for {prediction}.")
+        if data is not None and data.mode == "frames" and not is_ours(self.name):
+            warn("Wan learnt from causal latents of 4 frames, and this cache has mode frames. Cache with --mode clip.")
 
     def resized(self, network: WorldTransformer) -> WorldTransformer:
         """A network of these weights' sizes. It is built empty, and filled once it has been sharded."""

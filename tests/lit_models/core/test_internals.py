@@ -9,6 +9,8 @@ import transformers
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from litloom.lit_models import PPO
 from litloom.lit_models.core import internals
@@ -59,7 +61,7 @@ def owners():
     loop = trainer.fit_loop
     loops = loop, loop.epoch_loop, loop.epoch_loop.val_loop
     parts = trainer._signal_connector, ModelParallelStrategy(), WeightAveraging(), WandbLogger(offline=True)
-    parts += (transformers.BertConfig(),)
+    parts += transformers.BertConfig(), FSDPModule, FSDPState()
     return trainer, module, *loops, *parts, torch, torch.utils, torch.Tensor, torch.ops.aten.add_.Tensor, internals
 
 

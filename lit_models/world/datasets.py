@@ -1,0 +1,135 @@
+"""One model for several data sets, whose actions differ in width, rate and scale.
+
+The network sees one wide action vector. In each of its rows every data set has columns of its own, which are 0 for the
+others' samples, and the row ends with a one-hot code of the data set. Labels are one-hot too. A network's first layer
+thus holds an action embedding for each robot and an embedding of the robot itself, and any network can be used.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .batch import Controls, Inputs
+from .cameras import ACTION_LABELS
+from .normalizer import Normalizer
+from .origin import DataOrigin
+
+PLACE_KEY = "dataset_batch"
+"""In evaluation, a batch's entry that holds its data set's name, and its number among that set's batches."""
+
+
+def place_of(batch: Any, batch_idx: int) -> tuple[str | None, int]:
+    name, number = batch.get(PLACE_KEY, (None, batch_idx)) if isinstance(batch, Mapping) else (None, batch_idx)
+    return name, number
+
+
+@dataclass(frozen=True)
+class ActionLayout:
+    """Where each data set's actions lie in the wide vector. `sets` has each one's own inputs, by name."""
+
+    sets: Mapping[str, Inputs]
+
+    @classmethod
+    def of(cls, origin: DataOrigin) -> Self:
+        return cls({name: Inputs(**record["inputs"]) for name, record in (origin.datasets or {}).items()})
+
+    def own_shape(self, name: str) -> tuple[int, int]:
+        """The rows and columns of a latent's own action."""
+        own = self.sets[name]
+        if own.action_dim:
+            return own.action_rows, own.action_dim // own.action_rows
+        return 1, ACTION_LABELS if own.action_labels else 0
+
+    @property
+    def rows(self) -> int:
+        return max(self.own_shape(name)[0] for name in self.sets)
+
+    @property
+    def inputs(self) -> Inputs:
+        columns = sum(self.own_shape(name)[1] + 1 for name in self.sets)
+        first = next(iter(self.sets.values()))
+        return replace(first, action_dim=self.rows * columns, action_labels=False, action_rows=self.rows)
+
+    def placed(self, name: str, values: Tensor, code: float) -> Tensor:
+        """A data set's own vectors [...,A] as wide ones. Where it has fewer rows than another, they are repeated."""
+        own = values.unflatten(-1, self.own_shape(name))
+        own = torch.stack([own[..., row * own.shape[-2] // self.rows, :] for row in range(self.rows)], dim=-2)
+        lead = own.shape[:-1]
+        parts = [own if other == name else own.new_zeros(*lead, self.own_shape(other)[1]) for other in self.sets]
+        parts += [own.new_full((*lead, 1), code * (other == name)) for other in self.sets]
+        return torch.cat(parts, dim=-1).flatten(-2)
+
+    def widened(self, name: str, batch: Mapping[str, Any], like: Tensor) -> dict[str, Any]:
+        """A batch of one data set with the wide action. `like` is its latents."""
+        own = self.sets[name]
+        if own.action_labels:
+            action = batch["action"][..., None] == torch.arange(ACTION_LABELS, device=like.device)
+        else:
+            action = batch["action"] if own.action_dim else like.new_zeros(*like.shape[:2], 0)
+        mask = batch.get("action_mask")
+        mask = torch.ones(like.shape[:2], dtype=torch.bool, device=like.device) if mask is None else mask
+        return {**batch, "action": self.placed(name, action.float(), 1), "action_mask": mask}
+
+    def statistics(self, own: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """The wide vector's `action_mean` and `action_std`, from each data set's statistics."""
+        vectors = [name for name, inputs in self.sets.items() if inputs.action_dim]
+        zeros = torch.zeros(self.inputs.action_dim)
+        keys = "action_mean", "action_std"  # `Normalizer` takes a deviation of 0 for 1.
+        return {key: sum((self.placed(name, own[name][key], 0) for name in vectors), zeros) for key in keys}
+
+
+class MixedNormalizer(Normalizer):
+    """Standardises each sample by its own data set's statistics, and keeps the code where there is no action."""
+
+    columns: Tensor
+    codes: Tensor
+
+    def __init__(self, inputs: Inputs, statistics: Mapping[str, Tensor], layout: ActionLayout) -> None:
+        super().__init__(inputs, {"camera_scale": torch.ones(len(layout.sets)), **statistics})
+        self.layout = layout
+        ones = {name: torch.ones(layout.own_shape(name)).flatten() for name in layout.sets}
+        columns = torch.stack([layout.placed(name, values, 1) for name, values in ones.items()])
+        codes = sum(layout.placed(name, 0 * values, 1) for name, values in ones.items())
+        self.register_buffer("columns", columns > 0, persistent=False)
+        self.register_buffer("codes", torch.as_tensor(codes) > 0, persistent=False)
+
+    def _dataset(self, batch: Mapping[str, Any]) -> Tensor:
+        return batch["action"][..., -len(self.columns) :].argmax(dim=-1)
+
+    def _camera_scale(self, batch: Mapping[str, Any]) -> Tensor:
+        return self.camera_scale[self._dataset(batch), None]
+
+    def controls(self, batch: Mapping[str, Any]) -> Controls:
+        controls = super().controls(batch)
+        if controls.action is None:
+            return controls
+        action = torch.where(self.columns[self._dataset(batch)], controls.action, 0)
+        return controls._replace(action=torch.where(self.codes, batch["action"].to(action.dtype), action))
+
+
+class DatasetNormalizer(Normalizer):
+    """Takes one data set's own actions, for a model of several."""
+
+    def __init__(self, whole: MixedNormalizer, name: str) -> None:
+        own, layout, statistics = whole.layout.sets[name], whole.layout, dict(whole.named_buffers())
+        if own.action_dim:
+            numbers = layout.placed(name, 1 + torch.arange(own.action_dim), 0).long()
+            where = F.one_hot(numbers).argmax(dim=0)[1:].to(whole.action_mean.device)
+            statistics |= {key: statistics[key][where] for key in ("action_mean", "action_std")}
+        actions = {key: vars(own)[key] for key in ("action_dim", "action_labels", "action_rows")}
+        super().__init__(replace(whole.inputs, **actions), statistics)
+        self.whole, self.name = whole, name
+
+    def controls(self, batch: Mapping[str, Any]) -> Controls:
+        self.check(Inputs.of(batch))
+        return self.whole.controls(self.whole.layout.widened(self.name, batch, batch["video"]))
+
+
+def normalizer_for(inputs: Inputs, statistics: Mapping[str, Tensor], origin: DataOrigin) -> Normalizer:
+    if origin.datasets:
+        return MixedNormalizer(inputs, statistics, ActionLayout.of(origin))
+    return Normalizer(inputs, statistics)

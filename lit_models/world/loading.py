@@ -1,0 +1,46 @@
+"""Loading a world model for sampling: only its weights are read, and they go straight to the device."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.checkpoint import check_header, read_weights_of
+from ..core.networks import build, class_path
+from ..core.randomness import seeded
+from ..core.stored import constructor_arguments
+from .module import WorldModel
+from .transformer import WorldTransformer
+
+
+def load_for_sampling(
+    path: str | Path, device: torch.device | str, dtype: torch.dtype | None, dataset: str | None
+) -> tuple[WorldModel, dict[str, Any]]:
+    """The model, for one of its data sets if it has several, and the checkpoint.
+
+    A transformer is built empty. Its blocks' linear layers are stored in `dtype`, to which autocast would round them at
+    every use. With an EMA, the network shares the average's tensors, since sampling uses no others.
+    """
+    checkpoint = read_weights_of(path)
+    check_header(checkpoint, WorldModel.pipeline, path)
+    arguments = constructor_arguments(WorldModel, checkpoint)
+    if (arguments.get("network") or {}).get("class_path") != class_path(WorldTransformer):
+        return WorldModel.from_content(checkpoint, path).for_dataset(dataset).to(device), checkpoint
+    with seeded(0, torch.device("cpu")):
+        with torch.device("meta"):
+            network = build(arguments["network"], "network")
+        model = WorldModel(**arguments | {"network": network})
+        model.on_load_checkpoint(checkpoint)
+    model.origin.of_dataset(dataset)  # A wrong name is refused before the weights move.
+    stored, model.queued_weights, state = model.queued_weights, {}, {}
+    layers = model.network.blocks.named_modules(prefix="network.blocks")
+    rounded = {name for name, layer in layers if isinstance(layer, nn.Linear)} if dtype else set()
+    for key, own in model.state_dict().items():
+        if not key.startswith("ema."):
+            average = f"ema.{key.removeprefix('network.')}"
+            kind = dtype if key.rpartition(".")[0] in rounded else own.dtype
+            state[key] = stored.get(average, stored[key]).to(device, kind, copy=True)
+            state |= {average: state[key]} if average in stored else {}
+    model.load_state_dict(state, assign=True)
+    return model.to(device).for_dataset(dataset).to(device).eval(), checkpoint
