@@ -137,7 +137,7 @@ class MixedClips:
     def __getitem__(self, keys: Sequence[Key]) -> Batch:
         owners, batches = np.searchsorted(self.firsts, [key.item for key in keys], side="right") - 1, []
         for part, (name, clips) in enumerate(self.parts.items()):
-            own = [keys[row] for row in np.flatnonzero(owners == part)]
+            own = [key for key, owner in zip(keys, owners, strict=True) if owner == part]
             if own:
                 batch = clips[[key._replace(item=key.item - self.firsts[part]) for key in own]]
                 batch.pop("task_index", None)  # It means something else in each set.

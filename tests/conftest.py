@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from litloom.callbacks.run_folder import RunFolder
+from support.data import lerobot
 from support.hand import hand_robot
 from support.running import litloom
+from support.wan import save_diffusers_repository, save_original_repository
 
 # The tests run side by side, and some start two ranks.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -81,3 +83,15 @@ def refused(capsys):
         return error.partition("litloom: error:")[2]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def narrow_wan(tmp_path_factory):
+    """A folder with narrow Wan in both layouts, a `robot`, its `vectors` cache, and the room's `labels` cache."""
+    root = tmp_path_factory.mktemp("wan")
+    wan, _ = save_diffusers_repository(root / "diffusers"), save_original_repository(root / "original")
+    robot = "--dataset-root", lerobot(root / "robot", lengths=(25, 21, 13, 17)), "--out", root / "vectors"
+    latents = "cache", "--what", "latents", "--vae", wan, "--mode", "clip", "--height", 32, "--width", 32
+    assert litloom(*latents, *robot) == litloom("cache", "--what", "text", "--text-encoder", wan, *robot) == 0
+    assert litloom(*latents, "--episodes", "0-2", "--out", root / "labels") == 0
+    return root

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.checkpoint import KEY, is_ours, read_checkpoint, read_model_config, read_torch_file
 from ..core.errors import UserError
+from ..core.networks import without_ignored
 from ..core.pretrained import locate, model_kind, read_weights, rename, unwrap
 
 # fmt: off
@@ -93,7 +94,7 @@ def folder_config(folder: Path) -> dict[str, Any]:
         if channels != WAN22["z_dim"]:
             raise UserError(f"{folder}/config.json needs latents_mean and latents_std, with {channels} values each.")
         config |= {"latents_mean": WAN22_MEAN, "latents_std": WAN22_STD}
-    return config
+    return without_ignored({"class_path": "diffusers.AutoencoderKLWan", "init_args": config})["init_args"]
 
 
 class WanWeights(NamedTuple):

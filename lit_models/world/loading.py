@@ -29,8 +29,8 @@ def load_for_sampling(
         return WorldModel.from_content(checkpoint, path).for_dataset(dataset).to(device), checkpoint
     with seeded(0, torch.device("cpu")):
         with torch.device("meta"):
-            network = build(arguments["network"], "network")
-        model = WorldModel(**arguments | {"network": network})
+            arguments["network"] = build(arguments["network"], "network")
+        model = WorldModel(**arguments)
         model.on_load_checkpoint(checkpoint)
     model.origin.of_dataset(dataset)  # A wrong name is refused before the weights move.
     stored, model.queued_weights, state = model.queued_weights, {}, {}

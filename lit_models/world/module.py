@@ -252,7 +252,7 @@ class WorldModel(TrainingModule):
     def _start_from(self, start: StartingWeights, summary: DataSummary | None) -> None:
         """Queue the weights, which decide the network's sizes."""
         if self.trainer.is_global_zero:
-            start.warn_if_unsuited(self.options.prediction, summary and summary.origin)
+            start.warn_if_unsuited(self.options.prediction, summary.origin if summary else None)
         self.origin = self.origin.updated(start.origin)
         if start.sizes and self.normalizer is None and type(self.network) is WorldTransformer:
             if (differing := start.sizes_unlike(self.network)) and self._network_was_given and not self.global_rank:

@@ -42,7 +42,7 @@ _ORIGINAL_NAMES = {
 
 def read_wan(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """`WorldTransformer`'s arguments and tensors, from diffusers' folder or from Wan's original repository."""
-    config = read_model_config(folder)
+    config: Any = read_model_config(folder)
     if model_kind(config) != WAN_REPOSITORY:
         return wan_arguments(config, folder), read_weights(folder)
     tensors = {rename(key, _ORIGINAL_NAMES): tensor for key, tensor in read_weights(folder).items()}

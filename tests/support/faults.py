@@ -8,11 +8,13 @@ import resource
 import signal
 import subprocess
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def using(callback, **arguments):
@@ -168,3 +170,35 @@ class Pause(Callback):
             Path("paused").touch()
             while Path("paused").exists():
                 time.sleep(0.01)
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for kind, operator in (("gather", "c10d::_allgather_base_"), ("reduce", "c10d::_reduce_scatter_base_")):
+            if func.name() == operator:
+                self.counts[f"{kind} {args[0].dtype}"] += 1
+        return func(*args, **kwargs or {})
+
+
+class CountCollectives(Callback):
+    """Writes FSDP2's gathers and reductions in the last update and the last validation batch, by type."""
+
+    def on_train_batch_start(self, trainer, module, *_):
+        self.train = self.train if module.pending_batches else Collectives()
+        self.train.__enter__()
+
+    def on_train_batch_end(self, *_):
+        self.train.__exit__(None, None, None)
+
+    def on_validation_batch_start(self, *_):
+        self.validate = Collectives().__enter__()
+
+    def on_validation_batch_end(self, trainer, *_):
+        self.validate.__exit__(None, None, None)
+        if trainer.is_global_zero:
+            counts = {"train": self.train.counts, "validate": self.validate.counts}
+            Path(trainer.default_root_dir, "collectives.json").write_text(json.dumps(counts))

@@ -51,11 +51,13 @@ def free_port():
         return free.getsockname()[1]
 
 
-def start(count, *args, target=main, joined=True):
+def start(count, *args, target=main, joined=True, nodes=1):
     """Start a command as `count` ranks on the loopback address, or as unrelated jobs."""
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
     own = {key: value for key, value in os.environ.items() if key == "LITLOOM_CACHE"}
-    environments = [own | (group | {"LOCAL_RANK": str(rank)} if count > 1 and joined else {}) for rank in range(count)]
+    places = (divmod(rank, count // nodes) for rank in range(count))
+    joining = [group | {"NODE_RANK": str(node), "LOCAL_RANK": str(rank)} for node, rank in places]
+    environments = [own | (place if count > 1 and joined else {}) for place in joining]
     ranks = [_processes.Process(target=_rank, args=(env, os.getcwd(), target, args)) for env in environments]  # noqa: PTH109
     for process in ranks:
         process.start()

@@ -1,8 +1,11 @@
 """Wan's networks at a small width with random weights, saved in the layouts that they ship in."""
 
+import json
 import re
+from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from litloom.lit_models.video_vae.wan_weights import WAN22
@@ -102,3 +105,67 @@ def save_text_encoder(folder, seed=0):
     network = umt5(seed)
     network.save_pretrained(folder)
     return network, save_tokenizer(folder)
+
+
+def wan_transformer(**changes):
+    from diffusers import WanTransformer3DModel
+
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 12, "ffn_dim": 8, "num_layers": 2, "freq_dim": 8}
+    return shaken(WanTransformer3DModel(**{"in_channels": 48, "out_channels": 48, "text_dim": 12} | sizes | changes))
+
+
+def narrow_vae():
+    return wan_vae(base_dim=2, decoder_base_dim=2)
+
+
+def save_diffusers_repository(folder):
+    """As Wan-AI/Wan2.2-TI2V-5B-Diffusers, whose VAE's config has a key that diffusers ignores."""
+    folder = Path(folder)
+    wan_transformer().save_pretrained(folder / "transformer")
+    narrow_vae().save_pretrained(folder / "vae")
+    config = folder / "vae/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"clip_output": False}))
+    umt5().save_pretrained(folder / "text_encoder")
+    save_tokenizer(folder / "tokenizer")
+    (folder / "model_index.json").write_text("{}")
+    return folder
+
+
+def original_transformer_keys(network):
+    parts = {
+        "condition_embedder.time_embedder.linear_1": "time_embedding.0",
+        "condition_embedder.time_embedder.linear_2": "time_embedding.2",
+        "condition_embedder.text_embedder.linear_1": "text_embedding.0",
+        "condition_embedder.text_embedder.linear_2": "text_embedding.2",
+        "condition_embedder.time_proj": "time_projection.1",
+        ".scale_shift_table": ".modulation",
+        "scale_shift_table": "head.modulation",
+        "proj_out": "head.head",
+        "attn1": "self_attn",
+        "attn2": "cross_attn",
+        "to_out.0": "o",
+        ".to_": ".",
+        "norm2": "norm3",
+        "ffn.net.0.proj": "ffn.0",
+        "ffn.net.2": "ffn.2",
+    }
+    state = network.state_dict()
+    for old, new in parts.items():
+        state = {key.replace(old, new): tensor for key, tensor in state.items()}
+    return state
+
+
+def save_original_repository(folder):
+    """The same weights as Wan-AI/Wan2.2-TI2V-5B has them."""
+    folder = Path(folder)
+    save_tokenizer(folder / "google/umt5-xxl")
+    torch.save(original_vae_keys(narrow_vae()), folder / "Wan2.2_VAE.pth")
+    torch.save(original_umt5_keys(umt5()), folder / "models_t5_umt5-xxl-enc-bf16.pth")
+    tensors = list(original_transformer_keys(wan_transformer()).items())
+    for shard in range(3):
+        save_file(dict(tensors[shard::3]), folder / f"diffusion_pytorch_model-0000{shard + 1}-of-00003.safetensors")
+    config = {"_class_name": "WanModel", "dim": 12, "eps": 1e-6, "ffn_dim": 8, "freq_dim": 8, "in_dim": 48}
+    config |= {"model_type": "ti2v", "num_heads": 1, "num_layers": 2, "out_dim": 48, "text_len": 512}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,108 @@
+"""The two Wan presets on narrow weights: they stop, resume, test, export and roll out, and so do released runs."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from litloom.lit_models import Simulator, VideoVAE
+from support.faults import using
+from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
+
+RELEASED = Path(__file__).parents[1] / "released/v1"
+SHORT = "--trainer.max_steps", 4, "--trainer.val_check_interval", 2, "--trainer.accelerator", "cpu"
+
+
+def world(wan, cache, folder, *flags):
+    small = "--data.clip_frames", 6, "--data.val_clip_frames", 3, "--data.batch_size", 2, "--data.num_workers", 0
+    quick = "--model.sampling_steps", 1, "--model.warmup_steps", 1, "--model.val_rollout_clips", 1
+    run = "--trainer.default_root_dir", folder, "--ckpt_path", "last", *SHORT, *small, *quick, *flags
+    return "fit", "--config", "world/full", "--model.init_from", wan / "diffusers", "--data.path", wan / cache, *run
+
+
+def vae(wan, folder, *flags):
+    small = "--model.discriminator.width", 2, "--model.discriminator.layers", 2, "--model.perceptual", "none"
+    small += "--data.height", 32, "--data.clip_frames", 5, "--trainer.precision", 32, "--trainer.limit_val_batches", 0
+    run = "--trainer.default_root_dir", folder, "--ckpt_path", "last", *SHORT, *small, *flags
+    return "fit", "--config", "video_vae/wan", "--model.init_from", wan, *run
+
+
+@pytest.mark.parametrize(
+    ("cache", "rank"),
+    [
+        ("vectors", "null"),
+        ("labels", 2),
+        pytest.param("vectors", 2, marks=pytest.mark.slow),
+        pytest.param("labels", "null", marks=pytest.mark.slow),
+    ],
+)
+def test_the_world_preset_resumes_tests_exports_and_rolls_out(narrow_wan, cache, rank):
+    assert litloom(*world(narrow_wan, cache, "whole", "--model.lora_rank", rank)) == 0
+    broken = world(narrow_wan, cache, "run", "--model.lora_rank", rank)
+    assert [litloom(*broken, *using("Terminate", batch=3)), litloom(*broken)] == [143, 0]
+    assert_identical(weights("run"), weights("whole"))
+    assert history("run") == history("whole")
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.perceptual", "none") == 0
+    assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())["test/psnr"])
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export") == 0
+    assert litloom("rollout", "--ckpt", "export", "--out", "a.mp4", "--frames", 3, "--precision", "bf16") == 0
+    sim = Simulator.from_pretrained("export", dtype=torch.bfloat16)
+    sim.reset(sim.starts[0])
+    assert sim.step(sim.starts[0].actions[0]).shape == (12, 32, 32, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overlay", [(), ("--config", "muon"), ("--model.lora_rank", 2)], ids=["AdamW", "Muon", "LoRA"])
+def test_the_world_preset_resumes_under_fsdp_in_bf16(narrow_wan, overlay):
+    flags = "--config", "fsdp", "--trainer.devices", 2, "--data.batch_size", 1, *overlay
+    assert in_processes(2, *world(narrow_wan, "vectors", "whole", *flags)) == [0, 0]
+    broken = world(narrow_wan, "vectors", "run", *flags)
+    assert in_processes(2, *broken, *using("Terminate", batch=3)) == [143, 143]
+    assert in_processes(2, *broken) == [0, 0]
+    assert_identical(weights("run"), weights("whole"))
+    assert {tensor.dtype for tensor in weights("run").values()} == {torch.float32}
+    assert litloom(*world(narrow_wan, "vectors", "one", *overlay)) == 0
+    assert [row["loss"] for row in history("run")] == pytest.approx([row["loss"] for row in history("one")], rel=1e-2)
+    assert litloom("rollout", "--ckpt", "run/checkpoints/last.ckpt", "--out", "a.mp4", "--frames", 2) == 0
+
+
+def test_the_vae_preset_resumes_tests_and_exports(narrow_wan, capfd):
+    assert litloom(*vae(narrow_wan / "diffusers", "whole", "--trainer.max_steps", 2)) == 0
+    broken = vae(narrow_wan / "diffusers", "run", "--trainer.max_steps", 2)
+    assert [litloom(*broken, *using("Terminate", batch=1)), litloom(*broken)] == [143, 0]
+    assert_identical(weights("run"), weights("whole"))
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--trainer.limit_test_batches", 1) == 0
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export") == 0
+    assert (
+        VideoVAE.from_pretrained("export").fingerprint()
+        == VideoVAE.from_pretrained(narrow_wan / "original").fingerprint()
+    )
+    assert "clip_output" not in capfd.readouterr().err
+
+
+def test_a_released_world_run_resumes_with_each_parameters_own_moments():
+    """Its action and text embedders have equal shapes, and it saved them in the other order."""
+    resume = "fit", "--ckpt_path", RELEASED / "wan_world.ckpt", "--data.path", RELEASED / "wan_cache"
+    assert litloom(*resume, "--trainer.default_root_dir", "run") == 0
+    unbroken = load_file(RELEASED / "wan_world_two_updates_later.safetensors")
+    torch.testing.assert_close({key: weights("run")[key] for key in unbroken}, unbroken, rtol=0, atol=1e-4)
+    original = "--config", "world/full", "--model.init_from", "wan", "--data.clip_frames", 6, "--data.num_workers", 0
+    assert litloom(*resume, *original, *SHORT, "--trainer.default_root_dir", "again") == 0
+    assert checkpoint("again")["global_step"] == 4
+
+
+def test_a_released_vae_run_opens_and_resumes():
+    Path("run/checkpoints").mkdir(parents=True)
+    path = shutil.copy(RELEASED / "wan_vae.ckpt", "run/checkpoints/last.ckpt")
+    assert "clip_output" in checkpoint("run")["hyper_parameters"]["network"]["init_args"]
+    for module in (VideoVAE.from_pretrained(path), VideoVAE.load_from_checkpoint(path)):
+        assert_identical(dict(module.state_dict()), weights("run"))
+    assert litloom("export", "--ckpt", path, "--out", "export") == 0
+    assert VideoVAE.from_pretrained("export").fingerprint() == module.fingerprint()
+    assert litloom(*vae("wan", "run", "--trainer.max_steps", 3)) == 0
+    assert litloom("fit", "--ckpt_path", path, "--trainer.max_steps", 4) == 0
+    assert checkpoint("run")["global_step"] == 4
