@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from ..callbacks.run_folder import CONFIG_KEY
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
+from ..lit_models.core.networks import without_ignored
 from ..lit_models.core.stored import constructor_arguments
 from ..lit_models.ppo.environments import from_checkpoint
 from .arguments import Argument, last_to_give
@@ -82,7 +83,8 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
         before = [Argument.of_config(_inherited(command, checkpoint, arguments), f"{path}: ")]
         if "sized_by" in checkpoint.get(KEY, {}).get("origin", {}):
             # A pretrained model's sizes beat the config's when the run began, so they do again.
-            after = [Argument("--model.network", json.dumps(checkpoint["hyper_parameters"]["network"]), [])]
+            network = without_ignored(checkpoint["hyper_parameters"]["network"])
+            after = [Argument("--model.network", json.dumps(network), [])]
     config = parse([*before, *arguments, *after])
 
     # Whoever last gives a length in one unit overrides an earlier one in the other.

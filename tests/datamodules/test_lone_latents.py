@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from litloom.datamodules import LatentDataModule
@@ -29,10 +30,10 @@ def test_the_given_frame_is_its_picture_encoded_alone(narrow_wan):
     assert len(starts) > 2
 
 
-def test_a_cache_without_them_warns_and_gains_them_without_losing_its_latents(narrow_wan, capsys, refused):
+def test_a_cache_without_them_warns_and_gains_them_without_losing_its_latents(narrow_wan, refused):
     shutil.copytree(narrow_wan / "vectors", "cache", ignore=shutil.ignore_patterns("lone_latents"))
-    LatentDataModule("cache").setup()
-    assert "no lone_latents for 4 episode(s)" in capsys.readouterr().err
+    with pytest.warns(match="no lone_latents for 4 episode"):
+        LatentDataModule("cache").setup()
     before = {path: path.stat().st_ino for path in Path("cache/latents").iterdir()}
     command = "cache", "--what", "latents", "--dataset-root", narrow_wan / "robot", "--out", "cache", "--batch", 5
     assert litloom(*command, "--mode", "clip", "--height", 32, "--width", 32) == litloom("verify", "cache") == 0
