@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from ..lit_models.core.atomic import remove_leftovers
 from ..lit_models.core.checkpoint import AtomicCheckpointIO, read_checkpoint
 from ..lit_models.core.errors import UserError, require_at_least, require_choice, warn
-from ..lit_models.core.internals import saves_shards_in_place, validation_follows
+from ..lit_models.core.internals import epoch_ends, saves_shards_in_place, validation_follows
 from ..lit_models.core.locks import run_lock
 from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.shard_files import INDEX, remove_strays
 from ..lit_models.core.sharding import FSDP2Strategy
-from .retention import keep_numbered
+from .retention import keep_later_work, keep_numbered
 from .termination import Termination, on_any_rank
 
 
@@ -61,7 +61,7 @@ class Checkpointer(Termination, Checkpoint):
         self.best_model_score: float | None = None
         self.best_model_path = self.last_model_path = ""
         self.locks = True
-        """Whether `fit` keeps a second run out of the folder."""
+        """Whether `fit` keeps a second run out of the folder, and keeps an earlier one's files. The commands do both."""
         self._lock: ExitStack | None = None
         self._save_waits = False
         self._saved_step = self._seen_step = 0
@@ -86,11 +86,21 @@ class Checkpointer(Termination, Checkpoint):
         self.folder = Path(strategy.broadcast(trainer.default_root_dir)) / "checkpoints"
         if stage == "fit" and self.locks:
             self._take_lock(trainer)
+        self._make_room(trainer)
         if stage == "fit" and trainer.is_global_zero:
             remove_leftovers(self.folder)
             for index in self.folder.glob(f"*.ckpt/{INDEX}"):
                 with suppress(Exception):  # A damaged one is reported by whoever opens it.
                     remove_strays(index.parent)
+
+    def _make_room(self, trainer: Trainer) -> None:
+        """Lightning's own callback gets another folder where its files would have the names of ours."""
+        for other in (other for other in trainer.checkpoint_callbacks if isinstance(other, ModelCheckpoint)):
+            shared = other.dirpath is None or Path(other.dirpath).resolve() == self.folder.resolve()
+            if shared and (other.save_last or other.filename in ("best", "last")):
+                other.dirpath = str(self.folder.resolve() / "lightning")
+                if trainer.is_global_zero and trainer.state.fn == "fit":
+                    warn(f"ModelCheckpoint writes to {other.dirpath}, since best.ckpt and last.ckpt are taken.")
 
     def _take_lock(self, trainer: Trainer) -> None:
         self._lock, refusal = ExitStack(), None
@@ -115,6 +125,8 @@ class Checkpointer(Termination, Checkpoint):
         super().on_train_start(trainer, pl_module)
         self._saved_step = self._seen_step = trainer.global_step
         self._seen_lap, self._saved_at = self._lap(pl_module), time.monotonic()
+        if self.locks and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            keep_later_work(self.folder.parent, trainer.global_step)
         best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None
         criterion, score = trainer.strategy.broadcast(best) or (None, None)
         if self._module_chooses and isinstance(pl_module, TrainingModule):
@@ -138,7 +150,8 @@ class Checkpointer(Termination, Checkpoint):
         return steps // self.every_n_timesteps if isinstance(steps, int) else 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if trainer.global_step == trainer.max_steps:
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.global_step == trainer.max_steps or (last_epoch and epoch_ends(trainer)):
             trainer.should_stop = True  # This makes Lightning validate the final weights.
         if not validation_follows(trainer):
             self._between_updates(trainer, pl_module)
@@ -191,5 +204,5 @@ class Checkpointer(Termination, Checkpoint):
 
     def _save(self, trainer: Trainer, name: str) -> str:
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            trainer.save_checkpoint(self.folder / name)
+            trainer.save_checkpoint(self.folder / name, weights_only=False)
         return str(self.folder / name)

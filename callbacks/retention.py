@@ -1,11 +1,14 @@
-"""Numbered checkpoints, which share their bytes with `last.ckpt` until that moves on."""
+"""Numbered and replaced checkpoints, which share their bytes with `last.ckpt` until that moves on."""
 
 import os
 import re
 import shutil
 import uuid
+from itertools import count as counting
 from pathlib import Path
 
+from ..lit_models.core.checkpoint import read_checkpoint
+from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.shard_files import remove
 
 
@@ -23,6 +26,23 @@ def keep_numbered(last: Path, step: int, count: int) -> None:
     passed = sorted((int(match[1]), match[0]) for match in found if match and int(match[1]) <= step)
     for _, name in passed[:-count] if count > 0 else ():
         remove(last.with_name(name))
+
+
+def keep_later_work(run: Path, step: int) -> None:
+    """A run that starts at `step`, in a folder whose `last.ckpt` is further on, first keeps what it will replace."""
+    try:
+        reached = read_checkpoint(run / "checkpoints/last.ckpt", checksum=False).get("global_step", 0)
+    except UserError:
+        return
+    if reached <= step:
+        return
+    kept = next(path for number in counting(1) if not (path := run / f"replaced_{number}").exists())
+    kept.mkdir()
+    for path in (path for name in ("last", "best") if (path := run / f"checkpoints/{name}.ckpt").exists()):
+        shutil.copytree(path, kept / path.name, copy_function=_link) if path.is_dir() else _link(path, kept / path.name)
+    for path in (path for name in ("metrics.csv", "config.yaml") if (path := run / name).exists()):
+        shutil.copy(path, kept)
+    warn(f"This run starts at update {step}, and {run} had reached {reached}. Those files are kept in {kept}.")
 
 
 def _link(source: str | Path, target: str | Path) -> None:

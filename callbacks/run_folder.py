@@ -15,6 +15,7 @@ from ..lit_models.core.atomic import atomic_write, unless_read_only
 from ..lit_models.core.internals import set_root_dir
 from .curves import draw_curves
 from .metrics_file import MetricsFile
+from .retention import keep_later_work
 
 CONFIG_KEY = "litloom_config"
 """A checkpoint's entry that holds the command line's whole configuration."""
@@ -42,6 +43,7 @@ class RunFolder(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
+            keep_later_work(self.folder, trainer.global_step)
             with atomic_write(self.folder / "config.yaml") as file:
                 file.write(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True).encode())
         for logger in trainer.loggers:

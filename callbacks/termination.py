@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -65,6 +66,13 @@ def passing_on_sigterm(trainer: Any) -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier)
 
 
+def _leave_with_parent(parent: int) -> None:
+    """The parent holds the run's lock, so a spawned rank must not go on saving after it has been killed."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
 def on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
     if trainer.world_size == 1:
         return list(flags)
@@ -80,6 +88,8 @@ class Termination(Callback):
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         # The handler that Lightning installs after set-up runs a collective on the signalled rank alone, which hangs.
         replace_sigterm_handler(trainer, self._note_sigterm)
+        if starts_workers(trainer):
+            threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def _note_sigterm(self, *_: object) -> None:
         self._signalled = True

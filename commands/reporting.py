@@ -23,9 +23,10 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_MEMORY = "There is not enough memory. Lower the batch size, the pictures' size or the clips' length."
 _REPORTS = ("profilers", "callbacks", "tuner")
 """Lightning's parts that a user asks for, and that report at the level of its chatter."""
+_LOST_RANK = r"Connection (closed|reset) by peer|Broken pipe|Failed to recv"
 _CAUSES = {
     r"DataLoader worker \(pid": "A loader's worker has died, often for lack of memory: try fewer --data.num_workers.",
-    r"Connection (closed|reset) by peer|Broken pipe|Failed to recv": "Another rank has stopped; its output says why.",
+    _LOST_RANK: "Another rank has stopped; its output says why.",
     "out of memory|can't allocate memory|Cannot allocate memory": _NO_MEMORY,
     "InvalidCxxCompiler|working triton": "Compiling needs a C++ compiler, or Triton. Use --model.compile false.",
 }
@@ -72,6 +73,10 @@ def _usable_device(name: str) -> torch.device:
         raise UserError(f"{name} is not a device of this machine. Try cpu or cuda") from error
 
 
+def _raised_in(place: str, error: BaseException) -> bool:
+    return place in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts[-6:]
+
+
 def _fail(message: object, status: int) -> NoReturn:
     print(f"litloom: error: {message}", file=sys.stderr, flush=True)
     raise SystemExit(status) from None
@@ -104,7 +109,7 @@ def reporting() -> Iterator[None]:
             _fail(error, MISTAKE)
         except ValueError as error:
             # Lightning checks some of the trainer's settings only once it has the data, and then raises these.
-            if "lightning" not in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts[-5:]:
+            if not _raised_in("lightning", error):
                 raise
             _fail(str(error).strip(), MISTAKE)
         except (KeyboardInterrupt, SystemExit) as stop:
@@ -126,8 +131,10 @@ def reporting() -> Iterator[None]:
                     _fail(parts[-1].strip(), status)
             raise
         except RuntimeError as error:
+            if _raised_in("lightning", error) and _raised_in("early_stopping.py", error):
+                _fail(error, MISTAKE)
             cause = next((text for pattern, text in _CAUSES.items() if re.search(pattern, str(error))), None)
-            if cause is None:
+            if cause is None or (cause == _CAUSES[_LOST_RANK] and not _raised_in("torch", error)):
                 raise
             _fail(f"{cause} ({str(error).strip().splitlines()[0][:200]})", FAILURE)
         except OSError as error:

@@ -85,11 +85,16 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
             # A pretrained model's sizes beat the config's when the run began, so they do again.
             network = without_ignored(checkpoint["hyper_parameters"]["network"])
             after = [Argument("--model.network", json.dumps(network), [])]
-    config = parse([*before, *arguments, *after])
+    # The parser would print the config before it refuses an unknown flag.
+    printing = [argument for argument in arguments if argument.flag == "--print_config"]
+    config = parse(whole := [*before, *(argument for argument in arguments if argument not in printing), *after])
 
     # Whoever last gives a length in one unit overrides an earlier one in the other.
     if len(lengths := last_to_give(arguments, *_LENGTHS)) == 1 and (config[given := next(iter(lengths))] or -1) >= 0:
-        config[_LENGTHS[given == _LENGTHS[0]]] = -1
+        config[other := _LENGTHS[given == _LENGTHS[0]]] = -1
+        whole.append(Argument(f"--{other}", "-1", []))
+    if printing:
+        parse([*whole, *printing])
     folder = _folder(config)
     home = path.absolute().parent.parent if path is not None and path.absolute().parent.name == "checkpoints" else None
     if folder is None and path is not None and (command != "fit" or path.name == "last.ckpt"):

@@ -10,7 +10,7 @@ from typing import Any
 import lightning
 import yaml
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar, WeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, ProgressBar, WeightAveraging
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -141,7 +141,7 @@ class LitloomCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         loads = self.run.checkpoint is not None or bool(self.config.get("model.init_args.init_from"))
         classes = [pkgutil.resolve_name(callback.class_path) for callback in _as_list(self.config.trainer.callbacks)]
-        copied_at_once = any(issubclass(cls, WeightAveraging) for cls in classes)
+        copied_at_once = any(issubclass(cls, WeightAveraging | ModelPruning) for cls in classes)
         with files_from(self.run.checkpoint):
             self.config_init = construct(self.parser, self.config, self.dump, loads and not copied_at_once)
         self.datamodule, self.model = self.config_init.get("data"), self.config_init.model

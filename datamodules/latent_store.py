@@ -14,7 +14,7 @@ from ..lit_models.core.errors import UserError, warn
 from ..lit_models.encoding.codec import PoolingCodec
 from ..lit_models.encoding.composite import compose, take_resized
 from ..lit_models.world.actions import align
-from ..lit_models.world.cameras import labels_from_poses
+from ..lit_models.world.cameras import ACTION_LABELS, labels_from_poses
 from ..lit_models.world.origin import DataOrigin
 from .cache import LONE, Cache, in_pixels
 from .episode_lists import format_episodes
@@ -96,6 +96,12 @@ class LatentStore:
             given = "action" in rows and (rows["action"].ndim > 1 or self.frame_stride == 1)
             if "w2c" in rows and not given:
                 rows |= {"action": labels_from_poses(rows["w2c"]), "action_mask": np.arange(len(latents)) > 0}
+            labels = rows["action"] if "action" in rows and rows["action"].ndim == 1 else np.zeros(1)
+            if not 0 <= labels.min() <= labels.max() < ACTION_LABELS:
+                raise UserError(
+                    f"{self.origin.cache}: episode {episode} has an action label outside 0 to {ACTION_LABELS - 1}. "
+                    "A label is 9·move + turn. Store other actions as vectors."
+                )
             if "intrinsic" in rows:
                 rows["intrinsic"] = rows["intrinsic"] / [[self.origin.width], [self.origin.height], [1]]
             rows = {"video": latents, **rows}

@@ -107,13 +107,17 @@ def place_episodes(
     clock = np.append(times, times[-1] + interval)
     if begins[0] < times[0] - interval / 2:  # The file's clock starts late, and the table counts from its first frame.
         clock -= times[0]
-    firsts = nearest(clock, begins).tolist()
+
+    def frame_at(wanted: np.ndarray) -> np.ndarray:
+        """A time within a gap stands for a frame that was lost, so the frame before the gap is another's."""
+        later = clock.searchsorted(wanted - interval / 2).clip(max=len(times))
+        return np.maximum(nearest(clock, wanted), later)
+
+    firsts = frame_at(begins).tolist()
     starts = np.unique([*firsts, len(times)])
     limits = starts[starts.searchsorted(firsts, side="right").clip(max=len(starts) - 1)].tolist()
     ends = [listings[episode].end for episode in episodes]
-    stops = [
-        limit if end is None else int(nearest(clock, np.array(end))) for end, limit in zip(ends, limits, strict=True)
-    ]
+    stops = [limit if end is None else int(frame_at(np.array(end))) for end, limit in zip(ends, limits, strict=True)]
     # Some writers give the last frame's time as the end. In such a file no episode ends where the next one starts.
     inclusive = not any(stop == limit and end is not None for stop, limit, end in zip(stops, limits, ends, strict=True))
 
@@ -135,17 +139,21 @@ def frames_of_rows(
 ) -> np.ndarray | None:
     """Which of a segment's frames, shown at `times`, its fewer rows mean. None if the two columns leave that open.
 
-    Rows may have been dropped, or recorded at a lower rate. Timestamps count only where each is a frame's own time,
-    since those from a wall clock drift.
+    Rows may have been dropped, or recorded at a lower rate. Timestamps from a wall clock drift, so they count only
+    where each is close to a frame's time, where `frame_index` agrees, or where they span a much longer video.
     """
-    in_order, by_time = np.arange(length), None
+    in_order, by_time, doubt = np.arange(length), None, False
     if timestamp is not None:
-        times = times - times[0]
-        frames = nearest(times, timestamp)
-        if (np.diff(frames) > 0).all() and np.abs(times[frames] - timestamp).max() < np.median(np.diff(times)) / 10:
+        times, interval = times - times[0], np.median(np.diff(times))
+        frames, steps = nearest(times, timestamp), np.diff(timestamp)
+        close = np.abs(times[frames] - timestamp).max() < interval / 4
+        spanning = len(times) > 1.25 * length + 2 and abs(timestamp[-1] - times[-1]) < 2 * times[-1] / length
+        if (np.diff(frames) > 0).all() and (close or spanning or np.array_equal(frames, frame_index)):  # type: ignore[arg-type]
             by_time = frames
+        lost_frames = (np.diff(times[:length]) > 1.75 * np.maximum(steps, interval)).any()
+        doubt = lost_frames or spanning or (timestamp[0] > 2 * interval and timestamp[-1] < times[-1] + interval)
     if frame_index is None or any(np.array_equal(frame_index, in_order + first) for first in (0, 1)):
-        return in_order if by_time is None else by_time
+        return by_time if by_time is not None or doubt else in_order
     fits = (np.diff(frame_index) > 0).all() and 0 <= frame_index[0] <= frame_index[-1] < len(times)
     if by_time is None:
         return frame_index.astype(np.int64) if fits else None

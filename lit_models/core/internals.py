@@ -80,6 +80,11 @@ def set_logging_step(trainer: Trainer, step: int) -> int:
     return before
 
 
+def epoch_ends(trainer: Trainer) -> bool:
+    """`is_last_batch` knows nothing of `limit_train_batches`, which is how an endless loader gets epochs."""
+    return trainer.is_last_batch or trainer.fit_loop.epoch_loop.batch_idx + 1 == trainer.num_training_batches
+
+
 def validation_follows(trainer: Trainer) -> bool:
     """Whether Lightning validates after the training batch that has just ended."""
     loop = trainer.fit_loop

@@ -17,7 +17,7 @@ from .blocks import compile_blocks
 from .checkpoint import KEY
 from .errors import DivergenceError, UserError, require_at_least, warn
 from .gathering import gathered, gradients_held, reduce_gradients, units
-from .internals import count_update, log_against_updates, replace_tensors, set_logging_step, starts_workers
+from .internals import count_update, epoch_ends, log_against_updates, replace_tensors, set_logging_step, starts_workers
 from .loss_scales import LossScales
 from .optimizer import TENSOR_ORDER, MuonAdamW, Recipe
 from .precision import no_autocast
@@ -151,7 +151,7 @@ class TrainingModule(StoredModule):
             self._sums[key] = self._sums[key] + value if key in self._sums else value
         self.pending_batches += 1
         self._end_passes()
-        if self.pending_batches < self.accumulate_grad_batches and not self._epoch_ends():
+        if self.pending_batches < self.accumulate_grad_batches and not epoch_ends(self.trainer):
             return
         sums, self._sums, self.pending_batches = self._sums, {}, 0
         for network in self.sharded_networks() if getattr(self.trainer.strategy, "reduce_once", False) else ():
@@ -227,17 +227,12 @@ class TrainingModule(StoredModule):
             if self.trainer.is_global_zero:
                 warn(f"Skipped update {self.global_step}: non-finite {culprits}.")
 
-    def _epoch_ends(self) -> bool:
-        """`is_last_batch` knows nothing of `limit_train_batches`, which is how an endless loader gets epochs."""
-        trainer = self.trainer
-        return trainer.is_last_batch or trainer.fit_loop.epoch_loop.batch_idx + 1 == trainer.num_training_batches
-
     def _epoch_means(self, update: Update) -> dict[str, float]:
         if self.logs_epoch_means and update.outcome == "stepped":
             for key, value in (item for item in update.metrics.items() if math.isfinite(item[1])):
                 total, count = self._epoch_sums.get(key, (0.0, 0))
                 self._epoch_sums[key] = total + value, count + 1
-        if not self._epoch_ends():
+        if not epoch_ends(self.trainer):
             return {}
         sums, self._epoch_sums = self._epoch_sums, {}
         return {f"{key}_epoch": total / count for key, (total, count) in sums.items()}

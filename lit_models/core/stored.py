@@ -13,7 +13,7 @@ from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, plain,
 from .errors import UserError, require_at_least, warn
 from .handover import HANDOVER_KEY, pack, unpack
 from .hub import files_from
-from .internals import attached_trainer
+from .internals import attached_trainer, weight_averages
 from .networks import class_path, describe, without_ignored
 from .randomness import seeded
 
@@ -137,6 +137,12 @@ class StoredModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)
+        resumes = self.stage == "fit" and not self.trainer.state.finished
+        if resumes and "current_model_state" in checkpoint and not weight_averages(self.trainer):
+            raise UserError(
+                "The checkpoint was trained with WeightAveraging, and its weights are the average. Give that callback "
+                "again to resume, or start a new run with init_from."
+            )
         saved, ours = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY], self.settings()
         for name in (*self.network_arguments, *self.fixed_arguments):
             if name in saved and not isinstance(saved[name], nn.Module):
@@ -149,7 +155,7 @@ class StoredModule(LightningModule):
         self.seed, self.bad_updates = header["seed"], header["bad_updates"]
         self._epoch_sums = dict(header["epoch_sums"])
         self._restored, self._init_from = True, None
-        if self.stage == "fit" and self.trainer.is_global_zero and not self.trainer.state.finished:
+        if resumes and self.trainer.is_global_zero:
             if header["world_size"] != self.trainer.world_size:
                 warn(f"Resuming on {self.trainer.world_size} rank(s) a run that had {header['world_size']}.")
             if header["pending_batches"]:

@@ -124,3 +124,19 @@ def test_nothing_that_jsonargparse_has_deprecated_is_called():
         assert job.wait(120) == 0
     lines = [line for line in Path("output.txt").read_text().splitlines() if "JsonargparseDeprecationWarning" in line]
     assert [line for line in lines if "lightning" not in line] == []
+
+
+def test_the_printed_config_is_the_one_that_would_run(refused, capsys):
+    command = "fit", "--config", "world/tiny", "--print_config"
+    assert "Did you mean trainer.max_steps" in refused(*command, "--trainer.max_step", 2)
+    assert litloom(*command, "--trainer.max_epochs", 3) == 0
+    assert yaml.safe_load(capsys.readouterr().out)["trainer"]["max_steps"] == -1
+
+
+def test_a_users_own_lost_connection_keeps_its_traceback(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("my server: Connection reset by peer")
+
+    monkeypatch.setattr(WorldModel, "on_update", fail)
+    with pytest.raises(RuntimeError, match="my server"):
+        litloom("fit", "--config", "world/tiny")

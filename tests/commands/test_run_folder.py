@@ -5,9 +5,11 @@ import json
 import os
 import signal
 import stat
+import sys
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from litloom.callbacks import Checkpointer, metrics_file
@@ -16,7 +18,18 @@ from litloom.lit_models.core import locks
 from support.data import decode_video
 from support.faults import using
 from support.pipelines import PIPELINES
-from support.running import checkpoint, finish, history, in_processes, litloom, plain_trainer, start, wait_until
+from support.running import (
+    checkpoint,
+    children,
+    finish,
+    history,
+    in_processes,
+    litloom,
+    plain_trainer,
+    program,
+    start,
+    wait_until,
+)
 
 WORLD, PPO = PIPELINES[1], PIPELINES[4]
 
@@ -132,3 +145,34 @@ def test_validation_does_not_rewrite_the_metrics(monkeypatch):
         (step, True, True) for step in range(1, 21)
     ]
     assert len(rewrites) <= 4
+
+
+def test_going_back_or_starting_over_keeps_what_it_replaces():
+    assert litloom(*PPO.fit("run", "--checkpoint.keep_last", -1)) == 0
+    files = {name: Path("run", name).read_bytes() for name in ("checkpoints/last.ckpt", "metrics.csv")}
+    assert litloom(*PPO.fit("run", "--ckpt_path", "run/checkpoints/step_0000002.ckpt", "--trainer.max_steps", 3)) == 0
+    assert files == {name: Path("run/replaced_1", Path(name).name).read_bytes() for name in files}
+    trainer = plain_trainer(default_root_dir="run", callbacks=[Checkpointer()], enable_checkpointing=True, max_steps=1)
+    saved = Path("run/checkpoints/last.ckpt").read_bytes()
+    with pytest.warns(match="had reached 3"):
+        trainer.fit(PPO.module())
+    assert Path("run/replaced_2/last.ckpt").read_bytes() == saved
+
+
+def test_lightnings_checkpoints_of_the_same_names_get_their_own_folder():
+    both = [ModelCheckpoint(filename="best", save_last=True, every_n_train_steps=1), Checkpointer()]
+    with pytest.warns(match="are taken"):
+        plain_trainer(default_root_dir="run", callbacks=both, enable_checkpointing=True, max_steps=1).fit(PPO.module())
+    assert {path.name for path in Path("run/checkpoints/lightning").iterdir()} == {"best.ckpt", "last.ckpt"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux")
+def test_spawned_ranks_end_with_the_process_that_holds_the_lock():
+    command = "litloom", *WORLD.fit("run", *WORLD.on(2), "--trainer.strategy", "ddp_fork", *using("Pause", step=3))
+    with program("sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable, "-m", *command) as job:
+        assert wait_until(Path("paused").exists, lambda: job.poll() is None)
+        ranks = [Path(f"/proc/{pid}/cmdline") for pid in children(job.pid)]
+        job.kill()
+        assert len(ranks) >= 2
+        assert wait_until(lambda: not any(rank.exists() and rank.read_bytes() for rank in ranks))

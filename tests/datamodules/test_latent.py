@@ -161,3 +161,12 @@ def test_damage_in_a_large_cache_is_named_before_or_when_it_is_met(large, damage
     }[damage]()
     with pytest.raises(UserError, match=r"episode( |_00000)7\b"):
         next(iter(LatentDataModule(large, clip_frames=6, batch_size=27).train_dataloader()))
+
+
+def test_a_label_out_of_range_is_named():
+    Path("cache/latents").mkdir(parents=True)
+    Path("cache/controls").mkdir()
+    np.save("cache/latents/episode_000000.npy", np.zeros((9, 3, 2, 2), np.float16))
+    np.savez("cache/controls/episode_000000.npz", action=np.full(9, 500))
+    with pytest.raises(UserError, match="episode 0 has an action label outside 0 to 80"):
+        LatentDataModule("cache").setup()

@@ -341,3 +341,26 @@ def test_the_profilers_report_is_printed(caplog, monkeypatch):
     monkeypatch.setattr(getLogger("lightning.pytorch"), "handlers", [caplog.handler])
     fit(PIPELINES[4], profiler="simple")
     assert "Profiler Report" in caplog.text
+
+
+def test_a_run_that_ends_by_epochs_validates_its_final_weights():
+    world = PIPELINES[1]
+    assert (
+        litloom(
+            *world.fit("run", "--trainer.max_steps", -1, "--trainer.max_epochs", 1, "--trainer.val_check_interval", 100)
+        )
+        == 0
+    )
+    assert "val/loss" in history("run")[-1]
+
+
+def test_resuming_needs_the_averaging_again_and_works_with_pruning(refused):
+    world, more = PIPELINES[1], ("--ckpt_path", "last", "--trainer.max_steps", 3)
+    assert litloom(*world.fit("run", *stock("EMAWeightAveraging"), "--trainer.max_steps", 2)) == 0
+    assert "trained with WeightAveraging" in refused(*world.fit("run", *more))
+    pruned = world.fit("pruned", *stock("ModelPruning", pruning_fn="l1_unstructured", amount=0.1))
+    assert [litloom(*pruned, "--trainer.max_steps", 2), litloom(*pruned, *more)] == [0, 0]
+
+
+def test_a_metric_that_early_stopping_cannot_find_is_a_mistake(refused):
+    assert "val_loss" in refused(*PIPELINES[4].fit("run", *stock("EarlyStopping", monitor="val_loss")))

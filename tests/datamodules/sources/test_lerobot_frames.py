@@ -13,7 +13,7 @@ from litloom.datamodules import EpisodeDataModule
 from litloom.datamodules.cache import Cache
 from litloom.datamodules.image_files import read_image
 from litloom.datamodules.sources import LeRobotSet
-from litloom.datamodules.sources.lerobot_frames import Listing, place_episodes
+from litloom.datamodules.sources.lerobot_frames import Listing, frames_of_rows, place_episodes
 from litloom.lit_models import UserError
 from litloom.lit_models.world.pictures import to_uint8
 from support.data import CAMERA, edit_info, encode_video, lerobot, marked_frame, read_mark, rewrite_parquet
@@ -136,6 +136,35 @@ def test_fewer_rows_than_frames(version, frame_index, timestamp, expected):
             marks(0)
     else:
         assert marks(0) == [(0, n) for n in expected]
+
+
+@pytest.mark.parametrize("lost", range(30))
+def test_wherever_a_frame_is_lost_only_its_own_episode_is_short(lost):
+    kept = np.delete(np.arange(30), lost)
+    spans, rivals = place_episodes({n: Listing(n / 3, (n + 1) / 3, 10) for n in range(3)}, kept / 30, 30)
+    assert [kept[spans[n]].tolist() for n in range(3)] == [kept[kept // 10 == n].tolist() for n in range(3)]
+    assert not rivals
+
+
+JITTER = np.array([0, 3, -2, 4, 2, -3, 1, 3, 0, 2]) / 1000
+
+
+@pytest.mark.parametrize(
+    ("times", "first_index", "timestamp", "expected"),
+    [
+        (np.arange(20) / 60, 0, np.arange(10) / 30 + 2 * JITTER, range(0, 20, 2)),
+        (np.arange(30) / 30, 0, np.arange(8, 18) / 30 + 0.005, range(8, 18)),
+        (np.arange(30) / 30, 0, np.arange(8, 18) / 30 + 0.015, None),
+        (np.arange(20) / 30, 1, np.arange(1, 11) / 30 + 0.011, range(1, 11)),
+        (np.delete(np.arange(30), 4) / 30, 0, np.arange(10) / 30, None),
+        (np.arange(12) / 30, 0, np.arange(10) / 28 + JITTER, range(10)),
+        (np.arange(30) / 30, 0, np.arange(10) / 30 + 1.7e9, range(10)),
+    ],
+    ids=["slower", "trimmed", "between two frames", "both agree", "lost frame", "drift", "since 1970"],
+)
+def test_timestamps_that_are_not_exact(times, first_index, timestamp, expected):
+    picked = frames_of_rows(times, 10, first_index + np.arange(10), timestamp)
+    assert picked is None if expected is None else picked.tolist() == list(expected)
 
 
 def test_a_misplaced_folder_is_named_by_the_path_that_was_tried(refused):
