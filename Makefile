@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= overhead options sharding cache startup world_step rollout simulator video_vae memory_lm ppo forgetting world_ablation full_memory
+BENCHMARKS ?= overhead options sharding cache startup world_step traffic rollout simulator video_vae memory_lm ppo forgetting world_ablation full_memory
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: setup demo test test-all bench docs lint format
+.PHONY: setup demo test test-all gpu-check bench docs lint format
 
 setup: .venv/.installed
 
@@ -23,6 +23,10 @@ test: setup
 
 test-all: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# ARGS=--tiny runs the same on a CPU.
+gpu-check: setup
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 # One that fails does not stop the others.
 bench: setup

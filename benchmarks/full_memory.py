@@ -16,7 +16,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from world_setup import clip
+from world_setup import clip, full_preset
 
 from litloom import lit_models
 from litloom.configs import presets
@@ -66,12 +66,10 @@ def video_vae():
     return vae, lambda: {"video": torch.empty(data["batch_size"], 3, data["clip_frames"], *[data["height"]] * 2)}
 
 
-def world(layers: int):
+def world(layers: int, **changes):
     with torch.device("meta"):
-        model, data = build("world")
-    del model.network.blocks[layers:]
-    example = clip(data["clip_frames"])
-    example |= {"text": torch.empty(1, 64, 4096), "text_mask": torch.ones(1, 64, dtype=torch.bool)}
+        model, data = full_preset({"num_layers": layers}, **changes)
+    example = clip(data["clip_frames"], data["batch_size"], text_dim=4096, device="cpu")
     with torch.device("meta"):
         model.adapt(DataSummary(Inputs.of(example)))
     model.configure_model()
@@ -132,11 +130,12 @@ def calculate(make) -> dict[str, float]:
 def main() -> None:
     results = {make.__name__: calculate(make) for make in (video_vae, memory_lm, detector)}
     # Every figure is linear in the depth, and thirty layers of fake tensors would take a quarter of an hour.
-    two, three = (calculate(partial(world, layers)) for layers in (2, 3))
     depth = yaml.safe_load(presets()["world/full"].read_text())["model"]["init_args"]["network"]["init_args"][
         "num_layers"
     ]
-    results["world"] = {key: two[key] + (depth - 2) * (three[key] - two[key]) for key in two}
+    for name, changes in {"world": {}, "world_chunked": {"layerwise": False}, "world_lora": {"lora_rank": 32}}.items():
+        three, four = (calculate(partial(world, layers, **changes)) for layers in (3, 4))
+        results[name] = {key: three[key] + (depth - 3) * (four[key] - three[key]) for key in three}
     rounded = {name: {key: round(value, 1) for key, value in figures.items()} for name, figures in results.items()}
     print(json.dumps({"calculated": True, **rounded}))
 

@@ -1,25 +1,38 @@
-"""The network and the clips that the world model's benchmarks share."""
+"""The networks, the clips and the training steps that the world model's benchmarks share."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
 
 import torch
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser
 from measure import DEVICE
 
+from litloom.configs import presets
 from litloom.lit_models import WorldModel, WorldTransformer
+from litloom.lit_models.core.precision import no_autocast
 from litloom.lit_models.world.batch import Inputs
 from litloom.lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
+from litloom.lit_models.world.chunks import backpropagate_chunks
 from litloom.lit_models.world.summary import DataSummary
 
 
-def clip(frames: int) -> dict[str, torch.Tensor]:
+def clip(
+    frames: int, batch: int = 1, grid: tuple[int, int] = (10, 20), text_dim: int = 0, device: Any = DEVICE
+) -> dict:
     """Wan2.2's latents at the cache's default size, 48×10×20 or 50 tokens a frame, with labels and cameras."""
     labels = parse_pose_string(f"w+right-{frames - 1}")
-    batch = {
-        "video": torch.randn(frames, 48, 10, 20),
+    sample = {
+        "video": torch.randn(frames, 48, *grid),
         "action": torch.from_numpy(labels),
         "w2c": torch.from_numpy(poses_from_labels(labels, Steps())).float(),
         "intrinsic": torch.tensor([[0.6, 0, 0.5], [0, 0.6, 0.5], [0, 0, 1]]).expand(frames, 3, 3),
         "i2v_mask": torch.arange(frames) > 0,
     }
-    return {key: value[None].to(DEVICE) for key, value in batch.items()}
+    if text_dim:
+        sample |= {"text": torch.randn(64, text_dim), "text_mask": torch.ones(64, dtype=torch.bool)}
+    return {key: torch.stack([value] * batch).to(device) for key, value in sample.items()}
 
 
 def model() -> WorldModel:
@@ -32,6 +45,17 @@ def model() -> WorldModel:
     return world.to(DEVICE)
 
 
+def full_preset(sizes: dict[str, int], **changes: Any) -> tuple[WorldModel, dict[str, Any]]:
+    """`world/full` on random weights, with other `sizes` of its network, and its data's settings."""
+    config = yaml.safe_load(presets()["world/full"].read_text())
+    settings = config["model"]["init_args"]
+    settings["network"]["init_args"] |= sizes
+    parser = LightningArgumentParser()
+    parser.add_class_arguments(WorldModel)
+    arguments = dict(parser.instantiate(parser.parse_object(settings)))
+    return WorldModel(**arguments | {"init_from": None} | changes), config["data"]["init_args"]
+
+
 def uncached(world: WorldModel, clean, noisy, timestep, controls, chunk: slice) -> torch.Tensor:
     """The published way to run a noisy chunk: one pass over it and its whole window of clean frames."""
     size, window = world.chunking.size, world.chunking.window
@@ -40,3 +64,38 @@ def uncached(world: WorldModel, clean, noisy, timestep, controls, chunk: slice) 
     timesteps = torch.nn.functional.pad(timestep, (chunk.start - first, 0))
     chunks = [size] * (latents.shape[1] // size)
     return world.network(latents, timesteps, controls.frames(slice(first, chunk.stop)), chunks=chunks)[:, -size:]
+
+
+def steps(world: WorldModel, batch: dict, bf16: bool = False) -> dict[str, Callable[[], None]]:
+    """The forward and backward passes of one batch, at the same noise, in each of the three ways."""
+    clean, controls, generate = batch["video"], world.normalizer.controls(batch), batch["i2v_mask"]
+    level = torch.zeros(generate.shape, device=clean.device)
+    denoise = world.flow.errors(world.network, clean, controls, generate, level, torch.randn_like(clean))
+    past = world.flow.past(clean, controls, generate, level, None)
+
+    def backward(loss: torch.Tensor) -> None:
+        with no_autocast(clean.device):
+            loss.backward()
+
+    def published() -> None:
+        for chunk in world.chunking.cut(clean.shape[1]):
+            x, epsilon, sigma = clean[:, chunk], denoise.noise[:, chunk], (denoise.levels * generate)[:, chunk]
+            noisy = torch.lerp(x, epsilon, sigma[..., None, None, None])
+            output = uncached(world, clean, noisy, 1000 * sigma, controls, chunk)
+            backward(((output - (epsilon - x)).square().mean(dim=(2, 3, 4)) * generate[:, chunk]).sum())
+
+    def in_precision(step: Callable[[], object]) -> Callable[[], None]:
+        def run() -> None:
+            with torch.autocast(clean.device.type, torch.bfloat16) if bf16 else nullcontext():
+                step()
+
+        return run
+
+    ways = {
+        "layerwise": lambda: backward(denoise.layerwise(past).sum()),
+        "chunked": lambda: backpropagate_chunks(
+            world.network, world.chunking, past, lambda *a: denoise(*a).sum(), backward
+        ),
+        "published": published,
+    }
+    return {name: in_precision(step) for name, step in ways.items()}

@@ -1,0 +1,92 @@
+"""Runs the `gpu` tests, then `world/full` and Wan's VAE at full size on random weights, and writes one JSON file.
+
+It needs no download and no samples. Each part is a process with a time limit, so one that fails, crashes or hangs does
+not stop the others, and the whole ends within ten minutes. The status is 1 if any part failed.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+SECONDS = {"tests": 130, "train": 110, "cache": 60, "rollout": 70, "train_compiled": 200}
+"""Each part's limit. What a part leaves goes to the next."""
+
+
+def run(command: list[str], limit: float) -> tuple[list[str], str | None]:
+    """The lines that it printed, and what went wrong."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=limit)
+            return (
+                out.splitlines(),
+                f"status {process.returncode}: {(out + err)[-1500:]}" if process.returncode else None,
+            )
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return process.communicate()[0].splitlines(), f"stopped after {limit:.0f} s"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def main() -> int:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--tiny", action="store_true", help="run the same code at a tiny size, on the CPU")
+    flags.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="(default: gpu-check.json)")
+    flags.add_argument("--batch", type=int, default=8, help="clips in a training step (default: 8)")
+    flags.add_argument("--parts", nargs="+", choices=SECONDS, default=list(SECONDS), help="(default: all)")
+    args, deadline = flags.parse_args(), time.monotonic()
+    if args.tiny:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+
+    if not args.tiny and not torch.cuda.is_available():
+        flags.error(f"torch {torch.__version__} sees no GPU. Check the driver (docs/wan.md), or give --tiny.")
+    device = "cpu" if args.tiny else torch.cuda.get_device_name()
+    report = {"device": device, "torch": torch.__version__, "cuda": torch.version.cuda, "tiny": args.tiny, "failed": []}
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    # With fewer parts, each has more time.
+    scale = sum(SECONDS.values()) / sum(SECONDS[part] for part in args.parts)
+    for part in args.parts:
+        start, deadline = time.monotonic(), deadline + scale * SECONDS[part]
+        if part == "tests":
+            workers = 0 if args.tiny else min(6, os.cpu_count() or 1)
+            command = [
+                "-m",
+                "pytest",
+                "-q",
+                "-m",
+                "gpu",
+                "--tb=line",
+                "--disable-warnings",
+                "-n",
+                str(workers),
+                "tests/promises",
+            ]
+        else:
+            command = [str(ROOT / "benchmarks/gpu_parts.py"), part, str(args.batch), *["tiny"] * args.tiny]
+        lines, error = run([sys.executable, *command], max(deadline - start, 1))
+        found = {"summary": lines[-1]} if part == "tests" and lines else {}
+        for line in (line for line in lines if line.startswith("{") and part != "tests"):
+            found |= json.loads(line)
+        report[part] = found | {"wall_seconds": round(time.monotonic() - start)} | ({"error": error} if error else {})
+        if error or any("error" in value for value in found.values() if isinstance(value, dict)):
+            report["failed"].append(part)
+        print(f"{part}: {json.dumps(report[part])}", flush=True)
+        args.out.write_text(json.dumps(report, indent=2) + "\n")
+    print(f"Wrote {args.out}")
+    print(json.dumps(report))
+    return int(bool(report["failed"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
