@@ -6,6 +6,7 @@ The network is an eighth as wide and a frame is one token, which changes no coun
 
 import json
 import os
+import warnings
 from collections import Counter
 
 import torch
@@ -56,6 +57,7 @@ def update(held: bool = False, **changes) -> dict[str, float]:
     strategy = FSDP2Strategy(keep_gathered=held, reduce_once=held)
     ranks = {"accelerator": "cpu", "devices": RANKS, "strategy": strategy, "use_distributed_sampler": False}
     with reporting():
+        warnings.filterwarnings("ignore", ".*no `val_dataloader`")
         trainer = Trainer(
             max_steps=1, precision="bf16-mixed", callbacks=[count], enable_model_summary=False, **ranks, **quiet
         )

@@ -53,7 +53,9 @@ def full_preset(sizes: dict[str, int], **changes: Any) -> tuple[WorldModel, dict
     parser = LightningArgumentParser()
     parser.add_class_arguments(WorldModel)
     arguments = dict(parser.instantiate(parser.parse_object(settings)))
-    return WorldModel(**arguments | {"init_from": None} | changes), config["data"]["init_args"]
+    world = WorldModel(**arguments | changes)
+    world._init_from = None  # Nothing is downloaded.
+    return world, config["data"]["init_args"]
 
 
 def uncached(world: WorldModel, clean, noisy, timestep, controls, chunk: slice) -> torch.Tensor:

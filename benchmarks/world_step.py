@@ -1,4 +1,4 @@
-"""The layerwise and the chunked training step against the published loop, on the same network: forward and backward passes."""
+"""The layerwise and the chunked training step against the published loop: forward and backward passes."""
 
 import json
 from collections.abc import Callable
