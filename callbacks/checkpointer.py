@@ -61,7 +61,7 @@ class Checkpointer(Termination, Checkpoint):
         self.best_model_score: float | None = None
         self.best_model_path = self.last_model_path = ""
         self.locks = True
-        """Whether `fit` keeps a second run out of the folder, and keeps an earlier one's files. The commands do both."""
+        """Whether `fit` keeps a second run out and keeps an earlier one's files. The commands do both themselves."""
         self._lock: ExitStack | None = None
         self._save_waits = False
         self._saved_step = self._seen_step = 0
