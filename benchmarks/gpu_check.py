@@ -60,18 +60,7 @@ def main() -> int:
         start, deadline = time.monotonic(), deadline + scale * SECONDS[part]
         if part == "tests":
             workers = 0 if args.tiny else min(6, os.cpu_count() or 1)
-            command = [
-                "-m",
-                "pytest",
-                "-q",
-                "-m",
-                "gpu",
-                "--tb=line",
-                "--disable-warnings",
-                "-n",
-                str(workers),
-                "tests/promises",
-            ]
+            command = f"-m pytest -q -m gpu --tb=line --disable-warnings -n {workers}".split()
         else:
             command = [str(ROOT / "benchmarks/gpu_parts.py"), part, str(args.batch), *["tiny"] * args.tiny]
         lines, error = run([sys.executable, *command], max(deadline - start, 1))

@@ -9,7 +9,8 @@ import torch
 
 from litloom.callbacks import CacheWriter
 from litloom.datamodules import EpisodeDataModule
-from litloom.lit_models import LatentEncoder
+from litloom.lit_models import LatentEncoder, Simulator
+from litloom.lit_models.core.randomness import seeded
 from support.faults import using
 from support.pipelines import STEPS
 from support.pretend import DEVICE, FLAGS, Strategy, in_passes, pretending
@@ -29,6 +30,19 @@ def test_the_pretend_device_catches_what_it_should():
             with pytest.raises((RuntimeError, TypeError), match="device"):
                 mistake()
         assert x.tolist() == [0, 1, 2]
+    with pretending(apple=True):
+        for mistake in (x.double, lambda: x.cpu().double().to(DEVICE), lambda: x.cpu().to(DEVICE, non_blocking=True)):
+            with pytest.raises(TypeError, match="Apple"):
+                mistake()
+
+
+def test_apples_generator_is_seeded_and_put_back(monkeypatch):
+    generator = torch.Generator().manual_seed(1)
+    for name, own in {"get_rng_state": "get_state", "set_rng_state": "set_state", "manual_seed": "manual_seed"}.items():
+        monkeypatch.setattr(torch.mps, name, getattr(generator, own))
+    with seeded(7, torch.device("mps")):
+        assert generator.initial_seed() == 7
+    assert generator.initial_seed() == 1
 
 
 def test_no_pass_waits_for_the_device_and_no_tensor_is_on_the_wrong_one(pipeline, unbroken):
@@ -58,10 +72,26 @@ def test_resuming_testing_and_predicting_keep_to_the_device(pipeline):
 
 
 @pytest.mark.slow
-def test_the_other_commands_keep_to_the_device(demo, vae):
+def test_it_trains_tests_and_predicts_on_a_device_without_float64(pipeline):
+    steps = 6 if pipeline.name in ("video_vae", "intervention") else 2
+    short = ("--data.val_clip_frames", 5) * (pipeline.name == "world")
+    with pretending(apple=True):
+        assert litloom(*pipeline.fit("run", *FLAGS, "--trainer.max_steps", steps, *short)) == 0
+        for stage in ("test", "predict"):
+            assert litloom(stage, "--ckpt_path", "run/checkpoints/last.ckpt", *FLAGS) == 0
+    assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())[f"test/{pipeline.score}"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("apple", [False, True])
+def test_the_other_commands_keep_to_the_device(demo, robot_demo, vae, apple):
     Path("notes.txt").write_text("The key is in the blue teapot. " * 3)
     lm, world = Path(__file__).parents[1] / "released/v1/memory_lm.ckpt", demo / "world/checkpoints/last.ckpt"
-    with pretending():
+    with pretending(apple):
+        for folder in (demo, robot_demo):
+            sim = Simulator.from_pretrained(folder / "model", device=DEVICE)
+            sim.reset(sim.starts[0])
+            assert sim.step(sim.starts[0].actions[0]).std() > 0
         reading = "--remember", "notes.txt", "--save-memory", "notes.safetensors", "--max-new-tokens", 3
         assert litloom("generate", "--ckpt", lm, "--prompt", "The key", *reading, "--device", DEVICE) == 0
         assert (

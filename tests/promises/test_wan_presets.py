@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from litloom.lit_models import Simulator, VideoVAE
 from support.faults import using
+from support.pretend import FLAGS, in_passes, pretending
 from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
 
 RELEASED = Path(__file__).parents[1] / "released/v1"
@@ -68,6 +69,30 @@ def test_the_world_preset_resumes_under_fsdp_in_bf16(narrow_wan, overlay):
     assert litloom(*world(narrow_wan, "vectors", "one", *overlay)) == 0
     assert [row["loss"] for row in history("run")] == pytest.approx([row["loss"] for row in history("one")], rel=1e-2)
     assert litloom("rollout", "--ckpt", "run/checkpoints/last.ckpt", "--out", "a.mp4", "--frames", 2) == 0
+
+
+@pytest.mark.parametrize("cache", ["vectors", "labels"])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_world_preset_is_sharded_resumed_and_sampled_on_each_device(narrow_wan, cache, device):
+    ranks = 2 if device == "cpu" else min(2, torch.cuda.device_count())
+    flags = "--config", "fsdp", "--trainer.accelerator", device, "--trainer.devices", ranks
+    command = world(narrow_wan, cache, "run", *flags)
+    assert in_processes(ranks, *command, *using("Terminate", batch=3)) == [143] * ranks
+    assert in_processes(ranks, *command) == [0] * ranks
+    assert all(tensor.isfinite().all() for tensor in weights("run").values())
+    sim = Simulator.from_pretrained("run/checkpoints/last.ckpt", device=device, dtype=torch.bfloat16)
+    sim.reset(sim.starts[0])
+    assert sim.step(sim.starts[0].actions[0]).std() > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cache", "apple"), [("vectors", False), ("labels", False), ("labels", True)])
+def test_the_layerwise_pass_never_waits_for_the_device(narrow_wan, cache, apple):
+    with pretending(apple) as waits:
+        assert litloom(*world(narrow_wan, cache, "run", *FLAGS, "--trainer.precision", 32)) == 0
+    assert apple or not in_passes(waits)
 
 
 def test_the_vae_preset_resumes_tests_and_exports(narrow_wan, capfd):

@@ -67,9 +67,9 @@ class Generator(torch.Generator):
 
 
 class Dispatch(TorchDispatchMode):
-    def __init__(self, waits):
+    def __init__(self, waits, apple=False):
         super().__init__()
-        self.waits = waits
+        self.waits, self.apple = waits, apple
 
     def wait(self, why):
         self.waits.append((str(why), [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]))
@@ -88,6 +88,8 @@ class Dispatch(TorchDispatchMode):
         if op in (aten._to_copy, aten.copy_):
             source, there = (args[0], there) if op is aten._to_copy else (args[1], isinstance(args[0], Remote))
             blocking = not (kwargs.get("non_blocking") or (len(args) > 2 and args[2]))
+            if self.apple and not blocking:
+                raise TypeError("a copy to Apple's device must block")
             if isinstance(source, Remote) != there and (blocking or not there):
                 self.wait("a copy to the device" if there else "a copy to the host")
         elif op in INDEXING and isinstance(args[0], Remote):
@@ -106,6 +108,8 @@ class Dispatch(TorchDispatchMode):
         result = func(*args, **kwargs)
         if not there:
             return result
+        if self.apple and any(getattr(leaf, "dtype", None) == torch.float64 for leaf in tree_leaves(result)):
+            raise TypeError("Apple's device has no float64")
         if func._schema.is_mutable:
             return tree_map_only(torch.Tensor, lambda t: remote[id(t)] if id(t) in remote else Remote(t), result)
         with torch.inference_mode(func.is_view and tensors[0].is_inference()) if func.is_view else torch.no_grad():
@@ -131,16 +135,22 @@ class FromPython(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def pretending():
-    """Yields a list that gets each wait's cause and its stack of (code, line), innermost first."""
+def pretending(apple=False):
+    """Yields a list that gets each wait's cause and its stack of (code, line), innermost first.
+
+    With `apple` the device stands for MPS, which has no float64 and takes no `non_blocking` copy.
+    """
+    blocking = "cpu", DEVICE.type if apple else "mps"
     waits, autocasts, autocast = [], torch.is_autocast_enabled, torch.autocast
     with (
         patch.object(CPUAccelerator, "setup_device", lambda *_: None),
         patch("torch.Generator", Generator),
         patch("torch.is_autocast_enabled", lambda kind="cpu": kind != "meta" and autocasts(kind)),
         patch("torch.autocast", lambda kind, *rest, **named: autocast(kind.replace("meta", "cpu"), *rest, **named)),
+        patch("lightning.fabric.utilities.apply_func._BLOCKING_DEVICE_TYPES", blocking),
+        patch("litloom.lit_models.core.devices.BLOCKING", blocking),
         FromPython(),
-        Dispatch(waits),
+        Dispatch(waits, apple),
     ):
         yield waits
 
