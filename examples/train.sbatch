@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch examples/train.sbatch --config world/full --config fsdp --data.path CACHE
+# sbatch examples/train.sbatch --config world/full --config hsdp --data.path CACHE
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8

@@ -18,7 +18,7 @@ from litloom.datamodules.synthetic_dialogues import synthetic_records
 from litloom.lit_models.detector import Taxonomy
 from support.data import CAMERA, lerobot
 from support.running import in_processes, litloom
-from support.wan import original_vae_keys, save_text_encoder, wan_vae
+from support.wan import original_vae_keys, save_original_repository, save_text_encoder, wan_vae
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -26,6 +26,8 @@ PAGES = [
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if re.search("```(sh|python)", path.read_text())
 ]
+SLOW_PAGES = "caches", "many_gpus", "index", "simulator", "wan"
+SMALL_WAN = "--data.batch_size", 1, "--data.num_workers", 0, "--model.sampling_steps", 1, "--model.perceptual", "none"
 LAYERS = ["lit_models", "datamodules", "callbacks", "commands"]
 
 
@@ -41,14 +43,14 @@ def make_inputs(text):
         save_text_encoder("google-t5/t5-small")
     if "--vae Wan2.2_VAE.pth" in text:
         torch.save(original_vae_keys(wan_vae()), "Wan2.2_VAE.pth")
+    if "--vae Wan-AI" in text:
+        save_original_repository("Wan-AI/Wan2.2-TI2V-5B")
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(
-            page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("caches", "many_gpus", "index", "simulator"))
-        )
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES))
         for page in PAGES
     ],
 )
@@ -63,6 +65,8 @@ def test_a_pages_examples_run_at_the_tiny_size(page):
             )[1:]
             words += ["--preset", "tiny"] * (words[0] == "demo")
             words += ["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words and "help" not in line)
+            words += SMALL_WAN * ("world/full" in words)
+            words += ["--trainer.devices", 2] * ("--trainer.devices" in words)
             assert in_processes(2, *words) == [0, 0] if "--trainer.devices" in words else litloom(*words) == 0, line
 
 
