@@ -44,7 +44,7 @@ def main() -> int:
     flags.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="(default: gpu-check.json)")
     flags.add_argument("--batch", type=int, default=8, help="clips in a training step (default: 8)")
     flags.add_argument("--parts", nargs="+", choices=SECONDS, default=list(SECONDS), help="(default: all)")
-    args, deadline = flags.parse_args(), time.monotonic()
+    args = flags.parse_args()
     if args.tiny:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
@@ -55,7 +55,7 @@ def main() -> int:
     report = {"device": device, "torch": torch.__version__, "cuda": torch.version.cuda, "tiny": args.tiny, "failed": []}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     # With fewer parts, each has more time.
-    scale = sum(SECONDS.values()) / sum(SECONDS[part] for part in args.parts)
+    scale, deadline = sum(SECONDS.values()) / sum(SECONDS[part] for part in args.parts), time.monotonic()
     for part in args.parts:
         start, deadline = time.monotonic(), deadline + scale * SECONDS[part]
         if part == "tests":

@@ -49,10 +49,7 @@ def make_inputs(text):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES))
-        for page in PAGES
-    ],
+    [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES)) for page in PAGES],
 )
 def test_a_pages_examples_run_at_the_tiny_size(page):
     make_inputs(page.read_text())

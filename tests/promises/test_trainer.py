@@ -356,11 +356,11 @@ def test_a_run_that_ends_by_epochs_validates_its_final_weights():
 
 def test_resuming_needs_the_averaging_again_and_works_with_pruning(refused):
     world, more = PIPELINES[1], ("--ckpt_path", "last", "--trainer.max_steps", 3)
-    assert litloom(*world.fit("run", *stock("EMAWeightAveraging"), "--trainer.max_steps", 2)) == 0
+    assert litloom(*world.fit("run", stock("EMAWeightAveraging"), "--trainer.max_steps", 2)) == 0
     assert "trained with WeightAveraging" in refused(*world.fit("run", *more))
-    pruned = world.fit("pruned", *stock("ModelPruning", pruning_fn="l1_unstructured", amount=0.1))
+    pruned = world.fit("pruned", stock("ModelPruning", pruning_fn="l1_unstructured", amount=0.1))
     assert [litloom(*pruned, "--trainer.max_steps", 2), litloom(*pruned, *more)] == [0, 0]
 
 
 def test_a_metric_that_early_stopping_cannot_find_is_a_mistake(refused):
-    assert "val_loss" in refused(*PIPELINES[4].fit("run", *stock("EarlyStopping", monitor="val_loss")))
+    assert "val_loss" in refused(*PIPELINES[4].fit("run", stock("EarlyStopping", monitor="val_loss")))

@@ -138,12 +138,17 @@ def test_fewer_rows_than_frames(version, frame_index, timestamp, expected):
         assert marks(0) == [(0, n) for n in expected]
 
 
-@pytest.mark.parametrize("lost", range(30))
+@pytest.mark.parametrize("lost", range(1, 30))
 def test_wherever_a_frame_is_lost_only_its_own_episode_is_short(lost):
     kept = np.delete(np.arange(30), lost)
     spans, rivals = place_episodes({n: Listing(n / 3, (n + 1) / 3, 10) for n in range(3)}, kept / 30, 30)
     assert [kept[spans[n]].tolist() for n in range(3)] == [kept[kept // 10 == n].tolist() for n in range(3)]
     assert not rivals
+
+
+def test_a_lost_first_frame_looks_like_a_late_clock_and_leaves_the_last_episode_short():
+    spans, _ = place_episodes({n: Listing(n / 3, (n + 1) / 3, 10) for n in range(3)}, np.arange(1, 30) / 30, 30)
+    assert [len(spans[n]) for n in range(3)] == [10, 10, 9]
 
 
 JITTER = np.array([0, 3, -2, 4, 2, -3, 1, 3, 0, 2]) / 1000

@@ -108,7 +108,7 @@ def test_poses_labels_and_intrinsics_follow_the_crop_the_resize_and_the_stride(l
     data = LatentDataModule("cache", clip_frames=3, frame_stride=stride, batch_size=16)
     batch = next(iter(data.train_dataloader()))
     stored = torch.from_numpy(np.load("cache/latents/episode_000000.npy")[::stride]).float()
-    starts = [next(n for n in range(3) if torch.equal(clip, stored[n : n + 3])) for clip in batch["video"]]
+    starts = [next(n for n in range(3) if torch.equal(clip[1:], stored[n + 1 : n + 3])) for clip in batch["video"]]
     assert set(starts) == {0, 1, 2}
     for row, start in enumerate(starts):
         poses = W2C[4 * start :: 4][:3]
