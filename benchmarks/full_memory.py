@@ -107,7 +107,7 @@ def calculate(make) -> dict[str, float]:
         for parameter in trained:
             parameter.grad = torch.zeros_like(parameter)
         module.noise = lambda _, *shapes: [torch.empty(shape) for shape in shapes]
-        module.add_gradients, module.finish_batch = torch.Tensor.backward, lambda *_, **__: None
+        module.add_gradients, module.finish_batch = lambda loss, **_: loss.backward(), lambda *_, **__: None
         module.loss_scale = lambda: torch.ones(())
         existing = [*module.parameters(), *module.buffers(), *(p.grad for p in trained)]
         with Peak(existing) as peak, torch.autocast("cpu", torch.bfloat16, cache_enabled=False):

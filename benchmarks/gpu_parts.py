@@ -55,9 +55,9 @@ def world() -> tuple[WorldModel, int, int]:
     model.network.blocks.bfloat16()
     for parameter in model.network.to_empty(device=DEVICE).parameters():
         torch.nn.init.normal_(parameter, std=0.02)
-    model.adapt(DataSummary(Inputs(48, action_labels=True, cameras=True, text_dim=text_dim)))
+    model.to(DEVICE).adapt(DataSummary(Inputs(48, action_labels=True, cameras=True, text_dim=text_dim)))
     model.network.blocks.bfloat16()
-    return model.to(DEVICE), 8 if TINY else data["clip_frames"], text_dim
+    return model, 8 if TINY else data["clip_frames"], text_dim
 
 
 def vae() -> WanCodec:
