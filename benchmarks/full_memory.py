@@ -66,10 +66,10 @@ def video_vae():
     return vae, lambda: {"video": torch.empty(data["batch_size"], 3, data["clip_frames"], *[data["height"]] * 2)}
 
 
-def world(layers: int, **changes):
+def world(layers: int, batch_size: int | None = None, **changes):
     with torch.device("meta"):
         model, data = full_preset({"num_layers": layers}, **changes)
-    example = clip(data["clip_frames"], data["batch_size"], text_dim=4096, device="cpu")
+    example = clip(data["clip_frames"], batch_size or data["batch_size"], text_dim=4096, device="cpu")
     with torch.device("meta"):
         model.adapt(DataSummary(Inputs.of(example)))
     model.configure_model()
@@ -133,7 +133,8 @@ def main() -> None:
     depth = yaml.safe_load(presets()["world/full"].read_text())["model"]["init_args"]["network"]["init_args"][
         "num_layers"
     ]
-    for name, changes in {"world": {}, "world_chunked": {"layerwise": False}, "world_lora": {"lora_rank": 32}}.items():
+    lora = {"lora_rank": 32, "batch_size": 8}
+    for name, changes in {"world": {}, "world_chunked": {"layerwise": False}, "world_lora": lora}.items():
         three, four = (calculate(partial(world, layers, **changes)) for layers in (3, 4))
         results[name] = {key: three[key] + (depth - 3) * (four[key] - three[key]) for key in three}
     rounded = {name: {key: round(value, 1) for key, value in figures.items()} for name, figures in results.items()}

@@ -95,6 +95,8 @@ def train(size: int, compiled: bool = False) -> None:
     (model, frames, text_dim), peak = world(), peak_tflops()
     checkpoint_activations(model.network)
     if compiled:
+        if DEVICE.type == "cpu":  # Inductor's C++ does not compile where two bf16 biases share a gradient.
+            model.network.float()
         compile_blocks(model.network)
     print(json.dumps({"batch": size, "latent_frames": frames} | peak), flush=True)
 

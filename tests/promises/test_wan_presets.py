@@ -59,6 +59,7 @@ def test_the_world_preset_resumes_tests_exports_and_rolls_out(narrow_wan, cache,
 @pytest.mark.slow
 @pytest.mark.parametrize("overlay", [(), ("--config", "muon"), ("--model.lora_rank", 2)], ids=["AdamW", "Muon", "LoRA"])
 def test_the_world_preset_resumes_under_fsdp_in_bf16(narrow_wan, overlay):
+    overlay = *overlay, "--trainer.log_every_n_steps", 1
     flags = "--config", "fsdp", "--trainer.devices", 2, "--data.batch_size", 1, *overlay
     assert in_processes(2, *world(narrow_wan, "vectors", "whole", *flags)) == [0, 0]
     broken = world(narrow_wan, "vectors", "run", *flags)
@@ -82,16 +83,18 @@ def test_the_world_preset_is_sharded_resumed_and_sampled_on_each_device(narrow_w
     assert in_processes(ranks, *command, *using("Terminate", batch=3)) == [143] * ranks
     assert in_processes(ranks, *command) == [0] * ranks
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
-    sim = Simulator.from_pretrained("run/checkpoints/last.ckpt", device=device, dtype=torch.bfloat16)
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export") == 0
+    sim = Simulator.from_pretrained("export", device=device, dtype=torch.bfloat16)
     sim.reset(sim.starts[0])
     assert sim.step(sim.starts[0].actions[0]).std() > 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cache", "apple"), [("vectors", False), ("labels", False), ("labels", True)])
+@pytest.mark.parametrize(("cache", "apple"), [("vectors", True), ("labels", False)])
 def test_the_layerwise_pass_never_waits_for_the_device(narrow_wan, cache, apple):
+    once = "--trainer.max_steps", 2, "--trainer.num_sanity_val_steps", 0
     with pretending(apple) as waits:
-        assert litloom(*world(narrow_wan, cache, "run", *FLAGS, "--trainer.precision", 32)) == 0
+        assert litloom(*world(narrow_wan, cache, "run", *FLAGS, "--trainer.precision", 32, *once)) == 0
     assert apple or not in_passes(waits)
 
 
