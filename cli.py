@@ -16,6 +16,8 @@ COMMANDS = {
     "cache": ("cache", "encode a data set's frames, controls and text for the world model"),
     "verify": ("verify", "check a cache or a data set, and list every fault"),
     "rollout": ("rollout", "generate a video from a first frame and controls"),
+    "play": ("play", "steer a world model live, in a browser"),
+    "record": ("record", "play a gymnasium environment, and write it as a data set"),
     "generate": ("generate", "continue a prompt, after reading documents into the model's memory"),
     "export": ("export", "write a checkpoint as safetensors weights and a JSON config"),
     "demo": ("demo", "make a simulator of your robot, or of a built-in room, in minutes"),

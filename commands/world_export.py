@@ -1,17 +1,14 @@
 """A world model's export, with all that it needs on another machine: the VAE, starting pictures and tasks."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from ..datamodules.latent_store import CachedLatents, LatentStore, open_store
-from ..datamodules.sources import open_source
-from ..datamodules.truth import Truth
+from ..datamodules.latent_store import open_store
+from ..datamodules.video_files import write_video
 from ..lit_models import WorldModel
 from ..lit_models.core.checkpoint import KEY
 from ..lit_models.core.errors import UserError, warn
@@ -20,13 +17,11 @@ from ..lit_models.encoding import Codec, load_recorded_codec
 from ..lit_models.world import bundle
 from ..lit_models.world.batch import Inputs
 from ..lit_models.world.datasets import ActionLayout
-from ..lit_models.world.decoding import FrameDecoder
 from ..lit_models.world.origin import DataOrigin
-from ..lit_models.world.pictures import to_uint8
+from .world_starts import action_names, starts_and_tasks, true_pictures
 
-STARTS, START_LATENTS = 8, 1024
-"""How many episodes' first pictures an export holds, and for how many latents it holds the actions after each."""
-TASK_BYTES = 2**28
+VIDEO_PICTURES = 512
+"""The longest true video of a start."""
 
 
 def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None, vae: str | None) -> None:
@@ -49,9 +44,13 @@ def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None,
         try:
             if cache is not None or not starts[name]:
                 store = open_store(trained, cache)
-                trained.require_same_meaning(store.origin)
-                texts, own_tasks = _tasks(store, trained) if inputs.text_dim else ({}, {})
-                starts[name], tasks = _starts(store, trained, own, codec, texts), tasks | own_tasks
+                starts[name], own_tasks = starts_and_tasks(
+                    store, trained, replace(own, text_dim=inputs.text_dim), codec
+                )
+                tasks, origin = tasks | own_tasks, origin.with_action_names(name, action_names(store.origin))
+                _write_videos(folder, name, store.origin, starts[name])
+            elif earlier is not None and (earlier / bundle.VIDEO_FOLDER).is_dir():
+                shutil.copytree(earlier / bundle.VIDEO_FOLDER, folder / bundle.VIDEO_FOLDER, dirs_exist_ok=True)
         except UserError as error:
             if cache is not None:
                 raise
@@ -72,52 +71,11 @@ def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None,
     WorldModel.export({**checkpoint, KEY: header, "hyper_parameters": settings}, folder)
 
 
-def _starts(
-    store: LatentStore, trained: DataOrigin, inputs: Inputs, codec: Codec | None, texts: Mapping[int, str]
-) -> list[bundle.Start]:
-    """Held-out episodes come first. A picture is the source video's, or else the decoded first latent."""
-    present, starts, unreachable = set(store.episodes), [], None
-    for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
-        rows = store[episode]
-        try:
-            picture = next(Truth(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
-        except UserError as error:
-            if codec is None:
-                raise
-            unreachable = error
-            picture = FrameDecoder(codec, store.origin.causal)(torch.tensor(rows["video"][None, :1]))[0, 0]
-        actions: np.ndarray | None = None
-        stride = store.origin.rows_per_latent
-        if inputs.action_dim:
-            actions = rows["action"][1:START_LATENTS].reshape(-1, inputs.action_dim // stride)
-        elif inputs.action_labels:
-            actions = rows["action"][1:START_LATENTS].repeat(stride)
-        prompt = texts.get(int(rows["task_index"][0])) if "task_index" in rows else None
-        starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode))
-    if unreachable:
-        warn(f"The starting pictures are decoded latents, since the source video is out of reach: {unreachable}")
-    return starts
-
-
-def _tasks(store: LatentStore, trained: DataOrigin) -> tuple[dict[int, str], dict[str, Tensor]]:
-    """The tasks' texts by their index, and their embeddings by their text. The most frequent come first."""
-    if not isinstance(store, CachedLatents) or not store.text_cache.path.exists():
-        return {}, {}
-    used = {*(trained.held_out or ()), *(trained.trained_on or ())} & set(store.episodes) or set(store.episodes)
-    store.load_text(used)
-    trained.require_same_meaning(store.origin)
-    texts = store.text_cache.texts()
-    if not texts and store.origin.dataset_root is not None:  # Older caches hold the embeddings alone.
-        with suppress(UserError):
-            listed = open_source(Path(store.origin.dataset_root)).tasks()
-            texts = listed if store.text_cache.is_of(listed) else {}
-    if not texts:
-        warn("The export holds no tasks, since their texts are only in the data set, which is gone or has changed.")
-    if not texts or not store.text:
-        return {}, {}
-    indices, counts = np.unique(np.concatenate([np.unique(store[n]["task_index"]) for n in used]), return_counts=True)
-    order = indices[np.argsort(-counts, kind="stable")]
-    kept = order[np.cumsum([store.text[task].nbytes for task in order]) <= TASK_BYTES].tolist()
-    if len(kept) < len(order):
-        warn(f"Left out the {len(order) - len(kept)} rarest of {len(order)} tasks, at {TASK_BYTES // 2**20} MiB.")
-    return {task: texts[task] for task in kept}, {texts[task]: torch.tensor(store.text[task]) for task in kept}
+def _write_videos(folder: Path, dataset: str | None, origin: DataOrigin, starts: Sequence[bundle.Start]) -> None:
+    """What `litloom play` shows beside a replay. Built-in data can be drawn anywhere."""
+    for start in starts if origin.dataset_root is not None else ():
+        if start.actions is not None:
+            latents = 1 + min(len(start.actions) // origin.rows_per_latent, (VIDEO_PICTURES - 1) // origin.time_stride)
+            with suppress(UserError):  # Making the starts has warned of a source that is out of reach.
+                pictures = true_pictures(origin, start.episode, latents)
+                write_video(bundle.start_video(folder, start.episode, dataset), pictures, origin.picture_fps)

@@ -56,6 +56,10 @@ class Source(ABC):
         """
         return {"task_index": np.zeros(self.lengths[episode], np.int64)}
 
+    def action_names(self) -> list[str] | None:
+        """A name for each number of an action vector."""
+        return None
+
     def tasks(self) -> dict[int, str]:
         """Each task's text by its index, ascending."""
         return {}

@@ -104,6 +104,21 @@ class LeRobotSet(Source):
     def settings(self) -> dict[str, Any]:
         return {"fps": self.fps, "action_keys": self.action_keys}
 
+    def action_names(self) -> list[str] | None:
+        """The features' `names` where there is one for each number, and otherwise the column's name, numbered."""
+        if (episode := next((n for n in self.lengths if self.layout.data_path(n).exists()), None)) is None:
+            return None
+        file, rows = self._rows(episode)
+        names = []
+        for key in (key for key in self.action_keys if key in file.names):
+            width = _numbers(file.table([key]).take(rows[:1]), key, file.path).shape[1]
+            listed, column = _flattened(self.layout.features[key].get("names")), key.removeprefix("action.")
+            if len(listed) != width:
+                names += [column] if width == 1 else [f"{column} {number}" for number in range(width)]
+            else:
+                names += [f"{column} {name}" if self.action_keys[1:] else name for name in listed]
+        return names
+
     def tasks(self) -> dict[int, str]:
         return self.layout.tasks
 
@@ -303,3 +318,13 @@ def _numbers(table: pa.Table, key: str, path: Path) -> np.ndarray:
     if values.dtype.kind not in "fiub" or column.null_count or not np.isfinite(values).all():
         raise UserError(f"{path}: {key} has values that are missing, not finite or not numbers. Repair the file.")
     return values.astype(np.float32 if values.dtype == np.float32 else np.float64).reshape(len(table), -1)
+
+
+def _flattened(names: Any) -> list[str]:
+    """Writers give a list, a list in a list, lists by group such as `motors`, or each name's position."""
+    if isinstance(names, dict):
+        positions = all(isinstance(value, int) for value in names.values())
+        return sorted(names, key=names.__getitem__) if positions else _flattened(list(names.values()))
+    if isinstance(names, list):
+        return [name for part in names for name in _flattened(part)]
+    return [] if names is None else [str(names)]

@@ -62,8 +62,8 @@ class EnvSource:
             return self.env
         return f"{getattr(self.env, '__module__', '')}:{getattr(self.env, '__qualname__', 'factory')}"
 
-    def make(self) -> Any:
-        """One environment, or the vector of them that a factory returns, with flat observations."""
+    def make(self, flatten: bool = True) -> Any:
+        """One environment, or the vector of them that a factory returns, by default with observations in one array."""
         import gymnasium
 
         from .beacon import Beacon
@@ -92,7 +92,7 @@ class EnvSource:
         if not isinstance(made, gymnasium.Env):
             raise UserError(f"{self.env} returned a {type(made).__name__}. It must return a gymnasium environment.")
         boxed = isinstance(made.observation_space, gymnasium.spaces.Box)
-        return made if boxed else gymnasium.wrappers.FlattenObservation(made)
+        return made if boxed or not flatten else gymnasium.wrappers.FlattenObservation(made)
 
     def _factory(self) -> Callable[..., Any]:
         import gymnasium
@@ -120,6 +120,17 @@ class EnvSource:
         return gymnasium.vector.SyncVectorEnv(
             makers, copy=False, autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP
         )
+
+
+def for_environment(space: Any, actions: np.ndarray) -> np.ndarray:
+    """The network's actions in the environment's own space."""
+    import gymnasium
+
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return actions + space.start
+    shaped = np.nan_to_num(actions).reshape(-1, *space.shape)
+    shaped = shaped if np.issubdtype(space.dtype, np.floating) else shaped.round()
+    return shaped.clip(space.low, space.high).astype(space.dtype)
 
 
 class Step(NamedTuple):
@@ -159,12 +170,7 @@ class Environments:
         self.observations, self.returns = self._flat(self.vector.reset(seed=seed)[0]), np.zeros(self.count)
 
     def for_environment(self, actions: np.ndarray) -> np.ndarray:
-        """The network's actions in the environment's own space."""
-        if not self.spaces.continuous:
-            return actions + self.actions.start
-        shaped = np.nan_to_num(actions).reshape(-1, *self.actions.shape)
-        shaped = shaped if np.issubdtype(self.actions.dtype, np.floating) else shaped.round()
-        return shaped.clip(self.actions.low, self.actions.high).astype(self.actions.dtype)
+        return for_environment(self.actions, actions)
 
     def step(self, actions: np.ndarray, finished: list[tuple[int, float]]) -> Step:
         """Each episode that ends adds its environment's number and its return to `finished`."""

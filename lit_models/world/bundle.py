@@ -13,7 +13,7 @@ from ..core.checkpoint import FOLDER_KEY, KEY, read_safetensors, write_safetenso
 from ..encoding import clean_text
 from .origin import DataOrigin
 
-VAE_FOLDER, STARTS_FILE, TASKS_FILE = "vae", "starts.safetensors", "tasks.safetensors"
+VAE_FOLDER, VIDEO_FOLDER, STARTS_FILE, TASKS_FILE = "vae", "videos", "starts.safetensors", "tasks.safetensors"
 
 
 class Start(NamedTuple):
@@ -55,6 +55,10 @@ def _as_tensor(value: Any) -> Tensor:
 
 def _starts_file(folder: Path, dataset: str | None) -> Path:
     return folder / (STARTS_FILE if dataset is None else f"{dataset}.{STARTS_FILE}")
+
+
+def start_video(folder: Path, episode: int, dataset: str | None = None) -> Path:
+    return folder / VIDEO_FOLDER / f"{dataset or 'episode'}_{episode:06d}.mp4"
 
 
 def write_starts(folder: Path, starts: Sequence[Start], dataset: str | None = None) -> None:

@@ -48,6 +48,7 @@ class DataOrigin:
         trained_on: The episodes that were trained on whole.
         held_out: The episodes that are scored: the test's first, then the validation's.
         action_keys: The data set's columns that make an action.
+        action_names: The data set's name for each dimension, which an export records.
         action_low: Each dimension's lowest value in the training episodes, for one of the data set's rows.
         action_high: Its highest value.
         labels: The action labels that occur in the training episodes.
@@ -75,6 +76,7 @@ class DataOrigin:
     trained_on: list[int] | None = None
     held_out: list[int] | None = None
     action_keys: list[str] | None = None
+    action_names: list[str] | None = None
     action_low: list[float] | None = None
     action_high: list[float] | None = None
     labels: list[int] | None = None
@@ -115,6 +117,11 @@ class DataOrigin:
 
     def with_vae_at(self, name: str) -> Self:
         return replace(self, vae={**(self.vae or EncoderRecord()), "name": name})
+
+    def with_action_names(self, dataset: str | None, names: list[str] | None) -> Self:
+        if names is None or dataset is None or self.datasets is None:
+            return replace(self, action_names=names or self.action_names)
+        return replace(self, datasets=self.datasets | {dataset: self.datasets[dataset] | {"action_names": names}})
 
     @property
     def causal(self) -> bool:

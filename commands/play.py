@@ -1,0 +1,87 @@
+"""Steer a world model live, in a browser."""
+
+import asyncio
+import math
+import socket
+from argparse import Namespace
+from pathlib import Path
+
+from aiohttp import web
+
+from ..lit_models import Simulator
+from ..lit_models.core.errors import UserError, require_at_least
+from .player.access import Access
+from .player.model import PlayedModel
+from .player.server import Server
+from .reporting import Parser
+from .rollout import PRECISIONS
+
+DEFAULT_PORT = 8765
+
+
+def parser() -> Parser:
+    flags = Parser("play", __doc__)
+    add = flags.add_argument
+    add("--ckpt", "--ckpt_path", required=True, type=Path, help="a WorldModel export or checkpoint")
+    add("--fps", type=float, help="pictures a second; 0 is as fast as the model goes (default: the data's rate)")
+    add("--steps", type=int, help="Euler steps for each chunk (default: the checkpoint's sampling_steps)")
+    add("--guidance", type=float, help="the scale of guidance; 1 is none (default: the checkpoint's)")
+    add("--precision", choices=PRECISIONS, default="32", metavar="{32,bf16,16}", help="the network's (default: 32)")
+    add("--dataset", help="which robot, for a model of several data sets")
+    flags.add_device()
+    add = flags.add_argument_group("the server").add_argument
+    add("--host", default="127.0.0.1", help="0.0.0.0 lets other devices in, with a token (default: 127.0.0.1)")
+    add("--port", type=int, help=f"0 takes any free one (default: {DEFAULT_PORT} if that is free)")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="another name that it is reached by")
+    add("--max-tabs", type=int, default=4, help="how many tabs may each have a world (default: 4)")
+    add = flags.add_argument_group("what has moved since training").add_argument
+    add("--cache", help="the cache to take starting pictures from")
+    add("--vae", help="the cache's VAE")
+    add("--text-encoder", help="the text encoder, for prompts")
+    add("--tokenizer", help="its tokenizer")
+    return flags
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, DEFAULT_PORT if port is None else port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        if port is None:
+            return _listen(host, 0)
+        raise UserError(
+            f"The server cannot listen on {host}, port {port}: {error}. Check --host and --port."
+        ) from error
+
+
+def _address(host: str, port: int, token: str | None) -> str:
+    name = socket.gethostname() if host in ("0.0.0.0", "::", "") else f"[{host}]" if ":" in host else host
+    return f"http://{name}:{port}/" + (f"?token={token}" if token else "")
+
+
+async def _serve(model: PlayedModel, listener: socket.socket, flags: Namespace) -> None:
+    access = Access(flags.host, flags.allow_host)
+    server = Server(model, access, model.simulator.fps if flags.fps is None else flags.fps, flags.max_tabs)
+    runner = web.AppRunner(server.app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        print(f"Play at {_address(flags.host, listener.getsockname()[1], access.token)}", flush=True)
+        if access.token:
+            print("Anyone with this address can play, and the connection is not encrypted.")
+        print("Ctrl-C stops the server.", flush=True)
+        await asyncio.Event().wait()
+    finally:
+        await runner.cleanup()
+
+
+def run(command: str, args: list[str]) -> None:
+    flags = parser().parse_args(args)
+    require_at_least(1, **{"--max-tabs": flags.max_tabs, "--steps": flags.steps})
+    if flags.fps is not None and not 0 <= flags.fps < math.inf:
+        raise UserError(f"--fps is {flags.fps}; it must be a number of at least 0.")
+    with _listen(flags.host, flags.port) as listener:
+        names = "device", "steps", "guidance", "vae", "text_encoder", "tokenizer", "dataset"
+        settings = {name: getattr(flags, name) for name in names}
+        simulator = Simulator.from_pretrained(flags.ckpt, dtype=PRECISIONS[flags.precision], **settings)
+        asyncio.run(_serve(PlayedModel(simulator, flags.ckpt.expanduser(), flags.cache), listener, flags))

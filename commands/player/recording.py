@@ -1,0 +1,49 @@
+"""The pictures of a walk, kept on the disk until someone asks for the mp4."""
+
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ...datamodules.image_files import read_image
+from ...datamodules.video_files import write_video
+
+RECORDING_BYTES = 256 * 2**20
+SMALLEST_SIDE = 256
+
+
+class Recording:
+    """JPEGs in a temporary file, each after its length. One thread may add while another saves."""
+
+    def __init__(self) -> None:
+        self._file, self._lock, self._bytes = tempfile.TemporaryFile(), threading.Lock(), 0  # noqa: SIM115
+        self.is_full = False
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def add(self, jpeg: bytes) -> None:
+        self.is_full |= self._bytes + len(jpeg) > RECORDING_BYTES
+        if not self.is_full:
+            with self._lock:
+                self._file.seek(self._bytes)
+                self._bytes += self._file.write(len(jpeg).to_bytes(4) + jpeg)
+
+    def _pictures(self) -> Iterator[np.ndarray]:
+        place, end = 0, self._bytes
+        while place < end:
+            with self._lock:
+                self._file.seek(place)
+                jpeg = self._file.read(int.from_bytes(self._file.read(4)))
+            place += 4 + len(jpeg)
+            image = Image.fromarray(read_image(jpeg))
+            zoom = -(-SMALLEST_SIDE // min(image.size))
+            yield np.asarray(image.resize((zoom * image.width, zoom * image.height), Image.Resampling.BICUBIC))
+
+    def mp4(self, fps: float) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            write_video(path := Path(folder, "walk.mp4"), self._pictures(), fps)
+            return path.read_bytes()

@@ -1,0 +1,114 @@
+"""Play a gymnasium environment, and write its pictures and actions as a data set that `litloom demo` takes."""
+
+import json
+import math
+import shlex
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from PIL import Image
+
+from ..callbacks.progress import Meter
+from ..datamodules.sources.lerobot_writer import LeRobotWriter, Row
+from ..lit_models import PPO
+from ..lit_models.core.errors import UserError, require_at_least
+from ..lit_models.ppo import for_environment
+from .game import Game
+from .reporting import Parser, flag_type
+
+DEFAULT_FPS = 30
+Policy = Callable[[Any], Any]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UserError("give a JSON object, such as '{\"frame_skip\": 2}'") from error
+
+
+def parser() -> Parser:
+    flags = Parser("record", __doc__)
+    add = flags.add_argument
+    add("--env", required=True, help="a gymnasium id such as VizdoomMyWayHome-v1, or a factory's module:name")
+    add("--out", required=True, type=Path, help="a new folder")
+    add("--episodes", type=int, default=100, help="(default: 100)")
+    add("--frames", type=int, default=500, help="the most in an episode (default: 500)")
+    add("--hold", type=float, default=0.6, help="the mean seconds that a random action is held (default: 0.6)")
+    add("--ckpt", "--ckpt_path", help="a PPO checkpoint or export that plays, in place of random actions")
+    add("--explore", type=float, help="with --ckpt, the share of the time given to random actions (default: 0.2)")
+    add("--seed", type=int, default=0, help="(default: 0)")
+    add("--size", type=int, default=160, help="larger pictures are shrunk to this longer side (default: 160)")
+    add("--fps", type=float, help=f"steps a second (default: the environment's render_fps, or {DEFAULT_FPS})")
+    add("--action-names", help="a comma list, such as left,right; the player chooses its keys by them")
+    add("--env-kwargs", type=flag_type(_json_object), default={}, help="the environment's arguments, as JSON")
+    return flags
+
+
+def _trained_policy(path: str, game: Game) -> Policy:
+    agent, seen = PPO.from_pretrained(path), game.env.observation_space
+    own = spaces.flatdim(seen), game.width, isinstance(game.space, spaces.Box)
+    if agent.spaces is None or agent.spaces[:3] != own or isinstance(game.space, spaces.MultiBinary):
+        raise UserError(f"{path} was trained on other observations or actions than those of {game.name}.")
+    return lambda observation: for_environment(game.space, agent.act(np.array([spaces.flatten(seen, observation)])))[0]
+
+
+def _shrunk(picture: np.ndarray, side: int) -> np.ndarray:
+    """To even sides, which H.264 needs."""
+    scale = min(1, side / max(picture.shape[:2]))
+    height, width = (max(2, 2 * round(scale * n / 2)) for n in picture.shape[:2])
+    return np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def _episode(game: Game, policy: Policy | None, flags: Namespace, fps: float, number: int) -> Iterator[Row]:
+    """The last picture has no action after it, so its row repeats the one before."""
+    rng, left = np.random.default_rng([flags.seed, number]), 0
+    observation, _ = game.env.reset(seed=int(rng.integers(2**31)))
+    for _frame in range(flags.frames - 1):
+        if left <= 0:
+            left = round(rng.uniform(0.25, 1.75) * flags.hold * fps)
+            held = game.random_action(rng) if policy is None or rng.random() < flags.explore else None
+        picture, action = game.picture(observation), policy(observation) if policy and held is None else held
+        row, left = game.row(action), left - 1
+        observation, reward, terminated, truncated, _ = game.env.step(action)
+        yield _shrunk(picture, flags.size), row, float(reward)
+        if terminated or truncated:
+            # Some environments, ViZDoom among them, show a blank picture once they have ended.
+            if not game.picture(observation).any():
+                return
+            break
+    yield _shrunk(game.picture(observation), flags.size), row, 0.0
+
+
+def run(command: str, args: list[str]) -> None:
+    flags = parser().parse_args(args)
+    require_at_least(1, **{"--episodes": flags.episodes})
+    require_at_least(2, **{"--frames": flags.frames, "--size": flags.size})
+    require_at_least(0, **{"--seed": flags.seed})
+    if not 0 <= flags.hold < math.inf or not (flags.fps is None or 0 < flags.fps <= 1000):
+        raise UserError("--hold must be a number of at least 0, and --fps one above 0 and up to 1,000.")
+    if flags.explore is not None and not (flags.ckpt and 0 <= flags.explore <= 1):
+        raise UserError("--explore is a share from 0 to 1, and goes with --ckpt.")
+    flags.explore = 0.2 if flags.explore is None else flags.explore
+    if flags.out.exists() and (flags.out.is_file() or any(path.is_file() for path in flags.out.rglob("*"))):
+        raise UserError(f"--out {flags.out} is not empty. Give a new folder.")
+    game = Game(flags.env, flags.env_kwargs)
+    with closing(game.env):
+        if flags.action_names is not None:
+            game.names = [name.strip() for name in flags.action_names.split(",")]
+        if len(game.names) != game.width or not all(game.names):
+            raise UserError(f"--action-names must hold {game.width} names, one for each action of {flags.env}.")
+        policy = _trained_policy(flags.ckpt, game) if flags.ckpt else None
+        fps = flags.fps or game.env.metadata.get("render_fps") or DEFAULT_FPS
+        writer = LeRobotWriter(flags.out, fps, game.names, flags.env)
+        with Meter("record", "episodes", flags.episodes) as meter:
+            for number in meter.over(range(flags.episodes)):
+                writer.add(_episode(game, policy, flags, fps, number))
+    print(f"Wrote {writer.episodes} episodes, {writer.frames:,} frames at {fps:g} a second, to {flags.out}")
+    print(f"Actions: {', '.join(game.names)}")
+    print(f"Train on them with: litloom demo --dataset-root {shlex.quote(str(flags.out))} --out runs/game")

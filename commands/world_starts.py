@@ -1,0 +1,96 @@
+"""What an export and the player take from a world model's data: starting pictures, tasks and the actions' names."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..datamodules.latent_store import CachedLatents, LatentStore
+from ..datamodules.sources import open_source
+from ..datamodules.truth import Truth
+from ..lit_models.core.errors import UserError, warn
+from ..lit_models.encoding import Codec
+from ..lit_models.world import bundle
+from ..lit_models.world.batch import Inputs
+from ..lit_models.world.decoding import FrameDecoder
+from ..lit_models.world.origin import DataOrigin
+from ..lit_models.world.pictures import to_uint8
+
+STARTS, START_LATENTS = 8, 1024
+"""How many episodes' first pictures an export holds, and for how many latents it holds the actions after each."""
+TASK_BYTES = 2**28
+
+
+def starts_and_tasks(
+    store: LatentStore, trained: DataOrigin, inputs: Inputs, codec: Codec | None
+) -> tuple[list[bundle.Start], dict[str, Tensor]]:
+    trained.require_same_meaning(store.origin)
+    texts, tasks = _tasks(store, trained) if inputs.text_dim else ({}, {})
+    return _starts(store, trained, inputs, codec, texts), tasks
+
+
+def true_pictures(origin: DataOrigin, episode: int, latents: int) -> Iterator[np.ndarray]:
+    """The episode's first pictures, from its source. Raises `UserError` if that is out of reach."""
+    return (one for some in Truth(origin, {episode: latents}).frames(episode, 0, latents) for one in to_uint8(some))
+
+
+def action_names(origin: DataOrigin) -> list[str] | None:
+    """As the data set names them, if it is still there."""
+    with suppress(UserError):
+        if origin.dataset_root is not None and origin.action_keys:
+            return open_source(Path(origin.dataset_root), origin.action_keys).action_names()
+    return None
+
+
+def _starts(
+    store: LatentStore, trained: DataOrigin, inputs: Inputs, codec: Codec | None, texts: Mapping[int, str]
+) -> list[bundle.Start]:
+    """Held-out episodes come first. A picture is the source video's, or else the decoded first latent."""
+    present, starts, unreachable = set(store.episodes), [], None
+    for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
+        rows = store[episode]
+        try:
+            picture = next(Truth(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
+        except UserError as error:
+            if codec is None:
+                raise
+            unreachable = error
+            picture = FrameDecoder(codec, store.origin.causal)(torch.tensor(rows["video"][None, :1]))[0, 0]
+        actions: np.ndarray | None = None
+        stride = store.origin.rows_per_latent
+        if inputs.action_dim:
+            actions = rows["action"][1:START_LATENTS].reshape(-1, inputs.action_dim // stride)
+        elif inputs.action_labels:
+            actions = rows["action"][1:START_LATENTS].repeat(stride)
+        prompt = texts.get(int(rows["task_index"][0])) if "task_index" in rows else None
+        starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode))
+    if unreachable:
+        warn(f"The starting pictures are decoded latents, since the source video is out of reach: {unreachable}")
+    return starts
+
+
+def _tasks(store: LatentStore, trained: DataOrigin) -> tuple[dict[int, str], dict[str, Tensor]]:
+    """The tasks' texts by their index, and their embeddings by their text. The most frequent come first."""
+    if not isinstance(store, CachedLatents) or not store.text_cache.path.exists():
+        return {}, {}
+    used = {*(trained.held_out or ()), *(trained.trained_on or ())} & set(store.episodes) or set(store.episodes)
+    store.load_text(used)
+    trained.require_same_meaning(store.origin)
+    texts = store.text_cache.texts()
+    if not texts and store.origin.dataset_root is not None:  # Older caches hold the embeddings alone.
+        with suppress(UserError):
+            listed = open_source(Path(store.origin.dataset_root)).tasks()
+            texts = listed if store.text_cache.is_of(listed) else {}
+    if not texts:
+        warn("The export holds no tasks, since their texts are only in the data set, which is gone or has changed.")
+    if not texts or not store.text:
+        return {}, {}
+    indices, counts = np.unique(np.concatenate([np.unique(store[n]["task_index"]) for n in used]), return_counts=True)
+    order = indices[np.argsort(-counts, kind="stable")]
+    kept = order[np.cumsum([store.text[task].nbytes for task in order]) <= TASK_BYTES].tolist()
+    if len(kept) < len(order):
+        warn(f"Left out the {len(order) - len(kept)} rarest of {len(order)} tasks, at {TASK_BYTES // 2**20} MiB.")
+    return {task: texts[task] for task in kept}, {texts[task]: torch.tensor(store.text[task]) for task in kept}
