@@ -58,6 +58,7 @@ def parser() -> Parser:
     add_to_latents(
         "--decoder", choices=["pyav", "decord"], default="pyav", help="what reads the videos (default: pyav)"
     )
+    add_to_latents("--rooms", action="store_true", help="without --dataset-root, a new built-in room for each path")
     return flags
 
 
@@ -76,6 +77,7 @@ def run(command: str, args: list[str]) -> None:
         num_shards=flags.num_shards,
         cut_to_shortest=flags.cut_to_shortest,
         decoder=flags.decoder,
+        rooms=flags.rooms,
     )
     writer = CacheWriter(flags.out)
     try:

@@ -19,7 +19,7 @@ from .base import without_trainer
 from .decord_files import decord_reader
 from .episode_lists import as_names, parse_episodes
 from .loader import Batch
-from .sources import Room, Source, open_source
+from .sources import Source, built_in, open_source
 from .video_files import side_by_side
 
 ROOM_EPISODES = 64
@@ -80,6 +80,7 @@ class EpisodeDataModule(LightningDataModule):
         num_shards: How many jobs share the work.
         cut_to_shortest: Cut an episode to the camera whose video ends first, instead of refusing it.
         decoder: What decodes the videos. `decord` needs the extra of that name, and cannot read AV1.
+        rooms: Without a `path`, each episode has a built-in room of its own.
     """
 
     def __init__(
@@ -96,8 +97,11 @@ class EpisodeDataModule(LightningDataModule):
         num_shards: int = 1,
         cut_to_shortest: bool = False,
         decoder: Literal["pyav", "decord"] = "pyav",
+        rooms: bool = False,
     ) -> None:
         super().__init__()
+        if rooms and path is not None:
+            raise UserError("--rooms is built-in data. Leave it out, or leave out --dataset-root.")
         require_at_least(1, height=height, width=width, batch_size=batch_size, num_shards=num_shards)
         require_choice("mode", mode, ("frames", "clip"))
         require_choice("decoder", decoder, ("pyav", "decord"))
@@ -112,7 +116,7 @@ class EpisodeDataModule(LightningDataModule):
         self._views, self._action_keys = as_names(views), as_names(action_keys)
         self._episodes = parse_episodes(episodes) if isinstance(episodes, str) else episodes
         self.shard, self.num_shards = shard, num_shards
-        self.cut_to_shortest, self.decoder = cut_to_shortest, decoder
+        self.cut_to_shortest, self.decoder, self.rooms = cut_to_shortest, decoder, rooms
         self.time_stride = 1
         """Frames for each latent after the first. `CacheWriter` sets it from the encoder."""
         self.pending: list[int] | None = None
@@ -126,7 +130,9 @@ class EpisodeDataModule(LightningDataModule):
     @cached_property
     def source(self) -> Source:
         if self.path is None:
-            return Room(max(self._episodes) + 1 if self._episodes else ROOM_EPISODES, self.height, self.width)
+            return built_in(
+                self.rooms, max(self._episodes) + 1 if self._episodes else ROOM_EPISODES, self.height, self.width
+            )
         source = open_source(self.path, self._action_keys)
         if self.decoder == "decord":
             source.read_video = decord_reader()

@@ -79,6 +79,7 @@ class LatentDataModule(ResumableDataModule):
         first_frame_gap: If above 0, a training clip stands for the middle of a long rollout. It gets two more given
             frames in front: the rollout's first, up to this many latents back, and the one just before the clip.
         weights: How often each of several caches is drawn from. By default in proportion to its number of clips.
+        rooms: Without a `path`, each path has a built-in room of its own.
     """
 
     pipeline = "world"
@@ -101,6 +102,7 @@ class LatentDataModule(ResumableDataModule):
         random_offset: bool = False,
         first_frame_gap: int = 0,
         weights: list[float] | dict[str, float] | None = None,
+        rooms: bool = False,
     ) -> None:
         caches = named_paths(path)
         single: Any = None if caches else path
@@ -157,7 +159,11 @@ class LatentDataModule(ResumableDataModule):
         return [MixedClips(training, shares, ActionLayout.of(self.summary.origin)), *held_out]
 
     def _load_one(self) -> list[LatentClips]:
-        store = RoomLatents(self.room_episodes) if self.path is None else CachedLatents(self.path, self.frame_stride)
+        store = (
+            RoomLatents(self.room_episodes, self.options.rooms)
+            if self.path is None
+            else CachedLatents(self.path, self.frame_stride)
+        )
         self._lengths = lengths = self._checked_lengths(store)
         store.load_text(spread(list(lengths)), every_task=len(lengths) > SAMPLED_EPISODES)
         store.warn_of_missing_lone_latents(lengths)
@@ -220,7 +226,9 @@ class LatentDataModule(ResumableDataModule):
             return self._evaluation_loader(clips)
         if stage == "fit":
             return self._evaluation_loader(ScoredClips(clips, self._lengths, None, model.options.val_rollout_clips))
-        return self._evaluation_loader(ScoredClips(clips, self._lengths, self._split.train, len(clips)))
+        return self._evaluation_loader(
+            ScoredClips(clips, self._lengths, self._split.train, len(clips), self.summary and self.summary.origin)
+        )
 
     def _origin(self, store: LatentStore, parts: Split, inputs: Inputs) -> DataOrigin:
         train, first = parts.train, store[parts.train[0].episode]

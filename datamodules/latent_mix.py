@@ -164,4 +164,6 @@ class MixedEvaluation:
                 batch = self.layout.widened(name, batch, batch["video"]) | {PLACE_KEY: (name, number)}
                 if "wrong_controls" in batch:
                     batch["wrong_controls"] = self.layout.widened(name, batch["wrong_controls"], batch["video"])
+                if trip := batch.get("return_trip"):
+                    batch["return_trip"] = self.layout.widened(name, trip, trip["video"])
                 yield batch

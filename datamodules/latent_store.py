@@ -18,7 +18,7 @@ from ..lit_models.world.cameras import ACTION_LABELS, labels_from_poses
 from ..lit_models.world.origin import DataOrigin
 from .cache import LONE, Cache, in_pixels
 from .episode_lists import format_episodes
-from .sources import Room
+from .sources import built_in
 from .text_cache import TextCache
 from .video_files import side_by_side
 
@@ -207,19 +207,24 @@ class CachedLatents(LatentStore):
 
 
 class RoomLatents(LatentStore):
-    """The room at 32×32, pooled to latents of 3×8×8."""
+    """The room, or with `rooms` a new one for each episode, at 32×32 and pooled to latents of 3×8×8."""
 
-    def __init__(self, episodes: int) -> None:
+    def __init__(self, episodes: int, rooms: bool = False) -> None:
         super().__init__()
-        self.room, self.episodes = Room(episodes), list(range(episodes))
+        self.room, self.episodes = built_in(rooms, episodes), list(range(episodes))
         vae = {"name": "pooling", "fingerprint": "pooling", "time_stride": 4, "space_stride": 4}
         picture = {"height": self.room.height, "width": self.room.width, "views": self.room.cameras}
-        self.origin = DataOrigin.from_dict({"mode": "clip", "vae": vae} | picture | self.room.settings())
+        self.origin = DataOrigin.from_dict(
+            {"mode": "frames" if rooms else "clip", "vae": vae} | picture | self.room.settings()
+        )
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         room, length = self.room, self.room.lengths[episode]
         video = compose([take_resized(room.frames(episode, "camera", 0, length), length, room.height, room.width)])
-        latents = PoolingCodec().encode_piece(video.transpose(0, 1)[None], {})[0].transpose(0, 1)
+        if self.origin.causal:
+            latents = PoolingCodec().encode_piece(video.transpose(0, 1)[None], {})[0].transpose(0, 1)
+        else:
+            latents = PoolingCodec().encode_frames(video)
         return latents.to(torch.float16).numpy(), in_pixels(room.controls(episode), room.height, room.width)
 
 
@@ -229,7 +234,7 @@ def open_store(trained: DataOrigin, moved_to: str | Path | None) -> LatentStore:
         raise UserError("The checkpoint was not trained on a cache, so it names none. Give one with --cache.")
     path = moved_to or trained.cache
     if path is None:
-        return RoomLatents(trained.episodes or 1)
+        return RoomLatents(trained.episodes or 1, trained.built_in == "rooms")
     if moved_to is None and not Path(path).exists():
         raise UserError(f"The checkpoint's cache, {path}, does not exist. If it has moved, pass --cache.")
     return CachedLatents(Path(path).expanduser(), trained.frame_stride or 1)

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.world.origin import DataOrigin
 from .clips import Span
 from .latent_clips import LatentClips, world_batch
 from .loader import Batch, Key
+from .return_trips import return_trips, returns_to_first_view
+from .sources import Room
 from .truth import Truth
 from .video_files import side_by_side
 
@@ -25,10 +28,16 @@ class ScoredClips:
         lengths: Every episode's number of latents.
         training: The spans that the mean picture is taken from. None leaves out both controls, as `fit` does.
         limit: Only this many of the first clips are rolled out, and so need their frames.
+        returns: The data's full record, if returns to the given view are to be scored.
     """
 
     def __init__(
-        self, clips: LatentClips, lengths: Mapping[int, int], training: Sequence[Span] | None, limit: int
+        self,
+        clips: LatentClips,
+        lengths: Mapping[int, int],
+        training: Sequence[Span] | None,
+        limit: int,
+        returns: DataOrigin | None = None,
     ) -> None:
         self.clips, self.lengths, self.origin = clips, lengths, clips.store.origin
         self.with_controls, self.limit = training is not None, limit
@@ -44,6 +53,18 @@ class ScoredClips:
             lacking = "The truth is the decoded latents" if self.truth is None else "The mean picture is not scored"
             if self.with_controls:
                 warn(f"{lacking}, since the source video is out of reach: {error}")
+        source = self.truth.source if self.truth and returns else None
+        self.room = source if isinstance(source, Room) and self.origin.rows_per_latent == source.STEP_FRAMES else None
+        self.returning: dict[Span, np.ndarray] = {}
+        if source and returns and returns.pose_steps and not self.room:
+            for window in filter(self._is_scored, scored):
+                rows, span = clips.store[window.episode], slice(window.start, window.stop)
+                if (found := returns_to_first_view(rows["w2c"][span], rows["intrinsic"][span], returns)).any():
+                    self.returning[window] = found.repeat(self.origin.time_stride)[self.origin.time_stride - 1 :]
+
+    def _is_scored(self, window: Span) -> bool:
+        """A causal VAE decodes a clip from its start, so of such latents only each episode's first clip is scored."""
+        return not self.origin.causal or window.start == self.firsts[window.episode]
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -61,11 +82,16 @@ class ScoredClips:
             batch["pixels"] = torch.zeros(()).expand(*mask.shape, 3, *self.truth.size)
             batch["pixels"] = batch["pixels"].clone() if min(key.item for key in keys) < self.limit else batch["pixels"]
         for row, (episode, start, stop, *_) in enumerate(windows):
-            # A causal VAE decodes a clip from its start, so of such latents only each episode's first clip is scored.
-            if keys[row].item < self.limit and (not self.origin.causal or start == self.firsts[episode]):
+            if keys[row].item < self.limit and self._is_scored(windows[row]):
                 mask[row, : self.origin.pictures(stop - start)] = True
                 if self.truth is not None:
                     batch["pixels"][row, mask[row]] = torch.cat(list(self.truth.frames(episode, start, stop)))
+        if self.room is not None:
+            batch["return_trip"] = return_trips(self.room, windows, batch["video"][:, :1])
+        elif self.returning:  # Every rank and batch gets the mask, since under FSDP2 all must run the same rollouts.
+            batch["return_mask"] = torch.zeros_like(mask)
+            for row, found in enumerate(self.returning.get(window, np.zeros(0, bool)) for window in windows):
+                batch["return_mask"][row, : len(found)] = torch.from_numpy(found)
         return batch
 
     def _elsewhere(self, window: Span) -> Span:

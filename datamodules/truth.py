@@ -9,7 +9,7 @@ from ..lit_models.core.errors import UserError
 from ..lit_models.encoding.composite import composed_pieces
 from ..lit_models.world.origin import DataOrigin
 from .cache import Cache
-from .sources import Room, open_source
+from .sources import built_in, open_source
 
 
 class Truth:
@@ -25,7 +25,9 @@ class Truth:
             origin.dataset_root,
         )
         self.source = (
-            Room(max(episodes) + 1, *self.size) if root is None else open_source(Path(root), origin.action_keys)
+            built_in(origin.built_in == "rooms", max(episodes) + 1, *self.size)
+            if root is None
+            else open_source(Path(root), origin.action_keys)
         )
         self.source.require_views(self.views)
         for episode, latents in episodes.items():

@@ -9,7 +9,7 @@ from .base import ResumableDataModule, absolute
 from .clips import Span, Split, require_fractions
 from .episode_lists import as_names, chosen_episodes
 from .loader import Order
-from .sources import LeRobotSet, Room, Source, VideoFiles, is_lerobot
+from .sources import LeRobotSet, Source, VideoFiles, built_in, is_lerobot
 from .sources.files import unreadable_message
 from .sources.media import ImageFiles, list_media
 from .video_clips import BadFiles, Clips, Footage, Mixture, WholeFiles
@@ -51,6 +51,7 @@ class VideoDataModule(ResumableDataModule):
         episodes: Which of the episodes or videos to use, the held-out ones included, such as `0,3,10-19`.
         test_fraction: If above 0, `test` scores this share of the episodes, from the end, and the `val_fraction` is
             spread evenly over the others. With the same two shares, `LatentDataModule` holds out the same episodes.
+        rooms: Without a `path`, each path has a built-in room of its own.
     """
 
     pipeline = "video_vae"
@@ -79,6 +80,7 @@ class VideoDataModule(ResumableDataModule):
         as_cached: bool = False,
         episodes: list[int] | int | str | None = None,
         test_fraction: float = 0.0,
+        rooms: bool = False,
     ) -> None:
         super().__init__(path, batch_size, val_fraction, num_workers or 0)
         self.save_hyperparameters(logger=False)
@@ -196,7 +198,7 @@ class VideoDataModule(ResumableDataModule):
     ) -> Iterator[tuple[str, Source]]:
         files: dict[str, list[Path]] = {"video": [], "image": []}
         if path is None and image_path is None:
-            yield "video", Room(self.options.room_episodes, *self.size)
+            yield "video", built_in(self.options.rooms, self.options.room_episodes, *self.size)
         elif path is not None and is_lerobot(path):
             robot = LeRobotSet(path)
             robot.note_unreadable(self._views(robot))

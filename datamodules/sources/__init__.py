@@ -10,8 +10,9 @@ from .lerobot_layout import is_lerobot
 from .manifest import Manifest
 from .media import is_manifest
 from .room import Room
+from .rooms import built_in
 
-__all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "is_lerobot", "open_source"]
+__all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "built_in", "is_lerobot", "open_source"]
 
 
 def open_source(path: Path, action_keys: list[str] | None = None) -> Source:

@@ -42,21 +42,21 @@ class CameraPath(NamedTuple):
         return matrices
 
 
-def _advance(pose: tuple[float, float, float], label: int) -> tuple[float, float, float]:
+def advance(pose: tuple[float, float, float], label: int) -> tuple[float, float, float]:
     (x, z, yaw), (right, forward) = pose, MOVES[label // 9]
     cos, sin = math.cos(yaw), math.sin(yaw)
     turn = math.radians(TURN_DEGREES) * TURNS[label % 9]
     return x + MOVE * (right * cos + forward * sin), z + MOVE * (forward * cos - right * sin), yaw + turn
 
 
-def follow(start: tuple[float, float, float], labels: list[int]) -> CameraPath:
+def follow(start: tuple[float, float, float], labels: list[int], step_frames: int = STEP_FRAMES) -> CameraPath:
     """The path from (x, z, yaw) under one command for each step."""
     poses = [start]
     for label in labels:
-        poses.append(_advance(poses[-1], label))
-    times = np.arange(STEP_FRAMES * len(labels) + 1) / STEP_FRAMES
+        poses.append(advance(poses[-1], label))
+    times = np.arange(step_frames * len(labels) + 1) / step_frames
     x, z, yaw = (np.interp(times, np.arange(len(poses)), values) for values in zip(*poses, strict=True))
-    return CameraPath(np.stack([x, z], axis=1), yaw, np.append(np.repeat(labels, STEP_FRAMES), 0).astype(np.int64))
+    return CameraPath(np.stack([x, z], axis=1), yaw, np.append(np.repeat(labels, step_frames), 0).astype(np.int64))
 
 
 def wander(rng: np.random.Generator, steps: int) -> CameraPath:
@@ -67,7 +67,7 @@ def wander(rng: np.random.Generator, steps: int) -> CameraPath:
     while len(labels) < steps:
         label = 9 * (0, 0, 1, 1, 2, 3, 4)[rng.integers(7)] + int(rng.integers(3))
         for _ in range(rng.integers(2, 9) if label else 0):
-            ahead = _advance(pose, label)
+            ahead = advance(pose, label)
             if max(abs(ahead[0]), abs(ahead[1])) > REACH:
                 break
             pose = ahead
@@ -99,7 +99,12 @@ def _textures() -> np.ndarray:
 
 
 def render(
-    position: np.ndarray, yaw: np.ndarray, height: int, width: int, textures: np.ndarray | None = None
+    position: np.ndarray,
+    yaw: np.ndarray,
+    height: int,
+    width: int,
+    textures: np.ndarray | None = None,
+    texels: int = TEXELS,
 ) -> np.ndarray:
     """The views from [T,2] and [T] as uint8 [T,height,width,3], with 2×2 rays a pixel."""
     across, down = (((np.arange(2 * n, dtype=np.float32) + 0.5) / (2 * n) - 0.5) / FOCAL for n in (width, height))
@@ -114,11 +119,11 @@ def render(
     along = np.where(depth_x < depth_z, z + wall_depth * dz, x + wall_depth * dx)
 
     def texel(values: np.ndarray, half: float) -> np.ndarray:
-        return np.clip((values * (TEXELS / (2 * half)) + TEXELS / 2).astype(np.int32), 0, TEXELS - 1)
+        return np.clip((values * (texels / (2 * half)) + texels / 2).astype(np.int32), 0, texels - 1)
 
-    on_wall = (wall * TEXELS + texel(wall_depth * down, HALF_HEIGHT)) * TEXELS + texel(along, HALF_WIDTH)
-    plane = np.where(down > 0, 4, 5).astype(np.int32) * TEXELS + texel(z + plane_depth * dz, HALF_WIDTH)
-    on_plane = plane * TEXELS + texel(x + plane_depth * dx, HALF_WIDTH)
+    on_wall = (wall * texels + texel(wall_depth * down, HALF_HEIGHT)) * texels + texel(along, HALF_WIDTH)
+    plane = np.where(down > 0, 4, 5).astype(np.int32) * texels + texel(z + plane_depth * dz, HALF_WIDTH)
+    on_plane = plane * texels + texel(x + plane_depth * dx, HALF_WIDTH)
     textures = _textures() if textures is None else textures
     rays = textures.take(np.where(wall_depth < plane_depth, on_wall, on_plane), axis=0)
     rays = rays[:, ::2] + rays[:, 1::2]
@@ -128,23 +133,33 @@ def render(
 class Room(Source):
     """Paths through the room. Episode n is the same path wherever and at whatever size it is rendered."""
 
-    STEPS = 16
+    STEPS, STEP_FRAMES, FPS, TEXELS = 16, STEP_FRAMES, 16.0, TEXELS
 
     def __init__(self, episodes: int, height: int = 32, width: int = 32) -> None:
-        self.root, self.fps, self.cameras = None, 16.0, ["camera"]
-        self.lengths = dict.fromkeys(range(episodes), 1 + STEP_FRAMES * self.STEPS)
+        self.root, self.fps, self.cameras = None, self.FPS, ["camera"]
+        self.lengths = dict.fromkeys(range(episodes), 1 + self.STEP_FRAMES * self.STEPS)
         self.height, self.width = height, width
 
     def path(self, episode: int) -> CameraPath:
         return wander(np.random.default_rng(episode), self.STEPS)
 
+    def textures(self, episode: int) -> np.ndarray:
+        return _textures()
+
+    def views(self, episode: int, position: np.ndarray, yaw: np.ndarray) -> np.ndarray:
+        """The episode's room from any places [T,2] and directions [T]."""
+        return render(position, yaw, self.height, self.width, self.textures(episode), self.TEXELS)
+
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        path = self.path(episode)
+        path, textures = self.path(episode), self.textures(episode)
         for first in range(start, stop, 16):
             some = slice(first, min(first + 16, stop))
-            yield from render(path.position[some], path.yaw[some], self.height, self.width)
+            yield from render(path.position[some], path.yaw[some], self.height, self.width, textures, self.TEXELS)
+
+    @staticmethod
+    def path_controls(path: CameraPath) -> dict[str, np.ndarray]:
+        intrinsic = np.tile([[FOCAL, 0, 0.5], [0, FOCAL, 0.5], [0, 0, 1]], (len(path.yaw), 1, 1))
+        return {"action": path.labels, "w2c": path.w2c(), "intrinsic": intrinsic}
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
-        path = self.path(episode)
-        intrinsic = np.tile([[FOCAL, 0, 0.5], [0, FOCAL, 0.5], [0, 0, 1]], (len(path.yaw), 1, 1))
-        return super().controls(episode) | {"action": path.labels, "w2c": path.w2c(), "intrinsic": intrinsic}
+        return super().controls(episode) | self.path_controls(self.path(episode))

@@ -5,5 +5,6 @@ from .module import WorldModel
 from .simulator import Simulator
 from .transformer import WorldTransformer
 from .unet import WorldUNet
+from .warp_unet import WarpingUNet
 
-__all__ = ["Simulator", "WorldBatch", "WorldModel", "WorldTransformer", "WorldUNet"]
+__all__ = ["Simulator", "WarpingUNet", "WorldBatch", "WorldModel", "WorldTransformer", "WorldUNet"]

@@ -33,6 +33,8 @@ class WorldBatch(TypedDict):
         episode: [B], for `test`, the episode that each clip is from. The scores' intervals are taken over episodes.
         mean_picture: For `validate` and `test`, the mean of the training frames [3,H,W], which is scored as a control.
         given_frames: How many leading frames every clip is given. Saying so spares training their predictions.
+        return_mask: [B,F], for `test`, the frames that look at the first one's view again after having left it.
+        return_trip: For `test` in a built-in room, a batch of walks away from each first frame and back.
     """
 
     video: Tensor
@@ -52,6 +54,8 @@ class WorldBatch(TypedDict):
     episode: NotRequired[Tensor]
     mean_picture: NotRequired[Tensor]
     given_frames: NotRequired[int]
+    return_mask: NotRequired[Tensor]
+    return_trip: NotRequired[dict[str, Tensor]]
 
 
 def given_frames(batch: Mapping[str, Any]) -> int:

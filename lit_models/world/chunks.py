@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..core.precision import no_autocast
 from .batch import Controls, Memory, take
-from .cameras import view_overlap
+from .retrieval import Retrieval
 
 KEPT_GRAPHS = 2
 """Each saves one clean pass, and costs a chunk's activations."""
@@ -33,19 +33,15 @@ class Past(NamedTuple):
         latents, timestep = (torch.cat(pair, dim=1) for pair in zip(self[:2], later[:2], strict=True))
         return Past(latents, timestep, self.controls.followed_by(later.controls))
 
+    def frames(self, which: slice | Tensor) -> "Past":
+        return Past(take(self.latents, which), take(self.timestep, which), self.controls.frames(which))
+
     def remember(
         self, network: nn.Module, which: slice | Tensor, earlier: Sequence[Memory], chunks: Sequence[int] = ()
     ) -> Memory:
         """The clean pass over some frames. Where they are several `chunks`, each sees only those before it."""
-        latents, timestep, controls = take(self.latents, which), take(self.timestep, which), self.controls.frames(which)
+        latents, timestep, controls, _ = self.frames(which)
         return Memory(network(latents, timestep, controls, earlier, remember=True, chunks=chunks), controls)
-
-
-class Retrieval(NamedTuple):
-    """Memory by view overlap: the first chunk, the older chunk that sees most of the same space, and the latest."""
-
-    recent: int
-    radius: float
 
 
 @dataclass(frozen=True)
@@ -108,7 +104,12 @@ class Chunking:
 
     def extended(self, past: Past | None, latest: Past) -> Past:
         """The frames that later memory is made from. A rolling cache needs only the latest chunk."""
-        return latest if past is None or self.retrieval is None else past.followed_by(latest)
+        if past is None or self.retrieval is None:
+            return latest
+        past, w2c = past.followed_by(latest), latest.controls.w2c
+        is_whole = w2c is not None and w2c.shape[1] == self.size and past.controls.w2c is not None
+        kept = self.retrieval.kept(past.controls.w2c, self.cut(past.timestep.shape[1])) if is_whole else None  # type: ignore[arg-type]
+        return past if kept is None else past.frames(kept)
 
     def predicts(self, frames: slice, past: Past) -> bool:
         return frames.stop > max(past.given, self.lone_first_frame)
@@ -116,31 +117,8 @@ class Chunking:
     def retrieved(self, network: nn.Module, past: Past, chunks: list[slice]) -> list[Memory]:
         """The memory of the last of these chunks, chosen by view overlap. Of that chunk, `past` needs only cameras."""
         assert self.retrieval is not None
-        chosen, sizes = self._retrieve(self.retrieval, past.controls, chunks, len(chunks) - 1)
+        chosen, sizes = self.retrieval.choose(past.controls, chunks, self.size)
         return [past.remember(network, chosen, (), sizes)]
-
-    def _retrieve(
-        self, retrieval: Retrieval, controls: Controls, chunks: list[slice], index: int
-    ) -> tuple[slice | Tensor, list[int]]:
-        """The frames that chunk `index` remembers, in time order. Run as one clip, they get consecutive RoPE times."""
-        first, target = chunks[0], chunks[index]
-        sizes = [first.stop, *[self.size] * min(index - 1, retrieval.recent + 1)]
-        if index <= retrieval.recent + 2:
-            return slice(0, target.start), sizes
-        w2c, intrinsic = controls.w2c, controls.intrinsic
-        assert w2c is not None
-        assert intrinsic is not None
-        recent = chunks[index - retrieval.recent].start
-        scores = w2c.new_zeros(())
-        for offset in {0, self.size // 2}:
-            older = slice(first.stop + offset, recent, self.size)
-            overlap = view_overlap(
-                w2c[:, target], intrinsic[:, target], w2c[:, older], intrinsic[:, older], retrieval.radius
-            )
-            scores = scores + overlap.mean(dim=1)
-        numbers = torch.arange(target.start, device=w2c.device).expand(len(w2c), -1)
-        best = first.stop + self.size * scores.argmax(dim=1, keepdim=True) + numbers[:, : self.size]
-        return torch.cat([numbers[:, first], best, numbers[:, recent:]], dim=1), sizes
 
 
 def chunk_losses(network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss) -> Iterator[Tensor]:

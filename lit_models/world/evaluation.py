@@ -141,7 +141,7 @@ class RolloutScorer:
             table = torch.stack(list(columns.values()), dim=1)[scored]
             drawn = [times.double() @ table / times.sum() for times in resamples(episodes, BOOTSTRAP_SAMPLES)]
             found = intervals(list(columns), drawn)
-        words = verdict({key: value.item() for key, value in means.items()}, seconds)
+        words = verdict({key: value.item() for key, value in means.items()}, seconds, bool(origin.pose_steps))
         return Evaluation(curves, seconds, found, count or None, int(scored.sum()), words)
 
 

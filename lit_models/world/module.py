@@ -24,8 +24,8 @@ from ..core.update import Update
 from ..encoding import Codec
 from .batch import Inputs, WorldBatch, given_frames
 from .bundle import bundled_vae, export_folder, read_tasks, stored_origin
-from .chunks import Chunking, Retrieval
-from .datasets import DatasetNormalizer, normalizer_for, place_of
+from .chunks import Chunking
+from .datasets import DatasetNormalizer, normalizer_for
 from .decoding import Decoding
 from .encoders import FrozenEncoders
 from .evaluation import Evaluation, RolloutScorer
@@ -33,10 +33,12 @@ from .flow import Flow, Prediction
 from .noising import NoisedClip, Noising
 from .options import check_options
 from .origin import DataOrigin
+from .retrieval import Retrieval
 from .sampling import Sampler, SamplerState
 from .summary import Adaptable, DataSummary, Summarised, first_batch, summarise_batch
 from .training import Passes
 from .transformer import WorldTransformer
+from .validation import ScoredBatch
 from .weights import StartingWeights, add_lora, final_weights
 
 
@@ -49,9 +51,11 @@ class WorldModel(TrainingModule):
         memory_window_size: How many earlier chunks a chunk attends to.
         select_window_out_flag: If false, a chunk attends to all earlier ones.
         memory_selection: `overlap` replaces that window by the first chunk, the older chunk whose view overlaps the
-            new one's most, and the `recent_chunks` latest. It needs camera poses.
+            new one's most, and the `recent_chunks` latest. `coverage` takes those latest, and the two oldest frames
+            that between them show most of the new view. Both need camera poses.
         recent_chunks: See `memory_selection`.
-        overlap_radius: How far a view reaches, in units in which a typical step is 0.08.
+        overlap_radius: How far a view reaches, or for `coverage` the scene's usual depth, in units
+            in which a typical step is 0.08.
         memory_noise: If given, each remembered chunk gets a noise level drawn between these two.
         lone_first_frame: The first frame is a chunk of its own, always given and never scored.
         clean_timestep: The timestep of given and remembered frames: 0 in Wan2.2, 14 in WorldPlay.
@@ -103,6 +107,10 @@ class WorldModel(TrainingModule):
             and LPIPS, or neither. Either network is downloaded.
         layerwise: Put the whole clip through each block at once, instead of a chunk at a time. The gradients are the
             same. It is faster and takes more memory. Retrieved memory, self forcing and other networks go by chunk.
+        max_memory_frames: A rollout retrieves from at most this many frames. Past that it forgets the chunk whose view
+            is most like an older one's. None keeps all, so that each step costs more than the last.
+        self_forcing_lead: Only this many chunks before the scored ones are predicted, and earlier ones are the true
+            frames. None predicts all.
     """
 
     pipeline, can_be_pruned, precisions = "world", True, ("64-true", "bf16-true", "16-true")
@@ -114,7 +122,7 @@ class WorldModel(TrainingModule):
         chunk_latent_num: int = 4,
         memory_window_size: int = 8,
         select_window_out_flag: bool = True,
-        memory_selection: Literal["window", "overlap"] = "window",
+        memory_selection: Literal["window", "overlap", "coverage"] = "window",
         recent_chunks: int = 3,
         overlap_radius: float = 8.0,
         memory_noise: tuple[float, float] | None = None,
@@ -159,6 +167,8 @@ class WorldModel(TrainingModule):
         val_rollout_clips: int = 32,
         perceptual: Literal["resnet", "lpips", "none"] = "resnet",
         layerwise: bool = False,
+        max_memory_frames: int | None = None,
+        self_forcing_lead: int | None = None,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
@@ -166,7 +176,9 @@ class WorldModel(TrainingModule):
         self.network: Any = WorldTransformer() if network is None else build(network, "network")
         check_options(self.options, self.network, init_from is not None)
         self._network_was_given = network is not None
-        retrieval = Retrieval(recent_chunks, overlap_radius) if memory_selection == "overlap" else None
+        retrieval = None
+        if memory_selection != "window":
+            retrieval = Retrieval(recent_chunks, overlap_radius, memory_selection, max_memory_frames)
         window = memory_window_size if select_window_out_flag else None
         self.chunking = Chunking(chunk_latent_num, window, lone_first_frame, retrieval)
         noising = sigma_distribution, sigma_shift, sigma_per_chunk, memory_noise
@@ -174,7 +186,8 @@ class WorldModel(TrainingModule):
         self.noising = Noising(
             self.flow, caption_dropout, action_dropout, patch_loss_share, latent_jitter, latent_shift
         )
-        self.passes = Passes(self.chunking, layerwise, flow_loss_weight, self_forcing_start, self_forcing_chunks)
+        self_forcing = self_forcing_start, self_forcing_chunks, self_forcing_lead
+        self.passes = Passes(self.chunking, layerwise, flow_loss_weight, *self_forcing)
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
         self.origin, self.encoders = DataOrigin(), FrozenEncoders()
@@ -203,9 +216,11 @@ class WorldModel(TrainingModule):
             inputs = self.network.adapt(summary.inputs) if isinstance(self.network, Adaptable) else summary.inputs
             if hp.latent_shift and inputs.cameras:
                 raise UserError("latent_shift would move the picture away from its camera poses. Set it to 0.")
-            overlap = hp.memory_selection == "overlap"
+            overlap = hp.memory_selection != "window"
             if overlap and not summary.inputs.cameras:
-                raise UserError("memory_selection: overlap needs camera poses, and the data has none. Use window.")
+                raise UserError(
+                    f"memory_selection: {hp.memory_selection} needs camera poses, and the data has none. Use window."
+                )
             inputs = replace(inputs, cameras=inputs.cameras or overlap)
             self.normalizer = normalizer_for(inputs, summary.statistics, summary.origin).to(self.device)
             if hp.lora_rank:
@@ -246,7 +261,7 @@ class WorldModel(TrainingModule):
             if (reads or hp.caption_dropout) and trainer.is_global_zero:
                 warn(f"The data has no text, so every clip gets the empty prompt. {remedy}")
         self.sampler()  # Guidance that cannot work fails now, and not at the first validation.
-        if trainer.state.fn in ("validate", "test") and self._names_vae():
+        if trainer.state.fn in ("validate", "test") and self.names_vae():
             self.scorer.load_distances(hp.perceptual)
 
     def _start_from(self, start: StartingWeights, summary: DataSummary | None) -> None:
@@ -290,7 +305,7 @@ class WorldModel(TrainingModule):
     # Training.
 
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
-        hp, clip, step = self.options, self._noised(self.network, batch, batch_idx, training=True), self.global_step
+        hp, clip, step = self.options, self.noised(self.network, batch, batch_idx, training=True), self.global_step
         seed = derive_seed(self.seed, "scored", step)
         total, share = self.passes.backpropagate(self.network, clip, step, seed, self.add_gradients)
         # `finish_batch` divides by the share of frames that all ranks scored, so no chunk ever divides 0 by 0.
@@ -301,7 +316,7 @@ class WorldModel(TrainingModule):
         if update.outcome == "stepped" and self.ema is not None:
             follow(self.ema, self.network, self.options.ema_decay, self.global_step)
 
-    def _noised(self, network: nn.Module, batch: WorldBatch, batch_idx: int, training: bool) -> NoisedClip:
+    def noised(self, network: nn.Module, batch: Mapping[str, Any], batch_idx: int, training: bool) -> NoisedClip:
         noising = self.noising if training else Noising(self.flow)
         return noising(network, self.normalizer, self.with_text(batch), partial(self.noise, batch_idx))
 
@@ -354,14 +369,14 @@ class WorldModel(TrainingModule):
     # Evaluation.
 
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        return ("val/psnr", "max") if self._validates_in_pixels() else super().best_metric()
+        return ("val/psnr", "max") if self.validates_in_pixels() else super().best_metric()
 
-    def _names_vae(self) -> bool:
+    def names_vae(self) -> bool:
         return bool(self.options.vae or self.origin.vae)
 
-    def _validates_in_pixels(self) -> bool:
+    def validates_in_pixels(self) -> bool:
         """A VAE that is out of reach does not stop training."""
-        if not (self.options.val_rollout_clips and self._names_vae()):
+        if not (self.options.val_rollout_clips and self.names_vae()):
             return False
         try:
             self.encoders.codec(self.origin, self.normalizer.inputs.channels, self.options.vae, "--model.vae")
@@ -370,45 +385,13 @@ class WorldModel(TrainingModule):
         return True
 
     def validation_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
-        network, trainer, size = self.ema or self.network, self.trainer, len(batch["video"])
-        dataset, batch_idx = place_of(batch, batch_idx)
-        clip = self._noised(network, batch, batch_idx, training=False)
-        frames = clip.generate.sum(dim=1)
-        self._score_as(dataset, batch, {"loss": self.passes.errors(network, clip) / frames.clamp_min(1)}, frames)
-
-        fitting, limit = trainer.state.fn == "fit", self.options.val_rollout_clips
-        # Under FSDP2 all ranks must run the network equally often, so the first rank's place decides.
-        due = batch_idx * trainer.world_size * size < limit
-        in_pixels = due and self._validates_in_pixels() if fitting else self._names_vae()
-        if batch_idx > 0 and not in_pixels:
-            return {}
-        seed = self._rollout_seed(batch, batch_idx)
-        rollouts = {"psnr": self(batch, seed)}
-        if in_pixels and not fitting and "wrong_controls" in batch:
-            rollouts["psnr_wrong_controls"] = self({**batch, **batch["wrong_controls"]}, seed)
-        if in_pixels:
-            counted = limit - self._first_sample(batch, batch_idx) if fitting else size
-            scorer = self.scorer.of_dataset(dataset)
-            self._score_as(dataset, {}, *scorer.score(batch, rollouts, self.decoding(), counted, in_full=not fitting))
-        elif not fitting and trainer.is_global_zero:
-            warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
-        return {"truth": batch["video"], "latents": rollouts["psnr"]}
-
-    def _score_as(self, dataset: str | None, batch: Any, values: dict[str, Tensor], weight: Tensor) -> None:
-        self.score(batch, values | {f"{dataset}/{key}": value for key, value in values.items() if dataset}, weight)
+        return ScoredBatch(self, batch, batch_idx).score()
 
     def test_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
-        return {"latents": self(batch, self._rollout_seed(batch, place_of(batch, batch_idx)[1]))}
-
-    def _first_sample(self, batch: WorldBatch, batch_idx: int) -> int:
-        return (batch_idx * self.trainer.world_size + self.global_rank) * len(batch["video"])
-
-    def _rollout_seed(self, batch: WorldBatch, batch_idx: int) -> int:
-        """By the sample's place, so that scores do not depend on the batch size or the number of devices."""
-        return derive_seed(self.seed) + self._first_sample(batch, batch_idx)
+        return {"latents": self(batch, ScoredBatch(self, batch, batch_idx).seed)}
 
     def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self.evaluation = self.scorer.finish(means, self.origin)

@@ -35,6 +35,7 @@ class DataOrigin:
     Attributes:
         cache: The cache folder. It is None for the built-in room too.
         dataset_root: The data set that the cache was made from.
+        built_in: `rooms` where that is the built-in data with a new room for each episode.
         mode: Whether the VAE encoded each frame alone, or each episode causally.
         height: Of the encoded picture.
         width: Of the encoded picture.
@@ -63,6 +64,7 @@ class DataOrigin:
 
     cache: str | None = None
     dataset_root: str | None = None
+    built_in: str | None = None
     mode: Literal["frames", "clip"] | None = None
     height: int | None = None
     width: int | None = None

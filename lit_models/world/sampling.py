@@ -1,7 +1,7 @@
 """Sampling a clip one chunk at a time, with all that it has to remember in an explicit state."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -82,6 +82,12 @@ class Sampler:
             raise UserError("Guidance needs a model that was trained with caption_dropout or action_dropout. Use 1.")
         sigmas = sampling_sigmas(steps or hp.sampling_steps, hp.sampling_shift)
         return cls(network, flow, normalizer, sigmas, guidance, (text, actions))
+
+    def without_retrieval(self) -> Self:
+        """The same, with the latest frames in place of the retrieved ones."""
+        chunking = self.flow.chunking
+        retrieval = chunking.retrieval and chunking.retrieval._replace(latest_only=True)
+        return replace(self, flow=replace(self.flow, chunking=replace(chunking, retrieval=retrieval)))
 
     def run(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> Iterator[Tensor]:
         """Each chunk of a clip of this many frames. FSDP2 gathers the weights once for all, if they fit."""

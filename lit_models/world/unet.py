@@ -49,17 +49,17 @@ class Remembered(NamedTuple):
     acted: Tensor
 
 
-def _fold(x: Tensor, side: int) -> Tensor:
+def fold(x: Tensor, side: int) -> Tensor:
     b, h, w, _ = x.shape
     return x.reshape(b, h // side, side, w // side, side, -1).transpose(2, 3).reshape(b, h // side, w // side, -1)
 
 
-def _unfold(x: Tensor, side: int) -> Tensor:
+def unfold(x: Tensor, side: int) -> Tensor:
     b, h, w, _ = x.shape
     return x.reshape(b, h, w, side, side, -1).transpose(2, 3).reshape(b, h * side, w * side, -1)
 
 
-def _resized(x: Tensor, size: Sequence[int]) -> Tensor:
+def resized(x: Tensor, size: Sequence[int]) -> Tensor:
     return (
         x if x.shape[1:3] == tuple(size) else F.interpolate(x.movedim(3, 1), tuple(size), mode="bilinear").movedim(1, 3)
     )
@@ -195,11 +195,11 @@ class WorldUNet(nn.Module):
         frames = torch.cat([past.latest, past.first, past.latest - past.before], dim=1)
         multiple = patch * 2 ** (LEVELS - 1)
         frames = F.pad(frames, (0, -width % multiple, 0, -height % multiple)).movedim(1, 3)
-        x = self.frames_in(_fold(frames, patch))
-        x, condition = self._levels(x + _resized(self.positions, x.shape[1:3]), condition)
+        x = self.frames_in(fold(frames, patch))
+        x, condition = self._levels(x + resized(self.positions, x.shape[1:3]), condition)
 
-        out = _unfold(self.frame_out(x), patch)[:, :height, :width].movedim(3, 1).to(past.latest.dtype).contiguous()
-        flow = _resized(self.flow_out(x), frames.shape[1:3])[:, :height, :width]
+        out = unfold(self.frame_out(x), patch)[:, :height, :width].movedim(3, 1).to(past.latest.dtype).contiguous()
+        flow = resized(self.flow_out(x), frames.shape[1:3])[:, :height, :width]
         moved = warp(past.latest, FLOW_SCALE * flow, FLOW_SCALE * self.affine_out(condition).view(-1, 3, 2))
         gates, new = out[:, : len(GATE_BIAS)].softmax(dim=1), out[:, len(GATE_BIAS) :]
         return (gates[:, :1] * moved + gates[:, 1:2] * past.first + gates[:, 2:] * new)[:, None].clone()
@@ -231,7 +231,7 @@ class WorldUNet(nn.Module):
         for level, blocks in enumerate(self.down_blocks):
             if level:
                 skips.append(x)
-                x = self.downsample[level - 1](_fold(x, 2))
+                x = self.downsample[level - 1](fold(x, 2))
             for block in blocks:
                 x = block(x, condition)
         scene = self.scene_in(F.layer_norm(x, x.shape[-1:]).mean(dim=(1, 2)))
@@ -240,5 +240,5 @@ class WorldUNet(nn.Module):
             for block in self.up_blocks[level]:
                 x = block(x, condition)
             if level:
-                x = skips.pop() + _unfold(self.upsample[level - 1](x), 2)
+                x = skips.pop() + unfold(self.upsample[level - 1](x), 2)
         return F.layer_norm(x, x.shape[-1:]), condition

@@ -15,7 +15,7 @@ STILL_DB = 35.0
 """A clip that its first frame matches this well has next to no motion."""
 
 
-def verdict(scores: Mapping[str, float], seconds: float) -> str:
+def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False) -> str:
     """`scores` are the test's means, without their prefix."""
     psnr = scores["psnr"]
     outcomes: dict[str, list[str]] = {"beats": [], "ties with": [], "loses to": []}
@@ -29,7 +29,17 @@ def verdict(scores: Mapping[str, float], seconds: float) -> str:
         ours, still = scores["resnet_distance"], scores["resnet_distance_repeat_first_frame"]
         text += f" Its perceptual distance is {ours:.2f}, {'better' if ours < still else 'no better'} than the "
         text += f"repeated frame's {still:.2f}."
-    return f"{text} {_bound(scores)}"
+    return f"{text}{_returns(scores) if has_poses else ''} {_bound(scores)}"
+
+
+def _returns(scores: Mapping[str, float]) -> str:
+    if "psnr_return" not in scores:
+        return " No scored clip returns to its first view, so memory is not scored; longer --data.val_clip_frames may."
+    off = f" and {scores['psnr_return_window']:.1f} dB with retrieval off" if "psnr_return_window" in scores else ""
+    return (
+        f" Back at its first view it scores {scores['psnr_return']:.1f} dB, against "
+        f"{scores['psnr_return_repeat']:.1f} dB for the first frame{off}."
+    )
 
 
 def _listed(names: list[str]) -> str:

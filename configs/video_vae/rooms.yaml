@@ -1,0 +1,23 @@
+# The VAE of world/rooms: that of video_vae/robot, on the built-in rooms.
+model:
+  class_path: VideoVAE
+  init_args:
+    network:
+      class_path: LightAutoencoder
+      init_args: {width: 32, encoder_blocks: 1, decoder_blocks: 2, time_stride: 1, space_stride: 2}
+    perceptual: resnet # Only `test` loads it.
+    perceptual_weight: 0
+    disc_weight: 0
+    kl_weight: 1e-6
+    lr: 3e-3
+    muon_lr: 5e-3
+    total_steps: null
+    min_lr_ratio: 0.01
+data:
+  class_path: VideoDataModule
+  init_args: {rooms: true, room_episodes: 400, clip_frames: 1, batch_size: 8, iters_per_epoch: 500, val_fraction: 0.02}
+trainer:
+  max_steps: 2000
+  val_check_interval: 1000
+  check_val_every_n_epoch: null
+  log_every_n_steps: 20

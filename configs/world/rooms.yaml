@@ -1,0 +1,35 @@
+# Remembers places that it has never seen before, on a cache of video_vae/rooms made with --rooms. It warps remembered
+# frames into the new view, and invents what none of them shows.
+model:
+  class_path: WorldModel
+  init_args:
+    network:
+      class_path: WarpingUNet
+    chunk_latent_num: 1
+    lone_first_frame: true
+    memory_selection: coverage
+    recent_chunks: 1
+    overlap_radius: 1.3
+    max_memory_frames: 96
+    prediction: clean
+    sigma_distribution: logit_normal
+    sigma_per_chunk: true
+    sampling_steps: 4
+    sampling_shift: 3
+    self_forcing_start: 0
+    self_forcing_chunks: 3
+    self_forcing_lead: 0
+    lr: 2e-3
+    muon_lr: 6e-3
+    betas: [0.9, 0.95]
+    warmup_steps: 20
+    total_steps: null
+    min_lr_ratio: 0.01
+data:
+  class_path: LatentDataModule
+  init_args: {clip_frames: 30, batch_size: 16, rooms: true, room_episodes: 200, val_fraction: 0.02, test_fraction: 0.03}
+trainer:
+  max_steps: 5000
+  val_check_interval: 1000
+  check_val_every_n_epoch: null
+  log_every_n_steps: 20

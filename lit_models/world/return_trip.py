@@ -1,0 +1,62 @@
+"""Scoring whether a model finds a place again after it has looked away, and keeps what it invented meanwhile."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cameras import command_label
+from .decoding import Decoding
+from .scoring import to_psnr
+
+TURNS, MOVES = 14, 2
+"""In a built-in room the camera turns by 14 × 6° = 84°, steps forward, turns back, and then turns away once more."""
+_FAR, _BACK = TURNS + MOVES, 2 * TURNS + MOVES
+RETURN = range(_BACK - 4, _BACK + 1)
+FIRST_VISIT, SECOND_VISIT = range(_FAR, _FAR + 3), range(_BACK + TURNS, _BACK + TURNS - 3, -1)
+"""The numbers of the latents that are scored. The two visits are from the same three poses."""
+
+Rollouts = Callable[[Mapping[str, Any]], dict[str, Tensor]]
+"""A batch's generated latents by their scores' suffix: none, and `_window` for those with retrieval off."""
+
+
+def trip_labels(to_the_right: bool) -> list[int]:
+    away, back = map(command_label, ("right", "left") if to_the_right else ("left", "right"))
+    return [away] * TURNS + [command_label("w")] * MOVES + [back] * TURNS + [away] * TURNS
+
+
+def _psnr(video: Tensor, truth: Tensor, share: Tensor | None = None) -> Tensor:
+    """Of frames [B,T,3,H,W] in [-1,1], each weighted by its `share` [B,T]."""
+    errors = ((video.float().clamp(-1, 1) - truth.float().clamp(-1, 1)) / 2).square().mean(dim=(2, 3, 4))
+    return to_psnr(errors.mean(dim=1) if share is None else (errors * share).sum(dim=1))
+
+
+def _edges(video: Tensor) -> Tensor:
+    return sum(video.float().clamp(-1, 1).diff(dim=axis).abs().mean(dim=(1, 2, 3, 4)) for axis in (3, 4))  # type: ignore[return-value]
+
+
+def _decoded(latents: Tensor, batch: Mapping[str, Any], decoding: Decoding) -> Tensor:
+    return torch.stack([decoding.clip(own, 1, pixels) for own, pixels in zip(latents, batch["pixels"], strict=True)])
+
+
+def score_returns(batch: Mapping[str, Any], rollouts: Rollouts, decoding: Decoding) -> tuple[dict[str, Tensor], Tensor]:
+    """Each clip's scores [B], and whether it counts [B], for a batch with a `return_trip` or a `return_mask`."""
+    first = batch["pixels"][:, :1]
+    if "return_trip" not in batch:
+        mask = batch["return_mask"] & batch["pixel_mask"]
+        videos = {suffix: _decoded(latents, batch, decoding) for suffix, latents in rollouts(batch).items()}
+        share = mask / mask.sum(dim=1, keepdim=True).clamp_min(1)
+        videos["_repeat"] = first
+        return {f"psnr_return{key}": _psnr(video, batch["pixels"], share) for key, video in videos.items()}, mask.any(1)
+
+    back, far = batch["return_trip"]["pixels"].split([len(RETURN), len(FIRST_VISIT)], dim=1)
+    scores = {"psnr_return_repeat": _psnr(first, back)}
+    for suffix, latents in rollouts(batch["return_trip"]).items():
+        video = _decoded(latents, batch, decoding)[:, :: decoding.origin.time_stride]
+        returned, visit, again = (video[:, list(numbers)] for numbers in (RETURN, FIRST_VISIT, SECOND_VISIT))
+        scores |= {f"psnr_return{suffix}": _psnr(returned, back), f"psnr_revisit{suffix}": _psnr(again, visit)}
+        if not suffix:
+            scores |= {"psnr_revisit_between": _psnr(returned[:, -1:], visit)}
+            scores |= {"revisit_sharpness": _edges(visit) / _edges(far)}
+    return scores, batch["pixel_mask"].any(dim=1)

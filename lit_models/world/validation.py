@@ -1,0 +1,72 @@
+"""One batch of a world model's `validate` or `test`: its loss, its rollouts and their controls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import warn
+from ..core.randomness import derive_seed
+from .datasets import place_of
+from .return_trip import score_returns
+from .sampling import SamplerState
+
+if TYPE_CHECKING:
+    from .module import WorldModel
+
+
+@dataclass
+class ScoredBatch:
+    """`number` is the batch's among those of its data set, whose name is `dataset` if the model has several."""
+
+    model: "WorldModel"
+    batch: Mapping[str, Any]
+    number: int
+
+    def __post_init__(self) -> None:
+        self.dataset, self.number = place_of(self.batch, self.number)
+        self.size, trainer = len(self.batch["video"]), self.model.trainer
+        self.first_sample = (self.number * trainer.world_size + trainer.global_rank) * self.size
+        # By the sample's place, so that scores do not depend on the batch size or the number of devices.
+        self.seed = derive_seed(self.model.seed) + self.first_sample
+
+    def score(self) -> dict[str, Tensor]:
+        """Add to the model's scores, and return the true and the generated latents where there was a rollout."""
+        model, batch, trainer = self.model, self.batch, self.model.trainer
+        network = model.ema or model.network
+        clip = model.noised(network, batch, self.number, training=False)
+        frames = clip.generate.sum(dim=1)
+        self._add(batch, {"loss": model.passes.errors(network, clip) / frames.clamp_min(1)}, frames)
+
+        fitting, limit = trainer.state.fn == "fit", model.options.val_rollout_clips
+        # Under FSDP2 all ranks must run the network equally often, so the first rank's place decides.
+        due = self.number * trainer.world_size * self.size < limit
+        in_pixels = due and model.validates_in_pixels() if fitting else model.names_vae()
+        if self.number > 0 and not in_pixels:
+            return {}
+        rollouts = {"psnr": model(batch, self.seed)}
+        if in_pixels and not fitting and "wrong_controls" in batch:
+            rollouts["psnr_wrong_controls"] = model({**batch, **batch["wrong_controls"]}, self.seed)
+        if in_pixels:
+            counted, scorer = limit - self.first_sample if fitting else self.size, model.scorer.of_dataset(self.dataset)
+            self._add({}, *scorer.score(batch, rollouts, model.decoding(), counted, in_full=not fitting))
+            if batch.keys() & {"return_trip", "return_mask"}:
+                self._add(batch, *score_returns(batch, self._with_and_without_retrieval, model.decoding()))
+        elif not fitting and trainer.is_global_zero:
+            warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
+        return {"truth": batch["video"], "latents": rollouts["psnr"]}
+
+    def _add(self, batch: Mapping[str, Any], values: dict[str, Tensor], weight: Tensor) -> None:
+        own = {f"{self.dataset}/{key}": value for key, value in values.items() if self.dataset}
+        self.model.score(batch, values | own, weight)
+
+    def _with_and_without_retrieval(self, clips: Mapping[str, Any]) -> dict[str, Tensor]:
+        model, video = self.model, clips["video"]
+        samplers = {"": model.sampler()}
+        if model.chunking.retrieval is not None:
+            samplers["_window"] = model.sampler().without_retrieval()
+        state, controls = SamplerState(tuple(range(self.seed, self.seed + self.size))), model.normalizer.controls(clips)
+        chunks = {key: sampler.run(state, video[:, :1], video.shape[1], controls) for key, sampler in samplers.items()}
+        return {key: torch.cat(list(own), dim=1) for key, own in chunks.items()}

@@ -1,0 +1,52 @@
+"""Seeing earlier frames from a new camera. Pictures span 0 to 1 on both axes, and intrinsics are divided likewise."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.precision import at_least_float32, no_autocast
+from .positions import rigid_inverse
+
+NEAREST = 1e-3
+
+
+def project(
+    w2c: Tensor, intrinsic: Tensor, new_w2c: Tensor, new_intrinsic: Tensor, inverse_depth: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Where each pixel of a new view lies in each earlier one.
+
+    Args:
+        w2c: The earlier cameras, [B,N,4,4].
+        intrinsic: Theirs, [B,N,3,3].
+        new_w2c: [B,4,4].
+        new_intrinsic: [B,3,3].
+        inverse_depth: Of each pixel of the new view, [B,H,W].
+
+    Returns:
+        The places [B,N,H,W,2] as x and y, and whether each is in front of that camera and within its picture.
+    """
+    with no_autocast(w2c.device):
+        rho = at_least_float32(inverse_depth)
+        y, x = ((torch.arange(n, device=rho.device, dtype=rho.dtype) + 0.5) / n for n in rho.shape[1:])
+        pixels, lens = torch.stack(torch.broadcast_tensors(x, y[:, None])).flatten(1), new_intrinsic.to(rho.dtype)
+        rays = (pixels - lens[:, :2, 2:]) / lens.diagonal(dim1=1, dim2=2)[:, :2, None]
+        points = torch.cat([F.pad(rays, (0, 0, 0, 1), value=1.0), rho.flatten(1)[:, None]], dim=1)
+        relative = (w2c @ rigid_inverse(new_w2c)[:, None]).to(rho.dtype)  # Far from the origin, poses may need float64.
+        seen = (intrinsic.to(rho.dtype) @ relative[..., :3, :] @ points[:, None]).mT.unflatten(2, rho.shape[1:])
+        places = seen[..., :2] / seen[..., 2:].clamp_min(NEAREST)
+        return places, (seen[..., 2] > NEAREST) & ((places >= 0) & (places <= 1)).all(dim=-1)
+
+
+def covered(w2c: Tensor, intrinsic: Tensor, new_w2c: Tensor, new_intrinsic: Tensor, depth: float, side: int) -> Tensor:
+    """Which points of a grid over the new view, all at this depth, each earlier camera sees: [B,N,side²]."""
+    return project(w2c, intrinsic, new_w2c, new_intrinsic, w2c.new_full((len(w2c), side, side), 1 / depth))[1].flatten(
+        2
+    )
+
+
+def resample(frames: Tensor, places: Tensor, mode: str) -> Tensor:
+    """Read frames [B,N,C,H,W] at `project`'s places. Outside a frame its border goes on."""
+    with no_autocast(frames.device):
+        grid = (2 * places - 1).clamp(-2, 2).flatten(0, 1)
+        read = F.grid_sample(frames.flatten(0, 1).to(grid.dtype), grid, mode, "border", align_corners=False)
+        return read.unflatten(0, frames.shape[:2])
