@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = {"tests": 130, "train": 110, "cache": 60, "rollout": 70, "train_compiled": 200}
+SECONDS = {"tests": 120, "train": 100, "lora": 50, "cache": 50, "rollout": 60, "train_compiled": 190}
 """Each part's limit. What a part leaves goes to the next."""
 
 
@@ -32,7 +32,8 @@ def run(command: list[str], limit: float) -> tuple[list[str], str | None]:
             )
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-            return process.communicate()[0].splitlines(), f"stopped after {limit:.0f} s"
+            out, err = process.communicate()
+            return out.splitlines(), f"stopped after {limit:.0f} s: {err[-1500:]}"
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -66,7 +67,8 @@ def main() -> int:
         lines, error = run([sys.executable, *command], max(deadline - start, 1))
         found = {"summary": lines[-1]} if part == "tests" and lines else {}
         for line in (line for line in lines if line.startswith("{") and part != "tests"):
-            found |= json.loads(line)
+            with suppress(ValueError):  # A library may print such a line too.
+                found |= json.loads(line)
         report[part] = found | {"wall_seconds": round(time.monotonic() - start)} | ({"error": error} if error else {})
         if error or any("error" in value for value in found.values() if isinstance(value, dict)):
             report["failed"].append(part)

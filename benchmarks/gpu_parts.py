@@ -45,18 +45,19 @@ def warm_seconds(work: Callable[[], object]) -> float:
     return seconds(work)
 
 
-def world() -> tuple[WorldModel, int, int]:
-    """The model, its clips' length and its text's width. The blocks are in bf16, as FSDP2 gathers them."""
+def world(lora_rank: int | None = None) -> tuple[WorldModel, int, int]:
+    """The model, its clips' length and its text's width. Without LoRA the blocks are in bf16, as FSDP2 gathers them."""
+    dtype = torch.float32 if lora_rank else torch.bfloat16
     sizes = {"num_layers": 2, "num_attention_heads": 1, "attention_head_dim": 16, "ffn_dim": 16, "text_dim": 8}
     with torch.device("meta"):
-        model, data = world_setup.full_preset(sizes if TINY else {})
+        model, data = world_setup.full_preset(sizes if TINY else {}, lora_rank=lora_rank)
         text_dim = model.network.init_args["text_dim"]
         model.network.adapt(Inputs(48, action_labels=True, cameras=True))
-    model.network.blocks.bfloat16()
+    model.network.blocks.to(dtype)
     for parameter in model.network.to_empty(device=DEVICE).parameters():
         torch.nn.init.normal_(parameter, std=0.02)
     model.to(DEVICE).adapt(DataSummary(Inputs(48, action_labels=True, cameras=True, text_dim=text_dim)))
-    model.network.blocks.bfloat16()
+    model.network.blocks.to(DEVICE, dtype)
     return model, 8 if TINY else data["clip_frames"], text_dim
 
 
@@ -100,16 +101,29 @@ def train(size: int, compiled: bool = False) -> None:
         compile_blocks(model.network)
     print(json.dumps({"batch": size, "latent_frames": frames} | peak), flush=True)
 
-    def measure(step: Callable[[], None]) -> dict:
+    # Only a compiled step has to be warmed up at its full size.
+    clips = (world_setup.clip(frames, count, GRID, text_dim) for count in (size if compiled else 1, size))
+    warm_ups, steps = (world_setup.steps(model, clip, bf16=True) for clip in clips)
+
+    def measure(name: str) -> dict:
         model.zero_grad()
-        taken = warm_seconds(step)
+        warm_ups[name]()
+        taken = seconds(steps[name])
         if not all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None):
             raise FloatingPointError("a gradient is not finite")
         share = size * needed_flops(model, frames) / taken / 1e12 / peak["peak_tflops"]
         return {"seconds": taken, "share_of_peak_flops": share}
 
-    for name, step in world_setup.steps(model, world_setup.clip(frames, size, GRID, text_dim), bf16=True).items():
-        report(name, partial(measure, step))
+    for name in steps:
+        report(name, partial(measure, name))
+
+
+def lora(size: int) -> None:
+    model, frames, text_dim = world(lora_rank=32)
+    checkpoint_activations(model.network)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
+    step = world_setup.steps(model, world_setup.clip(frames, size, GRID, text_dim), bf16=True)["layerwise"]
+    report("update", lambda: {"seconds": warm_seconds(lambda: (step(), optimizer.step(), optimizer.zero_grad()))})
 
 
 @torch.inference_mode()
@@ -153,4 +167,4 @@ def rollout(_: int) -> None:
 
 if __name__ == "__main__":
     parts = {"train": train, "train_compiled": partial(train, compiled=True), "cache": cache, "rollout": rollout}
-    parts[sys.argv[1]](int(sys.argv[2]))
+    (parts | {"lora": lora})[sys.argv[1]](int(sys.argv[2]))

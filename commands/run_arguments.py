@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from ..callbacks.run_folder import CONFIG_KEY
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
-from ..lit_models.core.errors import UserError
+from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.networks import without_ignored
 from ..lit_models.core.stored import constructor_arguments
 from ..lit_models.ppo.environments import from_checkpoint
@@ -59,6 +59,19 @@ class Run:
     ckpt_path: Path | None
     checkpoint: dict[str, Any] | None
     at_home: bool
+
+    def warn_of_changes_by_configs(self, settings: dict[str, Any]) -> None:
+        """A preset or a file may have changed since the run began. `settings` are this command's, as they are saved."""
+        saved, changes = (self.checkpoint or {}).get(CONFIG_KEY, {}), []
+        flags = [argument for argument in self.arguments if argument.flag != "--config"]
+        for part in ("model", "data"):
+            before, now = ((config.get(part) or {}).get("init_args") or {} for config in (saved, settings))
+            for key in (key for key in before if key in now and before[key] != now[key]):
+                name, plain = f"{part}.{key}", not isinstance(now[key], dict)
+                if plain and last_to_give(self.arguments, name) and not last_to_give(flags, name):
+                    changes.append(f"{name} from {before[key]} to {now[key]}")
+        if changes:
+            warn(f"--config changes the resumed run's {', '.join(changes)}. To keep them, resume without it.")
 
     def require_free_folder(self) -> None:
         if not self.at_home and any(self.folder.glob("checkpoints/*.ckpt")):

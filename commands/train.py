@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import ModelPruning, ProgressBar, WeightAveragi
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.enums import LightningEnum
 
 from ..callbacks.checkpointer import Checkpointer
@@ -126,6 +127,8 @@ class LitloomCLI(LightningCLI):
             self._hand_to_module("accumulate_grad_batches", 1)
             self._hand_to_module("gradient_clip_val", None, "max_grad_norm")
         self.dump = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
+        if self.command == "fit":
+            rank_zero_only(run.warn_of_changes_by_configs)(self.dump)
 
     def _hand_to_module(self, key: str, unset: object, *other_names: str) -> None:
         """Lightning refuses these under manual optimisation, so our modules take them."""

@@ -118,7 +118,10 @@ class LatentDataModule(ResumableDataModule):
             self.hparams["frame_stride"] = frame_stride if isinstance(frame_stride, int) else strides
             frame_stride = min(strides.values())
         if not isinstance(frame_stride, int) or (weights is not None and not caches):
-            raise UserError("weights and a list of frame_stride are for several caches. Give path a list of them.")
+            raise UserError(
+                "path is a single cache, and the weights or the list of frame_stride are for several caches. Give path "
+                "a list of them. A checkpoint of several brings its own, and is tested on all."
+            )
         require_at_least(2, clip_frames=clip_frames, val_clip_frames=val_clip_frames)
         require_at_least(1, room_episodes=room_episodes, frame_stride=frame_stride)
         require_at_least(0, first_frame_gap=first_frame_gap)

@@ -29,9 +29,11 @@ def world_batch(
     for key, example in episodes[0].items():
         dtype = np.float32 if key == "video" else example.dtype
         arrays[key] = np.stack([episode[key][own] for episode, own in zip(episodes, rows, strict=True)], dtype=dtype)
-    for video, own, window in zip(arrays["video"], rows, windows, strict=True):
+    for row, (own, window) in enumerate(zip(rows, windows, strict=True)):
         if own[0] and not window.offset and (lone := store.lone_latent(window.episode, own[0])) is not None:
-            video[own == own[0]] = lone
+            arrays["video"][row, own == own[0]] = lone
+            if "action_mask" in arrays:  # As in a rollout, nothing is known to have led to a lone picture.
+                arrays["action_mask"][row, own == own[0]] = False
     for key in (key for key, array in arrays.items() if array.dtype.kind == "f" and not np.isfinite(array).all()):
         episode = next(
             w.episode for w, values in zip(windows, arrays[key], strict=True) if not np.isfinite(values).all()

@@ -70,12 +70,18 @@ def _must_agree(summary: DataSummary) -> dict[str, Any]:
     }
 
 
+def _shown(summary: DataSummary, key: str, value: Any) -> Any:
+    records: dict[str, Any] = {"vae": summary.origin.vae, **(summary.origin.text or {})}
+    return f"{records[key].get('name')} (fingerprint {value})" if isinstance(records.get(key), dict) else value
+
+
 def _require_fit(summaries: Mapping[str, DataSummary]) -> None:
     settings = {name: _must_agree(summary) for name, summary in summaries.items()}
     for key in next(iter(settings.values())):
         known = [(name, own[key]) for name, own in settings.items() if own[key] is not None]
         for (first, ours), (second, theirs) in pairwise(known):
             if ours != theirs:
+                ours, theirs = (_shown(summaries[name], key, v) for name, v in ((first, ours), (second, theirs)))
                 raise UserError(
                     f"The caches {first} and {second} differ in {key}: {ours} and {theirs}. "
                     "Cache them with the same settings."

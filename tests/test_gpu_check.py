@@ -29,6 +29,7 @@ def test_every_part_runs_and_reports():
     for part in ("train", "train_compiled"):
         for name in ("layerwise", "chunked", "published"):
             assert {"seconds", "peak_gib", "share_of_peak_flops"} == set(report[part][name])
+    assert report["lora"]["update"]["seconds"] > 0
     assert report["cache"]["clip_bf16"]["frames_per_second"] > 0
     assert report["rollout"]["steps_4"]["frames_per_second"] > 0
 
@@ -37,6 +38,7 @@ def test_a_part_that_crashes_or_hangs_does_not_stop_the_others(gpu_check, monkey
     Path("benchmarks").mkdir()
     Path("benchmarks/gpu_parts.py").write_text(
         "import os, sys, time\n"
+        "print('{noise')\n"
         'print(\'{"before": {"seconds": 1}}\', flush=True)\n'
         "{'train': os.abort, 'cache': lambda: time.sleep(60), 'rollout': int}[sys.argv[1]]()"
     )

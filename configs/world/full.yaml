@@ -25,10 +25,10 @@ model:
     sigma_per_chunk: true
     caption_dropout: 0.1
     guidance: 5
-    val_rollout_clips: 8
 data:
   class_path: LatentDataModule
-  init_args: {clip_frames: 40, batch_size: 16, num_workers: 4, val_fraction: 0.01}
+  # A causal VAE's rollouts are scored only from an episode's start.
+  init_args: {clip_frames: 40, batch_size: 16, num_workers: 4, val_fraction: 0.01, from_episode_start: true}
 trainer:
   max_steps: 100000
   precision: bf16-mixed

@@ -71,13 +71,11 @@ class TextEncoder(LightningModule):
         self.names = {"text_encoder": recorded_name(model), "tokenizer": recorded_name(tokenizer)}
         self.max_text_tokens = max_text_tokens
         self.network: Any = _load_encoder(path).requires_grad_(False).eval()
-        self.tokenizer = _load_tokenizer(tokenizer)
+        self.tokenizer, self._vocabulary_print = _load_tokenizer(tokenizer)
 
     def settings(self) -> dict[str, Any]:
         """What the cache records about this encoder."""
-        rules = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        vocabulary = json.dumps([rules["model"].get("vocab"), rules["model"].get("merges")]).encode()
-        prints = fingerprint(self.network.state_dict()), hashlib.sha256(vocabulary).hexdigest()[:32]
+        prints = fingerprint(self.network.state_dict()), self._vocabulary_print
         named = {
             key: {"name": name, "fingerprint": p} for (key, name), p in zip(self.names.items(), prints, strict=True)
         }
@@ -124,7 +122,8 @@ def _named(name: object, what: str) -> Iterator[None]:
         raise UserError(f"{name} is not a usable {what} ({str(error).strip().partition(chr(10))[0]}).") from error
 
 
-def _load_tokenizer(name: str | Path) -> Any:
+def _load_tokenizer(name: str | Path) -> tuple[Any, str]:
+    """It, and its vocabulary's fingerprint. Loaders round scores differently, and caches record `AutoTokenizer`'s."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     folder = locate(name, "tokenizer", weights=False)
@@ -132,10 +131,12 @@ def _load_tokenizer(name: str | Path) -> Any:
     if not any((folder / file).exists() for file in ("tokenizer.json", "spiece.model")):
         raise UserError(f"{name} holds no tokenizer (tokenizer.json). Name one with --tokenizer.")
     with _named(name, "tokenizer"):
-        # Without a model's config, `AutoTokenizer` would rebuild umT5's as T5's, which lacks the byte fallback.
-        as_saved = (folder / "tokenizer.json").exists() and not (folder / "config.json").exists()
-        cls: Any = PreTrainedTokenizerFast if as_saved else AutoTokenizer
-        return cls.from_pretrained(folder, padding_side="right", truncation_side="right")
+        tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right", truncation_side="right")
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+        # Without a model's config, `AutoTokenizer` rebuilds umT5's as T5's, which lacks the byte fallback.
+        if (folder / "tokenizer.json").exists() and not (folder / "config.json").exists():
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="right", truncation_side="right")
+    return tokenizer, hashlib.sha256(json.dumps([rules.get("vocab"), rules.get("merges")]).encode()).hexdigest()[:32]
 
 
 def _load_encoder(path: Path) -> nn.Module:

@@ -259,6 +259,7 @@ class WorldModel(TrainingModule):
                 warn(f"{start.name} decides the network's sizes, so it has {', '.join(differing)}.")
             self.network, self.origin = start.resized(self.network), replace(self.origin, sized_by=str(start.name))
         if summary is not None:
+            start.require_own_datasets(summary.origin)
             self.adapt(summary)
         owners = ("network",) if self.ema is None else ("network", "ema")
         tensors = start.fitted_to(self.network)
@@ -342,9 +343,7 @@ class WorldModel(TrainingModule):
     def sampler(self, steps: int | None = None, guidance: float | None = None) -> Sampler:
         """What advances a rollout by a chunk, with the averaged weights if there are any."""
         if self.normalizer is None:
-            raise UserError(
-                "This model has not met any data yet. Train it, or load one with WorldModel.from_pretrained."
-            )
+            raise UserError("This model has not met any data yet. Train it, or use WorldModel.from_pretrained.")
         return Sampler.of(self.ema or self.network, self.flow, self.normalizer, self.options, steps, guidance)
 
     def decoding(self, flag: str = "--model.vae") -> Decoding:

@@ -8,11 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.checkpoint import check_header, check_tensors, is_ours, read_checkpoint, read_model_config
+from ..core.checkpoint import KEY, check_header, check_tensors, is_ours, read_checkpoint, read_model_config
 from ..core.errors import UserError, warn
 from ..core.networks import class_path
 from ..core.pretrained import WAN_REPOSITORY, locate, model_kind, read_weights, rename
+from .batch import Inputs
 from .bundle import stored_origin
+from .datasets import ActionLayout
 from .origin import DataOrigin
 from .transformer import WorldTransformer
 
@@ -127,6 +129,7 @@ class StartingWeights:
         sizes: The arguments of the `WorldTransformer` that they fit. Empty for another network.
         prediction: What they were trained to output.
         origin: The frozen encoders that they were trained with.
+        datasets: Each data set's inputs by its name, if they had several. None if they take no actions yet.
     """
 
     name: str | Path
@@ -134,6 +137,7 @@ class StartingWeights:
     sizes: dict[str, Any]
     prediction: str
     origin: DataOrigin
+    datasets: Mapping[str, Inputs] | None = None
 
     @classmethod
     def read(cls, name: str | Path) -> Self:
@@ -151,7 +155,18 @@ class StartingWeights:
             init_args = settings["network"]["init_args"]
             sizes = {key: value for key, value in init_args.items() if value or key not in _STEERING}
         tensors = final_weights(checkpoint["state_dict"], settings)
-        return cls(name, tensors, sizes, settings["prediction"], DataOrigin(vae=origin.vae, text=origin.text))
+        inputs, encoders = Inputs(**checkpoint[KEY]["inputs"]), DataOrigin(vae=origin.vae, text=origin.text)
+        datasets = ActionLayout.of(origin).sets if inputs.action_dim or inputs.action_labels else None
+        return cls(name, tensors, sizes, settings["prediction"], encoders, datasets)
+
+    def require_own_datasets(self, data: DataOrigin) -> None:
+        """The action layer and the statistics have columns for each data set, in the order of their names."""
+        if self.datasets is not None and data.mode is not None and self.datasets != ActionLayout.of(data).sets:
+            ours, theirs = (f"[{', '.join(s)}]" if s else "a single cache" for s in (self.datasets, data.datasets))
+            raise UserError(
+                f"{self.name} learnt the actions of {ours}, and the data is {theirs}. Give path the same data sets, "
+                "with the same names and strides, or start from weights that take no actions yet."
+            )
 
     def warn_if_unsuited(self, prediction: str, data: DataOrigin | None) -> None:
         if self.prediction != prediction:

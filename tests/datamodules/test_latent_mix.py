@@ -90,6 +90,9 @@ def test_one_model_learns_two_robots_that_answer_oppositely(caches, refused, cap
     with pytest.raises(UserError, match="no data set leg"):
         Simulator.from_pretrained("export", dataset="leg")
     assert "[arm, hand] and a single cache" in refused("test", "--ckpt_path", "export", "--data.path", caches["arm"])
+    renamed = "--data.path", json.dumps({"z": str(caches["arm"]), "a": str(caches["hand"])})
+    assert "[arm, hand], and the data is [a, z]" in refused(*fit(caches, "b", "--model.init_from", "export", *renamed))
+    assert litloom(*fit(caches, "c", "--model.init_from", "export", "--trainer.max_steps", 1)) == 0
     assert litloom("predict", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
     assert len(list(Path("run/predictions").glob("*/*.mp4"))) == 4
 

@@ -28,6 +28,7 @@ def test_the_given_frame_is_its_picture_encoded_alone(narrow_wan):
         assert torch.allclose(video[0], causal[start], atol=1e-2) == (start == 0)
         starts.add(start)
     assert len(starts) > 2
+    assert batch["action_mask"].tolist() == [[False, True, True]] * 8
 
 
 def test_a_cache_without_them_warns_and_gains_them_without_losing_its_latents(narrow_wan, refused):

@@ -112,7 +112,7 @@ def test_the_vae_preset_resumes_tests_and_exports(narrow_wan, capfd):
     assert "clip_output" not in capfd.readouterr().err
 
 
-def test_a_released_world_run_resumes_with_each_parameters_own_moments():
+def test_a_released_world_run_resumes_with_each_parameters_own_moments(capsys):
     """Its action and text embedders have equal shapes, and it saved them in the other order."""
     resume = "fit", "--ckpt_path", RELEASED / "wan_world.ckpt", "--data.path", RELEASED / "wan_cache"
     assert litloom(*resume, "--trainer.default_root_dir", "run") == 0
@@ -121,6 +121,9 @@ def test_a_released_world_run_resumes_with_each_parameters_own_moments():
     original = "--config", "world/full", "--model.init_from", "wan", "--data.clip_frames", 6, "--data.num_workers", 0
     assert litloom(*resume, *original, *SHORT, "--trainer.default_root_dir", "again") == 0
     assert checkpoint("again")["global_step"] == 4
+    warnings = capsys.readouterr().err
+    assert warnings.count("--config changes") == 1
+    assert "model.lr from 0.0001 to 1e-05" in warnings or "model.weight_decay from 0.01 to 0.0001" in warnings
 
 
 def test_a_released_vae_run_opens_and_resumes():

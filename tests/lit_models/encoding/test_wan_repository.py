@@ -1,5 +1,7 @@
 """Wan's original repository, as a folder and by name."""
 
+import hashlib
+import json
 import shutil
 from pathlib import Path
 
@@ -66,3 +68,17 @@ def test_a_tokenizer_without_a_models_config_keeps_its_byte_fallback():
     encoder = TextEncoder("encoder", "tokenizer")
     assert encoder.tokenizer("pick ñ")["input_ids"] == [3, 4, 5, 6]
     assert torch.equal(encoder(["pick ñ", "pick"]).mask.sum(dim=1), torch.tensor([4, 1]))
+
+
+def test_a_tokenizers_fingerprint_stays_what_released_caches_recorded():
+    from transformers import AutoTokenizer
+
+    scores = (-10 * torch.rand(200)).tolist()
+    words = [*WORDS, *(f"▁w{n}" for n in range(200 - len(WORDS)))]
+    Path("tokenizer").mkdir()
+    Tokenizer(models.Unigram(list(zip(words, scores, strict=True)), unk_id=2)).save("tokenizer/tokenizer.json")
+    Path("tokenizer/tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer", "pad_token": "<pad>"}')
+    umt5().save_pretrained("encoder")
+    vocabulary = json.loads(AutoTokenizer.from_pretrained("tokenizer").backend_tokenizer.to_str())["model"]["vocab"]
+    released = hashlib.sha256(json.dumps([vocabulary, None]).encode()).hexdigest()[:32]
+    assert TextEncoder("encoder", "tokenizer").settings()["tokenizer"]["fingerprint"] == released
