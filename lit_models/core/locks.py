@@ -16,6 +16,7 @@ from .errors import UserError, warn
 
 REQUEUE_SECONDS = 150
 """A file server keeps a crashed node's lock for its lease, which is 90 seconds in NFS."""
+_RANK_VARIABLES = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "JSM_NAMESPACE_RANK", "SLURM_PROCID", "LOCAL_RANK"
 
 
 def try_lock(file: BinaryIO, byte: int = 0, shared: bool = False) -> bool | None:
@@ -38,10 +39,11 @@ def try_lock(file: BinaryIO, byte: int = 0, shared: bool = False) -> bool | None
 
 
 def _launched_rank() -> int | None:
-    """This process's rank under torchrun or srun, or None for a rank that the first one started."""
+    """A number that no other rank of this job has, and 0 for the first. None for a rank that the first one started."""
     if os.environ.get("LITLOOM_LAUNCHER", str(os.getpid())) != str(os.getpid()):
         return None
-    return int(next((os.environ[key] for key in ("RANK", "SLURM_PROCID", "LOCAL_RANK") if key in os.environ), 0))
+    rank = int(next((os.environ[key] for key in _RANK_VARIABLES if key in os.environ), 0))
+    return rank + 2**16 * int(os.environ.get("NODE_RANK", 0))  # Started by hand, each node counts from 0.
 
 
 @contextmanager

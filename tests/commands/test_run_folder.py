@@ -176,3 +176,12 @@ def test_spawned_ranks_end_with_the_process_that_holds_the_lock():
         job.kill()
         assert len(ranks) >= 2
         assert wait_until(lambda: not any(rank.exists() and rank.read_bytes() for rank in ranks))
+
+
+@pytest.mark.parametrize("variable", ["RANK", "SLURM_PROCID", "NODE_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"])
+def test_the_ranks_of_one_job_do_not_lock_each_other_out(monkeypatch, variable):
+    def byte(rank):
+        monkeypatch.setenv(variable, str(rank))
+        return locks._launched_rank()
+
+    assert 0 == byte(0) != byte(1)
