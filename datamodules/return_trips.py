@@ -21,7 +21,7 @@ SIGHT = 8 / Steps().move
 
 
 def return_trips(room: Room, windows: Sequence[Span], first_latents: Tensor) -> Batch:
-    """A `WorldBatch` of trips from these clips' first frames [B,1,C,h,w]. Its `pixels` are those of the scored latents."""
+    """A `WorldBatch` of trips from these clips' first frames [B,1,C,h,w]. It has only the scored `pixels`."""
     trips = []
     for window in windows:
         own, first = room.path(window.episode), window.start * room.STEP_FRAMES

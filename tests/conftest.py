@@ -8,6 +8,7 @@ import torch
 from litloom.callbacks.run_folder import RunFolder
 from support.data import lerobot
 from support.hand import hand_robot
+from support.player import rooms_export
 from support.running import litloom
 from support.wan import save_diffusers_repository, save_original_repository
 
@@ -95,3 +96,9 @@ def narrow_wan(tmp_path_factory):
     assert litloom(*latents, *robot) == litloom("cache", "--what", "text", "--text-encoder", wan, *robot) == 0
     assert litloom(*latents, "--episodes", "0-2", "--out", root / "labels") == 0
     return root
+
+
+@pytest.fixture(scope="session")
+def rooms_model(tmp_path_factory):
+    """An export of `world/rooms`, narrow and all but untrained."""
+    return rooms_export(tmp_path_factory.mktemp("rooms"))

@@ -31,7 +31,7 @@ def paint(rng: np.random.Generator) -> np.ndarray:
 
 
 def explore(rng: np.random.Generator, steps: int) -> CameraPath:
-    """A path that holds each command for 2 to 14 steps, and often reverses the last one, so that it returns to views."""
+    """A path that holds each command for 2 to 14 steps, and often reverses the last one, and so returns to views."""
     x, z = rng.uniform(-1, 1, 2).tolist()
     pose = start = (x, z, rng.uniform(-math.pi, math.pi))
     labels: list[int] = []

@@ -27,7 +27,7 @@ class Retrieval(NamedTuple):
     latest_only: bool = False
 
     def choose(self, controls: Controls, chunks: list[slice], size: int) -> tuple[slice | Tensor, list[int]]:
-        """The frames that the last of these chunks remembers, and their chunks' sizes. They get consecutive RoPE times."""
+        """The frames that the last of these chunks remembers, and their chunks' sizes."""
         first, target, index = chunks[0], chunks[-1], len(chunks) - 1
         w2c, intrinsic = controls.w2c, controls.intrinsic
         assert w2c is not None

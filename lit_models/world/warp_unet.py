@@ -130,7 +130,7 @@ class WarpingUNet(nn.Module):
         remember: bool = False,
         chunks: Sequence[int] = (),
     ) -> Tensor | list[Tensor]:
-        """As `WorldTransformer.forward`, for chunks of one frame. What it remembers is the frames and their timesteps."""
+        """As `WorldTransformer.forward`, for chunks of one frame. It remembers the frames and their timesteps."""
         dtype = self.condition_out.weight.dtype
         if remember:
             return [latents.to(dtype).clone(), timestep.clone()]
