@@ -124,6 +124,11 @@ class Client:
                 return message
             assert message["type"] != "error", message
 
+    def close_code(self):
+        while (message := self.run(self.socket.receive())).type == aiohttp.WSMsgType.TEXT:
+            pass
+        return message.data
+
     def picture(self):
         return pixels(self.next("picture")["image"])
 

@@ -104,9 +104,7 @@ def test_tabs_have_their_own_worlds_up_to_the_limit_and_find_them_again(server, 
         assert np.abs(second.connect().picture().astype(int) - own).mean() > 20
         assert "--max-tabs" in third.connect(expected="error").hello["text"]
         assert np.array_equal(third.connect(tab.hello["world"]).picture(), own)
-        while tab.run(tab.socket.receive()).type == aiohttp.WSMsgType.TEXT:
-            pass
-        assert tab.socket.close_code == 4001
+        assert tab.close_code() == 4001
         second.run(second.socket.close())
         wait_until(lambda: len(server.streams) == 1)
         assert tab.connect().hello["world"] not in (second.hello["world"], third.hello["world"])
@@ -139,9 +137,7 @@ def test_a_bad_message_gets_an_error_and_the_world_goes_on(tab, text):
 
 def test_a_message_past_the_limit_closes_the_socket_but_not_the_world(tab):
     tab.run(tab.socket.send_str(" " * (MESSAGE_BYTES + 1)))
-    while tab.run(tab.socket.receive()).type == aiohttp.WSMsgType.TEXT:
-        pass
-    assert tab.socket.close_code == 1009
+    assert tab.close_code() == 1009
     assert tab.hello["world"] == tab.connect(tab.hello["world"]).hello["world"]
 
 
