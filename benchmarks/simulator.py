@@ -3,6 +3,7 @@
 import json
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,18 @@ def measure(sim: Simulator, picture: np.ndarray, actions: np.ndarray) -> dict[st
     return {"step_ms": 1000 * early, "step_growth": late / early, "imagine_speedup": apart / together}
 
 
+def retrieval_growth(sim: Simulator) -> dict[str, float]:
+    """Step 10,000 of a walk in circles against step 100, in turns. With one sampling step, retrieval counts most."""
+    sim.reset(np.zeros((32, 32, 3), np.uint8))
+    before = {}
+    for step in range(1, 10_001):
+        before |= {step: sim.fork()} if step in (100, 10_000) else {}
+        sim.step("w+left" if step % 97 else "d")
+    turns = [[seconds(partial(state.fork().step, "left")) for state in before.values()] for _ in range(200)]
+    early, late = map(statistics.median, zip(*turns, strict=True))
+    return {"rooms_step_ms": 1000 * early, "retrieval_growth": late / early}
+
+
 def main(work: Path) -> None:
     root, rng = sample("lerobot/g1_v21_bottle"), np.random.default_rng(0)
     vae = train("video_vae/robot", work / "vae", "--data.path", root, "--data.episodes", "0-3")
@@ -59,6 +72,8 @@ def main(work: Path) -> None:
     room = Simulator.from_pretrained(train("world/demo", work / "room", "--data.room_episodes", 20), DEVICE)
     commands = rng.choice(room.model.origin.labels, (CANDIDATES, STEPS))
     figures |= {f"transformer_{key}": value for key, value in measure(room, picture, commands).items()}
+    path = train("world/rooms", work / "rooms", "--data.room_episodes", 20)
+    figures |= retrieval_growth(Simulator.from_pretrained(path, DEVICE, steps=1))
     print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in figures.items()}))
 
 

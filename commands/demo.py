@@ -13,7 +13,7 @@ from ..callbacks.run_folder import VERDICT_FILE
 from ..datamodules.episode_lists import format_episodes, parse_episodes
 from ..datamodules.sources import open_source
 from ..datamodules.text_files import read_object
-from ..lit_models.core.checkpoint import write_json
+from ..lit_models.core.checkpoint import read_checkpoint, write_json
 from ..lit_models.core.errors import UserError
 from . import cache, export, rollout, train
 from .demo_plan import TEST_FRACTION, VAL_FRACTION, Plan, plan
@@ -21,14 +21,14 @@ from .demo_videos import write_comparison, write_preview
 from .reporting import Parser, flag_type
 from .rollout_source import Rollout
 
-ROOM_EPISODES = {"tiny": 8, "demo": 2000}
+ROOM_EPISODES, ROOMS_EPISODES = {"tiny": 8, "demo": 2000}, {"tiny": 12, "demo": 2000}
 PLAN_FILE = "demo.json"
 COMMANDS = {"fit": train, "test": train, "cache": cache, "rollout": rollout, "export": export}
 TINY = {
     "vae": ["--trainer.max_steps", 30, "--trainer.val_check_interval", 30],
     "world": ["--trainer.max_steps", 20, "--trainer.val_check_interval", 10, "--model.network.width", 8],
 }
-"""What `--preset tiny` changes in the robot presets."""
+"""What `--preset tiny` changes in the presets for robots and for rooms."""
 
 Stage = list[object]
 
@@ -51,6 +51,7 @@ def parser() -> Parser:
     add("--views", help="one camera, or a comma list of up to four that share the picture (default: the first)")
     add("--episodes", type=flag_type(parse_episodes), help="a comma list, with ranges such as 10-19 (default: all)")
     add("--action-key", help="the action's column, or a comma list (default: action, or all action.*)")
+    add("--rooms", action="store_true", help="a new built-in room for each path, and a model that remembers it")
     return flags
 
 
@@ -63,12 +64,14 @@ def run(command: str, args: list[str]) -> None:
     chooses = flags.views or flags.episodes or flags.action_key
     if flags.dataset_root is None and chooses:
         raise UserError("--views, --episodes and --action-key choose from a data set. Give one with --dataset-root.")
+    if flags.rooms and flags.dataset_root is not None:
+        raise UserError("--rooms is built-in data. Leave it out, or leave out --dataset-root.")
     unrecorded = any(out.glob("vae/checkpoints/*.ckpt")) and not (out / PLAN_FILE).exists()
-    if unrecorded and chooses:
+    if unrecorded and (chooses or flags.rooms):
         raise UserError(f"{out} holds a demo that was begun without these flags. Leave them out, or use another --out.")
     if flags.dataset_root is None:
-        _claim(out, {"preset": flags.preset, "dataset_root": None}, record=not unrecorded)
-        stages = _room_stages(out, flags.preset)
+        _claim(out, {"preset": flags.preset, "dataset_root": None, "rooms": flags.rooms}, record=not unrecorded)
+        stages = (_rooms_stages if flags.rooms else _room_stages)(out, flags.preset)
     elif unrecorded:
         stages = _released_stages(out, flags.preset, flags.dataset_root)
     else:
@@ -76,18 +79,20 @@ def run(command: str, args: list[str]) -> None:
         _claim(out, _settings(flags, robot), record=True)
         print(robot.describe())
         stages = _robot_stages(flags, robot)
-    _run_stages(stages, out, tested=robot is not None)
+    tested = robot is not None or flags.rooms
+    _run_stages(stages, out, tested)
 
-    model, tested = Rollout(out / "model"), robot.split.test if robot else []
-    write_preview(model, out / "preview.gif", tested)
-    write_comparison(model, out / "comparison.mp4", tested)
+    model, spans = Rollout(out / "model"), robot.split.test if robot else []
+    write_preview(model, out / "preview.gif", spans)
+    write_comparison(model, out / "comparison.mp4", spans)
     print(f"\n{out / 'comparison.mp4'} and {out / 'preview.gif'} show held-out episodes beside the truth.")
     print(f"Step the model with litloom.lit_models.Simulator.from_pretrained({str(out / 'model')!r}).")
-    if robot is not None:
+    if tested:
         print(f"Verdict: {(out / 'world' / VERDICT_FILE).read_text().strip()}")
         print("To change a flag, add it to that stage's command above, run that, and then run the demo again.")
     if flags.preset == "tiny":
         print("The tiny preset only shows that every part runs, so expect a blur. --preset demo learns.")
+    print(f"Play it in a browser: litloom play --ckpt {shlex.quote(str(out / 'model'))}")
 
 
 def _run_stages(stages: list[Stage], out: Path, tested: bool) -> None:
@@ -132,7 +137,7 @@ def _claim(out: Path, settings: dict[str, Any], record: bool) -> None:
     begun = any(out.glob("*/checkpoints/*.ckpt"))
     if not begun and (out / "model").exists():
         raise UserError(f"{out / 'model'} exists, and the demo would replace it. Use another --out.")
-    saved = read_object(path) if begun and path.exists() else {}
+    saved = {"rooms": False} | read_object(path) if begun and path.exists() else {}
     for key in saved.keys() & settings.keys():
         moved = key == "dataset_root" and saved[key] and settings[key] and not Path(saved[key]).exists()
         if saved[key] != settings[key] and not moved:
@@ -158,10 +163,26 @@ def _room_stages(out: Path, preset: str) -> list[Stage]:
     # Every step of the simulator then takes equally many rows. A run that has begun keeps its own setting.
     is_new = not any(out.glob("world/checkpoints/*.ckpt"))
     chunks = ("--model.lone_first_frame", "true") if preset == "tiny" and is_new else ()
+    world = "world/play" if preset == "demo" and (is_new or _chunk_length(out) == 1) else f"world/{preset}"
     return [
         _fit(f"video_vae/{preset}", out / "vae"),
         _cache(out, 32, 32, *episodes),
-        _fit(f"world/{preset}", out / "world", "--data.path", out / "cache", *chunks),
+        _fit(world, out / "world", "--data.path", out / "cache", *chunks),
+    ]
+
+
+def _chunk_length(out: Path) -> int:
+    """Of the world model that has begun. One that `world/demo` began goes on with that preset."""
+    checkpoint = read_checkpoint(next(out.glob("world/checkpoints/*.ckpt")), checksum=False)
+    return checkpoint["hyper_parameters"]["chunk_latent_num"]
+
+
+def _rooms_stages(out: Path, preset: str) -> list[Stage]:
+    tiny = preset == "tiny"
+    return [
+        _fit("video_vae/rooms", out / "vae", *[*TINY["vae"], "--data.room_episodes", 8] * tiny),
+        _cache(out, 32, 32, "--rooms", "--episodes", f"0-{ROOMS_EPISODES[preset] - 1}", "--batch", 64),
+        _fit("world/rooms", out / "world", "--data.path", out / "cache", *TINY["world"] * tiny),
     ]
 
 
