@@ -17,7 +17,7 @@ from ..datamodules.truth import Truth
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.precision import autocast
 from ..lit_models.encoding import Codec
-from ..lit_models.world.actions import ActionReader
+from ..lit_models.world.actions import ActionReader, as_tensor
 from ..lit_models.world.batch import Inputs
 from ..lit_models.world.bundle import export_folder, read_starts
 from ..lit_models.world.decoding import FrameDecoder
@@ -141,7 +141,7 @@ class Rollout:
             return beginning.with_batch(batch)
         latents = len(start.actions) // reader.stride
         controls = reader.controls({"action" if reader.width else "camera": start.actions}, latents, np.eye(4))
-        batch |= {key: torch.tensor(values)[None] for key, values in controls.items()}
+        batch |= {key: as_tensor(values)[None] for key, values in controls.items()}
         return replace(beginning, batch=batch, latents=1 + latents)
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from ..datamodules.pose_files import read_array, read_poses
 from ..datamodules.sources.manifest import as_actions
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.world.actions import ActionReader, align
+from ..lit_models.world.actions import ActionReader, align, as_tensor
 from ..lit_models.world.cameras import (
     DEFAULT_INTRINSIC,
     Steps,
@@ -52,7 +52,7 @@ def steering(
         rows["w2c"] = rows["w2c"] @ np.linalg.inv(rows["w2c"][0])
     if "action" in rows:
         ActionReader(model.normalizer, origin).warn_if_unlike_training(rows["action"][1:])
-    return {key: torch.from_numpy(values)[None] for key, values in rows.items()}, lengths
+    return {key: as_tensor(values)[None] for key, values in rows.items()}, lengths
 
 
 def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:

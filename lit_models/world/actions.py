@@ -36,6 +36,11 @@ def align(controls: Mapping[str, np.ndarray], latents: int, stride: int) -> dict
     return aligned
 
 
+def as_tensor(values: np.ndarray) -> torch.Tensor:
+    """A copy for any device. Poses add up in float64, which Apple's GPUs lack."""
+    return torch.tensor(values, dtype=torch.float32 if values.dtype.kind == "f" else None)
+
+
 class ActionReader:
     """Checks raw actions against what a model was trained on, and lays them out as a `WorldBatch` has them.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.errors import UserError, warn
 from ..core.precision import autocast
-from .actions import ActionReader
+from .actions import ActionReader, as_tensor
 from .bundle import Start, export_folder, read_starts
 from .decoding import FrameDecoder
 from .loading import load_for_sampling
@@ -264,7 +264,7 @@ class Simulator:
     def _sample(self, world: _World, controls: Rows) -> tuple[Tensor, _World]:
         """Run the next chunk, which begins with the waiting latents. `controls` begin with theirs."""
         model, size = self.model, self.model.chunking.size_at(world.sampler.position)
-        batch = {key: torch.tensor(values[:, :size], device=model.device) for key, values in controls.items()}
+        batch = {key: as_tensor(values[:, :size]).to(model.device) for key, values in controls.items()}
         batch |= {key: values.expand(len(world.waiting), *values.shape[1:]) for key, values in world.text.items()}
         batch["video"] = world.waiting.new_empty(()).expand(len(world.waiting), size, *world.waiting.shape[2:])
         steering = model.normalizer.controls(batch)

@@ -276,7 +276,7 @@ def test_an_edited_cache_header_is_checked(read, change, message):
 @pytest.mark.parametrize("named", [{}, {"class_path": None}])
 def test_a_config_section_without_a_class(refused, named):
     Path("a.yaml").write_text(yaml.safe_dump({"model": named | {"init_args": {"lr": 1}}}))
-    assert "a.yaml, line 1: model names no class" in refused("fit", "--config", "a.yaml")
+    assert f"a.yaml, line {3 + len(named)}: model names no class" in refused("fit", "--config", "a.yaml")
 
 
 # Checkpoints
