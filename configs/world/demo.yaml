@@ -8,6 +8,7 @@ model:
       init_args: {num_layers: 4, attention_head_dim: 32, ffn_dim: 512, patch_size: 8, prope: false}
     memory_window_size: 1
     lone_first_frame: true
+    layerwise: true
     prediction: clean
     sigma_distribution: logit_normal
     sampling_steps: 4

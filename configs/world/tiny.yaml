@@ -7,6 +7,7 @@ model:
       init_args: {num_attention_heads: 2, ffn_dim: 64, patch_size: 4}
     chunk_latent_num: 2
     memory_window_size: 2
+    layerwise: true
     prediction: clean
     sampling_steps: 2
     lr: 3e-3

@@ -118,9 +118,15 @@ class ClipAttention(NamedTuple):
                 else [transform(torch.cat(chunks, 1), self.remembered[number])]
             )
 
-        places = range(len(layout.chunks) - 1 if self.noisy_only else 0, len(numbers))
-        windows, reads = {number: window(number) for number in {numbers[place] for place in places}}, []
-        for place in places:
-            keys, values = torch.cat([*windows[numbers[place]], own[place]], dim=1).chunk(2, dim=2)
-            reads.append(attend(queries[place], keys, values, self.masks[numbers[place]]))
-        return torch.cat(reads, dim=1)
+        reads = {}
+        first = len(layout.chunks) - 1 if self.noisy_only else 0
+        for number in sorted(set(numbers[first:])):
+            places = [place for place in range(first, len(numbers)) if numbers[place] == number]
+            # The order of keys does not matter, so a chunk's two copies share one tensor with the window between them.
+            parts = [own[places[0]], *window(number), *(own[place] for place in places[1:])]
+            shared = torch.cat([part.transpose(1, 2) for part in parts], dim=2).transpose(1, 2)
+            mask, size = self.masks[number], sizes[places[0]]
+            before = shared[:, :-size] if places[1:] else shared, None if mask is None else mask.roll(size, dims=-1)
+            for place, (seen, hidden) in zip(places, (before, (shared[:, size:], mask)), strict=False):
+                reads[place] = attend(queries[place], *seen.chunk(2, dim=2), hidden)
+        return torch.cat([reads[place] for place in sorted(reads)], dim=1)

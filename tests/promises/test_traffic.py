@@ -69,3 +69,11 @@ def test_two_nodes_of_two_ranks_equal_one_process_and_resume_anywhere(pipeline, 
 
 def test_groups_that_do_not_divide_the_ranks_are_refused(refused):
     assert "shard_over is 3" in refused(*WORLD.fit("run", "--config", "fsdp", "--trainer.strategy.shard_over", 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_chunked_pass_on_two_ranks_equals_the_layerwise_pass_on_one(strategy):
+    assert litloom(*WORLD.fit("one")) == 0
+    assert in_processes(2, *WORLD.fit("two", *WORLD.on(2, strategy), "--model.layerwise", False)) == [0, 0]
+    torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=5e-5)
