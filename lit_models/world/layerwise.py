@@ -128,5 +128,6 @@ class ClipAttention(NamedTuple):
             mask, size = self.masks[number], sizes[places[0]]
             before = shared[:, :-size] if places[1:] else shared, None if mask is None else mask.roll(size, dims=-1)
             for place, (seen, hidden) in zip(places, (before, (shared[:, size:], mask)), strict=False):
-                reads[place] = attend(queries[place], *seen.chunk(2, dim=2), hidden)
+                keys, values = seen.chunk(2, dim=2)
+                reads[place] = attend(queries[place], keys, values, hidden)
         return torch.cat([reads[place] for place in sorted(reads)], dim=1)
