@@ -93,6 +93,8 @@ def test_the_world_preset_is_sharded_resumed_and_sampled_on_each_device(narrow_w
 @pytest.mark.parametrize(("cache", "apple"), [("vectors", True), ("labels", False)])
 def test_the_layerwise_pass_never_waits_for_the_device(narrow_wan, cache, apple):
     once = "--trainer.max_steps", 2, "--trainer.num_sanity_val_steps", 0
+    # The pretend device takes the meta device's place, so the preset's network is no longer built empty.
+    once += "--model.network.num_layers", 1, "--model.network.num_attention_heads", 1, "--model.network.ffn_dim", 8
     with pretending(apple) as waits:
         assert litloom(*world(narrow_wan, cache, "run", *FLAGS, "--trainer.precision", 32, *once)) == 0
     assert apple or not in_passes(waits)
