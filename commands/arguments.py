@@ -18,19 +18,30 @@ from .reporting import Parser
 
 SECTIONS = ("trainer", "model", "data", "checkpoint")
 _ALIASES = {"-c": "--config", "--ckpt": "--ckpt_path", "-h": "--help"}
+_UNWRITTEN = ("init_args", "class_path")
 
 
 class Setting(NamedTuple):
-    """A value under its dotted `key`. `place` is a config's file and line, or "--" for a flag."""
+    """A value under its dotted `key`. `place` is a config's file and line, or "--" for a flag.
+
+    `section_places` are those of the sections of a file that hold it, from the outermost in.
+    """
 
     key: str
     value: Any
     place: str
+    section_places: Sequence[str] = ()
 
     @property
     def name(self) -> str:
         """The key as people write it."""
-        return ".".join(part for part in self.key.split(".") if part not in ("init_args", "class_path"))
+        return ".".join(part for part in self.key.split(".") if part not in _UNWRITTEN)
+
+    def place_of(self, depth: int) -> str:
+        """Where the part of `name` with this index was given."""
+        parts = zip(self.key.split("."), self.section_places, strict=False)
+        places = [place for part, place in parts if part not in _UNWRITTEN]
+        return places[depth] if depth < len(places) else self.place
 
     def as_flag(self) -> str:
         text = self.value if isinstance(self.value, str) else json.dumps(self.value, default=str, ensure_ascii=False)
@@ -75,8 +86,11 @@ def _argument(flag: str, value: str | None) -> Argument:
         return Argument(flag, None if key == "help" else value, [])
     if key == "config" or (key in SECTIONS and value.endswith((".yaml", ".yml", ".json")) and Path(value).is_file()):
         path, prefix = config_path(value), "" if key == "config" else f"{key}."
-        leaves = read_config(path).items()
-        return Argument(flag, str(path), [Setting(prefix + k, v, f"{path}, line {line}: ") for k, (v, line) in leaves])
+        settings = []
+        for name, (leaf, lines) in read_config(path).items():
+            *sections, place = (f"{path}, line {line}: " for line in lines[:1] * bool(prefix) + lines)
+            settings.append(Setting(prefix + name, leaf, place, sections))
+        return Argument(flag, str(path), settings)
     given: Any = value
     with suppress(yaml.YAMLError, ValueError, RecursionError):  # The parser says what is wrong with it.
         given = yaml.safe_load(value) if value.startswith("{") and "*" not in value else value

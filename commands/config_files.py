@@ -38,8 +38,8 @@ class _CountingLoader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
-def read_config(path: Path) -> dict[str, tuple[Any, int]]:
-    """Each value that is no mapping, with its line, under its dotted key."""
+def read_config(path: Path) -> dict[str, tuple[Any, list[int]]]:
+    """Each value that is no mapping under its dotted key, with the line of each of the key's parts."""
     text = read_text(path, MAX_CONFIG_BYTES)
     try:
         _check_nodes(root := yaml.compose(text, _CountingLoader), path)
@@ -58,7 +58,7 @@ def read_config(path: Path) -> dict[str, tuple[Any, int]]:
         raise UserError(f"{path}: a date or a number is not valid ({error}). Correct it, or quote it.") from error
     if not isinstance(config, dict):
         raise UserError(f"{path} is not a config: it must map keys such as model, data and trainer to their settings.")
-    return {key: (value, _line(root, key)) for key, value in flatten(config).items()}
+    return {key: (value, _lines(root, key)) for key, value in flatten(config).items()}
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
@@ -68,13 +68,12 @@ def flatten(value: Any, key: str = "") -> dict[str, Any]:
     return {name: leaf for part in parts for name, leaf in part.items()}
 
 
-def _line(node: Any, key: str) -> int:
+def _lines(node: Any, key: str) -> list[int]:
     for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        if key == name.value:
-            return name.start_mark.line + 1
-        if key.startswith(f"{name.value}."):
-            return _line(value, key.removeprefix(f"{name.value}."))
-    return node.start_mark.line + 1
+        if f"{key}.".startswith(f"{name.value}."):
+            own = [name.start_mark.line + 1] * len(name.value.split("."))
+            return own if key == name.value else own + _lines(value, key.removeprefix(f"{name.value}."))
+    return [node.start_mark.line + 1] * len(key.split("."))
 
 
 def _check_nodes(root: yaml.Node | None, path: Path) -> None:

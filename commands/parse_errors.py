@@ -44,7 +44,7 @@ def explain(parser: LightningArgumentParser, arguments: Sequence[Argument], erro
         if (place := _first_refused(parser, texts[:culprit], flags)) is not None:
             setting = settings[place]
             if fault := _fault(setting, parser.parse_args([*texts[:culprit], *flags[:place]])):
-                return f"{setting.place}{fault}"
+                return fault
             return f"{setting.place}{setting.name} is not valid. {error}"
     return str(error)
 
@@ -71,7 +71,7 @@ def _fault(setting: Setting, config: Any) -> str | None:
             close = difflib.get_close_matches(part, choices, n=1)
             remedy = f"{owner.__name__ if owner else 'A config'} takes: {', '.join(choices)}."
             remedy = f"Did you mean {'.'.join([*parts[:depth], close[0]])}?" if close else remedy
-            return f"{setting.name} is not a setting. {remedy}"
+            return f"{setting.place_of(depth)}{setting.name} is not a setting. {remedy}"
         wanted, node = choices[part.rstrip("+")], node.get(part)
         if depth == len(parts) - 1:
             break
@@ -79,14 +79,16 @@ def _fault(setting: Setting, config: Any) -> str | None:
             owner = wanted
         elif hasattr(node, "class_path"):
             owner, node = pkgutil.resolve_name(node.class_path), node.get("init_args") or {}
+        elif _is_class(wanted):
+            return f"{setting.place_of(depth)}{key} names no class. Give its class_path, or a preset before this."
         else:
-            return f"{key} names no class. Give its class_path, or a preset before this." if _is_class(wanted) else None
+            return None
         choices = _parameters(owner)
     if not _is_class(wanted):
-        return f"{key} is not valid. It is {setting.value!r:.80}, and must be {_in_words(wanted)}."
+        return f"{setting.place}{key} is not valid. It is {setting.value!r:.80}, and must be {_in_words(wanted)}."
     if isinstance(setting.value, str) and setting.value.replace(".", "").isidentifier() and not _exists(setting.value):
         hint = IMPORT_HINT if "." in setting.value else "Give its full import path."
-        return f"{key} is not valid. There is no such class as {setting.value}. {hint}"
+        return f"{setting.place}{key} is not valid. There is no such class as {setting.value}. {hint}"
     return None
 
 

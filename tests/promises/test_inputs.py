@@ -276,7 +276,13 @@ def test_an_edited_cache_header_is_checked(read, change, message):
 @pytest.mark.parametrize("named", [{}, {"class_path": None}])
 def test_a_config_section_without_a_class(refused, named):
     Path("a.yaml").write_text(yaml.safe_dump({"model": named | {"init_args": {"lr": 1}}}))
-    assert f"a.yaml, line {3 + len(named)}: model names no class" in refused("fit", "--config", "a.yaml")
+    assert "a.yaml, line 1: model names no class" in refused("fit", "--config", "a.yaml")
+
+
+def test_a_misspelt_section_is_named_by_its_own_line(refused):
+    Path("a.yaml").write_text("seed_everything: 1\ntraner:\n  # Short.\n  max_steps: 1\n")
+    message = refused("fit", "--config", "world/tiny", "--config", "a.yaml")
+    assert "a.yaml, line 2: traner.max_steps is not a setting. Did you mean trainer?" in message
 
 
 # Checkpoints
