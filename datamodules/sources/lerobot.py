@@ -5,76 +5,23 @@ import io
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
 from itertools import chain, compress, islice, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from PIL import Image
 
 from ...lit_models.core.errors import UserError
 from ..image_files import read_image
 from ..video_files import side_by_side
-from ..video_index import index_video, version_of
+from ..video_index import index_video
 from .base import Source
 from .lerobot_frames import Segments, frames_of_rows
-from .lerobot_layout import Layout, open_parquet, read_parquet
-
-
-class _DataFile:
-    """One parquet file of rows. In v3.0 it holds thousands of episodes, and is read once for all of them."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with open_parquet(path) as file:
-            self.names, self.metadata = file.schema_arrow.names, file.metadata
-        self._tables: dict[tuple[str, ...], pa.Table] = {}
-
-    @cached_property
-    def group_edges(self) -> np.ndarray:
-        return np.cumsum([0, *(self.metadata.row_group(n).num_rows for n in range(self.metadata.num_row_groups))])
-
-    def table(self, keys: Sequence[str]) -> pa.Table:
-        """Those of the columns that it has, in one piece, since `take` would join the pieces on each call."""
-        present = tuple(key for key in dict.fromkeys(keys) if key in self.names)
-        if present not in self._tables:
-            self._tables[present] = read_parquet(self.path, list(present)).combine_chunks()
-        return self._tables[present]
-
-    def _column(self, key: str) -> np.ndarray:
-        return _numbers(self.table(["episode_index", "frame_index"]), key, self.path)[:, 0]
-
-    def column(self, key: str, rows: np.ndarray) -> np.ndarray | None:
-        """These rows of a column of scalars, if the file has it."""
-        return _numbers(self.table([key]).take(rows), key, self.path)[:, 0] if key in self.names else None
-
-    @cached_property
-    def _in_frame_order(self) -> np.ndarray:
-        if "frame_index" in self.names and self.metadata.num_rows:
-            return self._column("frame_index").argsort(kind="stable")
-        return np.arange(self.metadata.num_rows)
-
-    @cached_property
-    def _by_episode(self) -> tuple[np.ndarray, np.ndarray]:
-        episodes = self._column("episode_index")[self._in_frame_order]
-        order = episodes.argsort(kind="stable")
-        return episodes[order], self._in_frame_order[order]
-
-    def rows(self, episode: int | None) -> np.ndarray:
-        """The numbers of an episode's rows, or of all, in frame order."""
-        if episode is None or "episode_index" not in self.names or not self.metadata.num_rows:
-            return self._in_frame_order
-        episodes, rows = self._by_episode
-        return rows[episodes.searchsorted(episode) : episodes.searchsorted(episode, side="right")]
-
-
-@lru_cache(maxsize=2)
-def _data_file(path: Path, size: int, modified: int) -> _DataFile:
-    return _DataFile(path)
+from .lerobot_layout import Layout
+from .lerobot_rows import DataFile, data_file, numbers_of
 
 
 class LeRobotSet(Source):
@@ -239,17 +186,17 @@ class LeRobotSet(Source):
         rows = rows[: self.lengths[episode]]
         table = file.table([*self.action_keys, "task_index"]).take(rows)
         if "task_index" in names:
-            controls = {"task_index": _numbers(table, "task_index", path)[:, 0].astype(np.int64)}
+            controls = {"task_index": numbers_of(table, "task_index", path)[:, 0].astype(np.int64)}
         else:
             controls = {"task_index": np.full(len(rows), self.layout.listed_task(episode), np.int64)}
         if self.action_keys:
-            controls["action"] = np.concatenate([_numbers(table, key, path) for key in self.action_keys], axis=1)
+            controls["action"] = np.concatenate([numbers_of(table, key, path) for key in self.action_keys], axis=1)
         return controls
 
-    def _rows(self, episode: int) -> tuple[_DataFile, np.ndarray]:
+    def _rows(self, episode: int) -> tuple[DataFile, np.ndarray]:
         """The episode's data file, and the numbers of its rows there in frame order."""
         path = self.layout.data_path(episode)
-        file = _data_file(path, *version_of(path))
+        file = data_file(path)
         rows = file.rows(episode if self.layout.shared_files else None)
         length = self.layout.rows[episode]["length"]
         if len(rows) != length or not len(rows):
@@ -289,17 +236,3 @@ def _is_colour_camera(feature: dict[str, Any]) -> bool:
     details = [part for part in (feature, feature.get("info"), feature.get("video_info")) if isinstance(part, dict)]
     depth = any(part.get("is_depth_map") or part.get("video.is_depth_map") for part in details)
     return feature["dtype"] in ("video", "image") and not depth
-
-
-def _numbers(table: pa.Table, key: str, path: Path) -> np.ndarray:
-    """A column of scalars or of (nested) lists as [rows, width]: float32 where the file has that, else float64."""
-    column = table[key].combine_chunks()
-    column = column.storage if isinstance(column, pa.ExtensionArray) else column
-    while not column.null_count and pa.types.is_nested(column.type) and not pa.types.is_struct(column.type):
-        if len(pc.list_value_length(column).unique()) > 1:
-            raise UserError(f"{path}: the rows of {key} differ in length. Repair the file, or choose another column.")
-        column = column.flatten()
-    values = column.to_numpy(zero_copy_only=False)
-    if values.dtype.kind not in "fiub" or column.null_count or not np.isfinite(values).all():
-        raise UserError(f"{path}: {key} has values that are missing, not finite or not numbers. Repair the file.")
-    return values.astype(np.float32 if values.dtype == np.float32 else np.float64).reshape(len(table), -1)

@@ -57,8 +57,14 @@ class Segments:
         return found
 
     def _look_up(self, path: Path) -> dict[int, Segment | str]:
-        listings = self._listings[path]
-        spans, rivals = place_episodes(listings, index_video(path).seconds(), self.layout.fps)
+        listings, times = self._listings[path], index_video(path).seconds()
+        if lost := lost_at_the_start(listings, times):
+            doubt = (
+                f"{path} is {lost} frame(s) short, and its clock starts just as late. It lost its first frames or its "
+                "last, so no episode in it can be placed. Download or record the video again."
+            )
+            return dict.fromkeys(listings, doubt)
+        spans, rivals = place_episodes(listings, times, self.layout.fps)
         files = self.layout.numbered_files("video_path", self.view) if rivals else []
         unused = next((f" No episode is listed under {file}." for file in files if file not in self._listings), "")
         return {episode: Segment(path, span.start, len(span)) for episode, span in spans.items()} | {
@@ -90,6 +96,16 @@ class Segments:
 def nearest(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """For each wanted time, the place of the nearest of the ascending `times`."""
     return ((times[1:] + times[:-1]) / 2).searchsorted(wanted)
+
+
+def lost_at_the_start(listings: Mapping[int, Listing], times: np.ndarray) -> int:
+    """How many frames a file lacks at its start, if it ends where the table does. A late clock would end later."""
+    if len(times) < 2 or len(times) >= sum(listing.length for listing in listings.values()):
+        return 0
+    interval = float(np.median(np.diff(times)))
+    first, last = (pick(listings.values(), key=lambda listing: listing.begin) for pick in (min, max))
+    ends_alike = abs(last.begin + (last.length - 1) * interval - times[-1]) < interval / 2
+    return max(0, round((times[0] - first.begin) / interval)) if ends_alike else 0
 
 
 def place_episodes(

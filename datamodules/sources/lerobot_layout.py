@@ -8,36 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
 from ..text_files import read_object, read_records, whole_number
+from .lerobot_rows import data_file, open_parquet, read_parquet
 
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d{0,2}d))?\}")
 
 
 def is_lerobot(path: Path) -> bool:
     return (path / "meta" / "info.json").exists()
-
-
-def open_parquet(path: Path) -> pq.ParquetFile:
-    require_real_file(path)
-    try:
-        return pq.ParquetFile(path)
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(
-            f"{path} has no parquet footer: it is cut short, or its writer never closed it. Get a whole copy."
-        ) from error
-
-
-def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
-    open_parquet(path).close()
-    try:
-        return pq.read_table(path, columns=columns, partitioning=None)
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is damaged ({error}). Download it again.") from error
 
 
 class Layout:
@@ -153,10 +132,7 @@ class Layout:
         if path not in self._held:
             self._held[path] = frozenset()
             with suppress(UserError):
-                if "episode_index" in open_parquet(path).schema_arrow.names:
-                    column = read_parquet(path, ["episode_index"])["episode_index"].combine_chunks()
-                    column = column.flatten() if pa.types.is_nested(column.type) else column
-                    self._held[path] = frozenset(column.unique().to_pylist())
+                self._held[path] = data_file(path).episodes()
         return self._held[path]
 
     @cached_property

@@ -273,4 +273,4 @@ def test_files_that_episodes_share_are_read_once_for_all_of_them(monkeypatch):
     for episode in source.lengths:
         source.controls(episode)
     assert len(opened) == len(set(opened)) == 2
-    assert (len(tables), len(set(tables))) == (9, 3)  # To find the episodes, their rows, and their controls.
+    assert (len(tables), len(set(tables))) == (6, 3)  # To find the rows, and for their controls.

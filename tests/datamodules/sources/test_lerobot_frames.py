@@ -42,15 +42,15 @@ def marks(episode):
     return [read_mark(frame)[:2] for frame in source.frames(episode, CAMERA, 0, source.lengths[episode])]
 
 
-def joined_with_pauses(pause):
+def joined_with_pauses(pause, lost=(), late=0):
     """Three episodes of 10 frames in one file, whose clock pauses between them. Returns their starts."""
     lerobot("set", "v3.0", (10, 10, 10))
     starts = [episode * (10 + pause) / 30 for episode in range(3)]
     with av.open(SHARED, "w") as container:
         stream = container.add_stream("libx264", 30, height=32, width=48, time_base=Fraction(1, 90_000))
-        for episode, number in np.ndindex(3, 10):
+        for episode, number in (divmod(n, 10) for n in range(30) if n not in lost):
             frame = av.VideoFrame.from_ndarray(marked_frame(episode, number))
-            frame.pts, frame.time_base = round(90_000 * (starts[episode] + number / 30)), Fraction(1, 90_000)
+            frame.pts, frame.time_base = round(90_000 * (late + starts[episode] + number / 30)), Fraction(1, 90_000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     set_columns("meta/episodes/*/*", video__from_timestamp=starts, video__to_timestamp=[t + 1 / 3 for t in starts])
@@ -146,9 +146,18 @@ def test_wherever_a_frame_is_lost_only_its_own_episode_is_short(lost):
     assert not rivals
 
 
-def test_a_lost_first_frame_looks_like_a_late_clock_and_leaves_the_last_episode_short():
-    spans, _ = place_episodes({n: Listing(n / 3, (n + 1) / 3, 10) for n in range(3)}, np.arange(1, 30) / 30, 30)
-    assert [len(spans[n]) for n in range(3)] == [10, 10, 9]
+@pytest.mark.parametrize("lost", [[0], [0, 1, 2], [0, 15]])
+def test_no_episode_is_shifted_by_a_lost_first_frame(lost):
+    joined_with_pauses(0, lost)
+    for episode in range(3):
+        with pytest.raises(UserError, match="lost its first frames or its last"):
+            marks(episode)
+
+
+@pytest.mark.parametrize("lost", [[], [29]])
+def test_a_late_clock_is_not_taken_for_lost_frames(lost):
+    joined_with_pauses(0, lost, late=2 / 30)
+    assert [marks(episode) for episode in range(2)] == [[(episode, n) for n in range(10)] for episode in range(2)]
 
 
 JITTER = np.array([0, 3, -2, 4, 2, -3, 1, 3, 0, 2]) / 1000
