@@ -80,6 +80,8 @@ class LatentDataModule(ResumableDataModule):
             frames in front: the rollout's first, up to this many latents back, and the one just before the clip.
         weights: How often each of several caches is drawn from. By default in proportion to its number of clips.
         rooms: Without a `path`, each path has a built-in room of its own.
+        max_frame_skip: A training clip leaves out up to this many latents between two of its own, so that much of each
+            view is new. Only camera poses tell the model how far it moved, so the data needs them.
     """
 
     pipeline = "world"
@@ -103,6 +105,7 @@ class LatentDataModule(ResumableDataModule):
         first_frame_gap: int = 0,
         weights: list[float] | dict[str, float] | None = None,
         rooms: bool = False,
+        max_frame_skip: int = 0,
     ) -> None:
         caches = named_paths(path)
         single: Any = None if caches else path
@@ -126,7 +129,7 @@ class LatentDataModule(ResumableDataModule):
             )
         require_at_least(2, clip_frames=clip_frames, val_clip_frames=val_clip_frames)
         require_at_least(1, room_episodes=room_episodes, frame_stride=frame_stride)
-        require_at_least(0, first_frame_gap=first_frame_gap)
+        require_at_least(0, first_frame_gap=first_frame_gap, max_frame_skip=max_frame_skip)
         require_fractions(val_fraction, test_fraction)
         if horizon_seconds is not None and not 0 < horizon_seconds < float("inf"):
             raise UserError(f"horizon_seconds is {horizon_seconds}; it must be above 0.")
@@ -183,7 +186,10 @@ class LatentDataModule(ResumableDataModule):
             statistics["empty_text"] = torch.tensor(store.text[None][:1])
         self.summary = DataSummary(inputs, statistics, origin)
         held_out = [parts.val, parts.test] if parts.test else [parts.val]
-        sampling = self.sample_by_length, self.options.random_offset, self.options.first_frame_gap
+        hp = self.options
+        if hp.max_frame_skip and not inputs.cameras:
+            raise UserError("max_frame_skip needs camera poses, and the data has none. For a robot, use world/robot.")
+        sampling = self.sample_by_length, hp.random_offset, hp.first_frame_gap, hp.max_frame_skip
         training = LatentClips(store, train, self.clip_frames, *sampling)
         return [training, *(self._scored_clips(store, spans) for spans in held_out)]
 

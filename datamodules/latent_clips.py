@@ -12,19 +12,27 @@ from .loader import Batch, Key
 
 FRESH_SHARE = 0.3
 """With `first_frame_gap`, this share of the clips still begins at its first frame, as every rollout does."""
+UNSKIPPED_SHARE = 0.25
+"""With `max_frame_skip`, this share of a clip's frames still follows the one before at once, as in a rollout."""
 
 
 def world_batch(
-    store: LatentStore, windows: Sequence[Span], frames: int, masked: bool = False, earlier: np.ndarray | None = None
+    store: LatentStore,
+    windows: Sequence[Span],
+    frames: int,
+    masked: bool = False,
+    earlier: np.ndarray | None = None,
+    picks: np.ndarray | None = None,
 ) -> Batch:
     """Stack windows into a `WorldBatch` whose first frame is given, and has the text.
 
     A short window repeats its last row. `earlier` [B,K] puts those frames of each episode in front, as given ones too.
+    `picks` [B,frames] says which of each window's frames to take, by default the first.
     """
     episodes = [store.from_frame(window.episode, window.offset) for window in windows]
     earlier = np.zeros((len(windows), 0), int) if earlier is None else earlier
     starts, stops = np.array([(window.start, window.stop) for window in windows]).T[..., None]
-    rows = np.hstack([earlier, np.minimum(starts + np.arange(frames), stops - 1)])
+    rows = np.hstack([earlier, np.minimum(starts + (np.arange(frames) if picks is None else picks), stops - 1)])
     places, arrays = np.arange(-earlier.shape[1], frames), {}
     for key, example in episodes[0].items():
         dtype = np.float32 if key == "video" else example.dtype
@@ -57,7 +65,7 @@ def world_batch(
 
 
 class LatentClips:
-    """Makes `WorldBatch`es from spans of a store. The last two arguments are `LatentDataModule`'s, for training."""
+    """Makes `WorldBatch`es from spans of a store. The last three arguments are `LatentDataModule`'s, for training."""
 
     def __init__(
         self,
@@ -67,7 +75,9 @@ class LatentClips:
         by_length: bool = True,
         random_offset: bool = False,
         first_frame_gap: int = 0,
+        max_frame_skip: int = 0,
     ) -> None:
+        self.max_frame_skip, self.spans = max_frame_skip, {span.episode: span for span in spans if max_frame_skip}
         self.store, self.windows = store, Windows(spans, frames, by_length)
         self.offsets, self.first_frame_gap = store.frame_stride if random_offset else 1, first_frame_gap
         # A mask keeps attention off its fastest kernels, so only data with short episodes gets one.
@@ -78,19 +88,37 @@ class LatentClips:
 
     def __getitem__(self, keys: Sequence[Key]) -> Batch:
         windows, frames = [self.windows[key] for key in keys], self.windows.frames
+        picks = None
+        if self.max_frame_skip:
+            spread = [self._spread(window, key) for window, key in zip(windows, keys, strict=True)]
+            windows, picks = [window for window, _ in spread], np.stack([own for _, own in spread])
         if self.offsets == 1 and not self.first_frame_gap:
-            return world_batch(self.store, windows, frames, self.masked)
+            return world_batch(self.store, windows, frames, self.masked, picks=picks)
         offsets, chances, shares = np.array([np.random.default_rng(key.draw).random(3) for key in keys]).T
         windows = [self._moved(w, int(share * self.offsets)) for w, share in zip(windows, offsets, strict=True)]
         if not self.first_frame_gap:
-            return world_batch(self.store, windows, frames, self.masked)
+            return world_batch(self.store, windows, frames, self.masked, picks=picks)
         starts = np.array([window.start for window in windows])
         gaps = np.minimum(starts, np.where(chances < FRESH_SHARE, 0, 1 + (shares * self.first_frame_gap).astype(int)))
         earlier = np.stack([starts - gaps, starts - np.minimum(gaps, 1)], axis=1)
-        batch = world_batch(self.store, windows, frames, self.masked, earlier)
+        batch = world_batch(self.store, windows, frames, self.masked, earlier, picks)
         if "action_mask" in batch:  # Nothing is known to have led to the first frame, or to a copy of it.
             batch["action_mask"][:, :3] &= torch.from_numpy(gaps[:, None] > [self.first_frame_gap, 1, 0])
         return batch | {"given_frames": 3}
+
+    def _spread(self, window: Span, key: Key) -> tuple[Span, np.ndarray]:
+        """A longer window around this one, within its span, and the frames to take of it."""
+        rng, span, steps = (
+            np.random.default_rng([key.draw or 0, 1]),
+            self.spans[window.episode],
+            self.windows.frames - 1,
+        )
+        skips = rng.integers(1, self.max_frame_skip + 1, steps) * (rng.random(steps) >= UNSKIPPED_SHARE)
+        skipped = np.cumsum([0, *skips]).clip(max=span.length - window.length)
+        start = int(np.clip(window.start - skipped[-1] // 2, span.start, span.stop - window.length - skipped[-1]))
+        return window._replace(start=start, stop=start + window.length + int(skipped[-1])), np.arange(
+            steps + 1
+        ) + skipped
 
     def _moved(self, window: Span, offset: int) -> Span:
         fits = offset and window.stop <= len(self.store.from_frame(window.episode, offset)["video"])

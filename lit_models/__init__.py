@@ -10,7 +10,7 @@ from .intervention import InterventionPolicy
 from .memory_lm import MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
 from .ppo import PPO
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
-from .world import Simulator, WarpingUNet, WorldBatch, WorldModel, WorldTransformer, WorldUNet
+from .world import Simulator, WarpingNetwork, WorldBatch, WorldModel, WorldTransformer, WorldUNet
 
 if TYPE_CHECKING:
     from .world.env import WorldEnv
@@ -34,7 +34,7 @@ __all__ = [
     "UserError",
     "VideoBatch",
     "VideoVAE",
-    "WarpingUNet",
+    "WarpingNetwork",
     "WorldBatch",
     "WorldEnv",
     "WorldModel",

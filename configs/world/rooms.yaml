@@ -4,7 +4,7 @@ model:
   class_path: WorldModel
   init_args:
     network:
-      class_path: WarpingUNet
+      class_path: WarpingNetwork
     chunk_latent_num: 1
     lone_first_frame: true
     memory_selection: coverage
@@ -14,20 +14,27 @@ model:
     prediction: clean
     sigma_distribution: logit_normal
     sigma_per_chunk: true
-    sampling_steps: 4
+    sigma_shift: 2.5
+    memory_noise: [0.03, 0.35]
+    huber_delta: 0.1
+    sampling_steps: 8
     sampling_shift: 3
-    self_forcing_start: 0
-    self_forcing_chunks: 3
-    self_forcing_lead: 0
-    lr: 2e-3
-    muon_lr: 6e-3
+    lr: 5e-3
+    muon_lr: 1.5e-2
     betas: [0.9, 0.95]
     warmup_steps: 20
     total_steps: null
     min_lr_ratio: 0.01
 data:
   class_path: LatentDataModule
-  init_args: {clip_frames: 30, batch_size: 16, rooms: true, room_episodes: 200, val_fraction: 0.02, test_fraction: 0.03}
+  init_args:
+    clip_frames: 4
+    max_frame_skip: 9
+    batch_size: 16
+    rooms: true
+    room_episodes: 200
+    val_fraction: 0.02
+    test_fraction: 0.03
 trainer:
   max_steps: 5000
   val_check_interval: 1000

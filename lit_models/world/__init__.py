@@ -5,6 +5,6 @@ from .module import WorldModel
 from .simulator import Simulator
 from .transformer import WorldTransformer
 from .unet import WorldUNet
-from .warp_unet import WarpingUNet
+from .warping_network import WarpingNetwork
 
-__all__ = ["Simulator", "WarpingUNet", "WorldBatch", "WorldModel", "WorldTransformer", "WorldUNet"]
+__all__ = ["Simulator", "WarpingNetwork", "WorldBatch", "WorldModel", "WorldTransformer", "WorldUNet"]

@@ -78,6 +78,7 @@ class Denoising:
     levels: Tensor
     noise: Tensor
     patch_loss_share: float = 0.0
+    huber_delta: float | None = None
 
     def __call__(self, frames: slice, memory: Sequence[Memory]) -> Tensor:
         return self._run(frames, memory)[0]
@@ -115,7 +116,10 @@ class Denoising:
     def _errors(self, frames: slice, output: Tensor) -> tuple[Tensor, Tensor]:
         x, output = self.clean[:, frames], output.to(self.clean.dtype)
         miss = output - (self.noise[:, frames] - x if self.flow.prediction == "velocity" else x)
-        errors = miss.square().mean(dim=(2, 3, 4))
+        if (delta := self.huber_delta) is None:
+            errors = miss.square().mean(dim=(2, 3, 4))
+        else:
+            errors = 2 * delta * ((miss.square().mean(dim=2) + delta**2).sqrt() - delta).mean(dim=(2, 3))
         if self.patch_loss_share and torch.is_grad_enabled():  # Frames without gradients only lead up to the scored.
             patches = patch_errors(output.flatten(0, 1), x.flatten(0, 1)).view_as(errors)
             errors = torch.lerp(errors, patches, self.patch_loss_share)

@@ -109,8 +109,8 @@ class WorldModel(TrainingModule):
             same. It is faster and takes more memory. Retrieved memory, self forcing and other networks go by chunk.
         max_memory_frames: A rollout retrieves from at most this many frames. Past that it forgets the chunk whose view
             is most like an older one's. None keeps all, so that each step costs more than the last.
-        self_forcing_lead: Only this many chunks before the scored ones are predicted, and earlier ones are the true
-            frames. None predicts all.
+        huber_delta: If given, training takes the pseudo-Huber loss of each latent pixel, which is linear past this
+            error. Where the squared error would blend two colours, this chooses the likelier.
     """
 
     pipeline, can_be_pruned, precisions = "world", True, ("64-true", "bf16-true", "16-true")
@@ -168,7 +168,7 @@ class WorldModel(TrainingModule):
         perceptual: Literal["resnet", "lpips", "none"] = "resnet",
         layerwise: bool = False,
         max_memory_frames: int | None = None,
-        self_forcing_lead: int | None = None,
+        huber_delta: float | None = None,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
@@ -184,10 +184,9 @@ class WorldModel(TrainingModule):
         noising = sigma_distribution, sigma_shift, sigma_per_chunk, memory_noise
         self.flow = Flow(self.chunking, prediction, clean_timestep, *noising)
         self.noising = Noising(
-            self.flow, caption_dropout, action_dropout, patch_loss_share, latent_jitter, latent_shift
+            self.flow, caption_dropout, action_dropout, patch_loss_share, latent_jitter, latent_shift, huber_delta
         )
-        self_forcing = self_forcing_start, self_forcing_chunks, self_forcing_lead
-        self.passes = Passes(self.chunking, layerwise, flow_loss_weight, *self_forcing)
+        self.passes = Passes(self.chunking, layerwise, flow_loss_weight, self_forcing_start, self_forcing_chunks)
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
         self.origin, self.encoders = DataOrigin(), FrozenEncoders()

@@ -32,6 +32,7 @@ class Noising:
     patch_loss_share: float = 0.0
     latent_jitter: float = 0.0
     latent_shift: int = 0
+    huber_delta: float | None = None
 
     def __call__(
         self, network: nn.Module, normalizer: Normalizer, batch: Mapping[str, Any], draw: Callable[..., list[Tensor]]
@@ -65,5 +66,5 @@ class Noising:
             controls = normalizer.without(controls, caption < self.caption_dropout, action < self.action_dropout)
         past = flow.past(clean, controls, generate, draws["memory_level"], draws.get("memory_noise"))
         denoise = flow.errors(network, clean, controls, generate, draws["level"], draws["noise"])
-        denoise = replace(denoise, patch_loss_share=self.patch_loss_share)
+        denoise = replace(denoise, patch_loss_share=self.patch_loss_share, huber_delta=self.huber_delta)
         return NoisedClip(past._replace(given=given), denoise, generate)

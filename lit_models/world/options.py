@@ -8,7 +8,7 @@ from ..core.errors import UserError, require_at_least, require_choice
 from .flow import Prediction
 from .retrieval import COVERING_FRAMES
 from .unet import WorldUNet
-from .warp_unet import WarpingUNet
+from .warping_network import WarpingNetwork
 
 
 def check_options(hp: Any, network: nn.Module, has_weights: bool) -> None:
@@ -20,7 +20,7 @@ def check_options(hp: Any, network: nn.Module, has_weights: bool) -> None:
     require_choice("prediction", hp.prediction, get_args(Prediction))
     require_choice("sigma_distribution", hp.sigma_distribution, ("uniform", "logit_normal", "pure_noise"))
     require_choice("memory_selection", hp.memory_selection, ("window", "overlap", "coverage"))
-    require_at_least(0, self_forcing_lead=hp.self_forcing_lead)
+    require_at_least(1e-6, huber_delta=hp.huber_delta)
     require_at_least((hp.recent_chunks + 3) * hp.chunk_latent_num, max_memory_frames=hp.max_memory_frames)
     require_choice("perceptual", hp.perceptual, ("resnet", "lpips", "none"))
     if hp.memory_noise is not None and not 0 <= hp.memory_noise[0] <= hp.memory_noise[1] <= 1:
@@ -37,10 +37,10 @@ def check_options(hp: Any, network: nn.Module, has_weights: bool) -> None:
         )
     if hp.memory_selection == "coverage" and layout[:2] != (1, True):
         raise UserError("memory_selection: coverage needs chunk_latent_num: 1 and lone_first_frame: true.")
-    if isinstance(network, WarpingUNet):
+    if isinstance(network, WarpingNetwork):
         recent = network.init_args["frames"] - COVERING_FRAMES
         if hp.lora_rank or hp.action_dropout or (*layout[2:], hp.recent_chunks) != ("clean", "coverage", recent):
             raise UserError(
-                f"WarpingUNet needs prediction: clean, memory_selection: coverage and recent_chunks: {recent} (its "
+                f"WarpingNetwork needs prediction: clean, memory_selection: coverage and recent_chunks: {recent} (its "
                 "frames less 2), and takes no LoRA and no action_dropout. Start from --config world/rooms."
             )

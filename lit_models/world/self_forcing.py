@@ -22,26 +22,19 @@ def scored_frames(clip: NoisedClip, chunks: int | None, draw: int) -> slice:
     return slice(predicted[first].start, predicted[first + count - 1].stop)
 
 
-def self_forced_errors(network: nn.Module, clip: NoisedClip, scored: slice, lead: int | None = None) -> Tensor:
-    """Each sample's summed errors [B] over the `scored` frames.
-
-    The `lead` chunks before them, or with None all, are predicted without gradients. Earlier ones are the true frames.
-    """
+def self_forced_errors(network: nn.Module, clip: NoisedClip, scored: slice) -> Tensor:
+    """Each sample's summed errors [B] over the `scored` frames. Those before them are predicted without gradients."""
     flow, truth = clip.denoise.flow, clip.past
     # A prediction keeps the noise that the true frame would have had in memory.
     signal = 1 - truth.timestep / 1000 if flow.memory_noise else torch.ones_like(truth.timestep)
     memory: list[Memory] = []
     past: Past | None = None
     errors = []
-    chunks, true = flow.chunking.cut(scored.stop), 0 if lead is None else scored.start - lead * flow.chunking.size
-    if flow.chunking.retrieval is not None and true > 0:  # Retrieval needs no pass over the true frames.
-        chunks = [frames for frames in chunks if frames.start >= true]
-        past = truth.frames(slice(0, chunks[0].start))
-    for frames in chunks:
-        chunk = truth.frames(frames)
+    for frames in flow.chunking.cut(scored.stop):
+        chunk = Past(truth.latents[:, frames], truth.timestep[:, frames], truth.controls.frames(frames))
         with torch.set_grad_enabled(frames.start >= scored.start):
             memory = flow.chunking.next_memory(network, memory, past, chunk.controls, frames.stop - frames.start)
-            if flow.chunking.predicts(frames, truth) and frames.start >= true:
+            if flow.chunking.predicts(frames, truth):
                 error, deviation = clip.denoise.with_deviation(frames, memory)
                 chunk = chunk._replace(latents=torch.addcmul(chunk.latents, per_frame(signal[:, frames]), deviation))
                 errors += [error] if frames.start >= scored.start else []

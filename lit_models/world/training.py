@@ -22,7 +22,6 @@ class Passes:
     flow_loss_weight: float = 1.0
     self_forcing_start: int | None = None
     self_forcing_chunks: int | None = None
-    self_forcing_lead: int | None = None
 
     def goes_layerwise(self, network: nn.Module) -> bool:
         """Retrieved memory is encoded anew for each chunk, so it cannot."""
@@ -45,7 +44,7 @@ class Passes:
         with gathered(units(network)[-2:]):
             if self.self_forcing_start is not None and update >= self.self_forcing_start:
                 scored = scored_frames(clip, self.self_forcing_chunks, seed)
-                backward(total := loss_of(self_forced_errors(network, clip, scored, self.self_forcing_lead)))
+                backward(total := loss_of(self_forced_errors(network, clip, scored)))
             elif self.goes_layerwise(network):
                 backward(total := loss_of(clip.denoise.layerwise(clip.past)))
             else:

@@ -1,12 +1,11 @@
-"""A small U-Net that draws a camera's next frame from remembered ones, warped into the new view.
+"""A small network that draws a camera's next frame from remembered ones, warped into the new view.
 
 Learning depth from how well it warps one frame onto another is from Zhou et al. (2017, arXiv 1704.07813).
-Inside the U-Nets, tensors are [B,h,w,C].
+Inside its blocks, tensors are [B,h,w,C].
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,53 +20,52 @@ from .layers import sinusoid, zeroed
 from .unet import ConvBlock, fold, resized, unfold
 from .warping import project, resample
 
-LEVELS, TIME_FEATURES = 3, 32
+TIME_FEATURES, HEAD_DIM = 32, 32
 
 
-class UNet(nn.Module):
-    """Three levels, each at half the size of the one before."""
+class Block(nn.Module):
+    """A convolution, and then attention over the whole frame, which lets a wall keep one colour."""
 
-    def __init__(self, inputs: int, outputs: int, width: int, blocks: int, condition_dim: int) -> None:
+    def __init__(self, width: int, condition_dim: int) -> None:
         super().__init__()
-        widths = [width * (level + 1) for level in range(LEVELS)]
-
-        def levels() -> Any:
-            return nn.ModuleList(nn.ModuleList(ConvBlock(w, condition_dim) for _ in range(blocks)) for w in widths)
-
-        self.first, self.last = nn.Linear(inputs, width), zeroed(nn.Linear(width, outputs))
-        self.down_blocks, self.up_blocks = levels(), levels()
-        self.downsample = nn.ModuleList(nn.Linear(4 * fine, coarse) for fine, coarse in pairwise(widths))
-        self.upsample = nn.ModuleList(nn.Linear(coarse, 4 * fine) for fine, coarse in pairwise(widths))
+        self.local = ConvBlock(width, condition_dim)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.heads = 1 if width % HEAD_DIM else width // HEAD_DIM
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        x, skips = self.first(x), []
-        for level, blocks in enumerate(self.down_blocks):
-            if level:
-                skips.append(x)
-                x = self.downsample[level - 1](fold(x, 2))
-            for block in blocks:
-                x = block(x, condition)
-        for level in reversed(range(LEVELS)):
-            for block in self.up_blocks[level]:
-                x = block(x, condition)
-            if level:
-                x = skips.pop() + unfold(self.upsample[level - 1](x), 2)
+        x = self.local(x, condition)
+        qkv = self.qkv(F.layer_norm(x, x.shape[-1:])).flatten(1, 2).unflatten(2, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        return x + self.out(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(x.shape))
+
+
+class Stack(nn.Module):
+    def __init__(self, inputs: int, outputs: int, width: int, blocks: int, condition_dim: int) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(inputs, width), zeroed(nn.Linear(width, outputs))
+        self.blocks = nn.ModuleList(Block(width, condition_dim) for _ in range(blocks))
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x, condition)
         return self.last(F.layer_norm(x, x.shape[-1:]))
 
 
-class WarpingUNet(nn.Module):
-    """The network of `world/rooms`. One U-Net predicts the new view's depth, by which each remembered frame is warped
-    into that view. A second mixes the warped frames with new content, which it draws from the noisy frame.
+class WarpingNetwork(nn.Module):
+    """The network of `world/rooms`. Its first blocks predict the new view's depth, by which each remembered frame is
+    warped into that view. The others mix the warped frames with new content, which they draw from the noisy frame.
 
     It needs camera poses, `chunk_latent_num: 1`, `lone_first_frame`, `prediction: clean` and
     `memory_selection: coverage`. It reads actions, but not text. The arguments that default to None are taken from the
     data when training starts.
 
     Args:
-        width: Channels at the finest of the second U-Net's three levels. The others have two and three times as many.
-        depth_width: The same for the U-Net of the depth.
-        blocks: Blocks at each level, on the way down and again on the way up.
-        patch_size: The side of the finest level's cells, in latent pixels.
+        width: Channels of the blocks that mix.
+        blocks: Their number.
+        depth_width: Channels of the blocks that predict the depth.
+        depth_blocks: Their number.
+        patch_size: The side of a token, in latent pixels.
         condition_dim: Width of the embedding of the noise level and the action.
         frames: How many frames it is given: two more than the model's `recent_chunks`.
         typical_depth: The first guess at the depth, in units in which a typical step is 0.08.
@@ -79,8 +77,9 @@ class WarpingUNet(nn.Module):
     def __init__(
         self,
         width: int = 64,
-        depth_width: int = 24,
-        blocks: int = 1,
+        blocks: int = 4,
+        depth_width: int = 32,
+        depth_blocks: int = 2,
         patch_size: int = 2,
         condition_dim: int = 64,
         frames: int = 3,
@@ -92,7 +91,7 @@ class WarpingUNet(nn.Module):
         super().__init__()
         self.init_args = arguments(locals())
         require_at_least(1, width=width, depth_width=depth_width, blocks=blocks, patch_size=patch_size, frames=frames)
-        require_at_least(1, condition_dim=condition_dim, in_channels=in_channels)
+        require_at_least(1, depth_blocks=depth_blocks, condition_dim=condition_dim, in_channels=in_channels)
         require_at_least(0.01, typical_depth=typical_depth)
         self.condition_out = nn.Linear(condition_dim, condition_dim)
         self.is_built = False
@@ -102,7 +101,7 @@ class WarpingUNet(nn.Module):
     def adapt(self, data: Inputs) -> Inputs:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
         if not data.cameras:
-            raise UserError("WarpingUNet needs camera poses, and the data has none. For a robot, use world/robot.")
+            raise UserError("WarpingNetwork needs camera poses, and the data has none. For a robot, use world/robot.")
         args, found = self.init_args, vars(data) | {"in_channels": data.channels}
         if not self.is_built:
             args.update({name: found[name] for name, value in args.items() if value is None})
@@ -113,11 +112,12 @@ class WarpingUNet(nn.Module):
     def _build(self) -> None:
         args = self.init_args
         cell, channels, frames = args["patch_size"] ** 2, args["in_channels"], args["frames"]
-        warped, sizes = frames * (channels + 3) + 2, (args["blocks"], args["condition_dim"])
+        warped, condition = frames * (channels + 3) + 2, args["condition_dim"]
         actions = ACTION_LABELS if args["action_labels"] else args["action_dim"]
-        self.condition_in = nn.Linear(TIME_FEATURES + frames + actions, args["condition_dim"])
-        self.depth = UNet(warped * cell, 1, args["depth_width"], *sizes)
-        self.mix = UNet((warped + 1 + channels) * cell, (frames + 2 + channels) * cell, args["width"], *sizes)
+        self.condition_in = nn.Linear(TIME_FEATURES + frames + actions, condition)
+        self.depth = Stack(warped * cell, 1, args["depth_width"], args["depth_blocks"], condition)
+        inputs, outputs = (warped + 1 + channels) * cell, (frames + 2 + channels) * cell
+        self.mix = Stack(inputs, outputs, args["width"], args["blocks"], condition)
         self.to(self.condition_out.weight)
         self.is_built = True
 
@@ -141,8 +141,7 @@ class WarpingUNet(nn.Module):
         (height, width), patch = noisy.shape[2:], self.init_args["patch_size"]
 
         def run(network: nn.Module, *parts: Tensor) -> Tensor:
-            multiple = patch * 2 ** (LEVELS - 1)
-            padded = F.pad(torch.cat(parts, dim=1), (0, -width % multiple, 0, -height % multiple))
+            padded = F.pad(torch.cat(parts, dim=1), (0, -width % patch, 0, -height % patch))
             return network(fold(padded.movedim(1, 3), patch), condition)
 
         coarse = run(self.depth, _warped(frames, cameras, guess, "bilinear")[1])
