@@ -16,7 +16,7 @@ model:
     sigma_per_chunk: true
     sigma_shift: 2.5
     memory_noise: [0.03, 0.35]
-    huber_delta: 0.1
+    huber_delta: 0.25
     sampling_steps: 8
     sampling_shift: 3
     lr: 5e-3

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from litloom.callbacks import Checkpointer
+from litloom.commands.demo import _room_stages
 from litloom.commands.demo_plan import frame_stride, picture_size
 from litloom.commands.rollout_source import Rollout
 from litloom.datamodules import EpisodeDataModule, LatentDataModule, VideoDataModule
@@ -180,6 +181,35 @@ def test_a_demo_that_the_first_release_began_goes_on_with_its_recipe():
     assert litloom(*begin, "--data.views", "observation.images.top", *using("Terminate", batch=3)) == 143
     assert litloom(*tiny_demo(root)) == 0
     assert decode_video("out/rollout.mp4").shape == (10, 32, 32, 3)
+
+
+def test_the_rooms_demo_ends_with_a_return_trip_and_the_command_to_play(refused, capsys):
+    command = "demo", "--preset", "tiny", "--out", "my rooms"
+    assert litloom(*command, "--rooms") == 0
+    said = capsys.readouterr().out
+    assert "with retrieval off" in said
+    assert said.endswith("litloom play --ckpt 'my rooms/model'\n")
+    sim = Simulator.from_pretrained("my rooms/model")
+    sim.reset(sim.starts[0])
+    assert sim.step("w+left").shape == (1, 32, 32, 3)
+    assert "holds a demo with rooms True" in refused(*command)
+
+
+@pytest.mark.parametrize("preset", ["world/demo", "world/play"])
+def test_a_room_demo_goes_on_with_the_preset_that_it_began_with(preset):
+    assert "world/play" in _room_stages(Path("out"), "demo")[-1]
+    short = (
+        "--trainer.max_steps",
+        1,
+        "--trainer.limit_val_batches",
+        0,
+        "--data.room_episodes",
+        4,
+        "--data.batch_size",
+        1,
+    )
+    assert litloom("fit", "--config", preset, *short, "--trainer.default_root_dir", "out/world") == 0
+    assert preset in _room_stages(Path("out"), "demo")[-1]
 
 
 def test_the_size_and_the_stride_suit_any_camera():

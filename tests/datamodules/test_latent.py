@@ -48,6 +48,28 @@ def test_clips_line_up_with_their_actions_and_short_episodes_are_masked():
         assert torch.equal(acted, real & (values % 100 > 0))
 
 
+@pytest.mark.parametrize("lengths", [[40, 3, 7, 9], [30]])
+def test_a_clip_that_skips_frames_keeps_their_poses_and_stays_out_of_the_held_out_ones(lengths):
+    bare_cache(lengths, controls=False)
+    for episode, length in enumerate(lengths):
+        w2c = np.tile(np.eye(4), (length, 1, 1))
+        w2c[:, 2, 3] = -np.arange(length)
+        Cache("cache").write_controls(episode, {"w2c": w2c, "intrinsic": np.tile(np.eye(3), (length, 1, 1))}, {})
+    data, steps = LatentDataModule("cache", clip_frames=4, batch_size=20, max_frame_skip=5), set()
+    for batch in (batch for _ in range(4) for batch in data.train_dataloader()):
+        values, real = batch["video"][:, :, 0, 0, 0], batch.get("frame_mask", torch.ones(20, 4, dtype=torch.bool))
+        assert torch.equal(batch["w2c"][:, :, 2, 3], values[:, :1] - values)
+        assert values.max() < (300 if lengths[1:] else 27)
+        steps |= set(values.diff()[real[: len(values), 1:]].tolist())
+    assert steps == {1, 2, 3, 4, 5, 6}
+    assert all(batch["video"][:, :, 0, 0, 0].diff().eq(1).all() for batch in data.val_dataloader())
+
+
+def test_skipping_frames_needs_poses():
+    with pytest.raises(UserError, match="max_frame_skip needs camera poses"):
+        LatentDataModule(bare_cache([12, 9]), max_frame_skip=2).setup()
+
+
 def test_statistics_come_from_the_training_episodes_alone():
     data = LatentDataModule(bare_cache([12, 3, 9]))
     data.setup()

@@ -13,6 +13,7 @@ from litloom.lit_models import LatentEncoder, Simulator
 from litloom.lit_models.core.randomness import seeded
 from support.faults import using
 from support.pipelines import STEPS
+from support.player import SMALL_ROOMS, bar
 from support.pretend import DEVICE, FLAGS, Strategy, in_passes, pretending
 from support.running import history, litloom, plain_trainer, weights
 
@@ -100,6 +101,30 @@ def test_the_other_commands_keep_to_the_device(demo, robot_demo, vae, apple):
         trainer = plain_trainer(strategy=Strategy(), callbacks=[CacheWriter("cache")])
         trainer.predict(LatentEncoder(vae), datamodule=EpisodeDataModule(episodes="0-1", height=32, width=32))
     assert litloom("verify", "cache") == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("apple", [False, True])
+def test_the_rooms_are_tested_and_stepped_past_the_cap_on_the_device(apple):
+    run = "--trainer.default_root_dir", "run", "--trainer.max_steps", 1, "--model.max_memory_frames", 5
+    with pretending(apple):
+        assert litloom("fit", *SMALL_ROOMS, *run, *FLAGS, "--model.sampling_steps", 1) == 0
+        assert (
+            litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", *FLAGS, "--trainer.limit_test_batches", 1) == 0
+        )
+        sim = Simulator.from_pretrained("run/checkpoints/last.ckpt", device=DEVICE)
+        sim.reset(bar())
+        assert all(sim.step("right").std() > 0 for _ in range(8))
+    assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())["test/psnr_return"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
+def test_the_rooms_train_and_test_on_cuda(precision):
+    cuda = "--trainer.accelerator", "cuda", "--trainer.precision", precision
+    assert litloom("fit", *SMALL_ROOMS, *cuda, "--trainer.default_root_dir", "run", "--trainer.max_steps", 4) == 0
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", *cuda) == 0
+    assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())["test/psnr_return"])
 
 
 @pytest.mark.gpu

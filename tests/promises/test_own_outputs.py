@@ -1,18 +1,20 @@
-"""The promises hold for a world model that trains on its own outputs, with either network."""
+"""The promises hold for each of the world model's networks, and for training on its own outputs."""
 
 import pytest
 import torch
 
 from support.faults import using
+from support.player import SMALL_ROOMS
 from support.pretend import FLAGS, in_passes, pretending
 from support.running import assert_identical, history, in_processes, litloom, weights
 
 
-@pytest.fixture(scope="module", params=["robot", pytest.param("tiny", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["robot", *(pytest.param(n, marks=pytest.mark.slow) for n in ("tiny", "rooms"))])
 def fit(request, robot_demo):
     own = {
         "robot": ("--data.path", robot_demo / "cache", "--data.frame_stride", 4, "--model.network.width", 8),
         "tiny": ("--data.room_episodes", 6, "--model.self_forcing_start", 1, "--model.self_forcing_chunks", 2),
+        "rooms": (*SMALL_ROOMS[2:], "--model.sampling_steps", 2),
     }[request.param]
     short = "--trainer.max_steps", 3, "--trainer.val_check_interval", 3, "--trainer.log_every_n_steps", 1
     flags = "--config", f"world/{request.param}", *own, *short, "--data.batch_size", 4, "--trainer.accelerator", "cpu"

@@ -117,3 +117,21 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     path.write_text(f"{path.read_text()}\n{line}\n")
     with pytest.raises(UserError, match=f"episodes.jsonl, line 3: {message}"):
         LeRobotSet(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["x", "y", "grip"], "x,y,grip"),
+        ([["x", "y", "grip"]], "x,y,grip"),
+        ({"motors": ["x", "y", "grip"]}, "x,y,grip"),
+        ({"grip": 2, "x": 0, "y": 1}, "x,y,grip"),
+        (["action"], "action 0,action 1,action 2"),
+        (None, "action 0,action 1,action 2"),
+    ],
+)
+def test_the_actions_names_as_writers_give_them(names, expected):
+    features = LeRobotSet(root := lerobot("set", lengths=(3,))).layout.features
+    features["action"]["names"] = names
+    edit_info(root, features=features)
+    assert ",".join(LeRobotSet(root).action_names()) == expected
