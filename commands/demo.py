@@ -137,7 +137,7 @@ def _claim(out: Path, settings: dict[str, Any], record: bool) -> None:
     begun = any(out.glob("*/checkpoints/*.ckpt"))
     if not begun and (out / "model").exists():
         raise UserError(f"{out / 'model'} exists, and the demo would replace it. Use another --out.")
-    saved = {"rooms": False} | read_object(path) if begun and path.exists() else {}
+    saved: dict[str, Any] = {"rooms": False} | read_object(path) if begun and path.exists() else {}
     for key in saved.keys() & settings.keys():
         moved = key == "dataset_root" and saved[key] and settings[key] and not Path(saved[key]).exists()
         if saved[key] != settings[key] and not moved:

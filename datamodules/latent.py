@@ -235,9 +235,8 @@ class LatentDataModule(ResumableDataModule):
             return self._evaluation_loader(clips)
         if stage == "fit":
             return self._evaluation_loader(ScoredClips(clips, self._lengths, None, model.options.val_rollout_clips))
-        return self._evaluation_loader(
-            ScoredClips(clips, self._lengths, self._split.train, len(clips), self.summary and self.summary.origin)
-        )
+        origin = self.summary.origin if self.summary else None
+        return self._evaluation_loader(ScoredClips(clips, self._lengths, self._split.train, len(clips), origin))
 
     def _origin(self, store: LatentStore, parts: Split, inputs: Inputs) -> DataOrigin:
         train, first = parts.train, store[parts.train[0].episode]

@@ -56,7 +56,7 @@ class LeRobotSet(Source):
         if (episode := next((n for n in self.lengths if self.layout.data_path(n).exists()), None)) is None:
             return None
         file, rows = self._rows(episode)
-        names = []
+        names: list[str] = []
         for key in (key for key in self.action_keys if key in file.names):
             width = numbers_of(file.table([key]).take(rows[:1]), key, file.path).shape[1]
             listed, column = _flattened(self.layout.features[key].get("names")), key.removeprefix("action.")

@@ -60,7 +60,7 @@ class Retrieval(NamedTuple):
             return latest
         cameras = w2c[:, :count], intrinsic[:, :count], w2c[:, count], intrinsic[:, count]
         seen, trust = covered(*cameras, self.radius, GRID), torch.exp(-_distances(w2c)[:, :count] / self.radius)
-        rows, chosen = torch.arange(len(w2c), device=w2c.device), []
+        rows, chosen = torch.arange(len(w2c), device=w2c.device), list[Tensor]()
         for _ in range(COVERING_FRAMES):
             gains = seen.sum(dim=2) * trust
             best = gains.amax(dim=1, keepdim=True)

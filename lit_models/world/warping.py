@@ -39,9 +39,8 @@ def project(
 
 def covered(w2c: Tensor, intrinsic: Tensor, new_w2c: Tensor, new_intrinsic: Tensor, depth: float, side: int) -> Tensor:
     """Which points of a grid over the new view, all at this depth, each earlier camera sees: [B,N,side²]."""
-    return project(w2c, intrinsic, new_w2c, new_intrinsic, w2c.new_full((len(w2c), side, side), 1 / depth))[1].flatten(
-        2
-    )
+    inverse_depth = w2c.new_full((len(w2c), side, side), 1 / depth)
+    return project(w2c, intrinsic, new_w2c, new_intrinsic, inverse_depth)[1].flatten(2)
 
 
 def resample(frames: Tensor, places: Tensor, mode: str) -> Tensor:

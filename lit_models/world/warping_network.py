@@ -163,9 +163,11 @@ class WarpingNetwork(nn.Module):
         return F.silu(self.condition_out(F.silu(self.condition_in(features))))
 
 
-def _warped(frames: Tensor, cameras: Any, inverse_depth: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+def _warped(
+    frames: Tensor, cameras: tuple[Tensor, Tensor, Tensor, Tensor], inverse_depth: Tensor, mode: str
+) -> tuple[Tensor, Tensor]:
     """The frames in the new view [B,N,C,H,W], and those as channels, with what each covers and from how far it came."""
-    places, inside = project(*cameras, inverse_depth)
+    places, inside = project(*cameras, inverse_depth=inverse_depth)
     warped = resample(frames, places, mode).to(frames.dtype)
     y, x = ((torch.arange(n, device=frames.device, dtype=places.dtype) + 0.5) / n for n in frames.shape[3:])
     own = torch.stack(torch.broadcast_tensors(x, y[:, None]))
