@@ -103,6 +103,8 @@ class LatentStore:
                     "A label is 9·move + turn. Store other actions as vectors."
                 )
             if "intrinsic" in rows:
+                if not (self.origin.width and self.origin.height):
+                    raise UserError(f"{self.origin.cache} has intrinsics, but no cache.json with the pictures' size.")
                 rows["intrinsic"] = rows["intrinsic"] / [[self.origin.width], [self.origin.height], [1]]
             rows = {"video": latents, **rows}
             self.require_alike(episode, {key: list(values.shape[1:]) for key, values in rows.items()})

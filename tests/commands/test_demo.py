@@ -183,6 +183,7 @@ def test_a_demo_that_the_first_release_began_goes_on_with_its_recipe():
     assert decode_video("out/rollout.mp4").shape == (10, 32, 32, 3)
 
 
+@pytest.mark.slow
 def test_the_rooms_demo_ends_with_a_return_trip_and_the_command_to_play(refused, capsys):
     command = "demo", "--preset", "tiny", "--out", "my rooms"
     assert litloom(*command, "--rooms") == 0

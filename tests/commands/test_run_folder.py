@@ -77,7 +77,7 @@ def test_a_killed_run_leaves_no_lock_though_its_workers_may_outlive_it(running):
 def test_a_requeued_job_waits_for_the_lock_of_the_one_before(running, monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     with monkeypatch.context() as patch:
-        patch.setattr(locks.time, "sleep", lambda _: os.kill(running.pid, signal.SIGKILL))
+        patch.setattr(locks.time, "sleep", lambda _: (running.kill(), running.join()))
         with locks.run_lock(Path("run")):
             running.join()
     assert running.exitcode == -signal.SIGKILL

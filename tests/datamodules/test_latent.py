@@ -55,6 +55,9 @@ def test_a_clip_that_skips_frames_keeps_their_poses_and_stays_out_of_the_held_ou
         w2c = np.tile(np.eye(4), (length, 1, 1))
         w2c[:, 2, 3] = -np.arange(length)
         Cache("cache").write_controls(episode, {"w2c": w2c, "intrinsic": np.tile(np.eye(3), (length, 1, 1))}, {})
+    with pytest.raises(UserError, match="the pictures' size"):
+        LatentDataModule("cache").setup()
+    Path("cache/cache.json").write_text('{"format_version": 1, "latents": {"height": 8, "width": 8}}')
     data, steps = LatentDataModule("cache", clip_frames=4, batch_size=20, max_frame_skip=5), set()
     for batch in (batch for _ in range(4) for batch in data.train_dataloader()):
         values, real = batch["video"][:, :, 0, 0, 0], batch.get("frame_mask", torch.ones(20, 4, dtype=torch.bool))

@@ -40,7 +40,7 @@ def private_names(path):
 
 def own_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(getattr(node, "ctx", None), ast.Store) and isinstance(node, ast.Name):
             yield node.id

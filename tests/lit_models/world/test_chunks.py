@@ -208,7 +208,7 @@ def test_the_passes_never_wait_for_the_host_or_leave_the_device(labels):
         "meta"
     )
     model.noise = lambda _, *shapes: [torch.empty(shape, device="meta") for shape in shapes]
-    past, errors_of, _ = model._noised(model.network, {key: value.to("meta") for key, value in batch.items()}, 0, True)
+    past, errors_of, _ = model.noised(model.network, {key: value.to("meta") for key, value in batch.items()}, 0, True)
     backpropagate_chunks(model.network, model.chunking, past, lambda *a: errors_of(*a).sum(), torch.Tensor.backward)
     errors_of.layerwise(past).sum().backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
