@@ -33,7 +33,8 @@ def build(work: Path) -> Path:
     litloom(["fit", "--config", "video_vae/demo", "--data.room_episodes", 4, *short, work / "vae"])
     pictures = "--episodes", "0-7", "--mode", "clip", "--height", 160, "--width", 320, "--out", work / "cache"
     litloom(["cache", "--what", "latents", "--vae", work / "vae/checkpoints/last.ckpt", *pictures])
-    litloom(["fit", "--config", "world/play", "--data.path", work / "cache", *short, work / "world"])
+    data = "--data.path", work / "cache", "--data.batch_size", 2
+    litloom(["fit", "--config", "world/play", *data, *short, work / "world"])
     litloom(["export", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "model"])
     return work / "model"
 

@@ -55,7 +55,15 @@ class Game:
             self.env.close()
             raise UserError(f"The actions of {name} are {self.space}. Give Discrete, MultiBinary or Box actions.")
         self.width = spaces.flatdim(self.space)
-        self.names = self._own_names() or [f"action {number}" for number in range(self.width)]
+        self.has_names = bool(names := self._own_names())
+        self.names = names or [f"action {number}" for number in range(1, self.width + 1)]
+
+    @property
+    def fps(self) -> float | None:
+        """Steps a second. ViZDoom declares its engine's rate, whatever its `frame_skip`."""
+        inner: Any = self.env.unwrapped
+        rate = self.env.metadata.get("render_fps")
+        return rate / inner.frame_skip if rate and type(inner).__module__.startswith("vizdoom") else rate
 
     def _own_names(self) -> list[str] | None:
         """Atari's convention, or ViZDoom's buttons."""

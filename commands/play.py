@@ -4,6 +4,7 @@ import asyncio
 import math
 import socket
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from aiohttp import web
@@ -84,4 +85,6 @@ def run(command: str, args: list[str]) -> None:
         names = "device", "steps", "guidance", "vae", "text_encoder", "tokenizer", "dataset"
         settings = {name: getattr(flags, name) for name in names}
         simulator = Simulator.from_pretrained(flags.ckpt, dtype=PRECISIONS[flags.precision], **settings)
-        asyncio.run(_serve(PlayedModel(simulator, flags.ckpt.expanduser(), flags.cache), listener, flags))
+        model = PlayedModel(simulator, flags.ckpt.expanduser(), flags.cache)
+        with suppress(KeyboardInterrupt):
+            asyncio.run(_serve(model, listener, flags))

@@ -1,7 +1,6 @@
 """Play a gymnasium environment, and write its pictures and actions as a data set that `litloom demo` takes."""
 
 import json
-import math
 import shlex
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -87,11 +86,12 @@ def _episode(game: Game, policy: Policy | None, flags: Namespace, fps: float, nu
 
 def run(command: str, args: list[str]) -> None:
     flags = parser().parse_args(args)
+    flags.out = flags.out.expanduser()
     require_at_least(1, **{"--episodes": flags.episodes})
     require_at_least(2, **{"--frames": flags.frames, "--size": flags.size})
     require_at_least(0, **{"--seed": flags.seed})
-    if not 0 <= flags.hold < math.inf or not (flags.fps is None or 0 < flags.fps <= 1000):
-        raise UserError("--hold must be a number of at least 0, and --fps one above 0 and up to 1,000.")
+    if not 0 <= flags.hold <= 3600 or not (flags.fps is None or 0 < flags.fps <= 1000):
+        raise UserError("--hold must be a number from 0 to 3,600, and --fps one above 0 and up to 1,000.")
     if flags.explore is not None and not (flags.ckpt and 0 <= flags.explore <= 1):
         raise UserError("--explore is a share from 0 to 1, and goes with --ckpt.")
     flags.explore = 0.2 if flags.explore is None else flags.explore
@@ -101,14 +101,17 @@ def run(command: str, args: list[str]) -> None:
     with closing(game.env):
         if flags.action_names is not None:
             game.names = [name.strip() for name in flags.action_names.split(",")]
-        if len(game.names) != game.width or not all(game.names):
-            raise UserError(f"--action-names must hold {game.width} names, one for each action of {flags.env}.")
+        if flags.action_names is not None and not len(game.names) == len(set(game.names) - {""}) == game.width:
+            raise UserError(
+                f"--action-names must hold {game.width} names, a different one for each action of {flags.env}."
+            )
         policy = _trained_policy(flags.ckpt, game) if flags.ckpt else None
-        fps = flags.fps or game.env.metadata.get("render_fps") or DEFAULT_FPS
+        fps = flags.fps or game.fps or DEFAULT_FPS
         writer = LeRobotWriter(flags.out, fps, game.names, flags.env)
         with Meter("record", "episodes", flags.episodes) as meter:
             for number in meter.over(range(flags.episodes)):
                 writer.add(_episode(game, policy, flags, fps, number))
     print(f"Wrote {writer.episodes} episodes, {writer.frames:,} frames at {fps:g} a second, to {flags.out}")
-    print(f"Actions: {', '.join(game.names)}")
+    hint = "" if game.has_names or flags.action_names else " (--action-names names them)"
+    print(f"Actions: {', '.join(game.names)}{hint}")
     print(f"Train on them with: litloom demo --dataset-root {shlex.quote(str(flags.out))} --out runs/game")

@@ -129,7 +129,9 @@ class Stream:
 
     async def _send(self) -> None:
         def seconds_left() -> float:
-            return self.due - monotonic() if self.queue and self.sent - self.acknowledged < UNACKNOWLEDGED else math.inf
+            """A page that connects to a paused world still gets its picture."""
+            waits = (self.world.paused and self.sent) or self.sent - self.acknowledged >= UNACKNOWLEDGED
+            return self.due - monotonic() if self.queue and not waits else math.inf
 
         while True:
             await self._wait(self._wakers[1], seconds_left)

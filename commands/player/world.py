@@ -86,13 +86,13 @@ class World:
         self._held, self._tapped = [], []
 
     def _want_reset(self, job: Job) -> None:
-        self._wanted["reset"], self.urgent, self.paused, self._tapped = job, True, False, []
+        self._wanted["reset"], self.urgent, self._tapped = job, True, []
 
     def _steer(self, number: int, message: Message) -> None:
         keys = self.model.controls.checked_keys(message.get("keys", []))
         values = self.model.controls.checked_values(message["values"]) if "values" in message else None
-        if not set(keys) <= set(self._held) and not self.paused:
-            self._tapped, self.urgent = keys, True
+        if (pressed := [key for key in keys if key not in self._held]) and not self.paused:
+            self._tapped, self.urgent = pressed, True
         if keys or values is not None:
             self._started, self._replayed_rows = True, None
         self._input, self._held, self._values = number, keys, self._values if values is None else values
@@ -103,7 +103,7 @@ class World:
         """A tap that ended before a step could begin counts once, unless another key has come since."""
         controls = self.model.controls
         waits = not self._started and (controls.keys or controls.sliders)
-        return None if waits else controls.action(self._held or self._tapped, self._values)
+        return None if waits else controls.action(list(dict.fromkeys(self._held + self._tapped)), self._values)
 
     def has_work(self) -> bool:
         can_step = self.latest is not None and not self.paused
@@ -134,9 +134,10 @@ class World:
         )
         self._start, self._prompt, self._prompt_is_new, self.recording = start, prompt, False, Recording()
         self._values, self._started = self.model.controls.first_values(episode), bool(self._held)
-        self._replayed_rows = 0 if replay else None
+        self._replayed_rows, self.paused = 0 if replay else None, False
         self._truth = self.model.truth(episode) if replay and episode else iter(())
-        return [self._shown(picture, self._input, replay)]
+        (message := self._shown(picture, self._input, replay))["given"] = True
+        return [message]
 
     def _set_prompt(self, text: str) -> list[Message]:
         if text:

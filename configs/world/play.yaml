@@ -6,7 +6,8 @@ model:
       class_path: WorldTransformer
       init_args: {num_layers: 4, attention_head_dim: 32, ffn_dim: 512, patch_size: 8, prope: false}
     chunk_latent_num: 1
-    memory_window_size: 2
+    memory_window_size: 1
+    memory_noise: [0, 0.2]
     layerwise: true
     lone_first_frame: true
     prediction: clean
@@ -21,9 +22,9 @@ model:
     min_lr_ratio: 0.01
 data:
   class_path: LatentDataModule
-  init_args: {clip_frames: 6, batch_size: null, room_episodes: 1000}
+  init_args: {clip_frames: 3, batch_size: 120, room_episodes: 1000}
 trainer:
-  max_steps: 1600
-  val_check_interval: 400
+  max_steps: 2200
+  val_check_interval: 1100
   check_val_every_n_epoch: null
   log_every_n_steps: 20

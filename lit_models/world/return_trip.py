@@ -32,8 +32,18 @@ def _psnr(video: Tensor, truth: Tensor, share: Tensor | None = None) -> Tensor:
     return to_psnr(errors.mean(dim=1) if share is None else (errors * share).sum(dim=1))
 
 
-def _edges(video: Tensor) -> Tensor:
-    return sum(video.float().clamp(-1, 1).diff(dim=axis).abs().mean(dim=(1, 2, 3, 4)) for axis in (3, 4))  # type: ignore[return-value]
+def _steps(video: Tensor) -> Tensor:
+    """The differences between each clip's neighbouring pixels, ascending: [B,N]."""
+    steps = (video.float().clamp(-1, 1).diff(dim=axis).abs().mean(dim=2).flatten(1) for axis in (3, 4))
+    return torch.cat(list(steps), dim=1).sort(dim=1).values
+
+
+def texture(video: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """The strongest 5% of those differences over the truth's, and the mean of the weaker half in 8-bit levels."""
+    ours, theirs = _steps(video), _steps(truth)
+    strongest, half = -max(1, ours.shape[1] // 20), ours.shape[1] // 2
+    sharpness = ours[:, strongest:].mean(dim=1) / theirs[:, strongest:].mean(dim=1).clamp_min(1e-3)
+    return sharpness, 127.5 * ours[:, :half].mean(dim=1)
 
 
 def _decoded(latents: Tensor, batch: Mapping[str, Any], decoding: Decoding) -> Tensor:
@@ -58,5 +68,5 @@ def score_returns(batch: Mapping[str, Any], rollouts: Rollouts, decoding: Decodi
         scores |= {f"psnr_return{suffix}": _psnr(returned, back), f"psnr_revisit{suffix}": _psnr(again, visit)}
         if not suffix:
             scores |= {"psnr_revisit_between": _psnr(returned[:, -1:], visit)}
-            scores |= {"revisit_sharpness": _edges(visit) / _edges(far)}
+            scores |= dict(zip(("revisit_sharpness", "revisit_grain"), texture(visit, far), strict=True))
     return scores, batch["pixel_mask"].any(dim=1)

@@ -33,6 +33,8 @@ def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False
 
 
 def _returns(scores: Mapping[str, float]) -> str:
+    if not scores.get("truth_is_source_video", 1):
+        return " Memory is not scored without the source video."
     if "psnr_return" not in scores:
         return " No scored clip returns to its first view, so memory is not scored; longer --data.val_clip_frames may."
     off = f" and {scores['psnr_return_window']:.1f} dB with retrieval off" if "psnr_return_window" in scores else ""

@@ -87,6 +87,8 @@ def test_a_ppo_checkpoint_plays(refused):
         (("--env-kwargs", '{"actions": "text"}'), "Discrete, MultiBinary or Box"),
         (("--env-kwargs", "[1]"), "JSON object"),
         (("--action-names", "a,b"), "3 names"),
+        (("--action-names", "a,a,b"), "a different one"),
+        (("--hold", 1e308), "--hold"),
         (("--explore", 0.5), "--ckpt"),
         (("--hold", "nan"), "--hold"),
         (("--out", "."), "not empty"),
@@ -101,5 +103,7 @@ def test_mistakes_are_named(refused, flags, cause):
 @pytest.mark.slow
 def test_vizdooms_actions_get_their_buttons_names():
     pytest.importorskip("vizdoom")
-    assert litloom("record", "--env", "VizdoomMyWayHome-v1", "--out", "set", "--episodes", 1, "--frames", 20) == 0
+    game = "--env", "VizdoomMyWayHome-v1", "--env-kwargs", '{"frame_skip": 5}'
+    assert litloom("record", *game, "--out", "set", "--episodes", 1, "--frames", 20) == 0
+    assert open_source(Path("set")).fps == 7
     assert {"NOOP", "MOVE_FORWARD", "TURN_LEFT"} <= set(open_source(Path("set")).action_names())

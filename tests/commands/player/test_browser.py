@@ -13,9 +13,9 @@ from playwright.sync_api import expect, sync_playwright
 from litloom.lit_models import Simulator
 from support.data import decode_video
 from support.player import bar, pixels, png, serving, turning_simulator
+from support.running import litloom
 
 QUIET = "--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"
-PHONE = {"viewport": {"width": 375, "height": 667}, "has_touch": True, "is_mobile": True}
 expect.set_options(timeout=30_000)
 
 
@@ -33,6 +33,14 @@ def robot_server(robot_demo):
     config["litloom"]["origin"] |= {"action_names": ["<img src=x>", "y", "grip"], "dataset_root": "/gone"}
     (model / "config.json").write_text(json.dumps(config))
     with serving(Simulator.from_pretrained(model), model, fps=4) as server:
+        yield server
+
+
+@pytest.fixture
+def text_server(narrow_wan):
+    short = "--trainer.max_steps", 1, "--trainer.limit_val_batches", 0, "--trainer.default_root_dir", "run"
+    assert litloom("fit", "--config", "world/tiny", "--data.path", narrow_wan / "vectors", *short) == 0
+    with serving(Simulator.from_pretrained(path := "run/checkpoints/last.ckpt"), path) as server:
         yield server
 
 
@@ -110,12 +118,14 @@ def test_keys_turn_the_picture_the_right_way_and_the_world_survives_a_reload_and
     assert len(decode_video(download.value.path())) >= 2
 
 
-def test_on_a_phone_the_buttons_are_in_view_and_steer(server, visit):
-    page = visit(server.url, **PHONE)
+@pytest.mark.parametrize(("width", "height"), [(375, 667), (800, 360)])
+def test_on_a_phone_the_buttons_are_in_view_and_steer(server, visit, width, height):
+    page = visit(server.url, viewport={"width": width, "height": height}, has_touch=True, is_mobile=True)
     start_at_the_bar(page)
-    for selector in ("#picture", "#keys button[value=w]", "#keys button[value=right]", "#reset"):
+    for selector in ("#picture", "#keys button[value=w]", "#keys button[value=right]", *["#reset"] * (width < height)):
         expect(page.locator(selector)).to_be_in_viewport(ratio=1)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("#picture").bounding_box()["height"] > 220
     page.tap("#keys button[value=right]")
     assert until(page, lambda: bar_place(page) < 14.5)
 
@@ -128,3 +138,16 @@ def test_a_robots_names_stay_text_and_a_slider_takes_over_from_the_replay(robot_
     page.locator("#sliders input").first.fill("0.5")
     expect(page.locator("#truth")).to_be_hidden()
     expect(page.locator("#sliders output").first).to_have_text("0.5")
+
+
+def test_a_prompt_is_typed_without_steering_and_stays_text(text_server, visit):
+    page, prompts = visit(text_server.url), []
+    (world,) = text_server.worlds.values()
+    world.simulator.model.embed = lambda texts: prompts.extend(texts) or {}
+    page.fill("#prompt", "")
+    page.locator("#prompt").press_sequentially("<b>pour</b>")
+    page.keyboard.press("Enter")
+    assert until(page, lambda: prompts == ["<b>pour</b>"])
+    page.reload()
+    expect(page.locator("#prompt")).to_have_value("<b>pour</b>")
+    expect(page.locator("#pause")).to_have_text("Pause")

@@ -83,6 +83,31 @@ def test_a_slow_model_skips_old_keys_and_a_short_tap_counts_once(tab, actions):
     assert actions == [{"camera": 9}, {"camera": 1}]
 
 
+def test_a_tap_counts_while_another_key_is_held(tab, actions):
+    actions.gate = threading.Semaphore(0)
+    tab.send(type="input", id=1, keys=["w"])
+    wait_until(lambda: actions)
+    tab.send(type="input", id=2, keys=["w", "left"])
+    tab.send(type="input", id=3, keys=["w"])
+    settle(tab)
+    actions.gate.release(1000)
+    assert wait_until(lambda: len(actions) > 2)
+    assert actions[:3] == [{"camera": 9}, {"camera": 11}, {"camera": 9}]
+
+
+def test_pausing_holds_the_pictures_of_a_step_that_has_begun(server, tab, actions):
+    actions.gate = threading.Semaphore(0)
+    tab.send(type="input", id=1, keys=["w"])
+    wait_until(lambda: actions)
+    tab.send(type="pause", paused=True)
+    settle(tab)
+    actions.gate.release(1000)
+    (stream,) = server.streams.values()
+    assert wait_until(lambda: stream.queue)
+    time.sleep(0.1)
+    assert stream.sent == 1
+
+
 def test_a_page_that_draws_nothing_stops_the_world_and_pausing_does_too(tab, actions):
     tab.send(type="input", id=1, keys=["left"])
     last = [tab.next("picture", acknowledge=False) for _ in range(UNACKNOWLEDGED)][-1]
@@ -143,15 +168,17 @@ def test_a_message_past_the_limit_closes_the_socket_but_not_the_world(tab):
 
 def test_bad_uploads_are_named_and_change_nothing(tab):
     Image.new("1", (8000, 8000)).save("huge.png")
+    tab.send(type="pause", paused=True)
+    settle(tab)
     for content, cause in (
-        (b"<svg/>", "not an image"),
+        (b"<svg/>", "(its format is not known)"),
         (png(bar())[:60], "damaged"),
         (Path("huge.png").read_bytes(), "8000×8000"),
     ):
         assert tab.upload(content) == 202
         assert cause in tab.next("error")["text"]
     assert tab.upload(bytes(16 * 2**20 + 1)) == 413
-    assert tab.state["start"] == 0
+    assert (tab.state["start"], tab.state["paused"]) == (0, True)
 
 
 def test_a_fault_of_the_model_is_shown_and_pauses_the_world(tab, monkeypatch, capsys):
@@ -248,13 +275,16 @@ def test_a_checkpoint_takes_its_starts_and_tasks_from_the_cache(narrow_wan, monk
         assert prompts[:2] == ["pick the café", None]
 
 
-def test_the_command_prints_its_address_and_ends_on_sigterm(rooms_model):
+@pytest.mark.parametrize(
+    ("sent", "status"), [(signal.SIGTERM, 143), pytest.param(signal.SIGINT, 0, marks=pytest.mark.slow)]
+)
+def test_the_command_prints_its_address_and_ends_on_a_signal(rooms_model, sent, status):
     with program(*LITLOOM, "play", "--ckpt", rooms_model, "--port", 0) as job:
         assert wait_until(lambda: "Ctrl-C" in Path("output.txt").read_text(), lambda: job.poll() is None)
         address = re.search(r"http://127\.0\.0\.1:\d+/\s", Path("output.txt").read_text())[0].strip()
         assert b"litloom play" in urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read()
-        job.send_signal(signal.SIGTERM)
-        assert job.wait(30) == 143
+        job.send_signal(sent)
+        assert job.wait(30) == status
     assert "Traceback" not in Path("output.txt").read_text()
 
 

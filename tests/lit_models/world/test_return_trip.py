@@ -13,7 +13,7 @@ from litloom.datamodules.return_trips import return_trips, returns_to_first_view
 from litloom.datamodules.sources import built_in, room
 from litloom.lit_models.world.cameras import Steps, labels_from_poses, poses_from_labels
 from litloom.lit_models.world.origin import DataOrigin
-from litloom.lit_models.world.return_trip import FIRST_VISIT, RETURN, SECOND_VISIT, trip_labels
+from litloom.lit_models.world.return_trip import FIRST_VISIT, RETURN, SECOND_VISIT, texture, trip_labels
 from support.data import encode_video
 from support.player import SMALL_ROOMS
 from support.running import litloom
@@ -46,6 +46,16 @@ def test_the_trip_turns_84_degrees_and_visits_the_same_poses_twice(rooms):
         assert np.linalg.norm(w2c[RETURN[-1], :3, 3]) == pytest.approx(0.24, abs=1e-4)
 
 
+def test_a_smear_is_not_sharp_and_noise_is_grain():
+    path = built_in(True, 1).path(0)
+    truth = torch.tensor(built_in(True, 1).views(0, path.position, path.yaw)).permute(0, 3, 1, 2) / 127.5 - 1
+    smear = torch.nn.functional.avg_pool2d(truth, 7, 1, 3, count_include_pad=False)
+    videos = torch.stack([truth, smear, smear + 0.1 * torch.randn_like(smear)])
+    sharpness, grain = texture(videos, truth.expand_as(videos))
+    assert sharpness[0] == 1 > 0.5 > sharpness[1]
+    assert grain[2] > 3 * grain[0]
+
+
 def test_recorded_frames_count_only_once_the_camera_has_been_away():
     path, origin = room.follow((0, 0, 0), trip_labels(True)[:30], 1), DataOrigin(pose_steps=[0.12, 6])
     found = returns_to_first_view(path.w2c(), room.Room.path_controls(path)["intrinsic"], origin)
@@ -73,6 +83,9 @@ def test_recorded_data_is_scored_where_it_returns_or_the_verdict_says_that_it_do
     found, verdict = scores("run")
     assert ({"test/psnr_return", "test/psnr_return_window", "test/psnr_return_repeat"} <= set(found)) == returns
     assert ("No scored clip returns" in verdict) != returns
+    Path("list.jsonl").unlink()
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--data.val_clip_frames", 3) == 0
+    assert "Memory is not scored without the source video" in scores("run")[1]
 
 
 def test_the_rooms_preset_learns_to_find_an_unseen_room_again():
