@@ -19,6 +19,7 @@ model:
     huber_delta: 0.25
     sampling_steps: 8
     sampling_shift: 3
+    val_rollout_clips: 0 # PSNR would prefer a smear to an invented wall, so the loss chooses best.ckpt.
     lr: 5e-3
     muon_lr: 1.5e-2
     betas: [0.9, 0.95]
@@ -31,6 +32,7 @@ data:
     clip_frames: 4
     max_frame_skip: 9
     batch_size: 16
+    from_episode_start: true
     rooms: true
     room_episodes: 200
     val_fraction: 0.02
