@@ -26,7 +26,7 @@ Episode = dict[str, np.ndarray]
 """A `WorldBatch` of one whole episode without the batch axis, and with poses in float64."""
 
 OPEN_EPISODES = 16_384
-"""How many episodes stay mapped. Linux allows a process about 65,000 maps."""
+"""How many episodes stay mapped, each with up to two files. Linux allows a process about 65,000 maps."""
 
 
 class LatentStore:
@@ -43,6 +43,7 @@ class LatentStore:
     def __init__(self, frame_stride: int = 1) -> None:
         self.frame_stride = frame_stride
         self._open: OrderedDict[tuple[int, int], Episode] = OrderedDict()
+        self._open_lone: OrderedDict[int, np.ndarray] = OrderedDict()
         self._first: tuple[int, dict[str, list[int]]] | None = None
         self.text: dict[int | None, np.ndarray] = {}
         """Each loaded task's real tokens [n,D], and under None the empty prompt's."""
@@ -61,7 +62,7 @@ class LatentStore:
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is not forked maps the files anew, instead of receiving copies."""
-        return vars(self) | {"_open": OrderedDict()}
+        return vars(self) | {"_open": OrderedDict(), "_open_lone": OrderedDict()}
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The latents, and the controls for each video frame."""
@@ -152,10 +153,14 @@ class CachedLatents(LatentStore):
     def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
         if episode not in self._with_lone:
             return None
-        if (lone := self.cache.latents(episode, LONE)).shape != self[episode]["video"].shape:
-            path = self.cache.latents_path(episode, LONE)
-            raise UserError(f"{path} does not fit the episode's latents. Delete it and run `litloom cache` again.")
-        return lone[number]
+        if episode not in self._open_lone:
+            if (lone := self.cache.latents(episode, LONE)).shape != self[episode]["video"].shape:
+                path = self.cache.latents_path(episode, LONE)
+                raise UserError(f"{path} does not fit the episode's latents. Delete it and run `litloom cache` again.")
+            if len(self._open_lone) >= OPEN_EPISODES:
+                self._open_lone.popitem(last=False)
+            self._open_lone[episode] = lone
+        return self._open_lone[episode][number]
 
     def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
         if self.origin.time_stride > 1 and (missing := set(episodes) - self._with_lone):

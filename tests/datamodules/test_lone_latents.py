@@ -43,3 +43,12 @@ def test_a_cache_without_them_warns_and_gains_them_without_losing_its_latents(na
     np.testing.assert_allclose(lone := np.load(f"cache/{name}"), np.load(narrow_wan / "vectors" / name), atol=1e-2)
     np.save(f"cache/{name}", lone[::-1])
     assert f"{name} fails its checksum" in refused("verify", "cache")
+
+
+def test_each_file_is_opened_once(narrow_wan, monkeypatch):
+    opened, load = [], np.load
+    monkeypatch.setattr(np, "load", lambda path, **options: opened.append(Path(path)) or load(path, **options))
+    data = LatentDataModule(narrow_wan / "vectors", clip_frames=3, batch_size=32)
+    next(iter(data.train_dataloader()))
+    lone = [path for path in opened if path.parent.name == "lone_latents"]
+    assert 0 < len(lone) == len(set(lone))
