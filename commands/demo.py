@@ -28,7 +28,7 @@ TINY = {
     "vae": ["--trainer.max_steps", 30, "--trainer.val_check_interval", 30],
     "world": ["--trainer.max_steps", 20, "--trainer.val_check_interval", 10, "--model.network.width", 8],
 }
-"""What `--preset tiny` changes in the presets for robots and for rooms."""
+"""What `--preset tiny` changes in the presets for robots, games and rooms."""
 
 Stage = list[object]
 
@@ -203,7 +203,7 @@ def _robot_stages(flags: Namespace, robot: Plan) -> list[Stage]:
     return [
         _fit("video_vae/robot", out / "vae", *pictures, *vae_split, *TINY["vae"] * tiny),
         _cache(out, height, width, "--dataset-root", root, "--views", views, "--episodes", episodes, *columns),
-        _fit("world/robot", out / "world", *latents, *split, *TINY["world"] * tiny),
+        _fit(f"world/{robot.kind}", out / "world", *latents, *split, *TINY["world"] * tiny),
     ]
 
 

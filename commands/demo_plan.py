@@ -9,12 +9,14 @@ from ..datamodules.clips import Split
 from ..datamodules.episode_lists import as_names, format_episodes
 from ..datamodules.episodes import LikeActions
 from ..datamodules.sources import Source, is_lerobot, open_source
+from ..datamodules.sources.lerobot_writer import GAME
+from ..datamodules.text_files import read_object
 from ..lit_models.core.errors import UserError, fault_list, warn
 from ..lit_models.encoding.composite import DEFAULT_VIEWS
 
 PIXELS = {"demo": 48 * 64, "tiny": 24 * 32}
 SIDE_MULTIPLE, WIDEST = 8, 4
-STEPS_A_SECOND = 7.5
+STEPS_A_SECOND = {"robot": 7.5, "game": 17.5}
 """The stride is the smallest at which the model takes no more steps than this. Faster, too little moves in a step."""
 SHORTEST_EPISODE_STEPS = 4
 VAL_FRACTION, TEST_FRACTION = 0.05, 0.1
@@ -32,6 +34,8 @@ class Plan:
     stride: int
     actions: str
     split: Split
+    kind: str
+    """The world model's preset: `robot` or `game`."""
 
     def describe(self) -> str:
         fps, others = self.source.fps, [view for view in self.source.available_views() if view not in self.views]
@@ -54,9 +58,9 @@ def picture_size(height: int, width: int, pixels: int) -> tuple[int, int]:
     return rows, columns
 
 
-def frame_stride(fps: float, typical_length: int) -> int:
+def frame_stride(fps: float, typical_length: int, kind: str = "robot") -> int:
     """Very short episodes get a smaller stride, which leaves them a few steps."""
-    by_rate = math.ceil(fps / STEPS_A_SECOND - 0.05)
+    by_rate = math.ceil(fps / STEPS_A_SECOND[kind] - 0.05)
     return max(1, min(by_rate, (typical_length - 1) // SHORTEST_EPISODE_STEPS))
 
 
@@ -70,7 +74,8 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
     cameras = source.views_of_a_picture(as_names(views) or ([] if standard else available[:1]), "--views")
     chosen = _usable_episodes(source, cameras, source.choose(episodes, "--episodes"))
 
-    stride = frame_stride(source.fps, int(statistics.median(source.lengths[episode] for episode in chosen)))
+    kind = "game" if is_lerobot(root) and read_object(root / "meta/info.json").get("robot_type") == GAME else "robot"
+    stride = frame_stride(source.fps, int(statistics.median(source.lengths[episode] for episode in chosen)), kind)
     lengths = {n: -(-source.lengths[n] // stride) for n in chosen if source.lengths[n] > stride}
     if short := set(chosen) - set(lengths):
         warn(f"Left out {len(short)} episode(s) that are shorter than a step ({format_episodes(short)[:80]}).")
@@ -83,7 +88,7 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
     first = next(iter(lengths))
     height, width = next(source.frames(first, cameras[0], 0, 1)).shape[:2]
     size = picture_size(height, width, PIXELS[preset])
-    return Plan(source, cameras, list(lengths), (height, width), size, stride, _actions(source, first), split)
+    return Plan(source, cameras, list(lengths), (height, width), size, stride, _actions(source, first), split, kind)
 
 
 def _refuse_stray_videos(root: Path) -> None:

@@ -24,7 +24,7 @@ data:
   class_path: LatentDataModule
   init_args: {clip_frames: 3, batch_size: 120, room_episodes: 1000}
 trainer:
-  max_steps: 2200
-  val_check_interval: 1100
+  max_steps: 2000
+  val_check_interval: 1000
   check_val_every_n_epoch: null
   log_every_n_steps: 20

@@ -14,6 +14,8 @@ from ...lit_models.core.checkpoint import write_json
 from ..video_files import writing_video
 
 CAMERA, CHUNK = "observation.images.screen", 1000
+GAME = "gymnasium"
+"""The `robot_type` by which `litloom demo` knows a recorded game."""
 DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 _SCALARS = {"next.reward": "float32", "timestamp": "float32"}
@@ -59,4 +61,5 @@ class LeRobotWriter:
         }
         totals = {"total_episodes": self.episodes, "total_frames": self.frames, "total_tasks": 1}
         layout = {"chunks_size": CHUNK, "data_path": DATA_PATH, "video_path": VIDEO_PATH}
-        return {"codebase_version": "v2.1", "fps": self.fps, **totals, **layout, "features": features}
+        kind = {"codebase_version": "v2.1", "robot_type": GAME, "fps": self.fps}
+        return {**kind, **totals, **layout, "features": features}

@@ -26,7 +26,6 @@ POSITIONS = (12, 16)
 """The learned position embedding's grid, which is stretched over the frame."""
 STEP_GAIN, ROW_GAIN = 3.0, 5.0
 """Factors on an action's change since the step before, and within a step. Joint targets change little in either."""
-FLOW_SCALE = 0.03
 GATE_BIAS = (2.0, -1.0, 0.0)
 """At first most of a frame is the previous one."""
 
@@ -111,6 +110,8 @@ class WorldUNet(nn.Module):
         action_rows: How many of the data set's rows lie side by side in that vector.
         action_labels: Whether actions are labels.
         text_dim: Width of a text embedding, or 0 for no text.
+        flow_scale: The offset that an output of 1 stands for, in halves of the frame's side. Raise it if the
+            whole picture moves far in a step.
     """
 
     def __init__(
@@ -124,6 +125,7 @@ class WorldUNet(nn.Module):
         action_rows: int | None = None,
         action_labels: bool | None = None,
         text_dim: int | None = None,
+        flow_scale: float = 0.03,
     ) -> None:
         super().__init__()
         self.init_args = arguments(locals())
@@ -200,7 +202,8 @@ class WorldUNet(nn.Module):
 
         out = unfold(self.frame_out(x), patch)[:, :height, :width].movedim(3, 1).to(past.latest.dtype).contiguous()
         flow = resized(self.flow_out(x), frames.shape[1:3])[:, :height, :width]
-        moved = warp(past.latest, FLOW_SCALE * flow, FLOW_SCALE * self.affine_out(condition).view(-1, 3, 2))
+        scale = self.init_args["flow_scale"]
+        moved = warp(past.latest, scale * flow, scale * self.affine_out(condition).view(-1, 3, 2))
         gates, new = out[:, : len(GATE_BIAS)].softmax(dim=1), out[:, len(GATE_BIAS) :]
         return (gates[:, :1] * moved + gates[:, 1:2] * past.first + gates[:, 2:] * new)[:, None].clone()
 

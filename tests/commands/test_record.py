@@ -60,9 +60,10 @@ def test_row_t_holds_the_action_that_led_to_frame_t_plus_1(kind):
     np.testing.assert_array_equal(open_source(Path("again")).controls(5)["action"], rows)
 
 
-def test_a_recording_trains_and_is_played_with_keys_of_its_names():
+def test_a_recording_trains_and_is_played_with_keys_of_its_names(capsys):
     assert litloom(*record("discrete", "--out", "set", "--action-names", "left,noop,right", "--hold", 0.2)) == 0
     assert litloom("demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out") == 0
+    assert "fit --config world/game" in capsys.readouterr().out
     Path("set").rename("gone")
     controls = PlayedModel(Simulator.from_pretrained("out/model"), Path("out/model")).controls
     assert [(key.label, key.codes[0]) for key in controls.keys] == [("left", "ArrowLeft"), ("right", "ArrowRight")]
