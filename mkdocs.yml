@@ -8,7 +8,7 @@ nav:
   - simulator.md
   - play.md
   - rooms.md
-  - Pipelines: [video_vae.md, caches.md, world_model.md, memory_lm.md, detector.md, intervention.md, ppo.md]
+  - Pipelines: [video_vae.md, caches.md, world_model.md, knn_lm.md, memory_lm.md, detector.md, intervention.md, ppo.md]
   - Guides: [training.md, trainer.md, own_data.md, wan.md, many_gpus.md, embedding.md, speed.md]
   - Reference: [formats.md, promises.md, api.md, architecture.md]
 validation:

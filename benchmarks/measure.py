@@ -41,16 +41,20 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return min(times)
 
 
-def _peak_after(work: Callable[..., object], *args: Any) -> int:
-    work(*args)
+def _peak_after(work: Callable[..., object], *args: Any) -> tuple[Any, int]:
+    result = work(*args)
     # On Linux, getrusage would report the peak of the parent that forked this process, if that was higher.
     status = Path("/proc/self/status")
     if status.exists():
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return result, 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def with_peak_bytes(work: Callable[..., object], *args: Any) -> tuple[Any, int]:
+    """The result of this work in a fresh process, and that process's peak resident memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_peak_after, work, *args).result()
 
 
 def peak_bytes(work: Callable[..., object], *args: Any) -> int:
-    """The peak resident memory of a fresh process that does this work."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_peak_after, work, *args).result()
+    return with_peak_bytes(work, *args)[1]

@@ -1,12 +1,15 @@
-"""Reading a text with 4,096 slots a layer against plain distilgpt2; and consolidation at ten times the slots."""
+"""Reading a text against plain distilgpt2: `KNNLM` with a million keys, and `MemoryLM` with 4,096 slots a layer. Also
+the latter's consolidation at ten times the slots.
+"""
 
 import copy
 import json
 
+import million_keys
 import torch
 import torch.nn.functional as F
 import transformers
-from measure import DEVICE, sample, seconds
+from measure import DEVICE, sample, seconds, with_peak_bytes
 
 from litloom.lit_models import MemoryLM, PretrainedWithMemory
 from litloom.lit_models.memory_lm.long_term import LongTermMemory
@@ -27,6 +30,7 @@ def enlarged(bank: LongTermMemory, times: int) -> LongTermMemory:
 
 @torch.no_grad()
 def main() -> None:
+    million, peak = with_peak_bytes(million_keys.figures)
     model = (
         MemoryLM(PretrainedWithMemory(NAME, long_term_memory_slots=SLOTS), kernel="power", scale=4).to(DEVICE).eval()
     )
@@ -62,6 +66,7 @@ def main() -> None:
         "consolidation_seconds": small,
         "consolidation_growth": large / small,
     }
+    figures |= million | {"peak_gigabytes_million": peak / 1e9}
     print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in figures.items()}))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..datamodules.video import VideoDataModule
 from ..datamodules.video_files import write_video, writing_video
-from ..lit_models import WorldModel
+from ..lit_models import PPO, InterventionPolicy, WorldModel
 from ..lit_models.core.atomic import atomic_write, unless_read_only
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.world.batch import given_frames
@@ -32,7 +32,8 @@ class Media(Callback):
 
     Validation and test write the first batch as `media/<stage>_<update>.mp4`. Pixels show as original, reconstruction
     and error, also as a still. A world model's latents show beside the truth, with a plot of PSNR against the horizon.
-    Prediction writes each clip, or each video that comes in pieces, to `predictions/`.
+    Prediction writes each clip, or each video that comes in pieces, to `predictions/`. Testing a `PPO` agent
+    writes one episode, if its environment renders.
     """
 
     def __init__(self) -> None:
@@ -56,6 +57,18 @@ class Media(Callback):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._plot(trainer, pl_module, "test")
+        if isinstance(pl_module, PPO) and not isinstance(pl_module, InterventionPolicy) and trainer.is_global_zero:
+            self._film_episode(trainer, pl_module)
+
+    def _film_episode(self, trainer: Trainer, agent: PPO) -> None:
+        path = Path(trainer.default_root_dir, "media", "test.mp4")
+        try:
+            with unless_read_only(path):
+                if (video := agent.episode_video()) is not None:
+                    write_video(path, *video)
+                    _log_video(trainer, "test", path)
+        except UserError as error:
+            warn(f"No video is written to media/. {error}")
 
     def _plot(self, trainer: Trainer, module: Any, stage: str) -> None:
         if not trainer.is_global_zero or not isinstance(module, WorldModel) or trainer.state.fn == "fit":
@@ -126,9 +139,13 @@ class Media(Callback):
             write_video(path, grid, _fps(trainer, module, dataset))
             if key == "video":
                 _write_picture(path.with_suffix(".png"), grid[len(grid) // 2])
-            for logger in trainer.loggers:
-                if isinstance(logger, WandbLogger):
-                    logger.log_video(f"{stage}/video", [str(path)], step=trainer.global_step, format=["mp4"])
+            _log_video(trainer, stage, path)
+
+
+def _log_video(trainer: Trainer, stage: str, path: Path) -> None:
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLogger):
+            logger.log_video(f"{stage}/video", [str(path)], step=trainer.global_step, format=["mp4"])
 
 
 def _frames(module: Any, key: str, clip: Tensor) -> Tensor:

@@ -1,12 +1,19 @@
 """Continue a prompt with a memory language model, after it has read any documents."""
 
+from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..callbacks.progress import Meter
 from ..datamodules.corpus import corpus_files, documents
-from ..lit_models import MemoryLM
+from ..datamodules.text_files import RECORD_SUFFIXES, iter_records
+from ..lit_models import KNNLM, FrozenLM, MemoryLM
+from ..lit_models.core.checkpoint import is_ours
 from ..lit_models.core.errors import UserError, require_at_least, warn
+from ..lit_models.core.pretrained import is_hub_name
+from ..lit_models.memory_lm.sources import Source
 from .reporting import Parser
 
 MAX_SLOTS = 2**24
@@ -15,20 +22,26 @@ MAX_SLOTS = 2**24
 def parser() -> Parser:
     flags = Parser("generate", __doc__)
     add = flags.add_argument
-    add("--ckpt", "--ckpt_path", required=True, help="a memory_lm checkpoint or export")
+    add(
+        "--ckpt",
+        "--ckpt_path",
+        required=True,
+        help="a memory_lm checkpoint or export, or a Hugging Face model's name or folder, which needs no training",
+    )
     add("--prompt", help="the text to continue; what follows it is printed")
     add("--remember", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help="documents to read first")
     add(
         "--memory", type=Path, help="start from a saved memory, or from the checkpoint's training bank (default: empty)"
     )
     add("--save-memory", type=Path, help="write the memory to this file, after reading")
-    add("--slots", type=int, help="the memory's size, an entry for each token read (default: the model's)")
+    add("--slots", type=int, help="the most tokens that the memory holds (default: the model's)")
     add("--mixture", type=float, help="a fixed share of each token for the memory, in place of the learned one")
     add("--max-new-tokens", type=int, default=40, help="(40)")
     add("--temperature", type=float, default=0.0, help="0 takes the likeliest token (0)")
     add("--top-k", type=int, help="sample among this many tokens only")
     add("--seed", type=int, default=0, help="(0)")
     flags.add_device()
+    add("--sources", action="store_true", help="also print the remembered passages that voted for the continuation")
     return flags
 
 
@@ -40,26 +53,78 @@ def run(command: str, args: list[str]) -> None:
     require_at_least(0, **{"--temperature": flags.temperature})
     if not 0 <= (flags.mixture or 0) < 1 or (flags.slots or 0) > MAX_SLOTS:
         raise UserError(f"--mixture must be at least 0 and below 1, and --slots at most {MAX_SLOTS:,}.")
+    if flags.sources and flags.prompt is None:
+        raise UserError("--sources explains a continuation. Give a --prompt too.")
     if flags.top_k and not flags.temperature:
         raise UserError("--top-k is for sampling. Give a --temperature above 0 too.")
     out = flags.save_memory
     if out is not None and out.exists() and not (flags.memory and out.samefile(flags.memory) and out.suffix != ".ckpt"):
         raise UserError(f"{out} exists. To add to that memory give it as --memory too, or else choose another name.")
     files = [file for path in flags.remember for file in corpus_files(path)]
-    model = MemoryLM.from_pretrained(flags.ckpt).to(flags.device)
+    model = _open_model(flags).to(flags.device)
+    if flags.memory is not None:
+        model.load_memory(flags.memory)
+    _remember(model, files)
+    if out is not None:
+        model.save_memory(out)
+    request = flags.prompt, flags.max_new_tokens, flags.temperature, flags.top_k, flags.seed
+    if flags.sources:
+        text, sources = model.generate_with_sources(*request)
+        print(text, "", *(map(_cited, sources) if sources else ["No remembered passage voted for this."]), sep="\n")
+    elif flags.prompt is not None:
+        print(model.generate(*request))
+
+
+def _open_model(flags: Namespace) -> Any:
+    ours = is_ours(flags.ckpt) or not (is_hub_name(flags.ckpt) or Path(flags.ckpt).expanduser().is_dir())
+    model: Any = MemoryLM.from_pretrained(flags.ckpt) if ours else KNNLM(FrozenLM(flags.ckpt)).eval()
+    if isinstance(model, KNNLM):
+        model.options.max_tokens = flags.slots or model.options.max_tokens
+        model.options.mixture = model.options.mixture if flags.mixture is None else flags.mixture
+        return model
+    if flags.sources:
+        raise UserError(
+            f"--sources needs a memory that keeps its text, and that of {flags.ckpt} merges and drops entries. "
+            "Give a checkpoint of memory_lm/book, or a Hugging Face model such as distilbert/distilgpt2."
+        )
     model.options.reading_slots = flags.slots or model.options.reading_slots
     if flags.mixture is not None:
         model.network.configure(replace(model.network.settings, mixture=flags.mixture, adaptive=False))
-    if flags.memory is not None:
-        model.load_memory(flags.memory)
-    found = (one for file in files for one in documents(file, model.tokenizer, model.network.vocab_size))
-    texts = [[token for piece in pieces for token in piece] for pieces, _ in found]
-    if short := sum(len(tokens) < 2 for tokens in texts):
+    return model
+
+
+def _documents(model: Any, files: list[Path]) -> Iterator[tuple[list[int], str, bool]]:
+    """Each one's tokens and name, and whether it is a whole file. Reading stops once a limit is passed."""
+    total = 0
+    for file in files:
+        whole = file.suffix.lower() not in RECORD_SUFFIXES
+        names = [str(file)] if whole else (place for place, _ in iter_records(file))
+        for (pieces, _), name in zip(documents(file, model.tokenizer, model.network.vocab_size), names, strict=True):
+            tokens: list[int] = []
+            for piece in pieces:
+                tokens += piece
+                total += len(piece)
+                if isinstance(model, KNNLM):
+                    model.memory.require_room(total)
+            yield tokens, name, whole
+
+
+def _remember(model: Any, files: list[Path]) -> None:
+    found = list(_documents(model, files))
+    if short := sum(len(tokens) < 2 for tokens, *_ in found):
         warn(f"Left out {short} document(s) that have fewer than two tokens.")
-    if texts := [tokens for tokens in texts if len(tokens) >= 2]:
-        with Meter("remember", "tokens", sum(len(tokens) - 1 for tokens in texts)) as meter:
-            model.remember(*texts, progress=meter.advance)
-    if out is not None:
-        model.save_memory(out)
-    if flags.prompt is not None:
-        print(model.generate(flags.prompt, flags.max_new_tokens, flags.temperature, flags.top_k, flags.seed))
+    if not (found := [document for document in found if len(document[0]) >= 2]):
+        return
+    with Meter("remember", "tokens", sum(len(tokens) - 1 for tokens, *_ in found)) as meter:
+        if isinstance(model, KNNLM):
+            for tokens, name, whole in found:
+                model.remember(tokens, names=[name], number_lines=whole, progress=meter.advance)
+        else:
+            model.remember(*(tokens for tokens, *_ in found), progress=meter.advance)
+
+
+def _cited(source: Source) -> str:
+    """A document's control characters must not reach the terminal."""
+    place = source.name if source.line is None else f"{source.name}, line {source.line}"
+    text = f"{place} ({source.votes:.1f} tokens): {source.text}"
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..lit_models import KNNLM, MemoryLM
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.memory_lm.batch import IGNORED
 from ..lit_models.memory_lm.tokens import Tokenizer
@@ -16,17 +17,19 @@ from .text_windows import DocumentLoader, RecallWindows, TextWindows
 
 EPOCH_FACTOR = 4
 """The recall task's documents never repeat. Its epoch has this many times as many as are held out."""
+KNN_WINDOW = 2**15
+"""A `KNNLM` reads each training window into an empty datastore, so its windows are long."""
 
 
 class TextDataModule(ResumableDataModule):
-    """Windows of documents. The tokenizer, the vocabulary and the window are those of the `MemoryLM` that it feeds.
+    """Windows of documents. The tokenizer, the vocabulary and the window are those of the model that it feeds.
 
     Args:
         path: A text file, which is one document; JSON Lines of {"text": …} or {"input_ids": …, "labels": …}; or a
             folder of either. None takes the built-in recall task.
         val_path: Held-out documents. None holds out `val_fraction` of the data.
         test_path: Documents for `test` and `predict`. None takes the validation part.
-        window: Tokens in a window, if fewer than the network's. Without a `MemoryLM`, 128.
+        window: Tokens in a window, if fewer than the network's. For a `KNNLM` 32,768, and without a model 128.
         shuffle: Whether training takes windows at random, or each row follows a document. By default it shuffles
             only where no document is longer than a window.
         batch_size: Fresh rows in a batch, on each device.
@@ -35,6 +38,7 @@ class TextDataModule(ResumableDataModule):
         num_workers: Processes that load training batches.
         recall_distance: In the recall task, the windows between showing a pair and asking for it.
         recall_documents: Its held-out documents, for validation and again for testing.
+        max_train_windows: Train on only this many windows: the first of the longest.
     """
 
     pipeline = "memory_lm"
@@ -53,12 +57,14 @@ class TextDataModule(ResumableDataModule):
         num_workers: int = 0,
         recall_distance: int = 16,
         recall_documents: int = 8,
+        max_train_windows: int | None = None,
     ) -> None:
         super().__init__(path, batch_size, val_fraction, num_workers)
         self.save_hyperparameters(logger=False)
         self.keep_plain_hyperparameters()
         require_at_least(4, window=window)
         require_at_least(1, recall_distance=recall_distance, recall_documents=recall_documents)
+        require_at_least(1, max_train_windows=max_train_windows)
         self._test: TextWindows | None = None
 
     def setup(self, stage: str | None = None) -> None:
@@ -69,8 +75,19 @@ class TextDataModule(ResumableDataModule):
             super().setup(stage)
             if stage == "fit" and self.options.test_path is not None:
                 self._test_windows()
+        if isinstance(module := self.fed_module(), KNNLM):
+            self._check_lengths(module, stage)
         if self.trainer is not None and stage in ("fit", "validate", "test"):
             self._reach_a_label(self.trainer, "test" if stage == "test" else "val")
+
+    def _check_lengths(self, module: KNNLM, stage: str | None) -> None:
+        if stage == "fit" and min(self._part(0).longest, self._part(0).window) <= module.network.context:
+            raise UserError(
+                f"No training window is longer than the model's context of {module.network.context:,} tokens, so there "
+                "is nothing to learn. Give longer documents. `litloom generate` also works without training."
+            )
+        if stage in ("test", "predict"):
+            module.empty_datastore().require_room((self._test or self._part(-1)).longest)
 
     def _reach_a_label(self, trainer: Any, part: str) -> None:
         """A limit on the batches may end before a document's first label, which would leave the scores undefined."""
@@ -88,7 +105,9 @@ class TextDataModule(ResumableDataModule):
     def _model(self) -> tuple[Tokenizer, int, int]:
         """The tokenizer, the vocabulary's size and the window."""
         module, asked = self.fed_module(), self.options.window
-        if not hasattr(module, "reservoir"):
+        if isinstance(module, KNNLM):
+            return module.tokenizer, module.network.vocab_size, asked or min(KNN_WINDOW, module.options.max_tokens)
+        if not isinstance(module, MemoryLM):
             return Tokenizer(None), 2**31 - 1, asked or 128
         if (asked or 0) > module.network.window:
             raise UserError(f"data.window is {asked}, and the network takes {module.network.window}. Raise its window.")
@@ -103,6 +122,8 @@ class TextDataModule(ResumableDataModule):
     def load(self) -> list[TextWindows]:
         options = self.options
         if self.path is None:
+            if isinstance(self.fed_module(), KNNLM):
+                raise UserError("KNNLM has no built-in data. Give a long text as --data.path.")
             tokenizer, vocab_size, window = self._model()
             if tokenizer.name is not None:
                 warn("There is no --data.path, so the data is the built-in recall task, which is not text.")
@@ -117,6 +138,8 @@ class TextDataModule(ResumableDataModule):
             parts = self._split(self._open(self.path), self.val_fraction if options.val_path is None else 0)
         if options.val_path is not None:
             parts[1:] = [self._open(options.val_path)]
+        if options.max_train_windows is not None and self.path is not None:
+            parts[0] = parts[0].longest_windows(options.max_train_windows)
         parts[0].in_order = bool(parts[0].counts.max() > 1) if options.shuffle is None else not options.shuffle
         return parts
 

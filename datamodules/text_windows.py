@@ -1,5 +1,6 @@
 """Cutting documents into windows: rows that each follow a document in training, and one at a time in evaluation."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
@@ -34,6 +35,16 @@ class TextWindows:
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
+
+    @property
+    def longest(self) -> int:
+        """The longest stretch's number of tokens."""
+        return int((self.spans[:, 2] - self.spans[:, 1]).max(initial=0))
+
+    def longest_windows(self, count: int) -> "TextWindows":
+        places = (self.place(Key(item, None)) for item in range(len(self)))
+        chosen = heapq.nsmallest(count, places, key=lambda place: place[1] - place[2])
+        return TextWindows(self.source, np.array(sorted(chosen)), self.window)
 
     def __getitem__(self, keys: Sequence[Key]) -> Batch:
         return self.batch([self.place(key) for key in keys]) | {"in_order": self.in_order}

@@ -7,7 +7,7 @@ from .core.sharding import FSDP2Strategy
 from .detector import DialogueBatch, RiskDetector
 from .encoding import LatentEncoder, TextEncoder
 from .intervention import InterventionPolicy
-from .memory_lm import MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
+from .memory_lm import KNNLM, FrozenLM, MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
 from .ppo import PPO
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
 from .world import Simulator, WarpingNetwork, WorldBatch, WorldModel, WorldTransformer, WorldUNet
@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from .world.env import WorldEnv
 
 __all__ = [
+    "KNNLM",
     "PPO",
     "CausalAutoencoder",
     "DialogueBatch",
     "FSDP2Strategy",
+    "FrozenLM",
     "InterventionPolicy",
     "LatentEncoder",
     "LightAutoencoder",

@@ -6,6 +6,7 @@ model:
       class_path: MemoryTransformer
       init_args: {hidden_size: 32, num_heads: 2, short_term_memory_size: 16, long_term_memory_slots: 256, window: 32}
     private_documents: true
+    importance_decay: 0.6 # At 0.95, finished documents would crowd new ones out of so small a bank.
     importance_interval: 2
     memory_consolidation_interval: 10
     replay_capacity: 16

@@ -96,10 +96,12 @@ def _export_config(checkpoint: Mapping[str, Any], settings: Any) -> dict[str, An
     return config | {"hyper_parameters": settings}
 
 
-def write_safetensors(path: Path, weights: Mapping[str, Tensor]) -> None:
+def write_safetensors(path: Path, weights: Mapping[str, Tensor], copy: bool = True) -> None:
+    """safetensors refuses tensors that share memory. Where none do, `copy` can be false."""
     with atomic_write(path) as file:
         mode = os.fstat(file.fileno()).st_mode
-        save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, file.name, {"format": "pt"})
+        tensors = {key: tensor.contiguous().clone() if copy else tensor for key, tensor in weights.items()}
+        save_file(tensors, file.name, {"format": "pt"})
         # safetensors puts a file of its own in this one's place, which only its owner may read.
         with Path(file.name).open("r+b") as written:
             os.fsync(written.fileno())

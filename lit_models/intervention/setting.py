@@ -95,8 +95,8 @@ class ConversationSetting(PPO):
             self.detector.eval()
         return self
 
-    def fit_spaces(self, spaces: Spaces) -> None:
-        super().fit_spaces(spaces)
+    def fit_spaces(self, spaces: Spaces, *args: Any, **kwargs: Any) -> None:
+        super().fit_spaces(spaces, *args, **kwargs)
         if self.cloned is None:
             self.cloned = copy.deepcopy(self.network.actor).requires_grad_(False)
 

@@ -1,17 +1,20 @@
 """Scoring documents window by window, beside the controls that show what the memory is worth."""
 
 import copy
-import math
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.gathering import gathered, units
 from .batch import IGNORED, labelled, rows_of
 from .entries import EMPTY, Entries
 from .long_term import LongTermMemory
 from .reading import Reader
+from .scores import window_records, with_perplexities
+from .sliding_window import SlidingWindow
 
 
 def shuffle_answers(entries: Entries, generator: torch.Generator) -> None:
@@ -34,10 +37,11 @@ class Evaluation(Reader):
         testing = self.trainer.state.fn in ("test", "predict")
         self._first_banks = self.network.empty_banks(self.options.reading_slots) if testing else self.network.banks
         self._scratch, self._reading = ExitStack(), False
+        self._windows: list[SlidingWindow] = []
 
     def _end_reading(self) -> None:
         self._scratch.close()
-        self._first_banks = []
+        self._first_banks, self._windows = [], []
 
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_reading
     on_predict_end = _end_reading
@@ -60,6 +64,7 @@ class Evaluation(Reader):
         goes_on = not batch.get("last", not in_order)
         if not self._reading or batch.get("first", not (in_order and rows["start"].any())):
             self._use(copy.deepcopy(self._first_banks) if goes_on else self._first_banks)
+            self._windows = []
         self._reading = goes_on
         if self.trainer.testing and self.options.shuffle_control:
             scores = self._scored(rows, self._shuffled(rows), "_shuffled")
@@ -92,11 +97,37 @@ class Evaluation(Reader):
             sums["loss_overlap"] = earlier[:, before.shape[1] :].sum(dim=1) + output["token_loss"][:, half:].sum(dim=1)
         return sums
 
+    def _with_full_context(self, rows: dict[str, Tensor], whole_documents: Tensor) -> Tensor:
+        """Each row's summed loss without memory, through all of the backbone's context. `whole_documents` is that loss
+        where these rows neither continue a document nor are continued.
+        """
+        network, ids = self.network, rows["input_ids"]
+        # Ranks differ in their numbers of passes here, so FSDP2 must not gather in each.
+        with gathered(units(network)):
+            for unit in units(network):
+                unit.unshard()
+            if not (self._windows or self._reading):
+                return whole_documents
+            if len(self._windows) != len(ids):
+                self._windows = [SlidingWindow(max(network.window, network.full_context), row[0]) for row in ids]
+            sums = torch.zeros_like(whole_documents)
+            for row, (window, length) in enumerate(
+                zip(self._windows, rows["attention_mask"].sum(dim=1).tolist(), strict=True)
+            ):
+                labels = rows["labels"][row, 1:]
+                for piece in window.extend(ids[row, 1:length]):
+                    count = piece.stop - piece.start
+                    logits = network(piece.input_ids, use_long_term_memory=False, cache=piece.cache)["logits"]
+                    sums[row] += F.cross_entropy(logits[0, -count:].float(), labels[:count], reduction="sum")
+                    labels = labels[count:]
+        return sums
+
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         rows = rows_of(batch, self.network.window)
         sums, counts = self._with_memory(batch, rows), labelled(rows).sum(dim=1)
         if self.trainer.testing:
             sums |= self._without_memory(batch, rows)
+            sums["loss_full_context"] = self._with_full_context(rows, sums["loss_no_memory"])
         self.score(batch, {key: sums[key] / counts.clamp_min(1) for key in sorted(sums, key=len)}, counts)
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
@@ -105,19 +136,7 @@ class Evaluation(Reader):
     def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Each window's perplexity, with the document read so far in memory."""
         rows = rows_of(batch, self.network.window)
-        sums, counts = self._with_memory(batch, rows)["loss"].tolist(), labelled(rows).sum(dim=1).tolist()
-        places = zip(batch.get("number", range(len(sums))), rows["start"].tolist(), counts, sums, strict=True)
-        records = [
-            {
-                "document": number,
-                "start": start,
-                "tokens": count,
-                "perplexity": math.exp(total / count) if count else None,
-            }
-            for number, start, count, total in places
-        ]
-        return {"records": records}
+        return window_records(batch, self._with_memory(batch, rows)["loss"], labelled(rows).sum(dim=1))
 
     def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        perplexities = {key.replace("loss", "perplexity"): mean.exp() for key, mean in means.items() if "loss" in key}
-        return perplexities | {key: mean for key, mean in means.items() if not key.startswith("loss_")}
+        return with_perplexities(means)

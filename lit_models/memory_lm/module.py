@@ -18,6 +18,7 @@ from ..core.update import Update, mean_over_ranks
 from .batch import TextBatch, labelled, rows_of
 from .entries import Entries, MemorySettings
 from .evaluation import Evaluation
+from .knn_lm import KNNLM
 from .network import MemoryNetwork, Output
 from .replay import Reservoir
 from .tokens import Tokenizer
@@ -128,6 +129,13 @@ class MemoryLM(Evaluation):
         self._saved_recent: list[Entries] = []
         self.loss_history: list[float] = []
         """Each update's loss, which checkpoints keep."""
+
+    @classmethod
+    def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Any:
+        """A checkpoint of `memory_lm/book` gives a `KNNLM`, which remembers and generates through the same methods."""
+        if cls is MemoryLM and "interpolation.neighbor_weights" in checkpoint["state_dict"]:
+            return KNNLM.from_content(checkpoint, path)
+        return super().from_content(checkpoint, path)
 
     @property
     def layers(self) -> Any:

@@ -42,6 +42,7 @@ class MemoryNetwork(nn.Module):
     Attributes:
         vocab_size: The number of token ids.
         window: The most tokens that one pass takes.
+        full_context: The most that its backbone takes without the memory, if that is more.
         tokenizer_name: The tokenizer that its weights expect, if they expect one.
         keys_drift: Whether training changes what its keys mean.
         end_tokens: Where generation stops.
@@ -50,6 +51,7 @@ class MemoryNetwork(nn.Module):
     vocab_size: int
     window: int
     layers: Any
+    full_context = 0
     tokenizer_name: str | None = None
     keys_drift = True
     end_tokens: Collection[int] = ()

@@ -1,22 +1,20 @@
 """The same memory, added to a Hugging Face causal language model."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..core.blocks import repeated_blocks
 from ..core.errors import UserError, require_at_least
 from ..core.hub import load_model
 from ..core.networks import arguments
+from .huggingface import context_length, end_tokens, logits_processors, mlps_of, run_cached
 from .layer import MemoryLayer, Pass
 from .network import MemoryNetwork
+from .sliding_window import MAX_CONTEXT
 
 MEMORY_LAYERS = 4
-_CACHE_NAMES = ("cache", "past_key_values")
-"""What newer and older versions of transformers call the cached keys and values."""
 
 
 class PretrainedWithMemory(MemoryNetwork):
@@ -52,19 +50,15 @@ class PretrainedWithMemory(MemoryNetwork):
         self.backbone.requires_grad_(not frozen)
         if window > (longest := getattr(self.backbone.config, "max_position_embeddings", window)):
             raise UserError(f"window is {window}, and {model_name} takes at most {longest} tokens.")
-        mlps: list[Any] = [block.mlp for block in repeated_blocks(self.backbone) if hasattr(block, "mlp")]
-        if not mlps:
-            raise UserError(f"{model_name}'s layers have no `mlp` to add a memory to. Use one like GPT-2 or Llama.")
+        mlps, self.full_context = mlps_of(self.backbone, model_name), context_length(self.backbone, MAX_CONTEXT)
         step = max(1, len(mlps) // 6)
         depths = sorted(set(memory_layers or range(len(mlps) - 1, -1, -step)[:MEMORY_LAYERS]))
         if depths[0] < 0 or depths[-1] >= len(mlps):
             raise UserError(f"memory_layers is {depths}, and {model_name} has layers 0 to {len(mlps) - 1}.")
-        end: Any = self.backbone.generation_config.eos_token_id
-        self.end_tokens = end if isinstance(end, list) else [end]
+        self.end_tokens = end_tokens(self.backbone)
         self.vocab_size, width = self.backbone.get_input_embeddings().weight.shape
         sizes = width, short_term_memory_size, long_term_memory_slots
         self.layers = nn.ModuleList(MemoryLayer(depth, *sizes, projections=False) for depth in depths)
-        self._cache_argument = _CACHE_NAMES["cache" not in inspect.signature(self.backbone.forward).parameters]
         self._current: Pass | None = None
         self.compiled_blocks = mlps  # A whole layer would need a graph of its own, for its cache and its memory.
         self._memory_of = {mlps[layer.depth]: layer for layer in self.layers}
@@ -81,32 +75,13 @@ class PretrainedWithMemory(MemoryNetwork):
         return self
 
     def logits_processors(self, prompt_tokens: int, device: torch.device) -> list[Any]:
-        """What the model's own generation config asks for, beside sampling."""
-        import transformers as hf
-
-        config, ends = self.backbone.generation_config, [token for token in self.end_tokens if token is not None]
-        wanted: list[tuple[Any, Callable[[Any], Any]]] = [
-            (config.repetition_penalty != 1 and config.repetition_penalty, hf.RepetitionPenaltyLogitsProcessor),
-            (config.no_repeat_ngram_size, hf.NoRepeatNGramLogitsProcessor),
-            (config.bad_words_ids, lambda words: hf.NoBadWordsLogitsProcessor(words, ends or None)),
-            (ends and config.min_length, lambda n: hf.MinLengthLogitsProcessor(n, ends, device)),
-            (
-                ends and config.min_new_tokens,
-                lambda n: hf.MinNewTokensLengthLogitsProcessor(prompt_tokens, n, ends, device),
-            ),
-            (config.suppress_tokens, lambda tokens: hf.SuppressTokensLogitsProcessor(tokens, device)),
-        ]
-        return [make(setting) for setting, make in wanted if setting]
+        return logits_processors(self.backbone, prompt_tokens, device)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.backbone.get_input_embeddings()(tokens)
 
     def run(self, input_ids: Tensor, current: Pass | None, cache: dict[Any, Any] | None) -> Tensor:
         self._current = current  # It stays, for layers that are recomputed in the backward pass.
-        past = {} if cache is None or self not in cache else {self._cache_argument: cache[self]}
         # Without a cache, transformers waits for the device to look for packed sequences. Recomputing allows none.
         recomputes = self.backbone.training and self.backbone.is_gradient_checkpointing
-        output = self.backbone(input_ids, use_cache=not recomputes, **past)
-        if cache is not None:
-            cache[self] = next(output[name] for name in _CACHE_NAMES if name in output)
-        return output.logits
+        return run_cached(self.backbone, input_ids, cache, use_cache=not recomputes)

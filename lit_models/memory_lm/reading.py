@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,11 @@ from ..core.checkpoint import (
     require_real_file,
     write_safetensors,
 )
-from ..core.errors import UserError, require_at_least, warn
+from ..core.errors import UserError, warn
 from ..core.module import TrainingModule
+from .generation import Sampling
 from .long_term import LongTermMemory
+from .memory_files import memory_path, weights_digest
 from .network import MemoryNetwork, Output
 from .tokens import Tokenizer
 
@@ -105,33 +106,12 @@ class Reader(TrainingModule):
             top_k: Sample among this many tokens only.
             seed: Of the sampling.
         """
-        require_at_least(1, max_new_tokens=max_new_tokens, top_k=top_k)
-        require_at_least(0, temperature=temperature)
-        tokens, generator = (
-            self._tokens(prompt, "prompt", fewest=1),
-            torch.Generator(self.device).manual_seed(seed % 2**63),
-        )
+        sampling, tokens = Sampling(max_new_tokens, temperature, top_k, seed), self._tokens(prompt, "prompt", fewest=1)
         given, processors = len(tokens), self.network.logits_processors(len(tokens), self.device)
         with self._using_memory():
-            for logits in self.next_logits(tokens):
-                for processor in processors:
-                    logits = processor(torch.tensor([tokens], device=self.device), logits[None].float())[0]
-                logits = logits[: self.tokenizer.vocab_size]
-                if temperature:
-                    values, ids = logits.topk(min(top_k or len(logits), len(logits)))
-                    # From the largest, since a tiny temperature would make several logits infinite.
-                    chances = ((values - values[0]) / max(temperature, 1e-30)).softmax(0)
-                    token = int(ids[torch.multinomial(chances, 1, generator=generator)])
-                else:
-                    token = int(logits.argmax())
-                if token in self.network.end_tokens:
-                    break
-                tokens.append(token)
-                if len(tokens) - given == max_new_tokens:
-                    break
-        # Some tokenizers drop a leading space unless the text before it is decoded too.
-        whole, before = self.tokenizer.decode(tokens), self.tokenizer.decode(tokens[:given])
-        return whole[len(before) :]
+            logits = (values[: self.tokenizer.vocab_size] for values in self.next_logits(tokens))
+            list(sampling.extend(tokens, logits, processors, self.network.end_tokens))
+        return self.tokenizer.decode_after(tokens, given)
 
     def next_logits(self, tokens: list[int]) -> Iterator[Tensor]:
         """The logits [V] after `tokens`, again each time that the caller has added one.
@@ -162,35 +142,20 @@ class Reader(TrainingModule):
             self.network.train(training)
 
     def _tokens(self, text: str | Sequence[int], what: str, fewest: int) -> list[int]:
-        try:
-            tokens = self.tokenizer.encode(text.encode().decode()) if isinstance(text, str) else [*map(index, text)]
-        except (TypeError, UnicodeError) as error:
-            raise UserError(
-                f"The {what} must be valid text or token ids. Give several as separate arguments."
-            ) from error
-        if len(tokens) < fewest:
-            raise UserError(f"The {what} has {len(tokens)} token(s), and needs at least {fewest}.")
-        if not 0 <= min(tokens) <= max(tokens) < self.network.vocab_size:
-            raise UserError(f"The {what} has token ids outside the vocabulary, 0 to {self.network.vocab_size - 1}.")
-        return tokens
-
-    def _weights_digest(self) -> Tensor:
-        return torch.tensor(list(bytes.fromhex(fingerprint(dict(self.network.named_parameters())))), dtype=torch.uint8)
+        return self.tokenizer.checked(text, what, fewest, self.network.vocab_size)
 
     def save_memory(self, path: str | Path) -> None:
         """Write `memory`'s used slots as safetensors, with a digest of the weights that its keys belong to."""
-        if Path(path).suffix == ".ckpt":
-            raise UserError(f"{path} would be taken for a checkpoint. Name it *.safetensors.")
-        banks = self.memory
+        path, banks = memory_path(path), self.memory
         used = max(
             1,
             *(int((bank.occupied * torch.arange(1, len(bank.credit) + 1, device=self.device)).max()) for bank in banks),
         )
         state = nn.ModuleList(banks).state_dict()
         tensors = {key: (t if key.endswith("clock") else t[:used]).cpu().clone() for key, t in state.items()}
-        header = {"format_version": torch.tensor(MEMORY_FORMAT_VERSION), "weights": self._weights_digest()}
+        header = {"format_version": torch.tensor(MEMORY_FORMAT_VERSION), "weights": weights_digest(self.network)}
         header["slots"] = torch.tensor(len(banks[0].credit))
-        write_safetensors(Path(path).expanduser(), tensors | header)
+        write_safetensors(path, tensors | header)
 
     def load_memory(self, path: str | Path) -> None:
         """Replace `memory` by what `save_memory` wrote, or by the training bank of this model's checkpoint."""
@@ -210,13 +175,15 @@ class Reader(TrainingModule):
                 tensors = read_safetensors(path)
             except UserError:
                 tensors = {}
+            if "datastore_version" in tensors:
+                raise UserError(f"{path} is the memory of a KNNLM. Give the model that it was made with.")
             if not {"format_version", "weights", "slots", "0.credit"} <= tensors.keys():
                 raise UserError(
                     f"{path} is not a memory that --save-memory wrote, or is damaged. Documents go to --remember."
                 )
             if (version := int(tensors.pop("format_version"))) > MEMORY_FORMAT_VERSION:
                 raise UserError(f"{path} has format version {version}, which is newer than this litloom. Upgrade it.")
-            same = torch.equal(tensors.pop("weights"), self._weights_digest())
+            same = torch.equal(tensors.pop("weights"), weights_digest(self.network))
         if not same:
             raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
         saved = len(tensors["0.credit"])

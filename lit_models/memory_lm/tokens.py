@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from operator import index
 from typing import Any
 
+from ..core.errors import UserError
 from ..core.hub import load_tokenizer
 
 PIECE_CHARACTERS = 2**16
@@ -37,6 +39,20 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return [token for piece in self.encode_stream([text]) for token in piece]
 
+    def checked(self, text: str | Sequence[int], what: str, fewest: int, vocab_size: int) -> list[int]:
+        """The tokens of a user's text or ids, which messages call `what`."""
+        try:
+            tokens = self.encode(text.encode().decode()) if isinstance(text, str) else [*map(index, text)]
+        except (TypeError, UnicodeError) as error:
+            raise UserError(
+                f"The {what} must be valid text or token ids. Give several as separate arguments."
+            ) from error
+        if len(tokens) < fewest:
+            raise UserError(f"The {what} has {len(tokens)} token(s), and needs at least {fewest}.")
+        if not 0 <= min(tokens) <= max(tokens) < vocab_size:
+            raise UserError(f"The {what} has token ids outside the vocabulary, 0 to {vocab_size - 1}.")
+        return tokens
+
     def encode_stream(self, parts: Iterable[str]) -> Iterator[list[int]]:
         """Encode a text that arrives in parts, in bounded memory. It is cut only between words."""
         held, before = "", ""
@@ -62,6 +78,10 @@ class Tokenizer:
         if self.backend is None:
             return bytes(min(token, 255) for token in tokens).decode(errors="replace")
         return self.backend.decode(list(tokens))
+
+    def decode_after(self, tokens: Sequence[int], given: int) -> str:
+        """The text after the first `given` tokens. Some tokenizers drop its leading space if it is decoded alone."""
+        return self.decode(tokens)[len(self.decode(tokens[:given])) :]
 
 
 def _word_boundary(text: str) -> int:

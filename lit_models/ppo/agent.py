@@ -1,10 +1,14 @@
 """The actor and the critic, and the two kinds of action distribution. `torch.distributions` would cost a quarter."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .convolutional import ConvActorCritic
 
 
 class Mlp(nn.Module):
@@ -43,6 +47,13 @@ class ActorCritic(nn.Module):
         self.log_std = nn.Parameter(torch.zeros(action_size)) if continuous else None
 
 
+def evaluate(network: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
+    """The actor's outputs, and the critic's values [B] in float32."""
+    shared = isinstance(network, ConvActorCritic)
+    outputs, values = network(observations) if shared else (network.actor(observations), network.critic(observations))
+    return outputs, values.float().view(-1)
+
+
 def draw_noise(shape: tuple[int, ...], log_std: Tensor | None, device: torch.device) -> Tensor:
     """What `choose` adds to the actor's outputs: Gumbel noise for logits, and Gaussian noise for means."""
     if log_std is None:
@@ -50,15 +61,21 @@ def draw_noise(shape: tuple[int, ...], log_std: Tensor | None, device: torch.dev
     return torch.randn(shape, device=device) * log_std.exp()
 
 
-def choose(outputs: Tensor, log_std: Tensor | None) -> Tensor:
-    """The likeliest action, or with noise added to `outputs`, a sample."""
+def choose(outputs: Tensor, log_std: Tensor | None, choices: Sequence[int] = ()) -> Tensor:
+    """The likeliest action, or with noise added to `outputs`, a sample. `choices` are a `MultiDiscrete` one's sizes."""
+    if choices:
+        return torch.stack([part.argmax(dim=-1) for part in outputs.split(list(choices), dim=-1)], dim=-1)
     return outputs.argmax(dim=-1) if log_std is None else outputs.float()
 
 
 def log_prob_and_entropy(
-    outputs: Tensor, log_std: Tensor | None, actions: Tensor, entropy_grad: bool = True
+    outputs: Tensor, log_std: Tensor | None, actions: Tensor, entropy_grad: bool = True, choices: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor]:
     """Each action's log-probability [B] in float32, and the mean entropy."""
+    if choices:
+        parts = zip(outputs.split(list(choices), dim=-1), actions.unbind(-1), strict=True)
+        each = zip(*(log_prob_and_entropy(logits, None, own, entropy_grad) for logits, own in parts), strict=True)
+        return torch.stack(next(each)).sum(dim=0), torch.stack(next(each)).sum()
     if log_std is None:
         log_probs = outputs.float().log_softmax(dim=-1)
         counted = log_probs if entropy_grad else log_probs.detach()

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor
 
 from ..core.internals import foreach_copy_, foreach_norm
@@ -30,27 +33,33 @@ class Descent:
         for group in optimizer.param_groups:
             group["lr"] = group["peak_lr"] * recipe.schedule(module.global_step)
         self.rows: list[Tensor] = []
+        # Entering a context, or calling a hook that does nothing, is a noticeable part of so small a step.
+        mixed = module.trainer.precision != "32-true"
+        self.no_autocast = partial(no_autocast, module.device) if mixed else nullcontext
+        hooks = (callback.on_before_optimizer_step for callback in module.trainer.callbacks)
+        self.hooks = [
+            hook for hook in hooks if getattr(hook, "__func__", None) is not Callback.on_before_optimizer_step
+        ]
 
     def step(self, parts: Iterable[Mapping[str, Tensor]]) -> None:
         """One step on the sum of the parts' first values. All their values are summed likewise, and logged."""
         totals = []
         for number, values in enumerate(parts):
             loss, self.names = next(iter(values.values())), list(values)
-            with no_autocast(loss.device):
+            with self.no_autocast():
                 # Unlike `backward`, this does not wake DDP's reducer.
                 loss = loss if self.scaler is None else self.scaler.scale(loss)
                 gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-                pieces = [gradient.detach().reshape(-1) for gradient in gradients]
+                pieces = [gradient.reshape(-1) for gradient in gradients]
                 self.flat.add_(torch.cat(pieces)) if number else torch.cat(pieces, out=self.flat)
-            totals.append(torch.stack([value.detach() for value in values.values()]))
-        with torch.no_grad(), no_autocast(self.flat.device):
+            totals.append(torch.stack(list(values.values())).detach())
+        with torch.no_grad(), self.no_autocast():
             mean_over_ranks(self.flat)
             if self.scaler is not None:
                 self.scaler.unscale_(self.optimizer)
-            trainer = self.module.trainer
-            for callback in trainer.callbacks:
-                callback.on_before_optimizer_step(trainer, self.module, self.optimizer)
-            norm = self.flat.norm()
+            for hook in self.hooks:
+                hook(self.module.trainer, self.module, self.optimizer)
+            norm = torch.linalg.vector_norm(self.flat)
             if self.recipe.gradient_clip_val:
                 self.flat.mul_((self.recipe.gradient_clip_val / (norm + 1e-6)).clamp(max=1))
             overflow = self.scaler is not None and self._overflow(norm)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.errors import IMPORT_HINT, UserError
+from .layout import Layout
 
 _FACTORY, _STORED = re.compile(r"[\w.]+:[\w.]+"), "stored "
 
@@ -32,7 +33,7 @@ def _is_environment_class(name: str) -> bool:
 
 
 class Spaces(NamedTuple):
-    """The sizes that a network must have. An action is one of `action_size` choices, or that many numbers."""
+    """The sizes that a network must have. An action has `action_size` choices in all, or that many numbers."""
 
     observation_size: int
     action_size: int
@@ -67,9 +68,10 @@ class EnvSource:
         import gymnasium
 
         from .beacon import Beacon
+        from .wrappers import Flattened
 
         try:
-            made = self._factory()(**self.kwargs) if self.env is not None else Beacon()
+            made = self.factory()(**self.kwargs) if self.env is not None else Beacon()
         except UserError:
             raise
         except (gymnasium.error.Error, ImportError, TypeError, KeyError, ValueError) as error:
@@ -92,9 +94,9 @@ class EnvSource:
         if not isinstance(made, gymnasium.Env):
             raise UserError(f"{self.env} returned a {type(made).__name__}. It must return a gymnasium environment.")
         boxed = isinstance(made.observation_space, gymnasium.spaces.Box)
-        return made if boxed or not flatten else gymnasium.wrappers.FlattenObservation(made)
+        return made if boxed or not flatten else Flattened(made)
 
-    def _factory(self) -> Callable[..., Any]:
+    def factory(self) -> Callable[..., Any]:
         import gymnasium
 
         if not isinstance(self.env, str):
@@ -128,6 +130,8 @@ def for_environment(space: Any, actions: np.ndarray) -> np.ndarray:
 
     if isinstance(space, gymnasium.spaces.Discrete):
         return actions + space.start
+    if isinstance(space, gymnasium.spaces.MultiDiscrete):
+        return (actions.reshape(-1, *space.shape) + space.start).astype(space.dtype)
     shaped = np.nan_to_num(actions).reshape(-1, *space.shape)
     shaped = shaped if np.issubdtype(space.dtype, np.floating) else shaped.round()
     return shaped.clip(space.low, space.high).astype(space.dtype)
@@ -148,26 +152,34 @@ class Environments:
     def __init__(self, source: EnvSource, count: int) -> None:
         import gymnasium
 
-        from .wrappers import CopyFinalObservation
+        from .wrappers import CopyFinalObservation, Flattened
 
         self.vector = source.vector(count)
         self._wrapped: list[Any] = []
+        seen = self.vector.single_observation_space
         if isinstance(inner := self.vector.unwrapped, gymnasium.vector.SyncVectorEnv):
+            seen = inner.envs[0].env.observation_space if isinstance(inner.envs[0], Flattened) else seen
             inner.envs = [CopyFinalObservation(env) for env in inner.envs]
             self._wrapped = inner.envs if inner is self.vector else []
         self.count, self.actions = self.vector.num_envs, self.vector.single_action_space
         continuous = isinstance(self.actions, gymnasium.spaces.Box)
-        if not (continuous or isinstance(self.actions, gymnasium.spaces.Discrete)):
-            raise UserError(f"The environment's actions are {self.actions}. PPO takes Discrete or Box.")
+        if not (continuous or isinstance(self.actions, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete)):
+            raise UserError(f"The environment's actions are {self.actions}. PPO takes Discrete, MultiDiscrete or Box.")
         sizes = (gymnasium.spaces.flatdim(space) for space in (self.vector.single_observation_space, self.actions))
         self.spaces = Spaces(int(next(sizes)), int(next(sizes)), continuous)
+        self.layout = Layout.of(seen, self.actions)
+        # A rollout of pictures takes a quarter of the memory as bytes.
+        is_bytes = self.layout.pictures and self.vector.single_observation_space.dtype == np.uint8
+        self._dtype: Any = np.uint8 if is_bytes else np.float32
 
     def _flat(self, observations: Any) -> np.ndarray:
-        return np.array(observations, np.float32).reshape(self.count, -1)
+        return np.array(observations, self._dtype).reshape(self.count, -1)
 
     def reset(self, seed: int) -> None:
         """Environment i is seeded with seed + i."""
         self.observations, self.returns = self._flat(self.vector.reset(seed=seed)[0]), np.zeros(self.count)
+        self.discounted = np.zeros(self.count)
+        """Each episode's discounted sum of rewards, which reward normalisation keeps up."""
 
     def for_environment(self, actions: np.ndarray) -> np.ndarray:
         return for_environment(self.actions, actions)
@@ -194,11 +206,8 @@ class Environments:
         """None where the environments have no `state_dict`."""
         # As text, since a generator's state has integers that are too large for a weights-only load.
         states = [(env.state_dict(), json.dumps(env.np_random.bit_generator.state)) for env in self._savable()]
-        return (
-            {"envs": states, "observations": self.observations.tolist(), "returns": self.returns.tolist()}
-            if states
-            else None
-        )
+        arrays = ("observations", "returns", "discounted")
+        return {"envs": states} | {name: getattr(self, name).tolist() for name in arrays} if states else None
 
     def load_state_dict(self, state: dict[str, Any] | None) -> bool:
         """Whether the episodes could be taken up again."""
@@ -208,6 +217,7 @@ class Environments:
             env.load_state_dict(own)
             env.np_random.bit_generator.state = json.loads(generator)
         self.observations, self.returns = self._flat(state["observations"]), np.array(state["returns"])
+        self.discounted = np.array(state.get("discounted", self.discounted))
         return True
 
 

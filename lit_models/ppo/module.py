@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import require_at_least
+from ..core.errors import require_at_least, warn
 from ..core.networks import build
 from ..core.optimizer import Recipe
 from ..core.update import mean_over_ranks
 from .advantages import standardised
-from .agent import log_prob_and_entropy
+from .agent import evaluate, log_prob_and_entropy
 from .descent import Descent
 from .environments import EnvSource
 from .learner import Learner
 from .rollout import Experience, collect
 
 ADAM = {"muon_lr": None, "betas": (0.9, 0.999), "weight_decay": 0.0, "eps": 1e-5}
+LARGE_OBSERVATION = 20
 
 
 class PPO(Learner):
@@ -26,8 +27,9 @@ class PPO(Learner):
 
     Args:
         env: Without a `GymDataModule`: a gymnasium id or a factory, of which 8 run. None takes a built-in one.
-        network: Has `actor` and `critic`, which take flat observations, and `log_std`. By default two MLPs.
-        state_hidden: The width of their two tanh layers.
+        network: Has `actor` and `critic`, which take flat observations, and `log_std`. By default two MLPs, or
+            for pictures a small convolutional network.
+        state_hidden: The width of the MLPs' two tanh layers.
         lr: Adam's rate.
         clip_eps: How far from 1 a probability ratio still earns anything.
         entropy_coef: Weight of the entropy bonus.
@@ -46,6 +48,8 @@ class PPO(Learner):
         accumulate_grad_batches: Minibatches in one optimiser step.
         max_bad_updates: Training stops after this many non-finite updates in a row.
         init_from: A checkpoint whose weights start this run.
+        normalize_observations: Standardise observations, other than pictures, by their running mean and variance.
+        normalize_rewards: Divide rewards by the running deviation of their discounted sum. Logged ones stay raw.
     """
 
     pipeline = "ppo"
@@ -73,6 +77,8 @@ class PPO(Learner):
         accumulate_grad_batches: int = 1,
         max_bad_updates: int = 10,
         init_from: str | Path | None = None,
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
     ) -> None:
         super().__init__(1, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
@@ -124,35 +130,52 @@ class PPO(Learner):
         hp, envs = self.options, self.envs
         assert envs is not None
         steps = hp.n_rollout_steps // envs.count
-        experience, rewards, returns = collect(self.network, envs, steps, hp.gamma, hp.gae_lambda, self.device)
+        settings = hp.gamma, hp.gae_lambda, self.device, self.normalization
+        experience, rewards, returns = collect(self.network, envs, steps, *settings)
+        if self.timesteps == 0 and self.trainer.is_global_zero:
+            self._warn_of_large_observations(experience.observations)
         self.timesteps += hp.n_rollout_steps * self.trainer.world_size
         sums = torch.tensor([sum(returns), len(returns)], device=self.device)
         reward, total, episodes = mean_over_ranks(torch.cat([rewards.mean()[None], sums])).tolist()
         seen = {"timesteps": self.timesteps, "reward": reward}
         return experience, seen | ({"episode_return": total / episodes} if episodes else {})
 
+    def _warn_of_large_observations(self, observations: Tensor) -> None:
+        places = torch.from_numpy(self.layout.other_places(observations.shape[1])).to(self.device)
+        if not len(places) or not hasattr(self.network, "built_by_default") or "normalize_rewards" not in self.options:
+            return
+        if (size := observations[:, places].float().abs().mean(dim=0).max().item()) > LARGE_OBSERVATION:
+            warn(
+                f"Some observations average {size:.3g} in size, which saturates the network's tanh layer. Start a new "
+                "run with --model.normalize_observations true."
+            )
+
     def minibatches(self, experience: Experience) -> Iterator[list[Experience]]:
         """For each optimiser step, the minibatches that it accumulates. Their advantages are standardised together."""
         hp = self.options
         size = hp.batch_size * hp.accumulate_grad_batches
+
+        def parts(rows: Experience) -> list[Experience]:
+            return _split(rows._replace(advantages=standardised(rows.advantages)), hp.batch_size)
+
+        if size >= hp.n_rollout_steps:  # One step takes every row, so their order does not matter.
+            yield from [parts(experience)] * hp.n_epochs
+            return
         for _ in range(hp.n_epochs):
-            if size >= hp.n_rollout_steps:  # One step takes every row, so their order does not matter.
-                groups = [experience]
-            else:
-                order = torch.randperm(hp.n_rollout_steps, device=self.device)
-                groups = _split(Experience(*(field[order] for field in experience)), size)
-            for group in groups:
-                yield _split(group._replace(advantages=standardised(group.advantages)), hp.batch_size)
+            order = torch.randperm(hp.n_rollout_steps, device=self.device)
+            yield from map(parts, _split(Experience(*(field[order] for field in experience)), size))
 
     def losses(self, rows: Experience, clip_eps: float) -> dict[str, Tensor]:
         """A minibatch's loss, and what is logged beside it."""
-        hp, outputs = self.options, self.network.actor(rows.observations)
-        log_probs, entropy = log_prob_and_entropy(outputs, self.network.log_std, rows.actions, hp.entropy_coef > 0)
+        hp, (outputs, values) = self.options, evaluate(self.network, rows.observations)
+        log_probs, entropy = log_prob_and_entropy(
+            outputs, self.network.log_std, rows.actions, hp.entropy_coef > 0, self.layout.choices
+        )
         log_ratio = log_probs - rows.log_probs
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - clip_eps, 1 + clip_eps)
         policy_loss = -torch.minimum(ratio * rows.advantages, clipped * rows.advantages).mean()
-        value_loss = nn.functional.mse_loss(self.network.critic(rows.observations).float().view(-1), rows.returns)
+        value_loss = nn.functional.mse_loss(values, rows.returns)
         actor_loss = self.actor_loss(policy_loss.sub(entropy, alpha=hp.entropy_coef), outputs, rows)
         with torch.no_grad():
             moved = {"approx_kl": (ratio - 1 - log_ratio).mean(), "clip_fraction": (ratio != clipped).float().mean()}

@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from .advantages import gae
-from .agent import choose, draw_noise, log_prob_and_entropy
-from .environments import Environments, Step
+from .agent import choose, draw_noise, evaluate, log_prob_and_entropy
+from .convolutional import ConvActorCritic
+from .environments import Environments
+from .normalization import Normalization
+
+EVALUATED_NUMBERS = 2**22
+"""How much of a rollout's observations goes through the network at once."""
 
 
 class Experience(NamedTuple):
@@ -23,27 +28,59 @@ class Experience(NamedTuple):
 
 @torch.no_grad()
 def collect(
-    network: Any, envs: Environments, steps: int, gamma: float, gae_lambda: float, device: torch.device
+    network: Any,
+    envs: Environments,
+    steps: int,
+    gamma: float,
+    gae_lambda: float,
+    device: torch.device,
+    normalization: Normalization | None = None,
 ) -> tuple[Experience, Tensor, list[float]]:
-    """Take `steps` in each environment. Returns those, their rewards, and the returns of the episodes that ended.
+    """Take `steps` in each environment. Returns those, their raw rewards, and the returns of the episodes that ended.
 
-    Only the actor runs at each step. The critic and the log-probabilities take the whole rollout at once.
+    Only the actor runs at each step. The critic and the log-probabilities take the whole rollout afterwards.
     """
+    normalization, choices = normalization or Normalization(), envs.layout.choices
     seen, taken, results, finished = [], [], [], list[tuple[int, float]]()
     for noise in draw_noise((steps, envs.count, envs.spaces.action_size), network.log_std, device):
         seen.append(envs.observations)
-        outputs = network.actor(torch.from_numpy(envs.observations).to(device))
-        taken.append(choose(outputs + noise, network.log_std).cpu().numpy())
+        outputs = network.actor(normalization(_input(network, envs.observations, device)))
+        taken.append(choose(outputs + noise, network.log_std, choices).cpu().numpy())
         results.append(envs.step(taken[-1], finished))
-    step = Step(*map(np.stack, zip(*results, strict=True)))
+    following, *outcomes = zip(*results, strict=True)
+    rewards, terminated, truncated = map(np.stack, outcomes)
+
+    # A step's next observation is the next step's own, unless its episode or the rollout ends there.
+    breaks = terminated | truncated
+    breaks[-1] = True
+    last = [following[step][env, None] for step, env in zip(*breaks.nonzero(), strict=True)]
+    raw, count = _input(network, np.concatenate(seen + last), device), rewards.size
+    # The first policy barely reads its observations, so the first rollout can supply its own statistics.
+    if is_first := normalization.observations is not None and not normalization.observations.count:
+        normalization.learn_observations(raw[:count])
+    observations = normalization(raw)
+    if not is_first:
+        normalization.learn_observations(raw[:count])
+
+    parts = (evaluate(network, part) for part in observations.split(max(1, EVALUATED_NUMBERS // raw.shape[1])))
+    outputs, estimates = map(torch.cat, zip(*parts, strict=True))
+    values, last_values = np.split(estimates.cpu().numpy(), [count])
+    values = values.reshape(rewards.shape)
+    next_values = np.roll(values, -1, axis=0)
+    next_values[breaks] = last_values
+    scaled = normalization.scale_rewards(rewards, terminated | truncated, envs.discounted, gamma)
+    advantages = gae(scaled, values, next_values, terminated, truncated, gamma, gae_lambda)
 
     def rows(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).flatten(0, 1).to(device)
 
-    observations, actions = rows(np.stack(seen)), rows(np.stack(taken))
-    both = network.critic(torch.cat([observations, rows(step.next_observations)]))
-    values, next_values = both.float().view(2, steps, -1).cpu().numpy()
-    advantages = gae(step.rewards, values, next_values, step.terminated, step.truncated, gamma, gae_lambda)
-    log_probs, _ = log_prob_and_entropy(network.actor(observations), network.log_std, actions)
-    experience = Experience(observations, actions, log_probs, rows(advantages), rows(advantages + values))
-    return experience, rows(step.rewards), [total for _, total in finished]
+    actions = rows(np.stack(taken))
+    log_probs, _ = log_prob_and_entropy(outputs[:count], network.log_std, actions, choices=choices)
+    experience = Experience(observations[:count], actions, log_probs, rows(advantages), rows(advantages + values))
+    return experience, rows(rewards), [total for _, total in finished]
+
+
+def _input(network: Any, observations: np.ndarray, device: torch.device) -> Tensor:
+    """Only our convolutional network takes bytes."""
+    tensor = torch.from_numpy(observations).to(device)
+    return tensor if isinstance(network, ConvActorCritic) else tensor.float()

@@ -13,3 +13,7 @@ class CopyFinalObservation(gymnasium.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         observation = copy.deepcopy(observation) if terminated or truncated else observation
         return observation, reward, terminated, truncated, info
+
+
+class Flattened(gymnasium.wrappers.FlattenObservation):
+    """PPO's own flattening, behind which it still finds pictures. A user's own makes them plain numbers."""

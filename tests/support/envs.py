@@ -1,8 +1,12 @@
 """Small environments whose right answers are known."""
 
+import os
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+from litloom.lit_models.ppo.catch import Catch
 
 
 class Counter(gymnasium.Env):
@@ -48,3 +52,35 @@ def many_buttons():
     env = Counter()
     env.action_space = spaces.MultiBinary(3)
     return env
+
+
+class Signs(gymnasium.Env):
+    """One step: say which half of a picture is bright, and which of three large numbers came with it."""
+
+    observation_space = spaces.Dict({"number": spaces.Box(0, 999, (1,)), "view": spaces.Box(0, 255, (8, 8), np.uint8)})
+    action_space = spaces.MultiDiscrete([2, 3], start=[0, 5])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.answer, view = self.np_random.integers([0, 5], [2, 8]), np.zeros((8, 8), np.uint8)
+        view[4 * self.answer[0] :][:4] = 255
+        self.seen = {"number": np.float32([100 * self.answer[1]]), "view": view}
+        return self.seen, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.seen, float((action == self.answer).sum()), True, False, {}
+
+
+class Rank(Counter):
+    """Its observation is the rank of its process."""
+
+    def reset(self, **kwargs):
+        return np.float32([os.environ["LOCAL_RANK"]]), super().reset(**kwargs)[1]
+
+    def step(self, action):
+        return np.float32([os.environ["LOCAL_RANK"]]), *super().step(action)[1:]
+
+
+def flat_catch():
+    return gymnasium.wrappers.FlattenObservation(Catch())

@@ -186,3 +186,10 @@ def test_it_logs_which_updates_stored_and_its_checkpoints_keep_every_loss():
         assert litloom(*fit, "--model.store_interval", 3, "--trainer.max_steps", steps) == 0
     assert [row["stored_long_term"] for row in history("run")] == [1, 0, 0, 1]
     assert checkpoint("run")["loss_history"].tolist() == pytest.approx([row["loss"] for row in history("run")])
+
+
+def test_the_tiny_presets_bank_keeps_what_is_about_to_be_asked_for():
+    assert litloom("fit", "--config", "memory_lm/tiny", "--trainer.default_root_dir", "run") == 0
+    losses = [row["loss"] for row in history("run")]
+    assert sum(losses[30:]) < sum(losses[4:14])
+    assert history("run")[-1]["val/accuracy"] > 0.95

@@ -1,0 +1,149 @@
+"""A kNN-LM's datastore: an entry for every token read, in reading order, so that it also holds the documents' text."""
+
+import json
+from bisect import bisect_right
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.checkpoint import read_safetensors, require_real_file, write_safetensors
+from ..core.errors import UserError
+from .key_index import KeyIndex
+from .search import HIDDEN, largest
+
+FORMAT_VERSION = 1
+EXACT_ENTRIES = 2**16
+"""Past this size an exact search on a CPU costs about as much as distilgpt2, and an index takes over."""
+BLOCK, GROWTH = 2**14, 8
+_FIELDS = {"keys": torch.float16, "tokens": torch.int32, "positions": torch.int32, "log_probs": torch.float16}
+
+
+class Document(NamedTuple):
+    """`start` is its first entry. `has_lines` is false for a record, whose name says where it is."""
+
+    start: int
+    name: str
+    has_lines: bool
+
+
+class Datastore:
+    """Its tensors have room beyond `size`, which a CPU does not commit until it is written.
+
+    Attributes:
+        keys: [N,D], the model's state before each token, of unit length. A document's first token has zeros.
+        tokens: [N].
+        positions: [N], each token's in its document.
+        log_probs: [N], what the model gave each token.
+        exact: Whether it never searches through an index.
+    """
+
+    def __init__(self, max_tokens: int, exact: bool = False) -> None:
+        self.max_tokens, self.exact, self.size, self.documents = max_tokens, exact, 0, list[Document]()
+        self.keys = self.tokens = self.positions = self.log_probs = torch.empty(0)
+        self.index: KeyIndex | None = None
+
+    def __len__(self) -> int:
+        return self.size
+
+    def require_room(self, count: int) -> None:
+        if self.size + count > self.max_tokens:
+            raise UserError(
+                f"The memory would hold at least {self.size + count:,} tokens, and its limit is {self.max_tokens:,}. "
+                "Read less, or raise the limit: --slots for `generate`, and otherwise --model.max_tokens."
+            )
+
+    def to(self, device: torch.device) -> "Datastore":
+        for name in _FIELDS:
+            setattr(self, name, getattr(self, name).to(device))
+        return self
+
+    def begin_document(self, first_token: Tensor, width: int, name: str = "", has_lines: bool = True) -> None:
+        self.documents.append(Document(self.size, name, has_lines))
+        zeros = torch.zeros(1, width, device=first_token.device)
+        self.append(zeros, first_token.view(1), zeros[:, 0])
+
+    def append(self, keys: Tensor, tokens: Tensor, log_probs: Tensor) -> None:
+        """Continue the last document."""
+        self.require_room(len(tokens))
+        start, stop, first = self.size, self.size + len(tokens), self.documents[-1].start
+        positions = torch.arange(start - first, stop - first, device=keys.device)
+        # A key that is not finite would spoil every later search.
+        new = keys.nan_to_num(0, 0, 0), tokens, positions, log_probs.nan_to_num(0)
+        for (name, dtype), values in zip(_FIELDS.items(), new, strict=True):
+            if stop > len(held := getattr(self, name)):
+                room = min(self.max_tokens, GROWTH * max(stop, len(held)))
+                setattr(self, name, values.new_empty(room, *values.shape[1:], dtype=dtype))
+                if start:
+                    getattr(self, name)[:start] = held[:start]
+            getattr(self, name)[start:stop] = values
+        self.size = stop
+
+    def truncate(self, size: int) -> None:
+        self.size, self.documents = size, [document for document in self.documents if document.start < size]
+        if self.index is not None and len(self.index) > size:
+            self.index = None
+
+    def document_of(self, entry: int) -> tuple[Document, int]:
+        """The document that holds an entry, and where it stops."""
+        number = bisect_right(self.documents, entry, key=lambda document: document.start)
+        return self.documents[number - 1], self.documents[number].start if self.documents[number:] else self.size
+
+    def search(self, queries: Tensor, count: int, visible: int, causal: bool = False) -> tuple[Tensor, Tensor]:
+        """The cosines and the entries [n,K] of the nearest keys. A place that stays empty has a cosine below -1.
+
+        Each query sees the first `visible` entries. With `causal`, each sees one more than the one before it.
+        """
+        found, first, stop = [], 0, visible + causal * (len(queries) - 1)
+        # Building an index takes longer than generating a text without one.
+        if queries.is_cpu and len(queries) > 1 and not self.exact and visible > EXACT_ENTRIES:
+            self.index = KeyIndex.covering(self.keys[:visible], self.index)
+            found, first = [self.index.search(queries, self.keys, count)], len(self.index)
+        for start in range(first, stop, BLOCK):
+            end = min(start + BLOCK, stop)
+            cosines = queries @ self.keys[start:end].float().T
+            if end > visible:
+                cosines += torch.full_like(cosines, HIDDEN).triu(visible - start)
+            best, places = largest(cosines, count)
+            found.append((best, places + start))
+        cosines, entries = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
+        cosines, places = (cosines + HIDDEN * (self.positions[entries] == 0)).topk(min(count, cosines.shape[1]))
+        return cosines, entries.gather(1, places)
+
+    def save(self, path: Path, weights: Tensor) -> None:
+        """`weights` is a digest of those that made the keys."""
+        tensors = {name: getattr(self, name)[: self.size].cpu() for name in _FIELDS}
+        documents = torch.frombuffer(bytearray(json.dumps(self.documents).encode()), dtype=torch.uint8)
+        header = {"datastore_version": torch.tensor(FORMAT_VERSION), "weights": weights, "documents": documents}
+        write_safetensors(path, tensors | header, copy=False)
+
+    def load(self, path: Path, weights: Tensor, vocab_size: int) -> None:
+        """Map what `save` wrote. The index is built again when it is needed."""
+        require_real_file(path)
+        damaged = UserError(
+            f"{path} is not a memory that --save-memory wrote, or is damaged. Documents go to --remember."
+        )
+        try:
+            saved = read_safetensors(path)
+        except UserError as error:
+            raise damaged from error
+        if "slots" in saved:
+            raise UserError(f"{path} is the memory of a MemoryLM. Give the checkpoint that it was made with.")
+        if int(saved.get("datastore_version", 0)) > FORMAT_VERSION:
+            raise UserError(f"{path} has a format that is newer than this litloom. Upgrade it.")
+        if not {"weights", "documents", *_FIELDS} <= saved.keys():
+            raise damaged
+        if not torch.equal(saved["weights"], weights):
+            raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
+        size, tokens = len(saved["tokens"]), saved["tokens"]
+        try:
+            documents = [Document(*values) for values in json.loads(saved["documents"].numpy().tobytes())]
+        except (ValueError, TypeError) as error:
+            raise damaged from error
+        starts = (saved["positions"] == 0).nonzero().flatten().tolist()
+        sound = all(len(saved[name]) == size for name in _FIELDS) and ((tokens >= 0) & (tokens < vocab_size)).all()
+        if not sound or starts != [document.start for document in documents]:
+            raise damaged
+        vars(self).update({name: saved[name] for name in _FIELDS})
+        self.size, self.documents, self.index, self.max_tokens = size, documents, None, max(size, self.max_tokens)

@@ -1,0 +1,135 @@
+"""How much each neighbour counts, and how much all of them count against the model.
+
+kNN-LM has one temperature and one λ. Here both follow what is known at each token, as in He et al. (2021, arXiv
+2109.04212), through two linear layers.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .datastore import Datastore
+
+LONGEST_MATCH, LONG_MATCH, QUOTATION = 24, 12, 6
+"""How many earlier tokens are compared; from where more count the same; and from where the longest match stands out."""
+NEVER = -1e4
+"""A logit that stands for a probability of 0 and keeps gradients finite."""
+DEFAULTS = {
+    "log distance": (0.32, -0.91),
+    "distance": (-2.17, 0.0),
+    "log-probability here": (1.68, 1.59),
+    "probability here": (-2.61, -3.22),
+    "log-probability there": (-1.06, -1.35),
+    "their difference": (-0.31, -0.69),
+    "log match length": (2.53, 0.37),
+    "any match": (-1.71, -0.03),
+    "in view": (-0.73, -0.73),
+    "longest match": (3.0, 0.0),
+}
+"""Each feature's starting weight for a neighbour and for λ; docs/knn_lm.md says how they were found. "Here" is what the
+model now gives the neighbour's token, and "there" what it gave that token when it read it."""
+MIXTURE_DEFAULTS = {"confidence": 1.48, "concentration": -0.21, "bias": -1.63}
+
+
+class Neighbors(NamedTuple):
+    """The K nearest entries of each of n positions.
+
+    Attributes:
+        entries: [n,K].
+        tokens: [n,K], the token that each votes for.
+        features: [n,K,F].
+        found: [n,K], false for a place that stayed empty.
+        confidence: [n], the log-probability of the model's likeliest token.
+    """
+
+    entries: Tensor
+    tokens: Tensor
+    features: Tensor
+    found: Tensor
+    confidence: Tensor
+
+    def compact(self) -> "Neighbors":
+        """Only what the loss needs, in a third of the memory."""
+        nothing = self.entries.new_empty(0)
+        return self._replace(entries=nothing, tokens=nothing, features=self.features.half())
+
+
+def match_lengths(store: Datastore, entries: Tensor, text: Tensor, start: int) -> Tensor:
+    """How many of the tokens before each entry [n,K] equal those before the positions from `start` on in `text`."""
+    places = torch.arange(start, start + len(entries), device=entries.device)[:, None]
+    reach = torch.minimum(store.positions[entries], places)
+    matches, lengths = reach > 0, torch.zeros_like(entries)
+    for back in range(1, LONGEST_MATCH + 1):
+        same = store.tokens[(entries - back).clamp_min(0)] == text[(places - back).clamp_min(0)]
+        matches = matches & same & (reach >= back)
+        lengths += matches
+    return lengths
+
+
+def describe(
+    store: Datastore, found: tuple[Tensor, Tensor], log_probs: Tensor, text: Tensor, start: int, in_view: int
+) -> Neighbors:
+    """The features of a search's result, for the positions from `start` on in `text`, whose `log_probs` are [n,V].
+
+    The entries from `in_view` on are in the model's own window.
+    """
+    cosines, entries = found
+    real, tokens = cosines > -1.5, store.tokens[entries].long()
+    # Relative to the farthest neighbour, distances mean about the same in every model and at every size of memory.
+    distance = (1 - cosines).clamp_min(1e-5).where(real, 1e-5)
+    distance = distance / distance.amax(dim=1, keepdim=True)
+    here, there = (values.float().clamp_min(-20) for values in (log_probs.gather(1, tokens), store.log_probs[entries]))
+    matches = match_lengths(store, entries, text, start).float() * real
+    features = {
+        "log distance": distance.log(),
+        "distance": 3 * distance,
+        "log-probability here": here / 4,
+        "probability here": here.exp(),
+        "log-probability there": there / 4,
+        "their difference": (here - there).abs().clamp_max(10) / 4,
+        "log match length": matches.clamp_max(LONG_MATCH).log1p(),
+        "any match": matches.clamp_max(1),
+        "in view": (entries >= in_view).float(),
+        "longest match": (matches >= matches.amax(dim=1, keepdim=True).clamp_min(QUOTATION)).float(),
+    }
+    return Neighbors(entries, tokens, torch.stack([features[name] for name in DEFAULTS], -1), real, log_probs.amax(-1))
+
+
+class Interpolation(nn.Module):
+    """The neighbours' weights are a softmax of their features. λ follows the weighted mean of those, the model's
+    confidence, and how concentrated the weights are.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        of_neighbors, of_mixture = zip(*DEFAULTS.values(), strict=True)
+        self.neighbor_weights = nn.Parameter(torch.tensor(of_neighbors))
+        self.mixture_weights = nn.Parameter(torch.tensor([*of_mixture, *MIXTURE_DEFAULTS.values()]))
+
+    def forward(self, neighbors: Neighbors, mixture: float | None) -> tuple[Tensor, Tensor]:
+        """The weights [n,K] and the logit of λ [n], which is that of `mixture` if one is given."""
+        features, confidence = neighbors.features.float(), neighbors.confidence
+        weights = (features @ self.neighbor_weights).where(neighbors.found, NEVER).softmax(dim=-1)
+        if mixture is None:
+            others = confidence.exp(), weights.square().sum(dim=-1).log() / 2, torch.ones_like(confidence)
+            logit = torch.cat([(weights[:, None] @ features)[:, 0], torch.stack(others, -1)], -1) @ self.mixture_weights
+        else:
+            logit = torch.full_like(confidence, math.log(mixture / (1 - mixture)) if mixture else NEVER)
+        return weights, logit.where(neighbors.found.any(dim=-1), NEVER)
+
+    def losses(self, log_probs: Tensor, neighbors: Neighbors, right: Tensor, mixture: float | None) -> Tensor:
+        """-log((1−λ)·p_model + λ·p_kNN) of n tokens, given the model's `log_probs` and which neighbours are right."""
+        weights, logit = self(neighbors, mixture)
+        votes = (weights * right).sum(dim=-1)
+        log_votes = votes.clamp_min(1e-30).log().where(votes > 1e-30, NEVER)
+        return -torch.logaddexp(log_probs + F.logsigmoid(-logit), log_votes + F.logsigmoid(logit))
+
+    def mix(self, log_probs: Tensor, neighbors: Neighbors, mixture: float | None) -> tuple[Tensor, Tensor]:
+        """The mixed log-probabilities [n,V], and the probability [n,K] that each neighbour adds to its token."""
+        weights, logit = self(neighbors, mixture)
+        added = weights * logit.sigmoid()[:, None]
+        votes = torch.zeros_like(log_probs).scatter_add(1, neighbors.tokens, added)
+        return torch.logaddexp(log_probs + F.logsigmoid(-logit)[:, None], votes.log()), added

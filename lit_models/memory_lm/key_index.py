@@ -1,0 +1,53 @@
+"""Approximate search on a CPU, through faiss (Douze et al., 2024, arXiv 2401.08281)."""
+
+import math
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from .search import HIDDEN
+
+PROBES, CANDIDATES, DIMENSIONS_A_CODE = 32, 1.5, 4
+"""The clusters that a query visits, the candidates for each entry that is asked for, and what a 4-bit code covers."""
+TRAINING_KEYS_A_CLUSTER, RETRAINING_GROWTH, FEWEST_ADDED = 24, 3, 2048
+
+
+class KeyIndex:
+    """An inverted file of product-quantised keys, which proposes entries. Their cosines come from the true keys."""
+
+    def __init__(self, keys: Tensor) -> None:
+        import faiss
+
+        (self.trained_size, width), self.size = keys.shape, 0
+        clusters, codes = max(1, int(2 * math.sqrt(len(keys)))), width // math.gcd(width, DIMENSIONS_A_CODE)
+        self.faiss = faiss.index_factory(width, f"IVF{clusters},PQ{codes}x4fsr")
+        self.faiss.nprobe, self.faiss.cp.niter, self.faiss.cp.min_points_per_centroid = PROBES, 5, 1
+        self.faiss.train(keys[:: max(1, len(keys) // (TRAINING_KEYS_A_CLUSTER * clusters))].float().numpy())
+
+    def __len__(self) -> int:
+        return self.size
+
+    @classmethod
+    def covering(cls, keys: Tensor, index: Self | None) -> Self:
+        """An index of these keys, but for a few of the last. `index` is one of the first of them."""
+        if index is None or len(keys) >= RETRAINING_GROWTH * index.trained_size:
+            index = cls(keys)
+        if len(keys) - len(index) >= min(FEWEST_ADDED, len(keys)):
+            for block in keys[len(index) :].split(2**15):
+                # A document's first entry has a key of zeros, which would seem fairly near to every query.
+                (places,) = block.any(dim=1).nonzero(as_tuple=True)
+                index.faiss.add_with_ids(block[places].float().numpy(), (places + index.size).numpy())
+                index.size += len(block)
+        return index
+
+    def search(self, queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The cosines and entries [n,K] of the candidates, in no order."""
+        entries = torch.from_numpy(self.faiss.search(queries.numpy(), int(CANDIDATES * count))[1])
+        found = entries.clamp_min(0)
+        # A few queries at a time, so that their keys stay in the processor's cache.
+        parts = zip(queries.split(4), found.split(4), strict=True)
+        cosines = [
+            keys.index_select(0, own.flatten()).unflatten(0, own.shape).float() @ q[..., None] for q, own in parts
+        ]
+        return torch.cat(cosines)[..., 0] + HIDDEN * (entries < 0), found

@@ -1,0 +1,276 @@
+"""The LightningModule of a frozen language model with a datastore of everything that it has read."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..core.averaging import renew_weight_averages
+from ..core.errors import UserError, require_at_least, warn
+from ..core.module import TrainingModule
+from ..core.networks import build
+from ..core.optimizer import Recipe
+from ..core.precision import no_autocast
+from ..core.schedules import Schedule
+from .batch import IGNORED, TextBatch, rows_of
+from .datastore import Datastore
+from .frozen_lm import FrozenLM
+from .generation import Sampling
+from .huggingface import logits_processors
+from .interpolation import Interpolation, Neighbors
+from .knn_reading import DocumentReader, next_distributions
+from .memory_files import memory_path, weights_digest
+from .scores import window_records, with_perplexities
+from .sources import SMALLEST_SHARE, Source, find_sources
+from .tokens import Tokenizer
+
+CACHED_TOKENS = 2**18
+"""The model is frozen, so training keeps the neighbours of this many tokens from one epoch to the next."""
+
+
+class Examples(NamedTuple):
+    """What the loss needs of n labelled tokens: their `Neighbors`, which of those are right, and the model's own."""
+
+    neighbors: Neighbors
+    right: Tensor
+    log_probs: Tensor
+
+
+class KNNLM(TrainingModule):
+    """A frozen language model that also predicts from the nearest tokens of all that it has read (kNN-LM; Khandelwal
+    et al., 2020, arXiv 1911.00172). It works without training, which only tunes how far it trusts those neighbours.
+
+    Args:
+        network: A `FrozenLM`, by default of distilgpt2.
+        top_k: Neighbours of each token.
+        mixture: A fixed λ, the neighbours' share of each prediction. None takes the learned one.
+        max_tokens: The most that the datastore may hold. Each takes two bytes for every channel of the model.
+        exact_search: Never use an index, which a CPU otherwise does past 65,536 tokens.
+        lr: AdamW's peak rate.
+        warmup_steps: Updates of linear warm-up.
+        total_steps: The update at which the linear decay reaches 0. None follows the trainer's `max_steps`.
+        gradient_clip_val: The largest gradient norm. None does not clip.
+        accumulate_grad_batches: Batches in one update.
+        max_bad_updates: Training stops after this many non-finite updates in a row.
+        init_from: A checkpoint whose weights start this run.
+    """
+
+    pipeline = "memory_lm"
+
+    def __init__(
+        self,
+        network: nn.Module | None = None,
+        top_k: int = 256,
+        mixture: float | None = None,
+        max_tokens: int = 2**20,
+        exact_search: bool = False,
+        lr: float = 0.01,
+        warmup_steps: int = 2,
+        total_steps: int | None = None,
+        gradient_clip_val: float | None = 1.0,
+        accumulate_grad_batches: int = 1,
+        max_bad_updates: int = 10,
+        init_from: str | Path | None = None,
+    ) -> None:
+        super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
+        self.save_hyperparameters(ignore=self.network_arguments)
+        self.check_numbers()
+        require_at_least(1, top_k=top_k, max_tokens=max_tokens, total_steps=total_steps)
+        if (mixture or 0) >= 1:
+            raise UserError(f"mixture is {mixture}; it must be below 1.")
+        built = FrozenLM() if network is None else build(network, "network")
+        if not isinstance(built, FrozenLM):
+            raise UserError(f"KNNLM takes a FrozenLM, and not a {type(built).__name__}.")
+        self.network, self.interpolation = built, Interpolation()
+        self.tokenizer = Tokenizer(built.model_name, special_tokens=True)
+        self.stored_files = self.tokenizer.stored_files
+        self._memory: Datastore | None = None
+        self._examples: OrderedDict[bytes, list[Examples]] = OrderedDict()
+        self._readers: list[DocumentReader] = []
+
+    def empty_datastore(self) -> Datastore:
+        return Datastore(self.options.max_tokens, self.options.exact_search)
+
+    # Remembering and generating.
+
+    @property
+    def memory(self) -> Datastore:
+        """What has been remembered. Its length is a number of tokens."""
+        self.load_pending_weights()
+        self._memory = self.empty_datastore() if self._memory is None else self._memory
+        return self._memory.to(self.device)
+
+    def forget(self) -> None:
+        """Empty the memory that `remember` fills."""
+        self._memory = None
+
+    def remember(
+        self,
+        *documents: str | Sequence[int],
+        names: Sequence[str] | None = None,
+        number_lines: bool = True,
+        progress: Callable[[int], None] | None = None,
+    ) -> None:
+        """Read texts, or token ids, into `memory`.
+
+        Args:
+            documents: If they would pass `max_tokens`, none is read.
+            names: What `generate_with_sources` calls each.
+            number_lines: Whether it also gives a line's number.
+            progress: Is told how many more tokens have been read.
+        """
+        texts = [self.tokenizer.checked(text, "document", 2, self.network.vocab_size) for text in documents]
+        store = self.memory
+        names = [f"document {len(store.documents) + 1 + n}" for n in range(len(texts))] if names is None else names
+        if isinstance(names, str) or len(names) != len(texts):
+            raise UserError(f"names must be a list of {len(texts)}, one for each document.")
+        store.require_room(sum(map(len, texts)))
+        for text, name in zip(texts, names, strict=True):
+            tokens = torch.tensor(text, device=self.device)
+            for piece in DocumentReader(self.network, store, tokens[0], str(name), number_lines).read(tokens[1:]):
+                if progress is not None:
+                    progress(len(piece.log_probs))
+
+    def generate(
+        self, prompt: str, max_new_tokens: int = 40, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
+    ) -> str:
+        """The text that follows `prompt`, given what is in `memory`. The arguments are those of `MemoryLM.generate`."""
+        return self._generate(prompt, Sampling(max_new_tokens, temperature, top_k, seed), cite=False)[0]
+
+    def generate_with_sources(
+        self, prompt: str, max_new_tokens: int = 40, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
+    ) -> tuple[str, list[Source]]:
+        """The same, and the remembered passages that voted for it most."""
+        return self._generate(prompt, Sampling(max_new_tokens, temperature, top_k, seed), cite=True)
+
+    @torch.no_grad()
+    def _generate(self, prompt: str, sampling: Sampling, cite: bool) -> tuple[str, list[Source]]:
+        network, store, hp = self.network, self.memory, self.options
+        tokens, size, votes = self.tokenizer.checked(prompt, "prompt", 1, network.vocab_size), len(store), []
+        given, latest = len(tokens), list[tuple[Neighbors, Tensor, Tensor]]()
+
+        def next_logits() -> Iterator[Tensor]:
+            for log_probs, neighbors in next_distributions(network, store, tokens, hp.top_k, self.device):
+                if neighbors is not None:
+                    log_probs, shares = self.interpolation.mix(log_probs, neighbors, hp.mixture)
+                    latest[:] = [(neighbors, shares[0], log_probs[0])]
+                yield log_probs[0, : self.tokenizer.vocab_size]
+
+        processors = logits_processors(network.backbone, given, self.device)
+        try:
+            if given > network.context:
+                self.remember(tokens[: -network.context // 2], names=["the prompt"])
+            for token in sampling.extend(tokens, next_logits(), processors, network.end_tokens):
+                for neighbors, shares, log_probs in latest if cite else ():
+                    own = shares * (neighbors.tokens[0] == token) / log_probs[token].exp()
+                    voters = own >= SMALLEST_SHARE
+                    votes.append(dict(zip(neighbors.entries[0, voters].tolist(), own[voters].tolist(), strict=True)))
+            return self.tokenizer.decode_after(tokens, given), find_sources(store, self.tokenizer, votes)
+        finally:
+            store.truncate(size)
+
+    def save_memory(self, path: str | Path) -> None:
+        """Write `memory` as safetensors. It opens with any `KNNLM` of the same backbone, fitted or not."""
+        self.memory.save(memory_path(path), weights_digest(self.network))
+
+    def load_memory(self, path: str | Path) -> None:
+        """Replace `memory` by what `save_memory` wrote."""
+        self.load_pending_weights()
+        store = self.empty_datastore()
+        store.load(Path(path).expanduser(), weights_digest(self.network), self.network.vocab_size)
+        self._memory = store
+
+    # Training: each row is read into an empty datastore.
+
+    def recipes(self) -> list[Recipe]:
+        hp = self.options
+        schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), 0.0)
+        return [Recipe(self.interpolation, schedule, hp.lr, None, (0.8, 0.98), 0.0, hp.gradient_clip_val)]
+
+    def sharded_networks(self) -> list[nn.Module]:
+        return []
+
+    def configure_model(self) -> None:
+        if self.stage == "fit":
+            renew_weight_averages(self)
+        if self.stage and self.device_mesh is not None and self.trainer.is_global_zero:
+            warn("KNNLM trains only a few numbers, so it is not sharded, and runs as under DDP.")
+
+    def _rows(self, batch: TextBatch) -> list[tuple[Tensor, Tensor]]:
+        """Each row's tokens, and which of those after the first are scored."""
+        rows = rows_of(batch, self.options.max_tokens)
+        ids, labelled = rows["input_ids"], rows["labels"][:, 1:] != IGNORED
+        wrong = (labelled & (rows["labels"] != ids)[:, 1:]).sum()
+        *lengths, wrong = torch.cat([rows["attention_mask"].sum(dim=1), wrong[None]]).tolist()
+        if wrong:
+            raise UserError("KNNLM scores the text itself, so each label must be its own token or -100.")
+        return [(ids[row, : max(1, n)], labelled[row, : max(0, n - 1)]) for row, n in enumerate(lengths)]
+
+    def _examples_of(self, tokens: Tensor) -> list[Examples]:
+        """Those of a row's tokens past its first window, in order."""
+        if (key := tokens.cpu().numpy().tobytes()) not in self._examples:
+            pieces, done, examples = DocumentReader(self.network, self.empty_datastore(), tokens[0]), 1, []
+            for log_probs, neighbors in pieces.read(tokens[1:], self.options.top_k):
+                targets, done = tokens[done : done + len(log_probs), None], done + len(log_probs)
+                if neighbors is not None:
+                    examples.append(Examples(neighbors.compact(), neighbors.tokens == targets, log_probs))
+            self._examples[key] = examples
+            while sum(map(len, self._examples)) > CACHED_TOKENS * tokens.element_size() and len(self._examples) > 1:
+                self._examples.popitem(last=False)
+        return self._examples[key]
+
+    def training_step(self, batch: TextBatch, batch_idx: int) -> None:
+        loss, count = torch.zeros(2, device=self.device)
+        for tokens, labelled in self._rows(batch):
+            done = self.network.context - 1
+            for neighbors, right, log_probs in self._examples_of(tokens):
+                scored, done = labelled[done : done + len(right)], done + len(right)
+                with no_autocast(self.device):
+                    losses = self.interpolation.losses(log_probs, neighbors, right, self.options.mixture)
+                self.add_gradients(own := losses.where(scored, 0).sum() / self.network.context)
+                loss, count = loss + own.detach(), count + scored.sum() / self.network.context
+        self.finish_batch({"loss": loss / count.clamp_min(1e-9)}, count)
+
+    def on_train_end(self) -> None:
+        self._examples.clear()
+
+    # Evaluation: each document is read into an empty datastore.
+
+    def _losses(self, batch: Any) -> Tensor:
+        """Each row's summed loss with the memory and without it, and its number of labels: [3,B]."""
+        rows, in_order, sums = self._rows(batch), bool(batch.get("in_order", False)), []
+        begins = batch.get("first", not (in_order and "start" in batch and batch["start"].any()))
+        if begins or len(self._readers) != len(rows):
+            self._readers = [DocumentReader(self.network, self.empty_datastore(), tokens[0]) for tokens, _ in rows]
+        for reader, (tokens, labelled) in zip(self._readers, rows, strict=True):
+            total, done = torch.zeros(2, device=self.device), 0
+            for log_probs, neighbors in reader.read(tokens[1:], self.options.top_k):
+                part, done, losses = slice(done, done + len(log_probs)), done + len(log_probs), -log_probs
+                if neighbors is not None:
+                    right = neighbors.tokens == tokens[1:][part, None]
+                    with no_autocast(self.device):
+                        losses = self.interpolation.losses(log_probs, neighbors, right, self.options.mixture)
+                total += torch.stack([losses, -log_probs]).where(labelled[part], 0).sum(dim=1)
+            sums.append(torch.cat([total, labelled.sum()[None]]))
+        return torch.stack(sums, dim=1)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        ours, plain, counts = self._losses(batch)
+        self.score(
+            batch, {"loss": ours / counts.clamp_min(1), "loss_full_context": plain / counts.clamp_min(1)}, counts
+        )
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        """Each window's perplexity, with the document read so far in memory."""
+        sums, _, counts = self._losses(batch)
+        return window_records(batch, sums, counts.long())
+
+    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        self._readers = []
+        return with_perplexities(means)

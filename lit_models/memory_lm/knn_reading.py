@@ -1,0 +1,67 @@
+"""One document's way through a frozen model and into a datastore."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.precision import no_autocast
+from .datastore import Datastore
+from .frozen_lm import FrozenLM
+from .interpolation import Neighbors, describe
+from .sliding_window import SlidingWindow
+
+
+class Predictions(NamedTuple):
+    """For n consecutive tokens: what the model gave each [n], and its neighbours, or None if none were sought."""
+
+    log_probs: Tensor
+    neighbors: Neighbors | None
+
+
+class DocumentReader:
+    """Writes an entry for each token. A token's neighbours come from all earlier entries, but for one exception: in
+    its first window a document does not read itself, so a text that fits the model's context scores as without memory.
+    """
+
+    def __init__(
+        self, network: FrozenLM, store: Datastore, first_token: Tensor, name: str = "", lines: bool = True
+    ) -> None:
+        self.network, self.store, self.window = network, store, SlidingWindow(network.context, first_token)
+        self.first_entry = len(store)
+        store.begin_document(first_token, network.width, name, lines)
+
+    @torch.no_grad()
+    def read(self, tokens: Tensor, top_k: int = 0) -> Iterator[Predictions]:
+        """The document's next tokens [n], a piece at a time."""
+        for piece in self.window.extend(tokens):
+            (keys, logits), text = self.network(piece), self.window.tokens
+            with no_autocast(keys.device):
+                log_probs, targets = logits.float().log_softmax(dim=-1), text[piece.start : piece.stop]
+                own, neighbors = log_probs.gather(1, targets[:, None])[:, 0], None
+                self.store.append(keys, targets, own)
+                reads_itself = piece.start >= self.network.context
+                if top_k and (visible := self.first_entry + piece.start * reads_itself):
+                    found = self.store.search(keys, top_k, visible, causal=reads_itself)
+                    in_view = self.first_entry + self.window.first_position
+                    neighbors = describe(self.store, found, log_probs, text, piece.start, in_view)
+            yield Predictions(own, neighbors)
+
+
+@torch.no_grad()
+def next_distributions(
+    network: FrozenLM, store: Datastore, tokens: list[int], top_k: int, device: torch.device
+) -> Iterator[tuple[Tensor, Neighbors | None]]:
+    """The model's log-probabilities [1,V] after `tokens`, and their neighbours, again whenever the caller adds one."""
+    window = SlidingWindow(network.context, torch.tensor(tokens[0], device=device))
+    while True:
+        new = torch.tensor(tokens[len(window.tokens) :], dtype=torch.long, device=device)
+        for piece in window.extend(new, look_ahead=True):
+            keys, logits = network(piece, all_logits=False)
+        with no_autocast(device):
+            log_probs, neighbors = logits.float().log_softmax(dim=-1), None
+            if len(store):
+                found = store.search(keys[-1:], top_k, len(store))
+                neighbors = describe(store, found, log_probs, window.tokens, len(tokens), len(store))
+        yield log_probs, neighbors

@@ -1,0 +1,50 @@
+"""Reading a document of any length through a model's context, in windows that overlap by a quarter."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_CONTEXT = 4096
+"""The most of a model's context that is used, unless the user asks for more."""
+PIECE = 256
+"""Positions whose logits are held at once."""
+
+
+class Piece(NamedTuple):
+    """One call of the model. Its last `stop - start` outputs predict the document's tokens from `start` to `stop`.
+
+    Attributes:
+        input_ids: [1,T], the tokens that `cache` does not hold yet.
+        cache: Where the model keeps the window's KV cache. It is empty when a window begins.
+        start: The first predicted token's position.
+        stop: The position after the last one.
+    """
+
+    input_ids: Tensor
+    cache: dict[Any, Any]
+    start: int
+    stop: int
+
+
+class SlidingWindow:
+    """Each token is predicted once, in the first window that holds it, however the document is cut into parts.
+
+    `first_position` is where the current window begins.
+    """
+
+    def __init__(self, context: int, first_token: Tensor) -> None:
+        self.context, self.stride, self.tokens = context, context - context // 4, first_token.view(1)
+        self._predicted, self.first_position, self._fed, self._cache = 1, 0, 0, dict[Any, Any]()
+
+    def extend(self, tokens: Tensor, look_ahead: bool = False) -> Iterator[Piece]:
+        """The calls that predict these further tokens [n], and with `look_ahead` also the one after them."""
+        self.tokens = torch.cat([self.tokens, tokens])
+        while (start := self._predicted) < len(self.tokens) + look_ahead:
+            if start == self.first_position + self.context:
+                self.first_position = self._fed = self.first_position + self.stride
+                self._cache = {}
+            stop = min(len(self.tokens) + look_ahead, self.first_position + self.context, start + PIECE)
+            input_ids, self._fed, self._predicted = self.tokens[None, self._fed : stop - 1], stop - 1, stop
+            yield Piece(input_ids, self._cache, start, stop)

@@ -1,0 +1,48 @@
+"""The remembered passages that voted for a continuation."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .datastore import Datastore
+from .tokens import Tokenizer
+
+MOST_SOURCES, LEAST_VOTES, LEAD_TOKENS = 5, 0.25, 12
+SMALLEST_SHARE = 0.05
+"""An entry counts as a voter from this share of a token's probability on."""
+
+
+class Source(NamedTuple):
+    """A passage that voted for a continuation.
+
+    Attributes:
+        name: Its document's.
+        line: Where the first token that it voted for stands, from 1. None if the name already says where it is.
+        text: The passage, from a few words before that token.
+        votes: Its shares of the continuation's tokens' probabilities, summed. 3 means about three tokens' worth.
+    """
+
+    name: str
+    line: int | None
+    text: str
+    votes: float
+
+
+def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[int, float]]) -> list[Source]:
+    """`votes` holds each generated token's shares by entry. Entries that advance in step with it are one passage."""
+    passages: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)
+    for step, shares in enumerate(votes):
+        for entry, share in shares.items():
+            passages[store.document_of(entry)[0].start, entry - step][entry] = share
+    sources: dict[tuple[int, str], Source] = {}
+    for shares in sorted(passages.values(), key=lambda shares: -sum(shares.values())):
+        if len(sources) == MOST_SOURCES or (total := sum(shares.values())) < LEAST_VOTES:
+            break
+        first, last = min(shares), max(shares)
+        document = store.document_of(first)[0]
+        before, voted = (store.tokens[a:b].tolist() for a, b in ((document.start, first), (first, last + 1)))
+        text, lines = tokenizer.decode(before[-LEAD_TOKENS:] + voted), tokenizer.decode(before).count("\n")
+        lines += (words := tokenizer.decode(voted)).removesuffix(words.lstrip()).count("\n") * bool(words.strip())
+        source = Source(document.name, 1 + lines if document.has_lines else None, " ".join(text.split()), total)
+        sources.setdefault((document.start, f"{lines}"), source)
+    return list(sources.values())

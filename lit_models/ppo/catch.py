@@ -1,0 +1,43 @@
+"""The built-in environment with pictures, after bsuite's Catch (Osband et al., 2020, arXiv 1908.03568)."""
+
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+
+CELLS, CELL_PIXELS = 10, 4
+
+
+class Catch(gymnasium.Env):
+    """Move a paddle under a falling ball, on a background of a new colour each time. A catch earns 1, and a miss -1."""
+
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 5}  # type: ignore[misc]
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        side = CELLS * CELL_PIXELS
+        self.observation_space = gymnasium.spaces.Box(0, 255, (side, side, 3), np.uint8)
+        self.action_space, self.render_mode = gymnasium.spaces.Discrete(3), render_mode
+        self.row = self.ball = self.paddle = 0
+        self.background = [0, 0, 0]
+
+    def render(self) -> Any:
+        cells = np.full((CELLS, CELLS, 3), self.background, np.uint8)
+        cells[-1, self.paddle], cells[self.row, self.ball] = (80, 200, 255), (255, 220, 60)
+        return cells.repeat(CELL_PIXELS, axis=0).repeat(CELL_PIXELS, axis=1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.row, (self.ball, self.paddle) = 0, self.np_random.integers(CELLS, size=2).tolist()
+        self.background = self.np_random.integers(64, size=3).tolist()
+        return self.render(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self.row, self.paddle = self.row + 1, min(max(self.paddle + int(action) - 1, 0), CELLS - 1)
+        landed = self.row == CELLS - 1
+        return self.render(), landed * (1.0 if self.ball == self.paddle else -1.0), landed, False, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("row", "ball", "paddle", "background")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

@@ -1,0 +1,65 @@
+"""The actor and the critic for observations with pictures, after Mnih et al. (2013, arXiv 1312.5602)."""
+
+import torch
+from torch import Tensor, nn
+
+from .layout import Layout, Picture
+
+FEATURES, LARGEST_GRID, LARGE_SIDE = 256, 8, 32
+
+
+class PictureEncoder(nn.Module):
+    """Scales a picture to [0,1], and shrinks it by strided convolutions until its sides are at most 8."""
+
+    def __init__(self, picture: Picture) -> None:
+        super().__init__()
+        self.picture, layers = picture, list[nn.Module]()
+        frames, height, width, channels = picture.shape
+        channels *= frames
+        while not layers or max(height, width) > LARGEST_GRID:
+            stride, outputs = 4 if not layers and min(height, width) >= LARGE_SIDE else 2, 32 if layers else 16
+            layers += [nn.Conv2d(channels, outputs, 2 * stride - 1, stride, stride - 1), nn.ReLU()]
+            channels, height, width = outputs, -(-height // stride), -(-width // stride)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * height * width, FEATURES), nn.ReLU())
+
+    def forward(self, observations: Tensor) -> Tensor:
+        start, shape, low, high = self.picture
+        pixels = observations[:, start : self.picture.stop].unflatten(1, shape).movedim(1, 3).flatten(3)
+        return self.layers(((pixels.float() - low) / (high - low)).movedim(3, 1))
+
+
+class ConvActorCritic(nn.Module):
+    """Two linear heads on shared features: those of each picture, and a tanh layer's of any other numbers."""
+
+    built_by_default = True
+    other_places: Tensor
+
+    def __init__(self, observation_size: int, action_size: int, continuous: bool, hidden: int, layout: Layout) -> None:
+        super().__init__()
+        self.register_buffer("other_places", torch.from_numpy(layout.other_places(observation_size)), persistent=False)
+        self.encoders = nn.ModuleList(map(PictureEncoder, layout.pictures))
+        self.other = nn.Linear(len(self.other_places), hidden) if len(self.other_places) else None
+        width = FEATURES * len(self.encoders) + hidden * (self.other is not None)
+        self.actor_head, self.critic_head = nn.Linear(width, action_size), nn.Linear(width, 1)
+        self.log_std = nn.Parameter(torch.zeros(action_size)) if continuous else None
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, {self.actor_head: 0.01, self.critic_head: 1.0}.get(layer, 2**0.5))  # type: ignore[arg-type,call-overload]
+                nn.init.zeros_(layer.bias)
+
+    def features(self, observations: Tensor) -> Tensor:
+        parts = [encoder(observations) for encoder in self.encoders]
+        if self.other is not None:
+            parts.append(self.other(observations[:, self.other_places].float()).tanh())
+        return torch.cat(parts, dim=1)
+
+    def actor(self, observations: Tensor) -> Tensor:
+        return self.actor_head(self.features(observations))
+
+    def critic(self, observations: Tensor) -> Tensor:
+        return self.critic_head(self.features(observations))
+
+    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        """Both heads' outputs, from one pass."""
+        features = self.features(observations)
+        return self.actor_head(features), self.critic_head(features)

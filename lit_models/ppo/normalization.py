@@ -1,0 +1,79 @@
+"""Running normalisation of observations and rewards (Engstrom et al., 2020, arXiv 2005.12729).
+
+The statistics change once a rollout, by the data of all ranks, so they are equal on all of them.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core.update import mean_over_ranks
+
+CLIP, EPS = 10.0, 1e-8
+
+
+class RunningMeanStd(nn.Module):
+    """The mean and the variance of all rows so far (Chan et al., 1979). Rows that are not finite change nothing."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("var", torch.ones(size))
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+
+    def update(self, rows: Tensor) -> None:
+        """Every rank gives equally many rows [N,size], and `count` counts those of one."""
+        mean = mean_over_ranks(rows.mean(dim=0))
+        var = mean_over_ranks((rows - mean).square().mean(dim=0))
+        share, shift, sound = len(rows) / (self.count + len(rows)), mean - self.mean, var.isfinite().all()
+        var = (1 - share) * self.var + share * var + share * (1 - share) * shift * shift
+        self.var.copy_(var.where(sound, self.var))
+        self.mean.copy_((self.mean + share * shift).where(sound, self.mean))
+        self.count += sound * len(rows)
+
+    def scaled(self, values: Tensor) -> Tensor:
+        return (values * (self.var + EPS).rsqrt()).clamp(-CLIP, CLIP)
+
+
+class Normalization(nn.Module):
+    """It has no state where both parts are off.
+
+    Args:
+        places: Those of an observation that are standardised, or None. Pictures are scaled by their network.
+        rewards: Whether rewards are divided by the deviation of their discounted sum.
+    """
+
+    places: Tensor
+
+    def __init__(self, places: np.ndarray | None = None, rewards: bool = False) -> None:
+        super().__init__()
+        self.observations = None if places is None or not len(places) else RunningMeanStd(len(places))
+        self.returns = RunningMeanStd(1) if rewards else None
+        if places is not None:
+            self.register_buffer("places", torch.from_numpy(places), persistent=False)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        if (moments := self.observations) is None:
+            return observations
+        observations = observations.float()
+        return observations.index_copy(1, self.places, moments.scaled(observations[:, self.places] - moments.mean))
+
+    def learn_observations(self, observations: Tensor) -> None:
+        if self.observations is not None:
+            self.observations.update(observations[:, self.places].float())
+
+    def scale_rewards(self, rewards: np.ndarray, ended: np.ndarray, sums: np.ndarray, gamma: float) -> np.ndarray:
+        """A rollout's rewards [T,N], after learning from them. `sums` [N] carries each episode's discounted sum on."""
+        if self.returns is None:
+            return rewards
+        returns = np.empty_like(rewards)
+        for step, (reward, over) in enumerate(zip(rewards, ended, strict=True)):
+            returns[step] = gamma * sums + reward
+            sums[:] = np.where(over | ~np.isfinite(returns[step]), 0, returns[step])
+        device = self.returns.var.device
+        self.returns.update(torch.from_numpy(returns).view(-1, 1).to(device))
+        return np.clip(rewards / np.sqrt(self.returns.var.item() + EPS), -CLIP, CLIP).astype(np.float32)
