@@ -10,9 +10,11 @@ from ..callbacks.progress import Meter
 from ..datamodules.corpus import corpus_files, documents
 from ..datamodules.text_files import RECORD_SUFFIXES, iter_records
 from ..lit_models import KNNLM, FrozenLM, MemoryLM
+from ..lit_models.core.atomic import scratch_file
 from ..lit_models.core.checkpoint import is_ours
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.core.pretrained import is_hub_name
+from ..lit_models.memory_lm.memory_files import memory_path
 from ..lit_models.memory_lm.sources import Source
 from .reporting import Parser
 
@@ -60,8 +62,13 @@ def run(command: str, args: list[str]) -> None:
     out = flags.save_memory
     if out is not None and out.exists() and not (flags.memory and out.samefile(flags.memory) and out.suffix != ".ckpt"):
         raise UserError(f"{out} exists. To add to that memory give it as --memory too, or else choose another name.")
+    if out is not None:
+        with scratch_file(memory_path(out).parent):  # Reading may take long, so a bad place is found first.
+            pass
     files = [file for path in flags.remember for file in corpus_files(path)]
     model = _open_model(flags).to(flags.device)
+    if flags.prompt is not None:
+        model.tokenizer.checked(flags.prompt, "prompt", 1, model.network.vocab_size)
     if flags.memory is not None:
         model.load_memory(flags.memory)
     _remember(model, files)
@@ -76,7 +83,10 @@ def run(command: str, args: list[str]) -> None:
 
 
 def _open_model(flags: Namespace) -> Any:
-    ours = is_ours(flags.ckpt) or not (is_hub_name(flags.ckpt) or Path(flags.ckpt).expanduser().is_dir())
+    path = Path(flags.ckpt).expanduser()
+    if not (path.exists() or path.suffix or is_hub_name(flags.ckpt)):
+        raise UserError(f"{path} does not exist. Give a checkpoint, or a whole Hugging Face name such as owner/model.")
+    ours = is_ours(path) or not (is_hub_name(flags.ckpt) or (path / "config.json").is_file())
     model: Any = MemoryLM.from_pretrained(flags.ckpt) if ours else KNNLM(FrozenLM(flags.ckpt)).eval()
     if isinstance(model, KNNLM):
         model.options.max_tokens = flags.slots or model.options.max_tokens
@@ -103,9 +113,12 @@ def _documents(model: Any, files: list[Path]) -> Iterator[tuple[list[int], str, 
             tokens: list[int] = []
             for piece in pieces:
                 tokens += piece
-                total += len(piece)
                 if isinstance(model, KNNLM):
-                    model.memory.require_room(total)
+                    model.empty_datastore().require_room(total + len(tokens))
+            if isinstance(model, KNNLM) and model.memory.holds(name, tokens):
+                warn(f"{name} is in the memory already, and is not read again.")
+                continue
+            total += len(tokens)
             yield tokens, name, whole
 
 
@@ -115,6 +128,8 @@ def _remember(model: Any, files: list[Path]) -> None:
         warn(f"Left out {short} document(s) that have fewer than two tokens.")
     if not (found := [document for document in found if len(document[0]) >= 2]):
         return
+    if isinstance(model, KNNLM):
+        model.memory.require_room(sum(len(tokens) for tokens, *_ in found))
     with Meter("remember", "tokens", sum(len(tokens) - 1 for tokens, *_ in found)) as meter:
         if isinstance(model, KNNLM):
             for tokens, name, whole in found:

@@ -52,7 +52,12 @@ def parser() -> Parser:
 def _trained_policy(path: str, game: Game) -> Policy:
     agent, seen = PPO.from_pretrained(path), game.env.observation_space
     own = spaces.flatdim(seen), game.width, isinstance(game.space, spaces.Box)
-    if agent.spaces is None or agent.spaces[:3] != own or isinstance(game.space, spaces.MultiBinary):
+    if (
+        agent.spaces is None
+        or agent.spaces[:3] != own
+        or agent.layout.choices
+        or isinstance(game.space, spaces.MultiBinary)
+    ):
         raise UserError(f"{path} was trained on other observations or actions than those of {game.name}.")
     return lambda observation: for_environment(game.space, agent.act(np.array([spaces.flatten(seen, observation)])))[0]
 

@@ -28,7 +28,7 @@ from ..callbacks.run_folder import WANDB_KEY, RunFolder
 from ..callbacks.run_summary import RunSummary
 from ..callbacks.termination import Termination, passing_on_sigterm
 from ..datamodules.base import FeedingDataModule
-from ..lit_models import PPO, FSDP2Strategy, MemoryLM
+from ..lit_models import KNNLM, PPO, FSDP2Strategy, MemoryLM
 from ..lit_models.core.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.hub import files_from
@@ -205,7 +205,7 @@ class LitloomCLI(LightningCLI):
                 self._check_resumable(model, checkpoint)
             elif str(start := model.options.init_from).endswith(".ckpt"):
                 check_header(read_checkpoint(start, checksum=False), model.pipeline, start)
-            elif self.command != "fit" and model.options.init_from is None:
+            elif self.command != "fit" and model.options.init_from is None and not isinstance(model, KNNLM):
                 raise UserError(f"`{self.command}` would run on random weights. Give a checkpoint with --ckpt_path.")
         if isinstance(self.datamodule, FeedingDataModule):
             self.datamodule.module = model

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from ..core.checkpoint import read_safetensors, require_real_file, write_safetensors
@@ -16,7 +17,9 @@ from .search import HIDDEN, largest
 FORMAT_VERSION = 1
 EXACT_ENTRIES = 2**16
 """Past this size an exact search on a CPU costs about as much as distilgpt2, and an index takes over."""
-BLOCK, GROWTH = 2**14, 8
+BLOCK = 2**14
+RESERVED = 2**20
+"""A CPU reserves room for this many entries at once, since growing would hold the keys twice for a moment."""
 _FIELDS = {"keys": torch.float16, "tokens": torch.int32, "positions": torch.int32, "log_probs": torch.float16}
 
 
@@ -55,8 +58,8 @@ class Datastore:
             )
 
     def to(self, device: torch.device) -> "Datastore":
-        for name in _FIELDS:
-            setattr(self, name, getattr(self, name).to(device))
+        for name in _FIELDS if self.keys.device != device else ():
+            setattr(self, name, getattr(self, name)[: self.size].to(device))
         return self
 
     def begin_document(self, first_token: Tensor, width: int, name: str = "", has_lines: bool = True) -> None:
@@ -73,7 +76,7 @@ class Datastore:
         new = keys.nan_to_num(0, 0, 0), tokens, positions, log_probs.nan_to_num(0)
         for (name, dtype), values in zip(_FIELDS.items(), new, strict=True):
             if stop > len(held := getattr(self, name)):
-                room = min(self.max_tokens, GROWTH * max(stop, len(held)))
+                room = min(self.max_tokens, max(2 * stop, RESERVED * values.is_cpu))
                 setattr(self, name, values.new_empty(room, *values.shape[1:], dtype=dtype))
                 if start:
                     getattr(self, name)[:start] = held[:start]
@@ -84,6 +87,11 @@ class Datastore:
         self.size, self.documents = size, [document for document in self.documents if document.start < size]
         if self.index is not None and len(self.index) > size:
             self.index = None
+
+    def holds(self, name: str, tokens: list[int]) -> bool:
+        """Whether it has read this very document."""
+        starts = (document.start for document in self.documents if document.name == name)
+        return any(self.tokens[start : self.document_of(start)[1]].tolist() == tokens for start in starts)
 
     def document_of(self, entry: int) -> tuple[Document, int]:
         """The document that holds an entry, and where it stops."""
@@ -119,7 +127,7 @@ class Datastore:
         write_safetensors(path, tensors | header, copy=False)
 
     def load(self, path: Path, weights: Tensor, vocab_size: int) -> None:
-        """Map what `save` wrote. The index is built again when it is needed."""
+        """Read what `save` wrote. The index is built again when it is needed."""
         require_real_file(path)
         damaged = UserError(
             f"{path} is not a memory that --save-memory wrote, or is damaged. Documents go to --remember."
@@ -145,5 +153,12 @@ class Datastore:
         sound = all(len(saved[name]) == size for name in _FIELDS) and ((tokens >= 0) & (tokens < vocab_size)).all()
         if not sound or starts != [document.start for document in documents]:
             raise damaged
-        vars(self).update({name: saved[name] for name in _FIELDS})
         self.size, self.documents, self.index, self.max_tokens = size, documents, None, max(size, self.max_tokens)
+        for name, dtype in _FIELDS.items():
+            room = min(self.max_tokens, max(size, RESERVED))
+            setattr(self, name, torch.empty(room, *saved.pop(name).shape[1:], dtype=dtype))
+            # The pages of a mapped file count as memory until it is closed.
+            for start in range(0, size, BLOCK):
+                with safe_open(path, "pt") as file:
+                    block = file.get_slice(name)[start : min(start + BLOCK, size)]
+                    getattr(self, name)[start : start + len(block)] = block

@@ -27,7 +27,7 @@ DEFAULTS = {
     "log match length": (2.53, 0.37),
     "any match": (-1.71, -0.03),
     "in view": (-0.73, -0.73),
-    "longest match": (3.0, 0.0),
+    "longest match": (3.0, 1.0),
 }
 """Each feature's starting weight for a neighbour and for λ; docs/knn_lm.md says how they were found. "Here" is what the
 model now gives the neighbour's token, and "there" what it gave that token when it read it."""
@@ -133,3 +133,12 @@ class Interpolation(nn.Module):
         added = weights * logit.sigmoid()[:, None]
         votes = torch.zeros_like(log_probs).scatter_add(1, neighbors.tokens, added)
         return torch.logaddexp(log_probs + F.logsigmoid(-logit)[:, None], votes.log()), added
+
+
+def averaged_gain(gain: Tensor) -> Tensor:
+    """What Bayesian model averaging saves over the plain model, in nats, where the memory has saved `gain`.
+
+    Each token is predicted by both, weighted by how well each has predicted the document so far. The product of those
+    predictions is the mean of the two likelihoods, so a document's loss is at most ln 2 above the better one's.
+    """
+    return F.softplus(gain) - math.log(2)

@@ -20,7 +20,7 @@ from .datastore import Datastore
 from .frozen_lm import FrozenLM
 from .generation import Sampling
 from .huggingface import logits_processors
-from .interpolation import Interpolation, Neighbors
+from .interpolation import Interpolation, Neighbors, averaged_gain
 from .knn_reading import DocumentReader, next_distributions
 from .memory_files import memory_path, weights_digest
 from .scores import window_records, with_perplexities
@@ -90,6 +90,7 @@ class KNNLM(TrainingModule):
         self._memory: Datastore | None = None
         self._examples: OrderedDict[bytes, list[Examples]] = OrderedDict()
         self._readers: list[DocumentReader] = []
+        self._gains = torch.zeros(0)
 
     def empty_datastore(self) -> Datastore:
         return Datastore(self.options.max_tokens, self.options.exact_search)
@@ -150,7 +151,7 @@ class KNNLM(TrainingModule):
     def _generate(self, prompt: str, sampling: Sampling, cite: bool) -> tuple[str, list[Source]]:
         network, store, hp = self.network, self.memory, self.options
         tokens, size, votes = self.tokenizer.checked(prompt, "prompt", 1, network.vocab_size), len(store), []
-        given, latest = len(tokens), list[tuple[Neighbors, Tensor, Tensor]]()
+        given, limit, latest = len(tokens), store.max_tokens, list[tuple[Neighbors, Tensor, Tensor]]()
 
         def next_logits() -> Iterator[Tensor]:
             for log_probs, neighbors in next_distributions(network, store, tokens, hp.top_k, self.device):
@@ -161,7 +162,8 @@ class KNNLM(TrainingModule):
 
         processors = logits_processors(network.backbone, given, self.device)
         try:
-            if given > network.context:
+            if given > network.context:  # It is read as a document, even into a full memory.
+                store.max_tokens = max(limit, size + min(given, limit))
                 self.remember(tokens[: -network.context // 2], names=["the prompt"])
             for token in sampling.extend(tokens, next_logits(), processors, network.end_tokens):
                 for neighbors, shares, log_probs in latest if cite else ():
@@ -171,6 +173,7 @@ class KNNLM(TrainingModule):
             return self.tokenizer.decode_after(tokens, given), find_sources(store, self.tokenizer, votes)
         finally:
             store.truncate(size)
+            store.max_tokens = limit
 
     def save_memory(self, path: str | Path) -> None:
         """Write `memory` as safetensors. It opens with any `KNNLM` of the same backbone, fitted or not."""
@@ -245,6 +248,7 @@ class KNNLM(TrainingModule):
         begins = batch.get("first", not (in_order and "start" in batch and batch["start"].any()))
         if begins or len(self._readers) != len(rows):
             self._readers = [DocumentReader(self.network, self.empty_datastore(), tokens[0]) for tokens, _ in rows]
+            self._gains = torch.zeros(len(rows), device=self.device)
         for reader, (tokens, labelled) in zip(self._readers, rows, strict=True):
             total, done = torch.zeros(2, device=self.device), 0
             for log_probs, neighbors in reader.read(tokens[1:], self.options.top_k):
@@ -255,7 +259,11 @@ class KNNLM(TrainingModule):
                         losses = self.interpolation.losses(log_probs, neighbors, right, self.options.mixture)
                 total += torch.stack([losses, -log_probs]).where(labelled[part], 0).sum(dim=1)
             sums.append(torch.cat([total, labelled.sum()[None]]))
-        return torch.stack(sums, dim=1)
+        ours, plain, counts = torch.stack(sums, dim=1)
+        before, self._gains = self._gains, self._gains + plain - ours
+        if self.options.mixture is None:
+            ours = plain - (averaged_gain(self._gains) - averaged_gain(before))
+        return torch.stack([ours, plain, counts])
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         ours, plain, counts = self._losses(batch)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .datastore import Datastore
 from .tokens import Tokenizer
 
-MOST_SOURCES, LEAST_VOTES, LEAD_TOKENS = 5, 0.25, 12
+MOST_SOURCES, LEAST_VOTES, LEAD_TOKENS = 5, 0.5, 12
 SMALLEST_SHARE = 0.05
 """An entry counts as a voter from this share of a token's probability on."""
 
@@ -34,9 +34,10 @@ def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[in
     for step, shares in enumerate(votes):
         for entry, share in shares.items():
             passages[store.document_of(entry)[0].start, entry - step][entry] = share
-    sources: dict[tuple[int, str], Source] = {}
+    sources: dict[tuple[str, int], Source] = {}
+    most = max((sum(shares.values()) for shares in passages.values()), default=0)
     for shares in sorted(passages.values(), key=lambda shares: -sum(shares.values())):
-        if len(sources) == MOST_SOURCES or (total := sum(shares.values())) < LEAST_VOTES:
+        if len(sources) == MOST_SOURCES or (total := sum(shares.values())) < max(LEAST_VOTES, most / 5):
             break
         first, last = min(shares), max(shares)
         document = store.document_of(first)[0]
@@ -44,5 +45,5 @@ def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[in
         text, lines = tokenizer.decode(before[-LEAD_TOKENS:] + voted), tokenizer.decode(before).count("\n")
         lines += (words := tokenizer.decode(voted)).removesuffix(words.lstrip()).count("\n") * bool(words.strip())
         source = Source(document.name, 1 + lines if document.has_lines else None, " ".join(text.split()), total)
-        sources.setdefault((document.start, f"{lines}"), source)
+        sources.setdefault((document.name, lines), source)
     return list(sources.values())

@@ -22,7 +22,11 @@ def rendering(source: EnvSource) -> Environments | None:
     can_be_told = any(parameter.name == "render_mode" or parameter.kind == parameter.VAR_KEYWORD for parameter in taken)
     if not can_be_told or "rgb_array" not in envs.vector.metadata.get("render_modes", ()):
         return None
-    envs = Environments(replace(source, kwargs={**source.kwargs, "render_mode": "rgb_array"}), 1)
+    try:
+        envs = Environments(replace(source, kwargs={**source.kwargs, "render_mode": "rgb_array"}), 1)
+        envs.reset(0)
+    except Exception as error:  # Some environments open their renderer here.
+        raise UserError(f"The environment cannot draw itself: {error!r}") from error
     if envs.vector.render_mode == "rgb_array":
         return envs
     envs.vector.close()
@@ -31,20 +35,19 @@ def rendering(source: EnvSource) -> Environments | None:
 
 def episode_frames(envs: Environments, act: Callable[[np.ndarray], np.ndarray], seed: int) -> Iterator[np.ndarray]:
     """The first environment's pictures [H,W,3], one before each step of its first episode."""
-    import gymnasium
-
     finished = list[tuple[int, float]]()
     try:
         envs.reset(seed)
         for _ in range(MOST_FRAMES):
-            frame = np.asarray(envs.vector.render()[0])
+            try:
+                frame = np.asarray(envs.vector.render()[0])
+            except Exception as error:  # A missing library or display fails in each renderer's own way.
+                raise UserError(f"The environment cannot draw itself: {error!r}") from error
             if frame.dtype != np.uint8 or frame.ndim not in (2, 3):
                 raise UserError(f"The environment renders {frame.dtype} {list(frame.shape)}, and not a uint8 picture.")
             yield np.broadcast_to(np.atleast_3d(frame)[..., :3], (*frame.shape[:2], 3)).copy()
             envs.step(act(envs.observations), finished)
             if any(number == 0 for number, _ in finished):
                 return
-    except (gymnasium.error.Error, ImportError) as error:
-        raise UserError(f"The environment cannot draw itself: {error}") from error
     finally:
         envs.vector.close()

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 SMALLEST_SIDE = 8
+WIDEST_RANGE = 2**16
+"""Wider bounds than those of a 16-bit camera say nothing about the values, so they cannot scale them."""
 
 
 class Picture(NamedTuple):
@@ -76,10 +78,15 @@ def _leaves(space: Any) -> Iterator[Any]:
 def _picture_shape(space: Any) -> tuple[int, ...] | None:
     """A bounded array of three or four axes is a picture. One of two axes may be a table, unless it goes up to 255."""
     shape = tuple(map(int, space.shape))
-    if len(shape) not in (2, 3, 4) or not space.is_bounded() or space.low.min() == space.high.max():
+    if (
+        len(shape) not in (2, 3, 4)
+        or not -WIDEST_RANGE <= float(space.low.min()) < float(space.high.max()) <= WIDEST_RANGE
+    ):
         return None
     if len(shape) == 2:
         shape = (1, *shape, 1) if space.high.max() == 255 else (0,) * 4
     elif len(shape) == 3:
-        shape = (*shape, 1) if shape[0] < shape[2] and shape[0] <= shape[1] else (1, *shape)
+        shape = (*shape, 1) if shape[0] < min(shape[1:]) else (1, *shape)
+    elif shape[1] < min(shape[2:]):
+        shape = (shape[0] * shape[1], *shape[2:], 1)
     return shape if min(shape[1:3]) >= SMALLEST_SIDE else None

@@ -82,7 +82,10 @@ class Learner(TrainingModule):
             renew_weight_averages(self)
 
     def load_initial_weights(self, name: str | Path) -> None:
-        self._fit_stored(read_checkpoint(name, checksum=False), name)
+        self._fit_stored(checkpoint := read_checkpoint(name, checksum=False), name)
+        for option in ("normalize_observations", "normalize_rewards"):
+            if (saved := checkpoint["hyper_parameters"].get(option, False)) != self.options.get(option, False):
+                raise UserError(f"{name} was trained with {option} {str(saved).lower()}. Set --model.{option} alike.")
         super().load_initial_weights(name)
 
     def planned_updates(self) -> int:

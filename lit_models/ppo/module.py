@@ -133,14 +133,21 @@ class PPO(Learner):
         settings = hp.gamma, hp.gae_lambda, self.device, self.normalization
         experience, rewards, returns = collect(self.network, envs, steps, *settings)
         if self.timesteps == 0 and self.trainer.is_global_zero:
-            self._warn_of_large_observations(experience.observations)
+            self._warn_of_poor_scales(experience.observations)
         self.timesteps += hp.n_rollout_steps * self.trainer.world_size
         sums = torch.tensor([sum(returns), len(returns)], device=self.device)
         reward, total, episodes = mean_over_ranks(torch.cat([rewards.mean()[None], sums])).tolist()
         seen = {"timesteps": self.timesteps, "reward": reward}
         return experience, seen | ({"episode_return": total / episodes} if episodes else {})
 
-    def _warn_of_large_observations(self, observations: Tensor) -> None:
+    def _warn_of_poor_scales(self, observations: Tensor) -> None:
+        for picture in self.layout.pictures if hasattr(self.network, "built_by_default") else ():
+            low, high = torch.stack(observations[:, picture.start : picture.stop].aminmax()).tolist()
+            if 0 < high - low < (picture.high - picture.low) / 100:
+                warn(
+                    f"A picture's values run from {low:.3g} to {high:.3g}, but it is scaled by its bounds, "
+                    f"{picture.low:g} to {picture.high:g}, so it looks blank. Correct the observation space's bounds."
+                )
         places = torch.from_numpy(self.layout.other_places(observations.shape[1])).to(self.device)
         if not len(places) or not hasattr(self.network, "built_by_default") or "normalize_rewards" not in self.options:
             return

@@ -15,7 +15,7 @@ from litloom.datamodules import TextDataModule
 from litloom.lit_models import KNNLM, FrozenLM, MemoryLM, PretrainedWithMemory, UserError
 from litloom.lit_models.memory_lm import datastore, sliding_window
 from litloom.lit_models.memory_lm.datastore import Datastore
-from litloom.lit_models.memory_lm.interpolation import LONGEST_MATCH, match_lengths
+from litloom.lit_models.memory_lm.interpolation import LONGEST_MATCH, averaged_gain, match_lengths
 from litloom.lit_models.memory_lm.knn_reading import DocumentReader, next_distributions
 from support.faults import using
 from support.memory import save_backbone
@@ -67,6 +67,23 @@ def test_the_baseline_of_both_models_is_transformers_own_with_overlapping_window
 def test_a_text_within_the_context_and_a_mixture_of_zero_score_as_without_memory():
     for found in (scores(small(), "ab" * 32), scores(small(mixture=0.0), words(40))):
         assert found["test/perplexity"] == pytest.approx(found["test/perplexity_full_context"], rel=1e-6)
+
+
+def test_a_memory_that_misleads_costs_a_document_at_most_ln_2():
+    model, text = small(), "".join(random.Random(0).choices([chr(code) for code in range(33, 127)], k=300))
+    model.interpolation.mixture_weights.data[-1] = 20
+    found = scores(model, text, window=100)
+    assert 299 * math.log(found["test/perplexity"] / found["test/perplexity_full_context"]) == pytest.approx(
+        0.693, 0.01
+    )
+
+
+def test_averaging_equals_weighing_both_predictions_by_their_likelihoods_so_far():
+    chances, weights, loss = torch.rand(20, 2), torch.full((2,), 0.5), 0
+    for both in chances:
+        loss, weights = loss - (weights @ both).log(), weights * both / (weights @ both)
+    ours, plain = -chances.log().sum(dim=0)
+    torch.testing.assert_close(plain - averaged_gain(plain - ours), loss)
 
 
 def test_no_token_reads_its_own_entry_or_a_later_one():
@@ -166,10 +183,18 @@ def test_generate_needs_no_training_and_names_the_file_and_the_line(capsys, refu
     assert answer("The \x1bpassword is", "--memory", "m.safetensors")[2].startswith("a.txt, line 3 (")
     assert answer("The")[-1] == "No remembered passage voted for this."
 
+    assert litloom(*command, *more) == 0
+    assert "b.jsonl, line 3 is in the memory already" in capsys.readouterr().err
+    untrained = "--config", "memory_lm/book", "--model.network.model_name", "./hub", "--data.test_path", "a.txt"
+    assert litloom("test", *untrained) == 0
+
     command += "--prompt", "a"
+    assert "owner/model" in refused(*command, "--ckpt", "distilgpt2")
     assert "limit is 100" in refused(*command, "--remember", "a.txt", "--slots", 100)
     assert "not a memory" in refused(*command, "--memory", "hub/model.safetensors")
-    assert "other weights" in refused(*command, "--ckpt", save_backbone("./other"), "--memory", "m.safetensors")
+    assert "other weights" in refused(
+        *command, "--ckpt", save_backbone("./other", "llama"), "--memory", "m.safetensors"
+    )
     released = "--ckpt", Path(__file__).parents[2] / "released/v1/memory_lm.ckpt"
     assert "memory_lm/book" in refused(*command, *released, "--sources")
     assert "memory of a KNNLM" in refused(*command, *released, "--memory", "m.safetensors")

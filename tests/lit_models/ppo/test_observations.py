@@ -36,6 +36,8 @@ NORMALIZED = "--model.normalize_observations", True, "--model.normalize_rewards"
         (spaces.Box(0, 255, (4, 12, 9), np.uint8), lambda x: x),
         (spaces.Box(0, 255, (12, 9), np.uint8), lambda x: x[None]),
         (spaces.Box(0, 255, (2, 12, 9, 3), np.uint8), lambda x: x.transpose(0, 3, 1, 2).reshape(6, 12, 9)),
+        (spaces.Box(0, 255, (4, 3, 12, 9), np.uint8), lambda x: x.reshape(12, 12, 9)),
+        (spaces.Box(0, 1, (8, 8, 12)), lambda x: x.transpose(2, 0, 1)),
         (spaces.Box(-1, 1, (12, 9, 1)), lambda x: x.transpose(2, 0, 1)),
     ],
 )
@@ -48,7 +50,7 @@ def test_a_picture_is_found_within_a_dictionary_and_scaled(space, axes):
     np.testing.assert_allclose(encoder(torch.tensor(spaces.flatten(whole, seen))[None])[0], expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("space", [(0, 255, (128,)), (-1, 1, (10, 10)), (0, 255, (7, 7, 3)), (0, np.inf, (9, 9, 3))])
+@pytest.mark.parametrize("space", [(0, 255, (128,)), (-1, 1, (10, 10)), (0, 255, (7, 7, 3)), (0, 1e6, (9, 9, 3))])
 def test_other_arrays_are_plain_numbers(space):
     assert Layout.of(spaces.Box(*space), None) == Layout()
 
@@ -148,10 +150,21 @@ def test_an_agent_that_took_pictures_as_numbers_still_does():
         assert (weights(name).keys(), history(name)[-1]["step"]) == (saved["state_dict"].keys(), 4)
 
 
-def test_the_test_films_its_first_episode(refused):
+def test_the_test_films_its_first_episode(refused, monkeypatch, capsys):
     assert litloom(*pixels("run", "--trainer.max_steps", 1)) == 0
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
     video = decode_video("run/media/test.mp4")
     assert (video[:, :, :, 0].max(axis=2).argmax(axis=1) // 4).tolist() == list(range(9))
     flat = "--data.path", "support.envs:flat_catch"
     assert "was trained for" in refused("test", "--ckpt_path", "run/checkpoints/last.ckpt", *flat)
+    monkeypatch.setattr(gymnasium.vector.SyncVectorEnv, "render", gymnasium.Env.render)
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
+    assert "cannot draw itself" in capsys.readouterr().err
+
+
+def test_a_picture_that_its_bounds_make_blank_gets_a_warning():
+    def dark():
+        return gymnasium.wrappers.TransformObservation(Catch(), lambda x: x / 255, spaces.Box(0, 255, (40, 40, 3)))
+
+    with pytest.warns(UserWarning, match="looks blank"):
+        plain_trainer(max_steps=1, limit_val_batches=0).fit(PPO(dark, n_rollout_steps=8, n_epochs=1))
