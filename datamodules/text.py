@@ -75,19 +75,10 @@ class TextDataModule(ResumableDataModule):
             super().setup(stage)
             if stage == "fit" and self.options.test_path is not None:
                 self._test_windows()
-        if isinstance(module := self.fed_module(), KNNLM):
-            self._check_lengths(module, stage)
+        if isinstance(module := self.fed_module(), KNNLM) and stage in ("test", "predict"):
+            module.empty_datastore().require_room((self._test or self._part(-1)).longest)
         if self.trainer is not None and stage in ("fit", "validate", "test"):
             self._reach_a_label(self.trainer, "test" if stage == "test" else "val")
-
-    def _check_lengths(self, module: KNNLM, stage: str | None) -> None:
-        if stage == "fit" and min(self._part(0).longest, self._part(0).window) <= module.network.context:
-            raise UserError(
-                f"No training window is longer than the model's context of {module.network.context:,} tokens, so there "
-                "is nothing to learn. Give longer documents. `litloom generate` also works without training."
-            )
-        if stage in ("test", "predict"):
-            module.empty_datastore().require_room((self._test or self._part(-1)).longest)
 
     def _reach_a_label(self, trainer: Any, part: str) -> None:
         """A limit on the batches may end before a document's first label, which would leave the scores undefined."""

@@ -15,6 +15,8 @@ from .datastore import Datastore
 
 LONGEST_MATCH, LONG_MATCH, QUOTATION = 24, 12, 6
 """How many earlier tokens are compared; from where more count the same; and from where the longest match stands out."""
+PRIOR = 0.01
+"""The weight of the predictions with memory when a document begins."""
 NEVER = -1e4
 """A logit that stands for a probability of 0 and keeps gradients finite."""
 DEFAULTS = {
@@ -139,6 +141,7 @@ def averaged_gain(gain: Tensor) -> Tensor:
     """What Bayesian model averaging saves over the plain model, in nats, where the memory has saved `gain`.
 
     Each token is predicted by both, weighted by how well each has predicted the document so far. The product of those
-    predictions is the mean of the two likelihoods, so a document's loss is at most ln 2 above the better one's.
+    predictions is the mean of the two likelihoods under `PRIOR`, so a document's loss is at most about 0.01 above the
+    plain model's, and 4.6 above the memory's.
     """
-    return F.softplus(gain) - math.log(2)
+    return F.softplus(gain + math.log(PRIOR / (1 - PRIOR))) + math.log(1 - PRIOR)

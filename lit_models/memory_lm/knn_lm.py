@@ -213,7 +213,7 @@ class KNNLM(TrainingModule):
         return [(ids[row, : max(1, n)], labelled[row, : max(0, n - 1)]) for row, n in enumerate(lengths)]
 
     def _examples_of(self, tokens: Tensor) -> list[Examples]:
-        """Those of a row's tokens past its first window, in order."""
+        """Those of a row's tokens after the first, in order."""
         if (key := tokens.cpu().numpy().tobytes()) not in self._examples:
             pieces, done, examples = DocumentReader(self.network, self.empty_datastore(), tokens[0]), 1, []
             for log_probs, neighbors in pieces.read(tokens[1:], self.options.top_k):
@@ -228,7 +228,7 @@ class KNNLM(TrainingModule):
     def training_step(self, batch: TextBatch, batch_idx: int) -> None:
         loss, count = torch.zeros(2, device=self.device)
         for tokens, labelled in self._rows(batch):
-            done = self.network.context - 1
+            done = 0
             for neighbors, right, log_probs in self._examples_of(tokens):
                 scored, done = labelled[done : done + len(right)], done + len(right)
                 with no_autocast(self.device):

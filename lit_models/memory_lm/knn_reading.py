@@ -21,9 +21,7 @@ class Predictions(NamedTuple):
 
 
 class DocumentReader:
-    """Writes an entry for each token. A token's neighbours come from all earlier entries, but for one exception: in
-    its first window a document does not read itself, so a text that fits the model's context scores as without memory.
-    """
+    """Writes an entry for each token, whose neighbours come from all the entries before its own."""
 
     def __init__(
         self, network: FrozenLM, store: Datastore, first_token: Tensor, name: str = "", lines: bool = True
@@ -41,9 +39,8 @@ class DocumentReader:
                 log_probs, targets = logits.float().log_softmax(dim=-1), text[piece.start : piece.stop]
                 own, neighbors = log_probs.gather(1, targets[:, None])[:, 0], None
                 self.store.append(keys, targets, own)
-                reads_itself = piece.start >= self.network.context
-                if top_k and (visible := self.first_entry + piece.start * reads_itself):
-                    found = self.store.search(keys, top_k, visible, causal=reads_itself)
+                if top_k:
+                    found = self.store.search(keys, top_k, self.first_entry + piece.start, causal=True)
                     in_view = self.first_entry + self.window.first_position
                     neighbors = describe(self.store, found, log_probs, text, piece.start, in_view)
             yield Predictions(own, neighbors)

@@ -64,22 +64,22 @@ def test_the_baseline_of_both_models_is_transformers_own_with_overlapping_window
     assert scores(short_window, text)["test/perplexity_full_context"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_text_within_the_context_and_a_mixture_of_zero_score_as_without_memory():
-    for found in (scores(small(), "ab" * 32), scores(small(mixture=0.0), words(40))):
-        assert found["test/perplexity"] == pytest.approx(found["test/perplexity_full_context"], rel=1e-6)
+def test_a_mixture_of_zero_scores_as_without_memory():
+    found = scores(small(mixture=0.0), words(40))
+    assert found["test/perplexity"] == pytest.approx(found["test/perplexity_full_context"], rel=1e-6)
 
 
-def test_a_memory_that_misleads_costs_a_document_at_most_ln_2():
-    model, text = small(), "".join(random.Random(0).choices([chr(code) for code in range(33, 127)], k=300))
+@pytest.mark.parametrize("length", [2, 3, 20, 90])
+def test_a_memory_that_misleads_costs_next_to_nothing(length):
+    model, text = small(), "".join(chr(33 + place) for place in range(length))
     model.interpolation.mixture_weights.data[-1] = 20
-    found = scores(model, text, window=100)
-    assert 299 * math.log(found["test/perplexity"] / found["test/perplexity_full_context"]) == pytest.approx(
-        0.693, 0.01
-    )
+    found = scores(model, text, window=40)
+    cost = (length - 1) * math.log(found["test/perplexity"] / found["test/perplexity_full_context"])
+    assert cost == pytest.approx(0.01 * (length > 2), abs=1e-3)
 
 
 def test_averaging_equals_weighing_both_predictions_by_their_likelihoods_so_far():
-    chances, weights, loss = torch.rand(20, 2), torch.full((2,), 0.5), 0
+    chances, weights, loss = torch.rand(20, 2), torch.tensor([0.01, 0.99]), 0
     for both in chances:
         loss, weights = loss - (weights @ both).log(), weights * both / (weights @ both)
     ours, plain = -chances.log().sum(dim=0)
@@ -93,18 +93,17 @@ def test_no_token_reads_its_own_entry_or_a_later_one():
         pieces, done = DocumentReader(model.network, model.empty_datastore(), ids[0]).read(ids[1:], 8), 1
         for log_probs, neighbors in pieces:
             places, done = torch.arange(done, done + len(log_probs)), done + len(log_probs)
-            if neighbors is not None:
-                assert (neighbors.entries < places[:, None]).all()
-                yield model.interpolation.losses(log_probs, neighbors, neighbors.tokens == ids[places, None], None)
+            assert (neighbors.entries < places[:, None])[neighbors.found].all()
+            yield model.interpolation.losses(log_probs, neighbors, neighbors.tokens == ids[places, None], None)
 
     before, after = (torch.cat(list(losses(text))) for text in (ids, torch.cat([ids[:100], ids[100:] + 4])))
-    torch.testing.assert_close(before[:36], after[:36])
-    assert len(before) == 150 - 64
+    torch.testing.assert_close(before[:99], after[:99])
+    assert len(before) == 149
 
 
 @torch.no_grad()
 def test_generating_mixes_the_same_distribution_that_is_scored():
-    model, ids = small(), torch.randint(4, (30,))
+    model, ids = small(), torch.tensor([*range(10, 39), 2])
     model.remember(torch.randint(4, (100,)).tolist())
     log_probs, neighbors = next(next_distributions(model.network, model.memory, ids[:-1].tolist(), 8, CPU))
     mixed = model.interpolation.mix(log_probs, neighbors, None)[0][0]
@@ -216,7 +215,6 @@ def test_it_learns_resumes_exactly_and_is_exported(refused):
     assert_identical(weights("whole"), weights("broken"))
     untrained = scores(KNNLM(FrozenLM("./hub"), top_k=8), words(50, seed=1))["test/perplexity"]
     assert "no built-in data" in refused(*fit("other", "--data.path", "null"))
-    assert "nothing to learn" in refused(*fit("other", "--data.window", 64))
 
     shutil.rmtree("hub")
     trained = "--ckpt_path", "whole/checkpoints/last.ckpt", "--data.test_path", "text.txt"
