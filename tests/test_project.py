@@ -17,6 +17,7 @@ from litloom.configs import presets
 from litloom.datamodules.synthetic_dialogues import synthetic_records
 from litloom.lit_models.detector import Taxonomy
 from support.data import CAMERA, lerobot
+from support.memory import save_backbone
 from support.running import in_processes, litloom
 from support.wan import original_vae_keys, save_original_repository, save_text_encoder, wan_vae
 
@@ -34,11 +35,13 @@ LAYERS = ["lit_models", "datamodules", "callbacks", "commands"]
 def make_inputs(text):
     """What a page's commands name, small, and with stand-ins for what would be downloaded."""
     lerobot("ROBOT")
-    for name in ("BOOK", "NOTES"):
+    for name in ("BOOK", "OTHER_BOOK", "NOTES"):
         Path(name).write_text("The key is in the blue teapot. " * 4)
     records = [json.dumps(record) for _, record in synthetic_records(40, Taxonomy())]
     for name, some in (("TURNS", records[:80]), ("OTHER_TURNS", records[80:])):
         Path(name).write_text("\n".join(some))
+    if "distilbert/distilgpt2" in text:
+        save_backbone("distilbert/distilgpt2")
     if "--text-encoder google" in text:
         save_text_encoder("google-t5/t5-small")
     if "--vae Wan2.2_VAE.pth" in text:
@@ -58,7 +61,7 @@ def test_a_pages_examples_run_at_the_tiny_size(page):
             exec(block, {})
         for line in (line for line in block.splitlines() if line.startswith("litloom")):
             words = shlex.split(
-                re.sub("/(demo|distilgpt2|minilm)", "/tiny", line).replace("CAMERAS", CAMERA), comments=True
+                re.sub("(?<!distilbert)/(demo|distilgpt2|minilm)", "/tiny", line).replace("CAMERAS", CAMERA), comments=True
             )[1:]
             words += ["--preset", "tiny"] * (words[0] == "demo")
             words += ["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words and "help" not in line)

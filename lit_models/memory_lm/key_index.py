@@ -1,7 +1,7 @@
 """Approximate search on a CPU, through faiss (Douze et al., 2024, arXiv 2401.08281)."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class KeyIndex:
 
         (self.trained_size, width), self.size = keys.shape, 0
         clusters, codes = max(1, int(2 * math.sqrt(len(keys)))), width // math.gcd(width, DIMENSIONS_A_CODE)
-        self.faiss = faiss.index_factory(width, f"IVF{clusters},PQ{codes}x4fsr")
+        self.faiss: Any = faiss.index_factory(width, f"IVF{clusters},PQ{codes}x4fsr")
         self.faiss.nprobe, self.faiss.cp.niter, self.faiss.cp.min_points_per_centroid = PROBES, 5, 1
         self.faiss.train(keys[:: max(1, len(keys) // (TRAINING_KEYS_A_CLUSTER * clusters))].float().numpy())
 
