@@ -1,4 +1,7 @@
-"""`ppo/pixels` on the built-in Catch, against Stable-Baselines3's `CnnPolicy` with the same settings and steps."""
+"""`ppo/pixels` on the built-in Catch, against Stable-Baselines3's `CnnPolicy` with the same settings and steps.
+
+Its network is another, and may want another rate, so it gets the best of three.
+"""
 
 import json
 import tempfile
@@ -15,6 +18,7 @@ from litloom.lit_models import PPO
 from litloom.lit_models.ppo.catch import CELLS, Catch
 
 SEEDS, TIMESTEPS, EPISODES = range(3), 40_000, 200
+RATES = 1e-4, 3e-4, 1e-3
 
 
 def caught(act: Callable[[np.ndarray], np.ndarray]) -> float:
@@ -32,17 +36,18 @@ def ours(seed: int, folder: Path) -> tuple[float, float]:
     return caught(PPO.from_pretrained(folder / "checkpoints/last.ckpt").act), taken
 
 
-def theirs(seed: int) -> tuple[float, float]:
+def theirs(seed: int, rate: float) -> tuple[float, float]:
     settings = {"n_steps": 64, "batch_size": 128, "n_epochs": 4, "ent_coef": 0.01, "seed": seed, "device": DEVICE}
-    model = stable_baselines3.PPO("CnnPolicy", DummyVecEnv([Catch] * 8), lambda left: 1e-3 * left, **settings)
+    model = stable_baselines3.PPO("CnnPolicy", DummyVecEnv([Catch] * 8), lambda left: rate * left, **settings)
     taken = seconds(lambda: model.learn(TIMESTEPS))
     return caught(lambda seen: model.predict(seen, deterministic=True)[0]), taken
 
 
 def main(work: Path) -> None:
-    runs = np.array([(ours(seed, work / str(seed)), theirs(seed)) for seed in SEEDS])
-    print("caught by seed, ours and theirs:", runs[:, :, 0].T.tolist())
-    (share, taken), (their_share, their_taken) = np.median(runs, axis=0)
+    runs = np.array([(ours(seed, work / str(seed)), *(theirs(seed, rate) for rate in RATES)) for seed in SEEDS])
+    print(f"caught by seed, ours and then theirs at the rates {RATES}:", runs[:, :, 0].T.tolist())
+    (share, taken), *peers = np.median(runs, axis=0).tolist()
+    their_share, their_taken = max(peers)
     figures = {"caught": share, "sb3_caught": their_share, "seconds": taken, "sb3_seconds": their_taken}
     print(json.dumps({"device": DEVICE.type} | {key: round(float(value), 3) for key, value in figures.items()}))
 

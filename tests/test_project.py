@@ -61,7 +61,8 @@ def test_a_pages_examples_run_at_the_tiny_size(page):
             exec(block, {})
         for line in (line for line in block.splitlines() if line.startswith("litloom")):
             words = shlex.split(
-                re.sub("(?<!distilbert)/(demo|distilgpt2|minilm)", "/tiny", line).replace("CAMERAS", CAMERA), comments=True
+                re.sub("(?<!distilbert)/(demo|distilgpt2|minilm)", "/tiny", line).replace("CAMERAS", CAMERA),
+                comments=True,
             )[1:]
             words += ["--preset", "tiny"] * (words[0] == "demo")
             words += ["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words and "help" not in line)

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
-CELLS, CELL_PIXELS = 10, 4
+CELLS, CELL_PIXELS = 11, 4
+"""The usual Atari network sees all of 44×44 pixels. Of 40×40 its strides would crop the paddle."""
 
 
 class Catch(gymnasium.Env):

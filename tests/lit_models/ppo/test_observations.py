@@ -141,7 +141,7 @@ def test_an_agent_that_took_pictures_as_numbers_still_does():
     saved, seen = checkpoint("old"), np.stack([Catch().reset(seed=seed)[0] for seed in range(9)])
     del saved["litloom"]["layout"]
     torch.save(saved, "old.ckpt")
-    network = ActorCritic(4800, 3, False, 64)
+    network = ActorCritic(44 * 44 * 3, 3, False, 64)
     network.load_state_dict({key.removeprefix("network."): value for key, value in saved["state_dict"].items()})
     expected = network.actor(torch.tensor(seen).flatten(1).float()).argmax(dim=1)
     assert PPO.from_pretrained("old.ckpt").act(seen).tolist() == expected.tolist()
@@ -154,7 +154,7 @@ def test_the_test_films_its_first_episode(refused, monkeypatch, capsys):
     assert litloom(*pixels("run", "--trainer.max_steps", 1)) == 0
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
     video = decode_video("run/media/test.mp4")
-    assert (video[:, :, :, 0].max(axis=2).argmax(axis=1) // 4).tolist() == list(range(9))
+    assert (video[:, :, :, 0].max(axis=2).argmax(axis=1) // 4).tolist() == list(range(10))
     flat = "--data.path", "support.envs:flat_catch"
     assert "was trained for" in refused("test", "--ckpt_path", "run/checkpoints/last.ckpt", *flat)
     monkeypatch.setattr(gymnasium.vector.SyncVectorEnv, "render", gymnasium.Env.render)
@@ -164,7 +164,7 @@ def test_the_test_films_its_first_episode(refused, monkeypatch, capsys):
 
 def test_a_picture_that_its_bounds_make_blank_gets_a_warning():
     def dark():
-        return gymnasium.wrappers.TransformObservation(Catch(), lambda x: x / 255, spaces.Box(0, 255, (40, 40, 3)))
+        return gymnasium.wrappers.TransformObservation(Catch(), lambda x: x / 255, spaces.Box(0, 255, (44, 44, 3)))
 
     with pytest.warns(UserWarning, match="looks blank"):
         plain_trainer(max_steps=1, limit_val_batches=0).fit(PPO(dark, n_rollout_steps=8, n_epochs=1))
