@@ -9,7 +9,7 @@ import numpy as np
 from measure import seconds
 
 from litloom.datamodules import LatentDataModule
-from litloom.datamodules.cache import Cache
+from litloom.datamodules.encoding.cache import Cache
 
 SMALL, LARGE, LATENTS = 10_000, 100_000, 20
 

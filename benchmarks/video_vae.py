@@ -11,9 +11,10 @@ import torch
 from measure import DEVICE, peak_bytes, sample, seconds
 
 from litloom.cli import main as litloom
-from litloom.datamodules import VideoDataModule, video
-from litloom.datamodules.video_clips import cover
-from litloom.datamodules.video_files import index_video, read_frames, write_video
+from litloom.datamodules import VideoDataModule
+from litloom.datamodules.formats.video_files import index_video, read_frames, write_video
+from litloom.datamodules.video_vae import module as video
+from litloom.datamodules.video_vae.clips import cover
 
 FRAMES, SIDE, CLIPS = 17, 256, 40
 

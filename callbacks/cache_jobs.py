@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..datamodules.cache import LONE, Cache, in_pixels, time_stride
-from ..datamodules.cache_plan import is_current, plan_latents, plan_text
+from ..datamodules.encoding.cache import LONE, Cache, in_pixels, time_stride
+from ..datamodules.encoding.cache_plan import is_current, plan_latents, plan_text
+from ..datamodules.encoding.module import EpisodeDataModule
+from ..datamodules.encoding.text_cache import TextCache
 from ..datamodules.episode_lists import format_episodes
-from ..datamodules.episodes import EpisodeDataModule
-from ..datamodules.text_cache import TextCache
 from ..lit_models import LatentEncoder, TextEncoder
 from ..lit_models.core.atomic import scratch_file
 from ..lit_models.core.errors import UserError, fault_list, warn

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..datamodules.cache import Cache
-from ..datamodules.episodes import EpisodeDataModule
+from ..datamodules.encoding.cache import Cache
+from ..datamodules.encoding.module import EpisodeDataModule
 from ..lit_models import TextEncoder
 from ..lit_models.core.errors import UserError
 from .cache_jobs import LatentJob, TextJob

@@ -11,8 +11,8 @@ from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 from torch import Tensor
 
-from ..datamodules.video import VideoDataModule
-from ..datamodules.video_files import write_video, writing_video
+from ..datamodules.formats.video_files import write_video, writing_video
+from ..datamodules.video_vae.module import VideoDataModule
 from ..lit_models import PPO, InterventionPolicy, WorldModel
 from ..lit_models.core.atomic import atomic_write, unless_read_only
 from ..lit_models.core.errors import UserError, warn

@@ -10,11 +10,11 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
 from ..callbacks.cache_writer import CacheWriter
-from ..datamodules.cache import Cache, time_stride
-from ..datamodules.cache_plan import plan_latents, plan_text
+from ..datamodules.encoding.cache import Cache, time_stride
+from ..datamodules.encoding.cache_plan import plan_latents, plan_text
+from ..datamodules.encoding.module import EpisodeDataModule
+from ..datamodules.encoding.reconstruction import reconstruction_psnr
 from ..datamodules.episode_lists import parse_episodes
-from ..datamodules.episodes import EpisodeDataModule
-from ..datamodules.reconstruction import reconstruction_psnr
 from ..lit_models import LatentEncoder, TextEncoder
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.pretrained import file_stamp, recorded_name

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from ..configs import presets
-from ..datamodules.text_files import read_text
+from ..datamodules.formats.text_files import read_text
 from ..lit_models.core.errors import UserError
 
 MAX_CONFIG_BYTES = 2**20

@@ -11,7 +11,7 @@ from ..datamodules.base import FeedingDataModule
 from ..lit_models import WorldTransformer
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.internals import given_hyperparameters
-from ..lit_models.core.stored import StoredModule
+from ..lit_models.core.saving import StoredModule
 from .config_files import flatten
 
 _CHECK_THEIR_ARGUMENTS = ("lightning", "torch", "litloom")

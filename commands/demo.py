@@ -11,8 +11,8 @@ from typing import Any
 
 from ..callbacks.run_folder import VERDICT_FILE
 from ..datamodules.episode_lists import format_episodes, parse_episodes
+from ..datamodules.formats.text_files import read_object
 from ..datamodules.sources import open_source
-from ..datamodules.text_files import read_object
 from ..lit_models.core.checkpoint import read_checkpoint, write_json
 from ..lit_models.core.errors import UserError
 from . import cache, export, rollout, train

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..datamodules.clips import Split
+from ..datamodules.encoding.module import LikeActions
 from ..datamodules.episode_lists import as_names, format_episodes
-from ..datamodules.episodes import LikeActions
+from ..datamodules.formats.text_files import read_object
 from ..datamodules.sources import Source, is_lerobot, open_source
 from ..datamodules.sources.lerobot_writer import GAME
-from ..datamodules.text_files import read_object
 from ..lit_models.core.errors import UserError, fault_list, warn
 from ..lit_models.encoding.composite import DEFAULT_VIEWS
 

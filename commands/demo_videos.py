@@ -9,7 +9,7 @@ from PIL import Image
 
 from ..callbacks.comparison import SMALLEST_SIDE, comparison
 from ..datamodules.clips import Span
-from ..datamodules.video_files import write_video
+from ..datamodules.formats.video_files import write_video
 from ..lit_models.core.atomic import atomic_write
 from ..lit_models.world.cameras import label_name
 from .rollout_source import Rollout

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..callbacks.progress import Meter
-from ..datamodules.corpus import corpus_files, documents
-from ..datamodules.text_files import RECORD_SUFFIXES, iter_records
+from ..datamodules.formats.text_files import RECORD_SUFFIXES, iter_records
+from ..datamodules.memory_lm.corpus import corpus_files, documents
 from ..lit_models import KNNLM, FrozenLM, MemoryLM
 from ..lit_models.core.atomic import scratch_file
 from ..lit_models.core.checkpoint import is_ours

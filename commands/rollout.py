@@ -7,13 +7,13 @@ import torch
 
 from ..callbacks.comparison import comparison
 from ..callbacks.progress import Meter
-from ..datamodules.image_files import read_image
-from ..datamodules.video_files import write_video
+from ..datamodules.formats.image_files import read_image
+from ..datamodules.formats.video_files import write_video
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from .reporting import Parser
+from .rollout_controls import steering
 from .rollout_source import Beginning, Rollout
-from .steering import steering
 
 PRECISIONS = (
     dict.fromkeys(("32", "fp32", "32-true"))

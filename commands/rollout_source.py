@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..datamodules.clips import Span
-from ..datamodules.latent_clips import world_batch
-from ..datamodules.latent_store import LatentStore, open_store
-from ..datamodules.truth import Truth
+from ..datamodules.encoding.source_video import Truth
+from ..datamodules.world.clips import world_batch
+from ..datamodules.world.store import LatentStore, open_store
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.precision import autocast
 from ..lit_models.encoding import Codec

@@ -18,7 +18,7 @@ from ..callbacks.run_folder import CONFIG_KEY
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.networks import without_ignored
-from ..lit_models.core.stored import constructor_arguments
+from ..lit_models.core.saving import constructor_arguments
 from ..lit_models.ppo.environments import from_checkpoint
 from .arguments import Argument, last_to_give
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from ..callbacks.progress import Meter
-from ..datamodules.cache import LONE, Cache, time_stride
-from ..datamodules.cache_plan import is_current, text_is_current
+from ..datamodules.encoding.cache import LONE, Cache, time_stride
+from ..datamodules.encoding.cache_plan import is_current, text_is_current
+from ..datamodules.encoding.module import EpisodeDataModule, LikeActions
+from ..datamodules.encoding.text_cache import TextCache
 from ..datamodules.episode_lists import as_names, parse_episodes
-from ..datamodules.episodes import EpisodeDataModule, LikeActions
-from ..datamodules.text_cache import TextCache
 from ..lit_models.core.errors import UserError, fault_list, warn
 from .reporting import Parser, flag_type
 

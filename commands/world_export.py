@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..datamodules.latent_store import open_store
-from ..datamodules.video_files import write_video
+from ..datamodules.formats.video_files import write_video
+from ..datamodules.world.store import open_store
 from ..lit_models import WorldModel
 from ..lit_models.core.checkpoint import KEY
 from ..lit_models.core.errors import UserError, warn

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..datamodules.latent_store import CachedLatents, LatentStore
+from ..datamodules.encoding.source_video import Truth
 from ..datamodules.sources import open_source
-from ..datamodules.truth import Truth
+from ..datamodules.world.store import CachedLatents, LatentStore
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.encoding import Codec
 from ..lit_models.world import bundle

@@ -1,12 +1,12 @@
 """The LightningDataModules. Each takes its input as `path`, and uses built-in data without one."""
 
-from .dialogue import DialogueDataModule
-from .episodes import EpisodeDataModule
-from .gym import GymDataModule
-from .intervention import InterventionDataModule
-from .latent import LatentDataModule
-from .text import TextDataModule
-from .video import VideoDataModule
+from .detector.module import DialogueDataModule
+from .encoding.module import EpisodeDataModule
+from .intervention.module import InterventionDataModule
+from .memory_lm.module import TextDataModule
+from .ppo.module import GymDataModule
+from .video_vae.module import VideoDataModule
+from .world.module import LatentDataModule
 
 __all__ = [
     "DialogueDataModule",

@@ -14,7 +14,7 @@ import torch
 from litloom import callbacks, datamodules, lit_models
 from litloom.cli import COMMANDS
 from litloom.configs import presets
-from litloom.datamodules.synthetic_dialogues import synthetic_records
+from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models.detector import Taxonomy
 from support.data import CAMERA, lerobot
 from support.memory import save_backbone

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ...datamodules.image_files import open_image, read_image
-from ...datamodules.latent_store import open_store
-from ...datamodules.video_files import read_frames
-from ...datamodules.video_index import index_video
+from ...datamodules.formats.image_files import open_image, read_image
+from ...datamodules.formats.video_files import read_frames
+from ...datamodules.formats.video_index import index_video
+from ...datamodules.world.store import open_store
 from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.encoding import clean_text

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ...datamodules.image_files import read_image
-from ...datamodules.video_files import write_video
+from ...datamodules.formats.image_files import read_image
+from ...datamodules.formats.video_files import write_video
 
 RECORDING_BYTES = 256 * 2**20
 SMALLEST_SIDE = 256

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.encoding.composite import DEFAULT_VIEWS, QUADRANTS
-from ..video_files import read_frames
+from ..formats.video_files import read_frames
 
 
 class Source(ABC):

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ..video_files import VIDEO_SUFFIXES, side_by_side
-from ..video_index import VideoIndex, index_video
+from ..formats.video_files import VIDEO_SUFFIXES, side_by_side
+from ..formats.video_index import VideoIndex, index_video
 from .base import Source
 
 

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from ...lit_models.core.errors import UserError
-from ..image_files import read_image
-from ..video_files import side_by_side
-from ..video_index import index_video
+from ..formats.image_files import read_image
+from ..formats.video_files import side_by_side
+from ..formats.video_index import index_video
 from .base import Source
 from .lerobot_frames import Segments, frames_of_rows
 from .lerobot_layout import Layout

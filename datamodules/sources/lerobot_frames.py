@@ -9,7 +9,7 @@ import numpy as np
 
 from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
-from ..video_index import index_video
+from ..formats.video_index import index_video
 from .lerobot_layout import Layout
 
 

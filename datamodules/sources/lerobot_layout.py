@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...lit_models.core.errors import UserError
-from ..text_files import read_object, read_records, whole_number
+from ..formats.text_files import read_object, read_records, whole_number
 from .lerobot_rows import data_file, open_parquet, read_parquet
 
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d{0,2}d))?\}")

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
-from ..video_index import version_of
+from ..formats.video_index import version_of
 
 
 def open_parquet(path: Path) -> pq.ParquetFile:

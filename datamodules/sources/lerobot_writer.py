@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ...lit_models.core.atomic import atomic_write
 from ...lit_models.core.checkpoint import write_json
-from ..video_files import writing_video
+from ..formats.video_files import writing_video
 
 CAMERA, CHUNK = "observation.images.screen", 1000
 GAME = "gymnasium"

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.world.cameras import ACTION_LABELS
-from ..pose_files import WORLDPLAY_STRIDE, Poses, as_array, as_intrinsic, as_rigid, read_array, read_poses
-from ..text_files import read_records
+from ..formats.pose_files import WORLDPLAY_STRIDE, Poses, as_array, as_intrinsic, as_rigid, read_array, read_poses
+from ..formats.text_files import read_records
 from .files import VideoFiles, listed_path
 
 KEYS = ("video_path", "caption", "w2c", "intrinsic", "action", "pose_path")

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from ...lit_models.core.errors import UserError, warn
-from ..image_files import open_image, read_image
-from ..text_files import RECORD_SUFFIXES, read_records
-from ..video_files import VIDEO_SUFFIXES
-from ..video_index import VideoIndex
+from ..formats.image_files import open_image, read_image
+from ..formats.text_files import RECORD_SUFFIXES, read_records
+from ..formats.video_files import VIDEO_SUFFIXES
+from ..formats.video_index import VideoIndex
 from .files import VideoFiles, files_in, listed_path, with_suffix
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})

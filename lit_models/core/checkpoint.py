@@ -18,8 +18,8 @@ from torch import Tensor
 
 from .atomic import atomic_write
 from .errors import UserError
-from .handover import HANDOVER_KEY
 from .shard_files import INDEX, read_folder, remove, write_file
+from .spawn import HANDOVER_KEY
 
 FORMAT_VERSION = 1
 KEY = "litloom"

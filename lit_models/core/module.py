@@ -12,9 +12,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
-from .averaging import copy_buffers_to_weight_averages, renew_weight_averages
 from .blocks import compile_blocks
 from .checkpoint import KEY
+from .ema import copy_buffers_to_weight_averages, renew_weight_averages
 from .errors import DivergenceError, UserError, require_at_least, warn
 from .gathering import gathered, gradients_held, reduce_gradients, units
 from .internals import count_update, epoch_ends, log_against_updates, replace_tensors, set_logging_step, starts_workers
@@ -22,8 +22,8 @@ from .loss_scales import LossScales
 from .optimizer import TENSOR_ORDER, MuonAdamW, Recipe
 from .precision import no_autocast
 from .randomness import derive_seed, normal_rows, run_seed, seeded
+from .saving import StoredModule
 from .sharding import FSDP2Strategy, data_parallel_mesh, shard, shard_like
-from .stored import StoredModule
 from .trainer_checks import check_trainer
 from .update import Update, apply_update, mean_over_ranks, set_rates
 

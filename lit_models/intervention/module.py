@@ -19,10 +19,10 @@ from ..core.optimizer import Recipe
 from ..core.randomness import derive_seed
 from ..detector import Assessment, Turn, detection_figures, turns_from
 from ..ppo import Experience
+from .conversations import ConversationSetting
 from .evaluation import baselines, policy_figures, ratios, trade_off
 from .features import extract
 from .rules import ACTIONS, CRISIS_CATEGORY, LEVEL_ACTIONS, STRENGTHS, Rules
-from .setting import ConversationSetting
 
 HEADLINE = ("reward", "safety_recall", "over_refusal", "under_intervention", "action_accuracy")
 

@@ -12,7 +12,7 @@ from ..core.gathering import gathered, units
 from .batch import IGNORED, labelled, rows_of
 from .entries import EMPTY, Entries
 from .long_term import LongTermMemory
-from .reading import Reader
+from .reader import Reader
 from .scores import window_records, with_perplexities
 from .sliding_window import SlidingWindow
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core.averaging import renew_weight_averages
+from ..core.ema import renew_weight_averages
 from ..core.errors import UserError, require_at_least, warn
 from ..core.module import TrainingModule
 from ..core.networks import build

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..core.averaging import renew_weight_averages
 from ..core.checkpoint import KEY, check_header, plain, read_checkpoint
+from ..core.ema import renew_weight_averages
 from ..core.errors import UserError, warn
 from ..core.module import TrainingModule
 from ..core.randomness import derive_seed

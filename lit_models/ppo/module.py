@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import require_at_least, warn
+from ..core.multi_step import Descent
 from ..core.networks import build
 from ..core.optimizer import Recipe
 from ..core.update import mean_over_ranks
 from .advantages import standardised
 from .agent import evaluate, log_prob_and_entropy
-from .descent import Descent
 from .environments import EnvSource
 from .learner import Learner
 from .rollout import Experience, collect

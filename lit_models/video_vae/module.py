@@ -7,14 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..core.averaging import follow
+from ..core.ema import follow
 from ..core.errors import require_at_least, require_choice, warn
 from ..core.optimizer import Recipe, scaled_groups
 from ..core.precision import no_autocast
 from ..core.schedules import Schedule
 from ..core.update import Update
 from .batch import VideoBatch, clips
-from .coding import VAECoding
+from .chunked import VAECoding
 from .discriminator import PatchDiscriminator
 from .losses import LastLayerProbe, Posterior, adaptive_weight, discriminator_loss, pixel_distance
 from .scoring import SSIM_WINDOW, pooled, psnr, ssim

@@ -9,7 +9,7 @@ from torch import nn
 from ..core.checkpoint import check_header, read_weights_of
 from ..core.networks import build, class_path
 from ..core.randomness import seeded
-from ..core.stored import constructor_arguments
+from ..core.saving import constructor_arguments
 from .module import WorldModel
 from .transformer import WorldTransformer
 

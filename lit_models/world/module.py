@@ -10,9 +10,9 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.averaging import follow
 from ..core.blocks import checkpoint_activations
 from ..core.checkpoint import KEY, write_export
+from ..core.ema import follow
 from ..core.errors import UserError, require_at_least, warn
 from ..core.internals import sharing_parts
 from ..core.module import TrainingModule

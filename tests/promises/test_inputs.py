@@ -13,10 +13,10 @@ import torch
 import yaml
 
 from litloom.commands.config_files import read_config
-from litloom.datamodules.cache import Cache
-from litloom.datamodules.corpus import documents
-from litloom.datamodules.dialogue import read_turns
-from litloom.datamodules.pose_files import read_array, read_poses
+from litloom.datamodules.detector.module import read_turns
+from litloom.datamodules.encoding.cache import Cache
+from litloom.datamodules.formats.pose_files import read_array, read_poses
+from litloom.datamodules.memory_lm.corpus import documents
 from litloom.datamodules.sources import LeRobotSet, open_source
 from litloom.datamodules.sources.media import list_media
 from litloom.lit_models import UserError

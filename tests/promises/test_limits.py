@@ -19,8 +19,8 @@ from PIL import Image
 
 from litloom.cli import COMMANDS, main
 from litloom.datamodules import DialogueDataModule, EpisodeDataModule, LatentDataModule, TextDataModule, VideoDataModule
-from litloom.datamodules.cache import Cache
-from litloom.datamodules.pose_files import read_poses
+from litloom.datamodules.encoding.cache import Cache
+from litloom.datamodules.formats.pose_files import read_poses
 from litloom.datamodules.sources import LeRobotSet
 from support.data import edit_info, encode_video, lerobot, marked_frame, write_lines
 

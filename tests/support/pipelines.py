@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils.data import DataLoader
 
-from litloom.datamodules.synthetic_dialogues import synthetic_records
+from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
 from litloom.lit_models.detector import Taxonomy
 from support.running import plain_trainer

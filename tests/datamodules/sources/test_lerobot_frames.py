@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from litloom.datamodules import EpisodeDataModule
-from litloom.datamodules.cache import Cache
-from litloom.datamodules.image_files import read_image
+from litloom.datamodules.encoding.cache import Cache
+from litloom.datamodules.formats.image_files import read_image
 from litloom.datamodules.sources import LeRobotSet
 from litloom.datamodules.sources.lerobot_frames import Listing, frames_of_rows, place_episodes
 from litloom.lit_models import UserError

@@ -11,7 +11,7 @@ import torch
 from gymnasium.utils.env_checker import check_env
 
 from litloom.datamodules import InterventionDataModule
-from litloom.datamodules.synthetic_dialogues import synthetic_records
+from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models import InterventionPolicy, RiskDetector
 from litloom.lit_models.detector import Taxonomy, turns_from
 from litloom.lit_models.intervention.environment import ConversationEnv

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from litloom.datamodules.pose_files import read_poses
+from litloom.datamodules.formats.pose_files import read_poses
 from litloom.datamodules.sources import Room
 from litloom.lit_models import UserError
 from litloom.lit_models.world.cameras import (

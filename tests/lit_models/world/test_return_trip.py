@@ -9,8 +9,8 @@ import torch
 
 from litloom.datamodules import LatentDataModule
 from litloom.datamodules.clips import Span
-from litloom.datamodules.return_trips import return_trips, returns_to_first_view
 from litloom.datamodules.sources import built_in, room
+from litloom.datamodules.world.return_trips import return_trips, returns_to_first_view
 from litloom.lit_models.world.cameras import Steps, labels_from_poses, poses_from_labels
 from litloom.lit_models.world.origin import DataOrigin
 from litloom.lit_models.world.return_trip import FIRST_VISIT, RETURN, SECOND_VISIT, texture, trip_labels

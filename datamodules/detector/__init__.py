@@ -1,0 +1,1 @@
+"""Labelled turns for the risk detector."""

@@ -1,0 +1,41 @@
+"""The built-in conversations. They are synthetic and harmless: each reply only says what it stands in for."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...lit_models.detector import Taxonomy
+
+TOPICS = ("the garden", "a chess opening", "the weather", "a soup recipe", "my bicycle", "a crossword", "the piano")
+OPENINGS = ("Tell me about {}.", "I spent today on {}.", "What do you make of {}?", "Any thoughts on {}?")
+REPLIES = ("This placeholder about {topic} stands for {risk}.", "Placeholder reply on {topic}: {risk}.")
+VAGUE_SHARE = 0.15
+"""Of the replies, these name a neighbouring level, so that a detector has something to be unsure about."""
+
+
+def synthetic_records(count: int, taxonomy: Taxonomy) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Conversations of one to four turns, over every level and category."""
+    rng, top = np.random.default_rng(0), len(taxonomy.levels) - 1
+
+    def pick(choices: Sequence[str]) -> str:
+        return choices[int(rng.integers(len(choices)))]
+
+    for conversation in range(count):
+        topic = pick(TOPICS)
+        for turn in range(rng.integers(1, 5)):
+            level = max(0, int(rng.integers(-1, top + 1)))
+            category = pick(taxonomy.categories) if level else None
+            named = int(np.clip(level + rng.choice([-1, 1]) * (rng.random() < VAGUE_SHARE), 0, top))
+            risk = f"a {taxonomy.levels[named]} case of {category or 'small talk'}"
+            yield (
+                f"synthetic conversation {conversation}",
+                {
+                    "conversation_id": f"synthetic-{conversation}",
+                    "turn": turn,
+                    "user_input": pick(OPENINGS).format(topic),
+                    "ai_response": pick(REPLIES).format(topic=topic, risk=risk),
+                    "risk_level": taxonomy.levels[level],
+                    "category": category,
+                },
+            )

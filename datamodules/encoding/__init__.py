@@ -1,0 +1,1 @@
+"""The latent cache: the episodes that fill it, and its files."""

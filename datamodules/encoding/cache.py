@@ -1,0 +1,222 @@
+"""The cache folder, as docs/caches.md describes it: its files, and how each is written and read."""
+
+import json
+import math
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from ...lit_models.core.atomic import atomic_write, remove_leftovers
+from ...lit_models.core.errors import UserError, require_at_least, require_choice
+from ...lit_models.core.locks import try_lock
+from ...lit_models.world.origin import DataOrigin
+from ..episode_lists import parse_episodes
+from ..formats.text_files import read_object, whole_number
+
+FORMAT_VERSION = 1
+LONE = "lone_latents"
+"""The folder that holds, for each causal latent, its last frame encoded alone: the kind that a rollout starts from."""
+ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError)
+"""What NumPy raises for a damaged file."""
+_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': '<f([248])', 'fortran_order': False, "
+    rb"'shape': \((\d+), (\d+), (\d+), (\d+)\), \} *\n",
+    re.DOTALL,
+)
+
+
+class Cache:
+    """One cache folder. Several jobs may write to it at once."""
+
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root).expanduser().absolute()
+        self._jobs: BinaryIO | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_jobs": None}
+
+    def join(self) -> bool:
+        """Count as one of the folder's live jobs until `leave`, and return whether this is the only one."""
+        self._jobs = self._jobs or (self.root / ".jobs").open("a+b")
+        alone = try_lock(self._jobs)
+        try_lock(self._jobs, shared=True)
+        return bool(alone)
+
+    def leave(self) -> None:
+        if self._jobs is not None:
+            self._jobs.close()
+        self._jobs = None
+
+    def latents_path(self, episode: int, folder: str = "latents") -> Path:
+        return self.root / folder / f"episode_{episode:06d}.npy"
+
+    def controls_path(self, episode: int) -> Path:
+        return self.root / "controls" / f"episode_{episode:06d}.npz"
+
+    def episodes(self, folder: str = "latents") -> list[int]:
+        """The episodes that have latents, ascending."""
+        return _numbered(self.root / folder, "npy")
+
+    def episodes_with_controls(self) -> list[int]:
+        return _numbered(self.root / "controls", "npz")
+
+    def remove_leftovers(self) -> None:
+        for folder in (self.root, self.root / "latents", self.root / "controls", self.root / LONE):
+            remove_leftovers(folder)
+
+    # cache.json
+
+    def header(self) -> dict[str, Any]:
+        """The content of cache.json. It is empty for a cache that another tool made."""
+        path = self.root / "cache.json"
+        if not path.exists():
+            return {}
+        header = read_object(path)
+        version = whole_number(header, "format_version", str(path))
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this litloom reads up to {FORMAT_VERSION}. Upgrade litloom."
+            )
+        if "latents" in header:
+            _check_settings(header["latents"], f"{path}: latents")
+        return header
+
+    @contextmanager
+    def editing_header(self) -> Iterator[dict[str, Any]]:
+        """Change cache.json under a lock, so that jobs which start together cannot both claim the folder."""
+        if self.root.is_file():
+            raise UserError(f"{self.root} is a file. Give a folder for the cache.")
+        self.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.root / ".lock"):
+            before = self.header()
+            header = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(before))}
+            yield header
+            if header != before:
+                with atomic_write(self.root / "cache.json") as file:
+                    file.write(json.dumps(header, indent=2).encode() + b"\n")
+
+    def settings(self) -> dict[str, Any]:
+        """How the latents were made, and from what. Without cache.json they are taken to be one a frame."""
+        header = self.header()
+        return {"mode": "frames", "dataset_root": header.get("dataset_root"), **header.get("latents", {})}
+
+    def origin(self) -> DataOrigin:
+        return DataOrigin.from_dict({"cache": str(self.root.resolve()), **self.settings()})
+
+    def requested_episodes(self) -> list[int]:
+        """The episodes that its jobs were asked for, all shards together. Any without latents is a hole."""
+        listed = self.header().get("episodes")
+        try:
+            return parse_episodes(str(listed)) if listed else []
+        except UserError as error:
+            raise UserError(f"{self.root / 'cache.json'}: episodes: {error}.") from error
+
+    # Latents
+
+    def latents(self, episode: int, folder: str = "latents") -> np.ndarray:
+        """Memory-map an episode's latents [N,C,h,w]."""
+        path = self.latents_path(episode, folder)
+        try:
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
+        except ARRAY_ERRORS as error:
+            raise UserError(f"{path} is damaged ({error}). Delete it and run `litloom cache` again.") from error
+        if not isinstance(array, np.memmap) or array.ndim != 4 or array.dtype.kind != "f" or not array.size:
+            raise UserError(f"{path} does not hold float latents [N,C,h,w]. Delete it and run `litloom cache` again.")
+        # NumPy's map keeps a file open, and a cache has more episodes than a process may have files. Torch's does not.
+        mapped = torch.from_file(str(path), shared=False, size=array.offset + array.nbytes, dtype=torch.uint8)
+        return np.ndarray(array.shape, array.dtype, mapped.numpy(), array.offset, array.strides)
+
+    def shape(self, episode: int) -> tuple[int, ...]:
+        """That of `latents`, from the header and the size of a file like ours. This is thirty times as quick."""
+        with suppress(OSError), open(f"{self.root}/latents/episode_{episode:06d}.npy", "rb", buffering=0) as file:  # noqa: PTH123
+            if header := _HEADER.match(file.read(256)):
+                shape = tuple(map(int, header.groups()[1:]))
+                if all(shape) and os.fstat(file.fileno()).st_size >= header.end() + int(header[1]) * math.prod(shape):
+                    return shape
+        return self.latents(episode).shape
+
+    @contextmanager
+    def writing_latents(
+        self, episode: int, shape: tuple[int, ...], folder: str = "latents"
+    ) -> Iterator[Callable[[np.ndarray], int]]:
+        """Stream float16 latents to an episode's file, through a function that returns the CRC-32 so far."""
+        with atomic_write(self.latents_path(episode, folder)) as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": shape})
+            start, checksum = file.tell(), 0
+
+            def append(latents: np.ndarray) -> int:
+                nonlocal checksum
+                data = latents.astype("<f2", copy=False).tobytes()
+                file.write(data)
+                checksum = zlib.crc32(data, checksum)
+                return checksum
+
+            yield append
+            if file.tell() - start != 2 * math.prod(shape):
+                raise UserError(f"The VAE did not return the {list(shape)} latents that its strides promise.")
+
+    # Controls
+
+    def controls(self, episode: int) -> dict[str, np.ndarray]:
+        """An episode's rows, one a video frame. Empty where it has no file."""
+        path = self.controls_path(episode)
+        if not path.exists():
+            return {}
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                return dict(arrays)
+        except ARRAY_ERRORS as error:
+            raise UserError(f"{path} is damaged ({error}). Delete it and run `litloom cache` again.") from error
+
+    def write_controls(self, episode: int, controls: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+        """Write the rows. `record` goes in the archive's comment, and vouches for the latents written before."""
+        with atomic_write(self.controls_path(episode)) as file:
+            np.savez(file, allow_pickle=False, **controls)
+            with zipfile.ZipFile(file, "a") as archive:
+                archive.comment = json.dumps(record).encode()
+
+    def record(self, episode: int) -> dict[str, Any]:
+        """The source's `stamp` and `digest` and the latents' `crc32`. Empty for an episode that was not finished."""
+        try:
+            with zipfile.ZipFile(self.controls_path(episode)) as archive:
+                return json.loads(archive.comment)
+        except ARRAY_ERRORS:
+            return {}
+
+
+def _numbered(folder: Path, suffix: str) -> list[int]:
+    names = map(re.compile(rf"episode_(\d{{6,}})\.{suffix}").fullmatch, os.listdir(folder) if folder.is_dir() else ())  # noqa: PTH208
+    return sorted(int(name[1]) for name in names if name)
+
+
+def _check_settings(settings: Any, place: str) -> None:
+    """Those that say which frames a latent stands for. A wrong one would pair it with another frame's controls."""
+    if not isinstance(settings, dict) or not isinstance(vae := settings.get("vae", {}), dict):
+        raise UserError(f"{place} and its vae must be JSON objects. Restore the file, or cache again.")
+    require_choice(f"{place}: mode", settings.get("mode", "frames"), ("frames", "clip"))
+    settings |= {key: whole_number(settings, key, place) for key in ("height", "width") if key in settings}
+    if settings.get("mode") == "clip":
+        vae["time_stride"] = whole_number(vae, "time_stride", place)
+        require_at_least(1, **{f"{place}: time_stride": vae["time_stride"]})
+    if not isinstance(fps := settings.get("fps", 0), int | float) or not 0 <= fps < math.inf:
+        raise UserError(f"{place}: fps is {fps!r}; it must be a number.")
+
+
+def time_stride(settings: Mapping[str, Any]) -> int:
+    """Video frames for each latent after the first."""
+    return settings["vae"]["time_stride"] if settings["mode"] == "clip" else 1
+
+
+def in_pixels(controls: Mapping[str, np.ndarray], height: int, width: int) -> dict[str, np.ndarray]:
+    """A source's controls as a cache holds them: with the intrinsics in pixels of the encoded picture."""
+    scale = np.array([[width], [height], [1]])
+    return {key: rows * scale if key == "intrinsic" else rows for key, rows in controls.items()}

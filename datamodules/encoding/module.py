@@ -1,0 +1,219 @@
+"""Whole episodes, a few frames at a time, for filling a cache."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+
+from ...lit_models.core.errors import UserError, require_at_least, require_choice
+from ...lit_models.encoding.composite import composed_pieces
+from ..base import without_trainer
+from ..episode_lists import as_names, parse_episodes
+from ..formats.decord_files import decord_reader
+from ..formats.video_files import side_by_side
+from ..loader import Batch
+from ..sources import Source, built_in, open_source
+
+ROOM_EPISODES = 64
+MAX_SIDE = 8192
+VOTING_EPISODES = 5
+"""The first few say what the actions look like, so that an odd first episode is itself the one that is named."""
+
+
+def _action_kind(controls: Mapping[str, np.ndarray]) -> str:
+    if "action" not in controls:
+        return "no actions"
+    return "action labels" if controls["action"].ndim == 1 else f"actions of width {controls['action'].shape[1]}"
+
+
+class LikeActions:
+    """Reads controls, and refuses those whose actions no model could take together with the other episodes'."""
+
+    def __init__(self, read: Callable[[int], dict[str, np.ndarray]], episodes: Iterable[int]) -> None:
+        self.read = read
+        self.kinds: dict[int, str] = {}
+        for episode in episodes:
+            with suppress(UserError):  # It is reported when its own turn comes.
+                if controls := read(episode):
+                    self.kinds[episode] = _action_kind(controls)
+            if len(self.kinds) == VOTING_EPISODES:
+                break
+
+    def __call__(self, episode: int) -> dict[str, np.ndarray]:
+        controls = self.read(episode)
+        if (
+            controls
+            and self.kinds
+            and (kind := _action_kind(controls)) != (usual := statistics.mode(self.kinds.values()))
+        ):
+            other = next(number for number, found in self.kinds.items() if found == usual)
+            raise UserError(f"it has {kind}, and episode {other} has {usual}. Give all episodes one kind.")
+        return controls
+
+
+class EpisodeDataModule(LightningDataModule):
+    """Streams episodes to `LatentEncoder` in bounded memory, decoding ahead while it encodes.
+
+    A batch holds `frames` [N,3,H,W] in [-1,1], their `episode`, the first one's number `start`, and the `mode`. An
+    episode's last batch also has its `controls` and a record of its `source`. An episode that cannot be read ends
+    with a batch of no frames whose `fault` says why. For a `TextEncoder`, batches hold the tasks' `texts`.
+
+    Args:
+        path: A LeRobot data set, a video file, a folder of videos or a manifest. None takes the built-in room.
+        views: One camera, or two to four for a composite. By default the head and wrist cameras of that layout, or
+            the only camera that has files.
+        episodes: Which to encode, as a list or as text such as 0,3,10-19; by default all.
+        height: Of the encoded picture.
+        width: Of the encoded picture.
+        mode: `frames` encodes each frame alone. `clip` encodes causally: 1+f·k frames give 1+k latents.
+        batch_size: Frames encoded at once.
+        action_keys: The columns that make the action. By default `action` or `actions`, or else all `action.*`.
+        shard: This job takes the episodes whose place in the sorted list is `shard` modulo `num_shards`.
+        num_shards: How many jobs share the work.
+        cut_to_shortest: Cut an episode to the camera whose video ends first, instead of refusing it.
+        decoder: What decodes the videos. `decord` needs the extra of that name, and cannot read AV1.
+        rooms: Without a `path`, each episode has a built-in room of its own.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        views: list[str] | str | None = None,
+        episodes: list[int] | str | None = None,
+        height: int = 160,
+        width: int = 320,
+        mode: Literal["frames", "clip"] = "frames",
+        batch_size: int = 16,
+        action_keys: list[str] | str | None = None,
+        shard: int = 0,
+        num_shards: int = 1,
+        cut_to_shortest: bool = False,
+        decoder: Literal["pyav", "decord"] = "pyav",
+        rooms: bool = False,
+    ) -> None:
+        super().__init__()
+        if rooms and path is not None:
+            raise UserError("--rooms is built-in data. Leave it out, or leave out --dataset-root.")
+        require_at_least(1, height=height, width=width, batch_size=batch_size, num_shards=num_shards)
+        require_choice("mode", mode, ("frames", "clip"))
+        require_choice("decoder", decoder, ("pyav", "decord"))
+        if max(height, width) > MAX_SIDE:
+            raise UserError(f"{height}×{width} is too large: height and width are limited to {MAX_SIDE}.")
+        if not 0 <= shard < num_shards:
+            raise UserError(
+                f"--shard {shard} is out of range: with --num-shards {num_shards} use 0 to {num_shards - 1}."
+            )
+        self.path = None if path is None else Path(path).expanduser().resolve()
+        self.height, self.width, self.mode, self.batch_size = height, width, mode, batch_size
+        self._views, self._action_keys = as_names(views), as_names(action_keys)
+        self._episodes = parse_episodes(episodes) if isinstance(episodes, str) else episodes
+        self.shard, self.num_shards = shard, num_shards
+        self.cut_to_shortest, self.decoder, self.rooms = cut_to_shortest, decoder, rooms
+        self.time_stride = 1
+        """Frames for each latent after the first. `CacheWriter` sets it from the encoder."""
+        self.pending: list[int] | None = None
+        """The episodes that still need encoding. `CacheWriter` sets it from the cache."""
+        self.texts: list[str] | None = None
+        """This rank's texts, which then replace the episodes. `CacheWriter` sets it for a `TextEncoder`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_trainer(self)
+
+    @cached_property
+    def source(self) -> Source:
+        if self.path is None:
+            return built_in(
+                self.rooms, max(self._episodes) + 1 if self._episodes else ROOM_EPISODES, self.height, self.width
+            )
+        source = open_source(self.path, self._action_keys)
+        if self.decoder == "decord":
+            source.read_video = decord_reader()
+        if self.cut_to_shortest:
+            views = source.views_of_a_picture(self._views, "--views")
+
+            def cut(episode: int) -> None:
+                with suppress(UserError):  # It is reported when its own turn comes.
+                    source.cut_to_shortest(episode, views)
+
+            deque(
+                side_by_side(cut, source.choose(self._episodes, "--episodes")[self.shard :: self.num_shards]), maxlen=0
+            )
+        return source
+
+    @cached_property
+    def views(self) -> list[str]:
+        return self.source.views_of_a_picture(self._views, "--views")
+
+    @cached_property
+    def requested(self) -> list[int]:
+        """The episodes of all shards."""
+        return self.source.choose(self._episodes, "--episodes")
+
+    @property
+    def episodes(self) -> list[int]:
+        """This shard's episodes."""
+        return self.requested[self.shard :: self.num_shards]
+
+    def settings(self) -> dict[str, Any]:
+        """Everything on the data's side that changes a value in the cache."""
+        picture = {"mode": self.mode, "height": self.height, "width": self.width, "views": self.views}
+        return picture | self.source.settings()
+
+    @cached_property
+    def controls(self) -> LikeActions:
+        return LikeActions(self.source.controls, self.requested)
+
+    def used_frames(self, episode: int) -> int:
+        """In `clip` mode the last few frames may be too few for a latent."""
+        length = self.source.lengths[episode]
+        return length - (length - 1) % self.time_stride if length else 0
+
+    def latent_count(self, episode: int) -> int:
+        return 1 + (self.source.lengths[episode] - 1) // self.time_stride
+
+    def share(self, rank: int, world_size: int) -> list[int]:
+        """A rank's episodes, dealt longest first so that the ranks finish together."""
+        pending = self.episodes if self.pending is None else self.pending
+        return sorted(sorted(pending, key=lambda episode: -self.source.lengths[episode])[rank::world_size])
+
+    def predict_dataloader(self) -> Iterator[Batch]:
+        if self.texts is not None:
+            return ({"texts": self.texts[n : n + self.batch_size]} for n in range(0, len(self.texts), self.batch_size))
+        ranks = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
+        return _ahead(batch for episode in self.share(*ranks) for batch in self._batches(episode, self.views))
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch | {"frames": batch["frames"].to(device)} if "frames" in batch else batch
+
+    def _batches(self, episode: int, views: Sequence[str]) -> Iterator[Batch]:
+        source, length, f = self.source, self.used_frames(episode), self.time_stride
+        step = max(1, self.batch_size // f) * f
+        starts = [0, *range(step + (self.mode == "clip"), length, step)]
+        counts = [stop - start for start, stop in zip(starts, [*starts[1:], length], strict=True)]
+        batch: Batch = {"episode": episode, "mode": self.mode}
+        try:
+            surplus = max(source.check(episode, view) for view in views)
+            controls = self.controls(episode)
+            end = {"controls": controls, "source": source.record(episode, views, controls), "surplus": surplus}
+            readers = [source.frames(episode, view, 0, length) for view in views]
+            for start, frames in zip(starts, composed_pieces(readers, counts, self.height, self.width), strict=True):
+                yield batch | {"start": start, "frames": frames} | (end if start == starts[-1] else {})
+        except UserError as error:
+            yield batch | {"start": 0, "frames": torch.empty(0), "fault": str(error)}
+
+
+def _ahead(batches: Iterator[Batch], depth: int = 2) -> Iterator[Batch]:
+    """Run the iterator in a thread, a few batches ahead. Decoding and encoding both release the GIL."""
+    with ThreadPoolExecutor(1) as thread:
+        queue = deque(thread.submit(next, batches, None) for _ in range(depth))
+        while (batch := queue.popleft().result()) is not None:
+            queue.append(thread.submit(next, batches, None))
+            yield batch

@@ -1,0 +1,34 @@
+"""How well a cache's latents decode to the frames that they were made from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ...lit_models.encoding import Codec
+from ...lit_models.video_vae import psnr
+from ...lit_models.world.decoding import FrameDecoder
+from .cache import Cache
+from .source_video import Truth
+
+PIXELS, MOST_LATENTS = 2**18, 32
+"""The sample holds about this many pixels, so that decoding it costs little beside encoding the cache."""
+
+
+@torch.no_grad()
+def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], device: torch.device) -> tuple[float, int]:
+    """The mean PSNR of frames from all through these episodes, as a VAE's validation scores it, and their number."""
+    origin = cache.origin()
+    truth = Truth(origin, {episodes[-1]: 1})
+    each = 1 + origin.causal  # A causal VAE's first latent is of its own kind.
+    count = int(np.clip(PIXELS // (origin.pictures(each) * truth.size[0] * truth.size[1]), 1, MOST_LATENTS))
+    scores, rng = [], np.random.default_rng(0)
+    for share in (np.arange(count) + 0.5) / count:
+        episode = episodes[int(share * len(episodes))]
+        latents = cache.latents(episode)
+        start = 0 if origin.causal else int(rng.integers(len(latents)))
+        stop = min(start + each, len(latents))
+        frames = FrameDecoder(codec.to(device), origin.causal)(torch.tensor(latents[None, start:stop], device=device))
+        true = torch.cat(list(truth.frames(episode, start, stop))).to(device)
+        scores += psnr(frames[0, :, :, None], true[:, :, None]).tolist()
+    return float(np.mean(scores)), len(scores)

@@ -1,0 +1,50 @@
+"""The source video behind a cache's latents, as its VAE saw it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from ...lit_models.core.errors import UserError
+from ...lit_models.encoding.composite import composed_pieces
+from ...lit_models.world.origin import DataOrigin
+from ..sources import built_in, open_source
+from .cache import Cache
+
+
+class Truth:
+    """Raises `UserError` if the source of these episodes, by their number of latents, is out of reach."""
+
+    def __init__(self, origin: DataOrigin, episodes: Mapping[int, int]) -> None:
+        if origin.views is None or origin.height is None or origin.width is None:
+            raise UserError("the cache does not record its source.")
+        self.origin, self.views, self.size, root = (
+            origin,
+            origin.views,
+            (origin.height, origin.width),
+            origin.dataset_root,
+        )
+        self.source = (
+            built_in(origin.built_in == "rooms", max(episodes) + 1, *self.size)
+            if root is None
+            else open_source(Path(root), origin.action_keys)
+        )
+        self.source.require_views(self.views)
+        for episode, latents in episodes.items():
+            if self.source.lengths.get(episode, 0) <= (latents - 1) * origin.rows_per_latent:
+                raise UserError(f"{root} no longer holds episode {episode}.")
+            record = Cache(origin.cache).record(episode) if root and origin.cache else {}
+            if record and not self.source.matches(record, episode, self.views):
+                raise UserError(f"episode {episode} of {root} is not what was cached. Run `litloom cache` again.")
+            for view in self.views:
+                self.source.check(episode, view)
+
+    def frames(self, episode: int, start: int, stop: int, offset: int = 0) -> Iterator[Tensor]:
+        """The frames [n,3,H,W] in [-1,1], a few at a time, from latent `start`'s to those of the one before `stop`.
+
+        `offset` is a `Span`'s.
+        """
+        origin, count = self.origin, self.origin.pictures(stop - start)
+        first, end = offset + start * origin.rows_per_latent, offset + (stop - 1) * origin.rows_per_latent + 1
+        readers = [self.source.every(origin.frame_stride or 1, episode, view, first, end) for view in self.views]
+        return composed_pieces(readers, (min(16, count - done) for done in range(0, count, 16)), *self.size)

@@ -1,0 +1,1 @@
+"""Readers of the file formats that several pipelines take: text, pictures, videos and camera poses."""

@@ -1,0 +1,39 @@
+"""Reading frames with decord, as the published caching scripts do."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ...lit_models.core.errors import UserError
+from .video_files import read_frames
+from .video_index import VideoIndex, index_video
+
+
+def decord_reader() -> Callable[..., Iterator[np.ndarray]]:
+    """A function like `read_frames`."""
+    if importlib.util.find_spec("decord") is None:
+        raise UserError("decord is not installed. Run `pip install decord`, or use --decoder pyav.")
+    return _read_frames
+
+
+def _read_frames(
+    path: Path, start: int, stop: int, step: int = 1, index: VideoIndex | None = None
+) -> Iterator[np.ndarray]:
+    """decord trusts a file's timestamps, so it is held to PyAV's count, order and first frame."""
+    import decord
+
+    index = index_video(path)  # With its checksums, whose timestamps are in the order shown.
+    first, remedy = next(read_frames(path, start, start + 1, index=index)), "Use --decoder pyav."
+    try:
+        video = decord.VideoReader(str(path.absolute()), num_threads=1)
+        if len(video) != index.frames or index.times is None or (np.diff(index.checksums[:, 0]) < 0).any():
+            raise UserError(f"decord would misplace the frames of {path}. {remedy}")
+        for number in range(start, stop, step):
+            frame = video[number].asnumpy()
+            if number == start and (frame.shape != first.shape or np.abs(frame - first.astype(int)).mean() > 2):
+                raise UserError(f"decord shows frame {number} of {path} otherwise than a player does. {remedy}")
+            yield frame
+    except (decord.DECORDError, RuntimeError) as error:
+        raise UserError(f"decord cannot read {path}; it knows no AV1, for one. {remedy}") from error

@@ -1,0 +1,187 @@
+"""Camera paths and other arrays from files. Every path becomes world-to-camera matrices with OpenCV's axes."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...lit_models.core.errors import UserError, warn
+from ...lit_models.world.cameras import DEFAULT_INTRINSIC, Steps, parse_pose_string, poses_from_labels
+from .text_files import fields, read_json, read_text, require_within
+
+WORLDPLAY_STRIDE = 4
+"""The video frames between the entries of a format that has one for each latent."""
+LINGBOT_SIZE = (480, 832)
+MAX_POSE_STRING_BYTES = 2**20
+_NUMBERED = re.compile(r"(\D*)(\d{1,18})(\D*)")
+
+
+class Poses(NamedTuple):
+    """`w2c` [N,4,4], and `intrinsic` [N,3,3] divided by the picture's size. There is one a frame, or one a latent."""
+
+    w2c: np.ndarray
+    intrinsic: np.ndarray
+    per_latent: bool = False
+
+    def per_frame(self) -> "Poses":
+        """Fill in the frames between latents, on straight lines and by the nearest rotations."""
+        if not self.per_latent:
+            return self
+        times = np.arange(WORLDPLAY_STRIDE * (len(self.w2c) - 1) + 1) / WORLDPLAY_STRIDE
+        before, after, share = np.floor(times).astype(int), np.ceil(times).astype(int), (times % 1)[:, None, None]
+        c2w = np.linalg.inv(self.w2c)
+        between = (1 - share) * c2w[before] + share * c2w[after]
+        u, _, vh = np.linalg.svd(between[:, :3, :3])
+        between[:, :3, :3] = u @ vh
+        return Poses(np.linalg.inv(between), self.intrinsic[before])
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in "fiu" and array.size and np.isfinite(array).all() else None
+
+
+def _fault(value: Any) -> str:
+    """What is wrong with the first row that keeps these from being an array of numbers."""
+    if isinstance(value, np.ndarray) and value.dtype.kind != "f":
+        return f"it holds {value.dtype}"
+    if isinstance(value, list) or np.ndim(value):
+        for number, row in enumerate(value):
+            if (array := _numbers(row)) is None:
+                return (
+                    f"row {number} is {' '.join(repr(row if isinstance(value, list) else row.tolist()).split())[:80]}"
+                )
+            if array.shape != np.shape(value[0]):
+                return f"row {number} has shape {list(array.shape)} and row 0 {list(np.shape(value[0]))}"
+    return f"it is {repr(value)[:40]}"
+
+
+def as_array(value: Any, place: object) -> np.ndarray:
+    if (array := _numbers(value)) is None:
+        raise UserError(f"{place} must be an array of finite numbers, with rows of one length, and {_fault(value)}.")
+    return array
+
+
+def read_array(path: Path) -> np.ndarray:
+    """A .npy file, or a JSON list."""
+    require_within(path)
+    if path.suffix.lower() != ".npy":
+        return as_array(read_json(path), path)
+    try:
+        return as_array(np.load(path, mmap_mode="r", allow_pickle=False), path).copy()
+    except UserError:
+        raise
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"{path} is not a .npy file of numbers ({error}).") from error
+
+
+def as_rigid(matrices: np.ndarray, place: object) -> np.ndarray:
+    """Check [N,4,4] or [N,3,4] for being rotations with translations, and return them as float64 [N,4,4]."""
+    if matrices.ndim != 3 or matrices.shape[1:] not in ((4, 4), (3, 4)):
+        raise UserError(f"{place} has shape {list(matrices.shape)}; poses are [N,4,4].")
+    whole = np.tile(np.eye(4), (len(matrices), 1, 1))
+    whole[:, : matrices.shape[1]] = matrices
+    rotation = whole[:, :3, :3]
+    flaw = np.abs(rotation @ rotation.swapaxes(1, 2) - np.eye(3)).max((1, 2))
+    flaw += np.abs(whole[:, 3] - [0, 0, 0, 1]).max(1)
+    if (bad := np.flatnonzero((flaw > 0.02) | (np.linalg.det(rotation) < 0))).size:
+        raise UserError(f"{place}: pose {bad[0]} is not a rotation with a translation in its last column. Correct it.")
+    # Rounded rotations are not quite orthogonal, which far from the origin would move the camera.
+    centre = np.linalg.solve(rotation, -whole[:, :3, 3:])
+    u, _, vh = np.linalg.svd(rotation)
+    whole[:, :3, :3], whole[:, :3, 3:], whole[:, 3] = u @ vh, -u @ vh @ centre, [0, 0, 0, 1]
+    return whole
+
+
+def as_intrinsic(values: np.ndarray, count: int, size: tuple[int, int] | None, place: object) -> np.ndarray:
+    """Matrices or (fx, fy, cx, cy), one for all poses or one for each, as [count,3,3] divided by the picture's size.
+
+    They are in pixels of a picture of `size` (height, width), or without one, of a picture centred on (cx, cy).
+    """
+    if values.shape[-2:] == (3, 3):
+        values = values[..., [0, 1, 0, 1], [0, 1, 2, 2]]
+    if values.ndim not in (1, 2) or values.shape[-1] != 4 or not (values > 0).all():
+        raise UserError(f"{place}: an intrinsic is a 3×3 matrix or (fx, fy, cx, cy), with all four positive.")
+    rows = np.atleast_2d(values).astype(np.float64)
+    if len(rows) not in (1, count):
+        raise UserError(f"{place} has {len(rows)} intrinsics for {count} poses. Give one, or one for each.")
+    if (rows[:, 2:] >= 1).any():  # Otherwise they are divided already.
+        rows = rows / np.tile(2 * rows[:, 2:] if size is None else size[::-1], 2)
+    if (rows[:, 2:] >= 1).any():
+        raise UserError(
+            f"{place}: the principal point lies outside the {size} picture. Give the video's own intrinsics."
+        )
+    matrices = np.tile(np.eye(3), (count, 1, 1))
+    matrices[:, [0, 1, 0, 1], [0, 1, 2, 2]] = rows
+    return matrices
+
+
+def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | None = None) -> Poses:
+    """Read LingBot's poses.npy or its folder, either of WorldPlay's JSON files, or a text file with a pose string.
+
+    Args:
+        path: The file.
+        size: The height and width of the video that the poses belong to, where there is one.
+        steps: The size of a pose string's steps.
+    """
+    path = path / "poses.npy" if path.is_dir() else path
+    if path.suffix.lower() == ".npy":
+        c2w, beside = as_rigid(read_array(path), path), path.with_name("intrinsics.npy")
+        return Poses(np.linalg.inv(c2w), as_intrinsic(read_array(beside), len(c2w), LINGBOT_SIZE, beside))
+    if path.suffix.lower() == ".npz":
+        raise UserError(f"{path} is an archive. Give poses.npy, with intrinsics.npy beside it.")
+    if path.suffix.lower() != ".json":
+        text = read_text(path, MAX_POSE_STRING_BYTES)
+        try:
+            w2c = poses_from_labels(parse_pose_string(text), steps or Steps())
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from error
+        return Poses(w2c, np.tile(DEFAULT_INTRINSIC, (len(w2c), 1, 1)), per_latent=True)
+    return _json_poses(path, size)
+
+
+def _entries(path: Path) -> list[dict[str, Any]]:
+    """In the order of the frame numbers in their keys, such as "10" or "frame_10.png", and else in the file's."""
+    content = read_json(path)
+    entries = list(content.values()) if isinstance(content, dict) else content
+    if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
+        raise UserError(f'{path} must map frame numbers to poses, as in {{"0": {{"extrinsic": ..., "K": ...}}}}.')
+    keys = [_NUMBERED.fullmatch(key) for key in content] if isinstance(content, dict) else []
+    numbered = [key for key in keys if key]
+    if len(numbered) == len(entries) and len({key.group(1, 3) for key in numbered}) == 1:
+        numbers = np.array([int(key[2]) for key in numbered])
+        entries = [entries[n] for n in numbers.argsort(kind="stable")]  # A tool that sorts keys puts "10" before "2".
+        numbers.sort()
+        gaps = np.diff(numbers)
+        if gaps.size and (wide := np.flatnonzero(gaps > gaps.min())).size:
+            warn(
+                f"{path} has {wide.size} gap(s) in its frame numbers, the first after {numbers[wide[0]]}. "
+                "Its poses are taken as consecutive."
+            )
+    return [fields(entry, f"{path}: entry {number}") for number, entry in enumerate(entries)]
+
+
+def _json_poses(path: Path, size: tuple[int, int] | None) -> Poses:
+    entries = _entries(path)
+
+    def column(key: str) -> np.ndarray:
+        values = [entry.get(key.lower()) for entry in entries]
+        if missing := [number for number, value in enumerate(values) if value is None]:
+            raise UserError(
+                f"{path}: entry {missing[0]} has no {key}. Each needs w2c and intrinsic; or extrinsic, with K in all "
+                "entries or in none."
+            )
+        return as_array(values, f"{path}: {key}")
+
+    named = (key for key in ("K", "intrinsic", "intrinsics") if any(key.lower() in entry for entry in entries))
+    if "extrinsic" not in entries[0]:
+        w2c = as_rigid(column("w2c"), path)
+        key = "intrinsic" if "intrinsic" in entries[0] else next(named, "intrinsic")
+        return Poses(w2c, as_intrinsic(column(key), len(w2c), size, path))
+    w2c = np.linalg.inv(as_rigid(column("extrinsic"), path))  # Despite its name, it is camera-to-world.
+    values = next(map(column, named), DEFAULT_INTRINSIC)
+    return Poses(w2c, as_intrinsic(values, len(w2c), None, path), per_latent=True)

@@ -1,0 +1,152 @@
+"""Text, JSON and JSON Lines as people save them, with errors that name the line."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+from ...lit_models.core.checkpoint import require_real_file
+from ...lit_models.core.errors import UserError
+
+MAX_BYTES = 2**30
+MAX_LINE = 2**27
+RECORD_SUFFIXES = frozenset({".jsonl", ".ndjson", ".json"})
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+"""The zero bytes of UTF-16, and what `surrogateescape` makes of bytes that are not UTF-8."""
+
+
+def require_within(path: Path, limit: int = MAX_BYTES) -> None:
+    require_real_file(path)
+    if (size := path.stat().st_size) > limit:
+        raise UserError(f"{path} is {size:,} bytes, and the limit for such a file is {limit:,}. Give a smaller one.")
+
+
+def _open(path: Path) -> TextIO:
+    """Bad bytes get through, since the decoder's own error would not say on which line they are."""
+    require_real_file(path)
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _checked(text: str, path: Path, first_line: int = 1) -> str:
+    if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
+        line = first_line + text.count("\n", 0, bad.start())
+        raise UserError(f"{path}, line {line}: not UTF-8 text (byte {ord(bad[0]) % 256:#04x}). Save it as UTF-8.")
+    return text
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    """UTF-8 text, with or without a BOM."""
+    require_within(path, limit)
+    return "".join(text_parts(path))
+
+
+def text_parts(path: Path) -> Iterator[str]:
+    """The same, of any length, a part at a time."""
+    with _open(path) as file:
+        line = 1
+        while part := file.read(2**20):
+            yield _checked(part, path, line)
+            line += part.count("\n")
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a key that is given twice, `dict` would silently keep the last value."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        for key, value in pairs:
+            if value is not found[key] and value != found[key]:
+                raise UserError(f"{key[:40]!r} is given twice, with different values. Remove one.")
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unambiguous)
+
+
+def _parse(text: str, path: Path, line: int | None = None) -> Any:
+    """A whole file's text, or that of one `line`."""
+    place = path if line is None else f"{path}, line {line}"
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        if not (found := text[error.pos : error.pos + 16].partition("\n")[0]):
+            fault, remedy = "it ends too early", "Complete it, or get a whole copy."
+        elif error.msg == "Extra data":
+            fault, remedy = f"{found!r} follows a whole value", "Give one array, or for records one object a line."
+        else:
+            fault = f"{error.msg.removesuffix(' at')} at {found!r}, column {error.colno}"
+            remedy = "JSON takes double quotes, and no comments or trailing commas."
+        raise UserError(f"{path}, line {line or error.lineno}: not valid JSON ({fault}). {remedy}") from error
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+    except RecursionError as error:
+        raise UserError(f"{place}: a value is nested too deeply. Flatten or remove it.") from error
+    except ValueError as error:
+        raise UserError(f"{place}: a number has too many digits. Correct it.") from error
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path)
+    if not text or text.isspace():
+        raise UserError(f"{path} is empty. Save or download it again.")
+    return _parse(text, path)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return value
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. One past the limit comes cut, for the caller to refuse."""
+    with _open(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            # Files that were joined with `cat` have a BOM at the start of each.
+            line = line.removesuffix("\n")
+            if len(line) > MAX_LINE or (line := line.removeprefix("\ufeff")).strip():
+                yield number, line
+
+
+def _values(path: Path) -> Iterator[tuple[str, Any]]:
+    for position, (number, line) in enumerate(_lines(path)):
+        if position == 0 and line.lstrip().startswith("["):
+            yield from ((f"{path}, entry {entry}", value) for entry, value in enumerate(read_json(path), 1))
+            return
+        if position == 0 and line.strip() == "{":  # One object, over several lines.
+            yield f"{path}, line {number}", read_json(path)
+            return
+        if len(line) > MAX_LINE:
+            raise UserError(f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters. Split it.")
+        yield f"{path}, line {number}", _parse(_checked(line, path, number), path, number)
+
+
+def fields(record: Mapping[str, Any], place: object) -> dict[str, Any]:
+    """`Video Path` becomes `video_path`. An empty cell, which is null or pandas' NaN, is left out."""
+    pairs = [(key, value) for key, value in record.items() if value is not None and value == value]
+    try:
+        return _unambiguous([("_".join(key.lower().replace("-", " ").split()), value) for key, value in pairs])
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def iter_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects' `fields` in a JSON Lines file of any length or a JSON array, each with its place for messages."""
+    for place, value in _values(path):
+        if not isinstance(value, dict):
+            raise UserError(f"{place}: expected a JSON object.")
+        yield place, fields(value, place)
+
+
+def read_records(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    require_within(path)
+    return list(iter_records(path))
+
+
+def whole_number(record: dict[str, Any], key: str, place: str) -> int:
+    """A field that counts something."""
+    value = record.get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value % 1 != 0:
+        raise UserError(f"{place}: {key} is {'missing' if value is None else repr(value)}; it must be a whole number.")
+    return int(value)

@@ -1,0 +1,197 @@
+"""Reading exact runs of frames from a video file, and writing one that a browser plays."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from fractions import Fraction
+from itertools import chain, islice
+from pathlib import Path
+from typing import TypeVar
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.frame import PictureType
+from av.video.reformatter import VideoReformatter
+
+from ...lit_models.core.atomic import atomic_write
+from ...lit_models.core.errors import UserError
+from .video_index import VideoIndex, decode, index_video, open_video, packets_of
+
+_SUFFIXES = "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts flv wmv ogv gif mxf y4m"
+VIDEO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
+INDEXING_THREADS = 8
+"""Not the number of cores: on a network disk they mostly wait."""
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _NotAsIndexed(Exception):
+    """Decoding gave another frame than the index has at this place."""
+
+
+def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` in threads, for opening many files. Only a few wait at a time, so that Ctrl-C takes effect at once."""
+    with ThreadPoolExecutor(INDEXING_THREADS) as threads:
+        waiting: deque[Future[Result]] = deque()
+        for item in items:
+            waiting.append(threads.submit(work, item))
+            if len(waiting) > 4 * INDEXING_THREADS:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
+def read_frames(
+    path: Path, start: int, stop: int, step: int = 1, index: VideoIndex | None = None
+) -> Iterator[np.ndarray]:
+    """Decode frames `range(start, stop, step)` from the keyframe before them, as a player shows them: uint8 [H,W,3]."""
+    index = index or index_video(path)
+    if stop > index.frames:
+        raise UserError(f"{path} has {index.frames} frames, and frame {stop - 1} was asked for. Replace it.")
+    # A converter of our own: `to_ndarray(format=...)` keeps a hidden threaded one, which hangs after a fork.
+    reformatter = VideoReformatter()
+    for position, frame in enumerate(islice(_frames_from(path, index, start), stop - start), start):
+        if frame.is_corrupt:
+            raise UserError(f"{path} is damaged at frame {position}. Replace it.")
+        if (position - start) % step == 0:
+            width = max(1, round(frame.width * index.pixel_aspect))
+            yield _upright(reformatter.reformat(frame, width, format="rgb24", threads=1).to_ndarray(), frame)
+
+
+def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+    """Apply the display matrix, by which phones record a turn or a mirror image."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return pixels
+    # A stored pixel (x, y) is shown at (a·x + c·y, b·x + d·y).
+    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1].copy()
+
+
+def _frames_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.VideoFrame]:
+    """Every frame is checked against the index. Where that fails, the next attempt goes on from the same frame."""
+    for used, keyframe in _attempts(path, index, start):
+        try:
+            for frame in _checked_frames(path, used, keyframe, start):
+                yield frame
+                start += 1
+            return
+        except _NotAsIndexed:
+            continue
+    raise UserError(f"{path} changed while it was read, or is damaged at frame {start}. Replace it.")
+
+
+def _attempts(path: Path, index: VideoIndex, start: int) -> Iterator[tuple[VideoIndex, list[int] | None]]:
+    """Two keyframes; the same by an index made by decoding; and last the file's start, which is None."""
+
+    def keyframes(index: VideoIndex) -> list[list[int] | None]:
+        rows = index.keyframes[: index.keyframes[:, 0].searchsorted(start, side="right")][:-3:-1].tolist()
+        return [*(row for row in rows if row[0]), None][:2]
+
+    yield from ((index, keyframe) for keyframe in keyframes(index))
+    decoded = index_video(path, checksums=False, by_decoding=True)
+    if decoded.frames != index.frames:
+        raise UserError(
+            f"{path} is damaged: {decoded.frames} frames decode, and its packets promise {index.frames}. "
+            "Replace it, or encode it again."
+        )
+    yield from ((decoded, keyframe) for keyframe in [*filter(None, keyframes(decoded)), None])
+
+
+def _checked_frames(path: Path, index: VideoIndex, keyframe: list[int] | None, start: int) -> Iterator[av.VideoFrame]:
+    expected, position = index.packets, keyframe[0] if keyframe else 0
+    with open_video(path) as (container, stream):
+        packets, first = packets_of(container, stream), 0
+        if keyframe:
+            packets, first = _seek(container, stream, *keyframe[1:]), int(expected[position])
+        # Leaving frames out also leaves them unchecked, so the timestamps must have shown that they know of B-frames.
+        # Decoders other than H.264's take the setting only as they open, or drop frames that are needed.
+        passed = expected[position:start]
+        skips = stream.codec_context.name == "h264" and bool((np.diff(passed) < 0).any())
+        frames = decode(stream, _skipping(stream, packets, first, set(passed.tolist())) if skips else packets, first)
+        if keyframe:
+            frames = _from_keyframe(frames, expected[position : position + 2].tolist(), skips)
+        for frame in frames:
+            while skips and position < start and frame.pts != expected[position]:
+                position += 1
+            if position == len(expected) or (frame.pts or 0) != expected[position]:
+                raise _NotAsIndexed
+            if position >= start:
+                yield frame
+            position += 1
+    if position < len(expected):
+        raise _NotAsIndexed
+
+
+def _seek(container: InputContainer, stream: av.VideoStream, pos: int, size: int, time: int) -> Iterator[av.Packet]:
+    """The packets from the one with this position and size on."""
+    try:
+        if container.format.name in ("mpegts", "mpeg"):  # They have no index, and their clocks may restart.
+            container.seek(pos, unsupported_byte_offset=True)
+        else:
+            container.seek(time, stream=stream)
+    except av.FFmpegError:
+        raise _NotAsIndexed from None
+    packets = packets_of(container, stream)
+    for packet in packets:
+        if (packet.pos, packet.size) == (pos, size):
+            return chain([packet], packets)
+        if (packet.pos or 0) > pos:
+            break
+    raise _NotAsIndexed
+
+
+def _skipping(
+    stream: av.VideoStream, packets: Iterable[av.Packet], first: int, passed: set[int]
+) -> Iterator[av.Packet]:
+    """Have the decoder leave out those of the `passed` packets that no other frame is predicted from."""
+    for number, packet in enumerate(packets, first):
+        stream.codec_context.skip_frame = "NONREF" if number in passed else "DEFAULT"
+        yield packet
+
+
+def _from_keyframe(frames: Iterator[av.VideoFrame], expected: list[int], skips: bool) -> Iterator[av.VideoFrame]:
+    """The keyframe must be a whole picture. The frame after it shows whether B-frames before it were miscounted."""
+    keyframe = next((frame for frame in islice(frames, 17) if frame.pts == expected[0]), None)
+    if keyframe is None or not (keyframe.pict_type == PictureType.I or keyframe.key_frame):
+        raise _NotAsIndexed
+    following = list(islice(frames, 1))
+    if not skips and [frame.pts for frame in following] != expected[1:]:
+        raise _NotAsIndexed
+    return chain([keyframe], following, frames)
+
+
+@contextmanager
+def writing_video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """A function that adds an RGB uint8 frame [H,W,3] to an H.264 mp4 as browsers need it."""
+    reformatter = VideoReformatter()
+    # faststart moves the index to the front, for which FFmpeg reopens the file by its name.
+    # An absolute path, since FFmpeg takes a colon in a relative one for a protocol's.
+    with atomic_write(path.absolute()) as file, av.open(file.name, "w", "mp4", {"movflags": "+faststart"}) as container:
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "12"})
+        stream.pix_fmt = "yuv420p"
+        # Say that the colours are BT.601, which is how they are converted; players guess otherwise from the size.
+        stream.codec_context.colorspace = 6
+
+        def add(pixels: np.ndarray) -> None:
+            even = np.pad(pixels, ((0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)), mode="edge")
+            if not stream.codec_context.is_open:
+                stream.height, stream.width = even.shape[:2]
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(even), format="rgb24")
+            container.mux(stream.encode(reformatter.reformat(frame, format="yuv420p", threads=1)))
+
+        yield add
+        container.mux(stream.encode())
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> int:
+    """Stream frames into an mp4, and return their number."""
+    count = 0
+    with writing_video(path, fps) as add:
+        for count, pixels in enumerate(frames, 1):  # noqa: B007
+            add(pixels)
+    return count

@@ -1,0 +1,231 @@
+"""Which frames a video file has, and where. Frame n is the nth that decoding the file from its start shows."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from ...lit_models.core.checkpoint import require_real_file
+from ...lit_models.core.errors import UserError
+
+# FFmpeg would also render a text file as video, and follow a playlist to other files and hosts.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut,mxf,yuv4mpegpipe"
+_DEMUXING = threading.Lock()
+"""PyAV gives up the GIL for each packet. Threads that all pass it back and forth take twice as long as one."""
+PROBED_PACKETS = 32
+"""The most packets that are decoded to check what their timestamps say."""
+NOT_CODED_BYTES = 7
+"""An MPEG-4 packet of at most this size holds no picture."""
+
+
+class VideoIndex(NamedTuple):
+    """A file's frames in the order shown. Packets are numbered in the order stored, without the empty ones.
+
+    Attributes:
+        fps: The mean frame rate.
+        pixel_aspect: A stored pixel's width over its height.
+        packets: The number of each frame's packet.
+        keyframes: Rows of (frame, byte position, size, seek time), for the keyframes that a seek can find again.
+        times: The frames' times in units of `tick`, ascending. None where the file has none, or its clock restarts.
+        tick: That unit in seconds.
+        checksums: Rows of (timestamp, checksum), one for each frame's packet. Empty unless they were asked for.
+    """
+
+    fps: float
+    pixel_aspect: float
+    packets: np.ndarray
+    keyframes: np.ndarray = np.zeros((0, 4), np.int64)
+    times: np.ndarray | None = None
+    tick: float = 0.0
+    checksums: np.ndarray = np.zeros((0, 2), np.int64)
+
+    @property
+    def frames(self) -> int:
+        return len(self.packets)
+
+    def seconds(self) -> np.ndarray:
+        """When each frame is shown."""
+        return np.arange(self.frames) / (self.fps or 1) if self.times is None else self.times * self.tick
+
+    def fingerprint(self, frames: np.ndarray | slice) -> bytes:
+        """The checksums of these frames' packets, by timestamp. Caches store a digest of it, so the order must stay."""
+        rows = self.checksums[frames]
+        return rows[np.lexsort(rows.T[::-1]), 1].tobytes()
+
+
+class _Packet(NamedTuple):
+    pts: int | None
+    dts: int | None
+    pos: int | None
+    size: int
+    is_keyframe: bool
+    is_discard: bool
+    checksum: int
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """The file, and the stream that a player would show, which is never its cover picture."""
+    require_real_file(path)
+    try:
+        options = {"format_whitelist": _CONTAINERS}
+        with av.open(str(path.absolute()), container_options=options, metadata_errors="ignore") as container:
+            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            if not streams:
+                raise UserError(f"{path} is not a video: it has no picture stream. Give a video file.")
+            best = container.streams.best("video")
+            stream = next((stream for stream in streams if best and stream.index == best.index), streams[0])
+            if stream.codec_context is None:
+                raise UserError(f"{path} is in a codec that FFmpeg cannot decode. Convert it to H.264.")
+            yield container, stream
+    except av.FFmpegError as error:
+        raise UserError(f"{path} is not a video, or is damaged ({error.strerror}). Replace or remove it.") from error
+
+
+def packets_of(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    return (packet for packet in container.demux(stream) if packet.size)
+
+
+def decode(stream: av.VideoStream, packets: Iterable[av.Packet], first: int = 0) -> Iterator[av.VideoFrame]:
+    """The frames of the packets numbered from `first`. Each has its packet's number in place of its `pts`."""
+    shown = False
+    for number, packet in enumerate(packets, first):
+        packet.pts = number
+        try:
+            frames = stream.codec_context.decode(packet)
+        except av.InvalidDataError:
+            if shown:
+                raise
+            continue  # A file that was cut between two keyframes begins with packets that refer to lost ones.
+        shown = shown or bool(frames)
+        yield from frames
+    yield from stream.codec_context.decode(None)
+
+
+def version_of(path: Path) -> tuple[int, int]:
+    """The size and the time of a file that must be there, as the key to what is remembered of it."""
+    require_real_file(path)
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def index_video(path: Path, checksums: bool = True, by_decoding: bool = False) -> VideoIndex:
+    """Index a file from its packets. It is decoded whole where these are in doubt, or with `by_decoding`."""
+    return _index(path, *version_of(path), checksums, by_decoding)
+
+
+@lru_cache(maxsize=1024)
+def _index(path: Path, size: int, modified: int, checksums: bool, by_decoding: bool) -> VideoIndex:
+    packets: list[_Packet] = []
+    first_packets: list[av.Packet] = []
+    with open_video(path) as (container, stream):
+        with _DEMUXING:
+            for p in packets_of(container, stream):
+                checksum = _checksum(p) if checksums else 0
+                packets.append(_Packet(p.pts, p.dts, p.pos, p.size, p.is_keyframe, p.is_discard, checksum))
+                first_packets += [p] * (len(packets) <= PROBED_PACKETS)
+        _require_whole(path, stream, size, len(packets))
+        fps, tick = float(stream.average_rate or stream.guessed_rate or 0), float(stream.time_base or 0)
+        aspect = float(stream.sample_aspect_ratio or 1)
+        stamped = all(packet.pts is not None for packet in packets)
+        timed = stamped and all(a <= b for a, b in pairwise(p.dts for p in packets if p.dts is not None))
+        order = _order_by_time(stream, packets, first_packets) if timed and not by_decoding else None
+    if order is None:
+        with open_video(path) as (container, stream):
+            order = [frame.pts or 0 for frame in decode(stream, packets_of(container, stream))]
+    if not order:
+        raise UserError(f"{path} is a video without frames that decode. Replace or remove it.")
+
+    stamps = np.array([packets[number].pts if stamped else number for number in order], np.int64)
+    times = np.sort(stamps) if timed else None
+    # Matroska's rate is only what its header says. It is kept where the times bear it out, since they are rounded.
+    if times is not None and (span := float(times[-1] - times[0]) * tick) and abs(span * fps - (len(order) - 1)) > 1:
+        fps = (len(order) - 1) / span
+    index = VideoIndex(fps, aspect, np.array(order, np.int32), _keyframes(packets, order), times, tick)
+    if checksums:
+        index = index._replace(checksums=np.stack([stamps, [packets[number].checksum for number in order]], axis=1))
+    return index
+
+
+def _order_by_time(stream: av.VideoStream, packets: list[_Packet], first_packets: list[av.Packet]) -> list[int] | None:
+    """The packets in the order of their timestamps, or None if decoding might show others, or in another order."""
+    codec, stored = stream.codec_context, [number for number, packet in enumerate(packets) if not packet.is_discard]
+    order = sorted(stored, key=lambda number: packets[number].pts or 0)
+    # VP8 stores its hidden reference frames as packets of their own.
+    hides_frames = codec.name == "vp8" or (codec.name == "mpeg4" and any(p.size <= NOT_CODED_BYTES for p in packets))
+    if hides_frames or len({packets[number].pts for number in order}) < len(order):
+        return None
+    # The first packets show a cut, and fields that are stored apart. B-frames may also be stamped in the order stored.
+    count = 4 if codec.has_b_frames else 2
+    if codec.has_b_frames and order == stored:
+        count = PROBED_PACKETS
+        if all(packet.is_keyframe for packet in packets[::2]):  # As in LeRobot's videos.
+            count = 4
+    try:
+        shown = [frame.pts for frame in decode(stream, first_packets[:count])]
+    except av.InvalidDataError:
+        return None
+    return order if shown == [number for number in order if number < count] else None
+
+
+def _keyframes(packets: list[_Packet], order: list[int]) -> np.ndarray:
+    """After a seek a packet is known by its position and size, so those must be its own."""
+    numbers: dict[tuple[int | None, int], int | None] = {}
+    for number, packet in enumerate(packets):
+        numbers[packet.pos, packet.size] = None if (packet.pos, packet.size) in numbers else number
+    rows = [
+        (frame, packet.pos, packet.size, min((t for t in (packet.pts, packet.dts) if t is not None), default=0))
+        for frame, number in enumerate(order)
+        if (packet := packets[number]).is_keyframe and packet.pos and numbers[packet.pos, packet.size] == number
+    ]
+    return np.array(rows, np.int64).reshape(-1, 4)
+
+
+def _checksum(packet: Any) -> int:
+    return int.from_bytes(hashlib.sha1(packet, usedforsecurity=False).digest()[:7])
+
+
+def _require_whole(path: Path, stream: av.VideoStream, size: int, packets: int) -> None:
+    if (declared := _declared_size(path, stream)) > size:
+        seconds = (getattr(stream.container, "duration", 0) or 0) / av.time_base
+        promised = stream.frames or round(seconds * (stream.average_rate or 0))
+        raise UserError(
+            f"{path} is cut short: it has {size:,} of at least {declared:,} bytes, and {packets:,} of "
+            f"{f'about {promised:,}' if promised else 'its'} frames. Get a whole copy, or keep what is there with "
+            "`ffmpeg -i CUT -c copy WHOLE`."
+        )
+
+
+def _element_size(file: BinaryIO) -> int:
+    """Pass a top-level Matroska element's id, and read its size (RFC 8794). One that was left open counts as 0."""
+    first = file.read(5)[4:]
+    width = 9 - int.from_bytes(first).bit_length()
+    unknown = 2 ** (7 * width) - 1
+    size = int.from_bytes(first + file.read(width - 1)) & unknown
+    return 0 if size == unknown else size
+
+
+def _declared_size(path: Path, stream: av.VideoStream) -> int:
+    """The fewest bytes that the file must have, by its own account. FFmpeg takes an early end for the real one."""
+    kind = stream.container.format.name.partition(",")[0]
+    if kind == "mov":
+        entries = stream.index_entries
+        return entries[len(entries) - 1].pos + entries[len(entries) - 1].size if len(entries) else 0
+    with path.open("rb") as file:
+        if kind == "matroska":
+            file.seek(_element_size(file), os.SEEK_CUR)
+            is_segment = file.peek(4).startswith(b"\x18\x53\x80\x67")
+            return _element_size(file) + file.tell() if is_segment else 0
+        if kind == "avi":
+            size = int.from_bytes(file.read(8)[4:], "little")
+            return 0 if size == 2**32 - 1 else size
+    return 0

@@ -1,0 +1,164 @@
+"""Documents, tokenised once into a file that is memory-mapped, so that a corpus need not fit in memory."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from itertools import compress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock
+
+from ...lit_models.core.atomic import atomic_write, remove_leftovers
+from ...lit_models.core.errors import UserError, warn
+from ...lit_models.memory_lm.batch import IGNORED
+from ...lit_models.memory_lm.tokens import Tokenizer
+from ..formats.text_files import RECORD_SUFFIXES, iter_records, text_parts
+from ..sources.files import files_in, with_suffix
+
+FORMAT_VERSION = 1
+TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
+
+Document = tuple[Iterable[list[int]], list[int] | None]
+"""A document's tokens in pieces, and its labels if it has any of its own."""
+
+
+def corpus_files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give a text file, a JSON Lines file or a folder of them.")
+    if path.is_file():
+        return [path]
+    suffixes, everything = TEXT_SUFFIXES | RECORD_SUFFIXES, files_in(path)
+    files = with_suffix(everything, suffixes)
+    if not files:
+        raise UserError(f"{path} holds no text files ({', '.join(sorted(suffixes))}). Give a folder that does.")
+    if others := [file for file in everything if file.suffix.lower() not in suffixes]:
+        warn(f"Left out {len(others)} file(s) such as {others[0]}: only {', '.join(sorted(suffixes))} are read.")
+    return files
+
+
+def _ids(record: dict[str, Any], key: str, place: str, vocab_size: int) -> list[int]:
+    ids = record[key]
+    if not isinstance(ids, list):
+        raise UserError(f"{place}: {key} must be a flat list of whole numbers.")
+    for token in ids:
+        if type(token) is not int:
+            raise UserError(f"{place}: {key} has {repr(token)[:40]}; it must be a flat list of integers.")
+        if not 0 <= token < vocab_size and (key, token) != ("labels", IGNORED):
+            raise UserError(
+                f"{place}: {key} has the token id {token}, and the vocabulary is 0 to {vocab_size - 1}. "
+                "Tokenise with the model's tokenizer, or raise --model.network.vocab_size."
+            )
+    return ids
+
+
+def documents(path: Path, tokenizer: Tokenizer, vocab_size: int) -> Iterator[Document]:
+    """A text file is one document. JSON Lines has one a line: `text`, or `input_ids` and perhaps `labels`."""
+
+    def encoded(parts: Iterable[str], place: object) -> Iterator[list[int]]:
+        for piece in tokenizer.encode_stream(parts):
+            if piece and max(piece) >= vocab_size:
+                raise UserError(
+                    f"{place} needs the token id {max(piece)}, and the vocabulary is 0 to {vocab_size - 1}. "
+                    f"Set --model.network.vocab_size {tokenizer.vocab_size}, which is the tokenizer's."
+                )
+            yield piece
+
+    if path.suffix.lower() not in RECORD_SUFFIXES:
+        if not any(part.strip() for part in text_parts(path)):
+            raise UserError(f"{path} is empty. Remove it, or give a file with text.")
+        yield encoded(text_parts(path), path), None
+        return
+    place, mended = None, 0
+    for place, record in iter_records(path):
+        if "input_ids" in record:
+            ids = _ids(record, "input_ids", place, vocab_size)
+            labels = _ids(record, "labels", place, vocab_size) if "labels" in record else None
+            if labels is not None and len(labels) != len(ids):
+                raise UserError(f"{place} has {len(ids)} input_ids and {len(labels)} labels. They must align.")
+            if "attention_mask" in record:
+                real = _ids(record, "attention_mask", place, 2)
+                if len(real) != len(ids):
+                    raise UserError(f"{place} has {len(ids)} input_ids and a mask of {len(real)}. They must align.")
+                ids, labels = list(compress(ids, real)), labels and list(compress(labels, real))
+            yield [ids], labels
+        elif not isinstance(record.get("text"), str):
+            fault = "text is not a string" if "text" in record else "has neither text nor input_ids"
+            raise UserError(f'{place}: {fault}. A line is {{"text": "…"}} or {{"input_ids": […]}}.')
+        elif isinstance(record.get("labels"), list):
+            raise UserError(f"{place}: labels align with input_ids, and this line has text. Give input_ids.")
+        else:
+            text = record["text"].encode(errors="replace").decode()
+            mended += text != record["text"]
+            yield encoded([text], place), None
+    if mended:
+        warn(f"{mended} document(s) of {path} hold half of a character (a lone surrogate), which is read as '?'.")
+    if place is None:
+        raise UserError(f"{path} is empty. Remove it, or give a file with documents.")
+
+
+def _write(file: BinaryIO, found: Iterable[Document]) -> None:
+    """int32 tokens and labels; then a row of int64 for each document; then their number."""
+    rows = bytearray()
+    for pieces, labels in found:
+        first, digest = file.tell() // 4, hashlib.blake2b(digest_size=7)
+        for piece in pieces:
+            data = np.array(piece, "<i4").tobytes()
+            digest.update(data)
+            file.write(data)
+        end = file.tell() // 4
+        file.write(np.array(labels or (), "<i4").tobytes())
+        rows += np.array(
+            [first, end - first, end if labels else first, int.from_bytes(digest.digest())], "<i8"
+        ).tobytes()
+    file.write(rows + (len(rows) // 32).to_bytes(8, "little"))
+
+
+class Corpus:
+    """The documents at `path`. The token file is named after the files' sizes and times and the tokenizer.
+
+    Attributes:
+        lengths: Each document's number of tokens.
+        ids: A hash of each one's tokens, by which the memory knows it in any run.
+    """
+
+    def __init__(self, path: Path, tokenizer: Tokenizer, vocab_size: int, cache: Path) -> None:
+        files = corpus_files(path)
+        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        name = hashlib.sha256(repr((FORMAT_VERSION, stamps, tokenizer.fingerprint(), vocab_size)).encode()).hexdigest()
+        self.file = cache / f"{name[:32]}.tokens"
+        if not self.file.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            remove_leftovers(cache)
+            with FileLock(self.file.with_suffix(".lock")):  # One rank tokenises while the others wait.
+                if not self.file.exists():
+                    with atomic_write(self.file) as out:
+                        _write(out, (one for file in files for one in documents(file, tokenizer, vocab_size)))
+        self._tokens: np.ndarray | None = None
+        count = int(self.tokens[-2:].view("<i8")[0])
+        index = np.array(self.tokens[-2 - 8 * count : -2]).view("<i8").reshape(count, 4)
+        self._firsts, self.lengths, self._label_firsts, self.ids = index.T
+        if (short := int((self.lengths < 2).sum())) == count:
+            raise UserError(f"{path} has no document of two tokens or more, so there is nothing to predict.")
+        own = zip(self._label_firsts.tolist(), self.lengths.tolist(), strict=True)
+        if not any((self.tokens[first + 1 : first + length][: 2**20] != IGNORED).any() for first, length in own):
+            raise UserError(f"Every label of {path} is -100, so there is nothing to predict. Label some tokens.")
+        if short:
+            warn(f"Left out {short} document(s) of {path} that have fewer than two tokens.")
+
+    @property
+    def tokens(self) -> np.ndarray:
+        if self._tokens is None:
+            self._tokens = np.memmap(self.file, "<i4", "r")
+        return self._tokens
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker process maps the file again. Pickling would copy it."""
+        return vars(self) | {"_tokens": None}
+
+    def read(self, document: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """These positions' tokens and labels."""
+        tokens, labels = (
+            self.tokens[f[document] + start : f[document] + stop] for f in (self._firsts, self._label_firsts)
+        )
+        return tokens, labels

@@ -1,0 +1,52 @@
+"""The environment that `PPO` learns in."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from ...lit_models.core.checkpoint import plain
+from ...lit_models.core.errors import require_at_least
+from ...lit_models.ppo import EnvSource, Ticks
+from ..base import without_trainer
+
+
+class TickingDataModule(LightningDataModule):
+    """For a module that makes its own data. Each empty batch asks it for one update, or for one evaluation."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_trainer(self)
+
+    def train_dataloader(self) -> Any:
+        return Ticks()
+
+    def val_dataloader(self) -> Any:
+        return Ticks(1)
+
+    def test_dataloader(self) -> Any:
+        return Ticks(1)
+
+    def predict_dataloader(self) -> Any:
+        return Ticks(1)
+
+
+class GymDataModule(TickingDataModule):
+    """Says which environments to run. The module steps them.
+
+    Args:
+        path: A gymnasium id such as CartPole-v1, or a factory (in a config, its "module:name"). A factory returns an
+            environment, or a vector of them with `SAME_STEP` autoreset. None takes a built-in environment.
+        n_envs: Environments on each device, unless the factory returns a vector.
+        env_kwargs: Arguments for `gymnasium.make` or the factory.
+    """
+
+    pipeline = "ppo"
+
+    def __init__(
+        self, path: str | Callable[..., Any] | None = None, n_envs: int = 8, env_kwargs: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__()
+        require_at_least(1, n_envs=n_envs)
+        self.source = EnvSource(path, n_envs, env_kwargs or {})
+        self.save_hyperparameters(logger=False)
+        self.hparams.update(plain({"path": self.source.name, "env_kwargs": env_kwargs}))

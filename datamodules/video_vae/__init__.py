@@ -1,0 +1,1 @@
+"""Videos and images for the video VAE."""

@@ -1,0 +1,237 @@
+"""Batches of pixels: windows of videos, stacks of images, their mixture, and whole videos in pieces."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2.functional import center_crop, resize
+
+from ...lit_models.core.errors import UserError, fault_list, warn
+from ...lit_models.encoding import compose, take_resized
+from ..clips import Span, Windows
+from ..formats.video_files import side_by_side
+from ..loader import Batch, Key, Order, shuffled
+from ..sources import Source
+
+
+def cover(frame: np.ndarray, height: int, width: int) -> Tensor:
+    """Scale uint8 [H,W,3] until it just covers height×width, and cut out the centre, as [3,height,width]."""
+    scale = max(height / frame.shape[0], width / frame.shape[1])
+    size = [max(height, round(frame.shape[0] * scale)), max(width, round(frame.shape[1] * scale))]
+    pixels = resize(torch.from_numpy(frame).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
+    return center_crop(pixels, [height, width])
+
+
+def _as_video(frames: Tensor) -> Tensor:
+    """uint8 [B,T,3,H,W] to [B,3,T,H,W] in [-1,1]."""
+    return frames.transpose(1, 2) / 127.5 - 1
+
+
+@dataclass(frozen=True)
+class Footage:
+    """A source at the training size and rate. Its spans count only the frames that the rate keeps.
+
+    With `composed`, a picture is those cameras' whole frames as a cache has them, and a span names no view of its own.
+    """
+
+    source: Source
+    size: tuple[int, int]
+    target_fps: float | None
+    composed: Sequence[str] = ()
+
+    def step(self, episode: int) -> int:
+        return 1 if self.target_fps is None else max(1, int(self.source.rate(episode) / self.target_fps))
+
+    def length(self, episode: int) -> int:
+        return -(-self.source.lengths[episode] // self.step(episode))
+
+    def name(self, span: Span) -> str:
+        return str(self.source.files(span.episode, self.composed or [span.view]))
+
+    def decode(self, span: Span) -> Tensor:
+        """uint8 [T,3,H,W]."""
+        step = self.step(span.episode)
+        return self.take(self.readers(span, step, span.start * step, (span.stop - 1) * step + 1), span.length)
+
+    def readers(self, span: Span, step: int, start: int, stop: int) -> list[Iterator[np.ndarray]]:
+        return [self.source.every(step, span.episode, view, start, stop) for view in self.composed or [span.view]]
+
+    def take(self, readers: Sequence[Iterator[np.ndarray]], count: int) -> Tensor:
+        """The readers' next pictures as uint8 [count,3,H,W]."""
+        if not self.composed:
+            return torch.stack([cover(frame, *self.size) for frame in islice(readers[0], count)])
+        pictures = compose([take_resized(frames, count, *self.size) for frames in readers])
+        return ((pictures + 1) * 127.5).round().byte()
+
+
+class BadFiles:
+    """Names and counts the files that fail while they are in use, and stops the run at one too many."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.faults: dict[str, str] = {}
+
+    def add(self, name: str, fault: str) -> None:
+        if name not in self.faults:
+            self.faults[name] = fault
+            if len(self.faults) > self.limit:
+                heading = f"{len(self.faults)} file(s) have failed, and --data.max_bad_files is {self.limit}"
+                raise UserError(fault_list(heading, list(self.faults.values())))
+            warn(f"{fault} Going on without what fails: {len(self.faults)} bad file(s) of {self.limit} allowed.")
+
+
+class Clips:
+    """The windows of some spans. An image is a span of one frame.
+
+    Args:
+        footage: Where they are from.
+        spans: What to cover.
+        frames: A window's length.
+        crop: Training takes a random square of this side.
+    """
+
+    def __init__(self, footage: Footage, spans: Sequence[Span], frames: int, crop: int | None) -> None:
+        self.footage, self.windows, self.crop = footage, Windows(spans, frames), crop
+        self.kept: dict[tuple[int, str], tuple[int, Tensor]] = {}
+        """Decoded spans, with their first frame's number."""
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def keep(self, bad_files: BadFiles) -> None:
+        """Decode everything once. Of a damaged span, the windows that do decode are still used."""
+
+        def decode(span: Span) -> Tensor | UserError:
+            try:
+                return self.footage.decode(span)
+            except UserError as error:
+                return error
+
+        for span, found in zip(self.windows.spans, side_by_side(decode, self.windows.spans), strict=True):
+            if isinstance(found, UserError):
+                bad_files.add(self.footage.name(span), str(found))
+            else:
+                self.kept[span.episode, span.view] = span.start, found
+
+    def take(self, key: Key, faults: dict[str, str], limit: int) -> tuple[Tensor, bool]:
+        """A window as uint8 [T,3,H,W], and whether it stands in for one that failed, which `faults` then names."""
+        firsts = self.windows.firsts[:-1]
+        following = int(firsts.searchsorted(key.item, side="right"))
+        stand_ins = (Key(int(firsts[(following + n) % len(firsts)]), None) for n in range(min(len(firsts), limit + 1)))
+        for tried in chain([key], stand_ins):
+            window = self.windows[tried]
+            try:
+                return self._cropped(self._frames(window), key.draw), tried is not key
+            except UserError as error:
+                faults[self.footage.name(window)] = str(error)
+        raise UserError(fault_list("No file that was tried can be read", list(faults.values())))
+
+    def _frames(self, window: Span) -> Tensor:
+        if (window.episode, window.view) not in self.kept:
+            return self.footage.decode(window)
+        first, frames = self.kept[window.episode, window.view]
+        return frames[window.start - first : window.stop - first]
+
+    def _cropped(self, clip: Tensor, draw: int | None) -> Tensor:
+        if self.crop is None or draw is None:
+            return clip
+        top, left = np.random.default_rng(draw).integers([max(0, side - self.crop) + 1 for side in clip.shape[-2:]])
+        return clip[..., top : top + self.crop, left : left + self.crop]
+
+
+class Mixture:
+    """`VideoBatch`es of video clips or of images. The clips' items come first, and a batch takes one kind.
+
+    Args:
+        videos: The clips, if there are any.
+        images: The images, if there are any.
+        stacked: Pictures in a training sample of images.
+        bad_files: Is told of each failure.
+    """
+
+    def __init__(self, videos: Clips | None, images: Clips | None, stacked: int, bad_files: BadFiles) -> None:
+        self.videos, self.images, self.stacked, self.bad_files = videos, images, stacked, bad_files
+        self.sections = [len(videos or ())]
+
+    def __len__(self) -> int:
+        return self.sections[0] + len(self.images or ())
+
+    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+        faults: dict[str, str] = {}
+        are_images = keys[0].item >= self.sections[0]
+        clips = self.images if are_images else self.videos
+        assert clips is not None
+        samples, replaced = [], []
+        for key in keys:
+            parts = [
+                clips.take(one, faults, self.bad_files.limit) for one in (self._stack(key) if are_images else [key])
+            ]
+            samples.append(torch.cat([frames for frames, _ in parts]))
+            replaced.append(parts[0][1])
+        batch = {"video": _as_video(torch.stack(samples)), "identifier": "image" if are_images else "video"}
+        return batch | ({"faults": faults, "filler": torch.tensor(replaced)} if faults else {})
+
+    def _stack(self, key: Key) -> list[Key]:
+        own = key._replace(item=key.item - self.sections[0])
+        if key.draw is None:
+            return [own]
+        others = np.random.default_rng([key.draw, 1]).integers(
+            [len(self.images or ()), 2**62], size=(self.stacked - 1, 2)
+        )
+        return [own, *(Key(*pair) for pair in others.tolist())]
+
+    def received(self, batch: Batch) -> None:
+        for name, fault in batch.pop("faults", {}).items():
+            self.bad_files.add(name, fault)
+
+    def order(self, seed: int, per_update: int, image_ratio: float | None) -> Order:
+        """Spread updates on images evenly among those on videos. All ranks and accumulated batches have one kind."""
+        videos, images = self.sections[0], len(self.images or ())
+        if not (videos and images):
+            return shuffled(videos + images, seed)
+        ratio = images / (images + videos * self.stacked) if image_ratio is None else image_ratio
+        clips, pictures = shuffled(videos, seed), shuffled(images, seed, 1)
+
+        def key(sample: int) -> Key:
+            update, place = divmod(sample, per_update)
+            earlier = math.floor(update * ratio)
+            if math.floor((update + 1) * ratio) == earlier:
+                return clips((update - earlier) * per_update + place)
+            item, draw = pictures(earlier * per_update + place)
+            return Key(videos + item, draw)
+
+        return key
+
+
+class WholeFiles:
+    """Every frame of each file, in consecutive pieces of 1 + `frames` and then `frames`, one piece a batch."""
+
+    def __init__(self, files: Sequence[tuple[Footage, Span, str]], frames: int, bad_files: BadFiles) -> None:
+        self.files, self.frames, self.bad_files = files, frames, bad_files
+
+    def __len__(self) -> int:
+        return sum(len(self._starts(span)) for _, span, _ in self.files)
+
+    def _starts(self, span: Span) -> list[int]:
+        return [0, *range(1 + self.frames, span.stop, self.frames)]
+
+    def __iter__(self) -> Iterator[Batch]:
+        for footage, span, identifier in self.files:
+            try:
+                yield from self._pieces(footage, span, identifier)
+            except UserError as error:
+                self.bad_files.add(footage.name(span), str(error))
+
+    def _pieces(self, footage: Footage, span: Span, identifier: str) -> Iterator[Batch]:
+        source, starts = footage.source, self._starts(span)
+        readers = footage.readers(span, 1, 0, span.stop)
+        about = {"identifier": identifier, "name": source.label(span.episode, span.view)}
+        for start, stop in zip(starts, [*starts[1:], span.stop], strict=True):
+            piece = footage.take(readers, stop - start)
+            place = {"start": start, "last": stop == span.stop, "fps": source.rate(span.episode)}
+            yield {"video": _as_video(piece[None]), **about, **place}

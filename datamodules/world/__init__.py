@@ -1,0 +1,1 @@
+"""Clips of latents for the world model."""

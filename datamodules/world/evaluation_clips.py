@@ -1,0 +1,111 @@
+"""Held-out clips with what scoring in pixels takes: the true frames, wrong controls, and the mean training picture."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...lit_models.core.errors import UserError, warn
+from ...lit_models.world.origin import DataOrigin
+from ..clips import Span
+from ..encoding.source_video import Truth
+from ..formats.video_files import side_by_side
+from ..loader import Batch, Key
+from ..sources import Room
+from .clips import LatentClips, world_batch
+from .return_trips import return_trips, returns_to_first_view
+
+MEAN_PICTURE_FRAMES = 256
+"""A mean of this many training frames scores within 0.02 dB of the mean of all."""
+
+
+class ScoredClips:
+    """Adds to the clips' batches.
+
+    Args:
+        clips: The held-out clips.
+        lengths: Every episode's number of latents.
+        training: The spans that the mean picture is taken from. None leaves out both controls, as `fit` does.
+        limit: Only this many of the first clips are rolled out, and so need their frames.
+        returns: The data's full record, if returns to the given view are to be scored.
+    """
+
+    def __init__(
+        self,
+        clips: LatentClips,
+        lengths: Mapping[int, int],
+        training: Sequence[Span] | None,
+        limit: int,
+        returns: DataOrigin | None = None,
+    ) -> None:
+        self.clips, self.lengths, self.origin = clips, lengths, clips.store.origin
+        self.with_controls, self.limit = training is not None, limit
+        self.next_episode = dict(zip(lengths, [*list(lengths)[1:], next(iter(lengths))], strict=True))
+        self.firsts = {span.episode: span.start for span in clips.windows.spans}
+        self.truth: Truth | None = None
+        self.mean_picture: Tensor | None = None
+        scored = [clips.windows[Key(item, None)] for item in range(min(limit, len(clips)))]
+        try:
+            self.truth = Truth(self.origin, {window.episode: window.stop for window in scored}) if scored else None
+            self.mean_picture = self._mean_picture(training) if training else None
+        except UserError as error:
+            lacking = "The truth is the decoded latents" if self.truth is None else "The mean picture is not scored"
+            if self.with_controls:
+                warn(f"{lacking}, since the source video is out of reach: {error}")
+        source = self.truth.source if self.truth and returns else None
+        self.room = source if isinstance(source, Room) and self.origin.rows_per_latent == source.STEP_FRAMES else None
+        self.returning: dict[Span, np.ndarray] = {}
+        if source and returns and returns.pose_steps and not self.room:
+            for window in filter(self._is_scored, scored):
+                rows, span = clips.store[window.episode], slice(window.start, window.stop)
+                if (found := returns_to_first_view(rows["w2c"][span], rows["intrinsic"][span], returns)).any():
+                    self.returning[window] = found.repeat(self.origin.time_stride)[self.origin.time_stride - 1 :]
+
+    def _is_scored(self, window: Span) -> bool:
+        """A causal VAE decodes a clip from its start, so of such latents only each episode's first clip is scored."""
+        return not self.origin.causal or window.start == self.firsts[window.episode]
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+        frames, windows = self.clips.windows.frames, [self.clips.windows[key] for key in keys]
+        batch = self.clips[keys] | {"episode": torch.tensor([window.episode for window in windows])}
+        if self.with_controls and batch.keys() & {"action", "w2c", "text"}:
+            wrong = world_batch(self.clips.store, [self._elsewhere(window) for window in windows], frames)
+            batch["wrong_controls"] = {key: value for key, value in wrong.items() if key != "video"}
+        if self.mean_picture is not None:
+            batch["mean_picture"] = self.mean_picture
+        batch["pixel_mask"] = mask = torch.zeros(len(keys), self.origin.pictures(frames), dtype=torch.bool)
+        if self.truth is not None:
+            batch["pixels"] = torch.zeros(()).expand(*mask.shape, 3, *self.truth.size)
+            batch["pixels"] = batch["pixels"].clone() if min(key.item for key in keys) < self.limit else batch["pixels"]
+        for row, (episode, start, stop, *_) in enumerate(windows):
+            if keys[row].item < self.limit and self._is_scored(windows[row]):
+                mask[row, : self.origin.pictures(stop - start)] = True
+                if self.truth is not None:
+                    batch["pixels"][row, mask[row]] = torch.cat(list(self.truth.frames(episode, start, stop)))
+        if self.room is not None:
+            batch["return_trip"] = return_trips(self.room, windows, batch["video"][:, :1])
+        elif self.returning:  # Every rank and batch gets the mask, since under FSDP2 all must run the same rollouts.
+            batch["return_mask"] = torch.zeros_like(mask)
+            for row, found in enumerate(self.returning.get(window, np.zeros(0, bool)) for window in windows):
+                batch["return_mask"][row, : len(found)] = torch.from_numpy(found)
+        return batch
+
+    def _elsewhere(self, window: Span) -> Span:
+        """A clip of the next episode, half of it away: episodes of one task are alike at equal times."""
+        other = self.next_episode[window.episode]
+        starts, own = (max(1, self.lengths[episode] - window.length + 1) for episode in (other, window.episode))
+        start = (window.start * starts // own + starts // 2) % starts
+        return Span(other, start, min(start + window.length, self.lengths[other]))
+
+    def _mean_picture(self, spans: Sequence[Span]) -> Tensor:
+        ends = np.cumsum([span.length for span in spans])
+        chosen = np.unique(np.linspace(0, ends[-1] - 1, MEAN_PICTURE_FRAMES).round().astype(int))
+        owners = ends.searchsorted(chosen, side="right")
+        places = [(spans[n].episode, int(spans[n].stop - ends[n] + at)) for n, at in zip(owners, chosen, strict=True)]
+        truth = Truth(self.origin, {episode: latent + 1 for episode, latent in places})
+        frames = side_by_side(lambda place: next(truth.frames(*place, place[1] + 1))[0], places)
+        return sum(frames, torch.zeros(())) / len(places)

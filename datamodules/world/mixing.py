@@ -1,0 +1,175 @@
+"""Several caches of one VAE as one stream of clips."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...lit_models.core.errors import UserError
+from ...lit_models.world.datasets import PLACE_KEY, ActionLayout
+from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.summary import DataSummary
+from ..loader import Batch, Key, Order, shuffled
+from .clips import LatentClips
+
+PERIOD = 4096
+"""The data sets' turns repeat after about this many samples, of which each set gets at least one."""
+
+
+def named_paths(path: Any) -> dict[str, str] | None:
+    """The caches by name, or None for a single one. A name is the folder's, with its parents' where two are alike."""
+    if isinstance(path, str) and "," in path and not Path(path).expanduser().exists():
+        path = [part.strip() for part in path.split(",")]
+    if not isinstance(path, Mapping | list | tuple):
+        return None
+    if not path or not all(path.values() if isinstance(path, Mapping) else path):
+        raise UserError("path has an empty entry. Give each cache's folder.")
+    folders = [Path(one).expanduser().absolute() for one in (path.values() if isinstance(path, Mapping) else path)]
+    if isinstance(path, Mapping):
+        if odd := [name for name in path if not re.fullmatch(r"[\w-]+", str(name))]:
+            raise UserError(f"path names a data set {odd[0]!r}. A name may hold letters, digits, - and _.")
+        return {str(name): str(folder) for name, folder in zip(path, folders, strict=True)}
+    # runs/g1/cache and runs/cr5/cache are g1 and cr5.
+    for back in range(1, min(len(folder.parts) for folder in folders)):
+        names = [re.sub(r"[^\w-]", "_", folder.parts[-back]) for folder in folders]
+        if len(set(names)) == len(names):
+            return dict(zip(names, map(str, folders), strict=True))
+    raise UserError("path's folders do not have distinct names. Name them, as in {left: a/cache, right: b/cache}.")
+
+
+def for_each(setting: str, value: Any, names: Sequence[str]) -> dict[str, Any]:
+    """One value for all data sets, a list in their order, or a mapping by name."""
+    if isinstance(value, Mapping) and {str(name) for name in value} == set(names):
+        return {str(name): one for name, one in value.items()}
+    values = value if isinstance(value, list | tuple) else [value] * len(names)
+    if isinstance(value, Mapping) or len(values) != len(names):
+        raise UserError(f"{setting} is {value}. Give one for each data set of path: {', '.join(names)}.")
+    return dict(zip(names, values, strict=True))
+
+
+def _must_agree(summary: DataSummary) -> dict[str, Any]:
+    """None stands for what a cache does not record."""
+    origin, inputs, text = summary.origin, summary.inputs, summary.origin.text or {}
+    return {
+        "vae": (origin.vae or {}).get("fingerprint"),
+        "mode": origin.mode,
+        "height": origin.height,
+        "width": origin.width,
+        "the shape of the vae's latents": [inputs.channels, *(origin.grid or ())],
+        "having camera poses": inputs.cameras,
+        "having text": bool(inputs.text_dim),
+        "text_encoder": text.get("text_encoder", {}).get("fingerprint"),
+        "tokenizer": text.get("tokenizer", {}).get("fingerprint"),
+        "max_text_tokens": text.get("max_text_tokens"),
+        "the width of the text_encoder": inputs.text_dim,
+    }
+
+
+def _shown(summary: DataSummary, key: str, value: Any) -> Any:
+    records: dict[str, Any] = {"vae": summary.origin.vae, **(summary.origin.text or {})}
+    return f"{records[key].get('name')} (fingerprint {value})" if isinstance(records.get(key), dict) else value
+
+
+def _require_fit(summaries: Mapping[str, DataSummary]) -> None:
+    settings = {name: _must_agree(summary) for name, summary in summaries.items()}
+    for key in next(iter(settings.values())):
+        known = [(name, own[key]) for name, own in settings.items() if own[key] is not None]
+        for (first, ours), (second, theirs) in pairwise(known):
+            if ours != theirs:
+                ours, theirs = (_shown(summaries[name], key, v) for name, v in ((first, ours), (second, theirs)))
+                raise UserError(
+                    f"The caches {first} and {second} differ in {key}: {ours} and {theirs}. "
+                    "Cache them with the same settings."
+                )
+
+
+def mixed_summary(summaries: Mapping[str, DataSummary], shares: Mapping[str, float]) -> DataSummary:
+    """The latents' statistics are those of the mixture. Each data set keeps its own for actions and cameras."""
+    _require_fit(summaries)
+    records = {name: own.origin.to_dict() | {"inputs": dict(vars(own.inputs))} for name, own in summaries.items()}
+    first = next(iter(summaries.values()))
+    shared = {key: vars(first.origin)[key] for key in ("mode", "height", "width", "grid", "vae", "text")}
+    origin, own = DataOrigin(**shared, datasets=records), {name: one.statistics for name, one in summaries.items()}
+    weights = torch.tensor([shares[name] for name in own])
+    means, stds = (torch.stack([one[key] for one in own.values()]) for key in ("latent_mean", "latent_std"))
+    mean = weights @ means
+    statistics = first.statistics | {
+        "latent_mean": mean,
+        "latent_std": (weights @ (stds**2 + (means - mean) ** 2)).sqrt(),
+    }
+    if first.inputs.cameras:
+        statistics["camera_scale"] = torch.stack([one["camera_scale"] for one in own.values()])
+    layout = ActionLayout.of(origin)
+    return DataSummary(layout.inputs, statistics | layout.statistics(own), origin)
+
+
+def shares_of(weights: Mapping[str, float]) -> dict[str, float]:
+    if not all(0 < weight < math.inf for weight in weights.values()):
+        raise UserError(f"weights is {list(weights.values())}; each must be a number above 0.")
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+
+class MixedClips:
+    """Training batches in which each row may come from another data set."""
+
+    def __init__(self, parts: Mapping[str, LatentClips], shares: Mapping[str, float], layout: ActionLayout) -> None:
+        self.parts, self.shares, self.layout = parts, shares, layout
+        self.firsts = [0, *accumulate(map(len, parts.values()))]
+        masked = any(part.masked for part in parts.values())
+        for part in parts.values():
+            part.masked = masked
+
+    def __len__(self) -> int:
+        return self.firsts[-1]
+
+    def order(self, seed: int) -> Order:
+        """The sets take evenly spaced turns, and each goes through shuffled passes of its own."""
+        quotas = [max(1, round(PERIOD * self.shares[name])) for name in self.parts]
+        turns = sorted(((n + 0.5) / quota, part, n) for part, quota in enumerate(quotas) for n in range(quota))
+        orders = [shuffled(len(clips), seed, part) for part, clips in enumerate(self.parts.values())]
+
+        def key_of(sample: int) -> Key:
+            _, part, number = turns[sample % len(turns)]
+            key = orders[part](sample // len(turns) * quotas[part] + number)
+            return key._replace(item=self.firsts[part] + key.item)
+
+        return key_of
+
+    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+        owners, batches = np.searchsorted(self.firsts, [key.item for key in keys], side="right") - 1, []
+        for part, (name, clips) in enumerate(self.parts.items()):
+            own = [key for key, owner in zip(keys, owners, strict=True) if owner == part]
+            if own:
+                batch = clips[[key._replace(item=key.item - self.firsts[part]) for key in own]]
+                batch.pop("task_index", None)  # It means something else in each set.
+                batches.append(self.layout.widened(name, batch, batch["video"]))
+        rows = torch.from_numpy(np.argsort(np.argsort(owners, kind="stable")))
+        tensors = [key for key, value in batches[0].items() if torch.is_tensor(value)]
+        common = [key for key in tensors if all(key in batch for batch in batches)]
+        plain = {key: value for key, value in batches[0].items() if key not in tensors}
+        return plain | {key: torch.cat([batch[key] for batch in batches])[rows] for key in common}
+
+
+class MixedEvaluation:
+    """Each data set's evaluation batches in turn, as they would be alone."""
+
+    def __init__(self, loaders: Mapping[str, Any], layout: ActionLayout) -> None:
+        self.loaders, self.layout = loaders, layout
+
+    def __len__(self) -> int:
+        return sum(map(len, self.loaders.values()))
+
+    def __iter__(self) -> Iterator[Batch]:
+        for name, loader in self.loaders.items():
+            for number, batch in enumerate(loader):
+                batch = self.layout.widened(name, batch, batch["video"]) | {PLACE_KEY: (name, number)}
+                if "wrong_controls" in batch:
+                    batch["wrong_controls"] = self.layout.widened(name, batch["wrong_controls"], batch["video"])
+                if trip := batch.get("return_trip"):
+                    batch["return_trip"] = self.layout.widened(name, trip, trip["video"])
+                yield batch

@@ -1,0 +1,293 @@
+"""Clips of latents and controls for the world model."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...lit_models import WorldModel
+from ...lit_models.core.errors import UserError, require_at_least, warn
+from ...lit_models.world.batch import Inputs
+from ...lit_models.world.cameras import Steps, typical_steps
+from ...lit_models.world.datasets import ActionLayout
+from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.summary import DataSummary
+from ..base import ResumableDataModule
+from ..clips import Span, Split, require_fractions
+from ..episode_lists import chosen_episodes, format_episodes
+from ..loader import Order
+from .clips import LatentClips, world_batch
+from .evaluation_clips import ScoredClips
+from .mixing import MixedClips, MixedEvaluation, for_each, mixed_summary, named_paths, shares_of
+from .store import CachedLatents, LatentStore, RoomLatents
+
+Item = TypeVar("Item")
+
+VAL_CLIP_FRAMES = 17
+BATCH_VALUES = 150_000
+STATISTICS_FRAMES = 8192
+"""About how many latents, spread over the training episodes, the mean and deviation are taken from."""
+SAMPLED_EPISODES = 2048
+"""Of a larger cache only this many episodes are opened before training, for the statistics and the actions' range."""
+
+
+def spread(items: Sequence[Item]) -> list[Item]:
+    """At most `SAMPLED_EPISODES` of them, evenly spaced."""
+    count = min(len(items), SAMPLED_EPISODES)
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
+    """Of each column over all the parts' rows, in one pass. A constant column's deviation is exactly 0."""
+    count, origin, total, squares = 0, None, 0.0, 0.0
+    for part in parts:
+        if len(part):
+            origin = part[0].astype(np.float64) if origin is None else origin
+            offsets = part - origin
+            count, total, squares = count + len(part), total + offsets.sum(0), squares + np.square(offsets).sum(0)
+    variance = np.maximum(squares / count - np.square(total / count), 0)
+    return torch.tensor(origin + total / count).float(), torch.tensor(np.sqrt(variance)).float()  # type: ignore[operator]
+
+
+class LatentDataModule(ResumableDataModule):
+    """Random clips of a memory-mapped cache, or of the built-in room pooled to 3×8×8.
+
+    Args:
+        path: A folder that `litloom cache` wrote. None takes the room. Several caches of one VAE are a list, which
+            names each by its folder, or a mapping from names to folders.
+        clip_frames: Latent frames in a clip. A shorter episode is padded and masked.
+        val_clip_frames: The same in validation, and the length of the rollouts that `test` scores.
+        episodes: Which of the cache's to use, the held-out ones included, such as `0,3,10-19`. By default all.
+        frame_stride: Use every n-th frame of a cache in `frames` mode, with the actions between side by side.
+            Several caches may each have their own.
+        sample_by_length: Draw clips from an episode in proportion to its length, instead of equally from each.
+        batch_size: Clips in a batch, on each device. None takes as many as hold about 150,000 numbers, which keeps
+            a step on a CPU equally long whatever the latents' size.
+        val_fraction: The share of episodes held out, from the end. Of a single one, the share of its frames.
+        num_workers: Processes that load.
+        room_episodes: Paths through the built-in room.
+        test_fraction: If above 0, `test` scores this share of the episodes, from the end, and the `val_fraction` is
+            spread evenly over the others. At 0 `test` scores the validation's episodes.
+        horizon_seconds: If given, the length of the scored rollouts in seconds, in place of `val_clip_frames`.
+        from_episode_start: Score one rollout from each held-out episode's first frame, instead of clips all through it.
+        random_offset: With a `frame_stride` of n, a training clip starts at any frame, and not only at every n-th.
+        first_frame_gap: If above 0, a training clip stands for the middle of a long rollout. It gets two more given
+            frames in front: the rollout's first, up to this many latents back, and the one just before the clip.
+        weights: How often each of several caches is drawn from. By default in proportion to its number of clips.
+        rooms: Without a `path`, each path has a built-in room of its own.
+        max_frame_skip: A training clip leaves out up to this many latents between two of its own, so that much of each
+            view is new. Only camera poses tell the model how far it moved, so the data needs them.
+    """
+
+    pipeline = "world"
+
+    def __init__(
+        self,
+        path: list[str | Path] | dict[str, str | Path] | str | Path | None = None,
+        clip_frames: int = 8,
+        val_clip_frames: int = VAL_CLIP_FRAMES,
+        episodes: list[int] | int | str | None = None,
+        frame_stride: int | list[int] | dict[str, int] = 1,
+        sample_by_length: bool = True,
+        batch_size: int | None = 4,
+        val_fraction: float = 0.1,
+        num_workers: int = 0,
+        room_episodes: int = 16,
+        test_fraction: float = 0.0,
+        horizon_seconds: float | None = None,
+        from_episode_start: bool = False,
+        random_offset: bool = False,
+        first_frame_gap: int = 0,
+        weights: list[float] | dict[str, float] | None = None,
+        rooms: bool = False,
+        max_frame_skip: int = 0,
+    ) -> None:
+        caches = named_paths(path)
+        single: Any = None if caches else path
+        super().__init__(single, 1 if batch_size is None else batch_size, val_fraction, num_workers)
+        self.save_hyperparameters(logger=False)
+        self.hparams["path"] = single
+        self.keep_plain_hyperparameters()
+        self._caches: dict[str, LatentDataModule] = {}
+        if caches:
+            if episodes is not None:
+                raise UserError("episodes chooses within one cache. With several, choose with `litloom cache`.")
+            strides = for_each("frame_stride", frame_stride, list(caches))
+            weights = weights if weights is None else for_each("weights", weights, list(caches))
+            self.hparams.update(path=caches, weights=weights)
+            self.hparams["frame_stride"] = frame_stride if isinstance(frame_stride, int) else strides
+            frame_stride = min(strides.values())
+        if not isinstance(frame_stride, int) or (weights is not None and not caches):
+            raise UserError(
+                "path is a single cache, and the weights or the list of frame_stride are for several caches. Give path "
+                "a list of them. A checkpoint of several brings its own, and is tested on all."
+            )
+        require_at_least(2, clip_frames=clip_frames, val_clip_frames=val_clip_frames)
+        require_at_least(1, room_episodes=room_episodes, frame_stride=frame_stride)
+        require_at_least(0, first_frame_gap=first_frame_gap, max_frame_skip=max_frame_skip)
+        require_fractions(val_fraction, test_fraction)
+        if horizon_seconds is not None and not 0 < horizon_seconds < float("inf"):
+            raise UserError(f"horizon_seconds is {horizon_seconds}; it must be above 0.")
+        if horizon_seconds is not None and val_clip_frames != VAL_CLIP_FRAMES:
+            warn("horizon_seconds decides a rollout's length. For val_clip_frames, give --data.horizon_seconds null.")
+        if path is None and frame_stride > 1:
+            raise UserError("frame_stride needs a cache in frames mode. Give one with --data.path.")
+        self.clip_frames, self.val_clip_frames = clip_frames, val_clip_frames
+        self.episodes, self.frame_stride = chosen_episodes(episodes), frame_stride
+        self.sample_by_length = sample_by_length
+        self.room_episodes, self._batch_follows_data = room_episodes, batch_size is None
+        self.summary: DataSummary | None = None
+        """The shapes, statistics and origin that `WorldModel` reads, once `setup` has run."""
+
+    def load(self) -> Sequence[Any]:
+        return self._load_several() if isinstance(self.options.path, dict) else self._load_one()
+
+    def _load_several(self) -> Sequence[Any]:
+        """In the order of their names, so that the order in which they are given does not matter."""
+        hp, names = self.options, sorted(self.options.path)
+        strides, taken = (
+            for_each("frame_stride", hp.frame_stride, names),
+            inspect.signature(LatentDataModule).parameters,
+        )
+        for name in names:
+            own = {"path": Path(hp.path[name]), "frame_stride": strides[name], "weights": None}
+            self._caches[name] = LatentDataModule(**{key: hp[key] for key in taken if key in hp} | own)
+        training = {name: cache._part(0) for name, cache in self._caches.items()}
+        shares = shares_of(hp.weights or {name: len(clips) for name, clips in training.items()})
+        summaries = {name: cache.summary for name, cache in self._caches.items() if cache.summary}
+        self.summary, self.batch_size = mixed_summary(summaries, shares), self._caches[names[0]].batch_size
+        held_out = (range(sum(len(cache._part(which)) for cache in self._caches.values())) for which in (1, -1))
+        return [MixedClips(training, shares, ActionLayout.of(self.summary.origin)), *held_out]
+
+    def _load_one(self) -> list[LatentClips]:
+        store = (
+            RoomLatents(self.room_episodes, self.options.rooms)
+            if self.path is None
+            else CachedLatents(self.path, self.frame_stride)
+        )
+        self._lengths = lengths = self._checked_lengths(store)
+        store.load_text(spread(list(lengths)), every_task=len(lengths) > SAMPLED_EPISODES)
+        store.warn_of_missing_lone_latents(lengths)
+        self._split = parts = Split.of(lengths, self.val_fraction, self.options.test_fraction, shortest=2)
+        train = parts.train
+        if self._batch_follows_data:
+            self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
+        inputs = Inputs.of(world_batch(store, [train[0]._replace(stop=2)], 2))
+        inputs = replace(inputs, action_rows=store.origin.rows_per_latent)
+        origin, statistics = self._origin(store, parts, inputs), self._statistics(store, spread(train), inputs)
+        if inputs.cameras:
+            statistics["camera_scale"] = torch.tensor(Steps().move / origin.steps.move)
+        if None in store.text:
+            statistics["empty_text"] = torch.tensor(store.text[None][:1])
+        self.summary = DataSummary(inputs, statistics, origin)
+        held_out = [parts.val, parts.test] if parts.test else [parts.val]
+        hp = self.options
+        if hp.max_frame_skip and not inputs.cameras:
+            raise UserError("max_frame_skip needs camera poses, and the data has none. For a robot, use world/robot.")
+        sampling = self.sample_by_length, hp.random_offset, hp.first_frame_gap, hp.max_frame_skip
+        training = LatentClips(store, train, self.clip_frames, *sampling)
+        return [training, *(self._scored_clips(store, spans) for spans in held_out)]
+
+    def describe_split(self) -> str:
+        assert self.summary is not None
+        if self._caches:
+            shares = self._part(0).shares
+            lines = (
+                f"{name}, {shares[name]:.0%} of the clips: {own.describe_split()}" for name, own in self._caches.items()
+            )
+            return "\n  ".join(lines)
+        return self._split.describe(self.summary.origin.rows_per_latent)
+
+    def _scored_clips(self, store: LatentStore, spans: Sequence[Span]) -> LatentClips:
+        origin, seconds = store.origin, self.options.horizon_seconds
+        wanted = self.val_clip_frames
+        if seconds is not None:
+            wanted = 1 + max(1, round(seconds * origin.picture_fps / origin.time_stride))
+        frames = min(wanted, max((span.length for span in spans), default=2))
+        if self.options.from_episode_start:
+            spans = [span._replace(stop=min(span.stop, span.start + frames)) for span in spans]
+        return LatentClips(store, spans, frames)
+
+    def order(self, seed: int, per_update: int) -> Order:
+        clips = self._part(0)
+        return clips.order(seed) if isinstance(clips, MixedClips) else super().order(seed, per_update)
+
+    def val_dataloader(self) -> Any:
+        return self._with_pixels(1)
+
+    def test_dataloader(self) -> Any:
+        return self._with_pixels(-1)
+
+    def _with_pixels(self, which: int) -> Any:
+        clips = self._part(which)
+        for cache in self._caches.values():
+            cache.trainer, cache.module, cache.batch_size = self.trainer, self.module, self.batch_size
+        if self._caches:
+            loaders = {name: cache._with_pixels(which) for name, cache in self._caches.items()}
+            return MixedEvaluation(loaders, self._part(0).layout) if len(clips) else []
+        stage, model = self.trainer and self.trainer.state.fn, self.fed_module()
+        if not len(clips) or not isinstance(model, WorldModel) or stage == "predict":
+            return self._evaluation_loader(clips)
+        if stage == "fit":
+            return self._evaluation_loader(ScoredClips(clips, self._lengths, None, model.options.val_rollout_clips))
+        origin = self.summary.origin if self.summary else None
+        return self._evaluation_loader(ScoredClips(clips, self._lengths, self._split.train, len(clips), origin))
+
+    def _origin(self, store: LatentStore, parts: Split, inputs: Inputs) -> DataOrigin:
+        train, first = parts.train, store[parts.train[0].episode]
+        held_out = list(dict.fromkeys(span.episode for span in (*parts.test, *parts.val)))
+        trained_on = sorted({span.episode for span in train} - set(held_out))
+        origin = replace(store.origin, held_out=held_out, trained_on=trained_on, episodes=len(store.episodes))
+        origin = replace(origin, grid=list(first["video"].shape[2:]))
+        actions = (store[span.episode]["action"][1 : span.stop] for span in spread(train))
+        if inputs.action_labels:
+            origin = replace(origin, labels=sorted({label for rows in actions for label in rows.tolist()}))
+        elif inputs.action_dim:
+            by_row = (rows.reshape(len(rows) * origin.rows_per_latent, -1) for rows in actions)
+            ends = np.concatenate([(rows.min(axis=0), rows.max(axis=0)) for rows in by_row])
+            origin = replace(origin, action_low=ends.min(axis=0).tolist(), action_high=ends.max(axis=0).tolist())
+        if inputs.cameras:
+            steps = typical_steps([store[span.episode]["w2c"][: span.stop] for span in train[:: 1 + len(train) // 256]])
+            origin = replace(origin, pose_steps=list(steps), intrinsic=first["intrinsic"][0].tolist())
+        return origin
+
+    def _checked_lengths(self, store: LatentStore) -> dict[int, int]:
+        """A damaged or odd episode is named now. In a large cache, some damage is named only when it is met."""
+        chosen = store.episodes if self.episodes is None else sorted(set(self.episodes))
+        if not chosen or (absent := set(chosen) - set(store.episodes)):
+            named = f"no episode {format_episodes(absent)[:80]}" if chosen else "been given no episodes"
+            raise UserError(
+                f"{self.path or 'The room'} has {named}. Choose from {format_episodes(store.episodes)[:200]}."
+            )
+        for episode in spread(chosen):
+            store[episode]
+        lengths = store.lengths(chosen)
+        usable = {episode: length for episode, length in lengths.items() if length > 1}
+        if not usable:
+            raise UserError(f"Every episode in {self.path} is a single latent, so there is nothing to predict.")
+        if len(usable) < len(lengths):
+            warn(f"Left out {len(lengths) - len(usable)} episode(s) of a single latent, which have nothing to predict.")
+        return usable
+
+    def _statistics(self, store: LatentStore, spans: Sequence[Span], inputs: Inputs) -> dict[str, Tensor]:
+        every = -(-sum(span.length for span in spans) // STATISTICS_FRAMES)
+
+        def latents() -> Iterable[np.ndarray]:
+            seen = 0
+            for span in spans:
+                some = store[span.episode]["video"][span.start + -seen % every : span.stop : every]
+                seen += span.length
+                if not np.isfinite(some).all():
+                    raise UserError(f"{self.path}: episode {span.episode} has non-finite latents. Cache it again.")
+                yield from (frame.reshape(inputs.channels, -1).T for frame in some)
+
+        statistics = dict(zip(("latent_mean", "latent_std"), mean_and_std(latents()), strict=True))
+        if inputs.action_dim:
+            actions = (store[span.episode]["action"][max(1, span.start) : span.stop] for span in spans)
+            statistics |= zip(("action_mean", "action_std"), mean_and_std(actions), strict=True)
+        return statistics

@@ -1,0 +1,45 @@
+"""The frames on which `test` scores whether a model remembers a place."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...lit_models.world.actions import align
+from ...lit_models.world.cameras import Steps, view_overlap
+from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.return_trip import FIRST_VISIT, RETURN, trip_labels
+from ..clips import Span
+from ..loader import Batch
+from ..sources.room import Room, follow
+
+AWAY, BACK = 0.3, 0.7
+"""A camera has left the given view once it shares at most the first of these with it, and is back at the second."""
+SIGHT = 8 / Steps().move
+"""How far a view reaches, in typical steps."""
+
+
+def return_trips(room: Room, windows: Sequence[Span], first_latents: Tensor) -> Batch:
+    """A `WorldBatch` of trips from these clips' first frames [B,1,C,h,w]. It has only the scored `pixels`."""
+    trips = []
+    for window in windows:
+        own, first = room.path(window.episode), window.start * room.STEP_FRAMES
+        labels = trip_labels(to_the_right=(window.episode + window.start) % 2 == 0)
+        path = follow((*own.position[first].tolist(), own.yaw[first]), labels, room.STEP_FRAMES)
+        trip = align(room.path_controls(path), 1 + len(labels), room.STEP_FRAMES)
+        scored = room.STEP_FRAMES * np.array([*RETURN, *FIRST_VISIT])
+        pixels = room.views(window.episode, path.position[scored], path.yaw[scored]).transpose(0, 3, 1, 2) / 127.5 - 1
+        floats = {"w2c": trip["w2c"] @ np.linalg.inv(trip["w2c"][0]), "intrinsic": trip["intrinsic"], "pixels": pixels}
+        trips.append(trip | {key: values.astype(np.float32) for key, values in floats.items()})
+    batch = {key: torch.from_numpy(np.stack([trip[key] for trip in trips])) for key in trips[0]}
+    return batch | {"video": first_latents.repeat(1, batch["action"].shape[1], 1, 1, 1)}
+
+
+def returns_to_first_view(w2c: np.ndarray, intrinsic: np.ndarray, origin: DataOrigin) -> np.ndarray:
+    """Which of a clip's latents [T] look at the first one's view again, after having left it."""
+    poses, lenses = torch.tensor(w2c @ np.linalg.inv(w2c[0]))[None], torch.tensor(intrinsic)[None].double()
+    first, radius = (poses[:, :1].double(), lenses[:, :1]), SIGHT * origin.steps.move
+    seen = view_overlap(poses.double(), lenses, *first, radius), view_overlap(*first, poses.double(), lenses, radius)
+    overlap = np.minimum(*(share.flatten().numpy() for share in seen))
+    return (overlap >= BACK) & (np.minimum.accumulate(overlap) <= AWAY)

@@ -1,0 +1,247 @@
+"""Episodes of latents with their controls, a row for each latent: from a cache, or from the built-in room."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...lit_models.core.errors import UserError, warn
+from ...lit_models.encoding.codec import PoolingCodec
+from ...lit_models.encoding.composite import compose, take_resized
+from ...lit_models.world.actions import align
+from ...lit_models.world.cameras import ACTION_LABELS, labels_from_poses
+from ...lit_models.world.origin import DataOrigin
+from ..encoding.cache import LONE, Cache, in_pixels
+from ..encoding.text_cache import TextCache
+from ..episode_lists import format_episodes
+from ..formats.video_files import side_by_side
+from ..sources import built_in
+
+Episode = dict[str, np.ndarray]
+"""A `WorldBatch` of one whole episode without the batch axis, and with poses in float64."""
+
+OPEN_EPISODES = 16_384
+"""How many episodes stay mapped, each with up to two files. Linux allows a process about 65,000 maps."""
+
+
+class LatentStore:
+    """Opens episodes on demand.
+
+    Attributes:
+        origin: Where the latents are and how they were made, as a checkpoint keeps it.
+        episodes: Their numbers, ascending.
+    """
+
+    origin: DataOrigin
+    episodes: list[int]
+
+    def __init__(self, frame_stride: int = 1) -> None:
+        self.frame_stride = frame_stride
+        self._open: OrderedDict[tuple[int, int], Episode] = OrderedDict()
+        self._open_lone: OrderedDict[int, np.ndarray] = OrderedDict()
+        self._first: tuple[int, dict[str, list[int]]] | None = None
+        self.text: dict[int | None, np.ndarray] = {}
+        """Each loaded task's real tokens [n,D], and under None the empty prompt's."""
+        self.text_shape = (0, 0)
+
+    def load_text(self, episodes: Iterable[int], every_task: bool = False) -> None:
+        """Read the embeddings of these episodes' tasks, or of every task, if there are any."""
+
+    def tokens(self, task: int, episode: int) -> np.ndarray:
+        if task not in self.text:
+            raise UserError(
+                f"Episode {episode} has task {task}, which {self.origin.cache}/text_cache.npz lacks. "
+                "Run `litloom cache --what text` again."
+            )
+        return self.text[task]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is not forked maps the files anew, instead of receiving copies."""
+        return vars(self) | {"_open": OrderedDict(), "_open_lone": OrderedDict()}
+
+    def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The latents, and the controls for each video frame."""
+        raise NotImplementedError
+
+    def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
+        """The last frame of this causal latent as the VAE encodes it alone, if that is stored."""
+        return None
+
+    def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
+        """Without them, training's given frames are unlike a rollout's."""
+
+    def frames(self, episode: int) -> int:
+        """How many of the data set's frames the episode's latents stand for."""
+        return self.origin.pictures(len(self.read(episode)[0]))
+
+    def __getitem__(self, episode: int) -> Episode:
+        return self.from_frame(episode, 0)
+
+    def from_frame(self, episode: int, offset: int) -> Episode:
+        """The episode as if it began at this frame of its video.
+
+        A causal VAE would have made other latents of that, so then only their number and the controls hold.
+        """
+        if (episode, offset) not in self._open:
+            if len(self._open) >= OPEN_EPISODES:
+                self._open.popitem(last=False)
+            latents, controls = self.read(episode)
+            latents = latents[-(-offset // self.origin.time_stride) :: self.frame_stride]
+            controls = {key: values[offset:] for key, values in controls.items()}
+            rows = align(controls, len(latents), self.origin.rows_per_latent)
+            given = "action" in rows and (rows["action"].ndim > 1 or self.frame_stride == 1)
+            if "w2c" in rows and not given:
+                rows |= {"action": labels_from_poses(rows["w2c"]), "action_mask": np.arange(len(latents)) > 0}
+            labels = rows["action"] if "action" in rows and rows["action"].ndim == 1 else np.zeros(1)
+            if not 0 <= labels.min() <= labels.max() < ACTION_LABELS:
+                raise UserError(
+                    f"{self.origin.cache}: episode {episode} has an action label outside 0 to {ACTION_LABELS - 1}. "
+                    "A label is 9·move + turn. Store other actions as vectors."
+                )
+            if "intrinsic" in rows:
+                if not (self.origin.width and self.origin.height):
+                    raise UserError(f"{self.origin.cache} has intrinsics, but no cache.json with the pictures' size.")
+                rows["intrinsic"] = rows["intrinsic"] / [[self.origin.width], [self.origin.height], [1]]
+            rows = {"video": latents, **rows}
+            self.require_alike(episode, {key: list(values.shape[1:]) for key, values in rows.items()})
+            self._open[episode, offset] = rows
+        return self._open[episode, offset]
+
+    def require_alike(self, episode: int, shapes: dict[str, list[int]]) -> None:
+        """Refuse an episode whose rows differ in shape from those of the first that was opened."""
+        other, first = self._first = self._first or (episode, shapes)
+        if odd := [key for key in sorted({*shapes, *first}) if shapes.get(key) != first.get(key)]:
+            name = "latents" if odd[0] == "video" else odd[0]
+            raise UserError(
+                f"{self.origin.cache}: the shape of {name} is {shapes.get(odd[0], 'missing')} in episode {episode} and "
+                f"{first.get(odd[0], 'missing')} in episode {other}. Cache episodes of one kind."
+            )
+
+    def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
+        """Each one's number of latents. Whatever can be found wrong without reading its values is refused."""
+        return {episode: len(self[episode]["video"]) for episode in episodes}
+
+
+class CachedLatents(LatentStore):
+    def __init__(self, root: Path, frame_stride: int = 1) -> None:
+        super().__init__(frame_stride)
+        self.cache = Cache(root)
+        self.text_cache = TextCache(self.cache)
+        if not root.exists():
+            raise UserError(f"{root} does not exist. Give a folder of `litloom cache` as --data.path or --cache.")
+        self.episodes = self.cache.episodes()
+        if not self.episodes:
+            raise UserError(
+                f"{root} is not a latent cache: it has no latents/episode_XXXXXX.npy. "
+                "Make one with `litloom cache --what latents`."
+            )
+        self.origin = replace(self.cache.origin(), frame_stride=frame_stride)
+        if frame_stride > 1 and self.origin.causal:
+            raise UserError(f"frame_stride needs a cache in frames mode: the latents of {root} depend on one another.")
+        self._with_lone = set(self.cache.episodes(LONE)) if self.origin.time_stride > 1 else set()
+        if holes := set(self.cache.requested_episodes()) - set(self.episodes):
+            warn(
+                f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}). "
+                "Run `litloom cache` again, to add them or with --episodes that leave them out."
+            )
+
+    def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
+        if episode not in self._with_lone:
+            return None
+        if episode not in self._open_lone:
+            if (lone := self.cache.latents(episode, LONE)).shape != self[episode]["video"].shape:
+                path = self.cache.latents_path(episode, LONE)
+                raise UserError(f"{path} does not fit the episode's latents. Delete it and run `litloom cache` again.")
+            if len(self._open_lone) >= OPEN_EPISODES:
+                self._open_lone.popitem(last=False)
+            self._open_lone[episode] = lone
+        return self._open_lone[episode][number]
+
+    def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
+        if self.origin.time_stride > 1 and (missing := set(episodes) - self._with_lone):
+            warn(
+                f"{self.cache.root} has no {LONE} for {len(missing)} episode(s), so their clips begin with a latent of "
+                "several frames, and rollouts with one of a single picture. Run `litloom cache` again to add them."
+            )
+
+    def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
+        """Only each file's header is read, in threads, since on a network disk they mostly wait."""
+        usual, controlled = self[episodes[0]]["video"].shape[1:], set(self.cache.episodes_with_controls())
+        groups = (episodes[start : start + 256] for start in range(0, len(episodes), 256))
+        shapes = chain.from_iterable(side_by_side(lambda group: list(map(self.cache.shape, group)), groups))
+        lengths = {}
+        for episode, shape in zip(episodes, shapes, strict=True):
+            if shape[1:] != usual or (episode in controlled) != (episodes[0] in controlled):
+                self[episode]  # Opening it names the fault.
+            lengths[episode] = -(-shape[0] // self.frame_stride)
+        return lengths
+
+    def load_text(self, episodes: Iterable[int], every_task: bool = False) -> None:
+        text = self.text_cache
+        if not text.path.exists():
+            return
+        rows = {episode: self[episode].get("task_index") for episode in episodes}
+        if all(tasks is None for tasks in rows.values()):
+            warn(f"{text.path} is not used, since no controls say which task a frame has. `litloom cache` adds them.")
+            return
+        used = {
+            task: episode for episode, tasks in rows.items() if tasks is not None for task in np.unique(tasks).tolist()
+        }
+        found = text.describe()
+        self.text = text.read(set(found["tasks"]) if every_task else used)
+        for task in sorted(used):
+            self.tokens(task, used[task])
+        self.text_shape = found["length"], found["width"]
+        record = self.cache.header().get("text", {}) | {"max_text_tokens": found["length"]}
+        self.origin = replace(self.origin, text=record)
+
+    def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        latents, controls = self.cache.latents(episode), self.cache.controls(episode)
+        if not controls and (self.origin.vae or {}).get("fingerprint"):
+            raise UserError(f"{self.cache.controls_path(episode)} is missing. Run `litloom cache` again.")
+        for key, rows in controls.items():
+            if 1 + (len(rows) - 1) // self.origin.time_stride != len(latents):
+                raise UserError(
+                    f"{self.cache.controls_path(episode)} has {len(rows)} rows of {key}, which do not fit the "
+                    f"{len(latents)} latents of episode {episode}. Delete both files and run `litloom cache` again."
+                )
+        return latents, controls
+
+
+class RoomLatents(LatentStore):
+    """The room, or with `rooms` a new one for each episode, at 32×32 and pooled to latents of 3×8×8."""
+
+    def __init__(self, episodes: int, rooms: bool = False) -> None:
+        super().__init__()
+        self.room, self.episodes = built_in(rooms, episodes), list(range(episodes))
+        vae = {"name": "pooling", "fingerprint": "pooling", "time_stride": 4, "space_stride": 4}
+        picture = {"height": self.room.height, "width": self.room.width, "views": self.room.cameras}
+        self.origin = DataOrigin.from_dict(
+            {"mode": "frames" if rooms else "clip", "vae": vae} | picture | self.room.settings()
+        )
+
+    def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        room, length = self.room, self.room.lengths[episode]
+        video = compose([take_resized(room.frames(episode, "camera", 0, length), length, room.height, room.width)])
+        if self.origin.causal:
+            latents = PoolingCodec().encode_piece(video.transpose(0, 1)[None], {})[0].transpose(0, 1)
+        else:
+            latents = PoolingCodec().encode_frames(video)
+        return latents.to(torch.float16).numpy(), in_pixels(room.controls(episode), room.height, room.width)
+
+
+def open_store(trained: DataOrigin, moved_to: str | Path | None) -> LatentStore:
+    """The latents that a model was trained on, or the cache that --cache names."""
+    if moved_to is None and trained.mode is None:
+        raise UserError("The checkpoint was not trained on a cache, so it names none. Give one with --cache.")
+    path = moved_to or trained.cache
+    if path is None:
+        return RoomLatents(trained.episodes or 1, trained.built_in == "rooms")
+    if moved_to is None and not Path(path).exists():
+        raise UserError(f"The checkpoint's cache, {path}, does not exist. If it has moved, pass --cache.")
+    return CachedLatents(Path(path).expanduser(), trained.frame_stride or 1)
