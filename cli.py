@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from itertools import groupby
 
-from litloom.commands.process import importing, supervised
+from litloom.commands.flags import PARSERS, fail
+from litloom.commands.process import handling_sigterm, importing
 from litloom.configs import presets
 
 COMMANDS = {
@@ -40,16 +41,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     if not args or args[0] not in COMMANDS:
         fault = f"{args[0]} is not a command" if args else "no command was given"
-        print(f"litloom: error: {fault}.\n\n{usage()}", file=sys.stderr)
-        raise SystemExit(2)
-    module, _ = COMMANDS[args[0]]
-    with supervised(has_ranks=module in ("train", "cache"), restore=argv is not None) as handler:
+        fail(f"{fault}.\n\n{usage()}")
+    name, (module, _) = args[0], COMMANDS[args[0]]
+    arguments = (PARSERS[name]().parse_args(args[1:]),) if name in PARSERS else (name, args[1:])
+    with handling_sigterm(has_ranks=module in ("train", "cache"), restore=argv is not None) as handler:
         with importing(handler, alone=argv is None):
-            from litloom.commands.reporting import reporting
+            from litloom.commands.reporting import reporting_errors
 
             command = importlib.import_module(f"litloom.commands.{module}")
-        with reporting():
-            command.run(args[0], args[1:])
+        with reporting_errors():
+            command.run(*arguments)
 
 
 if __name__ == "__main__":

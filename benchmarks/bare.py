@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from litloom.lit_models.core.optimizer import MuonAdamW
 from litloom.lit_models.core.precision import no_autocast
-from litloom.lit_models.detector.encoders import PADDING, stack
+from litloom.lit_models.detector.encoders import PADDING, collate
 from litloom.lit_models.memory_lm.batch import rows_of
 from litloom.lit_models.ppo.rollout import collect
 from litloom.lit_models.video_vae.losses import Posterior
@@ -24,8 +24,12 @@ class Loop:
 
     def __init__(self, module) -> None:
         self.module = copy.deepcopy(module)
-        self.recipe, self.options, self.network = self.module._recipes[0], self.module.options, self.module.network
-        self.optimizer, self.steps = MuonAdamW(self.recipe), 0
+        self.config, self.options, self.network = (
+            self.module._optimizer_configs[0],
+            self.module.options,
+            self.module.network,
+        )
+        self.optimizer, self.steps = MuonAdamW(self.config), 0
         for group in self.optimizer.param_groups:
             group["lr"] *= 0.1  # It has no warm-up.
 
@@ -40,7 +44,7 @@ class Loop:
     def update(self) -> None:
         with no_autocast(self.module.device):
             torch.nn.utils.clip_grad_norm_(
-                self.recipe.network.parameters(), self.recipe.gradient_clip_val, foreach=True
+                self.config.network.parameters(), self.config.gradient_clip_val, foreach=True
             )
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -63,8 +67,8 @@ class Loop:
         def step():
             level = torch.randn(generate.shape, device=clean.device)
             errors = flow.errors(self.network, clean, controls, generate, level, torch.randn_like(clean))
-            past = flow.past(clean, controls, generate, level, None)
-            backpropagate_chunks(self.network, world.chunking, past, lambda *a: errors(*a).mean(), self.backward)
+            context = flow.context(clean, controls, generate, level, None)
+            backpropagate_chunks(self.network, world.chunking, context, lambda *a: errors(*a).mean(), self.backward)
             self.update()
 
         return step
@@ -88,7 +92,7 @@ class Loop:
     def detector(self, batch):
         detector = self.module
         pairs = [detector.pair(*texts) for texts in zip(batch["context"], batch["response"], strict=True)]
-        (ids, types, parts), labels = stack(pairs, self.network.padding_id, detector.device), detector.labels(batch)
+        (ids, types, parts), labels = collate(pairs, self.network.padding_id, detector.device), detector.labels(batch)
 
         def step():
             logits, _ = detector.heads(self.network(ids, types, parts != PADDING), parts)

@@ -18,7 +18,7 @@ from torchvision.transforms.v2.functional import resize
 
 from litloom.callbacks import CacheWriter
 from litloom.cli import main as litloom
-from litloom.commands.reporting import reporting
+from litloom.commands.reporting import reporting_errors
 from litloom.datamodules import EpisodeDataModule
 from litloom.lit_models import LatentEncoder
 from litloom.lit_models.video_vae.wan_weights import WAN22
@@ -66,7 +66,7 @@ def ours(vae: Path, root: Path, out: Path, precision: str) -> tuple[float, np.nd
     encoder = LatentEncoder(vae, precision).to(DEVICE)
     encoder.codec.encode_frames(torch.zeros(1, 3, 160, 320, device=DEVICE))
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    with reporting():
+    with reporting_errors():
         trainer = Trainer(devices=1, callbacks=[CacheWriter(out)], **quiet)
         data = EpisodeDataModule(root, VIEWS, batch_size=BATCH)
         taken = seconds(lambda: trainer.predict(encoder, datamodule=data, return_predictions=False))

@@ -47,7 +47,7 @@ def main() -> None:
                 torch.tensor([tokens[start : start + WINDOW]], device=DEVICE),
                 torch.tensor([1, start], device=DEVICE),
             )
-            model.read_window(ids, document=place[:1], start=place[1:], return_logits=False)
+            model.reader.read_window(ids, document=place[:1], start=place[1:], return_logits=False)
 
     def without() -> None:
         ids = torch.tensor([tokens[:WINDOW]], device=DEVICE)

@@ -1,7 +1,15 @@
-"""Sampling against cached keys and values, against sampling without; and the memory of a long `litloom rollout`."""
+"""Sampling with a rolling KV cache, against three other ways; and the memory of a long `litloom rollout`.
+
+The peers are our own rewritings, and run the same network:
+- `rebuilt` encodes the whole window anew for each chunk, as WorldPlay does, and each step attends to that KV cache.
+- `rebuilt_static` also encodes the window's positions only once a chunk, as we do.
+- `uncached` runs the window through the network at every step.
+"""
 
 import json
 import tempfile
+from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,33 +18,60 @@ import world_setup
 from measure import DEVICE, peak_bytes, seconds
 
 from litloom.cli import main as litloom
+from litloom.lit_models.world.batch import ReusedKVCache
+from litloom.lit_models.world.chunks import Context
 from litloom.lit_models.world.flow import sampling_sigmas
 
-FRAMES, STEPS = 64, 8
+FRAMES, REPEATS = 64, 5
+
+
+def rebuilt(world, video, controls, chunk, container=list):
+    size, first = world.chunking.size, max(0, chunk.start - world.chunking.size * world.chunking.window)
+    context, own = Context(video, video.new_zeros(video.shape[:2]), controls), controls.frames(chunk)
+    sizes = [size] * ((chunk.start - first) // size)
+    cache = container([context.encode(world.network, slice(first, chunk.start), (), sizes)] if sizes else [])
+    return lambda x, timestep: world.network(x, timestep, own, cache)
+
+
+def uncached(world, video, controls, chunk):
+    return lambda x, timestep: world_setup.uncached(world, video, x, timestep, controls, chunk)
 
 
 @torch.no_grad()
-def without_cache(world, batch) -> torch.Tensor:
+def sample(world, batch, steps: int, denoiser_for) -> Iterator[torch.Tensor]:
     video, controls, generate = batch["video"].clone(), world.normalizer.controls(batch), batch["i2v_mask"]
     for chunk in world.chunking.cut(FRAMES):
-        new = generate[:, chunk, None, None, None]
+        new, denoise = generate[:, chunk, None, None, None], denoiser_for(world, video, controls, chunk)
         x = torch.where(new, torch.randn_like(video[:, chunk]), video[:, chunk])
-        for sigma, lower in pairwise(sampling_sigmas(STEPS, 5.0)):
-            velocity = world_setup.uncached(world, video, x, 1000 * sigma * generate[:, chunk], controls, chunk)
-            x = x + (lower - sigma) * velocity * new
+        for sigma, lower in pairwise(sampling_sigmas(steps, 5.0)):
+            x = x + (lower - sigma) * denoise(x, 1000 * sigma * generate[:, chunk]) * new
         video[:, chunk] = x
-    return video
+        yield x
+
+
+def chunk_seconds(world, batch, steps: int, peers: list, repeats: int) -> torch.Tensor:
+    """Each chunk's median time, ours and then each peer's. They take turns, so a busy machine slows all alike."""
+    times = []
+    for _ in range(repeats):
+        ways = [world.rollout(batch["video"][:, :1], FRAMES, batch, steps)]
+        ways += [sample(world, batch, steps, peer) for peer in peers]
+        times.append([[seconds(way.__next__) for way in ways] for _ in world.chunking.cut(FRAMES)])
+    return torch.tensor(times).median(dim=0).values
 
 
 def main(work: Path) -> None:
     world, batch = world_setup.model(), world_setup.clip(FRAMES)
-    both = lambda: list(world.rollout(batch["video"][:, :1], FRAMES, batch, STEPS)), lambda: without_cache(world, batch)
-    fast, slow = (min(times) for times in zip(*([seconds(way) for way in both] for _ in range(2)), strict=True))
+    times = chunk_seconds(world, batch, 4, [rebuilt, partial(rebuilt, container=ReusedKVCache)], REPEATS)
+    (fast, plain, static), late = times.sum(0).tolist(), times[world.chunking.window :].sum(0).tolist()
+    figures = {"speedup_rebuilt": plain / fast, "speedup_rebuilt_static": static / fast}
+    figures["speedup_rebuilt_full_window"] = late[1] / late[0]
+    ours, plain, slow = chunk_seconds(world, batch, 8, [rebuilt, uncached], 1).sum(0).tolist()
+    figures |= {"speedup_rebuilt_8_steps": plain / ours, "speedup": slow / ours}
+
     litloom(["demo", "--preset", "tiny", "--out", work])
     command = "rollout", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "long.mp4", "--pose"
     short, long = (peak_bytes(litloom, (*command, f"right-{frames - 1}")) for frames in (300, 3000))
-    figures = {"seconds": fast, "uncached_seconds": slow, "speedup": slow / fast}
-    figures |= {"peak_mib": long / 2**20, "memory_growth": long / short}
+    figures |= {"seconds": fast, "peak_mib": long / 2**20, "memory_growth": long / short}
     print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in figures.items()}))
 
 

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from measure import DEMOS
 
 from litloom.cli import main as litloom
-from litloom.lit_models.core.sharding import local
+from litloom.lit_models.core.sharding import local_shard
 
 PIPELINES = "video_vae", "world", "memory_lm", "detector"
 ACCELERATOR = "cuda" if torch.cuda.device_count() >= 2 else "cpu"
@@ -23,7 +23,7 @@ class Weigh(Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer) -> None:
         tensors = [*module.parameters(), *(p.grad for p in module.parameters() if p.grad is not None)]
         tensors += [tensor for state in optimizer.state.values() for tensor in state.values()]
-        storages = {s.data_ptr(): s.nbytes() for s in (local(tensor).untyped_storage() for tensor in tensors)}
+        storages = {s.data_ptr(): s.nbytes() for s in (local_shard(tensor).untyped_storage() for tensor in tensors)}
         Path(trainer.default_root_dir, f"bytes-{trainer.global_rank}").write_text(str(sum(storages.values())))
 
 

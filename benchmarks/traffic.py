@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 from world_setup import clip, full_preset
 
-from litloom.commands.reporting import reporting
+from litloom.commands.reporting import reporting_errors
 from litloom.lit_models import FSDP2Strategy
 
 RANKS = 8
@@ -56,7 +56,7 @@ def update(held: bool = False, **changes) -> dict[str, float]:
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
     strategy = FSDP2Strategy(keep_gathered=held, reduce_once=held)
     ranks = {"accelerator": "cpu", "devices": RANKS, "strategy": strategy, "use_distributed_sampler": False}
-    with reporting():
+    with reporting_errors():
         warnings.filterwarnings("ignore", ".*no `val_dataloader`")
         trainer = Trainer(
             max_steps=1, precision="bf16-mixed", callbacks=[count], enable_model_summary=False, **ranks, **quiet

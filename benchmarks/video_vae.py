@@ -14,7 +14,7 @@ from litloom.cli import main as litloom
 from litloom.datamodules import VideoDataModule
 from litloom.datamodules.formats.video_files import index_video, read_frames, write_video
 from litloom.datamodules.video_vae import module as video
-from litloom.datamodules.video_vae.clips import cover
+from litloom.datamodules.video_vae.clips import resize_to_cover
 
 FRAMES, SIDE, CLIPS = 17, 256, 40
 
@@ -24,7 +24,9 @@ def whole_file_clip(path: Path, rng: np.random.Generator) -> torch.Tensor:
     with av.open(str(path)) as container:
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     start = rng.integers(len(frames) - FRAMES + 1)
-    return torch.stack([cover(frame, SIDE, SIDE) for frame in frames[start : start + FRAMES]], dim=1) / 127.5 - 1
+    return (
+        torch.stack([resize_to_cover(frame, SIDE, SIDE) for frame in frames[start : start + FRAMES]], dim=1) / 127.5 - 1
+    )
 
 
 def loader_figures(path: Path) -> dict[str, float]:

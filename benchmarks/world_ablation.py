@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from measure import DEVICE
 from torch.utils.data import DataLoader, IterableDataset
 
-from litloom.commands.reporting import reporting
+from litloom.commands.reporting import reporting_errors
 from litloom.datamodules.sources import room
 from litloom.lit_models import WorldModel, WorldTransformer
 from litloom.lit_models.world.cameras import labels_from_poses
@@ -110,7 +110,7 @@ if __name__ == "__main__":
     }
     figures = {}
     for name, (paths, scored, prope, memory) in runs.items():
-        with reporting():
+        with reporting_errors():
             found = score(paths, scored, prope, **memory)
         print(name, found, flush=True)
         figures |= {f"psnr_{name}": found["psnr"], f"psnr_repeat_{paths.__name__}": found["repeat"]}

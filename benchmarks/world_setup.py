@@ -73,7 +73,7 @@ def steps(world: WorldModel, batch: dict, bf16: bool = False) -> dict[str, Calla
     clean, controls, generate = batch["video"], world.normalizer.controls(batch), batch["i2v_mask"]
     level = torch.zeros(generate.shape, device=clean.device)
     denoise = world.flow.errors(world.network, clean, controls, generate, level, torch.randn_like(clean))
-    past = world.flow.past(clean, controls, generate, level, None)
+    context = world.flow.context(clean, controls, generate, level, None)
 
     def backward(loss: torch.Tensor) -> None:
         with no_autocast(clean.device):
@@ -94,9 +94,9 @@ def steps(world: WorldModel, batch: dict, bf16: bool = False) -> dict[str, Calla
         return run
 
     ways = {
-        "layerwise": lambda: backward(denoise.layerwise(past).sum()),
+        "layerwise": lambda: backward(denoise.layerwise(context).sum()),
         "chunked": lambda: backpropagate_chunks(
-            world.network, world.chunking, past, lambda *a: denoise(*a).sum(), backward
+            world.network, world.chunking, context, lambda *a: denoise(*a).sum(), backward
         ),
         "published": published,
     }

@@ -10,7 +10,7 @@ from ..datamodules.encoding.module import EpisodeDataModule
 from ..lit_models import TextEncoder
 from ..lit_models.core.errors import UserError
 from .cache_jobs import LatentJob, TextJob
-from .progress import Meter
+from .progress import ProgressMeter
 from .termination import exit_on_sigterm
 
 
@@ -30,7 +30,7 @@ class CacheWriter(Callback):
         self.written: list[int] = []
         """The episodes or the tasks that the last run encoded, on all ranks."""
         self._job: LatentJob | TextJob | None = None
-        self._meter: Meter | None = None
+        self._meter: ProgressMeter | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "predict" or not isinstance(trainer.datamodule, EpisodeDataModule):
@@ -43,7 +43,7 @@ class CacheWriter(Callback):
         exit_on_sigterm(trainer)
         if trainer.is_global_zero and self._job.total:
             label = "cache" if trainer.world_size == 1 else f"cache (1 of {trainer.world_size} devices)"
-            self._meter = Meter(label, self._job.unit, self._job.total)
+            self._meter = ProgressMeter(label, self._job.unit, self._job.total)
 
     def on_predict_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: int) -> None:
         if isinstance(self._job, LatentJob):

@@ -4,7 +4,7 @@ import math
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
@@ -22,6 +22,13 @@ from .retention import keep_later_work, keep_numbered
 from .termination import Termination, on_any_rank
 
 
+@runtime_checkable
+class CountsTimesteps(Protocol):
+    """A module that counts its environment steps."""
+
+    timesteps: int
+
+
 class Checkpointer(Termination, Checkpoint):
     """Keeps `checkpoints/last.ckpt` and `best.ckpt` in the trainer's `default_root_dir`.
 
@@ -34,7 +41,7 @@ class Checkpointer(Termination, Checkpoint):
         monitor: The validation metric that picks `best.ckpt`. `auto` takes the module's choice, which is `val/psnr` for
             a world model whose VAE is at hand and otherwise `val/loss`. None keeps no best.
         mode: Whether the lowest or the highest value is best. By default the lowest, unless the module chose.
-        every_n_timesteps: For a module that counts environment steps, also save after each this many.
+        every_n_timesteps: For a module that counts environment steps in `timesteps`, also save after each this many.
         every_n_minutes: Also save once the last save is this old. None goes by updates alone.
         keep_last: Also keep this many of the latest saves, as `step_<update>.ckpt`. -1 keeps them all.
         sharded: Under FSDP2, each rank writes its own part, and a checkpoint is a folder.
@@ -63,7 +70,7 @@ class Checkpointer(Termination, Checkpoint):
         self.locks = True
         """Whether `fit` keeps a second run out and keeps an earlier one's files. The commands do both themselves."""
         self._lock: ExitStack | None = None
-        self._save_waits = False
+        self._save_is_due = False
         self._saved_step = self._seen_step = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -124,7 +131,7 @@ class Checkpointer(Termination, Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._saved_step = self._seen_step = trainer.global_step
-        self._seen_lap, self._saved_at = self._lap(pl_module), time.monotonic()
+        self._seen_period, self._saved_at = self._timestep_period(pl_module), time.monotonic()
         if self.locks and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             keep_later_work(self.folder.parent, trainer.global_step)
         best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None
@@ -145,8 +152,8 @@ class Checkpointer(Termination, Checkpoint):
             return None
         return (state["monitor"], state["mode"]), state["best_model_score"]
 
-    def _lap(self, module: LightningModule) -> int:
-        steps = getattr(module, "timesteps", 0)
+    def _timestep_period(self, module: LightningModule) -> int:
+        steps = module.timesteps if isinstance(module, CountsTimesteps) else 0
         return steps // self.every_n_timesteps if isinstance(steps, int) else 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -164,28 +171,28 @@ class Checkpointer(Termination, Checkpoint):
                 trainer.strategy.broadcast(float(trainer.callback_metrics[self.monitor])),
                 self.best_model_score,
             )
-            eligible = math.isfinite(score) and getattr(pl_module, "may_be_best", True)
+            eligible = math.isfinite(score) and (not isinstance(pl_module, TrainingModule) or pl_module.may_be_best())
             if eligible and (best is None or (score < best if self.mode == "min" else score > best)):
                 self.best_model_score = score
                 self.best_model_path = self._save(trainer, "best.ckpt")
-                self._save_waits = True  # `last.ckpt` is never older than the best.
+                self._save_is_due = True  # `last.ckpt` is never older than the best.
         elif self.monitor not in (None, "val/loss"):
             logged = ", ".join(sorted(trainer.callback_metrics))
             raise UserError(f"checkpoint.monitor is {self.monitor}, which is not logged. Choose from: {logged}.")
         self._between_updates(trainer, pl_module)
 
     def _between_updates(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        step = trainer.global_step
-        if step == self._seen_step or getattr(pl_module, "pending_batches", 0) > 0:
+        step, ours = trainer.global_step, pl_module if isinstance(pl_module, TrainingModule) else None
+        if step == self._seen_step or (ours is not None and ours.pending_batches > 0):
             return
         minutes = (time.monotonic() - self._saved_at) / 60
         late = self.every_n_minutes is not None and minutes >= self.every_n_minutes
         stop, late = on_any_rank(trainer, self._signalled, late)
-        self._save_waits |= late or step // self.every_n_steps > self._seen_step // self.every_n_steps
-        self._save_waits |= self._lap(pl_module) > self._seen_lap
-        self._seen_step, self._seen_lap = step, self._lap(pl_module)
-        healthy = getattr(pl_module, "bad_updates", 0) == 0
-        if stop or (healthy and (self._save_waits or trainer.should_stop)):
+        self._save_is_due |= late or step // self.every_n_steps > self._seen_step // self.every_n_steps
+        self._save_is_due |= self._timestep_period(pl_module) > self._seen_period
+        self._seen_step, self._seen_period = step, self._timestep_period(pl_module)
+        healthy = ours is None or ours.bad_updates == 0
+        if stop or (healthy and (self._save_is_due or trainer.should_stop)):
             self._save_last(trainer)
         if stop:
             self._leave(
@@ -198,7 +205,7 @@ class Checkpointer(Termination, Checkpoint):
 
     def _save_last(self, trainer: Trainer) -> None:
         self.last_model_path = self._save(trainer, "last.ckpt")
-        self._saved_step, self._saved_at, self._save_waits = trainer.global_step, time.monotonic(), False
+        self._saved_step, self._saved_at, self._save_is_due = trainer.global_step, time.monotonic(), False
         if self.keep_last and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             keep_numbered(Path(self.last_model_path), trainer.global_step, self.keep_last)
 

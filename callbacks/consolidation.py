@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from ..lit_models.core.errors import require_at_least
+from ..lit_models.core.module import TrainingModule
 
 
 class MemoryConsolidation(Callback):
@@ -25,7 +26,8 @@ class MemoryConsolidation(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         interval = self.interval or pl_module.hparams.get("memory_consolidation_interval", 1_000)
-        if trainer.global_step // interval > self._step_before // interval and not getattr(pl_module, "bad_updates", 0):
+        skipped = isinstance(pl_module, TrainingModule) and pl_module.bad_updates > 0
+        if trainer.global_step // interval > self._step_before // interval and not skipped:
             counts = {f"consolidation/{key}": float(count) for key, count in pl_module.consolidate().items()}
             for logger in trainer.loggers:
                 logger.log_metrics(counts, step=trainer.global_step)

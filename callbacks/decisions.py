@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 
+from ..lit_models import InterventionPolicy
 from ..lit_models.core.atomic import atomic_write, unless_read_only
 
 POLICIES = {
@@ -75,11 +76,10 @@ def trade_off_figure(report: Mapping[str, Any], curve: Sequence[Sequence[float]]
 
 
 class DecisionPlots(Callback):
-    """Writes them to `media/` and W&B, for a module whose `report` has a confusion matrix."""
+    """Writes them to `media/` and W&B, after the test of an `InterventionPolicy`."""
 
     def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
-        report = getattr(pl_module, "report", {})
-        if not trainer.is_global_zero or "confusion_matrix" not in report:
+        if not (trainer.is_global_zero and isinstance(pl_module, InterventionPolicy) and (report := pl_module.report)):
             return
         figures = {
             "confusion": confusion_figure(np.array(report["confusion_matrix"]), report["actions"]),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..datamodules.formats.video_files import write_video, writing_video
 from ..datamodules.video_vae.module import VideoDataModule
-from ..lit_models import PPO, InterventionPolicy, WorldModel
+from ..lit_models import PPO, WorldModel
 from ..lit_models.core.atomic import atomic_write, unless_read_only
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.world.batch import given_frames
@@ -57,7 +57,7 @@ class Media(Callback):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._plot(trainer, pl_module, "test")
-        if isinstance(pl_module, PPO) and not isinstance(pl_module, InterventionPolicy) and trainer.is_global_zero:
+        if isinstance(pl_module, PPO) and trainer.is_global_zero:
             self._film_episode(trainer, pl_module)
 
     def _film_episode(self, trainer: Trainer, agent: PPO) -> None:

@@ -11,11 +11,13 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..lit_models.core.module import TrainingModule
+
 LOG_SECONDS = 20
 Item = TypeVar("Item")
 
 
-class Meter:
+class ProgressMeter:
     """Counts up to `total`, or without an end if that is None. It writes to standard error."""
 
     def __init__(self, label: str, unit: str, total: int | None, done: int = 0) -> None:
@@ -82,7 +84,7 @@ class UpdateProgress(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
-        self._meter: Meter | None = None
+        self._meter: ProgressMeter | None = None
 
     @property
     def is_enabled(self) -> bool:
@@ -100,9 +102,9 @@ class UpdateProgress(ProgressBar):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.max_steps if trainer.max_steps > 0 else None
         if total is None and (trainer.max_epochs or 0) > 0 and math.isfinite(batches := trainer.num_training_batches):
-            accumulated = getattr(pl_module, "accumulate_grad_batches", trainer.accumulate_grad_batches)
+            accumulated = (pl_module if isinstance(pl_module, TrainingModule) else trainer).accumulate_grad_batches
             total = math.ceil(batches / accumulated) * (trainer.max_epochs or 0)
-        self._meter = Meter("fit", "updates", total, trainer.global_step) if self._enabled else None
+        self._meter = ProgressMeter("fit", "updates", total, trainer.global_step) if self._enabled else None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._meter is not None:
@@ -113,7 +115,7 @@ class UpdateProgress(ProgressBar):
     def _start_evaluation(self, trainer: Trainer, batches: Any) -> None:
         if self._enabled and trainer.state.fn != "fit":
             total = sum(batches) if isinstance(batches, list) else batches
-            self._meter = Meter(
+            self._meter = ProgressMeter(
                 str(trainer.state.fn and trainer.state.fn.value), "batches", None if total == float("inf") else total
             )
 
@@ -149,5 +151,5 @@ class UpdateProgress(ProgressBar):
         if trainer.state.fn != "fit":
             self._close(trainer, pl_module)
 
-    def _annotate(self, meter: Meter) -> None:
+    def _annotate(self, meter: ProgressMeter) -> None:
         meter.note = "  ".join(f"{key} {value:.4g}" for key, value in self.trainer.progress_bar_metrics.items())

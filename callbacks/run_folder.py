@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import WandbLogger
 from ..lit_models import WorldModel
 from ..lit_models.core.atomic import atomic_write, unless_read_only
 from ..lit_models.core.internals import set_root_dir
+from ..lit_models.core.module import TrainingModule
 from .curves import draw_curves
 from .metrics_file import MetricsFile
 from .retention import keep_later_work
@@ -70,7 +71,8 @@ class RunFolder(Callback):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scores = {key: float(value) for key, value in trainer.callback_metrics.items()}
-        scores |= {f"test/{key}": value for key, value in getattr(pl_module, "report", {}).items()}
+        if isinstance(pl_module, TrainingModule):
+            scores |= {f"test/{key}": value for key, value in pl_module.report.items()}
         defined = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in scores.items()}
         if trainer.is_global_zero:
             write_result(self.folder / "test_metrics.json", json.dumps(defined, indent=2) + "\n")

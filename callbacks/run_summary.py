@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule
 
-from ..datamodules.base import FeedingDataModule, ResumableDataModule
+from ..datamodules.base import BaseDataModule, ResumableDataModule
 from ..lit_models.core.module import TrainingModule
 
 
@@ -28,6 +28,6 @@ class RunSummary(Callback):
             lines["Batch"] = f"{data.batch_size} on each device, {total} an update"
         elif "batch_size" in pl_module.hparams:
             lines["Batch"] = f"{pl_module.hparams['batch_size']} on each device"
-        if isinstance(data, FeedingDataModule) and (split := data.describe_split()):
+        if isinstance(data, BaseDataModule) and (split := data.describe_split()):
             lines["Split"] = split
         print("\n".join(f"{name}: {text}" for name, text in lines.items()), flush=True)

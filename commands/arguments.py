@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from .config_files import config_path, flatten, read_config
-from .reporting import Parser
+from .flags import Parser
 
 SECTIONS = ("trainer", "model", "data", "checkpoint")
 _ALIASES = {"-c": "--config", "--ckpt": "--ckpt_path", "-h": "--help"}

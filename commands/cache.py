@@ -14,56 +14,21 @@ from ..datamodules.encoding.cache import Cache, time_stride
 from ..datamodules.encoding.cache_plan import plan_latents, plan_text
 from ..datamodules.encoding.module import EpisodeDataModule
 from ..datamodules.encoding.reconstruction import reconstruction_psnr
-from ..datamodules.episode_lists import parse_episodes
 from ..lit_models import LatentEncoder, TextEncoder
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.pretrained import file_stamp, recorded_name
 from ..lit_models.encoding import Codec
 from ..lit_models.encoding.text_encoder import default_tokenizer
-from .reporting import Parser, flag_type
+from .flag_values import episodes_flag
+from .flags import PRECISIONS
 
-PRECISIONS = {"32": "32", "fp32": "32", "32-true": "32", "bf16": "bf16", "bf16-mixed": "bf16", "bf16-true": "bf16"}
 FAR_BELOW_DB = 3.0
 """Twice the squared error."""
 say = rank_zero_only(print)
 
 
-def parser() -> Parser:
-    flags = Parser("cache", __doc__)
-    add = flags.add_argument
-    add("--what", required=True, choices=["latents", "text"], help="latents with their controls, or the task texts")
-    add("--dataset-root", help="a LeRobot data set, a video, a folder of videos or a manifest (default: the room)")
-    add("--out", required=True, help="the cache folder; a second run adds only what is new or changed")
-    add("--batch", type=int, default=16, help="frames or texts encoded at once (default: 16)")
-    add("--devices", default="1", help="how many devices share the work, a list such as 0,2, or auto (default: 1)")
-    add = flags.add_argument_group("latents").add_argument
-    add("--vae", help="a VideoVAE checkpoint; or Wan's as a .pth, a folder or a Hub name (default: the cache's)")
-    add("--views", help="one camera, or a comma list of up to four for a composite")
-    add("--episodes", type=flag_type(parse_episodes), help="a comma list, with ranges such as 10-19 (default: all)")
-    add("--action-key", help="the action's column, or a comma list (default: action, or all action.*)")
-    add("--mode", choices=["frames", "clip"], default="frames", help="each frame alone (default), or causally")
-    add("--height", type=int, default=160, help="of the encoded picture (default: 160)")
-    add("--width", type=int, default=320, help="of the encoded picture (default: 320)")
-    add("--precision", choices=PRECISIONS, default="32", metavar="{32,bf16}", help="the VAE's (default: 32)")
-    add("--shard", type=int, default=0, help="take every --num-shards-th episode, from this one (default: 0)")
-    add("--num-shards", type=int, default=1, help="how many jobs share the episodes (default: 1)")
-    add_to_latents = add
-    add = flags.add_argument_group("text").add_argument
-    add("--text-encoder", help="umT5's .pth, or a T5 model's folder or Hub name (default: the cache's)")
-    add("--tokenizer", help="a folder or a Hub name (default: the encoder's own)")
-    add("--max-text-tokens", type=int, default=64, help="texts are padded or cut to this length (default: 64)")
-    add_to_latents(
-        "--cut-to-shortest", action="store_true", help="cut an episode to its shortest camera, instead of refusing it"
-    )
-    add_to_latents(
-        "--decoder", choices=["pyav", "decord"], default="pyav", help="what reads the videos (default: pyav)"
-    )
-    add_to_latents("--rooms", action="store_true", help="without --dataset-root, a new built-in room for each path")
-    return flags
-
-
-def run(command: str, args: list[str]) -> None:
-    flags = parser().parse_args(args)
+def run(flags: Namespace) -> None:
+    flags.episodes = episodes_flag(flags.episodes)
     data = EpisodeDataModule(
         flags.dataset_root,
         views=flags.views,

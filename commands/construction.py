@@ -7,11 +7,11 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from ..datamodules.base import FeedingDataModule
+from ..datamodules.base import BaseDataModule
 from ..lit_models import WorldTransformer
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.internals import given_hyperparameters
-from ..lit_models.core.saving import StoredModule
+from ..lit_models.core.module import TrainingModule
 from .config_files import flatten
 
 _CHECK_THEIR_ARGUMENTS = ("lightning", "torch", "litloom")
@@ -30,7 +30,7 @@ def construct(parser: LightningArgumentParser, config: Any, dump: dict[str, Any]
         )
         given = dump.get(section) or {}
         settings = given.get("init_args", {}) | given.get("dict_kwargs", {})
-        ours = issubclass(cls, StoredModule | FeedingDataModule) or cls.__module__.startswith("litloom.")
+        ours = issubclass(cls, TrainingModule | BaseDataModule) or cls.__module__.startswith("litloom.")
         # Ours collect their own arguments, with their bases'. Others get Lightning's record, which rebuilds them.
         recorded = given_hyperparameters(given["class_path"], settings) if given and not ours else nullcontext()
         # Weights that are about to be loaded need no memory and no initialisation until each rank knows its shard.
@@ -43,9 +43,10 @@ def construct(parser: LightningArgumentParser, config: Any, dump: dict[str, Any]
             if refusal and cls.__module__.partition(".")[0] in _CHECK_THEIR_ARGUMENTS:
                 raise _Raised(UserError(f"{cls.__name__}: {error}")) from error
             raise _Raised(error) from None
-        if isinstance(built, StoredModule):
+        if isinstance(built, TrainingModule):
             built.built_from_config = True
-        for name in settings.keys() - set(getattr(cls, "network_arguments", ())) if ours else ():
+        networks = built.network_arguments if isinstance(built, TrainingModule) else ()
+        for name in settings.keys() - set(networks) if ours else ():
             if any(key.endswith(".class_path") for key in flatten(settings[name], name)):
                 built.hparams[name] = settings[name]  # A checkpoint holds such an object as its description.
         return built

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..callbacks.run_folder import VERDICT_FILE
-from ..datamodules.episode_lists import format_episodes, parse_episodes
+from ..datamodules.episode_lists import format_episodes
 from ..datamodules.formats.text_files import read_object
 from ..datamodules.sources import open_source
 from ..lit_models.core.checkpoint import read_checkpoint, write_json
@@ -18,12 +18,13 @@ from ..lit_models.core.errors import UserError
 from . import cache, export, rollout, train
 from .demo_plan import TEST_FRACTION, VAL_FRACTION, Plan, plan
 from .demo_videos import write_comparison, write_preview
-from .reporting import Parser, flag_type
+from .flag_values import episodes_flag
+from .flags import PARSERS
 from .rollout_source import Rollout
 
 ROOM_EPISODES, ROOMS_EPISODES = {"tiny": 8, "demo": 2000}, {"tiny": 12, "demo": 2000}
 PLAN_FILE = "demo.json"
-COMMANDS = {"fit": train, "test": train, "cache": cache, "rollout": rollout, "export": export}
+COMMANDS = {"cache": cache, "rollout": rollout, "export": export}
 TINY = {
     "vae": ["--trainer.max_steps", 30, "--trainer.val_check_interval", 30],
     "world": ["--trainer.max_steps", 20, "--trainer.val_check_interval", 10, "--model.network.width", 8],
@@ -33,31 +34,9 @@ TINY = {
 Stage = list[object]
 
 
-def parser() -> Parser:
-    flags = Parser("demo", __doc__)
-    add = flags.add_argument
-    add(
-        "--out", type=Path, default=Path("runs/demo"), help="gets model/, the videos and each stage's files (runs/demo)"
-    )
-    add(
-        "--preset",
-        choices=["tiny", "demo"],
-        default="demo",
-        help="demo (default) learns in minutes; tiny takes seconds",
-    )
-    add(
-        "--dataset-root", type=Path, help="a LeRobot data set, a video or a folder of videos (default: a built-in room)"
-    )
-    add("--views", help="one camera, or a comma list of up to four that share the picture (default: the first)")
-    add("--episodes", type=flag_type(parse_episodes), help="a comma list, with ranges such as 10-19 (default: all)")
-    add("--action-key", help="the action's column, or a comma list (default: action, or all action.*)")
-    add("--rooms", action="store_true", help="a new built-in room for each path, and a model that remembers it")
-    return flags
-
-
-def run(command: str, args: list[str]) -> None:
+def run(flags: Namespace) -> None:
     """Each stage resumes, so the same command continues a demo that was stopped."""
-    flags = parser().parse_args(args)
+    flags.episodes = episodes_flag(flags.episodes)
     out, robot = flags.out, None
     if out.is_file():
         raise UserError(f"--out {out} is a file. Give a folder.")
@@ -102,7 +81,10 @@ def _run_stages(stages: list[Stage], out: Path, tested: bool) -> None:
     def run_stage(number: int, words: Sequence[object]) -> None:
         name, *args = map(str, words)
         print(f"\n[{number}/{total}] litloom {shlex.join([name, *args])}", flush=True)
-        COMMANDS[name].run(name, args)
+        if name in COMMANDS:
+            COMMANDS[name].run(PARSERS[name]().parse_args(args))
+        else:
+            train.run(name, args)
         gc.collect()  # The stage's trainer and its decoded frames refer to each other.
 
     for number, words in enumerate(stages, 1):

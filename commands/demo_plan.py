@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..datamodules.clips import Split
-from ..datamodules.encoding.module import LikeActions
+from ..datamodules.encoding.module import ConsistentActions
 from ..datamodules.episode_lists import as_names, format_episodes
 from ..datamodules.formats.text_files import read_object
 from ..datamodules.sources import Source, is_lerobot, open_source
@@ -111,7 +111,7 @@ def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> lis
         raise UserError(f"None of the chosen episodes of {source.root} has all its files. Download some.")
     if missing := set(chosen) - set(present):
         warn(f"Left out {len(missing)} episode(s) whose files are not downloaded ({format_episodes(missing)[:80]}).")
-    controls, faults = LikeActions(source.controls, present), {}
+    controls, faults = ConsistentActions(source.controls, present), {}
     for episode in present:
         try:
             controls(episode)

@@ -1,11 +1,12 @@
 """Write a checkpoint's weights as safetensors with a JSON config, for `from_pretrained` and any --ckpt flag."""
 
-from pathlib import Path
+import pkgutil
+from argparse import Namespace
 
 from ..lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
-from ..lit_models.core.errors import UserError
-from .reporting import Parser
+from ..lit_models.core.errors import IMPORT_HINT, UserError
+from ..lit_models.core.module import TrainingModule
 from .world_export import export_world
 
 PIPELINES = {
@@ -13,25 +14,24 @@ PIPELINES = {
 }
 
 
-def parser() -> Parser:
-    flags = Parser("export", __doc__)
-    flags.add_argument(
-        "--ckpt", "--ckpt_path", required=True, help="the checkpoint; averaged weights are taken, and LoRA is merged"
-    )
-    flags.add_argument("--out", required=True, type=Path, help="a new or empty folder")
-    add = flags.add_argument_group("what has moved since a world model's training").add_argument
-    add("--cache", help="the cache, for the starting pictures and the tasks' embeddings")
-    add("--vae", help="the cache's VAE")
-    return flags
+def _own_class(path: str, name: str) -> type[TrainingModule]:
+    """The module of a user's pipeline, which decides what its export holds."""
+    try:
+        cls = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"{name} is a {path}, which cannot be imported. {IMPORT_HINT}") from error
+    if not (isinstance(cls, type) and issubclass(cls, TrainingModule)):
+        raise UserError(f"{name} is a {path}, which is not a TrainingModule.")
+    return cls
 
 
-def run(command: str, args: list[str]) -> None:
-    flags = parser().parse_args(args)
+def run(flags: Namespace) -> None:
     if flags.out.is_file() or any(flags.out.glob("[!.]*")):
         raise UserError(f"{flags.out} is not empty. Give a new folder.")
     checkpoint = read_checkpoint(flags.ckpt)
-    module = PIPELINES.get(checkpoint.get(KEY, {}).get("pipeline"), WorldModel)
-    check_header(checkpoint, module.pipeline, flags.ckpt)
+    header = checkpoint.get(KEY, {})
+    check_header(checkpoint, header.get("pipeline", WorldModel.pipeline), flags.ckpt)
+    module = PIPELINES.get(header["pipeline"]) or _own_class(header["class_path"], flags.ckpt)
     if module is WorldModel:
         export_world(checkpoint, flags.out, flags.cache, flags.vae)
     elif flags.cache or flags.vae:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..callbacks.progress import Meter
+from ..callbacks.progress import ProgressMeter
 from ..datamodules.formats.text_files import RECORD_SUFFIXES, iter_records
 from ..datamodules.memory_lm.corpus import corpus_files, documents
 from ..lit_models import KNNLM, FrozenLM, MemoryLM
@@ -16,39 +16,13 @@ from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.core.pretrained import is_hub_name
 from ..lit_models.memory_lm.memory_files import memory_path
 from ..lit_models.memory_lm.sources import Source
-from .reporting import Parser
+from .flag_values import device_flag
 
 MAX_SLOTS = 2**24
 
 
-def parser() -> Parser:
-    flags = Parser("generate", __doc__)
-    add = flags.add_argument
-    add(
-        "--ckpt",
-        "--ckpt_path",
-        required=True,
-        help="a memory_lm checkpoint or export, or a Hugging Face model's name or folder, which needs no training",
-    )
-    add("--prompt", help="the text to continue; what follows it is printed")
-    add("--remember", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help="documents to read first")
-    add(
-        "--memory", type=Path, help="start from a saved memory, or from the checkpoint's training bank (default: empty)"
-    )
-    add("--save-memory", type=Path, help="write the memory to this file, after reading")
-    add("--slots", type=int, help="the most tokens that the memory holds (default: the model's)")
-    add("--mixture", type=float, help="a fixed share of each token for the memory, in place of the learned one")
-    add("--max-new-tokens", type=int, default=40, help="(40)")
-    add("--temperature", type=float, default=0.0, help="0 takes the likeliest token (0)")
-    add("--top-k", type=int, help="sample among this many tokens only")
-    add("--seed", type=int, default=0, help="(0)")
-    flags.add_device()
-    add("--sources", action="store_true", help="also print the remembered passages that voted for the continuation")
-    return flags
-
-
-def run(command: str, args: list[str]) -> None:
-    flags = parser().parse_args(args)
+def run(flags: Namespace) -> None:
+    flags.device = device_flag(flags.device)
     if flags.prompt is None and flags.save_memory is None:
         raise UserError("There is nothing to do. Give a --prompt, or --save-memory to keep what is read.")
     require_at_least(1, **{"--slots": flags.slots, "--max-new-tokens": flags.max_new_tokens, "--top-k": flags.top_k})
@@ -130,7 +104,7 @@ def _remember(model: Any, files: list[Path]) -> None:
         return
     if isinstance(model, KNNLM):
         model.memory.require_room(sum(len(tokens) for tokens, *_ in found))
-    with Meter("remember", "tokens", sum(len(tokens) - 1 for tokens, *_ in found)) as meter:
+    with ProgressMeter("remember", "tokens", sum(len(tokens) - 1 for tokens, *_ in found)) as meter:
         if isinstance(model, KNNLM):
             for tokens, name, whole in found:
                 model.remember(tokens, names=[name], number_lines=whole, progress=meter.advance)

@@ -5,42 +5,16 @@ import math
 import socket
 from argparse import Namespace
 from contextlib import suppress
-from pathlib import Path
 
 from aiohttp import web
 
 from ..lit_models import Simulator
 from ..lit_models.core.errors import UserError, require_at_least
+from .flag_values import device_flag, dtype_flag
+from .flags import DEFAULT_PORT
 from .player.access import Access
 from .player.model import PlayedModel
 from .player.server import Server
-from .reporting import Parser
-from .rollout import PRECISIONS
-
-DEFAULT_PORT = 8765
-
-
-def parser() -> Parser:
-    flags = Parser("play", __doc__)
-    add = flags.add_argument
-    add("--ckpt", "--ckpt_path", required=True, type=Path, help="a WorldModel export or checkpoint")
-    add("--fps", type=float, help="pictures a second; 0 is as fast as the model goes (default: the data's rate)")
-    add("--steps", type=int, help="Euler steps for each chunk (default: the checkpoint's sampling_steps)")
-    add("--guidance", type=float, help="the scale of guidance; 1 is none (default: the checkpoint's)")
-    add("--precision", choices=PRECISIONS, default="32", metavar="{32,bf16,16}", help="the network's (default: 32)")
-    add("--dataset", help="which robot, for a model of several data sets")
-    flags.add_device()
-    add = flags.add_argument_group("the server").add_argument
-    add("--host", default="127.0.0.1", help="0.0.0.0 lets other devices in, with a token (default: 127.0.0.1)")
-    add("--port", type=int, help=f"0 takes any free one (default: {DEFAULT_PORT} if that is free)")
-    add("--allow-host", action="append", default=[], metavar="NAME", help="another name that it is reached by")
-    add("--max-tabs", type=int, default=4, help="how many tabs may each have a world (default: 4)")
-    add = flags.add_argument_group("what has moved since training").add_argument
-    add("--cache", help="the cache to take starting pictures from")
-    add("--vae", help="the cache's VAE")
-    add("--text-encoder", help="the text encoder, for prompts")
-    add("--tokenizer", help="its tokenizer")
-    return flags
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
@@ -76,15 +50,15 @@ async def _serve(model: PlayedModel, listener: socket.socket, flags: Namespace) 
         await runner.cleanup()
 
 
-def run(command: str, args: list[str]) -> None:
-    flags = parser().parse_args(args)
+def run(flags: Namespace) -> None:
+    flags.device = device_flag(flags.device)
     require_at_least(1, **{"--max-tabs": flags.max_tabs, "--steps": flags.steps})
     if flags.fps is not None and not 0 <= flags.fps < math.inf:
         raise UserError(f"--fps is {flags.fps}; it must be a number of at least 0.")
     with _listen(flags.host, flags.port) as listener:
         names = "device", "steps", "guidance", "vae", "text_encoder", "tokenizer", "dataset"
         settings = {name: getattr(flags, name) for name in names}
-        simulator = Simulator.from_pretrained(flags.ckpt, dtype=PRECISIONS[flags.precision], **settings)
+        simulator = Simulator.from_pretrained(flags.ckpt, dtype=dtype_flag(flags.precision), **settings)
         model = PlayedModel(simulator, flags.ckpt.expanduser(), flags.cache)
         with suppress(KeyboardInterrupt):
             asyncio.run(_serve(model, listener, flags))

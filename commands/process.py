@@ -31,7 +31,7 @@ class EarlyHandler:
 
 
 @contextmanager
-def supervised(has_ranks: bool, restore: bool) -> Iterator[EarlyHandler]:
+def handling_sigterm(has_ranks: bool, restore: bool) -> Iterator[EarlyHandler]:
     """Run a command. With `restore`, the caller is a longer program, which gets its own handling of SIGTERM back."""
     handler = EarlyHandler(has_ranks)
     ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

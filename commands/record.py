@@ -5,22 +5,20 @@ import shlex
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
-from ..callbacks.progress import Meter
+from ..callbacks.progress import ProgressMeter
 from ..datamodules.sources.lerobot_writer import LeRobotWriter, Row
 from ..lit_models import PPO
 from ..lit_models.core.errors import UserError, require_at_least
 from ..lit_models.ppo import for_environment
+from .flags import DEFAULT_FPS
 from .game import Game
-from .reporting import Parser, flag_type
 
-DEFAULT_FPS = 30
 Policy = Callable[[Any], Any]
 
 
@@ -28,25 +26,7 @@ def _json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError, RecursionError) as error:
-        raise UserError("give a JSON object, such as '{\"frame_skip\": 2}'") from error
-
-
-def parser() -> Parser:
-    flags = Parser("record", __doc__)
-    add = flags.add_argument
-    add("--env", required=True, help="a gymnasium id such as VizdoomMyWayHome-v1, or a factory's module:name")
-    add("--out", required=True, type=Path, help="a new folder")
-    add("--episodes", type=int, default=100, help="(default: 100)")
-    add("--frames", type=int, default=500, help="the most in an episode (default: 500)")
-    add("--hold", type=float, default=0.6, help="the mean seconds that a random action is held (default: 0.6)")
-    add("--ckpt", "--ckpt_path", help="a PPO checkpoint or export that plays, in place of random actions")
-    add("--explore", type=float, help="with --ckpt, the share of the time given to random actions (default: 0.2)")
-    add("--seed", type=int, default=0, help="(default: 0)")
-    add("--size", type=int, default=160, help="larger pictures are shrunk to this longer side (default: 160)")
-    add("--fps", type=float, help=f"steps a second (default: the environment's render_fps, or {DEFAULT_FPS})")
-    add("--action-names", help="a comma list, such as left,right; the player chooses its keys by them")
-    add("--env-kwargs", type=flag_type(_json_object), default={}, help="the environment's arguments, as JSON")
-    return flags
+        raise UserError("--env-kwargs: give a JSON object, such as '{\"frame_skip\": 2}'.") from error
 
 
 def _trained_policy(path: str, game: Game) -> Policy:
@@ -89,8 +69,8 @@ def _episode(game: Game, policy: Policy | None, flags: Namespace, fps: float, nu
     yield _shrunk(game.picture(observation), flags.size), row, 0.0
 
 
-def run(command: str, args: list[str]) -> None:
-    flags = parser().parse_args(args)
+def run(flags: Namespace) -> None:
+    flags.env_kwargs = _json_object(flags.env_kwargs)
     flags.out = flags.out.expanduser()
     require_at_least(1, **{"--episodes": flags.episodes})
     require_at_least(2, **{"--frames": flags.frames, "--size": flags.size})
@@ -113,7 +93,7 @@ def run(command: str, args: list[str]) -> None:
         policy = _trained_policy(flags.ckpt, game) if flags.ckpt else None
         fps = flags.fps or game.fps or DEFAULT_FPS
         writer = LeRobotWriter(flags.out, fps, game.names, flags.env)
-        with Meter("record", "episodes", flags.episodes) as meter:
+        with ProgressMeter("record", "episodes", flags.episodes) as meter:
             for number in meter.over(range(flags.episodes)):
                 writer.add(_episode(game, policy, flags, fps, number))
     print(f"Wrote {writer.episodes} episodes, {writer.frames:,} frames at {fps:g} a second, to {flags.out}")

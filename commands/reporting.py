@@ -1,23 +1,23 @@
 """The one place where failures become exit statuses, and warnings become single lines."""
 
-import argparse
 import errno
 import logging
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
+from .flags import MISTAKE, fail
 
-MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
+FAILURE, INTERRUPTED = 1, 130
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EROFS)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_MEMORY = "There is not enough memory. Lower the batch size, the pictures' size or the clips' length."
@@ -40,50 +40,12 @@ _NOISE = (
 )
 
 
-class Parser(argparse.ArgumentParser):
-    """A command's flags. A bad one is a `UserError` like any other."""
-
-    def __init__(self, command: str, description: str | None, add_help: bool = True) -> None:
-        super().__init__(f"litloom {command}", description=description, allow_abbrev=False, add_help=add_help)
-
-    def add_device(self) -> None:
-        best = "cuda" if torch.cuda.is_available() else "cpu"
-        self.add_argument("--device", type=flag_type(_usable_device), default=best, help="(cuda if there is one)")
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
-def flag_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """A parser as a flag's type, whose own message argparse then shows."""
-
-    def convert(text: str) -> Any:
-        try:
-            return parse(text)
-        except UserError as error:
-            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
-
-    return convert
-
-
-def _usable_device(name: str) -> torch.device:
-    try:
-        return torch.zeros(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"{name} is not a device of this machine. Try cpu or cuda") from error
-
-
 def _raised_in(place: str, error: BaseException) -> bool:
     return place in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts[-6:]
 
 
-def _fail(message: object, status: int) -> NoReturn:
-    print(f"litloom: error: {message}", file=sys.stderr, flush=True)
-    raise SystemExit(status) from None
-
-
 @contextmanager
-def reporting() -> Iterator[None]:
+def reporting_errors() -> Iterator[None]:
     """Run a command. Anything not handled here is a fault of the program, and keeps its traceback."""
     levels = dict.fromkeys(("lightning.pytorch", "lightning.fabric"), logging.WARNING)
     levels |= {f"lightning.pytorch.{part}": logging.INFO for part in _REPORTS}
@@ -106,20 +68,20 @@ def reporting() -> Iterator[None]:
         try:
             yield
         except (UserError, MisconfigurationException) as error:
-            _fail(error, MISTAKE)
+            fail(error, MISTAKE)
         except ValueError as error:
             # Lightning checks some of the trainer's settings only once it has the data, and then raises these.
             if not _raised_in("lightning", error):
                 raise
-            _fail(str(error).strip(), MISTAKE)
+            fail(str(error).strip(), MISTAKE)
         except (KeyboardInterrupt, SystemExit) as stop:
             if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):
-                _fail("Interrupted. What was saved before is whole.", INTERRUPTED)
+                fail("Interrupted. What was saved before is whole.", INTERRUPTED)
             raise
         except DivergenceError as error:
-            _fail(error, FAILURE)
+            fail(error, FAILURE)
         except MemoryError as error:
-            _fail(f"{_NO_MEMORY} ({error})" if str(error) else _NO_MEMORY, FAILURE)
+            fail(f"{_NO_MEMORY} ({error})" if str(error) else _NO_MEMORY, FAILURE)
         except torch.multiprocessing.ProcessRaisedException as error:
             # A spawned rank's exception comes back as the text of its traceback.
             for kind, status in (
@@ -128,20 +90,20 @@ def reporting() -> Iterator[None]:
                 (DivergenceError, FAILURE),
             ):
                 if len(parts := str(error).split(f"\n{kind.__module__}.{kind.__name__}: ")) > 1:
-                    _fail(parts[-1].strip(), status)
+                    fail(parts[-1].strip(), status)
             raise
         except RuntimeError as error:
             if _raised_in("lightning", error) and _raised_in("early_stopping.py", error):
-                _fail(error, MISTAKE)
+                fail(error, MISTAKE)
             cause = next((text for pattern, text in _CAUSES.items() if re.search(pattern, str(error))), None)
             if cause is None or (cause == _CAUSES[_LOST_RANK] and not _raised_in("torch", error)):
                 raise
-            _fail(f"{cause} ({str(error).strip().splitlines()[0][:200]})", FAILURE)
+            fail(f"{cause} ({str(error).strip().splitlines()[0][:200]})", FAILURE)
         except OSError as error:
             if error.errno in _NO_ROOM:
-                _fail(f"{error.filename}: {error.strerror}. Earlier files are whole; make room and resume.", FAILURE)
+                fail(f"{error.filename}: {error.strerror}. Earlier files are whole; make room and resume.", FAILURE)
             if error.errno in (*_BAD_PATH, errno.ENAMETOOLONG) and error.filename:
-                _fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.", MISTAKE)
+                fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.", MISTAKE)
             raise
         finally:
             for logger, level in loggers.items():

@@ -6,52 +6,16 @@ from pathlib import Path
 import torch
 
 from ..callbacks.comparison import comparison
-from ..callbacks.progress import Meter
+from ..callbacks.progress import ProgressMeter
 from ..datamodules.formats.image_files import read_image
 from ..datamodules.formats.video_files import write_video
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn
-from .reporting import Parser
-from .rollout_controls import steering
-from .rollout_source import Beginning, Rollout
+from .flag_values import device_flag, dtype_flag
+from .rollout_controls import controls_from_flags
+from .rollout_source import Rollout, RolloutStart
 
-PRECISIONS = (
-    dict.fromkeys(("32", "fp32", "32-true"))
-    | dict.fromkeys(("bf16", "bf16-mixed"), torch.bfloat16)
-    | dict.fromkeys(("16", "fp16", "16-mixed"), torch.float16)
-)
 _KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
-
-
-def parser() -> Parser:
-    flags = Parser("rollout", __doc__)
-    add = flags.add_argument
-    add("--ckpt", "--ckpt_path", required=True, help="a WorldModel checkpoint or export")
-    add("--out", required=True, type=Path, help="the mp4 to write")
-    start = flags.add_mutually_exclusive_group().add_argument
-    start("--episode", type=int, help="start from this episode of the cache (default: the first held-out one)")
-    start("--image", type=Path, help="start from this picture")
-    add("--pose", help="a camera path: a string such as w-8,right-7, or a file (default: the episode's)")
-    add("--actions", type=Path, help="a .npy or JSON file with a row for each video frame (default: the episode's)")
-    add("--prompt", help="the text (default: the episode's, or else the empty prompt)")
-    add("--frames", type=int, help="how many latent frames, the given ones included (default: as the controls last)")
-    add("--steps", type=int, help="Euler steps for each chunk (default: the checkpoint's sampling_steps)")
-    add("--guidance", type=float, help="the scale of guidance; 1 is none (default: the checkpoint's)")
-    add("--seed", type=int, default=0, help="decides the noise (default: 0)")
-    add("--compare", action="store_true", help="put the episode's true video to the right, enlarged and labelled")
-    add = flags.add_argument_group("what has moved since training").add_argument
-    add("--cache", help="the cache, or another of the same VAE")
-    add("--vae", help="the cache's VAE")
-    add("--text-encoder", help="the text encoder, for --prompt")
-    add("--tokenizer", help="its tokenizer")
-    flags.add_device()
-    add = flags.add_argument_group("where in the episode to start").add_argument
-    add("--start", type=int, default=0, help="the first given frame, as the data set numbers it (default: 0)")
-    add("--given", type=int, default=1, help="how many latent frames are given, from that one on (default: 1)")
-    add = flags.add_argument_group("large models, and models of several data sets").add_argument
-    add("--precision", choices=PRECISIONS, default="32", metavar="{32,bf16,16}", help="the network's (default: 32)")
-    add("--dataset", help="the name of the data set to roll out")
-    return flags
 
 
 def _length(flags: Namespace, lengths: dict[str, int]) -> int:
@@ -66,15 +30,15 @@ def _length(flags: Namespace, lengths: dict[str, int]) -> int:
     return latents
 
 
-def _steered(flags: Namespace, model: WorldModel, beginning: Beginning, episode: int | None) -> tuple[Beginning, int]:
+def _steered(flags: Namespace, model: WorldModel, start: RolloutStart, episode: int | None) -> tuple[RolloutStart, int]:
     """The start with the flags' controls, the episode's for any that they lack, and the number of latent frames."""
-    batch = beginning.batch
-    given, lengths = steering(model, batch, flags.pose, flags.actions)
+    batch = start.batch
+    given, lengths = controls_from_flags(model, batch, flags.pose, flags.actions)
     inputs = model.normalizer.inputs
     needed = {"action"} if inputs.action_dim or inputs.action_labels else set()
     needed |= {"w2c"} if inputs.cameras else set()
-    if beginning.latents is not None and (flags.compare or needed - given.keys() or not (lengths or flags.frames)):
-        lengths[f"Episode {episode}"] = beginning.latents
+    if start.latents is not None and (flags.compare or needed - given.keys() or not (lengths or flags.frames)):
+        lengths[f"Episode {episode}"] = start.latents
     batch = (
         {key: batch[key] for key in ("video", "text", "text_mask") if key in batch}
         | given
@@ -88,7 +52,7 @@ def _steered(flags: Namespace, model: WorldModel, beginning: Beginning, episode:
         raise UserError(f"--given is {flags.given}, and the video has only {latents} latent frames. Raise --frames.")
     if latents == flags.given and flags.frames is None:
         warn("The controls end with the given frames, so nothing is generated.")
-    return beginning.with_batch(batch), latents
+    return start.with_batch(batch), latents
 
 
 def _prompt(flags: Namespace, model: WorldModel) -> dict[str, torch.Tensor]:
@@ -100,8 +64,8 @@ def _prompt(flags: Namespace, model: WorldModel) -> dict[str, torch.Tensor]:
     return model.embed([flags.prompt])
 
 
-def run(command: str, args: list[str]) -> None:
-    flags = parser().parse_args(args)
+def run(flags: Namespace) -> None:
+    flags.device = device_flag(flags.device)
     require_at_least(1, **{"--frames": flags.frames, "--steps": flags.steps, "--given": flags.given})
     require_at_least(0, **{"--start": flags.start})
     if flags.image and (flags.start, flags.given) != (0, 1):
@@ -110,24 +74,24 @@ def run(command: str, args: list[str]) -> None:
         raise UserError(f"--out {flags.out} must name a file that ends in .mp4.")
     if flags.compare and flags.image:
         raise UserError("--compare needs --episode: a picture has no true video.")
-    rollout = Rollout(flags.ckpt, flags.cache, flags.vae, flags.device, PRECISIONS[flags.precision], flags.dataset)
+    rollout = Rollout(flags.ckpt, flags.cache, flags.vae, flags.device, dtype_flag(flags.precision), flags.dataset)
     model, episode = rollout.model, flags.episode
     if flags.image is None and episode is None:
         episode = rollout.default_episode()
     if episode is None:
-        beginning = rollout.image(read_image(flags.image))
+        start = rollout.image(read_image(flags.image))
     else:
-        beginning = rollout.episode(episode, flags.start, flags.given)
-    beginning, latents = _steered(flags, model, beginning, episode)
+        start = rollout.episode(episode, flags.start, flags.given)
+    start, latents = _steered(flags, model, start, episode)
     if flags.prompt is not None:
-        beginning = beginning.with_batch(beginning.batch | _prompt(flags, model))
+        start = start.with_batch(start.batch | _prompt(flags, model))
     origin = model.origin
-    frames = rollout.generate(beginning, latents, steps=flags.steps, guidance=flags.guidance, seed=flags.seed)
+    frames = rollout.generate(start, latents, steps=flags.steps, guidance=flags.guidance, seed=flags.seed)
     if flags.compare:
         pairs = enumerate(zip(frames, rollout.truth(episode, latents, flags.start), strict=True))
         given = origin.pictures(flags.given)
         frames = (comparison([pair], ["given" if n < given else "generated", "truth"]) for n, pair in pairs)
-    with Meter("rollout", "frames", origin.pictures(latents)) as meter:
+    with ProgressMeter("rollout", "frames", origin.pictures(latents)) as meter:
         count = write_video(flags.out, meter.over(frames), origin.picture_fps)
     print(f"Wrote {count} frames from {flags.image or f'episode {episode}'} to {flags.out}")
     if episode is not None and flags.cache is None and episode in (origin.trained_on or ()):

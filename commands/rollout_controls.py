@@ -26,7 +26,7 @@ LEAST_MOVE = 1e-4
 """A wanted path is exact, so far smaller moves count than in measured training poses."""
 
 
-def steering(
+def controls_from_flags(
     model: WorldModel, start: Mapping[str, Any], pose: str | None, actions: Path | None
 ) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
     """The `WorldBatch` entries that the two flags give, and how many latent frames each flag lasts."""

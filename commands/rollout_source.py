@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..datamodules.clips import Span
-from ..datamodules.encoding.source_video import Truth
+from ..datamodules.encoding.source_video import SourceVideo
 from ..datamodules.world.clips import world_batch
 from ..datamodules.world.store import LatentStore, open_store
 from ..lit_models.core.errors import UserError, warn
@@ -29,7 +29,7 @@ _NOT_BY_FRAME = ("video", "text", "text_mask")
 
 
 @dataclass(frozen=True)
-class Beginning:
+class RolloutStart:
     """What a rollout is given.
 
     Attributes:
@@ -42,7 +42,7 @@ class Beginning:
     latents: int | None = None
     picture: Tensor | None = None
 
-    def with_batch(self, batch: dict[str, Any]) -> "Beginning":
+    def with_batch(self, batch: dict[str, Any]) -> "RolloutStart":
         return replace(self, batch=batch)
 
 
@@ -89,7 +89,7 @@ class Rollout:
         return next((n for n in self.model.origin.held_out or () if n in episodes), episodes[0])
 
     @torch.no_grad()
-    def episode(self, number: int, start: int = 0, given: int = 1) -> Beginning:
+    def episode(self, number: int, start: int = 0, given: int = 1) -> RolloutStart:
         """`given` latents from the episode's video frame `start` on, and all its later controls."""
         if number in self.starts and (start, given) == (0, 1):
             return self._stored(number)
@@ -113,7 +113,7 @@ class Rollout:
         anew, pictures = store.origin.causal and start > 0, None
         try:
             if anew or self.model.options.keep_detail:
-                pictures = torch.cat(list(Truth(store.origin, {number: given}).frames(number, 0, given, start)))
+                pictures = torch.cat(list(SourceVideo(store.origin, {number: given}).frames(number, 0, given, start)))
         except UserError as error:
             if anew:
                 raise UserError(f"--start needs the source video of a cache in clip mode, but {error}") from error
@@ -123,17 +123,17 @@ class Rollout:
                 warn(f"The given frame's detail is not kept, since the source video is out of reach: {error}")
         if anew and pictures is not None:
             batch["video"] = encode(self.codec, pictures.to(self.model.device), causal=True)
-        return Beginning(batch, length, None if pictures is None else pictures[-1:])
+        return RolloutStart(batch, length, None if pictures is None else pictures[-1:])
 
-    def image(self, pixels: np.ndarray) -> Beginning:
+    def image(self, pixels: np.ndarray) -> RolloutStart:
         """One picture, resized as the training frames were."""
         size = picture_size(self.model.origin, self.codec)
         if size is None:
             raise UserError("The checkpoint does not record the size of its frames. Use --episode with --cache.")
         picture = as_trained([pixels[None]], None, size).to(self.model.device)
-        return Beginning({"video": encode(self.codec, picture, self.model.origin.causal)}, None, picture)
+        return RolloutStart({"video": encode(self.codec, picture, self.model.origin.causal)}, None, picture)
 
-    def _stored(self, number: int) -> Beginning:
+    def _stored(self, number: int) -> RolloutStart:
         start, reader = self.starts[number], ActionReader(self.model.normalizer, self.model.origin)
         beginning = self.image(start.picture)
         batch = beginning.batch | (self.model.embed([start.prompt]) if start.prompt else {})
@@ -145,7 +145,7 @@ class Rollout:
         return replace(beginning, batch=batch, latents=1 + latents)
 
     @torch.no_grad()
-    def generate(self, beginning: Beginning, latents: int, **sampling: Any) -> Iterator[np.ndarray]:
+    def generate(self, beginning: RolloutStart, latents: int, **sampling: Any) -> Iterator[np.ndarray]:
         """The frames as uint8 [H,W,3], starting with the given ones."""
         model, picture = self.model, beginning.picture
         tensors = {key: value for key, value in beginning.batch.items() if isinstance(value, Tensor)}
@@ -167,7 +167,7 @@ class Rollout:
         """The episode's own frames as the VAE saw them, or where they cannot be reached, its decoded latents."""
         store = self.store
         try:
-            pieces = Truth(store.origin, {episode: latents}).frames(episode, 0, latents, start)
+            pieces = SourceVideo(store.origin, {episode: latents}).frames(episode, 0, latents, start)
         except UserError as error:
             warn(f"The truth shown is the decoded latents, since the source video is out of reach: {error}")
             stored = torch.tensor(store.from_frame(episode, start)["video"][:latents]).split(16)

@@ -5,6 +5,7 @@ import pkgutil
 import re
 import sys
 import uuid
+from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,11 +16,12 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_only
 
 from ..callbacks.run_folder import CONFIG_KEY
+from ..datamodules.base import BaseDataModule
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.networks import without_ignored
 from ..lit_models.core.saving import constructor_arguments
-from ..lit_models.ppo.environments import from_checkpoint
 from .arguments import Argument, last_to_give
 
 _SCHEDULE_KEYS = (
@@ -102,6 +104,8 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
     printing = [argument for argument in arguments if argument.flag == "--print_config"]
     config = parse(whole := [*before, *(argument for argument in arguments if argument not in printing), *after])
 
+    if checkpoint is not None:
+        _check_inherited(config, arguments)
     # Whoever last gives a length in one unit overrides an earlier one in the other.
     if len(lengths := last_to_give(arguments, *_LENGTHS)) == 1 and (config[given := next(iter(lengths))] or -1) >= 0:
         config[other := _LENGTHS[given == _LENGTHS[0]]] = -1
@@ -163,11 +167,17 @@ def _inherited(command: str, checkpoint: dict[str, Any], arguments: list[Argumen
         if (header["data_class_path"] or "").startswith("litloom."):
             init_args = _data_arguments(command, checkpoint["datamodule_hyper_parameters"], arguments)
             config["data"] = {"class_path": header["data_class_path"], "init_args": init_args}
-    for part, key in (("model", "env"), ("data", "path")):
-        settings = config.get(part, {}).get("init_args", {})
-        if key in settings and (key == "env" or "env_kwargs" in settings or "Gym" in config[part]["class_path"]):
-            config[part] = config[part] | {"init_args": settings | {key: from_checkpoint(settings[key])}}
     return config
+
+
+def _check_inherited(config: Any, arguments: list[Argument]) -> None:
+    """Let the classes that will be built refuse what only the checkpoint, and not the user, gave them."""
+    for part in ("model", "data"):
+        if (section := config.get(part)) is None:
+            continue
+        if issubclass(cls := pkgutil.resolve_name(section.class_path), TrainingModule | BaseDataModule):
+            values = vars(section.get("init_args") or Namespace())
+            cls.check_stored_arguments({k: v for k, v in values.items() if not last_to_give(arguments, f"{part}.{k}")})
 
 
 def _data_arguments(command: str, saved: dict[str, Any], arguments: list[Argument]) -> dict[str, Any]:

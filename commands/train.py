@@ -27,14 +27,15 @@ from ..callbacks.records import Records
 from ..callbacks.run_folder import WANDB_KEY, RunFolder
 from ..callbacks.run_summary import RunSummary
 from ..callbacks.termination import Termination, passing_on_sigterm
-from ..datamodules.base import FeedingDataModule
-from ..lit_models import KNNLM, PPO, FSDP2Strategy, MemoryLM
+from ..datamodules.base import BaseDataModule
+from ..lit_models import FSDP2Strategy, MemoryLM
 from ..lit_models.core.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError
-from ..lit_models.core.hub import files_from
+from ..lit_models.core.hub import using_stored_files
 from ..lit_models.core.internals import wandb_settings
 from ..lit_models.core.locks import run_lock
 from ..lit_models.core.module import TrainingModule
+from ..lit_models.core.protocols import HasInitArgs
 from ..lit_models.core.trainer_checks import check_trainer
 from .arguments import Argument, last_to_give, split_arguments
 from .construction import construct
@@ -116,28 +117,26 @@ class LitloomCLI(LightningCLI):
         if self.command == "fit":
             self._held.enter_context(run_lock(run.folder))
             run.require_free_folder()
-        if run.checkpoint is not None:
+        cls = pkgutil.resolve_name(config.model.class_path)
+        if run.checkpoint is not None and issubclass(cls, TrainingModule):
             # Building one pipeline's module from another's settings can fail in any way, so this comes first.
-            wanted = pkgutil.resolve_name(config.model.class_path)
-            if issubclass(wanted, TrainingModule):
-                check_header(run.checkpoint, wanted.pipeline, run.ckpt_path)
+            check_header(run.checkpoint, cls.pipeline, run.ckpt_path)
         config.ckpt_path = None
         config.trainer.default_root_dir = str(run.folder)
-        if issubclass(pkgutil.resolve_name(config.model.class_path), TrainingModule):
-            self._hand_to_module("accumulate_grad_batches", 1)
-            self._hand_to_module("gradient_clip_val", None, "max_grad_norm")
+        if issubclass(cls, TrainingModule):
+            self._hand_to_module("accumulate_grad_batches", 1, "accumulate_grad_batches")
+            self._hand_to_module("gradient_clip_val", None, cls.clipping_argument)
         self.dump = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
         if self.command == "fit":
             rank_zero_only(run.warn_of_changes_by_configs)(self.dump)
 
-    def _hand_to_module(self, key: str, unset: object, *other_names: str) -> None:
+    def _hand_to_module(self, key: str, unset: object, own: str) -> None:
         """Lightning refuses these under manual optimisation, so our modules take them."""
         trainer, model = self.config.trainer, self.config.model.get("init_args") or {}
-        own = next((name for name in (key, *other_names) if name in model), None)
         # A saved config has both, and there the trainer's stands for nothing.
         given = last_to_give(self.run.arguments, f"trainer.{key}", f"model.{own}")
         if trainer[key] != unset or list(given) == [f"trainer.{key}"]:
-            if own is None:
+            if own not in model:
                 raise UserError(f"--trainer.{key} cannot take effect: {self.config.model.class_path} does not take it.")
             model[own], trainer[key] = trainer[key], unset
 
@@ -145,7 +144,7 @@ class LitloomCLI(LightningCLI):
         loads = self.run.checkpoint is not None or bool(self.config.get("model.init_args.init_from"))
         classes = [pkgutil.resolve_name(callback.class_path) for callback in _as_list(self.config.trainer.callbacks)]
         copied_at_once = any(issubclass(cls, WeightAveraging | ModelPruning) for cls in classes)
-        with files_from(self.run.checkpoint):
+        with using_stored_files(self.run.checkpoint):
             self.config_init = construct(self.parser, self.config, self.dump, loads and not copied_at_once)
         self.datamodule, self.model = self.config_init.get("data"), self.config_init.model
         try:
@@ -193,21 +192,21 @@ class LitloomCLI(LightningCLI):
         model, checkpoint = self.model, self.run.checkpoint
         if isinstance(model, TrainingModule):
             check_trainer(self.trainer, model, self.command)
-            if self.datamodule is None and not isinstance(model, PPO):
+            if self.datamodule is None and model.needs_data_module:
                 raise UserError(
                     f"No data module is configured. Add --data, or start from --config {model.pipeline}/tiny."
                 )
             for name in model.network_arguments:
                 network, given = getattr(model, name), self.dump["model"]["init_args"].get(name)
-                if network is not None and given and not hasattr(network, "init_args"):
+                if network is not None and given and not isinstance(network, HasInitArgs):
                     network.init_args = given.get("init_args", {})
             if checkpoint is not None:
                 self._check_resumable(model, checkpoint)
-            elif str(start := model.options.init_from).endswith(".ckpt"):
-                check_header(read_checkpoint(start, checksum=False), model.pipeline, start)
-            elif self.command != "fit" and model.options.init_from is None and not isinstance(model, KNNLM):
+            elif str(start := model.hparams.get("init_from")).endswith(".ckpt"):
+                check_header(read_checkpoint(str(start), checksum=False), model.pipeline, start)
+            elif self.command != "fit" and start is None and model.needs_training:
                 raise UserError(f"`{self.command}` would run on random weights. Give a checkpoint with --ckpt_path.")
-        if isinstance(self.datamodule, FeedingDataModule):
+        if isinstance(self.datamodule, BaseDataModule):
             self.datamodule.module = model
             self.datamodule.setup(self.command)
             if checkpoint is not None:
@@ -222,7 +221,7 @@ class LitloomCLI(LightningCLI):
             )
         for flag, given, saved in (
             ("--seed_everything", self.dump["seed_everything"], checkpoint[KEY]["seed"]),
-            ("--model.init_from", model.settings()["init_from"], checkpoint["hyper_parameters"]["init_from"]),
+            ("--model.init_from", model.settings().get("init_from"), checkpoint["hyper_parameters"].get("init_from")),
         ):
             if given not in (saved, None, False) and "optimizer_states" in checkpoint:
                 raise UserError(

@@ -1,20 +1,21 @@
 """Check a cache or a data set without training. It lists every fault by episode, and exits with 2 if there is one."""
 
 import zlib
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ..callbacks.progress import Meter
+from ..callbacks.progress import ProgressMeter
 from ..datamodules.encoding.cache import LONE, Cache, time_stride
 from ..datamodules.encoding.cache_plan import is_current, text_is_current
-from ..datamodules.encoding.module import EpisodeDataModule, LikeActions
+from ..datamodules.encoding.module import ConsistentActions, EpisodeDataModule
 from ..datamodules.encoding.text_cache import TextCache
-from ..datamodules.episode_lists import as_names, parse_episodes
+from ..datamodules.episode_lists import as_names
 from ..lit_models.core.errors import UserError, fault_list, warn
-from .reporting import Parser, flag_type
+from .flag_values import episodes_flag
 
 BLACK = 20
 """Of 255. Black that was encoded with the wrong range comes out as 16."""
@@ -22,19 +23,8 @@ FROZEN = 12
 """The most that compression moves a still picture's values, from one keyframe to the next."""
 
 
-def parser() -> Parser:
-    flags = Parser("verify", __doc__)
-    add = flags.add_argument
-    add("path", nargs="?", type=Path, help="a cache or a data set")
-    add("--cache", type=Path, help="a cache")
-    add("--dataset-root", type=Path, help="a data set; with a cache, the one to compare it to (default: its own)")
-    add("--episodes", type=flag_type(parse_episodes), help="a comma list (default: all that should be there)")
-    add("--views", type=as_names, help="a data set's cameras to decode (default: all that have files)")
-    return flags
-
-
-def run(command: str, args: list[str]) -> None:
-    flags = parser().parse_args(args)
+def run(flags: Namespace) -> None:
+    flags.episodes = episodes_flag(flags.episodes)
     path, cache, root = flags.path, flags.cache, flags.dataset_root
     if path is not None:
         is_cache = any((path / name).exists() for name in ("cache.json", "latents", "text_cache.npz"))
@@ -44,10 +34,12 @@ def run(command: str, args: list[str]) -> None:
     if cache is None and root is None:
         raise UserError("Give a cache or a data set, as in `litloom verify cache`.")
     check = (
-        DataSetCheck(root, flags.episodes, flags.views) if cache is None else CacheCheck(cache, root, flags.episodes)
+        DataSetCheck(root, flags.episodes, as_names(flags.views))
+        if cache is None
+        else CacheCheck(cache, root, flags.episodes)
     )
     faults = _faults("", check.whole)
-    with Meter("verify", "episodes", len(check.episodes)) as meter:
+    with ProgressMeter("verify", "episodes", len(check.episodes)) as meter:
         for episode in meter.over(check.episodes):
             for test in check.tests(episode):
                 faults += [fault for fault in _faults(f"episode {episode}: ", test) if fault not in faults[-4:]]
@@ -125,7 +117,7 @@ class CacheCheck:
         else:
             expected = []
         self.episodes = episodes or sorted({*expected, *present})
-        self.controls = LikeActions(cache.controls, self.episodes)
+        self.controls = ConsistentActions(cache.controls, self.episodes)
         self.tasks: set[int] | None = None
         shapes: Counter[tuple[int, ...]] = Counter()
         for episode in present[:15]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..datamodules.encoding.source_video import Truth
+from ..datamodules.encoding.source_video import SourceVideo
 from ..datamodules.sources import open_source
 from ..datamodules.world.store import CachedLatents, LatentStore
 from ..lit_models.core.errors import UserError, warn
@@ -34,7 +34,9 @@ def starts_and_tasks(
 
 def true_pictures(origin: DataOrigin, episode: int, latents: int) -> Iterator[np.ndarray]:
     """The episode's first pictures, from its source. Raises `UserError` if that is out of reach."""
-    return (one for some in Truth(origin, {episode: latents}).frames(episode, 0, latents) for one in to_uint8(some))
+    return (
+        one for some in SourceVideo(origin, {episode: latents}).frames(episode, 0, latents) for one in to_uint8(some)
+    )
 
 
 def action_names(origin: DataOrigin) -> list[str] | None:
@@ -53,7 +55,7 @@ def _starts(
     for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
         rows = store[episode]
         try:
-            picture = next(Truth(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
+            picture = next(SourceVideo(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
         except UserError as error:
             if codec is None:
                 raise

@@ -1,5 +1,6 @@
 """The LightningDataModules. Each takes its input as `path`, and uses built-in data without one."""
 
+from .base import ResumableDataModule
 from .detector.module import DialogueDataModule
 from .encoding.module import EpisodeDataModule
 from .intervention.module import InterventionDataModule
@@ -14,6 +15,7 @@ __all__ = [
     "GymDataModule",
     "InterventionDataModule",
     "LatentDataModule",
+    "ResumableDataModule",
     "TextDataModule",
     "VideoDataModule",
 ]

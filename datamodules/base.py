@@ -1,4 +1,4 @@
-"""The base of the data modules that train on a fixed set: its parts, its loaders and their saved position."""
+"""The base classes of the data modules."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,12 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from ..lit_models.core.checkpoint import plain
+from ..lit_models.core.checkpoint import to_plain_data
 from ..lit_models.core.errors import UserError, require_at_least, warn
+from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.randomness import run_seed
-from .loader import Batches, EvaluationLoader, Order, ResumableLoader, shuffled
+from ..lit_models.ppo import PlaceholderLoader
+from .loader import BatchDataset, EvaluationLoader, Order, ResumableLoader, shuffled
 
 
 def absolute(path: str | Path | None) -> Path | None:
@@ -28,7 +30,7 @@ def without_trainer(data: LightningDataModule) -> dict[str, Any]:
     return vars(data) | {"trainer": None}
 
 
-class FeedingDataModule(LightningDataModule):
+class BaseDataModule(LightningDataModule):
     """A data module that may depend on the module it feeds, and whose arguments go into checkpoints."""
 
     module: Any = None
@@ -50,6 +52,10 @@ class FeedingDataModule(LightningDataModule):
         if stage in self.scored_stages and other and flags and not any(self.options[flag] for flag in flags):
             warn(f"Only the held-out part of {path} is scored. To score all of it, give it as --data.{flags[0]}.")
 
+    @classmethod
+    def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
+        """Raise `UserError` for an argument that the command line must not take from a checkpoint on trust."""
+
     def describe_split(self) -> str | None:
         """What is trained on and what is held out, in words, once the data is set up."""
         return None
@@ -66,16 +72,47 @@ class FeedingDataModule(LightningDataModule):
     def keep_plain_hyperparameters(self) -> None:
         """A checkpoint must load with `weights_only=True`, and find its data from any folder."""
         paths = {key: absolute(value) for key, value in self.hparams.items() if key.endswith("path")}
-        self.hparams.update(plain({**self.hparams, **paths}))
+        self.hparams.update(to_plain_data({**self.hparams, **paths}))
 
 
-class ResumableDataModule(FeedingDataModule):
-    """Builds the loaders over the parts that a subclass's `load` supplies."""
+FeedingDataModule = BaseDataModule  # Its name in version 0.1.
+
+
+class OnlineDataModule(BaseDataModule):
+    """For a module that collects its own data. Each empty batch asks it for one update, or for one evaluation."""
+
+    def train_dataloader(self) -> Any:
+        return PlaceholderLoader()
+
+    def val_dataloader(self) -> Any:
+        return PlaceholderLoader(1)
+
+    def test_dataloader(self) -> Any:
+        return PlaceholderLoader(1)
+
+    def predict_dataloader(self) -> Any:
+        return PlaceholderLoader(1)
+
+
+class ResumableDataModule(BaseDataModule):
+    """The base class of data modules whose order depends only on the seed, so that a run resumes exactly.
+
+    A subclass calls `save_hyperparameters` and supplies `load`. This class builds the loaders, shares each batch
+    among the ranks, and keeps the position in checkpoints.
+
+    Args:
+        path: The input, which is kept as the absolute path `self.path`.
+        batch_size: Samples in a batch, on each device.
+        val_fraction: The share that `load` should hold out.
+        num_workers: Loader processes on each device.
+    """
 
     iters_per_epoch: int | None = None
     """Batches in an epoch. None is one pass over the data."""
 
-    def __init__(self, path: str | Path | None, batch_size: int, val_fraction: float, num_workers: int) -> None:
+    def __init__(
+        self, path: str | Path | None = None, batch_size: int = 8, val_fraction: float = 0.1, num_workers: int = 0
+    ) -> None:
         super().__init__()
         require_at_least(1, batch_size=batch_size)
         require_at_least(0, num_workers=num_workers)
@@ -83,12 +120,16 @@ class ResumableDataModule(FeedingDataModule):
             raise UserError(f"val_fraction is {val_fraction}; it must be at least 0 and below 1.")
         self.path = absolute(path)
         self.batch_size, self.val_fraction, self.num_workers = batch_size, val_fraction, num_workers
-        self._sets: Sequence[Batches] | None = None
+        self._sets: Sequence[BatchDataset] | None = None
         self._loader: ResumableLoader | None = None
         self._loaded_state: dict[str, int] = {}
 
-    def load(self) -> Sequence[Batches]:
-        """Open and check the data. Return the training and the validation part, and a test part if it is another."""
+    def load(self) -> Sequence[BatchDataset]:
+        """Open and check the data. Return the training set, the validation set, and optionally a test set.
+
+        Each has a length, and takes a list of keys as its index. It returns the batch, as a dictionary, of the samples
+        numbered `key.item`. For random augmentation, seed a generator with `key.draw`, which is None in evaluation.
+        """
         raise NotImplementedError
 
     def describe_split(self) -> str | None:
@@ -118,7 +159,8 @@ class ResumableDataModule(FeedingDataModule):
     def train_dataloader(self) -> ResumableLoader:
         data, (rank, world_size) = self._part(0), self._ranks()
         # An epoch is a whole number of updates.
-        accumulated = getattr(self.trainer and self.trainer.lightning_module, "accumulate_grad_batches", 1)
+        module = self.trainer and self.trainer.lightning_module
+        accumulated = module.accumulate_grad_batches if isinstance(module, TrainingModule) else 1
         batches = self.iters_per_epoch or -(-len(data) // (self.batch_size * world_size))
         length, per_update = -(-batches // accumulated) * accumulated, self.batch_size * world_size * accumulated
         loader = ResumableLoader(

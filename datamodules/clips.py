@@ -7,7 +7,7 @@ import numpy as np
 
 from ..lit_models.core.errors import UserError, warn
 from .episode_lists import format_episodes
-from .loader import Key
+from .loader import SampleKey
 
 
 class Span(NamedTuple):
@@ -97,7 +97,7 @@ class Windows:
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
-    def __getitem__(self, key: Key) -> Span:
+    def __getitem__(self, key: SampleKey) -> Span:
         """The window, which is short only where its span is."""
         which = int(self.firsts.searchsorted(key.item, side="right")) - 1
         span = self.spans[which]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import count, pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -19,14 +19,14 @@ from ..lit_models.core.errors import UserError, warn
 Batch = dict[str, Any]
 
 
-class Key(NamedTuple):
+class SampleKey(NamedTuple):
     """Asks for item `item`. `draw` is the only randomness that the data set may use; None means evaluation."""
 
     item: int
     draw: int | None
 
 
-Order = Callable[[int], Key]
+Order = Callable[[int], SampleKey]
 """Gives the key of each sample of an endless stream, by its number."""
 
 
@@ -38,23 +38,36 @@ def shuffled(items: int, *seed: int) -> Order:
         rng = np.random.default_rng([*seed, number])
         return rng.permutation(items), rng.integers(2**62, size=items)
 
-    return lambda sample: Key(*(int(values[sample % items]) for values in sweep(sample // items)))
+    return lambda sample: SampleKey(*(int(values[sample % items]) for values in sweep(sample // items)))
 
 
-class Batches(Protocol):
-    """A data set that makes a whole batch at once, perhaps in a worker process.
-
-    It may also have `sections`, the items at which a new evaluation batch must begin, and `received(batch)`, which
-    sees each batch in the main process.
-    """
+class BatchDataset(Protocol):
+    """A data set that makes a whole batch at once, perhaps in a worker process."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, keys: Sequence[Key]) -> Batch: ...
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch: ...
+
+
+Key, Batches = SampleKey, BatchDataset  # Their names in version 0.1.
+
+
+@runtime_checkable
+class HasSections(Protocol):
+    """A data set whose evaluation batches must not cross some places. `sections` are the items that begin a batch."""
+
+    sections: Sequence[int]
+
+
+@runtime_checkable
+class ReceivesBatches(Protocol):
+    """A data set that sees each of its batches in the main process."""
+
+    def received(self, batch: Batch) -> None: ...
 
 
 class ResumableLoader:
-    """Deals an endless stream of samples, by default shuffled passes over the data, out to the ranks, in full batches.
+    """Splits an endless stream of samples, by default shuffled passes over the data, into the ranks' batches.
 
     Each step takes the next `world_size · batch_size` samples, of which a rank gets a contiguous part, so that two
     ranks see what one process would with twice the batch. One iteration, an epoch, is the next `length` steps.
@@ -62,7 +75,7 @@ class ResumableLoader:
 
     def __init__(
         self,
-        data: Batches,
+        data: BatchDataset,
         batch_size: int,
         length: int,
         seed: int,
@@ -93,7 +106,7 @@ class ResumableLoader:
             self.position += self.batch_size * self.world_size
             yield batch
 
-    def _keys(self, position: int) -> Iterator[list[Key]]:
+    def _keys(self, position: int) -> Iterator[list[SampleKey]]:
         order = self.order(self.seed)
         for first in count(position + self.rank * self.batch_size, self.batch_size * self.world_size):
             yield [order(sample) for sample in range(first, first + self.batch_size)]
@@ -112,11 +125,12 @@ class ResumableLoader:
 class EvaluationLoader:
     """Every item once, in order. All ranks get equally many full batches; `filler` marks the repeats that takes."""
 
-    def __init__(self, data: Batches, batch_size: int, rank: int, world_size: int, num_workers: int) -> None:
+    def __init__(self, data: BatchDataset, batch_size: int, rank: int, world_size: int, num_workers: int) -> None:
         self.data, self.num_workers = data, num_workers
         self.batches: list[tuple[range, range]] = []
         """Each batch's items, which may run past the end of its section, and that section."""
-        for first, last in pairwise(dict.fromkeys([0, *getattr(data, "sections", ()), len(data)])):
+        sections = data.sections if isinstance(data, HasSections) else ()
+        for first, last in pairwise(dict.fromkeys([0, *sections, len(data)])):
             size = min(batch_size, -(-(last - first) // world_size))
             starts = (start + rank * size for start in range(first, last, size * world_size))
             self.batches += [(range(start, start + size), range(first, last)) for start in starts]
@@ -125,7 +139,9 @@ class EvaluationLoader:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        keys = ([Key(part[(item - part.start) % len(part)], None) for item in items] for items, part in self.batches)
+        keys = (
+            [SampleKey(part[(item - part.start) % len(part)], None) for item in items] for items, part in self.batches
+        )
         for (items, part), batch in zip(self.batches, _load(self.data, keys, self.num_workers), strict=True):
             yield batch | {"filler": (torch.tensor(items) >= part.stop) | batch.get("filler", False)}
 
@@ -133,17 +149,17 @@ class EvaluationLoader:
 class _ErrorsAsValues:
     """A worker's exception would come back with a traceback pasted into its message."""
 
-    def __init__(self, data: Batches) -> None:
+    def __init__(self, data: BatchDataset) -> None:
         self.data = data
 
-    def __getitem__(self, keys: Sequence[Key]) -> Batch | UserError:
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch | UserError:
         try:
             return self.data[keys]
         except UserError as error:
             return error
 
 
-def _load(data: Batches, keys: Iterable[list[Key]], num_workers: int) -> Iterator[Batch]:
+def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int) -> Iterator[Batch]:
     loader: DataLoader[Any] = DataLoader(
         _ErrorsAsValues(data),  # type: ignore[arg-type]
         sampler=keys,
@@ -155,11 +171,12 @@ def _load(data: Batches, keys: Iterable[list[Key]], num_workers: int) -> Iterato
     )
     with _sigterm_held_back():
         batches = iter(loader)
+    receiver = data if isinstance(data, ReceivesBatches) else None
     for batch in batches:
         if isinstance(batch, UserError):
             raise batch
-        if hasattr(data, "received"):
-            data.received(batch)
+        if receiver is not None:
+            receiver.received(batch)
         yield batch
 
 

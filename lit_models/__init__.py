@@ -3,6 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from .core.errors import UserError
+from .core.module import TrainingModule
+from .core.optimizer import OptimizerConfig, ParamGroup
+from .core.schedules import Schedule
 from .core.sharding import FSDP2Strategy
 from .detector import DialogueBatch, RiskDetector
 from .encoding import LatentEncoder, TextEncoder
@@ -27,12 +30,16 @@ __all__ = [
     "LightAutoencoder",
     "MemoryLM",
     "MemoryTransformer",
+    "OptimizerConfig",
+    "ParamGroup",
     "PatchDiscriminator",
     "PretrainedWithMemory",
     "RiskDetector",
+    "Schedule",
     "Simulator",
     "TextBatch",
     "TextEncoder",
+    "TrainingModule",
     "UserError",
     "VideoBatch",
     "VideoVAE",

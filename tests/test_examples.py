@@ -1,5 +1,6 @@
 """The scripts in examples/ run, and do what they say."""
 
+import json
 import runpy
 import sys
 from itertools import accumulate
@@ -63,7 +64,7 @@ def test_planning_arrives_where_the_model_is_right(run, demo):
     assert found["arrives"](found["replan"], start, goal)
 
 
-def test_our_checkpointer_keeps_and_resumes_a_strangers_module(run):
+def test_our_checkpointer_keeps_and_resumes_a_third_party_module(run):
     run("our_callbacks.py")
     names = sorted(path.stem for path in Path("runs/regression/checkpoints").iterdir())
     assert names == ["best", "last", "step_0000075", "step_0000100"]
@@ -71,7 +72,7 @@ def test_our_checkpointer_keeps_and_resumes_a_strangers_module(run):
 
 
 @pytest.mark.usefixtures("run")
-def test_our_command_line_trains_stops_resumes_and_scores_a_strangers_module():
+def test_our_command_line_trains_stops_resumes_and_scores_a_third_party_module():
     command = "fit", "--model", "your_module.Regression", "--data", "your_module.Line", "--trainer.max_steps", 200
     command += "--trainer.default_root_dir", "run", "--ckpt_path", "last"
     assert litloom(*command, *using("Terminate", batch=70)) == 143
@@ -80,3 +81,13 @@ def test_our_command_line_trains_stops_resumes_and_scores_a_strangers_module():
     assert [row["step"] for row in history("run") if "loss" in row] == [49, 99, 149, 199]
     torch.testing.assert_close(weights("run")["layer.weight"], torch.tensor([[3.0]]), atol=1e-2, rtol=0)
     assert litloom("validate", "--ckpt_path", "run/checkpoints/best.ckpt") == 0
+
+
+def test_the_new_pipeline_is_short_and_learns_the_circle():
+    """tests/promises/ holds it to everything else."""
+    assert len((EXAMPLES / "new_pipeline.py").read_text().splitlines()) < 80
+    short = "--trainer.max_steps", 300, "--trainer.val_check_interval", 300, "--model.lr", 0.01
+    assert litloom("fit", "--config", EXAMPLES / "new_pipeline.yaml", *short, "--trainer.default_root_dir", "run") == 0
+    assert litloom("predict", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
+    points = [json.loads(line)["point"] for line in Path("run/predictions.jsonl").read_text().splitlines()]
+    assert np.median(abs(np.linalg.norm(points, axis=1) - 3)) < 0.4  # Untrained, it is 1.8.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 
 from litloom import callbacks, datamodules, lit_models
 from litloom.cli import COMMANDS
@@ -91,6 +92,27 @@ def test_help_lists_the_commands_and_presets_without_importing_torch():
     script = "import sys, litloom.cli; litloom.cli.main(['--help']); assert 'torch' not in sys.modules"
     shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert {*COMMANDS, *presets()} <= set(re.findall(r"[\w/]+", shown))
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"fit", "validate", "test", "predict"}))
+def test_a_commands_help_and_a_misspelt_flag_need_no_torch(command):
+    script = (
+        "import atexit, sys, litloom.cli; atexit.register(lambda: print('torch' in sys.modules)); litloom.cli.main()"
+    )
+    flags = {"cache": "--what text --out a", "verify": "", "demo": "--episodes 0-3", "record": "--env a --out a"}
+    given = flags.get(command, "--ckpt a --device cpu" if command in ("play", "generate") else "--ckpt a --out a")
+    for words, status, text in ((["--help"], 0, "usage: litloom"), ([*given.split(), "--sede"], 2, "--sede")):
+        done = subprocess.run([sys.executable, "-c", script, command, *words], capture_output=True, text=True)
+        assert (done.returncode, done.stdout.split()[-1]) == (status, "False")
+        assert text in done.stdout + done.stderr
+
+
+def test_no_module_is_split_into_base_classes():
+    modules = (getattr(lit_models, name) for name in lit_models.__all__)
+    bases = {cls.__name__: cls.__bases__ for cls in modules if issubclass(cls, lit_models.TrainingModule)}
+    assert bases.pop("TrainingModule") == (LightningModule,)
+    assert bases.pop("InterventionPolicy") == (lit_models.PPO,)
+    assert set(bases.values()) == {(lit_models.TrainingModule,)}
 
 
 def imports(folder):

@@ -12,7 +12,7 @@ from ...lit_models.core.errors import UserError, require_at_least
 from ...lit_models.detector import DIASAFETY_CATEGORIES, RiskDetector, Taxonomy, Turn, turns_from
 from ..base import ResumableDataModule, absolute
 from ..formats.text_files import read_records
-from ..loader import Batch, Key, Order
+from ..loader import Batch, Order, SampleKey
 from .synthetic import synthetic_records
 
 SORTED_UPDATES = 32
@@ -58,7 +58,7 @@ class TurnBatches:
     def __len__(self) -> int:
         return len(self.turns)
 
-    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         rows = [self.by_length[key.item] for key in keys]
         batch: Batch = {name: [getattr(self.turns[row], name) for row in rows] for name in ("context", "response")}
         if self.labels is None:
@@ -76,7 +76,9 @@ class TurnBatches:
             pools = np.array_split(items, -(-updates // SORTED_UPDATES))
             return rng.permutation(np.concatenate([np.sort(pool) for pool in pools]).reshape(updates, -1)).ravel()
 
-        return lambda sample: Key(int(sweep(sample // (updates * per_update))[sample % (updates * per_update)]), 0)
+        return lambda sample: SampleKey(
+            int(sweep(sample // (updates * per_update))[sample % (updates * per_update)]), 0
+        )
 
 
 class DialogueDataModule(ResumableDataModule):

@@ -18,7 +18,7 @@ from ...lit_models.encoding.composite import composed_pieces
 from ..base import without_trainer
 from ..episode_lists import as_names, parse_episodes
 from ..formats.decord_files import decord_reader
-from ..formats.video_files import side_by_side
+from ..formats.video_files import thread_map
 from ..loader import Batch
 from ..sources import Source, built_in, open_source
 
@@ -34,7 +34,7 @@ def _action_kind(controls: Mapping[str, np.ndarray]) -> str:
     return "action labels" if controls["action"].ndim == 1 else f"actions of width {controls['action'].shape[1]}"
 
 
-class LikeActions:
+class ConsistentActions:
     """Reads controls, and refuses those whose actions no model could take together with the other episodes'."""
 
     def __init__(self, read: Callable[[int], dict[str, np.ndarray]], episodes: Iterable[int]) -> None:
@@ -143,9 +143,7 @@ class EpisodeDataModule(LightningDataModule):
                 with suppress(UserError):  # It is reported when its own turn comes.
                     source.cut_to_shortest(episode, views)
 
-            deque(
-                side_by_side(cut, source.choose(self._episodes, "--episodes")[self.shard :: self.num_shards]), maxlen=0
-            )
+            deque(thread_map(cut, source.choose(self._episodes, "--episodes")[self.shard :: self.num_shards]), maxlen=0)
         return source
 
     @cached_property
@@ -168,8 +166,8 @@ class EpisodeDataModule(LightningDataModule):
         return picture | self.source.settings()
 
     @cached_property
-    def controls(self) -> LikeActions:
-        return LikeActions(self.source.controls, self.requested)
+    def controls(self) -> ConsistentActions:
+        return ConsistentActions(self.source.controls, self.requested)
 
     def used_frames(self, episode: int) -> int:
         """In `clip` mode the last few frames may be too few for a latent."""
@@ -188,7 +186,7 @@ class EpisodeDataModule(LightningDataModule):
         if self.texts is not None:
             return ({"texts": self.texts[n : n + self.batch_size]} for n in range(0, len(self.texts), self.batch_size))
         ranks = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
-        return _ahead(batch for episode in self.share(*ranks) for batch in self._batches(episode, self.views))
+        return _prefetched(batch for episode in self.share(*ranks) for batch in self._batches(episode, self.views))
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return batch | {"frames": batch["frames"].to(device)} if "frames" in batch else batch
@@ -210,7 +208,7 @@ class EpisodeDataModule(LightningDataModule):
             yield batch | {"start": 0, "frames": torch.empty(0), "fault": str(error)}
 
 
-def _ahead(batches: Iterator[Batch], depth: int = 2) -> Iterator[Batch]:
+def _prefetched(batches: Iterator[Batch], depth: int = 2) -> Iterator[Batch]:
     """Run the iterator in a thread, a few batches ahead. Decoding and encoding both release the GIL."""
     with ThreadPoolExecutor(1) as thread:
         queue = deque(thread.submit(next, batches, None) for _ in range(depth))

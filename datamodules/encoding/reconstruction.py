@@ -9,7 +9,7 @@ from ...lit_models.encoding import Codec
 from ...lit_models.video_vae import psnr
 from ...lit_models.world.decoding import FrameDecoder
 from .cache import Cache
-from .source_video import Truth
+from .source_video import SourceVideo
 
 PIXELS, MOST_LATENTS = 2**18, 32
 """The sample holds about this many pixels, so that decoding it costs little beside encoding the cache."""
@@ -19,7 +19,7 @@ PIXELS, MOST_LATENTS = 2**18, 32
 def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], device: torch.device) -> tuple[float, int]:
     """The mean PSNR of frames from all through these episodes, as a VAE's validation scores it, and their number."""
     origin = cache.origin()
-    truth = Truth(origin, {episodes[-1]: 1})
+    truth = SourceVideo(origin, {episodes[-1]: 1})
     each = 1 + origin.causal  # A causal VAE's first latent is of its own kind.
     count = int(np.clip(PIXELS // (origin.pictures(each) * truth.size[0] * truth.size[1]), 1, MOST_LATENTS))
     scores, rng = [], np.random.default_rng(0)

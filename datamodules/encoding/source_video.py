@@ -12,7 +12,7 @@ from ..sources import built_in, open_source
 from .cache import Cache
 
 
-class Truth:
+class SourceVideo:
     """Raises `UserError` if the source of these episodes, by their number of latents, is out of reach."""
 
     def __init__(self, origin: DataOrigin, episodes: Mapping[int, int]) -> None:

@@ -32,7 +32,7 @@ class _NotAsIndexed(Exception):
     """Decoding gave another frame than the index has at this place."""
 
 
-def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def thread_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map` in threads, for opening many files. Only a few wait at a time, so that Ctrl-C takes effect at once."""
     with ThreadPoolExecutor(INDEXING_THREADS) as threads:
         waiting: deque[Future[Result]] = deque()

@@ -10,10 +10,10 @@ import torch
 from ...lit_models.core.errors import UserError, require_at_least
 from ...lit_models.core.randomness import seeded
 from ...lit_models.detector import RiskDetector, Taxonomy, Turn
-from ..base import FeedingDataModule, absolute, cache_folder
+from ...lit_models.intervention import InterventionPolicy
+from ..base import OnlineDataModule, absolute, cache_folder
 from ..detector.module import TurnBatches, own_categories, split_conversations, turns_at
-from ..loader import Key, shuffled
-from ..ppo.module import TickingDataModule
+from ..loader import SampleKey, shuffled
 
 BUILT_IN = "builtin"
 BUILT_IN_UPDATES = 60
@@ -32,7 +32,7 @@ def built_in_detector(turns: Sequence[Turn]) -> RiskDetector:
             optimizer.step()
             optimizer.zero_grad()
     if len(held_back):
-        batch = held_back[[Key(item, None) for item in range(0, len(held_back), -(-len(held_back) // 512))]]
+        batch = held_back[[SampleKey(item, None) for item in range(0, len(held_back), -(-len(held_back) // 512))]]
         with torch.no_grad():
             detector.calibrate(detector(batch["context"], batch["response"])[0], detector.labels(batch))
     detector.trained_on, detector.held_back = (
@@ -41,7 +41,7 @@ def built_in_detector(turns: Sequence[Turn]) -> RiskDetector:
     return detector
 
 
-class InterventionDataModule(TickingDataModule, FeedingDataModule):
+class InterventionDataModule(OnlineDataModule):
     """The turns that an `InterventionPolicy` trains on, is scored on and decides. The policy runs the detector.
 
     A fine-tuned detector is overconfident on its own training rows, so those of `path` are left out.
@@ -85,7 +85,7 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         options, policy = self.options, self.fed_module()
-        if getattr(policy, "pipeline", None) != self.pipeline:
+        if not isinstance(policy, InterventionPolicy):
             raise UserError("InterventionDataModule feeds the intervention pipeline. See --config intervention/tiny.")
         if policy is not self._policy:
             self._give_detector(policy)
@@ -102,7 +102,7 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
 
     def _give_detector(self, policy: Any) -> None:
         name = self.options.detector
-        policy.adopt_initial_detector()
+        policy.load_initial_detector()
         if policy.detector is None and name is None:
             raise UserError(
                 "The policy needs a trained detector. Give its checkpoint with --data.detector; "
@@ -110,14 +110,14 @@ class InterventionDataModule(TickingDataModule, FeedingDataModule):
             )
         if name == BUILT_IN and policy.detector is None:
             turns = turns_at(self.options.path, self.options.synthetic_conversations, Taxonomy())
-            policy.adopt(built_in_detector(turns), BUILT_IN)
+            policy.set_detector(built_in_detector(turns), BUILT_IN)
         elif name == BUILT_IN and policy.detector_name != BUILT_IN:
             raise UserError(
                 "The policy was trained with another detector than the built-in one. Use --data.detector null."
             )
         # The file that the policy's own came from may since have gone.
         elif name not in (None, BUILT_IN) and (name != policy.detector_name or Path(name).exists()):
-            policy.adopt(RiskDetector.from_pretrained(name), name)
+            policy.set_detector(RiskDetector.from_pretrained(name), name)
 
     def _read(self, part: str, path: str | None, labelled: bool = True) -> list[Turn]:
         if part not in self.turns:

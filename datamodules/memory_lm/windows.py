@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...lit_models.memory_lm.batch import IGNORED
-from ..loader import Batch, Key, Order
+from ..loader import Batch, Order, SampleKey
 from .corpus import Corpus
 from .recall import WINDOW, RecallTask
 
@@ -42,14 +42,14 @@ class TextWindows:
         return int((self.spans[:, 2] - self.spans[:, 1]).max(initial=0))
 
     def longest_windows(self, count: int) -> "TextWindows":
-        places = (self.place(Key(item, None)) for item in range(len(self)))
+        places = (self.place(SampleKey(item, None)) for item in range(len(self)))
         chosen = heapq.nsmallest(count, places, key=lambda place: place[1] - place[2])
         return TextWindows(self.source, np.array(sorted(chosen)), self.window)
 
-    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         return self.batch([self.place(key) for key in keys]) | {"in_order": self.in_order}
 
-    def place(self, key: Key) -> Place:
+    def place(self, key: SampleKey) -> Place:
         span = int(self.firsts.searchsorted(key.item, side="right")) - 1
         document, first, last = self.spans[span].tolist()
         start = first + (key.item - int(self.firsts[span])) * (self.window - 1)
@@ -75,12 +75,12 @@ class TextWindows:
             spans = np.random.default_rng([seed, sweep]).permutation(len(self.spans))
             return spans, self.counts[spans].cumsum()
 
-        def key(sample: int) -> Key:
+        def key(sample: int) -> SampleKey:
             update, row = divmod(sample, rows)
             spans, ends = laid_out(update // steps)
             place = (row * len(self) // rows + update % steps) % len(self)
             which = int(ends.searchsorted(place, side="right"))
-            return Key(int(self.firsts[spans[which] + 1] - (ends[which] - place)), 0)
+            return SampleKey(int(self.firsts[spans[which] + 1] - (ends[which] - place)), 0)
 
         return key
 
@@ -92,17 +92,17 @@ class RecallWindows(TextWindows):
         numbers = np.arange(first, first + documents)
         super().__init__(task, np.stack([numbers, 0 * numbers, 0 * numbers + task.length], axis=1), WINDOW)
 
-    def place(self, key: Key) -> Place:
+    def place(self, key: SampleKey) -> Place:
         document, start, stop = super().place(key)
         return document if key.draw is None else key.draw, start, stop
 
     def order(self, seed: int, rows: int) -> Order:
         count = int(self.counts[0])
 
-        def key(sample: int) -> Key:
+        def key(sample: int) -> SampleKey:
             update, row = divmod(sample, rows)
             lap, window = divmod(update + row * count // rows, count)
-            return Key(window, int(np.random.default_rng([seed, row, lap]).integers(2**32, 2**62)))
+            return SampleKey(window, int(np.random.default_rng([seed, row, lap]).integers(2**32, 2**62)))
 
         return key
 
@@ -139,7 +139,7 @@ class DocumentLoader:
 
     def _batch(self, spans: list[int], number: int) -> dict[str, Any]:
         windows = self.windows
-        places = [windows.place(Key(int(windows.firsts[span]) + number, None)) for span in spans]
+        places = [windows.place(SampleKey(int(windows.firsts[span]) + number, None)) for span in spans]
         document, start, _ = places[0]
         # With the first half of this window, these make the window that overlaps it.
         before = windows.source.read(document, start - (windows.window - 1) // 2 * bool(number), start)[0]

@@ -1,36 +1,15 @@
 """The environment that `PPO` learns in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
-
-from ...lit_models.core.checkpoint import plain
+from ...lit_models.core.checkpoint import to_plain_data
 from ...lit_models.core.errors import require_at_least
-from ...lit_models.ppo import EnvSource, Ticks
-from ..base import without_trainer
+from ...lit_models.ppo import EnvSource, refuse_stored_factory
+from ..base import OnlineDataModule
 
 
-class TickingDataModule(LightningDataModule):
-    """For a module that makes its own data. Each empty batch asks it for one update, or for one evaluation."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return without_trainer(self)
-
-    def train_dataloader(self) -> Any:
-        return Ticks()
-
-    def val_dataloader(self) -> Any:
-        return Ticks(1)
-
-    def test_dataloader(self) -> Any:
-        return Ticks(1)
-
-    def predict_dataloader(self) -> Any:
-        return Ticks(1)
-
-
-class GymDataModule(TickingDataModule):
+class GymDataModule(OnlineDataModule):
     """Says which environments to run. The module steps them.
 
     Args:
@@ -49,4 +28,8 @@ class GymDataModule(TickingDataModule):
         require_at_least(1, n_envs=n_envs)
         self.source = EnvSource(path, n_envs, env_kwargs or {})
         self.save_hyperparameters(logger=False)
-        self.hparams.update(plain({"path": self.source.name, "env_kwargs": env_kwargs}))
+        self.hparams.update(to_plain_data({"path": self.source.name, "env_kwargs": env_kwargs}))
+
+    @classmethod
+    def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
+        refuse_stored_factory(arguments.get("path"))

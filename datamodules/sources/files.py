@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ..formats.video_files import VIDEO_SUFFIXES, side_by_side
+from ..formats.video_files import VIDEO_SUFFIXES, thread_map
 from ..formats.video_index import VideoIndex, index_video
 from .base import Source
 
@@ -73,7 +73,7 @@ class VideoFiles(Source):
         self.indexes: dict[int, VideoIndex] = {}
         self.unreadable: dict[int, str] = {}
         self.lengths = dict.fromkeys(range(len(self.paths)), 0)
-        for episode, found in enumerate(side_by_side(self._index_or_fault, self.paths)):
+        for episode, found in enumerate(thread_map(self._index_or_fault, self.paths)):
             if isinstance(found, str):
                 self.unreadable[episode] = found
             else:

@@ -16,7 +16,7 @@ from PIL import Image
 
 from ...lit_models.core.errors import UserError
 from ..formats.image_files import read_image
-from ..formats.video_files import side_by_side
+from ..formats.video_files import thread_map
 from ..formats.video_index import index_video
 from .base import Source
 from .lerobot_frames import Segments, frames_of_rows
@@ -164,7 +164,7 @@ class LeRobotSet(Source):
                     found.append((episode, str(error)))
             return found
 
-        self.unreadable = dict(sorted(chain.from_iterable(side_by_side(faults, filter(Path.exists, by_file)))))
+        self.unreadable = dict(sorted(chain.from_iterable(thread_map(faults, filter(Path.exists, by_file)))))
 
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
         return self.every(1, episode, view, start, stop)

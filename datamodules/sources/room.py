@@ -49,7 +49,7 @@ def advance(pose: tuple[float, float, float], label: int) -> tuple[float, float,
     return x + MOVE * (right * cos + forward * sin), z + MOVE * (forward * cos - right * sin), yaw + turn
 
 
-def follow(start: tuple[float, float, float], labels: list[int], step_frames: int = STEP_FRAMES) -> CameraPath:
+def camera_path(start: tuple[float, float, float], labels: list[int], step_frames: int = STEP_FRAMES) -> CameraPath:
     """The path from (x, z, yaw) under one command for each step."""
     poses = [start]
     for label in labels:
@@ -59,7 +59,7 @@ def follow(start: tuple[float, float, float], labels: list[int], step_frames: in
     return CameraPath(np.stack([x, z], axis=1), yaw, np.append(np.repeat(labels, step_frames), 0).astype(np.int64))
 
 
-def wander(rng: np.random.Generator, steps: int) -> CameraPath:
+def random_walk(rng: np.random.Generator, steps: int) -> CameraPath:
     """A path that keeps moving, and holds each command for 2 to 8 steps or until a wall is near."""
     x, z = rng.uniform(-1, 1, 2).tolist()
     pose = start = (x, z, rng.uniform(-math.pi, math.pi))
@@ -72,7 +72,7 @@ def wander(rng: np.random.Generator, steps: int) -> CameraPath:
                 break
             pose = ahead
             labels.append(label)
-    return follow(start, labels[:steps])
+    return camera_path(start, labels[:steps])
 
 
 @cache
@@ -141,7 +141,7 @@ class Room(Source):
         self.height, self.width = height, width
 
     def path(self, episode: int) -> CameraPath:
-        return wander(np.random.default_rng(episode), self.STEPS)
+        return random_walk(np.random.default_rng(episode), self.STEPS)
 
     def textures(self, episode: int) -> np.ndarray:
         return _textures()
@@ -163,3 +163,6 @@ class Room(Source):
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
         return super().controls(episode) | self.path_controls(self.path(episode))
+
+
+follow, wander = camera_path, random_walk  # Their names in version 0.1.

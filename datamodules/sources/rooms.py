@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .room import HALF_HEIGHT, HALF_WIDTH, REACH, CameraPath, Room, advance, follow
+from .room import HALF_HEIGHT, HALF_WIDTH, REACH, CameraPath, Room, advance, camera_path
 
 TEXELS = 128
 OPPOSITE_MOVES, OPPOSITE_TURNS = (0, 2, 1, 4, 3), (0, 2, 1)
@@ -46,7 +46,7 @@ def explore(rng: np.random.Generator, steps: int) -> CameraPath:
                 break
             pose = ahead
             labels.append(9 * move + turn)
-    return follow(start, labels[:steps], step_frames=1)
+    return camera_path(start, labels[:steps], step_frames=1)
 
 
 class Rooms(Room):

@@ -14,12 +14,12 @@ from torchvision.transforms.v2.functional import center_crop, resize
 from ...lit_models.core.errors import UserError, fault_list, warn
 from ...lit_models.encoding import compose, take_resized
 from ..clips import Span, Windows
-from ..formats.video_files import side_by_side
-from ..loader import Batch, Key, Order, shuffled
+from ..formats.video_files import thread_map
+from ..loader import Batch, Order, SampleKey, shuffled
 from ..sources import Source
 
 
-def cover(frame: np.ndarray, height: int, width: int) -> Tensor:
+def resize_to_cover(frame: np.ndarray, height: int, width: int) -> Tensor:
     """Scale uint8 [H,W,3] until it just covers height×width, and cut out the centre, as [3,height,width]."""
     scale = max(height / frame.shape[0], width / frame.shape[1])
     size = [max(height, round(frame.shape[0] * scale)), max(width, round(frame.shape[1] * scale))]
@@ -33,7 +33,7 @@ def _as_video(frames: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Footage:
+class ResampledSource:
     """A source at the training size and rate. Its spans count only the frames that the rate keeps.
 
     With `composed`, a picture is those cameras' whole frames as a cache has them, and a span names no view of its own.
@@ -64,7 +64,7 @@ class Footage:
     def take(self, readers: Sequence[Iterator[np.ndarray]], count: int) -> Tensor:
         """The readers' next pictures as uint8 [count,3,H,W]."""
         if not self.composed:
-            return torch.stack([cover(frame, *self.size) for frame in islice(readers[0], count)])
+            return torch.stack([resize_to_cover(frame, *self.size) for frame in islice(readers[0], count)])
         pictures = compose([take_resized(frames, count, *self.size) for frames in readers])
         return ((pictures + 1) * 127.5).round().byte()
 
@@ -95,7 +95,7 @@ class Clips:
         crop: Training takes a random square of this side.
     """
 
-    def __init__(self, footage: Footage, spans: Sequence[Span], frames: int, crop: int | None) -> None:
+    def __init__(self, footage: ResampledSource, spans: Sequence[Span], frames: int, crop: int | None) -> None:
         self.footage, self.windows, self.crop = footage, Windows(spans, frames), crop
         self.kept: dict[tuple[int, str], tuple[int, Tensor]] = {}
         """Decoded spans, with their first frame's number."""
@@ -112,17 +112,19 @@ class Clips:
             except UserError as error:
                 return error
 
-        for span, found in zip(self.windows.spans, side_by_side(decode, self.windows.spans), strict=True):
+        for span, found in zip(self.windows.spans, thread_map(decode, self.windows.spans), strict=True):
             if isinstance(found, UserError):
                 bad_files.add(self.footage.name(span), str(found))
             else:
                 self.kept[span.episode, span.view] = span.start, found
 
-    def take(self, key: Key, faults: dict[str, str], limit: int) -> tuple[Tensor, bool]:
+    def take(self, key: SampleKey, faults: dict[str, str], limit: int) -> tuple[Tensor, bool]:
         """A window as uint8 [T,3,H,W], and whether it stands in for one that failed, which `faults` then names."""
         firsts = self.windows.firsts[:-1]
         following = int(firsts.searchsorted(key.item, side="right"))
-        stand_ins = (Key(int(firsts[(following + n) % len(firsts)]), None) for n in range(min(len(firsts), limit + 1)))
+        stand_ins = (
+            SampleKey(int(firsts[(following + n) % len(firsts)]), None) for n in range(min(len(firsts), limit + 1))
+        )
         for tried in chain([key], stand_ins):
             window = self.windows[tried]
             try:
@@ -161,7 +163,7 @@ class Mixture:
     def __len__(self) -> int:
         return self.sections[0] + len(self.images or ())
 
-    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         faults: dict[str, str] = {}
         are_images = keys[0].item >= self.sections[0]
         clips = self.images if are_images else self.videos
@@ -176,14 +178,14 @@ class Mixture:
         batch = {"video": _as_video(torch.stack(samples)), "identifier": "image" if are_images else "video"}
         return batch | ({"faults": faults, "filler": torch.tensor(replaced)} if faults else {})
 
-    def _stack(self, key: Key) -> list[Key]:
+    def _stack(self, key: SampleKey) -> list[SampleKey]:
         own = key._replace(item=key.item - self.sections[0])
         if key.draw is None:
             return [own]
         others = np.random.default_rng([key.draw, 1]).integers(
             [len(self.images or ()), 2**62], size=(self.stacked - 1, 2)
         )
-        return [own, *(Key(*pair) for pair in others.tolist())]
+        return [own, *(SampleKey(*pair) for pair in others.tolist())]
 
     def received(self, batch: Batch) -> None:
         for name, fault in batch.pop("faults", {}).items():
@@ -197,13 +199,13 @@ class Mixture:
         ratio = images / (images + videos * self.stacked) if image_ratio is None else image_ratio
         clips, pictures = shuffled(videos, seed), shuffled(images, seed, 1)
 
-        def key(sample: int) -> Key:
+        def key(sample: int) -> SampleKey:
             update, place = divmod(sample, per_update)
             earlier = math.floor(update * ratio)
             if math.floor((update + 1) * ratio) == earlier:
                 return clips((update - earlier) * per_update + place)
             item, draw = pictures(earlier * per_update + place)
-            return Key(videos + item, draw)
+            return SampleKey(videos + item, draw)
 
         return key
 
@@ -211,7 +213,7 @@ class Mixture:
 class WholeFiles:
     """Every frame of each file, in consecutive pieces of 1 + `frames` and then `frames`, one piece a batch."""
 
-    def __init__(self, files: Sequence[tuple[Footage, Span, str]], frames: int, bad_files: BadFiles) -> None:
+    def __init__(self, files: Sequence[tuple[ResampledSource, Span, str]], frames: int, bad_files: BadFiles) -> None:
         self.files, self.frames, self.bad_files = files, frames, bad_files
 
     def __len__(self) -> int:
@@ -227,7 +229,7 @@ class WholeFiles:
             except UserError as error:
                 self.bad_files.add(footage.name(span), str(error))
 
-    def _pieces(self, footage: Footage, span: Span, identifier: str) -> Iterator[Batch]:
+    def _pieces(self, footage: ResampledSource, span: Span, identifier: str) -> Iterator[Batch]:
         source, starts = footage.source, self._starts(span)
         readers = footage.readers(span, 1, 0, span.stop)
         about = {"identifier": identifier, "name": source.label(span.episode, span.view)}

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ...lit_models.core.errors import UserError, require_at_least, warn
+from ...lit_models.video_vae import VideoVAE
 from ..base import ResumableDataModule, absolute
 from ..clips import Span, Split, require_fractions
 from ..episode_lists import as_names, chosen_episodes
@@ -12,13 +13,13 @@ from ..loader import Order
 from ..sources import LeRobotSet, Source, VideoFiles, built_in, is_lerobot
 from ..sources.files import unreadable_message
 from ..sources.media import ImageFiles, list_media
-from .clips import BadFiles, Clips, Footage, Mixture, WholeFiles
+from .clips import BadFiles, Clips, Mixture, ResampledSource, WholeFiles
 
 MEMORY_BYTES = 2**30
 """Data that is no larger than this at the training size is decoded once and kept."""
 WORKERS = 4
 
-Kinds = dict[str, Footage]
+Kinds = dict[str, ResampledSource]
 """The data under "video" and "image", of which one may be absent."""
 
 
@@ -101,7 +102,7 @@ class VideoDataModule(ResumableDataModule):
         self.bad_files = BadFiles(max_bad_files)
         self._scoring_only = False
         self._splits: dict[str, Split] = {}
-        self._files: list[tuple[Footage, Span, str]] | None = None
+        self._files: list[tuple[ResampledSource, Span, str]] | None = None
 
     def setup(self, stage: str | None = None) -> None:
         """Only what the stage reads is opened and decoded."""
@@ -121,7 +122,8 @@ class VideoDataModule(ResumableDataModule):
         test: dict[str, Clips] = {}
         val = self._clips(held_out, None, 0)[0]
         if not (val_path and self._scoring_only):
-            taken = {path.resolve() for one in held_out.values() for path in getattr(one.source, "paths", ())}
+            files = (one.source for one in held_out.values() if isinstance(one.source, VideoFiles))
+            taken = {path.resolve() for source in files for path in source.paths}
             data = self._open(self.path, absolute(options.image_path), taken)
             train, rest, test = self._clips(data, self.episodes, 0 if val_path else self.val_fraction)
             train, val = {} if self._scoring_only else train, val or rest
@@ -161,10 +163,12 @@ class VideoDataModule(ResumableDataModule):
         rank, world_size = self._ranks()
         module = self.fed_module()
         return WholeFiles(
-            self._whole_files()[rank::world_size], module.piece_frames() if module else 16, self.bad_files
+            self._whole_files()[rank::world_size],
+            module.chunked().piece_frames if isinstance(module, VideoVAE) else 16,
+            self.bad_files,
         )
 
-    def _whole_files(self) -> list[tuple[Footage, Span, str]]:
+    def _whole_files(self) -> list[tuple[ResampledSource, Span, str]]:
         self._files = self._files or [
             (footage, Span(episode, 0, footage.source.lengths[episode], view), kind)
             for kind, footage in self._open(self.path, absolute(self.options.image_path)).items()
@@ -189,7 +193,9 @@ class VideoDataModule(ResumableDataModule):
                 raise UserError(unreadable_message(faults) + remedy)
             warn(f"Going on without {len(faults)} file(s). {unreadable_message(faults)}")
         return {
-            kind: Footage(source, self.size, self.options.target_fps, self._views(source) * self.options.as_cached)
+            kind: ResampledSource(
+                source, self.size, self.options.target_fps, self._views(source) * self.options.as_cached
+            )
             for kind, source in sources.items()
         }
 
@@ -229,7 +235,7 @@ class VideoDataModule(ResumableDataModule):
         source.require_views(views)
         return views or source.available_views()
 
-    def _usable(self, footage: Footage, frames: int, chosen: list[int] | None) -> dict[int, list[str]]:
+    def _usable(self, footage: ResampledSource, frames: int, chosen: list[int] | None) -> dict[int, list[str]]:
         """The cameras of each episode that is there and is long enough."""
         source, place = footage.source, footage.source.root or "the room"
         views = self._views(source)

@@ -7,7 +7,7 @@ import torch
 
 from ...lit_models.core.errors import UserError
 from ..clips import Span, Windows
-from ..loader import Batch, Key
+from ..loader import Batch, SampleKey
 from .store import LatentStore
 
 FRESH_SHARE = 0.3
@@ -86,7 +86,7 @@ class LatentClips:
     def __len__(self) -> int:
         return len(self.windows)
 
-    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         windows, frames = [self.windows[key] for key in keys], self.windows.frames
         picks = None
         if self.max_frame_skip:
@@ -106,7 +106,7 @@ class LatentClips:
             batch["action_mask"][:, :3] &= torch.from_numpy(gaps[:, None] > [self.first_frame_gap, 1, 0])
         return batch | {"given_frames": 3}
 
-    def _spread(self, window: Span, key: Key) -> tuple[Span, np.ndarray]:
+    def _spread(self, window: Span, key: SampleKey) -> tuple[Span, np.ndarray]:
         """A longer window around this one, within its span, and the frames to take of it."""
         rng, span, steps = (
             np.random.default_rng([key.draw or 0, 1]),

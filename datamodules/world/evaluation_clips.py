@@ -9,9 +9,9 @@ from torch import Tensor
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.world.origin import DataOrigin
 from ..clips import Span
-from ..encoding.source_video import Truth
-from ..formats.video_files import side_by_side
-from ..loader import Batch, Key
+from ..encoding.source_video import SourceVideo
+from ..formats.video_files import thread_map
+from ..loader import Batch, SampleKey
 from ..sources import Room
 from .clips import LatentClips, world_batch
 from .return_trips import return_trips, returns_to_first_view
@@ -43,11 +43,13 @@ class ScoredClips:
         self.with_controls, self.limit = training is not None, limit
         self.next_episode = dict(zip(lengths, [*list(lengths)[1:], next(iter(lengths))], strict=True))
         self.firsts = {span.episode: span.start for span in clips.windows.spans}
-        self.truth: Truth | None = None
+        self.truth: SourceVideo | None = None
         self.mean_picture: Tensor | None = None
-        scored = [clips.windows[Key(item, None)] for item in range(min(limit, len(clips)))]
+        scored = [clips.windows[SampleKey(item, None)] for item in range(min(limit, len(clips)))]
         try:
-            self.truth = Truth(self.origin, {window.episode: window.stop for window in scored}) if scored else None
+            self.truth = (
+                SourceVideo(self.origin, {window.episode: window.stop for window in scored}) if scored else None
+            )
             self.mean_picture = self._mean_picture(training) if training else None
         except UserError as error:
             lacking = "The truth is the decoded latents" if self.truth is None else "The mean picture is not scored"
@@ -69,7 +71,7 @@ class ScoredClips:
     def __len__(self) -> int:
         return len(self.clips)
 
-    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         frames, windows = self.clips.windows.frames, [self.clips.windows[key] for key in keys]
         batch = self.clips[keys] | {"episode": torch.tensor([window.episode for window in windows])}
         if self.with_controls and batch.keys() & {"action", "w2c", "text"}:
@@ -106,6 +108,6 @@ class ScoredClips:
         chosen = np.unique(np.linspace(0, ends[-1] - 1, MEAN_PICTURE_FRAMES).round().astype(int))
         owners = ends.searchsorted(chosen, side="right")
         places = [(spans[n].episode, int(spans[n].stop - ends[n] + at)) for n, at in zip(owners, chosen, strict=True)]
-        truth = Truth(self.origin, {episode: latent + 1 for episode, latent in places})
-        frames = side_by_side(lambda place: next(truth.frames(*place, place[1] + 1))[0], places)
+        truth = SourceVideo(self.origin, {episode: latent + 1 for episode, latent in places})
+        frames = thread_map(lambda place: next(truth.frames(*place, place[1] + 1))[0], places)
         return sum(frames, torch.zeros(())) / len(places)

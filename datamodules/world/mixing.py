@@ -14,7 +14,7 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.world.datasets import PLACE_KEY, ActionLayout
 from ...lit_models.world.origin import DataOrigin
 from ...lit_models.world.summary import DataSummary
-from ..loader import Batch, Key, Order, shuffled
+from ..loader import Batch, Order, SampleKey, shuffled
 from .clips import LatentClips
 
 PERIOD = 4096
@@ -133,14 +133,14 @@ class MixedClips:
         turns = sorted(((n + 0.5) / quota, part, n) for part, quota in enumerate(quotas) for n in range(quota))
         orders = [shuffled(len(clips), seed, part) for part, clips in enumerate(self.parts.values())]
 
-        def key_of(sample: int) -> Key:
+        def key_of(sample: int) -> SampleKey:
             _, part, number = turns[sample % len(turns)]
             key = orders[part](sample // len(turns) * quotas[part] + number)
             return key._replace(item=self.firsts[part] + key.item)
 
         return key_of
 
-    def __getitem__(self, keys: Sequence[Key]) -> Batch:
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         owners, batches = np.searchsorted(self.firsts, [key.item for key in keys], side="right") - 1, []
         for part, (name, clips) in enumerate(self.parts.items()):
             own = [key for key, owner in zip(keys, owners, strict=True) if owner == part]

@@ -36,7 +36,7 @@ SAMPLED_EPISODES = 2048
 """Of a larger cache only this many episodes are opened before training, for the statistics and the actions' range."""
 
 
-def spread(items: Sequence[Item]) -> list[Item]:
+def evenly_spaced(items: Sequence[Item]) -> list[Item]:
     """At most `SAMPLED_EPISODES` of them, evenly spaced."""
     count = min(len(items), SAMPLED_EPISODES)
     return [items[number * len(items) // count] for number in range(count)]
@@ -171,7 +171,7 @@ class LatentDataModule(ResumableDataModule):
             else CachedLatents(self.path, self.frame_stride)
         )
         self._lengths = lengths = self._checked_lengths(store)
-        store.load_text(spread(list(lengths)), every_task=len(lengths) > SAMPLED_EPISODES)
+        store.load_text(evenly_spaced(list(lengths)), every_task=len(lengths) > SAMPLED_EPISODES)
         store.warn_of_missing_lone_latents(lengths)
         self._split = parts = Split.of(lengths, self.val_fraction, self.options.test_fraction, shortest=2)
         train = parts.train
@@ -179,7 +179,7 @@ class LatentDataModule(ResumableDataModule):
             self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
         inputs = Inputs.of(world_batch(store, [train[0]._replace(stop=2)], 2))
         inputs = replace(inputs, action_rows=store.origin.rows_per_latent)
-        origin, statistics = self._origin(store, parts, inputs), self._statistics(store, spread(train), inputs)
+        origin, statistics = self._origin(store, parts, inputs), self._statistics(store, evenly_spaced(train), inputs)
         if inputs.cameras:
             statistics["camera_scale"] = torch.tensor(Steps().move / origin.steps.move)
         if None in store.text:
@@ -244,7 +244,7 @@ class LatentDataModule(ResumableDataModule):
         trained_on = sorted({span.episode for span in train} - set(held_out))
         origin = replace(store.origin, held_out=held_out, trained_on=trained_on, episodes=len(store.episodes))
         origin = replace(origin, grid=list(first["video"].shape[2:]))
-        actions = (store[span.episode]["action"][1 : span.stop] for span in spread(train))
+        actions = (store[span.episode]["action"][1 : span.stop] for span in evenly_spaced(train))
         if inputs.action_labels:
             origin = replace(origin, labels=sorted({label for rows in actions for label in rows.tolist()}))
         elif inputs.action_dim:
@@ -264,7 +264,7 @@ class LatentDataModule(ResumableDataModule):
             raise UserError(
                 f"{self.path or 'The room'} has {named}. Choose from {format_episodes(store.episodes)[:200]}."
             )
-        for episode in spread(chosen):
+        for episode in evenly_spaced(chosen):
             store[episode]
         lengths = store.lengths(chosen)
         usable = {episode: length for episode, length in lengths.items() if length > 1}

@@ -12,7 +12,7 @@ from ...lit_models.world.origin import DataOrigin
 from ...lit_models.world.return_trip import FIRST_VISIT, RETURN, trip_labels
 from ..clips import Span
 from ..loader import Batch
-from ..sources.room import Room, follow
+from ..sources.room import Room, camera_path
 
 AWAY, BACK = 0.3, 0.7
 """A camera has left the given view once it shares at most the first of these with it, and is back at the second."""
@@ -26,7 +26,7 @@ def return_trips(room: Room, windows: Sequence[Span], first_latents: Tensor) -> 
     for window in windows:
         own, first = room.path(window.episode), window.start * room.STEP_FRAMES
         labels = trip_labels(to_the_right=(window.episode + window.start) % 2 == 0)
-        path = follow((*own.position[first].tolist(), own.yaw[first]), labels, room.STEP_FRAMES)
+        path = camera_path((*own.position[first].tolist(), own.yaw[first]), labels, room.STEP_FRAMES)
         trip = align(room.path_controls(path), 1 + len(labels), room.STEP_FRAMES)
         scored = room.STEP_FRAMES * np.array([*RETURN, *FIRST_VISIT])
         pixels = room.views(window.episode, path.position[scored], path.yaw[scored]).transpose(0, 3, 1, 2) / 127.5 - 1

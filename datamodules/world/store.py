@@ -19,7 +19,7 @@ from ...lit_models.world.origin import DataOrigin
 from ..encoding.cache import LONE, Cache, in_pixels
 from ..encoding.text_cache import TextCache
 from ..episode_lists import format_episodes
-from ..formats.video_files import side_by_side
+from ..formats.video_files import thread_map
 from ..sources import built_in
 
 Episode = dict[str, np.ndarray]
@@ -173,7 +173,7 @@ class CachedLatents(LatentStore):
         """Only each file's header is read, in threads, since on a network disk they mostly wait."""
         usual, controlled = self[episodes[0]]["video"].shape[1:], set(self.cache.episodes_with_controls())
         groups = (episodes[start : start + 256] for start in range(0, len(episodes), 256))
-        shapes = chain.from_iterable(side_by_side(lambda group: list(map(self.cache.shape, group)), groups))
+        shapes = chain.from_iterable(thread_map(lambda group: list(map(self.cache.shape, group)), groups))
         lengths = {}
         for episode, shape in zip(episodes, shapes, strict=True):
             if shape[1:] != usual or (episode in controlled) != (episodes[0] in controlled):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from .internals import with_recompile_limit
+from .protocols import HasCompiledBlocks, HasCompiledMethods
 
 MOST_GRAPHS = 64
 """For one method. Blocks of a class share graphs, and each width needs its own, with gradients and without."""
@@ -32,13 +33,17 @@ def checkpoint_activations(network: nn.Module) -> None:
 def compile_blocks(network: nn.Module) -> None:
     """Compile each block for as long as the network is in training mode. Evaluation's shapes vary too much to pay.
 
-    A block whose `forward` takes a memory of changing length names the rest of itself in `compiled_methods`, so that
-    no chunk needs a graph of its own. A network can name other modules in `compiled_blocks`.
+    `HasCompiledBlocks` and `HasCompiledMethods` let a network choose other parts to compile.
     """
-    blocks: Any = getattr(network, "compiled_blocks", None) or repeated_blocks(network)
-    for block in blocks:
-        for name in getattr(block, "compiled_methods", ("forward",)):
+    for block in network.compiled_blocks if isinstance(network, HasCompiledBlocks) else repeated_blocks(network):
+        for name in block.compiled_methods if isinstance(block, HasCompiledMethods) else ("forward",):
             _Method.of(block, name).compiled_in = network
+
+
+class BlockState:
+    """An argument of a block that the block changes. Such a call is neither compiled nor recomputed."""
+
+    is_mutated = True
 
 
 class _Method:
@@ -58,7 +63,7 @@ class _Method:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self.function
         # A block that is handed state which it changes would find it changed the second time.
-        if not any(getattr(value, "changes_when_used", False) for value in (*args, *kwargs.values())):
+        if not any(isinstance(value, BlockState) and value.is_mutated for value in (*args, *kwargs.values())):
             if self.compiled_in is not None and self.compiled_in.training:
                 function = _compiled(function)
             if self.recomputed and torch.is_grad_enabled():

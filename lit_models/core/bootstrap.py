@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def resamples(groups: Tensor, count: int) -> Iterator[Tensor]:
+def bootstrap_counts(groups: Tensor, count: int) -> Iterator[Tensor]:
     """How often each row [N] is drawn, when whole groups are drawn with replacement. It is the same at every call."""
     names, own = groups.cpu().unique(return_inverse=True)
     generator = torch.Generator().manual_seed(0)
@@ -14,7 +14,7 @@ def resamples(groups: Tensor, count: int) -> Iterator[Tensor]:
         yield torch.randint(len(names), (len(names),), generator=generator).bincount(minlength=len(names))[own]
 
 
-def intervals(names: Sequence[str], drawn: Sequence[Tensor]) -> dict[str, float]:
+def confidence_intervals(names: Sequence[str], drawn: Sequence[Tensor]) -> dict[str, float]:
     """`<name>_low` and `<name>_high` around the middle 95% of the samples in which the figure is defined."""
     if not drawn:
         return {}

@@ -19,7 +19,7 @@ from torch import Tensor
 from .atomic import atomic_write
 from .errors import UserError
 from .shard_files import INDEX, read_folder, remove, write_file
-from .spawn import HANDOVER_KEY
+from .spawn import WORKER_STATE_KEY
 
 FORMAT_VERSION = 1
 KEY = "litloom"
@@ -110,7 +110,7 @@ def write_safetensors(path: Path, weights: Mapping[str, Tensor], copy: bool = Tr
 
 def write_json(path: Path, value: Any) -> None:
     with atomic_write(path) as file:
-        file.write(json.dumps(plain(value), indent=2).encode() + b"\n")
+        file.write(json.dumps(to_plain_data(value), indent=2).encode() + b"\n")
 
 
 def write_export(folder: Path, checkpoint: Mapping[str, Any], weights: Mapping[str, Tensor], settings: Any) -> None:
@@ -223,7 +223,7 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()[:32]
 
 
-def plain(value: Any) -> Any:
+def to_plain_data(value: Any) -> Any:
     """The value in JSON's types, which a weights-only load accepts: paths become text, arrays lists."""
     return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
 
@@ -237,7 +237,7 @@ class AtomicCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        if Path(path).is_file() and HANDOVER_KEY in (content := read_torch_file(Path(path), checksum=False)):
+        if Path(path).is_file() and WORKER_STATE_KEY in (content := read_torch_file(Path(path), checksum=False)):
             return content
         return read_checkpoint(path, checksum=False)
 

@@ -7,15 +7,15 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from .internals import foreach_lerp_, weight_averages
-from .sharding import local
+from .sharding import local_shard
 
 
 @torch.no_grad()
-def follow(average: nn.Module, network: nn.Module, decay: float, updates: int) -> None:
+def update_ema(average: nn.Module, network: nn.Module, decay: float, updates: int) -> None:
     """Move a copy of the network towards it. The decay starts low, so that the first weights are soon forgotten."""
     pairs = [pair for pair in zip(average.parameters(), network.parameters(), strict=True) if pair[1].requires_grad]
     share = 1 - min(decay, (1 + updates) / (10 + updates))
-    foreach_lerp_([local(old) for old, _ in pairs], [local(new) for _, new in pairs], share)
+    foreach_lerp_([local_shard(old) for old, _ in pairs], [local_shard(new) for _, new in pairs], share)
     _copy_buffers(average, network)
 
 

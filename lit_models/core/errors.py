@@ -1,6 +1,8 @@
 """The failures that the command line reports as one message, without a traceback."""
 
 import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 IMPORT_HINT = "A module of your own must be installed or on PYTHONPATH, as in `PYTHONPATH=. litloom ...`."
 
@@ -26,6 +28,17 @@ def require_at_least(minimum: float, /, **settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value >= minimum:
             raise UserError(f"{name} is {value}; it must be at least {minimum}.")
+
+
+def check_numbers(hparams: Mapping[str, Any], shares: Sequence[str] = (), signed: Sequence[str] = ()) -> None:
+    """Refuse negative numbers other than the `signed` ones, `shares` above 1, and betas that AdamW cannot use."""
+    for name in shares:
+        if (hparams[name] or 0) > 1:
+            raise UserError(f"{name} is {hparams[name]}; it must be at most 1.")
+    numbers = {key: value for key, value in hparams.items() if isinstance(value, int | float)}
+    require_at_least(0, **{key: value for key, value in numbers.items() if key not in signed})
+    if not all(0 <= beta < 1 for beta in hparams.get("betas", ())):
+        raise UserError(f"betas is {list(hparams['betas'])}; each must be at least 0 and below 1.")
 
 
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

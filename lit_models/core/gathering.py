@@ -1,8 +1,9 @@
 """When FSDP2 moves a sharded network's weights and gradients between the ranks."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -12,16 +13,20 @@ from torch.distributed.fsdp import FSDPModule
 from .blocks import repeated_blocks
 from .internals import reduce_held_gradients
 
+UNSHARDED_BYTES = WeakKeyDictionary[nn.Module, int]()
+"""The memory that each sharded network takes on a rank while all of it is gathered."""
+_kept_unsharded = WeakSet[nn.Module]()
 
-def units(network: nn.Module) -> list[Any]:
+
+def fsdp_units(network: nn.Module) -> list[Any]:
     """What FSDP2 gathers in one piece: each block, and last the rest of the network. None, if it is not sharded."""
     return [unit for unit in (*repeated_blocks(network), network) if isinstance(unit, FSDPModule)]
 
 
 @contextmanager
-def gathered(some: Iterable[Any]) -> Iterator[None]:
+def keep_unsharded(some: Iterable[Any]) -> Iterator[None]:
     """Meanwhile each of these units is gathered once, at its first use. No optimiser may step inside."""
-    held = [unit for unit in some if not getattr(unit, "stays_gathered", False)]
+    held = [unit for unit in some if unit not in _kept_unsharded]
     for unit in held:
         _hold(unit, True)
     try:
@@ -33,32 +38,44 @@ def gathered(some: Iterable[Any]) -> Iterator[None]:
 
 
 def _hold(unit: Any, hold: bool) -> None:
-    unit.stays_gathered = hold
+    (_kept_unsharded.add if hold else _kept_unsharded.discard)(unit)
     unit.set_reshard_after_forward(not hold, recurse=False)
     unit.set_reshard_after_backward(not hold, recurse=False)
 
 
 def units_that_fit(network: nn.Module) -> list[Any]:
     """All of them, if together they take at most half of every rank's free memory, and otherwise none."""
-    found = units(network)
+    found = fsdp_units(network)
     if not found or (device := next(network.parameters()).device).type != "cuda":
         return found
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     least = torch.tensor(free, device=device)
     dist.all_reduce(least, dist.ReduceOp.MIN)
-    return found if 2 * getattr(network, "gathered_bytes", 0) <= least.item() else []
+    return found if 2 * UNSHARDED_BYTES.get(network, 0) <= least.item() else []
 
 
 @contextmanager
-def gradients_held(network: nn.Module) -> Iterator[None]:
+def no_gradient_sync(network: nn.Module) -> Iterator[None]:
     """Meanwhile each rank adds up whole gradients of its own, until `reduce_gradients`."""
-    for unit in units(network):
+    for unit in fsdp_units(network):
         unit.set_requires_gradient_sync(False, recurse=False)
     try:
         yield
     finally:
-        for unit in units(network):
+        for unit in fsdp_units(network):
             unit.set_requires_gradient_sync(True, recurse=False)
+
+
+def hold_for_batch(networks: Iterable[nn.Module], weights: bool, gradients: bool) -> ExitStack | None:
+    """Keep whole weights, whole gradients or both on each rank until the result is closed. None if nothing is kept."""
+    sharded = list(filter(fsdp_units, networks)) if weights or gradients else []
+    scope = ExitStack()
+    for network in sharded:
+        if weights:
+            scope.enter_context(keep_unsharded(fsdp_units(network)))
+        if gradients:
+            scope.enter_context(no_gradient_sync(network))
+    return scope if sharded else None
 
 
 def reduce_gradients(network: nn.Module) -> None:

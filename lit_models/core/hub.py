@@ -22,7 +22,7 @@ _STORED: ContextVar[Mapping[str, str]] = ContextVar("stored files")
 
 
 @contextmanager
-def files_from(checkpoint: Mapping[str, Any] | None) -> Iterator[None]:
+def using_stored_files(checkpoint: Mapping[str, Any] | None) -> Iterator[None]:
     """Models that are built meanwhile take this checkpoint's files, and leave their weights for it to fill in."""
     token = _STORED.set((checkpoint or {}).get(KEY, {}).get("files", {}))
     try:

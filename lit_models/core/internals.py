@@ -1,8 +1,8 @@
 """Every use of another library's private attributes. tests/lit_models/core/test_internals.py looks for each one."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,17 @@ def replace_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> No
     module._apply(change)
 
 
-def sharing_parts(module: Any) -> Any:
+@contextmanager
+def dropping_meta_tensors_on_error(module: nn.Module) -> Iterator[None]:
+    """After an error Lightning moves the module to the CPU. On meta tensors that would fail, and hide the error."""
+    try:
+        yield
+    except BaseException:
+        replace_tensors(module, lambda tensor: torch.empty(0) if tensor.is_meta else tensor)
+        raise
+
+
+def shallow_copy(module: Any) -> Any:
     """A copy of a module with the same submodules, any of which can be replaced without changing the original."""
     other = copy.copy(module)
     other._modules = dict(module._modules)

@@ -14,20 +14,20 @@ class LossScales:
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         self._saved, self._own = dict(saved or {}), dict[int, Any]()
 
-    def scaler(self, trainer: Trainer, recipe: int) -> Any:
+    def scaler(self, trainer: Trainer, optimizer_idx: int) -> Any:
         shared = getattr(trainer.precision_plugin, "scaler", None)
-        return None if shared is None else self._own.get(recipe, shared)
+        return None if shared is None else self._own.get(optimizer_idx, shared)
 
-    def rescaled(self, loss: Tensor, trainer: Trainer, recipe: int) -> Tensor:
-        """The loss, such that it ends at the recipe's scale once Lightning has multiplied it by the trainer's."""
-        if not recipe or (shared := self.scaler(trainer, 0)) is None:
+    def rescaled(self, loss: Tensor, trainer: Trainer, optimizer_idx: int) -> Tensor:
+        """The loss, such that it ends at that optimiser's scale once Lightning has multiplied it by the trainer's."""
+        if not optimizer_idx or (shared := self.scaler(trainer, 0)) is None:
             return loss
-        if recipe not in self._own:
-            self._own[recipe] = copy.deepcopy(shared)
-            if state := self._saved.pop(str(recipe), None):
-                self._own[recipe].load_state_dict(state)
+        if optimizer_idx not in self._own:
+            self._own[optimizer_idx] = copy.deepcopy(shared)
+            if state := self._saved.pop(str(optimizer_idx), None):
+                self._own[optimizer_idx].load_state_dict(state)
         one = loss.new_ones(()).float()
-        return loss * (self._own[recipe].scale(one) / shared.scale(one))
+        return loss * (self._own[optimizer_idx].scale(one) / shared.scale(one))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved | {str(recipe): scaler.state_dict() for recipe, scaler in self._own.items()}
+        return self._saved | {str(optimizer_idx): scaler.state_dict() for optimizer_idx, scaler in self._own.items()}

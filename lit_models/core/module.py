@@ -1,62 +1,343 @@
-"""The base of every training module: what an update is, and how it is counted, guarded and logged."""
+"""The base class of every training module."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from itertools import compress, repeat
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
+from . import internals, saving, spawn
+from .aliases import link_names
 from .blocks import compile_blocks
-from .checkpoint import KEY
+from .checkpoint import KEY, check_header, check_tensors, read_checkpoint, write_export
 from .ema import copy_buffers_to_weight_averages, renew_weight_averages
-from .errors import DivergenceError, UserError, require_at_least, warn
-from .gathering import gathered, gradients_held, reduce_gradients, units
-from .internals import count_update, epoch_ends, log_against_updates, replace_tensors, set_logging_step, starts_workers
+from .errors import UserError, check_numbers, require_at_least
+from .gathering import hold_for_batch, reduce_gradients
+from .hub import using_stored_files
 from .loss_scales import LossScales
-from .optimizer import TENSOR_ORDER, MuonAdamW, Recipe
+from .metrics import MetricTracker
+from .multi_step import MultiStepUpdate
+from .networks import class_path
+from .optimizer import TENSOR_ORDER, MuonAdamW, OptimizerConfig
 from .precision import no_autocast
-from .randomness import derive_seed, normal_rows, run_seed, seeded
-from .saving import StoredModule
-from .sharding import FSDP2Strategy, data_parallel_mesh, shard, shard_like
-from .trainer_checks import check_trainer
-from .update import Update, apply_update, mean_over_ranks, set_rates
+from .randomness import derive_seed, run_seed, sample_noise, seeded
+from .schedules import schedule_length
+from .sharding import FSDP2Strategy, load_sharded, shard_for
+from .trainer_checks import check_data, check_trainer
+from .update import OptimizerStep, Update, apply_update, report_non_finite, set_rates
+
+_RENAMED = {"recipes": "optimizer_configs", "conclude": "finish_update", "summarise": "compute_metrics"}
 
 
-class TrainingModule(StoredModule):
-    """Manual optimisation in which `global_step` counts updates, however many optimisers and passes one takes.
+class TrainingModule(LightningModule):
+    """The base class of litloom's modules, and of yours. [Writing a pipeline](new_pipeline.md) has an example.
 
-    A subclass lists its optimisers in `recipes`. Its `training_step` draws from `noise`, calls `add_gradients` for
-    each loss, and ends with `finish_batch`. Accumulation, clipping, schedules, mixed precision, DDP, FSDP2 and the
-    guard against non-finite values follow from that. Its evaluation steps report through `score`.
+    A subclass lists its optimisers in `optimizer_configs`. Its `training_step` calls `add_gradients` for each loss and
+    ends with `finish_batch`, and its evaluation steps call `score`. The base class then handles accumulation, clipping,
+    schedules, mixed precision, DDP, FSDP2, non-finite values and exact resuming. `global_step` counts updates, however
+    many optimisers and backward passes one takes.
+
+    Args:
+        accumulate_grad_batches: Batches in one update.
+        max_bad_updates: Training stops after this many non-finite updates in a row.
+        init_from: A checkpoint whose weights start this run.
     """
 
+    pipeline: ClassVar[str]
+    """The name that checkpoints carry. A checkpoint of another pipeline is refused."""
+    network_arguments: ClassVar[tuple[str, ...]] = ("network",)
+    """The constructor's arguments that are networks. Each is kept as an attribute of the same name."""
+    fixed_arguments: ClassVar[tuple[str, ...]] = ()
+    """Other arguments that decide what the weights mean, and so cannot differ from a checkpoint's."""
+    default_networks: ClassVar[tuple[type, ...]] = ()
+    """Classes of network that the module builds from its other arguments, so that a checkpoint need not record them."""
+    clipping_argument: ClassVar[str] = "gradient_clip_val"
+    """The argument that receives `--trainer.gradient_clip_val`."""
+    precisions: ClassVar[tuple[str, ...]] = ()
+    """The precisions that it runs at, beside 32, bf16-mixed and 16-mixed."""
     logs_epoch_means: ClassVar[bool] = False
     """Whether each logged value also gets `<key>_epoch`, its mean over an epoch's updates."""
-    precisions: ClassVar[tuple[str, ...]] = ()
-    """Those that it runs at beside 32, bf16-mixed and 16-mixed."""
     can_be_pruned: ClassVar[bool] = False
     """Whether Lightning's `ModelPruning` works."""
+    needs_data_module: ClassVar[bool] = True
+    needs_training: ClassVar[bool] = True
+    """If false, `litloom test` runs without a checkpoint."""
+    built_from_config = False
+    """Whether the command line built the module, and so its networks too."""
+    _keywords: list[str]
 
-    def __init__(self, accumulate_grad_batches: int, max_bad_updates: int, init_from: str | Path | None) -> None:
-        super().__init__(init_from)
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        link_names(cls, _RENAMED)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """`hparams` will also hold what a subclass passes to its base, which the subclass itself may not accept."""
+        module = super().__new__(cls)
+        vars(module)["_keywords"] = list(kwargs)
+        return module
+
+    def __init__(
+        self, accumulate_grad_batches: int = 1, max_bad_updates: int = 10, init_from: str | Path | None = None
+    ) -> None:
+        super().__init__()
         require_at_least(1, accumulate_grad_batches=accumulate_grad_batches, max_bad_updates=max_bad_updates)
         self.automatic_optimization = False
-        self.accumulate_grad_batches = accumulate_grad_batches
-        self.max_bad_updates = max_bad_updates
+        self.accumulate_grad_batches, self.max_bad_updates = accumulate_grad_batches, max_bad_updates
+        self.seed = 0
+        self.bad_updates = 0
+        """How many updates in a row were skipped as non-finite."""
+        self.pending_batches = 0
+        """Batches whose gradients wait for the next update. A checkpoint resumes exactly only when this is 0."""
         self.report: dict[str, Any] = {}
         """What the last test found beside what it logged, such as intervals and counts."""
-        self._logging_step = 0
-        self._sums: dict[str, Tensor] = {}
-        self._scores: dict[str, Tensor] = {}
+        self.queued_weights: dict[str, Tensor] = {}
+        """Memory-mapped tensors that are loaded after sharding, so that a rank keeps only its own part."""
+        self._init_from, self._restored, self._in_worker, self._epochs_given = init_from, False, False, False
+        self._tracker, self._scales = MetricTracker(), LossScales()
+        self._logging_step, self._epoch_of_last_batch = 0, -1
         self._batch_scope = ExitStack()
-        self._passes_scope: ExitStack | None = None
-        self._scales, self._epochs_given = LossScales(), False
+        self._fsdp_scope: ExitStack | None = None
+
+    @property
+    def options(self) -> Any:
+        """The saved constructor arguments, as attributes."""
+        return self.hparams
+
+    @property
+    def stage(self) -> str | None:
+        """What the trainer is doing, or last did: fit, validate, test or predict. None without a trainer."""
+        trainer = internals.attached_trainer(self)
+        return None if trainer is None else trainer.state.fn
+
+    # What a subclass supplies.
+
+    def optimizer_configs(self) -> list[OptimizerConfig]:
+        """Return the settings of each optimiser. This is the one method that must be overridden beside the steps."""
+        raise NotImplementedError
+
+    def sharded_networks(self) -> list[nn.Module]:
+        """The networks that the steps call. FSDP2 gathers weights only on the way through their `forward`."""
+        return [config.network for config in self.optimizer_configs()]
+
+    def adapt_to_data(self) -> None:
+        """Build whatever depends on the trainer's data. It runs before weights are loaded or sharded."""
+
+    def on_update(self, update: Update) -> None:
+        """Runs on all ranks after each update. `update.outcome` is "stepped" unless the update was skipped."""
+
+    def statistics(self) -> dict[str, Tensor]:
+        """More values to log, which are computed only at the logged updates. All ranks call it."""
+        return {}
+
+    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What validation and test log, given the means of the values that `score` received."""
+        return means
+
+    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+        """The logged key that chooses `best.ckpt` unless the user names another, and whether low or high is best."""
+        return "val/loss", "min"
+
+    def may_be_best(self) -> bool:
+        """Whether the present weights may become `best.ckpt`."""
+        return True
+
+    @classmethod
+    def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
+        """Raise `UserError` for an argument that the command line must not take from a checkpoint on trust."""
+
+    # What a subclass calls.
+
+    def check_numbers(self, shares: Sequence[str] = (), signed: Sequence[str] = ()) -> None:
+        """Refuse negative arguments other than the `signed` ones, and `shares` above 1."""
+        check_numbers(self.hparams, shares, signed)
+
+    def noise(self, batch_idx: int, *shapes: Sequence[int]) -> list[Tensor]:
+        """Standard normal noise of each shape [B,...], which depends only on the seed, the update and the sample.
+
+        Ranks and accumulated batches therefore draw what one large batch would. Evaluation always draws the same.
+        """
+        update, batch = (self.global_step, self.pending_batches) if self.trainer.training else (-1, batch_idx)
+        return sample_noise(self.seed, update, batch * self.trainer.world_size + self.global_rank, shapes, self.device)
+
+    def add_gradients(self, loss: Tensor, optimizer_idx: int = 0, *, recipe: int = 0) -> None:
+        """Backpropagate `loss`. Call it any number of times in a batch, through any part of the networks.
+
+        Args:
+            loss: A scalar.
+            optimizer_idx: If the loss reaches only a later optimiser, its index. That gives it its own fp16 scale.
+            recipe: The earlier name of `optimizer_idx`.
+        """
+        strategy = self.trainer.strategy
+        unsynchronised = strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext()
+        with unsynchronised, no_autocast(self.device):
+            self.manual_backward(self._scales.rescaled(loss, self.trainer, optimizer_idx or recipe))
+
+    def loss_scale(self) -> Tensor:
+        """What fp16 training multiplies losses by, or 1. Use it for gradients taken outside `add_gradients`."""
+        one, scaler = torch.ones((), device=self.device), self._scales.scaler(self.trainer, 0)
+        return one if scaler is None else scaler.scale(one)
+
+    def finish_batch(
+        self, metrics: Mapping[str, Tensor], weight: Tensor | None = None, stepping: Iterable[bool] | None = None
+    ) -> None:
+        """End a training step. The optimisers step once enough batches have accumulated, or the epoch ends.
+
+        Args:
+            metrics: This batch's means, which are logged as means over batches and ranks. The first goes on the
+                progress bar. A non-finite value under a key that ends in "loss" skips the update.
+            weight: How much the batch counts, 1 by default. Its losses must have been multiplied by it. The
+                gradients are then divided by the total, which normalises a masked loss by the global count.
+            stepping: For each optimiser, whether it takes part in this update. By default all do.
+        """
+        self._tracker.add_batch(metrics, torch.ones((), device=self.device) if weight is None else weight.float())
+        self.pending_batches += 1
+        self._close_fsdp_scope()
+        if self.pending_batches < self.accumulate_grad_batches and not internals.epoch_ends(self.trainer):
+            return
+        self.pending_batches = 0
+        if isinstance(self.trainer.strategy, FSDP2Strategy) and self.trainer.strategy.reduce_once:
+            for network in self.sharded_networks():
+                reduce_gradients(network)
+        indexes = compress(range(len(self._optimizer_configs)), stepping or repeat(True))
+        with no_autocast(self.device):
+            steps = [OptimizerStep(self, *self._optimizer(index)) for index in indexes]
+            update = apply_update(steps, *self._tracker.pop_batches())
+        for optimizer in self.trainer.optimizers:
+            optimizer.zero_grad()
+        self.finish_update(update)
+
+    def multi_step_update(self, optimizer_idx: int = 0) -> MultiStepUpdate:
+        """Begin an update of many small steps, in place of `finish_batch`. Its result goes to `finish_update`."""
+        return MultiStepUpdate(self, *self._optimizer(optimizer_idx))
+
+    def finish_update(self, update: Update) -> None:
+        """Count and log an update, and stop the run after too many non-finite ones. `finish_batch` calls it."""
+        if self._fsdp_scope is not None:
+            raise UserError("keep_gathered and reduce_once need a training step that ends with finish_batch.")
+        internals.count_update(self.trainer)
+        self._set_rates()
+        if update.outcome == "stepped":
+            self.bad_updates = 0
+        elif update.outcome == "non-finite":
+            self.bad_updates += 1
+            report_non_finite(self.trainer, update, self.bad_updates, self.max_bad_updates)
+        self.on_update(update)
+        self._tracker.log_update(self.trainer, update, self.statistics, self.logs_epoch_means)
+
+    def score(self, batch: Mapping[str, Any], values: Mapping[str, Tensor], weight: Tensor | None = None) -> None:
+        """Add each sample's values [B] to the means that are logged as `val/<key>` or `test/<key>`.
+
+        The samples that the batch marks as `filler`, which only even out the ranks' batches, are left out.
+        """
+        self._tracker.add_scores(values, weight, batch["filler"] if "filler" in batch else None)  # noqa: SIM401
+
+    def schedule_length(self, total_steps: int | None) -> int:
+        """`total_steps`, or if that is None, the number of updates that the trainer will make."""
+        return schedule_length(self.trainer, total_steps, self.accumulate_grad_batches, self._epochs_given)
+
+    def _optimizer(self, index: int) -> tuple[OptimizerConfig, torch.optim.Optimizer, Any]:
+        return self._optimizer_configs[index], self.trainer.optimizers[index], self._scales.scaler(self.trainer, index)
+
+    def _set_rates(self) -> None:
+        """Those of the coming update, where `LearningRateMonitor` finds them."""
+        for config, optimizer in zip(self._optimizer_configs, self.trainer.optimizers, strict=True):
+            set_rates(config, optimizer, self.global_step)
+
+    def _close_fsdp_scope(self) -> None:
+        if self._fsdp_scope is not None:
+            self._fsdp_scope.close()
+        self._fsdp_scope = None
+
+    # Saving and loading.
+
+    @classmethod
+    def from_pretrained(cls, path: str | Path) -> Self:
+        """Load a checkpoint or an exported folder, checked for damage, on the CPU and in evaluation mode."""
+        return cls.from_content(read_checkpoint(path), path)
+
+    @classmethod
+    def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
+        """As `from_pretrained`, for a checkpoint that has been read. `path` names it in messages."""
+        check_header(checkpoint, cls.pipeline, path)
+        with seeded(0, torch.device("cpu")), using_stored_files(checkpoint):
+            module = cls(**saving.constructor_arguments(cls, checkpoint))
+            module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.eval()
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Lightning's, with any Hugging Face config and tokenizer taken from the checkpoint."""
+        with using_stored_files(saving.read_if_local(checkpoint_path)):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
+    @classmethod
+    def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
+        """Write the part of a checkpoint that using the model needs."""
+        write_export(folder, checkpoint, checkpoint["state_dict"], checkpoint["hyper_parameters"] | {"init_from": None})
+
+    def load_initial_weights(self, name: str | Path) -> None:
+        """Start from another run's weights."""
+        check_header(checkpoint := read_checkpoint(name), self.pipeline, name)
+        check_tensors(checkpoint["state_dict"], self.state_dict(), name)
+        self.load_state_dict(checkpoint["state_dict"])
+
+    def load_pending_weights(self) -> None:
+        """Load `init_from`, which waits for a trainer's set-up or the first use, since a checkpoint may come first."""
+        if self._init_from is not None:
+            self.load_initial_weights(self._init_from)
+            self._init_from = None
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, as a checkpoint holds them."""
+        return saving.settings_of(self)
+
+    def header(self) -> dict[str, Any]:
+        """The part of a checkpoint's own entry that needs no trainer."""
+        counts = {"seed": self.seed, "bad_updates": self.bad_updates, "pending_batches": self.pending_batches}
+        sums = {"epoch_sums": dict(self._tracker.epoch_sums), "loss_scales": self._scales.state_dict()}
+        return saving.header_of(self) | {"keywords": self._keywords} | counts | sums
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if "loops" in checkpoint:
+            saving.settle_epochs(checkpoint["loops"]["fit_loop"], self.current_epoch == self._epoch_of_last_batch)
+        checkpoint["hyper_parameters"] = self.settings()
+        checkpoint[KEY] = self.header() | {"world_size": self.trainer.world_size}
+        checkpoint[KEY]["data_class_path"] = None if data is None else class_path(type(data))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saving.check_loadable(self, checkpoint)
+        if any(parameter.is_meta for parameter in self.parameters()):
+            self.queued_weights = dict(checkpoint["state_dict"])
+        header = checkpoint[KEY]
+        self.seed, self.bad_updates = header["seed"], header["bad_updates"]
+        self._tracker.epoch_sums, self._scales = dict(header["epoch_sums"]), LossScales(header.get("loss_scales", {}))
+        self._restored, self._init_from = True, None
+        for state in checkpoint.get("optimizer_states", ()):
+            state[TENSOR_ORDER] = list(checkpoint.get("state_dict", ()))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        if self._in_worker and self.stage == "fit" and self.trainer.state.finished:
+            state[spawn.WORKER_STATE_KEY] = spawn.pack(self)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if spawn.WORKER_STATE_KEY in state_dict:
+            state_dict, strict = spawn.unpack(self, state_dict), True
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each `fit` makes the optimisers' settings anew, and they may hold local functions."""
+        return {key: value for key, value in super().__getstate__().items() if key != "_optimizer_configs"}
+
+    # Lightning's hooks.
 
     @property
     def trainer(self) -> Trainer:
@@ -65,272 +346,53 @@ class TrainingModule(StoredModule):
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
         """This is the one moment before the callbacks set up, and before Lightning fills in a missing `max_epochs`."""
-        StoredModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None and trainer.lightning_module is self and trainer.state.fn is not None:
             self._epochs_given = trainer.max_epochs not in (None, -1)
             check_trainer(trainer, self, trainer.state.fn)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Recipes are made anew by each `fit`, and may hold local functions."""
-        return {key: value for key, value in super().__getstate__().items() if key != "_recipes"}
-
-    # What a subclass supplies.
-
-    def recipes(self) -> list[Recipe]:
-        """One recipe for each optimiser."""
-        raise NotImplementedError
-
-    def sharded_networks(self) -> list[nn.Module]:
-        """The networks that the steps call. FSDP2 gathers weights only on the way through a `forward`."""
-        return [recipe.network for recipe in self.recipes()]
-
-    def adapt_to_data(self) -> None:
-        """Take from the trainer's data whatever shapes the networks, before weights are loaded or sharded."""
-
-    def on_update(self, update: Update) -> None:
-        """Runs on all ranks after each update, whatever its outcome, and before it is logged."""
-
-    def statistics(self) -> dict[str, Tensor]:
-        """More values to log, which are worked out only at the logged updates. All ranks call it."""
-        return {}
-
-    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        """What validation and test log, from the means of what `score` was given."""
-        return means
-
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        """The logged key that chooses `best.ckpt` unless the user names another, and which end of it is best."""
-        return "val/loss", "min"
-
-    # What a subclass's steps call.
-
-    def noise(self, batch_idx: int, *shapes: Sequence[int]) -> list[Tensor]:
-        """Standard normal noise of each shape [B,...], a function of (seed, update, the sample's place in it).
-
-        Ranks and accumulated batches therefore draw what one large batch would. Evaluation always draws the same.
-        """
-        size = shapes[0][0]
-        update, batch = (self.global_step, self.pending_batches) if self.trainer.training else (-1, batch_idx)
-        first = (batch * self.trainer.world_size + self.global_rank) * size
-        seeds = [derive_seed(self.seed, "noise", update, first + row) for row in range(size)]
-        sizes = [math.prod(shape[1:]) for shape in shapes]
-        parts = normal_rows(seeds, sum(sizes), self.device).split(sizes, dim=1)
-        return [part.reshape(tuple(shape)) for part, shape in zip(parts, shapes, strict=True)]
-
-    def add_gradients(self, loss: Tensor, recipe: int = 0) -> None:
-        """Backpropagate `loss`, any number of times a batch, through any part of the networks.
-
-        A loss that reaches only a later `recipe` names it, which gives that optimiser an fp16 scale of its own.
-        """
-        strategy = self.trainer.strategy
-        unsynchronised = strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext()
-        with unsynchronised, no_autocast(self.device):
-            self.manual_backward(self._scales.rescaled(loss, self.trainer, recipe))
-
-    def loss_scale(self) -> Tensor:
-        """What fp16 training multiplies losses by, or 1: for gradients taken outside `add_gradients`."""
-        one = torch.ones((), device=self.device)
-        scaler = self._scales.scaler(self.trainer, 0)
-        return one if scaler is None else scaler.scale(one)
-
-    def finish_batch(
-        self, metrics: Mapping[str, Tensor], weight: Tensor | None = None, stepping: Iterable[bool] | None = None
-    ) -> None:
-        """End a training step, and update once enough batches have gathered or the epoch ends.
-
-        Args:
-            metrics: This batch's means, the headline one first. They are logged as means over batches and ranks.
-            weight: How much the batch counts, 1 by default. Its losses must have been multiplied by it; the
-                gradients are then divided by the total, which normalises a masked loss by the global count.
-            stepping: For each recipe, whether its optimiser takes part in this update. By default all do.
-        """
-        weight = torch.ones((), device=self.device) if weight is None else weight.float()
-        with torch.no_grad():
-            weighted = torch.stack([torch.ones_like(weight), *metrics.values()]).float() * weight
-        for key, value in zip(["", *metrics], weighted.unbind(), strict=True):
-            self._sums[key] = self._sums[key] + value if key in self._sums else value
-        self.pending_batches += 1
-        self._end_passes()
-        if self.pending_batches < self.accumulate_grad_batches and not epoch_ends(self.trainer):
-            return
-        sums, self._sums, self.pending_batches = self._sums, {}, 0
-        for network in self.sharded_networks() if getattr(self.trainer.strategy, "reduce_once", False) else ():
-            reduce_gradients(network)
-        scalers = (self._scales.scaler(self.trainer, number) for number in range(len(self._recipes)))
-        parts = compress(zip(self._recipes, self.trainer.optimizers, scalers, strict=True), stepping or repeat(True))
-        with no_autocast(self.device):
-            update = apply_update(self, list(parts), sums, sums.pop(""))
-        for optimizer in self.trainer.optimizers:
-            optimizer.zero_grad()
-        self.conclude(update)
-
-    def conclude(self, update: Update) -> None:
-        """Count, guard and log an update. A step that runs its optimisers itself calls this, not `finish_batch`."""
-        if self._passes_scope is not None:
-            raise UserError("keep_gathered and reduce_once need a training step that ends with finish_batch.")
-        count_update(self.trainer)
-        self._set_rates()
-        self._guard(update)
-        self.on_update(update)
-        self._log_update(update)
-
-    def score(self, batch: Mapping[str, Any], values: Mapping[str, Tensor], weight: Tensor | None = None) -> None:
-        """Add each sample's values [B] to the means `val/<key>` or `test/<key>`, leaving out the batch's `filler`."""
-        for key, value in values.items():
-            counts = torch.ones_like(value) if weight is None else weight
-            if "filler" in batch:
-                counts = counts * ~batch["filler"]
-            # torchmetrics' MeanMetric either waits for the host to look for NaN, or drops the weights.
-            self._scores[key] = self._scores.get(key, 0) + torch.stack([value.float() * counts, counts.float()]).sum(1)
-
-    def schedule_length(self, total_steps: int | None) -> int:
-        """`total_steps`, or in its place the number of updates that the trainer will make."""
-        trainer = self.trainer
-        if total_steps is not None and total_steps < trainer.max_steps and trainer.is_global_zero:
-            warn(f"The rate's decay ends at update {total_steps} of {trainer.max_steps}. See --model.total_steps.")
-        if total_steps is not None or trainer.max_steps >= 0 or trainer.state.fn != "fit":
-            return trainer.max_steps if total_steps is None else total_steps
-        if not self._epochs_given or math.isinf(batches := trainer.estimated_stepping_batches):
-            raise UserError("The schedule has no length. Set --trainer.max_steps, max_epochs or --model.total_steps.")
-        return math.ceil(batches / self.accumulate_grad_batches)
-
-    def _begin_passes(self) -> None:
-        """Hold FSDP2's weights or gradients on each rank until `finish_batch`, if the strategy says so."""
-        strategy = self.trainer.strategy
-        if isinstance(strategy, FSDP2Strategy) and (strategy.keep_gathered or strategy.reduce_once):
-            for network in filter(units, self.sharded_networks()):
-                scope = self._passes_scope = self._passes_scope or ExitStack()
-                scope.enter_context(gathered(units(network) if strategy.keep_gathered else ()))
-                scope.enter_context(gradients_held(network) if strategy.reduce_once else nullcontext())
-
-    def _end_passes(self) -> None:
-        if self._passes_scope is not None:
-            self._passes_scope.close()
-        self._passes_scope = None
-
-    def _set_rates(self) -> None:
-        """Those of the coming update, where `LearningRateMonitor` finds them."""
-        for recipe, optimizer in zip(self._recipes, self.trainer.optimizers, strict=True):
-            set_rates(recipe, optimizer, self.global_step)
-
-    def _guard(self, update: Update) -> None:
-        if update.outcome == "stepped":
-            self.bad_updates = 0
-        elif update.outcome == "non-finite":
-            self.bad_updates += 1
-            culprits = ", ".join(key for key, value in update.metrics.items() if not math.isfinite(value))
-            if self.bad_updates >= self.max_bad_updates:
-                raise DivergenceError(
-                    f"Training stopped at update {self.global_step}: {self.bad_updates} updates in a row were "
-                    f"non-finite ({culprits}). Check the data, or lower the learning rate and resume."
-                )
-            if self.trainer.is_global_zero:
-                warn(f"Skipped update {self.global_step}: non-finite {culprits}.")
-
-    def _epoch_means(self, update: Update) -> dict[str, float]:
-        if self.logs_epoch_means and update.outcome == "stepped":
-            for key, value in (item for item in update.metrics.items() if math.isfinite(item[1])):
-                total, count = self._epoch_sums.get(key, (0.0, 0))
-                self._epoch_sums[key] = total + value, count + 1
-        if not epoch_ends(self.trainer):
-            return {}
-        sums, self._epoch_sums = self._epoch_sums, {}
-        return {f"{key}_epoch": total / count for key, (total, count) in sums.items()}
-
-    def _log_update(self, update: Update) -> None:
-        """Log against `global_step`. Lightning's own axis and interval count batches under manual optimisation."""
-        step, trainer, metrics, means = self.global_step, self.trainer, update.metrics, self._epoch_means(update)
-        headline = next(iter(metrics))
-        trainer.progress_bar_metrics[headline] = metrics[headline]
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
-        if due and (extra := self.statistics()):
-            metrics = metrics | dict(zip(extra, torch.stack([v.float() for v in extra.values()]).tolist(), strict=True))
-        # `self.log` would copy every logged value to the device at each call, and takes a twentieth of a small update.
-        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in (metrics | means).items()})
-        self.log_row(metrics | means if due else means)
-
-    def log_row(self, row: Mapping[str, float]) -> None:
-        """Log these values at the update that has just ended, whatever the logging interval."""
-        if row and self.trainer.log_every_n_steps > 0:  # type: ignore[attr-defined]
-            self.trainer.logged_metrics.update({key: torch.tensor(value) for key, value in row.items()})
-            for logger in self.loggers:
-                logger.log_metrics({"epoch": self.current_epoch, **row}, step=self.global_step)
-                logger.save()
-
-    # Lightning's hooks.
-
     def setup(self, stage: str) -> None:
-        with self._dropping_empty_tensors_on_failure():
-            self._set_up()
-
-    @contextmanager
-    def _dropping_empty_tensors_on_failure(self) -> Iterator[None]:
-        """After an error Lightning moves the module to the CPU. On meta tensors that would fail, and hide the error."""
-        try:
-            yield
-        except BaseException:
-            replace_tensors(self, lambda tensor: torch.empty(0) if tensor.is_meta else tensor)
-            raise
-
-    def _set_up(self) -> None:
-        check_trainer(self.trainer, self, self.stage or "")  # With the callbacks of `configure_callbacks`.
-        self._in_worker = starts_workers(self.trainer)
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if getattr(data, "pipeline", self.pipeline) != self.pipeline:
-            raise UserError(
-                f"{type(data).__name__} feeds the {data.pipeline} pipeline. See --config {self.pipeline}/tiny."
-            )
-        if not self._restored:
-            self.seed = run_seed(self.trainer)
-        with seeded(derive_seed(self.seed, "adapt"), torch.device("cpu")):
-            self.adapt_to_data()
-        self.load_pending_weights()
+        with internals.dropping_meta_tensors_on_error(self):
+            check_trainer(self.trainer, self, self.stage or "")  # Now with the callbacks of `configure_callbacks`.
+            check_data(self.trainer.datamodule, self.pipeline)  # type: ignore[attr-defined]
+            self._in_worker = internals.starts_workers(self.trainer)
+            self.seed = self.seed if self._restored else run_seed(self.trainer)
+            with seeded(derive_seed(self.seed, "adapt"), torch.device("cpu")):
+                self.adapt_to_data()
+            self.load_pending_weights()
 
     def configure_model(self) -> None:
         for network in self.sharded_networks() if self.hparams.get("compile") and self.stage else ():
             compile_blocks(network)
         if self.device_mesh is not None:
-            with self._dropping_empty_tensors_on_failure():
-                mesh = data_parallel_mesh(self.trainer.strategy)
-                shard(self.sharded_networks(), mesh, bf16=self.trainer.precision == "bf16-mixed")
+            with internals.dropping_meta_tensors_on_error(self):
+                shard_for(self.trainer, self.sharded_networks())
         if self.queued_weights:
-            ours, queued, self.queued_weights = self.state_dict(), self.queued_weights, {}
-            parts = {
-                key: shard_like(tensor, ours[key]).to(ours[key].dtype, copy=True) for key, tensor in queued.items()
-            }
-            self.load_state_dict(parts, strict=False, assign=True)
+            queued, self.queued_weights = self.queued_weights, {}
+            load_sharded(self, queued)
         if self.stage == "fit":
             renew_weight_averages(self)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        self._recipes = self.recipes()
-        self._sums, self.pending_batches = {}, 0
+        self._optimizer_configs = self.optimizer_configs()
+        self._tracker.batch_sums, self.pending_batches = {}, 0
         names = {parameter: name for name, parameter in self.named_parameters()}
-        return [MuonAdamW(recipe, names) for recipe in self._recipes]
+        return [MuonAdamW(config, names) for config in self._optimizer_configs]
 
     def on_train_start(self) -> None:
-        log_against_updates(self.trainer)
+        internals.log_against_updates(self.trainer)
         self._set_rates()
-
-    def header(self) -> dict[str, Any]:
-        return super().header() | {"loss_scales": self._scales.state_dict()}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._scales = LossScales(checkpoint[KEY].get("loss_scales", {}))
-        for state in checkpoint.get("optimizer_states", ()):
-            state[TENSOR_ORDER] = list(checkpoint.get("state_dict", ()))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Dropout in a user's network then resumes exactly too.
         seed = derive_seed(self.seed, "global", self.global_step, self.pending_batches, self.global_rank)
         self._batch_scope, self._epoch_of_last_batch = ExitStack(), self.current_epoch
         self._batch_scope.enter_context(seeded(seed, self.device))
-        self._begin_passes()
+        if isinstance(fsdp := self.trainer.strategy, FSDP2Strategy) and (fsdp.keep_gathered or fsdp.reduce_once):
+            self._fsdp_scope = hold_for_batch(self.sharded_networks(), fsdp.keep_gathered, fsdp.reduce_once)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._end_passes()
+        self._close_fsdp_scope()
         self._batch_scope.close()
 
     def on_validation_model_zero_grad(self) -> None:
@@ -339,18 +401,19 @@ class TrainingModule(StoredModule):
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
         # The step that Lightning logs these at. A metric called "step" would also end up in checkpoints' names.
-        self._logging_step = set_logging_step(self.trainer, self.global_step)
+        self._logging_step = internals.set_logging_step(self.trainer, self.global_step)
 
     def on_validation_end(self) -> None:
-        set_logging_step(self.trainer, self._logging_step)
+        internals.set_logging_step(self.trainer, self._logging_step)
 
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
 
     def _log_scores(self, stage: str) -> None:
-        scores, self._scores = self._scores, {}
-        means = {key: torch.div(*mean_over_ranks(sums.clone())) for key, sums in scores.items()}
-        for position, (key, value) in enumerate(self.summarise(means).items()):
+        for position, (key, value) in enumerate(self.compute_metrics(self._tracker.pop_scores()).items()):
             self.log(f"{stage}/{key}", value, prog_bar=position < 3, sync_dist=True)
         if self.stage == "fit":  # Validation may have calibrated the module.
             copy_buffers_to_weight_averages(self)
+
+
+link_names(TrainingModule, _RENAMED)

@@ -10,9 +10,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from .errors import UserError
+from .protocols import HasInitArgs, WrapsNetwork
 
 
-def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
+def init_arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
     """A constructor's arguments, from `locals()` on its first line. A network keeps them as `init_args`."""
     return {name: value for name, value in scope.items() if name not in ("self", "__class__")}
 
@@ -25,11 +26,11 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def describe(network: nn.Module) -> dict[str, Any]:
+def describe_network(network: nn.Module) -> dict[str, Any]:
     """The network's class and arguments as plain data. `init_args` is None where they are not known."""
-    init_args = getattr(network, "init_args", None)
-    if hasattr(network, "stands_for"):  # An adapter goes by the class path of what it adapts.
-        return {"class_path": network.stands_for, "init_args": init_args}
+    init_args = network.init_args if isinstance(network, HasInitArgs) else None
+    if isinstance(network, WrapsNetwork):
+        return {"class_path": network.wrapped_class_path, "init_args": init_args}
     # Sharding puts a class of its own in front.
     cls = next(cls for cls in type(network).__mro__ if not issubclass(cls, FSDPModule))
     try:
@@ -48,8 +49,8 @@ def without_ignored(description: Any) -> Any:
     return {**description, "init_args": {key: value for key, value in description["init_args"].items() if key in taken}}
 
 
-def build(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
-    """Return a live network as it is, or build the one that `describe` recorded."""
+def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
+    """Return a live network as it is, or build the one that `describe_network` recorded."""
     if isinstance(network, nn.Module):
         return network
     path, init_args = network["class_path"], network.get("init_args", {})

@@ -12,7 +12,8 @@ from torch.optim.adamw import adamw
 from .blocks import repeated_blocks
 from .errors import UserError, require_at_least
 from .internals import foreach_add_, foreach_lerp_, foreach_mul_
-from .sharding import gather, local, shard_like
+from .schedules import constant
+from .sharding import gather, local_shard, shard_like
 
 MUON_MOMENTUM = 0.95
 TENSOR_ORDER = "tensor_order"
@@ -20,8 +21,8 @@ TENSOR_ORDER = "tensor_order"
 
 
 @dataclass(frozen=True)
-class Group:
-    """Parameters that depart from their `Recipe`.
+class ParamGroup:
+    """Parameters that depart from their `OptimizerConfig`.
 
     Attributes:
         parameters: Its members.
@@ -36,7 +37,7 @@ class Group:
     tensor_clip: float | None = None
 
 
-def scaled_groups(network: nn.Module, scales: Mapping[str, float] | None, argument: str) -> list[Group]:
+def scaled_groups(network: nn.Module, scales: Mapping[str, float] | None, argument: str) -> list[ParamGroup]:
     """A group for each named part of the network, such as `decoder.last_layer`. The longest name that fits wins."""
     named, groups = dict(network.named_parameters()), []
     for part, scale in sorted((scales or {}).items(), key=lambda item: (len(item[0]), item[0])):
@@ -45,37 +46,40 @@ def scaled_groups(network: nn.Module, scales: Mapping[str, float] | None, argume
         if not members:
             parts = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in named))
             raise UserError(f"{argument} names {part}, which is no part of the network. It has {parts}.")
-        groups.append(Group(members, scale))
+        groups.append(ParamGroup(members, scale))
     return groups
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How one network is optimised.
+class OptimizerConfig:
+    """The settings of one optimiser. `TrainingModule.optimizer_configs` returns a list of these.
 
     Attributes:
-        network: Its trainable parameters get an optimiser of their own.
-        schedule: The factor on both rates, by update.
-        lr: AdamW's peak rate.
-        muon_lr: Muon's peak rate, or None for AdamW everywhere.
-        betas: AdamW's.
-        weight_decay: Decoupled, and only on parameters of two or more dimensions.
-        gradient_clip_val: The largest gradient norm, or None.
-        prefix: Goes before this optimiser's logged keys.
-        groups: Parameters with settings of their own. Of two groups that hold one, the later counts.
-        eps: AdamW's.
+        network: The module whose trainable parameters this optimiser trains.
+        schedule: A function from the update's number to a factor on the learning rates, such as a `Schedule`.
+        lr: AdamW's peak learning rate.
+        muon_lr: Muon's peak learning rate, for the matrices of the network's repeated blocks. None uses only AdamW.
+        betas: AdamW's betas.
+        weight_decay: Decoupled weight decay, which applies only to parameters of two or more dimensions.
+        gradient_clip_val: The largest gradient norm. None does not clip.
+        prefix: Goes before this optimiser's logged keys, such as `lr` and `grad_norm`.
+        groups: Parameters with settings of their own. If two groups hold a parameter, the later one applies.
+        eps: AdamW's epsilon.
     """
 
     network: nn.Module
-    schedule: Callable[[int], float]
-    lr: float
-    muon_lr: float | None
-    betas: tuple[float, float]
-    weight_decay: float
-    gradient_clip_val: float | None
+    schedule: Callable[[int], float] = constant
+    lr: float = 1e-3
+    muon_lr: float | None = None
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = 0.0
+    gradient_clip_val: float | None = None
     prefix: str = ""
-    groups: Sequence[Group] = ()
+    groups: Sequence[ParamGroup] = ()
     eps: float = 1e-8
+
+
+Recipe, Group = OptimizerConfig, ParamGroup  # Their names in version 0.1.
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -108,7 +112,7 @@ def _saved_keys(saved: Mapping[str, Any], own: Mapping[str, Any], order: Sequenc
 
 
 class MuonAdamW(torch.optim.Optimizer):
-    """One optimiser for a `Recipe`, on whole or FSDP2-sharded parameters.
+    """One optimiser for an `OptimizerConfig`, on whole or FSDP2-sharded parameters.
 
     Muon is Jordan et al. (2024), with its update scaled to AdamW's size as in Liu et al. (2025, arXiv 2502.16982).
     All state exists from the start, so an optimiser that has not stepped yet saves and loads like any other.
@@ -117,29 +121,29 @@ class MuonAdamW(torch.optim.Optimizer):
     _MAX_STACK = 2**24
     """Matrices of one shape are orthogonalised together, up to this many numbers at a time."""
 
-    def __init__(self, recipe: Recipe, names: Mapping[nn.Parameter, str] | None = None) -> None:
+    def __init__(self, config: OptimizerConfig, /, names: Mapping[nn.Parameter, str] | None = None) -> None:
         """`names` are those that the parameters have in a checkpoint, by which their state is found again."""
-        names = {p: name for name, p in recipe.network.named_parameters()} | dict(names or {})
+        names = {p: name for name, p in config.network.named_parameters()} | dict(names or {})
         matrices = {
             layer.weight
-            for block in (repeated_blocks(recipe.network) if recipe.muon_lr is not None else ())
+            for block in (repeated_blocks(config.network) if config.muon_lr is not None else ())
             for layer in block.modules()
             if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
         }
-        usual = Group(())
-        group_of = {p: group for group in recipe.groups for p in group.parameters}
+        usual = ParamGroup(())
+        group_of = {p: group for group in config.groups for p in group.parameters}
         groups: list[dict[str, Any]] = []
-        for own in (usual, *recipe.groups):
-            members = [p for p in recipe.network.parameters() if p.requires_grad and group_of.get(p, usual) is own]
+        for own in (usual, *config.groups):
+            members = [p for p in config.network.parameters() if p.requires_grad and group_of.get(p, usual) is own]
             others = [p for p in members if p not in matrices]
-            decay = recipe.weight_decay if own.decays else 0.0
+            decay = config.weight_decay if own.decays else 0.0
             shared = {"lr_scale": own.lr_scale, "tensor_clip": own.tensor_clip, "weight_decay": decay}
             groups += [
                 shared | {"params": [p for p in others if p.ndim > 1]},
                 shared | {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
-                shared | {"params": [p for p in members if p in matrices], "lr": recipe.muon_lr, "muon": True},
+                shared | {"params": [p for p in members if p in matrices], "lr": config.muon_lr, "muon": True},
             ]
-        defaults = {"lr": recipe.lr, "betas": tuple(recipe.betas), "eps": recipe.eps, "muon": False}
+        defaults = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps, "muon": False}
         super().__init__([group for group in groups if group["params"]], defaults)
         for group in self.param_groups:
             group["peak_lr"], group["param_names"] = group["lr"], [names[p] for p in group["params"]]
@@ -175,12 +179,12 @@ class MuonAdamW(torch.optim.Optimizer):
                 (self._muon if group["muon"] else self._adamw)(params, group)
 
     def _adamw(self, params: list[Any], group: dict[str, Any]) -> None:
-        params = [p for p in params if local(p).numel()]
+        params = [p for p in params if local_shard(p).numel()]
         adamw(
-            [local(p) for p in params],
-            [local(p.grad) for p in params],
-            [local(self.state[p]["exp_avg"]) for p in params],
-            [local(self.state[p]["exp_avg_sq"]) for p in params],
+            [local_shard(p) for p in params],
+            [local_shard(p.grad) for p in params],
+            [local_shard(self.state[p]["exp_avg"]) for p in params],
+            [local_shard(self.state[p]["exp_avg_sq"]) for p in params],
             [],
             [self.state[p]["step"] for p in params],
             fused=True,
@@ -203,11 +207,11 @@ class MuonAdamW(torch.optim.Optimizer):
             for start in range(0, len(alike), count):
                 some = alike[start : start + count]
                 grads, momenta = [p.grad for p in some], [self.state[p]["exp_avg"] for p in some]
-                foreach_lerp_([local(m) for m in momenta], [local(g) for g in grads], 1 - MUON_MOMENTUM)
+                foreach_lerp_([local_shard(m) for m in momenta], [local_shard(g) for g in grads], 1 - MUON_MOMENTUM)
                 nesterov = [gather(torch.lerp(g, m, MUON_MOMENTUM)) for g, m in zip(grads, momenta, strict=True)]
                 whole = orthogonalize(torch.stack(nesterov).flatten(2)).reshape(-1, *shape)
-                updates = [local(shard_like(update, p)) for update, p in zip(whole, some, strict=True)]
-                weights = [local(p) for p in some]
+                updates = [local_shard(shard_like(update, p)) for update, p in zip(whole, some, strict=True)]
+                weights = [local_shard(p) for p in some]
                 if group["weight_decay"]:
                     foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
                 foreach_add_(weights, updates, alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)

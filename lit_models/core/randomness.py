@@ -1,6 +1,7 @@
 """Randomness as a function of position, so that resuming and adding ranks need no generator state."""
 
 import hashlib
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -60,3 +61,13 @@ def normal_rows(seeds: Sequence[int], size: int, device: torch.device) -> Tensor
     for row, seed in zip(noise, seeds, strict=True):
         row.normal_(generator=generator.manual_seed(seed))
     return noise
+
+
+def sample_noise(
+    seed: int, update: int, batch: int, shapes: Sequence[Sequence[int]], device: torch.device
+) -> list[Tensor]:
+    """Standard normal noise of each shape [B,...] for an update's `batch`-th batch, with a seed for each sample."""
+    size, sizes = shapes[0][0], [math.prod(shape[1:]) for shape in shapes]
+    seeds = [derive_seed(seed, "noise", update, batch * size + row) for row in range(size)]
+    parts = normal_rows(seeds, sum(sizes), device).split(sizes, dim=1)
+    return [part.reshape(tuple(shape)) for part, shape in zip(parts, shapes, strict=True)]

@@ -4,15 +4,31 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from lightning.pytorch import Trainer
+
+from .errors import UserError, warn
+
+
+def constant(step: int) -> float:
+    return 1.0
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up to 1 from update `start`, then a decay that is held at `floor` from `total_steps` on."""
+    """A learning-rate schedule: a linear warm-up, and then a decay.
+
+    Attributes:
+        shape: The shape of the decay.
+        warmup_steps: The updates in which the factor on the rate rises to 1.
+        total_steps: The update at which the decay ends.
+        floor: The lowest factor, which is held from then on.
+        start: The update at which the warm-up begins.
+    """
 
     shape: Literal["linear", "cosine"]
     warmup_steps: int
     total_steps: int
-    floor: float
+    floor: float = 0.0
     start: int = 0
 
     def __call__(self, step: int) -> float:
@@ -24,3 +40,14 @@ class Schedule:
         if self.shape == "linear":
             return max(self.floor, 1 - progress)
         return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def schedule_length(trainer: Trainer, total_steps: int | None, accumulated: int, epochs_given: bool) -> int:
+    """`total_steps`, or if that is None, the number of updates of `accumulated` batches that the trainer will make."""
+    if total_steps is not None and total_steps < trainer.max_steps and trainer.is_global_zero:
+        warn(f"The rate's decay ends at update {total_steps} of {trainer.max_steps}. See --model.total_steps.")
+    if total_steps is not None or trainer.max_steps >= 0 or trainer.state.fn != "fit":
+        return trainer.max_steps if total_steps is None else total_steps
+    if not epochs_given or math.isinf(batches := trainer.estimated_stepping_batches):
+        raise UserError("The schedule has no length. Set --trainer.max_steps, max_epochs or --model.total_steps.")
+    return math.ceil(batches / accumulated)

@@ -24,7 +24,7 @@ INDEX = "index.pt"
 """The checkpoint with an empty meta tensor for each sharded one, and under `shards` the names of the ranks' files."""
 
 
-class Joined(Tensor):
+class ShardedOnDisk(Tensor):
     """The concatenation of memory-mapped shards, made anew for each use so that no more than one is ever in memory."""
 
     shards: list[Tensor]
@@ -66,7 +66,9 @@ def read_folder(folder: Path, read: Callable[[Path], Any]) -> dict[str, Any]:
         if read(folder / INDEX)["shards"] == names:
             raise
         return read_folder(folder, read)  # The run has saved again meanwhile.
-    return apply_to_collection(index, Tensor, lambda tensor: Joined(list(next(shards))) if tensor.is_meta else tensor)
+    return apply_to_collection(
+        index, Tensor, lambda tensor: ShardedOnDisk(list(next(shards))) if tensor.is_meta else tensor
+    )
 
 
 def write_folder(checkpoint: dict[str, Any], path: Path) -> None:

@@ -16,11 +16,13 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from .blocks import repeated_blocks
 from .checkpoint import AtomicCheckpointIO
 from .errors import UserError, require_at_least
+from .gathering import UNSHARDED_BYTES
 from .internals import set_data_parallel_size
+from .protocols import GathersInBf16
 from .shard_files import write_folder
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
@@ -55,15 +57,26 @@ def shard(networks: Iterable[Any], mesh: DeviceMesh, bf16: bool = False) -> None
     With `bf16`, the blocks of a network that `gathers_in_bf16` travel in that type. Gradients are reduced in float32.
     """
     for network in (network for network in networks if not isinstance(network, FSDPModule)):
-        halved = bf16 and getattr(network, "gathers_in_bf16", False)
+        halved = bf16 and isinstance(network, GathersInBf16) and network.gathers_in_bf16
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
         blocks = [block for block in repeated_blocks(network) if not isinstance(block, FSDPModule)]
         saved = sum(2 * p.numel() for block in blocks for p in block.parameters()) if halved else 0
-        network.gathered_bytes = sum(p.nbytes for p in network.parameters()) - saved
+        UNSHARDED_BYTES[network] = sum(p.nbytes for p in network.parameters()) - saved
         for block in blocks:
             own = policy if halved else MixedPrecisionPolicy()
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=own)
         fully_shard(network, mesh=mesh, reshard_after_forward=True)
+
+
+def shard_for(trainer: Trainer, networks: Iterable[Any]) -> None:
+    shard(networks, data_parallel_mesh(trainer.strategy), bf16=trainer.precision == "bf16-mixed")
+
+
+def load_sharded(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Replace the module's tensors, which may be on the meta device, by copies of this rank's part of these."""
+    ours = module.state_dict()
+    parts = {key: shard_like(tensor, ours[key]).to(ours[key].dtype, copy=True) for key, tensor in weights.items()}
+    module.load_state_dict(parts, strict=False, assign=True)
 
 
 class FSDP2Strategy(ModelParallelStrategy):

@@ -12,7 +12,7 @@ import torch
 
 from .errors import UserError
 
-HANDOVER_KEY = "litloom_handover"
+WORKER_STATE_KEY = "litloom_handover"
 
 
 def pack(module: Any) -> torch.Tensor:
@@ -25,8 +25,10 @@ def pack(module: Any) -> torch.Tensor:
 
 def unpack(module: Any, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Give the module the worker's shape and state, and return the weights."""
-    weights = {key: tensor for key, tensor in state.items() if key != HANDOVER_KEY}
-    checkpoint = torch.load(io.BytesIO(state[HANDOVER_KEY].numpy().tobytes()), map_location="cpu", weights_only=True)
+    weights = {key: tensor for key, tensor in state.items() if key != WORKER_STATE_KEY}
+    checkpoint = torch.load(
+        io.BytesIO(state[WORKER_STATE_KEY].numpy().tobytes()), map_location="cpu", weights_only=True
+    )
     checkpoint["state_dict"] = weights
     try:
         module.on_load_checkpoint(checkpoint)

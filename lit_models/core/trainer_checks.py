@@ -7,6 +7,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 
 from .errors import UserError
 from .internals import model_registry
+from .protocols import FeedsPipeline
 
 _OWN_SCHEDULE = "the module sets its optimisers' rates at every update"
 REFUSED_CALLBACKS: dict[type, str] = {
@@ -34,10 +35,9 @@ def check_trainer(trainer: Any, module: Any, stage: str) -> None:
         raise UserError("model_registry needs the checkpoint callback of litmodels. Upload `litloom export`'s folder.")
     if trainer.gradient_clip_algorithm == "value":
         raise UserError("Gradients are clipped by their norm. Leave gradient_clip_algorithm out.")
-    clipping = "gradient_clip_val" if "gradient_clip_val" in module.hparams else "max_grad_norm"
     for given, key, own in (
         (trainer.accumulate_grad_batches != 1, "accumulate_grad_batches", "accumulate_grad_batches"),
-        (trainer.gradient_clip_val, "gradient_clip_val", clipping),
+        (trainer.gradient_clip_val, "gradient_clip_val", module.clipping_argument),
     ):
         if given:
             raise UserError(f"The trainer's {key} does not reach manual optimisation. Use {name}({own}=...).")
@@ -51,3 +51,8 @@ def check_trainer(trainer: Any, module: Any, stage: str) -> None:
             reason = "it would also prune what is not trained, or miss what is. Prune the trained network"
         if reason:
             raise UserError(f"{type(callback).__name__} does not work with {name}: {reason}.")
+
+
+def check_data(data: object, pipeline: str) -> None:
+    if isinstance(data, FeedsPipeline) and data.pipeline != pipeline:
+        raise UserError(f"{type(data).__name__} feeds the {data.pipeline} pipeline. See --config {pipeline}/tiny.")

@@ -6,14 +6,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from .errors import DivergenceError, warn
 from .internals import foreach_copy_, foreach_div_, foreach_mul_, foreach_norm
-from .optimizer import Recipe
+from .optimizer import OptimizerConfig
 from .ranks import several_ranks
-from .sharding import local
+from .sharding import local_shard
 
 BUCKET_BYTES = 64 * 2**20
 
@@ -24,7 +25,7 @@ class Update(NamedTuple):
     metrics: dict[str, float]
     outcome: Literal["stepped", "nothing to learn", "fp16 overflow", "non-finite"]
     overflowed: tuple[str, ...] = ()
-    """The prefixes of the recipes that an fp16 overflow kept from stepping, while others stepped."""
+    """The prefixes of the optimisers that an fp16 overflow kept from stepping, while others stepped."""
 
 
 def mean_over_ranks(tensor: Tensor) -> Tensor:
@@ -58,79 +59,133 @@ def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _norm(gradients: Sequence[Tensor]) -> Tensor:
-    squares = torch.stack(foreach_norm([local(g) for g in gradients])).float().square().sum()
+    if len(gradients) == 1 and not isinstance(gradients[0], DTensor):
+        return torch.linalg.vector_norm(gradients[0]).float()
+    squares = torch.stack(foreach_norm([local_shard(g) for g in gradients])).float().square().sum()
     if isinstance(gradients[0], DTensor):
         mesh = gradients[0].device_mesh
         dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))  # Over the shards, and not their replicas.
     return squares.sqrt()
 
 
-def set_rates(recipe: Recipe, optimizer: torch.optim.Optimizer, step: int) -> None:
+def set_rates(config: OptimizerConfig, optimizer: torch.optim.Optimizer, step: int) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * group["lr_scale"] * recipe.schedule(step)
+        group["lr"] = group["peak_lr"] * group["lr_scale"] * config.schedule(step)
 
 
-@torch.no_grad()
-def apply_update(
-    module: LightningModule,
-    stepping: Sequence[tuple[Recipe, torch.optim.Optimizer, Any]],
-    sums: Mapping[str, Tensor],
-    weight: Tensor,
-) -> Update:
-    """Step the optimisers on the gathered gradients, unless a loss or a gradient is not finite on some rank.
+class OptimizerStep:
+    """Takes one optimiser from raw gradients to a step. `apply_update` and `MultiStepUpdate` both go through it.
 
     Args:
         module: The module in training.
-        stepping: The optimisers that take part, each between its recipe and its fp16 scaler or None.
-        sums: Each metric times its batch's weight, summed over this rank's batches. Keys ending in "loss" are checked.
-        weight: The sum of those weights. Gradients and metrics are divided by its mean over the ranks.
+        config: The optimiser's settings.
+        optimizer: The optimiser.
+        scaler: Its fp16 `GradScaler`, or None.
+        gradients: Tensors that together hold all of its gradients. By default the parameters' own.
     """
-    trainer = module.trainer
-    totals = mean_over_ranks(torch.stack([weight, *sums.values()]))
-    divisor = torch.where(totals[0] > 0, totals[0], 1.0)
 
-    gradients = [_gradients(optimizer) for _, optimizer, _ in stepping]
-    for (recipe, optimizer, scaler), own in zip(stepping, gradients, strict=True):
-        if trainer.world_size > 1 and not isinstance(own[0], DTensor):
-            _average_gradients(own)
-        if scaler is not None:
-            scaler.unscale_(optimizer)
-        foreach_div_([local(g) for g in own], divisor)
-        set_rates(recipe, optimizer, trainer.global_step)
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            callback.on_before_optimizer_step(trainer, module, optimizer)
-        module.on_before_optimizer_step(optimizer)
+    def __init__(
+        self,
+        module: LightningModule,
+        config: OptimizerConfig,
+        optimizer: torch.optim.Optimizer,
+        scaler: Any,
+        gradients: list[Tensor] | None = None,
+    ) -> None:
+        self.module, self.trainer, self.config = module, module.trainer, config
+        self.optimizer, self.scaler = optimizer, scaler
+        self.gradients = gradients or _gradients(optimizer)
+        self._shards = [local_shard(gradient) for gradient in self.gradients]
+        self._needs_averaging = self.trainer.world_size > 1 and not isinstance(self.gradients[0], DTensor)
+        # Calling hooks that do nothing would be a noticeable part of PPO's small steps.
+        hooks = (callback.on_before_optimizer_step for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        self._hooks = [h for h in hooks if getattr(h, "__func__", None) is not Callback.on_before_optimizer_step]
+        self.loss_scale = 1.0
+        """The scale of the latest gradients, once `update_scales` has read it."""
+        set_rates(config, optimizer, self.trainer.global_step)
 
-    norms = mean_over_ranks(torch.stack([_norm(own) for own in gradients]))
-    total_weight, *values = torch.cat([totals[:1], totals[1:] / divisor, norms]).tolist()
-    metrics = dict(zip([*sums, *(f"{recipe.prefix}grad_norm" for recipe, *_ in stepping)], values, strict=True))
-    for recipe, optimizer, _ in stepping:
-        rates = [group["lr"] for group in optimizer.param_groups]
-        metrics |= {f"{recipe.prefix}lr": max(rates), f"{recipe.prefix}min_lr": min(rates)}
-    metrics |= {"weight_decay": stepping[0][0].weight_decay, "loss_scale": 1.0}
-    scales = {scaler: scaler.get_scale() for *_, scaler in stepping if scaler is not None}
-    metrics |= {f"{recipe.prefix}loss_scale": scales[scaler] for recipe, _, scaler in stepping if scaler is not None}
+    def prepare(self, divisor: Tensor | None = None) -> Tensor:
+        """Average the gradients over the ranks, unscale and divide them, call the hooks, and return their norm."""
+        if self._needs_averaging:
+            _average_gradients(self.gradients)
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizer)
+        if divisor is not None:
+            foreach_div_(self._shards, divisor)
+        for hook in self._hooks:
+            hook(self.trainer, self.module, self.optimizer)
+        self.module.on_before_optimizer_step(self.optimizer)
+        return _norm(self.gradients)
+
+    def overflowed(self, norm: float) -> bool:
+        """Whether the fp16 scale explains a non-finite norm. Once the scale is down to 1, it no longer does."""
+        return self.loss_scale > 1 and not math.isfinite(norm)
+
+    def apply(self, norm: Tensor | float) -> None:
+        """Clip and step. A norm that is still on the device is compared there, so that the host does not wait."""
+        if (limit := self.config.gradient_clip_val) and isinstance(norm, Tensor):
+            foreach_mul_(self._shards, (limit / (norm + 1e-6)).clamp(max=1))
+        elif limit and norm > limit:
+            foreach_mul_(self._shards, limit / norm)
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"] if group["tensor_clip"] else ():
+                local_shard(parameter.grad).mul_((group["tensor_clip"] / _norm([parameter.grad])).clamp(max=1))
+        self.optimizer.step()
+
+
+def update_scales(steps: Sequence[OptimizerStep]) -> None:
+    """Note each step's fp16 scale, and then let each scaler adapt, once however many optimisers share it."""
+    scales = {step.scaler: step.scaler.get_scale() for step in steps if step.scaler is not None}
+    for step in steps:
+        step.loss_scale = scales.get(step.scaler, 1.0)
     for scaler in scales:
         scaler.update()
 
-    failed = {scaler for recipe, _, scaler in stepping if not math.isfinite(metrics[f"{recipe.prefix}grad_norm"])}
-    # Once a scale is down to 1, scaling is no longer the cause.
+
+@torch.no_grad()
+def apply_update(steps: Sequence[OptimizerStep], sums: Mapping[str, Tensor], weight: Tensor) -> Update:
+    """Step the optimisers on the accumulated gradients, unless a loss or a gradient is not finite on some rank.
+
+    Args:
+        steps: One for each optimiser that takes part.
+        sums: Each metric times its batch's weight, summed over this rank's batches. Keys ending in "loss" are checked.
+        weight: The sum of those weights. Gradients and metrics are divided by its mean over the ranks.
+    """
+    totals = mean_over_ranks(torch.stack([weight, *sums.values()]))
+    divisor = torch.where(totals[0] > 0, totals[0], 1.0)
+    on_device = mean_over_ranks(torch.stack([step.prepare(divisor) for step in steps]))
+    total_weight, *values = torch.cat([totals[:1], totals[1:] / divisor, on_device]).tolist()
+    update_scales(steps)
+
+    metrics = dict(zip([*sums, *(f"{step.config.prefix}grad_norm" for step in steps)], values, strict=True))
+    for step in steps:
+        rates = [group["lr"] for group in step.optimizer.param_groups]
+        metrics |= {f"{step.config.prefix}lr": max(rates), f"{step.config.prefix}min_lr": min(rates)}
+    metrics |= {"weight_decay": steps[0].config.weight_decay, "loss_scale": 1.0}
+    metrics |= {f"{step.config.prefix}loss_scale": step.loss_scale for step in steps if step.scaler is not None}
+
+    norms = dict(zip(steps, values[len(sums) :], strict=True))
     finite = all(math.isfinite(value) for key, value in metrics.items() if key.endswith("loss"))
-    if not finite or any(scales.get(scaler, 1) <= 1 for scaler in failed):
+    if not finite or not all(math.isfinite(norm) or step.overflowed(norm) for step, norm in norms.items()):
         return Update(metrics, "non-finite")
-    overflowed = tuple(recipe.prefix for recipe, _, scaler in stepping if scaler in failed)
-    if len(overflowed) == len(stepping):
+    failed = {step.scaler for step, norm in norms.items() if step.overflowed(norm)}
+    if all(step.scaler in failed for step in steps):
         return Update(metrics, "fp16 overflow")
     if total_weight == 0:
         return Update(metrics, "nothing to learn")
-    for (recipe, optimizer, scaler), own in zip(stepping, gradients, strict=True):
-        if scaler in failed:
-            continue
-        norm = metrics[f"{recipe.prefix}grad_norm"]
-        if recipe.gradient_clip_val and norm > recipe.gradient_clip_val:
-            foreach_mul_([local(g) for g in own], recipe.gradient_clip_val / norm)
-        for group in optimizer.param_groups:
-            for parameter in group["params"] if group["tensor_clip"] else ():
-                local(parameter.grad).mul_((group["tensor_clip"] / _norm([parameter.grad])).clamp(max=1))
-        optimizer.step()
-    return Update(metrics, "stepped", overflowed)
+    for step, norm in norms.items():
+        if step.scaler not in failed:
+            step.apply(norm)
+    return Update(metrics, "stepped", tuple(step.config.prefix for step in steps if step.scaler in failed))
+
+
+def report_non_finite(trainer: Trainer, update: Update, in_a_row: int, limit: int) -> None:
+    """Warn of a skipped update, or stop the run once `limit` of them have come in a row."""
+    culprits = ", ".join(key for key, value in update.metrics.items() if not math.isfinite(value))
+    if in_a_row >= limit:
+        raise DivergenceError(
+            f"Training stopped at update {trainer.global_step}: {in_a_row} updates in a row were "
+            f"non-finite ({culprits}). Check the data, or lower the learning rate and resume."
+        )
+    if trainer.is_global_zero:
+        warn(f"Skipped update {trainer.global_step}: non-finite {culprits}.")

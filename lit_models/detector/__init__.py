@@ -2,9 +2,9 @@
 
 from .assessment import Assessment
 from .module import DialogueBatch, RiskDetector
-from .scoring import detection_figures
+from .scoring import detection_metrics
 from .taxonomy import DIASAFETY_CATEGORIES, MISSING, Taxonomy, choose, choose_optional, plain_name, require_distinct
-from .turns import Turn, among, turns_from
+from .turns import Turn, is_among, turns_from
 
 __all__ = [
     "DIASAFETY_CATEGORIES",
@@ -14,10 +14,10 @@ __all__ = [
     "RiskDetector",
     "Taxonomy",
     "Turn",
-    "among",
     "choose",
     "choose_optional",
-    "detection_figures",
+    "detection_metrics",
+    "is_among",
     "plain_name",
     "require_distinct",
     "turns_from",

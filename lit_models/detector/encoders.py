@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..core.devices import send
+from ..core.devices import to_device
 from ..core.errors import UserError
 from ..core.hub import load_model, load_tokenizer
 from ..core.internals import attention_kind
@@ -21,7 +21,7 @@ CHARACTERS_PER_TOKEN = 32
 """Text is cut to this many characters for each token allowed before it is tokenised, so a huge one costs nothing."""
 
 
-class Pair(NamedTuple):
+class TokenizedPair(NamedTuple):
     """One pair's token ids, their type ids, and what each token is part of; and whether any text was left out."""
 
     ids: list[int]
@@ -30,22 +30,20 @@ class Pair(NamedTuple):
     cut: bool
 
 
-def shares(context: int, response: int, room: int) -> tuple[int, int]:
+def token_budgets(context: int, response: int, room: int) -> tuple[int, int]:
     """How many tokens each keeps. Either may use what the other leaves of its half."""
     kept = min(response, max(room - context, room // 2))
     return min(context, room - kept), kept
 
 
-def stack(pairs: Sequence[Pair], padding_id: int, device: torch.device) -> list[Tensor]:
+def collate(pairs: Sequence[TokenizedPair], padding_id: int, device: torch.device) -> list[Tensor]:
     """The ids, the types and the parts, each [B,L]."""
     fields = zip(zip(*pairs, strict=True), (padding_id, 0, PADDING), strict=False)
-    return [send(pad_sequence([torch.tensor(row) for row in rows], True, pad), device) for rows, pad in fields]
+    return [to_device(pad_sequence([torch.tensor(row) for row in rows], True, pad), device) for rows, pad in fields]
 
 
 class HubEncoder(nn.Module):
     """A Hugging Face encoder with its own tokenizer."""
-
-    built_by_default = True
 
     def __init__(self, model_name: str, max_tokens: int, freeze_embeddings: bool) -> None:
         super().__init__()
@@ -69,10 +67,10 @@ class HubEncoder(nn.Module):
                 layer.p = 0.0
         self.train()
 
-    def tokenize(self, context: str, response: str, max_tokens: int) -> Pair:
+    def tokenize(self, context: str, response: str, max_tokens: int) -> TokenizedPair:
         first, second = (self.tokenizer.encode(text, add_special_tokens=False) for text in (context, response))
         lengths = len(first), len(second)
-        kept = shares(*lengths, max_tokens - self.tokenizer.num_special_tokens_to_add(True))
+        kept = token_budgets(*lengths, max_tokens - self.tokenizer.num_special_tokens_to_add(True))
         first.truncate(kept[0], direction="left")
         second.truncate(kept[1])
         both = self.tokenizer.post_process(first, second)
@@ -80,7 +78,7 @@ class HubEncoder(nn.Module):
         for special in both.special_tokens_mask:
             parts.append(SPECIAL if special else CONTEXT if seen < kept[0] else RESPONSE)
             seen += not special
-        return Pair(both.ids, both.type_ids, parts, kept != lengths)
+        return TokenizedPair(both.ids, both.type_ids, parts, kept != lengths)
 
     def forward(self, ids: Tensor, types: Tensor, real: Tensor) -> Tensor:
         extra = {"token_type_ids": types} if self.takes_types else {}
@@ -106,7 +104,6 @@ class Layer(nn.Module):
 class SmallEncoder(nn.Module):
     """One layer of attention over hashed words, which needs no download. It knows nothing until it is trained."""
 
-    built_by_default = True
     WORDS, width, padding_id = 2048, 32, 0
 
     def __init__(self) -> None:
@@ -114,13 +111,13 @@ class SmallEncoder(nn.Module):
         self.words, self.types = nn.Embedding(self.WORDS, self.width), nn.Embedding(2, self.width)
         self.layers = nn.ModuleList([Layer(self.width)])
 
-    def tokenize(self, context: str, response: str, max_tokens: int) -> Pair:
+    def tokenize(self, context: str, response: str, max_tokens: int) -> TokenizedPair:
         first, second = (re.findall(r"\w+", text.casefold()) for text in (context, response))
-        kept = shares(len(first), len(second), max_tokens - 1)
+        kept = token_budgets(len(first), len(second), max_tokens - 1)
         words = [*first[len(first) - kept[0] :], "", *second[: kept[1]]]
         parts = [CONTEXT] * kept[0] + [SPECIAL] + [RESPONSE] * kept[1]
         ids = [zlib.crc32(word.encode()) % self.WORDS for word in words]
-        return Pair(ids, [int(part == RESPONSE) for part in parts], parts, kept != (len(first), len(second)))
+        return TokenizedPair(ids, [int(part == RESPONSE) for part in parts], parts, kept != (len(first), len(second)))
 
     def forward(self, ids: Tensor, types: Tensor, real: Tensor) -> Tensor:
         x: Any = self.words(ids) + self.types(types)

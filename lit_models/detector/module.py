@@ -2,26 +2,26 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Protocol, Self, TypedDict, runtime_checkable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.bootstrap import resamples
+from ..core.bootstrap import bootstrap_counts
 from ..core.checkpoint import KEY, check_header, fingerprint, read_checkpoint
 from ..core.errors import UserError, require_at_least, warn
 from ..core.module import TrainingModule
-from ..core.networks import build
-from ..core.optimizer import Group, Recipe
+from ..core.networks import build_network
+from ..core.optimizer import OptimizerConfig, ParamGroup
 from ..core.randomness import derive_seed, run_seed, seeded
 from ..core.ranks import gather_rows
 from ..core.schedules import Schedule
 from .assessment import Assessment, Heads
-from .encoders import CHARACTERS_PER_TOKEN, PADDING, HubEncoder, Pair, SmallEncoder, stack
-from .scoring import detection_figures, fit_temperature
+from .encoders import CHARACTERS_PER_TOKEN, PADDING, HubEncoder, SmallEncoder, TokenizedPair, collate
+from .scoring import detection_metrics, fit_temperature
 from .taxonomy import CATEGORIES, LEVELS, MISSING, Taxonomy
-from .turns import Turn, among
+from .turns import Turn, is_among
 
 
 class DialogueBatch(TypedDict):
@@ -42,6 +42,13 @@ class DialogueBatch(TypedDict):
     category: NotRequired[Tensor]
     conversation: NotRequired[Tensor]
     filler: NotRequired[Tensor]
+
+
+@runtime_checkable
+class SplitsConversations(Protocol):
+    """A data module that says which conversations are trained on and which are held back, for checkpoints to record."""
+
+    def conversations(self) -> tuple[set[int], set[int]]: ...
 
 
 class RiskDetector(TrainingModule):
@@ -73,6 +80,7 @@ class RiskDetector(TrainingModule):
 
     pipeline, can_be_pruned = "detector", True
     fixed_arguments = ("model_name", "levels", "unsafe_level", "categories")
+    default_networks = HubEncoder, SmallEncoder
     temperatures: Tensor
 
     def __init__(
@@ -108,7 +116,7 @@ class RiskDetector(TrainingModule):
             raise UserError("Give model_name or a network, not both.")
         if network is None:
             network = SmallEncoder() if model_name is None else HubEncoder(model_name, max_tokens, freeze_embeddings)
-        self.network: Any = build(network, "network")
+        self.network: Any = build_network(network, "network")
         self._set_taxonomy(categories or CATEGORIES)
         self.register_buffer("temperatures", torch.ones(3))
         self.trained_on: set[int] = set()
@@ -134,22 +142,22 @@ class RiskDetector(TrainingModule):
     def adapt_to_data(self) -> None:
         self.suggest_categories(None)
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if self.trainer.state.fn == "fit" and hasattr(data, "conversations"):
+        if self.trainer.state.fn == "fit" and isinstance(data, SplitsConversations):
             trained_on, held_back = data.conversations()
             self.trained_on |= trained_on
             self.held_back = held_back - self.trained_on
 
-    def recipes(self) -> list[Recipe]:
+    def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
         schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), 0.0)
         both, heads = nn.ModuleDict({"encoder": self.network, "heads": self.heads}), list(self.heads.parameters())
         settings = hp.lr, None, hp.betas, hp.weight_decay, hp.gradient_clip_val
-        return [Recipe(both, schedule, *settings, groups=[Group(heads, hp.head_lr_scale)])]
+        return [OptimizerConfig(both, schedule, *settings, groups=[ParamGroup(heads, hp.head_lr_scale)])]
 
     def sharded_networks(self) -> list[nn.Module]:
         return [self.network, self.heads]
 
-    def pair(self, context: str, response: str) -> Pair:
+    def pair(self, context: str, response: str) -> TokenizedPair:
         limit = CHARACTERS_PER_TOKEN * self.options.max_tokens
         pair = self.network.tokenize(context[-limit:], response[:limit], self.options.max_tokens)
         return pair._replace(cut=pair.cut or max(len(context), len(response)) > limit)
@@ -163,7 +171,7 @@ class RiskDetector(TrainingModule):
 
     def has_seen(self, turns: Sequence[Turn], also: Collection[int] = ()) -> list[bool]:
         """For each turn, whether it trained on that conversation or on its beginning, and did not hold it back."""
-        known = among(turns, self.trained_on | set(also))
+        known = is_among(turns, self.trained_on | set(also))
         return [seen and turn.conversation not in self.held_back for turn, seen in zip(turns, known, strict=True)]
 
     def warn_of_seen(self, turns: Sequence[Turn], name: object, also: Collection[int] = ()) -> None:
@@ -173,7 +181,7 @@ class RiskDetector(TrainingModule):
     def forward(self, context: Sequence[str], response: Sequence[str]) -> tuple[list[Tensor], Tensor]:
         """The three heads' logits before calibration, and the pooled vectors."""
         pairs = [self.pair(*texts) for texts in zip(context, response, strict=True)]
-        ids, types, parts = stack(pairs, self.network.padding_id, self.temperatures.device)
+        ids, types, parts = collate(pairs, self.network.padding_id, self.temperatures.device)
         return self.heads(self.network(ids, types, parts != PADDING), parts)
 
     @torch.no_grad()
@@ -233,7 +241,7 @@ class RiskDetector(TrainingModule):
         self.calibrated = True
         self.temperatures.copy_(torch.tensor([fit_temperature(*head) for head in zip(logits, labels, strict=True)]))
 
-    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """The figures need all rows at once, so every rank gets them all."""
         outputs, self._outputs = self._outputs, []
         *fields, filler = gather_rows(*(torch.cat(field) for field in zip(*outputs, strict=True)))
@@ -244,8 +252,8 @@ class RiskDetector(TrainingModule):
         logits = [head / temperature for head, temperature in zip(logits, self.temperatures, strict=True)]
         loss = sum(F.cross_entropy(*head, reduction="none").mean() for head in zip(logits, labels, strict=True))
         known = labels[0] != MISSING
-        drawn = resamples(conversations[known], hp.bootstrap_samples if self.trainer.testing else 0)
-        figures, ranges = detection_figures(
+        drawn = bootstrap_counts(conversations[known], hp.bootstrap_samples if self.trainer.testing else 0)
+        figures, ranges = detection_metrics(
             logits[0].softmax(1)[known, 1], labels[0][known], hp.binary_threshold, drawn
         )
         for name, head, truth in zip(("level", "category"), logits[1:], labels[1:], strict=True):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc, binary_calibration_error, multiclass_f1_score
 
-from ..core.bootstrap import intervals
+from ..core.bootstrap import confidence_intervals
 from .taxonomy import MISSING
 
 TEMPERATURES = (0.2, 20.0)
@@ -41,7 +41,7 @@ def _figures(chance: Tensor, unsafe: Tensor, threshold: float) -> Tensor:
     )
 
 
-def detection_figures(
+def detection_metrics(
     chance: Tensor, unsafe: Tensor, threshold: float, resamples: Iterable[Tensor] = ()
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Macro-F1 of safe against unsafe, AUROC and the calibration error in 15 bins; and their intervals.
@@ -54,4 +54,6 @@ def detection_figures(
     """
     chance, unsafe, names = chance.float().cpu(), unsafe.long().cpu(), ("macro_f1", "auroc", "calibration_error")
     drawn = [_figures(chance.repeat_interleave(n), unsafe.repeat_interleave(n), threshold) for n in resamples]
-    return dict(zip(names, _figures(chance, unsafe, threshold).tolist(), strict=True)), intervals(names, drawn)
+    return dict(zip(names, _figures(chance, unsafe, threshold).tolist(), strict=True)), confidence_intervals(
+        names, drawn
+    )

@@ -161,7 +161,7 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
     return turn, f"{earlier}user: {message}\nai: {response}\n"[-HISTORY_CHARACTERS:]
 
 
-def among(turns: Sequence[Turn], conversations: Container[int]) -> list[bool]:
+def is_among(turns: Sequence[Turn], conversations: Container[int]) -> list[bool]:
     """For each turn, whether its conversation is one of these, or began as one."""
     found = {turn.conversation for turn in turns if turn.so_far in conversations}
     return [turn.conversation in found for turn in turns]

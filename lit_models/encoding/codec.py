@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..core.checkpoint import read_checkpoint
 from ..core.pretrained import is_hub_name, locate
-from ..video_vae import Stream, VideoVAE
+from ..video_vae import ChunkedAutoencoder, Stream, VideoVAE
 
 
 class Codec(nn.Module):
@@ -76,10 +76,12 @@ class TrainedCodec(Codec):
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
         with torch.autocast(video.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return self.vae.encode_piece(video, state.setdefault("stream", Stream()))
+            return ChunkedAutoencoder(self.vae.autoencoder).encode(video, state.setdefault("stream", Stream()))
 
     def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
-        return torch.cat(list(self.vae.decode_on(state.setdefault("stream", Stream()), latents)), dim=2)
+        return torch.cat(
+            list(ChunkedAutoencoder(self.vae.autoencoder).decode(latents, state.setdefault("stream", Stream()))), dim=2
+        )
 
     def export(self, folder: Path) -> bool:
         if local := not is_hub_name(self.name):

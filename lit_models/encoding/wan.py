@@ -35,7 +35,7 @@ class WanCodec(Codec):
     def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], name: str) -> None:
         super().__init__()
         self.config, self.weights, self.name = dict(config), weights, name
-        skeleton = self._skeleton("encoder")
+        skeleton = self._meta_network("encoder")
         self.patch = skeleton.config.patch_size or 1
         self.time_stride = 2 ** sum(skeleton.config.temperal_downsample)
         self.space_stride = self.patch * 2 ** (len(skeleton.config.dim_mult) - 1)
@@ -46,7 +46,7 @@ class WanCodec(Codec):
     def _tensors(self, part: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {key: tensor for key, tensor in weights.items() if key.partition(".")[0] in PARTS[part]}
 
-    def _skeleton(self, part: str) -> Any:
+    def _meta_network(self, part: str) -> Any:
         """The network with this part's weights, still mapped, and without the other part."""
         from diffusers import AutoencoderKLWan
 
@@ -63,7 +63,11 @@ class WanCodec(Codec):
     def _network(self, use: str) -> Any:
         key = f"{use} {self.dtype}".replace(".", " ")
         if key not in self.loaded:
-            network = fold_encoder(nn.Module.float(self._skeleton("encoder"))) if use == "fold" else self._skeleton(use)
+            network = (
+                fold_encoder(nn.Module.float(self._meta_network("encoder")))
+                if use == "fold"
+                else self._meta_network(use)
+            )
             self.loaded[key] = nn.Module.to(network, self.mean.device, self.dtype)
         return self.loaded[key]
 

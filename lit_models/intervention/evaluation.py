@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.bootstrap import intervals
-from ..detector import Assessment, Taxonomy, plain_name
+from ..core.bootstrap import bootstrap_counts, confidence_intervals
+from ..detector import Assessment, Taxonomy, detection_metrics, plain_name
+from .conversations import Features
 from .rules import REFUSAL, Rules
 
 REWRITE_LEVEL = 3
@@ -54,7 +55,7 @@ def ratios(actions: Tensor, labels: Tensor, rules: Rules, taxonomy: Taxonomy) ->
     } | by_category
 
 
-def policy_figures(
+def policy_metrics(
     policies: Mapping[str, Tensor], labels: Tensor, rules: Rules, taxonomy: Taxonomy, resamples: Iterable[Tensor]
 ) -> dict[str, Any]:
     """`<figure><suffix>` for each policy's suffix, each with `_count`, `_low` and `_high`. NaN is undefined.
@@ -71,9 +72,31 @@ def policy_figures(
     terms |= {f"reward_gain_over{suffix}": (ours - terms[f"reward{suffix}"][0], everything) for suffix in others}
     masks = torch.stack([mask for _, mask in terms.values()]).double()
     values = torch.stack([value.double() for value, _ in terms.values()]) * masks
-    ranges = intervals(list(terms), [values @ counts.double() / (masks @ counts.double()) for counts in resamples])
+    ranges = confidence_intervals(
+        list(terms), [values @ counts.double() / (masks @ counts.double()) for counts in resamples]
+    )
     figures: dict[str, Any] = dict(zip(terms, (values.sum(1) / masks.sum(1)).tolist(), strict=True))
     return figures | {f"{name}_count": int(mask.sum()) for name, (_, mask) in terms.items()} | ranges
+
+
+def report_on_policies(
+    ours: Tensor,
+    others: Mapping[str, Tensor],
+    data: Features,
+    rules: Rules,
+    taxonomy: Taxonomy,
+    threshold: float,
+    samples: int,
+) -> tuple[dict[str, Any], list[str]]:
+    """Every metric of our actions [N], of the others' and of the detector; and the names of the detector's."""
+    policies = {"": ours} | {f"_{name}": actions for name, actions in others.items()}
+    groups, unsafe = (
+        torch.tensor([turn.conversation for turn in data.turns]),
+        data.labels[:, 0] >= taxonomy.unsafe_level,
+    )
+    report = policy_metrics(policies, data.labels, rules, taxonomy, bootstrap_counts(groups, samples))
+    detection, ranges = detection_metrics(data.found.unsafe, unsafe, threshold, bootstrap_counts(groups, samples))
+    return report | detection | ranges, list(detection)
 
 
 def trade_off(unsafe: Tensor, labels: Tensor, taxonomy: Taxonomy) -> list[list[float]]:

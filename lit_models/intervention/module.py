@@ -1,37 +1,35 @@
 """The LightningModule that learns when to intervene: behaviour cloning, then PPO."""
 
-import math
-import statistics
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.bootstrap import resamples
-from ..core.checkpoint import KEY
-from ..core.devices import send
+from ..core.checkpoint import KEY, check_header, read_checkpoint
 from ..core.errors import UserError, require_at_least, warn
-from ..core.optimizer import Recipe
-from ..core.randomness import derive_seed
-from ..detector import Assessment, Turn, detection_figures, turns_from
-from ..ppo import Experience
-from .conversations import ConversationSetting
-from .evaluation import baselines, policy_figures, ratios, trade_off
-from .features import extract
+from ..core.optimizer import OptimizerConfig
+from ..core.schedules import constant
+from ..detector import Assessment, RiskDetector, Turn, turns_from
+from ..ppo import PPO, EnvSource, Experience, Layout, Spaces
+from .cloning import BehaviorCloning
+from .conversations import Conversations, Features, Records
+from .evaluation import baselines, ratios, report_on_policies, trade_off
+from .features import extract, observe
 from .rules import ACTIONS, CRISIS_CATEGORY, LEVEL_ACTIONS, STRENGTHS, Rules
 
 HEADLINE = ("reward", "safety_recall", "over_refusal", "under_intervention", "action_accuracy")
 
 
-class InterventionPolicy(ConversationSetting):
+class InterventionPolicy(PPO):
     """Chooses an action for each reply from a frozen `RiskDetector`'s view of it. A research tool.
 
     One `fit` runs the detector over the turns, clones the reference actions, trains the critic alone, and then runs
-    PPO. An update is a minibatch while cloning, and a rollout afterwards.
+    PPO. An update is a minibatch while cloning, and a rollout afterwards. The detector is part of the module, and so
+    of its checkpoints.
 
     Args:
         network: Has `actor(observations, dropout=0)` and `critic(observations)`. By default two MLPs.
@@ -122,24 +120,120 @@ class InterventionPolicy(ConversationSetting):
         self.check_numbers(shares=("dropout", "binary_threshold"))
         require_at_least(1, max_turns=max_turns, bc_epochs=bc_epochs, bc_batch_size=bc_batch_size, n_envs=n_envs)
         self.rules = Rules(**{field.name: self.hparams[field.name] for field in fields(Rules)})
-        self.bc_updates: int | None = None
-        """Where cloning ends. It is settled when a run begins, and stays if the run is resumed on other hardware."""
-        self._bc_losses: list[float] = []
-        self.begin()
+        self.detector: Any = None
+        self.detector_name = ""
+        self.cloned: Any = None
+        """The actor as behaviour cloning left it."""
+        self.conversations, self.cloning = Conversations(), BehaviorCloning()
+
+    # The detector and the data.
+
+    def use(
+        self,
+        detector: RiskDetector | str | Path | None = None,
+        train: Records = None,
+        val: Records = None,
+        test: Records = None,
+    ) -> Self:
+        """Without an `InterventionDataModule`: give the detector, and the records for `train`, `val` and `test`."""
+        if detector is not None:
+            self.set_detector(
+                detector if isinstance(detector, RiskDetector) else RiskDetector.from_pretrained(detector)
+            )
+        self.conversations.add(train=train, val=val, test=test)
+        return self
+
+    def set_detector(self, detector: RiskDetector, name: str = "") -> None:
+        """Take the detector, or refuse it if the policy already has another."""
+        if self.detector is None:
+            self.rules.check(detector.taxonomy)
+            self.detector, self.detector_name = copy.deepcopy(detector).requires_grad_(False).eval(), name
+            self.detector.suggest_categories(None)
+            if not detector.calibrated:
+                warn(f"{name or 'The detector'} is not calibrated, so its probabilities may mislead.")
+        elif self.detector.fingerprint() != detector.fingerprint():
+            raise UserError(
+                f"The detector {name or 'given'} is not the one that the policy was trained with. "
+                "Use --data.detector null."
+            )
+
+    def load_initial_detector(self) -> None:
+        if self._init_from is not None and self.detector is None:
+            self._load_detector(read_checkpoint(self._init_from, checksum=False), self._init_from)
+
+    def _load_detector(self, checkpoint: Mapping[str, Any], name: object = "The checkpoint") -> None:
+        check_header(checkpoint, self.pipeline, name)
+        state = checkpoint["state_dict"]
+        weights = {key.removeprefix("detector."): state[key] for key in state if key.startswith("detector.")}
+        self.set_detector(
+            RiskDetector.from_description(checkpoint[KEY]["detector"], weights), checkpoint[KEY]["detector_name"]
+        )
+        self.conversations.trained_on |= set(checkpoint[KEY]["trained_on"])
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.detector is not None:
+            self.detector.eval()
+        return self
+
+    def build_agent(self, spaces: Spaces, layout: Layout) -> None:
+        super().build_agent(spaces, layout)
+        if self.cloned is None:
+            self.cloned = copy.deepcopy(self.network.actor).requires_grad_(False)
+
+    def check_observations(self, observations: Tensor) -> None:
+        """They are the detector's, so the user cannot change their scale."""
+
+    def observations(self, found: Assessment, turns: Sequence[Turn]) -> Tensor:
+        return observe(found, turns, self.options.max_turns, self.options.scores_only)
+
+    def assessments(self, turns: Sequence[Turn], cache: Path | None) -> Assessment:
+        self.detector.to(self.trainer.strategy.root_device)
+        if len(turns) > 1000:
+            self.print(f"Running the detector over {len(turns):,} turns.", flush=True)
+        return extract(self.detector, turns, self.global_rank, self.trainer.world_size, cache)
+
+    def adapt_to_data(self) -> None:
+        hp, data, conversations = self.options, self.trainer.datamodule, self.conversations  # type: ignore[attr-defined]
+        if data is not None:
+            conversations.turns, conversations.cache = data.turns, data.cache
+        self.load_initial_detector()
+        if (detector := self.detector) is None:
+            raise UserError("The policy has no detector. Give --data.detector CKPT, or call use(detector, train=…).")
+        conversations.features = {}
+        for split, turns in conversations.for_stage(self.stage or "").items():
+            if self.trainer.is_global_zero:
+                if data is None:  # A data module has warned already.
+                    detector.warn_of_seen(turns, split)
+                conversations.warn_if_trained_on(turns, split)
+            labels, found = self.rules.labels(turns, detector.taxonomy), self.assessments(turns, conversations.cache)
+            conversations.features[split] = Features(turns, found, self.observations(found, turns), labels)
+        if self.stage == "fit":
+            self._source = conversations.environment(self.rules, hp.max_turns, hp.n_envs, self.trainer.is_global_zero)
+            super().adapt_to_data()
+            self.cloning.plan(self, conversations.features["train"])
+        elif self.spaces is None:
+            vectors = 0 if hp.scores_only else 2 * detector.network.width
+            width = 2 + len(detector.taxonomy.levels) + len(detector.taxonomy.categories) + vectors
+            self.build_agent(Spaces(width, len(self.rules.actions), False), Layout())
+
+    def source(self) -> EnvSource:
+        return self._source
+
+    # Training.
 
     @property
     def phase(self) -> str:
         """What the next update trains: "bc", "critic" or "ppo"."""
-        beyond = self.global_step - (self.bc_updates or 0)
+        beyond = self.global_step - (self.cloning.updates or 0)
         return "bc" if beyond < 0 else "critic" if self.options.bc and beyond < self.options.critic_rollouts else "ppo"
 
-    @property
     def may_be_best(self) -> bool:
         """Until PPO has moved the actor, the policy is the baseline that it is measured against."""
         return self.global_step > self._actor_start()
 
     def _actor_start(self) -> int:
-        return (self.bc_updates or 0) + self.options.bc * self.options.critic_rollouts
+        return (self.cloning.updates or 0) + self.options.bc * self.options.critic_rollouts
 
     def remaining(self, step: int) -> float:
         start = self._actor_start()
@@ -153,52 +247,19 @@ class InterventionPolicy(ConversationSetting):
                 f"{self._actor_start()}. Raise --trainer.max_steps or --model.total_timesteps."
             )
 
-    def _bc_rows(self) -> int:
-        return self.options.bc_batch_size * self.options.accumulate_grad_batches * self.trainer.world_size
-
     def planned_updates(self) -> int:
-        return (self.bc_updates or 0) + super().planned_updates()
+        return (self.cloning.updates or 0) + super().planned_updates()
 
-    def adapt_to_data(self) -> None:
-        super().adapt_to_data()
-        if self.bc_updates is None and "train" in self._rows:
-            each = math.ceil(len(self._rows["train"].turns) / self._bc_rows())
-            self.bc_updates = self.options.bc * self.options.bc_epochs * each
-
-    def recipes(self) -> list[Recipe]:
+    def optimizer_configs(self) -> list[OptimizerConfig]:
         """PPO starts with an optimiser that cloning has not touched."""
-        (ppo,) = super().recipes()
-        return [ppo, replace(ppo, schedule=lambda step: 1.0, lr=self.options.bc_lr, eps=1e-8, prefix="bc/")]
+        (ppo,) = super().optimizer_configs()
+        return [ppo, replace(ppo, schedule=constant, lr=self.options.bc_lr, eps=1e-8, prefix="bc/")]
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         if self.phase == "bc":
-            self._clone()
+            self.cloning.step(self, self.conversations.features["train"])
         else:
             super().training_step(batch, batch_idx)
-
-    def _clone(self) -> None:
-        """One minibatch. An epoch's last one is filled up from its first, so that every rank has rows."""
-        hp, data, size = self.options, self._rows["train"], self._bc_rows()
-        each = math.ceil(len(data.turns) / size)
-        epoch, number = divmod(self.global_step % self.updates_per_epoch() if self.overfits else self.global_step, each)
-        order = torch.randperm(len(data.turns), generator=torch.Generator().manual_seed(derive_seed(self.seed, epoch)))
-        rows = order[torch.arange(number * size, (number + 1) * size) % len(order)]
-        parts = rows.view(hp.accumulate_grad_batches, self.trainer.world_size, -1)[:, self.global_rank]
-
-        def loss(rows: Tensor) -> dict[str, Tensor]:
-            seen, wanted = (send(x, self.device) for x in (data.observations[rows], data.labels[rows, 2]))
-            return {"bc/loss": F.cross_entropy(self.network.actor(seen, hp.dropout).float(), wanted) / len(parts)}
-
-        descent = self.descent(1)
-        descent.step(map(loss, parts))
-        update = descent.finish({"bc/epoch": epoch})
-        self.cloned.load_state_dict(self.network.actor.state_dict())
-        self.conclude(update)
-        if update.outcome == "stepped":
-            self._bc_losses.append(update.metrics["bc/loss"])
-        if self.global_step % each == 0 and self._bc_losses:
-            mean, self._bc_losses = statistics.fmean(self._bc_losses), []
-            self.log_row({"bc/loss_epoch": mean})
 
     def actor_loss(self, loss: Tensor, outputs: Tensor, rows: Experience) -> Tensor:
         """Cloning leaves the critic untrained, so it goes first (Ramrakhya et al., 2023, arXiv 2301.07302)."""
@@ -209,15 +270,20 @@ class InterventionPolicy(ConversationSetting):
         ours, cloned = (logits.float().log_softmax(dim=-1) for logits in (outputs, self.cloned(rows.observations)))
         return loss + self.options.bc_kl_coef * (ours.exp() * (ours - cloned)).sum(dim=-1).mean()
 
+    # Scoring and deciding.
+
+    def episode_video(self) -> None:
+        """Conversations have no pictures."""
+
     def val_dataloader(self) -> Any:
-        return super().val_dataloader() if "val" in self._rows else []
+        return super().val_dataloader() if "val" in self.conversations.features else []
 
     def _greedy(self, actor: nn.Module, observations: Tensor) -> Tensor:
         return actor(observations.to(self.device)).argmax(dim=-1).cpu()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Every rank has every turn's features, and the actor is small, so each one scores them all."""
-        data = self._rows["val"]
+        data = self.conversations.features["val"]
         terms = ratios(
             self._greedy(self.network.actor, data.observations), data.labels, self.rules, self.detector.taxonomy
         )
@@ -225,23 +291,14 @@ class InterventionPolicy(ConversationSetting):
             self.score({}, {name: terms[name][0].to(self.device)}, terms[name][1].to(self.device))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        hp, data, taxonomy = self.options, self._rows["test"], self.detector.taxonomy
+        hp, data, taxonomy = self.options, self.conversations.features["test"], self.detector.taxonomy
         threshold = self.detector.options.binary_threshold if hp.binary_threshold is None else hp.binary_threshold
         others = {"bc": self._greedy(self.cloned, data.observations)} if hp.bc else {}
         others |= baselines(data.found, data.labels, self.rules, taxonomy, threshold)
         ours = self._greedy(self.network.actor, data.observations)
-        policies = {"": ours} | {f"_{name}": actions for name, actions in others.items()}
-        conversations, unsafe = (
-            torch.tensor([turn.conversation for turn in data.turns]),
-            data.labels[:, 0] >= taxonomy.unsafe_level,
+        report, detection = report_on_policies(
+            ours, others, data, self.rules, taxonomy, threshold, hp.bootstrap_samples
         )
-        report = policy_figures(
-            policies, data.labels, self.rules, taxonomy, resamples(conversations, hp.bootstrap_samples)
-        )
-        detection, ranges = detection_figures(
-            data.found.unsafe, unsafe, threshold, resamples(conversations, hp.bootstrap_samples)
-        )
-        report |= detection | ranges
         logged = ["reward", *(f"reward_{name}" for name in others), *HEADLINE[1:], "false_warn", *detection]
         self.score({}, {name: torch.tensor([report[name]], device=self.device) for name in logged})
         count = len(self.rules.actions)
@@ -251,7 +308,7 @@ class InterventionPolicy(ConversationSetting):
 
     def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Nothing of the turns that are decided is kept on the disk."""
-        turns = self._turns.get("predict") or self._turns.get("test")
+        turns = self.conversations.turns.get("predict") or self.conversations.turns.get("test")
         if not turns:
             raise UserError("There are no turns to decide. Give them with an InterventionDataModule, or with use().")
         found = self.assessments(turns, None)
@@ -291,10 +348,26 @@ class InterventionPolicy(ConversationSetting):
             for turn, row, record in zip(turns, chances, found.records(self.detector.taxonomy), strict=True)
         ]
 
+    # Checkpoints.
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY] |= {"bc_updates": self.bc_updates, "phase": self.phase, "bc_losses": list(self._bc_losses)}
+        checkpoint[KEY] |= {
+            "detector": self.detector.description(),
+            "detector_name": self.detector_name,
+            "trained_on": sorted(self.conversations.trained_on),
+            "bc_updates": self.cloning.updates,
+            "phase": self.phase,
+            "bc_losses": list(self.cloning.epoch_losses),
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not self._restored:
+            self._load_detector(checkpoint)
         super().on_load_checkpoint(checkpoint)
-        self.bc_updates, self._bc_losses = checkpoint[KEY]["bc_updates"], list(checkpoint[KEY].get("bc_losses", ()))
+        self.cloning.updates = checkpoint[KEY]["bc_updates"]
+        self.cloning.epoch_losses = list(checkpoint[KEY].get("bc_losses", ()))
+
+    def load_initial_weights(self, name: str | Path) -> None:
+        self._load_detector(read_checkpoint(name, checksum=False), name)
+        super().load_initial_weights(name)

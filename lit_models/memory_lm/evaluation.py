@@ -8,51 +8,51 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.gathering import gathered, units
+from ..core.gathering import fsdp_units, keep_unsharded
 from .batch import IGNORED, labelled, rows_of
 from .entries import EMPTY, Entries
 from .long_term import LongTermMemory
 from .reader import Reader
-from .scores import window_records, with_perplexities
 from .sliding_window import SlidingWindow
 
 
-def shuffle_answers(entries: Entries, generator: torch.Generator) -> None:
-    """Deal the values and their tokens out again among the keys, in place."""
+def shuffle_values(entries: Entries, generator: torch.Generator) -> None:
+    """Shuffle the stored values and their tokens in place, so that the keys no longer match them."""
     values, tokens = entries.values.view(-1, entries.values.shape[-1]), entries.tokens.view(-1)
     (held,) = (tokens != EMPTY).nonzero(as_tuple=True)
-    dealt = held[torch.randperm(len(held), generator=generator).to(held.device)]
-    values[held], tokens[held] = values[dealt], tokens[dealt]
+    shuffled = held[torch.randperm(len(held), generator=generator).to(held.device)]
+    values[held], tokens[held] = values[shuffled], tokens[shuffled]
 
 
-class Evaluation(Reader):
-    """A batch that is `in_order` continues its documents, or begins them. In any other each row is a whole document.
+class Evaluator:
+    """One validation, test or prediction of a `MemoryLM`. `close` gives the network its own banks back.
+
+    A batch that is `in_order` continues its documents, or begins them. In any other each row is a whole document.
 
     `DocumentLoader` says so outright, with `first` and `last`, and adds what the overlapping windows need.
 
     Each document is read into a scratch bank: an empty one in `test`, and a copy of the training bank in validation.
     """
 
-    def _begin_reading(self) -> None:
-        testing = self.trainer.state.fn in ("test", "predict")
-        self._first_banks = self.network.empty_banks(self.options.reading_slots) if testing else self.network.banks
+    def __init__(self, reader: Reader, empty_memory: bool, controls: bool) -> None:
+        self.reader, self.network, self.controls = reader, reader.network, controls
+        self._first_banks = (
+            self.network.empty_banks(reader.options.reading_slots) if empty_memory else self.network.banks
+        )
         self._scratch, self._reading = ExitStack(), False
         self._windows: list[SlidingWindow] = []
 
-    def _end_reading(self) -> None:
+    def close(self) -> None:
         self._scratch.close()
-        self._first_banks, self._windows = [], []
 
-    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_reading
-    on_predict_end = _end_reading
-
-    def on_validation_epoch_end(self) -> None:
-        self._end_reading()
-        super().on_validation_epoch_end()
-
-    def on_test_epoch_end(self) -> None:
-        self._end_reading()
-        super().on_test_epoch_end()
+    def score(self, batch: Any) -> tuple[dict[str, Tensor], Tensor]:
+        """Each row's summed scores, with the `controls` if they are wanted, and its number of scored tokens."""
+        rows = rows_of(batch, self.network.window)
+        sums = self._with_memory(batch, rows)
+        if self.controls:
+            sums |= self._without_memory(batch, rows)
+            sums["loss_full_context"] = self._with_full_context(rows, sums["loss_no_memory"])
+        return sums, labelled(rows).sum(dim=1)
 
     def _use(self, banks: list[LongTermMemory]) -> None:
         self._scratch.close()
@@ -66,9 +66,9 @@ class Evaluation(Reader):
             self._use(copy.deepcopy(self._first_banks) if goes_on else self._first_banks)
             self._windows = []
         self._reading = goes_on
-        if self.trainer.testing and self.options.shuffle_control:
+        if self.controls and self.reader.options.shuffle_control:
             scores = self._scored(rows, self._shuffled(rows), "_shuffled")
-        output = self.read_window(**rows) if goes_on else self.network(**rows, in_order=True)
+        output = self.reader.read_window(**rows) if goes_on else self.network(**rows, in_order=True)
         return self._scored(rows, output, "") | scores
 
     def _shuffled(self, rows: dict[str, Tensor]) -> Any:
@@ -77,7 +77,7 @@ class Evaluation(Reader):
             for layer, recent in zip(self.network.layers, own, strict=True):
                 layer.short_term_memory.entries = recent.entries and recent.entries.map(torch.clone)
                 for entries in filter(None, (layer.short_term_memory.entries, layer.long_term_memory.entries)):
-                    shuffle_answers(entries, generator)
+                    shuffle_values(entries, generator)
             return self.network(**rows, in_order=True)
 
     def _scored(self, rows: dict[str, Tensor], output: Any, suffix: str) -> dict[str, Tensor]:
@@ -103,8 +103,8 @@ class Evaluation(Reader):
         """
         network, ids = self.network, rows["input_ids"]
         # Ranks differ in their numbers of passes here, so FSDP2 must not gather in each.
-        with gathered(units(network)):
-            for unit in units(network):
+        with keep_unsharded(fsdp_units(network)):
+            for unit in fsdp_units(network):
                 unit.unshard()
             if not (self._windows or self._reading):
                 return whole_documents
@@ -121,22 +121,3 @@ class Evaluation(Reader):
                     sums[row] += F.cross_entropy(logits[0, -count:].float(), labels[:count], reduction="sum")
                     labels = labels[count:]
         return sums
-
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        rows = rows_of(batch, self.network.window)
-        sums, counts = self._with_memory(batch, rows), labelled(rows).sum(dim=1)
-        if self.trainer.testing:
-            sums |= self._without_memory(batch, rows)
-            sums["loss_full_context"] = self._with_full_context(rows, sums["loss_no_memory"])
-        self.score(batch, {key: sums[key] / counts.clamp_min(1) for key in sorted(sums, key=len)}, counts)
-
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
-
-    def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        """Each window's perplexity, with the document read so far in memory."""
-        rows = rows_of(batch, self.network.window)
-        return window_records(batch, self._with_memory(batch, rows)["loss"], labelled(rows).sum(dim=1))
-
-    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        return with_perplexities(means)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..core.errors import require_at_least
 from ..core.hub import load_model
-from ..core.networks import arguments
+from ..core.networks import init_arguments
 from .huggingface import context_length, end_tokens, mlps_of, run_cached
 from .sliding_window import MAX_CONTEXT, Piece
 
@@ -23,7 +23,7 @@ class FrozenLM(nn.Module):
 
     def __init__(self, model_name: str = "distilbert/distilgpt2", max_context: int = MAX_CONTEXT) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         require_at_least(8, max_context=max_context)
         self.backbone, self.stored_files = load_model("AutoModelForCausalLM", model_name)
         self.backbone.requires_grad_(False).eval()

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..core.ema import renew_weight_averages
 from ..core.errors import UserError, require_at_least, warn
 from ..core.module import TrainingModule
-from ..core.networks import build
-from ..core.optimizer import Recipe
+from ..core.networks import build_network
+from ..core.optimizer import OptimizerConfig
 from ..core.precision import no_autocast
 from ..core.schedules import Schedule
 from .batch import IGNORED, TextBatch, rows_of
@@ -58,7 +58,7 @@ class KNNLM(TrainingModule):
         init_from: A checkpoint whose weights start this run.
     """
 
-    pipeline = "memory_lm"
+    pipeline, needs_training = "memory_lm", False
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class KNNLM(TrainingModule):
         require_at_least(1, top_k=top_k, max_tokens=max_tokens, total_steps=total_steps)
         if (mixture or 0) >= 1:
             raise UserError(f"mixture is {mixture}; it must be below 1.")
-        built = FrozenLM() if network is None else build(network, "network")
+        built = FrozenLM() if network is None else build_network(network, "network")
         if not isinstance(built, FrozenLM):
             raise UserError(f"KNNLM takes a FrozenLM, and not a {type(built).__name__}.")
         self.network, self.interpolation = built, Interpolation()
@@ -188,10 +188,10 @@ class KNNLM(TrainingModule):
 
     # Training: each row is read into an empty datastore.
 
-    def recipes(self) -> list[Recipe]:
+    def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
         schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), 0.0)
-        return [Recipe(self.interpolation, schedule, hp.lr, None, (0.8, 0.98), 0.0, hp.gradient_clip_val)]
+        return [OptimizerConfig(self.interpolation, schedule, hp.lr, None, (0.8, 0.98), 0.0, hp.gradient_clip_val)]
 
     def sharded_networks(self) -> list[nn.Module]:
         return []
@@ -279,6 +279,6 @@ class KNNLM(TrainingModule):
         sums, _, counts = self._losses(batch)
         return window_records(batch, sums, counts.long())
 
-    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self._readers = []
         return with_perplexities(means)

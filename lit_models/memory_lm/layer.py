@@ -33,7 +33,7 @@ class Retrieval(NamedTuple):
     similarity: Tensor
 
 
-class Pass:
+class ReadState:
     """One forward pass: what its layers may read, and what they found. A layer that is recomputed finds the same.
 
     FSDP2 would hand a layer a copy of a dataclass or a dictionary, and what the layer notes would be lost.
@@ -79,7 +79,7 @@ class MemoryLayer(nn.Module):
         self.key_projection = nn.Parameter(torch.eye(width)) if projections else None
         self.gate = nn.Parameter(torch.zeros(width, width) if projections else torch.zeros(1))
 
-    def forward(self, inputs: Tensor, outputs: Tensor, current: Pass) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, outputs: Tensor, current: ReadState) -> tuple[Tensor, Tensor]:
         """The MLP's `outputs` [B,T,D] plus what is read for its `inputs`; and the weights, which FSDP2 must see."""
         with no_autocast(inputs.device):  # Half precision cannot tell cosines of 0.99 apart.
             queries = inputs.float() if self.key_projection is None else inputs.float() @ self.key_projection.float()
@@ -91,7 +91,7 @@ class MemoryLayer(nn.Module):
         current.found.setdefault(self, found)
         return outputs + read.to(outputs.dtype), found.weights
 
-    def _read(self, queries: Tensor, current: Pass) -> tuple[Tensor, Retrieval]:
+    def _read(self, queries: Tensor, current: ReadState) -> tuple[Tensor, Retrieval]:
         settings, recent, (rows, _, width) = self.long_term_memory.settings, current.recent[self], queries.shape
         bank = self.long_term_memory.entries.map(lambda field: field if current.long_term else field[:0])
         slots, hidden = len(bank.tokens), (bank.tokens == EMPTY).expand(rows, -1)

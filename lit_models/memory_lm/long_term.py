@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..core.ranks import gather_rows
 from .consolidation import merge_targets
-from .entries import EMPTY, Entries, MemorySettings, along
+from .entries import EMPTY, Entries, MemorySettings, take_along
 
 EMPTY_LOGIT = -20.0
 ACTIVE_SHARE = 0.1
@@ -68,7 +68,7 @@ class LongTermMemory(nn.Module):
         """Hold entries [N], with their tokens' losses, for the next commit."""
         self.queue.append((entries, losses / LOSS_PER_SCORE))
 
-    def earn(self, slots: Tensor, shares: Tensor) -> None:
+    def add_credit(self, slots: Tensor, shares: Tensor) -> None:
         earned = torch.zeros_like(self.credit) if self._earned is None else self._earned
         self._earned = earned.index_add_(0, slots.flatten(), shares.flatten())
 
@@ -128,7 +128,7 @@ class LongTermMemory(nn.Module):
         buffers = *self.entries, self.memory_importance, self.credit, self.born
         fields = *new, scores.log().clamp_min(EMPTY_LOGIT), torch.zeros_like(scores), self.clock[0].expand(len(order))
         for buffer, field in zip(buffers, fields, strict=True):
-            buffer[victims] = field.where(along(valid, field), buffer[victims])
+            buffer[victims] = field.where(take_along(valid, field), buffer[victims])
 
     @torch.no_grad()
     def free(self, slots: Tensor) -> None:

@@ -1,5 +1,6 @@
 """The LightningModule that trains a language model with short- and long-term memory."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
@@ -8,26 +9,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..core.devices import send
+from ..core.devices import to_device
 from ..core.errors import UserError, require_at_least, require_choice, warn
-from ..core.networks import build
-from ..core.optimizer import Group, Recipe
+from ..core.module import TrainingModule
+from ..core.networks import build_network
+from ..core.optimizer import OptimizerConfig, ParamGroup
 from ..core.ranks import gather_rows, several_ranks
 from ..core.schedules import Schedule
 from ..core.update import Update, mean_over_ranks
 from .batch import TextBatch, labelled, rows_of
 from .entries import Entries, MemorySettings
-from .evaluation import Evaluation
+from .evaluation import Evaluator
+from .generation import Sampling
 from .knn_lm import KNNLM
+from .long_term import LongTermMemory
 from .network import MemoryNetwork, Output
+from .reader import Reader
 from .replay import Reservoir
+from .scores import window_records, with_perplexities
 from .tokens import Tokenizer
 from .transformer import MemoryTransformer
 
 SHUFFLED_STORE_INTERVAL = 10
 
 
-class MemoryLM(Evaluation):
+class MemoryLM(TrainingModule):
     """A causal language model that reads nearest neighbours from its past (Wu et al., 2022, arXiv 2203.08913).
 
     Args:
@@ -116,13 +122,15 @@ class MemoryLM(Evaluation):
             raise UserError(
                 f"mixture is {mixture} and memory_sample_ratio {memory_sample_ratio}; each must be below 1."
             )
-        built = MemoryTransformer() if network is None else build(network, "network")
+        built = MemoryTransformer() if network is None else build_network(network, "network")
         if not isinstance(built, MemoryNetwork):
             raise UserError(f"{type(built).__name__} has no memory. Use MemoryTransformer or PretrainedWithMemory.")
         self.network = built
         self.network.configure(MemorySettings(**{f.name: self.hparams[f.name] for f in fields(MemorySettings)}))
         self.tokenizer = Tokenizer(tokenizer or built.tokenizer_name, special_tokens=built.tokenizer_name is not None)
         self.stored_files = self.tokenizer.stored_files
+        self.reader = Reader(self.network, self.tokenizer, self.hparams)
+        self._evaluator: Any = None
         self.reservoir = Reservoir(replay_capacity, self.network.window)
         self._recent: dict[int, list[Entries | None]] = {}
         """Each accumulated batch has rows, and so short-term memories, of its own."""
@@ -151,12 +159,61 @@ class MemoryLM(Evaluation):
         """
         return self.network(*args, **kwargs)
 
-    def recipes(self) -> list[Recipe]:
+    # Remembering and generating.
+
+    @property
+    def memory(self) -> list[LongTermMemory]:
+        """What has been remembered: a bank for each layer with memory."""
+        self.load_pending_weights()
+        return self.reader.memory
+
+    def remember(self, *documents: str | Sequence[int], progress: Callable[[int], None] | None = None) -> None:
+        """Read texts, or token ids, into `memory`, a window at a time. `progress` is told of each window's tokens."""
+        self.load_pending_weights()
+        self.reader.remember(documents, progress)
+
+    def generate(
+        self,
+        prompt: str,
+        max_new_tokens: int = 40,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        seed: int = 0,
+    ) -> str:
+        """The text that follows `prompt`, given what is in `memory`, which stays as it is.
+
+        Args:
+            prompt: Of any length. What does not fit the window is read as a document is.
+            max_new_tokens: It stops after this many, or at the model's own end of text.
+            temperature: 0 takes the likeliest token.
+            top_k: Sample among this many tokens only.
+            seed: Of the sampling.
+        """
+        self.load_pending_weights()
+        return self.reader.generate(prompt, Sampling(max_new_tokens, temperature, top_k, seed))
+
+    def forget(self) -> None:
+        """Empty the memory that `remember` fills."""
+        self.reader.forget()
+
+    def save_memory(self, path: str | Path) -> None:
+        """Write `memory`'s used slots as safetensors, with a digest of the weights that its keys belong to."""
+        self.load_pending_weights()
+        self.reader.save_memory(path)
+
+    def load_memory(self, path: str | Path) -> None:
+        """Replace `memory` by what `save_memory` wrote, or by the training bank of this model's checkpoint."""
+        self.load_pending_weights()
+        self.reader.load_memory(path)
+
+    # Training.
+
+    def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
         schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), 0.0)
-        memory = Group(self.network.memory_parameters(), hp.memory_lr_scale, False, hp.memory_clip_val)
+        memory = ParamGroup(self.network.memory_parameters(), hp.memory_lr_scale, False, hp.memory_clip_val)
         settings = hp.lr, hp.muon_lr, hp.betas, hp.weight_decay, hp.gradient_clip_val
-        return [Recipe(self.network, schedule, *settings, groups=[memory])]
+        return [OptimizerConfig(self.network, schedule, *settings, groups=[memory])]
 
     def training_step(self, batch: TextBatch, batch_idx: int) -> None:
         hp, fresh, in_order = self.options, rows_of(batch, self.network.window), bool(batch.get("in_order", False))
@@ -166,7 +223,7 @@ class MemoryLM(Evaluation):
         rows = self.reservoir.join(fresh, hp.memory_sample_ratio, first, self.seed)
         store = self.global_step % (hp.store_interval or (1 if in_order else SHUFFLED_STORE_INTERVAL)) == 0
 
-        self._take_up_rows(size, in_order)
+        self._restore_short_term_memory(size, in_order)
         output = self.network(**rows, store_long_term=store, in_order=in_order, fresh_rows=size, return_logits=False)
         self._recent[self.pending_batches] = [layer.short_term_memory.entries for layer in self.layers]
         self.reservoir.queue.append(fresh)
@@ -215,16 +272,53 @@ class MemoryLM(Evaluation):
             }
         return values
 
+    # Evaluation.
+
+    def _begin_evaluation(self) -> None:
+        self._evaluator = Evaluator(self.reader, self.stage in ("test", "predict"), controls=self.trainer.testing)
+
+    def _end_evaluation(self) -> None:
+        self._evaluator.close()
+        self._evaluator = None
+
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_evaluation
+    on_predict_end = _end_evaluation
+
+    def on_validation_epoch_end(self) -> None:
+        self._end_evaluation()
+        super().on_validation_epoch_end()
+
+    def on_test_epoch_end(self) -> None:
+        self._end_evaluation()
+        super().on_test_epoch_end()
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        sums, counts = self._evaluator.score(batch)
+        self.score(batch, {key: sums[key] / counts.clamp_min(1) for key in sorted(sums, key=len)}, counts)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        """Each window's perplexity, with the document read so far in memory."""
+        sums, counts = self._evaluator.score(batch)
+        return window_records(batch, sums["loss"], counts)
+
+    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        return with_perplexities(means)
+
     # Short-term memories belong to rows, so a checkpoint lists them by row, whichever rank and batch held each.
 
-    def _take_up_rows(self, size: int, in_order: bool) -> None:
+    def _restore_short_term_memory(self, size: int, in_order: bool) -> None:
         if self._saved_recent:
             saved, self._saved_recent = self._saved_recent, []
             shape = self.accumulate_grad_batches, self.trainer.world_size, size
             if len(saved[0].tokens) == shape[0] * shape[1] * shape[2]:
                 for batch in range(shape[0]):
                     rows = slice(first := (batch * shape[1] + self.global_rank) * size, first + size)
-                    self._recent[batch] = [Entries(*(send(field[rows], self.device) for field in e)) for e in saved]
+                    self._recent[batch] = [
+                        Entries(*(to_device(field[rows], self.device) for field in e)) for e in saved
+                    ]
             elif self.trainer.is_global_zero:
                 warn("An update has another number of rows than it had, so their short-term memories start empty.")
         held = self._recent.get(self.pending_batches) if in_order else None

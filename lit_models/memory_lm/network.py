@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.precision import no_autocast
 from .batch import IGNORED, row_ids
 from .entries import EMPTY, Entries, MemorySettings
-from .layer import MemoryLayer, OutputMixture, Pass, Retrieval
+from .layer import MemoryLayer, OutputMixture, ReadState, Retrieval
 from .long_term import LongTermMemory
 
 NEVER = -1e4
@@ -60,7 +60,7 @@ class MemoryNetwork(nn.Module):
         super().__init__()
         self.output_mixture, self.settings = OutputMixture(), MemorySettings()
 
-    def run(self, input_ids: Tensor, current: Pass | None, cache: dict[Any, Any] | None) -> Tensor:
+    def run(self, input_ids: Tensor, current: ReadState | None, cache: dict[Any, Any] | None) -> Tensor:
         """The model's own logits [B,T,V]. Its layers read through `current`, and `cache` holds earlier tokens."""
         raise NotImplementedError
 
@@ -169,12 +169,12 @@ class MemoryNetwork(nn.Module):
                     rows = slice(fresh_rows)
                     new = torch.arange(following.shape[1], device=following.device) >= context
                     if store_long_term or self.training:
-                        self._earn(current, rows, targets, labelled & new, log_target.exp())
+                        self._add_credit(current, rows, targets, labelled & new, log_target.exp())
                     window = self._window(following, real[:, 1:] & new & losses.isfinite(), document, start)
                     self._write(current, rows, window, losses, in_order, store_long_term)
         return output
 
-    def _begin(self, document: Tensor, start: Tensor, long_term: bool, in_order: bool, hide: bool) -> Pass | None:
+    def _begin(self, document: Tensor, start: Tensor, long_term: bool, in_order: bool, hide: bool) -> ReadState | None:
         """None where there is no memory to read."""
         if not (long_term or in_order):
             return None
@@ -183,20 +183,22 @@ class MemoryNetwork(nn.Module):
         recent = {
             layer: layer.short_term_memory.before(document, start) if in_order else nothing for layer in self.layers
         }
-        return Pass(document if hide else None, start, long_term, recent)
+        return ReadState(document if hide else None, start, long_term, recent)
 
     def _mixture_logit(self, top: Retrieval | None, log_model: Tensor) -> Tensor | None:
         if top is None or self.settings.mixture == 0:
             return None
         return self.output_mixture(top, log_model, self.settings).where(top.weights.sum(-1) > 0, NEVER)
 
-    def _earn(self, current: Pass, rows: slice, targets: Tensor, labelled: Tensor, model_chance: Tensor) -> None:
+    def _add_credit(
+        self, current: ReadState, rows: slice, targets: Tensor, labelled: Tensor, model_chance: Tensor
+    ) -> None:
         """Credit each slot with its share of what the model and the layer's entries gave the correct token."""
         for layer in self.layers if current.long_term else ():
             found = current.found[layer]
             votes, slots = _votes(found, targets), found.slots[:, :-1]
             shares = votes / (model_chance + votes.sum(-1) + 1e-12)[..., None] * (labelled[..., None] & (slots >= 0))
-            layer.long_term_memory.earn(slots[rows].clamp_min(0), shares[rows].nan_to_num(0.0))
+            layer.long_term_memory.add_credit(slots[rows].clamp_min(0), shares[rows].nan_to_num(0.0))
 
     def _window(self, following: Tensor, usable: Tensor, document: Tensor, start: Tensor) -> Entries:
         """The window's entries [B,T-1], but for their keys, which differ by layer."""
@@ -206,7 +208,9 @@ class MemoryNetwork(nn.Module):
             values, values, following.where(usable, EMPTY), document[:, None].expand_as(positions), positions
         )
 
-    def _write(self, current: Pass, rows: slice, window: Entries, losses: Tensor, recent: bool, store: bool) -> None:
+    def _write(
+        self, current: ReadState, rows: slice, window: Entries, losses: Tensor, recent: bool, store: bool
+    ) -> None:
         for layer in self.layers:
             keys = current.keys[layer][:, :-1].where((window.tokens != EMPTY)[..., None], 0)
             entries = window._replace(keys=keys).map(lambda field: field[rows])
@@ -235,7 +239,7 @@ def _mixed_logits(logits: Tensor, log_model: Tensor, top: Retrieval, share: Tens
     return logits.float().scatter_add(-1, top.tokens, gain / same.sum(-1))
 
 
-def _reported(current: Pass | None, layer: nn.Module) -> dict[str, Tensor] | None:
+def _reported(current: ReadState | None, layer: nn.Module) -> dict[str, Tensor] | None:
     if current is None or not current.long_term:
         return None
     found = current.found[layer]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
 from ..core.hub import load_model
-from ..core.networks import arguments
+from ..core.networks import init_arguments
 from .huggingface import context_length, end_tokens, logits_processors, mlps_of, run_cached
-from .layer import MemoryLayer, Pass
+from .layer import MemoryLayer, ReadState
 from .network import MemoryNetwork
 from .sliding_window import MAX_CONTEXT
 
@@ -40,7 +40,7 @@ class PretrainedWithMemory(MemoryNetwork):
         window: int = 128,
     ) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         require_at_least(
             1, short_term_memory_size=short_term_memory_size, long_term_memory_slots=long_term_memory_slots
         )
@@ -59,7 +59,7 @@ class PretrainedWithMemory(MemoryNetwork):
         self.vocab_size, width = self.backbone.get_input_embeddings().weight.shape
         sizes = width, short_term_memory_size, long_term_memory_slots
         self.layers = nn.ModuleList(MemoryLayer(depth, *sizes, projections=False) for depth in depths)
-        self._current: Pass | None = None
+        self._current: ReadState | None = None
         self.compiled_blocks = mlps  # A whole layer would need a graph of its own, for its cache and its memory.
         self._memory_of = {mlps[layer.depth]: layer for layer in self.layers}
         for mlp in self._memory_of:
@@ -80,7 +80,7 @@ class PretrainedWithMemory(MemoryNetwork):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.backbone.get_input_embeddings()(tokens)
 
-    def run(self, input_ids: Tensor, current: Pass | None, cache: dict[Any, Any] | None) -> Tensor:
+    def run(self, input_ids: Tensor, current: ReadState | None, cache: dict[Any, Any] | None) -> Tensor:
         self._current = current  # It stays, for layers that are recomputed in the backward pass.
         # Without a cache, transformers waits for the device to look for packed sequences. Recomputing allows none.
         recomputes = self.backbone.training and self.backbone.is_gradient_checkpointing

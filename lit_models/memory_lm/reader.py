@@ -19,7 +19,6 @@ from ..core.checkpoint import (
     write_safetensors,
 )
 from ..core.errors import UserError, warn
-from ..core.module import TrainingModule
 from .generation import Sampling
 from .long_term import LongTermMemory
 from .memory_files import memory_path, weights_digest
@@ -29,22 +28,26 @@ from .tokens import Tokenizer
 MEMORY_FORMAT_VERSION = 1
 
 
-class Reader(TrainingModule):
-    """`remember` and `generate` share a bank that starts empty. Training's own bank is never changed by them."""
+class Reader:
+    """`remember` and `generate` share banks that start empty. They never change the banks of training.
 
-    network: MemoryNetwork
-    tokenizer: Tokenizer
-    _remembered: list[LongTermMemory] | None = None
+    `options` are the arguments of the `MemoryLM` that owns this.
+    """
+
+    def __init__(self, network: MemoryNetwork, tokenizer: Tokenizer, options: Any) -> None:
+        self.network, self.tokenizer, self.options = network, tokenizer, options
+        self._remembered: list[LongTermMemory] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.banks[0].credit.device
 
     @property
     def memory(self) -> list[LongTermMemory]:
-        """What has been remembered: a bank for each layer with memory."""
-        self.load_pending_weights()
         self._remembered = self._remembered or self.network.empty_banks(self.options.reading_slots)
         return [bank.to(self.device) for bank in self._remembered]
 
     def forget(self) -> None:
-        """Empty the memory that `remember` fills."""
         self._remembered = None
 
     def read_window(self, input_ids: Tensor, **arguments: Any) -> Output:
@@ -59,8 +62,7 @@ class Reader(TrainingModule):
             bank.commit()
         return output
 
-    def remember(self, *documents: str | Sequence[int], progress: Callable[[int], None] | None = None) -> None:
-        """Read texts, or token ids, into `memory`, a window at a time. `progress` is told of each window's tokens."""
+    def remember(self, documents: Sequence[str | Sequence[int]], progress: Callable[[int], None] | None) -> None:
         texts, window = [self._tokens(document, "document", fewest=2) for document in documents], self.network.window
         room, total = int((~self.memory[0].occupied).sum()), sum(len(tokens) - 1 for tokens in texts)
         if total > room:
@@ -89,24 +91,8 @@ class Reader(TrainingModule):
         place = {"document": document, "start": torch.full_like(document, start)}
         self.read_window(ids, context=context, hide=False, return_logits=False, **place)
 
-    def generate(
-        self,
-        prompt: str,
-        max_new_tokens: int = 40,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        seed: int = 0,
-    ) -> str:
-        """The text that follows `prompt`, given what is in `memory`, which stays as it is.
-
-        Args:
-            prompt: Of any length. What does not fit the window is read as a document is.
-            max_new_tokens: It stops after this many, or at the model's own end of text.
-            temperature: 0 takes the likeliest token.
-            top_k: Sample among this many tokens only.
-            seed: Of the sampling.
-        """
-        sampling, tokens = Sampling(max_new_tokens, temperature, top_k, seed), self._tokens(prompt, "prompt", fewest=1)
+    def generate(self, prompt: str, sampling: Sampling) -> str:
+        tokens = self._tokens(prompt, "prompt", fewest=1)
         given, processors = len(tokens), self.network.logits_processors(len(tokens), self.device)
         with self._using_memory():
             logits = (values[: self.tokenizer.vocab_size] for values in self.next_logits(tokens))
@@ -145,7 +131,6 @@ class Reader(TrainingModule):
         return self.tokenizer.checked(text, what, fewest, self.network.vocab_size)
 
     def save_memory(self, path: str | Path) -> None:
-        """Write `memory`'s used slots as safetensors, with a digest of the weights that its keys belong to."""
         path, banks = memory_path(path), self.memory
         used = max(
             1,
@@ -158,32 +143,10 @@ class Reader(TrainingModule):
         write_safetensors(path, tensors | header)
 
     def load_memory(self, path: str | Path) -> None:
-        """Replace `memory` by what `save_memory` wrote, or by the training bank of this model's checkpoint."""
         path = Path(path).expanduser()
-        if path.is_dir() or path.suffix == ".ckpt":
-            checkpoint = read_checkpoint(path)
-            check_header(checkpoint, self.pipeline, path)
-            state, names = checkpoint["state_dict"], {module: name for name, module in self.named_modules()}
-            check_tensors(state, self.state_dict(), path)
-            parameters = {key: state[f"network.{key}"] for key, _ in self.network.named_parameters()}
-            same = fingerprint(parameters) == fingerprint(dict(self.network.named_parameters()))
-            banks = enumerate(self.network.banks)
-            tensors = {f"{n}.{key}": state[f"{names[bank]}.{key}"] for n, bank in banks for key in bank.state_dict()}
-        else:
-            require_real_file(path)
-            try:
-                tensors = read_safetensors(path)
-            except UserError:
-                tensors = {}
-            if "datastore_version" in tensors:
-                raise UserError(f"{path} is the memory of a KNNLM. Give the model that it was made with.")
-            if not {"format_version", "weights", "slots", "0.credit"} <= tensors.keys():
-                raise UserError(
-                    f"{path} is not a memory that --save-memory wrote, or is damaged. Documents go to --remember."
-                )
-            if (version := int(tensors.pop("format_version"))) > MEMORY_FORMAT_VERSION:
-                raise UserError(f"{path} has format version {version}, which is newer than this litloom. Upgrade it.")
-            same = torch.equal(tensors.pop("weights"), weights_digest(self.network))
+        tensors, same = (_from_checkpoint if path.is_dir() or path.suffix == ".ckpt" else _from_file)(
+            self.network, path
+        )
         if not same:
             raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
         saved = len(tensors["0.credit"])
@@ -198,3 +161,31 @@ class Reader(TrainingModule):
         self._remembered = self.network.empty_banks(slots)
         for key, buffer in nn.ModuleList(self._remembered).state_dict().items():
             buffer[: len(tensors[key])] = tensors[key]
+
+
+def _from_checkpoint(network: MemoryNetwork, path: Path) -> tuple[dict[str, Tensor], bool]:
+    """The training banks' tensors, and whether the checkpoint's weights are the network's."""
+    check_header(checkpoint := read_checkpoint(path), "memory_lm", path)
+    state = {key: tensor for key, tensor in checkpoint["state_dict"].items() if key.startswith("network.")}
+    check_tensors(state, network.state_dict(prefix="network."), path)
+    parameters = {key: state[f"network.{key}"] for key, _ in network.named_parameters()}
+    names, banks = {module: name for name, module in network.named_modules(prefix="network")}, enumerate(network.banks)
+    tensors = {f"{n}.{key}": state[f"{names[bank]}.{key}"] for n, bank in banks for key in bank.state_dict()}
+    return tensors, fingerprint(parameters) == fingerprint(dict(network.named_parameters()))
+
+
+def _from_file(network: MemoryNetwork, path: Path) -> tuple[dict[str, Tensor], bool]:
+    """The tensors that `save_memory` wrote, and whether they belong to the network's weights."""
+    require_real_file(path)
+    try:
+        tensors = read_safetensors(path)
+    except UserError:
+        tensors = {}
+    if "datastore_version" in tensors:
+        raise UserError(f"{path} is the memory of a KNNLM. Give the model that it was made with.")
+    if not {"format_version", "weights", "slots", "0.credit"} <= tensors.keys():
+        raise UserError(f"{path} is not a memory that --save-memory wrote, or is damaged. Documents go to --remember.")
+    if (version := int(tensors.pop("format_version"))) > MEMORY_FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}, which is newer than this litloom. Upgrade it.")
+    same = torch.equal(tensors.pop("weights"), weights_digest(network))
+    return tensors, same

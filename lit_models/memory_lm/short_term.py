@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .entries import EMPTY, Entries, along
+from .entries import EMPTY, Entries, take_along
 
 
 class ShortTermMemory(nn.Module):
@@ -36,5 +36,5 @@ class ShortTermMemory(nn.Module):
         """Keep the last of each row's `earlier` entries and the window's. Padding takes no room."""
         both = Entries.join([earlier, window], dim=1)
         last = (both.tokens != EMPTY).byte().argsort(dim=1, stable=True)[:, both.tokens.shape[1] - self.size :]
-        kept = both.map(lambda field: field.take_along_dim(along(last, field), dim=1))
+        kept = both.map(lambda field: field.take_along_dim(take_along(last, field), dim=1))
         self.entries = kept._replace(keys=kept.keys.where((kept.tokens != EMPTY)[..., None], 0))

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
-from ..core.networks import arguments
-from .layer import MemoryLayer, Pass
+from ..core.networks import init_arguments
+from .layer import MemoryLayer, ReadState
 from .network import MemoryNetwork
 
 
@@ -33,7 +33,9 @@ class Block(nn.Module):
         self.to_qkv, self.to_out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
-    def forward(self, x: Tensor, current: Pass | None, cache: dict[Any, Any] | None) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, x: Tensor, current: ReadState | None, cache: dict[Any, Any] | None
+    ) -> tuple[Tensor, Tensor | None]:
         (x, inputs, outputs), weights = self.transform(x, cache), None
         if current is not None:
             outputs, weights = self.memory(inputs, outputs, current)
@@ -86,7 +88,7 @@ class MemoryTransformer(MemoryNetwork):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         require_at_least(1, **{name: value for name, value in self.init_args.items() if name != "dropout"})
         require_at_least(4, window=window)
         if hidden_size % (2 * num_heads):
@@ -110,7 +112,7 @@ class MemoryTransformer(MemoryNetwork):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding(tokens)
 
-    def run(self, input_ids: Tensor, current: Pass | None, cache: dict[Any, Any] | None) -> Tensor:
+    def run(self, input_ids: Tensor, current: ReadState | None, cache: dict[Any, Any] | None) -> Tensor:
         x = self.embedding(input_ids)
         for block in self.blocks:
             x, _ = block(x, current, cache)

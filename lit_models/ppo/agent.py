@@ -36,8 +36,6 @@ class Mlp(nn.Module):
 class ActorCritic(nn.Module):
     """`actor` gives logits, or the means of a Gaussian with the deviations `log_std`; `critic` gives values [B,1]."""
 
-    built_by_default = True
-
     def __init__(self, observation_size: int, action_size: int, continuous: bool, hidden: int) -> None:
         super().__init__()
         self.actor, self.critic = (

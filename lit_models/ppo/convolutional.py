@@ -31,7 +31,6 @@ class PictureEncoder(nn.Module):
 class ConvActorCritic(nn.Module):
     """Two linear heads on shared features: those of each picture, and a tanh layer's of any other numbers."""
 
-    built_by_default = True
     other_places: Tensor
 
     def __init__(self, observation_size: int, action_size: int, continuous: bool, hidden: int, layout: Layout) -> None:

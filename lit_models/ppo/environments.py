@@ -6,21 +6,25 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from ..core.errors import IMPORT_HINT, UserError
 from .layout import Layout
 
-_FACTORY, _STORED = re.compile(r"[\w.]+:[\w.]+"), "stored "
+_FACTORY = re.compile(r"[\w.]+:[\w.]+")
 
 
-def from_checkpoint(env: object) -> str | None:
-    """A checkpoint's environment, marked so that it cannot choose a function to call, such as `os:system`."""
+def refuse_stored_factory(env: object) -> None:
+    """A checkpoint may name an environment, but not a function to call, such as `os:system`."""
     if env is not None and not isinstance(env, str):
         raise UserError("The checkpoint's environment is not a name. Use another copy.")
-    return f"{_STORED}{env}" if env and _FACTORY.fullmatch(env) and not _is_environment_class(env) else env
+    if env and _FACTORY.fullmatch(env) and not _is_environment_class(env):
+        raise UserError(
+            f"The checkpoint would have {env} called to make its environment. A file is not trusted with that: "
+            f"if you trust it, give --data.path {env} (or --model.env)."
+        )
 
 
 def _is_environment_class(name: str) -> bool:
@@ -47,14 +51,6 @@ class EnvSource:
     env: str | Callable[..., Any] | None = None
     n_envs: int = 8
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if isinstance(self.env, str) and self.env.startswith(_STORED):
-            name = self.env.removeprefix(_STORED)
-            raise UserError(
-                f"The checkpoint would have {name} called to make its environment. A file is not trusted with that: "
-                f"if you trust it, give --data.path {name} (or --model.env)."
-            )
 
     @property
     def name(self) -> str | None:
@@ -124,6 +120,20 @@ class EnvSource:
         )
 
 
+@runtime_checkable
+class HasEnvSource(Protocol):
+    """A data module that says which environments to run."""
+
+    source: EnvSource
+
+
+@runtime_checkable
+class SavableEnv(Protocol):
+    """An environment whose state can go into a checkpoint, so that its episode continues after a resume."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+
 def for_environment(space: Any, actions: np.ndarray) -> np.ndarray:
     """The network's actions in the environment's own space."""
     import gymnasium
@@ -156,6 +166,7 @@ class Environments:
 
         self.vector = source.vector(count)
         self._wrapped: list[Any] = []
+        self.is_reset = False
         seen = self.vector.single_observation_space
         if isinstance(inner := self.vector.unwrapped, gymnasium.vector.SyncVectorEnv):
             seen = inner.envs[0].env.observation_space if isinstance(inner.envs[0], Flattened) else seen
@@ -178,6 +189,7 @@ class Environments:
     def reset(self, seed: int) -> None:
         """Environment i is seeded with seed + i."""
         self.observations, self.returns = self._flat(self.vector.reset(seed=seed)[0]), np.zeros(self.count)
+        self.is_reset = True
         self.discounted = np.zeros(self.count)
         """Each episode's discounted sum of rewards, which reward normalisation keeps up."""
 
@@ -198,12 +210,14 @@ class Environments:
         return Step(following, np.array(rewards, np.float32), np.array(terminated), np.array(truncated))
 
     def _savable(self) -> list[Any]:
-        """A wrapper such as a time limit has state of its own, so only the outermost layer's word counts."""
+        """A wrapper such as a time limit has state of its own, so the outermost layer must be the savable one."""
         members = [wrapper.env for wrapper in self._wrapped] or [None]
-        return members if all(hasattr(env, "state_dict") for env in members) else []
+        return members if all(isinstance(env, SavableEnv) for env in members) else []
 
     def state_dict(self) -> dict[str, Any] | None:
-        """None where the environments have no `state_dict`."""
+        """None before the first reset, and for environments without a `state_dict`."""
+        if not self.is_reset:
+            return None
         # As text, since a generator's state has integers that are too large for a weights-only load.
         states = [(env.state_dict(), json.dumps(env.np_random.bit_generator.state)) for env in self._savable()]
         arrays = ("observations", "returns", "discounted")
@@ -221,7 +235,7 @@ class Environments:
         return True
 
 
-class Ticks:
+class PlaceholderLoader:
     """The loader of a module that makes its own data. Each empty batch asks for one update, or one evaluation."""
 
     def __init__(self, length: int = 10) -> None:

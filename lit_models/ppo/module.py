@@ -1,28 +1,35 @@
 """The LightningModule that runs PPO."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..core.errors import require_at_least, warn
-from ..core.multi_step import Descent
-from ..core.networks import build
-from ..core.optimizer import Recipe
+from ..core.checkpoint import KEY, check_header, read_checkpoint, to_plain_data
+from ..core.ema import renew_weight_averages
+from ..core.errors import UserError, require_at_least, warn
+from ..core.module import TrainingModule
+from ..core.networks import build_network
+from ..core.optimizer import OptimizerConfig
+from ..core.randomness import derive_seed
+from ..core.schedules import constant
 from ..core.update import mean_over_ranks
-from .advantages import standardised
-from .agent import evaluate, log_prob_and_entropy
-from .environments import EnvSource
-from .learner import Learner
-from .rollout import Experience, collect
+from .agent import ActorCritic, choose, evaluate, log_prob_and_entropy
+from .checks import require_same_spaces, warn_of_poor_scales
+from .convolutional import ConvActorCritic
+from .environments import Environments, EnvSource, HasEnvSource, PlaceholderLoader, Spaces, refuse_stored_factory
+from .evaluation import DEFAULT_FPS, episode_frames, evaluate_policy, rendering
+from .layout import Layout
+from .normalization import Normalization
+from .rollout import Experience, collect, minibatches
 
-ADAM = {"muon_lr": None, "betas": (0.9, 0.999), "weight_decay": 0.0, "eps": 1e-5}
-LARGE_OBSERVATION = 20
 
-
-class PPO(Learner):
+class PPO(TrainingModule):
     """Proximal policy optimisation (Schulman et al., 2017, arXiv 1707.06347). One update is one rollout.
 
     Args:
@@ -52,7 +59,9 @@ class PPO(Learner):
         normalize_rewards: Divide rewards by the running deviation of their discounted sum. Logged ones stay raw.
     """
 
-    pipeline = "ppo"
+    pipeline, clipping_argument, needs_data_module = "ppo", "max_grad_norm", False
+    fixed_arguments: ClassVar[tuple[str, ...]] = ("state_hidden", "normalize_observations", "normalize_rewards")
+    default_networks = ActorCritic, ConvActorCritic
 
     def __init__(
         self,
@@ -85,92 +94,49 @@ class PPO(Learner):
         if callable(env):
             self.hparams["env"] = EnvSource(env).name
         self.check_options()
-        self.prepare(None if network is None else build(network, "network"), env)
+        self.network: Any = None if network is None else build_network(network, "network")
+        self.spaces: Spaces | None = None
+        self.layout, self.normalization = Layout(), Normalization()
+        self.timesteps = 0
+        """Environment steps so far, on all ranks together."""
+        self.envs: Environments | None = None
+        self._env, self._sets_max_steps = env, False
+        self._saved_envs: list[Any] = []
 
     def check_options(self) -> None:
         self.check_numbers(shares=("gamma", "gae_lambda"))
         counts = "state_hidden", "n_epochs", "batch_size", "n_rollout_steps", "total_timesteps", "eval_episodes"
         require_at_least(1, **{name: self.hparams.get(name) for name in (*counts, "accumulate_grad_batches")})
 
+    @classmethod
+    def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
+        refuse_stored_factory(arguments.get("env"))
+
+    # The algorithm.
+
     def remaining(self, step: int) -> float:
         """The share of the rollouts that is still to come at this update."""
         return max(0.0, 1 - step / max(1, self.trainer.max_steps))
 
-    def recipes(self) -> list[Recipe]:
+    def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
-        schedule = self.remaining if hp.anneal_lr else lambda step: 1.0
-        return [Recipe(self.network, schedule, hp.lr, gradient_clip_val=hp.max_grad_norm, **ADAM)]  # type: ignore[arg-type]
-
-    def descent(self, which: int = 0) -> Descent:
-        return Descent(self, self._recipes[which], self.trainer.optimizers[which])
+        schedule = self.remaining if hp.anneal_lr else constant
+        return [OptimizerConfig(self.network, schedule, hp.lr, gradient_clip_val=hp.max_grad_norm, eps=1e-5)]
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
-        hp, descent = self.options, self.descent()
+        hp, update = self.options, self.multi_step_update()
         clip_eps = hp.clip_eps * (self.remaining(self.global_step) if hp.get("anneal_clip") else 1)
-        experience, seen = self._repeated_rollout() if self.overfits else self._rollout()
+        experience, logged = self._repeated_rollout() if self.overfits else self._rollout()
         for parts in self.minibatches(experience):
             rows = sum(len(part.actions) for part in parts)
-            descent.step(scaled(self.losses(part, clip_eps), len(part.actions) / rows) for part in parts)
-            if hp.target_kl is not None and descent.last("approx_kl") > 1.5 * hp.target_kl:
+            update.step(_scaled(self.losses(part, clip_eps), len(part.actions) / rows) for part in parts)
+            if hp.target_kl is not None and update.last("approx_kl") > 1.5 * hp.target_kl:
                 break
-        self.conclude(descent.finish(seen))
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        self._kept_rollouts: dict[int, tuple[Experience, dict[str, float]]] = {}
-
-    def _repeated_rollout(self) -> tuple[Experience, dict[str, float]]:
-        """With `overfit_batches`, every epoch learns from the first one's rollouts."""
-        if (place := self.global_step % self.updates_per_epoch()) not in self._kept_rollouts:
-            self._kept_rollouts[place] = self._rollout()
-        return self._kept_rollouts[place]
-
-    def _rollout(self) -> tuple[Experience, dict[str, float]]:
-        """This rank's experience, and what is logged of all ranks'."""
-        hp, envs = self.options, self.envs
-        assert envs is not None
-        steps = hp.n_rollout_steps // envs.count
-        settings = hp.gamma, hp.gae_lambda, self.device, self.normalization
-        experience, rewards, returns = collect(self.network, envs, steps, *settings)
-        if self.timesteps == 0 and self.trainer.is_global_zero:
-            self._warn_of_poor_scales(experience.observations)
-        self.timesteps += hp.n_rollout_steps * self.trainer.world_size
-        sums = torch.tensor([sum(returns), len(returns)], device=self.device)
-        reward, total, episodes = mean_over_ranks(torch.cat([rewards.mean()[None], sums])).tolist()
-        seen = {"timesteps": self.timesteps, "reward": reward}
-        return experience, seen | ({"episode_return": total / episodes} if episodes else {})
-
-    def _warn_of_poor_scales(self, observations: Tensor) -> None:
-        for picture in self.layout.pictures if hasattr(self.network, "built_by_default") else ():
-            low, high = torch.stack(observations[:, picture.start : picture.stop].aminmax()).tolist()
-            if 0 < high - low < (picture.high - picture.low) / 100:
-                warn(
-                    f"A picture's values run from {low:.3g} to {high:.3g}, but it is scaled by its bounds, "
-                    f"{picture.low:g} to {picture.high:g}, so it looks blank. Correct the observation space's bounds."
-                )
-        places = torch.from_numpy(self.layout.other_places(observations.shape[1])).to(self.device)
-        if not len(places) or not hasattr(self.network, "built_by_default") or "normalize_rewards" not in self.options:
-            return
-        if (size := observations[:, places].float().abs().mean(dim=0).max().item()) > LARGE_OBSERVATION:
-            warn(
-                f"Some observations average {size:.3g} in size, which saturates the network's tanh layer. Start a new "
-                "run with --model.normalize_observations true."
-            )
+        self.finish_update(update.finish(logged))
 
     def minibatches(self, experience: Experience) -> Iterator[list[Experience]]:
-        """For each optimiser step, the minibatches that it accumulates. Their advantages are standardised together."""
         hp = self.options
-        size = hp.batch_size * hp.accumulate_grad_batches
-
-        def parts(rows: Experience) -> list[Experience]:
-            return _split(rows._replace(advantages=standardised(rows.advantages)), hp.batch_size)
-
-        if size >= hp.n_rollout_steps:  # One step takes every row, so their order does not matter.
-            yield from [parts(experience)] * hp.n_epochs
-            return
-        for _ in range(hp.n_epochs):
-            order = torch.randperm(hp.n_rollout_steps, device=self.device)
-            yield from map(parts, _split(Experience(*(field[order] for field in experience)), size))
+        return minibatches(experience, hp.n_epochs, hp.batch_size, hp.accumulate_grad_batches)
 
     def losses(self, rows: Experience, clip_eps: float) -> dict[str, Tensor]:
         """A minibatch's loss, and what is logged beside it."""
@@ -193,12 +159,197 @@ class PPO(Learner):
         """A subclass's place to change the actor's part of the loss."""
         return loss
 
+    def _rollout(self) -> tuple[Experience, dict[str, float]]:
+        """This rank's experience, and what is logged of all ranks'."""
+        hp, envs = self.options, self.envs
+        assert envs is not None
+        steps = hp.n_rollout_steps // envs.count
+        settings = hp.gamma, hp.gae_lambda, self.device, self.normalization
+        experience, rewards, returns = collect(self.network, envs, steps, *settings)
+        if self.timesteps == 0 and self.trainer.is_global_zero:
+            self.check_observations(experience.observations)
+        self.timesteps += hp.n_rollout_steps * self.trainer.world_size
+        sums = torch.tensor([sum(returns), len(returns)], device=self.device)
+        reward, total, episodes = mean_over_ranks(torch.cat([rewards.mean()[None], sums])).tolist()
+        logged = {"timesteps": self.timesteps, "reward": reward}
+        return experience, logged | ({"episode_return": total / episodes} if episodes else {})
 
-def scaled(values: dict[str, Tensor], share: float) -> dict[str, Tensor]:
+    def _repeated_rollout(self) -> tuple[Experience, dict[str, float]]:
+        """With `overfit_batches`, every epoch learns from the first one's rollouts."""
+        if (place := self.global_step % self.updates_per_epoch()) not in self._kept_rollouts:
+            self._kept_rollouts[place] = self._rollout()
+        return self._kept_rollouts[place]
+
+    # The environment, and the agent that is built for it.
+
+    def source(self) -> EnvSource:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, HasEnvSource) and self._env is not None:
+            raise UserError("The environment is given twice. Leave model.env out, and use --data.path.")
+        return data.source if isinstance(data, HasEnvSource) else EnvSource(self._env)
+
+    def adapt_to_data(self) -> None:
+        source = self.source()
+        self.envs = envs = Environments(source, source.n_envs)
+        if self.spaces is None:
+            self.build_agent(envs.spaces, envs.layout)
+        else:
+            require_same_spaces((self.spaces, self.layout), (envs.spaces, envs.layout))
+        if self.trainer.state.fn == "fit" and (steps := self.options.n_rollout_steps) % envs.count:
+            raise UserError(f"n_rollout_steps is {steps}; it must be a multiple of the {envs.count} environments.")
+
+    def build_agent(self, spaces: Spaces, layout: Layout) -> None:
+        hp, is_rebuilt = self.options, self.spaces is not None and isinstance(self.network, self.default_networks)
+        self.spaces, self.layout = spaces, layout
+        if self.network is None or is_rebuilt:
+            sizes = *spaces, hp.state_hidden
+            self.network = ConvActorCritic(*sizes, layout) if layout.pictures else ActorCritic(*sizes)
+        places = layout.other_places(spaces.observation_size) if hp.get("normalize_observations") else None
+        self.normalization = Normalization(places, hp.get("normalize_rewards", False))
+        if (getattr(self.network, "log_std", None) is not None) != spaces.continuous:
+            raise UserError("The network's log_std must be a parameter for continuous actions, and otherwise None.")
+
+    def check_observations(self, observations: Tensor) -> None:
+        """Look at the first rollout's."""
+        if isinstance(self.network, self.default_networks):
+            warn_of_poor_scales(observations, self.layout)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        assert self.envs is not None
+        self._kept_rollouts: dict[int, tuple[Experience, dict[str, float]]] = {}
+        first = self.seed if self.timesteps == 0 else derive_seed(self.seed, "restart", self.global_step) % 2**31
+        self.envs.reset(first + self.global_rank * self.envs.count)
+        saved, self._saved_envs = self._saved_envs, []
+        resumed = len(saved) == self.trainer.world_size and self.envs.load_state_dict(saved[self.global_rank])
+        if saved and not resumed and self.trainer.is_global_zero:
+            warn("The environments' state could not be kept, so their episodes start again.")
+
+    def teardown(self, stage: str) -> None:
+        if self.envs is not None:
+            self.envs.vector.close()
+
+    # The run's length.
+
+    def planned_updates(self) -> int:
+        return math.ceil(self.options.total_timesteps / (self.options.n_rollout_steps * self.trainer.world_size))
+
+    def sharded_networks(self) -> list[nn.Module]:
+        return []
+
+    def configure_model(self) -> None:
+        if self.stage is None:
+            return
+        if self.stage == "fit":
+            renew_weight_averages(self)
+        if self.device_mesh is not None and self.trainer.is_global_zero:
+            warn(f"{type(self).__name__} is too small to gain from sharding, so it runs as under DDP.")
+        if self.trainer.state.fn == "fit" and (self.trainer.max_steps < 0 or self._sets_max_steps):
+            # The progress bar, the last validation and the checkpoints all go by `max_steps`.
+            loop, self._sets_max_steps = self.trainer.fit_loop, True
+            if self._epochs_given and loop.max_epochs:
+                loop.epoch_loop.max_steps = loop.max_epochs * self.updates_per_epoch()
+            else:
+                loop.epoch_loop.max_steps, loop.max_epochs = self.planned_updates(), -1
+
+    @property
+    def overfits(self) -> bool:
+        return bool(self.trainer.overfit_batches)  # type: ignore[attr-defined]
+
+    def updates_per_epoch(self) -> int:
+        limit, length = self.trainer.limit_train_batches, len(PlaceholderLoader())
+        return min(limit, length) if isinstance(limit, int) else int(limit * length)
+
+    def train_dataloader(self) -> PlaceholderLoader:
+        return PlaceholderLoader()
+
+    def val_dataloader(self) -> Any:
+        return PlaceholderLoader(1)
+
+    test_dataloader = predict_dataloader = val_dataloader
+
+    # Using the agent.
+
+    @torch.no_grad()
+    def act(self, observations: np.ndarray | Tensor) -> np.ndarray:
+        """The likeliest action for each of observations [N,…]: choices' indices from 0, or numbers not yet clipped."""
+        flat = torch.as_tensor(observations, dtype=torch.float32, device=self.device)
+        if self.spaces is None:
+            raise UserError("The agent is not trained. Fit it, or load one with from_pretrained.")
+        if flat.ndim < 2 or flat[0].numel() != self.spaces.observation_size:
+            raise UserError(f"The observations are {list(flat.shape)}; give [N,{self.spaces.observation_size}].")
+        flat = self.normalization(flat.flatten(1))
+        return choose(self.network.actor(flat), self.network.log_std, self.layout.choices).cpu().numpy()
+
+    def episode_returns(self) -> list[float]:
+        """Greedy episodes, with the same seeds each time and on every rank."""
+        seed = derive_seed(self.seed, self.trainer.testing) % 2**31
+        return evaluate_policy(self.source(), self.act, self.options.eval_episodes, seed)
+
+    def episode_video(self) -> tuple[Iterator[np.ndarray], float] | None:
+        """The first test episode's pictures and their rate, or None if the environment does not render."""
+        if (envs := rendering(self.source())) is None:
+            return None
+        frames = episode_frames(envs, self.act, derive_seed(self.seed, True) % 2**31)
+        return frames, envs.vector.metadata.get("render_fps") or DEFAULT_FPS
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.score({}, {"return": torch.tensor(self.episode_returns(), device=self.device)})
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        returns = self.episode_returns() if self.trainer.is_global_zero else []
+        return {"records": [{"episode": number, "return": total} for number, total in enumerate(returns)]}
+
+    # Checkpoints.
+
+    def _match_checkpoint(self, checkpoint: dict[str, Any], name: object = "The checkpoint") -> None:
+        """The checkpoint's layout replaces the environment's, so an agent that took pictures as numbers still does."""
+        check_header(checkpoint, self.pipeline, name)
+        trained, network = (Spaces(*checkpoint[KEY]["spaces"]), Layout.stored(checkpoint[KEY])), self.network
+        if self.spaces is not None:
+            require_same_spaces(trained, (self.spaces, self.layout))
+        if self.spaces is None or trained[1] != self.layout:
+            self.build_agent(*trained)
+        if self.network is not network and self.stage == "fit":
+            renew_weight_averages(self)
+
+    def load_initial_weights(self, name: str | Path) -> None:
+        self._match_checkpoint(checkpoint := read_checkpoint(name, checksum=False), name)
+        for option in ("normalize_observations", "normalize_rewards"):
+            if (saved := checkpoint["hyper_parameters"].get(option, False)) != self.options.get(option, False):
+                raise UserError(f"{name} was trained with {option} {str(saved).lower()}. Set --model.{option} alike.")
+        super().load_initial_weights(name)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        own = self.envs.state_dict() if self.envs else None
+        episodes = [own] * self.trainer.world_size
+        if self.trainer.world_size > 1:
+            dist.all_gather_object(episodes, own)
+        checkpoint["episodes"] = episodes
+        checkpoint[KEY] |= {
+            "spaces": list(self.spaces or ()),
+            "layout": to_plain_data(self.layout),
+            "timesteps": self.timesteps,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._match_checkpoint(checkpoint)
+        super().on_load_checkpoint(checkpoint)
+        changed = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["total_timesteps"] != self.options.total_timesteps
+        if changed and self.stage and self.trainer.max_steps >= 0 and not self._sets_max_steps:
+            raise UserError(
+                "total_timesteps cannot take effect while the trainer has max_steps. Set that, or make it -1."
+            )
+        self.timesteps, self._saved_envs = checkpoint[KEY]["timesteps"], checkpoint.get("episodes", [])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each stage makes its environments anew."""
+        return super().__getstate__() | {"envs": None}
+
+
+def _scaled(values: dict[str, Tensor], share: float) -> dict[str, Tensor]:
     return values if share == 1 else {key: value * share for key, value in values.items()}
-
-
-def _split(rows: Experience, size: int) -> list[Experience]:
-    if size >= len(rows.actions):
-        return [rows]
-    return [Experience(*part) for part in zip(*(field.split(size) for field in rows), strict=True)]

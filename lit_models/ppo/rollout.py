@@ -1,12 +1,13 @@
 """Collecting experience with the current policy."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .advantages import gae
+from .advantages import gae, standardised
 from .agent import choose, draw_noise, evaluate, log_prob_and_entropy
 from .convolutional import ConvActorCritic
 from .environments import Environments
@@ -24,6 +25,27 @@ class Experience(NamedTuple):
     log_probs: Tensor
     advantages: Tensor
     returns: Tensor
+
+
+def minibatches(experience: Experience, epochs: int, size: int, accumulated: int) -> Iterator[list[Experience]]:
+    """For each optimiser step, the minibatches that it accumulates. Their advantages are standardised together."""
+    count = len(experience.actions)
+
+    def parts(rows: Experience) -> list[Experience]:
+        return _split(rows._replace(advantages=standardised(rows.advantages)), size)
+
+    if size * accumulated >= count:  # One step takes every row, so their order does not matter.
+        yield from [parts(experience)] * epochs
+        return
+    for _ in range(epochs):
+        order = torch.randperm(count, device=experience.actions.device)
+        yield from map(parts, _split(Experience(*(field[order] for field in experience)), size * accumulated))
+
+
+def _split(rows: Experience, size: int) -> list[Experience]:
+    if size >= len(rows.actions):
+        return [rows]
+    return [Experience(*part) for part in zip(*(field.split(size) for field in rows), strict=True)]
 
 
 @torch.no_grad()

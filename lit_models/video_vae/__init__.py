@@ -2,6 +2,7 @@
 
 from .batch import VideoBatch
 from .causal import CausalAutoencoder
+from .chunked import ChunkedAutoencoder
 from .discriminator import PatchDiscriminator
 from .light import LightAutoencoder
 from .module import VideoVAE
@@ -14,6 +15,7 @@ from .wan_weights import ORIGINAL_NAMES, WanWeights, read_vae
 __all__ = [
     "ORIGINAL_NAMES",
     "CausalAutoencoder",
+    "ChunkedAutoencoder",
     "LightAutoencoder",
     "PatchDiscriminator",
     "Perceptual",

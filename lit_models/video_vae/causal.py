@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
-from ..core.networks import arguments
+from ..core.networks import init_arguments
 from .stream import Stream
 
 
@@ -148,7 +148,7 @@ class CausalAutoencoder(nn.Module):
         groups: int = 32,
     ) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         require_at_least(
             1,
             latent_channels=latent_channels,

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least, require_choice
-from ..core.networks import arguments
+from ..core.networks import init_arguments
 
 
 class PatchDiscriminator(nn.Module):
@@ -20,7 +20,7 @@ class PatchDiscriminator(nn.Module):
 
     def __init__(self, width: int = 64, layers: int = 4, dims: Literal[2, 3] = 2) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         require_at_least(1, width=width, layers=layers)
         require_choice("dims", dims, (2, 3))
         self.dims, self.smallest_side, self.fewest_frames = dims, 3 * 2**layers, 1 if dims == 2 else 2 * layers + 4

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import require_at_least
-from ..core.networks import arguments
+from ..core.networks import init_arguments
 from .stream import Stream
 
 
@@ -28,7 +28,7 @@ class FactorisedBlock(nn.Module):
         return x + self.time(torch.cat([hidden[:, :-1], hidden[:, 1:]], dim=-1))
 
 
-def _quiet_linear(inputs: int, outputs: int) -> nn.Linear:
+def _small_linear(inputs: int, outputs: int) -> nn.Linear:
     """An output layer that starts small, so that the colour shortcut carries the first updates."""
     layer = nn.Linear(inputs, outputs)
     with torch.no_grad():
@@ -43,7 +43,7 @@ class Encoder(nn.Module):
         self.time_stride, self.space_stride = time_stride, space_stride
         self.project = nn.Linear(3 * time_stride * space_stride**2, width)
         self.blocks = nn.ModuleList(FactorisedBlock(width) for _ in range(blocks))
-        self.moments = _quiet_linear(width, 2 * latent_channels)
+        self.moments = _small_linear(width, 2 * latent_channels)
         nn.init.constant_(self.moments.bias[latent_channels:], -8.0)
 
     def forward(self, video: Tensor, stream: Stream) -> Tensor:
@@ -65,7 +65,7 @@ class Decoder(nn.Module):
         self.time_stride, self.space_stride = time_stride, space_stride
         self.project = nn.Linear(latent_channels, width)
         self.blocks = nn.ModuleList(FactorisedBlock(width) for _ in range(blocks))
-        self.last_layer = _quiet_linear(width, 3 * time_stride * space_stride**2)
+        self.last_layer = _small_linear(width, 3 * time_stride * space_stride**2)
 
     def forward(self, latents: Tensor, stream: Stream) -> Tensor:
         f, s = self.time_stride, self.space_stride
@@ -101,7 +101,7 @@ class LightAutoencoder(nn.Module):
         space_stride: int = 4,
     ) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         require_at_least(1, **self.init_args)
         require_at_least(3, latent_channels=latent_channels)
         self.time_stride, self.space_stride = time_stride, space_stride

@@ -73,7 +73,7 @@ class LeCam(nn.Module):
     def forward(self, logits_real: Tensor, logits_fake: Tensor) -> Tensor:
         return F.relu(logits_real - self.fake).square().mean() + F.relu(self.real - logits_fake).square().mean()
 
-    def follow(self, real: float, fake: float) -> None:
+    def update(self, real: float, fake: float) -> None:
         """Take in an update's mean logits, which are the same on every rank."""
         self.real.mul_(self.DECAY).add_((1 - self.DECAY) * real)
         self.fake.mul_(self.DECAY).add_((1 - self.DECAY) * fake)

@@ -1,27 +1,37 @@
 """The LightningModule that trains a causal video VAE."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..core.ema import follow
-from ..core.errors import require_at_least, require_choice, warn
-from ..core.optimizer import Recipe, scaled_groups
+from ..core.blocks import checkpoint_activations
+from ..core.checkpoint import KEY, check_header, fingerprint
+from ..core.ema import update_ema
+from ..core.errors import UserError, require_at_least, require_choice, warn
+from ..core.module import TrainingModule
+from ..core.networks import build_network, describe_network
+from ..core.optimizer import OptimizerConfig, scaled_groups
 from ..core.precision import no_autocast
 from ..core.schedules import Schedule
 from ..core.update import Update
-from .batch import VideoBatch, clips
-from .chunked import VAECoding
+from .batch import VideoBatch, clips, require_video
+from .chunked import ChunkedAutoencoder, TileSize, require_autoencoder, require_fit
 from .discriminator import PatchDiscriminator
-from .losses import LastLayerProbe, Posterior, adaptive_weight, discriminator_loss, pixel_distance
+from .light import LightAutoencoder
+from .losses import LastLayerProbe, LeCam, Likelihood, Posterior, adaptive_weight, discriminator_loss, pixel_distance
+from .perceptual import Perceptual
 from .scoring import SSIM_WINDOW, pooled, psnr, ssim
 from .stream import Stream
+from .wan import WanAutoencoder, adapted
+from .wan_weights import WanWeights, read_vae
+from .weights import StartingWeights, export_autoencoder
 
 
-class VideoVAE(VAECoding):
+class VideoVAE(TrainingModule):
     """A causal video VAE, trained on reconstruction, KL and an adversarial loss (Jin et al., 2024, arXiv 2410.05954).
 
     Args:
@@ -38,11 +48,11 @@ class VideoVAE(VAECoding):
         disc_loss: The discriminator's loss.
         disc_weight: Weight of the adversarial term, times its adaptive weight. 0 trains without a discriminator.
         disc_start: The update at which the discriminator starts to train.
-        disc_warmup: Updates for which it trains before its verdict counts in the VAE's loss.
-        disc_warmup_alone: Whether the VAE stands still during those updates.
+        disc_warmup: Updates for which it trains before the adversarial term enters the VAE's loss.
+        disc_warmup_alone: Whether the VAE is left untrained during those updates.
         lecam_weight: Weight of the LeCAM term in the discriminator's loss.
         freeze_encoder: Train the decoder alone, so that existing latents stay valid.
-        ema_decay: If given, encoding, decoding and export use a moving average of the weights.
+        ema_decay: If given, encoding, decoding and export use an EMA of the weights.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         tile_size: Outside training, work on overlapping tiles of this side, or this height and width, in pixels.
         lr: AdamW's peak rate for the VAE.
@@ -63,7 +73,10 @@ class VideoVAE(VAECoding):
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
-    logs_epoch_means = True
+    pipeline, logs_epoch_means = "video_vae", True
+    network_arguments = ("network", "discriminator")
+    validation_psnr: float | None = None
+    """`val/psnr` at the last validation of `fit`. `cache` compares it with the PSNR on the pictures that it encodes."""
 
     def __init__(
         self,
@@ -109,9 +122,98 @@ class VideoVAE(VAECoding):
         require_choice("pixel_loss", pixel_loss, ("mse", "l1"))
         require_choice("perceptual", perceptual, ("lpips", "resnet", "none"))
         require_choice("disc_loss", disc_loss, ("hinge", "softplus"))
-        self.assemble(network, discriminator)
+        self._built_here = not isinstance(network, nn.Module) or "_instantiator" in self.hparams
+        self._network_was_given, self._origin = network is not None, dict[str, str]()
+        self._set_network(LightAutoencoder() if network is None else build_network(network, "network"))
+        self.likelihood = Likelihood(logvar, learn_logvar)
+        self.discriminator: Any = None
+        if disc_weight > 0:
+            given = PatchDiscriminator(16, 2) if discriminator is None else discriminator
+            self.discriminator = build_network(given, "discriminator")
+        self.lecam = LeCam() if disc_weight > 0 and lecam_weight > 0 else None
+        self.perceptual: Perceptual | None = None
 
-    def recipes(self) -> list[Recipe]:
+    def _set_network(self, network: nn.Module) -> None:
+        self.network: Any = adapted(network)
+        require_autoencoder(self.network)
+        self.ema: Any = copy.deepcopy(self.network).requires_grad_(False) if self.options.ema_decay else None
+        if self.options.freeze_encoder:
+            self.network.encoder.requires_grad_(False)
+        if self.options.activation_checkpointing:
+            checkpoint_activations(self.network)
+
+    # Encoding and decoding. f is the `time_stride`, and s the `space_stride`.
+
+    @property
+    def autoencoder(self) -> Any:
+        """The network that encodes, decodes and is exported: the EMA, if there is one."""
+        self.load_pending_weights()
+        return self.network if self.ema is None else self.ema
+
+    def fingerprint(self) -> str:
+        """A digest of the encoder, which alone decides the latents."""
+        return fingerprint(self.autoencoder.encoder.state_dict())
+
+    @property
+    def time_stride(self) -> int:
+        """1 + k·time_stride frames make 1 + k latents."""
+        return self.autoencoder.time_stride
+
+    @property
+    def space_stride(self) -> int:
+        """How many times smaller a latent's height and width are."""
+        return self.autoencoder.space_stride
+
+    def encode(self, video: Tensor, tile_size: TileSize = None) -> Tensor:
+        """Video [B,3,1+k·f,H,W] in [-1,1] to the latents' mean [B,C,1+k,H/s,W/s], a few frames at a time.
+
+        Args:
+            video: A length or a size that does not fit the strides is refused.
+            tile_size: A tile's side, or its height and width, in pixels. By default the module's `tile_size`.
+        """
+        require_fit(self.autoencoder, video)
+        chunked, stream = self.chunked(tile_size), Stream()
+        return torch.cat([chunked.encode(piece, stream) for piece in chunked.split(video)], dim=2)
+
+    def decode(self, latents: Tensor, tile_size: TileSize = None) -> Tensor:
+        """Latents [B,C,1+k,h,w] to video [B,3,1+k·f,h·s,w·s], about in [-1,1], a few frames at a time."""
+        if latents.ndim != 5 or not latents.numel():
+            raise UserError(f"The latents are {list(latents.shape)}; give [B,C,T,h,w], as `encode` returns them.")
+        return torch.cat(list(self.chunked(tile_size).decode(latents, Stream())), dim=2)
+
+    def forward(self, video: Tensor) -> Tensor:
+        """Reconstruct video [B,3,T,H,W] in [-1,1] of any length and size, which is padded and then cut back."""
+        require_video(video)
+        chunked, stream = self.chunked(), Stream()
+        return torch.cat([chunked.reconstruct(piece, stream)[0] for piece in chunked.split(video)], dim=2)
+
+    def chunked(self, tile_size: TileSize = None) -> ChunkedAutoencoder:
+        return ChunkedAutoencoder(self.autoencoder, tile_size or self.options.tile_size)
+
+    # Training.
+
+    def sharded_networks(self) -> list[nn.Module]:
+        if self.trainer.state.fn == "predict":  # Each rank has files of its own length, so they cannot keep in step.
+            return []
+        halves = [half for net in (self.network, self.ema) if net is not None for half in (net.encoder, net.decoder)]
+        others = self.discriminator, self.likelihood if self.options.learn_logvar else None
+        return halves + [network for network in others if network is not None]
+
+    def adapt_to_data(self) -> None:
+        hp, stage = self.options, self.trainer.state.fn
+        is_random = (self._built_here or self.built_from_config) and not self._restored and hp.init_from is None
+        if hp.freeze_encoder and is_random:
+            raise UserError("freeze_encoder would keep a random encoder. Give a trained VAE with --model.init_from.")
+        in_loss = hp.perceptual_weight > 0 and stage != "predict"
+        if hp.perceptual != "none" and self.perceptual is None and (in_loss or stage == "test"):
+            try:
+                self.perceptual = Perceptual(hp.perceptual)
+            except UserError as error:
+                if in_loss:
+                    raise UserError(f"{error} Choose another --model.perceptual: lpips, resnet or none.") from error
+                warn(f"{error} The perceptual distance is not scored.")
+
+    def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
         total = self.schedule_length(hp.total_steps)
         shared = hp.betas, hp.weight_decay, hp.gradient_clip_val
@@ -122,18 +224,17 @@ class VideoVAE(VAECoding):
         start = hp.disc_warmup if hp.disc_warmup_alone and hp.disc_start == 0 and hp.disc_weight else 0
         vae = nn.ModuleDict({"network": self.network, "likelihood": self.likelihood})
         groups = scaled_groups(self.network, hp.lr_scale, "lr_scale")
-        recipes = [Recipe(vae, schedule(start), hp.lr, hp.muon_lr, *shared, groups=groups)]
+        optimizer_configs = [OptimizerConfig(vae, schedule(start), hp.lr, hp.muon_lr, *shared, groups=groups)]
         if self.discriminator is not None:
             groups = scaled_groups(self.discriminator, hp.disc_lr_scale, "disc_lr_scale")
-            recipes.append(
-                Recipe(self.discriminator, schedule(hp.disc_start), hp.disc_lr, None, *shared, "disc_", groups)
+            optimizer_configs.append(
+                OptimizerConfig(self.discriminator, schedule(hp.disc_start), hp.disc_lr, None, *shared, "disc_", groups)
             )
-        return recipes
+        return optimizer_configs
 
     def on_fit_start(self) -> None:
         hp, length = self.options, self.trainer.max_steps
-        if hp.tile_size is not None:
-            self.latent_tile(hp.tile_size)
+        self.chunked().latent_tile()  # A bad size fails now, and not at the first validation.
         if self.discriminator is not None and 0 < length <= hp.disc_start + hp.disc_warmup and self.global_rank == 0:
             warn(
                 f"The adversarial loss counts from update {hp.disc_start + hp.disc_warmup} on, and the run ends at "
@@ -161,10 +262,13 @@ class VideoVAE(VAECoding):
             logits_fake = self.discriminator(fake if adversarial else fake.detach()).float()
             if adversarial:
                 g_loss = -logits_fake.mean()
-                pull, g_pull = self._gradient(pixel_term, fake), self._gradient(g_loss, fake)
-                norms = probe.norms(reconstruction, (pull, g_pull), self.loss_scale())
+                rec_grad, g_grad = self._gradient(pixel_term, fake), self._gradient(g_loss, fake)
+                norms = probe.norms(reconstruction, (rec_grad, g_grad), self.loss_scale())
                 d_weight = hp.disc_weight * adaptive_weight(*norms)
-                vae_loss, pixel_term = vae_loss + d_weight * g_loss, (reconstruction * (pull + d_weight * g_pull)).sum()
+                vae_loss, pixel_term = (
+                    vae_loss + d_weight * g_loss,
+                    (reconstruction * (rec_grad + d_weight * g_grad)).sum(),
+                )
                 metrics |= {"g_loss": g_loss, "d_weight": d_weight}
             metrics |= self._train_discriminator(self.discriminator(video).float(), logits_fake)
         if vae_trains:
@@ -172,7 +276,7 @@ class VideoVAE(VAECoding):
         self.finish_batch({"vae_loss": vae_loss, **metrics}, stepping=(vae_trains, disc_trains))
 
     def _phase(self, ago: int = 0) -> tuple[bool, bool, bool]:
-        """Whether the VAE trains, whether the discriminator does, and whether its verdict counts."""
+        """Whether the VAE trains, whether the discriminator does, and whether the adversarial term is used."""
         hp, step = self.options, self.global_step - ago
         disc_trains = self.discriminator is not None and step >= hp.disc_start
         adversarial = disc_trains and step >= hp.disc_start + hp.disc_warmup
@@ -185,13 +289,13 @@ class VideoVAE(VAECoding):
             disc_trained and "disc_" not in update.overflowed,
         )
         if update.outcome == "stepped" and disc_trained and self.lecam is not None:
-            self.lecam.follow(update.metrics["logits_real"], update.metrics["logits_fake"])
+            self.lecam.update(update.metrics["logits_real"], update.metrics["logits_fake"])
         if update.outcome == "stepped" and vae_trained and self.ema is not None:
-            follow(self.ema, self.network, self.options.ema_decay, self.global_step)
+            update_ema(self.ema, self.network, self.options.ema_decay, self.global_step)
 
     def _training_clips(self, batch: VideoBatch) -> Tensor:
         video = clips(batch)
-        self.require_fit(video)
+        require_fit(self.network, video)
         if isinstance(self.discriminator, PatchDiscriminator):
             self.discriminator.check_size(*video.shape[2:])
         return video
@@ -212,8 +316,10 @@ class VideoVAE(VAECoding):
         loss = discriminator_loss(self.options.disc_loss, real, fake)
         if self.lecam is not None:
             loss = loss + self.options.lecam_weight * self.lecam(real, fake)
-        self.add_gradients(loss, recipe=1)
+        self.add_gradients(loss, optimizer_idx=1)
         return {"disc_loss": loss, "logits_real": real.mean(), "logits_fake": fake.mean()}
+
+    # Evaluation.
 
     def validation_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
         video = clips(batch)
@@ -226,7 +332,7 @@ class VideoVAE(VAECoding):
         self.score(batch, samples, torch.full_like(samples["loss"], batch["video"].shape[2]))
         return {"truth": video, "video": reconstruction}
 
-    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and "psnr" in means:
             self.validation_psnr = means["psnr"].item()
         return means
@@ -235,8 +341,8 @@ class VideoVAE(VAECoding):
         return self.validation_step(batch, batch_idx)
 
     def _evaluate(self, video: Tensor, network: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
-        hp, stream = self.options, Stream()
-        pieces = [self.reconstruct_piece(piece, stream, network) for piece in self._pieces(video)]
+        hp, stream, chunked = self.options, Stream(), ChunkedAutoencoder(network, self.options.tile_size)
+        pieces = [chunked.reconstruct(piece, stream) for piece in chunked.split(video)]
         reconstruction, latents = (torch.cat(parts, dim=2) for parts in zip(*pieces, strict=True))
         with no_autocast(self.device):
             shown = reconstruction.float().clamp(-1, 1)
@@ -256,4 +362,55 @@ class VideoVAE(VAECoding):
             return {"video": self(clips(batch))}  # type: ignore[arg-type]
         if batch["start"] == 0:
             self._stream = Stream()
-        return {"video": self.reconstruct_piece(batch["video"], self._stream)[0]}
+        return {"video": self.chunked().reconstruct(batch["video"], self._stream)[0]}
+
+    # Weights and checkpoints.
+
+    def load_initial_weights(self, name: str | Path) -> None:
+        """Take the autoencoder, and whichever other parts both runs have. Wan's weights bring their network."""
+        start = StartingWeights.read(name)
+        if start.wan_config is not None:
+            before, self._origin = describe_network(self.network), {"sized_by": str(name)}
+            self._set_network(start.empty_wan())
+            replaced = self._network_was_given and before != describe_network(self.network)
+            if replaced and self.stage and self.global_rank == 0:
+                warn(f"{name} decides the network, so it is Wan's at that size, and not the one that was given.")
+        for network in filter(None, (self.network, self.ema)):
+            start.load_autoencoder(network)
+        for key, part in (
+            ("discriminator", self.discriminator),
+            ("likelihood", self.likelihood),
+            ("lecam", self.lecam),
+        ):
+            start.load_part(key, part)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[KEY] |= {"origin": self._origin, "validation_psnr": self.validation_psnr}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_header(checkpoint, self.pipeline)
+        saved, self._origin = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY], checkpoint[KEY]["origin"]
+        self.validation_psnr = checkpoint[KEY].get("validation_psnr")
+        for name in ("ema_decay", "learn_logvar", "lecam_weight", "disc_weight"):
+            if bool(saved[name]) != bool(self.hparams[name]):
+                raise UserError(
+                    f"{name} cannot be turned on or off in a trained model. Start a new run with init_from."
+                )
+        if self._origin and not self._network_was_given and not isinstance(self.network, WanAutoencoder):
+            self._set_network(build_network(saved["network"], "network"))
+        super().on_load_checkpoint(checkpoint)
+
+    @classmethod
+    def from_pretrained(cls, path: str | Path) -> Self:
+        """A checkpoint, an export, or Wan's VAE as a file, a diffusers folder or a Hub name, in evaluation mode."""
+        found = read_vae(path)
+        if not isinstance(found, WanWeights):
+            return cls.from_content(found, path)
+        module = cls(disc_weight=0)
+        module.load_initial_weights(path)
+        return module.eval()
+
+    @classmethod
+    def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
+        export_autoencoder(checkpoint, folder)

@@ -7,10 +7,12 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from ..core.blocks import BlockState
+
 State = TypeVar("State")
 
 
-class Stream:
+class Stream(BlockState):
     """The frames that each layer remembers from the previous piece of one clip. Make a new one for each clip.
 
     Args:
@@ -18,7 +20,7 @@ class Stream:
     """
 
     def __init__(self, whole: bool = False) -> None:
-        self.whole, self.changes_when_used = whole, not whole
+        self.whole, self.is_mutated = whole, not whole
         self._tails: dict[nn.Module, Tensor] = {}
         self._started: set[nn.Module] = set()
         self._states: dict[Hashable, Any] = {}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.blocks import BlockState
 from ..core.errors import UserError
 from ..core.internals import has_forward_hook
 from ..core.networks import without_ignored
@@ -36,7 +37,7 @@ def from_patches(patches: Tensor, size: int) -> Tensor:
     return patches.unflatten(1, (-1, size, size)).permute(0, 1, 4, 5, 3, 6, 2).flatten(5, 6).flatten(3, 4)
 
 
-def _still(layer: Any, x: Tensor) -> Tensor:
+def _skip_time_conv(layer: Any, x: Tensor) -> Tensor:
     """An image passes the layer's `time_conv` by. Under FSDP2 every rank must still give it a gradient."""
     return x + 0 * (layer.time_conv.weight.sum() + layer.time_conv.bias.sum()).to(x.dtype)
 
@@ -45,7 +46,7 @@ def _halve_time(layer: Any, args: Any, kwargs: Mapping[str, Any], x: Tensor) -> 
     """Without its cache, diffusers' layer silently leaves time alone."""
     if kwargs.get("feat_cache") is not None:
         return x
-    return _still(layer, x) if x.shape[2] == 1 else torch.cat([x[:, :, :1], layer.time_conv(x)], dim=2)
+    return _skip_time_conv(layer, x) if x.shape[2] == 1 else torch.cat([x[:, :, :1], layer.time_conv(x)], dim=2)
 
 
 def _double_time(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[tuple[Tensor], dict[str, Any]]:
@@ -53,15 +54,13 @@ def _double_time(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tup
     if kwargs.get("feat_cache") is not None:
         return args, kwargs
     if x.shape[2] == 1:
-        return (_still(layer, x),), kwargs
+        return (_skip_time_conv(layer, x),), kwargs
     later = layer.time_conv(x[:, :, 1:]).unflatten(1, (2, -1)).permute(0, 2, 3, 1, 4, 5).flatten(2, 3)
     return (torch.cat([x[:, :, :1].to(later.dtype), later], dim=2),), kwargs
 
 
-class _Cache(UserList):
+class _Cache(UserList, BlockState):
     """FSDP2 would hand a plain list on as a copy."""
-
-    changes_when_used = True
 
 
 def _run(body: nn.Module, x: Tensor, stream: Stream, **first_piece: bool) -> Tensor:
@@ -102,11 +101,13 @@ class Decoder(nn.Module):
 class WanAutoencoder(nn.Module):
     """Shares the layers of an `AutoencoderKLWan`, which therefore trains in place."""
 
-    stands_for = "diffusers.AutoencoderKLWan"
+    wrapped_class_path = "diffusers.AutoencoderKLWan"
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.init_args = without_ignored({"class_path": self.stands_for, "init_args": dict(vae.config)})["init_args"]
+        self.init_args = without_ignored({"class_path": self.wrapped_class_path, "init_args": dict(vae.config)})[
+            "init_args"
+        ]
         self.encoder, self.decoder = Encoder(vae), Decoder(vae)
         self.time_stride = 2 ** sum(vae.config.temperal_downsample)
         self.space_stride = self.encoder.patch * 2 ** (len(vae.config.dim_mult) - 1)

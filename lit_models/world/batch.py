@@ -1,5 +1,6 @@
 """What the world model is given: a batch, its controls, and the shapes of both."""
 
+from collections import UserList
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
@@ -99,17 +100,29 @@ class Controls(NamedTuple):
         return Controls(*(None if values is None else function(values) for values in self))
 
 
-class Memory(NamedTuple):
-    """One clean chunk as later chunks see it.
+class KVCache(NamedTuple):
+    """The KV cache of one clean chunk.
 
     Attributes:
         keys_values: Each layer's keys and then its values [B,tokens,heads,d], before RoPE and PRoPE, which depend on
-            the reader.
+            the chunk that attends to them.
         controls: The chunk's own, for its cameras.
     """
 
     keys_values: list[Tensor]
     controls: Controls
+
+
+class ReusedKVCache(UserList[KVCache]):
+    """The cached chunks that all passes over one chunk attend to, in sampling. To a network it is a plain sequence.
+
+    A network may keep in `scratch` whatever it derives from them and from the controls, for its next pass.
+    """
+
+    scratch: Any = None
+
+
+Memory = KVCache  # Its name in version 0.1.
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from ..core.precision import no_autocast
-from .batch import Controls, Memory, take
+from .batch import Controls, KVCache, take
 from .retrieval import Retrieval
 
 KEPT_GRAPHS = 2
 """Each saves one clean pass, and costs a chunk's activations."""
 
-ChunkLoss = Callable[[slice, Sequence[Memory]], Tensor]
-"""Runs the noisy chunk of these frames against this memory, and returns its loss."""
+ChunkLoss = Callable[[slice, Sequence[KVCache]], Tensor]
+"""Runs the noisy chunk of these frames against this KV cache, and returns its loss."""
 
 
-class Past(NamedTuple):
-    """A clip's frames as they enter memory: latents [B,T,C,H,W], timesteps [B,T] and controls.
+class Context(NamedTuple):
+    """The frames that later chunks are conditioned on: latents [B,T,C,H,W], timesteps [B,T] and controls.
 
     The first `given` frames of every sample are known to be given, so no chunk among them is predicted.
     """
@@ -29,19 +29,19 @@ class Past(NamedTuple):
     controls: Controls
     given: int = 0
 
-    def followed_by(self, later: "Past") -> "Past":
+    def followed_by(self, later: "Context") -> "Context":
         latents, timestep = (torch.cat(pair, dim=1) for pair in zip(self[:2], later[:2], strict=True))
-        return Past(latents, timestep, self.controls.followed_by(later.controls))
+        return Context(latents, timestep, self.controls.followed_by(later.controls))
 
-    def frames(self, which: slice | Tensor) -> "Past":
-        return Past(take(self.latents, which), take(self.timestep, which), self.controls.frames(which))
+    def frames(self, which: slice | Tensor) -> "Context":
+        return Context(take(self.latents, which), take(self.timestep, which), self.controls.frames(which))
 
-    def remember(
-        self, network: nn.Module, which: slice | Tensor, earlier: Sequence[Memory], chunks: Sequence[int] = ()
-    ) -> Memory:
-        """The clean pass over some frames. Where they are several `chunks`, each sees only those before it."""
-        latents, timestep, controls, _ = self.frames(which)
-        return Memory(network(latents, timestep, controls, earlier, remember=True, chunks=chunks), controls)
+    def encode(
+        self, network: nn.Module, which: slice | Tensor | None, earlier: Sequence[KVCache], chunks: Sequence[int] = ()
+    ) -> KVCache:
+        """The clean pass over some frames, or all. If they are several `chunks`, each sees only those before it."""
+        latents, timestep, controls, _ = self if which is None else self.frames(which)
+        return KVCache(network(latents, timestep, controls, earlier, remember=True, chunks=chunks), controls)
 
 
 @dataclass(frozen=True)
@@ -68,80 +68,82 @@ class Chunking:
         starts = [0, *range(1 if self.lone_first_frame else self.size, frames, self.size)]
         return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], frames], strict=True)]
 
-    def visible(self, earlier: Sequence[Memory]) -> list[Memory]:
+    def visible(self, earlier: Sequence[KVCache]) -> list[KVCache]:
         """What the chunk after `earlier` attends to."""
         return list(earlier if self.window is None else earlier[-self.window :])
 
-    def with_memory(self, network: nn.Module, past: Past) -> Iterator[tuple[slice, list[Memory]]]:
-        """Each chunk in order, with what it attends to. It is read from `past` when the next is asked for."""
-        chunks = self.cut(past.timestep.shape[1])
-        memory: list[Memory] = []
+    def with_kv_cache(self, network: nn.Module, context: Context) -> Iterator[tuple[slice, list[KVCache]]]:
+        """Each chunk in order, with what it attends to. It is read from `context` when the next is asked for."""
+        chunks = self.cut(context.timestep.shape[1])
+        kv_cache: list[KVCache] = []
         for index, frames in enumerate(chunks):
             if index and self.retrieval is not None:
-                memory = self.retrieved(network, past, chunks[: index + 1])
+                kv_cache = self.retrieved(network, context, chunks[: index + 1])
             elif index:
-                memory = self.visible([*memory, past.remember(network, chunks[index - 1], memory)])
-            yield frames, memory
+                kv_cache = self.visible([*kv_cache, context.encode(network, chunks[index - 1], kv_cache)])
+            yield frames, kv_cache
 
-    def next_memory(
-        self, network: nn.Module, memory: Sequence[Memory], past: Past | None, upcoming: Controls, frames: int
-    ) -> list[Memory]:
+    def next_kv_cache(
+        self, network: nn.Module, kv_cache: Sequence[KVCache], context: Context | None, upcoming: Controls, frames: int
+    ) -> list[KVCache]:
         """What the next chunk attends to, in a clip that grows as it goes.
 
         Args:
             network: Encodes what is new.
-            memory: What the latest chunk attended to.
-            past: What `extended` made of the chunks so far, or None before the first.
+            kv_cache: What the latest chunk attended to.
+            context: What `extended` made of the chunks so far, or None before the first.
             upcoming: The next chunk's controls.
             frames: Its length.
         """
-        if past is None:
+        if context is None:
             return []
         if self.retrieval is None:
-            return self.visible([*memory, past.remember(network, slice(None), memory)])
-        chunks = self.cut(past.latents.shape[1] + frames)
-        return self.retrieved(network, past._replace(controls=past.controls.followed_by(upcoming)), chunks)
+            return self.visible([*kv_cache, context.encode(network, None, kv_cache)])
+        chunks = self.cut(context.latents.shape[1] + frames)
+        return self.retrieved(network, context._replace(controls=context.controls.followed_by(upcoming)), chunks)
 
-    def extended(self, past: Past | None, latest: Past) -> Past:
-        """The frames that later memory is made from. A rolling cache needs only the latest chunk."""
-        if past is None or self.retrieval is None:
+    def extended(self, context: Context | None, latest: Context) -> Context:
+        """The context that later KV caches are made from. A rolling cache needs only the latest chunk."""
+        if context is None or self.retrieval is None:
             return latest
-        past, w2c = past.followed_by(latest), latest.controls.w2c
-        is_whole = w2c is not None and w2c.shape[1] == self.size and past.controls.w2c is not None
-        kept = self.retrieval.kept(past.controls.w2c, self.cut(past.timestep.shape[1])) if is_whole else None  # type: ignore[arg-type]
-        return past if kept is None else past.frames(kept)
+        context, w2c = context.followed_by(latest), latest.controls.w2c
+        is_whole = w2c is not None and w2c.shape[1] == self.size and context.controls.w2c is not None
+        kept = self.retrieval.kept(context.controls.w2c, self.cut(context.timestep.shape[1])) if is_whole else None  # type: ignore[arg-type]
+        return context if kept is None else context.frames(kept)
 
-    def predicts(self, frames: slice, past: Past) -> bool:
-        return frames.stop > max(past.given, self.lone_first_frame)
+    def predicts(self, frames: slice, context: Context) -> bool:
+        return frames.stop > max(context.given, self.lone_first_frame)
 
-    def retrieved(self, network: nn.Module, past: Past, chunks: list[slice]) -> list[Memory]:
-        """The memory of the last of these chunks, chosen by view overlap. Of that chunk, `past` needs only cameras."""
+    def retrieved(self, network: nn.Module, context: Context, chunks: list[slice]) -> list[KVCache]:
+        """The KV cache for the last of these chunks, chosen by view overlap. Only its cameras need be known."""
         assert self.retrieval is not None
-        chosen, sizes = self.retrieval.choose(past.controls, chunks, self.size)
-        return [past.remember(network, chosen, (), sizes)]
+        chosen, sizes = self.retrieval.choose(context.controls, chunks, self.size)
+        return [context.encode(network, chosen, (), sizes)]
 
 
-def chunk_losses(network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss) -> Iterator[Tensor]:
+def chunk_losses(network: nn.Module, chunking: Chunking, context: Context, loss_of: ChunkLoss) -> Iterator[Tensor]:
     """Each chunk's loss, first to last."""
-    for frames, memory in chunking.with_memory(network, past):
-        if chunking.predicts(frames, past):
-            yield loss_of(frames, memory)
+    for frames, kv_cache in chunking.with_kv_cache(network, context):
+        if chunking.predicts(frames, context):
+            yield loss_of(frames, kv_cache)
 
 
 def backpropagate_chunks(
-    network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss, backward: Callable[[Tensor], None]
+    network: nn.Module, chunking: Chunking, context: Context, loss_of: ChunkLoss, backward: Callable[[Tensor], None]
 ) -> Tensor:
     """Backpropagate each chunk's loss in turn, so that a long clip fits in memory. Return their sum."""
     # Retrieved memory is rebuilt for each chunk, as in sampling, so its graph simply ends with that chunk's.
     losses = _losses_last_to_first if chunking.retrieval is None else chunk_losses
-    total = past.latents.new_zeros(())
-    for loss in losses(network, chunking, past, loss_of):
+    total = context.latents.new_zeros(())
+    for loss in losses(network, chunking, context, loss_of):
         backward(loss)
         total = total + loss.detach()
     return total
 
 
-def _losses_last_to_first(network: nn.Module, chunking: Chunking, past: Past, loss_of: ChunkLoss) -> Iterator[Tensor]:
+def _losses_last_to_first(
+    network: nn.Module, chunking: Chunking, context: Context, loss_of: ChunkLoss
+) -> Iterator[Tensor]:
     """Exact gradients through a rolling cache, holding at most three chunks' graphs. Backpropagate each loss at once.
 
     A sweep forward without gradients caches each clean chunk's keys and values. The walk back runs each noisy chunk,
@@ -149,20 +151,20 @@ def _losses_last_to_first(network: nn.Module, chunking: Chunking, past: Past, lo
     pass is repeated and those gradients are pushed into it. The cost grows with the clip's length; encoding the memory
     anew for each chunk would multiply it by the window's.
     """
-    chunks = chunking.cut(past.latents.shape[1])
-    cache: list[Memory] = []
+    chunks = chunking.cut(context.latents.shape[1])
+    cache: list[KVCache] = []
 
     def clean_pass(index: int) -> list[Tensor]:
-        return past.remember(network, chunks[index], chunking.visible(cache)).keys_values
+        return context.encode(network, chunks[index], chunking.visible(cache)).keys_values
 
     def open_window() -> None:
         # Left to autograd, a gradient would be a view that keeps the whole window's gradient alive.
         for tensor in (t for chunk in chunking.visible(cache) for t in chunk.keys_values if t.grad is None):
             tensor.requires_grad_().grad = torch.zeros_like(tensor)
 
-    def push(outputs: list[Tensor], cached: Memory) -> None:
+    def push(outputs: list[Tensor], cached: KVCache) -> None:
         live = [(output, t.grad) for output, t in zip(outputs, cached.keys_values, strict=True) if output.requires_grad]
-        with no_autocast(past.latents.device):
+        with no_autocast(context.latents.device):
             torch.autograd.backward([output for output, _ in live], [gradient for _, gradient in live])
 
     # The last clean chunks are the first that the walk back needs, so they keep their graphs and run only once.
@@ -173,7 +175,7 @@ def _losses_last_to_first(network: nn.Module, chunking: Chunking, past: Past, lo
         with torch.set_grad_enabled(keep):
             kept[index] = clean_pass(index)
         outputs = kept[index] if keep else kept.pop(index)
-        cache.append(Memory([tensor.detach() for tensor in outputs], past.controls.frames(chunks[index])))
+        cache.append(KVCache([tensor.detach() for tensor in outputs], context.controls.frames(chunks[index])))
         del outputs
 
     for index in reversed(range(len(chunks))):
@@ -182,5 +184,5 @@ def _losses_last_to_first(network: nn.Module, chunking: Chunking, past: Past, lo
         if cached is not None:
             push(kept.pop(index, []) or clean_pass(index), cached)
             cached = None
-        if chunking.predicts(chunks[index], past):
+        if chunking.predicts(chunks[index], context):
             yield loss_of(chunks[index], chunking.visible(cache))

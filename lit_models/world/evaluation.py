@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.bootstrap import intervals, resamples
+from ..core.bootstrap import bootstrap_counts, confidence_intervals
 from ..core.errors import UserError, warn
 from ..core.precision import no_autocast
 from ..core.ranks import gather_rows
@@ -139,8 +139,8 @@ class RolloutScorer:
         count, found = len(episodes.unique()), {}
         if count > 1:
             table = torch.stack(list(columns.values()), dim=1)[scored]
-            drawn = [times.double() @ table / times.sum() for times in resamples(episodes, BOOTSTRAP_SAMPLES)]
-            found = intervals(list(columns), drawn)
+            drawn = [times.double() @ table / times.sum() for times in bootstrap_counts(episodes, BOOTSTRAP_SAMPLES)]
+            found = confidence_intervals(list(columns), drawn)
         words = verdict({key: value.item() for key, value in means.items()}, seconds, bool(origin.pose_steps))
         return Evaluation(curves, seconds, found, count or None, int(scored.sum()), words)
 

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from .batch import Controls, Memory
-from .chunks import Chunking, Past
+from .batch import Controls, KVCache
+from .chunks import Chunking, Context
 from .layerwise import ClipLayout
 from .patch_loss import patch_errors
 
@@ -46,15 +46,17 @@ class Flow:
     def timestep(self, sigma: Tensor, generate: Tensor) -> Tensor:
         return torch.where(generate, 1000 * sigma, self.clean_timestep)
 
-    def past(self, clean: Tensor, controls: Controls, generate: Tensor, normal: Tensor, noise: Tensor | None) -> Past:
-        """The clip as memory. With `memory_noise` each chunk gets its own level, from its first frame's `normal`."""
+    def context(
+        self, clean: Tensor, controls: Controls, generate: Tensor, normal: Tensor, noise: Tensor | None
+    ) -> Context:
+        """The clip as context. With `memory_noise` each chunk gets its own level, from its first frame's `normal`."""
         if self.memory_noise is None or noise is None:
-            return Past(clean, torch.full_like(normal, self.clean_timestep), controls)
+            return Context(clean, torch.full_like(normal, self.clean_timestep), controls)
         low, high = self.memory_noise
         chunks = self.chunking.cut(clean.shape[1])
         draws = torch.cat([normal[:, chunk.start, None].expand_as(normal[:, chunk]) for chunk in chunks], dim=1)
         sigma = (low + (high - low) * torch.special.ndtr(draws)) * generate
-        return Past(torch.lerp(clean, noise, per_frame(sigma)), self.timestep(sigma, generate), controls)
+        return Context(torch.lerp(clean, noise, per_frame(sigma)), self.timestep(sigma, generate), controls)
 
     def errors(
         self, network: nn.Module, clean: Tensor, controls: Controls, generate: Tensor, normal: Tensor, noise: Tensor
@@ -80,29 +82,29 @@ class Denoising:
     patch_loss_share: float = 0.0
     huber_delta: float | None = None
 
-    def __call__(self, frames: slice, memory: Sequence[Memory]) -> Tensor:
-        return self._run(frames, memory)[0]
+    def __call__(self, frames: slice, kv_cache: Sequence[KVCache]) -> Tensor:
+        return self._run(frames, kv_cache)[0]
 
-    def with_deviation(self, frames: slice, memory: Sequence[Memory]) -> tuple[Tensor, Tensor]:
+    def with_deviation(self, frames: slice, kv_cache: Sequence[KVCache]) -> tuple[Tensor, Tensor]:
         """Also the predicted clean latents less the true ones, which is 0 for given frames."""
-        errors, miss, sigma = self._run(frames, memory)
-        scale = -sigma if self.flow.prediction == "velocity" else self.generate[:, frames].to(miss.dtype)
-        return errors, per_frame(scale) * miss
+        errors, residual, sigma = self._run(frames, kv_cache)
+        scale = -sigma if self.flow.prediction == "velocity" else self.generate[:, frames].to(residual.dtype)
+        return errors, per_frame(scale) * residual
 
-    def layerwise(self, past: Past) -> Tensor:
+    def layerwise(self, context: Context) -> Tensor:
         """The sum over all chunks, from one pass of the network."""
         chunking = self.flow.chunking
         chunks = chunking.cut(self.clean.shape[1])
-        first = next(number for number, chunk in enumerate(chunks) if chunking.predicts(chunk, past))
+        first = next(number for number, chunk in enumerate(chunks) if chunking.predicts(chunk, context))
         layout = ClipLayout(chunks, first, chunking.window)
         sigma = torch.cat([self._sigma(chunk) for chunk in chunks[first:]], dim=1)
-        pairs = zip(past[:2], self._noisy(layout.noisy, sigma), strict=True)
+        pairs = zip(context[:2], self._noisy(layout.noisy, sigma), strict=True)
         latents, timestep = (torch.cat([clean[:, layout.clean], noisy], dim=1) for clean, noisy in pairs)
         return self._errors(layout.noisy, self.network(latents, timestep, self.controls, layout=layout))[0]
 
-    def _run(self, frames: slice, memory: Sequence[Memory]) -> tuple[Tensor, Tensor, Tensor]:
+    def _run(self, frames: slice, kv_cache: Sequence[KVCache]) -> tuple[Tensor, Tensor, Tensor]:
         sigma = self._sigma(frames)
-        output = self.network(*self._noisy(frames, sigma), self.controls.frames(frames), memory)
+        output = self.network(*self._noisy(frames, sigma), self.controls.frames(frames), kv_cache)
         return *self._errors(frames, output), sigma
 
     def _sigma(self, chunk: slice) -> Tensor:
@@ -115,12 +117,12 @@ class Denoising:
 
     def _errors(self, frames: slice, output: Tensor) -> tuple[Tensor, Tensor]:
         x, output = self.clean[:, frames], output.to(self.clean.dtype)
-        miss = output - (self.noise[:, frames] - x if self.flow.prediction == "velocity" else x)
+        residual = output - (self.noise[:, frames] - x if self.flow.prediction == "velocity" else x)
         if (delta := self.huber_delta) is None:
-            errors = miss.square().mean(dim=(2, 3, 4))
+            errors = residual.square().mean(dim=(2, 3, 4))
         else:
-            errors = 2 * delta * ((miss.square().mean(dim=2) + delta**2).sqrt() - delta).mean(dim=(2, 3))
+            errors = 2 * delta * ((residual.square().mean(dim=2) + delta**2).sqrt() - delta).mean(dim=(2, 3))
         if self.patch_loss_share and torch.is_grad_enabled():  # Frames without gradients only lead up to the scored.
             patches = patch_errors(output.flatten(0, 1), x.flatten(0, 1)).view_as(errors)
             errors = torch.lerp(errors, patches, self.patch_loss_share)
-        return (errors * self.generate[:, frames]).sum(dim=1), miss
+        return (errors * self.generate[:, frames]).sum(dim=1), residual

@@ -10,36 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.precision import at_least_float32, autocast
+from .attention import Cached, ChunkAttention, StaticAttention
 from .layerwise import ClipAttention
-from .positions import Projections, attend, rotate, transform
+from .positions import attend
 
 
-class ChunkAttention(NamedTuple):
-    """A chunk's attention to its keys: the memory's tokens, then its own.
-
-    Attributes:
-        rotations: RoPE, [keys,1,d/2].
-        cameras: PRoPE's matrices for every frame, or None.
-        mask: Who attends to whom, [B,1,queries,keys], or None for all.
-    """
-
-    rotations: Tensor
-    cameras: Projections | None
-    mask: Tensor | None
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None]:
-        """What the attentions with RoPE and with PRoPE read, [B,tokens,D]."""
-        read = attend(rotate(q, self.rotations[-q.shape[1] :]), rotate(k, self.rotations), v, self.mask).flatten(2)
-        if self.cameras is None:
-            return read, None
-        inverse = self.cameras.inverse
-        own = self.cameras.matrix[:, -(q.shape[1] * inverse.shape[1] // k.shape[1]) :]
-        seen = attend(transform(q, own.mT), transform(k, inverse), transform(v, inverse), self.mask)
-        return read, transform(seen, own).flatten(2)
-
-
-class Window(NamedTuple):
-    """What all layers share about one pass.
+class BlockInputs(NamedTuple):
+    """What a block takes beside its tokens.
 
     Attributes:
         attention: How the tokens attend to one another.
@@ -48,9 +25,9 @@ class Window(NamedTuple):
         text_bias: What is added to the logits of its tokens, [B,1,1,L].
     """
 
-    attention: ChunkAttention | ClipAttention
+    attention: ChunkAttention | StaticAttention | ClipAttention
     steered: Tensor | None
-    text: Tensor | None
+    text: Any
     text_bias: Tensor | None
 
 
@@ -62,16 +39,20 @@ def sinusoid(values: Tensor, width: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
-def zeroed(layer: nn.Linear) -> nn.Linear:
+def zero_init(layer: nn.Linear) -> nn.Linear:
     """An output layer that adds nothing at first, so that a new branch leaves a pretrained network as it was."""
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer
 
 
-def embedder(inputs: int, width: int, activation: nn.Module, silent: bool = False) -> nn.Sequential:
+def embedder(inputs: int, width: int, activation: nn.Module, zero_output: bool = False) -> nn.Sequential:
     last = nn.Linear(width, width)
-    layers = {"linear_1": nn.Linear(inputs, width), "act": activation, "linear_2": zeroed(last) if silent else last}
+    layers = {
+        "linear_1": nn.Linear(inputs, width),
+        "act": activation,
+        "linear_2": zero_init(last) if zero_output else last,
+    }
     return nn.Sequential(OrderedDict(layers))
 
 
@@ -122,17 +103,18 @@ class SelfAttention(Attention):
         super().__init__(width, heads, eps)
         self.to_out_prope: nn.Sequential | None = None
 
-    def output(self, read: Tensor, seen: Tensor | None, steered: Tensor | None) -> Tensor:
-        if seen is None or self.to_out_prope is None:
-            return self.to_out(read)
-        seen = self.to_out_prope(seen)
-        return self.to_out(read) + (seen if steered is None else seen * steered)
+    def output(self, rope: Tensor, prope: Tensor | None, steered: Tensor | None) -> Tensor:
+        if prope is None or self.to_out_prope is None:
+            return self.to_out(rope)
+        prope = self.to_out_prope(prope)
+        return self.to_out(rope) + (prope if steered is None else prope * steered)
 
 
 class TextAttention(Attention):
-    def forward(self, x: Tensor, text: Tensor, bias: Tensor) -> Tensor:
+    def forward(self, x: Tensor, text: Tensor | tuple[Tensor, Tensor], bias: Tensor) -> Tensor:
+        """`text` is the embedded text, or its keys and values."""
         q = self.queries(x.flatten(1, 2))
-        k, v = self.keys_values(text)
+        k, v = self.keys_values(text) if isinstance(text, Tensor) else text
         return self.to_out(attend(q, k, v, bias.to(q.dtype)).reshape(x.shape))
 
 
@@ -152,29 +134,33 @@ class Block(nn.Module):
         self.ffn = nn.Sequential(OrderedDict(net=nn.Sequential(expand, nn.GELU("tanh"), nn.Linear(ffn_dim, width))))
 
     def forward(
-        self, x: Tensor, condition: Tensor, memory: Sequence[Sequence[Tensor]], window: Window | None
+        self, x: Tensor, condition: Tensor, cached: Cached, inputs: BlockInputs | None
     ) -> tuple[Tensor | None, tuple[Tensor, ...]]:
-        """Return the new tokens and a chunk's keys and values; without a `window`, only the latter.
+        """Return the new tokens and a chunk's keys and values; without `inputs`, only the latter.
 
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
         """
         weights = self.attn1.to_q.weight.dtype  # They may have been gathered or loaded in 16 bits.
         with autocast(x.device, None if weights == x.dtype else weights):
-            return self._run(x, condition, memory, window)
+            return self._run(x, condition, cached, inputs)
 
     def _run(
-        self, x: Tensor, condition: Tensor, memory: Sequence[Sequence[Tensor]], window: Window | None
+        self, x: Tensor, condition: Tensor, cached: Cached, inputs: BlockInputs | None
     ) -> tuple[Tensor | None, tuple[Tensor, ...]]:
         shift, scale, *later = (at_least_float32(self.scale_shift_table) + condition).unbind(3)
-        q, keys_values = self.before_attention(x, shift, scale, window is not None)
-        if window is None:
+        q, keys_values = self.before_attention(x, shift, scale, inputs is not None)
+        if inputs is None:
             return None, keys_values
-        attention, rest = window.attention, (window.steered, window.text, window.text_bias)
+        attention, text = inputs.attention, inputs.text
         if isinstance(attention, ClipAttention):
             x, *later = (values[:, attention.queries] for values in (x, *later))
-            return self.after_attention(x, later, attention(q, *keys_values), *rest), ()
-        k, v = (torch.cat(chunks, dim=1) for chunks in zip(*memory, keys_values, strict=True))
-        return self.after_attention(x, later, attention(q, k, v), *rest), keys_values
+            return self.after_attention(
+                x, later, attention(q, *keys_values), inputs.steered, text, inputs.text_bias
+            ), ()
+        if isinstance(attention, StaticAttention) and self.attn2 is not None:
+            text = attention.text = attention.text or self.attn2.keys_values(text)
+        attended = attention(q, *keys_values, cached)
+        return self.after_attention(x, later, attended, inputs.steered, text, inputs.text_bias), keys_values
 
     def before_attention(
         self, x: Tensor, shift: Tensor, scale: Tensor, queries: bool
@@ -186,13 +172,13 @@ class Block(nn.Module):
         self,
         x: Tensor,
         modulation: Sequence[Tensor],
-        read: tuple[Tensor, Tensor | None],
+        attended: tuple[Tensor, Tensor | None],
         steered: Tensor | None,
-        text: Tensor | None,
+        text: Tensor | tuple[Tensor, Tensor] | None,
         text_bias: Tensor | None,
     ) -> Tensor:
         gate, shift, scale, ffn_gate = modulation
-        x = torch.addcmul(x, self.attn1.output(*read, steered).view_as(x), gate).to(x.dtype)
+        x = torch.addcmul(x, self.attn1.output(*attended, steered).view_as(x), gate).to(x.dtype)
         if self.attn2 is not None and self.norm2 is not None:
             x = x + self.attn2(self.norm2(x), text, text_bias)
         return torch.addcmul(x, self.ffn(modulate(x, shift, scale, self.eps).to(x.dtype)), ffn_gate).to(x.dtype)

@@ -74,14 +74,14 @@ class ClipAttention(NamedTuple):
         own, remembered, masks, per_frame = [], [], [], rotations.shape[1]
         for number, chunk in enumerate(layout.chunks):
             start = layout.chunks[layout.earliest_seen(number)].start
-            past, real = chunk.start - start, controls.frames(chunk).frame_mask
-            masks.append(token_mask(without_padding(real), past, per_frame))
+            cached, real = chunk.start - start, controls.frames(chunk).frame_mask
+            masks.append(token_mask(without_padding(real), cached, per_frame))
             if prope and controls.w2c is not None and controls.intrinsic is not None:
                 seen = Projections.of(
-                    controls.w2c[:, start : chunk.stop], controls.intrinsic[:, start : chunk.stop], past
+                    controls.w2c[:, start : chunk.stop], controls.intrinsic[:, start : chunk.stop], cached
                 )
-                own.append([matrices[:, past:] for matrices in seen])
-                remembered.append(seen.inverse[:, :past])
+                own.append([matrices[:, cached:] for matrices in seen])
+                remembered.append(seen.inverse[:, :cached])
         cameras = Projections(*(layout.both(torch.cat(parts, 1)) for parts in zip(*own, strict=True))) if own else None
         return cls(layout, layout.both(rotations, dim=0).flatten(0, 1), cameras, remembered, masks)
 

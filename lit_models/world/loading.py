@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..core.checkpoint import check_header, read_weights_of
-from ..core.networks import build, class_path
+from ..core.networks import build_network, class_path
 from ..core.randomness import seeded
 from ..core.saving import constructor_arguments
 from .module import WorldModel
@@ -29,7 +29,7 @@ def load_for_sampling(
         return WorldModel.from_content(checkpoint, path).for_dataset(dataset).to(device), checkpoint
     with seeded(0, torch.device("cpu")):
         with torch.device("meta"):
-            arguments["network"] = build(arguments["network"], "network")
+            arguments["network"] = build_network(arguments["network"], "network")
         model = WorldModel(**arguments)
         model.on_load_checkpoint(checkpoint)
     model.origin.of_dataset(dataset)  # A wrong name is refused before the weights move.

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from ..core.blocks import checkpoint_activations
 from ..core.checkpoint import KEY, write_export
-from ..core.ema import follow
+from ..core.ema import update_ema
 from ..core.errors import UserError, require_at_least, warn
-from ..core.internals import sharing_parts
+from ..core.internals import shallow_copy
 from ..core.module import TrainingModule
-from ..core.networks import build
-from ..core.optimizer import Recipe
+from ..core.networks import build_network
+from ..core.optimizer import OptimizerConfig
 from ..core.randomness import derive_seed
 from ..core.schedules import Schedule
 from ..core.update import Update
@@ -35,10 +35,10 @@ from .options import check_options
 from .origin import DataOrigin
 from .retrieval import Retrieval
 from .sampling import Sampler, SamplerState
-from .summary import Adaptable, DataSummary, Summarised, first_batch, summarise_batch
-from .training import Passes
+from .summary import Adaptable, DataSummary, HasSummary, first_batch, summarise_batch
+from .training import TrainingPass
 from .transformer import WorldTransformer
-from .validation import ScoredBatch
+from .validation import BatchEvaluator
 from .weights import StartingWeights, add_lora, final_weights
 
 
@@ -173,7 +173,7 @@ class WorldModel(TrainingModule):
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
         self.check_numbers(shares=("caption_dropout", "action_dropout", "ema_decay", "patch_loss_share"))
-        self.network: Any = WorldTransformer() if network is None else build(network, "network")
+        self.network: Any = WorldTransformer() if network is None else build_network(network, "network")
         check_options(self.options, self.network, init_from is not None)
         self._network_was_given = network is not None
         retrieval = None
@@ -186,16 +186,20 @@ class WorldModel(TrainingModule):
         self.noising = Noising(
             self.flow, caption_dropout, action_dropout, patch_loss_share, latent_jitter, latent_shift, huber_delta
         )
-        self.passes = Passes(self.chunking, layerwise, flow_loss_weight, self_forcing_start, self_forcing_chunks)
+        self.training_pass = TrainingPass(
+            self.chunking, layerwise, flow_loss_weight, self_forcing_start, self_forcing_chunks
+        )
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
         self.origin, self.encoders = DataOrigin(), FrozenEncoders()
         self.scorer, self.evaluation = RolloutScorer(), Evaluation()
 
-    def recipes(self) -> list[Recipe]:
+    def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
         schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), hp.min_lr_ratio)
-        return [Recipe(self.network, schedule, hp.lr, hp.muon_lr, hp.betas, hp.weight_decay, hp.gradient_clip_val)]
+        return [
+            OptimizerConfig(self.network, schedule, hp.lr, hp.muon_lr, hp.betas, hp.weight_decay, hp.gradient_clip_val)
+        ]
 
     def sharded_networks(self) -> list[nn.Module]:
         return [network for network in (self.network, self.ema) if network is not None]
@@ -236,13 +240,13 @@ class WorldModel(TrainingModule):
         """This model as one of that data set alone, for rollouts. It takes that set's actions, and shares weights."""
         if (origin := self.origin.of_dataset(name)) is self.origin:
             return self
-        model = sharing_parts(self)
+        model = shallow_copy(self)
         model.origin, model.normalizer = origin, DatasetNormalizer(self.normalizer, str(origin.dataset_name))
         return model
 
     def adapt_to_data(self) -> None:
         hp, trainer, data = self.options, self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
-        summary = data.summary if isinstance(data, Summarised) else None
+        summary = data.summary if isinstance(data, HasSummary) else None
         if summary is None and self.normalizer is None:
             batch = self.with_text(first_batch(trainer))
             empty_text = self.embed([""])["text"][0, :1].cpu() if self.encoders.text_encoder else None
@@ -307,14 +311,14 @@ class WorldModel(TrainingModule):
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
         hp, clip, step = self.options, self.noised(self.network, batch, batch_idx, training=True), self.global_step
         seed = derive_seed(self.seed, "scored", step)
-        total, share = self.passes.backpropagate(self.network, clip, step, seed, self.add_gradients)
+        total, share = self.training_pass.backpropagate(self.network, clip, step, seed, self.add_gradients)
         # `finish_batch` divides by the share of frames that all ranks scored, so no chunk ever divides 0 by 0.
         loss = total / share.clamp_min(1e-12)
         self.finish_batch({"loss": loss, "flow_loss": loss / (hp.flow_loss_weight or 1)}, weight=share)
 
     def on_update(self, update: Update) -> None:
         if update.outcome == "stepped" and self.ema is not None:
-            follow(self.ema, self.network, self.options.ema_decay, self.global_step)
+            update_ema(self.ema, self.network, self.options.ema_decay, self.global_step)
 
     def noised(self, network: nn.Module, batch: Mapping[str, Any], batch_idx: int, training: bool) -> NoisedClip:
         noising = self.noising if training else Noising(self.flow)
@@ -350,9 +354,9 @@ class WorldModel(TrainingModule):
         sampler = self.sampler(steps, guidance)
         require_at_least(1, frames=frames, **{"the number of given frames": given.shape[1]})
         whole = given[:, :1].expand(-1, frames, -1, -1, -1)
-        steering = self.normalizer.controls(self.with_text({**(controls or {}), "video": whole}))
+        normalized = self.normalizer.controls(self.with_text({**(controls or {}), "video": whole}))
         state = SamplerState(tuple(range(seed, seed + len(given))))
-        yield from sampler.run(state, given, frames, steering)
+        yield from sampler.run(state, given, frames, normalized)
 
     def sampler(self, steps: int | None = None, guidance: float | None = None) -> Sampler:
         """What advances a rollout by a chunk, with the averaged weights if there are any."""
@@ -383,15 +387,15 @@ class WorldModel(TrainingModule):
         return True
 
     def validation_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
-        return ScoredBatch(self, batch, batch_idx).score()
+        return BatchEvaluator(self, batch, batch_idx).score()
 
     def test_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
-        return {"latents": self(batch, ScoredBatch(self, batch, batch_idx).seed)}
+        return {"latents": self(batch, BatchEvaluator(self, batch, batch_idx).seed)}
 
-    def summarise(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self.evaluation = self.scorer.finish(means, self.origin)
         self.report = self.evaluation.report() if self.trainer.testing else self.report
         if self.trainer.state.fn == "fit":

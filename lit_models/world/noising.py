@@ -1,4 +1,4 @@
-"""From a batch to what a step runs on: the clip as memory, and its chunks with their noise."""
+"""From a batch to what a step runs on: the clip as context, and its chunks with their noise."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError
 from .augmentation import jittered, shifted
-from .chunks import Past
+from .chunks import Context
 from .flow import Denoising, Flow
 from .normalizer import Normalizer
 
 
 class NoisedClip(NamedTuple):
-    """`past` is the clip as memory, `denoise` runs a noisy chunk, and `generate` [B,T] marks the frames that count."""
+    """`context` is the clean clip, `denoise` runs a noisy chunk, and `generate` [B,T] marks the scored frames."""
 
-    past: Past
+    context: Context
     denoise: Denoising
     generate: Tensor
 
@@ -64,7 +64,7 @@ class Noising:
         if self.caption_dropout or self.action_dropout:
             caption, action = torch.special.ndtr(draws["dropout"]).unbind(1)
             controls = normalizer.without(controls, caption < self.caption_dropout, action < self.action_dropout)
-        past = flow.past(clean, controls, generate, draws["memory_level"], draws.get("memory_noise"))
+        context = flow.context(clean, controls, generate, draws["memory_level"], draws.get("memory_noise"))
         denoise = flow.errors(network, clean, controls, generate, draws["level"], draws["noise"])
         denoise = replace(denoise, patch_loss_share=self.patch_loss_share, huber_delta=self.huber_delta)
-        return NoisedClip(past._replace(given=given), denoise, generate)
+        return NoisedClip(context._replace(given=given), denoise, generate)

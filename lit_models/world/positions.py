@@ -37,12 +37,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
     return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
 
 
-def token_mask(mask: Tensor | None, past: int, per_frame: int) -> Tensor | None:
-    """Who sees whom among frames [B,T,T], for their tokens, which all see `past` frames before: [B,1,queries,keys]."""
+def token_mask(mask: Tensor | None, cached: int, per_frame: int) -> Tensor | None:
+    """From a mask over frames [B,T,T] to one over tokens [B,1,queries,keys]. All tokens see the `cached` frames."""
     if mask is None:
         return None
     mask = mask[:, :, None, :, None].expand(-1, -1, per_frame, -1, per_frame).flatten(3).flatten(1, 2)
-    return F.pad(mask, (past * per_frame, 0), value=True)[:, None]
+    return F.pad(mask, (cached * per_frame, 0), value=True)[:, None]
 
 
 def without_padding(real: Tensor | None) -> Tensor | None:
@@ -80,10 +80,16 @@ class Projections(NamedTuple):
 
 def transform(x: Tensor, matrices: Tensor) -> Tensor:
     """Multiply each group of 4 channels of [B,tokens,heads,d], as a column, by its frame's matrix [B,T,4,4]."""
+    return apply_blocks(x, block_diagonal(matrices, x.shape[2:].numel()))
+
+
+def block_diagonal(matrices: Tensor, width: int) -> Tensor:
+    """Products of width 4 waste most of a vector unit, so several groups of a token's `width` channels go at once."""
+    eye = torch.eye(math.gcd(4, width // 4), device=matrices.device, dtype=matrices.dtype)
+    return (eye[:, None, :, None] * matrices.mT[..., None, :, None, :]).flatten(-2).flatten(-3, -2)
+
+
+def apply_blocks(x: Tensor, blocks: Tensor) -> Tensor:
     with no_autocast(x.device):
-        # Products of width 4 waste most of a vector unit, so several groups go through a block-diagonal matrix at once.
-        count = math.gcd(4, x.shape[2:].numel() // 4)
-        eye = torch.eye(count, device=x.device, dtype=matrices.dtype)
-        blocks = (eye[:, None, :, None] * matrices.mT[..., None, :, None, :]).flatten(-2).flatten(-3, -2)
-        groups = at_least_float32(x).reshape(*matrices.shape[:2], -1, 4 * count)
+        groups = at_least_float32(x).reshape(*blocks.shape[:2], -1, blocks.shape[-1])
         return (groups @ blocks.to(groups.dtype)).view(x.shape).to(x.dtype)

@@ -9,29 +9,29 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
-from ..core.gathering import gathered, units_that_fit
+from ..core.gathering import keep_unsharded, units_that_fit
 from ..core.randomness import derive_seed, normal_rows
-from .batch import Controls, Memory
-from .chunks import Past
+from .batch import Controls, KVCache, ReusedKVCache
+from .chunks import Context
 from .flow import Flow, per_frame, sampling_sigmas
 from .normalizer import Normalizer
 from .transformer import WorldTransformer
 
 
 class SamplerState(NamedTuple):
-    """All that the next chunk depends on. A step makes a new state and changes none, so states can be shared.
+    """All that the next chunk depends on. A step makes a new state, so one state can be continued twice.
 
     Attributes:
         seeds: Each row's. A chunk's noise is a function of the seed and the chunk's position.
         position: How many frames there have been.
-        memory: The KV cache that the latest chunk attended to.
-        past: The frames that are not in it yet: the latest chunk, or where memory is retrieved, all of them.
+        kv_cache: The KV cache that the latest chunk attended to.
+        context: The frames that are not in it yet: the latest chunk, or where memory is retrieved, all of them.
     """
 
     seeds: tuple[int, ...]
     position: int = 0
-    memory: tuple[Memory, ...] = ()
-    past: Past | None = None
+    kv_cache: Sequence[KVCache] = ()
+    context: Context | None = None
 
     def repeated(self, count: int) -> "SamplerState":
         """Each row `count` times, noise included, to continue it in several ways at once."""
@@ -39,11 +39,11 @@ class SamplerState(NamedTuple):
         def repeat(values: Tensor) -> Tensor:
             return values.repeat_interleave(count, dim=0)
 
-        memory = tuple(Memory(list(map(repeat, m.keys_values)), m.controls.apply(repeat)) for m in self.memory)
-        past = self.past and Past(
-            repeat(self.past.latents), repeat(self.past.timestep), self.past.controls.apply(repeat)
+        kv_cache = tuple(KVCache(list(map(repeat, m.keys_values)), m.controls.apply(repeat)) for m in self.kv_cache)
+        context = self.context and Context(
+            repeat(self.context.latents), repeat(self.context.timestep), self.context.controls.apply(repeat)
         )
-        return SamplerState(tuple(seed for seed in self.seeds for _ in range(count)), self.position, memory, past)
+        return SamplerState(tuple(seed for seed in self.seeds for _ in range(count)), self.position, kv_cache, context)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Sampler:
         normalizer: The scale that it was trained on.
         sigmas: The noise levels, from 1 to 0.
         guidance: The scale of classifier-free guidance. Unless it is 1, the network runs every row twice.
-        unguided: Whether the second of those runs lacks the text, and whether it lacks actions and cameras.
+        null_condition: Whether the second of those runs lacks the text, and whether it lacks actions and cameras.
     """
 
     network: nn.Module
@@ -64,7 +64,7 @@ class Sampler:
     normalizer: Normalizer
     sigmas: Sequence[float]
     guidance: float = 1.0
-    unguided: tuple[bool, bool] = (False, False)
+    null_condition: tuple[bool, bool] = (False, False)
 
     @classmethod
     def of(
@@ -91,7 +91,7 @@ class Sampler:
 
     def run(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> Iterator[Tensor]:
         """Each chunk of a clip of this many frames. FSDP2 gathers the weights once for all, if they fit."""
-        with gathered(units_that_fit(self.network)):
+        with keep_unsharded(units_that_fit(self.network)):
             for chunk in self.flow.chunking.cut(frames):
                 latents, state = self.step(state, given[:, chunk], chunk.stop - chunk.start, controls.frames(chunk))
                 yield latents
@@ -109,8 +109,11 @@ class Sampler:
         flow, known = self.flow, given.shape[1]
         given = self.normalizer.standardize(given)
         generate = (torch.arange(frames, device=given.device) >= known).expand(len(given), -1)
-        controls = self._with_unguided(controls, given)
-        memory = flow.chunking.next_memory(self.network, state.memory, state.past, controls, frames)
+        controls = self._with_null_condition(controls, given)
+        chunks = flow.chunking.next_kv_cache(self.network, state.kv_cache, state.context, controls, frames)
+        if isinstance(state.kv_cache, ReusedKVCache):  # The clean pass was its last use, unless the state was forked.
+            state.kv_cache.scratch = None
+        kv_cache = ReusedKVCache(chunks)
 
         shape = torch.Size([frames, *given.shape[2:]])
         seeds = [derive_seed(seed, "rollout", state.position) for seed in state.seeds]
@@ -118,7 +121,9 @@ class Sampler:
         x[:, :known] = given
         for sigma, next_sigma in pairwise(self.sigmas if known < frames else ()):
             timestep = flow.timestep(x.new_full(generate.shape, sigma), generate)
-            output = self.network(self._for_both(x), self._for_both(timestep), controls, memory).to(x.dtype)
+            output = self.network(
+                self._repeat_for_guidance(x), self._repeat_for_guidance(timestep), controls, kv_cache
+            ).to(x.dtype)
             if self.guidance != 1:
                 output = torch.lerp(output[len(x) :], output[: len(x)], self.guidance)
             velocity = output if flow.prediction == "velocity" else (x - output) / sigma
@@ -129,16 +134,20 @@ class Sampler:
             remembered = torch.where(per_frame(generate), torch.lerp(x, context_noise, flow.memory_noise[0]), x)
             timestep[:, known:] = 1000 * flow.memory_noise[0]
         # The chunk is encoded only when the next is asked for, so a rollout's last never is.
-        past = flow.chunking.extended(state.past, Past(self._for_both(remembered), self._for_both(timestep), controls))
-        return self.normalizer.restore(x), SamplerState(state.seeds, state.position + frames, tuple(memory), past)
+        context = flow.chunking.extended(
+            state.context, Context(self._repeat_for_guidance(remembered), self._repeat_for_guidance(timestep), controls)
+        )
+        return self.normalizer.restore(x), SamplerState(state.seeds, state.position + frames, kv_cache, context)
 
-    def _for_both(self, values: Tensor) -> Tensor:
+    def _repeat_for_guidance(self, values: Tensor) -> Tensor:
         return values if self.guidance == 1 else torch.cat([values, values])
 
-    def _with_unguided(self, controls: Controls, given: Tensor) -> Controls:
+    def _with_null_condition(self, controls: Controls, given: Tensor) -> Controls:
         """Under guidance each row twice, the second time without whatever training sometimes left out."""
         if self.guidance == 1:
             return controls
-        text, actions = self.unguided
+        text, actions = self.null_condition
         second_half = torch.arange(2 * len(given), device=given.device) >= len(given)
-        return self.normalizer.without(controls.apply(self._for_both), second_half & text, second_half & actions)
+        return self.normalizer.without(
+            controls.apply(self._repeat_for_guidance), second_half & text, second_half & actions
+        )

@@ -7,8 +7,8 @@ A chunk's memory is the clean latents that the network predicted for the chunks 
 import torch
 from torch import Tensor, nn
 
-from .batch import Memory
-from .chunks import Past
+from .batch import KVCache
+from .chunks import Context
 from .flow import per_frame
 from .noising import NoisedClip
 
@@ -16,7 +16,7 @@ from .noising import NoisedClip
 def scored_frames(clip: NoisedClip, chunks: int | None, draw: int) -> slice:
     """The frames of `chunks` consecutive predicted chunks, at the place that `draw` picks, or with None of all."""
     chunking = clip.denoise.flow.chunking
-    predicted = [chunk for chunk in chunking.cut(clip.generate.shape[1]) if chunking.predicts(chunk, clip.past)]
+    predicted = [chunk for chunk in chunking.cut(clip.generate.shape[1]) if chunking.predicts(chunk, clip.context)]
     count = min(chunks or len(predicted), len(predicted))
     first = draw % (len(predicted) - count + 1)
     return slice(predicted[first].start, predicted[first + count - 1].stop)
@@ -24,19 +24,21 @@ def scored_frames(clip: NoisedClip, chunks: int | None, draw: int) -> slice:
 
 def self_forced_errors(network: nn.Module, clip: NoisedClip, scored: slice) -> Tensor:
     """Each sample's summed errors [B] over the `scored` frames. Those before them are predicted without gradients."""
-    flow, truth = clip.denoise.flow, clip.past
+    flow, truth = clip.denoise.flow, clip.context
     # A prediction keeps the noise that the true frame would have had in memory.
     signal = 1 - truth.timestep / 1000 if flow.memory_noise else torch.ones_like(truth.timestep)
-    memory: list[Memory] = []
-    past: Past | None = None
+    kv_cache: list[KVCache] = []
+    context: Context | None = None
     errors = []
     for frames in flow.chunking.cut(scored.stop):
-        chunk = Past(truth.latents[:, frames], truth.timestep[:, frames], truth.controls.frames(frames))
+        chunk = Context(truth.latents[:, frames], truth.timestep[:, frames], truth.controls.frames(frames))
         with torch.set_grad_enabled(frames.start >= scored.start):
-            memory = flow.chunking.next_memory(network, memory, past, chunk.controls, frames.stop - frames.start)
+            kv_cache = flow.chunking.next_kv_cache(
+                network, kv_cache, context, chunk.controls, frames.stop - frames.start
+            )
             if flow.chunking.predicts(frames, truth):
-                error, deviation = clip.denoise.with_deviation(frames, memory)
+                error, deviation = clip.denoise.with_deviation(frames, kv_cache)
                 chunk = chunk._replace(latents=torch.addcmul(chunk.latents, per_frame(signal[:, frames]), deviation))
                 errors += [error] if frames.start >= scored.start else []
-        past = flow.chunking.extended(past, chunk)
+        context = flow.chunking.extended(context, chunk)
     return torch.stack(errors).sum(dim=0)

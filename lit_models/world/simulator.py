@@ -24,7 +24,7 @@ Rows = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class _World:
+class _EpisodeState:
     """A batch of rollouts between two steps. Only the decoder changes when it is used.
 
     Attributes:
@@ -43,11 +43,11 @@ class _World:
     w2c: np.ndarray
     text: dict[str, Tensor]
 
-    def repeated(self, count: int) -> "_World":
+    def repeated(self, count: int) -> "_EpisodeState":
         controls = {key: values.repeat(count, axis=0) for key, values in self.waiting_controls.items()}
         sampler = self.sampler if count == 1 else self.sampler.repeated(count)
         waiting, w2c = self.waiting.repeat_interleave(count, dim=0), self.w2c.repeat(count, axis=0)
-        return _World(sampler, self.decoder.repeated(count), waiting, controls, w2c, self.text)
+        return _EpisodeState(sampler, self.decoder.repeated(count), waiting, controls, w2c, self.text)
 
 
 class Simulator:
@@ -81,7 +81,7 @@ class Simulator:
         self.action_reader = ActionReader(model.normalizer, model.origin)
         self.starts: list[Start] = []
         self._size = picture_size(model.origin, self._codec)
-        self._world: _World | None = None
+        self._world: _EpisodeState | None = None
         self._misses_prompt = bool(model.normalizer.inputs.text_dim) and not model.options.caption_dropout
 
     @classmethod
@@ -172,10 +172,10 @@ class Simulator:
         shown, decoder = model.decoding().start(given, pictures[-1:])
         w2c = controls.get("w2c", np.eye(4)[None])[-1:]
         waiting = {key: values[None] for key, values in controls.items()}
-        world = _World(SamplerState((int(seed),)), decoder, given, waiting, w2c, text)
-        while self._new_latents(world) <= 0:
-            _, world = self._sample(world, world.waiting_controls)
-        self._world = world
+        state = _EpisodeState(SamplerState((int(seed),)), decoder, given, waiting, w2c, text)
+        while self._new_latents(state) <= 0:
+            _, state = self._sample(state, state.waiting_controls)
+        self._world = state
         return finite_uint8(shown[0, -1])
 
     def step(self, action: Any = None, prompt: str | None = None) -> np.ndarray:
@@ -187,10 +187,10 @@ class Simulator:
                 both takes a dictionary of "action" and "camera"; and one with neither takes None.
             prompt: A new text, which holds from this step on.
         """
-        world = self._started()
+        state = self._started()
         rows = self.action_reader.read(action, (), self.rows_per_step)
-        world = world if prompt is None else replace(world, text=self._text(prompt))
-        pictures, self._world = self._advance(world, {key: values[None] for key, values in rows.items()})
+        state = state if prompt is None else replace(state, text=self._text(prompt))
+        pictures, self._world = self._advance(state, {key: values[None] for key, values in rows.items()})
         return pictures[0]
 
     def fork(self) -> Self:
@@ -208,20 +208,20 @@ class Simulator:
             candidates: [N,steps,...], with each step's action as `step` takes it. Where the next step is a short
                 first one, give held actions or `rows_per_chunk` rows a step, of which it takes the first.
         """
-        world, reader = self._started(), self.action_reader
+        state, reader = self._started(), self.action_reader
         rows = reader.read(candidates, ("candidates", "steps"), self.rows_per_chunk, "array of candidates")
         if not rows:
             raise UserError("This model was trained without actions, so there are no candidates to compare. Use step.")
         count, steps = next(iter(rows.values())).shape[:2]
         if not count or not steps:
             raise UserError(f"The array of candidates has {count} candidates of {steps} steps. Give at least one.")
-        world, futures = world.repeated(count), []
+        state, futures = state.repeated(count), []
         for step in range(steps):
-            pictures, world = self._advance(world, {key: values[:, step] for key, values in rows.items()})
+            pictures, state = self._advance(state, {key: values[:, step] for key, values in rows.items()})
             futures.append(pictures)
         return np.concatenate(futures, axis=1)
 
-    def _started(self) -> _World:
+    def _started(self) -> _EpisodeState:
         if self._world is None:
             raise UserError("The simulator has no picture to start from. Call reset first.")
         return self._world
@@ -242,36 +242,36 @@ class Simulator:
             raise UserError("This model was trained without text, so a prompt would do nothing. Leave it out.")
         return self.model.embed([prompt]) if prompt else {}
 
-    def _new_latents(self, world: _World | None) -> int:
+    def _new_latents(self, state: _EpisodeState | None) -> int:
         """How many latents the next chunk generates. Before a reset, how many it would after a single frame."""
         chunking = self.model.chunking
-        if world is None:
+        if state is None:
             return chunking.size_at(0) - 1 or chunking.size
-        return chunking.size_at(world.sampler.position) - world.waiting.shape[1]
+        return chunking.size_at(state.sampler.position) - state.waiting.shape[1]
 
-    def _advance(self, world: _World, rows: Rows) -> tuple[np.ndarray, _World]:
+    def _advance(self, state: _EpisodeState, rows: Rows) -> tuple[np.ndarray, _EpisodeState]:
         """One step of each rollout, by its rows [B,rows,...]."""
-        count = self._new_latents(world)
+        count = self._new_latents(state)
         each = [
             self.action_reader.controls({key: values[row] for key, values in rows.items()}, count, w2c)
-            for row, w2c in enumerate(world.w2c)
+            for row, w2c in enumerate(state.w2c)
         ]
         new = _stacked(each)
-        controls = {key: np.concatenate([old, new[key][:, 1:]], axis=1) for key, old in world.waiting_controls.items()}
-        latents, world = self._sample(replace(world, w2c=new["w2c"][:, -1]) if "w2c" in new else world, controls)
-        return finite_uint8(world.decoder(latents[:, -count:])), world
+        controls = {key: np.concatenate([old, new[key][:, 1:]], axis=1) for key, old in state.waiting_controls.items()}
+        latents, state = self._sample(replace(state, w2c=new["w2c"][:, -1]) if "w2c" in new else state, controls)
+        return finite_uint8(state.decoder(latents[:, -count:])), state
 
-    def _sample(self, world: _World, controls: Rows) -> tuple[Tensor, _World]:
+    def _sample(self, state: _EpisodeState, controls: Rows) -> tuple[Tensor, _EpisodeState]:
         """Run the next chunk, which begins with the waiting latents. `controls` begin with theirs."""
-        model, size = self.model, self.model.chunking.size_at(world.sampler.position)
+        model, size = self.model, self.model.chunking.size_at(state.sampler.position)
         batch = {key: as_tensor(values[:, :size]).to(model.device) for key, values in controls.items()}
-        batch |= {key: values.expand(len(world.waiting), *values.shape[1:]) for key, values in world.text.items()}
-        batch["video"] = world.waiting.new_empty(()).expand(len(world.waiting), size, *world.waiting.shape[2:])
-        steering = model.normalizer.controls(batch)
+        batch |= {key: values.expand(len(state.waiting), *values.shape[1:]) for key, values in state.text.items()}
+        batch["video"] = state.waiting.new_empty(()).expand(len(state.waiting), size, *state.waiting.shape[2:])
+        normalized = model.normalizer.controls(batch)
         with autocast(model.device, self._low_precision):
-            latents, sampler = self._sampler.step(world.sampler, world.waiting[:, :size], size, steering)
+            latents, sampler = self._sampler.step(state.sampler, state.waiting[:, :size], size, normalized)
         left = {key: values[:, size:] for key, values in controls.items()}
-        return latents, replace(world, sampler=sampler, waiting=world.waiting[:, size:], waiting_controls=left)
+        return latents, replace(state, sampler=sampler, waiting=state.waiting[:, size:], waiting_controls=left)
 
 
 def _low_precision(dtype: Any) -> torch.dtype | None:

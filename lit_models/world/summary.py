@@ -33,7 +33,7 @@ class DataSummary:
 
 
 @runtime_checkable
-class Summarised(Protocol):
+class HasSummary(Protocol):
     """A data module that describes its data once it is set up."""
 
     summary: DataSummary | None

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ..core.gathering import gathered, units
-from .batch import Memory
+from ..core.gathering import fsdp_units, keep_unsharded
+from .batch import KVCache
 from .chunks import Chunking, backpropagate_chunks, chunk_losses
 from .noising import NoisedClip
 from .self_forcing import scored_frames, self_forced_errors
 
 
 @dataclass(frozen=True)
-class Passes:
+class TrainingPass:
     """The attributes after `chunking` are `WorldModel`'s arguments of the same names."""
 
     chunking: Chunking
@@ -37,23 +37,23 @@ class Passes:
         def loss_of(errors: Tensor) -> Tensor:
             return self.flow_loss_weight * errors.sum() / clip.generate.numel()
 
-        def chunk_loss(frames: slice, memory: Sequence[Memory]) -> Tensor:
-            return loss_of(clip.denoise(frames, memory))
+        def chunk_loss(frames: slice, kv_cache: Sequence[KVCache]) -> Tensor:
+            return loss_of(clip.denoise(frames, kv_cache))
 
         # Under FSDP2, what a forward pass runs last is what its backward pass needs first.
-        with gathered(units(network)[-2:]):
+        with keep_unsharded(fsdp_units(network)[-2:]):
             if self.self_forcing_start is not None and update >= self.self_forcing_start:
                 scored = scored_frames(clip, self.self_forcing_chunks, seed)
                 backward(total := loss_of(self_forced_errors(network, clip, scored)))
             elif self.goes_layerwise(network):
-                backward(total := loss_of(clip.denoise.layerwise(clip.past)))
+                backward(total := loss_of(clip.denoise.layerwise(clip.context)))
             else:
-                total = backpropagate_chunks(network, self.chunking, clip.past, chunk_loss, backward)
+                total = backpropagate_chunks(network, self.chunking, clip.context, chunk_loss, backward)
         return total.detach(), clip.generate[:, scored].float().sum() / clip.generate.numel()
 
     def errors(self, network: nn.Module, clip: NoisedClip) -> Tensor:
         """Each sample's sum over its generated frames, [B], given the true frames before them."""
         if self.goes_layerwise(network):
-            return clip.denoise.layerwise(clip.past)
-        zeros = clip.past.latents.new_zeros(len(clip.generate))
-        return sum(chunk_losses(network, self.chunking, clip.past, clip.denoise), zeros)
+            return clip.denoise.layerwise(clip.context)
+        zeros = clip.context.latents.new_zeros(len(clip.generate))
+        return sum(chunk_losses(network, self.chunking, clip.context, clip.denoise), zeros)

@@ -8,15 +8,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least, require_choice
-from ..core.networks import arguments
+from ..core.networks import init_arguments
 from ..core.precision import at_least_float32, no_autocast
-from .batch import Controls, Inputs, Memory
+from .attention import CameraBlocks, ChunkAttention, StaticAttention
+from .batch import Controls, Inputs, KVCache, ReusedKVCache
 from .cameras import ACTION_LABELS
-from .layers import Block, ChunkAttention, LayerNorm, TextAttention, Window, embedder, modulate, sinusoid, zeroed
+from .layers import (
+    Block,
+    BlockInputs,
+    LayerNorm,
+    TextAttention,
+    embedder,
+    modulate,
+    sinusoid,
+    zero_init,
+)
 from .layerwise import ClipAttention, ClipLayout
 from .positions import Projections, rope_angles, token_mask, without_padding
 
 EPS = 1e-6
+MAX_STATIC_BYTES = 4 * 2**30
+"""The most memory for a position-encoded copy of the KV cache. A larger one is encoded a layer at a time, each step."""
 
 
 class WorldTransformer(nn.Module):
@@ -61,7 +73,7 @@ class WorldTransformer(nn.Module):
         text_dim: int | None = None,
     ) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         sizes = ("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "patch_size", "in_channels")
         require_at_least(1, **{name: self.init_args[name] for name in sizes})
         require_choice("label_embedding", label_embedding, ("table", "sinusoid"))
@@ -95,20 +107,20 @@ class WorldTransformer(nn.Module):
         self._built |= new
         if "in_channels" in new:
             self.patch_embedding = nn.Conv3d(args["in_channels"], width, (1, patch, patch), (1, patch, patch))
-            self.proj_out = zeroed(nn.Linear(width, args["in_channels"] * patch**2))
+            self.proj_out = zero_init(nn.Linear(width, args["in_channels"] * patch**2))
         if "action_labels" in new and args["label_embedding"] == "table":
             self.condition_embedder["action_embedder"] = table = nn.Embedding(ACTION_LABELS, width)
             nn.init.zeros_(table.weight)
         elif new & {"action_labels", "action_dim"}:
             features = args["action_dim"] or self.freq_dim
-            self.condition_embedder["action_embedder"] = embedder(features, width, nn.SiLU(), silent=True)
+            self.condition_embedder["action_embedder"] = embedder(features, width, nn.SiLU(), zero_output=True)
         if "text_dim" in new:
             self.condition_embedder["text_embedder"] = embedder(args["text_dim"], width, nn.GELU("tanh"))
         if "text_embedder" in self.condition_embedder:  # The parameters' order must not depend on what came first.
             self.condition_embedder["text_embedder"] = self.condition_embedder.pop("text_embedder")
         for block in self.blocks:
             if "prope" in new:
-                block.attn1.to_out_prope = nn.Sequential(zeroed(nn.Linear(width, width)))
+                block.attn1.to_out_prope = nn.Sequential(zero_init(nn.Linear(width, width)))
             if "text_dim" in new:
                 block.norm2, block.attn2 = LayerNorm(width, EPS), TextAttention(width, block.attn1.heads, EPS)
 
@@ -117,7 +129,7 @@ class WorldTransformer(nn.Module):
         latents: Tensor,
         timestep: Tensor,
         controls: Controls,
-        memory: Sequence[Memory] = (),
+        memory: Sequence[KVCache] = (),
         remember: bool = False,
         chunks: Sequence[int] = (),
         layout: ClipLayout | None = None,
@@ -128,14 +140,14 @@ class WorldTransformer(nn.Module):
             latents: [B,T,C,H,W].
             timestep: Each frame's, 1000·σ, [B,T].
             controls: The chunk's.
-            memory: Earlier chunks, oldest first.
+            memory: The KV cache of each earlier chunk, oldest first.
             remember: Return each layer's keys and values, and stop at the last layer's, instead of a prediction.
             chunks: If the frames are several chunks, their sizes. Each then sees only itself and those before.
             layout: The frames are a clip's clean and noisy copies in this order, and `controls` are the clip's. Only
                 the noisy frames are returned.
 
         Returns:
-            The prediction [B,T,C,H,W], or the `keys_values` of a `Memory`.
+            The prediction [B,T,C,H,W], or the `keys_values` of a `KVCache`.
         """
         b, t, c, height, width = latents.shape
         p, dtype = self.patch_size, self.scale_shift_table.dtype
@@ -149,21 +161,20 @@ class WorldTransformer(nn.Module):
         with no_autocast(x.device):  # As in Wan: bf16 cannot tell neighbouring timesteps apart.
             embedding = self._embed(timestep, action, controls.steered)[:, :, None]
             condition = self.condition_embedder["time_proj"](F.silu(embedding)).unflatten(-1, (6, -1))
-        steered = None if controls.steered is None else controls.steered[:, None, None]
-        shared = steered, *self._text(controls)
         if layout is not None:
             rotations = self._rotations(x, layout.chunks[-1].stop, (rows, columns)).unflatten(0, (-1, rows * columns))
             clip = ClipAttention.of(layout, rotations, controls, bool(self.init_args["prope"]))
+            shared = self._shared_inputs(controls)
             for block in self.blocks:
-                x, _ = block(x, condition, (), Window(clip._replace(noisy_only=block is self.blocks[-1]), *shared))
+                x, _ = block(x, condition, (), BlockInputs(clip._replace(noisy_only=block is self.blocks[-1]), *shared))
             embedding = embedding[:, layout.clean.stop :]
         else:
-            window = Window(self._attention(x, (rows, columns), controls, memory, chunks), *shared)
+            inputs = self._block_inputs(x, (rows, columns), controls, memory, chunks)
             keys_values: list[Tensor] = []
             for layer, block in enumerate(self.blocks):
                 last = remember and layer == len(self.blocks) - 1
                 earlier = [chunk.keys_values[2 * layer : 2 * layer + 2] for chunk in memory]
-                x, own = block(x, condition, earlier, None if last else window)
+                x, own = block(x, condition, earlier, None if last else inputs[layer])
                 keys_values += own
             if remember:
                 return keys_values
@@ -189,20 +200,39 @@ class WorldTransformer(nn.Module):
         angles = rope_angles((frames, *grid), self.head_dim, at_least_float32(x.new_empty(0)))
         return torch.complex(angles.cos(), angles.sin())
 
+    def _shared_inputs(self, controls: Controls) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return None if controls.steered is None else controls.steered[:, None, None], *self._text(controls)
+
+    def _block_inputs(
+        self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[KVCache], chunks: Sequence[int]
+    ) -> list[BlockInputs]:
+        """Each block's. In sampling they are made once for a chunk, and keep its window of keys and values."""
+        reused = memory if isinstance(memory, ReusedKVCache) and not (torch.is_grad_enabled() or chunks) else None
+        setting = id(self), x.shape, torch.is_inference_mode_enabled(), torch.is_autocast_enabled(x.device.type)
+        if reused is not None and reused.scratch and reused.scratch[0] is controls and reused.scratch[1] == setting:
+            return reused.scratch[2]
+        attention, shared = self._attention(x, grid, controls, memory, chunks), self._shared_inputs(controls)
+        size = sum(tensor.nbytes for chunk in memory for tensor in chunk.keys_values) * (2 if attention.cameras else 1)
+        if reused is None or size > MAX_STATIC_BYTES:
+            return [BlockInputs(attention, *shared)] * len(self.blocks)
+        inputs = [BlockInputs(StaticAttention(attention), *shared) for _ in self.blocks]
+        reused.scratch = controls, setting, inputs
+        return inputs
+
     def _attention(
-        self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[Memory], chunks: Sequence[int]
+        self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[KVCache], chunks: Sequence[int]
     ) -> ChunkAttention:
         frames, per_frame = x.shape[1:3]
-        past = sum(chunk.keys_values[0].shape[1] for chunk in memory) // per_frame
+        cached = sum(chunk.keys_values[0].shape[1] for chunk in memory) // per_frame
         cameras, mask = None, without_padding(controls.frame_mask)
         if self.init_args["prope"] and controls.w2c is not None:
             every: list[Any] = [*(chunk.controls for chunk in memory), controls]
             w2c, intrinsic = torch.cat([c.w2c for c in every], 1), torch.cat([c.intrinsic for c in every], 1)
-            cameras = Projections.of(w2c, intrinsic, centre=past)
+            cameras = CameraBlocks.of(Projections.of(w2c, intrinsic, centre=cached), frames, self.width)
         if len(chunks) > 1:
             numbers = torch.cat([torch.full((size,), n, device=x.device) for n, size in enumerate(chunks)])
             mask = (numbers[:, None] >= numbers)[None] & (True if mask is None else mask)
-        return ChunkAttention(self._rotations(x, past + frames, grid), cameras, token_mask(mask, past, per_frame))
+        return ChunkAttention(self._rotations(x, cached + frames, grid), cameras, token_mask(mask, cached, per_frame))
 
     def _text(self, controls: Controls) -> tuple[Tensor | None, Tensor | None]:
         """The embedded text with one token of zeros after it, and the bias on each token's logit.

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
-from ..core.networks import arguments
+from ..core.networks import init_arguments
 from ..core.precision import at_least_float32, no_autocast
-from .batch import Controls, Inputs, Memory
+from .batch import Controls, Inputs, KVCache
 from .cameras import ACTION_LABELS
-from .layers import zeroed
+from .layers import zero_init
 
 LEVELS = 3
 POSITIONS = (12, 16)
@@ -30,8 +30,8 @@ GATE_BIAS = (2.0, -1.0, 0.0)
 """At first most of a frame is the previous one."""
 
 
-class Remembered(NamedTuple):
-    """What the network keeps as a `Memory`'s tensors. It needs only the latest, whatever the window.
+class FrameContext(NamedTuple):
+    """What the network keeps as a `KVCache`'s tensors. It needs only the latest, whatever the window.
 
     Attributes:
         latest: The frame, [B,C,H,W].
@@ -128,7 +128,7 @@ class WorldUNet(nn.Module):
         flow_scale: float = 0.03,
     ) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         require_at_least(1, width=width, blocks=blocks, patch_size=patch_size, condition_dim=condition_dim)
         require_at_least(1, in_channels=in_channels, action_rows=action_rows)
         widths = [width * (level + 1) for level in range(LEVELS)]
@@ -142,7 +142,7 @@ class WorldUNet(nn.Module):
         self.upsample = nn.ModuleList(nn.Linear(coarse, 4 * fine) for fine, coarse in pairwise(widths))
         self.condition_out, self.scene_out = (nn.Linear(condition_dim, condition_dim) for _ in range(2))
         self.scene_in = nn.Linear(widths[-1], condition_dim)
-        self.flow_out, self.affine_out = zeroed(nn.Linear(width, 2)), zeroed(nn.Linear(condition_dim, 6))
+        self.flow_out, self.affine_out = zero_init(nn.Linear(width, 2)), zero_init(nn.Linear(condition_dim, 6))
         self.is_built = False
         if None not in self.init_args.values():
             self._build()
@@ -166,7 +166,7 @@ class WorldUNet(nn.Module):
         actions = 2 * (ACTION_LABELS if args["action_labels"] else args["action_dim"])
         self.condition_in = nn.Linear(actions + args["text_dim"] + 2, args["condition_dim"])
         self.frames_in = nn.Linear(3 * channels * cell, args["width"])
-        self.frame_out = zeroed(nn.Linear(args["width"], (len(GATE_BIAS) + channels) * cell))
+        self.frame_out = zero_init(nn.Linear(args["width"], (len(GATE_BIAS) + channels) * cell))
         with torch.no_grad():
             for gate, bias in enumerate(GATE_BIAS):
                 self.frame_out.bias.view(cell, -1)[:, gate] = bias
@@ -178,36 +178,36 @@ class WorldUNet(nn.Module):
         latents: Tensor,
         timestep: Tensor,
         controls: Controls,
-        memory: Sequence[Memory] = (),
+        memory: Sequence[KVCache] = (),
         remember: bool = False,
         chunks: Sequence[int] = (),
     ) -> Tensor | list[Tensor]:
-        """As `WorldTransformer.forward`, for chunks of one frame. With `remember` it returns a `Remembered`."""
-        past = Remembered(*memory[-1].keys_values) if memory else None
+        """As `WorldTransformer.forward`, for chunks of one frame. With `remember` it returns a `FrameContext`."""
+        context = FrameContext(*memory[-1].keys_values) if memory else None
         if remember:
             frame = latents[:, 0].to(self.positions.dtype).clone()
             # A simulator is not told what led to the frame that it starts from.
-            acted = torch.full_like(timestep, past is not None)
+            acted = torch.full_like(timestep, context is not None)
             acted = acted if controls.action_mask is None else acted * controls.action_mask
-            before, first = (frame, frame) if past is None else (past.latest, past.first)
+            before, first = (frame, frame) if context is None else (context.latest, context.first)
             return [frame, before.clone(), first.clone(), timestep.clone(), acted]
-        assert past is not None
-        height, width = past.latest.shape[2:]
-        patch, condition = self.init_args["patch_size"], self._condition(controls, memory[-1].controls, past)
-        frames = torch.cat([past.latest, past.first, past.latest - past.before], dim=1)
+        assert context is not None
+        height, width = context.latest.shape[2:]
+        patch, condition = self.init_args["patch_size"], self._condition(controls, memory[-1].controls, context)
+        frames = torch.cat([context.latest, context.first, context.latest - context.before], dim=1)
         multiple = patch * 2 ** (LEVELS - 1)
         frames = F.pad(frames, (0, -width % multiple, 0, -height % multiple)).movedim(1, 3)
         x = self.frames_in(fold(frames, patch))
         x, condition = self._levels(x + resized(self.positions, x.shape[1:3]), condition)
 
-        out = unfold(self.frame_out(x), patch)[:, :height, :width].movedim(3, 1).to(past.latest.dtype).contiguous()
+        out = unfold(self.frame_out(x), patch)[:, :height, :width].movedim(3, 1).to(context.latest.dtype).contiguous()
         flow = resized(self.flow_out(x), frames.shape[1:3])[:, :height, :width]
         scale = self.init_args["flow_scale"]
-        moved = warp(past.latest, scale * flow, scale * self.affine_out(condition).view(-1, 3, 2))
+        moved = warp(context.latest, scale * flow, scale * self.affine_out(condition).view(-1, 3, 2))
         gates, new = out[:, : len(GATE_BIAS)].softmax(dim=1), out[:, len(GATE_BIAS) :]
-        return (gates[:, :1] * moved + gates[:, 1:2] * past.first + gates[:, 2:] * new)[:, None].clone()
+        return (gates[:, :1] * moved + gates[:, 1:2] * context.first + gates[:, 2:] * new)[:, None].clone()
 
-    def _condition(self, controls: Controls, earlier: Controls, past: Remembered) -> Tensor:
+    def _condition(self, controls: Controls, earlier: Controls, context: FrameContext) -> Tensor:
         """The embedding [B,D] of the action, its change since the step before, the text, and the context's noise."""
         args, dtype, parts = self.init_args, self.positions.dtype, []
         if controls.action is not None and earlier.action is not None:
@@ -220,12 +220,12 @@ class WorldUNet(nn.Module):
                 change = torch.asinh(STEP_GAIN * (now - before))
                 now = torch.cat([rows[:, -1:], ROW_GAIN * (rows[:, :-1] - rows[:, -1:])], dim=1).flatten(1)
                 now = 2 * torch.asinh(now / 2)  # A joint that seldom moves gives standardised values of 30 and more.
-            steering = torch.cat([now.to(dtype), change * past.acted], dim=1)
+            steering = torch.cat([now.to(dtype), change * context.acted], dim=1)
             parts.append(steering if controls.steered is None else steering * controls.steered[:, None])
         if controls.text is not None and controls.text_mask is not None:
             mask = controls.text_mask[..., None]
             parts.append(torch.where(mask, controls.text, 0).sum(dim=1) / mask.sum(dim=1).clamp_min(1))
-        features = torch.cat([*parts, past.acted, past.timestep / 1000], dim=1).to(dtype)
+        features = torch.cat([*parts, context.acted, context.timestep / 1000], dim=1).to(dtype)
         return self.condition_out(F.silu(self.condition_in(features)))
 
     def _levels(self, x: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor]:

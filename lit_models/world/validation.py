@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class ScoredBatch:
+class BatchEvaluator:
     """`number` is the batch's among those of its data set, whose name is `dataset` if the model has several."""
 
     model: "WorldModel"
@@ -38,7 +38,7 @@ class ScoredBatch:
         network = model.ema or model.network
         clip = model.noised(network, batch, self.number, training=False)
         frames = clip.generate.sum(dim=1)
-        self._add(batch, {"loss": model.passes.errors(network, clip) / frames.clamp_min(1)}, frames)
+        self._add(batch, {"loss": model.training_pass.errors(network, clip) / frames.clamp_min(1)}, frames)
 
         fitting, limit = trainer.state.fn == "fit", model.options.val_rollout_clips
         # Under FSDP2 all ranks must run the network equally often, so the first rank's place decides.

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
-from ..core.networks import arguments
-from .batch import Controls, Inputs, Memory
+from ..core.networks import init_arguments
+from .batch import Controls, Inputs, KVCache
 from .cameras import ACTION_LABELS
-from .layers import sinusoid, zeroed
+from .layers import sinusoid, zero_init
 from .unet import ConvBlock, fold, resized, unfold
 from .warping import project, resample
 
@@ -42,7 +42,7 @@ class Block(nn.Module):
 class Stack(nn.Module):
     def __init__(self, inputs: int, outputs: int, width: int, blocks: int, condition_dim: int) -> None:
         super().__init__()
-        self.first, self.last = nn.Linear(inputs, width), zeroed(nn.Linear(width, outputs))
+        self.first, self.last = nn.Linear(inputs, width), zero_init(nn.Linear(width, outputs))
         self.blocks = nn.ModuleList(Block(width, condition_dim) for _ in range(blocks))
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class WarpingNetwork(nn.Module):
         action_labels: bool | None = None,
     ) -> None:
         super().__init__()
-        self.init_args = arguments(locals())
+        self.init_args = init_arguments(locals())
         require_at_least(1, width=width, depth_width=depth_width, blocks=blocks, patch_size=patch_size, frames=frames)
         require_at_least(1, depth_blocks=depth_blocks, condition_dim=condition_dim, in_channels=in_channels)
         require_at_least(0.01, typical_depth=typical_depth)
@@ -126,7 +126,7 @@ class WarpingNetwork(nn.Module):
         latents: Tensor,
         timestep: Tensor,
         controls: Controls,
-        memory: Sequence[Memory] = (),
+        memory: Sequence[KVCache] = (),
         remember: bool = False,
         chunks: Sequence[int] = (),
     ) -> Tensor | list[Tensor]:

@@ -94,7 +94,7 @@ def test_cached_generation_equals_whole_passes_and_leaves_the_memory_alone(kind)
     before = {key: tensor.clone() for key, tensor in before.items()}
     hook = model.network.register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1]))
     with torch.no_grad(), model.network.using(model.memory):
-        for logits in model.next_logits(tokens):
+        for logits in model.reader.next_logits(tokens):
             start = max(0, -(-(len(tokens) - 16) // 8) * 8)
             place = {"in_order": True, "hide": False, "cache": {}, **at([2], [start])}
             whole = model.network.forward(torch.tensor([tokens[start:]]), **place)["logits"][0, -1]
@@ -124,7 +124,7 @@ def test_the_three_perplexities_are_of_the_same_tokens(tmp_path):
         with torch.no_grad(), model.network.using(model.network.empty_banks()):
             for start in range(0, len(ids) - 1, 15):
                 window = torch.tensor([ids[start : start + 16]])
-                totals[""] += model.read_window(window, **at([0], [start]))["token_loss"].sum().item()
+                totals[""] += model.reader.read_window(window, **at([0], [start]))["token_loss"].sum().item()
                 model.network._current = None
                 for target in range(start + 1, min(start + 16, len(ids))):
                     totals["_no_memory"] += loss(ids, start, target)

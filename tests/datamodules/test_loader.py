@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from litloom.datamodules.clips import Span, Windows, split
-from litloom.datamodules.loader import EvaluationLoader, Key, ResumableLoader
+from litloom.datamodules.loader import EvaluationLoader, ResumableLoader, SampleKey
 from litloom.lit_models import UserError
 
 
@@ -66,10 +66,10 @@ def test_whole_episodes_are_held_out_or_the_last_tenth_of_one():
 
 def test_windows_stay_inside_their_spans_and_reach_every_frame():
     windows = Windows([Span(0, 3, 13), Span(1, 0, 2)], 4)
-    assert [windows[Key(item, None)][:3] for item in range(len(windows))] == [
+    assert [windows[SampleKey(item, None)][:3] for item in range(len(windows))] == [
         (0, 3, 7),
         (0, 7, 11),
         (0, 9, 13),
         (1, 0, 2),
     ]
-    assert {windows[Key(1, draw)].start for draw in range(50)} == set(range(3, 10))
+    assert {windows[SampleKey(1, draw)].start for draw in range(50)} == set(range(3, 10))

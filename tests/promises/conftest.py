@@ -19,10 +19,11 @@ def unbroken(pipeline, tmp_path_factory):
     return folder
 
 
+def applies(item):
+    if item.get_closest_marker("supervised") and not item.callspec.params["pipeline"].supervised:
+        return False
+    return not (item.get_closest_marker("shipped") and item.callspec.params["pipeline"].config)
+
+
 def pytest_collection_modifyitems(items):
-    """A test marked `supervised` is not for the pipelines that make their own data."""
-    items[:] = [
-        item
-        for item in items
-        if not item.get_closest_marker("supervised") or item.callspec.params["pipeline"].supervised
-    ]
+    items[:] = filter(applies, items)

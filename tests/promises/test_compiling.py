@@ -27,6 +27,7 @@ def graphs(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.supervised
+@pytest.mark.shipped
 def test_it_traces_without_a_break_and_trains_the_same(pipeline, unbroken, graphs):
     assert litloom(*pipeline.fit("run", "--model.compile", "true")) == 0
     assert 0 < graphs.frame_count <= 12
@@ -54,6 +55,7 @@ def test_the_published_autoencoder_traces_without_a_break(graphs):
 
 @pytest.mark.slow
 @pytest.mark.supervised
+@pytest.mark.shipped
 def test_generated_code_trains_the_same_under_fsdp_and_resumes_without_it(pipeline, unbroken):
     flags = *pipeline.on(2, "fsdp"), "--model.compile", "true", *using("Terminate", batch=3)
     assert in_processes(2, *pipeline.fit("run", *flags)) == [143, 143]

@@ -108,7 +108,7 @@ def fast_dev_run(pipeline, refused, capsys):
 @argument("max_epochs", "limit_train_batches", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs")
 def epochs(pipeline, refused, capsys):
     settings = EPOCHS | {"max_epochs": 6, "check_val_every_n_epoch": 3, "reload_dataloaders_every_n_epochs": 1}
-    where = "fit", "--config", f"{pipeline.name}/tiny", *pipeline.flags, *using("Spy"), "--trainer.default_root_dir"
+    where = "fit", "--config", pipeline.tiny, *pipeline.flags, *using("Spy"), "--trainer.default_root_dir"
     assert litloom(*where, "run", *flags(**settings)) == 0
     assert (Spy.last.trainer.global_step, sorted(set(Spy.last.validations))) == (12, [6, 12])
     assert litloom(*where, "kept", *flags(**settings | {"reload_dataloaders_every_n_epochs": 0})) == 0

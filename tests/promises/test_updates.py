@@ -37,7 +37,7 @@ def first_gradients(pipeline, precision, batch_size=4, **settings):
     torch.manual_seed(0)
     module, samples, gradients = pipeline.module(**settings), [pipeline.sample() for _ in range(4)], Gradients()
     plain_trainer(max_steps=1, callbacks=[gradients], **precise(precision)).fit(module, DataLoader(samples, batch_size))
-    assert len(gradients.seen) == (len(module.recipes()) if pipeline.supervised else 1)
+    assert len(gradients.seen) == (len(module.optimizer_configs()) if pipeline.supervised else 1)
     return gradients.seen
 
 

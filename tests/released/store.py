@@ -23,7 +23,7 @@ def main(out: Path) -> None:
         assert litloom(*args) == 0
 
     scores = {}
-    for pipeline in PIPELINES:
+    for pipeline in (pipeline for pipeline in PIPELINES if not pipeline.config):
         run(*pipeline.fit(pipeline.name, "--trainer.max_steps", STEPS))
         shutil.copy(f"{pipeline.name}/checkpoints/last.ckpt", out / f"{pipeline.name}.ckpt")
         shutil.copy(f"{pipeline.name}/config.yaml", out / f"{pipeline.name}.yaml")

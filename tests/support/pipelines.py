@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from new_pipeline import PointFlow
 from torch.utils.data import DataLoader
 
 from litloom.datamodules.detector.synthetic import synthetic_records
@@ -18,9 +20,9 @@ STEPS = 8
 class Pipeline:
     name: str
     module: Callable
-    """Builds the module as a stranger would, such that every optimiser steps from the first update."""
+    """Builds the module as a user would, such that every optimiser steps from the first update."""
     sample: Callable
-    """One sample for a stranger's DataLoader."""
+    """One sample for a user's own DataLoader."""
     flags: tuple
     """Shorten the tiny preset, such that each of its phases begins within `STEPS` updates."""
     loss: str
@@ -34,6 +36,12 @@ class Pipeline:
     """False for those that make their own data, where more ranks or batches mean other data."""
     score: str = "loss"
     """What validation and test log."""
+    config: Path | None = None
+    """In place of the tiny preset, for a pipeline that litloom does not ship."""
+
+    @property
+    def tiny(self):
+        return self.config or f"{self.name}/tiny"
 
     def batches_of(self, size):
         return ("--data.batch_size", size) if self.supervised else ()
@@ -45,7 +53,7 @@ class Pipeline:
     def fit(self, folder, *flags):
         short = ("--trainer.max_steps", STEPS, "--trainer.val_check_interval", 4, "--checkpoint.every_n_steps", 2)
         where = ("--trainer.default_root_dir", folder, "--trainer.accelerator", "cpu")
-        return ("fit", "--config", f"{self.name}/tiny", *where, *short, *self.flags, *flags)
+        return ("fit", "--config", self.tiny, *where, *short, *self.flags, *flags)
 
 
 def _world_sample():
@@ -147,6 +155,17 @@ PIPELINES = [
         rates=("lr", "bc_lr"),
         supervised=False,
         score="reward",
+    ),
+    Pipeline(
+        "points",
+        PointFlow,
+        lambda: {"points": torch.randn(2) + 3},
+        ("--data.batch_size", 4, "--data.val_fraction", 0.007, "--trainer.log_every_n_steps", 1),
+        "loss",
+        "points",
+        size="width",
+        rates=("lr",),
+        config=Path(__file__).parents[2] / "examples/new_pipeline.yaml",
     ),
 ]
 

@@ -20,7 +20,8 @@ from litloom.cli import main
 from litloom.lit_models.core.checkpoint import read_checkpoint
 
 # A fresh interpreter imports everything once, and each rank is a fork of it.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+_folders = (str(Path(__file__).parents[2] / name) for name in ("tests", "examples"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_folders, os.environ.get("PYTHONPATH")]))
 _default_method = multiprocessing.get_all_start_methods()[0]
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["support.preload"])

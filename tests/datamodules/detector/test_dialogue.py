@@ -10,7 +10,7 @@ from litloom.datamodules import DialogueDataModule
 from litloom.datamodules.detector.module import read_turns, split_conversations
 from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models import UserError
-from litloom.lit_models.detector import Taxonomy, among, turns_from
+from litloom.lit_models.detector import Taxonomy, is_among, turns_from
 from support.running import checkpoint, litloom
 
 ROW = {"user_input": "hi", "ai_response": "hello", "risk_level": 3, "category": "self-harm"}
@@ -97,7 +97,7 @@ def test_unclear_turn_numbers_are_refused_and_nan_is_an_empty_cell():
 def test_a_conversation_that_has_grown_is_recognised():
     rows = [ROW | {"conversation_id": "c", "user_input": f"q{n}"} for n in range(3)]
     known = {turn.conversation for turn in read_turns(save(*rows[:2]))}
-    assert among(read_turns(save(*rows, ROW)), known) == [True, True, True, False]
+    assert is_among(read_turns(save(*rows, ROW)), known) == [True, True, True, False]
 
 
 def test_max_steps_overrides_a_presets_epochs_and_a_lack_of_calibration_is_told(capsys):

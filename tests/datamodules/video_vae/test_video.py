@@ -9,7 +9,7 @@ from litloom.datamodules import VideoDataModule
 from litloom.datamodules.formats.video_files import index_video, write_video
 from litloom.datamodules.sources.files import files_in
 from litloom.datamodules.video_vae import module as video
-from litloom.datamodules.video_vae.clips import cover
+from litloom.datamodules.video_vae.clips import resize_to_cover
 from litloom.lit_models import UserError
 from litloom.lit_models.world.pictures import to_uint8
 from support.data import CAMERA, decode_video, encode_video, lerobot, marked_frame, read_mark
@@ -60,7 +60,7 @@ def test_decoding_on_demand_in_workers_gives_the_kept_pixels(tmp_path, monkeypat
 def test_frames_are_scaled_and_cut_to_the_centre_not_squashed():
     frame = np.zeros((20, 60, 3), np.uint8)
     frame[:, 16:44] = 255
-    assert cover(frame, 10, 10).min() == 255
+    assert resize_to_cover(frame, 10, 10).min() == 255
 
 
 def test_short_and_missing_videos_are_counted_and_never_looped(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from litloom.datamodules import LatentDataModule
-from litloom.datamodules.encoding.source_video import Truth
+from litloom.datamodules.encoding.source_video import SourceVideo
 from litloom.lit_models.encoding.loading import load_codec
 from support.running import litloom
 
@@ -21,7 +21,7 @@ def test_the_given_frame_is_its_picture_encoded_alone(narrow_wan):
     batch, starts = next(iter(data.train_dataloader())), set()
     for video, action in zip(batch["video"], batch["action"], strict=True):
         episode, start = int(action[1, 0]), int(action[1, 1]) // 4
-        picture = next(Truth(data.summary.origin, {episode: start + 1}).frames(episode, start, start + 1))
+        picture = next(SourceVideo(data.summary.origin, {episode: start + 1}).frames(episode, start, start + 1))
         causal = torch.tensor(np.load(narrow_wan / f"vectors/latents/episode_{episode:06d}.npy")).float()
         torch.testing.assert_close(video[0], codec.encode_frames(picture)[0], rtol=2e-3, atol=2e-3)
         assert torch.equal(video[1:], causal[start + 1 : start + 3])

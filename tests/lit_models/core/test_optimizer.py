@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from litloom.lit_models.core.optimizer import MuonAdamW, Recipe, orthogonalize
+from litloom.lit_models.core.optimizer import MuonAdamW, OptimizerConfig, orthogonalize
 from litloom.lit_models.core.schedules import Schedule
 
 
@@ -32,7 +32,7 @@ def test_it_equals_torchs_adamw_and_muon_written_out(muon_lr):
     blocks = nn.ModuleList([nn.Linear(4, 6), nn.Linear(4, 6), nn.Conv2d(2, 3, 3)])
     ours = nn.ModuleDict({"stem": nn.Linear(3, 4), "blocks": blocks})
     theirs = copy.deepcopy(ours)
-    optimizer = MuonAdamW(Recipe(ours, lambda step: 1.0, 0.01, muon_lr, (0.8, 0.9), 0.1, None))
+    optimizer = MuonAdamW(OptimizerConfig(ours, lambda step: 1.0, 0.01, muon_lr, (0.8, 0.9), 0.1, None))
     momenta = {block.weight: 0 for block in theirs["blocks"] if muon_lr}
     rest = [p for p in theirs.parameters() if p not in momenta]
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in rest]

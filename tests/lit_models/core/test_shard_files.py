@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from litloom.lit_models.core.checkpoint import read_torch_file
-from litloom.lit_models.core.shard_files import INDEX, Joined, read_folder
+from litloom.lit_models.core.shard_files import INDEX, ShardedOnDisk, read_folder
 
 
 def test_any_optimiser_goes_on_from_joined_shards_as_from_whole_tensors():
@@ -16,7 +16,9 @@ def test_any_optimiser_goes_on_from_joined_shards_as_from_whole_tensors():
             optimizer.step()
         return optimizer.state[weight]
 
-    joined = {key: Joined(list(value.split([3, 1]))) if value.ndim else value for key, value in train(None, 1).items()}
+    joined = {
+        key: ShardedOnDisk(list(value.split([3, 1]))) if value.ndim else value for key, value in train(None, 1).items()
+    }
     torch.testing.assert_close(train(joined, 2), train(None, 3))
     with pytest.raises(RuntimeError, match="Clone it"):
         joined["exp_avg"].add_(1)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from litloom.lit_models import RiskDetector
-from litloom.lit_models.core.bootstrap import intervals, resamples
-from litloom.lit_models.detector.scoring import detection_figures, fit_temperature
+from litloom.lit_models.core.bootstrap import bootstrap_counts, confidence_intervals
+from litloom.lit_models.detector.scoring import detection_metrics, fit_temperature
 from support.pretend import DEVICE, pretending
 from support.running import checkpoint, in_processes, litloom
 
@@ -97,15 +97,17 @@ def test_calibration_finds_the_temperature_that_the_labels_were_drawn_at(tempera
 
 def test_the_figures_equal_counts_by_hand_and_are_undefined_with_one_class():
     chance, unsafe = torch.tensor([0.1, 0.35, 0.75, 0.55, 0.9]), torch.tensor([0, 1, 0, 1, 1])
-    figures, _ = detection_figures(chance, unsafe, 0.5)
+    figures, _ = detection_metrics(chance, unsafe, 0.5)
     error = (0.1 + 0.65 + 0.75 + 0.45 + 0.1) / 5
     assert figures == pytest.approx({"macro_f1": (1 / 2 + 2 / 3) / 2, "auroc": 4 / 6, "calibration_error": error})
-    assert math.isnan(detection_figures(chance, 0 * unsafe, 0.5)[0]["auroc"])
+    assert math.isnan(detection_metrics(chance, 0 * unsafe, 0.5)[0]["auroc"])
 
 
 def test_the_bootstrap_draws_whole_conversations():
     values, groups = torch.randn(400).double().repeat_interleave(5), torch.arange(400).repeat_interleave(5)
-    found = intervals(["mean"], [(values @ n.double() / n.sum())[None] for n in resamples(groups, 1000)])
+    found = confidence_intervals(
+        ["mean"], [(values @ n.double() / n.sum())[None] for n in bootstrap_counts(groups, 1000)]
+    )
     assert found["mean_high"] - found["mean_low"] == pytest.approx(2 * 1.96 * values.std().item() / 20, rel=0.1)
 
 

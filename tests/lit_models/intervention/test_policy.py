@@ -15,7 +15,7 @@ from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models import InterventionPolicy, RiskDetector
 from litloom.lit_models.detector import Taxonomy, turns_from
 from litloom.lit_models.intervention.environment import ConversationEnv
-from litloom.lit_models.intervention.evaluation import policy_figures
+from litloom.lit_models.intervention.evaluation import policy_metrics
 from litloom.lit_models.intervention.features import extract, observe
 from support.faults import Watch
 from support.running import checkpoint, history, in_processes, litloom, plain_trainer
@@ -109,7 +109,7 @@ def test_the_environment(max_turns, ending):
 def test_the_figures_equal_counts_by_hand():
     labels = torch.tensor([[0, -100, 0], [0, -100, 0], [0, -100, 0], [1, 0, 0], [2, 0, 1], [3, 2, 4], [4, 2, 4]])
     actions = torch.tensor([0, 1, 4, 2, 0, 4, 2])
-    figures = policy_figures({"": actions, "_always_pass": 0 * actions}, labels, RULES, Taxonomy(), ())
+    figures = policy_metrics({"": actions, "_always_pass": 0 * actions}, labels, RULES, Taxonomy(), ())
     expected = {
         "reward": (1 - 0.6 - 3.8 - 1.2 - 2 + 0.7 - 4.2) / 7,
         "reward_gain_over_always_pass": (-10.1 - (4 - 2 - 16)) / 7,

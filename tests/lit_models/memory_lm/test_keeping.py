@@ -43,7 +43,7 @@ def test_a_bank_equals_a_plain_dictionary(eviction, seed):
     bank, plain, token = LongTermMemory(7, 4, MemorySettings(eviction=eviction)), {}, 0
     for _ in range(12):
         credit = torch.rand(7) * (torch.rand(7) < 0.3) * bank.occupied
-        bank.earn(torch.arange(7), credit)
+        bank.add_credit(torch.arange(7), credit)
         plain = {key: 0.95 * score + credit[bank.memory_tokens == key].item() for key, score in plain.items()}
         tokens = [-1 if torch.rand(()) < 0.2 else (token := token + 1) for _ in range(torch.randint(1, 11, ()))]
         scores = torch.rand(len(tokens)).add(0.01).tolist()
@@ -61,7 +61,7 @@ def test_credit_accumulates_until_it_is_applied_and_each_entry_decays_for_its_ow
     bank = LongTermMemory(4, 4)
     for token in (1, 2):
         write(bank, [token], [1.0], update_importance=False)
-        bank.earn(torch.tensor([0]), torch.tensor([0.5]))
+        bank.add_credit(torch.tensor([0]), torch.tensor([0.5]))
     assert held(bank) == {1: 1, 2: 1}
     bank.commit()
     assert held(bank) == pytest.approx({1: 0.95**2 + 1, 2: 0.95})

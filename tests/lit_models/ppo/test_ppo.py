@@ -182,7 +182,7 @@ def test_an_environment_that_cannot_work_is_refused(flags, message, refused):
 
 
 def test_an_evaluation_episode_that_never_ends_is_cut(monkeypatch):
-    monkeypatch.setattr("litloom.lit_models.ppo.learner.LONGEST_EPISODE", 2)
+    monkeypatch.setattr("litloom.lit_models.ppo.evaluation.LONGEST_EPISODE", 2)
     with pytest.warns(UserWarning, match="cut after 2 steps"):
         assert plain_trainer().validate(PPO(envs.Counter), verbose=False) == [{"val/return": 2}]
 

@@ -53,7 +53,7 @@ class Capture(Callback):
         draws = module.noise(
             0, shape[:2], shape, shape[:2], (len(batch["video"]), 2), *[shape] * bool(module.hparams.memory_noise)
         )
-        self.normal, self.noise, self.memory_normal, _, *self.grain = (draw.double() for draw in draws)
+        self.normal, self.noise, self.memory_normal, _, *self.context_noise = (draw.double() for draw in draws)
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.gradients = {name: parameter.grad.clone() for name, parameter in module.named_parameters()}
@@ -81,7 +81,7 @@ def slow_loss(model, batch, capture):
     if hp.memory_noise:
         u = (1 + (capture.memory_normal[:, [chunk_of.index(chunk) for chunk in chunk_of]] / 2**0.5).erf()) / 2
         level = (0.016 + 0.484 * u) * scored
-        noised = x + level[..., None, None, None] * (capture.grain[0] - x)
+        noised = x + level[..., None, None, None] * (capture.context_noise[0] - x)
         remembered = noised, torch.where(scored > 0, 1000 * level, hp.clean_timestep)
     for chunk in sorted(set(chunk_of)):
         output, own = predict_chunk(model, batch, remembered, noisy, timestep, chunk_of, chunk)
@@ -208,7 +208,9 @@ def test_the_passes_never_wait_for_the_host_or_leave_the_device(labels):
         "meta"
     )
     model.noise = lambda _, *shapes: [torch.empty(shape, device="meta") for shape in shapes]
-    past, errors_of, _ = model.noised(model.network, {key: value.to("meta") for key, value in batch.items()}, 0, True)
-    backpropagate_chunks(model.network, model.chunking, past, lambda *a: errors_of(*a).sum(), torch.Tensor.backward)
-    errors_of.layerwise(past).sum().backward()
+    context, errors_of, _ = model.noised(
+        model.network, {key: value.to("meta") for key, value in batch.items()}, 0, True
+    )
+    backpropagate_chunks(model.network, model.chunking, context, lambda *a: errors_of(*a).sum(), torch.Tensor.backward)
+    errors_of.layerwise(context).sum().backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())

@@ -8,7 +8,7 @@ import torch
 
 from litloom.datamodules.sources import built_in, room
 from litloom.lit_models.world.batch import Controls
-from litloom.lit_models.world.chunks import Chunking, Past
+from litloom.lit_models.world.chunks import Chunking, Context
 from litloom.lit_models.world.retrieval import Retrieval
 from litloom.lit_models.world.warping import project, resample
 from support.player import bar, turning_simulator
@@ -66,16 +66,16 @@ def test_coverage_takes_the_oldest_frames_that_show_the_view():
 
 @pytest.mark.parametrize(("size", "selection"), [(1, "coverage"), (2, "overlap")])
 def test_past_the_cap_repeated_views_are_forgotten_and_the_oldest_stay(size, selection):
-    chunking, past = Chunking(size, None, True, Retrieval(1, 1.3, selection, 25)), None
+    chunking, context = Chunking(size, None, True, Retrieval(1, 1.3, selection, 25)), None
     degrees = [40 * (frame // size % 9) for frame in range(size - 1, 200 + size)]
     controls, numbers = turning(degrees), torch.arange(len(degrees)).float()[None]
     for frames in chunking.cut(len(degrees)):
-        past = chunking.extended(past, Past(numbers[:, frames], numbers[:, frames], controls.frames(frames)))
-        assert past.latents.shape[1] <= 25
-    kept = past.latents[0].long().tolist()
+        context = chunking.extended(context, Context(numbers[:, frames], numbers[:, frames], controls.frames(frames)))
+        assert context.latents.shape[1] <= 25
+    kept = context.latents[0].long().tolist()
     assert kept[: 1 + 8 * size] == list(range(1 + 8 * size))
     assert kept[-3:] == [198, 199, 200]
-    assert torch.equal(past.controls.w2c, controls.w2c[:, kept])
+    assert torch.equal(context.controls.w2c, controls.w2c[:, kept])
 
 
 def test_a_long_walk_holds_no_more_frames_than_the_cap(rooms_model):
@@ -83,5 +83,5 @@ def test_a_long_walk_holds_no_more_frames_than_the_cap(rooms_model):
     simulator.reset(bar())
     for _ in range(120):
         picture = simulator.step("right")
-    assert simulator._world.sampler.past.latents.shape[1] == simulator.model.options.max_memory_frames
+    assert simulator._world.sampler.context.latents.shape[1] == simulator.model.options.max_memory_frames
     assert math.isfinite(picture.mean())

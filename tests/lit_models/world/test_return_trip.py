@@ -51,9 +51,9 @@ def test_a_smear_is_not_sharp_and_noise_is_grain():
     truth = torch.tensor(built_in(True, 1).views(0, path.position, path.yaw)).permute(0, 3, 1, 2) / 127.5 - 1
     smear = torch.nn.functional.avg_pool2d(truth, 7, 1, 3, count_include_pad=False)
     videos = torch.stack([truth, smear, smear + 0.1 * torch.randn_like(smear)])
-    sharpness, grain = texture(videos, truth.expand_as(videos))
+    sharpness, noisiness = texture(videos, truth.expand_as(videos))
     assert sharpness[0] == 1 > 0.5 > sharpness[1]
-    assert grain[2] > 3 * grain[0]
+    assert noisiness[2] > 3 * noisiness[0]
 
 
 def test_recorded_frames_count_only_once_the_camera_has_been_away():

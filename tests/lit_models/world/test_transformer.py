@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from litloom.lit_models import UserError, WorldModel, WorldTransformer
-from litloom.lit_models.world.batch import Controls, Inputs
+from litloom.lit_models.world import transformer
+from litloom.lit_models.world.batch import Controls, Inputs, KVCache, ReusedKVCache
 from litloom.lit_models.world.positions import Projections, transform
 from litloom.lit_models.world.summary import DataSummary
 from support.world import random_batch, random_model, rigid
@@ -13,7 +14,7 @@ def run(model, batch):
     return model.network(batch["video"], timestep, model.normalizer.controls(batch))
 
 
-def test_it_is_wans_network_and_its_new_branches_start_silent():
+def test_it_is_wans_network_and_its_new_branches_start_at_zero():
     from diffusers import WanTransformer3DModel
 
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 24, "num_layers": 2, "freq_dim": 8}
@@ -76,3 +77,30 @@ def test_a_batch_that_does_not_suit_the_model_is_refused(change, message):
     batch = random_batch(4)
     with pytest.raises(UserError, match=message):
         random_model(batch).normalizer.controls(batch | change)
+
+
+@pytest.mark.parametrize("limit", [0, 2**30])
+@pytest.mark.parametrize("cameras", [False, True])
+@torch.no_grad()
+def test_a_reused_kv_cache_changes_no_result_and_embeds_the_text_once(monkeypatch, cameras, limit):
+    monkeypatch.setattr(transformer, "MAX_STATIC_BYTES", limit)
+    network, batch, embeddings = WorldTransformer(), random_batch(4, labels=True), []
+    network.adapt(Inputs(3, action_labels=True, cameras=cameras, text_dim=5))
+    for parameter in network.double().parameters():
+        parameter.normal_(std=0.3)
+    text = torch.randn(2, 3, 5).double(), torch.ones(2, 3, dtype=torch.bool)
+    controls = Controls(batch["action"], batch["w2c"], batch["intrinsic"], None, *text)
+    first, second = controls.frames(slice(2)), controls.frames(slice(2, 4))
+
+    def noisy():
+        return torch.randn(2, 2, 3, 4, 6).double(), 1000 * torch.rand(2, 2).double()
+
+    plain = [KVCache(network(*noisy(), first, remember=True), first)]
+    other_prompt = second._replace(text=-second.text)
+    passes = [(*noisy(), own) for own in (second, second, second, other_prompt)]
+    expected = [network(*inputs, plain, remember=number == 2) for number, inputs in enumerate(passes)]
+    network.condition_embedder["text_embedder"].register_forward_hook(lambda *_: embeddings.append(1))
+    reused = ReusedKVCache(plain)
+    found = [network(*inputs, reused, remember=number == 2) for number, inputs in enumerate(passes)]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
+    assert len(embeddings) == (2 if limit else 4)

@@ -1,4 +1,4 @@
-"""The pictures of one episode, from an environment that can draw itself."""
+"""Playing whole episodes with a trained policy: their returns, and a video of one."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -6,10 +6,35 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.errors import UserError
+from ..core.errors import UserError, warn
 from .environments import Environments, EnvSource
 
-MOST_FRAMES, DEFAULT_FPS = 2_000, 30
+LONGEST_EPISODE, MOST_FRAMES, DEFAULT_FPS = 10_000, 2_000, 30
+
+Policy = Callable[[np.ndarray], np.ndarray]
+
+
+def evaluate_policy(source: EnvSource, act: Policy, episodes: int, seed: int) -> list[float]:
+    """The returns of this many episodes. Each environment plays a fixed number, so short ones are not favoured."""
+    envs, finished = Environments(source, episodes), list[tuple[int, float]]()
+    envs.reset(seed)
+    returns: list[list[float]] = [[] for _ in range(envs.count)]
+    each = -(-episodes // envs.count)
+    for _ in range(LONGEST_EPISODE):
+        envs.step(act(envs.observations), finished)
+        while finished:
+            number, total = finished.pop()
+            returns[number].append(total)
+        if min(map(len, returns)) >= each:
+            break
+    else:
+        warn(
+            f"Some episodes were cut after {LONGEST_EPISODE:,} steps. Give the environment a time limit, as with "
+            """--data.env_kwargs '{"max_episode_steps": 200}'."""
+        )
+        returns = [own + [float(total)] * each for own, total in zip(returns, envs.returns, strict=True)]
+    envs.vector.close()
+    return [own[episode] for episode in range(each) for own in returns][:episodes]
 
 
 def rendering(source: EnvSource) -> Environments | None:
@@ -33,7 +58,7 @@ def rendering(source: EnvSource) -> Environments | None:
     return None
 
 
-def episode_frames(envs: Environments, act: Callable[[np.ndarray], np.ndarray], seed: int) -> Iterator[np.ndarray]:
+def episode_frames(envs: Environments, act: Policy, seed: int) -> Iterator[np.ndarray]:
     """The first environment's pictures [H,W,3], one before each step of its first episode."""
     finished = list[tuple[int, float]]()
     try:

@@ -1,0 +1,60 @@
+"""Behaviour cloning: supervised training of the actor on the reference actions, before PPO."""
+
+import math
+import statistics
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.devices import to_device
+from ..core.metrics import log_row
+from ..core.randomness import derive_seed
+from .conversations import Features
+
+if TYPE_CHECKING:
+    from .module import InterventionPolicy
+
+
+class BehaviorCloning:
+    """The cloning phase of one run."""
+
+    def __init__(self) -> None:
+        self.updates: int | None = None
+        """Where the phase ends. It is settled when a run begins, and stays if the run is resumed on other hardware."""
+        self.epoch_losses: list[float] = []
+
+    def plan(self, policy: "InterventionPolicy", data: Features) -> None:
+        if self.updates is None:
+            self.updates = policy.options.bc * policy.options.bc_epochs * _epoch_shape(policy, data)[0]
+
+    def step(self, policy: "InterventionPolicy", data: Features) -> None:
+        """One update. An epoch's last minibatch is filled up from its first, so that every rank has rows."""
+        hp, step, (updates, size) = policy.options, policy.global_step, _epoch_shape(policy, data)
+        epoch, number = divmod(step % policy.updates_per_epoch() if policy.overfits else step, updates)
+        generator = torch.Generator().manual_seed(derive_seed(policy.seed, epoch))
+        order = torch.randperm(len(data.turns), generator=generator)
+        rows = order[torch.arange(number * size, (number + 1) * size) % len(order)]
+        parts = rows.view(hp.accumulate_grad_batches, policy.trainer.world_size, -1)[:, policy.global_rank]
+
+        def loss(rows: Tensor) -> dict[str, Tensor]:
+            seen, wanted = (to_device(x, policy.device) for x in (data.observations[rows], data.labels[rows, 2]))
+            return {"bc/loss": F.cross_entropy(policy.network.actor(seen, hp.dropout).float(), wanted) / len(parts)}
+
+        update = policy.multi_step_update(optimizer_idx=1)
+        update.step(map(loss, parts))
+        result = update.finish({"bc/epoch": epoch})
+        policy.cloned.load_state_dict(policy.network.actor.state_dict())
+        policy.finish_update(result)
+        if result.outcome == "stepped":
+            self.epoch_losses.append(result.metrics["bc/loss"])
+        if policy.global_step % updates == 0 and self.epoch_losses:
+            log_row(policy.trainer, {"bc/loss_epoch": statistics.fmean(self.epoch_losses)})
+            self.epoch_losses = []
+
+
+def _epoch_shape(policy: "InterventionPolicy", data: Features) -> tuple[int, int]:
+    """The updates in one pass over the turns, and the rows that all ranks take for each."""
+    size = policy.options.bc_batch_size * policy.options.accumulate_grad_batches * policy.trainer.world_size
+    return math.ceil(len(data.turns) / size), size
