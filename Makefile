@@ -3,7 +3,7 @@ BIN := .venv/bin
 BENCHMARKS ?= overhead options sharding cache startup world_step traffic rollout simulator play video_vae memory_lm facts ppo ppo_pixels forgetting world_ablation full_memory
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: setup demo test test-all gpu-check bench docs lint format
+.PHONY: setup demo test test-all gpu-check samples bench docs lint format
 
 setup: .venv/.installed
 
@@ -27,6 +27,9 @@ test-all: setup
 # ARGS=--tiny runs the same on a CPU.
 gpu-check: setup
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
+samples:
+	$(PYTHON) benchmarks/samples.py
 
 # One that fails does not stop the others.
 bench: setup

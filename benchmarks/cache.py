@@ -56,7 +56,10 @@ def plain(vae: AutoencoderKLWan, root: Path) -> np.ndarray:
     head, left, right = views
     canvas = torch.cat([torch.cat([head, right], 3), torch.cat([left, torch.zeros_like(left)], 3)], 2)
     video = F.interpolate(canvas / 127.5 - 1, (160, 320), mode="bilinear")
-    means = [vae.encode(batch[:, :, None].to(DEVICE)).latent_dist.mode()[:, :, 0].cpu() for batch in video.split(BATCH)]
+    means = [
+        vae.encode(batch[:, :, None].to(DEVICE, vae.dtype)).latent_dist.mode()[:, :, 0].float().cpu()
+        for batch in video.split(BATCH)
+    ]
     mean, std = (torch.tensor(WAN22[key]).view(-1, 1, 1) for key in ("latents_mean", "latents_std"))
     return ((torch.cat(means) - mean) / std).half().numpy()
 
@@ -85,14 +88,16 @@ def main(work: Path) -> None:
     vae = AutoencoderKLWan(**WAN22, base_dim=160, decoder_base_dim=8).eval()  # Neither way runs the decoder.
     vae.save_pretrained(work / "vae")
     root, results = shorten(source, work / "set", FRAMES), []
-    with torch.inference_mode():
-        vae.to(DEVICE).encode(torch.zeros(1, 3, 1, 160, 320, device=DEVICE))
-    baseline = seconds(lambda: results.append(plain(vae, root).astype(np.float32)))
-    figures = {"device": DEVICE.type, "plain_fps": FRAMES / baseline, "speedup_bf16": None}
-    for precision, suffix in [("32", ""), ("bf16", "_bf16")][: 1 + has_bf16()]:
+    figures = {"device": DEVICE.type, "speedup_bf16": None}
+    for precision, suffix, dtype in [("32", "", torch.float32), ("bf16", "_bf16", torch.bfloat16)][: 1 + has_bf16()]:
+        torch.nn.Module.to(vae, DEVICE, dtype)  # Each precision is compared with the plain way in the same one.
+        with torch.inference_mode():
+            vae.encode(torch.zeros(1, 3, 1, 160, 320, device=DEVICE, dtype=dtype))
+        baseline = seconds(lambda: results.append(plain(vae, root).astype(np.float32)))
         taken, latents = ours(work / "vae", root, work / precision, precision)
         error = float(np.linalg.norm(latents - results[0]) / np.linalg.norm(results[0]))
-        figures |= {f"fps{suffix}": FRAMES / taken, f"speedup{suffix}": baseline / taken, f"error{suffix}": error}
+        figures |= {f"plain_fps{suffix}": FRAMES / baseline, f"fps{suffix}": FRAMES / taken}
+        figures |= {f"speedup{suffix}": baseline / taken, f"error{suffix}": error}
 
     whole = EpisodeDataModule(source, VIEWS, [EPISODE], batch_size=BATCH)
     figures["decode_fps"] = whole.used_frames(EPISODE) / seconds(lambda: deque(whole.predict_dataloader(), maxlen=0))

@@ -1,7 +1,6 @@
 """What the benchmarks share."""
 
 import multiprocessing
-import os
 import resource
 import sys
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from samples import default_folder
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DEMOS = {name: ("--config", f"{name}/demo") for name in ("video_vae", "world", "memory_lm", "detector", "ppo")}
@@ -19,9 +19,8 @@ DEMOS["intervention"] = "--config", "intervention/demo", "--data.detector", "bui
 
 
 def sample(name: str) -> Path:
-    path = Path(os.environ.get("LITLOOM_SAMPLES", Path(__file__).resolve().parents[2] / "shared/data"), name)
-    if not path.exists():
-        sys.exit(f"{path} does not exist. Set LITLOOM_SAMPLES to the folder of samples (docs/architecture.md).")
+    if not (path := default_folder() / name).exists():
+        sys.exit(f"{path} does not exist. Run `make samples`, or set LITLOOM_SAMPLES to their folder.")
     return path
 
 

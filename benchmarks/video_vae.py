@@ -20,7 +20,7 @@ FRAMES, SIDE, CLIPS = 17, 256, 40
 
 
 def whole_file_clip(path: Path, rng: np.random.Generator) -> torch.Tensor:
-    """The published loader's way. To be generous, only the chosen frames are resized."""
+    """Our rewriting of the published loader. To be generous, only the chosen frames are resized."""
     with av.open(str(path)) as container:
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     start = rng.integers(len(frames) - FRAMES + 1)

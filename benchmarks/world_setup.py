@@ -59,7 +59,7 @@ def full_preset(sizes: dict[str, int], **changes: Any) -> tuple[WorldModel, dict
 
 
 def uncached(world: WorldModel, clean, noisy, timestep, controls, chunk: slice) -> torch.Tensor:
-    """The published way to run a noisy chunk: one pass over it and its whole window of clean frames."""
+    """Our rewriting of the published loop: one pass over a noisy chunk and its whole window of clean frames."""
     size, window = world.chunking.size, world.chunking.window
     first = max(0, chunk.start - size * window)
     latents = torch.cat([clean[:, first : chunk.start], noisy], dim=1)

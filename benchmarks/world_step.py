@@ -1,4 +1,7 @@
-"""The layerwise and the chunked training step against the published loop: forward and backward passes."""
+"""The layerwise and the chunked training step against the published loop: forward and backward passes.
+
+"The published loop" is our own rewriting of the one that WorldPlay describes, on our network. It is not their code.
+"""
 
 import json
 from collections.abc import Callable

@@ -1,9 +1,9 @@
 import gc
 import os
-from pathlib import Path
 
 import pytest
 import torch
+from samples import default_folder
 
 from litloom.callbacks.run_folder import RunFolder
 from support.data import lerobot
@@ -43,9 +43,9 @@ def _isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def samples(pytestconfig):
-    path = Path(pytestconfig.rootpath, os.environ.get("LITLOOM_SAMPLES", "../shared/data")).resolve()
+    path = (pytestconfig.rootpath / default_folder()).resolve()
     if not path.is_dir():
-        pytest.skip("the public samples are absent; set LITLOOM_SAMPLES")
+        pytest.skip("the public samples are absent; run `make samples`, or set LITLOOM_SAMPLES")
     return path
 
 

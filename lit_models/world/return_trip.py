@@ -68,5 +68,5 @@ def score_returns(batch: Mapping[str, Any], rollouts: Rollouts, decoding: Decodi
         scores |= {f"psnr_return{suffix}": _psnr(returned, back), f"psnr_revisit{suffix}": _psnr(again, visit)}
         if not suffix:
             scores |= {"psnr_revisit_between": _psnr(returned[:, -1:], visit)}
-            scores |= dict(zip(("revisit_sharpness", "revisit_grain"), texture(visit, far), strict=True))
+            scores |= dict(zip(("revisit_sharpness", "revisit_noise"), texture(visit, far), strict=True))
     return scores, batch["pixel_mask"].any(dim=1)

@@ -126,7 +126,7 @@ def test_a_window_never_reads_its_own_document_from_its_start_on(merged):
     assert max(positions(8, 0)) == 44
 
 
-def test_a_strangers_rows_are_hidden_from_themselves_however_they_are_padded():
+def test_a_plain_loaders_rows_are_hidden_from_themselves_however_they_are_padded():
     model = small_model()
     ids = fill(model, rows=1)[:, :16]
     short = torch.randint(256, (1, 10))
@@ -187,7 +187,7 @@ def test_validating_and_testing_change_nothing_that_training_does(length):
     assert_identical(train(True), train(False))
 
 
-def test_a_strangers_windows_in_order_are_read_into_the_memory():
+def test_a_plain_loaders_windows_in_order_are_read_into_the_memory():
     model, ids = small_model(gates=0, scale=200), torch.randperm(256)[:15].repeat(4)
     windows = [{"input_ids": ids[None, s : s + 16], "in_order": True, **at([1], [s])} for s in (0, 15, 30)]
     scores = [plain_trainer().test(model, DataLoader(windows * n, None), verbose=False)[0] for n in (1, 2)]

@@ -137,7 +137,7 @@ def test_it_learns_continuous_actions_from_a_factory_and_stops_at_total_timestep
     assert json.loads(Path("out/test_metrics.json").read_text())["test/return"] > -0.15
 
 
-def test_a_strangers_episodes_restart_and_saves_follow_the_timesteps(capsys, monkeypatch):
+def test_a_third_party_environments_episodes_restart_and_saves_follow_the_timesteps(capsys, monkeypatch):
     saves, original = [], torch.save
     monkeypatch.setattr(torch, "save", lambda state, file: (saves.append(state["global_step"]), original(state, file)))
     fit = (

@@ -46,7 +46,7 @@ def test_the_trip_turns_84_degrees_and_visits_the_same_poses_twice(rooms):
         assert np.linalg.norm(w2c[RETURN[-1], :3, 3]) == pytest.approx(0.24, abs=1e-4)
 
 
-def test_a_smear_is_not_sharp_and_noise_is_grain():
+def test_a_smear_is_not_sharp_and_noise_is_found():
     path = built_in(True, 1).path(0)
     truth = torch.tensor(built_in(True, 1).views(0, path.position, path.yaw)).permute(0, 3, 1, 2) / 127.5 - 1
     smear = torch.nn.functional.avg_pool2d(truth, 7, 1, 3, count_include_pad=False)
