@@ -5,12 +5,11 @@ theme:
   features: [navigation.sections, content.code.copy]
 nav:
   - index.md
-  - simulator.md
-  - play.md
-  - rooms.md
-  - Pipelines: [video_vae.md, caches.md, world_model.md, knn_lm.md, memory_lm.md, detector.md, intervention.md, ppo.md]
-  - Guides: [training.md, trainer.md, own_data.md, wan.md, many_gpus.md, embedding.md, speed.md]
-  - Reference: [formats.md, promises.md, api.md, architecture.md]
+  - tutorial.md
+  - How-to guides:
+      [simulator.md, play.md, rooms.md, knn_lm.md, own_data.md, training.md, wan.md, many_gpus.md, embedding.md, new_pipeline.md, upgrading.md]
+  - Pipeline reference: [video_vae.md, caches.md, world_model.md, memory_lm.md, detector.md, intervention.md, ppo.md]
+  - General reference: [trainer.md, formats.md, benchmarks.md, promises.md, api.md, architecture.md]
 validation:
   omitted_files: warn
   anchors: warn

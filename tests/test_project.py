@@ -28,7 +28,7 @@ PAGES = [
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if re.search("```(sh|python)", path.read_text())
 ]
-SLOW_PAGES = "caches", "many_gpus", "index", "simulator", "wan"
+SLOW_PAGES = "caches", "many_gpus", "tutorial", "simulator", "wan"
 SMALL_WAN = "--data.batch_size", 1, "--data.num_workers", 0, "--model.sampling_steps", 1, "--model.perceptual", "none"
 LAYERS = ["lit_models", "datamodules", "callbacks", "commands"]
 

@@ -207,16 +207,18 @@ class WorldTransformer(nn.Module):
         self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[KVCache], chunks: Sequence[int]
     ) -> list[BlockInputs]:
         """Each block's. In sampling they are made once for a chunk, and keep its window of keys and values."""
-        reused = memory if isinstance(memory, ReusedKVCache) and not (torch.is_grad_enabled() or chunks) else None
-        setting = id(self), x.shape, torch.is_inference_mode_enabled(), torch.is_autocast_enabled(x.device.type)
-        if reused is not None and reused.scratch and reused.scratch[0] is controls and reused.scratch[1] == setting:
-            return reused.scratch[2]
+        cache = memory if isinstance(memory, ReusedKVCache) and not (torch.is_grad_enabled() or chunks) else None
+        if cache is not None:
+            autocasts = x.is_meta or torch.is_autocast_enabled(x.device.type)
+            setting = id(self), x.shape, torch.is_inference_mode_enabled(), autocasts
+            if cache.scratch and cache.scratch[0] is controls and cache.scratch[1] == setting:
+                return cache.scratch[2]
         attention, shared = self._attention(x, grid, controls, memory, chunks), self._shared_inputs(controls)
-        size = sum(tensor.nbytes for chunk in memory for tensor in chunk.keys_values) * (2 if attention.cameras else 1)
-        if reused is None or size > MAX_STATIC_BYTES:
+        copies = 2 if attention.cameras else 1
+        if cache is None or copies * sum(t.nbytes for chunk in cache for t in chunk.keys_values) > MAX_STATIC_BYTES:
             return [BlockInputs(attention, *shared)] * len(self.blocks)
         inputs = [BlockInputs(StaticAttention(attention), *shared) for _ in self.blocks]
-        reused.scratch = controls, setting, inputs
+        cache.scratch = controls, setting, inputs
         return inputs
 
     def _attention(

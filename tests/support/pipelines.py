@@ -41,7 +41,7 @@ class Pipeline:
 
     @property
     def tiny(self):
-        return self.config or f"{self.name}/tiny"
+        return str(self.config) if self.config else f"{self.name}/tiny"
 
     def batches_of(self, size):
         return ("--data.batch_size", size) if self.supervised else ()

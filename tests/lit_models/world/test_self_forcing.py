@@ -57,9 +57,11 @@ def test_the_pseudo_huber_loss_is_the_square_for_small_errors_and_only_trains(de
     model = random_model(batch, WorldUNet(4, condition_dim=8), **FRAMEWISE, sampling_steps=1, huber_delta=delta)
     squares = (model(batch) - batch["video"])[:, 1].square().mean(dim=1)
     expected = squares if delta > 1 else 2 * delta**2 * ((1 + squares / delta**2).sqrt() - 1)
-    torch.testing.assert_close(model.passes.errors(model.network, noised(model, batch)), expected.mean(dim=(1, 2)))
+    torch.testing.assert_close(
+        model.training_pass.errors(model.network, noised(model, batch)), expected.mean(dim=(1, 2))
+    )
     model.noise = lambda _, *shapes: [torch.zeros(shape) for shape in shapes]
-    validated = model.passes.errors(model.network, model.noised(model.network, batch, 0, training=False))
+    validated = model.training_pass.errors(model.network, model.noised(model.network, batch, 0, training=False))
     torch.testing.assert_close(validated, squares.mean(dim=(1, 2)))
 
 

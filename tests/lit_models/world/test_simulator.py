@@ -164,7 +164,7 @@ def test_imagining_equals_stepping_forks_and_changes_nothing(sim):
 def test_a_bounded_window_keeps_a_bounded_state(sim):
     def held():
         state = sim._world.sampler
-        return [tensor.shape for memory in state.memory for tensor in memory.keys_values], state.context.latents.shape
+        return [tensor.shape for chunk in state.kv_cache for tensor in chunk.keys_values], state.context.latents.shape
 
     sim.step([0, 0, 1])
     early = held()
