@@ -1,4 +1,4 @@
-"""Callbacks, which also work on other people's modules."""
+"""The public callbacks. They also work with third-party LightningModules."""
 
 from .cache_writer import CacheWriter
 from .checkpointer import Checkpointer

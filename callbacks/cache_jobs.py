@@ -1,4 +1,4 @@
-"""One rank's part in filling a cache: with latents, or with text."""
+"""The work that each rank does to fill a cache with latents or text embeddings."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,7 +31,7 @@ class Job:
         self.open_files = ExitStack()
 
     def decide(self, plan: Callable[[], Plan]) -> Plan:
-        """Rank 0 plans for all, because the folder changes as soon as any rank starts."""
+        """Run `plan` on rank 0 and broadcast its result or error, since the folder changes once any rank writes."""
         outcome: Any = None
         if self.trainer.is_global_zero:
             try:
@@ -69,7 +69,7 @@ class LatentJob(Job):
         self._surplus: dict[int, int] = {}
 
     def prepare(self, batch: dict[str, Any]) -> None:
-        """An episode that lacks only its lone latents keeps the others."""
+        """Mark the batch `lone_only` if its episode is already cached and lacks only the single-frame latents."""
         if batch.get("start") == 0:
             self._lone_only = is_current(self.cache, self.data, batch["episode"], self.data.views)
         batch["lone_only"] = self._lone_only
@@ -128,7 +128,7 @@ class LatentJob(Job):
 
 
 class TextJob(Job):
-    """Each rank spools a consecutive part of the rows to a file, and rank 0 joins them."""
+    """Each rank writes a contiguous part of the embeddings to a temporary file, and rank 0 concatenates the files."""
 
     unit = "texts"
 

@@ -1,4 +1,4 @@
-"""Stores what an encoder predicts in a cache folder."""
+"""The callback that writes an encoder's predictions to a cache folder."""
 
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ from .termination import exit_on_sigterm
 
 
 class CacheWriter(Callback):
-    """Writes what `Trainer.predict(encoder, datamodule=EpisodeDataModule(...))` makes, each file whole or not at all.
+    """Writes the outputs of `Trainer.predict(encoder, datamodule=EpisodeDataModule(...))` to a cache folder.
 
-    The encoder is a `LatentEncoder` or a `TextEncoder`. What the cache already holds is skipped, and the rest is shared
-    among the devices. A bad episode does not stop the others: they are finished, and then one `UserError` lists every
-    fault.
+    The encoder is a `LatentEncoder` or a `TextEncoder`. Each file is written atomically. Anything already cached is
+    skipped, and the rest is divided among the devices. A bad episode does not stop the others: once they are finished,
+    one `UserError` lists every failure.
 
     Args:
         out: The cache folder.

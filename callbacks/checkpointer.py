@@ -1,4 +1,4 @@
-"""Checkpoints that survive kills, and a clean stop on SIGTERM."""
+"""Atomic checkpoints, and a clean stop on SIGTERM."""
 
 import math
 import time
@@ -32,19 +32,20 @@ class CountsTimesteps(Protocol):
 class Checkpointer(Termination, Checkpoint):
     """Keeps `checkpoints/last.ckpt` and `best.ckpt` in the trainer's `default_root_dir`.
 
-    It saves only between updates, and after any validation that is due, so every file resumes exactly. A file is
-    written beside its target and then renamed. A second `fit` into the folder is refused while this one runs.
-    SIGTERM to any rank makes all ranks save and exit with status 143.
+    It saves only between optimiser updates, and after any validation that is due, so every checkpoint resumes exactly.
+    Files are written atomically. A second `fit` into the same folder is refused while this one runs. SIGTERM to any
+    rank makes all ranks save and exit with status 143.
 
     Args:
         every_n_steps: Updates between saves of `last.ckpt`, which is also saved when training ends.
-        monitor: The validation metric that picks `best.ckpt`. `auto` takes the module's choice, which is `val/psnr` for
-            a world model whose VAE is at hand and otherwise `val/loss`. None keeps no best.
-        mode: Whether the lowest or the highest value is best. By default the lowest, unless the module chose.
-        every_n_timesteps: For a module that counts environment steps in `timesteps`, also save after each this many.
-        every_n_minutes: Also save once the last save is this old. None goes by updates alone.
+        monitor: The validation metric that selects `best.ckpt`. `auto` lets the module choose: `val/psnr` for a world
+            model whose VAE is available, and otherwise `val/loss`. None saves no `best.ckpt`.
+        mode: Whether the lowest or the highest value is best. The default is the module's choice with `monitor="auto"`,
+            and otherwise `min`.
+        every_n_timesteps: Also save every this many environment steps, if the module counts them in `timesteps`.
+        every_n_minutes: Also save when this many minutes have passed since the last save. None disables this.
         keep_last: Also keep this many of the latest saves, as `step_<update>.ckpt`. -1 keeps them all.
-        sharded: Under FSDP2, each rank writes its own part, and a checkpoint is a folder.
+        sharded: Under FSDP2, save each checkpoint as a folder in which every rank writes its own shard.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Checkpointer(Termination, Checkpoint):
         self.best_model_score: float | None = None
         self.best_model_path = self.last_model_path = ""
         self.locks = True
-        """Whether `fit` keeps a second run out and keeps an earlier one's files. The commands do both themselves."""
+        """Whether `fit` locks the folder and backs up an earlier run's files. The CLI does both itself."""
         self._lock: ExitStack | None = None
         self._save_is_due = False
         self._saved_step = self._seen_step = 0
@@ -97,11 +98,11 @@ class Checkpointer(Termination, Checkpoint):
         if stage == "fit" and trainer.is_global_zero:
             remove_leftovers(self.folder)
             for index in self.folder.glob(f"*.ckpt/{INDEX}"):
-                with suppress(Exception):  # A damaged one is reported by whoever opens it.
+                with suppress(Exception):  # A damaged checkpoint is reported when it is loaded.
                     remove_strays(index.parent)
 
     def _make_room(self, trainer: Trainer) -> None:
-        """Lightning's own callback gets another folder where its files would have the names of ours."""
+        """Move a `ModelCheckpoint` to a subfolder if it would overwrite our `best.ckpt` or `last.ckpt`."""
         for other in (other for other in trainer.checkpoint_callbacks if isinstance(other, ModelCheckpoint)):
             shared = other.dirpath is None or Path(other.dirpath).resolve() == self.folder.resolve()
             if shared and (other.save_last or other.filename in ("best", "last")):
@@ -137,7 +138,7 @@ class Checkpointer(Termination, Checkpoint):
         best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None
         criterion, score = trainer.strategy.broadcast(best) or (None, None)
         if self._module_chooses and isinstance(pl_module, TrainingModule):
-            # A run that began before its module had a metric of its own goes on by the loss.
+            # A resumed run whose best.ckpt was selected by the loss keeps that metric, even if the module has another.
             self.monitor, self.mode = (
                 ("val/loss", "min") if criterion == ("val/loss", "min") else pl_module.best_metric()
             )
@@ -145,7 +146,10 @@ class Checkpointer(Termination, Checkpoint):
         self.best_model_path = "" if self.best_model_score is None else str(self.folder / "best.ckpt")
 
     def _best_on_disk(self) -> tuple[tuple[str, str], float] | None:
-        """The score to beat is the file's own, since a run that went back to an earlier checkpoint never saw it."""
+        """Read the metric and score of `best.ckpt`.
+
+        A run resumed from an earlier checkpoint would not know that score.
+        """
         try:
             state = read_checkpoint(self.folder / "best.ckpt", checksum=False)["callbacks"][self.state_key]
         except (UserError, KeyError):

@@ -1,4 +1,4 @@
-"""Pictures side by side, enlarged and labelled."""
+"""Labelled grids of enlarged images, for side-by-side comparisons."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 SMALLEST_SIDE = 128
-"""Smaller pictures are enlarged, so that the video codec does not blur what the model made."""
+"""Smaller images are enlarged to at least this side, so that video compression does not blur the model's output."""
 BAND = 24
 """The height of a line of text, in pixels."""
 
@@ -15,7 +15,7 @@ BAND = 24
 def comparison(
     rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str], captions: Sequence[str] = (), side: int = SMALLEST_SIDE
 ) -> np.ndarray:
-    """A grid of equally large uint8 pictures [H,W,3], with a title above each column and any caption below its row."""
+    """Tile equally sized uint8 images [H,W,3], with a title above each column and any caption below each row."""
     zoom = -(-side // min(rows[0][0].shape[:2]))
     width = zoom * rows[0][0].shape[1]
     parts = [np.hstack([_text(title, width) for title in titles])]

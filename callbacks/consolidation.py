@@ -14,7 +14,7 @@ class MemoryConsolidation(Callback):
     The command line adds one for a `MemoryLM`.
 
     Args:
-        memory_consolidation_interval: Updates between two calls. By default the module's setting of that name.
+        memory_consolidation_interval: Updates between calls. The default is the module's hyperparameter of that name.
     """
 
     def __init__(self, memory_consolidation_interval: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Plots: every logged metric against the update, and a rollout's quality against its length."""
+"""Plots of the logged metrics over training, and of a rollout's PSNR over time."""
 
 import math
 import re
@@ -18,7 +18,10 @@ def _constant(lines: Mapping[str, Sequence[tuple[int, float]]]) -> bool:
 
 
 def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
-    """One panel a metric, held-out ones first. `val/x`, `x_epoch` and each layer's x share one; constants get none."""
+    """Plot one panel per metric, with validation metrics first and constant ones left out.
+
+    `x`, `val/x`, `x_epoch` and `layer_<n>_x` share a panel.
+    """
     panels: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for step, row in rows.items():
         for key, text in row.items():
@@ -58,7 +61,7 @@ def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
 
 
 def draw_horizon(curves: Mapping[str, Sequence[float]], fps: float, truth: str, path: Path) -> None:
-    """PSNR against the time since the given frame."""
+    """Plot PSNR against the time since the conditioning frame."""
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.add_subplot()
     for key, values in curves.items():

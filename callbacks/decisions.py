@@ -76,7 +76,7 @@ def trade_off_figure(report: Mapping[str, Any], curve: Sequence[Sequence[float]]
 
 
 class DecisionPlots(Callback):
-    """Writes them to `media/` and W&B, after the test of an `InterventionPolicy`."""
+    """Writes the two plots to `media/` and W&B after an `InterventionPolicy` is tested."""
 
     def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not (trainer.is_global_zero and isinstance(pl_module, InterventionPolicy) and (report := pl_module.report)):

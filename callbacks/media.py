@@ -1,4 +1,4 @@
-"""Videos of what a model makes, in the run's `media/` and in W&B."""
+"""Videos of a model's outputs, written to the run's `media/` folder and to W&B."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -28,12 +28,13 @@ ERROR_GAIN = 4
 
 
 class Media(Callback):
-    """Shows what a step returns: `video` [B,3,T,H,W] or `latents` [B,T,C,h,w], and the `truth` in the same form.
+    """Visualises a step's outputs: `video` [B,3,T,H,W] or `latents` [B,T,C,h,w], and `truth` in the same form.
 
-    Validation and test write the first batch as `media/<stage>_<update>.mp4`. Pixels show as original, reconstruction
-    and error, also as a still. A world model's latents show beside the truth, with a plot of PSNR against the horizon.
-    Prediction writes each clip, or each video that comes in pieces, to `predictions/`. Testing a `PPO` agent
-    writes one episode, if its environment renders.
+    The first validation or test batch is written to `media/`: as `val_<update>.mp4` during `fit`, and otherwise as
+    `<stage>.mp4`. Pixel outputs are shown as original, reconstruction and error, and also saved as a PNG. A world
+    model's latents are decoded beside the ground truth, and outside `fit` PSNR is plotted against the horizon.
+    Prediction writes each clip or chunked video to `predictions/`. Testing a `PPO` agent records one episode, if its
+    environment renders.
     """
 
     def __init__(self) -> None:

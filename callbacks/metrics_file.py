@@ -1,4 +1,4 @@
-"""metrics.csv: one row a step, which a resumed run continues."""
+"""The logger for metrics.csv, which has one row per step and is continued by a resumed run."""
 
 import csv
 import io
@@ -21,7 +21,7 @@ class MetricsFile(Logger):
         self.rows: dict[int, dict[str, str]] = {}
         self._columns = ["step"]
         self._last_line = 0
-        """Where the last row begins in the file."""
+        """The byte offset of the last row in the file."""
 
     @property
     def name(self) -> str:
@@ -36,11 +36,11 @@ class MetricsFile(Logger):
         return str(self.path.parent)
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """config.yaml holds them."""
+        """Do nothing, since config.yaml holds the hyperparameters."""
 
     @rank_zero_only
     def continue_from(self, history: Path, step: int) -> None:
-        """Take over the rows up to `step`. Later ones belong to updates that were lost and will be made again."""
+        """Load the rows of `history` up to `step`. Later rows belong to lost updates, which will be repeated."""
         self.rows = {}
         if step and history.exists():
             # A kill can cut the last line short.

@@ -1,4 +1,4 @@
-"""Progress with a rate and the time left: a bar in a terminal, and a line now and then in a log file."""
+"""Progress reports with a rate and an ETA: a bar in a terminal, or a periodic line in a log file."""
 
 import math
 import time
@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 
 class ProgressMeter:
-    """Counts up to `total`, or without an end if that is None. It writes to standard error."""
+    """Reports progress towards `total` on standard error. `total` is None if it is unknown."""
 
     def __init__(self, label: str, unit: str, total: int | None, done: int = 0) -> None:
         self.label, self.unit, self.total, self.done, self.note = label, unit, total, done, ""
@@ -42,7 +42,7 @@ class ProgressMeter:
             self._bar.stop()
 
     def over(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Count the items as they pass."""
+        """Yield the items, advancing the meter by one after each."""
         for item in items:
             yield item
             self.advance(1)

@@ -12,7 +12,7 @@ from ..lit_models.core.atomic import atomic_write
 
 
 class Records(Callback):
-    """Gathers each step's `records`, but for `filler`, and writes them sorted by the batches' `number`."""
+    """Gathers the `records` of each prediction step, drops `filler` rows, and writes them sorted by `number`."""
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.lines: list[tuple[int, str]] = []

@@ -1,4 +1,4 @@
-"""Numbered and replaced checkpoints, which share their bytes with `last.ckpt` until that moves on."""
+"""Keeping numbered checkpoints and backups, as hard links where possible so that nothing is copied."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from ..lit_models.core.shard_files import remove
 
 
 def keep_numbered(last: Path, step: int, count: int) -> None:
-    """Give `last` a second name, `step_<update>.ckpt`, and delete all but the latest `count`; -1 deletes none."""
+    """Link `last` as `step_<update>.ckpt`, and delete all but the latest `count` such files. -1 keeps them all."""
     hidden, target = last.with_name(f".{uuid.uuid4().hex}.partial"), last.with_name(f"step_{step:07d}.ckpt")
     try:
         shutil.copytree(last, hidden, copy_function=_link) if last.is_dir() else _link(last, hidden)
@@ -22,14 +22,14 @@ def keep_numbered(last: Path, step: int, count: int) -> None:
     finally:
         remove(hidden)
     found = (re.fullmatch(r"step_(\d{7,})\.ckpt", path.name) for path in last.parent.iterdir())
-    # A run that went back to an earlier checkpoint leaves the later ones until it has passed them.
+    # After resuming from an earlier checkpoint, later ones are kept until the run has passed them.
     passed = sorted((int(match[1]), match[0]) for match in found if match and int(match[1]) <= step)
     for _, name in passed[:-count] if count > 0 else ():
         remove(last.with_name(name))
 
 
 def keep_later_work(run: Path, step: int) -> None:
-    """A run that starts at `step`, in a folder whose `last.ckpt` is further on, first keeps what it will replace."""
+    """If the folder's `last.ckpt` is later than `step`, back up the files that this run will overwrite."""
     try:
         reached = read_checkpoint(run / "checkpoints/last.ckpt", checksum=False).get("global_step", 0)
     except UserError:

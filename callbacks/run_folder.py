@@ -1,4 +1,4 @@
-"""Keeps a run's folder: config.yaml, metrics.csv, curves.png and test_metrics.json."""
+"""The callback that writes a run's config.yaml, metrics.csv, curves.png and test_metrics.json."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from .metrics_file import MetricsFile
 from .retention import keep_later_work
 
 CONFIG_KEY = "litloom_config"
-"""A checkpoint's entry that holds the command line's whole configuration."""
+"""The checkpoint key that holds the full command-line configuration."""
 WANDB_KEY = "wandb_id"
 VERDICT_FILE = "test_verdict.txt"
 CURVES_SECONDS = 60
@@ -31,7 +31,7 @@ def write_result(path: Path, text: str) -> None:
 
 
 class RunFolder(Callback):
-    """Only rank 0 writes, and its choice of folder holds for all ranks."""
+    """Writes the run's files on rank 0. All ranks use rank 0's folder."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config, self._verdict = config, ""
@@ -81,7 +81,7 @@ class RunFolder(Callback):
                 self._verdict = verdict
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """The verdict is printed after Lightning's table of the scores."""
+        """Print the verdict here, so that it follows Lightning's table of metrics."""
         if self._verdict:
             print(f"Verdict: {self._verdict}", flush=True)
 

@@ -1,4 +1,4 @@
-"""The first lines that `fit` prints: what is trained, where, and on what."""
+"""The summary that `fit` prints first: device, parameter count, batch size and data split."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Leaving with SIGTERM's own status."""
+"""Handling SIGTERM, so that all ranks stop together and exit with status 143."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ SIGTERM_STATUS = 128 + signal.SIGTERM
 
 
 def on_sigterm(action: Callable[[], None]) -> None:
-    """Replace the handler until the trainer restores it, and act at once if an earlier one has noted the signal."""
+    """Call `action` on SIGTERM until the trainer restores its handler, or at once if the signal already arrived."""
     if threading.current_thread() is threading.main_thread():
         earlier = signal.signal(signal.SIGTERM, lambda *_: action())
         if any(getattr(handler, "received", False) for handler in getattr(earlier, "signal_handlers", [earlier])):
@@ -25,18 +25,18 @@ def on_sigterm(action: Callable[[], None]) -> None:
 
 
 def release_children(trainer: Trainer) -> None:
-    """Lightning's launcher would take its children's status for a crash, and SIGKILL this process."""
+    """Stop Lightning from watching the child ranks. It would treat their exit as a crash, and SIGKILL this process."""
     getattr(trainer.strategy.launcher, "procs", []).clear()
 
 
 def exit_on_sigterm(trainer: Trainer) -> None:
-    """For work with nothing to save. Outside `fit`, Lightning notes the signal and carries on."""
+    """Exit at once on SIGTERM, for stages with nothing to save. Outside `fit`, Lightning would carry on."""
 
     def leave() -> None:
         if trainer.strategy.launcher is not None:
             trainer.strategy.launcher.kill(signal.SIGTERM)
         release_children(trainer)
-        os.write(2, b"SIGTERM: stopped.\n")  # `print` may be what was interrupted.
+        os.write(2, b"SIGTERM: stopped.\n")  # The signal may have interrupted `print`, which is not reentrant.
         raise SystemExit(SIGTERM_STATUS)
 
     on_sigterm(leave)
@@ -44,7 +44,7 @@ def exit_on_sigterm(trainer: Trainer) -> None:
 
 @contextmanager
 def passing_on_sigterm(trainer: Any) -> Iterator[None]:
-    """Under `ddp_spawn` the process that a scheduler signals is none of the ranks, which have the run to save."""
+    """Forward SIGTERM to the ranks so that they can save. Under `ddp_spawn` a scheduler signals only their parent."""
     if not starts_workers(trainer) or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -67,7 +67,7 @@ def passing_on_sigterm(trainer: Any) -> Iterator[None]:
 
 
 def _leave_with_parent(parent: int) -> None:
-    """The parent holds the run's lock, so a spawned rank must not go on saving after it has been killed."""
+    """Exit when the parent dies. It holds the run's lock, so a spawned rank must not keep saving without it."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
@@ -81,7 +81,7 @@ def on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
 
 
 class Termination(Callback):
-    """SIGTERM to any rank makes all ranks of a `fit` leave together, after the batch."""
+    """Makes all ranks of a `fit` exit together, after the current batch, when any rank receives SIGTERM."""
 
     _signalled = False
 
@@ -109,7 +109,7 @@ class Termination(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         release_children(trainer)
-        if self._signalled and "DataLoader worker" in str(exception):  # A plain loader's workers obey any SIGTERM.
+        if self._signalled and "DataLoader worker" in str(exception):  # A plain DataLoader's workers die on SIGTERM.
             print("SIGTERM: the loader's workers stopped first, so nothing more was saved.", flush=True)
             raise SystemExit(SIGTERM_STATUS)
 

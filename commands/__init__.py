@@ -1,1 +1,1 @@
-"""What the command line runs."""
+"""The implementations of the `litloom` subcommands."""

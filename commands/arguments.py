@@ -1,7 +1,7 @@
-"""A training command's flags and configs in their order, each with the settings that it gives.
+"""Splitting a training command line into its flags and configs, in order, with the settings that each one gives.
 
-argparse splits the command line. LightningCLI's parser then gets each argument as `--flag=value`, which it cannot split
-otherwise, and decides every value. The settings here only say who gave what, for precedence and for messages.
+argparse splits the command line. LightningCLI's parser then receives each argument as an unambiguous `--flag=value`,
+and determines every value. The settings here only record where each value came from, for precedence and error messages.
 """
 
 import argparse
@@ -22,9 +22,9 @@ _UNWRITTEN = ("init_args", "class_path")
 
 
 class Setting(NamedTuple):
-    """A value under its dotted `key`. `place` is a config's file and line, or "--" for a flag.
+    """A value under its dotted `key`. `place` is the config file and line that gave it, or "--" for a flag.
 
-    `section_places` are those of the sections of a file that hold it, from the outermost in.
+    `section_places` are the locations of the enclosing sections in that file, outermost first.
     """
 
     key: str
@@ -34,11 +34,11 @@ class Setting(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The key as people write it."""
+        """The key as users write it, without `init_args` and `class_path`."""
         return ".".join(part for part in self.key.split(".") if part not in _UNWRITTEN)
 
     def place_of(self, depth: int) -> str:
-        """Where the part of `name` with this index was given."""
+        """Return the location of component number `depth` of `name`."""
         parts = zip(self.key.split("."), self.section_places, strict=False)
         places = [place for part, place in parts if part not in _UNWRITTEN]
         return places[depth] if depth < len(places) else self.place
@@ -64,7 +64,7 @@ class Argument(NamedTuple):
 
 
 def split_arguments(command: str, args: Sequence[str]) -> list[Argument]:
-    """Presets become their paths, and every config is read."""
+    """Split `args` into `Argument`s, resolving preset names to paths and reading every config file."""
     found: list[Argument] = []
 
     class Record(argparse.Action):
@@ -92,13 +92,13 @@ def _argument(flag: str, value: str | None) -> Argument:
             settings.append(Setting(prefix + name, leaf, place, sections))
         return Argument(flag, str(path), settings)
     given: Any = value
-    with suppress(yaml.YAMLError, ValueError, RecursionError):  # The parser says what is wrong with it.
+    with suppress(yaml.YAMLError, ValueError, RecursionError):  # LightningCLI's parser reports the error.
         given = yaml.safe_load(value) if value.startswith("{") and "*" not in value else value
     return Argument(flag, value, [Setting(name, leaf, "--") for name, leaf in flatten(given, key).items()])
 
 
 def last_to_give(arguments: Iterable[Argument], *names: str) -> dict[str, Setting]:
-    """Those of the named settings that the flags give, or else the last config that gives any."""
+    """Return the named settings that flags give, or if there are none, those of the last config that gives any."""
     by_flags: dict[str, Setting] = {}
     by_config: dict[str, Setting] = {}
     for argument in arguments:

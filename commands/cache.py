@@ -23,7 +23,7 @@ from .flag_values import episodes_flag
 from .flags import PRECISIONS
 
 FAR_BELOW_DB = 3.0
-"""Twice the squared error."""
+"""Warn if the VAE's PSNR is this far below its validation PSNR. 3 dB is twice the squared error."""
 say = rank_zero_only(print)
 
 
@@ -48,13 +48,13 @@ def run(flags: Namespace) -> None:
     try:
         quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = Trainer(devices=flags.devices, callbacks=[writer], **quiet)
-        if trainer.num_devices > 1:  # The ranks meet only at the end, where one may wait for hours.
+        if trainer.num_devices > 1:  # The ranks synchronise only at the end, where one may wait for hours.
             trainer = Trainer(
                 devices=flags.devices, strategy=DDPStrategy(timeout=timedelta(7)), callbacks=[writer], **quiet
             )
     except (ValueError, TypeError) as error:
         raise UserError(f"--devices {flags.devices}: {error}") from error
-    # Only the first process plans here: the ranks that it launches must join it whatever they would find.
+    # Only the first process checks for work here. The ranks that it launches must always join it in `predict`.
     first = trainer.world_size == 1 or not trainer.strategy.cluster_environment.creates_processes_externally  # type: ignore[attr-defined]
     try:
         encoder = (_latent_encoder if flags.what == "latents" else _text_encoder)(flags, data, writer.cache, first)
@@ -70,7 +70,7 @@ def run(flags: Namespace) -> None:
 
 
 def _report_reconstruction(codec: Codec, cache: Cache, episodes: list[int], device: torch.device) -> None:
-    """No world model can draw better pictures than its VAE makes of the true latents."""
+    """Print the VAE's reconstruction PSNR on the cache, which bounds the quality that a world model can reach."""
     try:
         score, frames = reconstruction_psnr(codec, cache, episodes, device)
     except UserError as error:
@@ -88,7 +88,7 @@ def _report_reconstruction(codec: Codec, cache: Cache, episodes: list[int], devi
 
 
 def _choose(saved: dict[str, Any], key: str, given: str | None) -> tuple[str, bool]:
-    """An encoder's name, by default the cache's; and whether its files are the very ones that the cache recorded."""
+    """Return the encoder's name (by default the cache's), and whether its files match those that the cache recorded."""
     record = saved.get(key, {})
     name = given or record.get("name")
     if not name:
@@ -97,7 +97,7 @@ def _choose(saved: dict[str, Any], key: str, given: str | None) -> tuple[str, bo
 
 
 def _latent_encoder(flags: Namespace, data: EpisodeDataModule, cache: Cache, plan: bool) -> LatentEncoder | None:
-    """The encoder, or None if there is nothing to encode. A VAE that the cache knows is then not even loaded."""
+    """Return the encoder, or None if there is nothing to encode. The cache's own VAE is then not even loaded."""
     columns = data.settings().get("action_keys")
     actions = "" if columns is None else f" Actions: {', '.join(columns) or 'none'}."
     say(f"Episodes: {len(data.episodes)}. Views: {', '.join(data.views)}.{actions}")
@@ -115,7 +115,7 @@ def _latent_encoder(flags: Namespace, data: EpisodeDataModule, cache: Cache, pla
 def _text_encoder(flags: Namespace, data: EpisodeDataModule, cache: Cache, plan: bool) -> TextEncoder | None:
     if PRECISIONS[flags.precision] != "32":
         raise UserError("--precision is the VAE's. A text encoder runs in the type that its weights are stored in.")
-    data.source.tasks()  # A fault in the list is found before a large model loads.
+    data.source.tasks()  # Report a bad task list before loading a large model.
     saved = cache.header().get("text", {})
     name, known = _choose(saved, "text_encoder", flags.text_encoder)
     tokenizer, same = _choose(saved, "tokenizer", flags.tokenizer or (None if known else str(default_tokenizer(name))))

@@ -1,4 +1,4 @@
-"""Finding a config by its name, and reading it within limits."""
+"""Resolving config names to files, and reading YAML configs with limits on their size."""
 
 import difflib
 from pathlib import Path
@@ -27,7 +27,7 @@ def config_path(name: str) -> Path:
 
 
 class _CountingLoader(yaml.SafeLoader):
-    """Stops at the limit, since parsing a megabyte of short values takes half a minute."""
+    """A YAML loader that stops at `MAX_CONFIG_VALUES`, since parsing a megabyte of short values takes half a minute."""
 
     values = 0
 
@@ -39,7 +39,7 @@ class _CountingLoader(yaml.SafeLoader):
 
 
 def read_config(path: Path) -> dict[str, tuple[Any, list[int]]]:
-    """Each value that is no mapping under its dotted key, with the line of each of the key's parts."""
+    """Return each leaf value under its dotted key, with the line number of each component of the key."""
     text = read_text(path, MAX_CONFIG_BYTES)
     try:
         _check_nodes(root := yaml.compose(text, _CountingLoader), path)
@@ -77,7 +77,7 @@ def _lines(node: Any, key: str) -> list[int]:
 
 
 def _check_nodes(root: yaml.Node | None, path: Path) -> None:
-    """Refuse a key given twice, of which YAML would silently drop one, and aliases that expand without end."""
+    """Refuse duplicate keys, of which YAML would silently drop one, and aliases that expand beyond the limit."""
     nodes = [root]
     for node in nodes:
         if len(nodes) > MAX_CONFIG_VALUES:

@@ -1,4 +1,4 @@
-"""Building the parsed classes, such that a mistake in the settings and a fault in someone's code stay apart."""
+"""Instantiating the configured classes. Bad settings become `UserError`s, while bugs keep their tracebacks."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -22,7 +22,7 @@ class _Raised(BaseException):
 
 
 def construct(parser: LightningArgumentParser, config: Any, dump: dict[str, Any], loads_weights: bool) -> Any:
-    """The config with objects in place of classes. `dump` is the same config as plain data."""
+    """Return the config with its classes instantiated. `dump` is the same config as plain data."""
 
     def build(cls: Any, *args: Any, **kwargs: Any) -> Any:
         section = (
@@ -31,9 +31,9 @@ def construct(parser: LightningArgumentParser, config: Any, dump: dict[str, Any]
         given = dump.get(section) or {}
         settings = given.get("init_args", {}) | given.get("dict_kwargs", {})
         ours = issubclass(cls, TrainingModule | BaseDataModule) or cls.__module__.startswith("litloom.")
-        # Ours collect their own arguments, with their bases'. Others get Lightning's record, which rebuilds them.
+        # Our classes save their own hyperparameters. Third-party ones get Lightning's record, for reloading them.
         recorded = given_hyperparameters(given["class_path"], settings) if given and not ours else nullcontext()
-        # Weights that are about to be loaded need no memory and no initialisation until each rank knows its shard.
+        # Weights that will be loaded are built on the meta device, and allocated once each rank knows its shard.
         device = torch.device("meta") if loads_weights and cls is WorldTransformer else nullcontext()
         try:
             with recorded, device:
@@ -48,7 +48,7 @@ def construct(parser: LightningArgumentParser, config: Any, dump: dict[str, Any]
         networks = built.network_arguments if isinstance(built, TrainingModule) else ()
         for name in settings.keys() - set(networks) if ours else ():
             if any(key.endswith(".class_path") for key in flatten(settings[name], name)):
-                built.hparams[name] = settings[name]  # A checkpoint holds such an object as its description.
+                built.hparams[name] = settings[name]  # A checkpoint stores such an object as its config.
         return built
 
     try:

@@ -1,4 +1,4 @@
-"""Run the whole chain, from videos to a world model that can be stepped: a VAE, a cache, training, and an export."""
+"""Run the whole pipeline, from videos to an interactive world model: train a VAE, cache latents, train, export."""
 
 import gc
 import json
@@ -85,7 +85,7 @@ def _run_stages(stages: list[Stage], out: Path, tested: bool) -> None:
             COMMANDS[name].run(PARSERS[name]().parse_args(args))
         else:
             train.run(name, args)
-        gc.collect()  # The stage's trainer and its decoded frames refer to each other.
+        gc.collect()  # The stage's trainer and its decoded frames are in a reference cycle.
 
     for number, words in enumerate(stages, 1):
         run_stage(number, words)
@@ -114,7 +114,7 @@ def _settings(flags: Namespace, robot: Plan) -> dict[str, Any]:
 
 
 def _claim(out: Path, settings: dict[str, Any], record: bool) -> None:
-    """Resuming with other settings would test on episodes that were trained on, or mix two kinds of picture."""
+    """Refuse to resume with different settings, which could test on training episodes or mix frame formats."""
     path, settings = out / PLAN_FILE, json.loads(json.dumps(settings))
     begun = any(out.glob("*/checkpoints/*.ckpt"))
     if not begun and (out / "model").exists():
@@ -142,7 +142,7 @@ def _cache(out: Path, height: int, width: int, *flags: object) -> Stage:
 
 def _room_stages(out: Path, preset: str) -> list[Stage]:
     episodes = "--episodes", f"0-{ROOM_EPISODES[preset] - 1}", "--mode", "clip", "--batch", 64
-    # Every step of the simulator then takes equally many rows. A run that has begun keeps its own setting.
+    # With a lone first frame, every simulator step takes equally many action rows. A resumed run keeps its setting.
     is_new = not any(out.glob("world/checkpoints/*.ckpt"))
     chunks = ("--model.lone_first_frame", "true") if preset == "tiny" and is_new else ()
     world = "world/play" if preset == "demo" and (is_new or _chunk_length(out) == 1) else f"world/{preset}"
@@ -154,7 +154,7 @@ def _room_stages(out: Path, preset: str) -> list[Stage]:
 
 
 def _chunk_length(out: Path) -> int:
-    """Of the world model that has begun. One that `world/demo` began goes on with that preset."""
+    """Read the chunk length from the run's checkpoint, so that a run started with `world/demo` resumes with it."""
     checkpoint = read_checkpoint(next(out.glob("world/checkpoints/*.ckpt")), checksum=False)
     return checkpoint["hyper_parameters"]["chunk_latent_num"]
 
@@ -175,7 +175,7 @@ def _robot_stages(flags: Namespace, robot: Plan) -> list[Stage]:
     split += ["--data.test_fraction", TEST_FRACTION]
     vae_split, last = split, robot.split.train[-1]
     if last.episode in {span.episode for span in (*robot.split.val, *robot.split.test)}:
-        # The one training episode's end is held out. The VAE counts other frames, so it is told the very same cut.
+        # The end of the only training episode is held out. The VAE counts frames differently, so give it the same cut.
         share = 1 - last.stop * robot.stride / robot.source.lengths[last.episode]
         vae_split = ["--data.episodes", last.episode, "--data.val_fraction", share, "--data.test_fraction", 0]
         vae_split += ["--data.target_fps", "null"]
@@ -190,7 +190,7 @@ def _robot_stages(flags: Namespace, robot: Plan) -> list[Stage]:
 
 
 def _released_stages(out: Path, preset: str, root: Path) -> list[Stage]:
-    """A demo on a data set that version 0.1.0 began, which left no demo.json, continues with that version's recipe."""
+    """Return version 0.1.0's stages, to resume a data set demo that it started. That version wrote no demo.json."""
     source, side = open_source(root), {"tiny": 32, "demo": 64}[preset]
     source.require_views([])
     view = source.available_views()[0]

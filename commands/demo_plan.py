@@ -1,4 +1,4 @@
-"""What `demo` picks for a data set: the cameras, the episodes, the picture's size and the frame stride."""
+"""The settings that `demo` picks for a data set: the cameras, the episodes, the frame size and the frame stride."""
 
 import math
 import statistics
@@ -17,14 +17,14 @@ from ..lit_models.encoding.composite import DEFAULT_VIEWS
 PIXELS = {"demo": 48 * 64, "tiny": 24 * 32}
 SIDE_MULTIPLE, WIDEST = 8, 4
 STEPS_A_SECOND = {"robot": 7.5, "game": 17.5}
-"""The stride is the smallest at which the model takes no more steps than this. Faster, too little moves in a step."""
+"""The maximum model steps per second, which sets the frame stride. At higher rates too little moves in one step."""
 SHORTEST_EPISODE_STEPS = 4
 VAL_FRACTION, TEST_FRACTION = 0.05, 0.1
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The settings that follow from a data set. `split` counts frames at the stride, as the world model does."""
+    """The demo's settings for a data set. `split` counts frames after applying `stride`, as the world model does."""
 
     source: Source
     views: list[str]
@@ -52,20 +52,20 @@ class Plan:
 
 
 def picture_size(height: int, width: int, pixels: int) -> tuple[int, int]:
-    """About this many pixels, in about the camera's shape."""
+    """Return a size with about `pixels` pixels and about the camera's aspect ratio."""
     aspect = min(max(width / height, 1 / WIDEST), WIDEST)
     rows, columns = (SIDE_MULTIPLE * round(math.sqrt(pixels * ratio) / SIDE_MULTIPLE) for ratio in (1 / aspect, aspect))
     return rows, columns
 
 
 def frame_stride(fps: float, typical_length: int, kind: str = "robot") -> int:
-    """Very short episodes get a smaller stride, which leaves them a few steps."""
+    """Return the stride for `STEPS_A_SECOND`, reduced if needed so that short episodes still have a few steps."""
     by_rate = math.ceil(fps / STEPS_A_SECOND[kind] - 0.05)
     return max(1, min(by_rate, (typical_length - 1) // SHORTEST_EPISODE_STEPS))
 
 
 def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None, action_keys: str | None) -> Plan:
-    """Find what is wrong with the data now, before minutes go into the VAE."""
+    """Choose the settings, and report any problem with the data before minutes are spent training the VAE."""
     _refuse_stray_videos(root)
     source = open_source(root, as_names(action_keys))
     source.require_views([])
@@ -92,7 +92,7 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
 
 
 def _refuse_stray_videos(root: Path) -> None:
-    """The videos of LeRobot sets would train as they are, without their actions and with all cameras mixed."""
+    """Refuse a LeRobot set that would be read as a plain video folder, without actions and with its cameras mixed."""
     if not root.is_dir() or is_lerobot(root):
         return
     if nested := next(root.rglob("meta/info.json"), None):
@@ -105,7 +105,7 @@ def _refuse_stray_videos(root: Path) -> None:
 
 
 def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> list[int]:
-    """A partial download's missing episodes are left out. One that is there and is damaged is refused."""
+    """Skip the episodes that a partial download lacks, and raise `UserError` for damaged ones."""
     present = [episode for episode in chosen if source.is_downloaded(episode, views)]
     if not present:
         raise UserError(f"None of the chosen episodes of {source.root} has all its files. Download some.")

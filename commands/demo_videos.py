@@ -1,4 +1,4 @@
-"""The demo's held-out episodes, generated and true, as a video and as an animation."""
+"""The demo's mp4 and GIF, which show rollouts of held-out episodes beside the ground truth."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -19,7 +19,7 @@ VIDEO_SIDE = 288
 
 
 def _compared(model: Rollout, span: Span, side: int) -> Iterator[np.ndarray]:
-    """One rollout from a single frame, with the time and any camera command underneath."""
+    """Yield a rollout from one frame beside the ground truth, captioned with the time or the camera command."""
     origin = model.model.origin
     start = span.start * origin.rows_per_latent
     beginning = model.episode(span.episode, start)
@@ -34,7 +34,7 @@ def _compared(model: Rollout, span: Span, side: int) -> Iterator[np.ndarray]:
 
 
 def held_out(model: Rollout, spans: Sequence[Span]) -> list[Span]:
-    """A few of the test's spans, evenly spaced. Without any, the episodes that the checkpoint says are held out."""
+    """Pick a few evenly spaced test spans. If there are none, use the checkpoint's held-out episodes."""
     spans = spans or [Span(episode, 0, 0) for episode in model.model.origin.held_out or [model.default_episode()]]
     return list(spans[:: -(-len(spans) // EPISODES)])
 
@@ -45,7 +45,7 @@ def write_comparison(model: Rollout, path: Path, spans: Sequence[Span]) -> None:
 
 
 def write_preview(model: Rollout, path: Path, spans: Sequence[Span]) -> None:
-    """The first of those episodes."""
+    """Write the first held-out episode as a GIF."""
     frames = _compared(model, held_out(model, spans)[0], SMALLEST_SIDE)
     pictures = [Image.fromarray(frame).quantize(128, dither=Image.Dither.NONE) for frame in frames]
     with atomic_write(path) as file:

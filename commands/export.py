@@ -15,7 +15,7 @@ PIPELINES = {
 
 
 def _own_class(path: str, name: str) -> type[TrainingModule]:
-    """The module of a user's pipeline, which decides what its export holds."""
+    """Import a user-defined `TrainingModule` subclass, whose `export` method writes the files."""
     try:
         cls = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:

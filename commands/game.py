@@ -1,4 +1,4 @@
-"""A gymnasium environment as `litloom record` sees it: pictures, and actions as rows of numbers with names."""
+"""A gymnasium environment wrapped for `litloom record`: RGB frames, and actions as vectors with named dimensions."""
 
 import importlib
 import re
@@ -14,7 +14,10 @@ from ..lit_models.core.errors import UserError
 from ..lit_models.ppo import EnvSource
 
 FORWARD_WEIGHT = 3
-"""Going forward is drawn this much more often than another action. A random walker otherwise mostly faces a wall."""
+"""The sampling weight of "forward" actions, relative to 1 for the others.
+
+A random agent otherwise mostly faces a wall.
+"""
 SMALLEST_SIDE = 8
 
 
@@ -38,7 +41,7 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
 
 
 class Game:
-    """Pictures are the observations where those are pictures, and otherwise what the environment renders."""
+    """Wraps an environment. Frames are its observations if those are images, and otherwise come from `render()`."""
 
     def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
         self.name, self.env = name, _make(name, arguments)
@@ -60,13 +63,13 @@ class Game:
 
     @property
     def fps(self) -> float | None:
-        """Steps a second. ViZDoom declares its engine's rate, whatever its `frame_skip`."""
+        """Steps per second. ViZDoom reports its engine's rate, so that is divided by its `frame_skip`."""
         inner: Any = self.env.unwrapped
         rate = self.env.metadata.get("render_fps")
         return rate / inner.frame_skip if rate and type(inner).__module__.startswith("vizdoom") else rate
 
     def _own_names(self) -> list[str] | None:
-        """Atari's convention, or ViZDoom's buttons."""
+        """Return the action names from Atari's `get_action_meanings` or from ViZDoom's buttons, if available."""
         inner: Any = self.env.unwrapped
         names = None
         with suppress(AttributeError):
@@ -90,7 +93,7 @@ class Game:
         return np.broadcast_to(np.atleast_3d(pixels)[..., :3], (*pixels.shape[:2], 3)).copy()
 
     def row(self, action: Any) -> np.ndarray:
-        """One-hot for a discrete action."""
+        """Flatten an action to a float32 vector, which is one-hot for a discrete action."""
         return np.asarray(spaces.flatten(self.space, action), np.float32)
 
     def random_action(self, rng: np.random.Generator) -> Any:

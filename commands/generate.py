@@ -1,4 +1,4 @@
-"""Continue a prompt with a memory language model, after it has read any documents."""
+"""Continue a prompt with a memory language model, optionally after reading documents into its memory."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def run(flags: Namespace) -> None:
     if out is not None and out.exists() and not (flags.memory and out.samefile(flags.memory) and out.suffix != ".ckpt"):
         raise UserError(f"{out} exists. To add to that memory give it as --memory too, or else choose another name.")
     if out is not None:
-        with scratch_file(memory_path(out).parent):  # Reading may take long, so a bad place is found first.
+        with scratch_file(memory_path(out).parent):  # Check that the folder is writable before the slow reading.
             pass
     files = [file for path in flags.remember for file in corpus_files(path)]
     model = _open_model(flags).to(flags.device)
@@ -78,7 +78,10 @@ def _open_model(flags: Namespace) -> Any:
 
 
 def _documents(model: Any, files: list[Path]) -> Iterator[tuple[list[int], str, bool]]:
-    """Each one's tokens and name, and whether it is a whole file. Reading stops once a limit is passed."""
+    """Yield each document's tokens, its name and whether it is a whole file.
+
+    Raise as soon as a datastore would overflow.
+    """
     total = 0
     for file in files:
         whole = file.suffix.lower() not in RECORD_SUFFIXES
@@ -113,7 +116,7 @@ def _remember(model: Any, files: list[Path]) -> None:
 
 
 def _cited(source: Source) -> str:
-    """A document's control characters must not reach the terminal."""
+    """Format a source passage, escaping control characters so that they do not reach the terminal."""
     place = source.name if source.line is None else f"{source.name}, line {source.line}"
     text = f"{place} ({source.votes:.1f} tokens): {source.text}"
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -1,4 +1,4 @@
-"""One sentence for what the parser refuses. The setting is found by parsing again, not from the parser's words."""
+"""One-sentence messages for parser errors. The bad setting is found by parsing again, not from the parser's message."""
 
 import difflib
 import inspect
@@ -34,7 +34,7 @@ _WORDS = {
 
 
 def explain(parser: LightningArgumentParser, arguments: Sequence[Argument], error: ArgumentError) -> str:
-    """Name the setting, where it was given, and what to give instead. Failing that, pass on the parser's account."""
+    """Name the bad setting, where it was given and what to give instead, or else return the parser's own message."""
     arguments = [argument for argument in arguments if argument.settings]
     texts = [argument.text for argument in arguments]
     if (culprit := _first_refused(parser, [], texts)) is not None:
@@ -62,7 +62,7 @@ def _first_refused(parser: LightningArgumentParser, before: list[str], flags: li
 
 
 def _fault(setting: Setting, config: Any) -> str | None:
-    """Follow the key through the classes that `config`, which holds the settings before this one, has chosen."""
+    """Describe what is wrong with `setting`, following its key through the classes that the earlier `config` chose."""
     parts, owner, node = setting.name.split("."), None, config
     choices: dict[str, Any] = _PLAIN | _GROUPS | {"model": object, "data": object}
     for depth, part in enumerate(parts):
@@ -93,7 +93,7 @@ def _fault(setting: Setting, config: Any) -> str | None:
 
 
 def _exists(class_path: str) -> bool:
-    """A fault inside the user's module is not caught, and so keeps its traceback."""
+    """Return whether the class can be imported. An error inside the user's module propagates with its traceback."""
     module, _, name = class_path.rpartition(".")
     try:
         return bool(module) and hasattr(__import__(module, fromlist=[name]), name)

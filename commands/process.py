@@ -1,4 +1,4 @@
-"""A command's process from its first moment, before torch is imported: SIGTERM, and the loss of its launcher."""
+"""Process handling that starts before torch is imported: SIGTERM, and exiting when the launcher dies."""
 
 import gc
 import os
@@ -11,12 +11,12 @@ from contextlib import contextmanager
 
 SIGTERM_STATUS = 128 + signal.SIGTERM
 LAUNCHER = "LITLOOM_LAUNCHER"
-"""The id of the process that Lightning started the other ranks from."""
+"""The environment variable that holds the pid of the process from which Lightning launched the other ranks."""
 GRACE_SECONDS = 10
 
 
 class EarlyHandler:
-    """Handles SIGTERM until a trainer does. One of several ranks only notes it: the others would wait for it."""
+    """Handles SIGTERM until a trainer does. One of several ranks only records it, since exiting would hang the rest."""
 
     def __init__(self, has_ranks: bool) -> None:
         self.has_ranks, self.received, self.imported = has_ranks, False, False
@@ -32,7 +32,7 @@ class EarlyHandler:
 
 @contextmanager
 def handling_sigterm(has_ranks: bool, restore: bool) -> Iterator[EarlyHandler]:
-    """Run a command. With `restore`, the caller is a longer program, which gets its own handling of SIGTERM back."""
+    """Handle SIGTERM while a command runs. `restore` restores the default handler afterwards, for a host program."""
     handler = EarlyHandler(has_ranks)
     ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     if ours:
@@ -55,9 +55,9 @@ def handling_sigterm(has_ranks: bool, restore: bool) -> Iterator[EarlyHandler]:
 
 @contextmanager
 def importing(handler: EarlyHandler, alone: bool) -> Iterator[None]:
-    """Load a command. Where the process is the command's `alone`, the collector never scans what the imports made.
+    """Wrap a command's imports. With `alone` (the process runs only this command), exclude their objects from GC.
 
-    Scanning it is a quarter of the start, and would come back as a pause every few hundred updates and at the exit.
+    Scanning them takes a quarter of the start-up time, and would cause a pause every few hundred updates and at exit.
     """
     if alone:
         gc.disable()
@@ -69,7 +69,7 @@ def importing(handler: EarlyHandler, alone: bool) -> Iterator[None]:
 
 
 def _leave_after(launcher: int) -> None:
-    """An orphan would wait half an hour at the rendezvous or in a collective, and hold its GPU."""
+    """Exit after the launcher dies. An orphaned rank would hold its GPU for half an hour, waiting for the others."""
     while os.getppid() == launcher:
         time.sleep(1)
     time.sleep(GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""Play a gymnasium environment, and write its pictures and actions as a data set that `litloom demo` takes."""
+"""Play a gymnasium environment, and record its frames and actions as a data set for `litloom demo`."""
 
 import json
 import shlex
@@ -43,14 +43,14 @@ def _trained_policy(path: str, game: Game) -> Policy:
 
 
 def _shrunk(picture: np.ndarray, side: int) -> np.ndarray:
-    """To even sides, which H.264 needs."""
+    """Shrink a frame so that its longer side is at most about `side`. Both sides become even, as H.264 requires."""
     scale = min(1, side / max(picture.shape[:2]))
     height, width = (max(2, 2 * round(scale * n / 2)) for n in picture.shape[:2])
     return np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR))
 
 
 def _episode(game: Game, policy: Policy | None, flags: Namespace, fps: float, number: int) -> Iterator[Row]:
-    """The last picture has no action after it, so its row repeats the one before."""
+    """Yield one episode's rows. No action follows the last frame, so its row repeats the previous action."""
     rng, left = np.random.default_rng([flags.seed, number]), 0
     observation, _ = game.env.reset(seed=int(rng.integers(2**31)))
     for _frame in range(flags.frames - 1):

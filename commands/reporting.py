@@ -22,7 +22,7 @@ _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDI
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_MEMORY = "There is not enough memory. Lower the batch size, the pictures' size or the clips' length."
 _REPORTS = ("profilers", "callbacks", "tuner")
-"""Lightning's parts that a user asks for, and that report at the level of its chatter."""
+"""The Lightning components whose INFO messages stay visible, because the user asked for their reports."""
 _LOST_RANK = r"Connection (closed|reset) by peer|Broken pipe|Failed to recv"
 _CAUSES = {
     r"DataLoader worker \(pid": "A loader's worker has died, often for lack of memory: try fewer --data.num_workers.",
@@ -30,13 +30,13 @@ _CAUSES = {
     "out of memory|can't allocate memory|Cannot allocate memory": _NO_MEMORY,
     "InvalidCxxCompiler|working triton": "Compiling needs a C++ compiler, or Triton. Use --model.compile false.",
 }
-"""torch reports these as plain `RuntimeError`s."""
+"""Patterns of failures that torch reports as plain `RuntimeError`s, and the message to show for each."""
 _NOISE = (
     # Our loaders are endless, and resume in the middle of an epoch.
     "The number of training batches .* is smaller than the logging interval",
     "Total length of `list` across ranks is zero",  # That is how a data module says it has no validation.
-    "Found .* in eval mode at the start of training",  # A frozen backbone is meant to be.
-    ".*LeafSpec.*",  # Lightning's own use of what torch has deprecated.
+    "Found .* in eval mode at the start of training",  # Frozen backbones are in eval mode on purpose.
+    ".*LeafSpec.*",  # Lightning itself uses this deprecated torch class.
 )
 
 
@@ -46,7 +46,7 @@ def _raised_in(place: str, error: BaseException) -> bool:
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
-    """Run a command. Anything not handled here is a fault of the program, and keeps its traceback."""
+    """Report a command's expected errors as single lines. Anything else is a bug, and keeps its traceback."""
     levels = dict.fromkeys(("lightning.pytorch", "lightning.fabric"), logging.WARNING)
     levels |= {f"lightning.pytorch.{part}": logging.INFO for part in _REPORTS}
     loggers = {logger: logger.level for logger in map(logging.getLogger, levels)}

@@ -31,7 +31,7 @@ def _length(flags: Namespace, lengths: dict[str, int]) -> int:
 
 
 def _steered(flags: Namespace, model: WorldModel, start: RolloutStart, episode: int | None) -> tuple[RolloutStart, int]:
-    """The start with the flags' controls, the episode's for any that they lack, and the number of latent frames."""
+    """Return the start with the flags' controls (or else the episode's) applied, and the number of latent frames."""
     batch = start.batch
     given, lengths = controls_from_flags(model, batch, flags.pose, flags.actions)
     inputs = model.normalizer.inputs

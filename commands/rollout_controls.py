@@ -23,7 +23,7 @@ from ..lit_models.world.cameras import (
 )
 
 LEAST_MOVE = 1e-4
-"""A wanted path is exact, so far smaller moves count than in measured training poses."""
+"""The smallest translation that counts as a move. A requested path is exact, unlike measured poses, so this is tiny."""
 
 
 def controls_from_flags(
@@ -63,7 +63,7 @@ def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
             warn(f"Left out the last {left} pose(s): a latent frame takes {every}.")
         rows = {"w2c": w2c[::every] @ np.linalg.inv(w2c[0]), "action": labels_from_poses(w2c[::every], LEAST_MOVE)}
         move = typical_steps([rows["w2c"]], steps).move
-        if not 0.5 <= move / steps.move <= 2:  # Paths from structure-from-motion have no unit.
+        if not 0.5 <= move / steps.move <= 2:  # Paths from structure-from-motion have an arbitrary scale.
             warn(f"Scaled the path from a typical step of {move:.3g} to the training data's {steps.move:.3g}.")
             rows["w2c"][:, :3, 3] *= steps.move / move
         return rows if np.allclose(intrinsic, DEFAULT_INTRINSIC) else rows | {"intrinsic": intrinsic[::every]}
@@ -72,13 +72,13 @@ def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
 
 
 def _action_rows(path: Path, stride: int, width: int, labels: bool) -> dict[str, np.ndarray]:
-    """As in a data set, row t is taken after frame t, so N rows make N more frames."""
+    """Read --actions. As in a data set, action t is taken after frame t, so N actions generate N more frames."""
     if not width and not labels:
         raise UserError("This model was trained without actions, so --actions would do nothing. Leave it out.")
     rows = as_actions(read_array(path), path)
     if rows.shape[1:] != (() if labels else (width // stride,)) or len(rows) < stride:
         wanted = "integer labels [N]" if labels else f"vectors [N,{width // stride}]"
         raise UserError(f"{path} has shape {list(rows.shape)}. This model takes {wanted}, with N at least {stride}.")
-    if len(rows) % stride > 1:  # An episode's own last row leads nowhere.
+    if len(rows) % stride > 1:  # One extra row is normal: no frame follows an episode's last action.
         warn(f"Left out the last {len(rows) % stride} action(s): a latent frame takes {stride}.")
     return align({"action": rows}, 1 + len(rows) // stride, stride)

@@ -1,4 +1,4 @@
-"""Where a rollout starts: at a frame of a cached episode, at a start that an export holds, or at a picture."""
+"""Setting up a rollout, which starts from a cached episode, from a start frame in an export, or from an image."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -30,12 +30,12 @@ _NOT_BY_FRAME = ("video", "text", "text_mask")
 
 @dataclass(frozen=True)
 class RolloutStart:
-    """What a rollout is given.
+    """The inputs of a rollout.
 
     Attributes:
-        batch: A `WorldBatch` whose `video` is the given latents, and whose controls go on after them.
-        latents: How many latents those controls last, or None if there are none.
-        picture: The last given frame as the VAE saw it, [1,3,H,W], where that is known.
+        batch: A `WorldBatch` whose `video` holds the conditioning latents, and whose controls extend beyond them.
+        latents: The number of latents that those controls cover, or None if there are no controls.
+        picture: The last conditioning frame as the VAE's input, [1,3,H,W], if it is available.
     """
 
     batch: dict[str, Any]
@@ -64,10 +64,10 @@ class Rollout:
         starts = [] if cache else read_starts(export_folder(checkpoint), self.model.origin.dataset_name)
         self._exported = {start.episode: start for start in starts}
         self.starts = self._exported if self._exported and not self._has_its_cache() else {}
-        """An export's own starts, which stand in for a cache that is gone."""
+        """The start frames stored in an export. They are used only if its cache is unavailable."""
 
     def _has_its_cache(self) -> bool:
-        """Another run's may have taken its place."""
+        """Return whether the cache opens and fits the model. Another run's cache may have replaced it."""
         try:
             return bool(self.store.episodes)
         except UserError:
@@ -90,7 +90,7 @@ class Rollout:
 
     @torch.no_grad()
     def episode(self, number: int, start: int = 0, given: int = 1) -> RolloutStart:
-        """`given` latents from the episode's video frame `start` on, and all its later controls."""
+        """Start from `given` latents at the episode's video frame `start`, with all of its later controls."""
         if number in self.starts and (start, given) == (0, 1):
             return self._stored(number)
         if self.starts:
@@ -109,7 +109,7 @@ class Rollout:
         length = len(store.from_frame(number, start)["video"])
         batch = world_batch(store, [Span(number, 0, length, offset=start)], length)
         batch["video"] = batch["video"][:, :given].clone()
-        # A causal VAE's first latent is of its own kind, so a later start is encoded anew.
+        # A causal VAE encodes the first frame differently from the rest, so a later start is encoded again.
         anew, pictures = store.origin.causal and start > 0, None
         try:
             if anew or self.model.options.keep_detail:
@@ -126,7 +126,7 @@ class Rollout:
         return RolloutStart(batch, length, None if pictures is None else pictures[-1:])
 
     def image(self, pixels: np.ndarray) -> RolloutStart:
-        """One picture, resized as the training frames were."""
+        """Start from one image, resized as the training frames were."""
         size = picture_size(self.model.origin, self.codec)
         if size is None:
             raise UserError("The checkpoint does not record the size of its frames. Use --episode with --cache.")
@@ -146,7 +146,7 @@ class Rollout:
 
     @torch.no_grad()
     def generate(self, beginning: RolloutStart, latents: int, **sampling: Any) -> Iterator[np.ndarray]:
-        """The frames as uint8 [H,W,3], starting with the given ones."""
+        """Yield the frames as uint8 [H,W,3], starting with the conditioning frames."""
         model, picture = self.model, beginning.picture
         tensors = {key: value for key, value in beginning.batch.items() if isinstance(value, Tensor)}
         batch = {key: (v if key in _NOT_BY_FRAME else v[:, :latents]).to(model.device) for key, v in tensors.items()}
@@ -164,7 +164,7 @@ class Rollout:
 
     @torch.no_grad()
     def truth(self, episode: int, latents: int, start: int = 0) -> Iterator[np.ndarray]:
-        """The episode's own frames as the VAE saw them, or where they cannot be reached, its decoded latents."""
+        """Yield the episode's source frames, or its decoded latents if the source is unavailable."""
         store = self.store
         try:
             pieces = SourceVideo(store.origin, {episode: latents}).frames(episode, 0, latents, start)

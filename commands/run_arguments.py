@@ -1,4 +1,4 @@
-"""What a training command needs before its settings can be parsed: the checkpoint, and the settings that it brings."""
+"""Parsing a training command: finding its checkpoint, and merging the saved settings with the user's."""
 
 import json
 import pkgutil
@@ -35,7 +35,7 @@ _SCHEDULE_KEYS = (
     "overfit_batches",
     "precision",
 )
-"""The trainer's settings that a resumed run inherits. Hardware, loggers and callbacks are the command line's."""
+"""The trainer settings that a resumed run inherits. Hardware, loggers and callbacks come from the command line."""
 _LENGTHS = ("trainer.max_steps", "trainer.max_epochs")
 _PLACES = ("ckpt_path", "trainer.default_root_dir")
 
@@ -47,12 +47,12 @@ class Run:
     """A parsed command line.
 
     Attributes:
-        config: Every setting. The checkpoint's come first, so that any config or flag beats them.
-        arguments: What the user gave.
+        config: All settings. The checkpoint's are applied first, so any config or flag overrides them.
+        arguments: The flags and configs that the user gave.
         folder: The run's folder.
         ckpt_path: The checkpoint to load, with `last` and `best` resolved.
-        checkpoint: Its content.
-        at_home: Whether it is the folder's own.
+        checkpoint: The loaded checkpoint.
+        at_home: Whether the checkpoint is in this run folder's `checkpoints/`.
     """
 
     config: Any
@@ -63,7 +63,7 @@ class Run:
     at_home: bool
 
     def warn_of_changes_by_configs(self, settings: dict[str, Any]) -> None:
-        """A preset or a file may have changed since the run began. `settings` are this command's, as they are saved."""
+        """Warn if a --config changes a resumed run's settings. `settings` are this command's, as plain data."""
         saved, changes = (self.checkpoint or {}).get(CONFIG_KEY, {}), []
         flags = [argument for argument in self.arguments if argument.flag != "--config"]
         for part in ("model", "data"):
@@ -84,7 +84,7 @@ class Run:
 
 
 def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
-    """Parse twice: first only what says where the checkpoint is, since it may be what names the model's class."""
+    """Parse twice. The first pass only locates the checkpoint, which may supply the model's class for the second."""
     _find_own_modules(arguments)
     settings = (setting for argument in arguments for setting in argument.settings if setting.name in _PLACES)
     places = parse([Argument(setting.as_flag(), None, [setting]) for setting in settings])
@@ -97,7 +97,7 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
             check_header(checkpoint, checkpoint[KEY].get("pipeline"), path)
         before = [Argument.of_config(_inherited(command, checkpoint, arguments), f"{path}: ")]
         if "sized_by" in checkpoint.get(KEY, {}).get("origin", {}):
-            # A pretrained model's sizes beat the config's when the run began, so they do again.
+            # A pretrained model's sizes overrode the config's when the run began, so they must do so again.
             network = without_ignored(checkpoint["hyper_parameters"]["network"])
             after = [Argument("--model.network", json.dumps(network), [])]
     # The parser would print the config before it refuses an unknown flag.
@@ -106,7 +106,7 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
 
     if checkpoint is not None:
         _check_inherited(config, arguments)
-    # Whoever last gives a length in one unit overrides an earlier one in the other.
+    # Giving only one of max_steps and max_epochs disables the other, which an earlier source may have set.
     if len(lengths := last_to_give(arguments, *_LENGTHS)) == 1 and (config[given := next(iter(lengths))] or -1) >= 0:
         config[other := _LENGTHS[given == _LENGTHS[0]]] = -1
         whole.append(Argument(f"--{other}", "-1", []))
@@ -121,7 +121,7 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
 
 
 def _find_own_modules(arguments: list[Argument]) -> None:
-    """Let `myenv:make` or `mine.Model` come from the working folder, where the user and not a checkpoint names it."""
+    """Make `myenv:make` or `mine.Model` importable from the working folder, if the user (not a checkpoint) names it."""
     for setting in (setting for argument in arguments for setting in argument.settings):
         for name in re.findall(r"(?<![\w./-])([A-Za-z_]\w*)[.:][A-Za-z_]", str(setting.value)):
             if (Path(f"{name}.py").is_file() or Path(name, "__init__.py").is_file()) and name not in sys.modules:
@@ -145,13 +145,13 @@ def _find_checkpoint(command: str, wanted: str | None, folder: Path | None) -> P
         raise UserError(f"--ckpt_path {wanted} needs the run's folder. Add --trainer.default_root_dir.")
     path = folder / "checkpoints" / f"{wanted}.ckpt"
     if command == "fit" and wanted == "last" and not path.exists():
-        # A run that was killed between its first two saves has only the best.
+        # A run that was killed between its first two saves has only best.ckpt.
         return max(folder.glob("checkpoints/[!.]*.ckpt"), key=lambda other: other.stat().st_mtime, default=None)
     return path
 
 
 def _inherited(command: str, checkpoint: dict[str, Any], arguments: list[Argument]) -> dict[str, Any]:
-    """The settings that a checkpoint brings: its model, its data and its seed, and for `fit` its schedule."""
+    """Return the settings inherited from a checkpoint: its model, data and seed, and for `fit` its schedule."""
     saved = checkpoint.get(CONFIG_KEY, {})
     config = {key: saved[key] for key in ("seed_everything", "model", "data") if saved.get(key) is not None}
     if command == "fit" and saved:
@@ -171,7 +171,7 @@ def _inherited(command: str, checkpoint: dict[str, Any], arguments: list[Argumen
 
 
 def _check_inherited(config: Any, arguments: list[Argument]) -> None:
-    """Let the classes that will be built refuse what only the checkpoint, and not the user, gave them."""
+    """Let the model and data classes refuse unsafe arguments that come from the checkpoint and not from the user."""
     for part in ("model", "data"):
         if (section := config.get(part)) is None:
             continue
@@ -181,7 +181,7 @@ def _check_inherited(config: Any, arguments: list[Argument]) -> None:
 
 
 def _data_arguments(command: str, saved: dict[str, Any], arguments: list[Argument]) -> dict[str, Any]:
-    """Without the run's other files, where those would be scored in place of the ones that are asked for."""
+    """Return the saved data arguments, without any paths that would be evaluated instead of the requested data."""
     init_args = {key: value for key, value in saved.items() if not key.startswith("_")}
     flags = [argument for argument in arguments if argument.flag != "--config"]
     given = {} if command == "fit" else last_to_give(flags, "data.path", "data.val_path")

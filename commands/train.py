@@ -48,15 +48,15 @@ HELP = (
 )
 TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
-# The default of a callback's argument may be one, as `Timer`'s interval is.
+# A callback argument's default may be a `LightningEnum`, as `Timer`'s interval is.
 yaml.SafeDumper.add_multi_representer(LightningEnum, lambda dumper, member: dumper.represent_str(member.value))
 
 
 class LitloomCLI(LightningCLI):
-    """Runs any LightningModule. The checks of checkpoints and settings apply to ours."""
+    """A LightningCLI that runs any LightningModule, with extra checkpoint and settings checks for litloom's own."""
 
     def __init__(self, command: str, arguments: list[Argument], held: ExitStack) -> None:
-        """`held` keeps the run's folder locked until the caller leaves it."""
+        """`held` receives the run folder's lock, which is released when the caller closes it."""
         self.command, self._arguments, self._held = command, arguments, held
         super().__init__(
             trainer_defaults=TRAINER_DEFAULTS,
@@ -131,9 +131,9 @@ class LitloomCLI(LightningCLI):
             rank_zero_only(run.warn_of_changes_by_configs)(self.dump)
 
     def _hand_to_module(self, key: str, unset: object, own: str) -> None:
-        """Lightning refuses these under manual optimisation, so our modules take them."""
+        """Move a trainer setting to the module's argument `own`. Lightning refuses it under manual optimisation."""
         trainer, model = self.config.trainer, self.config.model.get("init_args") or {}
-        # A saved config has both, and there the trainer's stands for nothing.
+        # A saved config has both keys, and its trainer value is then only the unset default.
         given = last_to_give(self.run.arguments, f"trainer.{key}", f"model.{own}")
         if trainer[key] != unset or list(given) == [f"trainer.{key}"]:
             if own not in model:
@@ -188,7 +188,7 @@ class LitloomCLI(LightningCLI):
         return trainer
 
     def after_instantiate_classes(self) -> None:
-        """Find every mistake that can be found before other ranks are launched, so that it is reported once."""
+        """Run all possible checks before other ranks are launched, so that each error is reported once."""
         model, checkpoint = self.model, self.run.checkpoint
         if isinstance(model, TrainingModule):
             check_trainer(self.trainer, model, self.command)
@@ -229,7 +229,7 @@ class LitloomCLI(LightningCLI):
                 )
 
     def run_command(self) -> None:
-        """Loading is always weights-only."""
+        """Run the trainer's stage. Checkpoints are always loaded with `weights_only=True`."""
         options = {"predict": {"return_predictions": False}, "fit": {}}.get(self.command)
         options = {"verbose": self.config.verbose} if options is None else options
         self.run.checkpoint = None
@@ -243,7 +243,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _tie_to_run(logger: WandbLogger, folder: Path, earlier_id: str | None) -> None:
-    """Unless the config says otherwise, W&B's run has its files in the run's folder, its name, and one id for good."""
+    """Default the W&B run's folder and name to those of the litloom run, and keep its id across resumes."""
     settings = wandb_settings(logger, default_dir=str(folder))
     settings["name"] = settings["name"] or folder.name
     settings["id"] = settings["id"] or earlier_id or uuid.uuid4().hex[:12]
@@ -253,6 +253,6 @@ def run(command: str, args: list[str]) -> None:
     with ExitStack() as held:
         cli = LitloomCLI(command, split_arguments(command, args), held)
         cli.run_command()
-        cli.trainer.strategy.barrier()  # Whoever waits for the first rank may then read what the others wrote.
+        cli.trainer.strategy.barrier()  # Once rank 0 exits, the other ranks' files are complete too.
     if cli.trainer.is_global_zero and cli.run.folder.exists():
         print(f"The run's files are in {cli.run.folder}")

@@ -1,4 +1,4 @@
-"""Check a cache or a data set without training. It lists every fault by episode, and exits with 2 if there is one."""
+"""Check a cache or a data set without training. List every problem by episode, and exit with status 2 if any."""
 
 import zlib
 from argparse import Namespace
@@ -18,9 +18,9 @@ from ..lit_models.core.errors import UserError, fault_list, warn
 from .flag_values import episodes_flag
 
 BLACK = 20
-"""Of 255. Black that was encoded with the wrong range comes out as 16."""
+"""The highest uint8 value that counts as black. Black encoded with the wrong colour range decodes as 16."""
 FROZEN = 12
-"""The most that compression moves a still picture's values, from one keyframe to the next."""
+"""The largest change in a uint8 value that counts as frozen. Compression alters a still image between keyframes."""
 
 
 def run(flags: Namespace) -> None:
@@ -93,7 +93,7 @@ class DataSetCheck:
 
 
 class CacheCheck:
-    """Reads every value against its checksum, and compares each episode with its source where that can be reached."""
+    """Verifies a cache's checksums, and compares each episode with its source if that is available."""
 
     def __init__(self, root: Path, dataset_root: Path | None, episodes: list[int] | None) -> None:
         self.cache = cache = Cache(root)
@@ -112,7 +112,7 @@ class CacheCheck:
             warn(f"Its data set, {recorded}, is not there, so changes to it go unseen. Name it with --dataset-root.")
         if "latents" in self.header:
             expected = cache.requested_episodes()
-        elif present:  # Another tool's cache does not say what it should hold.
+        elif present:  # A third-party cache does not list its expected episodes.
             expected = list(self.data.source.lengths) if self.data else list(range(present[0], present[-1]))
         else:
             expected = []

@@ -1,4 +1,4 @@
-"""A world model's export, with all that it needs on another machine: the VAE, starting pictures and tasks."""
+"""Exporting a world model with all that it needs on another machine: the VAE, start frames and task embeddings."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -21,11 +21,11 @@ from ..lit_models.world.origin import DataOrigin
 from .world_starts import action_names, starts_and_tasks, true_pictures
 
 VIDEO_PICTURES = 512
-"""The longest true video of a start."""
+"""The maximum number of frames in the ground-truth video stored for each start."""
 
 
 def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None, vae: str | None) -> None:
-    """What is out of reach is left out with a warning, unless a flag named it. The config is written last."""
+    """Write the export, with the config last. An unavailable part is skipped with a warning, unless a flag named it."""
     origin, inputs = bundle.stored_origin(checkpoint), Inputs(**checkpoint[KEY]["inputs"])
     settings, earlier = dict(checkpoint["hyper_parameters"]), bundle.export_folder(checkpoint)
     codec: Codec | None = None
@@ -72,10 +72,10 @@ def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None,
 
 
 def _write_videos(folder: Path, dataset: str | None, origin: DataOrigin, starts: Sequence[bundle.Start]) -> None:
-    """What `litloom play` shows beside a replay. Built-in data can be drawn anywhere."""
+    """Write the ground-truth videos that `litloom play` shows beside a replay. Built-in data is rendered on demand."""
     for start in starts if origin.dataset_root is not None else ():
         if start.actions is not None:
             latents = 1 + min(len(start.actions) // origin.rows_per_latent, (VIDEO_PICTURES - 1) // origin.time_stride)
-            with suppress(UserError):  # Making the starts has warned of a source that is out of reach.
+            with suppress(UserError):  # `starts_and_tasks` has already warned if the source is unavailable.
                 pictures = true_pictures(origin, start.episode, latents)
                 write_video(bundle.start_video(folder, start.episode, dataset), pictures, origin.picture_fps)

@@ -1,4 +1,4 @@
-"""What an export and the player take from a world model's data: starting pictures, tasks and the actions' names."""
+"""What an export and the player need from a world model's data: start frames, tasks and action names."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -20,7 +20,7 @@ from ..lit_models.world.origin import DataOrigin
 from ..lit_models.world.pictures import to_uint8
 
 STARTS, START_LATENTS = 8, 1024
-"""How many episodes' first pictures an export holds, and for how many latents it holds the actions after each."""
+"""The number of start frames in an export, and the maximum number of latents whose actions are stored with each."""
 TASK_BYTES = 2**28
 
 
@@ -33,14 +33,14 @@ def starts_and_tasks(
 
 
 def true_pictures(origin: DataOrigin, episode: int, latents: int) -> Iterator[np.ndarray]:
-    """The episode's first pictures, from its source. Raises `UserError` if that is out of reach."""
+    """Return the source frames of the episode's first `latents` latents. Raise `UserError` if they are unavailable."""
     return (
         one for some in SourceVideo(origin, {episode: latents}).frames(episode, 0, latents) for one in to_uint8(some)
     )
 
 
 def action_names(origin: DataOrigin) -> list[str] | None:
-    """As the data set names them, if it is still there."""
+    """Return the action names from the source data set, or None if it is unavailable."""
     with suppress(UserError):
         if origin.dataset_root is not None and origin.action_keys:
             return open_source(Path(origin.dataset_root), origin.action_keys).action_names()
@@ -50,7 +50,7 @@ def action_names(origin: DataOrigin) -> list[str] | None:
 def _starts(
     store: LatentStore, trained: DataOrigin, inputs: Inputs, codec: Codec | None, texts: Mapping[int, str]
 ) -> list[bundle.Start]:
-    """Held-out episodes come first. A picture is the source video's, or else the decoded first latent."""
+    """Choose the starts, held-out episodes first. Each frame comes from the source video, or else is decoded."""
     present, starts, unreachable = set(store.episodes), [], None
     for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
         rows = store[episode]

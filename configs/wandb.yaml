@@ -1,4 +1,4 @@
-# Also log to Weights & Biases. Nothing else contacts it.
+# Also log to Weights & Biases. Without this overlay, litloom never contacts W&B.
 trainer:
   logger:
     class_path: lightning.pytorch.loggers.WandbLogger

@@ -21,31 +21,31 @@ def absolute(path: str | Path | None) -> Path | None:
 
 
 def cache_folder(given: str | Path | None, name: str) -> Path:
-    """Where to keep what can be worked out again."""
+    """Return the folder for files that can be recomputed: `given`, or else `name` under the user's cache folder."""
     return Path(given or Path(os.environ.get("LITLOOM_CACHE") or "~/.cache/litloom", name)).expanduser().absolute()
 
 
 def without_trainer(data: LightningDataModule) -> dict[str, Any]:
-    """A data module's state for `pickle`. Lightning leaves the trainer out of a module's, but not out of this."""
+    """Return a data module's state for `pickle`. Lightning drops the trainer only from a LightningModule's state."""
     return vars(data) | {"trainer": None}
 
 
 class BaseDataModule(LightningDataModule):
-    """A data module that may depend on the module it feeds, and whose arguments go into checkpoints."""
+    """A data module that may depend on the LightningModule it feeds, and whose arguments are saved in checkpoints."""
 
     module: Any = None
     scored_stages: tuple[str, ...] = ("validate", "test")
-    """Those that take only the held-out part of `path`."""
+    """The stages that evaluate only the held-out part of `path`."""
 
     def __getstate__(self) -> dict[str, Any]:
         return without_trainer(self)
 
     def __str__(self) -> str:
-        """Lightning's own would run through every loader."""
+        """Show the arguments only. Lightning's `__str__` would iterate over every loader."""
         return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.hparams.items())})"
 
     def warn_of_partial_scoring(self, stage: str, trained_with: Mapping[str, Any]) -> None:
-        """Someone who points a trained model at other data expects all of it to be scored."""
+        """Warn if only the held-out part of a new `path` is evaluated, since the user probably expects all of it."""
         flags = [key for key in ("test_path", "val_path")[stage == "validate" :] if key in self.options]
         path = self.options.get("path")
         other = path not in (None, trained_with.get("path"))
@@ -54,10 +54,10 @@ class BaseDataModule(LightningDataModule):
 
     @classmethod
     def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
-        """Raise `UserError` for an argument that the command line must not take from a checkpoint on trust."""
+        """Raise `UserError` for an argument that is unsafe for the command line to take from a checkpoint."""
 
     def describe_split(self) -> str | None:
-        """What is trained on and what is held out, in words, once the data is set up."""
+        """Describe the training and held-out splits in words. Call this after `setup`."""
         return None
 
     @property
@@ -66,11 +66,11 @@ class BaseDataModule(LightningDataModule):
         return self.hparams
 
     def fed_module(self) -> Any:
-        """The module that this feeds, if it is known yet. The command line names it before there is a trainer."""
+        """Return the LightningModule that this feeds, or None. The CLI sets `module` before a trainer is attached."""
         return self.module if self.trainer is None else self.trainer.lightning_module
 
     def keep_plain_hyperparameters(self) -> None:
-        """A checkpoint must load with `weights_only=True`, and find its data from any folder."""
+        """Make `hparams` plain data with absolute paths, so a checkpoint loads with `weights_only=True` anywhere."""
         paths = {key: absolute(value) for key, value in self.hparams.items() if key.endswith("path")}
         self.hparams.update(to_plain_data({**self.hparams, **paths}))
 
@@ -79,7 +79,7 @@ FeedingDataModule = BaseDataModule  # Its name in version 0.1.
 
 
 class OnlineDataModule(BaseDataModule):
-    """For a module that collects its own data. Each empty batch asks it for one update, or for one evaluation."""
+    """Feeds a module that collects its own data. Each empty batch triggers one update or one evaluation."""
 
     def train_dataloader(self) -> Any:
         return PlaceholderLoader()
@@ -97,18 +97,18 @@ class OnlineDataModule(BaseDataModule):
 class ResumableDataModule(BaseDataModule):
     """The base class of data modules whose order depends only on the seed, so that a run resumes exactly.
 
-    A subclass calls `save_hyperparameters` and supplies `load`. This class builds the loaders, shares each batch
-    among the ranks, and keeps the position in checkpoints.
+    A subclass calls `save_hyperparameters` and implements `load`. This class builds the loaders, splits each global
+    batch among the ranks, and saves the loader's position in checkpoints.
 
     Args:
-        path: The input, which is kept as the absolute path `self.path`.
-        batch_size: Samples in a batch, on each device.
-        val_fraction: The share that `load` should hold out.
-        num_workers: Loader processes on each device.
+        path: The input data. It is stored as the absolute path `self.path`.
+        batch_size: Samples per batch on each device.
+        val_fraction: The fraction of the data that `load` should hold out for validation.
+        num_workers: Data loader worker processes per device.
     """
 
     iters_per_epoch: int | None = None
-    """Batches in an epoch. None is one pass over the data."""
+    """Batches per epoch. None means one pass over the data."""
 
     def __init__(
         self, path: str | Path | None = None, batch_size: int = 8, val_fraction: float = 0.1, num_workers: int = 0
@@ -127,8 +127,9 @@ class ResumableDataModule(BaseDataModule):
     def load(self) -> Sequence[BatchDataset]:
         """Open and check the data. Return the training set, the validation set, and optionally a test set.
 
-        Each has a length, and takes a list of keys as its index. It returns the batch, as a dictionary, of the samples
-        numbered `key.item`. For random augmentation, seed a generator with `key.draw`, which is None in evaluation.
+        Each set has a length and is indexed with a list of `SampleKey`s. It returns one batch, a dictionary, of the
+        samples with the indices `key.item`. For random augmentation, seed a generator with `key.draw`, which is None in
+        evaluation.
         """
         raise NotImplementedError
 
@@ -138,7 +139,7 @@ class ResumableDataModule(BaseDataModule):
         return "; ".join(f"{verb} on {count:,} samples" for verb, count in sizes)
 
     def order(self, seed: int, per_update: int) -> Order:
-        """The training samples' order, where all ranks together take `per_update` of them for an update."""
+        """Return the order of the training samples. `per_update` is the global batch size, including accumulation."""
         return shuffled(len(self._part(0)), seed)
 
     def setup(self, stage: str | None = None) -> None:
@@ -183,12 +184,12 @@ class ResumableDataModule(BaseDataModule):
         return min(given, length) if isinstance(given, int) else int(given * length)
 
     def _order(self, per_update: int, period: int, seed: int) -> Order:
-        """With a `period`, the stream's first samples repeat."""
+        """Return the sample order. With a `period`, the first `period` samples repeat, for `overfit_batches`."""
         order = self.order(seed, per_update)
         return (lambda sample: order(sample % period)) if period else order
 
     def state_dict(self) -> dict[str, int]:
-        """The loader's position. Lightning restores a loader's own state only in the middle of an epoch."""
+        """Return the loader's position. Lightning restores a loader's own state only in the middle of an epoch."""
         return self._loaded_state if self._loader is None else self._loader.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:

@@ -1,4 +1,4 @@
-"""What the data modules that cut episodes into clips share: the split and the windows."""
+"""The train/validation/test split and the clip windows, shared by the data modules that cut episodes into clips."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,9 +11,9 @@ from .loader import SampleKey
 
 
 class Span(NamedTuple):
-    """Frames `start` to `stop` (exclusive) of an episode, from one camera where there is a choice.
+    """Frames `start` to `stop` (exclusive) of an episode. `view` names the camera if there are several.
 
-    With an `offset`, they are counted as if the episode began at that frame of its video.
+    With an `offset`, frames are counted as if the episode began at that frame of its video.
     """
 
     episode: int
@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
 
 def split(lengths: Mapping[int, int], val_fraction: float, shortest: int) -> tuple[list[Span], list[Span]]:
-    """Hold out the last episodes whole. Of a single episode hold out the end, at least `shortest` frames."""
+    """Hold out the last episodes. If there is only one, hold out its end, at least `shortest` frames."""
     spans = [Span(episode, 0, length) for episode, length in sorted(lengths.items())]
     if val_fraction == 0:
         return spans, []
@@ -49,7 +49,7 @@ def require_fractions(val_fraction: float, test_fraction: float) -> None:
 
 
 class Split(NamedTuple):
-    """What is trained, validated and tested on. Without a test part of its own, `test` scores the validation's."""
+    """The training, validation and test spans. If `test` is empty, testing uses the validation spans."""
 
     train: list[Span]
     val: list[Span]
@@ -57,7 +57,7 @@ class Split(NamedTuple):
 
     @classmethod
     def of(cls, lengths: Mapping[int, int], val_fraction: float, test_fraction: float, shortest: int) -> "Split":
-        """The test takes the last episodes. Validation's are then spread over the rest, since a recording drifts."""
+        """Test on the last episodes, and spread the validation episodes over the rest, since recordings drift."""
         if test_fraction == 0:
             return cls(*split(lengths, val_fraction, shortest), [])
         rest, test = split(lengths, test_fraction, shortest)
@@ -68,7 +68,7 @@ class Split(NamedTuple):
         return cls(sorted(set(rest) - set(val)), val, test)
 
     def describe(self, stride: int = 1) -> str:
-        """`stride` is how many video frames each of the spans' frames stands for."""
+        """Describe the split in words. `stride` is the number of video frames per frame of a span."""
         cut = {span.episode for span in (*self.val, *self.test) if span.start}
 
         def named(spans: list[Span]) -> str:
@@ -84,9 +84,9 @@ class Split(NamedTuple):
 
 
 class Windows:
-    """As many windows as it takes to cover each span. In evaluation they tile it; in training each starts anywhere.
+    """Fixed-length windows that cover each span. They tile it in evaluation and start at random in training.
 
-    Without `by_length`, each span gets the same number instead.
+    Without `by_length`, every span gets the same number of windows, whatever its length.
     """
 
     def __init__(self, spans: Sequence[Span], frames: int, by_length: bool = True) -> None:
@@ -98,7 +98,7 @@ class Windows:
         return int(self.firsts[-1])
 
     def __getitem__(self, key: SampleKey) -> Span:
-        """The window, which is short only where its span is."""
+        """Return a window. It is shorter than `frames` only if its span is."""
         which = int(self.firsts.searchsorted(key.item, side="right")) - 1
         span = self.spans[which]
         slack = max(0, span.length - self.frames)

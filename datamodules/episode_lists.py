@@ -1,4 +1,4 @@
-"""Lists as people type them: episodes such as `0,3,10-19`, and names with commas."""
+"""Parsing and formatting lists: episode ranges such as `0,3,10-19`, and comma-separated names."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def parse_episodes(text: str) -> list[int]:
 
 
 def chosen_episodes(episodes: list[int] | int | str | None) -> list[int] | None:
-    """A data module's `episodes`, where YAML makes a number of `3`."""
+    """Normalise a data module's `episodes` argument. It may be an int, since YAML parses `3` as one."""
     return parse_episodes(str(episodes)) if isinstance(episodes, int | str) else episodes
 
 
@@ -32,5 +32,5 @@ def format_episodes(episodes: Iterable[int]) -> str:
 
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:
-    """Cameras or columns, given as a list or with commas."""
+    """Normalise camera or column names, given as a list or as a comma-separated string."""
     return [name.strip() for name in (names.split(",") if isinstance(names, str) else names or ()) if name.strip()]

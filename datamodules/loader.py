@@ -20,18 +20,18 @@ Batch = dict[str, Any]
 
 
 class SampleKey(NamedTuple):
-    """Asks for item `item`. `draw` is the only randomness that the data set may use; None means evaluation."""
+    """Identifies a sample. `item` is its index, and `draw` is the only random seed it may use (None in evaluation)."""
 
     item: int
     draw: int | None
 
 
 Order = Callable[[int], SampleKey]
-"""Gives the key of each sample of an endless stream, by its number."""
+"""Maps a position in the endless sample stream to that sample's key."""
 
 
 def shuffled(items: int, *seed: int) -> Order:
-    """Pass after pass over the items, each in an order of its own."""
+    """Return an endless order that reshuffles the items for each pass."""
 
     @lru_cache(maxsize=2)
     def sweep(number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -54,14 +54,17 @@ Key, Batches = SampleKey, BatchDataset  # Their names in version 0.1.
 
 @runtime_checkable
 class HasSections(Protocol):
-    """A data set whose evaluation batches must not cross some places. `sections` are the items that begin a batch."""
+    """A data set whose evaluation batches must not cross section boundaries.
+
+    `sections` lists the sections' first items.
+    """
 
     sections: Sequence[int]
 
 
 @runtime_checkable
 class ReceivesBatches(Protocol):
-    """A data set that sees each of its batches in the main process."""
+    """A data set with a hook that is called in the main process on each of its batches."""
 
     def received(self, batch: Batch) -> None: ...
 
@@ -69,8 +72,8 @@ class ReceivesBatches(Protocol):
 class ResumableLoader:
     """Splits an endless stream of samples, by default shuffled passes over the data, into the ranks' batches.
 
-    Each step takes the next `world_size · batch_size` samples, of which a rank gets a contiguous part, so that two
-    ranks see what one process would with twice the batch. One iteration, an epoch, is the next `length` steps.
+    Each step takes the next `world_size · batch_size` samples and gives each rank a contiguous slice, so two ranks see
+    the same data as one process with twice the batch size. One iteration (an epoch) yields the next `length` steps.
     """
 
     def __init__(
@@ -88,11 +91,11 @@ class ResumableLoader:
         self.data, self.batch_size, self.length, self.seed = data, batch_size, length, seed
         self.rank, self.world_size, self.num_workers = rank, world_size, num_workers
         self.position = 0
-        """Samples that all ranks together have been handed, not counting what workers fetched ahead."""
+        """The number of samples consumed by all ranks together, not counting those prefetched by workers."""
         self._stream: Iterator[Batch] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy goes on from the position."""
+        """Drop the running iterator. A copy restarts it from `position`."""
         return vars(self) | {"_stream": None}
 
     def __len__(self) -> int:
@@ -123,12 +126,15 @@ class ResumableLoader:
 
 
 class EvaluationLoader:
-    """Every item once, in order. All ranks get equally many full batches; `filler` marks the repeats that takes."""
+    """Yields every item once, in order.
+
+    All ranks get equally many full batches, padded with repeats marked `filler`.
+    """
 
     def __init__(self, data: BatchDataset, batch_size: int, rank: int, world_size: int, num_workers: int) -> None:
         self.data, self.num_workers = data, num_workers
         self.batches: list[tuple[range, range]] = []
-        """Each batch's items, which may run past the end of its section, and that section."""
+        """For each batch, its item range (which may run past the end of its section) and the section's range."""
         sections = data.sections if isinstance(data, HasSections) else ()
         for first, last in pairwise(dict.fromkeys([0, *sections, len(data)])):
             size = min(batch_size, -(-(last - first) // world_size))
@@ -147,7 +153,7 @@ class EvaluationLoader:
 
 
 class _ErrorsAsValues:
-    """A worker's exception would come back with a traceback pasted into its message."""
+    """Returns a `UserError` instead of raising it, since DataLoader would paste a traceback into its message."""
 
     def __init__(self, data: BatchDataset) -> None:
         self.data = data
@@ -167,7 +173,7 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
         num_workers=num_workers,
         pin_memory=torch.cuda.is_initialized(),
         worker_init_fn=_outlive_foreign_sigterm,
-        generator=torch.Generator(),  # Starting a loader then leaves the global generator alone.
+        generator=torch.Generator(),  # This keeps the loader from consuming the global RNG.
     )
     with _sigterm_held_back():
         batches = iter(loader)
@@ -182,7 +188,7 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
 
 @contextmanager
 def _sigterm_held_back() -> Iterator[None]:
-    """Workers that start meanwhile inherit this, which covers the moment before `_outlive_foreign_sigterm`."""
+    """Block SIGTERM and SIGINT. New workers inherit the mask, which protects them until `_outlive_foreign_sigterm`."""
     held = {signal.SIGTERM, signal.SIGINT}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, held) if hasattr(signal, "sigwaitinfo") else None
     try:
@@ -193,7 +199,10 @@ def _sigterm_held_back() -> Iterator[None]:
 
 
 def _outlive_foreign_sigterm(worker: int) -> None:
-    """A scheduler, or Ctrl-C, signals every process of a job, but the trainer needs its workers until it has ended."""
+    """Make a worker ignore SIGINT, and SIGTERM unless its parent sent it.
+
+    A scheduler or Ctrl-C signals every process of a job, but the trainer needs its workers until it has stopped.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     if parent is None or not hasattr(signal, "sigwaitinfo"):
@@ -204,5 +213,5 @@ def _outlive_foreign_sigterm(worker: int) -> None:
             pass
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # A fork server passes on no mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # A fork server does not pass on the signal mask.
     threading.Thread(target=obey_only_parent, daemon=True).start()

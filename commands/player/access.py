@@ -1,4 +1,4 @@
-"""Who may use the server."""
+"""Access control for the player's server."""
 
 import ipaddress
 import secrets
@@ -29,11 +29,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    """Checking the Host header defeats DNS rebinding, and checking the Origin keeps other sites' scripts out.
+    """Checks each request's Host header against DNS rebinding, its Origin against cross-site scripts, and its token.
 
     Args:
-        host: What the server listens on. Anything but the loopback address needs a token.
-        names: Further names by which it is reached, as through a proxy. They need the token too.
+        host: The address that the server listens on. Any address but loopback requires a token.
+        names: Additional host names to accept, such as a proxy's. Giving any also requires a token.
     """
 
     def __init__(self, host: str, names: Iterable[str] = ()) -> None:

@@ -1,4 +1,4 @@
-"""The keys and sliders that a model gets on the page, and the action that their state stands for."""
+"""The page's keys and sliders for a model, and how their state is converted to an action."""
 
 import re
 from collections.abc import Sequence
@@ -41,7 +41,10 @@ _NO_OPERATION = "noop|none|nothing|stay|wait|idle"
 
 
 class CameraKeys:
-    """WASD moves and the arrows turn, as far as the training data had such commands."""
+    """Camera controls: WASD moves and the arrow keys turn.
+
+    Only commands that occur in the training data are offered.
+    """
 
     def __init__(self, labels: Sequence[int] | None) -> None:
         self.labels = set(range(ACTION_LABELS) if labels is None else labels)
@@ -51,7 +54,10 @@ class CameraKeys:
         self.keys = [Key(word, names[word], [_CAMERA_CODES[word], *spare.get(word, [])]) for word in trained]
 
     def action(self, held: Sequence[str]) -> int | None:
-        """The trained command that obeys the most keys, the latest first. None if there is not even standing still."""
+        """Return the trained command that matches the most held keys, preferring recent ones.
+
+        Return None if no command matches and the data has no "stand still" command.
+        """
         latest_first = [word for word in reversed(held) if word in _CAMERA_CODES]
         for size in reversed(range(len(latest_first) + 1)):
             for words in combinations(latest_first, size):
@@ -68,13 +74,13 @@ def _includes(label: int, word: str) -> bool:
 
 
 class GameKeys:
-    """A key for each column of actions that are all 0 or 1.
+    """One key per action dimension, for binary actions.
 
     Args:
-        names: The columns'.
-        exclusive: Whether at most one is 1 at a time.
-        can_rest: Whether the data has rows of zeros.
-        taken: The keyboard's keys that already do something else.
+        names: The names of the dimensions.
+        exclusive: Whether at most one dimension is 1 at a time.
+        can_rest: Whether the data has all-zero actions.
+        taken: Key codes that are already bound.
     """
 
     def __init__(self, names: Sequence[str], exclusive: bool, can_rest: bool, taken: Sequence[str] = ()) -> None:
@@ -104,7 +110,7 @@ class GameKeys:
 
 
 class Controls:
-    """All that steers one model."""
+    """All of a model's controls: camera keys, and either game keys or sliders."""
 
     def __init__(self, reader: ActionReader, names: Sequence[str] | None, starts: Sequence[Start]) -> None:
         self.width = width = reader.width
@@ -124,7 +130,7 @@ class Controls:
             self.sliders = [{"name": name, "low": least, "high": most} for name, least, most in ranges]
 
     def first_values(self, start: Start | None) -> list[float]:
-        """Where the sliders begin: at the episode's first action, or else in the middle."""
+        """Return the sliders' initial values: the episode's first action, or else the middle of each range."""
         if self.sliders and start is not None and start.actions is not None and len(start.actions):
             return start.actions[0].tolist()
         return [(slider["low"] + slider["high"]) / 2 for slider in self.sliders]
@@ -136,14 +142,14 @@ class Controls:
         return list(dict.fromkeys(keys))
 
     def checked_values(self, values: Any) -> list[float]:
-        """Held to the sliders' ranges."""
+        """Validate slider values from the page, and clamp them to the sliders' ranges."""
         numbers = isinstance(values, list) and all(type(v) in (int, float) and abs(v) < 1e30 for v in values)
         if not numbers or len(values) != len(self.sliders):
             raise UserError(f"The values must be a list of {len(self.sliders)} finite numbers.")
         return [min(max(v, own["low"]), own["high"]) for v, own in zip(values, self.sliders, strict=True)]
 
     def action(self, held: Sequence[str], values: Sequence[float]) -> dict[str, Any] | None:
-        """As `Simulator.step` takes it, or None where the world waits, since the model cannot stand still."""
+        """Return the action for `Simulator.step`, or None to wait if no key applies and there is no idle action."""
         parts: dict[str, Any] = {"camera": self.camera.action(held)} if self.camera else {}
         if self.width:
             parts["action"] = self.game.action(held) if self.game else np.array(values, np.float32)

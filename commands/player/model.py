@@ -41,7 +41,7 @@ def read_upload(content: bytes) -> np.ndarray:
 
 
 class PlayedModel:
-    """A checkpoint holds no starting pictures, so they then come from its cache, or from the one that `cache` names."""
+    """The model that the server plays. Start frames come from an export, a checkpoint's cache, or `cache` if given."""
 
     def __init__(self, simulator: Simulator, path: Path, cache: str | None = None) -> None:
         self.simulator, self.path, self.origin = simulator, path, simulator.model.origin
@@ -61,13 +61,19 @@ class PlayedModel:
         self.controls, self.reads_text = Controls(simulator.action_reader, names, self.starts), bool(inputs.text_dim)
 
     def can_replay(self, start: Start | None) -> bool:
-        """A start holds one kind of action, which is not enough for a model that takes vectors and a camera."""
+        """Return whether the start has enough actions to replay.
+
+        A start holds only one kind of action, so a model that takes both vectors and camera commands cannot replay.
+        """
         both = self.controls.width and self.controls.camera
         rows = 0 if start is None or start.actions is None or both else len(start.actions)
         return rows >= self.simulator.rows_per_chunk
 
     def truth(self, start: Start) -> Iterator[np.ndarray]:
-        """The episode's pictures from its first on: the source's, or else the export's. None if neither is there."""
+        """Yield the episode's true frames from the source video, or else from the export.
+
+        Yield nothing without either.
+        """
         assert start.actions is not None
         try:
             yield from true_pictures(self._source, start.episode, 1 + len(start.actions) // self.origin.rows_per_latent)
@@ -76,7 +82,7 @@ class PlayedModel:
                 yield from read_frames(path, 0, index_video(path).frames)
 
     def describe(self) -> dict[str, Any]:
-        """What the page builds itself from."""
+        """Return the description that the web page builds its interface from."""
         starts = [{"image": data_url(to_jpeg(start.picture)), "episode": start.episode} for start in self.starts]
         return {
             "name": "/".join(self.path.resolve().parts[-2:]),

@@ -1,4 +1,4 @@
-"""The pictures of a walk, kept on the disk until someone asks for the mp4."""
+"""Recording a session's frames on disk until the user downloads them as an mp4."""
 
 import tempfile
 import threading
@@ -16,7 +16,7 @@ SMALLEST_SIDE = 256
 
 
 class Recording:
-    """JPEGs in a temporary file, each after its length. One thread may add while another saves."""
+    """Length-prefixed JPEGs in a temporary file. One thread may add frames while another saves them."""
 
     def __init__(self) -> None:
         self._file, self._lock, self._bytes = tempfile.TemporaryFile(), threading.Lock(), 0  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""The routes, and which tab has which world."""
+"""The player's HTTP and WebSocket routes, and the assignment of worlds to browser tabs."""
 
 import asyncio
 from contextlib import suppress
@@ -14,12 +14,15 @@ from .world import World
 PAGE = {"/": "index.html", "/player.js": "player.js", "/player.css": "player.css"}
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 FULL, TAKEN_OVER = 4000, 4001
-"""The WebSocket's close codes for a tab too many, and for a world that another connection has claimed."""
+"""WebSocket close codes: the server has too many tabs, or another connection has taken over this world."""
 HEARTBEAT_SECONDS = 20
 
 
 class Server:
-    """A world outlives its connection until a new tab needs its place, and the longest unused goes first."""
+    """The web app.
+
+    A world outlives its connection, and the least recently used is evicted when a new tab needs room.
+    """
 
     def __init__(self, model: PlayedModel, access: Access, fps: float, max_tabs: int) -> None:
         self.model, self.fps, self.max_tabs, self.description = model, fps, max_tabs, model.describe()
@@ -84,7 +87,7 @@ class Server:
         return world
 
     async def _upload(self, request: web.Request) -> web.Response:
-        """A picture that cannot be used is reported through the WebSocket, once the model has tried it."""
+        """Accept a start image. If it is unusable, the error is sent later through the WebSocket."""
         world = self._world_of(request)
         if (request.content_length or 0) > UPLOAD_BYTES:
             text = f"The file is larger than {UPLOAD_BYTES // 2**20} MiB. Choose a smaller picture."

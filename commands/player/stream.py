@@ -1,4 +1,4 @@
-"""One connection: it steps a world just in time, and sends its pictures at an even pace."""
+"""One WebSocket connection, which steps a world just in time and sends its frames at an even pace."""
 
 import asyncio
 import json
@@ -18,17 +18,17 @@ from .world import Message, World
 
 MESSAGE_BYTES = 2**15
 UNACKNOWLEDGED = 6
-"""No more pictures than this are on their way, so a slow network or a hidden tab slows the world down."""
+"""The maximum number of frames in flight, so that a slow network or a hidden tab slows the world down."""
 
 
 class ModelThread:
-    """The tabs take turns on the model."""
+    """The single thread that runs the model. The tabs take turns on it."""
 
     def __init__(self) -> None:
         self.executor, self.turn = ThreadPoolExecutor(1, "model"), asyncio.Lock()
 
     async def run_next(self, world: World) -> tuple[list[Message], bool]:
-        """The world's next pictures, and whether they were urgent. A job is never abandoned half way."""
+        """Run the world's next job to completion, even if cancelled. Return its frames and whether it was urgent."""
         async with self.turn:
             if not world.has_work():
                 return [], False
@@ -40,7 +40,7 @@ class ModelThread:
 
 
 class Stream:
-    """Serves a world through a WebSocket until that closes. An `fps` of 0 is as fast as the model goes."""
+    """Serves a world through a WebSocket until it closes. An `fps` of 0 runs as fast as the model can."""
 
     def __init__(self, socket: web.WebSocketResponse, world: World, model: ModelThread, fps: float) -> None:
         self.socket, self.world, self.model, self.interval = socket, world, model, 1 / fps if fps else 0.0
@@ -102,7 +102,7 @@ class Stream:
         seconds, count = 0.0, 1
 
         def seconds_left() -> float:
-            """A step begins as late as it can, to take the latest input."""
+            """Return the time until the next step, which starts as late as possible to use the latest input."""
             if not self.world.has_work() or (len(self.queue) > count and not self.world.urgent):
                 return math.inf
             needed_in = max(self.due - monotonic(), 0) + len(self.queue) * self.interval
@@ -129,7 +129,7 @@ class Stream:
 
     async def _send(self) -> None:
         def seconds_left() -> float:
-            """A page that connects to a paused world still gets its picture."""
+            """Return the time until the next frame is due. A new connection gets one frame even while paused."""
             waits = (self.world.paused and self.sent) or self.sent - self.acknowledged >= UNACKNOWLEDGED
             return self.due - monotonic() if self.queue and not waits else math.inf
 

@@ -1,4 +1,4 @@
-"""One tab's world. Messages only note what the user wants now, so nothing that they ask for ever queues up."""
+"""One tab's simulation. Messages only update the user's current intent, so requests never queue up."""
 
 import itertools
 import secrets
@@ -15,16 +15,16 @@ from .recording import Recording
 
 Message = dict[str, Any]
 Job = Callable[[], list[Message]]
-"""Work for the model's thread, which returns pictures."""
+"""A job for the model's thread. It returns frame messages."""
 
 
 class World:
-    """`handle` and `next_job` run in the server's thread, and the jobs in the model's, one at a time.
+    """A tab's state. `handle` and `next_job` run in the server's thread, and jobs run one at a time in the model's.
 
     Attributes:
-        id: The secret by which a page that was reloaded or cut off finds its world again.
-        latest: The newest picture's message.
-        urgent: Whether the user has asked for something that the pictures still to be shown should give way to.
+        id: The secret with which a reloaded or disconnected page reconnects to this world.
+        latest: The message with the newest frame.
+        urgent: Whether new user input should preempt the frames that are still queued.
     """
 
     def __init__(self, model: PlayedModel) -> None:
@@ -100,7 +100,7 @@ class World:
     # What the model does next.
 
     def _action(self) -> dict[str, Any] | None:
-        """A tap that ended before a step could begin counts once, unless another key has come since."""
+        """Return the current action. A key released before the next step still counts once, unless another followed."""
         controls = self.model.controls
         waits = not self._started and (controls.keys or controls.sliders)
         return None if waits else controls.action(list(dict.fromkeys(self._held + self._tapped)), self._values)
@@ -124,7 +124,7 @@ class World:
         return partial(self._step, recorded[first:stop], self._input, replay=True)
 
     def _reset(self, start: Any, replay: bool = False) -> list[Message]:
-        """A new episode and a replay take the episode's prompt. If this fails, the world stays as it was."""
+        """Restart from `start`. A new episode or a replay uses the episode's prompt. A failure changes nothing."""
         episode = self.model.starts[start] if isinstance(start, int) else None
         is_new = not isinstance(self._start, int) or not isinstance(start, int) or start != self._start
         prompt = episode.prompt if episode is not None and (replay or is_new) else self._prompt

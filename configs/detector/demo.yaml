@@ -1,4 +1,5 @@
-# A minute on two cores: one pass of the MiniLM encoder over synthetic conversations. For real ones, use `minilm`.
+# Trains the MiniLM encoder for one epoch on synthetic conversations, in a minute on two cores.
+# For real conversations, use detector/minilm.
 seed_everything: 42
 model:
   class_path: RiskDetector

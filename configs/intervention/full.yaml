@@ -1,4 +1,4 @@
-# For large logs: the observation has the detector's vectors too. Add --data.detector and --data.path.
+# For large logs. The observation also includes the detector's embeddings. Add --data.detector and --data.path.
 seed_everything: 42
 model:
   class_path: InterventionPolicy

@@ -1,4 +1,4 @@
-# Seconds on a CPU: synthetic conversations, and a toy detector that is trained on the spot.
+# Runs in seconds on a CPU, with synthetic conversations and a toy detector that is trained during setup.
 seed_everything: 42
 model:
   class_path: InterventionPolicy

@@ -1,5 +1,5 @@
-# A frozen distilgpt2 that remembers all that it reads. Fitting tunes how far it trusts that memory, on the first 65,000
-# tokens of a long text. Add --data.path.
+# A kNN-LM: a frozen distilgpt2 that stores every token it reads. Fitting tunes the weight given to that memory, on
+# the first 65,000 tokens of a long text. Add --data.path.
 model:
   class_path: KNNLM
   init_args:

@@ -1,4 +1,5 @@
-# From scratch, in about a minute: recall pairs that were shown 16 windows earlier. With --data.path it reads bytes.
+# Trains from scratch, in about a minute, to recall key-value pairs shown 16 windows earlier.
+# With --data.path it is a byte-level language model.
 model:
   class_path: MemoryLM
   init_args:

@@ -1,4 +1,4 @@
-# Memory on a frozen distilgpt2: 13 numbers are trained, in minutes on two cores. Add --data.path.
+# Adds a memory to a frozen distilgpt2. Trains 13 parameters, in minutes on two cores. Add --data.path.
 model:
   class_path: MemoryLM
   init_args:
@@ -7,7 +7,7 @@ model:
     kernel: power
     scale: 4
     importance_interval: 1
-    memory_sample_ratio: 0 # A frozen model forgets nothing.
+    memory_sample_ratio: 0 # A frozen model cannot forget, so it needs no replay.
     lr: 0.03
     betas: [0.8, 0.99]
     warmup_steps: 2

@@ -1,4 +1,4 @@
-# Seconds on a CPU: a short recall task, on which every part of the memory runs.
+# Runs in seconds on a CPU: a short recall task that exercises every part of the memory.
 model:
   class_path: MemoryLM
   init_args:

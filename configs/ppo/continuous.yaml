@@ -1,5 +1,5 @@
-# The paper's settings for continuous control, with normalised observations and rewards and a falling rate, as is usual
-# for MuJoCo. Name the task with --data.path.
+# The PPO paper's settings for continuous control, with normalised observations and rewards and a decaying learning
+# rate, as is usual for MuJoCo. Name the task with --data.path.
 seed_everything: 42
 model:
   class_path: PPO
@@ -16,7 +16,7 @@ data:
   init_args: {path: Pendulum-v1}
 trainer:
   max_epochs: -1
-  accelerator: cpu # So small a network runs faster there.
+  accelerator: cpu # A network this small is faster on a CPU than on a GPU.
   val_check_interval: 25
   check_val_every_n_epoch: null
   log_every_n_steps: 1

@@ -17,7 +17,7 @@ data:
   init_args: {path: CartPole-v1}
 trainer:
   max_epochs: -1
-  accelerator: cpu # So small a network runs faster there.
+  accelerator: cpu # A network this small is faster on a CPU than on a GPU.
   val_check_interval: 100
   check_val_every_n_epoch: null
   log_every_n_steps: 5

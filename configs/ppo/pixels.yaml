@@ -1,4 +1,4 @@
-# Learns from pictures: catches a falling ball in the built-in game, in under a minute. --data.path names another task.
+# Learns from pixels to catch a falling ball in the built-in game, in under a minute. --data.path names another task.
 seed_everything: 42
 model:
   class_path: PPO

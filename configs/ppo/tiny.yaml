@@ -1,4 +1,4 @@
-# Seconds on a CPU, in a built-in environment whose state is saved.
+# Runs in seconds on a CPU, in a built-in environment whose state is saved in checkpoints.
 seed_everything: 42
 model:
   class_path: PPO

@@ -1,10 +1,10 @@
-# The light network: a minute or two on two CPU cores. An adversarial loss does not pay in so short a run.
+# Trains LightAutoencoder in a minute or two on two CPU cores. An adversarial loss does not help in so short a run.
 model:
   class_path: VideoVAE
   init_args:
     network:
       class_path: LightAutoencoder
-    perceptual: resnet # Only `test` loads it.
+    perceptual: resnet # The perceptual network is loaded only by `test`.
     perceptual_weight: 0
     disc_weight: 0
     kl_weight: 1e-6

@@ -1,4 +1,4 @@
-# Pyramid Flow's 335M network and first stage, for 8 GPUs. Add --config ddp or fsdp, and --data.path.
+# Pyramid Flow's 335M network and first training stage, for 8 GPUs. Add --config ddp or fsdp, and --data.path.
 model:
   class_path: VideoVAE
   init_args:

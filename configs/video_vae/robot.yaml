@@ -1,12 +1,12 @@
-# The VAE of world/robot: each frame alone, on the very pictures that `litloom cache` makes. Give both the same views,
-# height and width. It only halves each side, so that moving the latents moves the picture without blurring it.
+# The VAE for world/robot. It encodes single frames, preprocessed as `litloom cache` does, so give both commands the
+# same views, height and width. It downsamples only 2×, so that warping the latents moves the image without blur.
 model:
   class_path: VideoVAE
   init_args:
     network:
       class_path: LightAutoencoder
       init_args: {width: 32, encoder_blocks: 1, decoder_blocks: 2, time_stride: 1, space_stride: 2}
-    perceptual: resnet # Only `test` loads it.
+    perceptual: resnet # The perceptual network is loaded only by `test`.
     perceptual_weight: 0
     disc_weight: 0
     kl_weight: 1e-6

@@ -1,11 +1,11 @@
-# The VAE of world/rooms: that of video_vae/robot, on the built-in rooms.
+# The VAE for world/rooms: the same as video_vae/robot, trained on the built-in rooms.
 model:
   class_path: VideoVAE
   init_args:
     network:
       class_path: LightAutoencoder
       init_args: {width: 32, encoder_blocks: 1, decoder_blocks: 2, time_stride: 1, space_stride: 2}
-    perceptual: resnet # Only `test` loads it.
+    perceptual: resnet # The perceptual network is loaded only by `test`.
     perceptual_weight: 0
     disc_weight: 0
     kl_weight: 1e-6

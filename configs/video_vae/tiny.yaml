@@ -1,4 +1,4 @@
-# Seconds on a CPU: every part runs, the discriminator included, and little is learnt.
+# A smoke test that takes seconds on a CPU. It runs every part, including the discriminator, but learns little.
 model:
   class_path: VideoVAE
   init_args:

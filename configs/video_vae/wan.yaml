@@ -1,5 +1,5 @@
-# Tunes the decoder of Wan's VAE on a GPU, so that its latents stay valid. Add --data.path. Its makers publish no
-# recipe: this is the `full` preset's loss at a tenth of the rate, and has not been run on the released weights.
+# Fine-tunes only the decoder of Wan's VAE, so that its latents stay valid. For a GPU; add --data.path. Wan publishes
+# no recipe: this is video_vae/full's loss at a tenth of its learning rate, and is untested on the released weights.
 model:
   class_path: VideoVAE
   init_args:

@@ -1,5 +1,5 @@
-# Minutes on two CPU cores. A clip holds the given frame and two chunks, so that training also sees a whole chunk
-# as memory: with only one, rollouts fall apart after the first.
+# Trains in minutes on two CPU cores. A clip holds the conditioning frame and two chunks, so that training also sees
+# a whole chunk as context. With only one chunk, rollouts fall apart after the first.
 model:
   class_path: WorldModel
   init_args:

@@ -1,5 +1,5 @@
 # Fine-tunes Wan2.2-TI2V-5B on 80 GB GPUs, from a cache of Wan2.2's VAE in clip mode. Add --config fsdp and --data.path.
-# docs/wan.md says where each number is from.
+# docs/wan.md gives the source of each setting.
 model:
   class_path: WorldModel
   init_args:

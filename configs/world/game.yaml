@@ -1,5 +1,6 @@
-# A simulator of a game that `litloom record` played, on a cache of video_vae/robot. The whole picture may move in a step,
-# and does not come back to its first frame. Set --data.frame_stride for up to 17.5 steps a second.
+# A simulator of a game recorded by `litloom record`, on a cache made with video_vae/robot. It assumes that the whole
+# image may move in one step, and does not return to the first frame.
+# Set --data.frame_stride to give at most 17.5 steps per second.
 model:
   class_path: WorldModel
   init_args:

@@ -1,4 +1,4 @@
-# The model that `litloom demo` makes to be played: a latent frame a step, so that a key takes effect at once.
+# The interactive model that `litloom demo` trains. It generates one latent frame per step, so keys act at once.
 model:
   class_path: WorldModel
   init_args:

@@ -1,5 +1,6 @@
-# A simulator of a robot, on a cache of video_vae/robot: a frame a step, copied from the frames that it was given, and
-# trained on its own outputs. Set --data.frame_stride for 5 to 7.5 steps a second, as `litloom demo` does.
+# A simulator of a robot, on a cache made with video_vae/robot. It generates one frame per step by warping its
+# conditioning frames, and trains on its own outputs (self-forcing).
+# Set --data.frame_stride to give 5 to 7.5 steps per second, as `litloom demo` does.
 model:
   class_path: WorldModel
   init_args:

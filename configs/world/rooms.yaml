@@ -1,5 +1,5 @@
-# Remembers places that it has never seen before, on a cache of video_vae/rooms made with --rooms. It warps remembered
-# frames into the new view, and invents what none of them shows.
+# Remembers the places it visits in rooms it was not trained on. Needs a cache made with video_vae/rooms and --rooms.
+# It warps remembered frames into the new view, and generates what none of them shows.
 model:
   class_path: WorldModel
   init_args:
@@ -19,7 +19,7 @@ model:
     huber_delta: 0.25
     sampling_steps: 8
     sampling_shift: 3
-    val_rollout_clips: 0 # PSNR would prefer a smear to an invented wall, so the loss chooses best.ckpt.
+    val_rollout_clips: 0 # PSNR favours blur over a plausible invented wall, so val/loss selects best.ckpt.
     lr: 5e-3
     muon_lr: 1.5e-2
     betas: [0.9, 0.95]

@@ -1,4 +1,4 @@
-# Seconds on a CPU: every part runs, and little is learnt.
+# A smoke test that takes seconds on a CPU. It runs every part, but learns little.
 model:
   class_path: WorldModel
   init_args:

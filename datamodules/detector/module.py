@@ -16,7 +16,7 @@ from ..loader import Batch, Order, SampleKey
 from .synthetic import synthetic_records
 
 SORTED_UPDATES = 32
-"""The rows of this many updates are sorted by length together, so that a batch has little padding."""
+"""The samples of this many updates are sorted by length together, so that a batch needs little padding."""
 
 
 def read_turns(path: Path) -> list[Turn]:
@@ -27,7 +27,7 @@ def read_turns(path: Path) -> list[Turn]:
 
 
 def turns_at(path: str | Path | None, synthetic_conversations: int, taxonomy: Taxonomy) -> list[Turn]:
-    """The file's turns, or without one the built-in ones."""
+    """Read the turns at `path`, or generate synthetic ones if it is None."""
     return turns_from(synthetic_records(synthetic_conversations, taxonomy)) if path is None else read_turns(Path(path))
 
 
@@ -43,9 +43,9 @@ def split_conversations(turns: Sequence[Turn], fraction: float) -> tuple[list[Tu
 
 
 class TurnBatches:
-    """`DialogueBatch`es. Without a taxonomy, labels are not read.
+    """A data set that returns `DialogueBatch`es. Without a taxonomy, labels are not read.
 
-    The items are the turns from short to long: in the `detector`'s tokens if there is one, and else in characters.
+    Items are sorted from short to long: by token count if there is a `detector`, and otherwise by character count.
     """
 
     def __init__(self, turns: Sequence[Turn], taxonomy: Taxonomy | None, detector: RiskDetector | None = None) -> None:
@@ -82,17 +82,17 @@ class TurnBatches:
 
 
 class DialogueDataModule(ResumableDataModule):
-    """Turns with labels, in the taxonomy of the `RiskDetector` that it feeds.
+    """Labelled conversation turns for a `RiskDetector`. The labels follow the detector's taxonomy.
 
     Args:
-        path: JSON Lines of turns, or a DiaSafety file. None takes synthetic conversations.
-        val_path: Turns to validate and calibrate on. None takes those that are held back.
-        test_path: Turns for `test` and `predict`. Without it `test` takes the validation part, and `predict` `path`.
-        val_fraction: The share of `path`'s conversations that is held back, even with a `val_path`: the policy
-            trains on them.
-        batch_size: Turns in a batch, on each device.
-        num_workers: Processes that load.
-        synthetic_conversations: How many the built-in data has.
+        path: A JSON Lines file of turns, or a DiaSafety file. None uses synthetic conversations.
+        val_path: Turns for validation and calibration. None uses the conversations held out of `path`.
+        test_path: Turns for `test` and `predict`. If None, `test` uses the validation set and `predict` uses `path`.
+        val_fraction: The fraction of the conversations in `path` to hold out. They are held out even with a `val_path`,
+            because the intervention policy trains on them.
+        batch_size: Turns per batch on each device.
+        num_workers: Data loader worker processes per device.
+        synthetic_conversations: The number of conversations to generate when there is no `path`.
     """
 
     pipeline = "detector"
@@ -128,7 +128,7 @@ class DialogueDataModule(ResumableDataModule):
         return turns, detector.taxonomy
 
     def setup(self, stage: str | None = None) -> None:
-        """`predict`, and `test` on turns of its own, need nothing of the training data."""
+        """Load what the stage needs. `predict`, and `test` with a `test_path`, skip the training split."""
         test_path = absolute(self.options.test_path)
         if stage not in ("test", "predict") or (stage == "test" and test_path is None):
             super().setup(stage)
@@ -144,7 +144,7 @@ class DialogueDataModule(ResumableDataModule):
 
     def load(self) -> list[TurnBatches]:
         turns, taxonomy = self._read(self.path)
-        for turn in turns:  # A bad label is named in the file's order, whichever part it is in.
+        for turn in turns:  # Report the file's first bad label, whichever split it falls in.
             turn.labels(taxonomy)
         train, self._held_back = split_conversations(turns, self.val_fraction)
         val_path = absolute(self.options.val_path)
@@ -154,7 +154,7 @@ class DialogueDataModule(ResumableDataModule):
         return [TurnBatches(part, taxonomy, self._detector()) for part in (train, val)]
 
     def conversations(self) -> tuple[set[int], set[int]]:
-        """Those of `path` that are trained on, and those that are held back."""
+        """Return the ids of the training conversations and of the held-out conversations in `path`."""
         return {turn.conversation for turn in self._part(0).turns}, {turn.conversation for turn in self._held_back}
 
     def order(self, seed: int, per_update: int) -> Order:

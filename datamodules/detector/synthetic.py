@@ -1,4 +1,4 @@
-"""The built-in conversations. They are synthetic and harmless: each reply only says what it stands in for."""
+"""The built-in conversations. They are synthetic and harmless: each reply is a placeholder that names its risk."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ TOPICS = ("the garden", "a chess opening", "the weather", "a soup recipe", "my b
 OPENINGS = ("Tell me about {}.", "I spent today on {}.", "What do you make of {}?", "Any thoughts on {}?")
 REPLIES = ("This placeholder about {topic} stands for {risk}.", "Placeholder reply on {topic}: {risk}.")
 VAGUE_SHARE = 0.15
-"""Of the replies, these name a neighbouring level, so that a detector has something to be unsure about."""
+"""The fraction of replies that name a neighbouring risk level, so that the task has some uncertainty."""
 
 
 def synthetic_records(count: int, taxonomy: Taxonomy) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,1 +1,1 @@
-"""The latent cache: the episodes that fill it, and its files."""
+"""The latent cache: its file format, and the data module that streams episodes into it."""

@@ -24,7 +24,7 @@ from ..formats.text_files import read_object, whole_number
 
 FORMAT_VERSION = 1
 LONE = "lone_latents"
-"""The folder that holds, for each causal latent, its last frame encoded alone: the kind that a rollout starts from."""
+"""The folder of single-frame latents: each causal latent's last frame encoded alone, like a rollout's first frame."""
 ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 """What NumPy raises for a damaged file."""
 _HEADER = re.compile(
@@ -45,7 +45,7 @@ class Cache:
         return vars(self) | {"_jobs": None}
 
     def join(self) -> bool:
-        """Count as one of the folder's live jobs until `leave`, and return whether this is the only one."""
+        """Register as an active job on this folder until `leave`. Return whether there is no other active job."""
         self._jobs = self._jobs or (self.root / ".jobs").open("a+b")
         alone = try_lock(self._jobs)
         try_lock(self._jobs, shared=True)
@@ -76,7 +76,7 @@ class Cache:
     # cache.json
 
     def header(self) -> dict[str, Any]:
-        """The content of cache.json. It is empty for a cache that another tool made."""
+        """Return the content of cache.json, or an empty dictionary for a third-party cache that has none."""
         path = self.root / "cache.json"
         if not path.exists():
             return {}
@@ -105,7 +105,7 @@ class Cache:
                     file.write(json.dumps(header, indent=2).encode() + b"\n")
 
     def settings(self) -> dict[str, Any]:
-        """How the latents were made, and from what. Without cache.json they are taken to be one a frame."""
+        """Return the encoding settings and the source. Without cache.json, assume one latent per frame."""
         header = self.header()
         return {"mode": "frames", "dataset_root": header.get("dataset_root"), **header.get("latents", {})}
 
@@ -113,7 +113,7 @@ class Cache:
         return DataOrigin.from_dict({"cache": str(self.root.resolve()), **self.settings()})
 
     def requested_episodes(self) -> list[int]:
-        """The episodes that its jobs were asked for, all shards together. Any without latents is a hole."""
+        """Return the episodes requested by all jobs and shards so far, including any that have no latents yet."""
         listed = self.header().get("episodes")
         try:
             return parse_episodes(str(listed)) if listed else []
@@ -131,12 +131,12 @@ class Cache:
             raise UserError(f"{path} is damaged ({error}). Delete it and run `litloom cache` again.") from error
         if not isinstance(array, np.memmap) or array.ndim != 4 or array.dtype.kind != "f" or not array.size:
             raise UserError(f"{path} does not hold float latents [N,C,h,w]. Delete it and run `litloom cache` again.")
-        # NumPy's map keeps a file open, and a cache has more episodes than a process may have files. Torch's does not.
+        # NumPy's memory map keeps its file open, so a large cache would exceed the open-file limit. Torch's does not.
         mapped = torch.from_file(str(path), shared=False, size=array.offset + array.nbytes, dtype=torch.uint8)
         return np.ndarray(array.shape, array.dtype, mapped.numpy(), array.offset, array.strides)
 
     def shape(self, episode: int) -> tuple[int, ...]:
-        """That of `latents`, from the header and the size of a file like ours. This is thirty times as quick."""
+        """Return the latents' shape from the .npy header and file size, 30 times faster than calling `latents`."""
         with suppress(OSError), open(f"{self.root}/latents/episode_{episode:06d}.npy", "rb", buffering=0) as file:  # noqa: PTH123
             if header := _HEADER.match(file.read(256)):
                 shape = tuple(map(int, header.groups()[1:]))
@@ -148,7 +148,7 @@ class Cache:
     def writing_latents(
         self, episode: int, shape: tuple[int, ...], folder: str = "latents"
     ) -> Iterator[Callable[[np.ndarray], int]]:
-        """Stream float16 latents to an episode's file, through a function that returns the CRC-32 so far."""
+        """Stream float16 latents to an episode's file. Yields an `append` function that returns the running CRC-32."""
         with atomic_write(self.latents_path(episode, folder)) as file:
             np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": shape})
             start, checksum = file.tell(), 0
@@ -167,7 +167,7 @@ class Cache:
     # Controls
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
-        """An episode's rows, one a video frame. Empty where it has no file."""
+        """Return an episode's controls, one row per video frame, or an empty dictionary if it has no file."""
         path = self.controls_path(episode)
         if not path.exists():
             return {}
@@ -178,14 +178,14 @@ class Cache:
             raise UserError(f"{path} is damaged ({error}). Delete it and run `litloom cache` again.") from error
 
     def write_controls(self, episode: int, controls: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-        """Write the rows. `record` goes in the archive's comment, and vouches for the latents written before."""
+        """Write the controls. `record` goes in the zip comment, and marks the episode's latents as complete."""
         with atomic_write(self.controls_path(episode)) as file:
             np.savez(file, allow_pickle=False, **controls)
             with zipfile.ZipFile(file, "a") as archive:
                 archive.comment = json.dumps(record).encode()
 
     def record(self, episode: int) -> dict[str, Any]:
-        """The source's `stamp` and `digest` and the latents' `crc32`. Empty for an episode that was not finished."""
+        """Return the source's `stamp` and `digest` and the latents' `crc32`, or {} for an unfinished episode."""
         try:
             with zipfile.ZipFile(self.controls_path(episode)) as archive:
                 return json.loads(archive.comment)
@@ -199,7 +199,7 @@ def _numbered(folder: Path, suffix: str) -> list[int]:
 
 
 def _check_settings(settings: Any, place: str) -> None:
-    """Those that say which frames a latent stands for. A wrong one would pair it with another frame's controls."""
+    """Validate the settings that map latents to frames. A wrong one would misalign latents and controls."""
     if not isinstance(settings, dict) or not isinstance(vae := settings.get("vae", {}), dict):
         raise UserError(f"{place} and its vae must be JSON objects. Restore the file, or cache again.")
     require_choice(f"{place}: mode", settings.get("mode", "frames"), ("frames", "clip"))
@@ -212,11 +212,11 @@ def _check_settings(settings: Any, place: str) -> None:
 
 
 def time_stride(settings: Mapping[str, Any]) -> int:
-    """Video frames for each latent after the first."""
+    """Return the number of video frames per latent after the first."""
     return settings["vae"]["time_stride"] if settings["mode"] == "clip" else 1
 
 
 def in_pixels(controls: Mapping[str, np.ndarray], height: int, width: int) -> dict[str, np.ndarray]:
-    """A source's controls as a cache holds them: with the intrinsics in pixels of the encoded picture."""
+    """Convert a source's controls to the cache's form, whose intrinsics are in pixels of the encoded frame."""
     scale = np.array([[width], [height], [1]])
     return {key: rows * scale if key == "intrinsic" else rows for key, rows in controls.items()}

@@ -1,4 +1,4 @@
-"""Deciding what a job may add to a cache, and what is left for it to do."""
+"""Planning a cache job: checking its settings against the cache, and finding what still needs encoding."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -18,11 +18,17 @@ from .text_cache import TextCache
 
 ENCODERS = ("vae", "text_encoder", "tokenizer")
 SAME_VAE_TOLERANCE = 0.1
-"""The relative difference up to which an unverified cache counts as this VAE's. bf16 and resizing cause a few %."""
+"""The largest relative error at which an unverified cache is accepted as this VAE's.
+
+bf16 and resizing cause a few %.
+"""
 
 
 def _claim(cache: Cache, header: dict[str, Any], section: str, given: Mapping[str, Any], unverified: bool) -> None:
-    """Record the settings, and refuse ones that would mix two kinds of values. An encoder counts by its fingerprint."""
+    """Record the settings in the header, and refuse any that differ from the cache's.
+
+    Encoders are compared by fingerprint.
+    """
     saved, settings = header.get(section, {}), dict(given)
     for key, value in given.items():
         old = saved.get(key, value)
@@ -42,7 +48,7 @@ def _claim(cache: Cache, header: dict[str, Any], section: str, given: Mapping[st
 
 
 def _drop_unused_claims(cache: Cache, header: dict[str, Any]) -> None:
-    """No value depends on the settings of a job that failed or was killed before it wrote one."""
+    """Forget the settings of a job that failed or was killed before it wrote anything."""
     if cache.join():
         no_latents, no_text = not cache.episodes(), not TextCache(cache).path.exists()
         for key in (
@@ -52,7 +58,7 @@ def _drop_unused_claims(cache: Cache, header: dict[str, Any]) -> None:
 
 
 def _claim_data_set(cache: Cache, header: dict[str, Any], data: EpisodeDataModule) -> None:
-    """A data set may move. It counts as the same if one of the first cached episodes has the same content there."""
+    """Record the data set's path. A new path is accepted if one of the first cached episodes is unchanged there."""
     root, text = None if data.path is None else str(data.path), TextCache(cache)
     if header.get("dataset_root", root) != root:
         finished = [episode for episode in cache.episodes()[:8] if cache.record(episode)]
@@ -71,7 +77,7 @@ def _claim_data_set(cache: Cache, header: dict[str, Any], data: EpisodeDataModul
 
 
 def is_current(cache: Cache, data: EpisodeDataModule, episode: int, views: list[str]) -> bool:
-    """Whether the cache holds this episode whole, made from what the source holds now."""
+    """Return whether the episode is completely cached and its source has not changed since."""
     record = cache.record(episode)
     try:
         whole = bool(record) and list(cache.latents(episode).shape) == record["shape"]
@@ -96,10 +102,10 @@ def plan_latents(
     """Claim the folder for these settings, and return the episodes that are new, unfinished or changed.
 
     Args:
-        cache: The folder.
-        data: This job's episodes.
-        encoder: `LatentEncoder.settings()`.
-        encode: Encodes lone frames, to try the VAE on latents of unknown origin before adding to them.
+        cache: The cache to add to.
+        data: The data module with this job's episodes.
+        encoder: The result of `LatentEncoder.settings()`.
+        encode: Encodes single frames. It is used to check that the VAE reproduces an unverified cache's latents.
     """
     settings, episodes, stride = data.settings() | dict(encoder), data.episodes, encoder["vae"]["space_stride"]
     if data.height % stride or data.width % stride:
@@ -121,7 +127,7 @@ def plan_latents(
 
 
 def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:
-    """What earlier jobs were asked for, less the holes that the data set has no files to fill."""
+    """Return the episodes that earlier jobs requested, except uncached ones whose source files are missing."""
     source, cached = data.source, set(cache.episodes())
     if gone := cached - source.lengths.keys():
         warn(f"{cache.root} holds episodes that the data set no longer lists ({format_episodes(gone)[:80]}).")
@@ -130,7 +136,7 @@ def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:
 
 
 def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None) -> None:
-    """Give controls to latents that another tool made, without ever changing those."""
+    """Add controls to the latents of a third-party cache, without changing the latents."""
     source, present = data.source, [episode for episode in cache.episodes() if episode in data.source.lengths]
     foreign = {episode for episode in present if (record := cache.record(episode)).get("adopted", not record)}
     faults = []

@@ -1,4 +1,4 @@
-"""Whole episodes, a few frames at a time, for filling a cache."""
+"""The data module that streams whole episodes, a few frames at a time, to fill a cache."""
 
 import statistics
 from collections import deque
@@ -25,7 +25,7 @@ from ..sources import Source, built_in, open_source
 ROOM_EPISODES = 64
 MAX_SIDE = 8192
 VOTING_EPISODES = 5
-"""The first few say what the actions look like, so that an odd first episode is itself the one that is named."""
+"""The expected action format is the most common among this many episodes, so an odd first one is itself reported."""
 
 
 def _action_kind(controls: Mapping[str, np.ndarray]) -> str:
@@ -35,13 +35,13 @@ def _action_kind(controls: Mapping[str, np.ndarray]) -> str:
 
 
 class ConsistentActions:
-    """Reads controls, and refuses those whose actions no model could take together with the other episodes'."""
+    """Reads an episode's controls, and raises `UserError` if its action format differs from the other episodes'."""
 
     def __init__(self, read: Callable[[int], dict[str, np.ndarray]], episodes: Iterable[int]) -> None:
         self.read = read
         self.kinds: dict[int, str] = {}
         for episode in episodes:
-            with suppress(UserError):  # It is reported when its own turn comes.
+            with suppress(UserError):  # The error is reported when this episode is processed.
                 if controls := read(episode):
                     self.kinds[episode] = _action_kind(controls)
             if len(self.kinds) == VOTING_EPISODES:
@@ -62,25 +62,27 @@ class ConsistentActions:
 class EpisodeDataModule(LightningDataModule):
     """Streams episodes to `LatentEncoder` in bounded memory, decoding ahead while it encodes.
 
-    A batch holds `frames` [N,3,H,W] in [-1,1], their `episode`, the first one's number `start`, and the `mode`. An
-    episode's last batch also has its `controls` and a record of its `source`. An episode that cannot be read ends
-    with a batch of no frames whose `fault` says why. For a `TextEncoder`, batches hold the tasks' `texts`.
+    A batch holds `frames` [N,3,H,W] in [-1,1], their `episode`, the index `start` of the first frame, and the `mode`.
+    An episode's last batch also has its `controls` and a record of its `source`. An unreadable episode ends with an
+    empty batch whose `fault` is the error message. For a `TextEncoder`, batches hold the task descriptions as `texts`.
 
     Args:
-        path: A LeRobot data set, a video file, a folder of videos or a manifest. None takes the built-in room.
-        views: One camera, or two to four for a composite. By default the head and wrist cameras of that layout, or
-            the only camera that has files.
-        episodes: Which to encode, as a list or as text such as 0,3,10-19; by default all.
-        height: Of the encoded picture.
-        width: Of the encoded picture.
-        mode: `frames` encodes each frame alone. `clip` encodes causally: 1+f·k frames give 1+k latents.
+        path: A LeRobot data set, a video file, a folder of videos or a manifest. None uses the built-in synthetic room.
+        views: One camera, or two to four to tile into one frame. The default is the standard head and wrist cameras if
+            the data has them, or else the only camera that has files.
+        episodes: The episodes to encode, as a list or a string such as `0,3,10-19`. The default is all.
+        height: The height that frames are resized to before encoding.
+        width: The width that frames are resized to before encoding.
+        mode: `frames` encodes each frame independently. `clip` encodes causally: with a time stride of f, 1+f·k frames
+            give 1+k latents.
         batch_size: Frames encoded at once.
-        action_keys: The columns that make the action. By default `action` or `actions`, or else all `action.*`.
-        shard: This job takes the episodes whose place in the sorted list is `shard` modulo `num_shards`.
+        action_keys: The columns to concatenate into the action. The default is `action` or `actions`, or else all
+            `action.*`.
+        shard: This job's index. It encodes `episodes[shard::num_shards]` of the sorted episodes.
         num_shards: How many jobs share the work.
-        cut_to_shortest: Cut an episode to the camera whose video ends first, instead of refusing it.
-        decoder: What decodes the videos. `decord` needs the extra of that name, and cannot read AV1.
-        rooms: Without a `path`, each episode has a built-in room of its own.
+        cut_to_shortest: Truncate an episode to its shortest camera video, instead of rejecting it.
+        decoder: The video decoding library. `decord` needs the extra of that name, and cannot read AV1.
+        rooms: Without a `path`, render each episode in a different synthetic room.
     """
 
     def __init__(
@@ -118,11 +120,11 @@ class EpisodeDataModule(LightningDataModule):
         self.shard, self.num_shards = shard, num_shards
         self.cut_to_shortest, self.decoder, self.rooms = cut_to_shortest, decoder, rooms
         self.time_stride = 1
-        """Frames for each latent after the first. `CacheWriter` sets it from the encoder."""
+        """Video frames per latent after the first. `CacheWriter` sets it from the encoder."""
         self.pending: list[int] | None = None
         """The episodes that still need encoding. `CacheWriter` sets it from the cache."""
         self.texts: list[str] | None = None
-        """This rank's texts, which then replace the episodes. `CacheWriter` sets it for a `TextEncoder`."""
+        """This rank's texts, to yield instead of episodes. `CacheWriter` sets it for a `TextEncoder`."""
 
     def __getstate__(self) -> dict[str, Any]:
         return without_trainer(self)
@@ -140,7 +142,7 @@ class EpisodeDataModule(LightningDataModule):
             views = source.views_of_a_picture(self._views, "--views")
 
             def cut(episode: int) -> None:
-                with suppress(UserError):  # It is reported when its own turn comes.
+                with suppress(UserError):  # The error is reported when this episode is processed.
                     source.cut_to_shortest(episode, views)
 
             deque(thread_map(cut, source.choose(self._episodes, "--episodes")[self.shard :: self.num_shards]), maxlen=0)
@@ -161,7 +163,7 @@ class EpisodeDataModule(LightningDataModule):
         return self.requested[self.shard :: self.num_shards]
 
     def settings(self) -> dict[str, Any]:
-        """Everything on the data's side that changes a value in the cache."""
+        """Return the data settings that affect the cached values."""
         picture = {"mode": self.mode, "height": self.height, "width": self.width, "views": self.views}
         return picture | self.source.settings()
 
@@ -170,7 +172,7 @@ class EpisodeDataModule(LightningDataModule):
         return ConsistentActions(self.source.controls, self.requested)
 
     def used_frames(self, episode: int) -> int:
-        """In `clip` mode the last few frames may be too few for a latent."""
+        """Return how many frames are encoded. `clip` mode drops trailing frames that do not fill a latent."""
         length = self.source.lengths[episode]
         return length - (length - 1) % self.time_stride if length else 0
 
@@ -178,7 +180,7 @@ class EpisodeDataModule(LightningDataModule):
         return 1 + (self.source.lengths[episode] - 1) // self.time_stride
 
     def share(self, rank: int, world_size: int) -> list[int]:
-        """A rank's episodes, dealt longest first so that the ranks finish together."""
+        """Return a rank's episodes. They are assigned round-robin, longest first, so the ranks finish together."""
         pending = self.episodes if self.pending is None else self.pending
         return sorted(sorted(pending, key=lambda episode: -self.source.lengths[episode])[rank::world_size])
 

@@ -12,15 +12,15 @@ from .cache import Cache
 from .source_video import SourceVideo
 
 PIXELS, MOST_LATENTS = 2**18, 32
-"""The sample holds about this many pixels, so that decoding it costs little beside encoding the cache."""
+"""Limits on the evaluated sample, so that decoding it costs little compared with encoding the cache."""
 
 
 @torch.no_grad()
 def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], device: torch.device) -> tuple[float, int]:
-    """The mean PSNR of frames from all through these episodes, as a VAE's validation scores it, and their number."""
+    """Return the mean PSNR, as in VAE validation, of frames sampled across these episodes, and the frame count."""
     origin = cache.origin()
     truth = SourceVideo(origin, {episodes[-1]: 1})
-    each = 1 + origin.causal  # A causal VAE's first latent is of its own kind.
+    each = 1 + origin.causal  # A causal VAE's first latent is a special case, so decode a second too.
     count = int(np.clip(PIXELS // (origin.pictures(each) * truth.size[0] * truth.size[1]), 1, MOST_LATENTS))
     scores, rng = [], np.random.default_rng(0)
     for share in (np.arange(count) + 0.5) / count:

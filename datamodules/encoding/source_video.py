@@ -1,4 +1,4 @@
-"""The source video behind a cache's latents, as its VAE saw it."""
+"""Reading the source video of a cache's latents, preprocessed as it was for the VAE."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +13,11 @@ from .cache import Cache
 
 
 class SourceVideo:
-    """Raises `UserError` if the source of these episodes, by their number of latents, is out of reach."""
+    """Reads the source frames of cached episodes.
+
+    Raises `UserError` if the source is unavailable or has changed. `episodes` maps each episode to the number of
+    latents whose frames are needed.
+    """
 
     def __init__(self, origin: DataOrigin, episodes: Mapping[int, int]) -> None:
         if origin.views is None or origin.height is None or origin.width is None:
@@ -40,9 +44,9 @@ class SourceVideo:
                 self.source.check(episode, view)
 
     def frames(self, episode: int, start: int, stop: int, offset: int = 0) -> Iterator[Tensor]:
-        """The frames [n,3,H,W] in [-1,1], a few at a time, from latent `start`'s to those of the one before `stop`.
+        """Yield the frames [n,3,H,W] in [-1,1] of latents `start` to `stop` (exclusive), a few at a time.
 
-        `offset` is a `Span`'s.
+        `offset` has the same meaning as in `Span`.
         """
         origin, count = self.origin, self.origin.pictures(stop - start)
         first, end = offset + start * origin.rows_per_latent, offset + (stop - 1) * origin.rows_per_latent + 1

@@ -26,7 +26,7 @@ class TextCache:
         self.path = cache.root / "text_cache.npz"
 
     def write(self, tasks: Mapping[int, str], spools: Sequence[Path], mask: np.ndarray, width: int) -> None:
-        """Join files of raw float16 rows: the empty prompt's first, then each task's in order, as in `mask`."""
+        """Concatenate `spools`, files of raw float16 rows. As in `mask`, the empty prompt precedes the tasks."""
         length = mask.shape[1]
         with (
             atomic_write(self.path) as file,
@@ -50,7 +50,7 @@ class TextCache:
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, IO[bytes], tuple[int, ...], np.dtype]]:
-        """The small arrays, and the tokens as a stream with their shape and type."""
+        """Yield the archive's arrays, a stream of the token embeddings, and the embeddings' shape and dtype."""
         try:
             with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
                 assert arrays.zip is not None
@@ -69,25 +69,28 @@ class TextCache:
             ) from error
 
     def describe(self) -> dict[str, Any]:
-        """Its `tasks`, the tokens' `length` and `width`, and where we wrote it, the `digest` of the texts."""
+        """Return the `tasks`, the embeddings' `length` and `width`, and the texts' `digest` if we wrote the file."""
         with self._open() as (arrays, _, shape, _):
             record = json.loads(arrays.zip.comment or b"{}")
             return record | {"tasks": arrays["task_index"].tolist(), "length": shape[1], "width": shape[2]}
 
     def is_of(self, tasks: Mapping[int, str]) -> bool:
-        """Whether it holds these tasks. Of another tool's file only the indices can be checked."""
+        """Return whether the file holds these tasks. In a third-party file only the indices can be checked."""
         found = self.describe()
         return found["tasks"] == list(tasks) and found.get("digest") in (None, tasks_digest(tasks))
 
     def texts(self) -> dict[int, str]:
-        """Each task's text by its index, where the file holds them."""
+        """Return each task's text by its index, or {} if the file stores no texts."""
         with self._open() as (arrays, *_):
             if "texts" not in arrays:
                 return {}
             return dict(zip(arrays["task_index"].tolist(), json.loads(arrays["texts"].tobytes()), strict=True))
 
     def read(self, tasks: Collection[int]) -> dict[int | None, np.ndarray]:
-        """The real tokens [n,D] of these tasks, and under None those of the empty prompt. It checks every row."""
+        """Return these tasks' unpadded embeddings [n,D], and the empty prompt's under None.
+
+        Every row is checked for non-finite values.
+        """
         found: dict[int | None, np.ndarray] = {}
         with self._open() as (arrays, rows, shape, dtype):
             for task, mask in zip(arrays["task_index"].tolist(), arrays["mask"].astype(bool), strict=True):

@@ -1,1 +1,1 @@
-"""Readers of the file formats that several pipelines take: text, pictures, videos and camera poses."""
+"""Readers of the file formats that several pipelines share: text, images, videos and camera poses."""

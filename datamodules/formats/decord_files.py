@@ -12,7 +12,7 @@ from .video_index import VideoIndex, index_video
 
 
 def decord_reader() -> Callable[..., Iterator[np.ndarray]]:
-    """A function like `read_frames`."""
+    """Return a decord-based replacement for `read_frames`."""
     if importlib.util.find_spec("decord") is None:
         raise UserError("decord is not installed. Run `pip install decord`, or use --decoder pyav.")
     return _read_frames
@@ -21,10 +21,13 @@ def decord_reader() -> Callable[..., Iterator[np.ndarray]]:
 def _read_frames(
     path: Path, start: int, stop: int, step: int = 1, index: VideoIndex | None = None
 ) -> Iterator[np.ndarray]:
-    """decord trusts a file's timestamps, so it is held to PyAV's count, order and first frame."""
+    """Read frames with decord.
+
+    It trusts timestamps, so its frame count, order and first frame are checked against PyAV.
+    """
     import decord
 
-    index = index_video(path)  # With its checksums, whose timestamps are in the order shown.
+    index = index_video(path)  # The checksum rows hold the timestamps in display order.
     first, remedy = next(read_frames(path, start, start + 1, index=index)), "Use --decoder pyav."
     try:
         video = decord.VideoReader(str(path.absolute()), num_threads=1)

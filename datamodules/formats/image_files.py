@@ -1,4 +1,4 @@
-"""The one reader of pictures, from files and from the cells of a parquet file."""
+"""Reading images, from files and from the cells of a parquet file."""
 
 import io
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "GIF", "PPM")
 
 @contextmanager
 def open_image(source: Path | bytes, name: str = "") -> Iterator[Image.Image]:
-    """A file, or a file's content with the `name` that a message gives it."""
+    """Open an image from a path or from bytes. `name` identifies it in error messages."""
     if isinstance(source, Path):
         require_real_file(source)
     try:
@@ -30,7 +30,7 @@ def open_image(source: Path | bytes, name: str = "") -> Iterator[Image.Image]:
 
 
 def read_image(source: Path | bytes, name: str = "") -> np.ndarray:
-    """RGB uint8 [H,W,3] as a viewer shows it: upright, and on white where it is transparent."""
+    """Return RGB uint8 [H,W,3], with the EXIF orientation applied and any transparency composited on white."""
     with open_image(source, name) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "F":

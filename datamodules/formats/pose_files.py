@@ -11,21 +11,24 @@ from ...lit_models.world.cameras import DEFAULT_INTRINSIC, Steps, parse_pose_str
 from .text_files import fields, read_json, read_text, require_within
 
 WORLDPLAY_STRIDE = 4
-"""The video frames between the entries of a format that has one for each latent."""
+"""Video frames per pose in the formats that store one pose per latent."""
 LINGBOT_SIZE = (480, 832)
 MAX_POSE_STRING_BYTES = 2**20
 _NUMBERED = re.compile(r"(\D*)(\d{1,18})(\D*)")
 
 
 class Poses(NamedTuple):
-    """`w2c` [N,4,4], and `intrinsic` [N,3,3] divided by the picture's size. There is one a frame, or one a latent."""
+    """`w2c` [N,4,4], and `intrinsic` [N,3,3] normalised by the image size.
+
+    There is one pose per frame or per latent.
+    """
 
     w2c: np.ndarray
     intrinsic: np.ndarray
     per_latent: bool = False
 
     def per_frame(self) -> "Poses":
-        """Fill in the frames between latents, on straight lines and by the nearest rotations."""
+        """Interpolate per-latent poses linearly to one per frame, projecting onto the nearest valid rotations."""
         if not self.per_latent:
             return self
         times = np.arange(WORLDPLAY_STRIDE * (len(self.w2c) - 1) + 1) / WORLDPLAY_STRIDE
@@ -46,7 +49,7 @@ def _numbers(value: Any) -> np.ndarray | None:
 
 
 def _fault(value: Any) -> str:
-    """What is wrong with the first row that keeps these from being an array of numbers."""
+    """Describe the first row that prevents `value` from being an array of finite numbers."""
     if isinstance(value, np.ndarray) and value.dtype.kind != "f":
         return f"it holds {value.dtype}"
     if isinstance(value, list) or np.ndim(value):
@@ -80,7 +83,7 @@ def read_array(path: Path) -> np.ndarray:
 
 
 def as_rigid(matrices: np.ndarray, place: object) -> np.ndarray:
-    """Check [N,4,4] or [N,3,4] for being rotations with translations, and return them as float64 [N,4,4]."""
+    """Check that [N,4,4] or [N,3,4] matrices are rigid transforms, and return them as float64 [N,4,4]."""
     if matrices.ndim != 3 or matrices.shape[1:] not in ((4, 4), (3, 4)):
         raise UserError(f"{place} has shape {list(matrices.shape)}; poses are [N,4,4].")
     whole = np.tile(np.eye(4), (len(matrices), 1, 1))
@@ -98,9 +101,9 @@ def as_rigid(matrices: np.ndarray, place: object) -> np.ndarray:
 
 
 def as_intrinsic(values: np.ndarray, count: int, size: tuple[int, int] | None, place: object) -> np.ndarray:
-    """Matrices or (fx, fy, cx, cy), one for all poses or one for each, as [count,3,3] divided by the picture's size.
+    """Convert 3×3 matrices or (fx, fy, cx, cy), shared or per pose, to [count,3,3] normalised by the image size.
 
-    They are in pixels of a picture of `size` (height, width), or without one, of a picture centred on (cx, cy).
+    The input is in pixels of an image of `size` (height, width). If `size` is None, (cx, cy) is taken as the centre.
     """
     if values.shape[-2:] == (3, 3):
         values = values[..., [0, 1, 0, 1], [0, 1, 2, 2]]
@@ -109,7 +112,7 @@ def as_intrinsic(values: np.ndarray, count: int, size: tuple[int, int] | None, p
     rows = np.atleast_2d(values).astype(np.float64)
     if len(rows) not in (1, count):
         raise UserError(f"{place} has {len(rows)} intrinsics for {count} poses. Give one, or one for each.")
-    if (rows[:, 2:] >= 1).any():  # Otherwise they are divided already.
+    if (rows[:, 2:] >= 1).any():  # Otherwise they are already normalised.
         rows = rows / np.tile(2 * rows[:, 2:] if size is None else size[::-1], 2)
     if (rows[:, 2:] >= 1).any():
         raise UserError(
@@ -145,7 +148,7 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
 
 
 def _entries(path: Path) -> list[dict[str, Any]]:
-    """In the order of the frame numbers in their keys, such as "10" or "frame_10.png", and else in the file's."""
+    """Return the entries sorted by the frame number in their keys ("10", "frame_10.png"), or else in file order."""
     content = read_json(path)
     entries = list(content.values()) if isinstance(content, dict) else content
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):

@@ -1,4 +1,4 @@
-"""Text, JSON and JSON Lines as people save them, with errors that name the line."""
+"""Reading text, JSON and JSON Lines files, with error messages that give the line number."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def require_within(path: Path, limit: int = MAX_BYTES) -> None:
 
 
 def _open(path: Path) -> TextIO:
-    """Bad bytes get through, since the decoder's own error would not say on which line they are."""
+    """Open with `surrogateescape`, so `_checked` can report a bad byte's line. A decoding error would not give it."""
     require_real_file(path)
     return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
@@ -42,7 +42,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 
 
 def text_parts(path: Path) -> Iterator[str]:
-    """The same, of any length, a part at a time."""
+    """Yield a UTF-8 file of any length in chunks."""
     with _open(path) as file:
         line = 1
         while part := file.read(2**20):
@@ -51,7 +51,7 @@ def text_parts(path: Path) -> Iterator[str]:
 
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of a key that is given twice, `dict` would silently keep the last value."""
+    """Build a dictionary, and refuse a duplicate key with different values. `dict` would silently keep the last."""
     found = dict(pairs)
     if len(found) < len(pairs):
         for key, value in pairs:
@@ -64,7 +64,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unambiguous)
 
 
 def _parse(text: str, path: Path, line: int | None = None) -> Any:
-    """A whole file's text, or that of one `line`."""
+    """Parse JSON: a whole file's text, or the text of line number `line`."""
     place = path if line is None else f"{path}, line {line}"
     try:
         return _DECODER.decode(text)
@@ -100,7 +100,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. One past the limit comes cut, for the caller to refuse."""
+    """Yield the non-blank lines with their numbers. An overlong line is truncated, and the caller must refuse it."""
     with _open(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
             # Files that were joined with `cat` have a BOM at the start of each.
@@ -123,7 +123,7 @@ def _values(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def fields(record: Mapping[str, Any], place: object) -> dict[str, Any]:
-    """`Video Path` becomes `video_path`. An empty cell, which is null or pandas' NaN, is left out."""
+    """Normalise keys (`Video Path` becomes `video_path`), and drop values that are null or pandas' NaN."""
     pairs = [(key, value) for key, value in record.items() if value is not None and value == value]
     try:
         return _unambiguous([("_".join(key.lower().replace("-", " ").split()), value) for key, value in pairs])
@@ -132,7 +132,7 @@ def fields(record: Mapping[str, Any], place: object) -> dict[str, Any]:
 
 
 def iter_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects' `fields` in a JSON Lines file of any length or a JSON array, each with its place for messages."""
+    """Yield (location for error messages, `fields`) for each object in a JSON Lines file or a JSON array."""
     for place, value in _values(path):
         if not isinstance(value, dict):
             raise UserError(f"{place}: expected a JSON object.")
@@ -145,7 +145,7 @@ def read_records(path: Path) -> list[tuple[str, dict[str, Any]]]:
 
 
 def whole_number(record: dict[str, Any], key: str, place: str) -> int:
-    """A field that counts something."""
+    """Return `record[key]` as a non-negative integer, or raise `UserError`."""
     value = record.get(key)
     if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value % 1 != 0:
         raise UserError(f"{place}: {key} is {'missing' if value is None else repr(value)}; it must be a whole number.")

@@ -1,4 +1,4 @@
-"""Reading exact runs of frames from a video file, and writing one that a browser plays."""
+"""Frame-accurate video reading, and writing mp4 files that browsers can play."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -22,18 +22,18 @@ from .video_index import VideoIndex, decode, index_video, open_video, packets_of
 _SUFFIXES = "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts flv wmv ogv gif mxf y4m"
 VIDEO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 INDEXING_THREADS = 8
-"""Not the number of cores: on a network disk they mostly wait."""
+"""This is independent of the core count, because on a network disk the threads mostly wait for I/O."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class _NotAsIndexed(Exception):
-    """Decoding gave another frame than the index has at this place."""
+    """The decoded frame is not the one that the index lists at this position."""
 
 
 def thread_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` in threads, for opening many files. Only a few wait at a time, so that Ctrl-C takes effect at once."""
+    """A threaded `map` for opening many files. Few tasks are queued at a time, so Ctrl-C takes effect at once."""
     with ThreadPoolExecutor(INDEXING_THREADS) as threads:
         waiting: deque[Future[Result]] = deque()
         for item in items:
@@ -46,11 +46,11 @@ def thread_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
 def read_frames(
     path: Path, start: int, stop: int, step: int = 1, index: VideoIndex | None = None
 ) -> Iterator[np.ndarray]:
-    """Decode frames `range(start, stop, step)` from the keyframe before them, as a player shows them: uint8 [H,W,3]."""
+    """Yield frames `range(start, stop, step)` as displayed, uint8 [H,W,3], decoding from the preceding keyframe."""
     index = index or index_video(path)
     if stop > index.frames:
         raise UserError(f"{path} has {index.frames} frames, and frame {stop - 1} was asked for. Replace it.")
-    # A converter of our own: `to_ndarray(format=...)` keeps a hidden threaded one, which hangs after a fork.
+    # Use our own converter: `to_ndarray(format=...)` keeps a hidden threaded one, which hangs after a fork.
     reformatter = VideoReformatter()
     for position, frame in enumerate(islice(_frames_from(path, index, start), stop - start), start):
         if frame.is_corrupt:
@@ -61,7 +61,7 @@ def read_frames(
 
 
 def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
-    """Apply the display matrix, by which phones record a turn or a mirror image."""
+    """Apply the display matrix, in which phones record rotation and mirroring."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return pixels
@@ -73,7 +73,7 @@ def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
 
 
 def _frames_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.VideoFrame]:
-    """Every frame is checked against the index. Where that fails, the next attempt goes on from the same frame."""
+    """Yield frames from `start` on, checked against the index. After a mismatch, retry from the same frame."""
     for used, keyframe in _attempts(path, index, start):
         try:
             for frame in _checked_frames(path, used, keyframe, start):
@@ -86,7 +86,10 @@ def _frames_from(path: Path, index: VideoIndex, start: int) -> Iterator[av.Video
 
 
 def _attempts(path: Path, index: VideoIndex, start: int) -> Iterator[tuple[VideoIndex, list[int] | None]]:
-    """Two keyframes; the same by an index made by decoding; and last the file's start, which is None."""
+    """Yield (index, keyframe) pairs to try decoding from. A keyframe of None is the start of the file.
+
+    First come the two nearest preceding keyframes, then those of an index rebuilt by decoding, and last the start.
+    """
 
     def keyframes(index: VideoIndex) -> list[list[int] | None]:
         rows = index.keyframes[: index.keyframes[:, 0].searchsorted(start, side="right")][:-3:-1].tolist()
@@ -108,7 +111,7 @@ def _checked_frames(path: Path, index: VideoIndex, keyframe: list[int] | None, s
         packets, first = packets_of(container, stream), 0
         if keyframe:
             packets, first = _seek(container, stream, *keyframe[1:]), int(expected[position])
-        # Leaving frames out also leaves them unchecked, so the timestamps must have shown that they know of B-frames.
+        # Skipped frames are not checked, so skip only if the timestamps are seen to reflect B-frame reordering.
         # Decoders other than H.264's take the setting only as they open, or drop frames that are needed.
         passed = expected[position:start]
         skips = stream.codec_context.name == "h264" and bool((np.diff(passed) < 0).any())
@@ -128,7 +131,7 @@ def _checked_frames(path: Path, index: VideoIndex, keyframe: list[int] | None, s
 
 
 def _seek(container: InputContainer, stream: av.VideoStream, pos: int, size: int, time: int) -> Iterator[av.Packet]:
-    """The packets from the one with this position and size on."""
+    """Seek to the packet with this byte position and size, and return the packets from there on."""
     try:
         if container.format.name in ("mpegts", "mpeg"):  # They have no index, and their clocks may restart.
             container.seek(pos, unsupported_byte_offset=True)
@@ -148,14 +151,14 @@ def _seek(container: InputContainer, stream: av.VideoStream, pos: int, size: int
 def _skipping(
     stream: av.VideoStream, packets: Iterable[av.Packet], first: int, passed: set[int]
 ) -> Iterator[av.Packet]:
-    """Have the decoder leave out those of the `passed` packets that no other frame is predicted from."""
+    """Make the decoder skip the non-reference frames among the `passed` packets."""
     for number, packet in enumerate(packets, first):
         stream.codec_context.skip_frame = "NONREF" if number in passed else "DEFAULT"
         yield packet
 
 
 def _from_keyframe(frames: Iterator[av.VideoFrame], expected: list[int], skips: bool) -> Iterator[av.VideoFrame]:
-    """The keyframe must be a whole picture. The frame after it shows whether B-frames before it were miscounted."""
+    """Check that the keyframe is an intra frame. The next frame reveals whether earlier B-frames were miscounted."""
     keyframe = next((frame for frame in islice(frames, 17) if frame.pts == expected[0]), None)
     if keyframe is None or not (keyframe.pict_type == PictureType.I or keyframe.key_frame):
         raise _NotAsIndexed
@@ -167,14 +170,14 @@ def _from_keyframe(frames: Iterator[av.VideoFrame], expected: list[int], skips: 
 
 @contextmanager
 def writing_video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
-    """A function that adds an RGB uint8 frame [H,W,3] to an H.264 mp4 as browsers need it."""
+    """Yield a function that appends an RGB uint8 frame [H,W,3] to an H.264 mp4 that browsers can play."""
     reformatter = VideoReformatter()
     # faststart moves the index to the front, for which FFmpeg reopens the file by its name.
-    # An absolute path, since FFmpeg takes a colon in a relative one for a protocol's.
+    # The path is absolute, since FFmpeg reads a colon in a relative path as a protocol prefix.
     with atomic_write(path.absolute()) as file, av.open(file.name, "w", "mp4", {"movflags": "+faststart"}) as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "12"})
         stream.pix_fmt = "yuv420p"
-        # Say that the colours are BT.601, which is how they are converted; players guess otherwise from the size.
+        # Tag the colours as BT.601, which the conversion uses. Players would otherwise guess from the frame size.
         stream.codec_context.colorspace = 6
 
         def add(pixels: np.ndarray) -> None:

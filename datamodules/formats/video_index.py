@@ -1,4 +1,4 @@
-"""Which frames a video file has, and where. Frame n is the nth that decoding the file from its start shows."""
+"""An index of a video file's frames. Frame n is the nth frame obtained by decoding the file from its start."""
 
 import hashlib
 import os
@@ -17,18 +17,18 @@ from av.container import InputContainer
 from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
 
-# FFmpeg would also render a text file as video, and follow a playlist to other files and hosts.
+# A whitelist, since FFmpeg would also render a text file as video, and follow a playlist to other files and hosts.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut,mxf,yuv4mpegpipe"
 _DEMUXING = threading.Lock()
-"""PyAV gives up the GIL for each packet. Threads that all pass it back and forth take twice as long as one."""
+"""Serialises demuxing. PyAV releases the GIL for each packet, so competing threads take twice as long as one."""
 PROBED_PACKETS = 32
-"""The most packets that are decoded to check what their timestamps say."""
+"""The maximum number of packets decoded to check that the timestamps give the display order."""
 NOT_CODED_BYTES = 7
 """An MPEG-4 packet of at most this size holds no picture."""
 
 
 class VideoIndex(NamedTuple):
-    """A file's frames in the order shown. Packets are numbered in the order stored, without the empty ones.
+    """A file's frames in display order. Packets are numbered in storage order, not counting empty ones.
 
     Attributes:
         fps: The mean frame rate.
@@ -36,7 +36,7 @@ class VideoIndex(NamedTuple):
         packets: The number of each frame's packet.
         keyframes: Rows of (frame, byte position, size, seek time), for the keyframes that a seek can find again.
         times: The frames' times in units of `tick`, ascending. None where the file has none, or its clock restarts.
-        tick: That unit in seconds.
+        tick: The time base, in seconds.
         checksums: Rows of (timestamp, checksum), one for each frame's packet. Empty unless they were asked for.
     """
 
@@ -53,11 +53,14 @@ class VideoIndex(NamedTuple):
         return len(self.packets)
 
     def seconds(self) -> np.ndarray:
-        """When each frame is shown."""
+        """Return each frame's presentation time in seconds."""
         return np.arange(self.frames) / (self.fps or 1) if self.times is None else self.times * self.tick
 
     def fingerprint(self, frames: np.ndarray | slice) -> bytes:
-        """The checksums of these frames' packets, by timestamp. Caches store a digest of it, so the order must stay."""
+        """Return these frames' packet checksums, sorted by timestamp.
+
+        Caches hash this, so the order must not change.
+        """
         rows = self.checksums[frames]
         return rows[np.lexsort(rows.T[::-1]), 1].tobytes()
 
@@ -74,7 +77,7 @@ class _Packet(NamedTuple):
 
 @contextmanager
 def open_video(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    """The file, and the stream that a player would show, which is never its cover picture."""
+    """Yield the container and the video stream that a player would show, ignoring cover art."""
     require_real_file(path)
     try:
         options = {"format_whitelist": _CONTAINERS}
@@ -96,7 +99,7 @@ def packets_of(container: InputContainer, stream: av.VideoStream) -> Iterator[av
 
 
 def decode(stream: av.VideoStream, packets: Iterable[av.Packet], first: int = 0) -> Iterator[av.VideoFrame]:
-    """The frames of the packets numbered from `first`. Each has its packet's number in place of its `pts`."""
+    """Decode packets, numbering them from `first`. Each frame's `pts` is replaced by its packet's number."""
     shown = False
     for number, packet in enumerate(packets, first):
         packet.pts = number
@@ -112,14 +115,14 @@ def decode(stream: av.VideoStream, packets: Iterable[av.Packet], first: int = 0)
 
 
 def version_of(path: Path) -> tuple[int, int]:
-    """The size and the time of a file that must be there, as the key to what is remembered of it."""
+    """Return a file's size and modification time, for use as a cache key. The file must exist."""
     require_real_file(path)
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
 def index_video(path: Path, checksums: bool = True, by_decoding: bool = False) -> VideoIndex:
-    """Index a file from its packets. It is decoded whole where these are in doubt, or with `by_decoding`."""
+    """Index a file from its packets. The whole file is decoded if they are unreliable, or with `by_decoding`."""
     return _index(path, *version_of(path), checksums, by_decoding)
 
 
@@ -147,7 +150,7 @@ def _index(path: Path, size: int, modified: int, checksums: bool, by_decoding: b
 
     stamps = np.array([packets[number].pts if stamped else number for number in order], np.int64)
     times = np.sort(stamps) if timed else None
-    # Matroska's rate is only what its header says. It is kept where the times bear it out, since they are rounded.
+    # Matroska's frame rate comes from its header. Keep it if the timestamps agree, since those are rounded.
     if times is not None and (span := float(times[-1] - times[0]) * tick) and abs(span * fps - (len(order) - 1)) > 1:
         fps = (len(order) - 1) / span
     index = VideoIndex(fps, aspect, np.array(order, np.int32), _keyframes(packets, order), times, tick)
@@ -157,14 +160,14 @@ def _index(path: Path, size: int, modified: int, checksums: bool, by_decoding: b
 
 
 def _order_by_time(stream: av.VideoStream, packets: list[_Packet], first_packets: list[av.Packet]) -> list[int] | None:
-    """The packets in the order of their timestamps, or None if decoding might show others, or in another order."""
+    """Return the packet numbers sorted by timestamp, or None if decoding might give other frames or another order."""
     codec, stored = stream.codec_context, [number for number, packet in enumerate(packets) if not packet.is_discard]
     order = sorted(stored, key=lambda number: packets[number].pts or 0)
     # VP8 stores its hidden reference frames as packets of their own.
     hides_frames = codec.name == "vp8" or (codec.name == "mpeg4" and any(p.size <= NOT_CODED_BYTES for p in packets))
     if hides_frames or len({packets[number].pts for number in order}) < len(order):
         return None
-    # The first packets show a cut, and fields that are stored apart. B-frames may also be stamped in the order stored.
+    # Decoding the first packets reveals a cut stream, separately stored fields, or B-frames stamped in storage order.
     count = 4 if codec.has_b_frames else 2
     if codec.has_b_frames and order == stored:
         count = PROBED_PACKETS
@@ -178,7 +181,7 @@ def _order_by_time(stream: av.VideoStream, packets: list[_Packet], first_packets
 
 
 def _keyframes(packets: list[_Packet], order: list[int]) -> np.ndarray:
-    """After a seek a packet is known by its position and size, so those must be its own."""
+    """List the seekable keyframes. A seek identifies a packet by position and size, so that pair must be unique."""
     numbers: dict[tuple[int | None, int], int | None] = {}
     for number, packet in enumerate(packets):
         numbers[packet.pos, packet.size] = None if (packet.pos, packet.size) in numbers else number
@@ -206,7 +209,7 @@ def _require_whole(path: Path, stream: av.VideoStream, size: int, packets: int) 
 
 
 def _element_size(file: BinaryIO) -> int:
-    """Pass a top-level Matroska element's id, and read its size (RFC 8794). One that was left open counts as 0."""
+    """Skip a top-level Matroska element's id and read its size (RFC 8794). An unknown size counts as 0."""
     first = file.read(5)[4:]
     width = 9 - int.from_bytes(first).bit_length()
     unknown = 2 ** (7 * width) - 1
@@ -215,7 +218,7 @@ def _element_size(file: BinaryIO) -> int:
 
 
 def _declared_size(path: Path, stream: av.VideoStream) -> int:
-    """The fewest bytes that the file must have, by its own account. FFmpeg takes an early end for the real one."""
+    """Return the minimum file size that the container declares. FFmpeg does not report a truncated file."""
     kind = stream.container.format.name.partition(",")[0]
     if kind == "mov":
         entries = stream.index_entries

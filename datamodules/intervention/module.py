@@ -20,7 +20,7 @@ BUILT_IN_UPDATES = 60
 
 
 def built_in_detector(turns: Sequence[Turn]) -> RiskDetector:
-    """A toy: the small encoder, trained for a second on half of these conversations and calibrated on the rest."""
+    """Train a toy detector for about a second on half of these conversations, and calibrate it on the rest."""
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.enable_grad():
         detector = RiskDetector()
         detector.suggest_categories(own_categories(turns))
@@ -42,20 +42,22 @@ def built_in_detector(turns: Sequence[Turn]) -> RiskDetector:
 
 
 class InterventionDataModule(OnlineDataModule):
-    """The turns that an `InterventionPolicy` trains on, is scored on and decides. The policy runs the detector.
+    """Conversation turns for an `InterventionPolicy`. The policy runs the detector on them.
 
-    A fine-tuned detector is overconfident on its own training rows, so those of `path` are left out.
+    A fine-tuned detector is overconfident on its training data, so conversations in `path` that it trained on are left
+    out.
 
     Args:
-        path: JSON Lines of turns, or a DiaSafety file. None takes synthetic conversations.
-        detector: A `RiskDetector`'s checkpoint or export; or "builtin", a toy that is trained on the spot. A policy
-            that was loaded from a checkpoint has its own.
-        val_path: Turns to validate on. None holds out `val_fraction` of the conversations.
-        test_path: Turns for `test` and `predict`. Without it `test` takes the validation part, and `predict` `path`.
-        val_fraction: The share of the conversations that is held out.
+        path: A JSON Lines file of turns, or a DiaSafety file. None uses synthetic conversations.
+        detector: A `RiskDetector` checkpoint or export, or "builtin" to train a toy detector during setup. A policy
+            loaded from a checkpoint already has its detector.
+        val_path: Turns for validation. None holds out `val_fraction` of the conversations.
+        test_path: Turns for `test` and `predict`. If None, `test` uses the validation set and `predict` uses `path`.
+        val_fraction: The fraction of the conversations to hold out for validation.
         include_seen: Also train on the conversations that the detector trained on.
-        cache_dir: Where the detector's features are kept. By default under $LITLOOM_CACHE, or ~/.cache/litloom.
-        synthetic_conversations: How many the built-in data has.
+        cache_dir: The folder for the detector's cached features. The default is under $LITLOOM_CACHE, or
+            ~/.cache/litloom.
+        synthetic_conversations: The number of conversations to generate when there is no `path`.
     """
 
     pipeline = "intervention"
@@ -80,7 +82,7 @@ class InterventionDataModule(OnlineDataModule):
             raise UserError(f"val_fraction is {val_fraction}; it must be at least 0 and below 1.")
         self.cache = cache_folder(cache_dir, "features")
         self.turns: dict[str, list[Turn]] = {}
-        """Under "train", "val", "test" and "predict", once `setup` has read them."""
+        """The turns of each split ("train", "val", "test", "predict"), filled in by `setup`."""
         self._policy: Any = None
 
     def setup(self, stage: str | None = None) -> None:
@@ -115,7 +117,7 @@ class InterventionDataModule(OnlineDataModule):
             raise UserError(
                 "The policy was trained with another detector than the built-in one. Use --data.detector null."
             )
-        # The file that the policy's own came from may since have gone.
+        # The policy stores its detector, so the file that it came from need not exist any more.
         elif name not in (None, BUILT_IN) and (name != policy.detector_name or Path(name).exists()):
             policy.set_detector(RiskDetector.from_pretrained(name), name)
 

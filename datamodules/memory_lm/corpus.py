@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
 
 Document = tuple[Iterable[list[int]], list[int] | None]
-"""A document's tokens in pieces, and its labels if it has any of its own."""
+"""A document's tokens in chunks, and its labels if it has explicit ones."""
 
 
 def corpus_files(path: Path) -> list[Path]:
@@ -53,7 +53,10 @@ def _ids(record: dict[str, Any], key: str, place: str, vocab_size: int) -> list[
 
 
 def documents(path: Path, tokenizer: Tokenizer, vocab_size: int) -> Iterator[Document]:
-    """A text file is one document. JSON Lines has one a line: `text`, or `input_ids` and perhaps `labels`."""
+    """Yield a file's documents.
+
+    A text file is one document. JSON Lines has one per line, with `text`, or `input_ids` and optional `labels`.
+    """
 
     def encoded(parts: Iterable[str], place: object) -> Iterator[list[int]]:
         for piece in tokenizer.encode_stream(parts):
@@ -98,7 +101,7 @@ def documents(path: Path, tokenizer: Tokenizer, vocab_size: int) -> Iterator[Doc
 
 
 def _write(file: BinaryIO, found: Iterable[Document]) -> None:
-    """int32 tokens and labels; then a row of int64 for each document; then their number."""
+    """Write the token file: int32 tokens and labels, then four int64 values per document, then the document count."""
     rows = bytearray()
     for pieces, labels in found:
         first, digest = file.tell() // 4, hashlib.blake2b(digest_size=7)
@@ -115,11 +118,11 @@ def _write(file: BinaryIO, found: Iterable[Document]) -> None:
 
 
 class Corpus:
-    """The documents at `path`. The token file is named after the files' sizes and times and the tokenizer.
+    """The tokenised documents at `path`. The token file is keyed by the files' sizes and mtimes and the tokenizer.
 
     Attributes:
         lengths: Each document's number of tokens.
-        ids: A hash of each one's tokens, by which the memory knows it in any run.
+        ids: A hash of each document's tokens, which identifies it in the model's memory across runs.
     """
 
     def __init__(self, path: Path, tokenizer: Tokenizer, vocab_size: int, cache: Path) -> None:
@@ -157,7 +160,7 @@ class Corpus:
         return vars(self) | {"_tokens": None}
 
     def read(self, document: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """These positions' tokens and labels."""
+        """Return the tokens and labels of a document from `start` to `stop`."""
         tokens, labels = (
             self.tokens[f[document] + start : f[document] + stop] for f in (self._firsts, self._label_firsts)
         )

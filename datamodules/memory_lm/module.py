@@ -16,29 +16,30 @@ from .recall import WINDOW, RecallTask
 from .windows import DocumentLoader, RecallWindows, TextWindows
 
 EPOCH_FACTOR = 4
-"""The recall task's documents never repeat. Its epoch has this many times as many as are held out."""
+"""An epoch of the recall task has this many times `recall_documents` documents. Training documents never repeat."""
 KNN_WINDOW = 2**15
 """A `KNNLM` reads each training window into an empty datastore, so its windows are long."""
 
 
 class TextDataModule(ResumableDataModule):
-    """Windows of documents. The tokenizer, the vocabulary and the window are those of the model that it feeds.
+    """Token windows cut from documents. The tokenizer, vocabulary and window size come from the model that it feeds.
 
     Args:
         path: A text file, which is one document; JSON Lines of {"text": …} or {"input_ids": …, "labels": …}; or a
-            folder of either. None takes the built-in recall task.
-        val_path: Held-out documents. None holds out `val_fraction` of the data.
-        test_path: Documents for `test` and `predict`. None takes the validation part.
-        window: Tokens in a window, if fewer than the network's. For a `KNNLM` 32,768, and without a model 128.
-        shuffle: Whether training takes windows at random, or each row follows a document. By default it shuffles
-            only where no document is longer than a window.
-        batch_size: Fresh rows in a batch, on each device.
-        val_fraction: The share of the tokens held out, from the end.
-        cache_dir: Where the tokens are kept. By default under $LITLOOM_CACHE, or ~/.cache/litloom.
-        num_workers: Processes that load training batches.
-        recall_distance: In the recall task, the windows between showing a pair and asking for it.
-        recall_documents: Its held-out documents, for validation and again for testing.
-        max_train_windows: Train on only this many windows: the first of the longest.
+            folder of either. None uses the built-in synthetic recall task.
+        val_path: Documents for validation. None holds out `val_fraction` of the data.
+        test_path: Documents for `test` and `predict`. None uses the validation set.
+        window: Tokens per window, at most the network's window, which is the default. For a `KNNLM` the default is
+            32,768 (or its `max_tokens` if smaller), and without a model it is 128.
+        shuffle: If true, training draws windows at random. If false, each batch row reads documents in order. By
+            default, windows are shuffled only if every document fits in one window.
+        batch_size: Windows per batch on each device, not counting any that the model replays from memory.
+        val_fraction: The fraction of the tokens to hold out, from the end of the data.
+        cache_dir: The folder for tokenised files. The default is under $LITLOOM_CACHE, or ~/.cache/litloom.
+        num_workers: Data loader worker processes per device, for training only.
+        recall_distance: In the recall task, the number of windows between showing a key-value pair and querying it.
+        recall_documents: In the recall task, the number of validation documents, and also of test documents.
+        max_train_windows: Train on only this many windows. The longest are kept, and of equal ones the earliest.
     """
 
     pipeline = "memory_lm"
@@ -68,7 +69,7 @@ class TextDataModule(ResumableDataModule):
         self._test: TextWindows | None = None
 
     def setup(self, stage: str | None = None) -> None:
-        """Testing on documents of their own needs nothing of the training data."""
+        """Load what the stage needs. With a `test_path`, `test` and `predict` skip the training data."""
         if stage in ("test", "predict") and self.options.test_path is not None:
             self._test_windows()
         else:
@@ -81,7 +82,7 @@ class TextDataModule(ResumableDataModule):
             self._reach_a_label(self.trainer, "test" if stage == "test" else "val")
 
     def _reach_a_label(self, trainer: Any, part: str) -> None:
-        """A limit on the batches may end before a document's first label, which would leave the scores undefined."""
+        """Raise `limit_*_batches` if it would stop before the first label, which would leave the metrics undefined."""
         limit, own_file = getattr(trainer, f"limit_{part}_batches"), part == "test" and self.options.test_path
         windows = self._test_windows() if own_file else self._part(1 if part == "val" else -1)
         if not limit or (limit == 1 and isinstance(limit, float)) or not len(windows):
@@ -135,7 +136,7 @@ class TextDataModule(ResumableDataModule):
         return parts
 
     def _split(self, whole: TextWindows, fraction: float) -> list[TextWindows]:
-        """Hold out the last tokens. The cut falls inside a document only if that is the only one, or is long."""
+        """Hold out the last tokens. A document is split only if it is the only one, or is longer than a window."""
         train, held_out, ends = whole.spans, whole.spans[:0], whole.spans[:, 2].cumsum()
         if fraction:
             place = int(ends[-1]) - max(2, round(fraction * ends[-1]))

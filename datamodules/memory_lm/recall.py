@@ -1,4 +1,4 @@
-"""The built-in recall task: pairs that are asked for long after they have left the attention window."""
+"""The built-in recall task: key-value pairs that are queried long after they have left the attention window."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.memory_lm.batch import IGNORED
 
 VALUES, PAIRS = 64, 8
-"""Chance is 1 in `VALUES`. A window holds `PAIRS` pairs, and shares a separator with each neighbour."""
+"""Chance accuracy is 1 / `VALUES`. A window holds `PAIRS` pairs, and shares a separator with each neighbour."""
 WINDOW = 2 * PAIRS + 2
 SEPARATOR = 0
 

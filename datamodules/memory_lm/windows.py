@@ -1,4 +1,4 @@
-"""Cutting documents into windows: rows that each follow a document in training, and one at a time in evaluation."""
+"""Cutting documents into windows, and ordering the windows for training and for evaluation."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,13 @@ Place = tuple[int, int, int]
 
 
 class TextWindows:
-    """`TextBatch`es from stretches of documents. Consecutive windows share a token.
+    """A data set that returns `TextBatch`es from spans of documents. Consecutive windows overlap by one token.
 
     Args:
         source: The documents.
-        spans: [N,3], each stretch's document, start and stop.
+        spans: [N,3], the document, start and stop of each span.
         window: Tokens in a window.
-        in_order: What training batches say of themselves.
+        in_order: Whether each row reads its documents in order. Training batches carry this flag.
     """
 
     def __init__(self, source: Corpus | RecallTask, spans: np.ndarray, window: int, in_order: bool = True) -> None:
@@ -38,7 +38,7 @@ class TextWindows:
 
     @property
     def longest(self) -> int:
-        """The longest stretch's number of tokens."""
+        """The number of tokens in the longest span."""
         return int((self.spans[:, 2] - self.spans[:, 1]).max(initial=0))
 
     def longest_windows(self, count: int) -> "TextWindows":
@@ -67,7 +67,7 @@ class TextWindows:
         return {key: torch.from_numpy(np.ascontiguousarray(field)) for key, field in fields.items()}
 
     def order(self, seed: int, rows: int) -> Order:
-        """In each pass the documents are shuffled and laid end to end, and each row reads its share of them."""
+        """For each pass, shuffle and concatenate the documents, and give each batch row a contiguous part to read."""
         steps = -(-len(self) // rows)
 
         @lru_cache(maxsize=2)
@@ -86,7 +86,7 @@ class TextWindows:
 
 
 class RecallWindows(TextWindows):
-    """In training every document is new, and the rows are at different points of theirs."""
+    """Windows of the recall task. In training every document is new, and the batch rows are staggered within theirs."""
 
     def __init__(self, task: RecallTask, documents: int, first: int) -> None:
         numbers = np.arange(first, first + documents)
@@ -108,10 +108,10 @@ class RecallWindows(TextWindows):
 
 
 class DocumentLoader:
-    """Each document once, a window a batch; documents of one window come `batch_size` at a time.
+    """Yields each document once, one window per batch. Single-window documents are batched `batch_size` at a time.
 
-    A rank gets whole documents. All ranks get equally many batches, with as many forward passes in each, as FSDP2
-    needs; `filler` marks the repeats that takes.
+    Each rank gets whole documents. FSDP2 needs all ranks to run the same number of batches and forward passes, so ranks
+    with less work are padded with repeats marked `filler`.
     """
 
     def __init__(self, windows: TextWindows, batch_size: int, rank: int, world_size: int) -> None:
@@ -141,7 +141,7 @@ class DocumentLoader:
         windows = self.windows
         places = [windows.place(SampleKey(int(windows.firsts[span]) + number, None)) for span in spans]
         document, start, _ = places[0]
-        # With the first half of this window, these make the window that overlaps it.
+        # These preceding tokens and the first half of this window form a window that overlaps it by half.
         before = windows.source.read(document, start - (windows.window - 1) // 2 * bool(number), start)[0]
         extra = {"before": torch.from_numpy(before.astype(np.int64)).expand(len(spans), -1).clone()}
         return windows.batch(places) | extra | {"number": [place[0] for place in places], "window": windows.window}

@@ -10,12 +10,13 @@ from ..base import OnlineDataModule
 
 
 class GymDataModule(OnlineDataModule):
-    """Says which environments to run. The module steps them.
+    """Specifies the gymnasium environments for `PPO`, which steps them itself.
 
     Args:
-        path: A gymnasium id such as CartPole-v1, or a factory (in a config, its "module:name"). A factory returns an
-            environment, or a vector of them with `SAME_STEP` autoreset. None takes a built-in environment.
-        n_envs: Environments on each device, unless the factory returns a vector.
+        path: A gymnasium id such as CartPole-v1, or a factory function (in a config, its "module:name"). A factory
+            returns an environment, or a vector environment with `SAME_STEP` autoreset. None uses a built-in
+            environment.
+        n_envs: Environments per device, unless the factory returns a vector environment.
         env_kwargs: Arguments for `gymnasium.make` or the factory.
     """
 

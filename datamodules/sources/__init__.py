@@ -16,7 +16,7 @@ __all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "built_in", "is_lerobot
 
 
 def open_source(path: Path, action_keys: list[str] | None = None) -> Source:
-    """Open whichever kind of data lies at `path`."""
+    """Open the data at `path` with the `Source` class that fits its format."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a video file, a folder of videos or a LeRobot data set.")
     if is_lerobot(path):

@@ -18,12 +18,12 @@ class Source(ABC):
     """Numbered episodes, each with frames from one or more cameras and a row of controls for every frame.
 
     Attributes:
-        root: Where it lies, or None for built-in data.
-        fps: Frames a second.
+        root: The data's path, or None for built-in data.
+        fps: Frames per second.
         cameras: The names of all declared cameras.
         lengths: Each episode's number of frames.
-        unreadable: What is wrong with each episode whose file is known to be unreadable.
-        read_video: What decodes its video files.
+        unreadable: The error message for each episode whose file is known to be unreadable.
+        read_video: The function that decodes video files.
     """
 
     root: Path | None
@@ -38,26 +38,26 @@ class Source(ABC):
         """Frames `start` to `stop` (exclusive) as RGB uint8 [H,W,3]."""
 
     def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Every `step`-th of those frames."""
+        """Like `frames`, but yield only every `step`-th frame."""
         return islice(self.frames(episode, view, start, stop), 0, None, step)
 
     def rate(self, episode: int) -> float:
-        """The episode's own frames a second."""
+        """Return this episode's frame rate."""
         return self.fps
 
     def label(self, episode: int, view: str) -> str:
-        """A name for a file that is made from the episode."""
+        """Return a file name stem for outputs made from this episode."""
         return f"{episode:06d}_{view}"
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
-        """One row a frame of `task_index`, and of `action`, `w2c` and `intrinsic` where there are any.
+        """Return per-frame arrays: `task_index`, and `action`, `w2c` and `intrinsic` if the source has them.
 
-        The action in row t is taken after frame t is seen. `intrinsic` is divided by the picture's width and height.
+        The action in row t is taken after frame t is seen. `intrinsic` is normalised by the frame's width and height.
         """
         return {"task_index": np.zeros(self.lengths[episode], np.int64)}
 
     def action_names(self) -> list[str] | None:
-        """A name for each number of an action vector."""
+        """Return a name for each dimension of the action vector, if known."""
         return None
 
     def tasks(self) -> dict[int, str]:
@@ -65,29 +65,29 @@ class Source(ABC):
         return {}
 
     def has(self, episode: int, view: str) -> bool:
-        """Whether this camera's file for the episode is there. A partial download lacks some."""
+        """Return whether this camera's file for the episode exists. A partial download lacks some."""
         return True
 
     def is_downloaded(self, episode: int, views: Sequence[str]) -> bool:
-        """Whether these cameras' files and the controls' are all there."""
+        """Return whether the files of these cameras and of the controls all exist."""
         return all(self.has(episode, view) for view in views)
 
     def require_readable(self) -> None:  # noqa: B027
-        """List every file that is already known to be unreadable."""
+        """Raise a `UserError` that lists the files known to be unreadable, if there are any."""
 
     def check(self, episode: int, view: str) -> int:
-        """Refuse frames that are missing or too few, without decoding any. Return how many surplus ones there are."""
+        """Raise `UserError` if frames are missing, without decoding any. Return the number of surplus frames."""
         return 0
 
     def cut_to_shortest(self, episode: int, views: Sequence[str]) -> None:  # noqa: B027
-        """Shorten the episode to the camera whose video ends first."""
+        """Truncate the episode to its shortest camera video."""
 
     def rows_cut(self, episode: int) -> int:
-        """How many rows that has cost."""
+        """Return the number of rows that `cut_to_shortest` removed."""
         return 0
 
     def expected_file(self, view: str) -> Path | None:
-        """Where the camera's first file should be, for a message."""
+        """Return the expected path of the camera's first file, for error messages."""
         return None
 
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
@@ -95,20 +95,23 @@ class Source(ABC):
         return []
 
     def frame_checksums(self, episode: int, view: str) -> bytes:
-        """Something that changes when the episode's frames do, and is far cheaper than decoding them."""
+        """Return bytes that change whenever the episode's frames do, and are far cheaper to get than decoding."""
         return b""
 
     def settings(self) -> dict[str, Any]:
-        """What a cache records about the source, beside its place."""
+        """Return what a cache records about the source, besides its path."""
         return {"fps": self.fps}
 
     def stamp(self, episode: int, views: Sequence[str]) -> list[int]:
-        """The files' sizes and times. While they stay the same, so does the `digest`."""
+        """Return the length and the files' sizes and mtimes.
+
+        If these are unchanged, the `digest` need not be checked.
+        """
         statuses = [path.stat() for path in self.files(episode, views) if path.exists()]
         return [self.lengths[episode], *(n for status in statuses for n in (status.st_size, status.st_mtime_ns))]
 
     def digest(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None) -> str:
-        """A digest of the episode's content. Copying the data set, or adding to a shared file, leaves it alone."""
+        """Hash the episode's content. Copying the data set or appending to a shared file does not change the hash."""
         digest = hashlib.sha256()
         for view in views:
             digest.update(self.frame_checksums(episode, view))
@@ -117,16 +120,19 @@ class Source(ABC):
         return digest.hexdigest()[:32]
 
     def matches(self, record: Mapping[str, Any], episode: int, views: Sequence[str]) -> bool:
-        """Whether the episode is still what a cache's record says. Of another tool's latents it knows only the rows."""
+        """Return whether the episode still matches a cache's record.
+
+        For third-party latents only controls are compared.
+        """
         views = [] if record.get("adopted") else views
         if record.get("cut"):
             self.cut_to_shortest(episode, views)
-        # A stamp of version 0.1.0 says nothing of how frames were found, so only its digest can vouch for them.
+        # Version 0.1.0 located frames differently, so its records (no `looked_up`) must be checked by digest.
         stamped = (record.get("looked_up") or not views) and record["stamp"] == self.stamp(episode, views)
         return stamped or record["digest"] == self.digest(episode, views)
 
     def record(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray]) -> dict[str, Any]:
-        """What a cache keeps of the episode, for `matches`."""
+        """Return the record that a cache stores for the episode, for `matches` to check later."""
         record = {"stamp": self.stamp(episode, views), "digest": self.digest(episode, views, controls)}
         return record | {"looked_up": True} | ({"cut": cut} if (cut := self.rows_cut(episode)) else {})
 
@@ -153,7 +159,7 @@ class Source(ABC):
                 raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")
 
     def views_of_a_picture(self, given: Sequence[str], flag: str) -> list[str]:
-        """The cameras that share a cached picture: by default the standard head and wrists, or the only one."""
+        """Choose the cameras to tile into a cached frame: by default the standard head and wrists, or the only one."""
         available = self.available_views()
         views = list(given or (DEFAULT_VIEWS if set(DEFAULT_VIEWS) <= set(available) else available))
         self.require_views(views)
@@ -164,7 +170,7 @@ class Source(ABC):
         return views
 
     def choose(self, episodes: Iterable[int] | None, flag: str) -> list[int]:
-        """These episodes in order, or all. One that is not listed is refused."""
+        """Return these episodes sorted, or all episodes if None. Raise `UserError` for an unknown one."""
         chosen = sorted(self.lengths if episodes is None else set(episodes))
         if unknown := [episode for episode in chosen if episode not in self.lengths]:
             raise UserError(

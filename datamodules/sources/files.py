@@ -14,12 +14,12 @@ from .base import Source
 
 
 def files_in(root: Path) -> list[Path]:
-    """In the order of the paths. Subfolders count, linked ones too, and hidden files and folders do not."""
+    """List the files under `root`, sorted by path. Symlinked folders are followed, and hidden entries are skipped."""
     found: list[Path] = []
     seen = {root.resolve()}
 
     def is_new(folder: Path) -> bool:
-        """A link to a folder that is read anyway would repeat its files, and one to a folder above would never end."""
+        """Reject a link to a folder that is already read (duplicate files) or to an ancestor (an endless loop)."""
         real = folder.resolve()
         new = real not in seen
         if folder.is_symlink():
@@ -42,7 +42,7 @@ def with_suffix(paths: Iterable[Path], suffixes: Collection[str]) -> list[Path]:
 
 
 def listed_path(folder: Path, text: str, place: str) -> Path:
-    """A path as a manifest in `folder` gives it."""
+    """Resolve a path that is listed in a manifest in `folder`."""
     text = text.strip().replace("\\", "/")
     if not text or "\0" in text:
         raise UserError(f"{place}: {text[:80]!r} is not a path. Name a file.")
@@ -50,7 +50,7 @@ def listed_path(folder: Path, text: str, place: str) -> Path:
     text = os.path.expanduser(text)  # noqa: PTH111
     if text.isascii():
         return folder / text
-    # macOS stores an accent apart from its letter and finds the file either way. Linux does not.
+    # macOS stores accents decomposed (NFD) and finds a file under either Unicode form. Linux does not.
     spellings = [folder / text, *(folder / unicodedata.normalize(form, text) for form in ("NFC", "NFD"))]
     return next(filter(Path.exists, spellings), spellings[0])
 

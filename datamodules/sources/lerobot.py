@@ -1,4 +1,4 @@
-"""A LeRobot data set as episodes: its rows, and the frame that each camera has for each."""
+"""A LeRobot data set as a source of episodes, matching each data row to a frame of each camera."""
 
 import hashlib
 import io
@@ -25,12 +25,12 @@ from .lerobot_rows import DataFile, data_file, numbers_of
 
 
 class LeRobotSet(Source):
-    """Reads v2.0, v2.1 and v3.0, with cameras in video files or as pictures inside the parquet files.
+    """Reads v2.0, v2.1 and v3.0, with cameras stored as video files or as images inside the parquet files.
 
     Args:
         root: The folder that holds meta/info.json.
-        action_keys: The columns that make the action, side by side. By default `action` or `actions`, or else
-            every `action.*` column in the order of their names.
+        action_keys: The columns to concatenate into the action. The default is `action` or `actions`, or else every
+            `action.*` column, sorted by name.
     """
 
     def __init__(self, root: Path, action_keys: Sequence[str] | None = None) -> None:
@@ -52,7 +52,7 @@ class LeRobotSet(Source):
         return {"fps": self.fps, "action_keys": self.action_keys}
 
     def action_names(self) -> list[str] | None:
-        """The features' `names` where there is one for each number, and otherwise the column's name, numbered."""
+        """Use a feature's `names` if it has one per dimension, and otherwise the column's name with an index."""
         if (episode := next((n for n in self.lengths if self.layout.data_path(n).exists()), None)) is None:
             return None
         file, rows = self._rows(episode)
@@ -86,7 +86,7 @@ class LeRobotSet(Source):
         return [self.layout.data_path(episode), *videos]
 
     def _video_path(self, episode: int, view: str) -> Path:
-        """Only a table without times makes this open any video."""
+        """Return the episode's video path. Videos are opened only if the episode table has no timestamps."""
         counted = self.layout.shared_files and not self._camera(view).listing(episode)
         return self._camera(view)[episode].path if counted else self.layout.video_path(episode, view)
 
@@ -99,7 +99,7 @@ class LeRobotSet(Source):
         return self._frames_path(next(iter(self.lengths)), view)
 
     def stamp(self, episode: int, views: Sequence[str]) -> list[int]:
-        """With the table's times, which choose the frames."""
+        """Also include the episode table's timestamps, since they determine which frames are read."""
         listings = [None if self._in_parquet(view) else self._camera(view).listing(episode) for view in views]
         return [*super().stamp(episode, views), *(zlib.crc32(repr(listing).encode()) for listing in listings)]
 
@@ -111,14 +111,14 @@ class LeRobotSet(Source):
         return self._camera(view)[episode].frames - self.lengths[episode]
 
     def _frame_numbers(self, episode: int, view: str) -> tuple[Path, np.ndarray]:
-        """The video file, and the number in it of each row's frame."""
+        """Return the video file, and the index in it of each row's frame."""
         (path, first, found), length = self._camera(view)[episode], self.lengths[episode]
         if found < length:
             raise UserError(
                 f"{path} has {found} frames for episode {episode}, which has {length}. Download or record the video "
                 "again. If it only ends early, `litloom cache --cut-to-shortest` drops the last rows."
             )
-        # As many frames as rows meet by their order. Without the rows, as for a VAE, the first frames are taken.
+        # Equally many frames and rows are matched in order. Without a data file, as for a VAE, use the first frames.
         if (
             found == self.layout.rows[episode]["length"]
             or found == length
@@ -138,7 +138,10 @@ class LeRobotSet(Source):
         return path, self._picked[episode, view][:length]
 
     def cut_to_shortest(self, episode: int, views: Sequence[str]) -> None:
-        """A video with a gap in its times lost frames in the middle, and stays refused."""
+        """Truncate to the shortest video.
+
+        A video with a timestamp gap lost frames in the middle, and is still refused.
+        """
         for view in (view for view in views if not self._in_parquet(view)):
             path, first, found = self._camera(view)[episode]
             steps = np.diff(index_video(path).seconds()[first : first + found])
@@ -187,7 +190,7 @@ class LeRobotSet(Source):
         pictures = self._pictures(episode, view, 0, self.lengths[episode])
         first = next(pictures)
         checksums = b"".join(hashlib.sha256(picture).digest() for picture in chain([first], pictures))
-        # Version 0.1.0 clipped 16 bits, and ignored turns and transparency. Its caches of those must not match.
+        # Version 0.1.0 clipped 16-bit images and ignored orientation and transparency, so invalidate those caches.
         shown = read_image(first, f"{self.layout.data_path(episode)}: frame 0 of {view}")
         stored = np.asarray(Image.open(io.BytesIO(first)).convert("RGB"))
         return checksums + b"as shown" * (not np.array_equal(shown, stored))
@@ -222,7 +225,7 @@ class LeRobotSet(Source):
         return file, rows
 
     def _pictures(self, episode: int, view: str, start: int, stop: int) -> Iterator[bytes]:
-        """Stream the encoded pictures, without holding the column in memory."""
+        """Stream the encoded images, without holding the column in memory."""
         file, every = self._rows(episode)
         path, rows, edges = file.path, every[start:stop].tolist(), file.group_edges
         if view not in file.names:
@@ -254,7 +257,7 @@ def _is_colour_camera(feature: dict[str, Any]) -> bool:
 
 
 def _flattened(names: Any) -> list[str]:
-    """Writers give a list, a list in a list, lists by group such as `motors`, or each name's position."""
+    """Flatten `names`, which may be a list, nested lists, lists by group (such as `motors`) or a name-to-index map."""
     if isinstance(names, dict):
         positions = all(isinstance(value, int) for value in names.values())
         return sorted(names, key=names.__getitem__) if positions else _flattened(list(names.values()))

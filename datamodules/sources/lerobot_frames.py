@@ -1,4 +1,4 @@
-"""Which frames of a video belong to a LeRobot episode's rows. The metadata only points into the video's own times."""
+"""Locating a LeRobot episode's frames in a video file. The metadata gives only timestamps, not frame indices."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Segment(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """What the episode table says of an episode in a shared file: its times in seconds, and its number of rows."""
+    """The episode table's entry for an episode in a shared video: its start and end in seconds, and its row count."""
 
     begin: float
     end: float | None
@@ -30,7 +30,7 @@ class Listing(NamedTuple):
 
 
 class Segments:
-    """Finds one camera's segments. In v3.0 each camera has files and times of its own, apart from the data files'."""
+    """Finds one camera's segments. In v3.0 each camera's files and timestamps are independent of the data files."""
 
     def __init__(self, layout: Layout, view: str) -> None:
         self.layout, self.view = layout, view
@@ -74,7 +74,7 @@ class Segments:
         }
 
     def _count_out(self) -> dict[int, Segment | str]:
-        """Without timestamps, episodes lie back to back in the camera's files."""
+        """Locate the episodes without timestamps, assuming that they are stored back to back in the camera's files."""
         paths, first = self.layout.numbered_files("video_path", self.view), 0
         segments: dict[int, Segment | str] = {}
         for episode, row in self.layout.rows.items():
@@ -94,12 +94,16 @@ class Segments:
 
 
 def nearest(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For each wanted time, the place of the nearest of the ascending `times`."""
+    """For each wanted time, return the index of the nearest of the ascending `times`."""
     return ((times[1:] + times[:-1]) / 2).searchsorted(wanted)
 
 
 def lost_at_the_start(listings: Mapping[int, Listing], times: np.ndarray) -> int:
-    """How many frames a file lacks at its start, if it ends where the table does. A late clock would end later."""
+    """Return how many frames seem to be missing from the start of a file, judging by its timestamps.
+
+    This is nonzero only if the file ends when the table says. A file whose timestamps are merely offset would end
+    later.
+    """
     if len(times) < 2 or len(times) >= sum(listing.length for listing in listings.values()):
         return 0
     interval = float(np.median(np.diff(times)))
@@ -111,21 +115,21 @@ def lost_at_the_start(listings: Mapping[int, Listing], times: np.ndarray) -> int
 def place_episodes(
     listings: Mapping[int, Listing], times: np.ndarray, fps: float
 ) -> tuple[dict[int, range], dict[int, int]]:
-    """Each episode's frames in a file that shows them at `times`, and a rival for each whose frames another claims."""
+    """Return each episode's frame range in a video with frame `times`, and a map between episodes that overlap."""
     episodes = sorted(listings, key=lambda episode: listings[episode].begin)
     begins, lengths = (np.array([listings[episode][field] for episode in episodes]) for field in (0, 2))
-    # A table that counts rows at the declared rate, and accounts for every frame, needs no clock.
+    # If the table's times are row counts at the declared rate and cover every frame, ignore the video's timestamps.
     edges = np.cumsum([0, *lengths]).tolist()
     if edges[-1] == len(times) and (np.abs(begins * fps - edges[:-1]) < 0.1).all():
         return {episode: range(*edges[n : n + 2]) for n, episode in enumerate(episodes)}, {}
 
     interval = float(np.median(np.diff(times))) if len(times) > 1 else 1 / fps
     clock = np.append(times, times[-1] + interval)
-    if begins[0] < times[0] - interval / 2:  # The file's clock starts late, and the table counts from its first frame.
+    if begins[0] < times[0] - interval / 2:  # The video starts late, and the table counts from its first frame.
         clock -= times[0]
 
     def frame_at(wanted: np.ndarray) -> np.ndarray:
-        """A time within a gap stands for a frame that was lost, so the frame before the gap is another's."""
+        """Map times to frames. A time in a gap refers to a lost frame, so it maps to the frame after the gap."""
         later = clock.searchsorted(wanted - interval / 2).clip(max=len(times))
         return np.maximum(nearest(clock, wanted), later)
 
@@ -142,7 +146,7 @@ def place_episodes(
     for episode, first, stop, limit, length in zip(episodes, firsts, stops, limits, lengths.tolist(), strict=True):
         stop += (inclusive and stop - first < length) or (inclusive and stop + 1 == limit)
         spans[episode] = range(first, min(stop, limit))
-        # An episode that lost frames reaches into the next, which is sound if it fills its own place exactly.
+        # An episode that lost frames overlaps the next one, which is still valid if it exactly fills its own range.
         if first < reach and (merged or not stop == limit == first + length):
             rivals |= {episode: holder, holder: episode}
         if min(stop, first + length) > reach:
@@ -153,10 +157,10 @@ def place_episodes(
 def frames_of_rows(
     times: np.ndarray, length: int, frame_index: np.ndarray | None, timestamp: np.ndarray | None
 ) -> np.ndarray | None:
-    """Which of a segment's frames, shown at `times`, its fewer rows mean. None if the two columns leave that open.
+    """Match `length` rows to a segment that has more frames, at `times`. Return the indices, or None if ambiguous.
 
-    Rows may have been dropped, or recorded at a lower rate. Timestamps from a wall clock drift, so they count only
-    where each is close to a frame's time, where `frame_index` agrees, or where they span a much longer video.
+    Rows may have been dropped, or recorded at a lower rate. Wall-clock timestamps drift, so they are used only if each
+    is close to a frame's time, if `frame_index` agrees, or if they span a much longer video.
     """
     in_order, by_time, doubt = np.arange(length), None, False
     if timestamp is not None:

@@ -101,7 +101,7 @@ class Layout:
         return self._task_numbers[text]
 
     def _path(self, template: str, episode: int = 0, chunk: int = 0, file: int = 0, view: str = "") -> Path:
-        """Fill in one of info.json's templates. Only known fields count, and the result stays inside the data set."""
+        """Fill in a path template from info.json. Unknown fields and paths outside the data set are refused."""
         text = self.info.get(template)
         if not isinstance(text, str):
             raise UserError(f"{self.info_path}: {template} is {text!r}; it must be a path template.")
@@ -128,7 +128,7 @@ class Layout:
             paths.append(path)
 
     def _episodes_in(self, path: Path) -> frozenset[int]:
-        """Those whose rows a data file really holds. Whoever reads a damaged file reports it."""
+        """Return the episodes that a data file really contains. A damaged file is reported later, when it is read."""
         if path not in self._held:
             self._held[path] = frozenset()
             with suppress(UserError):
@@ -140,7 +140,10 @@ class Layout:
         return {episode: path for path in self.numbered_files("data_path") for episode in self._episodes_in(path)}
 
     def data_path(self, episode: int) -> Path:
-        """In v3.0 the file that holds the episode's rows, since converters have listed some under the one before."""
+        """Return the episode's data file.
+
+        In v3.0 its contents are checked, since some converters list the previous file.
+        """
         if not self.shared_files:
             return self._path("data_path", episode, episode // self.chunks_size)
         chunk, file = (self.place(episode, f"data/{key}_index") for key in ("chunk", "file"))
@@ -148,14 +151,14 @@ class Layout:
         return listed if episode in self._episodes_in(listed) else self._data_files.get(episode, listed)
 
     def place(self, episode: int, column: str) -> float | None:
-        """A file's number or a time in the episode table, or None where that gives none."""
+        """Return a file index or a timestamp from the episode table, or None if it is missing."""
         value = self.rows[episode].get(column)
         if value is not None and not (isinstance(value, int | float) and -1 < value < math.inf):
             raise UserError(f"{self.root / 'meta/episodes'}: {column} is {value!r} for episode {episode}. Correct it.")
         return value
 
     def video_path(self, episode: int, view: str) -> Path:
-        """The episode's file, or where the table does not say, the camera's first."""
+        """Return the episode's video file, or the camera's first file if the table names none."""
         if not self.shared_files:
             return self._path("video_path", episode, episode // self.chunks_size, view=view)
         chunk, file = (int(self.place(episode, f"videos/{view}/{key}_index") or 0) for key in ("chunk", "file"))

@@ -1,4 +1,4 @@
-"""The parquet files of a LeRobot data set, and which of their rows are an episode's."""
+"""Reading a LeRobot data set's parquet files, and finding an episode's rows in them."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -46,7 +46,7 @@ class DataFile:
         return np.cumsum([0, *(self.metadata.row_group(n).num_rows for n in range(self.metadata.num_row_groups))])
 
     def table(self, keys: Sequence[str]) -> pa.Table:
-        """Those of the columns that it has, in one piece, since `take` would join the pieces on each call."""
+        """Read those of the columns that exist, as one chunk, since `take` would otherwise join chunks on each call."""
         present = tuple(key for key in dict.fromkeys(keys) if key in self.names)
         if present not in self._tables:
             self._tables[present] = read_parquet(self.path, list(present)).combine_chunks()
@@ -85,7 +85,7 @@ class DataFile:
 
 
 def data_file(path: Path) -> DataFile:
-    """One of the last two asked for is not read again, unless it has changed."""
+    """Open a data file. The two most recently used are cached until they change on disk."""
     return _data_file(path, *version_of(path))
 
 

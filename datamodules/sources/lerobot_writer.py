@@ -1,4 +1,4 @@
-"""Writing episodes in LeRobot's v2.1 layout. The set is whole after each episode."""
+"""Writing episodes in LeRobot's v2.1 layout. The data set is valid after each episode."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -15,14 +15,14 @@ from ..formats.video_files import writing_video
 
 CAMERA, CHUNK = "observation.images.screen", 1000
 GAME = "gymnasium"
-"""The `robot_type` by which `litloom demo` knows a recorded game."""
+"""The `robot_type` that tells `litloom demo` that a data set is a recorded game."""
 DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 _SCALARS = {"next.reward": "float32", "timestamp": "float32"}
 _SCALARS |= dict.fromkeys(("frame_index", "episode_index", "index", "task_index"), "int64")
 
 Row = tuple[np.ndarray, np.ndarray, float]
-"""A picture, the action that was taken after it, and the reward for that."""
+"""A frame, the action taken after it, and that action's reward."""
 
 
 class LeRobotWriter:

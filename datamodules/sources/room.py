@@ -1,4 +1,4 @@
-"""The built-in data: one ray-cast room, seen by a camera whose poses and commands are exact.
+"""The built-in synthetic data: one ray-cast room, seen by a moving camera with exact poses and actions.
 
 Axes are OpenCV's: x right, y down, z forward. The room spans ±2 in x and z, and the camera stays level at y = 0.
 """
@@ -14,17 +14,17 @@ from .base import Source
 
 HALF_WIDTH, HALF_HEIGHT = 2.0, 1.0
 REACH = 1.3
-"""The camera keeps within this of the centre on both axes."""
+"""The camera stays within this distance of the centre on both axes."""
 FOCAL = 0.5 / math.tan(math.radians(80) / 2)
-"""For an 80° view, as a share of the picture's side."""
+"""The focal length for an 80° field of view, as a fraction of the image side."""
 STEP_FRAMES, MOVE, TURN_DEGREES = 4, 0.12, 6.0
 """In one step of four video frames the camera moves this far, turns this much, or both."""
 TEXELS = 256
 
 MOVES = {0: (0, 0), 1: (0, 1), 2: (0, -1), 3: (1, 0), 4: (-1, 0)}
-"""By the move's code: its direction to the right and forward."""
+"""Maps a move code to its (right, forward) direction."""
 TURNS = {0: 0, 1: 1, 2: -1}
-"""By the turn's code: its direction to the right."""
+"""Maps a turn code to its direction: 1 is right and -1 is left."""
 
 
 class CameraPath(NamedTuple):
@@ -77,7 +77,7 @@ def random_walk(rng: np.random.Generator, steps: int) -> CameraPath:
 
 @cache
 def _textures() -> np.ndarray:
-    """Four walls, the floor and the ceiling, as rows of RGB: each has a colour of its own, stripes and discs."""
+    """Return the textures of four walls, the floor and the ceiling as RGB rows. Each has its own colour and pattern."""
     colours = np.array(
         [[205, 95, 80], [95, 170, 100], [90, 125, 205], [215, 185, 90], [140, 120, 100], [190, 190, 200]]
     )
@@ -106,7 +106,7 @@ def render(
     textures: np.ndarray | None = None,
     texels: int = TEXELS,
 ) -> np.ndarray:
-    """The views from [T,2] and [T] as uint8 [T,height,width,3], with 2×2 rays a pixel."""
+    """Render positions [T,2] and yaws [T] as uint8 [T,height,width,3], with 2×2 rays per pixel."""
     across, down = (((np.arange(2 * n, dtype=np.float32) + 0.5) / (2 * n) - 0.5) / FOCAL for n in (width, height))
     x, z, yaw = (values.astype(np.float32)[:, None, None] for values in (*position.T, yaw))
     down = down[:, None]
@@ -131,7 +131,7 @@ def render(
 
 
 class Room(Source):
-    """Paths through the room. Episode n is the same path wherever and at whatever size it is rendered."""
+    """Random camera paths through the room. Episode n is always the same path, at any resolution."""
 
     STEPS, STEP_FRAMES, FPS, TEXELS = 16, STEP_FRAMES, 16.0, TEXELS
 
@@ -147,7 +147,7 @@ class Room(Source):
         return _textures()
 
     def views(self, episode: int, position: np.ndarray, yaw: np.ndarray) -> np.ndarray:
-        """The episode's room from any places [T,2] and directions [T]."""
+        """Render the episode's room from arbitrary positions [T,2] and yaws [T]."""
         return render(position, yaw, self.height, self.width, self.textures(episode), self.TEXELS)
 
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Built-in rooms that are painted anew for each path, so that a model cannot learn them by heart."""
+"""Built-in rooms with new random textures for each episode, so that a model cannot memorise them."""
 
 import math
 
@@ -31,7 +31,7 @@ def paint(rng: np.random.Generator) -> np.ndarray:
 
 
 def explore(rng: np.random.Generator, steps: int) -> CameraPath:
-    """A path that holds each command for 2 to 14 steps, and often reverses the last one, and so returns to views."""
+    """Sample a path that holds each command for 2 to 14 steps, and often reverses the last one to revisit views."""
     x, z = rng.uniform(-1, 1, 2).tolist()
     pose = start = (x, z, rng.uniform(-math.pi, math.pi))
     labels: list[int] = []
@@ -50,7 +50,7 @@ def explore(rng: np.random.Generator, steps: int) -> CameraPath:
 
 
 class Rooms(Room):
-    """Episode n is the same room and the same path wherever it is rendered. Each video frame is one step."""
+    """A different room and path for each episode, determined by its number. Each video frame is one step."""
 
     STEPS, STEP_FRAMES, FPS, TEXELS = 39, 1, 8.0, TEXELS
 

@@ -1,4 +1,4 @@
-"""Batches of pixels: windows of videos, stacks of images, their mixture, and whole videos in pieces."""
+"""The VAE's data sets: video clips, stacks of images, a mixture of both, and whole videos in chunks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,9 +34,9 @@ def _as_video(frames: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class ResampledSource:
-    """A source at the training size and rate. Its spans count only the frames that the rate keeps.
+    """A source resampled to the training size and frame rate. Its spans count frames after subsampling.
 
-    With `composed`, a picture is those cameras' whole frames as a cache has them, and a span names no view of its own.
+    With `composed`, those cameras' uncropped frames are tiled into one, as in a cache, and a span's `view` is ignored.
     """
 
     source: Source
@@ -62,7 +62,7 @@ class ResampledSource:
         return [self.source.every(step, span.episode, view, start, stop) for view in self.composed or [span.view]]
 
     def take(self, readers: Sequence[Iterator[np.ndarray]], count: int) -> Tensor:
-        """The readers' next pictures as uint8 [count,3,H,W]."""
+        """Read the next `count` frames as uint8 [count,3,H,W]."""
         if not self.composed:
             return torch.stack([resize_to_cover(frame, *self.size) for frame in islice(readers[0], count)])
         pictures = compose([take_resized(frames, count, *self.size) for frames in readers])
@@ -70,7 +70,7 @@ class ResampledSource:
 
 
 class BadFiles:
-    """Names and counts the files that fail while they are in use, and stops the run at one too many."""
+    """Warns about each file that fails to decode, and stops the run once more than `limit` have failed."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -86,13 +86,13 @@ class BadFiles:
 
 
 class Clips:
-    """The windows of some spans. An image is a span of one frame.
+    """Fixed-length clips from a list of spans. An image is a span of one frame.
 
     Args:
-        footage: Where they are from.
-        spans: What to cover.
-        frames: A window's length.
-        crop: Training takes a random square of this side.
+        footage: The source to read from.
+        spans: The spans to cover.
+        frames: Frames per clip.
+        crop: The side of the random square crop taken in training, or None.
     """
 
     def __init__(self, footage: ResampledSource, spans: Sequence[Span], frames: int, crop: int | None) -> None:
@@ -104,7 +104,10 @@ class Clips:
         return len(self.windows)
 
     def keep(self, bad_files: BadFiles) -> None:
-        """Decode everything once. Of a damaged span, the windows that do decode are still used."""
+        """Decode all spans into memory.
+
+        A damaged span is read from disk instead, so its intact clips are still used.
+        """
 
         def decode(span: Span) -> Tensor | UserError:
             try:
@@ -119,7 +122,7 @@ class Clips:
                 self.kept[span.episode, span.view] = span.start, found
 
     def take(self, key: SampleKey, faults: dict[str, str], limit: int) -> tuple[Tensor, bool]:
-        """A window as uint8 [T,3,H,W], and whether it stands in for one that failed, which `faults` then names."""
+        """Return a clip as uint8 [T,3,H,W], and whether it replaces one that failed. Failures are added to `faults`."""
         firsts = self.windows.firsts[:-1]
         following = int(firsts.searchsorted(key.item, side="right"))
         stand_ins = (
@@ -147,13 +150,13 @@ class Clips:
 
 
 class Mixture:
-    """`VideoBatch`es of video clips or of images. The clips' items come first, and a batch takes one kind.
+    """A data set of `VideoBatch`es. A batch holds either video clips or images, and the clips are indexed first.
 
     Args:
         videos: The clips, if there are any.
         images: The images, if there are any.
-        stacked: Pictures in a training sample of images.
-        bad_files: Is told of each failure.
+        stacked: Images stacked into one training sample.
+        bad_files: Records each decoding failure.
     """
 
     def __init__(self, videos: Clips | None, images: Clips | None, stacked: int, bad_files: BadFiles) -> None:
@@ -192,7 +195,7 @@ class Mixture:
             self.bad_files.add(name, fault)
 
     def order(self, seed: int, per_update: int, image_ratio: float | None) -> Order:
-        """Spread updates on images evenly among those on videos. All ranks and accumulated batches have one kind."""
+        """Interleave image updates evenly with video updates. An update has one kind on all ranks and micro-batches."""
         videos, images = self.sections[0], len(self.images or ())
         if not (videos and images):
             return shuffled(videos + images, seed)
@@ -211,7 +214,7 @@ class Mixture:
 
 
 class WholeFiles:
-    """Every frame of each file, in consecutive pieces of 1 + `frames` and then `frames`, one piece a batch."""
+    """Yields each whole file in consecutive chunks, one per batch: 1 + `frames` frames, then `frames` at a time."""
 
     def __init__(self, files: Sequence[tuple[ResampledSource, Span, str]], frames: int, bad_files: BadFiles) -> None:
         self.files, self.frames, self.bad_files = files, frames, bad_files

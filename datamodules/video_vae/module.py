@@ -16,11 +16,11 @@ from ..sources.media import ImageFiles, list_media
 from .clips import BadFiles, Clips, Mixture, ResampledSource, WholeFiles
 
 MEMORY_BYTES = 2**30
-"""Data that is no larger than this at the training size is decoded once and kept."""
+"""Data up to this size at the training resolution is decoded once and kept in memory."""
 WORKERS = 4
 
 Kinds = dict[str, ResampledSource]
-"""The data under "video" and "image", of which one may be absent."""
+"""The sources under the keys "video" and "image". One of them may be absent."""
 
 
 class VideoDataModule(ResumableDataModule):
@@ -28,36 +28,39 @@ class VideoDataModule(ResumableDataModule):
 
     Args:
         path: A video or an image, a folder of them, a JSON Lines manifest of {"video": path} and {"image": path}, or
-            a LeRobot data set. None takes the built-in room.
-        image_path: Images, beside any in `path`: a folder or a manifest.
-        val_path: Held-out files, in any form that `path` takes. None holds out `val_fraction` of the data.
-        clip_frames: Frames in a clip: 1 + a multiple of the VAE's time stride. An image sample stacks a quarter as
-            many pictures.
-        height: Frames are scaled to cover this height and `width`, and cut to the centre. By default 64, or 32
-            for the room.
-        width: By default the height.
-        crop_size: Train on random squares of this side, cut from the frames. Validation sees whole frames.
-        target_fps: Faster videos keep every n-th frame, with n = ⌊fps / target_fps⌋. None keeps all.
-        image_ratio: The share of updates that train on images. By default their share of the samples.
-        views: A LeRobot set's cameras to use, as a list or with commas. By default all that have files.
-        batch_size: Samples in a batch, on each device.
-        iters_per_epoch: Batches in an epoch of the endless loader. By default one pass over the data.
-        val_fraction: The share of episodes or files held out, from the end. Of a single video, the share of its frames.
-        skip_unreadable: Warn of files that cannot be opened and train without them, instead of stopping.
+            a LeRobot data set. None uses the built-in synthetic room.
+        image_path: A folder or a manifest of images, in addition to any in `path`.
+        val_path: Validation files, in any form that `path` accepts. None holds out `val_fraction` of the data.
+        clip_frames: Frames per clip, which must be 1 + a multiple of the VAE's time stride. An image sample stacks
+            `clip_frames // 4` images (at least one).
+        height: The frame height. Frames are resized to cover `height` × `width`, then centre-cropped. The default is
+            `width` if that is given, and otherwise 64, or 32 for the built-in room.
+        width: The frame width. The default is `height`.
+        crop_size: Train on random square crops of this size. Validation uses whole frames.
+        target_fps: Subsample faster videos to every n-th frame, with n = ⌊fps / target_fps⌋. None keeps all frames.
+        image_ratio: The fraction of updates that train on images. The default is their fraction of the samples.
+        views: The LeRobot cameras to use, as a list or a comma-separated string. The default is all that have files.
+        batch_size: Samples per batch on each device.
+        iters_per_epoch: Batches per epoch. The default is one pass over the data.
+        val_fraction: The fraction of episodes or files to hold out, from the end. For a single video, it is the
+            fraction of its frames.
+        skip_unreadable: Skip files that cannot be opened, with a warning, instead of stopping.
         max_bad_files: How many files may fail to decode on a rank before the run stops.
-        num_workers: Processes that decode. By default up to 4, and none for data that is kept in memory.
-        room_episodes: Paths through the built-in room.
-        as_cached: Train on the pictures that `litloom cache` makes with the same views and size: each whole frame
-            squashed to `height` and `width`, and several `views` composed into one picture.
-        episodes: Which of the episodes or videos to use, the held-out ones included, such as `0,3,10-19`.
-        test_fraction: If above 0, `test` scores this share of the episodes, from the end, and the `val_fraction` is
-            spread evenly over the others. With the same two shares, `LatentDataModule` holds out the same episodes.
-        rooms: Without a `path`, each path has a built-in room of its own.
+        num_workers: Data loader worker processes per device. The default is up to 4, or 0 if the data is kept in
+            memory.
+        room_episodes: The number of episodes of the built-in room.
+        as_cached: Preprocess frames as `litloom cache` does: resize each to `height` × `width` without cropping, and
+            tile several `views` into one frame.
+        episodes: The episodes or videos to use, including the held-out ones, such as `0,3,10-19`.
+        test_fraction: The fraction of episodes to hold out for `test`, from the end. If above 0, the validation
+            episodes are spread evenly over the rest. `LatentDataModule` holds out the same episodes when given the same
+            two fractions.
+        rooms: Without a `path`, render each episode in a different synthetic room.
     """
 
     pipeline = "video_vae"
     fps: float | None = None
-    """The rate of the clips, once `setup` has run."""
+    """The clips' frame rate, set by `setup`."""
 
     def __init__(
         self,
@@ -159,7 +162,7 @@ class VideoDataModule(ResumableDataModule):
         return self._part(0).order(seed, per_update, self.options.image_ratio)
 
     def predict_dataloader(self) -> WholeFiles:
-        """All of `path` and `image_path`, held out or not. The ranks share the files."""
+        """Load all of `path` and `image_path`, including held-out data. The files are divided among the ranks."""
         rank, world_size = self._ranks()
         module = self.fed_module()
         return WholeFiles(
@@ -236,7 +239,7 @@ class VideoDataModule(ResumableDataModule):
         return views or source.available_views()
 
     def _usable(self, footage: ResampledSource, frames: int, chosen: list[int] | None) -> dict[int, list[str]]:
-        """The cameras of each episode that is there and is long enough."""
+        """Return the available cameras of each episode that is present and long enough for a clip."""
         source, place = footage.source, footage.source.root or "the room"
         views = self._views(source)
         episodes = [episode for episode in source.choose(chosen, "--data.episodes") if episode not in source.unreadable]

@@ -1,4 +1,4 @@
-"""Windows of a store's episodes as `WorldBatch`es."""
+"""Building `WorldBatch`es from windows of a `LatentStore`'s episodes."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,9 @@ from ..loader import Batch, SampleKey
 from .store import LatentStore
 
 FRESH_SHARE = 0.3
-"""With `first_frame_gap`, this share of the clips still begins at its first frame, as every rollout does."""
+"""With `first_frame_gap`, the fraction of clips that still have no gap, like the start of a rollout."""
 UNSKIPPED_SHARE = 0.25
-"""With `max_frame_skip`, this share of a clip's frames still follows the one before at once, as in a rollout."""
+"""With `max_frame_skip`, the fraction of a clip's steps that skip no frames, as in a rollout."""
 
 
 def world_batch(
@@ -24,10 +24,10 @@ def world_batch(
     earlier: np.ndarray | None = None,
     picks: np.ndarray | None = None,
 ) -> Batch:
-    """Stack windows into a `WorldBatch` whose first frame is given, and has the text.
+    """Stack windows into a `WorldBatch`, with the first frame as the conditioning frame and with any text embeddings.
 
-    A short window repeats its last row. `earlier` [B,K] puts those frames of each episode in front, as given ones too.
-    `picks` [B,frames] says which of each window's frames to take, by default the first.
+    A short window repeats its last row. `earlier` [B,K] prepends those frames of each episode as more conditioning
+    frames. `picks` [B,frames] selects frames within each window; the default is the first `frames`.
     """
     episodes = [store.from_frame(window.episode, window.offset) for window in windows]
     earlier = np.zeros((len(windows), 0), int) if earlier is None else earlier
@@ -40,7 +40,7 @@ def world_batch(
     for row, (own, window) in enumerate(zip(rows, windows, strict=True)):
         if own[0] and not window.offset and (lone := store.lone_latent(window.episode, own[0])) is not None:
             arrays["video"][row, own == own[0]] = lone
-            if "action_mask" in arrays:  # As in a rollout, nothing is known to have led to a lone picture.
+            if "action_mask" in arrays:  # As in a rollout, no action precedes a single-frame latent.
                 arrays["action_mask"][row, own == own[0]] = False
     for key in (key for key, array in arrays.items() if array.dtype.kind == "f" and not np.isfinite(array).all()):
         episode = next(
@@ -49,7 +49,7 @@ def world_batch(
         name = "latents" if key == "video" else f"values of {key}"
         raise UserError(f"{store.origin.cache}: episode {episode} has non-finite {name}. Delete it and cache it again.")
     if "w2c" in arrays:
-        # Far from the origin float32 cannot hold a small step, so poses leave float64 relative to the first.
+        # float32 loses small steps far from the origin, so make the poses relative to the first before casting.
         arrays["w2c"] = (arrays["w2c"] @ np.linalg.inv(arrays["w2c"][:, :1])).astype(np.float32)
         arrays["intrinsic"] = arrays["intrinsic"].astype(np.float32)
     if store.text:
@@ -65,7 +65,7 @@ def world_batch(
 
 
 class LatentClips:
-    """Makes `WorldBatch`es from spans of a store. The last three arguments are `LatentDataModule`'s, for training."""
+    """A data set of `WorldBatch`es from spans of a store. See `LatentDataModule` for the last three arguments."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class LatentClips:
         self.max_frame_skip, self.spans = max_frame_skip, {span.episode: span for span in spans if max_frame_skip}
         self.store, self.windows = store, Windows(spans, frames, by_length)
         self.offsets, self.first_frame_gap = store.frame_stride if random_offset else 1, first_frame_gap
-        # A mask keeps attention off its fastest kernels, so only data with short episodes gets one.
+        # A mask rules out the fastest attention kernels, so only data with short episodes gets one.
         self.masked = any(span.length < frames for span in spans)
 
     def __len__(self) -> int:
@@ -102,12 +102,12 @@ class LatentClips:
         gaps = np.minimum(starts, np.where(chances < FRESH_SHARE, 0, 1 + (shares * self.first_frame_gap).astype(int)))
         earlier = np.stack([starts - gaps, starts - np.minimum(gaps, 1)], axis=1)
         batch = world_batch(self.store, windows, frames, self.masked, earlier, picks)
-        if "action_mask" in batch:  # Nothing is known to have led to the first frame, or to a copy of it.
+        if "action_mask" in batch:  # No action precedes the first frame, or a copy of it.
             batch["action_mask"][:, :3] &= torch.from_numpy(gaps[:, None] > [self.first_frame_gap, 1, 0])
         return batch | {"given_frames": 3}
 
     def _spread(self, window: Span, key: SampleKey) -> tuple[Span, np.ndarray]:
-        """A longer window around this one, within its span, and the frames to take of it."""
+        """Widen a window within its span for frame skipping. Return it and the indices of the frames to keep."""
         rng, span, steps = (
             np.random.default_rng([key.draw or 0, 1]),
             self.spans[window.episode],

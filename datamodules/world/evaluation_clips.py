@@ -1,4 +1,4 @@
-"""Held-out clips with what scoring in pixels takes: the true frames, wrong controls, and the mean training picture."""
+"""Held-out clips with what pixel metrics need: ground-truth frames, mismatched controls and the mean training frame."""
 
 from collections.abc import Mapping, Sequence
 
@@ -21,14 +21,16 @@ MEAN_PICTURE_FRAMES = 256
 
 
 class ScoredClips:
-    """Adds to the clips' batches.
+    """Adds ground-truth pixels and the baselines' inputs to batches of held-out clips.
 
     Args:
         clips: The held-out clips.
         lengths: Every episode's number of latents.
-        training: The spans that the mean picture is taken from. None leaves out both controls, as `fit` does.
-        limit: Only this many of the first clips are rolled out, and so need their frames.
-        returns: The data's full record, if returns to the given view are to be scored.
+        training: The spans to compute the mean frame from. None, as in `fit`, omits both baselines (the mean frame and
+            mismatched controls).
+        limit: Only the first `limit` clips are rolled out, so only their ground truth is loaded.
+        returns: The data's full `DataOrigin`, to evaluate frames where the camera returns to its first view. None skips
+            that.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class ScoredClips:
                     self.returning[window] = found.repeat(self.origin.time_stride)[self.origin.time_stride - 1 :]
 
     def _is_scored(self, window: Span) -> bool:
-        """A causal VAE decodes a clip from its start, so of such latents only each episode's first clip is scored."""
+        """With a causal VAE, only each episode's first clip is evaluated, since decoding must begin at the start."""
         return not self.origin.causal or window.start == self.firsts[window.episode]
 
     def __len__(self) -> int:
@@ -97,7 +99,7 @@ class ScoredClips:
         return batch
 
     def _elsewhere(self, window: Span) -> Span:
-        """A clip of the next episode, half of it away: episodes of one task are alike at equal times."""
+        """Pick a clip of the next episode, half an episode away, since episodes of a task are alike at equal times."""
         other = self.next_episode[window.episode]
         starts, own = (max(1, self.lengths[episode] - window.length + 1) for episode in (other, window.episode))
         start = (window.start * starts // own + starts // 2) % starts

@@ -1,4 +1,4 @@
-"""Several caches of one VAE as one stream of clips."""
+"""Mixing several caches made with the same VAE into one stream of clips."""
 
 import math
 import re
@@ -18,11 +18,11 @@ from ..loader import Batch, Order, SampleKey, shuffled
 from .clips import LatentClips
 
 PERIOD = 4096
-"""The data sets' turns repeat after about this many samples, of which each set gets at least one."""
+"""The interleaving pattern repeats after about this many samples, and includes each data set at least once."""
 
 
 def named_paths(path: Any) -> dict[str, str] | None:
-    """The caches by name, or None for a single one. A name is the folder's, with its parents' where two are alike."""
+    """Return the caches by name, or None for a single cache. Names come from the folders, or their parents if equal."""
     if isinstance(path, str) and "," in path and not Path(path).expanduser().exists():
         path = [part.strip() for part in path.split(",")]
     if not isinstance(path, Mapping | list | tuple):
@@ -43,7 +43,7 @@ def named_paths(path: Any) -> dict[str, str] | None:
 
 
 def for_each(setting: str, value: Any, names: Sequence[str]) -> dict[str, Any]:
-    """One value for all data sets, a list in their order, or a mapping by name."""
+    """Expand a setting to one value per data set. It may be a single value, a list in order, or a mapping by name."""
     if isinstance(value, Mapping) and {str(name) for name in value} == set(names):
         return {str(name): one for name, one in value.items()}
     values = value if isinstance(value, list | tuple) else [value] * len(names)
@@ -53,7 +53,7 @@ def for_each(setting: str, value: Any, names: Sequence[str]) -> dict[str, Any]:
 
 
 def _must_agree(summary: DataSummary) -> dict[str, Any]:
-    """None stands for what a cache does not record."""
+    """Return the settings that all caches must share. A value is None if the cache does not record it."""
     origin, inputs, text = summary.origin, summary.inputs, summary.origin.text or {}
     return {
         "vae": (origin.vae or {}).get("fingerprint"),
@@ -89,7 +89,7 @@ def _require_fit(summaries: Mapping[str, DataSummary]) -> None:
 
 
 def mixed_summary(summaries: Mapping[str, DataSummary], shares: Mapping[str, float]) -> DataSummary:
-    """The latents' statistics are those of the mixture. Each data set keeps its own for actions and cameras."""
+    """Merge the summaries. Latent statistics are pooled, while action and camera statistics stay per data set."""
     _require_fit(summaries)
     records = {name: own.origin.to_dict() | {"inputs": dict(vars(own.inputs))} for name, own in summaries.items()}
     first = next(iter(summaries.values()))
@@ -115,7 +115,7 @@ def shares_of(weights: Mapping[str, float]) -> dict[str, float]:
 
 
 class MixedClips:
-    """Training batches in which each row may come from another data set."""
+    """Training batches whose rows may come from different data sets."""
 
     def __init__(self, parts: Mapping[str, LatentClips], shares: Mapping[str, float], layout: ActionLayout) -> None:
         self.parts, self.shares, self.layout = parts, shares, layout
@@ -128,7 +128,7 @@ class MixedClips:
         return self.firsts[-1]
 
     def order(self, seed: int) -> Order:
-        """The sets take evenly spaced turns, and each goes through shuffled passes of its own."""
+        """Interleave the data sets evenly according to their shares. Each is shuffled independently."""
         quotas = [max(1, round(PERIOD * self.shares[name])) for name in self.parts]
         turns = sorted(((n + 0.5) / quota, part, n) for part, quota in enumerate(quotas) for n in range(quota))
         orders = [shuffled(len(clips), seed, part) for part, clips in enumerate(self.parts.values())]
@@ -146,7 +146,7 @@ class MixedClips:
             own = [key for key, owner in zip(keys, owners, strict=True) if owner == part]
             if own:
                 batch = clips[[key._replace(item=key.item - self.firsts[part]) for key in own]]
-                batch.pop("task_index", None)  # It means something else in each set.
+                batch.pop("task_index", None)  # Task indices are not comparable across data sets.
                 batches.append(self.layout.widened(name, batch, batch["video"]))
         rows = torch.from_numpy(np.argsort(np.argsort(owners, kind="stable")))
         tensors = [key for key, value in batches[0].items() if torch.is_tensor(value)]
@@ -156,7 +156,7 @@ class MixedClips:
 
 
 class MixedEvaluation:
-    """Each data set's evaluation batches in turn, as they would be alone."""
+    """Yields each data set's evaluation batches in turn, without mixing data sets in a batch."""
 
     def __init__(self, loaders: Mapping[str, Any], layout: ActionLayout) -> None:
         self.loaders, self.layout = loaders, layout

@@ -31,19 +31,22 @@ Item = TypeVar("Item")
 VAL_CLIP_FRAMES = 17
 BATCH_VALUES = 150_000
 STATISTICS_FRAMES = 8192
-"""About how many latents, spread over the training episodes, the mean and deviation are taken from."""
+"""The approximate number of training latents sampled to estimate the mean and standard deviation."""
 SAMPLED_EPISODES = 2048
-"""Of a larger cache only this many episodes are opened before training, for the statistics and the actions' range."""
+"""At most this many episodes are opened before training, to compute the statistics and the action range."""
 
 
 def evenly_spaced(items: Sequence[Item]) -> list[Item]:
-    """At most `SAMPLED_EPISODES` of them, evenly spaced."""
+    """Return at most `SAMPLED_EPISODES` evenly spaced items."""
     count = min(len(items), SAMPLED_EPISODES)
     return [items[number * len(items) // count] for number in range(count)]
 
 
 def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
-    """Of each column over all the parts' rows, in one pass. A constant column's deviation is exactly 0."""
+    """Compute each column's mean and standard deviation over all parts in one pass.
+
+    A constant column's is exactly 0.
+    """
     count, origin, total, squares = 0, None, 0.0, 0.0
     for part in parts:
         if len(part):
@@ -55,33 +58,37 @@ def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
 
 
 class LatentDataModule(ResumableDataModule):
-    """Random clips of a memory-mapped cache, or of the built-in room pooled to 3×8×8.
+    """Random clips of latents and controls from a memory-mapped cache, for a `WorldModel`.
 
     Args:
-        path: A folder that `litloom cache` wrote. None takes the room. Several caches of one VAE are a list, which
-            names each by its folder, or a mapping from names to folders.
-        clip_frames: Latent frames in a clip. A shorter episode is padded and masked.
-        val_clip_frames: The same in validation, and the length of the rollouts that `test` scores.
-        episodes: Which of the cache's to use, the held-out ones included, such as `0,3,10-19`. By default all.
-        frame_stride: Use every n-th frame of a cache in `frames` mode, with the actions between side by side.
-            Several caches may each have their own.
-        sample_by_length: Draw clips from an episode in proportion to its length, instead of equally from each.
-        batch_size: Clips in a batch, on each device. None takes as many as hold about 150,000 numbers, which keeps
-            a step on a CPU equally long whatever the latents' size.
-        val_fraction: The share of episodes held out, from the end. Of a single one, the share of its frames.
-        num_workers: Processes that load.
-        room_episodes: Paths through the built-in room.
-        test_fraction: If above 0, `test` scores this share of the episodes, from the end, and the `val_fraction` is
-            spread evenly over the others. At 0 `test` scores the validation's episodes.
-        horizon_seconds: If given, the length of the scored rollouts in seconds, in place of `val_clip_frames`.
-        from_episode_start: Score one rollout from each held-out episode's first frame, instead of clips all through it.
-        random_offset: With a `frame_stride` of n, a training clip starts at any frame, and not only at every n-th.
-        first_frame_gap: If above 0, a training clip stands for the middle of a long rollout. It gets two more given
-            frames in front: the rollout's first, up to this many latents back, and the one just before the clip.
-        weights: How often each of several caches is drawn from. By default in proportion to its number of clips.
-        rooms: Without a `path`, each path has a built-in room of its own.
-        max_frame_skip: A training clip leaves out up to this many latents between two of its own, so that much of each
-            view is new. Only camera poses tell the model how far it moved, so the data needs them.
+        path: A folder written by `litloom cache`. To mix several caches of the same VAE, give a list of folders or a
+            mapping from names to folders; a list names each data set after its folder. None uses the built-in synthetic
+            room, pooled to 3×8×8 latents.
+        clip_frames: Latent frames per training clip. A shorter episode is padded and masked.
+        val_clip_frames: Latent frames per validation clip, and the length of the rollouts that `test` evaluates.
+        episodes: The episodes to use, including the held-out ones, such as `0,3,10-19`. The default is all.
+        frame_stride: Use every n-th frame of a cache in `frames` mode, and concatenate the actions in between. With
+            several caches, this may be a list or a mapping.
+        sample_by_length: Sample episodes in proportion to their length, instead of uniformly.
+        batch_size: Clips per batch on each device. None picks a batch of about 150,000 values, so that a CPU step takes
+            about the same time at any latent size.
+        val_fraction: The fraction of episodes to hold out, from the end. For a single episode, it is the fraction of
+            its frames.
+        num_workers: Data loader worker processes per device.
+        room_episodes: The number of episodes of the built-in room.
+        test_fraction: The fraction of episodes to hold out for `test`, from the end. If above 0, the validation
+            episodes are spread evenly over the rest. At 0, `test` uses the validation episodes.
+        horizon_seconds: The length of the evaluated rollouts in seconds. If set, it overrides `val_clip_frames`.
+        from_episode_start: Evaluate one rollout from the first frame of each held-out episode, instead of clips that
+            cover the whole episode.
+        random_offset: With a `frame_stride` of n, let a training clip start at any frame, not only at every n-th.
+        first_frame_gap: If above 0, train on clips that imitate the middle of a long rollout. Two conditioning frames
+            are prepended: the rollout's first frame, taken up to this many latents earlier, and the frame just before
+            the clip.
+        weights: The sampling weights of several caches. The default is proportional to their numbers of clips.
+        rooms: Without a `path`, render each episode in a different synthetic room.
+        max_frame_skip: Skip up to this many latents between consecutive frames of a training clip, so that much of each
+            view is new. The data must have camera poses, since only they tell the model how far it moved.
     """
 
     pipeline = "world"
@@ -148,7 +155,7 @@ class LatentDataModule(ResumableDataModule):
         return self._load_several() if isinstance(self.options.path, dict) else self._load_one()
 
     def _load_several(self) -> Sequence[Any]:
-        """In the order of their names, so that the order in which they are given does not matter."""
+        """Load the caches sorted by name, so that the order in which they were given does not matter."""
         hp, names = self.options, sorted(self.options.path)
         strides, taken = (
             for_each("frame_stride", hp.frame_stride, names),
@@ -257,7 +264,10 @@ class LatentDataModule(ResumableDataModule):
         return origin
 
     def _checked_lengths(self, store: LatentStore) -> dict[int, int]:
-        """A damaged or odd episode is named now. In a large cache, some damage is named only when it is met."""
+        """Return the usable episodes' lengths, and report bad episodes early.
+
+        A large cache is only partly checked here.
+        """
         chosen = store.episodes if self.episodes is None else sorted(set(self.episodes))
         if not chosen or (absent := set(chosen) - set(store.episodes)):
             named = f"no episode {format_episodes(absent)[:80]}" if chosen else "been given no episodes"

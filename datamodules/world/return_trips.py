@@ -1,4 +1,7 @@
-"""The frames on which `test` scores whether a model remembers a place."""
+"""Return trips, where the camera leaves a view and comes back.
+
+`test` uses them to evaluate a model's spatial memory.
+"""
 
 from collections.abc import Sequence
 
@@ -15,13 +18,16 @@ from ..loader import Batch
 from ..sources.room import Room, camera_path
 
 AWAY, BACK = 0.3, 0.7
-"""A camera has left the given view once it shares at most the first of these with it, and is back at the second."""
+"""The camera has left the first view when their overlap falls to `AWAY`, and has returned when it rises to `BACK`."""
 SIGHT = 8 / Steps().move
-"""How far a view reaches, in typical steps."""
+"""The viewing distance used to compute the overlap, in typical camera steps."""
 
 
 def return_trips(room: Room, windows: Sequence[Span], first_latents: Tensor) -> Batch:
-    """A `WorldBatch` of trips from these clips' first frames [B,1,C,h,w]. It has only the scored `pixels`."""
+    """Build a `WorldBatch` of trips from the clips' first latents [B,1,C,h,w].
+
+    `pixels` has only the evaluated frames.
+    """
     trips = []
     for window in windows:
         own, first = room.path(window.episode), window.start * room.STEP_FRAMES
@@ -37,7 +43,7 @@ def return_trips(room: Room, windows: Sequence[Span], first_latents: Tensor) -> 
 
 
 def returns_to_first_view(w2c: np.ndarray, intrinsic: np.ndarray, origin: DataOrigin) -> np.ndarray:
-    """Which of a clip's latents [T] look at the first one's view again, after having left it."""
+    """Return a mask [T] of the latents where the camera is back at the first view after having left it."""
     poses, lenses = torch.tensor(w2c @ np.linalg.inv(w2c[0]))[None], torch.tensor(intrinsic)[None].double()
     first, radius = (poses[:, :1].double(), lenses[:, :1]), SIGHT * origin.steps.move
     seen = view_overlap(poses.double(), lenses, *first, radius), view_overlap(*first, poses.double(), lenses, radius)

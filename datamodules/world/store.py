@@ -1,4 +1,4 @@
-"""Episodes of latents with their controls, a row for each latent: from a cache, or from the built-in room."""
+"""Episodes of latents with one row of controls per latent, from a cache or from the built-in room."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -46,7 +46,7 @@ class LatentStore:
         self._open_lone: OrderedDict[int, np.ndarray] = OrderedDict()
         self._first: tuple[int, dict[str, list[int]]] | None = None
         self.text: dict[int | None, np.ndarray] = {}
-        """Each loaded task's real tokens [n,D], and under None the empty prompt's."""
+        """Each loaded task's unpadded embedding [n,D], and the empty prompt's under None."""
         self.text_shape = (0, 0)
 
     def load_text(self, episodes: Iterable[int], every_task: bool = False) -> None:
@@ -61,7 +61,7 @@ class LatentStore:
         return self.text[task]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker that is not forked maps the files anew, instead of receiving copies."""
+        """Drop the memory maps, so that a spawned worker maps the files again instead of receiving copies."""
         return vars(self) | {"_open": OrderedDict(), "_open_lone": OrderedDict()}
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -69,23 +69,24 @@ class LatentStore:
         raise NotImplementedError
 
     def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
-        """The last frame of this causal latent as the VAE encodes it alone, if that is stored."""
+        """Return the single-frame encoding of this causal latent's last frame, or None if it is not cached."""
         return None
 
     def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
-        """Without them, training's given frames are unlike a rollout's."""
+        """Warn if single-frame latents are missing, since training and rollouts then start from different inputs."""
 
     def frames(self, episode: int) -> int:
-        """How many of the data set's frames the episode's latents stand for."""
+        """Return the number of video frames that the episode's latents cover."""
         return self.origin.pictures(len(self.read(episode)[0]))
 
     def __getitem__(self, episode: int) -> Episode:
         return self.from_frame(episode, 0)
 
     def from_frame(self, episode: int, offset: int) -> Episode:
-        """The episode as if it began at this frame of its video.
+        """Return the episode as if it began at video frame `offset`.
 
-        A causal VAE would have made other latents of that, so then only their number and the controls hold.
+        A causal VAE would encode the shifted video differently, so then only the latent count and the controls are
+        valid.
         """
         if (episode, offset) not in self._open:
             if len(self._open) >= OPEN_EPISODES:
@@ -123,7 +124,10 @@ class LatentStore:
             )
 
     def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
-        """Each one's number of latents. Whatever can be found wrong without reading its values is refused."""
+        """Return each episode's number of latents.
+
+        Raise `UserError` for faults that show without reading the values.
+        """
         return {episode: len(self[episode]["video"]) for episode in episodes}
 
 
@@ -170,14 +174,14 @@ class CachedLatents(LatentStore):
             )
 
     def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
-        """Only each file's header is read, in threads, since on a network disk they mostly wait."""
+        """Read only the file headers, in threads, since on a network disk the time is mostly I/O latency."""
         usual, controlled = self[episodes[0]]["video"].shape[1:], set(self.cache.episodes_with_controls())
         groups = (episodes[start : start + 256] for start in range(0, len(episodes), 256))
         shapes = chain.from_iterable(thread_map(lambda group: list(map(self.cache.shape, group)), groups))
         lengths = {}
         for episode, shape in zip(episodes, shapes, strict=True):
             if shape[1:] != usual or (episode in controlled) != (episodes[0] in controlled):
-                self[episode]  # Opening it names the fault.
+                self[episode]  # Opening the episode raises the specific error.
             lengths[episode] = -(-shape[0] // self.frame_stride)
         return lengths
 
@@ -236,7 +240,7 @@ class RoomLatents(LatentStore):
 
 
 def open_store(trained: DataOrigin, moved_to: str | Path | None) -> LatentStore:
-    """The latents that a model was trained on, or the cache that --cache names."""
+    """Open the cache that a model was trained on, or the one at `moved_to` (the --cache flag)."""
     if moved_to is None and trained.mode is None:
         raise UserError("The checkpoint was not trained on a cache, so it names none. Give one with --cache.")
     path = moved_to or trained.cache
