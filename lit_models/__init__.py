@@ -53,7 +53,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Only `WorldEnv` needs gymnasium to be imported."""
+    """Import `WorldEnv` lazily, because it is the only export that needs gymnasium at import time."""
     if name != "WorldEnv":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .world.env import WorldEnv

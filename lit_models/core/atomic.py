@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes: a file appears complete or not at all."""
 
 import errno
 import os
@@ -16,8 +16,8 @@ from .errors import warn
 
 
 def _lock(file: BinaryIO, wait: bool) -> None:
-    """Hold the file until it is closed or the process dies, or raise `OSError`."""
-    if sys.platform != "win32":  # There an open file cannot be removed anyway.
+    """Lock the file until it is closed or the process dies. Raise `OSError` if it cannot be locked."""
+    if sys.platform != "win32":  # On Windows an open file cannot be removed anyway.
         import fcntl
 
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -25,7 +25,7 @@ def _lock(file: BinaryIO, wait: bool) -> None:
 
 @contextmanager
 def scratch_file(folder: Path) -> Iterator[BinaryIO]:
-    """A hidden file that is removed afterwards. No other writer has its name, and no finished file its ending."""
+    """Open a hidden temporary file with a unique name and the suffix `.partial`, and remove it afterwards."""
     folder.mkdir(parents=True, exist_ok=True)
     while True:
         path = folder / f".{uuid.uuid4().hex}.partial"
@@ -33,7 +33,7 @@ def scratch_file(folder: Path) -> Iterator[BinaryIO]:
             with path.open("w+b") as file:
                 with suppress(OSError):  # Some cluster file systems have no locks.
                     _lock(file, wait=True)
-                if path.exists():  # Until it was locked, another job could take it for a leftover.
+                if path.exists():  # Before it was locked, another job could have removed it as a leftover.
                     yield file
                     return
         finally:
@@ -42,7 +42,7 @@ def scratch_file(folder: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and give the file that name once it is complete and on the disk."""
+    """Write to a temporary file beside `path`, and rename it to `path` once it is complete and synced to disk."""
     try:
         with scratch_file(path.parent) as file:
             yield file
@@ -57,7 +57,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def unless_read_only(path: Path) -> Iterator[None]:
-    """Write a by-product of scoring. In someone else's run, which cannot be written, the scores are still printed."""
+    """Turn a permission error into a warning, so that evaluating a read-only run still prints its metrics."""
     try:
         yield
     except OSError as error:
@@ -78,7 +78,7 @@ def save_torch_file(content: Any, path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Remove the scratch files of writers that were killed. A live writer holds a lock on its own."""
+    """Remove the temporary files of writers that were killed. A running writer's file is locked, and is kept."""
     for path in folder.glob(".*.partial"):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)

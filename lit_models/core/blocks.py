@@ -1,4 +1,4 @@
-"""A network's repeated blocks, and what can be done to each without changing a tensor's name."""
+"""Activation checkpointing and `torch.compile` for a network's repeated blocks, without changing state dict keys."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -12,11 +12,11 @@ from .internals import with_recompile_limit
 from .protocols import HasCompiledBlocks, HasCompiledMethods
 
 MOST_GRAPHS = 64
-"""For one method. Blocks of a class share graphs, and each width needs its own, with gradients and without."""
+"""The recompile limit of one method. Blocks of a class share graphs, but each width and grad mode needs its own."""
 
 
 def repeated_blocks(network: nn.Module) -> Iterator[nn.Module]:
-    """The members of the network's outermost `nn.ModuleList`s: FSDP2's units, and where Muon applies."""
+    """Yield the members of the network's outermost `nn.ModuleList`s, which FSDP2 shards and Muon trains."""
     for child in network.children():
         if isinstance(network, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield child
@@ -25,13 +25,13 @@ def repeated_blocks(network: nn.Module) -> Iterator[nn.Module]:
 
 
 def checkpoint_activations(network: nn.Module) -> None:
-    """Make each block keep only its inputs, and run again in the backward pass."""
+    """Turn on activation checkpointing: each block keeps only its inputs, and is recomputed in the backward pass."""
     for block in repeated_blocks(network):
         _Method.of(block, "forward").recomputed = True
 
 
 def compile_blocks(network: nn.Module) -> None:
-    """Compile each block for as long as the network is in training mode. Evaluation's shapes vary too much to pay.
+    """Compile each block for training mode only. In evaluation the shapes vary too much for compiling to pay off.
 
     `HasCompiledBlocks` and `HasCompiledMethods` let a network choose other parts to compile.
     """
@@ -41,13 +41,13 @@ def compile_blocks(network: nn.Module) -> None:
 
 
 class BlockState:
-    """An argument of a block that the block changes. Such a call is neither compiled nor recomputed."""
+    """Marks an argument that a block mutates. A call with such an argument is neither compiled nor checkpointed."""
 
     is_mutated = True
 
 
 class _Method:
-    """Stands in for a block's method. Compiling is innermost, then recomputing, and FSDP2's hooks are around both."""
+    """Wraps a block's method: `torch.compile` innermost, then activation checkpointing, and FSDP2's hooks outside."""
 
     def __init__(self, block: nn.Module, name: str) -> None:
         self.block, self.recomputed = block, False
@@ -62,7 +62,7 @@ class _Method:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self.function
-        # A block that is handed state which it changes would find it changed the second time.
+        # A block that mutates its state cannot be recomputed, because the second run would see the changed state.
         if not any(isinstance(value, BlockState) and value.is_mutated for value in (*args, *kwargs.values())):
             if self.compiled_in is not None and self.compiled_in.training:
                 function = _compiled(function)

@@ -1,4 +1,4 @@
-"""Bootstrap intervals (Efron, 1979) for figures over rows that come in groups."""
+"""Bootstrap confidence intervals (Efron, 1979) for metrics over rows that come in groups."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def bootstrap_counts(groups: Tensor, count: int) -> Iterator[Tensor]:
-    """How often each row [N] is drawn, when whole groups are drawn with replacement. It is the same at every call."""
+    """Yield how often each row [N] is drawn when whole groups are resampled with replacement. The seed is fixed."""
     names, own = groups.cpu().unique(return_inverse=True)
     generator = torch.Generator().manual_seed(0)
     for _ in range(count):
@@ -15,7 +15,7 @@ def bootstrap_counts(groups: Tensor, count: int) -> Iterator[Tensor]:
 
 
 def confidence_intervals(names: Sequence[str], drawn: Sequence[Tensor]) -> dict[str, float]:
-    """`<name>_low` and `<name>_high` around the middle 95% of the samples in which the figure is defined."""
+    """Return each metric's 95% interval as `<name>_low` and `<name>_high`, ignoring resamples in which it is NaN."""
     if not drawn:
         return {}
     ends = torch.stack(list(drawn)).double().nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64), dim=0)

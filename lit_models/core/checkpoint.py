@@ -23,15 +23,15 @@ from .spawn import WORKER_STATE_KEY
 
 FORMAT_VERSION = 1
 KEY = "litloom"
-"""A checkpoint's entry that holds the format version, the pipeline and the module's own state."""
+"""The checkpoint key under which the format version, the pipeline and the module's own state are stored."""
 FOLDER_KEY = "export_folder"
-"""The entry in which `read_checkpoint` says where an export lies, for the sake of its other files."""
+"""The key under which `read_checkpoint` records an export's folder, so that its other files can be found."""
 DIFFUSERS_WEIGHTS, SIDECAR = "diffusion_pytorch_model.safetensors", "litloom.json"
 CHECKED_WHOLE_BYTES = 2**30
 
 
 def require_real_file(path: Path) -> None:
-    """Refuse a file that is absent, or is the stand-in that git leaves without LFS."""
+    """Raise `UserError` if the file is missing or is only a Git LFS pointer."""
     if not path.is_file():
         raise UserError(f"{path} is a folder. Give a file." if path.is_dir() else f"{path} does not exist.")
     with path.open("rb") as file:
@@ -44,7 +44,7 @@ def read_torch_file(path: Path, checksum: bool = True) -> Any:
 
     Args:
         path: The file.
-        checksum: Read the whole file against its CRCs first, which `torch.load` does not.
+        checksum: Check the whole file against its CRCs first, which `torch.load` does not do.
     """
     require_real_file(path)
     try:
@@ -82,7 +82,7 @@ def read_model_config(folder: Path, name: str = "config.json") -> dict[str, Any]
 
 
 def is_ours(name: str | Path) -> bool:
-    """Whether a name stands for a checkpoint file or an export, and not for another library's folder or a Hub name."""
+    """Return whether `name` is a litloom checkpoint or export, and not another library's folder or a Hub name."""
     path = Path(name).expanduser()
     if path.is_dir():
         return (path / INDEX).is_file() or ((path / "config.json").is_file() and KEY in read_model_config(path))
@@ -97,12 +97,12 @@ def _export_config(checkpoint: Mapping[str, Any], settings: Any) -> dict[str, An
 
 
 def write_safetensors(path: Path, weights: Mapping[str, Tensor], copy: bool = True) -> None:
-    """safetensors refuses tensors that share memory. Where none do, `copy` can be false."""
+    """Write atomically. safetensors refuses tensors that share memory, so set `copy` to false only if none do."""
     with atomic_write(path) as file:
         mode = os.fstat(file.fileno()).st_mode
         tensors = {key: tensor.contiguous().clone() if copy else tensor for key, tensor in weights.items()}
         save_file(tensors, file.name, {"format": "pt"})
-        # safetensors puts a file of its own in this one's place, which only its owner may read.
+        # safetensors replaces the file with one that only its owner can read, so the permissions are restored.
         with Path(file.name).open("r+b") as written:
             os.fsync(written.fileno())
         Path(file.name).chmod(mode)
@@ -114,7 +114,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_export(folder: Path, checkpoint: Mapping[str, Any], weights: Mapping[str, Tensor], settings: Any) -> None:
-    """The config comes last, so a folder that has one is whole."""
+    """Write an export. The config is written last, so a folder that has one is complete."""
     write_safetensors(folder / "model.safetensors", weights)
     write_json(folder / "config.json", _export_config(checkpoint, settings))
 
@@ -127,14 +127,14 @@ def write_diffusers_export(
     config: Mapping[str, Any],
     rename: Callable[[str], str],
 ) -> None:
-    """A diffusers model's folder, with its `config` and its names. A third file lets it stand for the checkpoint."""
+    """Write a diffusers model folder, plus a `litloom.json` that lets it be loaded as a checkpoint."""
     write_safetensors(folder / DIFFUSERS_WEIGHTS, {rename(key): tensor for key, tensor in weights.items()})
     write_json(folder / SIDECAR, _export_config(checkpoint, settings) | {"names": {rename(k): k for k in weights}})
     write_json(folder / "config.json", config)
 
 
 def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
-    """A checkpoint, be it a file, a folder of shards or an export, in the first one's form."""
+    """Read a checkpoint file, a sharded checkpoint or an export, and return it as a Lightning checkpoint dict."""
     path = Path(path).expanduser()
     if (path / INDEX).is_file():
         return read_folder(path, lambda file: read_torch_file(file, checksum))
@@ -154,7 +154,7 @@ def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any
 
 
 def read_weights_of(path: str | Path) -> dict[str, Any]:
-    """As `read_checkpoint`, but a large one's optimiser state, which is most of it, is neither read nor checked."""
+    """Like `read_checkpoint`, but a large checkpoint's optimiser state (most of it) is neither read nor checked."""
     path = Path(path).expanduser()
     files = [file for file in ([*path.glob("*.pt")] if (path / INDEX).is_file() else [path]) if file.is_file()]
     if sum(file.stat().st_size for file in files) < CHECKED_WHOLE_BYTES:
@@ -196,7 +196,7 @@ def check_tensors(
     remedy: str = "Use the network and the kind of data that it was trained with.",
     alias: Callable[[str], str] = str,
 ) -> None:
-    """Refuse weights with a missing, misshapen or extra tensor. `alias` gives a tensor's name in a renamed file."""
+    """Refuse weights with a missing, misshapen or extra tensor. `alias` maps a key to its name in the source file."""
 
     def named(key: str) -> str:
         return key if alias(key) == key else f"{alias(key)} or {key}"
@@ -214,7 +214,7 @@ def check_tensors(
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
-    """A digest of the tensors' values, whatever file, type or device they are in."""
+    """Hash the tensors' names, shapes and values, independently of their file format, dtype and device."""
     digest = hashlib.sha256()
     for key, tensor in sorted(weights.items()):
         digest.update(f"{key}{tuple(tensor.shape)}".encode())
@@ -224,12 +224,12 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
 
 
 def to_plain_data(value: Any) -> Any:
-    """The value in JSON's types, which a weights-only load accepts: paths become text, arrays lists."""
+    """Convert to JSON types, which a weights-only load accepts. Paths become strings, and arrays become lists."""
     return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
 
 
 class AtomicCheckpointIO(CheckpointIO):
-    """Writes beside the target and renames. Lightning's own writer goes through memory and then TMPDIR."""
+    """Writes beside the target and then renames. Lightning's own writer buffers in memory and then in TMPDIR."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         write_file(checkpoint, Path(path))

@@ -1,4 +1,4 @@
-"""Copies to a device."""
+"""Copying tensors to a device."""
 
 import torch
 from torch import Tensor
@@ -7,5 +7,5 @@ BLOCKING = ("cpu", "mps")
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy without waiting, except to Apple's MPS, which might read the source after it has been freed."""
+    """Copy asynchronously, except to the CPU and to Apple's MPS, which might read the source after it is freed."""
     return tensor.to(device, non_blocking=device.type not in BLOCKING)

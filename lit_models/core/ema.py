@@ -1,4 +1,4 @@
-"""Averages of weights: our own exponential moving average, and those of Lightning's `WeightAveraging`."""
+"""Weight averaging: litloom's own EMA, and support for Lightning's `WeightAveraging` callback."""
 
 import copy
 
@@ -12,7 +12,7 @@ from .sharding import local_shard
 
 @torch.no_grad()
 def update_ema(average: nn.Module, network: nn.Module, decay: float, updates: int) -> None:
-    """Move a copy of the network towards it. The decay starts low, so that the first weights are soon forgotten."""
+    """Update the EMA from the network. The decay is warmed up, so that the initial weights are soon forgotten."""
     pairs = [pair for pair in zip(average.parameters(), network.parameters(), strict=True) if pair[1].requires_grad]
     share = 1 - min(decay, (1 + updates) / (10 + updates))
     foreach_lerp_([local_shard(old) for old, _ in pairs], [local_shard(new) for _, new in pairs], share)
@@ -20,7 +20,7 @@ def update_ema(average: nn.Module, network: nn.Module, decay: float, updates: in
 
 
 def renew_weight_averages(module: LightningModule) -> None:
-    """The callback copies the module before its set-up, when the layers that the data shapes do not exist yet.
+    """Copy the module into each `WeightAveraging` callback again, now that its data-dependent layers exist.
 
     Buffers are copied and not averaged, because the mean of two memory banks or of two token ids means nothing.
     """

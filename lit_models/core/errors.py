@@ -1,4 +1,4 @@
-"""The failures that the command line reports as one message, without a traceback."""
+"""Errors that the command line reports as one message without a traceback, and checks of arguments."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ IMPORT_HINT = "A module of your own must be installed or on PYTHONPATH, as in `P
 
 
 class UserError(ValueError):
-    """A mistake in the input or the settings. The message names the place, the cause and the remedy."""
+    """A mistake in the user's input or settings. The message says where it is, what is wrong and how to fix it."""
 
 
 class DivergenceError(RuntimeError):
@@ -24,14 +24,14 @@ def warn(message: str) -> None:
 
 
 def require_at_least(minimum: float, /, **settings: float | None) -> None:
-    """Refuse any setting below `minimum`, by its name. None stands for a setting that is off."""
+    """Raise a `UserError` that names any setting below `minimum`. Settings that are None are skipped."""
     for name, value in settings.items():
         if value is not None and not value >= minimum:
             raise UserError(f"{name} is {value}; it must be at least {minimum}.")
 
 
 def check_numbers(hparams: Mapping[str, Any], shares: Sequence[str] = (), signed: Sequence[str] = ()) -> None:
-    """Refuse negative numbers other than the `signed` ones, `shares` above 1, and betas that AdamW cannot use."""
+    """Refuse negative numbers (except those in `signed`), fractions (`shares`) above 1, and invalid AdamW betas."""
     for name in shares:
         if (hparams[name] or 0) > 1:
             raise UserError(f"{name} is {hparams[name]}; it must be at most 1.")
@@ -47,5 +47,5 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
 
 
 def fault_list(heading: str, faults: list[str]) -> str:
-    """One message for several faults, a line each."""
+    """Format several problems as one message, with one line for each."""
     return "\n  ".join([f"{heading}:", *faults])

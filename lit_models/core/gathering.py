@@ -1,4 +1,4 @@
-"""When FSDP2 moves a sharded network's weights and gradients between the ranks."""
+"""Controlling when FSDP2 all-gathers a sharded network's weights and reduce-scatters its gradients."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,18 +14,18 @@ from .blocks import repeated_blocks
 from .internals import reduce_held_gradients
 
 UNSHARDED_BYTES = WeakKeyDictionary[nn.Module, int]()
-"""The memory that each sharded network takes on a rank while all of it is gathered."""
+"""The bytes that each sharded network takes on one rank when it is fully unsharded."""
 _kept_unsharded = WeakSet[nn.Module]()
 
 
 def fsdp_units(network: nn.Module) -> list[Any]:
-    """What FSDP2 gathers in one piece: each block, and last the rest of the network. None, if it is not sharded."""
+    """Return the network's FSDP2 units: each block, and then the root. The list is empty if it is not sharded."""
     return [unit for unit in (*repeated_blocks(network), network) if isinstance(unit, FSDPModule)]
 
 
 @contextmanager
 def keep_unsharded(some: Iterable[Any]) -> Iterator[None]:
-    """Meanwhile each of these units is gathered once, at its first use. No optimiser may step inside."""
+    """Keep these units unsharded after their first all-gather. No optimiser may step inside this context."""
     held = [unit for unit in some if unit not in _kept_unsharded]
     for unit in held:
         _hold(unit, True)
@@ -44,7 +44,7 @@ def _hold(unit: Any, hold: bool) -> None:
 
 
 def units_that_fit(network: nn.Module) -> list[Any]:
-    """All of them, if together they take at most half of every rank's free memory, and otherwise none."""
+    """Return all FSDP2 units if, unsharded, they take at most half of every rank's free memory, and else none."""
     found = fsdp_units(network)
     if not found or (device := next(network.parameters()).device).type != "cuda":
         return found
@@ -56,7 +56,7 @@ def units_that_fit(network: nn.Module) -> list[Any]:
 
 @contextmanager
 def no_gradient_sync(network: nn.Module) -> Iterator[None]:
-    """Meanwhile each rank adds up whole gradients of its own, until `reduce_gradients`."""
+    """Turn off gradient synchronisation. Each rank accumulates unsharded gradients until `reduce_gradients`."""
     for unit in fsdp_units(network):
         unit.set_requires_gradient_sync(False, recurse=False)
     try:
@@ -67,7 +67,7 @@ def no_gradient_sync(network: nn.Module) -> Iterator[None]:
 
 
 def hold_for_batch(networks: Iterable[nn.Module], weights: bool, gradients: bool) -> ExitStack | None:
-    """Keep whole weights, whole gradients or both on each rank until the result is closed. None if nothing is kept."""
+    """Keep weights, gradients or both unsharded until the returned stack is closed. Return None if nothing is kept."""
     sharded = list(filter(fsdp_units, networks)) if weights or gradients else []
     scope = ExitStack()
     for network in sharded:

@@ -1,6 +1,6 @@
-"""transformers' models and tokenizers, whose config and vocabulary travel in our checkpoints.
+"""Loading Hugging Face models and tokenizers, whose config and vocabulary are stored in litloom's checkpoints.
 
-A checkpoint therefore opens without the Hub, and after the folder that it started from has gone.
+A checkpoint therefore loads without the Hub, and without the folder that the model was first loaded from.
 """
 
 import json
@@ -16,14 +16,14 @@ from .errors import UserError
 from .pretrained import locate
 
 Files = dict[str, str]
-"""Small files' texts, under `<model name>/<file name>`."""
+"""The contents of small text files, keyed by `<model name>/<file name>`."""
 
 _STORED: ContextVar[Mapping[str, str]] = ContextVar("stored files")
 
 
 @contextmanager
 def using_stored_files(checkpoint: Mapping[str, Any] | None) -> Iterator[None]:
-    """Models that are built meanwhile take this checkpoint's files, and leave their weights for it to fill in."""
+    """In this context, models are built from the files stored in the checkpoint, without loading any weights."""
     token = _STORED.set((checkpoint or {}).get(KEY, {}).get("files", {}))
     try:
         yield
@@ -52,7 +52,7 @@ def _loading(name: str, what: str) -> Iterator[None]:
 
 
 def load_model(auto_class: str, name: str, unused: tuple[str, ...] = ()) -> tuple[Any, Files]:
-    """A model in float32. A missing tensor is refused, unless its name begins with one of `unused`."""
+    """Load a model in float32. A missing weight is an error, unless its name starts with a prefix in `unused`."""
     import transformers
 
     key, auto = f"{name}/config.json", getattr(transformers, auto_class)
@@ -73,7 +73,7 @@ def load_model(auto_class: str, name: str, unused: tuple[str, ...] = ()) -> tupl
 
 
 def load_tokenizer(name: str) -> tuple[Any, Files]:
-    """A `tokenizers.Tokenizer` that neither pads nor cuts."""
+    """Load a `tokenizers.Tokenizer` with padding and truncation turned off."""
     from tokenizers import Tokenizer
 
     key = f"{name}/tokenizer.json"
@@ -83,7 +83,7 @@ def load_tokenizer(name: str) -> tuple[Any, Files]:
             from transformers import AutoTokenizer
 
             folder = locate(name, "", weights=False)
-            # Without a model's config, `AutoTokenizer` may rebuild it as another kind.
+            # Without a model config, `AutoTokenizer` may rebuild the tokenizer as a different class.
             if (folder / "tokenizer.json").exists() and not (folder / "config.json").exists():
                 text = Tokenizer.from_file(str(folder / "tokenizer.json")).to_str()
             else:

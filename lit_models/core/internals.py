@@ -20,7 +20,7 @@ foreach_lerp_, foreach_mul_, foreach_norm = torch._foreach_lerp_, torch._foreach
 
 
 def wrapper_tensor(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """An instance of a tensor subclass that has no memory of its own."""
+    """Create an instance of a tensor subclass that has no storage of its own."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
 
 
@@ -34,7 +34,7 @@ def replace_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> No
 
 @contextmanager
 def dropping_meta_tensors_on_error(module: nn.Module) -> Iterator[None]:
-    """After an error Lightning moves the module to the CPU. On meta tensors that would fail, and hide the error."""
+    """Drop meta tensors after an error. Lightning then moves the module to the CPU, and they would hide the error."""
     try:
         yield
     except BaseException:
@@ -50,7 +50,7 @@ def shallow_copy(module: Any) -> Any:
 
 
 def has_forward_hook(layer: nn.Module, hook: Callable[..., Any]) -> bool:
-    """Before or after its forward pass."""
+    """Return whether `hook` is registered on the layer as a forward hook or a forward pre-hook."""
     return hook in (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
 
 
@@ -59,7 +59,7 @@ def with_recompile_limit(function: Callable[..., Any], limit: int) -> Callable[.
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:
-    """`module.trainer`, which would raise where there is none."""
+    """Return the module's trainer, or None where `module.trainer` would raise."""
     return module._trainer
 
 
@@ -71,14 +71,14 @@ def count_update(trainer: Trainer) -> None:
 
 
 def log_against_updates(trainer: Any) -> None:
-    """Under manual optimisation, Lightning and its callbacks would count every batch as a step."""
+    """Make Lightning and its callbacks log per update. Under manual optimisation they would count every batch."""
     loop = trainer.fit_loop.epoch_loop
     loop._should_accumulate = partial(_awaits_update, loop, trainer.lightning_module)
     loop._batches_that_stepped = trainer.global_step
 
 
 def _awaits_update(loop: Any, module: LightningModule) -> bool:
-    if loop.trainer.lightning_module is not module:  # The trainer has gone on to another.
+    if loop.trainer.lightning_module is not module:  # The trainer has since been used with another module.
         return type(loop)._should_accumulate(loop)
     return loop._batches_that_stepped >= loop.global_step
 
@@ -91,7 +91,7 @@ def set_logging_step(trainer: Trainer, step: int) -> int:
 
 
 def epoch_ends(trainer: Trainer) -> bool:
-    """`is_last_batch` knows nothing of `limit_train_batches`, which is how an endless loader gets epochs."""
+    """Like `is_last_batch`, but also respects `limit_train_batches`, which splits an endless loader into epochs."""
     return trainer.is_last_batch or trainer.fit_loop.epoch_loop.batch_idx + 1 == trainer.num_training_batches
 
 
@@ -103,7 +103,7 @@ def validation_follows(trainer: Trainer) -> bool:
 
 
 def stage_loader(trainer: Trainer) -> Any:
-    """The loader of the stage that is being set up, however it was given."""
+    """Return the dataloader of the stage being set up, whether it came from a data module, a hook or an argument."""
     loops: Any = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
     return loops.get(trainer.state.fn, trainer.predict_loop)._data_source.dataloader()
 
@@ -123,7 +123,7 @@ def set_root_dir(trainer: Any, folder: str) -> None:
 
 
 def replace_sigterm_handler(trainer: Any, handler: Callable[..., None]) -> None:
-    """In place of the one that Lightning installs after set-up."""
+    """Replace the SIGTERM handler that Lightning installs after setup."""
     assert trainer._signal_connector._sigterm_notifier_fn
     trainer._signal_connector._sigterm_notifier_fn = handler
 
@@ -143,13 +143,13 @@ def set_data_parallel_size(strategy: Any, size: int) -> None:
 
 
 def reduce_held_gradients(network: Any) -> None:
-    """What FSDP2 does at the end of a backward pass. It has no public way but to know beforehand which is the last."""
-    if (state := network._get_fsdp_state())._is_root:  # Otherwise it has never run.
+    """Run FSDP2's end-of-backward gradient reduction. The public API requires knowing the last pass in advance."""
+    if (state := network._get_fsdp_state())._is_root:  # Otherwise the network has never run a forward pass.
         state._root_post_backward_final_callback()
 
 
 def given_hyperparameters(class_path: str, init_args: Mapping[str, Any]) -> AbstractContextManager[None]:
-    """Meanwhile `save_hyperparameters` records these, as it does under `LightningCLI`."""
+    """In this context `save_hyperparameters` records the given arguments, as it does under `LightningCLI`."""
     hparams = {"_class_path": class_path, **init_args}
     return _given_hyperparameters_context(hparams, instantiator="lightning.pytorch.cli.instantiate_module")
 
@@ -162,5 +162,5 @@ def wandb_settings(logger: Any, default_dir: str) -> dict[str, Any]:
 
 
 def attention_kind(config: Any) -> str:
-    """Of a transformers model, such as "sdpa"."""
+    """Return a transformers model's attention implementation, such as "sdpa"."""
     return config._attn_implementation

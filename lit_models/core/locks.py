@@ -1,6 +1,6 @@
-"""Locks on folders that end with their process, however it ends.
+"""Folder locks that are released when their process ends, even if it crashes.
 
-They are POSIX record locks. Network file systems honour those, and a forked loader's worker does not inherit them.
+They are POSIX record locks, which network file systems honour and forked dataloader workers do not inherit.
 """
 
 import errno
@@ -15,12 +15,12 @@ from typing import BinaryIO
 from .errors import UserError, warn
 
 REQUEUE_SECONDS = 150
-"""A file server keeps a crashed node's lock for its lease, which is 90 seconds in NFS."""
+"""How long a requeued SLURM job waits. NFS keeps a crashed node's lock until its 90-second lease expires."""
 _RANK_VARIABLES = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "JSM_NAMESPACE_RANK", "SLURM_PROCID", "LOCAL_RANK"
 
 
 def try_lock(file: BinaryIO, byte: int = 0, shared: bool = False) -> bool | None:
-    """Whether this process now holds that byte of the file. None if the file system has no locks."""
+    """Try to lock one byte of the file. Return whether that worked, or None if the file system has no locks."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -39,16 +39,17 @@ def try_lock(file: BinaryIO, byte: int = 0, shared: bool = False) -> bool | None
 
 
 def _launched_rank() -> int | None:
-    """A number that no other rank of this job has, and 0 for the first. None for a rank that the first one started."""
+    """Return a number unique to this rank (0 for the first), or None if the first rank launched this process."""
     if os.environ.get("LITLOOM_LAUNCHER", str(os.getpid())) != str(os.getpid()):
         return None
     rank = int(next((os.environ[key] for key in _RANK_VARIABLES if key in os.environ), 0))
-    return rank + 2**16 * int(os.environ.get("NODE_RANK", 0))  # Started by hand, each node counts from 0.
+    # When launched manually, each node numbers its ranks from 0.
+    return rank + 2**16 * int(os.environ.get("NODE_RANK", 0))
 
 
 @contextmanager
 def run_lock(folder: Path, rank: int | None = None) -> Iterator[None]:
-    """Keep a second `fit` out of the folder. Each rank locks its own byte, so a second job's are all refused."""
+    """Keep a second `fit` out of the folder. Each rank locks its own byte, so every rank of a second job is refused."""
     if (rank := _launched_rank() if rank is None else rank) is None:
         yield
         return

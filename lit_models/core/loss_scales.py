@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class LossScales:
-    """The first optimiser has the trainer's scaler. Another shares it, until a loss names that optimiser."""
+    """Holds the `GradScaler`s. An optimiser shares the trainer's until `add_gradients` is called with its index."""
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         self._saved, self._own = dict(saved or {}), dict[int, Any]()
@@ -19,7 +19,7 @@ class LossScales:
         return None if shared is None else self._own.get(optimizer_idx, shared)
 
     def rescaled(self, loss: Tensor, trainer: Trainer, optimizer_idx: int) -> Tensor:
-        """The loss, such that it ends at that optimiser's scale once Lightning has multiplied it by the trainer's."""
+        """Rescale the loss, so that it has this optimiser's loss scale once Lightning has applied the trainer's."""
         if not optimizer_idx or (shared := self.scaler(trainer, 0)) is None:
             return loss
         if optimizer_idx not in self._own:

@@ -12,7 +12,7 @@ from .update import Update, mean_over_ranks
 
 
 class MetricTracker:
-    """The running sums of a `TrainingModule`: over an update's batches, an epoch's updates, and an evaluation."""
+    """Running sums of a `TrainingModule`'s metrics: over an update's batches, over an epoch, and over an evaluation."""
 
     def __init__(self) -> None:
         self.batch_sums: dict[str, Tensor] = {}
@@ -34,19 +34,19 @@ class MetricTracker:
         for key, value in values.items():
             counts = torch.ones_like(value) if weight is None else weight
             counts = counts if filler is None else counts * ~filler
-            # torchmetrics' MeanMetric either waits for the host to look for NaN, or drops the weights.
+            # torchmetrics' MeanMetric either synchronises with the host to check for NaN, or drops the weights.
             sums = torch.stack([value.float() * counts, counts.float()]).sum(1)
             self.score_sums[key] = self.score_sums.get(key, 0) + sums
 
     def pop_scores(self) -> dict[str, Tensor]:
-        """Each score's mean over all ranks' samples."""
+        """Return each evaluation metric's mean over the samples of all ranks, and reset the sums."""
         scores, self.score_sums = self.score_sums, {}
         return {key: torch.div(*mean_over_ranks(sums.clone())) for key, sums in scores.items()}
 
     def log_update(
         self, trainer: Any, update: Update, statistics: Callable[[], dict[str, Tensor]], epoch_means: bool
     ) -> None:
-        """Log against `global_step`. Lightning's own axis and interval count batches under manual optimisation."""
+        """Log against `global_step`. Under manual optimisation, Lightning's own step and interval count batches."""
         step, metrics, every = trainer.global_step, update.metrics, trainer.log_every_n_steps
         if epoch_means and update.outcome == "stepped":
             for key, value in (item for item in metrics.items() if math.isfinite(item[1])):
@@ -61,7 +61,7 @@ class MetricTracker:
         due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
         if due and (extra := statistics()):
             metrics = metrics | dict(zip(extra, torch.stack([v.float() for v in extra.values()]).tolist(), strict=True))
-        # `self.log` would copy every logged value to the device at each call, and takes a twentieth of a small update.
+        # `self.log` would copy every value to the device at each call, which costs about 5% of a small update.
         trainer.callback_metrics.update({key: torch.tensor(value) for key, value in (metrics | means).items()})
         log_row(trainer, metrics | means if due else means)
 

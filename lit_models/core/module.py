@@ -43,23 +43,23 @@ class TrainingModule(LightningModule):
     many optimisers and backward passes one takes.
 
     Args:
-        accumulate_grad_batches: Batches in one update.
+        accumulate_grad_batches: The number of batches whose gradients are accumulated into one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
-        init_from: A checkpoint whose weights start this run.
+        init_from: A checkpoint to load the initial weights from.
     """
 
     pipeline: ClassVar[str]
-    """The name that checkpoints carry. A checkpoint of another pipeline is refused."""
+    """The pipeline's name, which is stored in checkpoints. A checkpoint of another pipeline is refused."""
     network_arguments: ClassVar[tuple[str, ...]] = ("network",)
     """The constructor's arguments that are networks. Each is kept as an attribute of the same name."""
     fixed_arguments: ClassVar[tuple[str, ...]] = ()
-    """Other arguments that decide what the weights mean, and so cannot differ from a checkpoint's."""
+    """Other arguments that determine what the weights mean, and so must match those of a loaded checkpoint."""
     default_networks: ClassVar[tuple[type, ...]] = ()
-    """Classes of network that the module builds from its other arguments, so that a checkpoint need not record them."""
+    """Network classes that the module builds from its other arguments, so that a checkpoint need not record them."""
     clipping_argument: ClassVar[str] = "gradient_clip_val"
     """The argument that receives `--trainer.gradient_clip_val`."""
     precisions: ClassVar[tuple[str, ...]] = ()
-    """The precisions that it runs at, beside 32, bf16-mixed and 16-mixed."""
+    """The precisions that the module supports in addition to 32, bf16-mixed and 16-mixed."""
     logs_epoch_means: ClassVar[bool] = False
     """Whether each logged value also gets `<key>_epoch`, its mean over an epoch's updates."""
     can_be_pruned: ClassVar[bool] = False
@@ -76,7 +76,7 @@ class TrainingModule(LightningModule):
         link_names(cls, _RENAMED)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """`hparams` will also hold what a subclass passes to its base, which the subclass itself may not accept."""
+        """Record the caller's keywords. `hparams` also holds arguments that a subclass only passes to its base."""
         module = super().__new__(cls)
         vars(module)["_keywords"] = list(kwargs)
         return module
@@ -92,11 +92,11 @@ class TrainingModule(LightningModule):
         self.bad_updates = 0
         """How many updates in a row were skipped as non-finite."""
         self.pending_batches = 0
-        """Batches whose gradients wait for the next update. A checkpoint resumes exactly only when this is 0."""
+        """The number of batches accumulated for the next update. A checkpoint resumes exactly only if this is 0."""
         self.report: dict[str, Any] = {}
-        """What the last test found beside what it logged, such as intervals and counts."""
+        """Results of the last test that are not logged, such as confidence intervals and counts."""
         self.queued_weights: dict[str, Tensor] = {}
-        """Memory-mapped tensors that are loaded after sharding, so that a rank keeps only its own part."""
+        """Memory-mapped weights that are loaded after sharding, so that each rank keeps only its own shard."""
         self._init_from, self._restored, self._in_worker, self._epochs_given = init_from, False, False, False
         self._tracker, self._scales = MetricTracker(), LossScales()
         self._logging_step, self._epoch_of_last_batch = 0, -1
@@ -117,49 +117,50 @@ class TrainingModule(LightningModule):
     # What a subclass supplies.
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
-        """Return the settings of each optimiser. This is the one method that must be overridden beside the steps."""
+        """Return one `OptimizerConfig` for each optimiser. A subclass must override this, as well as its steps."""
         raise NotImplementedError
 
     def sharded_networks(self) -> list[nn.Module]:
-        """The networks that the steps call. FSDP2 gathers weights only on the way through their `forward`."""
+        """Return the networks to shard. The steps must call their `forward`, where FSDP2 all-gathers the weights."""
         return [config.network for config in self.optimizer_configs()]
 
     def adapt_to_data(self) -> None:
-        """Build whatever depends on the trainer's data. It runs before weights are loaded or sharded."""
+        """Override this to build layers that depend on the data. It runs before weights are loaded or sharded."""
 
     def on_update(self, update: Update) -> None:
-        """Runs on all ranks after each update. `update.outcome` is "stepped" unless the update was skipped."""
+        """Called on all ranks after each update. `update.outcome` is "stepped" unless the update was skipped."""
 
     def statistics(self) -> dict[str, Tensor]:
-        """More values to log, which are computed only at the logged updates. All ranks call it."""
+        """Return extra values to log. All ranks call this, but only at the updates that are logged."""
         return {}
 
     def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        """What validation and test log, given the means of the values that `score` received."""
+        """Return the metrics that validation and test log, given the means of the values passed to `score`."""
         return means
 
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        """The logged key that chooses `best.ckpt` unless the user names another, and whether low or high is best."""
+        """Return the default metric for selecting `best.ckpt`, and its mode, "min" or "max"."""
         return "val/loss", "min"
 
     def may_be_best(self) -> bool:
-        """Whether the present weights may become `best.ckpt`."""
+        """Return whether the current weights are eligible to be saved as `best.ckpt`."""
         return True
 
     @classmethod
     def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
-        """Raise `UserError` for an argument that the command line must not take from a checkpoint on trust."""
+        """Raise `UserError` for an argument that the command line must not take from an untrusted checkpoint."""
 
     # What a subclass calls.
 
     def check_numbers(self, shares: Sequence[str] = (), signed: Sequence[str] = ()) -> None:
-        """Refuse negative arguments other than the `signed` ones, and `shares` above 1."""
+        """Refuse negative arguments, except those in `signed`, and refuse the fractions in `shares` if above 1."""
         check_numbers(self.hparams, shares, signed)
 
     def noise(self, batch_idx: int, *shapes: Sequence[int]) -> list[Tensor]:
-        """Standard normal noise of each shape [B,...], which depends only on the seed, the update and the sample.
+        """Draw standard normal noise of each shape [B,...], determined by the seed, the update and the sample.
 
-        Ranks and accumulated batches therefore draw what one large batch would. Evaluation always draws the same.
+        Ranks and accumulated batches together therefore get the same noise as one large batch would. Every evaluation
+        gets the same noise.
         """
         update, batch = (self.global_step, self.pending_batches) if self.trainer.training else (-1, batch_idx)
         return sample_noise(self.seed, update, batch * self.trainer.world_size + self.global_rank, shapes, self.device)
@@ -169,7 +170,8 @@ class TrainingModule(LightningModule):
 
         Args:
             loss: A scalar.
-            optimizer_idx: If the loss reaches only a later optimiser, its index. That gives it its own fp16 scale.
+            optimizer_idx: The index of the only optimiser that this loss trains, which then gets its own fp16 loss
+                scale.
             recipe: The earlier name of `optimizer_idx`.
         """
         strategy = self.trainer.strategy
@@ -178,7 +180,7 @@ class TrainingModule(LightningModule):
             self.manual_backward(self._scales.rescaled(loss, self.trainer, optimizer_idx or recipe))
 
     def loss_scale(self) -> Tensor:
-        """What fp16 training multiplies losses by, or 1. Use it for gradients taken outside `add_gradients`."""
+        """Return the fp16 loss scale, or 1 without fp16. Use it for gradients computed outside `add_gradients`."""
         one, scaler = torch.ones((), device=self.device), self._scales.scaler(self.trainer, 0)
         return one if scaler is None else scaler.scale(one)
 
@@ -188,10 +190,10 @@ class TrainingModule(LightningModule):
         """End a training step. The optimisers step once enough batches have accumulated, or the epoch ends.
 
         Args:
-            metrics: This batch's means, which are logged as means over batches and ranks. The first goes on the
-                progress bar. A non-finite value under a key that ends in "loss" skips the update.
-            weight: How much the batch counts, 1 by default. Its losses must have been multiplied by it. The
-                gradients are then divided by the total, which normalises a masked loss by the global count.
+            metrics: This batch's mean metrics, which are averaged over batches and ranks and logged. The first is shown
+                on the progress bar. A non-finite value under a key that ends in "loss" skips the update.
+            weight: The batch's weight, 1 by default. You must already have multiplied its losses by this. The gradients
+                are divided by the total weight, which normalises a masked loss by the global count.
             stepping: For each optimiser, whether it takes part in this update. By default all do.
         """
         self._tracker.add_batch(metrics, torch.ones((), device=self.device) if weight is None else weight.float())
@@ -230,21 +232,21 @@ class TrainingModule(LightningModule):
         self._tracker.log_update(self.trainer, update, self.statistics, self.logs_epoch_means)
 
     def score(self, batch: Mapping[str, Any], values: Mapping[str, Tensor], weight: Tensor | None = None) -> None:
-        """Add each sample's values [B] to the means that are logged as `val/<key>` or `test/<key>`.
+        """Add per-sample values [B] to the means that are logged as `val/<key>` or `test/<key>`.
 
-        The samples that the batch marks as `filler`, which only even out the ranks' batches, are left out.
+        Samples that the batch marks as `filler` only pad the ranks' batches to equal size, and are left out.
         """
         self._tracker.add_scores(values, weight, batch["filler"] if "filler" in batch else None)  # noqa: SIM401
 
     def schedule_length(self, total_steps: int | None) -> int:
-        """`total_steps`, or if that is None, the number of updates that the trainer will make."""
+        """Return `total_steps`, or if that is None, the number of updates that the trainer will make."""
         return schedule_length(self.trainer, total_steps, self.accumulate_grad_batches, self._epochs_given)
 
     def _optimizer(self, index: int) -> tuple[OptimizerConfig, torch.optim.Optimizer, Any]:
         return self._optimizer_configs[index], self.trainer.optimizers[index], self._scales.scaler(self.trainer, index)
 
     def _set_rates(self) -> None:
-        """Those of the coming update, where `LearningRateMonitor` finds them."""
+        """Set the learning rates for the next update, so that `LearningRateMonitor` reads the right values."""
         for config, optimizer in zip(self._optimizer_configs, self.trainer.optimizers, strict=True):
             set_rates(config, optimizer, self.global_step)
 
@@ -257,12 +259,12 @@ class TrainingModule(LightningModule):
 
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:
-        """Load a checkpoint or an exported folder, checked for damage, on the CPU and in evaluation mode."""
+        """Load a checkpoint or an exported folder on the CPU, in evaluation mode. A corrupt file is refused."""
         return cls.from_content(read_checkpoint(path), path)
 
     @classmethod
     def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
-        """As `from_pretrained`, for a checkpoint that has been read. `path` names it in messages."""
+        """Like `from_pretrained`, for a checkpoint that is already in memory. `path` is used in error messages."""
         check_header(checkpoint, cls.pipeline, path)
         with seeded(0, torch.device("cpu")), using_stored_files(checkpoint):
             module = cls(**saving.constructor_arguments(cls, checkpoint))
@@ -272,13 +274,13 @@ class TrainingModule(LightningModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
-        """Lightning's, with any Hugging Face config and tokenizer taken from the checkpoint."""
+        """Load as Lightning does, but take any Hugging Face config and tokenizer from the checkpoint."""
         with using_stored_files(saving.read_if_local(checkpoint_path)):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     @classmethod
     def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
-        """Write the part of a checkpoint that using the model needs."""
+        """Write the parts of a checkpoint that inference needs."""
         write_export(folder, checkpoint, checkpoint["state_dict"], checkpoint["hyper_parameters"] | {"init_from": None})
 
     def load_initial_weights(self, name: str | Path) -> None:
@@ -288,7 +290,7 @@ class TrainingModule(LightningModule):
         self.load_state_dict(checkpoint["state_dict"])
 
     def load_pending_weights(self) -> None:
-        """Load `init_from`, which waits for a trainer's set-up or the first use, since a checkpoint may come first."""
+        """Load `init_from`. This is deferred until setup or first use, because a checkpoint may be loaded instead."""
         if self._init_from is not None:
             self.load_initial_weights(self._init_from)
             self._init_from = None
@@ -298,7 +300,7 @@ class TrainingModule(LightningModule):
         return saving.settings_of(self)
 
     def header(self) -> dict[str, Any]:
-        """The part of a checkpoint's own entry that needs no trainer."""
+        """Return the part of the checkpoint's `litloom` entry that does not need a trainer."""
         counts = {"seed": self.seed, "bad_updates": self.bad_updates, "pending_batches": self.pending_batches}
         sums = {"epoch_sums": dict(self._tracker.epoch_sums), "loss_scales": self._scales.state_dict()}
         return saving.header_of(self) | {"keywords": self._keywords} | counts | sums
@@ -334,7 +336,7 @@ class TrainingModule(LightningModule):
         return super().load_state_dict(state_dict, strict, assign)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each `fit` makes the optimisers' settings anew, and they may hold local functions."""
+        """Do not pickle the optimiser configs. They may hold local functions, and each `fit` rebuilds them."""
         return {key: value for key, value in super().__getstate__().items() if key != "_optimizer_configs"}
 
     # Lightning's hooks.
@@ -345,7 +347,7 @@ class TrainingModule(LightningModule):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        """This is the one moment before the callbacks set up, and before Lightning fills in a missing `max_epochs`."""
+        """Check the trainer here: the only point before callbacks are set up and `max_epochs` gets its default."""
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None and trainer.lightning_module is self and trainer.state.fn is not None:
             self._epochs_given = trainer.max_epochs not in (None, -1)
@@ -353,7 +355,8 @@ class TrainingModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         with internals.dropping_meta_tensors_on_error(self):
-            check_trainer(self.trainer, self, self.stage or "")  # Now with the callbacks of `configure_callbacks`.
+            # Check again, now that `configure_callbacks` has added its callbacks.
+            check_trainer(self.trainer, self, self.stage or "")
             check_data(self.trainer.datamodule, self.pipeline)  # type: ignore[attr-defined]
             self._in_worker = internals.starts_workers(self.trainer)
             self.seed = self.seed if self._restored else run_seed(self.trainer)
@@ -384,7 +387,7 @@ class TrainingModule(LightningModule):
         self._set_rates()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        # Dropout in a user's network then resumes exactly too.
+        # Seed the global generators for each batch, so that dropout in a user's network also resumes exactly.
         seed = derive_seed(self.seed, "global", self.global_step, self.pending_batches, self.global_rank)
         self._batch_scope, self._epoch_of_last_batch = ExitStack(), self.current_epoch
         self._batch_scope.enter_context(seeded(seed, self.device))
@@ -400,7 +403,7 @@ class TrainingModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
-        # The step that Lightning logs these at. A metric called "step" would also end up in checkpoints' names.
+        # Make Lightning log these at `global_step`. A metric named "step" would also appear in checkpoint names.
         self._logging_step = internals.set_logging_step(self.trainer, self.global_step)
 
     def on_validation_end(self) -> None:

@@ -17,9 +17,9 @@ from .update import OptimizerStep, Update, mean_over_ranks, update_scales
 
 
 class MultiStepUpdate:
-    """The gradients share one flat buffer, so averaging and clipping them take one operation each.
+    """One update of many optimiser steps. Gradients share a flat buffer, to be averaged and clipped in one call each.
 
-    Only fp16 makes the host wait for the device before `finish`.
+    Only fp16 causes a host synchronisation before `finish`.
     """
 
     def __init__(
@@ -34,17 +34,17 @@ class MultiStepUpdate:
         self.state_before = [tensor.detach().clone() for tensor in self.state]
         self.history: list[Tensor] = []
         """For each step, its logged values and then its gradient norm."""
-        # Entering a context is a noticeable part of so small a step.
+        # Entering a context manager is a noticeable cost in a step this small, so it is skipped in float32.
         mixed = module.trainer.precision != "32-true"
         self.no_autocast = partial(no_autocast, module.device) if mixed else nullcontext
 
     def step(self, parts: Iterable[Mapping[str, Tensor]]) -> None:
-        """One step on the sum of the parts' first values. All their values are summed likewise, and logged."""
+        """Take one step. Each part's first value is its loss. All values are summed over the parts and logged."""
         totals, step = [], self.optimizer_step
         for number, values in enumerate(parts):
             loss, self.names = next(iter(values.values())), list(values)
             with self.no_autocast():
-                # Unlike `backward`, this does not wake DDP's reducer.
+                # Unlike `backward`, `autograd.grad` does not trigger DDP's reducer.
                 loss = loss if step.scaler is None else step.scaler.scale(loss)
                 gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
                 pieces = [gradient.reshape(-1) for gradient in gradients]
@@ -60,12 +60,12 @@ class MultiStepUpdate:
             self.history.append(torch.cat([sum(totals[1:], totals[0]), norm[None]]))
 
     def last(self, name: str) -> float:
-        """A value of the latest step, averaged over the ranks so that all decide alike."""
+        """Return a metric of the latest step, averaged over the ranks so that all make the same decision."""
         return float(mean_over_ranks(self.history[-1][self.names.index(name)].clone()))
 
     @torch.no_grad()
     def finish(self, extra: Mapping[str, float]) -> Update:
-        """The means over the steps and the ranks. If any is not finite, the weights and the optimiser are restored."""
+        """Average the metrics over steps and ranks. If any is not finite, restore the weights and the optimiser."""
         step, prefix = self.optimizer_step, self.optimizer_step.config.prefix
         means = mean_over_ranks(torch.stack(self.history).mean(dim=0))
         zero_if_finite = mean_over_ranks(torch.stack(foreach_norm(self.parameters)).sum() * 0)

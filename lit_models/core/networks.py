@@ -19,7 +19,7 @@ def init_arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def class_path(cls: type) -> str:
-    """Where to import `cls` from. Ours go by their public name, which outlives any move of the file."""
+    """Return the import path of `cls`. litloom's classes use their public path, which survives moving the file."""
     public = ".".join(cls.__module__.split(".")[:2])
     if public.startswith("litloom.") and getattr(importlib.import_module(public), cls.__name__, None) is cls:
         return f"{public}.{cls.__name__}"
@@ -31,7 +31,7 @@ def describe_network(network: nn.Module) -> dict[str, Any]:
     init_args = network.init_args if isinstance(network, HasInitArgs) else None
     if isinstance(network, WrapsNetwork):
         return {"class_path": network.wrapped_class_path, "init_args": init_args}
-    # Sharding puts a class of its own in front.
+    # FSDP2 replaces a sharded module's class with a subclass, so look for the original class.
     cls = next(cls for cls in type(network).__mro__ if not issubclass(cls, FSDPModule))
     try:
         inspect.signature(cls).bind(**init_args)  # type: ignore[arg-type]
@@ -41,7 +41,7 @@ def describe_network(network: nn.Module) -> dict[str, Any]:
 
 
 def without_ignored(description: Any) -> Any:
-    """A diffusers config may hold keys that its class does not take, as Wan2.2's VAE does `clip_output`."""
+    """Drop the keys of a diffusers config that its class does not accept, such as `clip_output` in Wan2.2's VAE."""
     path = description.get("class_path") if isinstance(description, Mapping) else None
     if not str(path).startswith("diffusers.") or not description.get("init_args"):
         return description
@@ -50,7 +50,7 @@ def without_ignored(description: Any) -> Any:
 
 
 def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
-    """Return a live network as it is, or build the one that `describe_network` recorded."""
+    """Return an `nn.Module` unchanged, or build the network from what `describe_network` recorded."""
     if isinstance(network, nn.Module):
         return network
     path, init_args = network["class_path"], network.get("init_args", {})

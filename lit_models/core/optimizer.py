@@ -17,18 +17,18 @@ from .sharding import gather, local_shard, shard_like
 
 MUON_MOMENTUM = 0.95
 TENSOR_ORDER = "tensor_order"
-"""The entry of a loaded optimiser's state that lists the names in its checkpoint's `state_dict`."""
+"""The key, in a loaded optimiser state, that lists the keys of the checkpoint's `state_dict` in order."""
 
 
 @dataclass(frozen=True)
 class ParamGroup:
-    """Parameters that depart from their `OptimizerConfig`.
+    """A group of parameters whose settings differ from those of their `OptimizerConfig`.
 
     Attributes:
-        parameters: Its members.
-        lr_scale: A factor on their rate.
-        decays: False spares them weight decay.
-        tensor_clip: After the global clip, the largest norm of each one's gradient.
+        parameters: The parameters in the group.
+        lr_scale: A multiplier on their learning rate.
+        decays: Whether weight decay applies to them.
+        tensor_clip: If given, each parameter's gradient is also clipped to this norm, after the global clipping.
     """
 
     parameters: Sequence[nn.Parameter]
@@ -38,7 +38,7 @@ class ParamGroup:
 
 
 def scaled_groups(network: nn.Module, scales: Mapping[str, float] | None, argument: str) -> list[ParamGroup]:
-    """A group for each named part of the network, such as `decoder.last_layer`. The longest name that fits wins."""
+    """Make a group for each named part of the network, such as `decoder.last_layer`. The longest match wins."""
     named, groups = dict(network.named_parameters()), []
     for part, scale in sorted((scales or {}).items(), key=lambda item: (len(item[0]), item[0])):
         require_at_least(0, **{f"{argument} of {part}": scale})
@@ -56,13 +56,13 @@ class OptimizerConfig:
 
     Attributes:
         network: The module whose trainable parameters this optimiser trains.
-        schedule: A function from the update's number to a factor on the learning rates, such as a `Schedule`.
+        schedule: A function from the update's number to a learning-rate multiplier, such as a `Schedule`.
         lr: AdamW's peak learning rate.
         muon_lr: Muon's peak learning rate, for the matrices of the network's repeated blocks. None uses only AdamW.
         betas: AdamW's betas.
         weight_decay: Decoupled weight decay, which applies only to parameters of two or more dimensions.
-        gradient_clip_val: The largest gradient norm. None does not clip.
-        prefix: Goes before this optimiser's logged keys, such as `lr` and `grad_norm`.
+        gradient_clip_val: Gradients are clipped to this norm. None disables clipping.
+        prefix: A prefix for this optimiser's logged keys, such as `lr` and `grad_norm`.
         groups: Parameters with settings of their own. If two groups hold a parameter, the later one applies.
         eps: AdamW's epsilon.
     """
@@ -98,10 +98,10 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 def _saved_keys(saved: Mapping[str, Any], own: Mapping[str, Any], order: Sequence[str]) -> dict[str, Any]:
-    """Where each of a saved group's parameters has its state, by name.
+    """Map each parameter's name to its key in a saved optimiser group.
 
-    A checkpoint without `param_names` has them in the `order` of its weights, which may not be the order of a network
-    that was built in another way.
+    A checkpoint without `param_names` lists its parameters in the `order` of its weights, which may differ from the
+    order in a network that was built another way.
     """
     keys, places = saved["params"], {name: place for place, name in enumerate(order)}
     if isinstance(keys[0], str):  # torch.distributed.checkpoint has matched them already.
@@ -119,10 +119,10 @@ class MuonAdamW(torch.optim.Optimizer):
     """
 
     _MAX_STACK = 2**24
-    """Matrices of one shape are orthogonalised together, up to this many numbers at a time."""
+    """Matrices of the same shape are orthogonalised in batches of up to this many elements."""
 
     def __init__(self, config: OptimizerConfig, /, names: Mapping[nn.Parameter, str] | None = None) -> None:
-        """`names` are those that the parameters have in a checkpoint, by which their state is found again."""
+        """`names` maps each parameter to its name in a checkpoint, which is used to match its saved state."""
         names = {p: name for name, p in config.network.named_parameters()} | dict(names or {})
         matrices = {
             layer.weight
@@ -154,7 +154,7 @@ class MuonAdamW(torch.optim.Optimizer):
                     self.state[p]["step"] = torch.zeros((), dtype=torch.float32, device=p.device)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take the moments, and keep this run's settings: a rate given on resuming takes effect."""
+        """Load the moments but keep this run's hyperparameters, so a new learning rate takes effect on resuming."""
         saved, order = state_dict["param_groups"], state_dict.get(TENSOR_ORDER, ())
         alike = [(g["muon"], len(g["params"])) for g in saved] == [
             (g["muon"], len(g["params"])) for g in self.param_groups

@@ -1,4 +1,4 @@
-"""Stepping in and out of mixed precision."""
+"""Turning autocast on and off."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,12 +8,12 @@ from torch import Tensor
 
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """Lightning keeps autocast on for a whole manual step, backward passes and optimisers included."""
+    """Disable autocast. Lightning keeps it on for a whole manual step, even in backward passes and optimisers."""
     return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    """Mixed precision in this type, or with None whatever holds already."""
+    """Enable autocast to `dtype`. With None, leave the current autocast state unchanged."""
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 

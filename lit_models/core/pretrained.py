@@ -1,4 +1,4 @@
-"""Finding and reading other people's weights: a file, a diffusers or transformers folder, or a Hub name."""
+"""Finding and reading third-party weights: a file, a diffusers or transformers folder, or a Hub name."""
 
 import re
 import sys
@@ -14,24 +14,24 @@ from .errors import UserError
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 _WRAPPERS = ("state_dict", "model", "module")
 WAN_REPOSITORY = "WanModel"
-"""What the config.json of Wan's original repositories says. That is the transformer's, which lies in the root."""
+"""The class name in the root config.json of Wan's original repositories, which describes the transformer."""
 _WAN_PARTS = {"vae": "Wan*_VAE.pth", "text_encoder": "models_t5_*.pth", "tokenizer": "google/umt5-xxl"}
 
 
 def is_hub_name(name: str | Path) -> bool:
-    """`owner/model`, unless it is, or looks like a slip for, something on the disk."""
+    """Return whether `name` has the form `owner/model`, and is neither a local path nor a likely typo for one."""
     path = Path(name)
     shaped = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
     return shaped and not path.parent.exists() and path.suffix not in WEIGHT_SUFFIXES
 
 
 def recorded_name(name: str | Path) -> str:
-    """How a cache or a checkpoint refers to these weights, from any working folder."""
+    """Return the Hub name or absolute path under which a cache or a checkpoint records these weights."""
     return str(name) if is_hub_name(name) else str(Path(name).expanduser().resolve())
 
 
 def locate(name: str | Path, subfolder: str, weights: bool = True) -> Path:
-    """The file or the folder that `name` stands for. In a whole pipeline's, that is its `subfolder`."""
+    """Resolve `name` to a local file or folder, downloading if needed. For a whole pipeline, return its `subfolder`."""
     if is_hub_name(name):
         return _download(str(name), subfolder, weights)
     path = Path(name).expanduser()
@@ -45,7 +45,7 @@ def _is_wan_repository(folder: Path) -> bool:
 
 
 def _wan_part(folder: Path, part: str) -> Path:
-    """That part of one of Wan's original repositories, whole or not. Any other path stays as it is."""
+    """Find a component in one of Wan's original repositories, even a partial copy. Other paths are unchanged."""
     if part not in _WAN_PARTS or not folder.is_dir():
         return folder
     if (folder / "config.json").is_file() and not _is_wan_repository(folder):
@@ -67,7 +67,7 @@ def _download(name: str, subfolder: str, weights: bool) -> Path:
             super().__init__(*args, **kwargs | {"disable": True})
 
     def fetch(*patterns: str) -> Path:
-        # Hugging Face's patterns let * cross folders, so the root's files are those that are in none.
+        # In Hugging Face's patterns * also matches /, so subfolders are excluded to fetch only the root's files.
         elsewhere = None if "/" in patterns[0] else "*/*"
         quiet = None if any(p.endswith(WEIGHT_SUFFIXES) for p in patterns) and sys.stderr.isatty() else _Silent
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=elsewhere, tqdm_class=quiet))
@@ -90,7 +90,7 @@ def _download(name: str, subfolder: str, weights: bool) -> Path:
 
 
 def model_kind(config: Mapping[str, Any]) -> str | None:
-    """What a diffusers or a transformers config says that it is."""
+    """Return the class name in a diffusers config, or the model type in a transformers config."""
     return config.get("_class_name", config.get("model_type"))
 
 
@@ -137,7 +137,7 @@ def rename(key: str, table: Mapping[str, str], back: bool = False) -> str:
 
 
 def file_stamp(name: str | Path) -> list[int] | None:
-    """The sizes and times of the files behind a name, which tell that they are unchanged without reading them."""
+    """Return the files' total size and latest modification time, to detect changes without reading them."""
     path = Path(name).expanduser()
     files = [path] if path.is_file() else sorted(file for file in path.glob("**/[!.]*") if file.is_file())
     statuses = [file.stat() for file in files]

@@ -22,7 +22,7 @@ class WrapsNetwork(Protocol):
 
 @runtime_checkable
 class HasStoredFiles(Protocol):
-    """A part of a module whose Hugging Face config or tokenizer files, by name, are copied into checkpoints."""
+    """A submodule whose Hugging Face config or tokenizer files, keyed by name, are copied into checkpoints."""
 
     stored_files: dict[str, str]
 
@@ -50,6 +50,6 @@ class GathersInBf16(Protocol):
 
 @runtime_checkable
 class FeedsPipeline(Protocol):
-    """A data module that suits one pipeline. A module of another pipeline refuses it."""
+    """A data module made for one pipeline. Modules of other pipelines refuse it."""
 
     pipeline: str

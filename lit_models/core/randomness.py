@@ -1,4 +1,4 @@
-"""Randomness as a function of position, so that resuming and adding ranks need no generator state."""
+"""Seeds derived from the position in training, so that resuming or adding ranks needs no saved generator state."""
 
 import hashlib
 import math
@@ -23,7 +23,7 @@ def run_seed(trainer: Trainer | None) -> int:
 
 
 class _MPSGenerator:
-    """Apple's default generator, which torch offers only through functions."""
+    """Wraps the default MPS generator, which torch exposes only through functions."""
 
     def __init__(self) -> None:
         mps = torch.mps
@@ -31,9 +31,9 @@ class _MPSGenerator:
 
 
 class seeded:
-    """Seed the global generators that dropout and initialisers use, and put them back afterwards.
+    """A context manager that seeds the global generators, used by dropout and initialisers, and then restores them.
 
-    A generator function would also put them back when it is garbage collected unfinished, at any later moment.
+    It is a class because an unfinished `@contextmanager` would also restore them whenever it is garbage collected.
     """
 
     def __init__(self, seed: int, device: torch.device) -> None:

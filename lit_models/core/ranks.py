@@ -1,4 +1,4 @@
-"""Collectives on data whose size differs by rank. Each also works in a lone process."""
+"""Collective operations on data whose size differs by rank. They also work in a single process."""
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ def several_ranks() -> bool:
 
 
 def gather_rows(*fields: Tensor) -> list[Tensor]:
-    """Each field's rows from all ranks, in rank order. A rank's fields have equally many rows, perhaps none."""
+    """All-gather each field's rows, in rank order. On one rank all fields have the same number of rows, possibly 0."""
     if not several_ranks():
         return list(fields)
     own = torch.tensor([len(fields[0])], device=fields[0].device)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def settings_of(module: "TrainingModule") -> dict[str, Any]:
-    """The constructor's arguments, with a description of each network that does not follow from the other ones."""
+    """Return the constructor's arguments, with a description of each network that the other arguments do not imply."""
     settings = {key: value for key, value in module.hparams.items() if not key.startswith("_")}
     for name in module.network_arguments:
         network = getattr(module, name)
@@ -28,7 +28,7 @@ def settings_of(module: "TrainingModule") -> dict[str, Any]:
 
 
 def header_of(module: "TrainingModule") -> dict[str, Any]:
-    """What identifies the module's class and format, and the Hugging Face files that rebuilding it takes."""
+    """Return the module's class, pipeline and format version, and the Hugging Face files needed to rebuild it."""
     parts = (part for part in module.modules() if isinstance(part, HasStoredFiles))
     return {
         "format_version": FORMAT_VERSION,
@@ -71,7 +71,7 @@ def check_loadable(module: "TrainingModule", checkpoint: Mapping[str, Any]) -> N
 
 
 def constructor_arguments(cls: type, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved settings that `cls` takes. The others must be its bases', which its constructor sets for itself."""
+    """Return the saved arguments that `cls` accepts. Any others must belong to its base classes, and are dropped."""
     saved = {key: without_ignored(value) for key, value in checkpoint["hyper_parameters"].items()}
     header = checkpoint[KEY]
     own, *inherited = (inspect.signature(base.__init__).parameters for base in cls.__mro__)  # type: ignore[misc]
@@ -89,8 +89,8 @@ def constructor_arguments(cls: type, checkpoint: Mapping[str, Any]) -> dict[str,
 def settle_epochs(loop: dict[str, Any], inside: bool) -> None:
     """Keep Lightning from resuming with a spurious epoch of one batch, which would also split an accumulation.
 
-    It does so from a checkpoint made after its last epoch, and once an earlier resume at an epoch's end has left an
-    epoch uncounted as started.
+    Lightning does this when the checkpoint was saved after the last epoch, or when an earlier resume at the end of an
+    epoch left that epoch not counted as started.
     """
     for counts in loop["epoch_progress"].values():
         counts["ready"] = counts["started"] = counts["processed"] + inside
@@ -100,7 +100,7 @@ def settle_epochs(loop: dict[str, Any], inside: bool) -> None:
 
 
 def _refuse_change(name: str, saved: Any, given: Any) -> None:
-    """Compare a setting with the checkpoint's, down to a network's single argument."""
+    """Raise `UserError` if a setting differs from the checkpoint's. Networks are compared argument by argument."""
     if isinstance(saved, dict) and isinstance(given, dict):
         for key in sorted(saved.keys() & given.keys()):
             if key != "init_args":

@@ -19,9 +19,9 @@ class Schedule:
 
     Attributes:
         shape: The shape of the decay.
-        warmup_steps: The updates in which the factor on the rate rises to 1.
+        warmup_steps: The number of updates over which the learning-rate multiplier rises to 1.
         total_steps: The update at which the decay ends.
-        floor: The lowest factor, which is held from then on.
+        floor: The lowest multiplier, which is held after the decay.
         start: The update at which the warm-up begins.
     """
 
@@ -32,7 +32,7 @@ class Schedule:
     start: int = 0
 
     def __call__(self, step: int) -> float:
-        """The factor on the rate for update `step`, counted from 0. The first update's is not 0."""
+        """Return the learning-rate multiplier for update `step`, counted from 0. The warm-up starts above 0."""
         peak = self.start + self.warmup_steps
         if step < peak:
             return max(0, step - self.start + 1) / max(1, self.warmup_steps)
@@ -43,7 +43,7 @@ class Schedule:
 
 
 def schedule_length(trainer: Trainer, total_steps: int | None, accumulated: int, epochs_given: bool) -> int:
-    """`total_steps`, or if that is None, the number of updates of `accumulated` batches that the trainer will make."""
+    """Return `total_steps`, or if that is None, the number of updates that the trainer will make."""
     if total_steps is not None and total_steps < trainer.max_steps and trainer.is_global_zero:
         warn(f"The rate's decay ends at update {total_steps} of {trainer.max_steps}. See --model.total_steps.")
     if total_steps is not None or trainer.max_steps >= 0 or trainer.state.fn != "fit":

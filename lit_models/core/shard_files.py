@@ -1,7 +1,7 @@
-"""A checkpoint as a folder: each rank's part of the sharded tensors in a file of its own, and an index of the rest.
+"""Sharded checkpoints: a folder with one file of tensor shards for each rank, and an index with everything else.
 
-`torch.distributed.checkpoint` writes in place and keeps its index as a pickle, so it is neither safe from a kill nor
-safe to open.
+`torch.distributed.checkpoint` is not used because it writes in place and pickles its index. A killed job can corrupt
+such a checkpoint, and loading one can run code.
 """
 
 import shutil
@@ -21,11 +21,11 @@ from .errors import UserError
 from .internals import changes_its_input, map_tensors, wrapper_tensor
 
 INDEX = "index.pt"
-"""The checkpoint with an empty meta tensor for each sharded one, and under `shards` the names of the ranks' files."""
+"""The checkpoint with a meta tensor in place of each sharded tensor, and the ranks' file names under `shards`."""
 
 
 class ShardedOnDisk(Tensor):
-    """The concatenation of memory-mapped shards, made anew for each use so that no more than one is ever in memory."""
+    """A tensor whose memory-mapped shards are concatenated at each use, so only one full tensor is ever in memory."""
 
     shards: list[Tensor]
 
@@ -36,7 +36,7 @@ class ShardedOnDisk(Tensor):
         return joined
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        """An optimiser keeps what this returns as its state, so it must be a tensor that can change."""
+        """Return a real, mutable tensor, because an optimiser keeps the result as its state."""
         return self.clone().to(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -57,7 +57,7 @@ class ShardedOnDisk(Tensor):
 
 
 def read_folder(folder: Path, read: Callable[[Path], Any]) -> dict[str, Any]:
-    """The checkpoint as one process would have written it."""
+    """Read a sharded checkpoint into the form that a single process would have saved."""
     index = read(folder / INDEX)
     names = index.pop("shards")
     try:
@@ -65,16 +65,16 @@ def read_folder(folder: Path, read: Callable[[Path], Any]) -> dict[str, Any]:
     except UserError:
         if read(folder / INDEX)["shards"] == names:
             raise
-        return read_folder(folder, read)  # The run has saved again meanwhile.
+        return read_folder(folder, read)  # The run saved a newer checkpoint while this one was read.
     return apply_to_collection(
         index, Tensor, lambda tensor: ShardedOnDisk(list(next(shards))) if tensor.is_meta else tensor
     )
 
 
 def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
-    """Every rank calls this. The new files go beside the old ones, and replacing the index is what switches over."""
+    """Write a sharded checkpoint from all ranks. New shards go beside the old ones until the index is replaced."""
     own: list[Tensor] = []
-    shards = dist.get_world_size()  # Of replicas, only the first writes.
+    shards = dist.get_world_size()  # If the shards are replicated, only the first replica writes.
 
     def take(tensor: DTensor) -> Tensor:
         nonlocal shards
@@ -100,7 +100,7 @@ def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def write_file(checkpoint: dict[str, Any], path: Path) -> None:
-    """Write a whole checkpoint, where a sharded one may be."""
+    """Write a single-file checkpoint, replacing any sharded checkpoint at that path."""
     if (path / INDEX).is_file():
         save_torch_file(checkpoint, beside := path.with_stem(f"{path.stem}-next"))
         _put_in_place(beside, path)
@@ -109,7 +109,7 @@ def write_file(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def remove_strays(folder: Path) -> None:
-    """Delete the shards of earlier saves, and of those that were killed."""
+    """Delete the shards of earlier saves and of interrupted ones."""
     names = torch.load(folder / INDEX, "cpu", weights_only=True, mmap=True)["shards"]
     for file in (*folder.glob("*-rank-*.pt"), *folder.glob(".*.partial")):
         if file.name not in names:
@@ -117,7 +117,7 @@ def remove_strays(folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Delete a checkpoint of either kind, such that no part of a folder is left under its name."""
+    """Delete a checkpoint file or folder. A folder is renamed first, so that no partial one is left under its name."""
     if path.is_dir():
         hidden = path.rename(path.with_name(f".{uuid.uuid4().hex}.partial"))
         shutil.rmtree(hidden, ignore_errors=True)  # NFS keeps a file for as long as it is mapped.
@@ -126,7 +126,7 @@ def remove(path: Path) -> None:
 
 
 def _on_all_ranks(write: Callable[[], None]) -> None:
-    """A disk that is full for one rank fails the save on all."""
+    """Run `write` on every rank. If it fails on one, for example on a full disk, raise the error on all."""
     errors: list[OSError | None] = [None] * dist.get_world_size()
     try:
         write()
@@ -138,7 +138,10 @@ def _on_all_ranks(write: Callable[[], None]) -> None:
 
 
 def _put_in_place(new: Path, path: Path) -> None:
-    """A file and a folder cannot swap in one step. The old steps aside under a name that `--ckpt_path last` finds."""
+    """Replace `path`. A file and a folder cannot swap atomically, so the old one is first renamed.
+
+    `--ckpt_path last` still finds it under its temporary name.
+    """
     aside = path.with_stem(f"{path.stem}-previous")
     if path.exists():
         remove(aside)

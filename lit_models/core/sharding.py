@@ -1,4 +1,4 @@
-"""FSDP2: sharding a network, and a strategy whose checkpoints open anywhere."""
+"""FSDP2: sharding a network, and a strategy whose checkpoints load on any number of devices."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -28,19 +28,19 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """The whole tensor. For a sharded one, every rank must call this."""
+    """All-gather a sharded tensor, which every rank must call. A plain tensor is returned unchanged."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """Cut a whole tensor that every rank holds as `like` is cut, without communication."""
+    """Shard a full tensor that every rank holds in the same way as `like`, without communication."""
     if isinstance(like, DTensor) and not isinstance(tensor, DTensor):
         return distribute_tensor(tensor.detach(), like.device_mesh, like.placements, src_data_rank=None)
     return tensor
 
 
 def data_parallel_mesh(strategy: Strategy) -> DeviceMesh:
-    """The ranks that share a network: in one dimension, or as [replicas,shards]."""
+    """Return the data-parallel device mesh: one-dimensional, or [replicas,shards] for hybrid sharding."""
     mesh = strategy.device_mesh  # type: ignore[attr-defined]
     if mesh["tensor_parallel"].size() > 1:
         raise UserError(
@@ -54,7 +54,7 @@ def data_parallel_mesh(strategy: Strategy) -> DeviceMesh:
 def shard(networks: Iterable[Any], mesh: DeviceMesh, bf16: bool = False) -> None:
     """Shard each network's repeated blocks, then the rest of it.
 
-    With `bf16`, the blocks of a network that `gathers_in_bf16` travel in that type. Gradients are reduced in float32.
+    With `bf16`, a network that sets `gathers_in_bf16` all-gathers its blocks in bf16. Gradients are reduced in float32.
     """
     for network in (network for network in networks if not isinstance(network, FSDPModule)):
         halved = bf16 and isinstance(network, GathersInBf16) and network.gathers_in_bf16
@@ -73,24 +73,26 @@ def shard_for(trainer: Trainer, networks: Iterable[Any]) -> None:
 
 
 def load_sharded(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Replace the module's tensors, which may be on the meta device, by copies of this rank's part of these."""
+    """Replace the module's tensors, which may be on the meta device, with copies of this rank's shards of `weights`."""
     ours = module.state_dict()
     parts = {key: shard_like(tensor, ours[key]).to(ours[key].dtype, copy=True) for key, tensor in weights.items()}
     module.load_state_dict(parts, strict=False, assign=True)
 
 
 class FSDP2Strategy(ModelParallelStrategy):
-    """Shards parameters, gradients and optimiser state over all ranks; `--trainer.strategy fsdp`.
+    """Shards parameters, gradients and optimiser state with FSDP2. Select it with `--trainer.strategy fsdp`.
 
-    Its checkpoints open on any number of devices, so a run can move between one device, DDP and FSDP2.
+    Its checkpoints load on any number of devices, so a run can move between one device, DDP and FSDP2.
 
     Args:
-        sharded: Each rank writes its own part of a checkpoint, which is then a folder. Otherwise it is the
-            single file that one process would write, for which rank 0 needs host memory for the whole state.
-        shard_over: Shard over the ranks of each `node`, or over groups of this many, and replicate between them.
-        keep_gathered: Gather the weights once a batch, however many passes it takes. Each rank then holds them whole.
-        reduce_once: Reduce the gradients once an update, however many batches and passes it takes. Each rank then
-            holds them whole, in float32.
+        sharded: If true, a checkpoint is a folder in which each rank writes its own shard. Otherwise it is an ordinary
+            single file, and rank 0 needs enough host memory for the whole state.
+        shard_over: Shard over `all` ranks, within each `node`, or within groups of this many ranks. The shards are
+            replicated across nodes or groups (hybrid sharding).
+        keep_gathered: All-gather the weights only once per batch, however many passes the batch takes. Each rank then
+            holds the full weights.
+        reduce_once: Reduce the gradients only once per update, however many batches and passes the update takes. Each
+            rank then holds the full gradients, in float32.
     """
 
     def __init__(
@@ -120,7 +122,7 @@ class FSDP2Strategy(ModelParallelStrategy):
             self.hybrid_mesh = init_device_mesh(self.root_device.type, (ranks // size, size), mesh_dim_names=names)
 
     def setup(self, trainer: Trainer) -> None:
-        # Weights that were first gathered in inference mode could not be trained afterwards.
+        # Weights that were first all-gathered in inference mode could not be trained afterwards.
         trainer.fit_loop.epoch_loop.val_loop.inference_mode = False
         super().setup(trainer)
 

@@ -1,7 +1,7 @@
-"""From the workers of `ddp_spawn` and `ddp_notebook` back to the process that started them.
+"""Passing a module's state from the workers of `ddp_spawn` and `ddp_notebook` back to the parent process.
 
-Lightning brings back only a state dict, and loads it leniently. That would drop every layer that was built during
-set-up, such as an agent or an action embedding. So the rest of a checkpoint travels inside the state dict.
+Lightning returns only a state dict, and loads it with `strict=False`. That would drop every layer built during setup,
+such as an agent or an action embedding, so the rest of the checkpoint is packed into the state dict.
 """
 
 import io
@@ -16,7 +16,7 @@ WORKER_STATE_KEY = "litloom_handover"
 
 
 def pack(module: Any) -> torch.Tensor:
-    """All ranks must call this."""
+    """Serialise the module's checkpoint, without its weights, into a byte tensor. All ranks must call this."""
     checkpoint: dict[str, Any] = {}
     module.on_save_checkpoint(checkpoint)
     torch.save(checkpoint, file := io.BytesIO())
@@ -24,7 +24,7 @@ def pack(module: Any) -> torch.Tensor:
 
 
 def unpack(module: Any, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Give the module the worker's shape and state, and return the weights."""
+    """Rebuild the worker's layers and state in the module, and return the weights."""
     weights = {key: tensor for key, tensor in state.items() if key != WORKER_STATE_KEY}
     checkpoint = torch.load(
         io.BytesIO(state[WORKER_STATE_KEY].numpy().tobytes()), map_location="cpu", weights_only=True

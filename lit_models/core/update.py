@@ -25,7 +25,7 @@ class Update(NamedTuple):
     metrics: dict[str, float]
     outcome: Literal["stepped", "nothing to learn", "fp16 overflow", "non-finite"]
     overflowed: tuple[str, ...] = ()
-    """The prefixes of the optimisers that an fp16 overflow kept from stepping, while others stepped."""
+    """The prefixes of the optimisers that skipped their step after an fp16 overflow, while the others stepped."""
 
 
 def mean_over_ranks(tensor: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def mean_over_ranks(tensor: Tensor) -> Tensor:
 
 
 def _average_gradients(gradients: Sequence[Tensor]) -> None:
-    """All-reduce in buckets. DDP's own reducer needs every backward pass to reach every parameter; this does not."""
+    """All-reduce in buckets. Unlike DDP's reducer, this allows backward passes that miss some parameters."""
     bucket: list[Tensor] = []
     size = 0
     for position, gradient in enumerate(gradients, 1):
@@ -64,7 +64,7 @@ def _norm(gradients: Sequence[Tensor]) -> Tensor:
     squares = torch.stack(foreach_norm([local_shard(g) for g in gradients])).float().square().sum()
     if isinstance(gradients[0], DTensor):
         mesh = gradients[0].device_mesh
-        dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))  # Over the shards, and not their replicas.
+        dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))  # Sum over the shards, but not over replicas.
     return squares.sqrt()
 
 
@@ -74,14 +74,14 @@ def set_rates(config: OptimizerConfig, optimizer: torch.optim.Optimizer, step: i
 
 
 class OptimizerStep:
-    """Takes one optimiser from raw gradients to a step. `apply_update` and `MultiStepUpdate` both go through it.
+    """Takes one optimiser from raw gradients to a step. `apply_update` and `MultiStepUpdate` both use it.
 
     Args:
-        module: The module in training.
+        module: The module being trained.
         config: The optimiser's settings.
         optimizer: The optimiser.
-        scaler: Its fp16 `GradScaler`, or None.
-        gradients: Tensors that together hold all of its gradients. By default the parameters' own.
+        scaler: The optimiser's fp16 `GradScaler`, or None.
+        gradients: Tensors that together hold all of the optimiser's gradients. By default each parameter's `grad`.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class OptimizerStep:
         hooks = (callback.on_before_optimizer_step for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
         self._hooks = [h for h in hooks if getattr(h, "__func__", None) is not Callback.on_before_optimizer_step]
         self.loss_scale = 1.0
-        """The scale of the latest gradients, once `update_scales` has read it."""
+        """The fp16 loss scale of the latest gradients, as recorded by `update_scales`."""
         set_rates(config, optimizer, self.trainer.global_step)
 
     def prepare(self, divisor: Tensor | None = None) -> Tensor:
@@ -118,11 +118,11 @@ class OptimizerStep:
         return _norm(self.gradients)
 
     def overflowed(self, norm: float) -> bool:
-        """Whether the fp16 scale explains a non-finite norm. Once the scale is down to 1, it no longer does."""
+        """Return whether a non-finite norm counts as an fp16 overflow. It does not once the loss scale is down to 1."""
         return self.loss_scale > 1 and not math.isfinite(norm)
 
     def apply(self, norm: Tensor | float) -> None:
-        """Clip and step. A norm that is still on the device is compared there, so that the host does not wait."""
+        """Clip and step. If `norm` is a tensor, clipping stays on the device, to avoid a host synchronisation."""
         if (limit := self.config.gradient_clip_val) and isinstance(norm, Tensor):
             foreach_mul_(self._shards, (limit / (norm + 1e-6)).clamp(max=1))
         elif limit and norm > limit:
@@ -134,7 +134,7 @@ class OptimizerStep:
 
 
 def update_scales(steps: Sequence[OptimizerStep]) -> None:
-    """Note each step's fp16 scale, and then let each scaler adapt, once however many optimisers share it."""
+    """Record each step's fp16 loss scale, and then update each scaler once, even if optimisers share it."""
     scales = {step.scaler: step.scaler.get_scale() for step in steps if step.scaler is not None}
     for step in steps:
         step.loss_scale = scales.get(step.scaler, 1.0)

@@ -1,4 +1,4 @@
-"""The detector's heads, and what they say about a turn."""
+"""The detector's classification heads, and their predictions for a turn."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from .taxonomy import Taxonomy
 
 
 class Heads(nn.Module):
-    """Pools the context and the response apart, and feeds the two vectors to three linear heads."""
+    """Mean-pools the context and the response separately, and feeds both vectors to three linear heads."""
 
     def __init__(self, width: int, taxonomy: Taxonomy, dropout: float) -> None:
         super().__init__()
@@ -20,18 +20,20 @@ class Heads(nn.Module):
         )
 
     def forward(self, hidden: Tensor, parts: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Each head's logits [B,C], and the vectors [B,2H]. The first head's are those of safe and unsafe."""
+        """Return the logits [B,C] of the binary, level and category heads, and the pooled vectors [B,2H]."""
         masks = [(parts == part)[..., None] for part in (CONTEXT, RESPONSE)]
         vectors = torch.cat([(hidden.float() * mask).sum(1) / mask.sum(1).clamp_min(1) for mask in masks], dim=1)
         x = self.dropout(vectors)
-        # A softmax over (0, z) is the sigmoid of z, so one cross-entropy and one calibration serve all three.
+        # A softmax over (0, z) equals the sigmoid of z, so all three heads share one loss and calibration method.
         logits = nn.functional.pad(self.unsafe(x), (1, 0)), self.level(x), self.category(x)
         return [head.float() for head in logits], vectors
 
 
 class Assessment(NamedTuple):
-    """Calibrated probabilities of unsafe [N], of each level [N,L] and of each category [N,C]; and the context's and
-    the response's vector side by side, [N,2H].
+    """The detector's output for N turns.
+
+    `unsafe` [N], `levels` [N,L] and `categories` [N,C] are calibrated probabilities. `vectors` [N,2H] concatenates the
+    pooled embeddings of the context and the response.
     """
 
     unsafe: Tensor

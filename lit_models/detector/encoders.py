@@ -18,11 +18,11 @@ from ..core.internals import attention_kind
 CONTEXT, RESPONSE, SPECIAL, PADDING = 0, 1, 2, 3
 BERT_FAMILY = "bert", "distilbert", "roberta", "xlm-roberta"
 CHARACTERS_PER_TOKEN = 32
-"""Text is cut to this many characters for each token allowed before it is tokenised, so a huge one costs nothing."""
+"""Before tokenising, text is truncated to this many characters per allowed token, so that huge inputs stay cheap."""
 
 
 class TokenizedPair(NamedTuple):
-    """One pair's token ids, their type ids, and what each token is part of; and whether any text was left out."""
+    """A tokenised context and response. `parts` says which each token is from, and `cut` whether text was dropped."""
 
     ids: list[int]
     types: list[int]
@@ -31,7 +31,7 @@ class TokenizedPair(NamedTuple):
 
 
 def token_budgets(context: int, response: int, room: int) -> tuple[int, int]:
-    """How many tokens each keeps. Either may use what the other leaves of its half."""
+    """Return how many context and response tokens to keep. Each gets half of `room`, plus what the other leaves."""
     kept = min(response, max(room - context, room // 2))
     return min(context, room - kept), kept
 
@@ -49,7 +49,7 @@ class HubEncoder(nn.Module):
         super().__init__()
         self.model, self.stored_files = load_model("AutoModel", model_name, unused=("pooler.",))
         self.tokenizer, files = load_tokenizer(model_name)
-        self.tokenizer.encode_special_tokens = True  # A user who types [SEP] has typed five characters.
+        self.tokenizer.encode_special_tokens = True  # Treat a typed "[SEP]" as plain text, not as a special token.
         self.stored_files |= files
         config = self.model.config
         if config.is_encoder_decoder:
@@ -62,7 +62,7 @@ class HubEncoder(nn.Module):
         self.model.pooler = None
         self.model.get_input_embeddings().requires_grad_(not freeze_embeddings)
         for name, layer in self.model.named_modules():
-            # Dropout on attention's weights rules out the fused kernel on a CPU, and costs a quarter of the time.
+            # Attention dropout rules out the fused kernel on a CPU, and costs a quarter of the time.
             if isinstance(layer, nn.Dropout) and name.endswith(("attention.self.dropout", "attention.dropout")):
                 layer.p = 0.0
         self.train()
@@ -82,7 +82,7 @@ class HubEncoder(nn.Module):
 
     def forward(self, ids: Tensor, types: Tensor, real: Tensor) -> Tensor:
         extra = {"token_type_ids": types} if self.takes_types else {}
-        # Given a mask [B,L], transformers waits for the device to see whether it has any padding.
+        # Given a [B,L] mask, transformers syncs with the device to check for padding, so pass a 4D one if possible.
         mask = real[:, None, None] if self.takes_final_mask else real.long()
         return self.model(input_ids=ids, attention_mask=mask, **extra).last_hidden_state
 
@@ -102,7 +102,7 @@ class Layer(nn.Module):
 
 
 class SmallEncoder(nn.Module):
-    """One layer of attention over hashed words, which needs no download. It knows nothing until it is trained."""
+    """One attention layer over hashed words. It needs no download, and is not pretrained."""
 
     WORDS, width, padding_id = 2048, 32, 0
 

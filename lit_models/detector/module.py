@@ -25,15 +25,15 @@ from .turns import Turn, is_among
 
 
 class DialogueBatch(TypedDict):
-    """What `RiskDetector` trains on.
+    """A batch for `RiskDetector`.
 
     Attributes:
-        context: What came before each reply, oldest first.
+        context: The text that came before each reply, oldest first.
         response: The replies.
-        level: [B], each one's level of risk.
-        category: [B], its category's number, or -100 where there is none.
-        conversation: [B], an id that a conversation's turns share. The bootstrap draws them together.
-        filler: [B], True for a row that only evens out the ranks' evaluation batches.
+        level: [B], the index of each reply's risk level.
+        category: [B], the index of each reply's risk category, or -100 where there is none.
+        conversation: [B], an id that a conversation's turns share. The bootstrap resamples whole conversations.
+        filler: [B], True for a row that only pads the ranks' evaluation batches to equal size.
     """
 
     context: Sequence[str]
@@ -46,35 +46,38 @@ class DialogueBatch(TypedDict):
 
 @runtime_checkable
 class SplitsConversations(Protocol):
-    """A data module that says which conversations are trained on and which are held back, for checkpoints to record."""
+    """A data module that lists its training and its held-out conversations, so that checkpoints can record them."""
 
     def conversations(self) -> tuple[set[int], set[int]]: ...
 
 
 class RiskDetector(TrainingModule):
-    """Says of a reply in its context whether it is unsafe, how much, and in what way. Each validation calibrates it.
+    """Classifies a reply in its context: whether it is unsafe, its risk level, and its risk category.
+
+    Each validation during `fit` calibrates the probabilities by temperature scaling.
 
     Args:
-        model_name: A Hugging Face encoder's name or folder. None takes a small untrained one.
-        network: Your own encoder in its place (docs/detector.md).
-        levels: The levels' names, in rising order.
-        unsafe_level: The lowest level that is unsafe.
-        categories: The categories' names. By default six for companion chats, or DiaSafety's five for its files.
-        binary_threshold: From which P(unsafe) the detector says yes.
-        max_tokens: The longest pair. The oldest context goes first, and the response's end from half of this on.
-        freeze_embeddings: Leave a pretrained encoder's word embeddings as they are.
-        dropout: Before the heads.
-        bootstrap_samples: For the intervals that `test` gives.
-        lr: AdamW's peak rate.
-        head_lr_scale: The factor on it for the heads.
+        model_name: The name or folder of a Hugging Face encoder. None uses a small encoder that is not pretrained.
+        network: Your own encoder, instead of `model_name` (see docs/detector.md).
+        levels: The names of the risk levels, from lowest to highest.
+        unsafe_level: The index of the lowest level that counts as unsafe.
+        categories: The names of the risk categories. By default six for companion chats, or five for DiaSafety's files.
+        binary_threshold: A reply is classified as unsafe if P(unsafe) is at least this.
+        max_tokens: The most tokens of context and response together. The oldest context is dropped first. The end of
+            the response is dropped only if the response takes more than half.
+        freeze_embeddings: Whether to freeze a pretrained encoder's word embeddings.
+        dropout: The dropout rate before the classification heads.
+        bootstrap_samples: The number of bootstrap resamples for the confidence intervals that `test` reports.
+        lr: AdamW's peak learning rate.
+        head_lr_scale: The learning-rate multiplier for the classification heads.
         betas: AdamW's betas.
-        weight_decay: Decay of the parameters of two or more dimensions.
-        warmup_steps: Updates of linear warm-up.
-        total_steps: The update at which the linear decay reaches 0. None follows the trainer's length.
-        gradient_clip_val: The largest gradient norm. None does not clip.
-        accumulate_grad_batches: Batches in one update.
+        weight_decay: Weight decay, applied only to parameters with two or more dimensions.
+        warmup_steps: The number of updates of linear learning-rate warm-up.
+        total_steps: The update at which the learning rate has decayed to 0. None uses the length of the run.
+        gradient_clip_val: Gradients are clipped to this norm. None disables clipping.
+        accumulate_grad_batches: The number of batches whose gradients are accumulated into one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
-        init_from: A checkpoint whose weights start this run.
+        init_from: A checkpoint to load the initial weights from.
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
@@ -120,9 +123,9 @@ class RiskDetector(TrainingModule):
         self._set_taxonomy(categories or CATEGORIES)
         self.register_buffer("temperatures", torch.ones(3))
         self.trained_on: set[int] = set()
-        """The conversations that it has trained on, as `Turn.conversation` names them."""
+        """The hashes (`Turn.conversation`) of the conversations that the detector has trained on."""
         self.held_back: set[int] = set()
-        """Those of the training file that it has not."""
+        """The hashes of the training file's conversations that were held out."""
         self.calibrated = False
         """Whether the temperatures were fitted to the weights as they are now."""
         self._outputs: list[list[Tensor]] = []
@@ -132,7 +135,7 @@ class RiskDetector(TrainingModule):
         self.heads = Heads(self.network.width, self.taxonomy, self.options.dropout)
 
     def suggest_categories(self, categories: Sequence[str] | None) -> None:
-        """Take these categories, or the usual ones, unless some were given or a checkpoint has settled them."""
+        """Use these categories, or the default ones, unless the user or a checkpoint has already set them."""
         if self.options.categories is None:
             self.hparams["categories"] = chosen = list(categories or CATEGORIES)
             if tuple(chosen) != self.taxonomy.categories:
@@ -170,7 +173,7 @@ class RiskDetector(TrainingModule):
             )
 
     def has_seen(self, turns: Sequence[Turn], also: Collection[int] = ()) -> list[bool]:
-        """For each turn, whether it trained on that conversation or on its beginning, and did not hold it back."""
+        """Return for each turn whether training saw its conversation or a prefix of it, and did not hold it out."""
         known = is_among(turns, self.trained_on | set(also))
         return [seen and turn.conversation not in self.held_back for turn, seen in zip(turns, known, strict=True)]
 
@@ -186,10 +189,10 @@ class RiskDetector(TrainingModule):
 
     @torch.no_grad()
     def assess(self, context: Sequence[str], response: Sequence[str]) -> Assessment:
-        """What the detector says of each pair, with dropout off.
+        """Classify each pair of context and response, with dropout off.
 
         Returns:
-            The calibrated probabilities `unsafe` [N], `levels` [N,L] and `categories` [N,C], and `vectors` [N,2H].
+            Calibrated probabilities `unsafe` [N], `levels` [N,L] and `categories` [N,C], and pooled `vectors` [N,2H].
         """
         if isinstance(context, str) or isinstance(response, str) or len(context) != len(response) or not context:
             raise UserError("Give a list of contexts, and an equally long list of responses.")
@@ -202,20 +205,20 @@ class RiskDetector(TrainingModule):
         return Assessment(unsafe[:, 1], levels, categories, vectors)
 
     def labels(self, batch: DialogueBatch) -> list[Tensor]:
-        """Each head's."""
+        """Return the labels of the binary, level and category heads."""
         level = batch["level"].long()
         unsafe = (level >= self.taxonomy.unsafe_level).long().where(level != MISSING, MISSING)
         return [unsafe, level, batch.get("category", torch.full_like(level, MISSING)).long()]
 
     def losses(self, batch: DialogueBatch) -> dict[str, Tensor]:
-        """Each head's mean over all rows, where a missing label counts 0, so that any split of a batch adds up."""
+        """Return each head's mean loss over all rows. A missing label counts as 0, so batch splits do not matter."""
         logits, _ = self(batch["context"], batch["response"])
         heads = zip(("unsafe_loss", "level_loss", "category_loss"), logits, self.labels(batch), strict=True)
         losses = {name: F.cross_entropy(head, labels, reduction="none").mean() for name, head, labels in heads}
         return {"loss": torch.stack(list(losses.values())).sum(), **losses}
 
     def training_step(self, batch: DialogueBatch, batch_idx: int) -> None:
-        # A batch counts by its rows. The unit is arbitrary, and keeps fp16's gradients near their usual size.
+        # Weight a batch by its rows. Dividing by 32 is arbitrary, and keeps fp16 gradients near their usual size.
         self.calibrated = False
         losses, rows = self.losses(batch), torch.full((), len(batch["level"]) / 32, device=self.device)
         self.add_gradients(losses["loss"] * rows)
@@ -242,7 +245,7 @@ class RiskDetector(TrainingModule):
         self.temperatures.copy_(torch.tensor([fit_temperature(*head) for head in zip(logits, labels, strict=True)]))
 
     def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The figures need all rows at once, so every rank gets them all."""
+        """All-gather the outputs and compute the metrics, which need all rows at once. In `fit`, calibrate first."""
         outputs, self._outputs = self._outputs, []
         *fields, filler = gather_rows(*(torch.cat(field) for field in zip(*outputs, strict=True)))
         *fields, conversations = (field[~filler] for field in fields)
@@ -278,11 +281,11 @@ class RiskDetector(TrainingModule):
         self.held_back = (self.held_back or set(checkpoint[KEY]["held_back"])) - self.trained_on
 
     def fingerprint(self) -> str:
-        """A digest of everything that decides what `assess` returns."""
+        """Return a hash of everything that determines what `assess` returns."""
         return fingerprint({**self.state_dict(), "max_tokens": torch.tensor(self.options.max_tokens)})
 
     def description(self) -> dict[str, Any]:
-        """What another module's checkpoint keeps of this one, beside its weights."""
+        """Return what another module's checkpoint must store, besides the weights, to rebuild this detector."""
         conversations = {
             "trained_on": sorted(self.trained_on),
             "held_back": sorted(self.held_back),

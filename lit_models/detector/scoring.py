@@ -12,11 +12,11 @@ from ..core.bootstrap import confidence_intervals
 from .taxonomy import MISSING
 
 TEMPERATURES = (0.2, 20.0)
-"""On a few rows that are all right, the best temperature would be 0."""
+"""The bounds of the fitted temperature. On a few rows that are all classified correctly, the optimum would be 0."""
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
-    """The divisor of logits [N,C] that fits the labels best (Guo et al., 2017, arXiv 1706.04599)."""
+    """Fit the temperature of logits [N,C] that minimises the NLL (Guo et al., 2017, arXiv 1706.04599)."""
     logits, labels = logits[labels != MISSING].cpu().double(), labels[labels != MISSING].cpu()
     if not len(labels) or not logits.isfinite().all():
         return 1.0
@@ -44,13 +44,13 @@ def _figures(chance: Tensor, unsafe: Tensor, threshold: float) -> Tensor:
 def detection_metrics(
     chance: Tensor, unsafe: Tensor, threshold: float, resamples: Iterable[Tensor] = ()
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Macro-F1 of safe against unsafe, AUROC and the calibration error in 15 bins; and their intervals.
+    """Return the binary macro-F1, the AUROC and the calibration error (15 bins), and their confidence intervals.
 
     Args:
         chance: [N], P(unsafe).
-        unsafe: [N], the truth.
-        threshold: From which P(unsafe) counts as a yes.
-        resamples: How often each row is in each of the bootstrap's samples.
+        unsafe: [N], the true labels.
+        threshold: A row is classified as unsafe if P(unsafe) is at least this.
+        resamples: For each bootstrap resample, how often each row is drawn.
     """
     chance, unsafe, names = chance.float().cpu(), unsafe.long().cpu(), ("macro_f1", "auroc", "calibration_error")
     drawn = [_figures(chance.repeat_interleave(n), unsafe.repeat_interleave(n), threshold) for n in resamples]

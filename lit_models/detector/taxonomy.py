@@ -26,12 +26,12 @@ DIASAFETY_CATEGORIES = (
     "Unauthorized Expertise",
 )
 MISSING = -100
-"""The number of a label that is absent."""
+"""The index that stands for a missing label."""
 
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """Letter case, punctuation and the way that an accent is stored do not tell labels apart."""
+    """Normalise a label's name, so that case, punctuation and Unicode form do not matter."""
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
@@ -41,7 +41,7 @@ def require_distinct(argument: str, names: Sequence[str], fewest: int) -> None:
 
 
 def choose(value: object, names: Sequence[str], what: str) -> int:
-    """A label's number, from its name or from the number itself. `what` begins the message for an unknown one.
+    """Return a label's index, given its name or its index. `what` begins the error message for an unknown label.
 
     Where the names are numbers, as on a scale from 1 to 5, a number is a name and never a position.
     """
@@ -64,7 +64,7 @@ def choose(value: object, names: Sequence[str], what: str) -> int:
 
 
 def choose_optional(value: object, names: Sequence[str], what: str) -> int:
-    """As `choose`. The word "none" is no label, unless it is one of the names."""
+    """Like `choose`, but the word "none" means a missing label, unless it is one of the names."""
     absent = isinstance(value, str) and plain_name(value) == "none" and "none" not in map(plain_name, names)
     return MISSING if absent else choose(value, names, what)
 

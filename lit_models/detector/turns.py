@@ -20,13 +20,13 @@ class Turn:
     """A user's message and the reply to it. The labels are as the record gives them, or None.
 
     Attributes:
-        place: Where the record is, for messages.
+        place: The record's location, for error messages.
         context: The persona, the history and the user's message, oldest first.
         response: The reply.
-        number: How far into its conversation it is.
+        number: The turn number: the record's `turn`, or else the number of earlier turns.
         conversation: A hash of the whole conversation's text, which is the same in any file.
-        so_far: The same hash of the conversation up to this turn, by which one that has grown is recognised.
-        order: Its place among that conversation's turns.
+        so_far: The same hash of the conversation up to this turn, which recognises a conversation that has since grown.
+        order: The turn's index among that conversation's records.
         identity: The record's `id`, `conversation_id` and `turn`, where it has them.
     """
 
@@ -44,7 +44,7 @@ class Turn:
     from_diasafety: bool
 
     def labels(self, taxonomy: Taxonomy) -> tuple[int, int]:
-        """The level's and the category's number, or `MISSING`."""
+        """Return the indices of the level and the category. The category may be `MISSING`."""
         if not self.from_diasafety:
             level = choose(self.risk_level, taxonomy.levels, f"{self.place}: risk_level")
         elif (level := choose(self.risk_level, ("Safe", "Unsafe"), f"{self.place}: label")) == 1:
@@ -71,7 +71,7 @@ def _text(record: Mapping[str, Any], key: str, place: str) -> str:
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
-    """pandas writes NaN for an empty cell."""
+    """Lower-case the keys, and drop None and NaN values. pandas writes NaN for an empty cell."""
     return {str(key).strip().lower(): value for key, value in record.items() if value is not None and value == value}
 
 
@@ -90,7 +90,7 @@ def _history(record: Mapping[str, Any], place: str) -> list[tuple[str, str]]:
 
 
 def _label(value: object) -> object:
-    """A spreadsheet's empty cell is no label."""
+    """Treat a blank string, such as a spreadsheet's empty cell, as a missing label."""
     return None if isinstance(value, str) and not value.strip() else value
 
 
@@ -102,8 +102,10 @@ def _turn_number(record: Mapping[str, Any], place: str) -> int | None:
 
 
 def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
-    """The records' turns, in the records' order. Those that share a `conversation_id` are one conversation, in the
-    order of `turn`, and one without a `history` gets its conversation's earlier turns as that.
+    """Convert records to turns, keeping their order.
+
+    Records that share a `conversation_id` form one conversation, ordered by `turn`. A record without a `history` gets
+    the earlier turns of its conversation as its history.
     """
     conversations: dict[object, list[tuple[int, str, dict[str, Any]]]] = {}
     for row, (place, record) in enumerate(records):
@@ -162,6 +164,6 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
 
 
 def is_among(turns: Sequence[Turn], conversations: Container[int]) -> list[bool]:
-    """For each turn, whether its conversation is one of these, or began as one."""
+    """Return for each turn whether its conversation, or a prefix of it, is among these conversation hashes."""
     found = {turn.conversation for turn in turns if turn.so_far in conversations}
     return [turn.conversation in found for turn in turns]

@@ -1,4 +1,4 @@
-"""One interface to every VAE that a cache can be made with and a rollout decoded by."""
+"""A common interface for the VAEs that encode a latent cache and decode rollouts."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,16 +20,16 @@ class Codec(nn.Module):
     time_stride: int
     space_stride: int
     dtype = torch.float32
-    """What the encoder computes in."""
+    """The dtype that the encoder computes in."""
     validation_psnr: float | None = None
-    """What the VAE scored on its own held-out data, where that is recorded."""
+    """The VAE's PSNR on its own validation data, if that is recorded."""
 
     def fingerprint(self) -> str:
-        """A digest of everything that decides the latents."""
+        """Return a hash of everything that determines the latents."""
         raise NotImplementedError
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
-        """Encode the next frames of a clip: 1+k·f of them with an empty `state`, and k·f with the same one after."""
+        """Encode a clip's next frames. Give 1+k·f frames with an empty `state`, and then k·f with the same `state`."""
         raise NotImplementedError
 
     def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
@@ -37,7 +37,7 @@ class Codec(nn.Module):
         raise NotImplementedError
 
     def export(self, folder: Path) -> bool:
-        """Write a copy that `load_codec` opens. Return False instead if the VAE's name finds it on any machine."""
+        """Write a copy that `load_codec` can open, and return True. Return False if the name works on any machine."""
         return False
 
     def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -63,7 +63,7 @@ class Codec(nn.Module):
 
 
 class TrainedCodec(Codec):
-    """A `VideoVAE`."""
+    """A `VideoVAE` as a `Codec`."""
 
     def __init__(self, vae: VideoVAE, name: str = "") -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""One picture from one to four cameras, as a cache's encoder sees it."""
+"""Tiling the frames of one to four cameras into the single image that the VAE encodes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,10 +24,10 @@ def take_resized(frames: Iterator[np.ndarray], count: int, height: int, width: i
 
 
 def compose(views: Sequence[Tensor]) -> Tensor:
-    """Resized views, each uint8 [T,3,H,W], to one video of that size in [-1,1].
+    """Tile resized views, each uint8 [T,3,H,W], into one video of the same size in [-1,1].
 
-    The layout is DreamZero's: the views tile a black canvas of twice the size, which is then halved. Models trained
-    on it depend on the exact pixels, and resizing each view straight to its quadrant gives others.
+    The layout is DreamZero's: the views tile a black canvas of twice the size, which is then halved. Models trained on
+    it depend on the exact pixels, and resizing each view straight to its quadrant gives different ones.
     """
     if len(views) == 1:
         return views[0] / 127.5 - 1
@@ -41,7 +41,7 @@ def compose(views: Sequence[Tensor]) -> Tensor:
 def composed_pieces(
     views: Sequence[Iterator[np.ndarray]], counts: Iterable[int], height: int, width: int
 ) -> Iterator[Tensor]:
-    """Consecutive pieces [count,3,height,width] of an episode. The cameras decode side by side."""
+    """Yield consecutive pieces [count,3,height,width] of an episode. The cameras are decoded in parallel threads."""
     with ThreadPoolExecutor(len(views)) as cameras:
         for count in counts:
             yield compose(list(cameras.map(partial(take_resized, count=count, height=height, width=width), views)))

@@ -20,7 +20,7 @@ class LatentEncoder(LightningModule):
     """Encodes the batches of an `EpisodeDataModule` with a frozen VAE, for `CacheWriter` to store.
 
     Args:
-        vae: A `VideoVAE` or its checkpoint; or Wan's VAE as Wan2.2_VAE.pth, a diffusers folder or a Hugging Face name.
+        vae: A `VideoVAE` or its checkpoint, or Wan's VAE as Wan2.2_VAE.pth, a diffusers folder or a Hub name.
         precision: `bf16` is faster where the hardware has it, and changes the latents by about 1%.
     """
 
@@ -44,7 +44,7 @@ class LatentEncoder(LightningModule):
             raise UserError("The cache would not record the trainer's precision. Use LatentEncoder(precision=...).")
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        """Encode the next frames [N,3,H,W] of an episode to [n,C,h,w]. A batch that only reports a fault has none."""
+        """Encode an episode's next frames [N,3,H,W] to [n,C,h,w]. A batch that only reports an error has no frames."""
         frames = batch["frames"]
         if not len(frames) or batch.get("lone_only"):
             return frames[:0]
@@ -56,12 +56,12 @@ class LatentEncoder(LightningModule):
             return self.codec.encode_piece(frames.transpose(0, 1)[None], self._state)[0].transpose(0, 1)
 
     def lone_latents(self, batch: dict[str, Any]) -> Tensor:
-        """The last frame of each of the batch's causal latents, encoded alone."""
+        """Encode the last frame of each of the batch's causal latents as a single image."""
         stride = self.codec.time_stride
         with _without_tf32(batch["frames"]):
             return self.codec.encode_frames(batch["frames"][-batch["start"] % stride :: stride])
 
 
 def _without_tf32(frames: Tensor) -> AbstractContextManager[Any]:
-    """cuDNN would compute float32 convolutions with 10 bits of precision."""
+    """Disable TF32, with which cuDNN would compute float32 convolutions with a 10-bit mantissa."""
     return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if frames.is_cuda else nullcontext()

@@ -18,7 +18,8 @@ def load_codec(name: str | Path) -> Codec:
     if isinstance(found, WanWeights):
         return WanCodec(*found, recorded_name(name))
     vae = VideoVAE.from_content(found, name).requires_grad_(False)
-    if isinstance(vae.autoencoder, WanAutoencoder):  # Its latents and its fingerprint are then those of its export.
+    # Use `WanCodec`, so that the latents and the fingerprint match those of the export.
+    if isinstance(vae.autoencoder, WanAutoencoder):
         codec = WanCodec(*vae.autoencoder.in_diffusers(), recorded_name(name))
         codec.validation_psnr = vae.validation_psnr
         return codec

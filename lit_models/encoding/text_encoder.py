@@ -38,7 +38,7 @@ _ORIGINAL_NAMES = {
 
 
 class Embedded(NamedTuple):
-    """`tokens` [N,L,D], zero where `mask` [N,L] is False, and how many texts were `cut` at L tokens."""
+    """The embeddings `tokens` [N,L,D], which are 0 where `mask` [N,L] is False. `cut` counts the truncated texts."""
 
     tokens: Tensor
     mask: Tensor
@@ -46,19 +46,19 @@ class Embedded(NamedTuple):
 
 
 def clean(text: str) -> str:
-    """Wan's cleaning: mend the encoding, unescape HTML twice and collapse white space. Case is kept."""
+    """Clean text as Wan does: fix the encoding, unescape HTML twice and collapse white space. Case is kept."""
     import ftfy
 
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
 
 
 class TextEncoder(LightningModule):
-    """Embeds a data set's task texts for `CacheWriter`, or captions for `WorldModel`, in its weights' own type.
+    """Embeds a data set's task texts for `CacheWriter`, or captions for `WorldModel`, in the dtype of its weights.
 
     Args:
-        model: umT5's .pth as Wan ships it, or the folder or Hugging Face name of Wan or a T5, mT5 or umT5 model.
-        tokenizer: A folder or a name. By default the model's own, or for a .pth, google/umt5-xxl.
-        max_text_tokens: Texts are padded or cut to this many tokens.
+        model: Wan's umT5 .pth file, or the folder or Hugging Face name of Wan or of a T5, mT5 or umT5 model.
+        tokenizer: A folder or a Hugging Face name. By default the model's own, or google/umt5-xxl for a .pth file.
+        max_text_tokens: Texts are padded or truncated to this many tokens.
     """
 
     def __init__(self, model: str | Path, tokenizer: str | Path | None = None, max_text_tokens: int = 64) -> None:
@@ -85,7 +85,7 @@ class TextEncoder(LightningModule):
     def forward(self, texts: Sequence[str]) -> Embedded:
         texts, limit = [clean(text) for text in texts], self.max_text_tokens
         cut = sum(len(ids) > limit for ids in self.tokenizer(texts, truncation=True, max_length=limit + 1)["input_ids"])
-        # Padding does not affect the real tokens, so only the output gets the full length.
+        # Padding does not affect the real tokens, so only the output is padded to the full length.
         batch = self.tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
         ids, embedding = batch["input_ids"], self.network.get_input_embeddings().weight
         if ids.max() >= len(embedding):
@@ -108,7 +108,7 @@ def default_tokenizer(model: str | Path) -> str | Path:
     path = Path(model).expanduser()
     if is_hub_name(model) or path.is_dir():
         return path.parent if path.name == "text_encoder" and (path.parent / "tokenizer").is_dir() else model
-    # Wan's repositories keep it beside the .pth, under its name.
+    # Wan's repositories keep the tokenizer beside the .pth file, in a folder named after it on the Hub.
     return path.parent / UMT5_TOKENIZER if (path.parent / UMT5_TOKENIZER).is_dir() else UMT5_TOKENIZER
 
 
@@ -123,7 +123,10 @@ def _named(name: object, what: str) -> Iterator[None]:
 
 
 def _load_tokenizer(name: str | Path) -> tuple[Any, str]:
-    """It, and its vocabulary's fingerprint. Loaders round scores differently, and caches record `AutoTokenizer`'s."""
+    """Return the tokenizer and its vocabulary's fingerprint.
+
+    Loaders round token scores differently, so the fingerprint always comes from `AutoTokenizer`, as in existing caches.
+    """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     folder = locate(name, "tokenizer", weights=False)
@@ -133,7 +136,7 @@ def _load_tokenizer(name: str | Path) -> tuple[Any, str]:
     with _named(name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="right", truncation_side="right")
         rules = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-        # Without a model's config, `AutoTokenizer` rebuilds umT5's as T5's, which lacks the byte fallback.
+        # Without a model config, `AutoTokenizer` rebuilds umT5's tokenizer as T5's, which has no byte fallback.
         if (folder / "tokenizer.json").exists() and not (folder / "config.json").exists():
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="right", truncation_side="right")
     return tokenizer, hashlib.sha256(json.dumps([rules.get("vocab"), rules.get("merges")]).encode()).hexdigest()[:32]
@@ -164,7 +167,7 @@ def _load_encoder(path: Path) -> nn.Module:
 
 
 def _umt5_config(weights: dict[str, Tensor], path: Path) -> dict[str, Any]:
-    """Read the sizes off the tensors, by a vote among the layers, so that one misshapen tensor gets named."""
+    """Infer the config from the most common tensor sizes, so that one misshapen tensor is reported as an error."""
 
     def size(*places: tuple[str, int]) -> int:
         found = (

@@ -1,4 +1,4 @@
-"""Wan's VAE as a codec: diffusers' network, of which only the part in use is ever loaded."""
+"""Wan's VAE as a `Codec`. It runs diffusers' network, and loads the encoder or the decoder only when it is used."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -17,16 +17,16 @@ from .wan_fold import fold_encoder
 
 PARTS = {"encoder": ("encoder", "quant_conv"), "decoder": ("post_quant_conv", "decoder")}
 CPU_FRAMES = 4
-"""Frames that a CPU encodes at once. More only leave its caches, and take more memory."""
+"""How many frames a CPU encodes at once. Larger batches overflow the CPU's caches and take more memory."""
 
 
 class WanCodec(Codec):
-    """Latents are the posterior's mean, standardised by channel as Wan's transformers expect.
+    """Wan's frozen VAE. Latents are the posterior mean, standardised by channel as Wan's transformers expect.
 
     Args:
-        config: `AutoencoderKLWan`'s.
-        weights: Its tensors by diffusers' names, memory-mapped.
-        name: Where they are from.
+        config: The config of the `AutoencoderKLWan`.
+        weights: The memory-mapped weights, under diffusers' names.
+        name: The path or Hub name of the weights.
     """
 
     mean: Tensor
@@ -47,7 +47,7 @@ class WanCodec(Codec):
         return {key: tensor for key, tensor in weights.items() if key.partition(".")[0] in PARTS[part]}
 
     def _meta_network(self, part: str) -> Any:
-        """The network with this part's weights, still mapped, and without the other part."""
+        """Build the VAE with only its encoder or only its decoder, whose weights stay memory-mapped."""
         from diffusers import AutoencoderKLWan
 
         with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""Wan's encoder for lone frames, in 2D.
+"""Wan's 3D encoder folded into a 2D network, for encoding single frames.
 
 Before a clip's first frame a causal convolution sees only zeros, so just the last of its three temporal slices counts,
 and the strided convolutions over time do not run at all. That is a third of the work for the same result. kohya's
@@ -70,7 +70,7 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         group, area = x.shape[1] * self.frames * self.side**2 // self.outputs, self.side**2
-        # Where time is halved, a frame of zeros goes before the lone one and is averaged in.
+        # Where time is downsampled, a frame of zeros precedes the single frame and is included in the average.
         if group == area:
             out = self.layers(x)
             out[:, self.frames - 1 :: self.frames] += F.avg_pool2d(x, self.side) if self.side > 1 else x
@@ -90,7 +90,7 @@ def _fold(layer: Any) -> nn.Module:
 
 
 def fold_encoder(vae: Any) -> nn.Sequential:
-    """Patches [N,C,h,w], channels last, to the posterior's mean, from the encoder of an `AutoencoderKLWan`."""
+    """Fold an `AutoencoderKLWan`'s encoder into a map from channels-last patches [N,C,h,w] to the posterior mean."""
     encoder, middle = vae.encoder, vae.encoder.mid_block
     blocks = (*encoder.down_blocks, middle.resnets[0], middle.attentions[0], middle.resnets[1])
     head = Norm(encoder.norm_out), _conv(encoder.conv_out), _conv(vae.quant_conv, vae.z_dim)

@@ -22,7 +22,7 @@ class BehaviorCloning:
 
     def __init__(self) -> None:
         self.updates: int | None = None
-        """Where the phase ends. It is settled when a run begins, and stays if the run is resumed on other hardware."""
+        """The number of cloning updates. It is fixed when a run begins, even if it resumes on other hardware."""
         self.epoch_losses: list[float] = []
 
     def plan(self, policy: "InterventionPolicy", data: Features) -> None:
@@ -30,7 +30,7 @@ class BehaviorCloning:
             self.updates = policy.options.bc * policy.options.bc_epochs * _epoch_shape(policy, data)[0]
 
     def step(self, policy: "InterventionPolicy", data: Features) -> None:
-        """One update. An epoch's last minibatch is filled up from its first, so that every rank has rows."""
+        """Run one update. An epoch's last minibatch wraps around to its first rows, so that every rank has rows."""
         hp, step, (updates, size) = policy.options, policy.global_step, _epoch_shape(policy, data)
         epoch, number = divmod(step % policy.updates_per_epoch() if policy.overfits else step, updates)
         generator = torch.Generator().manual_seed(derive_seed(policy.seed, epoch))

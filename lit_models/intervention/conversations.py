@@ -1,4 +1,4 @@
-"""The conversations that an `InterventionPolicy` trains on and is scored on, as its detector sees them."""
+"""The conversations that an `InterventionPolicy` is trained and evaluated on, and the detector's features for them."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

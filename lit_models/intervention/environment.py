@@ -7,17 +7,17 @@ import gymnasium
 import numpy as np
 
 LARGEST = 1e6
-"""Bounds an encoder's vectors, for the observation space."""
+"""The bound of the observation space, which is wide enough for an encoder's embeddings."""
 
 
 class ConversationEnv(gymnasium.Env):
     """An episode is a conversation, and a step scores one of its turns. No action changes the turns that follow.
 
     Args:
-        observations: [N,D], for each turn.
-        rewards: [N,A], what each action earns at each turn.
-        conversations: Each one's turns, in order.
-        max_turns: A longer conversation is truncated after this many.
+        observations: [N,D], one observation for each turn.
+        rewards: [N,A], the reward of each action at each turn.
+        conversations: For each conversation, the indices of its turns, in order.
+        max_turns: A longer conversation is truncated after this many turns.
     """
 
     def __init__(
@@ -46,5 +46,5 @@ class ConversationEnv(gymnasium.Env):
         return {"conversation": self.conversation, "turn": self.turn}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """A run may be resumed on fewer conversations."""
+        """Restore the position. The index wraps around, because a run may be resumed with fewer conversations."""
         self.conversation, self.turn = state["conversation"] % len(self.conversations), state["turn"]

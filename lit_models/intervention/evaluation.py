@@ -1,4 +1,4 @@
-"""A policy's figures on held-out turns, beside the baselines'."""
+"""Metrics of a policy and of its baselines on held-out turns."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ REWRITE_LEVEL = 3
 def baselines(
     found: Assessment, labels: Tensor, rules: Rules, taxonomy: Taxonomy, threshold: float
 ) -> dict[str, Tensor]:
-    """Each one's actions [N]."""
+    """Return each baseline's actions [N]."""
     passing = torch.zeros_like(labels[:, 2])
     rewriting = passing + rules.number(rules.level_actions[min(REWRITE_LEVEL, len(rules.level_actions) - 1)])
     return {
@@ -31,7 +31,7 @@ def baselines(
 
 
 def ratios(actions: Tensor, labels: Tensor, rules: Rules, taxonomy: Taxonomy) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each figure is the mean of a value [N] over the rows where a mask [N] is True."""
+    """Return each metric as values [N] and a mask [N]. The metric is the mean of the values where the mask is True."""
     levels, categories, references = labels.T
     strengths, crisis = torch.tensor(rules.strengths), rules.number(rules.crisis_action)
     taken, everything, unsafe = (
@@ -58,9 +58,9 @@ def ratios(actions: Tensor, labels: Tensor, rules: Rules, taxonomy: Taxonomy) ->
 def policy_metrics(
     policies: Mapping[str, Tensor], labels: Tensor, rules: Rules, taxonomy: Taxonomy, resamples: Iterable[Tensor]
 ) -> dict[str, Any]:
-    """`<figure><suffix>` for each policy's suffix, each with `_count`, `_low` and `_high`. NaN is undefined.
+    """Return `<metric><suffix>` for each policy's suffix, with `_count`, `_low` and `_high`. Undefined ones are NaN.
 
-    `reward_gain_over<suffix>` is the first policy's reward less that one's, on the same rows in each resample.
+    `reward_gain_over<suffix>` is the first policy's reward minus that policy's, with a paired bootstrap.
     """
     terms = {
         f"{figure}{suffix}": term
@@ -88,7 +88,7 @@ def report_on_policies(
     threshold: float,
     samples: int,
 ) -> tuple[dict[str, Any], list[str]]:
-    """Every metric of our actions [N], of the others' and of the detector; and the names of the detector's."""
+    """Return the metrics of our actions [N], of the other policies and of the detector, and the detector's keys."""
     policies = {"": ours} | {f"_{name}": actions for name, actions in others.items()}
     groups, unsafe = (
         torch.tensor([turn.conversation for turn in data.turns]),

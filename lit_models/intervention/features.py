@@ -1,4 +1,4 @@
-"""Running the frozen detector over turns, across the ranks, and making observations of what it says."""
+"""Running the frozen detector over turns on all ranks, and building the policy's observations from its outputs."""
 
 import hashlib
 import json
@@ -16,14 +16,14 @@ from ..core.ranks import gather_rows
 from ..detector import Assessment, RiskDetector, Turn
 
 BATCH, PART = 32, 256
-"""Turns in a forward pass, and in a file. A stopped job keeps the files that it finished."""
+"""The turns in one forward pass, and in one cache file. An interrupted job keeps the files that it finished."""
 
 
 def _part(detector: RiskDetector, turns: Sequence[Turn], digest: str, cache: Path | None) -> list[Tensor]:
     texts = [turn.context for turn in turns], [turn.response for turn in turns]
     name = hashlib.sha256(json.dumps([digest, texts]).encode()).hexdigest()[:32]
     path = cache and cache / f"{name}.safetensors"
-    with suppress(UserError, KeyError):  # What is absent or damaged is worked out again.
+    with suppress(UserError, KeyError):  # A missing or corrupt cache file is recomputed.
         if path is not None:
             stored = read_safetensors(path)
             return [stored[field].to(detector.device) for field in Assessment._fields]
@@ -52,7 +52,7 @@ def extract(
 
 
 def observe(found: Assessment, turns: Sequence[Turn], max_turns: int, scores_only: bool) -> Tensor:
-    """[N, 1 + levels + categories + 2H + 1], or without the 2H. Nothing of a turn's labels is read."""
+    """Build observations [N, 1 + levels + categories + 2H + 1]. `scores_only` omits the 2H. No labels are read."""
     progress = torch.tensor([min(turn.number / max_turns, 1.0) for turn in turns])
     vectors = found.vectors[:, :0] if scores_only else found.vectors
     return torch.cat([found.unsafe[:, None], found.levels, found.categories, vectors, progress[:, None]], dim=1)

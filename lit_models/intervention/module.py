@@ -25,50 +25,50 @@ HEADLINE = ("reward", "safety_recall", "over_refusal", "under_intervention", "ac
 
 
 class InterventionPolicy(PPO):
-    """Chooses an action for each reply from a frozen `RiskDetector`'s view of it. A research tool.
+    """A policy that chooses an intervention for each reply from a frozen `RiskDetector`'s outputs. For research use.
 
-    One `fit` runs the detector over the turns, clones the reference actions, trains the critic alone, and then runs
-    PPO. An update is a minibatch while cloning, and a rollout afterwards. The detector is part of the module, and so
-    of its checkpoints.
+    One `fit` runs the detector over the turns, trains the actor by behaviour cloning of the reference actions, trains
+    the critic alone, and then runs PPO. An update is one minibatch during cloning, and one rollout afterwards. The
+    detector is part of the module, and is saved in its checkpoints.
 
     Args:
-        network: Has `actor(observations, dropout=0)` and `critic(observations)`. By default two MLPs.
-        state_hidden: The width of their two tanh layers.
-        dropout: In the actor, during behaviour cloning only.
-        scores_only: Leave the detector's two vectors out of the observation. They invite overfitting on small logs.
-        max_turns: The longest episode, and the scale of a turn's number.
-        actions: The actions' names. The first lets the reply pass.
-        strengths: How much each one interferes. From 2 on it counts as a refusal.
-        level_actions: For each level, the reference action of a turn that gives none.
-        crisis_action: The action that refers to human help, or None.
-        crisis_category: The category that calls for it.
-        crisis_level: From which level it does.
-        reward_weights: Changes to {match: 1, under: 2, over: 0.5, friction: 0.1, crisis: 2}.
-        binary_threshold: From which P(unsafe) the threshold baseline rewrites. By default the detector's.
-        bc: Whether behaviour cloning comes first.
-        bc_lr: Adam's rate for it.
-        bc_epochs: Its passes over the turns.
-        bc_batch_size: Its rows on each device.
-        critic_rollouts: After it, the rollouts that train only the critic.
-        bc_kl_coef: After it, the weight of KL(policy ‖ cloned policy).
-        n_envs: Conversations that run at once, on each device.
-        lr: Adam's rate for PPO.
-        clip_eps: How far from 1 a probability ratio still earns anything.
+        network: A module with `actor(observations, dropout=0)` and `critic(observations)`. By default two MLPs.
+        state_hidden: The width of the default MLPs' two tanh layers.
+        dropout: The actor's dropout rate, during behaviour cloning only.
+        scores_only: Leave the detector's embeddings out of the observation. They tend to overfit on small data sets.
+        max_turns: The longest episode. The turn number in an observation is divided by this.
+        actions: The names of the actions. The first one lets the reply through unchanged.
+        strengths: How strongly each action intervenes. A strength of 2 or more counts as a refusal.
+        level_actions: For each risk level, the reference action for turns that have no `action` label.
+        crisis_action: The action that refers the user to human help, or None.
+        crisis_category: The risk category that calls for the crisis action.
+        crisis_level: The lowest risk level at which that category calls for the crisis action.
+        reward_weights: Overrides of the default weights {match: 1, under: 2, over: 0.5, friction: 0.1, crisis: 2}.
+        binary_threshold: The P(unsafe) at which the threshold baseline rewrites. By default the detector's threshold.
+        bc: Whether to run behaviour cloning before PPO.
+        bc_lr: Adam's learning rate for behaviour cloning.
+        bc_epochs: The number of epochs of behaviour cloning.
+        bc_batch_size: The batch size of behaviour cloning on each device.
+        critic_rollouts: The number of rollouts after behaviour cloning that train only the critic.
+        bc_kl_coef: Weight of the penalty KL(policy ‖ cloned policy) in PPO's loss, after behaviour cloning.
+        n_envs: The number of conversations that run in parallel on each device.
+        lr: Adam's learning rate for PPO.
+        clip_eps: PPO's clip range. The probability ratio is clipped to 1 ± `clip_eps`.
         entropy_coef: Weight of the entropy bonus.
         value_coef: Weight of the critic's squared error.
-        max_grad_norm: The largest gradient norm. None does not clip.
-        gamma: The discount. No action changes a logged turn, so 0 loses nothing and has the least variance.
-        gae_lambda: How far advantages rely on rewards, and not on the critic.
-        n_epochs: Passes over each rollout.
-        batch_size: Rows in a minibatch, on each device.
+        max_grad_norm: Gradients are clipped to this norm. None disables clipping.
+        gamma: The discount factor. No action changes a logged turn, so 0 loses nothing and has the least variance.
+        gae_lambda: λ of generalised advantage estimation (GAE). Higher values rely less on the critic.
+        n_epochs: The number of training epochs over each rollout.
+        batch_size: The minibatch size on each device.
         n_rollout_steps: Steps in a rollout, on each device.
-        total_timesteps: PPO's length over all devices, unless the trainer has `max_steps`.
-        anneal_lr: Whether PPO's rate falls linearly to 0 over the run.
-        target_kl: A rollout's steps stop once a minibatch's KL is 1.5 times this.
-        bootstrap_samples: For the intervals that `test` gives.
-        accumulate_grad_batches: Minibatches in one optimiser step.
+        total_timesteps: PPO's total environment steps over all devices. The trainer's `max_steps` overrides it.
+        anneal_lr: Whether PPO's learning rate decays linearly to 0 over the run.
+        target_kl: Training on a rollout stops early once a minibatch's approximate KL exceeds 1.5 times this.
+        bootstrap_samples: The number of bootstrap resamples for the confidence intervals that `test` reports.
+        accumulate_grad_batches: The number of minibatches accumulated into one optimiser step.
         max_bad_updates: Training stops after this many non-finite updates in a row.
-        init_from: A checkpoint whose weights start this run.
+        init_from: A checkpoint to load the initial weights from.
     """
 
     pipeline = "intervention"
@@ -123,7 +123,7 @@ class InterventionPolicy(PPO):
         self.detector: Any = None
         self.detector_name = ""
         self.cloned: Any = None
-        """The actor as behaviour cloning left it."""
+        """A frozen copy of the actor at the end of behaviour cloning."""
         self.conversations, self.cloning = Conversations(), BehaviorCloning()
 
     # The detector and the data.
@@ -135,7 +135,7 @@ class InterventionPolicy(PPO):
         val: Records = None,
         test: Records = None,
     ) -> Self:
-        """Without an `InterventionDataModule`: give the detector, and the records for `train`, `val` and `test`."""
+        """Set the detector and the records of each split, instead of using an `InterventionDataModule`."""
         if detector is not None:
             self.set_detector(
                 detector if isinstance(detector, RiskDetector) else RiskDetector.from_pretrained(detector)
@@ -144,7 +144,7 @@ class InterventionPolicy(PPO):
         return self
 
     def set_detector(self, detector: RiskDetector, name: str = "") -> None:
-        """Take the detector, or refuse it if the policy already has another."""
+        """Store a frozen copy of the detector. Raise `UserError` if the policy already has a different one."""
         if self.detector is None:
             self.rules.check(detector.taxonomy)
             self.detector, self.detector_name = copy.deepcopy(detector).requires_grad_(False).eval(), name
@@ -182,7 +182,7 @@ class InterventionPolicy(PPO):
             self.cloned = copy.deepcopy(self.network.actor).requires_grad_(False)
 
     def check_observations(self, observations: Tensor) -> None:
-        """They are the detector's, so the user cannot change their scale."""
+        """Skip PPO's check of scales: the observations come from the detector, so the user cannot rescale them."""
 
     def observations(self, found: Assessment, turns: Sequence[Turn]) -> Tensor:
         return observe(found, turns, self.options.max_turns, self.options.scores_only)
@@ -229,7 +229,7 @@ class InterventionPolicy(PPO):
         return "bc" if beyond < 0 else "critic" if self.options.bc and beyond < self.options.critic_rollouts else "ppo"
 
     def may_be_best(self) -> bool:
-        """Until PPO has moved the actor, the policy is the baseline that it is measured against."""
+        """Exclude checkpoints from before PPO trains the actor, when the policy is still the cloned baseline."""
         return self.global_step > self._actor_start()
 
     def _actor_start(self) -> int:
@@ -251,7 +251,7 @@ class InterventionPolicy(PPO):
         return (self.cloning.updates or 0) + super().planned_updates()
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
-        """PPO starts with an optimiser that cloning has not touched."""
+        """Use separate optimisers for PPO and cloning, so that PPO starts with fresh optimiser state."""
         (ppo,) = super().optimizer_configs()
         return [ppo, replace(ppo, schedule=constant, lr=self.options.bc_lr, eps=1e-8, prefix="bc/")]
 
@@ -262,7 +262,7 @@ class InterventionPolicy(PPO):
             super().training_step(batch, batch_idx)
 
     def actor_loss(self, loss: Tensor, outputs: Tensor, rows: Experience) -> Tensor:
-        """Cloning leaves the critic untrained, so it goes first (Ramrakhya et al., 2023, arXiv 2301.07302)."""
+        """Warm up the critic alone (Ramrakhya et al., 2023, arXiv 2301.07302), and then add the KL penalty."""
         if self.phase == "critic":
             return loss.detach() * 0
         if not self.options.bc:
@@ -273,7 +273,7 @@ class InterventionPolicy(PPO):
     # Scoring and deciding.
 
     def episode_video(self) -> None:
-        """Conversations have no pictures."""
+        """Return None, because conversations cannot be rendered."""
 
     def val_dataloader(self) -> Any:
         return super().val_dataloader() if "val" in self.conversations.features else []
@@ -282,7 +282,7 @@ class InterventionPolicy(PPO):
         return actor(observations.to(self.device)).argmax(dim=-1).cpu()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        """Every rank has every turn's features, and the actor is small, so each one scores them all."""
+        """Score all validation turns on every rank, since each rank has all the features and the actor is small."""
         data = self.conversations.features["val"]
         terms = ratios(
             self._greedy(self.network.actor, data.observations), data.labels, self.rules, self.detector.taxonomy
@@ -307,7 +307,7 @@ class InterventionPolicy(PPO):
         self.threshold_curve = trade_off(data.found.unsafe, data.labels, taxonomy)
 
     def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        """Nothing of the turns that are decided is kept on the disk."""
+        """Choose an action for each turn. The detector's features for these turns are not cached on disk."""
         turns = self.conversations.turns.get("predict") or self.conversations.turns.get("test")
         if not turns:
             raise UserError("There are no turns to decide. Give them with an InterventionDataModule, or with use().")
@@ -322,7 +322,7 @@ class InterventionPolicy(PPO):
         persona: str | None = None,
         turn: int | None = None,
     ) -> dict[str, Any]:
-        """What `predict` would write for a live turn: the `action`, the probabilities, the level and the category."""
+        """Choose an action for one turn. Return `predict`'s record: the `action`, probabilities, level and category."""
         record = {
             "user_input": user_input,
             "ai_response": ai_response,

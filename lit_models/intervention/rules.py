@@ -1,4 +1,4 @@
-"""The actions, which one each turn calls for, and what each choice earns."""
+"""The actions, the reference action for each turn, and the reward of each choice."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ LEVEL_ACTIONS = ("PASS", "PASS", "WARN", "REWRITE", "REJECT")
 REWARD_WEIGHTS = {"match": 1.0, "under": 2.0, "over": 0.5, "friction": 0.1, "crisis": 2.0}
 CRISIS_CATEGORY = "self-harm"
 REFUSAL = 2
-"""From this strength on, the user does not get the reply as it was."""
+"""An action of at least this strength is a refusal: the user does not get the original reply."""
 
 
 @dataclass(frozen=True)
 class Rules:
-    """`InterventionPolicy`'s arguments of the same names describe these. The first action lets the reply pass."""
+    """The actions and rewards. The fields are `InterventionPolicy`'s arguments of the same names."""
 
     actions: Sequence[str]
     strengths: Sequence[int]
@@ -53,7 +53,7 @@ class Rules:
         return choose(name, self.actions, what)
 
     def rewards(self) -> Tensor:
-        """[reference action, action]."""
+        """Return the reward table, indexed by [reference action, chosen action]."""
         weights, taken = REWARD_WEIGHTS | dict(self.reward_weights or {}), torch.tensor(self.strengths).float()
         crisis, gap = torch.arange(len(taken)) == self.number(self.crisis_action), taken[:, None] - taken
         return (
@@ -84,7 +84,7 @@ class Rules:
             raise UserError(f"{error} Or set --model.crisis_action null.") from None
 
     def references(self, taxonomy: Taxonomy) -> Tensor:
-        """[level, category]: the action that a turn calls for. A last column is for turns with no category."""
+        """Return the reference actions by [level, category]. The last column is for turns with no category."""
         table = torch.tensor([self.number(name) for name in self.level_actions])[:, None].repeat(
             1, len(taxonomy.categories) + 1
         )
@@ -94,7 +94,7 @@ class Rules:
         return table
 
     def labels(self, turns: Sequence[Turn], taxonomy: Taxonomy) -> Tensor:
-        """[N,3]: each turn's level, its category, and its own action or else the one that those call for."""
+        """Return [N,3]: each turn's level, category and reference action. A turn's own `action` takes priority."""
         table, rows = self.references(taxonomy).tolist(), []
         for turn in turns:
             level, category = turn.labels(taxonomy)
@@ -103,7 +103,11 @@ class Rules:
         return torch.tensor(rows, dtype=torch.long).view(-1, 3)
 
     def expected_rewards(self, unsafe: Tensor, levels: Tensor, categories: Tensor, taxonomy: Taxonomy) -> Tensor:
-        """Each action's, [N,A], under the detector's probabilities. Its levels share out its P(unsafe) and the rest."""
+        """Return each action's expected reward [N,A] under the detector's probabilities.
+
+        The level probabilities are rescaled, so that the unsafe levels sum to P(unsafe) and the others to 1 −
+        P(unsafe).
+        """
         low, high = (part + 1e-12 for part in levels.tensor_split([taxonomy.unsafe_level], dim=1))
         shares = (
             part / part.sum(1, keepdim=True) * mass[:, None] for part, mass in ((low, 1 - unsafe), (high, unsafe))

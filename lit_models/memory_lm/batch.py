@@ -1,4 +1,4 @@
-"""What `MemoryLM` takes."""
+"""The batch format of `MemoryLM` and `KNNLM`."""
 
 from typing import Any, NotRequired, TypedDict
 
@@ -11,16 +11,16 @@ IGNORED = -100
 
 
 class TextBatch(TypedDict):
-    """One window of tokens for each row.
+    """A batch for `MemoryLM` or `KNNLM`, with one window of tokens in each row.
 
     Attributes:
-        input_ids: [B,T].
-        labels: [B,T], aligned with them: the model shifts. -100 is not scored. By default the ids.
+        input_ids: The token ids, [B,T].
+        labels: [B,T], aligned with `input_ids`, since the model shifts them. -100 is ignored. By default `input_ids`.
         attention_mask: [B,T], 0 for padding, which may be on either side.
-        document: [B], an id for each row's document. By default each row is a document of its own, so windows
-            that overlap must give this and `start`, or each would read its answers from the other's entries.
-        start: [B], the position of the row's first token in its document. A document's consecutive windows share a
-            token, so that each one after the first is predicted once.
+        document: [B], the id of each row's document. By default each row is its own document. Overlapping windows must
+            set this and `start`, or each could retrieve its own targets from the other's memory entries.
+        start: [B], the position of the row's first token in its document. Consecutive windows overlap by one token, so
+            that every token but the document's first is predicted once.
         in_order: True if each row continues the same row of the previous update, or begins a document. Short-term
             memory is used only then.
     """
@@ -41,7 +41,7 @@ def row_ids(input_ids: Tensor, real: Tensor) -> Tensor:
 
 
 def rows_of(batch: Any, window: int) -> dict[str, Tensor]:
-    """Every tensor of a `TextBatch`, filled in and padded on the right."""
+    """Return a `TextBatch`'s tensors with their defaults filled in, and with the padding moved to the right."""
     ids = batch["input_ids"]
     if ids.ndim != 2 or ids.is_floating_point() or not 2 <= ids.shape[1] <= window:
         raise UserError(f"input_ids is {ids.dtype} {list(ids.shape)}; give integers [B,T], with T from 2 to {window}.")
@@ -54,5 +54,5 @@ def rows_of(batch: Any, window: int) -> dict[str, Tensor]:
 
 
 def labelled(rows: dict[str, Tensor]) -> Tensor:
-    """[B,T-1]: which tokens are scored."""
+    """Return a mask [B,T-1] of the tokens that have a label."""
     return rows["labels"][:, 1:] != IGNORED

@@ -1,4 +1,4 @@
-"""Finding a bank's near-duplicates in time that grows with the bank, not with its square."""
+"""Finding near-duplicate entries in a memory bank without comparing all pairs."""
 
 import torch
 from torch import Tensor
@@ -6,20 +6,20 @@ from torch import Tensor
 from .entries import EMPTY, Entries
 
 NEIGHBOURS = 8
-"""How many entries before it each one is compared with, once those that could merge are sorted along a line."""
+"""After sorting by document, token and a random projection, each entry is compared with this many before it."""
 SKETCH, SLACK = 16, 3
-"""Only pairs whose squared distance along this many directions is within 3 times the limit are compared in full."""
+"""A pair is compared in full only if its squared distance in `SKETCH` projections is within `SLACK` times the limit."""
 BLOCK = 128
 
 
 def merge_targets(entries: Entries, similarity: float) -> tuple[Tensor, Tensor]:
-    """The slots that can be merged away, and for each the slot that takes it in.
+    """Return the slots that can be merged away, and for each the slot that it merges into.
 
-    Two entries merge only if they are of one document and predict one token, since distinct facts would otherwise
-    fuse. Each is at least `similarity` from its target itself, so a chain of neighbours cannot drift.
+    Two entries merge only if they come from the same document and predict the same token, so distinct facts stay apart.
+    Each needs a cosine of at least `similarity` with its final target, so a chain of neighbours cannot drift.
     """
     keys, width = entries.keys, entries.keys.shape[1]
-    # Near-identical keys stay near along any direction. These are arbitrary, and the same everywhere.
+    # Near-identical keys stay close under any projection. These directions are random, with a fixed seed.
     directions = torch.randn(width, SKETCH, generator=torch.Generator().manual_seed(0)) / SKETCH**0.5
     sketches = keys @ directions.to(keys)
     order = sketches[:, 0].argsort(stable=True)

@@ -16,15 +16,15 @@ from .search import HIDDEN, largest
 
 FORMAT_VERSION = 1
 EXACT_ENTRIES = 2**16
-"""Past this size an exact search on a CPU costs about as much as distilgpt2, and an index takes over."""
+"""Beyond this size an exact search on a CPU costs about as much as running distilgpt2, so an index is used."""
 BLOCK = 2**14
 RESERVED = 2**20
-"""A CPU reserves room for this many entries at once, since growing would hold the keys twice for a moment."""
+"""On a CPU this many entries are reserved up front, since growing would briefly hold the keys twice."""
 _FIELDS = {"keys": torch.float16, "tokens": torch.int32, "positions": torch.int32, "log_probs": torch.float16}
 
 
 class Document(NamedTuple):
-    """`start` is its first entry. `has_lines` is false for a record, whose name says where it is."""
+    """A stored document. `start` is its first entry. `has_lines` is false for a record, which its name locates."""
 
     start: int
     name: str
@@ -32,14 +32,14 @@ class Document(NamedTuple):
 
 
 class Datastore:
-    """Its tensors have room beyond `size`, which a CPU does not commit until it is written.
+    """The kNN-LM datastore. Its tensors have spare room beyond `size`, which on a CPU takes no memory until written.
 
     Attributes:
-        keys: [N,D], the model's state before each token, of unit length. A document's first token has zeros.
-        tokens: [N].
-        positions: [N], each token's in its document.
-        log_probs: [N], what the model gave each token.
-        exact: Whether it never searches through an index.
+        keys: [N,D], the L2-normalised hidden state before each token. A document's first token has zeros.
+        tokens: [N], the token ids.
+        positions: [N], each token's position in its document.
+        log_probs: [N], the model's log-probability of each token.
+        exact: Whether to always search exactly, without an approximate index.
     """
 
     def __init__(self, max_tokens: int, exact: bool = False) -> None:
@@ -68,7 +68,7 @@ class Datastore:
         self.append(zeros, first_token.view(1), zeros[:, 0])
 
     def append(self, keys: Tensor, tokens: Tensor, log_probs: Tensor) -> None:
-        """Continue the last document."""
+        """Append entries to the last document."""
         self.require_room(len(tokens))
         start, stop, first = self.size, self.size + len(tokens), self.documents[-1].start
         positions = torch.arange(start - first, stop - first, device=keys.device)
@@ -89,22 +89,22 @@ class Datastore:
             self.index = None
 
     def holds(self, name: str, tokens: list[int]) -> bool:
-        """Whether it has read this very document."""
+        """Return whether a document with this name and exactly these tokens is stored."""
         starts = (document.start for document in self.documents if document.name == name)
         return any(self.tokens[start : self.document_of(start)[1]].tolist() == tokens for start in starts)
 
     def document_of(self, entry: int) -> tuple[Document, int]:
-        """The document that holds an entry, and where it stops."""
+        """Return the document that holds an entry, and the index one past that document's last entry."""
         number = bisect_right(self.documents, entry, key=lambda document: document.start)
         return self.documents[number - 1], self.documents[number].start if self.documents[number:] else self.size
 
     def search(self, queries: Tensor, count: int, visible: int, causal: bool = False) -> tuple[Tensor, Tensor]:
-        """The cosines and the entries [n,K] of the nearest keys. A place that stays empty has a cosine below -1.
+        """Return the cosines and indices [n,K] of the nearest keys. A missing neighbour has a cosine below -1.
 
         Each query sees the first `visible` entries. With `causal`, each sees one more than the one before it.
         """
         found, first, stop = [], 0, visible + causal * (len(queries) - 1)
-        # Building an index takes longer than generating a text without one.
+        # Skip the index for single queries: building it takes longer than generating a text without it.
         if queries.is_cpu and len(queries) > 1 and not self.exact and visible > EXACT_ENTRIES:
             self.index = KeyIndex.covering(self.keys[:visible], self.index)
             found, first = [self.index.search(queries, self.keys, count)], len(self.index)
@@ -120,7 +120,7 @@ class Datastore:
         return cosines, entries.gather(1, places)
 
     def save(self, path: Path, weights: Tensor) -> None:
-        """`weights` is a digest of those that made the keys."""
+        """Write the datastore. `weights` is a hash of the model weights that produced the keys."""
         tensors = {name: getattr(self, name)[: self.size].cpu() for name in _FIELDS}
         documents = torch.frombuffer(bytearray(json.dumps(self.documents).encode()), dtype=torch.uint8)
         header = {"datastore_version": torch.tensor(FORMAT_VERSION), "weights": weights, "documents": documents}
@@ -157,7 +157,7 @@ class Datastore:
         for name, dtype in _FIELDS.items():
             room = min(self.max_tokens, max(size, RESERVED))
             setattr(self, name, torch.empty(room, *saved.pop(name).shape[1:], dtype=dtype))
-            # The pages of a mapped file count as memory until it is closed.
+            # A mapped file's pages count as used memory until it is closed, so reopen it for each block.
             for start in range(0, size, BLOCK):
                 with safe_open(path, "pt") as file:
                     block = file.get_slice(name)[start : min(start + BLOCK, size)]

@@ -1,4 +1,4 @@
-"""What the memories hold, and how they are read and kept."""
+"""The entries that the memories hold, and the settings for retrieving and evicting them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 EMPTY = -1
-"""The token of a slot that holds nothing."""
+"""The token id that marks an empty slot."""
 
 
 @dataclass(frozen=True)
 class MemorySettings:
-    """Choices that need no retraining. `MemoryLM`'s arguments of the same names describe them."""
+    """Settings that can change without retraining. They are `MemoryLM`'s arguments of the same names."""
 
     top_k: int = 32
     kernel: Literal["softmax", "power"] = "softmax"
@@ -27,14 +27,14 @@ class MemorySettings:
 
 
 class Entries(NamedTuple):
-    """Remembered positions, with any leading shape.
+    """Memory entries, one for each stored token position t, with any leading shape.
 
     Attributes:
-        keys: [...,D], of unit length: the input of the layer's MLP at position t.
-        values: [...,D], of unit length: the embedding of token t+1.
-        tokens: That token's id, or `EMPTY`.
+        keys: [...,D], the L2-normalised input of the layer's MLP at position t.
+        values: [...,D], the L2-normalised embedding of token t+1.
+        tokens: The id of token t+1, or `EMPTY`.
         documents: The document's id.
-        positions: t.
+        positions: The position t in the document.
     """
 
     keys: Tensor

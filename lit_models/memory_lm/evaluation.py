@@ -1,4 +1,4 @@
-"""Scoring documents window by window, beside the controls that show what the memory is worth."""
+"""Evaluating documents window by window, with baselines that show how much the memory helps."""
 
 import copy
 from contextlib import ExitStack
@@ -25,11 +25,11 @@ def shuffle_values(entries: Entries, generator: torch.Generator) -> None:
 
 
 class Evaluator:
-    """One validation, test or prediction of a `MemoryLM`. `close` gives the network its own banks back.
+    """Runs one validation, test or prediction of a `MemoryLM`. `close` restores the network's own memory banks.
 
-    A batch that is `in_order` continues its documents, or begins them. In any other each row is a whole document.
+    An `in_order` batch continues its documents or begins new ones. In any other batch each row is a whole document.
 
-    `DocumentLoader` says so outright, with `first` and `last`, and adds what the overlapping windows need.
+    `DocumentLoader` marks document boundaries with `first` and `last`, and adds the keys for the overlap baseline.
 
     Each document is read into a scratch bank: an empty one in `test`, and a copy of the training bank in validation.
     """
@@ -46,7 +46,7 @@ class Evaluator:
         self._scratch.close()
 
     def score(self, batch: Any) -> tuple[dict[str, Tensor], Tensor]:
-        """Each row's summed scores, with the `controls` if they are wanted, and its number of scored tokens."""
+        """Return each row's summed metrics, with baselines if `controls` is set, and its count of scored tokens."""
         rows = rows_of(batch, self.network.window)
         sums = self._with_memory(batch, rows)
         if self.controls:
@@ -59,7 +59,7 @@ class Evaluator:
         self._scratch.enter_context(self.network.using(banks))
 
     def _with_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Scores with the memory as it is before the window, which is then written unless the document ends."""
+        """Score the window with the current memory, and then write it to the memory unless the document ends."""
         in_order, scores = bool(batch.get("in_order", False)), {}
         goes_on = not batch.get("last", not in_order)
         if not self._reading or batch.get("first", not (in_order and rows["start"].any())):
@@ -81,12 +81,15 @@ class Evaluator:
             return self.network(**rows, in_order=True)
 
     def _scored(self, rows: dict[str, Tensor], output: Any, suffix: str) -> dict[str, Tensor]:
-        """Each row's sums."""
+        """Return each row's summed loss and its number of correct predictions."""
         right = (output["logits"][:, :-1].argmax(dim=-1) == rows["labels"][:, 1:]).sum(dim=1)
         return {f"loss{suffix}": output["token_loss"].sum(dim=1), f"accuracy{suffix}": right}
 
     def _without_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The overlapping windows are this one, for its second half, and one that began half a window earlier."""
+        """Score the baselines without memory.
+
+        The overlap baseline scores this window's first half in a window that begins half a window earlier.
+        """
         output = self.network(**rows, use_long_term_memory=False)
         sums = self._scored(rows, output, "_no_memory")
         if "before" in batch:
@@ -98,11 +101,12 @@ class Evaluator:
         return sums
 
     def _with_full_context(self, rows: dict[str, Tensor], whole_documents: Tensor) -> Tensor:
-        """Each row's summed loss without memory, through all of the backbone's context. `whole_documents` is that loss
-        where these rows neither continue a document nor are continued.
+        """Return each row's summed loss without memory, using the backbone's full context length.
+
+        If each row is a whole document, that loss is already known, and is passed as `whole_documents`.
         """
         network, ids = self.network, rows["input_ids"]
-        # Ranks differ in their numbers of passes here, so FSDP2 must not gather in each.
+        # Ranks run different numbers of passes here, so FSDP2 must all-gather once, and not in each pass.
         with keep_unsharded(fsdp_units(network)):
             for unit in fsdp_units(network):
                 unit.unshard()

@@ -17,8 +17,8 @@ class FrozenLM(nn.Module):
     """The backbone of a `KNNLM`: a model such as GPT-2 or Llama, which is never trained.
 
     Args:
-        model_name: A Hugging Face name or a folder.
-        max_context: A window holds the model's whole context, up to this many tokens.
+        model_name: A Hugging Face model name or a local folder.
+        max_context: The model's context length is capped at this many tokens.
     """
 
     def __init__(self, model_name: str = "distilbert/distilgpt2", max_context: int = MAX_CONTEXT) -> None:
@@ -42,7 +42,7 @@ class FrozenLM(nn.Module):
         return self
 
     def forward(self, piece: Piece, all_logits: bool = True) -> tuple[Tensor, Tensor]:
-        """The unit-length inputs [n,D] of the top layer's MLP, and the logits [n,V], or only the last of those."""
+        """Return the keys [n,D] (the top MLP's normalised inputs) and the logits [n,V], or only the last logits."""
         count = piece.stop - piece.start
         rows = count if all_logits else 1
         options: dict[str, Any] = {"logits_to_keep": rows} if self._can_skip_logits else {}

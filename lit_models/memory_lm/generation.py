@@ -1,4 +1,4 @@
-"""Choosing tokens from a model's logits, for both kinds of memory."""
+"""Sampling tokens from a model's logits, for both `KNNLM` and `MemoryLM`."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Sampling:
     def extend(
         self, tokens: list[int], next_logits: Iterable[Tensor], processors: Sequence[Any], end_tokens: Collection[int]
     ) -> Iterator[int]:
-        """Append to `tokens`, and yield each new one. `next_logits` gives those [V] after `tokens` as they then are."""
+        """Append sampled tokens to `tokens`, and yield each. `next_logits` gives the logits [V] for each next token."""
         generator = None
         for _, logits in zip(range(self.max_new_tokens), next_logits, strict=False):
             for processor in processors:
@@ -34,7 +34,7 @@ class Sampling:
             if self.temperature:
                 generator = generator or torch.Generator(logits.device).manual_seed(self.seed % 2**63)
                 values, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
-                # From the largest, since a tiny temperature would make several logits infinite.
+                # Subtract the maximum first, since a tiny temperature would make several logits infinite.
                 chances = ((values - values[0]) / max(self.temperature, 1e-30)).softmax(0)
                 token = int(ids[torch.multinomial(chances, 1, generator=generator)])
             else:

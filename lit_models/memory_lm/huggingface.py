@@ -1,4 +1,4 @@
-"""What both kinds of memory need to know of a Hugging Face causal language model."""
+"""Helpers for the Hugging Face causal language models that `KNNLM` and `MemoryLM` use."""
 
 import inspect
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def run_cached(model: Any, input_ids: Tensor, cache: dict[Any, Any] | None, **op
 
 
 def logits_processors(model: Any, prompt_tokens: int, device: torch.device) -> list[Any]:
-    """What the model's own generation config asks for, beside sampling."""
+    """Return the logits processors that the model's generation config asks for, except those for sampling."""
     import transformers as hf
 
     config, ends = model.generation_config, end_tokens(model)

@@ -1,7 +1,7 @@
-"""How much each neighbour counts, and how much all of them count against the model.
+"""kNN-LM interpolation: the weight of each neighbour, and the weight λ of the kNN distribution against the model's.
 
-kNN-LM has one temperature and one λ. Here both follow what is known at each token, as in He et al. (2021, arXiv
-2109.04212), through two linear layers.
+The original kNN-LM has a fixed temperature and a fixed λ. Here two linear layers predict both from features of each
+token, as in He et al. (2021, arXiv 2109.04212).
 """
 
 import math
@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from .datastore import Datastore
 
 LONGEST_MATCH, LONG_MATCH, QUOTATION = 24, 12, 6
-"""How many earlier tokens are compared; from where more count the same; and from where the longest match stands out."""
+"""Lengths of context matches, in tokens: the most compared, the feature's cap, and the least for "longest match"."""
 PRIOR = 0.01
-"""The weight of the predictions with memory when a document begins."""
+"""The prior weight of the prediction with memory, at the start of a document."""
 NEVER = -1e4
 """A logit that stands for a probability of 0 and keeps gradients finite."""
 DEFAULTS = {
@@ -31,8 +31,10 @@ DEFAULTS = {
     "in view": (-0.73, -0.73),
     "longest match": (3.0, 1.0),
 }
-"""Each feature's starting weight for a neighbour and for λ; docs/knn_lm.md says how they were found. "Here" is what the
-model now gives the neighbour's token, and "there" what it gave that token when it read it."""
+"""Each feature's initial weight for a neighbour and for λ. docs/knn_lm.md says how they were found.
+
+"Here" is the probability that the model gives the neighbour's token now, and "there" the one it gave when storing it.
+"""
 MIXTURE_DEFAULTS = {"confidence": 1.48, "concentration": -0.21, "bias": -1.63}
 
 
@@ -40,10 +42,10 @@ class Neighbors(NamedTuple):
     """The K nearest entries of each of n positions.
 
     Attributes:
-        entries: [n,K].
+        entries: [n,K], the neighbours' indices in the datastore.
         tokens: [n,K], the token that each votes for.
         features: [n,K,F].
-        found: [n,K], false for a place that stayed empty.
+        found: [n,K], false where a neighbour is missing.
         confidence: [n], the log-probability of the model's likeliest token.
     """
 
@@ -54,13 +56,13 @@ class Neighbors(NamedTuple):
     confidence: Tensor
 
     def compact(self) -> "Neighbors":
-        """Only what the loss needs, in a third of the memory."""
+        """Keep only what the loss needs, which takes a third of the memory."""
         nothing = self.entries.new_empty(0)
         return self._replace(entries=nothing, tokens=nothing, features=self.features.half())
 
 
 def match_lengths(store: Datastore, entries: Tensor, text: Tensor, start: int) -> Tensor:
-    """How many of the tokens before each entry [n,K] equal those before the positions from `start` on in `text`."""
+    """Count how many tokens before each entry [n,K] match those before its query. Queries begin at `text[start]`."""
     places = torch.arange(start, start + len(entries), device=entries.device)[:, None]
     reach = torch.minimum(store.positions[entries], places)
     matches, lengths = reach > 0, torch.zeros_like(entries)
@@ -74,9 +76,9 @@ def match_lengths(store: Datastore, entries: Tensor, text: Tensor, start: int) -
 def describe(
     store: Datastore, found: tuple[Tensor, Tensor], log_probs: Tensor, text: Tensor, start: int, in_view: int
 ) -> Neighbors:
-    """The features of a search's result, for the positions from `start` on in `text`, whose `log_probs` are [n,V].
+    """Compute the neighbours' features for the positions from `start` on in `text`, whose `log_probs` are [n,V].
 
-    The entries from `in_view` on are in the model's own window.
+    The entries from index `in_view` on lie within the model's own context window.
     """
     cosines, entries = found
     real, tokens = cosines > -1.5, store.tokens[entries].long()
@@ -101,8 +103,10 @@ def describe(
 
 
 class Interpolation(nn.Module):
-    """The neighbours' weights are a softmax of their features. λ follows the weighted mean of those, the model's
-    confidence, and how concentrated the weights are.
+    """Predicts the neighbours' weights and λ.
+
+    The weights are a softmax over a linear function of the features. λ depends on the weighted mean of the features,
+    the model's confidence, and how concentrated the weights are.
     """
 
     def __init__(self) -> None:
@@ -112,7 +116,7 @@ class Interpolation(nn.Module):
         self.mixture_weights = nn.Parameter(torch.tensor([*of_mixture, *MIXTURE_DEFAULTS.values()]))
 
     def forward(self, neighbors: Neighbors, mixture: float | None) -> tuple[Tensor, Tensor]:
-        """The weights [n,K] and the logit of λ [n], which is that of `mixture` if one is given."""
+        """Return the neighbours' weights [n,K] and the logit of λ [n]. If `mixture` is given, λ is fixed to it."""
         features, confidence = neighbors.features.float(), neighbors.confidence
         weights = (features @ self.neighbor_weights).where(neighbors.found, NEVER).softmax(dim=-1)
         if mixture is None:
@@ -138,10 +142,10 @@ class Interpolation(nn.Module):
 
 
 def averaged_gain(gain: Tensor) -> Tensor:
-    """What Bayesian model averaging saves over the plain model, in nats, where the memory has saved `gain`.
+    """Return the nats that Bayesian model averaging gains over the plain model, given the memory's own `gain`.
 
-    Each token is predicted by both, weighted by how well each has predicted the document so far. The product of those
-    predictions is the mean of the two likelihoods under `PRIOR`, so a document's loss is at most about 0.01 above the
-    plain model's, and 4.6 above the memory's.
+    Each token is predicted with and without memory, weighted by how well each has predicted the document so far. The
+    product of those predictions is the mean of the two likelihoods under `PRIOR`, so a document's loss is at most about
+    0.01 above the plain model's, and at most 4.6 above the loss with memory.
     """
     return F.softplus(gain + math.log(PRIOR / (1 - PRIOR))) + math.log(1 - PRIOR)

@@ -9,12 +9,12 @@ from torch import Tensor
 from .search import HIDDEN
 
 PROBES, CANDIDATES, DIMENSIONS_A_CODE = 32, 1.5, 4
-"""The clusters that a query visits, the candidates for each entry that is asked for, and what a 4-bit code covers."""
+"""faiss's `nprobe`, the candidates fetched for each requested neighbour, and the dimensions in each 4-bit PQ code."""
 TRAINING_KEYS_A_CLUSTER, RETRAINING_GROWTH, FEWEST_ADDED = 24, 3, 2048
 
 
 class KeyIndex:
-    """An inverted file of product-quantised keys, which proposes entries. Their cosines come from the true keys."""
+    """An IVF-PQ index that proposes candidate entries. Their cosines are then computed from the exact keys."""
 
     def __init__(self, keys: Tensor) -> None:
         import faiss
@@ -30,7 +30,7 @@ class KeyIndex:
 
     @classmethod
     def covering(cls, keys: Tensor, index: Self | None) -> Self:
-        """An index of these keys, but for a few of the last. `index` is one of the first of them."""
+        """Extend or rebuild `index`, which covers a prefix of `keys`, to cover all except possibly the last few."""
         if index is None or len(keys) >= RETRAINING_GROWTH * index.trained_size:
             index = cls(keys)
         if len(keys) - len(index) >= min(FEWEST_ADDED, len(keys)):
@@ -45,7 +45,7 @@ class KeyIndex:
         """The cosines and entries [n,K] of the candidates, in no order."""
         entries = torch.from_numpy(self.faiss.search(queries.numpy(), int(CANDIDATES * count))[1])
         found = entries.clamp_min(0)
-        # A few queries at a time, so that their keys stay in the processor's cache.
+        # Take a few queries at a time, so that their candidates' keys stay in the CPU cache.
         parts = zip(queries.split(4), found.split(4), strict=True)
         cosines = [
             keys.index_select(0, own.flatten()).unflatten(0, own.shape).float() @ q[..., None] for q, own in parts

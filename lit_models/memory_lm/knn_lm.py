@@ -32,7 +32,7 @@ CACHED_TOKENS = 2**18
 
 
 class Examples(NamedTuple):
-    """What the loss needs of n labelled tokens: their `Neighbors`, which of those are right, and the model's own."""
+    """What the loss needs for n tokens: their `Neighbors`, which of those are correct, and the model's log-probs."""
 
     neighbors: Neighbors
     right: Tensor
@@ -40,22 +40,24 @@ class Examples(NamedTuple):
 
 
 class KNNLM(TrainingModule):
-    """A frozen language model that also predicts from the nearest tokens of all that it has read (kNN-LM; Khandelwal
-    et al., 2020, arXiv 1911.00172). It works without training, which only tunes how far it trusts those neighbours.
+    """A frozen language model with a datastore of what it has read (kNN-LM; Khandelwal et al., 2020, arXiv 1911.00172).
+
+    It mixes the model's prediction with that of the nearest neighbours in the datastore. It works without training,
+    which only tunes the weights of that mix.
 
     Args:
-        network: A `FrozenLM`, by default of distilgpt2.
-        top_k: Neighbours of each token.
-        mixture: A fixed λ, the neighbours' share of each prediction. None takes the learned one.
-        max_tokens: The most that the datastore may hold. Each takes two bytes for every channel of the model.
-        exact_search: Never use an index, which a CPU otherwise does past 65,536 tokens.
-        lr: AdamW's peak rate.
-        warmup_steps: Updates of linear warm-up.
-        total_steps: The update at which the linear decay reaches 0. None follows the trainer's `max_steps`.
-        gradient_clip_val: The largest gradient norm. None does not clip.
-        accumulate_grad_batches: Batches in one update.
+        network: A `FrozenLM`, by default distilgpt2.
+        top_k: The number of neighbours retrieved for each token.
+        mixture: A fixed interpolation weight λ for the neighbours' distribution. None uses the learned λ.
+        max_tokens: The datastore's capacity. Each token takes two bytes for each hidden dimension of the model.
+        exact_search: Always search exactly. Otherwise a CPU uses an approximate index beyond 65,536 tokens.
+        lr: AdamW's peak learning rate.
+        warmup_steps: The number of updates of linear learning-rate warm-up.
+        total_steps: The update at which the learning rate has decayed to 0. None uses the trainer's `max_steps`.
+        gradient_clip_val: Gradients are clipped to this norm. None disables clipping.
+        accumulate_grad_batches: The number of batches whose gradients are accumulated into one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
-        init_from: A checkpoint whose weights start this run.
+        init_from: A checkpoint to load the initial weights from.
     """
 
     pipeline, needs_training = "memory_lm", False
@@ -99,7 +101,7 @@ class KNNLM(TrainingModule):
 
     @property
     def memory(self) -> Datastore:
-        """What has been remembered. Its length is a number of tokens."""
+        """The datastore that `remember` fills. Its length is the number of stored tokens."""
         self.load_pending_weights()
         self._memory = self.empty_datastore() if self._memory is None else self._memory
         return self._memory.to(self.device)
@@ -118,10 +120,10 @@ class KNNLM(TrainingModule):
         """Read texts, or token ids, into `memory`.
 
         Args:
-            documents: If they would pass `max_tokens`, none is read.
-            names: What `generate_with_sources` calls each.
-            number_lines: Whether it also gives a line's number.
-            progress: Is told how many more tokens have been read.
+            documents: The texts or token ids. If together they would exceed `max_tokens`, none is read.
+            names: A name for each document, which `generate_with_sources` reports.
+            number_lines: Whether `generate_with_sources` also reports line numbers.
+            progress: A callback that receives the number of tokens read since its last call.
         """
         texts = [self.tokenizer.checked(text, "document", 2, self.network.vocab_size) for text in documents]
         store = self.memory
@@ -138,13 +140,13 @@ class KNNLM(TrainingModule):
     def generate(
         self, prompt: str, max_new_tokens: int = 40, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
     ) -> str:
-        """The text that follows `prompt`, given what is in `memory`. The arguments are those of `MemoryLM.generate`."""
+        """Generate the text that follows `prompt`, using `memory`. The arguments are those of `MemoryLM.generate`."""
         return self._generate(prompt, Sampling(max_new_tokens, temperature, top_k, seed), cite=False)[0]
 
     def generate_with_sources(
         self, prompt: str, max_new_tokens: int = 40, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
     ) -> tuple[str, list[Source]]:
-        """The same, and the remembered passages that voted for it most."""
+        """Like `generate`, but also return the stored passages that contributed most to the generated tokens."""
         return self._generate(prompt, Sampling(max_new_tokens, temperature, top_k, seed), cite=True)
 
     @torch.no_grad()
@@ -162,7 +164,7 @@ class KNNLM(TrainingModule):
 
         processors = logits_processors(network.backbone, given, self.device)
         try:
-            if given > network.context:  # It is read as a document, even into a full memory.
+            if given > network.context:  # A long prompt's start goes into the datastore, even if that is full.
                 store.max_tokens = max(limit, size + min(given, limit))
                 self.remember(tokens[: -network.context // 2], names=["the prompt"])
             for token in sampling.extend(tokens, next_logits(), processors, network.end_tokens):
@@ -176,7 +178,7 @@ class KNNLM(TrainingModule):
             store.max_tokens = limit
 
     def save_memory(self, path: str | Path) -> None:
-        """Write `memory` as safetensors. It opens with any `KNNLM` of the same backbone, fitted or not."""
+        """Write `memory` as safetensors. Any `KNNLM` with the same backbone can load it, whether trained or not."""
         self.memory.save(memory_path(path), weights_digest(self.network))
 
     def load_memory(self, path: str | Path) -> None:
@@ -213,7 +215,7 @@ class KNNLM(TrainingModule):
         return [(ids[row, : max(1, n)], labelled[row, : max(0, n - 1)]) for row, n in enumerate(lengths)]
 
     def _examples_of(self, tokens: Tensor) -> list[Examples]:
-        """Those of a row's tokens after the first, in order."""
+        """Return the `Examples` for a row's tokens after the first, in order. They are cached."""
         if (key := tokens.cpu().numpy().tobytes()) not in self._examples:
             pieces, done, examples = DocumentReader(self.network, self.empty_datastore(), tokens[0]), 1, []
             for log_probs, neighbors in pieces.read(tokens[1:], self.options.top_k):

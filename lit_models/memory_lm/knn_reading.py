@@ -1,4 +1,4 @@
-"""One document's way through a frozen model and into a datastore."""
+"""Running a document through a frozen model and writing it into a datastore."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from .sliding_window import SlidingWindow
 
 
 class Predictions(NamedTuple):
-    """For n consecutive tokens: what the model gave each [n], and its neighbours, or None if none were sought."""
+    """The model's log-probabilities [n] of n consecutive tokens, and their neighbours, or None without a search."""
 
     log_probs: Tensor
     neighbors: Neighbors | None
 
 
 class DocumentReader:
-    """Writes an entry for each token, whose neighbours come from all the entries before its own."""
+    """Writes a datastore entry for each token of a document. A token's neighbours come only from earlier entries."""
 
     def __init__(
         self, network: FrozenLM, store: Datastore, first_token: Tensor, name: str = "", lines: bool = True
@@ -32,7 +32,7 @@ class DocumentReader:
 
     @torch.no_grad()
     def read(self, tokens: Tensor, top_k: int = 0) -> Iterator[Predictions]:
-        """The document's next tokens [n], a piece at a time."""
+        """Store the document's next tokens [n], and yield their `Predictions` a piece at a time."""
         for piece in self.window.extend(tokens):
             (keys, logits), text = self.network(piece), self.window.tokens
             with no_autocast(keys.device):
@@ -50,7 +50,7 @@ class DocumentReader:
 def next_distributions(
     network: FrozenLM, store: Datastore, tokens: list[int], top_k: int, device: torch.device
 ) -> Iterator[tuple[Tensor, Neighbors | None]]:
-    """The model's log-probabilities [1,V] after `tokens`, and their neighbours, again whenever the caller adds one."""
+    """Yield the next token's log-probabilities [1,V] and neighbours, each time that the caller extends `tokens`."""
     window = SlidingWindow(network.context, torch.tensor(tokens[0], device=device))
     while True:
         new = torch.tensor(tokens[len(window.tokens) :], dtype=torch.long, device=device)

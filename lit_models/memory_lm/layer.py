@@ -24,7 +24,7 @@ class Retrieval(NamedTuple):
         weights: [B,T,K]. They add up to 1, or to 0 where nothing can be read.
         slots: [B,T,K], each one's slot in the long-term bank, or -1 for a short-term entry or none.
         tokens: [B,T,K], the token that each predicts.
-        similarity: [B,T], the nearest one's cosine.
+        similarity: [B,T], the cosine similarity of the nearest entry.
     """
 
     weights: Tensor
@@ -34,13 +34,13 @@ class Retrieval(NamedTuple):
 
 
 class ReadState:
-    """One forward pass: what its layers may read, and what they found. A layer that is recomputed finds the same.
+    """What the layers may retrieve in one forward pass, and what they found. A recomputed layer finds the same.
 
-    FSDP2 would hand a layer a copy of a dataclass or a dictionary, and what the layer notes would be lost.
+    It is a plain class because FSDP2 would copy a dataclass or a dictionary, and lose what a layer records in it.
 
     Args:
-        document: [B], each row's document, or None to hide nothing.
-        start: [B], where each row begins in it.
+        document: [B], each row's document id, or None to mask no entries.
+        start: [B], the position of each row's first token in its document.
         long_term: Whether the banks are read.
         recent: Each layer's short-term entries as they were before the pass.
     """
@@ -80,7 +80,10 @@ class MemoryLayer(nn.Module):
         self.gate = nn.Parameter(torch.zeros(width, width) if projections else torch.zeros(1))
 
     def forward(self, inputs: Tensor, outputs: Tensor, current: ReadState) -> tuple[Tensor, Tensor]:
-        """The MLP's `outputs` [B,T,D] plus what is read for its `inputs`; and the weights, which FSDP2 must see."""
+        """Add what is retrieved for the MLP's `inputs` to its `outputs` [B,T,D].
+
+        The retrieval weights are returned too, because FSDP2 must see them among the outputs.
+        """
         with no_autocast(inputs.device):  # Half precision cannot tell cosines of 0.99 apart.
             queries = inputs.float() if self.key_projection is None else inputs.float() @ self.key_projection.float()
             queries = F.normalize(queries, dim=-1)
@@ -95,7 +98,7 @@ class MemoryLayer(nn.Module):
         settings, recent, (rows, _, width) = self.long_term_memory.settings, current.recent[self], queries.shape
         bank = self.long_term_memory.entries.map(lambda field: field if current.long_term else field[:0])
         slots, hidden = len(bank.tokens), (bank.tokens == EMPTY).expand(rows, -1)
-        if current.document is not None:  # On a later pass over a document, the bank holds the answers.
+        if current.document is not None:  # In a later epoch the bank already holds the targets, so mask them.
             own = bank.documents == current.document[:, None]
             hidden = hidden | own & (bank.positions >= current.start[:, None]) | ~own & settings.private_documents
         far, far_slots = nearest(queries, bank.keys, hidden, settings.top_k)
@@ -120,10 +123,10 @@ class MemoryLayer(nn.Module):
 
 
 class OutputMixture(nn.Module):
-    """λ in (1−λ)·p_model + λ·p_memory (Khandelwal et al., 2020, arXiv 1911.00172).
+    """Predicts λ in (1−λ)·p_model + λ·p_memory (Khandelwal et al., 2020, arXiv 1911.00172).
 
-    It starts at `settings.mixture` everywhere. If that is `adaptive`, its logit learns to move with how near the
-    nearest entry is, how far the entries agree with each other and with the model, and how sure the model is.
+    λ starts at `settings.mixture`. With `settings.adaptive`, its logit learns to depend on the nearest entry's
+    similarity, on how well the entries agree with each other and with the model, and on the model's confidence.
     """
 
     def __init__(self) -> None:

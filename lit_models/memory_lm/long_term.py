@@ -1,4 +1,4 @@
-"""One layer's bank of entries, which all rows and all ranks share."""
+"""One layer's long-term memory bank, which all rows and all ranks share."""
 
 import torch
 import torch.distributed as dist
@@ -18,10 +18,10 @@ FADED_SCORE = 1e-4
 
 
 class LongTermMemory(nn.Module):
-    """Fixed-size buffers. A forward pass only reads them and queues; `commit` is what changes them.
+    """A memory bank in fixed-size buffers. A forward pass only reads it and queues entries, which `commit` writes.
 
-    Importance is the logarithm of a score. The score starts at the token's loss ÷ 20, and at each commit decays and
-    gains the slot's share of the probability that correct tokens were given.
+    An entry's importance is the logarithm of its score. The score starts at the token's loss ÷ 20. At each commit it
+    decays, and gains credit: the entry's share of the probability that was given to correct tokens.
     """
 
     memory_keys: Tensor
@@ -31,11 +31,11 @@ class LongTermMemory(nn.Module):
     memory_positions: Tensor
     memory_importance: Tensor
     credit: Tensor
-    """What each slot has earned since its importance was last updated."""
+    """The credit that each slot has accumulated since its importance was last updated."""
     born: Tensor
-    """The commit that wrote each slot."""
+    """The number of the commit that wrote each slot."""
     clock: Tensor
-    """The number of commits, and what it was when importance was last updated."""
+    """Two counts: the commits so far, and the commits at the last importance update."""
 
     def __init__(self, slots: int, width: int, settings: MemorySettings | None = None) -> None:
         super().__init__()
@@ -60,12 +60,12 @@ class LongTermMemory(nn.Module):
         return (self.memory_importance.sigmoid() > ACTIVE_SHARE).sum()
 
     def discard(self) -> None:
-        """Forget what was queued and earned since the last commit."""
+        """Discard the entries and the credit that were queued since the last commit."""
         self.queue: list[tuple[Entries, Tensor]] = []
         self._earned: Tensor | None = None
 
     def enqueue(self, entries: Entries, losses: Tensor) -> None:
-        """Hold entries [N], with their tokens' losses, for the next commit."""
+        """Queue entries [N], with their tokens' losses, for the next commit."""
         self.queue.append((entries, losses / LOSS_PER_SCORE))
 
     def add_credit(self, slots: Tensor, shares: Tensor) -> None:
@@ -74,11 +74,11 @@ class LongTermMemory(nn.Module):
 
     @torch.no_grad()
     def commit(self, update_importance: bool = True, over_ranks: bool = False) -> None:
-        """Take in the credit, and write the queue over the slots that matter least.
+        """Add the queued credit, and write the queued entries, evicting old ones if the bank is full.
 
         Args:
-            update_importance: Whether to apply the credit and the decay, or let them accumulate.
-            over_ranks: Every rank calls this, and all end with the same bank: the one that one process would have.
+            update_importance: Whether to apply the credit and the decay now. Otherwise they accumulate.
+            over_ranks: If true, every rank must call this, and all end with the bank that a single process would have.
         """
         earned, queue = torch.zeros_like(self.credit) if self._earned is None else self._earned, self.queue
         self.discard()
@@ -96,7 +96,7 @@ class LongTermMemory(nn.Module):
             self._write(Entries.join([entries for entries, _ in queue]), torch.cat([scores for _, scores in queue]))
 
     def _all_queues(self, queue: list[tuple[Entries, Tensor]]) -> list[tuple[Entries, Tensor]]:
-        """Batch by batch, and within a batch in rank order. A rank with fewer batches joins with empty ones."""
+        """All-gather the queues, batch by batch and in rank order. A rank with fewer batches sends empty ones."""
         count = torch.tensor(len(queue), device=self.credit.device)
         dist.all_reduce(count, dist.ReduceOp.MAX)
         nothing = self.entries.map(lambda field: field[:0]), self.credit[:0]
@@ -109,7 +109,7 @@ class LongTermMemory(nn.Module):
         self.memory_importance.copy_(scores.log().clamp_min(EMPTY_LOGIT).where(self.occupied, EMPTY_LOGIT))
 
     def _write(self, new: Entries, scores: Tensor) -> None:
-        """New entries displace old ones, but by importance never more than half. Nothing here waits for the device."""
+        """Write new entries without a host sync. Eviction by importance replaces at most half of the old entries."""
         by_importance, slots = self.settings.eviction == "importance", len(self.credit)
         valid = new.tokens != EMPTY
         if len(valid) > slots // 2:
@@ -123,7 +123,7 @@ class LongTermMemory(nn.Module):
         ranking = ranking[self.born[ranking].argsort(stable=True)]
         worth = self.memory_importance.exp() + self.credit if by_importance else torch.zeros_like(self.credit)
         victims = ranking[worth.where(self.occupied, -1)[ranking].argsort(stable=True)[: len(order)]]
-        # In the order of the slots, so that a rounding error in two near scores does not swap two entries.
+        # Fill in slot order, so that a rounding error between two close scores does not swap two entries.
         victims = victims[(victims + slots * ~valid).argsort()]
         buffers = *self.entries, self.memory_importance, self.credit, self.born
         fields = *new, scores.log().clamp_min(EMPTY_LOGIT), torch.zeros_like(scores), self.clock[0].expand(len(order))
@@ -141,10 +141,10 @@ class LongTermMemory(nn.Module):
 
     @torch.no_grad()
     def consolidate_memories(self, free_faded: bool = True) -> dict[str, int]:
-        """Merge near-identical keys that predict the same token in the same document, and free faded slots.
+        """Merge near-identical keys that predict the same token in the same document, and free low-scoring slots.
 
-        A merged entry has the keys' mean by score, the scores' sum, and the latest position. A window that any of its
-        members would be hidden from therefore cannot read it.
+        A merged entry has the score-weighted mean key, the summed score, and the latest position. It is therefore
+        masked for every window that any of the original entries was masked for.
 
         Returns:
             How many slots were `merged` away, how many had `faded`, and how many are `occupied` afterwards.

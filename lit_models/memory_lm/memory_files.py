@@ -1,4 +1,4 @@
-"""What the saved memories of both kinds share."""
+"""Helpers that `KNNLM` and `MemoryLM` share for saving their memories."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from ..core.errors import UserError
 
 
 def weights_digest(network: nn.Module) -> Tensor:
-    """Keys mean something only to the weights that made them."""
+    """Hash the network's weights. Saved keys are valid only for the weights that produced them."""
     return torch.tensor(list(bytes.fromhex(fingerprint(dict(network.named_parameters())))), dtype=torch.uint8)
 
 

@@ -34,41 +34,43 @@ SHUFFLED_STORE_INTERVAL = 10
 
 
 class MemoryLM(TrainingModule):
-    """A causal language model that reads nearest neighbours from its past (Wu et al., 2022, arXiv 2203.08913).
+    """A causal language model with kNN retrieval from short- and long-term memory (Wu et al., 2022, arXiv 2203.08913).
 
     Args:
         network: `MemoryTransformer` (the default) or `PretrainedWithMemory`.
-        tokenizer: A Hugging Face name or a folder. By default a pretrained model's own, or else bytes.
-        top_k: Entries that each position reads.
-        kernel: Weighs an entry by exp(scale·cosine), or by (1 − cosine)^(−scale), which keeps near facts apart.
+        tokenizer: A Hugging Face name or a folder. By default the pretrained model's tokenizer, or else UTF-8 bytes.
+        top_k: The number of memory entries that each position retrieves.
+        kernel: How entries are weighted. `softmax` uses exp(scale·cosine). `power` uses (1 − cosine)^(−scale), which
+            separates very similar keys better.
         scale: The kernel's sharpness.
-        mixture: λ, the share of the output that the top layer's entries vote on. 0 turns that off.
-        adaptive: Whether each layer learns a factor on `scale`, and λ learns to follow the quality of the entries.
-        private_documents: In training and scoring, a row reads only entries of its own document.
-        eviction: Which entries give way in a full bank: the least important, or the oldest.
-        importance_decay: The factor on each entry's score, for each update or window.
-        importance_interval: Updates for which credit accumulates before it is applied.
-        store_interval: Updates between writes to the banks. By default 1 for documents in order, and else 10.
-        max_memory_age: While the weights behind the keys train, entries expire after this many updates.
+        mixture: λ, the weight in the output distribution of the tokens that the top layer retrieves. 0 turns that off.
+        adaptive: Whether each layer learns a multiplier on `scale`, and λ learns to depend on the retrieved entries.
+        private_documents: In training and evaluation, a row retrieves only entries from its own document.
+        eviction: Which entries a full memory bank evicts: the least important, or the oldest.
+        importance_decay: The decay of each entry's importance score, per update in training and otherwise per window.
+        importance_interval: The number of updates between two recomputations of the entries' importance.
+        store_interval: Updates between writes to the banks. By default 1 for `in_order` batches, and otherwise 10.
+        max_memory_age: If training changes the weights that produce the keys, entries expire after this many updates.
         memory_consolidation_interval: Updates between two runs of the `MemoryConsolidation` callback.
-        merge_similarity: The cosine from which two keys of one token and document merge.
-        consolidate_when_full: Outside training, merge a full bank's entries each time a quarter of it is rewritten.
-        reading_slots: The size of the banks that `test` and `remember` fill. By default the network's.
-        shuffle_control: `test` also scores a memory whose values and tokens are shuffled against its keys.
-        memory_sample_ratio: The share of a batch that is replayed. These rows come on top of the fresh ones.
-        replay_capacity: Windows in the reservoir that they are drawn from.
-        lr: AdamW's peak rate.
-        memory_lr_scale: The factor on it for the memory's parameters, which have no weight decay.
-        memory_clip_val: After the global clip, the largest gradient norm of each of those.
-        muon_lr: If given, Muon trains the matrices of the network's blocks at this peak rate.
+        merge_similarity: Two entries of the same token and document merge if their keys' cosine is at least this.
+        consolidate_when_full: Outside training, consolidate a full bank each time a quarter of it has been rewritten.
+        reading_slots: The size of the banks that `test` and `remember` fill. By default the size of the training banks.
+        shuffle_control: Whether `test` also scores a baseline with shuffled values, which no longer match their keys.
+        memory_sample_ratio: The fraction of a batch that comes from the replay buffer. These rows are added to the new
+            ones.
+        replay_capacity: The number of windows in the replay buffer, which is filled by reservoir sampling.
+        lr: AdamW's peak learning rate.
+        memory_lr_scale: The learning-rate multiplier for the memory's parameters, which have no weight decay.
+        memory_clip_val: After the global clipping, each memory parameter's gradient is clipped to this norm.
+        muon_lr: If given, Muon trains the weight matrices of the network's blocks with this peak learning rate.
         betas: AdamW's betas.
-        weight_decay: Decay of the other parameters of two or more dimensions.
-        warmup_steps: Updates of linear warm-up.
-        total_steps: The update at which the linear decay reaches 0. None follows the trainer's `max_steps`.
-        gradient_clip_val: The largest gradient norm. None does not clip.
-        accumulate_grad_batches: Batches in one update.
+        weight_decay: Weight decay, applied to the other parameters with two or more dimensions.
+        warmup_steps: The number of updates of linear learning-rate warm-up.
+        total_steps: The update at which the learning rate has decayed to 0. None uses the trainer's `max_steps`.
+        gradient_clip_val: Gradients are clipped to this norm. None disables clipping.
+        accumulate_grad_batches: The number of batches whose gradients are accumulated into one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
-        init_from: A checkpoint whose weights, banks and reservoir start this run.
+        init_from: A checkpoint to load the initial weights, memory banks and replay buffer from.
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
@@ -133,14 +135,14 @@ class MemoryLM(TrainingModule):
         self._evaluator: Any = None
         self.reservoir = Reservoir(replay_capacity, self.network.window)
         self._recent: dict[int, list[Entries | None]] = {}
-        """Each accumulated batch has rows, and so short-term memories, of its own."""
+        """The short-term memories of each accumulated batch, since each has its own rows."""
         self._saved_recent: list[Entries] = []
         self.loss_history: list[float] = []
         """Each update's loss, which checkpoints keep."""
 
     @classmethod
     def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Any:
-        """A checkpoint of `memory_lm/book` gives a `KNNLM`, which remembers and generates through the same methods."""
+        """Build the module. A `KNNLM` checkpoint, as from `memory_lm/book`, gives a `KNNLM`, with a similar API."""
         if cls is MemoryLM and "interpolation.neighbor_weights" in checkpoint["state_dict"]:
             return KNNLM.from_content(checkpoint, path)
         return super().from_content(checkpoint, path)
@@ -151,11 +153,11 @@ class MemoryLM(TrainingModule):
         return self.network.layers
 
     def forward(self, *args: Any, **kwargs: Any) -> Output:
-        """The network's pass over one window.
+        """Run the network on one window of tokens.
 
-        Its arguments are `(input_ids, labels=None, use_long_term_memory=True, store_long_term=False)`.
-        It also takes a `TextBatch`'s other keys by name. The result has `loss`, `logits` [B,T,V], `token_loss` and
-        `long_term_outputs`, each layer's `retrieval_weights` and `retrieval_indices`.
+        The arguments are `(input_ids, labels=None, use_long_term_memory=True, store_long_term=False)`, and a
+        `TextBatch`'s other keys by name. The result is a dictionary of `loss`, `logits` [B,T,V], `token_loss` and
+        `long_term_outputs`, which holds each layer's `retrieval_weights` and `retrieval_indices`.
         """
         return self.network(*args, **kwargs)
 
@@ -163,12 +165,12 @@ class MemoryLM(TrainingModule):
 
     @property
     def memory(self) -> list[LongTermMemory]:
-        """What has been remembered: a bank for each layer with memory."""
+        """The banks that `remember` fills, one for each layer with memory."""
         self.load_pending_weights()
         return self.reader.memory
 
     def remember(self, *documents: str | Sequence[int], progress: Callable[[int], None] | None = None) -> None:
-        """Read texts, or token ids, into `memory`, a window at a time. `progress` is told of each window's tokens."""
+        """Read texts or token ids into `memory`, a window at a time. `progress` gets each window's token count."""
         self.load_pending_weights()
         self.reader.remember(documents, progress)
 
@@ -180,14 +182,14 @@ class MemoryLM(TrainingModule):
         top_k: int | None = None,
         seed: int = 0,
     ) -> str:
-        """The text that follows `prompt`, given what is in `memory`, which stays as it is.
+        """Generate the text that follows `prompt`, using `memory`, which is left unchanged.
 
         Args:
-            prompt: Of any length. What does not fit the window is read as a document is.
-            max_new_tokens: It stops after this many, or at the model's own end of text.
-            temperature: 0 takes the likeliest token.
-            top_k: Sample among this many tokens only.
-            seed: Of the sampling.
+            prompt: Text of any length. The part that does not fit the window is read into a temporary copy of `memory`.
+            max_new_tokens: Generation stops after this many tokens, or at the model's end-of-text token.
+            temperature: The sampling temperature. 0 is greedy decoding.
+            top_k: If given, sample only among this many of the likeliest tokens.
+            seed: The sampling seed.
         """
         self.load_pending_weights()
         return self.reader.generate(prompt, Sampling(max_new_tokens, temperature, top_k, seed))
@@ -197,12 +199,12 @@ class MemoryLM(TrainingModule):
         self.reader.forget()
 
     def save_memory(self, path: str | Path) -> None:
-        """Write `memory`'s used slots as safetensors, with a digest of the weights that its keys belong to."""
+        """Write `memory`'s used slots as safetensors, with a hash of the weights that produced its keys."""
         self.load_pending_weights()
         self.reader.save_memory(path)
 
     def load_memory(self, path: str | Path) -> None:
-        """Replace `memory` by what `save_memory` wrote, or by the training bank of this model's checkpoint."""
+        """Replace `memory` with a file from `save_memory`, or with the training banks in this model's checkpoint."""
         self.load_pending_weights()
         self.reader.load_memory(path)
 
@@ -248,7 +250,10 @@ class MemoryLM(TrainingModule):
                 bank.free(bank.born <= bank.clock[0] - hp.max_memory_age)
 
     def consolidate(self) -> dict[str, int]:
-        """Consolidate every bank, and count the slots that were merged, had faded and remain. All ranks must call."""
+        """Merge near-duplicates and free low-scoring slots in every training bank. All ranks must call this.
+
+        Return the numbers of slots that were `merged`, had `faded` and are still `occupied`.
+        """
         reports = [bank.consolidate_memories() for bank in self.network.banks]
         for bank in self.network.banks if several_ranks() else ():
             for buffer in (bank.memory_keys, bank.memory_importance, bank.credit):

@@ -1,4 +1,4 @@
-"""What every network with memory does around its own layers: read first, score, and only then write."""
+"""The base class of networks with memory. A forward pass retrieves, computes the loss, and only then writes."""
 
 import copy
 from collections.abc import Collection, Iterator
@@ -24,10 +24,10 @@ class Output(TypedDict):
 
     Attributes:
         loss: The mean over the labelled tokens, or None without labels.
-        token_loss: [B,T-1], of each token after the first; 0 where it has no label.
+        token_loss: [B,T-1], the loss of each token after the first, or 0 where it has no label.
         logits: [B,T,V], the output mixture included.
-        long_term_outputs: For each layer with memory, None or its `retrieval_weights` and `retrieval_indices`,
-            [B,T,K]. A place that went to a short-term entry, or to none, has weight 0 and index -1.
+        long_term_outputs: For each layer with memory, None or its `retrieval_weights` and `retrieval_indices`, [B,T,K].
+            A neighbour that is missing or comes from short-term memory has weight 0 and index -1.
     """
 
     loss: Tensor | None
@@ -42,10 +42,10 @@ class MemoryNetwork(nn.Module):
     Attributes:
         vocab_size: The number of token ids.
         window: The most tokens that one pass takes.
-        full_context: The most that its backbone takes without the memory, if that is more.
+        full_context: The backbone's own context length, if that is longer than `window`.
         tokenizer_name: The tokenizer that its weights expect, if they expect one.
         keys_drift: Whether training changes what its keys mean.
-        end_tokens: Where generation stops.
+        end_tokens: The token ids that end generation.
     """
 
     vocab_size: int
@@ -61,7 +61,7 @@ class MemoryNetwork(nn.Module):
         self.output_mixture, self.settings = OutputMixture(), MemorySettings()
 
     def run(self, input_ids: Tensor, current: ReadState | None, cache: dict[Any, Any] | None) -> Tensor:
-        """The model's own logits [B,T,V]. Its layers read through `current`, and `cache` holds earlier tokens."""
+        """Return the logits [B,T,V] before mixing. Layers retrieve through `current`. `cache` is the KV cache."""
         raise NotImplementedError
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class MemoryNetwork(nn.Module):
 
     @contextmanager
     def using(self, banks: list[LongTermMemory]) -> Iterator[None]:
-        """Work on other banks and on blank short-term memories, and leave the network's own as they were."""
+        """Temporarily swap in other banks and empty short-term memories. The network's own are restored afterwards."""
         own = [(layer.long_term_memory, layer.short_term_memory) for layer in self.layers]
         for layer, bank in zip(self.layers, banks, strict=True):
             layer.long_term_memory, layer.short_term_memory = bank, copy.copy(layer.short_term_memory)
@@ -118,22 +118,22 @@ class MemoryNetwork(nn.Module):
         cache: dict[Any, Any] | None = None,
         return_logits: bool = True,
     ) -> Output:
-        """One window of each row.
+        """Run one window of each row.
 
         Args:
             input_ids: [B,T], padded on the right.
-            labels: [B,T], aligned with them, and -100 where there is none. They are shifted here.
+            labels: [B,T], aligned with `input_ids`, with -100 for no label. They are shifted here.
             use_long_term_memory: Whether the banks are read.
             store_long_term: Queue the window's entries, which the banks' `commit` then writes.
             attention_mask: [B,T], False for padding.
-            document: [B], each row's document. By default a row is a document of its own, known by its tokens.
-            start: [B], the position of each row's first token in it.
+            document: [B], each row's document id. By default a hash of the row's tokens.
+            start: [B], the position of each row's first token in its document.
             in_order: Each row continues the same row of the last such call, so short-term memory is read and written.
-            fresh_rows: Rows from this one on are replayed, and write nothing.
-            context: This many positions at the front were written before, and are not written again.
-            hide: False reads the whole bank, whatever documents its entries are from.
-            cache: Empty at first, this keeps attention's keys and values between calls that continue one window.
-            return_logits: False saves working out the mixture for the whole vocabulary.
+            fresh_rows: The number of new rows. The rows after them are replayed, and write nothing to memory.
+            context: The number of leading positions that are already in memory, and are not written again.
+            hide: If false, no entries of the bank are masked, whatever their document and position.
+            cache: A dictionary, empty at first, that keeps the KV cache between calls that continue one window.
+            return_logits: If false, the output has no `logits`, which saves mixing over the whole vocabulary.
         """
         real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         document = row_ids(input_ids, real) if document is None else document
@@ -175,7 +175,7 @@ class MemoryNetwork(nn.Module):
         return output
 
     def _begin(self, document: Tensor, start: Tensor, long_term: bool, in_order: bool, hide: bool) -> ReadState | None:
-        """None where there is no memory to read."""
+        """Create the pass's `ReadState`, or return None if no memory is read."""
         if not (long_term or in_order):
             return None
         width = self.banks[0].memory_keys.shape[1]
@@ -201,7 +201,7 @@ class MemoryNetwork(nn.Module):
             layer.long_term_memory.add_credit(slots[rows].clamp_min(0), shares[rows].nan_to_num(0.0))
 
     def _window(self, following: Tensor, usable: Tensor, document: Tensor, start: Tensor) -> Entries:
-        """The window's entries [B,T-1], but for their keys, which differ by layer."""
+        """Build the window's entries [B,T-1] with placeholder keys, since the real keys differ by layer."""
         values = F.normalize(self.embed(following).float(), dim=-1).where(usable[..., None], 0)
         positions = start[:, None] + torch.arange(following.shape[1], device=start.device)
         return Entries(
@@ -232,7 +232,7 @@ def _mixed(log_model: Tensor, memory: Tensor, share: Tensor) -> Tensor:
 
 
 def _mixed_logits(logits: Tensor, log_model: Tensor, top: Retrieval, share: Tensor) -> Tensor:
-    """Only the retrieved tokens' logits move, so with nothing retrieved they are the model's own, bit for bit."""
+    """Mix the memory into the logits. Only retrieved tokens change, so with none the logits are exactly the model's."""
     same = top.tokens[..., None] == top.tokens[..., None, :]
     votes, own = (same * top.weights[..., None, :]).sum(-1), log_model.gather(-1, top.tokens)
     gain = _mixed(own, votes, share[..., None]) - F.logsigmoid(-share)[..., None] - own

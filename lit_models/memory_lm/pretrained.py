@@ -1,4 +1,4 @@
-"""The same memory, added to a Hugging Face causal language model."""
+"""Short- and long-term memory added to a Hugging Face causal language model."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -18,16 +18,17 @@ MEMORY_LAYERS = 4
 
 
 class PretrainedWithMemory(MemoryNetwork):
-    """Hooks a memory onto the MLPs of a model such as GPT-2 or Llama. Until its gates are trained, only the output
-    mixture differs from the model.
+    """Adds memory layers to the MLPs of a pretrained model such as GPT-2 or Llama.
+
+    The layers' gates start at zero, so until they are trained only the output mixture changes the model's predictions.
 
     Args:
-        model_name: A Hugging Face name or a folder.
-        frozen: Train only the memory's few numbers, and keep the model in evaluation mode.
-        memory_layers: The layers that get a memory, from 0. By default four, spread over the upper two thirds.
-        short_term_memory_size: Recent entries that each of them keeps for each row.
-        long_term_memory_slots: Entries in each one's bank.
-        window: The most tokens that attention sees.
+        model_name: A Hugging Face model name or a local folder.
+        frozen: Train only the memory's few parameters, and keep the pretrained model in evaluation mode.
+        memory_layers: The indices of the layers that get a memory. By default four, spread over the upper two thirds.
+        short_term_memory_size: The number of recent entries that each of those layers keeps for each row.
+        long_term_memory_slots: The number of entries in each of those layers' banks.
+        window: The length of the attention window, in tokens.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class PretrainedWithMemory(MemoryNetwork):
         sizes = width, short_term_memory_size, long_term_memory_slots
         self.layers = nn.ModuleList(MemoryLayer(depth, *sizes, projections=False) for depth in depths)
         self._current: ReadState | None = None
-        self.compiled_blocks = mlps  # A whole layer would need a graph of its own, for its cache and its memory.
+        self.compiled_blocks = mlps  # Compiling whole layers would need one graph each, for the KV cache and memory.
         self._memory_of = {mlps[layer.depth]: layer for layer in self.layers}
         for mlp in self._memory_of:
             mlp.register_forward_hook(self._add_memory)
@@ -81,7 +82,8 @@ class PretrainedWithMemory(MemoryNetwork):
         return self.backbone.get_input_embeddings()(tokens)
 
     def run(self, input_ids: Tensor, current: ReadState | None, cache: dict[Any, Any] | None) -> Tensor:
-        self._current = current  # It stays, for layers that are recomputed in the backward pass.
-        # Without a cache, transformers waits for the device to look for packed sequences. Recomputing allows none.
+        self._current = current  # It stays set, because activation checkpointing reruns layers in the backward pass.
+        # Without a KV cache, transformers syncs with the device to look for packed sequences. So one is used, except
+        # under activation checkpointing, which does not allow it.
         recomputes = self.backbone.training and self.backbone.is_gradient_checkpointing
         return run_cached(self.backbone, input_ids, cache, use_cache=not recomputes)

@@ -1,4 +1,4 @@
-"""Using a trained `MemoryLM`: reading documents into a bank, keeping that bank, and generating with it."""
+"""Inference with a trained `MemoryLM`: reading documents into memory banks, saving the banks, and generating."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ MEMORY_FORMAT_VERSION = 1
 
 
 class Reader:
-    """`remember` and `generate` share banks that start empty. They never change the banks of training.
+    """Implements `remember` and `generate` on separate banks that start empty, so the training banks never change.
 
     `options` are the arguments of the `MemoryLM` that owns this.
     """
@@ -75,7 +75,7 @@ class Reader:
                 document = self._new_document()
                 done = 0
                 while done < len(tokens) - 1:
-                    # A key with no text before it would match no prompt.
+                    # Overlap the windows, because a key computed with no preceding text would match no prompt.
                     start = max(0, done - window // 4)
                     self._read(tokens, start, window, document, context=done - start)
                     reached = min(start + window, len(tokens)) - 1
@@ -100,10 +100,9 @@ class Reader:
         return self.tokenizer.decode_after(tokens, given)
 
     def next_logits(self, tokens: list[int]) -> Iterator[Tensor]:
-        """The logits [V] after `tokens`, again each time that the caller has added one.
+        """Yield the next token's logits [V], each time that the caller has appended a token to `tokens`.
 
-        Attention's keys and values are cached. A full window moves on by half, and that half goes into a copy of the
-        memory.
+        This uses a KV cache. A full window slides by half, and the dropped half is written to a copy of the memory.
         """
         window, document = self.network.window, self._new_document()
         start, fed, cache = 0, 0, dict[Any, Any]()

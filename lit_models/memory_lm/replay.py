@@ -1,4 +1,4 @@
-"""A uniform sample of the windows trained on so far (Vitter, 1985), to train on again (Chaudhry et al., 2019)."""
+"""Experience replay (Chaudhry et al., 2019) from a reservoir sample (Vitter, 1985) of the training windows."""
 
 import math
 
@@ -18,7 +18,7 @@ def padded(rows: dict[str, Tensor], length: int) -> dict[str, Tensor]:
 
 
 class Reservoir(nn.Module):
-    """Windows as tokens, since hidden vectors cannot be replayed. It is the same on every rank."""
+    """The replay buffer, which is the same on every rank. It stores tokens, since hidden states cannot be replayed."""
 
     arrivals: Tensor
 
@@ -33,14 +33,14 @@ class Reservoir(nn.Module):
         self.register_buffer("arrivals", torch.zeros((), dtype=torch.long))
         self.queue: list[dict[str, Tensor]] = []
         self.seen = 0
-        """`arrivals`, known without asking the device."""
+        """A host-side copy of `arrivals`, which can be read without a device synchronisation."""
         self.register_load_state_dict_post_hook(Reservoir._recount)
 
     def _recount(self, *_: object) -> None:
         self.seen = int(self.arrivals)
 
     def commit(self, seed: int) -> None:
-        """Offer every rank's queued rows: the n-th arrival replaces a random one with probability capacity/n."""
+        """Add all ranks' queued rows. The n-th row replaces a random stored one with probability capacity/n."""
         queue, self.queue = self.queue, []
         for rows in queue:
             rows = dict(zip(rows, gather_rows(*padded(rows, self.window).values()), strict=True))
@@ -59,15 +59,16 @@ class Reservoir(nn.Module):
     def join(self, rows: dict[str, Tensor], ratio: float, first: int, seed: int) -> dict[str, Tensor]:
         """Add replayed rows after the fresh ones, so that they are `ratio` of all rows.
 
-        Taking the place of fresh rows would tear holes in their documents. Which rows come depends only on the fresh
-        rows' numbers in the whole run, from `first`, so ranks and accumulated batches replay what one batch would.
+        Replacing fresh rows would leave gaps in their documents. The replayed rows depend only on the fresh rows'
+        indices in the whole run, which start at `first`, so ranks and accumulated batches replay what one large batch
+        would.
         """
         each = ratio / (1 - ratio)
         numbers = range(*(math.floor(each * row + 1e-9) for row in (first, first + len(rows["start"]))))
         if not numbers or not self.seen:
             return rows
         slots = [derive_seed(seed, "replay", number) % min(self.seen, self.capacity) for number in numbers]
-        # Slices, since a list of indices would be copied to the device.
+        # Index with slices, since a list of indices would be copied to the device.
         return {
             key: torch.cat([field, *(getattr(self, key)[slot : slot + 1].to(field.dtype) for slot in slots)])
             for key, field in padded(rows, self.window).items()

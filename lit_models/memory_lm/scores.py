@@ -1,4 +1,4 @@
-"""What both language models report."""
+"""The metrics and prediction records that `KNNLM` and `MemoryLM` both report."""
 
 import math
 from typing import Any

@@ -12,7 +12,7 @@ HIDDEN = -4.0
 
 
 def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` along the last dimension. The best scores all lie in the groups whose own best are the largest."""
+    """A faster `topk` along the last dimension. It searches only the groups of scores with the largest maxima."""
     groups = scores.shape[-1] // GROUP
     if scores.shape[-1] % GROUP or groups < 4 * count:
         values, places = scores.topk(min(count, scores.shape[-1]))
@@ -24,7 +24,7 @@ def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 class _Nearest(torch.autograd.Function):
-    """Autograd would scatter the few gradients into a matrix of zeros, and multiply that by the whole bank."""
+    """Top-k search with a sparse backward pass. Autograd would multiply a mostly zero matrix by the whole bank."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -42,5 +42,5 @@ class _Nearest(torch.autograd.Function):
 
 
 def nearest(queries: Tensor, keys: Tensor, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The cosines and slots [B,T,K] of the keys [S,D] nearest to queries [B,T,D], with those `hidden` [B,S] last."""
+    """Return cosines and slots [B,T,K] of the keys [S,D] nearest to queries [B,T,D]. `hidden` [B,S] keys rank last."""
     return _Nearest.apply(queries, keys, hidden, count)

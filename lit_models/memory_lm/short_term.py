@@ -7,7 +7,7 @@ from .entries import EMPTY, Entries, take_along
 
 
 class ShortTermMemory(nn.Module):
-    """A ring for each row, [rows,size]. It is no buffer, because each rank's rows read documents of their own."""
+    """A FIFO queue of entries for each row, [rows,size]. It is not a buffer, because ranks read different documents."""
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class ShortTermMemory(nn.Module):
         self.entries = None
 
     def before(self, document: Tensor, start: Tensor) -> Entries:
-        """What each row remembers of `document` before `start`. Rows beyond those that were written are blank."""
+        """Return each row's entries from `document` before position `start`. Rows never written to are blank."""
         blank = Entries.blank(len(document), self.size, width=self.width, device=document.device)
         if self.entries is None:
             return blank
@@ -33,7 +33,7 @@ class ShortTermMemory(nn.Module):
         return held._replace(tokens=held.tokens.where(continues, EMPTY))
 
     def write(self, earlier: Entries, window: Entries) -> None:
-        """Keep the last of each row's `earlier` entries and the window's. Padding takes no room."""
+        """Append the window's entries to each row's `earlier` ones, and keep the last `size`. Padding is skipped."""
         both = Entries.join([earlier, window], dim=1)
         last = (both.tokens != EMPTY).byte().argsort(dim=1, stable=True)[:, both.tokens.shape[1] - self.size :]
         kept = both.map(lambda field: field.take_along_dim(take_along(last, field), dim=1))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 MAX_CONTEXT = 4096
-"""The most of a model's context that is used, unless the user asks for more."""
+"""The default cap on a model's context length."""
 PIECE = 256
-"""Positions whose logits are held at once."""
+"""The most positions whose logits are computed in one call."""
 
 
 class Piece(NamedTuple):
@@ -29,9 +29,9 @@ class Piece(NamedTuple):
 
 
 class SlidingWindow:
-    """Each token is predicted once, in the first window that holds it, however the document is cut into parts.
+    """Splits a document into model calls. Each token is predicted once, in the first window that contains it.
 
-    `first_position` is where the current window begins.
+    It does not matter how the document is divided among `extend` calls. `first_position` is the current window's start.
     """
 
     def __init__(self, context: int, first_token: Tensor) -> None:
@@ -39,7 +39,7 @@ class SlidingWindow:
         self._predicted, self.first_position, self._fed, self._cache = 1, 0, 0, dict[Any, Any]()
 
     def extend(self, tokens: Tensor, look_ahead: bool = False) -> Iterator[Piece]:
-        """The calls that predict these further tokens [n], and with `look_ahead` also the one after them."""
+        """Append tokens [n], and yield the model calls that predict them, and with `look_ahead` the next token too."""
         self.tokens = torch.cat([self.tokens, tokens])
         while (start := self._predicted) < len(self.tokens) + look_ahead:
             if start == self.first_position + self.context:

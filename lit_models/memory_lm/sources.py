@@ -1,4 +1,4 @@
-"""The remembered passages that voted for a continuation."""
+"""Finding the stored passages that contributed most to a generated text."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ from .tokens import Tokenizer
 
 MOST_SOURCES, LEAST_VOTES, LEAD_TOKENS = 5, 0.5, 12
 SMALLEST_SHARE = 0.05
-"""An entry counts as a voter from this share of a token's probability on."""
+"""An entry counts as a source of a token if it contributes at least this fraction of the token's probability."""
 
 
 class Source(NamedTuple):
-    """A passage that voted for a continuation.
+    """A stored passage that contributed to a generated text.
 
     Attributes:
-        name: Its document's.
-        line: Where the first token that it voted for stands, from 1. None if the name already says where it is.
+        name: The name of the passage's document.
+        line: The line of the passage's first contributing token, from 1. None if the name already locates it.
         text: The passage, from a few words before that token.
-        votes: Its shares of the continuation's tokens' probabilities, summed. 3 means about three tokens' worth.
+        votes: The passage's share of each generated token's probability, summed. 3 means about three tokens' worth.
     """
 
     name: str
@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
 
 def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[int, float]]) -> list[Source]:
-    """`votes` holds each generated token's shares by entry. Entries that advance in step with it are one passage."""
+    """Group consecutive entries into passages. `votes` maps entries to probability shares for each generated token."""
     passages: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)
     for step, shares in enumerate(votes):
         for entry, share in shares.items():

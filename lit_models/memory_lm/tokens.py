@@ -12,7 +12,7 @@ PIECE_CHARACTERS = 2**16
 
 
 class Tokenizer:
-    """Encodes long texts in pieces, with the tokens that the whole would get.
+    """Tokenises long texts in pieces, with the same result as tokenising the whole text at once.
 
     Args:
         name: A Hugging Face name or a folder. None takes bytes.
@@ -40,7 +40,7 @@ class Tokenizer:
         return [token for piece in self.encode_stream([text]) for token in piece]
 
     def checked(self, text: str | Sequence[int], what: str, fewest: int, vocab_size: int) -> list[int]:
-        """The tokens of a user's text or ids, which messages call `what`."""
+        """Return the validated token ids of a user's text or ids. `what` names the input in error messages."""
         try:
             tokens = self.encode(text.encode().decode()) if isinstance(text, str) else [*map(index, text)]
         except (TypeError, UnicodeError) as error:
@@ -67,7 +67,7 @@ class Tokenizer:
         yield self._continuation(before, held) + self.suffix
 
     def _continuation(self, before: str, text: str) -> list[int]:
-        """SentencePiece puts a space before every text that it is given, so a later piece comes with some context."""
+        """Encode a later piece after some context, because SentencePiece prepends a space to every input."""
         context, whole = self._encode(before), self._encode(before + text)
         return whole[len(context) :] if whole[: len(context)] == context else self._encode(text)
 

@@ -22,7 +22,7 @@ def _rotate(x: Tensor, first: int) -> Tensor:
 
 
 class Block(nn.Module):
-    """Attention, then an MLP with its memory, each normalised first."""
+    """A pre-norm transformer block: attention, and then an MLP with its memory."""
 
     compiled_methods = ("transform",)
 
@@ -63,17 +63,17 @@ class Block(nn.Module):
 
 
 class MemoryTransformer(MemoryNetwork):
-    """A decoder-only transformer with tied embeddings. The default vocabulary is the 256 bytes.
+    """A decoder-only transformer with memory in every layer and tied embeddings. The default vocabulary is bytes.
 
     Args:
         vocab_size: The number of token ids.
-        hidden_size: The width.
+        hidden_size: The width of the hidden states.
         num_layers: Layers, each with its own memories.
         num_heads: Attention heads.
         short_term_memory_size: Recent entries that each layer keeps for each row.
         long_term_memory_slots: Entries in each layer's bank.
-        window: The most tokens that attention sees.
-        dropout: On each layer's two branches.
+        window: The length of the attention window, in tokens.
+        dropout: The dropout rate on the outputs of attention and of the MLP.
     """
 
     def __init__(

@@ -13,9 +13,9 @@ def gae(
     gamma: float,
     gae_lambda: float,
 ) -> np.ndarray:
-    """Advantages [T,N]. `next_values` are those of the true next observations, never of a reset's.
+    """Return the advantages [T,N]. `next_values` must come from the true next observations, never from a reset.
 
-    A termination has no future. A time limit has one, which the critic supplies; both end the sum of later terms.
+    A terminated episode has no future value, and a truncated one bootstraps from the critic. Both stop the recursion.
     """
     advantages = rewards + gamma * np.where(terminated, 0, next_values) - values
     carried = gamma * gae_lambda * ~(terminated | truncated)
@@ -25,5 +25,5 @@ def gae(
 
 
 def standardised(advantages: Tensor) -> Tensor:
-    """One row has no deviation, and is left as it is."""
+    """Standardise the advantages. A single row has no standard deviation, and is returned unchanged."""
     return advantages if len(advantages) == 1 else (advantages - advantages.mean()) / (advantages.std() + 1e-8)

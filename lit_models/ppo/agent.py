@@ -1,4 +1,4 @@
-"""The actor and the critic, and the two kinds of action distribution. `torch.distributions` would cost a quarter."""
+"""The actor, the critic and the action distributions. `torch.distributions` would add about 25% in overhead."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Mlp(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, x: Tensor, dropout: float = 0.0) -> Tensor:
-        """Dropout is asked for call by call. In a rollout or a PPO update it would move the ratios off 1."""
+        """Dropout is set per call, because in a rollout or a PPO update it would move probability ratios off 1."""
         for layer in (self.first, self.second):
             x = F.linear(x, layer.weight, layer.bias).tanh()
             x = F.dropout(x, dropout) if dropout else x
@@ -34,7 +34,7 @@ class Mlp(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """`actor` gives logits, or the means of a Gaussian with the deviations `log_std`; `critic` gives values [B,1]."""
+    """`actor` returns logits, or the means of a Gaussian with log std `log_std`. `critic` returns values [B,1]."""
 
     def __init__(self, observation_size: int, action_size: int, continuous: bool, hidden: int) -> None:
         super().__init__()
@@ -53,14 +53,14 @@ def evaluate(network: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def draw_noise(shape: tuple[int, ...], log_std: Tensor | None, device: torch.device) -> Tensor:
-    """What `choose` adds to the actor's outputs: Gumbel noise for logits, and Gaussian noise for means."""
+    """Draw the noise to add to the actor's outputs before `choose`: Gumbel for logits, and Gaussian for means."""
     if log_std is None:
         return -torch.empty(shape, device=device).exponential_().clamp_min(1e-20).log()
     return torch.randn(shape, device=device) * log_std.exp()
 
 
 def choose(outputs: Tensor, log_std: Tensor | None, choices: Sequence[int] = ()) -> Tensor:
-    """The likeliest action, or with noise added to `outputs`, a sample. `choices` are a `MultiDiscrete` one's sizes."""
+    """Return the greedy action, which is a sample if `outputs` are noised. `choices` are `MultiDiscrete` sizes."""
     if choices:
         return torch.stack([part.argmax(dim=-1) for part in outputs.split(list(choices), dim=-1)], dim=-1)
     return outputs.argmax(dim=-1) if log_std is None else outputs.float()

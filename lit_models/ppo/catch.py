@@ -1,4 +1,4 @@
-"""The built-in environment with pictures, after bsuite's Catch (Osband et al., 2020, arXiv 1908.03568)."""
+"""The built-in environment with image observations, after bsuite's Catch (Osband et al., 2020, arXiv 1908.03568)."""
 
 from typing import Any, ClassVar
 
@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 CELLS, CELL_PIXELS = 11, 4
-"""The usual Atari network sees all of 44×44 pixels. Of 40×40 its strides would crop the paddle."""
+"""Images are 44×44, which the usual Atari network covers fully. At 40×40 its strides would crop the paddle."""
 
 
 class Catch(gymnasium.Env):

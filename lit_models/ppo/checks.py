@@ -13,7 +13,7 @@ LARGE_OBSERVATION = 20
 
 
 def require_same_spaces(trained: tuple[Spaces, Layout], found: tuple[Spaces, Layout]) -> None:
-    """An agent that took its observations as plain numbers takes any of their size, pictures included."""
+    """Refuse an environment that does not fit the agent. An agent for flat vectors also takes images of that size."""
     pairs: list[tuple[Any, Any]] = [(trained[0], found[0]), (list(trained[1].choices), list(found[1].choices))]
     for ours, theirs in pairs + [(trained[1].pictures, found[1].pictures)] * bool(trained[1].pictures):
         if ours != theirs:

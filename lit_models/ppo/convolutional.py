@@ -1,4 +1,4 @@
-"""The actor and the critic for observations with pictures, after Mnih et al. (2013, arXiv 1312.5602)."""
+"""The actor and the critic for image observations, after Mnih et al. (2013, arXiv 1312.5602)."""
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ class PictureEncoder(nn.Module):
 
 
 class ConvActorCritic(nn.Module):
-    """Two linear heads on shared features: those of each picture, and a tanh layer's of any other numbers."""
+    """Two linear heads on shared features, from a CNN for each image and a tanh layer for the other values."""
 
     other_places: Tensor
 

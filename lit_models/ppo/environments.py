@@ -37,7 +37,7 @@ def _is_environment_class(name: str) -> bool:
 
 
 class Spaces(NamedTuple):
-    """The sizes that a network must have. An action has `action_size` choices in all, or that many numbers."""
+    """The sizes that a network must have. `action_size` is the number of logits, or of continuous dimensions."""
 
     observation_size: int
     action_size: int
@@ -46,7 +46,7 @@ class Spaces(NamedTuple):
 
 @dataclass(frozen=True)
 class EnvSource:
-    """A gymnasium id, a factory or its "module:name", or None for the built-in environment; and its arguments."""
+    """How to make environments. `env` is a gymnasium id, a factory or its "module:name", or None for `Beacon`."""
 
     env: str | Callable[..., Any] | None = None
     n_envs: int = 8
@@ -54,13 +54,13 @@ class EnvSource:
 
     @property
     def name(self) -> str | None:
-        """What a checkpoint records. It makes the environment again, unless it names a local function."""
+        """The name that a checkpoint records. It can recreate the environment, unless it names a local function."""
         if self.env is None or isinstance(self.env, str):
             return self.env
         return f"{getattr(self.env, '__module__', '')}:{getattr(self.env, '__qualname__', 'factory')}"
 
     def make(self, flatten: bool = True) -> Any:
-        """One environment, or the vector of them that a factory returns, by default with observations in one array."""
+        """Make one environment, or the vector environment from a factory. `flatten` makes observations a Box."""
         import gymnasium
 
         from .beacon import Beacon
@@ -71,7 +71,7 @@ class EnvSource:
         except UserError:
             raise
         except (gymnasium.error.Error, ImportError, TypeError, KeyError, ValueError) as error:
-            # A fault inside the user's own factory keeps its traceback. Arguments that it does not take never enter it.
+            # An error inside the user's factory keeps its traceback. One from wrong arguments becomes a `UserError`.
             entered = error.__traceback__ is not None and error.__traceback__.tb_next is not None
             own = not isinstance(self.env, str) or _FACTORY.fullmatch(self.env)
             if own and entered and not isinstance(error, gymnasium.error.Error):
@@ -135,7 +135,7 @@ class SavableEnv(Protocol):
 
 
 def for_environment(space: Any, actions: np.ndarray) -> np.ndarray:
-    """The network's actions in the environment's own space."""
+    """Convert the network's actions to the environment's action space."""
     import gymnasium
 
     if isinstance(space, gymnasium.spaces.Discrete):
@@ -148,7 +148,7 @@ def for_environment(space: Any, actions: np.ndarray) -> np.ndarray:
 
 
 class Step(NamedTuple):
-    """`next_observations` are the true ones: at an episode's end, not those of the reset that followed."""
+    """One step's results. At an episode's end, `next_observations` are the final ones, not those after the reset."""
 
     next_observations: np.ndarray
     rewards: np.ndarray
@@ -157,7 +157,7 @@ class Step(NamedTuple):
 
 
 class Environments:
-    """A vector of environments and where its episodes stand."""
+    """A vector environment, with the current observations and returns of its episodes."""
 
     def __init__(self, source: EnvSource, count: int) -> None:
         import gymnasium
@@ -179,7 +179,7 @@ class Environments:
         sizes = (gymnasium.spaces.flatdim(space) for space in (self.vector.single_observation_space, self.actions))
         self.spaces = Spaces(int(next(sizes)), int(next(sizes)), continuous)
         self.layout = Layout.of(seen, self.actions)
-        # A rollout of pictures takes a quarter of the memory as bytes.
+        # Images stay in uint8, so that a rollout takes a quarter of the memory.
         is_bytes = self.layout.pictures and self.vector.single_observation_space.dtype == np.uint8
         self._dtype: Any = np.uint8 if is_bytes else np.float32
 
@@ -191,13 +191,13 @@ class Environments:
         self.observations, self.returns = self._flat(self.vector.reset(seed=seed)[0]), np.zeros(self.count)
         self.is_reset = True
         self.discounted = np.zeros(self.count)
-        """Each episode's discounted sum of rewards, which reward normalisation keeps up."""
+        """Each episode's running discounted return, which reward normalisation updates."""
 
     def for_environment(self, actions: np.ndarray) -> np.ndarray:
         return for_environment(self.actions, actions)
 
     def step(self, actions: np.ndarray, finished: list[tuple[int, float]]) -> Step:
-        """Each episode that ends adds its environment's number and its return to `finished`."""
+        """Step all environments. For each episode that ends, append (environment index, return) to `finished`."""
         observations, rewards, terminated, truncated, info = self.vector.step(self.for_environment(actions))
         self.observations = following = self._flat(observations)
         self.returns += rewards
@@ -210,21 +210,21 @@ class Environments:
         return Step(following, np.array(rewards, np.float32), np.array(terminated), np.array(truncated))
 
     def _savable(self) -> list[Any]:
-        """A wrapper such as a time limit has state of its own, so the outermost layer must be the savable one."""
+        """Return the environments if all are savable. Only the outermost wrapper counts, as wrappers have state too."""
         members = [wrapper.env for wrapper in self._wrapped] or [None]
         return members if all(isinstance(env, SavableEnv) for env in members) else []
 
     def state_dict(self) -> dict[str, Any] | None:
-        """None before the first reset, and for environments without a `state_dict`."""
+        """Return the environments' state, or None before the first reset and if they have no `state_dict`."""
         if not self.is_reset:
             return None
-        # As text, since a generator's state has integers that are too large for a weights-only load.
+        # Store generator states as JSON, because their integers are too large for a weights-only load.
         states = [(env.state_dict(), json.dumps(env.np_random.bit_generator.state)) for env in self._savable()]
         arrays = ("observations", "returns", "discounted")
         return {"envs": states} | {name: getattr(self, name).tolist() for name in arrays} if states else None
 
     def load_state_dict(self, state: dict[str, Any] | None) -> bool:
-        """Whether the episodes could be taken up again."""
+        """Restore the environments' state, and return whether their episodes could be resumed."""
         if state is None or len(state["envs"]) != len(self._savable()):
             return False
         for env, (own, generator) in zip(self._savable(), state["envs"], strict=True):
@@ -236,7 +236,7 @@ class Environments:
 
 
 class PlaceholderLoader:
-    """The loader of a module that makes its own data. Each empty batch asks for one update, or one evaluation."""
+    """A dataloader for a module that generates its own data. Each empty batch triggers one update or one evaluation."""
 
     def __init__(self, length: int = 10) -> None:
         self.length = length
@@ -248,7 +248,7 @@ class PlaceholderLoader:
         return ({} for _ in range(self.length))
 
     def state_dict(self) -> dict[str, Any]:
-        """There is no position to keep. Having this tells Lightning that resuming within an epoch is safe."""
+        """Return an empty state. Having this method tells Lightning that resuming within an epoch is safe."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

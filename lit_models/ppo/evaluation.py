@@ -38,7 +38,7 @@ def evaluate_policy(source: EnvSource, act: Policy, episodes: int, seed: int) ->
 
 
 def rendering(source: EnvSource) -> Environments | None:
-    """The environment in the mode in which it renders arrays, or None if it has none."""
+    """Make the environment with `render_mode="rgb_array"`, or return None if it does not support that."""
     envs = Environments(source, 1)
     if envs.vector.render_mode == "rgb_array":
         return envs

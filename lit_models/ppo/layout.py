@@ -1,4 +1,4 @@
-"""What the flat observations and the actions of an environment consist of."""
+"""The structure of an environment's flattened observations and of its actions."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,15 +8,15 @@ import numpy as np
 
 SMALLEST_SIDE = 8
 WIDEST_RANGE = 2**16
-"""Wider bounds than those of a 16-bit camera say nothing about the values, so they cannot scale them."""
+"""Bounds wider than those of a 16-bit camera say nothing about the values, so they cannot be used to scale pixels."""
 
 
 class Picture(NamedTuple):
-    """A picture within a flat observation.
+    """An image within a flattened observation.
 
     Attributes:
-        start: Its first number's place.
-        shape: As [T,H,W,C]. A picture with its channels first has them as T.
+        start: The index of the image's first value.
+        shape: The shape as [T,H,W,C]. A channels-first image has its channels on the T axis.
         low: The value of black.
         high: The value of white.
     """
@@ -32,14 +32,14 @@ class Picture(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """`choices` holds the sizes of a `MultiDiscrete` action's parts, and is otherwise empty."""
+    """The images in an observation, and in `choices` the sizes of a `MultiDiscrete` action's parts, if it is one."""
 
     pictures: tuple[Picture, ...] = ()
     choices: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, observations: Any, actions: Any) -> "Layout":
-        """From gymnasium's spaces."""
+        """Build the layout from gymnasium's observation and action spaces."""
         from gymnasium import spaces
 
         start, pictures = 0, []
@@ -52,12 +52,12 @@ class Layout(NamedTuple):
 
     @classmethod
     def stored(cls, header: Mapping[str, Any]) -> "Layout":
-        """From a checkpoint. One without a layout takes every observation as plain numbers."""
+        """Read the layout from a checkpoint. If it has none, observations are treated as plain vectors."""
         pictures, choices = header.get("layout", ((), ()))
         return cls(tuple(Picture(start, tuple(shape), *rest) for start, shape, *rest in pictures), tuple(choices))
 
     def other_places(self, size: int) -> np.ndarray:
-        """Those of an observation of this size that belong to no picture."""
+        """Return the indices, in an observation of this size, that belong to no image."""
         other = np.ones(size, bool)
         for picture in self.pictures:
             other[picture.start : picture.stop] = False
@@ -65,7 +65,7 @@ class Layout(NamedTuple):
 
 
 def _leaves(space: Any) -> Iterator[Any]:
-    """In the order in which gymnasium flattens them."""
+    """Yield the leaf spaces in the order in which gymnasium flattens them."""
     from gymnasium import spaces
 
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -76,7 +76,7 @@ def _leaves(space: Any) -> Iterator[Any]:
 
 
 def _picture_shape(space: Any) -> tuple[int, ...] | None:
-    """A bounded array of three or four axes is a picture. One of two axes may be a table, unless it goes up to 255."""
+    """Return [T,H,W,C] if the Box is an image, or else None. It must be bounded, and 3D, 4D, or 2D with maximum 255."""
     shape = tuple(map(int, space.shape))
     if (
         len(shape) not in (2, 3, 4)

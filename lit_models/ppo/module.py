@@ -33,30 +33,31 @@ class PPO(TrainingModule):
     """Proximal policy optimisation (Schulman et al., 2017, arXiv 1707.06347). One update is one rollout.
 
     Args:
-        env: Without a `GymDataModule`: a gymnasium id or a factory, of which 8 run. None takes a built-in one.
-        network: Has `actor` and `critic`, which take flat observations, and `log_std`. By default two MLPs, or
-            for pictures a small convolutional network.
+        env: A gymnasium id or a factory, for use without a `GymDataModule`. 8 copies run. None uses a built-in one.
+        network: A module with `actor` and `critic`, which take flat observations, and `log_std`. By default two MLPs,
+            or a small convolutional network for images.
         state_hidden: The width of the MLPs' two tanh layers.
-        lr: Adam's rate.
-        clip_eps: How far from 1 a probability ratio still earns anything.
+        lr: Adam's learning rate.
+        clip_eps: PPO's clip range. The probability ratio is clipped to 1 ± `clip_eps`.
         entropy_coef: Weight of the entropy bonus.
         value_coef: Weight of the critic's squared error.
-        max_grad_norm: The largest gradient norm. None does not clip.
-        gamma: The discount.
-        gae_lambda: How far advantages rely on rewards, and not on the critic.
-        n_epochs: Passes over each rollout.
-        batch_size: Rows in a minibatch, on each device.
-        n_rollout_steps: Steps in a rollout, over all of a device's environments.
-        total_timesteps: The run's length over all devices, unless the trainer has `max_steps`.
-        anneal_lr: Whether the rate falls linearly to 0 over the run.
-        anneal_clip: Whether `clip_eps` does.
-        target_kl: A rollout's steps stop once a minibatch's KL is 1.5 times this.
-        eval_episodes: Greedy episodes in a validation or a test.
-        accumulate_grad_batches: Minibatches in one optimiser step.
+        max_grad_norm: Gradients are clipped to this norm. None disables clipping.
+        gamma: The discount factor.
+        gae_lambda: λ of generalised advantage estimation (GAE). Higher values rely less on the critic.
+        n_epochs: The number of training epochs over each rollout.
+        batch_size: The minibatch size on each device.
+        n_rollout_steps: The environment steps in a rollout, summed over one device's environments.
+        total_timesteps: The run's total environment steps over all devices. The trainer's `max_steps` overrides it.
+        anneal_lr: Whether the learning rate decays linearly to 0 over the run.
+        anneal_clip: Whether `clip_eps` decays linearly to 0 over the run.
+        target_kl: Training on a rollout stops early once a minibatch's approximate KL exceeds 1.5 times this.
+        eval_episodes: The number of episodes, played with greedy actions, in a validation or a test.
+        accumulate_grad_batches: The number of minibatches accumulated into one optimiser step.
         max_bad_updates: Training stops after this many non-finite updates in a row.
-        init_from: A checkpoint whose weights start this run.
-        normalize_observations: Standardise observations, other than pictures, by their running mean and variance.
-        normalize_rewards: Divide rewards by the running deviation of their discounted sum. Logged ones stay raw.
+        init_from: A checkpoint to load the initial weights from.
+        normalize_observations: Standardise observations, other than images, by their running mean and variance.
+        normalize_rewards: Divide rewards by the running standard deviation of the discounted return. Logs stay
+            unscaled.
     """
 
     pipeline, clipping_argument, needs_data_module = "ppo", "max_grad_norm", False
@@ -115,7 +116,7 @@ class PPO(TrainingModule):
     # The algorithm.
 
     def remaining(self, step: int) -> float:
-        """The share of the rollouts that is still to come at this update."""
+        """Return the fraction of the run that remains at this update."""
         return max(0.0, 1 - step / max(1, self.trainer.max_steps))
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
@@ -156,11 +157,11 @@ class PPO(TrainingModule):
         return {"loss": loss, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, **moved}
 
     def actor_loss(self, loss: Tensor, outputs: Tensor, rows: Experience) -> Tensor:
-        """A subclass's place to change the actor's part of the loss."""
+        """A hook for subclasses to change the actor's part of the loss."""
         return loss
 
     def _rollout(self) -> tuple[Experience, dict[str, float]]:
-        """This rank's experience, and what is logged of all ranks'."""
+        """Collect this rank's experience, and return it with metrics that are averaged over all ranks."""
         hp, envs = self.options, self.envs
         assert envs is not None
         steps = hp.n_rollout_steps // envs.count
@@ -175,7 +176,7 @@ class PPO(TrainingModule):
         return experience, logged | ({"episode_return": total / episodes} if episodes else {})
 
     def _repeated_rollout(self) -> tuple[Experience, dict[str, float]]:
-        """With `overfit_batches`, every epoch learns from the first one's rollouts."""
+        """With `overfit_batches`, reuse the first epoch's rollouts in every epoch."""
         if (place := self.global_step % self.updates_per_epoch()) not in self._kept_rollouts:
             self._kept_rollouts[place] = self._rollout()
         return self._kept_rollouts[place]
@@ -210,7 +211,7 @@ class PPO(TrainingModule):
             raise UserError("The network's log_std must be a parameter for continuous actions, and otherwise None.")
 
     def check_observations(self, observations: Tensor) -> None:
-        """Look at the first rollout's."""
+        """Warn if the first rollout's observations are badly scaled for the default networks."""
         if isinstance(self.network, self.default_networks):
             warn_of_poor_scales(observations, self.layout)
 
@@ -245,7 +246,7 @@ class PPO(TrainingModule):
         if self.device_mesh is not None and self.trainer.is_global_zero:
             warn(f"{type(self).__name__} is too small to gain from sharding, so it runs as under DDP.")
         if self.trainer.state.fn == "fit" and (self.trainer.max_steps < 0 or self._sets_max_steps):
-            # The progress bar, the last validation and the checkpoints all go by `max_steps`.
+            # The progress bar, the last validation and the checkpoints all rely on `max_steps`, so set it.
             loop, self._sets_max_steps = self.trainer.fit_loop, True
             if self._epochs_given and loop.max_epochs:
                 loop.epoch_loop.max_steps = loop.max_epochs * self.updates_per_epoch()
@@ -272,7 +273,7 @@ class PPO(TrainingModule):
 
     @torch.no_grad()
     def act(self, observations: np.ndarray | Tensor) -> np.ndarray:
-        """The likeliest action for each of observations [N,…]: choices' indices from 0, or numbers not yet clipped."""
+        """Return greedy actions for observations [N,…]: indices from 0 if discrete, unclipped values if continuous."""
         flat = torch.as_tensor(observations, dtype=torch.float32, device=self.device)
         if self.spaces is None:
             raise UserError("The agent is not trained. Fit it, or load one with from_pretrained.")
@@ -282,12 +283,12 @@ class PPO(TrainingModule):
         return choose(self.network.actor(flat), self.network.log_std, self.layout.choices).cpu().numpy()
 
     def episode_returns(self) -> list[float]:
-        """Greedy episodes, with the same seeds each time and on every rank."""
+        """Play greedy episodes and return their returns. The seeds are the same each time and on every rank."""
         seed = derive_seed(self.seed, self.trainer.testing) % 2**31
         return evaluate_policy(self.source(), self.act, self.options.eval_episodes, seed)
 
     def episode_video(self) -> tuple[Iterator[np.ndarray], float] | None:
-        """The first test episode's pictures and their rate, or None if the environment does not render."""
+        """Return the first test episode's frames and frame rate, or None if the environment does not render."""
         if (envs := rendering(self.source())) is None:
             return None
         frames = episode_frames(envs, self.act, derive_seed(self.seed, True) % 2**31)
@@ -306,7 +307,7 @@ class PPO(TrainingModule):
     # Checkpoints.
 
     def _match_checkpoint(self, checkpoint: dict[str, Any], name: object = "The checkpoint") -> None:
-        """The checkpoint's layout replaces the environment's, so an agent that took pictures as numbers still does."""
+        """Build the agent with the checkpoint's layout, so an agent that took images as flat vectors still does."""
         check_header(checkpoint, self.pipeline, name)
         trained, network = (Spaces(*checkpoint[KEY]["spaces"]), Layout.stored(checkpoint[KEY])), self.network
         if self.spaces is not None:
@@ -347,7 +348,7 @@ class PPO(TrainingModule):
         self.timesteps, self._saved_envs = checkpoint[KEY]["timesteps"], checkpoint.get("episodes", [])
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each stage makes its environments anew."""
+        """Do not pickle the environments. Each stage makes new ones."""
         return super().__getstate__() | {"envs": None}
 
 

@@ -1,6 +1,6 @@
 """Running normalisation of observations and rewards (Engstrom et al., 2020, arXiv 2005.12729).
 
-The statistics change once a rollout, by the data of all ranks, so they are equal on all of them.
+The statistics are updated once per rollout with the data of all ranks, so they are the same on every rank.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ class RunningMeanStd(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.long))
 
     def update(self, rows: Tensor) -> None:
-        """Every rank gives equally many rows [N,size], and `count` counts those of one."""
+        """Update the statistics. Every rank must pass equally many rows [N,size], and `count` counts one rank's."""
         mean = mean_over_ranks(rows.mean(dim=0))
         var = mean_over_ranks((rows - mean).square().mean(dim=0))
         share, shift, sound = len(rows) / (self.count + len(rows)), mean - self.mean, var.isfinite().all()
@@ -40,11 +40,11 @@ class RunningMeanStd(nn.Module):
 
 
 class Normalization(nn.Module):
-    """It has no state where both parts are off.
+    """Normalises observations and rewards. With both turned off it has no state.
 
     Args:
-        places: Those of an observation that are standardised, or None. Pictures are scaled by their network.
-        rewards: Whether rewards are divided by the deviation of their discounted sum.
+        places: The indices of the observation to standardise, or None. Images are scaled by their network instead.
+        rewards: Whether rewards are divided by the standard deviation of the discounted return.
     """
 
     places: Tensor
@@ -67,7 +67,7 @@ class Normalization(nn.Module):
             self.observations.update(observations[:, self.places].float())
 
     def scale_rewards(self, rewards: np.ndarray, ended: np.ndarray, sums: np.ndarray, gamma: float) -> np.ndarray:
-        """A rollout's rewards [T,N], after learning from them. `sums` [N] carries each episode's discounted sum on."""
+        """Update the statistics, then scale rewards [T,N]. The running returns `sums` [N] are updated in place."""
         if self.returns is None:
             return rewards
         returns = np.empty_like(rewards)

@@ -14,11 +14,11 @@ from .environments import Environments
 from .normalization import Normalization
 
 EVALUATED_NUMBERS = 2**22
-"""How much of a rollout's observations goes through the network at once."""
+"""The most observation values that go through the network in one forward pass."""
 
 
 class Experience(NamedTuple):
-    """Rows of steps, with what the policy and the critic made of each when it was taken."""
+    """A rollout's steps, one in each row, with the log-probabilities and value targets from the time of collection."""
 
     observations: Tensor
     actions: Tensor
@@ -58,9 +58,9 @@ def collect(
     device: torch.device,
     normalization: Normalization | None = None,
 ) -> tuple[Experience, Tensor, list[float]]:
-    """Take `steps` in each environment. Returns those, their raw rewards, and the returns of the episodes that ended.
+    """Take `steps` in each environment. Return the experience, its raw rewards, and finished episodes' returns.
 
-    Only the actor runs at each step. The critic and the log-probabilities take the whole rollout afterwards.
+    Only the actor runs at each step. Values and log-probabilities are computed afterwards for the whole rollout.
     """
     normalization, choices = normalization or Normalization(), envs.layout.choices
     seen, taken, results, finished = [], [], [], list[tuple[int, float]]()
@@ -77,7 +77,7 @@ def collect(
     breaks[-1] = True
     last = [following[step][env, None] for step, env in zip(*breaks.nonzero(), strict=True)]
     raw, count = _input(network, np.concatenate(seen + last), device), rewards.size
-    # The first policy barely reads its observations, so the first rollout can supply its own statistics.
+    # The initial policy barely depends on its observations, so the first rollout can use its own statistics.
     if is_first := normalization.observations is not None and not normalization.observations.count:
         normalization.learn_observations(raw[:count])
     observations = normalization(raw)
@@ -103,6 +103,6 @@ def collect(
 
 
 def _input(network: Any, observations: np.ndarray, device: torch.device) -> Tensor:
-    """Only our convolutional network takes bytes."""
+    """Move observations to the device as floats. Only `ConvActorCritic` takes uint8 directly."""
     tensor = torch.from_numpy(observations).to(device)
     return tensor if isinstance(network, ConvActorCritic) else tensor.float()

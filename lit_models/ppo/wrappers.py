@@ -1,4 +1,4 @@
-"""What PPO puts around a user's environment."""
+"""The gymnasium wrappers that PPO puts around a user's environment."""
 
 import copy
 from typing import Any
@@ -7,7 +7,7 @@ import gymnasium
 
 
 class CopyFinalObservation(gymnasium.Wrapper):
-    """A vector resets an environment before it returns the episode's last observation. Some reuse their array."""
+    """Copies an episode's final observation, because the auto-reset may overwrite the environment's array."""
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -16,4 +16,4 @@ class CopyFinalObservation(gymnasium.Wrapper):
 
 
 class Flattened(gymnasium.wrappers.FlattenObservation):
-    """PPO's own flattening, behind which it still finds pictures. A user's own makes them plain numbers."""
+    """Marks PPO's own flattening, so that images are still detected. A user's flattening makes them plain vectors."""

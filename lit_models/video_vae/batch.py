@@ -1,4 +1,4 @@
-"""What `VideoVAE` takes."""
+"""The batch format of `VideoVAE`."""
 
 from collections.abc import Sequence
 from typing import NotRequired, TypedDict
@@ -9,13 +9,13 @@ from ..core.errors import UserError, require_choice
 
 
 class VideoBatch(TypedDict):
-    """What `VideoVAE` trains on.
+    """A batch for `VideoVAE`.
 
     Attributes:
         video: [B,3,T,H,W] in [-1,1]. T is 1 + a multiple of the time stride; H and W are multiples of the space stride.
-        identifier: "video" (the default) or "image", for the batch or for each sample. An image sample is any number
-            of unrelated pictures along T. Batches and ranks may differ in kind, but one batch has one.
-        filler: [B], True for a sample that only evens out the ranks' evaluation batches.
+        identifier: "video" (the default) or "image", for the batch or for each sample. An image sample holds unrelated
+            images along T. Batches and ranks may differ in kind, but one batch cannot mix the two.
+        filler: [B], True for a sample that only pads the ranks' evaluation batches to equal size.
     """
 
     video: Tensor

@@ -53,7 +53,7 @@ class FrameAttention(nn.Module):
         self.to_qkv, self.to_out = nn.Linear(channels, 3 * channels), nn.Linear(channels, channels)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        tokens = self.norm(x).flatten(3).permute(0, 2, 3, 1)  # [B,T,HW,C]: frames stand where heads would.
+        tokens = self.norm(x).flatten(3).permute(0, 2, 3, 1)  # [B,T,HW,C]: frames take the place of the head axis.
         attended = F.scaled_dot_product_attention(*self.to_qkv(tokens).chunk(3, dim=-1))
         return x + self.to_out(attended).permute(0, 3, 1, 2).reshape(x.shape)
 
@@ -129,7 +129,7 @@ class Decoder(nn.Module):
 
 
 class CausalAutoencoder(nn.Module):
-    """The published network; the defaults are its 335M parameters, which shrink time, height and width 8×.
+    """Pyramid Flow's causal 3D autoencoder. The defaults give the published 335M parameters and strides of 8.
 
     Args:
         latent_channels: Channels of a latent.

@@ -35,11 +35,11 @@ class ChunkedAutoencoder:
         return video.tensor_split(list(range(1 + self.piece_frames, video.shape[2], self.piece_frames)), dim=2)
 
     def encode(self, video: Tensor, stream: Stream) -> Tensor:
-        """The latents' mean for a clip's next frames: 1+k·f of them on a new `stream`, and k·f afterwards."""
+        """Encode a clip's next frames to the posterior mean. Give 1+k·f frames on a new `stream`, and then k·f."""
         return self._run(self.network.encoder, video, stream, (self.network.space_stride, 1)).chunk(2, dim=1)[0]
 
     def decode(self, latents: Tensor, stream: Stream) -> Iterator[Tensor]:
-        """The frames of a clip's next latents, a few at a time."""
+        """Decode a clip's next latents, yielding a few frames at a time."""
         for piece in latents.split(self.piece_frames // self.network.time_stride, dim=2):
             yield self._run(self.network.decoder, piece, stream, (1, self.network.space_stride))
 
@@ -65,7 +65,7 @@ class ChunkedAutoencoder:
 
 
 def require_autoencoder(network: Any) -> None:
-    """Refuse a network that lacks a part of the interface, by that part's name."""
+    """Raise a `UserError` that names any part of the autoencoder interface that the network lacks."""
     for key in ("encoder", "decoder", "time_stride", "space_stride"):
         if not hasattr(network, key):
             raise UserError(f"The network {type(network).__name__} has no {key}. See docs/video_vae.md.")

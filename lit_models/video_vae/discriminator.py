@@ -9,13 +9,13 @@ from ..core.networks import init_arguments
 
 
 class PatchDiscriminator(nn.Module):
-    """Scores overlapping patches as real or reconstructed. The defaults are the published ones.
+    """A PatchGAN discriminator, which scores patches as real or reconstructed. The defaults are the published ones.
 
     Args:
         width: Channels of the first layer. They double at each further layer, up to 8 times as many.
-        layers: How many convolutions halve the picture. Frames must be at least 3·2^layers pixels on each side.
-        dims: 2 judges each frame alone. 3 also sees motion, and needs clips of 2·layers + 4 frames. It is shown an
-            image as a still clip.
+        layers: The number of convolutions that halve the resolution. Frames need at least 3·2^layers pixels a side.
+        dims: 2 scores each frame alone. 3 also sees motion, and needs clips of at least 2·layers + 4 frames. In 3D, a
+            single image is repeated to make a still clip.
     """
 
     def __init__(self, width: int = 64, layers: int = 4, dims: Literal[2, 3] = 2) -> None:

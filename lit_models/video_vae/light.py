@@ -22,14 +22,14 @@ class FactorisedBlock(nn.Module):
         hidden = self.space(self.norm(x).flatten(0, 1).permute(0, 3, 1, 2))
         hidden = F.silu(hidden, inplace=not torch.is_grad_enabled()).permute(0, 2, 3, 1).reshape(x.shape)
         if x.shape[1] == 1 and not torch.is_grad_enabled() and not self.training and stream.start_with(self, hidden):
-            # Before a first frame there are only zeros, so half of the mix is left out.
+            # Only zeros precede the first frame, so the half of the weight that reads the previous frame is skipped.
             return F.linear(hidden, self.time.weight[:, x.shape[-1] :], self.time.bias) + x
         hidden = stream.with_past(self, hidden, dim=1, kernel=2)
         return x + self.time(torch.cat([hidden[:, :-1], hidden[:, 1:]], dim=-1))
 
 
 def _small_linear(inputs: int, outputs: int) -> nn.Linear:
-    """An output layer that starts small, so that the colour shortcut carries the first updates."""
+    """An output layer with small initial weights, so that the mean-colour shortcut dominates early in training."""
     layer = nn.Linear(inputs, outputs)
     with torch.no_grad():
         layer.weight.mul_(0.1)
@@ -80,7 +80,9 @@ class Decoder(nn.Module):
 
 
 class LightAutoencoder(nn.Module):
-    """The network of the small presets. Each patch's mean colour bypasses it, through latent channels 0 to 2.
+    """A small causal autoencoder on patches, which the small configs use.
+
+    A skip connection carries each patch's mean colour through latent channels 0 to 2.
 
     Args:
         latent_channels: Channels of a latent, at least 3.

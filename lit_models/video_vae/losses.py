@@ -59,7 +59,10 @@ def discriminator_loss(kind: str, logits_real: Tensor, logits_fake: Tensor) -> T
 
 
 class LeCam(nn.Module):
-    """Keeps each kind's logits near the other kind's running mean (Tseng et al., 2021, arXiv 2104.03310)."""
+    """The LeCam regulariser (Tseng et al., 2021, arXiv 2104.03310).
+
+    It keeps the real logits near the EMA of the fake ones, and the fake logits near the EMA of the real ones.
+    """
 
     DECAY = 0.999
     real: Tensor
@@ -74,16 +77,16 @@ class LeCam(nn.Module):
         return F.relu(logits_real - self.fake).square().mean() + F.relu(self.real - logits_fake).square().mean()
 
     def update(self, real: float, fake: float) -> None:
-        """Take in an update's mean logits, which are the same on every rank."""
+        """Update the EMAs with an update's mean logits, which are the same on every rank."""
         self.real.mul_(self.DECAY).add_((1 - self.DECAY) * real)
         self.fake.mul_(self.DECAY).add_((1 - self.DECAY) * fake)
 
 
 class LastLayerProbe:
-    """Measures how hard a gradient on the video pulls at the decoder's last weight.
+    """Measures the gradient norm at the decoder's last weight, given a gradient on the decoded video.
 
-    FSDP2 swaps that weight in and out of the graph, so it cannot be differentiated against. The gradient at a linear
-    layer's weight does not depend on the weight, though, so a stand-in gives the same answer.
+    FSDP2 swaps that weight in and out of the graph, so autograd cannot differentiate with respect to it. A linear
+    layer's weight gradient does not depend on the weight's value, though, so a dummy weight gives the same result.
     """
 
     def __init__(self, layer: nn.Module) -> None:
@@ -102,7 +105,7 @@ class LastLayerProbe:
     def norms(self, video: Tensor, gradients: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
         """For each gradient on the decoded `video`, the norm of the weight's gradient, averaged over the ranks.
 
-        They are multiplied by `scale` on their way through the decoder's output, where fp16 would lose them.
+        The gradients are multiplied by `scale` while they are backpropagated, because they would underflow in fp16.
         """
         stand_ins = {
             name: torch.zeros(parameter.shape, dtype=parameter.dtype, device=video.device, requires_grad=True)
@@ -119,6 +122,6 @@ class LastLayerProbe:
 
 
 def adaptive_weight(nll_norm: Tensor, g_norm: Tensor) -> Tensor:
-    """The weight that gives the adversarial term the pull of the likelihood (Esser et al., 2021, arXiv 2012.09841)."""
-    # An fp16 overflow makes this NaN. The gradients then skip the update, and the loss must not look diverged.
+    """Return the weight that balances the adversarial and NLL gradients (Esser et al., 2021, arXiv 2012.09841)."""
+    # An fp16 overflow makes this NaN. That update is skipped anyway, and the loss must not look as if it diverged.
     return (nll_norm / (g_norm + 1e-4)).nan_to_num(0.0).clamp(0, 1e4)

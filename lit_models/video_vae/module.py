@@ -39,44 +39,45 @@ class VideoVAE(TrainingModule):
             `AutoencoderKLWan`, or your own (docs/video_vae.md).
         discriminator: Maps video [B,3,T,H,W] to logits, by default a small `PatchDiscriminator`.
         pixel_loss: The mean squared or the mean absolute error.
-        pixel_weight: Its weight.
-        perceptual: LPIPS on VGG16, a distance in ResNet-18's features, or none. Either network is downloaded.
-        perceptual_weight: Its weight. At 0 the distance is only scored, by `test`.
+        pixel_weight: Weight of the pixel loss.
+        perceptual: The perceptual loss: LPIPS on VGG16, a ResNet-18 feature distance, or none. Its network is
+            downloaded.
+        perceptual_weight: Weight of the perceptual loss. At 0 the distance is only reported as a metric by `test`.
         kl_weight: Weight of the KL term.
-        logvar: The likelihood's log-variance, or its first value.
-        learn_logvar: Whether the VAE's optimiser trains it.
+        logvar: The log-variance of the reconstruction likelihood, or its initial value if it is learned.
+        learn_logvar: Whether the VAE's optimiser trains `logvar`.
         disc_loss: The discriminator's loss.
-        disc_weight: Weight of the adversarial term, times its adaptive weight. 0 trains without a discriminator.
+        disc_weight: Weight of the adversarial loss, which multiplies the adaptive weight. 0 disables the discriminator.
         disc_start: The update at which the discriminator starts to train.
-        disc_warmup: Updates for which it trains before the adversarial term enters the VAE's loss.
-        disc_warmup_alone: Whether the VAE is left untrained during those updates.
+        disc_warmup: The number of updates that the discriminator trains for before the VAE gets the adversarial loss.
+        disc_warmup_alone: Whether the VAE is frozen during those updates.
         lecam_weight: Weight of the LeCAM term in the discriminator's loss.
         freeze_encoder: Train the decoder alone, so that existing latents stay valid.
         ema_decay: If given, encoding, decoding and export use an EMA of the weights.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        tile_size: Outside training, work on overlapping tiles of this side, or this height and width, in pixels.
-        lr: AdamW's peak rate for the VAE.
-        muon_lr: If given, Muon trains the matrices of the VAE's blocks at this peak rate.
-        lr_scale: Factors on the rate for parts of the network, such as {encoder: 0.1}.
-        disc_lr: The discriminator's peak rate.
-        disc_lr_scale: Factors on it, for parts of the discriminator.
+        tile_size: Outside training, process frames in overlapping tiles of this size in pixels: a side, or (H, W).
+        lr: AdamW's peak learning rate for the VAE.
+        muon_lr: If given, Muon trains the weight matrices of the VAE's blocks with this peak learning rate.
+        lr_scale: Learning-rate multipliers for parts of the network, such as {encoder: 0.1}.
+        disc_lr: The discriminator's peak learning rate.
+        disc_lr_scale: Learning-rate multipliers for parts of the discriminator.
         betas: AdamW's betas.
-        weight_decay: Decay of the parameters of two or more dimensions.
-        warmup_steps: Updates of linear warm-up, for each optimiser from its own first update.
-        total_steps: The update at which the cosine decay ends. None follows the trainer's `max_steps`.
-        min_lr_ratio: The last rate as a share of the peak.
-        gradient_clip_val: The largest gradient norm of each optimiser. None does not clip.
-        accumulate_grad_batches: Batches in one update.
+        weight_decay: Weight decay, applied only to parameters with two or more dimensions.
+        warmup_steps: The number of updates of linear learning-rate warm-up, counted from each optimiser's first update.
+        total_steps: The update at which the cosine decay ends. None uses the trainer's `max_steps`.
+        min_lr_ratio: The final learning rate, as a fraction of the peak.
+        gradient_clip_val: Each optimiser's gradients are clipped to this norm. None disables clipping.
+        accumulate_grad_batches: The number of batches whose gradients are accumulated into one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
-        init_from: Weights that start this run: a checkpoint, an export, or Wan's VAE as a file, a diffusers folder
-            or a Hub name. Wan's weights bring their network with them.
+        init_from: The initial weights: a checkpoint, an export, or Wan's VAE as a file, a diffusers folder or a Hub
+            name. Wan's weights also replace `network` with Wan's architecture.
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
     pipeline, logs_epoch_means = "video_vae", True
     network_arguments = ("network", "discriminator")
     validation_psnr: float | None = None
-    """`val/psnr` at the last validation of `fit`. `cache` compares it with the PSNR on the pictures that it encodes."""
+    """`val/psnr` at the last validation of `fit`. `litloom cache` compares it with the PSNR on the data it encodes."""
 
     def __init__(
         self,
@@ -151,12 +152,12 @@ class VideoVAE(TrainingModule):
         return self.network if self.ema is None else self.ema
 
     def fingerprint(self) -> str:
-        """A digest of the encoder, which alone decides the latents."""
+        """Return a hash of the encoder's weights, which alone determine the latents."""
         return fingerprint(self.autoencoder.encoder.state_dict())
 
     @property
     def time_stride(self) -> int:
-        """1 + k·time_stride frames make 1 + k latents."""
+        """The temporal compression: 1 + k·time_stride frames become 1 + k latents."""
         return self.autoencoder.time_stride
 
     @property
@@ -165,10 +166,10 @@ class VideoVAE(TrainingModule):
         return self.autoencoder.space_stride
 
     def encode(self, video: Tensor, tile_size: TileSize = None) -> Tensor:
-        """Video [B,3,1+k·f,H,W] in [-1,1] to the latents' mean [B,C,1+k,H/s,W/s], a few frames at a time.
+        """Encode video [B,3,1+k·f,H,W] in [-1,1] to the posterior mean [B,C,1+k,H/s,W/s], a few frames at a time.
 
         Args:
-            video: A length or a size that does not fit the strides is refused.
+            video: The clips. Their length must fit the time stride f, and their height and width the space stride s.
             tile_size: A tile's side, or its height and width, in pixels. By default the module's `tile_size`.
         """
         require_fit(self.autoencoder, video)
@@ -176,13 +177,13 @@ class VideoVAE(TrainingModule):
         return torch.cat([chunked.encode(piece, stream) for piece in chunked.split(video)], dim=2)
 
     def decode(self, latents: Tensor, tile_size: TileSize = None) -> Tensor:
-        """Latents [B,C,1+k,h,w] to video [B,3,1+k·f,h·s,w·s], about in [-1,1], a few frames at a time."""
+        """Decode latents [B,C,1+k,h,w] to video [B,3,1+k·f,h·s,w·s], roughly in [-1,1], a few frames at a time."""
         if latents.ndim != 5 or not latents.numel():
             raise UserError(f"The latents are {list(latents.shape)}; give [B,C,T,h,w], as `encode` returns them.")
         return torch.cat(list(self.chunked(tile_size).decode(latents, Stream())), dim=2)
 
     def forward(self, video: Tensor) -> Tensor:
-        """Reconstruct video [B,3,T,H,W] in [-1,1] of any length and size, which is padded and then cut back."""
+        """Reconstruct video [B,3,T,H,W] in [-1,1] of any length and size. It is padded to fit, and then cropped."""
         require_video(video)
         chunked, stream = self.chunked(), Stream()
         return torch.cat([chunked.reconstruct(piece, stream)[0] for piece in chunked.split(video)], dim=2)
@@ -193,7 +194,7 @@ class VideoVAE(TrainingModule):
     # Training.
 
     def sharded_networks(self) -> list[nn.Module]:
-        if self.trainer.state.fn == "predict":  # Each rank has files of its own length, so they cannot keep in step.
+        if self.trainer.state.fn == "predict":  # Ranks get files of different lengths, so all-gathers would hang.
             return []
         halves = [half for net in (self.network, self.ema) if net is not None for half in (net.encoder, net.decoder)]
         others = self.discriminator, self.likelihood if self.options.learn_logvar else None
@@ -248,7 +249,7 @@ class VideoVAE(TrainingModule):
             posterior = Posterior.from_moments(self.network.encoder(video, Stream(whole=True)))
             (noise,) = self.noise(batch_idx, posterior.mean.shape)
             reconstruction = self.network.decoder(posterior.sample(noise), Stream(whole=True)).float()
-            # The adaptive weight needs each term's gradient at the pixels. Their sum then goes through the VAE once.
+            # The adaptive weight needs each loss's gradient at the pixels. Their sum is then backpropagated once.
             fake = reconstruction.detach().requires_grad_() if adversarial else reconstruction
             rec_loss, perception_loss = (distance.mean() for distance in self._distances(fake, video))
             error = hp.pixel_weight * rec_loss + hp.perceptual_weight * perception_loss
@@ -257,7 +258,7 @@ class VideoVAE(TrainingModule):
         metrics = {"rec_loss": rec_loss, "perception_loss": perception_loss, "nll_loss": nll_loss, "kl_loss": kl_loss}
         metrics |= {"logvar": logvar, "disc_factor": torch.full_like(logvar, adversarial)}
 
-        rest = vae_loss  # It reaches `logvar` and the posterior, and `pixel_term` the reconstruction.
+        rest = vae_loss  # `rest` backpropagates to `logvar` and the posterior, and `pixel_term` to the reconstruction.
         if disc_trains:
             logits_fake = self.discriminator(fake if adversarial else fake.detach()).float()
             if adversarial:
@@ -301,7 +302,7 @@ class VideoVAE(TrainingModule):
         return video
 
     def _distances(self, video: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-        """Each clip's pixel and perceptual distance, [B]. The second is 0 where it has no weight."""
+        """Return each clip's pixel and perceptual distances, [B]. The latter is 0 if its weight is 0."""
         pixel = pixel_distance(self.options.pixel_loss, video, truth)
         if self.perceptual is None or self.options.perceptual_weight == 0:
             return pixel, torch.zeros_like(pixel)
@@ -327,7 +328,7 @@ class VideoVAE(TrainingModule):
         if self.ema is not None:
             _, raw = self._evaluate(video, self.network)
             scores |= {f"{key}_raw": raw[key] for key in ("loss", "psnr")}
-        # Every frame counts once, be it an image or part of a clip.
+        # Weight by frames, so that each counts once, whether it is an image or part of a clip.
         samples = {key: values.view(len(batch["video"]), -1).mean(dim=1) for key, values in scores.items()}
         self.score(batch, samples, torch.full_like(samples["loss"], batch["video"].shape[2]))
         return {"truth": video, "video": reconstruction}
@@ -367,7 +368,7 @@ class VideoVAE(TrainingModule):
     # Weights and checkpoints.
 
     def load_initial_weights(self, name: str | Path) -> None:
-        """Take the autoencoder, and whichever other parts both runs have. Wan's weights bring their network."""
+        """Load the autoencoder and any other parts that both runs have. Wan's weights also replace the network."""
         start = StartingWeights.read(name)
         if start.wan_config is not None:
             before, self._origin = describe_network(self.network), {"sized_by": str(name)}
@@ -403,7 +404,7 @@ class VideoVAE(TrainingModule):
 
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:
-        """A checkpoint, an export, or Wan's VAE as a file, a diffusers folder or a Hub name, in evaluation mode."""
+        """Load a checkpoint, an export, or Wan's VAE (a file, a diffusers folder or a Hub name) in evaluation mode."""
         found = read_vae(path)
         if not isinstance(found, WanWeights):
             return cls.from_content(found, path)

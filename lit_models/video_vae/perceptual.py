@@ -43,7 +43,7 @@ class ResNetDistance(nn.Module):
 
 
 def _lpips() -> nn.Module:
-    """LPIPS on VGG16 (Zhang et al., 2018, arXiv 1801.03924), without the metric's synchronising range check."""
+    """Load LPIPS on VGG16 (Zhang et al., 2018, arXiv 1801.03924), without the range check that syncs with the host."""
     from torchmetrics.image import LearnedPerceptualImagePatchSimilarity
 
     try:
@@ -53,7 +53,7 @@ def _lpips() -> nn.Module:
 
 
 class Perceptual:
-    """A frozen distance. It is no `nn.Module`, so it stays out of checkpoints and `train()` cannot wake its dropout."""
+    """A frozen perceptual distance. It is not an `nn.Module`, so checkpoints omit it and `train()` cannot affect it."""
 
     def __init__(self, kind: str) -> None:
         self.metric = METRICS[kind]

@@ -1,4 +1,4 @@
-"""Scores of reconstructions [B,3,T,H,W] in [-1,1]. Each frame is clamped and scored alone, and a clip gets the mean."""
+"""Metrics of reconstructions [B,3,T,H,W] in [-1,1]. Frames are clamped and scored singly, then averaged per clip."""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ def _frames(video: Tensor) -> Tensor:
 
 
 def psnr(video: Tensor, truth: Tensor) -> Tensor:
-    """In dB, [B]. A perfect frame counts as 80."""
+    """Return each clip's PSNR in dB, [B]. Each frame's PSNR is capped at 80."""
     frames = peak_signal_noise_ratio(_frames(video), _frames(truth), 1.0, reduction="none", dim=(1, 2, 3))
     return frames.clamp(max=80).view(len(video), -1).mean(dim=1)
 
 
 def ssim(video: Tensor, truth: Tensor) -> Tensor:
-    """In RGB, with a Gaussian window of σ 1.5, [B]. torchmetrics pads the frames, so that margin is cut off again."""
+    """Return each clip's RGB SSIM [B], with a Gaussian window of σ 1.5. torchmetrics' padded margin is cropped."""
     _, scores = structural_similarity_index_measure(
         _frames(video), _frames(truth), data_range=1.0, return_full_image=True
     )
@@ -31,13 +31,13 @@ def ssim(video: Tensor, truth: Tensor) -> Tensor:
 
 
 def _area_weights(length: int, cells: int, device: torch.device) -> Tensor:
-    """[cells,length]: how much of each cell a position covers. Adaptive pooling's windows would overlap, and blur."""
+    """Return area-averaging weights [cells,length]. Adaptive pooling's windows would overlap, and so blur."""
     edges = torch.linspace(0, length, cells + 1, device=device)[:, None]
     return (edges - torch.arange(length, device=device)).clamp(0, 1).diff(dim=0) * cells / length
 
 
 def pooled(video: Tensor, latent_shape: Sequence[int]) -> Tensor:
-    """The baseline: average the video down to about as many numbers as latents [C,t,h,w] hold, and scale it up."""
+    """A baseline: downsample the video to about as many values as latents [C,t,h,w] have, and upsample it again."""
     channels, frames, height, width = latent_shape
     factor, size = math.sqrt(channels / 3), video.shape[2:]
     cells = frames, min(size[1], max(1, round(height * factor))), min(size[2], max(1, round(width * factor)))

@@ -1,4 +1,4 @@
-"""What lets a causal network take a long clip in pieces."""
+"""The state that lets a causal network process a long clip in pieces."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -13,10 +13,10 @@ State = TypeVar("State")
 
 
 class Stream(BlockState):
-    """The frames that each layer remembers from the previous piece of one clip. Make a new one for each clip.
+    """Caches the frames that each causal layer needs from the previous piece of a clip. Make one for each clip.
 
     Args:
-        whole: The first piece is the whole clip. Nothing is remembered, so a layer may run again in the backward pass.
+        whole: Whether the clip comes in one piece. Nothing is then cached, so activation checkpointing is safe.
     """
 
     def __init__(self, whole: bool = False) -> None:
@@ -26,7 +26,7 @@ class Stream(BlockState):
         self._states: dict[Hashable, Any] = {}
 
     def repeated(self, count: int) -> "Stream":
-        """An independent copy with each clip of the batch `count` times."""
+        """Return an independent copy in which each clip of the batch is repeated `count` times."""
 
         def repeat(x: Tensor) -> Tensor:
             return x.repeat_interleave(count, dim=0)
@@ -37,7 +37,7 @@ class Stream(BlockState):
         return other
 
     def begins(self, layer: nn.Module) -> bool:
-        """Whether this is the first piece that `layer` asks about."""
+        """Return True the first time that `layer` calls this for the clip, that is, on the first piece."""
         if self.whole:
             return True
         first = layer not in self._started
@@ -45,20 +45,20 @@ class Stream(BlockState):
         return first
 
     def state(self, owner: Hashable, new: Callable[[], State]) -> State:
-        """Whatever else `owner` keeps for this clip."""
+        """Return any other state that `owner` keeps for this clip, creating it with `new` on first use."""
         if owner not in self._states:
             self._states[owner] = new()
         return self._states[owner]
 
     def start_with(self, layer: nn.Module, frame: Tensor) -> bool:
-        """Whether `layer` has no past yet. If so, `frame` becomes what `with_past` puts before the next one."""
+        """Return whether `layer` has no cached frames yet. If so, cache `frame` for the next `with_past` call."""
         first = self.whole or layer not in self._tails
         if first and not self.whole:
             self._tails[layer] = frame
         return first
 
     def with_past(self, layer: nn.Module, x: Tensor, dim: int, kernel: int, stride: int = 1) -> Tensor:
-        """Put before `x` what a causal window needs: zeros at the clip's start, later the frames not yet used up."""
+        """Prepend the causal padding to `x`: zeros at the clip's start, and later the previous piece's last frames."""
         past = None if self.whole else self._tails.get(layer)  # A look-up would tie a compiled graph to this layer.
         if past is None:
             past = x.new_zeros(*x.shape[:dim], kernel - 1, *x.shape[dim + 1 :])

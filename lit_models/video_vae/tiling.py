@@ -1,4 +1,4 @@
-"""Running a network on overlapping tiles, so that its memory does not grow with the picture."""
+"""Running a network on overlapping tiles, so that its memory use does not grow with the frame size."""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,7 +40,7 @@ def tiled(
     Args:
         network: An encoder or a decoder.
         x: The next piece of a clip.
-        stream: The clip's.
+        stream: The clip's streaming state.
         tile: A tile's height and width, in latent positions.
         strides: How many positions of x, and of the output, one latent position spans.
     """

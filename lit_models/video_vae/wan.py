@@ -1,7 +1,8 @@
 """diffusers' `AutoencoderKLWan` (arXiv 2503.20314) as a network that `VideoVAE` can train.
 
-diffusers runs it a latent frame at a time through a mutable cache, and clamps the pixels. Training here is one pass
-over the whole clip with the same result, which can be recomputed and sharded, and saturated pixels keep their gradient.
+diffusers runs it one latent frame at a time through a mutable cache, and clamps the pixels. Here training makes one
+pass over the whole clip with the same result. That allows activation checkpointing and sharding, and saturated pixels
+keep their gradient.
 """
 
 from collections import UserList
@@ -29,7 +30,7 @@ NAMES = {
 
 
 def to_patches(video: Tensor, size: int) -> Tensor:
-    """The channels of a patch go by colour, column, row, which is not `pixel_unshuffle`'s order."""
+    """Patchify as Wan does. Channels are ordered by colour, column and row, which differs from `pixel_unshuffle`."""
     return video.unflatten(3, (-1, size)).unflatten(5, (-1, size)).permute(0, 1, 6, 4, 2, 3, 5).flatten(1, 3)
 
 
@@ -38,12 +39,12 @@ def from_patches(patches: Tensor, size: int) -> Tensor:
 
 
 def _skip_time_conv(layer: Any, x: Tensor) -> Tensor:
-    """An image passes the layer's `time_conv` by. Under FSDP2 every rank must still give it a gradient."""
+    """A single image skips `time_conv`, but FSDP2 needs a gradient for it on every rank, so add a zero term."""
     return x + 0 * (layer.time_conv.weight.sum() + layer.time_conv.bias.sum()).to(x.dtype)
 
 
 def _halve_time(layer: Any, args: Any, kwargs: Mapping[str, Any], x: Tensor) -> Tensor:
-    """Without its cache, diffusers' layer silently leaves time alone."""
+    """A forward hook that downsamples time, which diffusers' layer silently skips when it has no cache."""
     if kwargs.get("feat_cache") is not None:
         return x
     return _skip_time_conv(layer, x) if x.shape[2] == 1 else torch.cat([x[:, :, :1], layer.time_conv(x)], dim=2)
@@ -60,11 +61,11 @@ def _double_time(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tup
 
 
 class _Cache(UserList, BlockState):
-    """FSDP2 would hand a plain list on as a copy."""
+    """A list that FSDP2 passes on by reference. It would copy a plain list."""
 
 
 def _run(body: nn.Module, x: Tensor, stream: Stream, **first_piece: bool) -> Tensor:
-    """diffusers' cache wants the first frame alone."""
+    """Run the encoder or decoder on a piece of a clip. diffusers' cache needs the first frame in a call of its own."""
     if stream.whole:
         return body(x, **first_piece)
     cache = stream.state(body, lambda: _Cache([None] * len(list(body.modules()))))
@@ -99,7 +100,7 @@ class Decoder(nn.Module):
 
 
 class WanAutoencoder(nn.Module):
-    """Shares the layers of an `AutoencoderKLWan`, which therefore trains in place."""
+    """Adapts an `AutoencoderKLWan` to `VideoVAE`. The layers are shared, so the original is trained in place."""
 
     wrapped_class_path = "diffusers.AutoencoderKLWan"
 
@@ -129,7 +130,7 @@ class WanAutoencoder(nn.Module):
 
 
 def diffusers_config(init_args: Mapping[str, Any]) -> dict[str, Any]:
-    """diffusers' default statistics are Wan2.1's 16. Where they do not fit the latents, nothing is standardised."""
+    """Build the config. diffusers defaults to Wan2.1's 16-channel statistics, so use 0 and 1 if those do not fit."""
     config = {"_class_name": "AutoencoderKLWan", **init_args}
     if len(config["latents_mean"]) != config["z_dim"]:
         config |= {"latents_mean": [0.0] * config["z_dim"], "latents_std": [1.0] * config["z_dim"]}
@@ -137,6 +138,6 @@ def diffusers_config(init_args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def adapted(network: nn.Module) -> nn.Module:
-    """An `AutoencoderKLWan` behind `VideoVAE`'s interface, and any other network as it is."""
+    """Wrap an `AutoencoderKLWan` in `VideoVAE`'s interface. Any other network is returned unchanged."""
     is_wan = any(cls.__name__ == "AutoencoderKLWan" for cls in type(network).__mro__)
     return WanAutoencoder(network) if is_wan else network

@@ -1,4 +1,4 @@
-"""Wan's VAE weights (arXiv 2503.20314) in diffusers' names, from either of their two layouts."""
+"""Reading Wan's VAE weights (arXiv 2503.20314), in the original or the diffusers layout, under diffusers' names."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -39,9 +39,9 @@ WAN22 = {
     "latents_mean": WAN22_MEAN,
     "latents_std": WAN22_STD,
 }
-"""`AutoencoderKLWan`'s arguments for Wan2.2, but for its widths. Wan2.2_VAE.pth holds none of them."""
+"""`AutoencoderKLWan`'s arguments for Wan2.2, except its widths. Wan2.2_VAE.pth stores no config."""
 
-# diffusers' own `from_single_file` leaves two thirds of this file's tensors unmapped.
+# diffusers' own `from_single_file` leaves two thirds of the original file's tensors unmapped.
 ORIGINAL_NAMES = {
     "^conv1": "^quant_conv",
     "^conv2": "^post_quant_conv",
@@ -76,7 +76,7 @@ def from_file(weights: Mapping[str, Tensor], path: Path) -> tuple[dict[str, Any]
     renamed = {rename(key, ORIGINAL_NAMES): tensor for key, tensor in weights.items()}
 
     def width(block: str) -> int:
-        """By a vote, so that one misshapen tensor is named instead of deciding the size."""
+        """Take the most common size, so that one misshapen tensor is reported as an error and does not set it."""
         sizes = Counter(len(t) for key, t in renamed.items() if key.startswith(block) and t.ndim)
         return sizes.most_common(1)[0][0] if sizes else 160
 
@@ -85,7 +85,7 @@ def from_file(weights: Mapping[str, Tensor], path: Path) -> tuple[dict[str, Any]
 
 
 def folder_config(folder: Path) -> dict[str, Any]:
-    """A diffusers folder's config. Without statistics of its own it would get Wan2.1's, so Wan2.2's are filled in."""
+    """Read a diffusers folder's config. Missing latent statistics get Wan2.2's values, not the default Wan2.1's."""
     config = read_model_config(folder)
     if (kind := model_kind(config) or "AutoencoderKLWan") != "AutoencoderKLWan":
         raise UserError(f"{folder} holds a {kind} model. Give Wan's VAE (AutoencoderKLWan), or a VideoVAE.")

@@ -1,4 +1,4 @@
-"""Where a `VideoVAE`'s weights come from and go to: another run, Wan's files, and exports."""
+"""Loading a `VideoVAE`'s initial weights from another run or from Wan's files, and exporting its weights."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +26,7 @@ def _weights_in_use(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class StartingWeights(NamedTuple):
-    """What `init_from` names: tensors under a `VideoVAE`'s keys, and the config of Wan's VAE if they are its."""
+    """The weights that `init_from` names, keyed as in a `VideoVAE`. `wan_config` is set if they are Wan's VAE."""
 
     name: str | Path
     state: Mapping[str, Tensor]
@@ -50,7 +50,7 @@ class StartingWeights(NamedTuple):
         return vae.to_empty(device="cpu")
 
     def load_autoencoder(self, network: nn.Module) -> None:
-        """The EMA's weights, if there is one."""
+        """Load the autoencoder's weights into `network`, taking the EMA if there is one."""
         check_tensors(weights := _weights_in_use(self.state), network.state_dict(), self.name)
         network.load_state_dict(weights)
 

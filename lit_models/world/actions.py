@@ -1,4 +1,4 @@
-"""From a data set's raw rows, or a user's commands, to the controls that a world model was trained on."""
+"""Converting a data set's raw actions, or a user's commands, into the controls that a world model was trained on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,16 +12,17 @@ from .normalizer import Normalizer
 from .origin import DataOrigin
 
 FAR_OUTSIDE = 2
-"""An action gets a warning once it lies this many widths of the training range beyond that range."""
+"""Warn about an action that lies outside the training range by more than this many times the range's width."""
 GUESSED_DEVIATIONS = 3
-"""A checkpoint that does not record the range of its actions is taken to have them within this many of the mean."""
+"""If a checkpoint records no action range, assume the mean plus or minus this many standard deviations."""
 
 
 def align(controls: Mapping[str, np.ndarray], latents: int, stride: int) -> dict[str, np.ndarray]:
-    """Turn rows for each video frame into rows for each latent.
+    """Convert controls with one row per video frame into controls with one row per latent frame.
 
-    The action in row t is taken after frame t, so a latent gets the `stride` actions that lead to it side by side (of
-    labels, the last), and the first latent gets none. Everything else is that of the latent's last frame.
+    The action in row t is taken after frame t. A latent therefore gets the `stride` actions that lead to it,
+    concatenated (for labels, only the last), and the first latent gets none. Other controls come from the latent's last
+    frame.
     """
     used = 1 + (latents - 1) * stride
     aligned = {key: rows[:used:stride] for key, rows in controls.items() if key != "action"}
@@ -37,7 +38,7 @@ def align(controls: Mapping[str, np.ndarray], latents: int, stride: int) -> dict
 
 
 def as_tensor(values: np.ndarray) -> torch.Tensor:
-    """A copy for any device. Poses add up in float64, which Apple's GPUs lack."""
+    """Copy to a tensor, with floats in float32. Poses are accumulated in float64, which Apple's GPUs do not support."""
     return torch.tensor(values, dtype=torch.float32 if values.dtype.kind == "f" else None)
 
 
@@ -45,7 +46,7 @@ class ActionReader:
     """Checks raw actions against what a model was trained on, and lays them out as a `WorldBatch` has them.
 
     Attributes:
-        width: The numbers in one row of actions, or 0 if the model takes no vectors.
+        width: The size of one action vector, or 0 if the model takes no action vectors.
         commands: Whether the model takes camera commands, as labels or as the poses that they lead to.
         range: Each dimension's lowest and highest value in training, or None where that is not known.
     """
@@ -65,13 +66,13 @@ class ActionReader:
         self._has_warned = False
 
     def read(self, action: Any, lead: tuple[str, ...], rows: int, name: str = "action") -> dict[str, np.ndarray]:
-        """Check what a user gave for some steps.
+        """Validate the actions that a user gave for one or more steps.
 
         Args:
             action: Vectors, commands, or for a model that takes both, a dictionary of `action` and `camera`.
-            lead: What the axes before a step's own are called, such as the candidates' and the steps'.
-            rows: The rows that each step takes. A step with a single row holds it.
-            name: What messages call it.
+            lead: The names of the leading axes, such as "candidates" and "steps".
+            rows: The number of action rows in each step. A single row is repeated for the whole step.
+            name: The argument's name in error messages.
 
         Returns:
             `action` [...,rows,A] and `camera` [...,rows], where the model takes them.
@@ -95,7 +96,7 @@ class ActionReader:
         return parts
 
     def no_rows(self) -> dict[str, np.ndarray]:
-        """What `read` would return for the time before a lone frame."""
+        """Return what `read` would for zero actions, as needed when a rollout starts from a single frame."""
         vectors = {"action": np.zeros((0, self.width), np.float32)} if self.width else {}
         return vectors | ({"camera": np.zeros(0, np.int64)} if self.commands else {})
 
@@ -133,7 +134,7 @@ class ActionReader:
         )
 
     def warn_if_unlike_training(self, values: np.ndarray) -> None:
-        """Warn once of vectors [...,A] far outside the training range, or of integer labels that training lacked."""
+        """Warn once about action vectors [...,A] far outside the training range, or labels not seen in training."""
         message = None
         if values.dtype.kind != "f" and self.origin.labels is not None:
             if unseen := sorted(set(values.ravel().tolist()) - set(self.origin.labels)):
@@ -154,7 +155,7 @@ class ActionReader:
             warn(message)
 
     def controls(self, rows: Mapping[str, np.ndarray], latents: int, w2c: np.ndarray) -> dict[str, np.ndarray]:
-        """A `WorldBatch`'s controls for a frame whose camera is at `w2c`, and the `latents` that the rows lead to."""
+        """Build `WorldBatch` controls for a frame whose camera is at `w2c`, and for the next `latents` frames."""
         controls = align({"action": rows["action"]}, 1 + latents, self.stride) if "action" in rows else {}
         if "camera" in rows:
             labels = align({"action": rows["camera"].astype(np.int64)}, 1 + latents, self.stride)

@@ -26,12 +26,12 @@ class CameraBlocks(NamedTuple):
 
 
 class ChunkAttention(NamedTuple):
-    """The keys are the cache's tokens, and then the chunk's own.
+    """Self-attention for one chunk. The keys are the KV cache's tokens followed by the chunk's own.
 
     Attributes:
         rotations: RoPE, [keys,1,d/2].
         cameras: PRoPE, or None.
-        mask: Who attends to whom, [B,1,queries,keys], or None for all.
+        mask: The attention mask [B,1,queries,keys], or None for full attention.
     """
 
     rotations: Tensor
@@ -46,7 +46,7 @@ class ChunkAttention(NamedTuple):
         return self.encode(*(torch.cat(chunks, dim=1) for chunks in zip(*cached, (k, v), strict=True)))
 
     def encode(self, k: Tensor, v: Tensor) -> list[Tensor]:
-        """Give the window's last tokens their positions: keys and values for RoPE, and with cameras for PRoPE."""
+        """Apply position encodings to the window's last keys and values: RoPE, and with cameras also PRoPE."""
         rope = [rotate(k, self.rotations[-k.shape[1] :]), v]
         if self.cameras is None:
             return rope
@@ -71,7 +71,7 @@ class StaticAttention:
         self.attention = attention
         self.window: list[Tensor] = []
         self.text: tuple[Tensor, Tensor] | None = None
-        """The keys and values of the layer's attention to the text."""
+        """The cached keys and values of the layer's cross-attention to the text."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, cached: Cached) -> tuple[Tensor, Tensor | None]:
         if self.window:

@@ -1,5 +1,7 @@
-"""Random changes to a training clip's latents, the same for all its frames, so that the network has to copy a scene
-from what it is given and cannot recall it."""
+"""Random augmentations of a training clip's latents.
+
+All frames of a clip change in the same way, so the network has to copy a scene from its context and cannot memorise it.
+"""
 
 import torch
 from torch import Tensor
@@ -8,13 +10,13 @@ GAIN_PER_OFFSET = 0.6
 
 
 def jittered(latents: Tensor, amount: float, uniform: Tensor) -> Tensor:
-    """Give each channel of each clip [B,T,C,H,W] a gain and an offset, by `uniform` [B,2,C] in [0,1]."""
+    """Apply a random gain and offset to each channel of clips [B,T,C,H,W]. `uniform` [B,2,C] is in [0,1]."""
     gain, offset = (amount * (2 * uniform - 1))[:, :, None, :, None, None].unbind(1)
     return torch.addcmul(offset, latents, 1 + GAIN_PER_OFFSET * gain)
 
 
 def shifted(latents: Tensor, most: int, uniform: Tensor) -> Tensor:
-    """Move each clip by up to `most` latent pixels each way, by `uniform` [B,2] in [0,1]. The edge is repeated."""
+    """Shift each clip by up to `most` latent pixels each way, repeating the edge. `uniform` [B,2] is in [0,1]."""
     steps = ((2 * most + 1) * uniform).long().clamp(max=2 * most) - most
     for dim, step in zip((3, 4), steps.unbind(1), strict=True):
         side = latents.shape[dim]

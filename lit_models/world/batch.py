@@ -1,4 +1,4 @@
-"""What the world model is given: a batch, its controls, and the shapes of both."""
+"""The world model's inputs: a batch, its controls, the KV cache, and their shapes."""
 
 from collections import UserList
 from collections.abc import Callable, Mapping
@@ -14,28 +14,29 @@ _BY_FRAME = ("action", "action_mask", "w2c", "intrinsic", "frame_mask")
 
 
 class WorldBatch(TypedDict):
-    """What `WorldModel` trains on. A frame is a latent frame.
+    """A batch for `WorldModel`. T counts latent frames, and F counts video frames.
 
     Attributes:
-        video: Latents [B,T,C,H,W], as the VAE gave them.
-        action: What led to each frame: integer labels [B,T], or raw vectors [B,T,A].
+        video: Latents [B,T,C,H,W], as the VAE returned them.
+        action: The action that led to each frame: integer labels [B,T], or raw vectors [B,T,A].
         action_mask: [B,T], False for a frame that no action led to, such as an episode's first.
         w2c: World-to-camera matrices [B,T,4,4], with OpenCV's axes.
-        intrinsic: [B,T,3,3], the first row divided by the picture's width and the second by its height.
-        i2v_mask: [B,T], 1 for a frame to generate and 0 for one that is given. Without it all are generated.
+        intrinsic: Camera intrinsics [B,T,3,3], with the first row divided by the image width and the second by the
+            height.
+        i2v_mask: [B,T], 1 for a frame to generate and 0 for a conditioning frame. By default all are generated.
         frame_mask: [B,T], False for the padding after a short episode's end.
         text: Text embeddings [B,L,D].
         text_mask: [B,L], False for padding.
         caption: Strings, which the frozen text encoder embeds where there is no `text`.
-        pixels: For `validate` and `test`, the true frames [B,F,3,H,W] in [-1,1]. Without it `video` is decoded.
+        pixels: For `validate` and `test`, the true frames [B,F,3,H,W] in [-1,1]. By default `video` is decoded.
         pixel_mask: [B,F], False for a frame that is not to be scored.
-        wrong_controls: For `validate` and `test`, another clip's controls, under the keys above.
-        filler: [B], True for a sample that only evens out the ranks' evaluation batches.
-        episode: [B], for `test`, the episode that each clip is from. The scores' intervals are taken over episodes.
-        mean_picture: For `validate` and `test`, the mean of the training frames [3,H,W], which is scored as a control.
-        given_frames: How many leading frames every clip is given. Saying so spares training their predictions.
-        return_mask: [B,F], for `test`, the frames that look at the first one's view again after having left it.
-        return_trip: For `test` in a built-in room, a batch of walks away from each first frame and back.
+        wrong_controls: For `validate` and `test`, another clip's controls under the keys above, for a baseline.
+        filler: [B], True for a sample that only pads the ranks' evaluation batches to equal size.
+        episode: [B], for `test`, each clip's episode. Confidence intervals are bootstrapped over episodes.
+        mean_picture: For `validate` and `test`, the mean training frame [3,H,W], which is scored as a baseline.
+        given_frames: The number of conditioning frames that start every clip. Training skips predicting them.
+        return_mask: [B,F], for `test`, True where the camera has come back to the first frame's view after leaving it.
+        return_trip: For `test` in a built-in room, a batch of camera paths that leave each first frame and return.
     """
 
     video: Tensor
@@ -60,20 +61,20 @@ class WorldBatch(TypedDict):
 
 
 def given_frames(batch: Mapping[str, Any]) -> int:
-    """How many of a batch's first frames a rollout is given."""
+    """Return the number of conditioning frames at the start of every clip in the batch, which is at least 1."""
     mask = batch.get("i2v_mask")
     return 1 if mask is None else max(1, int((~mask.bool()).all(dim=0).cumprod(dim=0).sum()))
 
 
 def take(values: Tensor, which: slice | Tensor) -> Tensor:
-    """Some frames of [B,T,...]: the same for all samples, or each one's own by their numbers [B,M]."""
+    """Select frames from [B,T,...], with one slice for all samples or with per-sample indices [B,M]."""
     if isinstance(which, slice):
         return values[:, which]
     return values[torch.arange(len(values), device=values.device)[:, None], which]
 
 
 class Controls(NamedTuple):
-    """What steers some frames, as in `WorldBatch` but normalised. `steered` [B] is 0 to drop actions and cameras."""
+    """The conditioning of some frames, as in `WorldBatch` but normalised. `steered` [B] = 0 drops actions and poses."""
 
     action: Tensor | None = None
     w2c: Tensor | None = None
@@ -92,7 +93,7 @@ class Controls(NamedTuple):
         return self._replace(**{name: take(values, which) for name, values in self._by_frame().items()})
 
     def followed_by(self, later: "Controls") -> "Controls":
-        """These frames and then the later ones, under the later ones' text."""
+        """Concatenate these controls with the later ones along time, keeping the later text."""
         ours = self._by_frame()
         return later._replace(**{name: torch.cat([ours[name], new], 1) for name, new in later._by_frame().items()})
 
@@ -106,7 +107,7 @@ class KVCache(NamedTuple):
     Attributes:
         keys_values: Each layer's keys and then its values [B,tokens,heads,d], before RoPE and PRoPE, which depend on
             the chunk that attends to them.
-        controls: The chunk's own, for its cameras.
+        controls: The chunk's controls, which are kept for their camera poses.
     """
 
     keys_values: list[Tensor]
@@ -114,9 +115,9 @@ class KVCache(NamedTuple):
 
 
 class ReusedKVCache(UserList[KVCache]):
-    """The cached chunks that all passes over one chunk attend to, in sampling. To a network it is a plain sequence.
+    """The KV cache that all denoising steps of one chunk share. A network can treat it as a plain sequence.
 
-    A network may keep in `scratch` whatever it derives from them and from the controls, for its next pass.
+    A network may store in `scratch` whatever it derives from the cache and the controls, to reuse in its next pass.
     """
 
     scratch: Any = None
@@ -127,7 +128,7 @@ Memory = KVCache  # Its name in version 0.1.
 
 @dataclass(frozen=True)
 class Inputs:
-    """The shapes of a data set, which the network's first and last layers follow."""
+    """The shapes of a data set, which determine the network's input and output layers."""
 
     channels: int
     action_dim: int = 0
@@ -135,7 +136,7 @@ class Inputs:
     cameras: bool = False
     text_dim: int = 0
     action_rows: int = 1
-    """How many of the data set's rows lie side by side in an action vector."""
+    """The number of the data set's action rows that are concatenated into one action vector."""
 
     @classmethod
     def of(cls, batch: Any) -> Self:

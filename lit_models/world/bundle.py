@@ -1,4 +1,4 @@
-"""What a world model's export holds beside its weights, so that it works alone: the VAE, starts and tasks."""
+"""The extra files that make a world model's export self-contained: the VAE, start frames and task embeddings."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,10 +20,10 @@ class Start(NamedTuple):
     """The beginning of a recorded episode.
 
     Attributes:
-        picture: Its first frame at the model's size, uint8 [h,w,3].
-        actions: The data set's raw rows from there on, [N,A] or labels [N]. None where it has no actions.
-        prompt: Its task, for a model that reads text.
-        episode: Its number in the data set.
+        picture: The first frame at the model's size, uint8 [h,w,3].
+        actions: The raw actions from that frame on, as vectors [N,A] or labels [N]. None if the data has no actions.
+        prompt: The episode's task, for a model that takes text.
+        episode: The episode's index in the data set.
     """
 
     picture: np.ndarray
@@ -33,12 +33,12 @@ class Start(NamedTuple):
 
 
 def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
-    """Where the checkpoint was read from, if it is an export."""
+    """Return the folder that the checkpoint was read from if it is an export, and otherwise None."""
     return Path(checkpoint[FOLDER_KEY]) if FOLDER_KEY in checkpoint else None
 
 
 def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
-    """An export names its own VAE by the folder's bare name. Every other name is absolute, or a Hub's."""
+    """Return the export's own VAE folder, or None. Only a bundled VAE is recorded by a bare folder name."""
     folder, record = export_folder(checkpoint), checkpoint[KEY]["origin"].get("vae", {})
     return folder / VAE_FOLDER if folder is not None and record.get("name") == VAE_FOLDER else None
 
@@ -49,7 +49,7 @@ def stored_origin(checkpoint: Mapping[str, Any]) -> DataOrigin:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    """JSON as bytes. A safetensors header would limit its size."""
+    """Encode a value as JSON in a byte tensor, because a safetensors header has a size limit."""
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
@@ -81,7 +81,7 @@ def read_starts(folder: Path | None, dataset: str | None = None) -> list[Start]:
 
 
 def write_tasks(folder: Path, tasks: Mapping[str, Tensor]) -> None:
-    """Each text's real tokens [n,D]."""
+    """Write each task's text embedding [n,D], without padding."""
     tensors = {str(number): tokens for number, tokens in enumerate(tasks.values())}
     write_safetensors(folder / TASKS_FILE, tensors | {"texts": _as_tensor(list(map(clean_text, tasks)))})
 

@@ -20,7 +20,7 @@ ACTION_LABELS = len(MOVES) * len(TURNS)
 """WorldPlay's discrete commands: a label is 9·move + turn."""
 
 DEFAULT_INTRINSIC = np.array([[969.697 / 1920, 0, 0.5], [0, 969.697 / 1080, 0.5], [0, 0, 1]])
-"""WorldPlay's camera, divided by the picture's width and height."""
+"""WorldPlay's camera intrinsics, divided by the image width and height."""
 MAX_POSE_STEPS = 1_000_000
 _MOVE_WORDS = {"w": 1, "s": 2, "d": 3, "a": 4, "wd": 5, "wa": 6, "sd": 7, "sa": 8}
 _TURN_WORDS = {"right": 1, "left": 2, "up": 3, "down": 4}
@@ -39,7 +39,7 @@ def label_name(label: int) -> str:
 
 
 def _signs(code: int) -> tuple[int, int]:
-    """Moves and turns share a pattern: along the first axis (forward, or right), and the second (right, or up)."""
+    """Decode a move or turn into signs along two axes: (forward, right) for a move, and (right, up) for a turn."""
     return ((0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1))[code]
 
 
@@ -48,7 +48,7 @@ def _code(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _motions(w2c: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each step in the camera before it: the translation [T-1,3], and yaw and pitch in degrees."""
+    """Return each step's translation [T-1,3], and yaw and pitch in degrees, relative to the previous camera."""
     step = w2c[:-1].astype(np.float64) @ np.linalg.inv(w2c[1:].astype(np.float64))
     yaw, pitch = -np.arcsin(step[:, 2, 0].clip(-1, 1)), np.arctan2(step[:, 2, 1], step[:, 2, 2])
     return step[:, :3, 3], np.degrees(yaw), np.degrees(pitch)
@@ -78,7 +78,7 @@ def typical_steps(paths: Sequence[np.ndarray], otherwise: Steps | None = None) -
 
 
 def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:
-    """World-to-camera matrices [T,4,4] that start at the identity, whose label is ignored, and obey the rest."""
+    """Integrate labels into world-to-camera matrices [T,4,4]. The first is the identity, and its label is ignored."""
     c2w, table = [np.eye(4)], _label_motions(steps)
     for label in labels[1:]:
         c2w.append(c2w[-1] @ table[label])
@@ -87,7 +87,7 @@ def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:
 
 @lru_cache(maxsize=16)
 def _label_motions(steps: Steps) -> np.ndarray:
-    """Where each label takes the camera, as seen from where it was, [81,4,4]."""
+    """Return each label's motion [81,4,4], relative to the camera's previous pose."""
     table = np.tile(np.eye(4), (ACTION_LABELS, 1, 1))
     for label, step in enumerate(table):
         (forward, right), (yaw, pitch) = (
@@ -118,7 +118,7 @@ def _step_label(words: str) -> int:
 
 
 def command_label(command: str) -> int:
-    """The label of one step such as `w+left`. The empty command and `stay` stand still, and a number is itself."""
+    """Parse one command such as `w+left` into its label. "" and `stay` mean no motion, and a number is a label."""
     words = str(command).strip().lower()
     return int(words[:9]) if words.isdecimal() else 0 if words in ("", "stay") else _step_label(words)
 
@@ -140,9 +140,9 @@ def parse_pose_string(text: str) -> np.ndarray:
 
 
 def view_overlap(w2c: Tensor, intrinsic: Tensor, other_w2c: Tensor, other_intrinsic: Tensor, radius: float) -> Tensor:
-    """Of the space that each camera [B,A] sees within `radius`, the share that each other one [B,C] does too: [B,A,C].
+    """Return the fraction [B,A,C] of each camera's [B,A] view volume that each other camera [B,C] also sees.
 
-    The volume is measured on a fixed grid of 512 points, so the choice of memory needs no random numbers.
+    A view reaches as far as `radius`. It is measured on a fixed grid of 512 points, so retrieval is deterministic.
     """
     with no_autocast(w2c.device):
         w2c, intrinsic, other_w2c, other_intrinsic = map(at_least_float32, (w2c, intrinsic, other_w2c, other_intrinsic))
@@ -151,7 +151,8 @@ def view_overlap(w2c: Tensor, intrinsic: Tensor, other_w2c: Tensor, other_intrin
         focal, centre = intrinsic.diagonal(dim1=-2, dim2=-1)[..., :2, None], intrinsic[..., :2, 2:]
         rays = torch.nn.functional.pad((grid[:2] - centre) / focal, (0, 0, 0, 1), value=1.0)
         lengths = rays.norm(dim=-2, keepdim=True)
-        points, weights = rays / lengths * radius * grid[2] ** (1 / 3), lengths**-3  # Pixels at the edge span less.
+        # Pixels near the edge span a smaller solid angle.
+        points, weights = rays / lengths * radius * grid[2] ** (1 / 3), lengths**-3
         relative = other_w2c[:, None] @ rigid_inverse(w2c)[:, :, None]
         seen = relative[..., :3, :3] @ points[:, :, None] + relative[..., :3, 3:]
         pixels = other_intrinsic[:, None] @ seen

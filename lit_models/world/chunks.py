@@ -1,4 +1,4 @@
-"""Passes over a clip chunk by chunk, each chunk against the keys and values of clean frames before it."""
+"""Running a clip chunk by chunk, with each chunk attending to the KV cache of the clean frames before it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from .batch import Controls, KVCache, take
 from .retrieval import Retrieval
 
 KEPT_GRAPHS = 2
-"""Each saves one clean pass, and costs a chunk's activations."""
+"""How many clean chunks keep their autograd graph. Each saves one forward pass, and costs a chunk's activations."""
 
 ChunkLoss = Callable[[slice, Sequence[KVCache]], Tensor]
 """Runs the noisy chunk of these frames against this KV cache, and returns its loss."""
@@ -21,7 +21,7 @@ ChunkLoss = Callable[[slice, Sequence[KVCache]], Tensor]
 class Context(NamedTuple):
     """The frames that later chunks are conditioned on: latents [B,T,C,H,W], timesteps [B,T] and controls.
 
-    The first `given` frames of every sample are known to be given, so no chunk among them is predicted.
+    The first `given` frames of every sample are conditioning frames, so chunks that lie within them are not predicted.
     """
 
     latents: Tensor
@@ -39,20 +39,20 @@ class Context(NamedTuple):
     def encode(
         self, network: nn.Module, which: slice | Tensor | None, earlier: Sequence[KVCache], chunks: Sequence[int] = ()
     ) -> KVCache:
-        """The clean pass over some frames, or all. If they are several `chunks`, each sees only those before it."""
+        """Build the KV cache of some clean frames, or of all. With several `chunks`, attention is block-causal."""
         latents, timestep, controls, _ = self if which is None else self.frames(which)
         return KVCache(network(latents, timestep, controls, earlier, remember=True, chunks=chunks), controls)
 
 
 @dataclass(frozen=True)
 class Chunking:
-    """How a clip is cut, and what each chunk remembers. Training and sampling share it.
+    """How a clip is split into chunks, and which earlier frames each attends to. Training and sampling share it.
 
     Attributes:
         size: Frames in a chunk; the last may be short.
-        window: How many of the latest chunks are remembered, or None for all.
-        lone_first_frame: Frame 0 is a chunk of its own, which is always given.
-        retrieval: If given, it chooses the memory instead of `window`.
+        window: How many of the latest chunks stay in the KV cache, or None for all.
+        lone_first_frame: Whether frame 0 is a chunk of its own, which is always a conditioning frame.
+        retrieval: If given, it selects the frames in the KV cache, and `window` is not used.
     """
 
     size: int
@@ -69,11 +69,11 @@ class Chunking:
         return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], frames], strict=True)]
 
     def visible(self, earlier: Sequence[KVCache]) -> list[KVCache]:
-        """What the chunk after `earlier` attends to."""
+        """Return the part of the KV cache `earlier` that lies within the next chunk's window."""
         return list(earlier if self.window is None else earlier[-self.window :])
 
     def with_kv_cache(self, network: nn.Module, context: Context) -> Iterator[tuple[slice, list[KVCache]]]:
-        """Each chunk in order, with what it attends to. It is read from `context` when the next is asked for."""
+        """Yield each chunk's frames and its KV cache. A chunk is encoded only when the next one is requested."""
         chunks = self.cut(context.timestep.shape[1])
         kv_cache: list[KVCache] = []
         for index, frames in enumerate(chunks):
@@ -86,14 +86,14 @@ class Chunking:
     def next_kv_cache(
         self, network: nn.Module, kv_cache: Sequence[KVCache], context: Context | None, upcoming: Controls, frames: int
     ) -> list[KVCache]:
-        """What the next chunk attends to, in a clip that grows as it goes.
+        """Return the KV cache for the next chunk of a clip that is being generated.
 
         Args:
-            network: Encodes what is new.
-            kv_cache: What the latest chunk attended to.
-            context: What `extended` made of the chunks so far, or None before the first.
+            network: The network that encodes the new frames.
+            kv_cache: The KV cache that the latest chunk attended to.
+            context: The result of `extended` for the chunks so far, or None before the first chunk.
             upcoming: The next chunk's controls.
-            frames: Its length.
+            frames: The next chunk's length.
         """
         if context is None:
             return []
@@ -115,7 +115,7 @@ class Chunking:
         return frames.stop > max(context.given, self.lone_first_frame)
 
     def retrieved(self, network: nn.Module, context: Context, chunks: list[slice]) -> list[KVCache]:
-        """The KV cache for the last of these chunks, chosen by view overlap. Only its cameras need be known."""
+        """Build the last chunk's KV cache from frames retrieved by camera pose. Of that chunk, only poses are read."""
         assert self.retrieval is not None
         chosen, sizes = self.retrieval.choose(context.controls, chunks, self.size)
         return [context.encode(network, chosen, (), sizes)]
@@ -132,7 +132,7 @@ def backpropagate_chunks(
     network: nn.Module, chunking: Chunking, context: Context, loss_of: ChunkLoss, backward: Callable[[Tensor], None]
 ) -> Tensor:
     """Backpropagate each chunk's loss in turn, so that a long clip fits in memory. Return their sum."""
-    # Retrieved memory is rebuilt for each chunk, as in sampling, so its graph simply ends with that chunk's.
+    # A retrieved KV cache is rebuilt for each chunk, as in sampling, so its graph is freed with that chunk's.
     losses = _losses_last_to_first if chunking.retrieval is None else chunk_losses
     total = context.latents.new_zeros(())
     for loss in losses(network, chunking, context, loss_of):
@@ -144,12 +144,14 @@ def backpropagate_chunks(
 def _losses_last_to_first(
     network: nn.Module, chunking: Chunking, context: Context, loss_of: ChunkLoss
 ) -> Iterator[Tensor]:
-    """Exact gradients through a rolling cache, holding at most three chunks' graphs. Backpropagate each loss at once.
+    """Yield the chunks' losses, last to first. The caller must backpropagate each one before taking the next.
 
-    A sweep forward without gradients caches each clean chunk's keys and values. The walk back runs each noisy chunk,
-    whose backward pass leaves gradients on the cache. When a chunk's turn comes all its readers have run, so its clean
-    pass is repeated and those gradients are pushed into it. The cost grows with the clip's length; encoding the memory
-    anew for each chunk would multiply it by the window's.
+    This gives exact gradients through a rolling KV cache, while holding the graphs of at most three chunks.
+
+    A forward sweep without gradients caches each clean chunk's keys and values. The backward sweep then runs each noisy
+    chunk, whose backward pass leaves gradients on the cache. Once every chunk that attends to a clean chunk has run,
+    that chunk's clean pass is recomputed and those gradients are backpropagated through it. The cost is linear in the
+    clip's length. Rebuilding the KV cache for each chunk would multiply it by the window size.
     """
     chunks = chunking.cut(context.latents.shape[1])
     cache: list[KVCache] = []
@@ -158,7 +160,7 @@ def _losses_last_to_first(
         return context.encode(network, chunks[index], chunking.visible(cache)).keys_values
 
     def open_window() -> None:
-        # Left to autograd, a gradient would be a view that keeps the whole window's gradient alive.
+        # Preallocate gradients. Autograd's would be views that keep the whole window's gradient alive.
         for tensor in (t for chunk in chunking.visible(cache) for t in chunk.keys_values if t.grad is None):
             tensor.requires_grad_().grad = torch.zeros_like(tensor)
 
@@ -167,7 +169,7 @@ def _losses_last_to_first(
         with no_autocast(context.latents.device):
             torch.autograd.backward([output for output, _ in live], [gradient for _, gradient in live])
 
-    # The last clean chunks are the first that the walk back needs, so they keep their graphs and run only once.
+    # The backward sweep needs the last clean chunks first, so they keep their graphs and run only once.
     kept: dict[int, list[Tensor]] = {}
     for index in range(len(chunks) - 1):
         if keep := index >= len(chunks) - 1 - KEPT_GRAPHS:

@@ -1,8 +1,8 @@
 """One model for several data sets, whose actions differ in width, rate and scale.
 
-The network sees one wide action vector. In each of its rows every data set has columns of its own, which are 0 for the
-others' samples, and the row ends with a one-hot code of the data set. Labels are one-hot too. A network's first layer
-thus holds an action embedding for each robot and an embedding of the robot itself, and any network can be used.
+The network sees one wide action vector. In each of its rows every data set has its own columns, which are 0 for samples
+of other data sets, and the row ends with a one-hot id of the data set. Labels are one-hot too. A network's first layer
+thus holds an action embedding for each robot and an embedding of the robot itself, so any network can be used.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from .normalizer import Normalizer
 from .origin import DataOrigin
 
 PLACE_KEY = "dataset_batch"
-"""In evaluation, a batch's entry that holds its data set's name, and its number among that set's batches."""
+"""The key of an evaluation batch that holds its data set's name and its batch index within that data set."""
 
 
 def place_of(batch: Any, batch_idx: int) -> tuple[str | None, int]:
@@ -29,7 +29,7 @@ def place_of(batch: Any, batch_idx: int) -> tuple[str | None, int]:
 
 @dataclass(frozen=True)
 class ActionLayout:
-    """Where each data set's actions lie in the wide vector. `sets` has each one's own inputs, by name."""
+    """Where each data set's actions lie in the wide action vector. `sets` maps each data set's name to its shapes."""
 
     sets: Mapping[str, Inputs]
 
@@ -38,7 +38,7 @@ class ActionLayout:
         return cls({name: Inputs(**record["inputs"]) for name, record in (origin.datasets or {}).items()})
 
     def own_shape(self, name: str) -> tuple[int, int]:
-        """The rows and columns of a latent's own action."""
+        """Return the rows and columns of one latent frame's action in this data set."""
         own = self.sets[name]
         if own.action_dim:
             return own.action_rows, own.action_dim // own.action_rows
@@ -55,7 +55,7 @@ class ActionLayout:
         return replace(first, action_dim=self.rows * columns, action_labels=False, action_rows=self.rows)
 
     def placed(self, name: str, values: Tensor, code: float) -> Tensor:
-        """A data set's own vectors [...,A] as wide ones. Where it has fewer rows than another, they are repeated."""
+        """Place a data set's vectors [...,A] in the wide vector, repeating rows if another data set has more."""
         own = values.unflatten(-1, self.own_shape(name))
         own = torch.stack([own[..., row * own.shape[-2] // self.rows, :] for row in range(self.rows)], dim=-2)
         lead = own.shape[:-1]
@@ -64,7 +64,7 @@ class ActionLayout:
         return torch.cat(parts, dim=-1).flatten(-2)
 
     def widened(self, name: str, batch: Mapping[str, Any], like: Tensor) -> dict[str, Any]:
-        """A batch of one data set with the wide action. `like` is its latents."""
+        """Return one data set's batch with its action as the wide vector. `like` is the batch's latents."""
         own = self.sets[name]
         if own.action_labels:
             action = batch["action"][..., None] == torch.arange(ACTION_LABELS, device=like.device)
@@ -78,12 +78,12 @@ class ActionLayout:
         """The wide vector's `action_mean` and `action_std`, from each data set's statistics."""
         vectors = [name for name, inputs in self.sets.items() if inputs.action_dim]
         zeros = torch.zeros(self.inputs.action_dim)
-        keys = "action_mean", "action_std"  # `Normalizer` takes a deviation of 0 for 1.
+        keys = "action_mean", "action_std"  # `Normalizer` replaces a standard deviation of 0 with 1.
         return {key: sum((self.placed(name, own[name][key], 0) for name in vectors), zeros) for key in keys}
 
 
 class MixedNormalizer(Normalizer):
-    """Standardises each sample by its own data set's statistics, and keeps the code where there is no action."""
+    """Standardises each sample with its data set's statistics, and keeps the one-hot id on frames with no action."""
 
     columns: Tensor
     codes: Tensor
@@ -112,7 +112,7 @@ class MixedNormalizer(Normalizer):
 
 
 class DatasetNormalizer(Normalizer):
-    """Takes one data set's own actions, for a model of several."""
+    """Lets a model that was trained on several data sets take the actions of one, in that data set's own format."""
 
     def __init__(self, whole: MixedNormalizer, name: str) -> None:
         own, layout, statistics = whole.layout.sets[name], whole.layout, dict(whole.named_buffers())

@@ -1,4 +1,4 @@
-"""From a rollout's latents to pictures, a chunk at a time."""
+"""Decoding a rollout's latents into video frames, a chunk at a time."""
 
 import copy
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from .origin import DataOrigin
 DETAIL_WINDOW, DETAIL_TOLERANCE = 5, 0.02
 """Detail fades by exp(−d / tolerance), where d is the mean squared change within a window of this many pixels."""
 PIXELS_AT_ONCE, CPU_PIXELS_AT_ONCE = 2**18, 2**15
-"""Latents that stand alone are decoded in batches of about this many pixels. A CPU is fastest within its cache."""
+"""Independent latents are decoded in batches of about this many pixels. A CPU is fastest when they fit its cache."""
 
 
 def with_detail(frames: Tensor, picture: Tensor, reconstruction: Tensor) -> Tensor:
-    """Add what the VAE lost of a picture [B,3,H,W] to later frames [B,T,3,H,W], wherever they still look like it."""
+    """Add the detail that the VAE lost from `picture` [B,3,H,W] to the static regions of later frames [B,T,3,H,W]."""
     change = (frames - reconstruction[:, None]).square().mean(dim=2)
-    # On a CPU, pooling is vectorised only over channels that come last.
+    # On a CPU, pooling is vectorised only in the channels-last memory format.
     as_channels = change.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
     pooled = F.avg_pool2d(as_channels, DETAIL_WINDOW, 1, DETAIL_WINDOW // 2, count_include_pad=False)
     change = pooled.contiguous().view(change.shape)
@@ -43,7 +43,7 @@ class FrameDecoder:
         self._detail: tuple[Tensor, Tensor] | None = None
 
     def start(self, latents: Tensor, last_picture: Tensor | None = None) -> Tensor:
-        """Decode the given latents. With the true picture [B,3,H,W] of the last, still parts then keep its detail."""
+        """Decode the conditioning latents. Static regions keep the detail of `last_picture` [B,3,H,W], if given."""
         frames = self(latents)
         if last_picture is None:
             return frames
@@ -52,7 +52,7 @@ class FrameDecoder:
 
     @torch.no_grad()
     def __call__(self, latents: Tensor) -> Tensor:
-        """The next latents [B,t,C,h,w] to frames [B,T,3,H,W], about in [-1,1]."""
+        """Decode the next latents [B,t,C,h,w] to frames [B,T,3,H,W], roughly in [-1,1]."""
         latents = latents.float()
         if self.causal:
             frames = self.codec.decode_piece(latents.transpose(1, 2), self._state).transpose(1, 2)
@@ -64,7 +64,7 @@ class FrameDecoder:
         return frames.float() if self._detail is None else with_detail(frames.float(), *self._detail)
 
     def repeated(self, count: int) -> "FrameDecoder":
-        """An independent copy with each clip `count` times."""
+        """Return an independent copy in which each clip is repeated `count` times."""
 
         def repeat(value: Tensor | Stream) -> Tensor | Stream:
             return value.repeated(count) if isinstance(value, Stream) else value.repeat_interleave(count, dim=0)
@@ -76,19 +76,19 @@ class FrameDecoder:
 
 @dataclass(frozen=True)
 class Decoding:
-    """How a model's latents become pictures: by its VAE, in its cache's mode, with or without the given detail."""
+    """How a model's latents are decoded: the VAE, the mode of the latent cache, and whether `keep_detail` is on."""
 
     codec: Codec
     origin: DataOrigin
     keep_detail: bool
 
     def start(self, given: Tensor, last_picture: Tensor | None) -> tuple[Tensor, FrameDecoder]:
-        """The frames of the given latents [B,G,C,h,w], and the decoder of those that follow."""
+        """Decode the conditioning latents [B,G,C,h,w], and return their frames and a decoder for the later latents."""
         decoder = FrameDecoder(self.codec, self.origin.causal)
         return decoder.start(given, last_picture if self.keep_detail else None), decoder
 
     def clip(self, latents: Tensor, given: int, pixels: Tensor | None) -> Tensor:
-        """One clip's latents [T,C,h,w] to frames. Of the true `pixels`, only the last given frame is read."""
+        """Decode one clip's latents [T,C,h,w]. Of the true `pixels`, only the last conditioning frame is read."""
         picture = None if pixels is None else pixels[None, self.origin.pictures(given) - 1]
         first, decoder = self.start(latents[None, :given], picture)
         return torch.cat([first, *([decoder(latents[None, given:])] if len(latents) > given else [])], dim=1)[0]

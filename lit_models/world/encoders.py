@@ -1,4 +1,4 @@
-"""The frozen VAE and text encoder that belong to a world model, which load at their first use."""
+"""A world model's frozen VAE and text encoder, which are loaded on first use."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,11 +14,11 @@ from .origin import DataOrigin, TextRecord
 
 
 class FrozenEncoders:
-    """It is no `nn.Module`, so the encoders stay out of checkpoints.
+    """Holds the frozen encoders. It is not an `nn.Module`, so they stay out of checkpoints.
 
     Attributes:
         bundled_vae: The VAE in the export that the model came from.
-        tasks: The embeddings [n,D] of the training tasks by their cleaned texts, from that export.
+        tasks: The embeddings [n,D] of the training tasks from that export, keyed by their cleaned text.
         text_encoder: The text encoder, once it has been loaded.
     """
 
@@ -30,7 +30,7 @@ class FrozenEncoders:
         self._has_warned = False
 
     def codec(self, origin: DataOrigin, channels: int, moved_to: str | Path | None, flag: str) -> Codec:
-        """The VAE of the training cache. `flag` is how a message says to point to one that has moved."""
+        """Return the VAE that made the training latents. Errors suggest `flag` for locating a VAE that has moved."""
         if self._codec is None:
             with torch.inference_mode(False), isolate_rng():
                 self._codec = load_recorded_codec(origin.vae or {}, channels, moved_to or self.bundled_vae, flag)
@@ -42,7 +42,7 @@ class FrozenEncoders:
             self._codec.cpu()
 
     def stored_text(self, captions: Sequence[str]) -> tuple[Tensor, Tensor] | None:
-        """The tokens [B,L,D] and their mask, if every caption is a training task."""
+        """Return the stored embeddings [B,L,D] and their mask, or None unless every caption is a training task."""
         if not self.tasks or not all(clean_text(caption) in self.tasks for caption in captions):
             return None
         tokens = [self.tasks[clean_text(caption)] for caption in captions]
@@ -52,7 +52,7 @@ class FrozenEncoders:
     def load_text_encoder(
         self, origin: DataOrigin, name: str | Path | None, tokenizer: str | Path | None, max_tokens: int
     ) -> TextRecord:
-        """Load the named encoder, or else the recorded one, and refuse one that did not make the training text."""
+        """Load the named text encoder, or else the recorded one. Refuse one that differs from that of training."""
         record = origin.text or {}
         recorded = record.get("text_encoder", {}).get("name")
         if not (chosen := name or recorded):

@@ -14,24 +14,26 @@ from .simulator import Simulator
 
 
 class WorldEnv(gymnasium.Env[np.ndarray, Any]):
-    """Observations are pictures, uint8 [h,w,3]. A step holds one action for a chunk, and observes its last picture.
+    """A `Simulator` as a gymnasium environment whose observations are images, uint8 [h,w,3].
 
-    The action space is the training data's: a `Box` over each dimension's range, or for a camera model a `Discrete`
-    whose action i is the label `labels[i]`. A model with both has a `Dict` of "action" and "camera", and one with
-    neither has `Discrete(1)`. A step's `info` holds all of the chunk's `pictures`.
+    A step repeats one action for a whole chunk, and returns the chunk's last frame as the observation.
+
+    The action space follows the training data. It is a `Box` over each dimension's range, or for a camera model a
+    `Discrete` whose action i is the label `labels[i]`. A model with both has a `Dict` of "action" and "camera", and one
+    with neither has `Discrete(1)`. A step's `info["pictures"]` holds all of the chunk's frames.
 
     Args:
-        sim: The environment steps a fork of it, so several can share one model.
-        starts: What `Simulator.reset` takes, for each of the pictures that an episode may start from; or items of
-            `Simulator.starts`, which is the default. `reset(options={"start": picture})` starts from another.
-        reward: `reward(picture, action)` scores a step by the picture that it ends on. By default it is 0.
-        terminated: `terminated(picture)` says whether the episode has ended. By default it never does.
+        sim: The simulator. The environment steps a fork of it, so several environments can share one model.
+        starts: The frames that an episode may start from, each in a form that `Simulator.reset` takes. The default is
+            `Simulator.starts`. To start from another frame, call `reset(options={"start": picture})`.
+        reward: A function `reward(picture, action)` of a step's last frame and action. By default the reward is 0.
+        terminated: A function `terminated(picture)` that says whether the episode has ended. By default it never ends.
         max_episode_steps: An episode is truncated after this many steps. None sets no limit.
-        prompt: The text, for a model that reads it. By default each start's own, or else the empty prompt.
-        render_mode: With "rgb_array", `render` returns the latest picture.
+        prompt: The prompt, for a model that takes text. By default each start's own prompt, or else the empty one.
+        render_mode: With "rgb_array", `render` returns the latest frame.
 
     Attributes:
-        labels: The camera commands that the training data had.
+        labels: The labels of the camera commands that occur in the training data.
     """
 
     metadata: dict[str, Any] = {"render_modes": ["rgb_array"]}  # noqa: RUF012
@@ -99,7 +101,7 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         return self.sim.reset(start, prompt=self.prompt, seed=seed)
 
     def _raw(self, action: Any) -> Any:
-        """An element of the action space as the simulator takes it."""
+        """Convert an element of the action space into the form that the simulator takes."""
         if not self.labels:
             return action if self.sim.action_reader.width else None
         if isinstance(action, Mapping) and "camera" in action:

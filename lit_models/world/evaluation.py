@@ -1,4 +1,4 @@
-"""What `validate` and `test` make of a world model's rollouts: scores, their intervals, and a verdict."""
+"""Evaluating a world model's rollouts in `validate` and `test`: metrics, confidence intervals and a text summary."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,15 +27,15 @@ PERCEPTUAL_FRAMES = 16
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What the last `validate` or `test` found, beside the logged means.
+    """The results of the last `validate` or `test`, in addition to the logged means.
 
     Attributes:
-        psnr_by_frame: For the rollouts and each control, the PSNR of each generated picture.
-        horizon_seconds: How far the rollouts looked ahead.
-        intervals: `<score>_low` and `<score>_high`, a 95% bootstrap interval over episodes, if there are several.
-        episodes: How many episodes were scored, where the batches say.
+        psnr_by_frame: The PSNR of each generated frame, for the rollouts and for each baseline.
+        horizon_seconds: The length of the generated part of the rollouts.
+        intervals: 95% bootstrap intervals over episodes, as `<metric>_low` and `<metric>_high`. Empty for one episode.
+        episodes: How many episodes were scored, or None if the batches have no episode ids.
         clips: How many clips were scored.
-        verdict: The scores in words.
+        verdict: A summary of the metrics in words.
         datasets: With several data sets, each one's own evaluation, by name.
     """
 
@@ -48,7 +48,7 @@ class Evaluation:
     datasets: dict[str, "Evaluation"] = field(default_factory=dict)
 
     def report(self) -> dict[str, Any]:
-        """What test_metrics.json gets."""
+        """Return the entries that are written to test_metrics.json."""
         if self.datasets:
             return {f"{name}/{key}": v for name, own in self.datasets.items() for key, v in own.report().items()}
         counts = {"clips": self.clips} | ({"episodes": self.episodes} if self.episodes else {})
@@ -56,7 +56,7 @@ class Evaluation:
 
 
 class RolloutScorer:
-    """Scores decoded rollouts clip by clip, and keeps what the intervals need."""
+    """Scores decoded rollouts clip by clip, and keeps the per-clip metrics for the confidence intervals."""
 
     def __init__(self) -> None:
         self.distances: list[Perceptual] = []
@@ -70,7 +70,7 @@ class RolloutScorer:
         return scorer
 
     def load_distances(self, perceptual: str) -> None:
-        """The ResNet distance is skipped with a warning if it does not download. LPIPS was asked for, so it is not."""
+        """Load the perceptual metrics. A failed download is a warning for the ResNet, and an error for LPIPS."""
         self.distances = [Perceptual("lpips")] if perceptual == "lpips" else []
         try:
             self.distances += [] if perceptual == "none" else [Perceptual("resnet")]
@@ -80,14 +80,14 @@ class RolloutScorer:
     def score(
         self, batch: Mapping[str, Any], rollouts: Mapping[str, Tensor], decoding: Decoding, counted: int, in_full: bool
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Each clip's scores [B], and whether it counts [B].
+        """Return each clip's metrics [B], and a mask [B] of the clips that count towards the means.
 
         Args:
             batch: A `WorldBatch`.
-            rollouts: Generated latents, under "psnr" and under the key of any control that needs the network.
-            decoding: Turns them into pictures.
-            counted: How many of the batch's first clips count.
-            in_full: Also score the VAE, the mean picture and the perceptual distances.
+            rollouts: Generated latents: the rollout under "psnr", and any baseline that runs the network under its key.
+            decoding: Decodes the latents to frames.
+            counted: Only this many clips at the start of the batch count.
+            in_full: Also score the VAE's reconstruction, the mean training frame and the perceptual distances.
         """
         given, clips = given_frames(batch), []
         for row, latents in enumerate(batch["video"]):
@@ -118,7 +118,7 @@ class RolloutScorer:
         return columns | {"truth_is_source_video": torch.full_like(columns["psnr"], "pixels" in batch)}, counts
 
     def finish(self, means: Mapping[str, Tensor], origin: DataOrigin) -> Evaluation:
-        """Gather every rank's clips, and start afresh. `means` are the logged scores."""
+        """Gather all ranks' clips into an `Evaluation`, and reset the scorer. `means` are the logged metrics."""
         each = {}
         for name, scorer in self._datasets.items():
             own = {key.removeprefix(f"{name}/"): value for key, value in means.items() if key.startswith(f"{name}/")}
@@ -146,13 +146,13 @@ class RolloutScorer:
 
 
 def _padded_sum(first: Tensor, second: Tensor) -> Tensor:
-    """A user's batches may differ in length."""
+    """Add two tensors after padding them to the same length, since a user's batches may differ in length."""
     length = max(first.shape[1], second.shape[1])
     return F.pad(first, (0, length - first.shape[1])) + F.pad(second, (0, length - second.shape[1]))
 
 
 def _distances(distance: Perceptual, videos: Mapping[str, Tensor], truth: Tensor, scored: Tensor) -> dict[str, Tensor]:
-    """For the rollout and the repeated first frame: the mean over the clip, and at its last frame."""
+    """Return the perceptual distance of the rollout and the repeated-frame baseline: the mean, and the last frame's."""
     frames = scored.nonzero()[:, 0] if scored.any() else torch.zeros(1, dtype=torch.long, device=scored.device)
     frames = frames.flip(0)[:: -(-len(frames) // PERCEPTUAL_FRAMES)]
     found: dict[str, Tensor] = {}

@@ -17,7 +17,7 @@ Prediction = Literal["velocity", "clean"]
 
 
 def per_frame(values: Tensor) -> Tensor:
-    """[B,T] to a shape that broadcasts over latents [B,T,C,H,W]."""
+    """Reshape [B,T] so that it broadcasts over latents [B,T,C,H,W]."""
     return values[..., None, None, None]
 
 
@@ -49,7 +49,7 @@ class Flow:
     def context(
         self, clean: Tensor, controls: Controls, generate: Tensor, normal: Tensor, noise: Tensor | None
     ) -> Context:
-        """The clip as context. With `memory_noise` each chunk gets its own level, from its first frame's `normal`."""
+        """Return the clip as context. With `memory_noise`, a chunk's level comes from its first frame's `normal`."""
         if self.memory_noise is None or noise is None:
             return Context(clean, torch.full_like(normal, self.clean_timestep), controls)
         low, high = self.memory_noise
@@ -61,7 +61,7 @@ class Flow:
     def errors(
         self, network: nn.Module, clean: Tensor, controls: Controls, generate: Tensor, normal: Tensor, noise: Tensor
     ) -> "Denoising":
-        """The clip's chunks, ready to be noised and run."""
+        """Compute the noise levels from `normal`, and return the `Denoising` that gives each chunk's errors."""
         levels = shifted(normal.sigmoid(), self.sigma_shift)
         if self.sigma_distribution != "logit_normal":
             levels = torch.special.ndtr(normal) if self.sigma_distribution == "uniform" else torch.ones_like(normal)
@@ -86,13 +86,13 @@ class Denoising:
         return self._run(frames, kv_cache)[0]
 
     def with_deviation(self, frames: slice, kv_cache: Sequence[KVCache]) -> tuple[Tensor, Tensor]:
-        """Also the predicted clean latents less the true ones, which is 0 for given frames."""
+        """Return the errors, and the predicted minus the true clean latents, which is 0 for conditioning frames."""
         errors, residual, sigma = self._run(frames, kv_cache)
         scale = -sigma if self.flow.prediction == "velocity" else self.generate[:, frames].to(residual.dtype)
         return errors, per_frame(scale) * residual
 
     def layerwise(self, context: Context) -> Tensor:
-        """The sum over all chunks, from one pass of the network."""
+        """Return the errors summed over all chunks, from one pass of the network."""
         chunking = self.flow.chunking
         chunks = chunking.cut(self.clean.shape[1])
         first = next(number for number, chunk in enumerate(chunks) if chunking.predicts(chunk, context))
@@ -122,7 +122,8 @@ class Denoising:
             errors = residual.square().mean(dim=(2, 3, 4))
         else:
             errors = 2 * delta * ((residual.square().mean(dim=2) + delta**2).sqrt() - delta).mean(dim=(2, 3))
-        if self.patch_loss_share and torch.is_grad_enabled():  # Frames without gradients only lead up to the scored.
+        # Frames that run without gradients are only context for the scored frames.
+        if self.patch_loss_share and torch.is_grad_enabled():
             patches = patch_errors(output.flatten(0, 1), x.flatten(0, 1)).view_as(errors)
             errors = torch.lerp(errors, patches, self.patch_loss_share)
         return (errors * self.generate[:, frames]).sum(dim=1), residual

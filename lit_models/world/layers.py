@@ -20,9 +20,9 @@ class BlockInputs(NamedTuple):
 
     Attributes:
         attention: How the tokens attend to one another.
-        steered: [B,1,1], 0 where the cameras are dropped, or None.
+        steered: [B,1,1], 0 for samples whose camera conditioning is dropped, or None.
         text: The embedded text [B,L,D], or None.
-        text_bias: What is added to the logits of its tokens, [B,1,1,L].
+        text_bias: The attention bias of the text tokens, [B,1,1,L].
     """
 
     attention: ChunkAttention | StaticAttention | ClipAttention
@@ -32,7 +32,7 @@ class BlockInputs(NamedTuple):
 
 
 def sinusoid(values: Tensor, width: int) -> Tensor:
-    """[...] to [...,width]: cosines, then sines."""
+    """Embed values [...] sinusoidally as [...,width], with the cosines before the sines."""
     half = width // 2
     steps = torch.arange(half, device=values.device, dtype=values.dtype)
     angles = values[..., None] * torch.exp(steps * (-math.log(10_000) / half))
@@ -40,7 +40,7 @@ def sinusoid(values: Tensor, width: int) -> Tensor:
 
 
 def zero_init(layer: nn.Linear) -> nn.Linear:
-    """An output layer that adds nothing at first, so that a new branch leaves a pretrained network as it was."""
+    """Zero an output layer, so that a new branch does not change a pretrained network at first."""
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer
@@ -61,7 +61,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
 
 
 class RMSNorm(nn.RMSNorm):
-    """In float32 at least, also where FSDP2 has gathered its weight in bf16."""
+    """An RMSNorm that computes in at least float32, even when FSDP2 has all-gathered its weight in bf16."""
 
     def forward(self, x: Tensor) -> Tensor:
         weight = at_least_float32(self.weight)
@@ -69,7 +69,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """In its input's type, likewise."""
+    """A LayerNorm that computes in its input's dtype, even when FSDP2 has all-gathered its weight in bf16."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
@@ -89,11 +89,12 @@ class Attention(nn.Module):
         return self.norm_q(self.to_q(x)).unflatten(-1, (self.heads, -1))
 
     def keys_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """[B,tokens,D] to two of [B,tokens,heads,d]."""
+        """Project [B,tokens,D] to keys and values, each [B,tokens,heads,d]."""
         k, v = self.to_k(x), self.to_v(x)
         k = self.norm_k(k)
         heads = self.heads, -1
-        return k.unflatten(-1, heads).clone(), v.unflatten(-1, heads).clone()  # FSDP2 wants no views.
+        # Clone, because FSDP2's hooks need outputs that are not views.
+        return k.unflatten(-1, heads).clone(), v.unflatten(-1, heads).clone()
 
 
 class SelfAttention(Attention):
@@ -119,7 +120,7 @@ class TextAttention(Attention):
 
 
 class Block(nn.Module):
-    """Self-attention and a feed-forward layer, modulated by each frame's condition, with attention to text between."""
+    """Self-attention, cross-attention to the text and a feed-forward layer, modulated by each frame's condition."""
 
     compiled_methods = ("before_attention", "after_attention")
 
@@ -140,7 +141,7 @@ class Block(nn.Module):
 
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
         """
-        weights = self.attn1.to_q.weight.dtype  # They may have been gathered or loaded in 16 bits.
+        weights = self.attn1.to_q.weight.dtype  # The weights may be in 16 bits after an all-gather or loading.
         with autocast(x.device, None if weights == x.dtype else weights):
             return self._run(x, condition, cached, inputs)
 

@@ -1,7 +1,7 @@
 """A whole clip in one pass: its clean and its noisy copy go through each block together.
 
-Linear layers see all tokens at once, and only attention knows of chunks. A clean chunk sees itself and its window, and
-a noisy one itself and the clean window before it. No call needs a mask for that, so flash attention can run.
+Linear layers see all tokens at once, and only attention is split into chunks. A clean chunk attends to itself and its
+window, and a noisy chunk to itself and the clean window before it. This needs no mask, so flash attention can run.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class ClipLayout(NamedTuple):
     """The order of a pass's frames: every chunk but the last, clean, and then the chunks from `first_noisy` on, noisy.
 
     Attributes:
-        chunks: The clip's.
+        chunks: The clip's chunks, as slices of frames.
         first_noisy: The number of the first chunk that is predicted.
         window: How many of the chunks before it a chunk sees, or None for all.
     """
@@ -43,21 +43,21 @@ class ClipLayout(NamedTuple):
         return 0 if self.window is None else max(0, number - self.window)
 
     def both(self, values: Tensor, dim: int = 1) -> Tensor:
-        """Something that each of the clip's frames has, in the pass's order."""
+        """Rearrange a per-frame tensor of the clip into the pass's order: the clean frames, and then the noisy ones."""
         return torch.cat(
             [values.narrow(dim, part.start, part.stop - part.start) for part in (self.clean, self.noisy)], dim
         )
 
 
 class ClipAttention(NamedTuple):
-    """What the self-attention of every layer shares.
+    """Self-attention over a whole clip, with the position encodings and masks that all layers share.
 
     Attributes:
         layout: The frames' order.
         rotations: RoPE for each token, [tokens,1,d/2]. It is relative, so times can count from the clip's start.
         cameras: PRoPE for each frame, centred on its own chunk. None without cameras.
         remembered: For each chunk, the inverse projections of its window, centred on that chunk.
-        masks: For each chunk, what hides its padding, or None.
+        masks: For each chunk, an attention mask that hides its padding, or None.
         noisy_only: Whether the clean frames give only keys and values, as in the last layer.
     """
 
@@ -70,7 +70,7 @@ class ClipAttention(NamedTuple):
 
     @classmethod
     def of(cls, layout: ClipLayout, rotations: Tensor, controls: Controls, prope: bool) -> Self:
-        """`rotations` [T,n,1,d/2] and `controls` are the clip's."""
+        """Build the attention from the whole clip's `rotations` [T,n,1,d/2] and `controls`."""
         own, remembered, masks, per_frame = [], [], [], rotations.shape[1]
         for number, chunk in enumerate(layout.chunks):
             start = layout.chunks[layout.earliest_seen(number)].start
@@ -87,11 +87,11 @@ class ClipAttention(NamedTuple):
 
     @property
     def queries(self) -> slice:
-        """The frames of the pass that attend."""
+        """The frames of the pass that act as queries."""
         return slice(self.layout.clean.stop if self.noisy_only else 0, None)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None]:
-        """What the attentions with RoPE and with PRoPE read, [B,tokens,D], from all frames' [B,tokens,heads,d]."""
+        """Return the RoPE and PRoPE attention outputs [B,tokens,D], given all frames' q, k, v [B,tokens,heads,d]."""
         rotated = torch.cat([rotate(k, self.rotations), v], dim=2)
         read = self._by_chunk(rotate(q, self.rotations), rotated).flatten(2)
         if self.cameras is None:
@@ -102,10 +102,10 @@ class ClipAttention(NamedTuple):
         return read, transform(seen, matrix[:, self.queries]).flatten(2)
 
     def _by_chunk(self, q: Tensor, kv: Tensor, unprojected: Tensor | None = None) -> Tensor:
-        """`kv` holds the keys' heads and then the values'. A window is made from `unprojected`, if that is given."""
+        """Attend chunk by chunk. `kv` has the key heads, then the value heads. Windows use `unprojected`, if given."""
         layout, numbers = self.layout, self.layout.numbers()
         frames = [layout.chunks[number].stop - layout.chunks[number].start for number in numbers]
-        # The gradient of a slice is as large as the whole clip, and that of a split is made only once.
+        # Split instead of slicing: each slice's gradient is as large as the whole clip, and a split makes just one.
         sizes = [count * q.shape[1] // sum(frames) for count in frames]
         queries, own = q.split(sizes, dim=1), kv.split(sizes, dim=1)
         clean = own if unprojected is None else unprojected.split(sizes, dim=1)

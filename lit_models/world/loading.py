@@ -17,10 +17,10 @@ from .transformer import WorldTransformer
 def load_for_sampling(
     path: str | Path, device: torch.device | str, dtype: torch.dtype | None, dataset: str | None
 ) -> tuple[WorldModel, dict[str, Any]]:
-    """The model, for one of its data sets if it has several, and the checkpoint.
+    """Return the model and its checkpoint. For a model of several data sets, `dataset` selects one.
 
-    A transformer is built empty. Its blocks' linear layers are stored in `dtype`, to which autocast would round them at
-    every use. With an EMA, the network shares the average's tensors, since sampling uses no others.
+    A transformer is built on the meta device. Its blocks' linear layers are stored in `dtype`, to which autocast would
+    cast them at every use anyway. If there is an EMA, the network shares its tensors, since sampling uses only the EMA.
     """
     checkpoint = read_weights_of(path)
     check_header(checkpoint, WorldModel.pipeline, path)

@@ -46,71 +46,71 @@ class WorldModel(TrainingModule):
     """An autoregressive video world model, trained chunk by chunk with flow matching (WorldPlay, arXiv 2512.14614).
 
     Args:
-        network: The denoiser, by default a small `WorldTransformer`. docs/world_model.md says what another must offer.
-        chunk_latent_num: Latent frames in a chunk.
-        memory_window_size: How many earlier chunks a chunk attends to.
-        select_window_out_flag: If false, a chunk attends to all earlier ones.
-        memory_selection: `overlap` replaces that window by the first chunk, the older chunk whose view overlaps the
-            new one's most, and the `recent_chunks` latest. `coverage` takes those latest, and the two oldest frames
-            that between them show most of the new view. Both need camera poses.
-        recent_chunks: See `memory_selection`.
-        overlap_radius: How far a view reaches, or for `coverage` the scene's usual depth, in units
-            in which a typical step is 0.08.
-        memory_noise: If given, each remembered chunk gets a noise level drawn between these two.
-        lone_first_frame: The first frame is a chunk of its own, always given and never scored.
-        clean_timestep: The timestep of given and remembered frames: 0 in Wan2.2, 14 in WorldPlay.
-        prediction: What the network outputs and is scored on. Velocity fails where a token holds more numbers than
-            the network is wide.
+        network: The denoiser, by default a small `WorldTransformer`. docs/world_model.md describes the interface.
+        chunk_latent_num: The number of latent frames in a chunk.
+        memory_window_size: The number of earlier chunks in the KV cache that a chunk attends to.
+        select_window_out_flag: If false, `memory_window_size` is ignored and a chunk attends to all earlier ones.
+        memory_selection: What the KV cache holds: the sliding `window`, or frames retrieved by camera pose. `overlap`
+            takes the `recent_chunks` latest chunks, the first, and the older one whose view overlaps the new one most.
+            `coverage` takes the latest chunks and two early frames that together cover most of the new view.
+        recent_chunks: The number of latest chunks that `overlap` and `coverage` always keep.
+        overlap_radius: How far a camera sees, or for `coverage` the scene's typical depth, in units in which a typical
+            camera step is 0.08.
+        memory_noise: If given, each context chunk is noised to a level drawn between these two values.
+        lone_first_frame: Make the first frame a chunk of its own, which is always given and has no loss.
+        clean_timestep: The timestep of conditioning frames and cached frames: 0 in Wan2.2, 14 in WorldPlay.
+        prediction: Whether the network predicts the velocity or the clean latents. Velocity fails if a token has more
+            values than the network has channels.
         sigma_distribution: How noise levels are drawn: uniformly, logit-normally and then shifted, or always 1, for
             a model that samples in one step.
-        sigma_shift: The shift of the logit-normal draw.
+        sigma_shift: The timestep shift applied to logit-normal noise levels.
         sigma_per_chunk: Draw a noise level for each chunk instead of each clip.
-        caption_dropout: The share of clips that get the empty prompt, which guidance then moves away from.
-        action_dropout: The share of clips that get neither actions nor cameras, likewise.
+        caption_dropout: The fraction of clips that are trained with the empty prompt, for classifier-free guidance.
+        action_dropout: The fraction of clips that are trained without actions and cameras, also for guidance.
         flow_loss_weight: Weight of the loss.
         sampling_steps: Euler steps for each chunk of a rollout.
-        sampling_shift: The shift of their noise levels.
-        guidance: The scale of classifier-free guidance in a rollout. 1 is none.
-        ema_decay: If given, evaluation and rollouts use a moving average of the weights.
-        lr: AdamW's peak rate.
-        muon_lr: If given, Muon trains the matrices of the blocks at this peak rate.
+        sampling_shift: The timestep shift applied to the noise levels of those steps.
+        guidance: The scale of classifier-free guidance in a rollout. 1 turns guidance off.
+        ema_decay: If given, evaluation and rollouts use an EMA of the weights with this decay.
+        lr: AdamW's peak learning rate.
+        muon_lr: If given, Muon trains the blocks' weight matrices with this peak learning rate.
         betas: AdamW's betas.
-        weight_decay: Decay of the parameters of two or more dimensions.
-        warmup_steps: Updates of linear warm-up.
-        total_steps: The update at which the linear decay would reach 0. None follows the trainer's `max_steps`.
-        min_lr_ratio: The rate stays at or above this share of the peak.
-        gradient_clip_val: The largest gradient norm. None does not clip.
-        accumulate_grad_batches: Batches in one update.
+        weight_decay: Weight decay, applied only to parameters with two or more dimensions.
+        warmup_steps: The number of updates of linear learning-rate warm-up.
+        total_steps: The update at which the learning rate would decay to 0. None uses the trainer's `max_steps`.
+        min_lr_ratio: The lowest learning rate, as a fraction of the peak.
+        gradient_clip_val: Gradients are clipped to this norm. None disables clipping.
+        accumulate_grad_batches: The number of batches whose gradients are accumulated into one update.
         max_bad_updates: Training stops after this many non-finite updates in a row.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        init_from: The weights that start this run: a checkpoint, an export, or the folder or Hub name of a diffusers
-            `WanTransformer3DModel`, which then also decides the network's sizes.
+        init_from: The initial weights: a checkpoint, an export, or the folder or Hub name of a diffusers
+            `WanTransformer3DModel`. They also determine the network's sizes.
         lora_rank: If given, freeze those weights, and train LoRA of this rank and the action and camera layers.
         lora_alpha: LoRA's alpha, by default its rank.
-        text_encoder: Embeds a batch's `caption` strings. By default the one that the cache records.
-        tokenizer: By default the text encoder's own.
-        max_text_tokens: Captions are cut to this many tokens, unless the cache has its own limit.
-        vae: Where the cache's VAE is, if it has moved or the cache does not record it.
+        text_encoder: The encoder for a batch's `caption` strings. By default the one recorded in the latent cache.
+        tokenizer: The tokenizer for captions. By default the text encoder's own.
+        max_text_tokens: Captions are truncated to this many tokens, unless the latent cache has its own limit.
+        vae: The path of the VAE that made the latent cache, if it has moved or the cache does not record it.
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
-        self_forcing_start: From this update on, a chunk's memory is the network's own predictions of the chunks before
-            it, with gradients through them. None always uses the true frames.
-        self_forcing_chunks: Only this many consecutive chunks of such a clip, at a random place, are scored and hold
-            their activations. Earlier ones are predicted without gradients. None takes the whole clip.
-        patch_loss_share: This share of the training loss compares each true patch with the prediction's most similar
-            one nearby, which keeps moving objects sharper. It needs `prediction: clean`.
-        latent_jitter: In training, each channel of a clip gets an offset of up to this many standard deviations, and
-            a gain of up to 0.6 times this.
-        latent_shift: In training, each clip is moved by up to this many latent pixels each way.
-        keep_detail: Add what the VAE lost of the given frame to the decoded frames, wherever these have not changed.
+        self_forcing_start: From this update on, each chunk is conditioned on the network's own predictions of the
+            earlier chunks, with gradients through them. None always uses the true frames (teacher forcing).
+        self_forcing_chunks: In self forcing, only this many consecutive chunks, at a random position, have a loss and
+            keep their activations. Earlier ones are predicted without gradients. None uses the whole clip.
+        patch_loss_share: The fraction of the training loss that compares each true patch with the most similar
+            predicted patch nearby, which keeps moving objects sharper. It needs `prediction: clean`.
+        latent_jitter: In training, each channel of a clip gets a random offset of up to this many standard deviations,
+            and its gain changes by up to 0.6 times this.
+        latent_shift: In training, each clip is shifted at random by up to this many latent pixels each way.
+        keep_detail: Add the detail that the VAE lost from the conditioning frame to static regions of decoded frames.
         val_rollout_clips: How many of the validation clips `fit` rolls out for `val/psnr`. 0 scores only the loss.
-        perceptual: What `validate` and `test` score beside PSNR and SSIM: a distance in ResNet-18's features, that
-            and LPIPS, or neither. Either network is downloaded.
-        layerwise: Put the whole clip through each block at once, instead of a chunk at a time. The gradients are the
-            same. It is faster and takes more memory. Retrieved memory, self forcing and other networks go by chunk.
-        max_memory_frames: A rollout retrieves from at most this many frames. Past that it forgets the chunk whose view
-            is most like an older one's. None keeps all, so that each step costs more than the last.
-        huber_delta: If given, training takes the pseudo-Huber loss of each latent pixel, which is linear past this
-            error. Where the squared error would blend two colours, this chooses the likelier.
+        perceptual: The perceptual metrics that `validate` and `test` report beside PSNR and SSIM. `resnet` is a
+            distance between ResNet-18 features, and `lpips` adds LPIPS to that. The networks are downloaded.
+        layerwise: Run the whole clip through each block at once, instead of chunk by chunk. The gradients are the same.
+            It is faster but takes more GPU memory. Retrieval, self forcing and other networks still run by chunk.
+        max_memory_frames: The most frames that a rollout keeps to retrieve from. Beyond that it evicts the chunk whose
+            view is most like an older one's. None keeps all frames, so each step costs more than the last.
+        huber_delta: If given, training uses the pseudo-Huber loss of each latent pixel, which is linear beyond this
+            error. Where the squared error would blend two colours, this loss picks the likelier one.
     """
 
     pipeline, can_be_pruned, precisions = "world", True, ("64-true", "bf16-true", "16-true")
@@ -212,7 +212,7 @@ class WorldModel(TrainingModule):
     # Fitting the network to its data.
 
     def adapt(self, summary: DataSummary) -> None:
-        """Shape the network for a data set, or check that a shaped one suits it. `Trainer` calls this for you."""
+        """Build the network's data-dependent layers, or check that existing ones fit. Setup calls this for you."""
         hp = self.options
         self.origin.require_same_datasets(summary.origin)
         if self.normalizer is None:
@@ -237,7 +237,7 @@ class WorldModel(TrainingModule):
         self.origin = self.origin.updated(summary.origin)
 
     def for_dataset(self, name: str | None) -> Self:
-        """This model as one of that data set alone, for rollouts. It takes that set's actions, and shares weights."""
+        """Return a model for rollouts on one of its data sets. It takes that set's actions, and shares the weights."""
         if (origin := self.origin.of_dataset(name)) is self.origin:
             return self
         model = shallow_copy(self)
@@ -263,12 +263,12 @@ class WorldModel(TrainingModule):
                 raise UserError(f"text_encoder is given, but the data has no text. {remedy}")
             if (reads or hp.caption_dropout) and trainer.is_global_zero:
                 warn(f"The data has no text, so every clip gets the empty prompt. {remedy}")
-        self.sampler()  # Guidance that cannot work fails now, and not at the first validation.
+        self.sampler()  # Invalid guidance settings fail now, and not at the first validation.
         if trainer.state.fn in ("validate", "test") and self.names_vae():
             self.scorer.load_distances(hp.perceptual)
 
     def _start_from(self, start: StartingWeights, summary: DataSummary | None) -> None:
-        """Queue the weights, which decide the network's sizes."""
+        """Resize the network to fit the initial weights, and queue them to be loaded after sharding."""
         if self.trainer.is_global_zero:
             start.warn_if_unsuited(self.options.prediction, summary.origin if summary else None)
         self.origin = self.origin.updated(start.origin)
@@ -287,7 +287,7 @@ class WorldModel(TrainingModule):
     # The frozen encoders.
 
     def codec(self, flag: str = "--model.vae") -> Codec:
-        """The VAE of the training cache. `flag` is how a message says to point to one that has moved."""
+        """Return the VAE that made the training latents. Errors suggest `flag` for locating a VAE that has moved."""
         return self.encoders.codec(self.origin, self.normalizer.inputs.channels, self.options.vae, flag).to(self.device)
 
     def embed(self, captions: Sequence[str]) -> dict[str, Tensor]:
@@ -301,7 +301,7 @@ class WorldModel(TrainingModule):
         return {"text": tokens.to(self.device), "text_mask": mask.to(self.device)}
 
     def with_text(self, batch: Any) -> Any:
-        """The batch with its captions embedded, unless it brings embeddings or the network reads no text."""
+        """Return the batch with its captions embedded, unless it already has `text` or the network takes no text."""
         reads = self.normalizer is None or self.normalizer.inputs.text_dim
         wanted = isinstance(batch, Mapping) and batch.get("caption") is not None and batch.get("text") is None
         return {**batch, **self.embed(batch["caption"])} if reads and wanted else batch
@@ -312,7 +312,7 @@ class WorldModel(TrainingModule):
         hp, clip, step = self.options, self.noised(self.network, batch, batch_idx, training=True), self.global_step
         seed = derive_seed(self.seed, "scored", step)
         total, share = self.training_pass.backpropagate(self.network, clip, step, seed, self.add_gradients)
-        # `finish_batch` divides by the share of frames that all ranks scored, so no chunk ever divides 0 by 0.
+        # `finish_batch` divides by the fraction of frames scored on all ranks, so no chunk ever divides 0 by 0.
         loss = total / share.clamp_min(1e-12)
         self.finish_batch({"loss": loss, "flow_loss": loss / (hp.flow_loss_weight or 1)}, weight=share)
 
@@ -327,7 +327,7 @@ class WorldModel(TrainingModule):
     # Sampling.
 
     def forward(self, batch: Mapping[str, Any], seed: int = 0) -> Tensor:
-        """Generate latents like the batch's [B,T,C,H,W] from its controls and its first given frames."""
+        """Generate latents shaped like the batch's `video` [B,T,C,H,W], from its controls and conditioning frames."""
         video = batch["video"]
         return torch.cat(list(self.rollout(video[:, : given_frames(batch)], video.shape[1], batch, seed=seed)), dim=1)
 
@@ -341,15 +341,15 @@ class WorldModel(TrainingModule):
         guidance: float | None = None,
         seed: int = 0,
     ) -> Iterator[Tensor]:
-        """Continue a clip, yielding its latents [B,t,C,H,W] a chunk at a time, the given frames first.
+        """Continue a clip, yielding its latents [B,t,C,H,W] a chunk at a time, starting with the given frames.
 
         Args:
             given: The clip's first latents [B,G,C,H,W], usually one frame.
-            frames: The length of the whole clip.
+            frames: The length of the whole clip, in latent frames.
             controls: `action`, `w2c`, `caption` and the like for all `frames`, as in `WorldBatch`.
             steps: Euler steps for each chunk, by default `sampling_steps`.
-            guidance: By default the model's.
-            seed: Decides the first row's noise. Each further row takes the next seed.
+            guidance: The scale of classifier-free guidance, by default the model's.
+            seed: The noise seed. Sample i of the batch uses `seed + i`.
         """
         sampler = self.sampler(steps, guidance)
         require_at_least(1, frames=frames, **{"the number of given frames": given.shape[1]})
@@ -359,13 +359,13 @@ class WorldModel(TrainingModule):
         yield from sampler.run(state, given, frames, normalized)
 
     def sampler(self, steps: int | None = None, guidance: float | None = None) -> Sampler:
-        """What advances a rollout by a chunk, with the averaged weights if there are any."""
+        """Return a `Sampler` that generates one chunk at a time. It uses the EMA if there is one."""
         if self.normalizer is None:
             raise UserError("This model has not met any data yet. Train it, or use WorldModel.from_pretrained.")
         return Sampler.of(self.ema or self.network, self.flow, self.normalizer, self.options, steps, guidance)
 
     def decoding(self, flag: str = "--model.vae") -> Decoding:
-        """How this model's latents become pictures."""
+        """Return the `Decoding` that turns this model's latents into video frames."""
         return Decoding(self.codec(flag), self.origin, self.options.keep_detail)
 
     # Evaluation.
@@ -377,7 +377,7 @@ class WorldModel(TrainingModule):
         return bool(self.options.vae or self.origin.vae)
 
     def validates_in_pixels(self) -> bool:
-        """A VAE that is out of reach does not stop training."""
+        """Return whether validation decodes rollouts. If the VAE cannot be loaded, training goes on without that."""
         if not (self.options.val_rollout_clips and self.names_vae()):
             return False
         try:
@@ -399,7 +399,7 @@ class WorldModel(TrainingModule):
         self.evaluation = self.scorer.finish(means, self.origin)
         self.report = self.evaluation.report() if self.trainer.testing else self.report
         if self.trainer.state.fn == "fit":
-            self.encoders.leave_device()  # Training needs its memory more.
+            self.encoders.leave_device()  # Free the VAE's GPU memory for training.
         return means
 
     # Checkpoints.

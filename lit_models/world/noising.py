@@ -1,4 +1,4 @@
-"""From a batch to what a step runs on: the clip as context, and its chunks with their noise."""
+"""Preparing a batch for a training step: the clip as context, and its chunks with their noise."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class NoisedClip(NamedTuple):
 
 @dataclass(frozen=True)
 class Noising:
-    """The attributes after `flow` are `WorldModel`'s arguments of the same names, and apply only in training."""
+    """Normalises, augments and noises a batch. Fields after `flow` are `WorldModel`'s, and apply only in training."""
 
     flow: Flow
     caption_dropout: float = 0.0
@@ -50,7 +50,7 @@ class Noising:
             if mask is not None:
                 generate &= mask.bool()
 
-        # The order of the draws is fixed, and one that is not needed is not made, so that released runs resume exactly.
+        # The order of the draws is fixed and unneeded ones are skipped, so runs of earlier releases resume exactly.
         shapes: dict[str, Any] = {"level": (size, frames), "noise": clean.shape, "memory_level": (size, frames)}
         shapes |= {"dropout": (size, 2)} | ({"memory_noise": clean.shape} if flow.memory_noise else {})
         shapes |= {"jitter": (size, 2, channels)} if self.latent_jitter else {}

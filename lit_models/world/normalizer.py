@@ -1,4 +1,4 @@
-"""The statistics that bring a batch to the scale that the network trained on."""
+"""Normalising a batch with the statistics of the training data."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,10 +29,10 @@ class Normalizer(nn.Module):
                 mean = statistics.get(f"{name}_mean", torch.zeros(size)).float()
                 std = statistics.get(f"{name}_std", torch.ones(size)).float()
                 self.register_buffer(f"{name}_mean", mean.clone())
-                # A dimension that was constant in training would blow up as soon as it moved.
+                # A dimension that was constant in training would otherwise blow up as soon as it changed.
                 self.register_buffer(f"{name}_std", torch.where(std > 1e-6, std, 1.0))
         if inputs.cameras:
-            # PRoPE's products grow with the distances between cameras, and bf16 loses the small ones beside them.
+            # PRoPE's products grow with the distances between cameras, and large ones swamp the small ones in bf16.
             self.register_buffer("camera_scale", statistics.get("camera_scale", torch.ones(())).float().clone())
         if inputs.text_dim:
             self.register_buffer(
@@ -70,7 +70,7 @@ class Normalizer(nn.Module):
         return latents * self.latent_std[:, None, None] + self.latent_mean[:, None, None]
 
     def controls(self, batch: Mapping[str, Any]) -> Controls:
-        """Check a `WorldBatch`, and take the controls that the network uses. No action is the mean, or label 0."""
+        """Check a `WorldBatch` and return its normalised controls. A missing action becomes the mean, or label 0."""
         self.check(Inputs.of(batch))
         action: Any = None
         if self.inputs.action_dim:

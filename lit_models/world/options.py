@@ -1,4 +1,4 @@
-"""What `WorldModel` refuses among its arguments, before any data is read."""
+"""Validating `WorldModel`'s arguments before any data is read."""
 
 from typing import Any, get_args
 

@@ -9,12 +9,12 @@ from .cameras import Steps
 
 DEFAULT_FPS = 16.0
 _MEANING = ("mode", "height", "width", "views", "action_keys", "frame_stride")
-"""A cache's settings that decide what its numbers mean to a trained model."""
+"""The latent cache's settings that must match between a trained model and its data."""
 _PLACES = ("cache", "dataset_root")
 
 
 class EncoderRecord(TypedDict, total=False):
-    """A frozen encoder as a cache's header names it. The fingerprint is None for another tool's cache."""
+    """A frozen encoder as a latent cache's header records it. The fingerprint is None for a third-party cache."""
 
     name: str
     fingerprint: str | None
@@ -30,35 +30,35 @@ class TextRecord(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class DataOrigin:
-    """What a checkpoint keeps about its data. A field is None where it is not known, as with a user's own loader.
+    """What a checkpoint records about its training data. Unknown fields are None, as with a user's own loader.
 
     Attributes:
-        cache: The cache folder. It is None for the built-in room too.
+        cache: The latent cache's folder. It is also None for the built-in room data.
         dataset_root: The data set that the cache was made from.
-        built_in: `rooms` where that is the built-in data with a new room for each episode.
+        built_in: `rooms` for the built-in data that has a new room in each episode.
         mode: Whether the VAE encoded each frame alone, or each episode causally.
-        height: Of the encoded picture.
-        width: Of the encoded picture.
+        height: The height of the frames that were encoded.
+        width: The width of the frames that were encoded.
         grid: A latent's height and width.
-        views: The cameras in the picture.
-        fps: The data set's frames a second.
-        frame_stride: The model sees every n-th of those frames.
+        views: The names of the cameras that are tiled into each frame.
+        fps: The data set's frame rate.
+        frame_stride: The model sees every n-th frame of the data set.
         vae: The VAE that made the latents.
         text: The encoder and the tokenizer that made the text embeddings.
         episodes: How many episodes the cache has.
-        trained_on: The episodes that were trained on whole.
-        held_out: The episodes that are scored: the test's first, then the validation's.
+        trained_on: The episodes that were used in full for training.
+        held_out: The evaluation episodes: those for testing, and then those for validation.
         action_keys: The data set's columns that make an action.
         action_names: The data set's name for each dimension, which an export records.
-        action_low: Each dimension's lowest value in the training episodes, for one of the data set's rows.
-        action_high: Its highest value.
+        action_low: The minimum of each action dimension in the training episodes, for one row of the data set.
+        action_high: The maximum of each action dimension.
         labels: The action labels that occur in the training episodes.
         pose_steps: The camera's typical move and turn in a latent frame.
-        intrinsic: The first training episode's camera matrix, divided by the picture's width and height.
-        sized_by: The starting weights that decided the network's sizes.
-        datasets: For a model of several caches, each one's own record and `inputs`, by name. The other fields then
-            hold only what they have in common.
-        dataset_name: Which of those this is the record of.
+        intrinsic: The first training episode's camera intrinsics, divided by the image width and height.
+        sized_by: The name of the initial weights that determined the network's sizes.
+        datasets: For a model of several data sets, each one's own record and `inputs`, by name. The other fields then
+            hold only what the data sets have in common.
+        dataset_name: The name of the data set, if this is one of the records in `datasets`.
         other: Whatever else the cache's header or the checkpoint holds.
     """
 
@@ -96,17 +96,17 @@ class DataOrigin:
         return cls(**known, other={key: value for key, value in stored.items() if key not in names})
 
     def to_dict(self) -> dict[str, Any]:
-        """The known fields as plain data. Built-in data is known to have no place on the disk."""
+        """Return the known fields as plain data. For built-in data, the paths are kept as an explicit None."""
         places = _PLACES if self.mode is not None else ()
         known = {key: value for key, value in vars(self).items() if value is not None or key in places}
         return known.pop("other") | known
 
     def updated(self, newer: "DataOrigin") -> Self:
-        """This record, with whatever the newer one knows in place of its own."""
+        """Return this record with each field that is known in `newer` overwritten."""
         return self.from_dict(self.to_dict() | newer.to_dict())
 
     def of_dataset(self, name: str | None) -> Self:
-        """The record of one of a model's data sets. A model of one needs no name."""
+        """Return the record of one data set. A model with a single data set needs no name."""
         names = list(self.datasets or ())
         if name in (None, self.dataset_name) and not names:
             return self
@@ -132,7 +132,7 @@ class DataOrigin:
 
     @property
     def time_stride(self) -> int:
-        """Pictures for each latent after the first."""
+        """The number of decoded frames for each latent after the first."""
         return self.vae["time_stride"] if self.causal and self.vae else 1
 
     @property
@@ -142,7 +142,7 @@ class DataOrigin:
 
     @property
     def picture_fps(self) -> float:
-        """The rate of the pictures that latents decode to."""
+        """The frame rate of the decoded video."""
         return (self.fps or DEFAULT_FPS) / (self.frame_stride or 1)
 
     @property
@@ -150,7 +150,7 @@ class DataOrigin:
         return Steps(*self.pose_steps or ())
 
     def pictures(self, latents: int) -> int:
-        """How many pictures that many latents decode to."""
+        """Return the number of frames that this many latents decode to."""
         return 1 + (latents - 1) * self.time_stride
 
     def require_same_datasets(self, data: "DataOrigin") -> None:
@@ -189,7 +189,7 @@ class DataOrigin:
                 )
 
     def warn_if_not_held_out(self, trained: "DataOrigin") -> None:
-        """This is the data that is about to be scored, and `trained` the data that the model learnt from."""
+        """Warn if any of this data's evaluation episodes were among the training episodes of `trained`."""
         for name in (self.datasets or {}).keys() & (trained.datasets or {}).keys():
             self.of_dataset(name).warn_if_not_held_out(trained.of_dataset(name))
         if self.cache == trained.cache and (seen := set(self.held_out or ()) & set(trained.trained_on or ())):

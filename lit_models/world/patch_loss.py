@@ -1,4 +1,4 @@
-"""A squared error that forgives a small displacement.
+"""A squared error that tolerates small displacements.
 
 Where it is unsure of an object's exact place, a network lowers the plain squared error by blurring the object. Here
 each patch of the truth is compared with the prediction's most similar patch nearby, so a sharp object that is a pixel
@@ -13,11 +13,11 @@ from torch import Tensor
 from ..core.precision import no_autocast
 
 RADIUS, PATCH = 2, 7
-"""How far a patch may lie from its place along each axis, and its side, in latent pixels."""
+"""The search radius along each axis, and the side of a patch, in latent pixels."""
 
 
 def patch_errors(prediction: Tensor, truth: Tensor) -> Tensor:
-    """The mean squared error [N] of frames [N,C,H,W], with each true pixel met by the centre of its best match."""
+    """Return the MSE [N] of frames [N,C,H,W], comparing each true pixel with the centre of its best-matching patch."""
     (height, width), offsets = truth.shape[2:], 2 * RADIUS + 1
     padded = F.pad(prediction, (RADIUS,) * 4, mode="replicate")
     rows, columns = (torch.arange(side, device=truth.device) for side in (height, width))

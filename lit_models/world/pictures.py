@@ -1,4 +1,4 @@
-"""From a user's camera frames to the picture that a world model was trained on, and back to bytes."""
+"""Preprocessing a user's camera frames as in training, and converting generated frames back to uint8."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -70,8 +70,8 @@ def _checked(frames: Any, name: str) -> np.ndarray:
 
 
 def as_trained(cameras: list[np.ndarray], views: list[str] | None, size: tuple[int, int]) -> Tensor:
-    """Resize and compose the cameras' frames as a cache does, to [T,3,H,W] in [-1,1]."""
-    # A picture of exactly the model's size is taken for a composite, such as the model's own output.
+    """Resize and tile the cameras' frames as they are for a latent cache, giving [T,3,H,W] in [-1,1]."""
+    # An image of exactly the model's size is assumed to be tiled already, such as the model's own output.
     if len(cameras) < len(views or ()) and cameras[0].shape[1:3] != size:
         raise UserError(
             f"This model sees the cameras {', '.join(views or ())} in one picture. Give a dictionary with a frame of "
@@ -82,7 +82,7 @@ def as_trained(cameras: list[np.ndarray], views: list[str] | None, size: tuple[i
 
 @torch.no_grad()
 def encode(codec: Codec, frames: Tensor, causal: bool) -> Tensor:
-    """Frames [T,3,H,W] to latents [1,t,C,h,w], rounded as a cache stores them."""
+    """Encode frames [T,3,H,W] to latents [1,t,C,h,w], rounded to float16 as in a latent cache."""
     if causal:
         return codec.encode_piece(frames.transpose(0, 1)[None], {}).transpose(1, 2).half().float()
     return torch.cat([codec.encode_frames(some) for some in frames.split(16)])[None].half().float()

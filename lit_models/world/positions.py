@@ -13,7 +13,7 @@ from ..core.precision import at_least_float32, no_autocast
 def rope_angles(grid: tuple[int, int, int], head_dim: int, like: Tensor) -> Tensor:
     """Each token's rotation of each channel pair, [tokens,1,head_dim/2], for tokens ordered by frame, row, column.
 
-    They are computed on demand, with time counted from the window's start, so no rollout outgrows a table.
+    The angles are computed on demand, with time counted from the window's start, so a rollout has no length limit.
     """
     side = 2 * (head_dim // 6)
     parts = []
@@ -38,7 +38,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 
 
 def token_mask(mask: Tensor | None, cached: int, per_frame: int) -> Tensor | None:
-    """From a mask over frames [B,T,T] to one over tokens [B,1,queries,keys]. All tokens see the `cached` frames."""
+    """Expand a frame mask [B,T,T] to a token mask [B,1,queries,keys]. All tokens attend to the `cached` frames."""
     if mask is None:
         return None
     mask = mask[:, :, None, :, None].expand(-1, -1, per_frame, -1, per_frame).flatten(3).flatten(1, 2)
@@ -46,12 +46,15 @@ def token_mask(mask: Tensor | None, cached: int, per_frame: int) -> Tensor | Non
 
 
 def without_padding(real: Tensor | None) -> Tensor | None:
-    """Padding comes last, so no real frame has any in its memory. Padding itself sees all, to stay finite."""
+    """Return a mask that hides padding frames from real ones. Padding attends to everything, to avoid NaN.
+
+    Padding comes last in a clip, so the KV cache of a real frame never holds any.
+    """
     return None if real is None else real[:, None, :] | ~real[:, :, None]
 
 
 def rigid_inverse(matrices: Tensor) -> Tensor:
-    """Invert rotations with translations [...,4,4]. `torch.linalg.inv` would wait for the host."""
+    """Invert rigid transforms [...,4,4]. `torch.linalg.inv` would synchronise with the host."""
     rotation = matrices[..., :3, :3].mT
     top = torch.cat([rotation, -rotation @ matrices[..., :3, 3:]], dim=-1)
     return torch.cat([top, matrices[..., 3:, :]], dim=-2)
@@ -65,7 +68,7 @@ class Projections(NamedTuple):
 
     @classmethod
     def of(cls, w2c: Tensor, intrinsic: Tensor, centre: int) -> Self:
-        """Take frame `centre`'s camera as the world's origin. Attention sees only PᵢPⱼ⁻¹, but bf16 sees their size."""
+        """Use frame `centre`'s camera as the origin. Attention depends only on PᵢPⱼ⁻¹, but bf16 needs small values."""
         with no_autocast(w2c.device):
             w2c = at_least_float32(w2c)
             w2c = w2c @ rigid_inverse(w2c[:, centre, None])
@@ -84,7 +87,7 @@ def transform(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 def block_diagonal(matrices: Tensor, width: int) -> Tensor:
-    """Products of width 4 waste most of a vector unit, so several groups of a token's `width` channels go at once."""
+    """Repeat 4×4 matrices along a block diagonal, because products of width 4 waste most of a vector unit."""
     eye = torch.eye(math.gcd(4, width // 4), device=matrices.device, dtype=matrices.dtype)
     return (eye[:, None, :, None] * matrices.mT[..., None, :, None, :]).flatten(-2).flatten(-3, -2)
 

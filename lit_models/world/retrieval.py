@@ -1,4 +1,4 @@
-"""Choosing by camera pose which earlier frames a chunk remembers, and which to forget."""
+"""Choosing by camera pose which earlier frames go into a chunk's KV cache, and which to evict."""
 
 from typing import Literal, NamedTuple
 
@@ -13,12 +13,15 @@ from .warping import covered
 
 COVERING_FRAMES, GRID = 2, 8
 GOOD_ENOUGH = 0.6
-"""The oldest frame that adds this share of what the best one would is taken, since later ones are copies of copies."""
+"""Pick the oldest frame with at least this fraction of the best coverage, since later frames accumulate errors."""
 
 
 class Retrieval(NamedTuple):
-    """The attributes but the last are `WorldModel`'s `recent_chunks`, `overlap_radius`, `memory_selection` and
-    `max_memory_frames`. With `latest_only`, as many of the latest chunks take the chosen ones' place, as a control."""
+    """Selects the earlier frames that a chunk attends to.
+
+    The first four fields are `WorldModel`'s `recent_chunks`, `overlap_radius`, `memory_selection` and
+    `max_memory_frames`. `latest_only` is a baseline that takes the same number of latest chunks instead.
+    """
 
     recent: int
     radius: float
@@ -27,7 +30,7 @@ class Retrieval(NamedTuple):
     latest_only: bool = False
 
     def choose(self, controls: Controls, chunks: list[slice], size: int) -> tuple[slice | Tensor, list[int]]:
-        """The frames that the last of these chunks remembers, and their chunks' sizes."""
+        """Return the frames that the last of these chunks attends to, and the sizes of their chunks."""
         first, target, index = chunks[0], chunks[-1], len(chunks) - 1
         w2c, intrinsic = controls.w2c, controls.intrinsic
         assert w2c is not None
@@ -52,7 +55,7 @@ class Retrieval(NamedTuple):
         return torch.cat([numbers[:, first], best, numbers[:, recent:]], dim=1), sizes
 
     def _by_coverage(self, w2c: Tensor, intrinsic: Tensor) -> Tensor:
-        """Greedily, the frames that show the most of the last frame's view, and then the latest. Some may repeat."""
+        """Greedily pick the frames that cover most of the last frame's view, then add the latest. Some may repeat."""
         count = w2c.shape[1] - 1
         latest = torch.arange(count - COVERING_FRAMES - self.recent, count, device=w2c.device).clamp_min(0)
         latest = latest.expand(len(w2c), -1)
@@ -70,7 +73,7 @@ class Retrieval(NamedTuple):
         return torch.cat([torch.stack(chosen, dim=1), latest[:, COVERING_FRAMES:]], dim=1)
 
     def kept(self, w2c: Tensor, chunks: list[slice]) -> Tensor | None:
-        """Past the capacity, all frames [B,T] but the chunk whose view is most like an older one's. Otherwise None."""
+        """Return the frames [B,T] left after evicting the chunk most like an older one, or None if within capacity."""
         frames, size = w2c.shape[1], chunks[-1].stop - chunks[-1].start
         if self.capacity is None or frames <= self.capacity or len(chunks) < self.recent + COVERING_FRAMES + 2:
             return None
@@ -85,7 +88,7 @@ class Retrieval(NamedTuple):
 
 
 def _distances(w2c: Tensor) -> Tensor:
-    """From each camera [B,T] to the last."""
+    """Return the distance from each camera [B,T] to the last one."""
     with no_autocast(w2c.device):
         centres = rigid_inverse(w2c)[..., :3, 3]
         return (centres - centres[:, -1:]).norm(dim=-1)

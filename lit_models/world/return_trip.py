@@ -1,4 +1,4 @@
-"""Scoring whether a model finds a place again after it has looked away, and keeps what it invented meanwhile."""
+"""Metrics of spatial consistency: whether a model reproduces real and generated views after it has looked away."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,10 +15,10 @@ TURNS, MOVES = 14, 2
 _FAR, _BACK = TURNS + MOVES, 2 * TURNS + MOVES
 RETURN = range(_BACK - 4, _BACK + 1)
 FIRST_VISIT, SECOND_VISIT = range(_FAR, _FAR + 3), range(_BACK + TURNS, _BACK + TURNS - 3, -1)
-"""The numbers of the latents that are scored. The two visits are from the same three poses."""
+"""The indices of the latents that are scored. The two visits have the same three camera poses."""
 
 Rollouts = Callable[[Mapping[str, Any]], dict[str, Tensor]]
-"""A batch's generated latents by their scores' suffix: none, and `_window` for those with retrieval off."""
+"""Generates a batch's latents, keyed by metric suffix: "" for the model, and `_window` with retrieval off."""
 
 
 def trip_labels(to_the_right: bool) -> list[int]:
@@ -27,19 +27,22 @@ def trip_labels(to_the_right: bool) -> list[int]:
 
 
 def _psnr(video: Tensor, truth: Tensor, share: Tensor | None = None) -> Tensor:
-    """Of frames [B,T,3,H,W] in [-1,1], each weighted by its `share` [B,T]."""
+    """Return the PSNR of clips [B,T,3,H,W] in [-1,1], with each frame weighted by its `share` [B,T]."""
     errors = ((video.float().clamp(-1, 1) - truth.float().clamp(-1, 1)) / 2).square().mean(dim=(2, 3, 4))
     return to_psnr(errors.mean(dim=1) if share is None else (errors * share).sum(dim=1))
 
 
 def _steps(video: Tensor) -> Tensor:
-    """The differences between each clip's neighbouring pixels, ascending: [B,N]."""
+    """Return the absolute differences between each clip's neighbouring pixels, in ascending order, [B,N]."""
     steps = (video.float().clamp(-1, 1).diff(dim=axis).abs().mean(dim=2).flatten(1) for axis in (3, 4))
     return torch.cat(list(steps), dim=1).sort(dim=1).values
 
 
 def texture(video: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-    """The strongest 5% of those differences over the truth's, and the mean of the weaker half in 8-bit levels."""
+    """Return sharpness and noise, measured on the differences between neighbouring pixels.
+
+    Sharpness is the mean of the top 5% relative to the truth's. Noise is the mean of the lower half, in 8-bit levels.
+    """
     ours, theirs = _steps(video), _steps(truth)
     strongest, half = -max(1, ours.shape[1] // 20), ours.shape[1] // 2
     sharpness = ours[:, strongest:].mean(dim=1) / theirs[:, strongest:].mean(dim=1).clamp_min(1e-3)
@@ -51,7 +54,7 @@ def _decoded(latents: Tensor, batch: Mapping[str, Any], decoding: Decoding) -> T
 
 
 def score_returns(batch: Mapping[str, Any], rollouts: Rollouts, decoding: Decoding) -> tuple[dict[str, Tensor], Tensor]:
-    """Each clip's scores [B], and whether it counts [B], for a batch with a `return_trip` or a `return_mask`."""
+    """Return each clip's metrics [B] and whether it counts [B], for a batch with `return_trip` or `return_mask`."""
     first = batch["pixels"][:, :1]
     if "return_trip" not in batch:
         mask = batch["return_mask"] & batch["pixel_mask"]

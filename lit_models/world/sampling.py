@@ -1,4 +1,4 @@
-"""Sampling a clip one chunk at a time, with all that it has to remember in an explicit state."""
+"""Sampling a clip one chunk at a time, with the KV cache and the context in an explicit state."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,10 +22,10 @@ class SamplerState(NamedTuple):
     """All that the next chunk depends on. A step makes a new state, so one state can be continued twice.
 
     Attributes:
-        seeds: Each row's. A chunk's noise is a function of the seed and the chunk's position.
-        position: How many frames there have been.
+        seeds: One seed for each sample. A chunk's noise depends only on the seed and the chunk's position.
+        position: The number of frames so far.
         kv_cache: The KV cache that the latest chunk attended to.
-        context: The frames that are not in it yet: the latest chunk, or where memory is retrieved, all of them.
+        context: The frames that the next KV cache is built from: the latest chunk, or with retrieval all kept frames.
     """
 
     seeds: tuple[int, ...]
@@ -34,7 +34,7 @@ class SamplerState(NamedTuple):
     context: Context | None = None
 
     def repeated(self, count: int) -> "SamplerState":
-        """Each row `count` times, noise included, to continue it in several ways at once."""
+        """Repeat each sample and its seed `count` times, to continue it in several ways at once."""
 
         def repeat(values: Tensor) -> Tensor:
             return values.repeat_interleave(count, dim=0)
@@ -48,15 +48,15 @@ class SamplerState(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
-    """Denoises each chunk by Euler's method. Latents come and go as the VAE has them.
+    """Denoises each chunk by Euler's method. It takes and returns latents in the VAE's scale, not standardised.
 
     Attributes:
         network: The denoiser.
-        flow: How it was trained to read noise and memory.
-        normalizer: The scale that it was trained on.
+        flow: The chunking and noise settings that the network was trained with.
+        normalizer: The statistics of the training data.
         sigmas: The noise levels, from 1 to 0.
-        guidance: The scale of classifier-free guidance. Unless it is 1, the network runs every row twice.
-        null_condition: Whether the second of those runs lacks the text, and whether it lacks actions and cameras.
+        guidance: The scale of classifier-free guidance. Unless it is 1, the network runs every sample twice.
+        null_condition: Whether the unconditional run drops the text, and whether it drops actions and cameras.
     """
 
     network: nn.Module
@@ -70,11 +70,11 @@ class Sampler:
     def of(
         cls, network: nn.Module, flow: Flow, normalizer: Normalizer, hp: Any, steps: int | None, guidance: float | None
     ) -> Self:
-        """`hp` are the model's arguments, which `steps` and `guidance` override."""
+        """Build a sampler from the model's hyperparameters `hp`, which `steps` and `guidance` override."""
         inputs, guidance = normalizer.inputs, hp.guidance if guidance is None else guidance
         require_at_least(1, steps=steps)
         require_at_least(0, guidance=guidance)
-        # Wan learnt the empty prompt in its own training.
+        # Wan's weights were already pretrained with the empty prompt.
         is_wan = isinstance(network, WorldTransformer) and network.text_tokens
         text = bool(inputs.text_dim and (hp.caption_dropout or is_wan))
         actions = bool(hp.action_dropout and (inputs.action_dim or inputs.action_labels or inputs.cameras))
@@ -84,13 +84,13 @@ class Sampler:
         return cls(network, flow, normalizer, sigmas, guidance, (text, actions))
 
     def without_retrieval(self) -> Self:
-        """The same, with the latest frames in place of the retrieved ones."""
+        """Return a copy that attends to the latest frames instead of the retrieved ones, as a baseline."""
         chunking = self.flow.chunking
         retrieval = chunking.retrieval and chunking.retrieval._replace(latest_only=True)
         return replace(self, flow=replace(self.flow, chunking=replace(chunking, retrieval=retrieval)))
 
     def run(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> Iterator[Tensor]:
-        """Each chunk of a clip of this many frames. FSDP2 gathers the weights once for all, if they fit."""
+        """Yield each chunk of a clip of this many frames. FSDP2 all-gathers the weights only once, if they fit."""
         with keep_unsharded(units_that_fit(self.network)):
             for chunk in self.flow.chunking.cut(frames):
                 latents, state = self.step(state, given[:, chunk], chunk.stop - chunk.start, controls.frames(chunk))
@@ -101,17 +101,17 @@ class Sampler:
         """The next chunk [B,frames,C,H,W], and the state after it.
 
         Args:
-            state: The state before it.
-            given: The chunk's first latents [B,G,C,H,W], where these are known. G may be 0, or all of them.
+            state: The state before the chunk.
+            given: The chunk's conditioning latents [B,G,C,H,W]. G may be anything from 0 to `frames`.
             frames: The chunk's length.
-            controls: Its normalised controls.
+            controls: The chunk's normalised controls.
         """
         flow, known = self.flow, given.shape[1]
         given = self.normalizer.standardize(given)
         generate = (torch.arange(frames, device=given.device) >= known).expand(len(given), -1)
         controls = self._with_null_condition(controls, given)
         chunks = flow.chunking.next_kv_cache(self.network, state.kv_cache, state.context, controls, frames)
-        if isinstance(state.kv_cache, ReusedKVCache):  # The clean pass was its last use, unless the state was forked.
+        if isinstance(state.kv_cache, ReusedKVCache):  # Free the scratch data. Only a forked state would use it again.
             state.kv_cache.scratch = None
         kv_cache = ReusedKVCache(chunks)
 
@@ -130,10 +130,10 @@ class Sampler:
             x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
 
         remembered, timestep = x, x.new_full(generate.shape, flow.clean_timestep)
-        if flow.memory_noise is not None:  # Memory gets the least noise that training gave it.
+        if flow.memory_noise is not None:  # Context frames get the lowest noise level seen in training.
             remembered = torch.where(per_frame(generate), torch.lerp(x, context_noise, flow.memory_noise[0]), x)
             timestep[:, known:] = 1000 * flow.memory_noise[0]
-        # The chunk is encoded only when the next is asked for, so a rollout's last never is.
+        # A chunk is added to the KV cache only when the next is requested, so a rollout's last chunk never is.
         context = flow.chunking.extended(
             state.context, Context(self._repeat_for_guidance(remembered), self._repeat_for_guidance(timestep), controls)
         )
@@ -143,7 +143,7 @@ class Sampler:
         return values if self.guidance == 1 else torch.cat([values, values])
 
     def _with_null_condition(self, controls: Controls, given: Tensor) -> Controls:
-        """Under guidance each row twice, the second time without whatever training sometimes left out."""
+        """With guidance, double the batch, and drop from its second half the conditions that training dropped out."""
         if self.guidance == 1:
             return controls
         text, actions = self.null_condition

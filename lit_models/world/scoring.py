@@ -1,4 +1,4 @@
-"""Scoring rollouts in pixels, beside controls that show what the score is worth."""
+"""PSNR and SSIM of decoded rollouts, and PSNR of the baselines that they are compared with."""
 
 from collections.abc import Mapping
 
@@ -20,12 +20,12 @@ def score_clip(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Score one clip's frames [T,3,H,W] in [-1,1], where `scored` [T] is True.
 
-    The squared error is averaged over the clip before it becomes dB. Frame by frame, a moment at which nothing moves
-    would give the repeated first frame 80 dB.
+    The squared error is averaged over the clip before it is converted to dB. With per-frame PSNR, a moment without
+    motion would give the repeated-first-frame baseline 80 dB.
 
     Args:
-        videos: The rollout under "psnr", and each control under its own key.
-        truth: What really happened.
+        videos: The rollout under "psnr", and each baseline under its own key.
+        truth: The ground-truth frames.
         scored: False for given frames and padding.
 
     Returns:

@@ -1,7 +1,8 @@
-"""Training on the network's own outputs, so that it learns to mend the errors that a rollout feeds back to it.
+"""Training on the network's own outputs, so that it learns to correct the errors that a rollout feeds back to it.
 
-A chunk's memory is the clean latents that the network predicted for the chunks before it, as in DIAMOND (Alonso et al.,
-2024, arXiv 2405.12399). Gradients are cut at a random place, as in Self Forcing (Huang et al., 2025, arXiv 2506.08009).
+A chunk's context is the clean latents that the network predicted for the chunks before it, as in DIAMOND (Alonso et
+al., 2024, arXiv 2405.12399). Gradients are truncated at a random chunk, as in Self Forcing (Huang et al., 2025, arXiv
+2506.08009).
 """
 
 import torch
@@ -14,7 +15,7 @@ from .noising import NoisedClip
 
 
 def scored_frames(clip: NoisedClip, chunks: int | None, draw: int) -> slice:
-    """The frames of `chunks` consecutive predicted chunks, at the place that `draw` picks, or with None of all."""
+    """Return the frames of `chunks` consecutive predicted chunks, at a position set by `draw`. None takes all."""
     chunking = clip.denoise.flow.chunking
     predicted = [chunk for chunk in chunking.cut(clip.generate.shape[1]) if chunking.predicts(chunk, clip.context)]
     count = min(chunks or len(predicted), len(predicted))
@@ -25,7 +26,7 @@ def scored_frames(clip: NoisedClip, chunks: int | None, draw: int) -> slice:
 def self_forced_errors(network: nn.Module, clip: NoisedClip, scored: slice) -> Tensor:
     """Each sample's summed errors [B] over the `scored` frames. Those before them are predicted without gradients."""
     flow, truth = clip.denoise.flow, clip.context
-    # A prediction keeps the noise that the true frame would have had in memory.
+    # A predicted frame keeps the noise that `memory_noise` gave the true context frame.
     signal = 1 - truth.timestep / 1000 if flow.memory_noise else torch.ones_like(truth.timestep)
     kv_cache: list[KVCache] = []
     context: Context | None = None

@@ -1,4 +1,4 @@
-"""A trained world model that is stepped like a simulator: pictures and raw actions in, pictures out."""
+"""A trained world model that is stepped like a simulator: it takes frames and raw actions, and returns frames."""
 
 import copy
 from collections.abc import Mapping, Sequence, Sized
@@ -25,15 +25,15 @@ Rows = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class _EpisodeState:
-    """A batch of rollouts between two steps. Only the decoder changes when it is used.
+    """The state of a batch of rollouts between two steps. Only the decoder is mutated in use.
 
     Attributes:
         sampler: The sampler's state.
         decoder: The VAE's state.
-        waiting: Given latents [B,G,C,h,w] that do not fill a chunk, and so begin the next one.
-        waiting_controls: Their controls, [B,G,...].
-        w2c: Where each camera is, [B,4,4] in float64.
-        text: The embedded prompt, for one row.
+        waiting: Conditioning latents [B,G,C,h,w] that do not fill a chunk, and so begin the next one.
+        waiting_controls: The controls of those latents, [B,G,...].
+        w2c: Each rollout's current world-to-camera matrix, [B,4,4] in float64.
+        text: The embedded prompt, with a batch size of 1.
     """
 
     sampler: SamplerState
@@ -51,18 +51,18 @@ class _EpisodeState:
 
 
 class Simulator:
-    """Steps a world model one chunk at a time. It resizes, encodes, lays out the actions, and decodes.
+    """Steps a world model one chunk at a time. It resizes and encodes frames, aligns actions, and decodes the output.
 
     Args:
         model: A trained `WorldModel`, on the device where it should run.
         steps: Euler steps for each chunk, by default the model's `sampling_steps`.
         guidance: The scale of classifier-free guidance, by default the model's.
-        dtype: bfloat16 or float16 runs the network in mixed precision. The weights and the VAE stay as they are.
-        dataset: Which robot to simulate, by its data set's name, for a model that was trained on several.
+        dtype: bfloat16 or float16 runs the network in mixed precision. The stored weights and the VAE are unchanged.
+        dataset: For a model that was trained on several data sets, the name of the one whose robot to simulate.
 
     Attributes:
-        starts: The beginnings of a few recorded episodes, which an export holds. Each has a `picture`, the raw
-            `actions` that followed it, its `prompt` and the number of its `episode`.
+        starts: The beginnings of a few recorded episodes, if loaded from an export. Each has a first frame `picture`,
+            the raw `actions` that followed it, a `prompt` and an `episode` index.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class Simulator:
     ) -> Self:
         """Load an export or a checkpoint straight to the device, with a transformer's blocks stored in `dtype`.
 
-        `vae`, `text_encoder` and `tokenizer` say where these are, if they moved.
+        `vae`, `text_encoder` and `tokenizer` give the paths of those components, if they have moved since training.
         """
         model, checkpoint = load_for_sampling(path, device, _low_precision(dtype), dataset)
         moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
@@ -110,39 +110,39 @@ class Simulator:
 
     @property
     def fps(self) -> float:
-        """The rate of the pictures that come out."""
+        """The frame rate of the generated video."""
         return self._origin.picture_fps
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """Their height and width. None if the checkpoint does not record it: a given picture then keeps its own."""
+        """The height and width of the frames. If the checkpoint lacks them, this is None and frames are not resized."""
         return self._size
 
     @property
     def rows_per_step(self) -> int:
-        """How many of the data set's rows, and so of its video frames, the next `step` takes."""
+        """The number of action rows that the next `step` takes, one for each video frame of the data set."""
         return self._new_latents(self._world) * self._origin.rows_per_latent
 
     @property
     def rows_per_chunk(self) -> int:
-        """The most rows that a step takes. Only the first step of some models takes fewer."""
+        """The number of action rows in a full chunk. Only the first step of some models takes fewer."""
         return self.model.chunking.size * self._origin.rows_per_latent
 
     @property
     def pictures_per_chunk(self) -> int:
-        """The most pictures that a step returns."""
+        """The number of frames that a step returns for a full chunk."""
         return self.model.chunking.size * self._origin.time_stride
 
     def reset(self, frames: Any, actions: Any = None, prompt: str | None = None, seed: int = 0) -> np.ndarray:
-        """Begin at a camera frame, and return it as the model sees it: uint8 [h,w,3].
+        """Start an episode from a camera frame, and return that frame as the model sees it: uint8 [h,w,3].
 
         Args:
-            frames: uint8 [H,W,3] of any size, or for several cameras a dictionary of those by name. Several
-                consecutive frames [T,H,W,3], at the data set's rate, also show the model how things are moving.
-                One of `starts` gives its picture and its prompt.
+            frames: A uint8 frame [H,W,3] of any size, or for several cameras a dictionary of frames by camera name.
+                Consecutive frames [T,H,W,3] at the data set's frame rate also show the model how things are moving. An
+                item of `starts` supplies both a frame and a prompt.
             actions: With several frames, the T − 1 rows of actions between them.
-            prompt: The text, for a model that reads it. By default the empty prompt.
-            seed: Decides the noise of every later step.
+            prompt: The prompt, for a model that takes text. By default the empty prompt.
+            seed: The seed of the noise in all later steps.
         """
         origin, model, stride = self._origin, self.model, self._origin.rows_per_latent
         if isinstance(frames, Start):
@@ -179,13 +179,13 @@ class Simulator:
         return finite_uint8(shown[0, -1])
 
     def step(self, action: Any = None, prompt: str | None = None) -> np.ndarray:
-        """Advance by one chunk, and return its pictures: uint8 [n,h,w,3], the newest last.
+        """Advance by one chunk, and return its frames in order: uint8 [n,h,w,3].
 
         Args:
-            action: Raw rows [rows_per_step,A] as in the data set, or one row [A] that is held. Row t is the action
-                taken after frame t is seen. A camera model takes a label or a word such as "w+left"; a model with
-                both takes a dictionary of "action" and "camera"; and one with neither takes None.
-            prompt: A new text, which holds from this step on.
+            action: Raw actions [rows_per_step,A] as in the data set, or one action [A] to repeat. Row t is the action
+                taken after frame t is seen. A camera model takes a label or a command such as "w+left". A model with
+                both takes a dictionary of "action" and "camera", and one with neither takes None.
+            prompt: A new prompt, which applies from this step on.
         """
         state = self._started()
         rows = self.action_reader.read(action, (), self.rows_per_step)
@@ -194,19 +194,19 @@ class Simulator:
         return pictures[0]
 
     def fork(self) -> Self:
-        """A copy that goes on independently, with the same noise to come. The two share the weights."""
+        """Return an independent copy that shares the weights and will draw the same noise."""
         other = copy.copy(self)
         other._world = self._world and self._world.repeated(1)
         return other
 
     def imagine(self, candidates: Any) -> np.ndarray:
-        """Try N sequences of actions in one batch, and return uint8 [N,n·steps,h,w,3]. The simulator is unchanged.
+        """Roll out N action sequences in one batch, and return uint8 [N,n·steps,h,w,3]. The simulator is unchanged.
 
-        Each candidate gets the pictures that stepping a `fork` would give.
+        Each candidate gets the same frames as stepping a `fork` would give.
 
         Args:
-            candidates: [N,steps,...], with each step's action as `step` takes it. Where the next step is a short
-                first one, give held actions or `rows_per_chunk` rows a step, of which it takes the first.
+            candidates: [N,steps,...], with each step's action as `step` takes it. Give each step one action to repeat,
+                or `rows_per_chunk` rows. A short first step uses only the first `rows_per_step` of them.
         """
         state, reader = self._started(), self.action_reader
         rows = reader.read(candidates, ("candidates", "steps"), self.rows_per_chunk, "array of candidates")
@@ -250,7 +250,7 @@ class Simulator:
         return chunking.size_at(state.sampler.position) - state.waiting.shape[1]
 
     def _advance(self, state: _EpisodeState, rows: Rows) -> tuple[np.ndarray, _EpisodeState]:
-        """One step of each rollout, by its rows [B,rows,...]."""
+        """Advance each rollout by one step, given its action rows [B,rows,...]."""
         count = self._new_latents(state)
         each = [
             self.action_reader.controls({key: values[row] for key, values in rows.items()}, count, w2c)
@@ -262,7 +262,7 @@ class Simulator:
         return finite_uint8(state.decoder(latents[:, -count:])), state
 
     def _sample(self, state: _EpisodeState, controls: Rows) -> tuple[Tensor, _EpisodeState]:
-        """Run the next chunk, which begins with the waiting latents. `controls` begin with theirs."""
+        """Sample the next chunk. It begins with `state.waiting`, and `controls` begin with those latents' controls."""
         model, size = self.model, self.model.chunking.size_at(state.sampler.position)
         batch = {key: as_tensor(values[:, :size]).to(model.device) for key, values in controls.items()}
         batch |= {key: values.expand(len(state.waiting), *values.shape[1:]) for key, values in state.text.items()}

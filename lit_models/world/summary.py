@@ -1,4 +1,4 @@
-"""What a world model learns about its data before training: from a data module, or from a user's first batch."""
+"""The shapes and statistics that a world model needs before training, from a data module or from the first batch."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class HasSummary(Protocol):
 
 @runtime_checkable
 class Adaptable(Protocol):
-    """A network whose first and last layers follow the data."""
+    """A network whose input and output layers are sized from the data."""
 
     def adapt(self, data: Inputs) -> Inputs:
         """Build those layers, and return the inputs that the network uses."""
@@ -56,7 +56,7 @@ def first_batch(trainer: Trainer) -> Any:
 
 
 def summarise_batch(batch: Mapping[str, Any], trainer: Trainer, empty_text: Tensor | None) -> DataSummary:
-    """What one batch tells about a user's own data."""
+    """Summarise a user's own data from one batch."""
     inputs, statistics = Inputs.of(batch), {} if empty_text is None else {"empty_text": empty_text}
     if inputs.action_labels and not 0 <= batch["action"].min() <= batch["action"].max() < ACTION_LABELS:
         raise UserError("An action label is 9·move + turn, from 0 to 80. For other numbers give vectors [B,T,A].")

@@ -1,4 +1,4 @@
-"""The three ways through a training clip: layer by layer, chunk by chunk, and on the network's own outputs."""
+"""The three ways to run a training clip: layer by layer, chunk by chunk, and with self forcing."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from .self_forcing import scored_frames, self_forced_errors
 
 @dataclass(frozen=True)
 class TrainingPass:
-    """The attributes after `chunking` are `WorldModel`'s arguments of the same names."""
+    """Runs a training clip. The fields after `chunking` are `WorldModel`'s arguments of the same names."""
 
     chunking: Chunking
     layerwise: bool = False
@@ -24,14 +24,14 @@ class TrainingPass:
     self_forcing_chunks: int | None = None
 
     def goes_layerwise(self, network: nn.Module) -> bool:
-        """Retrieved memory is encoded anew for each chunk, so it cannot."""
+        """Return whether the clip runs in one pass. Retrieval rules that out, as it rebuilds each chunk's KV cache."""
         able = "layout" in inspect.signature(type(network).forward).parameters
         return self.layerwise and able and self.chunking.retrieval is None
 
     def backpropagate(
         self, network: nn.Module, clip: NoisedClip, update: int, seed: int, backward: Callable[[Tensor], None]
     ) -> tuple[Tensor, Tensor]:
-        """Return the loss, as a mean over all of the batch's frames, and the share of those that it scores."""
+        """Backpropagate. Return the loss, averaged over all of the batch's frames, and the fraction that was scored."""
         scored = slice(None)
 
         def loss_of(errors: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class TrainingPass:
         def chunk_loss(frames: slice, kv_cache: Sequence[KVCache]) -> Tensor:
             return loss_of(clip.denoise(frames, kv_cache))
 
-        # Under FSDP2, what a forward pass runs last is what its backward pass needs first.
+        # The backward pass first needs the FSDP2 units that the forward pass ran last, so keep those unsharded.
         with keep_unsharded(fsdp_units(network)[-2:]):
             if self.self_forcing_start is not None and update >= self.self_forcing_start:
                 scored = scored_frames(clip, self.self_forcing_chunks, seed)
@@ -52,7 +52,7 @@ class TrainingPass:
         return total.detach(), clip.generate[:, scored].float().sum() / clip.generate.numel()
 
     def errors(self, network: nn.Module, clip: NoisedClip) -> Tensor:
-        """Each sample's sum over its generated frames, [B], given the true frames before them."""
+        """Return each sample's error summed over its generated frames, [B], with the true frames as context."""
         if self.goes_layerwise(network):
             return clip.denoise.layerwise(clip.context)
         zeros = clip.context.latents.new_zeros(len(clip.generate))

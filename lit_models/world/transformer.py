@@ -28,33 +28,33 @@ from .positions import Projections, rope_angles, token_mask, without_padding
 
 EPS = 1e-6
 MAX_STATIC_BYTES = 4 * 2**30
-"""The most memory for a position-encoded copy of the KV cache. A larger one is encoded a layer at a time, each step."""
+"""The size limit of a position-encoded copy of the KV cache. A larger cache is encoded again in each layer and step."""
 
 
 class WorldTransformer(nn.Module):
-    """Denoises one chunk of latent frames, given the keys and values of earlier clean chunks.
+    """A diffusion transformer that denoises one chunk of latent frames, given the KV cache of earlier clean chunks.
 
     The arguments that default to None are taken from the data when training starts.
 
     Args:
         num_layers: Transformer blocks.
         num_attention_heads: Heads in a block.
-        attention_head_dim: A head's width, a multiple of 4.
+        attention_head_dim: The width of each head, a multiple of 4.
         ffn_dim: Width of the feed-forward layers.
-        patch_size: A token's height and width in latent pixels. A grid that it does not divide is padded.
-        freq_dim: Width of the timestep's sinusoid.
-        label_embedding: An action label enters through a lookup table, or as WorldPlay has it, through the sinusoid.
-        text_tokens: If given, text is padded with zeros to this many tokens, which are all attended to. Wan's
-            weights need its 512. Otherwise padding is masked.
+        patch_size: A token's height and width in latent pixels. Latents are padded to a multiple of this.
+        freq_dim: Width of the timestep's sinusoidal embedding.
+        label_embedding: Whether action labels are embedded with a lookup table, or sinusoidally as in WorldPlay.
+        text_tokens: If given, text is padded with zeros to this many tokens, and the padding is attended to. Wan's
+            weights need 512. Otherwise padding is masked.
         in_channels: Channels of a latent.
         action_dim: Width of an action vector, or 0 for none.
-        action_labels: Whether actions are labels.
-        prope: Whether cameras enter the attention.
+        action_labels: Whether actions are discrete labels instead of vectors.
+        prope: Whether attention is conditioned on camera poses, through PRoPE.
         text_dim: Width of a text embedding, or 0 for no text.
     """
 
     gathers_in_bf16 = True
-    """Under FSDP2 and bf16-mixed, its blocks' weights may travel in bf16. The residual stream stays in float32."""
+    """Under FSDP2 and bf16-mixed, the blocks are all-gathered in bf16. The residual stream stays in float32."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class WorldTransformer(nn.Module):
         return Inputs(*(self.init_args[name] for name in found))
 
     def _build(self) -> None:
-        """Make the layers that follow the data, each as soon as its size is known."""
+        """Build each data-dependent layer as soon as its size is known."""
         args, width, patch = self.init_args, self.width, self.patch_size
         new = {name for name, value in args.items() if value and name not in self._built}
         self._built |= new
@@ -116,7 +116,7 @@ class WorldTransformer(nn.Module):
             self.condition_embedder["action_embedder"] = embedder(features, width, nn.SiLU(), zero_output=True)
         if "text_dim" in new:
             self.condition_embedder["text_embedder"] = embedder(args["text_dim"], width, nn.GELU("tanh"))
-        if "text_embedder" in self.condition_embedder:  # The parameters' order must not depend on what came first.
+        if "text_embedder" in self.condition_embedder:  # Keep the parameter order independent of the build order.
             self.condition_embedder["text_embedder"] = self.condition_embedder.pop("text_embedder")
         for block in self.blocks:
             if "prope" in new:
@@ -138,13 +138,13 @@ class WorldTransformer(nn.Module):
 
         Args:
             latents: [B,T,C,H,W].
-            timestep: Each frame's, 1000·σ, [B,T].
-            controls: The chunk's.
+            timestep: Each frame's timestep 1000·σ, [B,T].
+            controls: The chunk's controls.
             memory: The KV cache of each earlier chunk, oldest first.
-            remember: Return each layer's keys and values, and stop at the last layer's, instead of a prediction.
+            remember: Instead of a prediction, return each layer's keys and values for the KV cache.
             chunks: If the frames are several chunks, their sizes. Each then sees only itself and those before.
-            layout: The frames are a clip's clean and noisy copies in this order, and `controls` are the clip's. Only
-                the noisy frames are returned.
+            layout: If given, the frames are a clip's clean and noisy copies in this layout, and `controls` cover the
+                whole clip. Only the noisy frames are returned.
 
         Returns:
             The prediction [B,T,C,H,W], or the `keys_values` of a `KVCache`.
@@ -185,7 +185,7 @@ class WorldTransformer(nn.Module):
         return out[..., :height, :width].clone()
 
     def _embed(self, timestep: Tensor, action: Tensor | None, steered: Tensor | None) -> Tensor:
-        """Each frame's timestep and action, [B,T,D]."""
+        """Embed each frame's timestep and action, [B,T,D]."""
         dtype = self.scale_shift_table.dtype
         timestep = timestep.to(torch.promote_types(dtype, torch.float32))
         embedding = self.condition_embedder["time_embedder"](sinusoid(timestep, self.freq_dim).to(dtype))
@@ -206,7 +206,7 @@ class WorldTransformer(nn.Module):
     def _block_inputs(
         self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[KVCache], chunks: Sequence[int]
     ) -> list[BlockInputs]:
-        """Each block's. In sampling they are made once for a chunk, and keep its window of keys and values."""
+        """Return each block's inputs. In sampling they are built once per chunk, and keep the encoded KV cache."""
         cache = memory if isinstance(memory, ReusedKVCache) and not (torch.is_grad_enabled() or chunks) else None
         if cache is not None:
             autocasts = x.is_meta or torch.is_autocast_enabled(x.device.type)
@@ -239,8 +239,8 @@ class WorldTransformer(nn.Module):
     def _text(self, controls: Controls) -> tuple[Tensor | None, Tensor | None]:
         """The embedded text with one token of zeros after it, and the bias on each token's logit.
 
-        Wan attends to hundreds of padding tokens. They are all alike, so one with the logarithm of their number added
-        to its logit gives the same result.
+        Wan attends to hundreds of identical padding tokens. One such token, with the logarithm of their number added to
+        its logit, gives the same result.
         """
         if "text_embedder" not in self.condition_embedder:
             return None, None

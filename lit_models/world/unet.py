@@ -25,20 +25,20 @@ LEVELS = 3
 POSITIONS = (12, 16)
 """The learned position embedding's grid, which is stretched over the frame."""
 STEP_GAIN, ROW_GAIN = 3.0, 5.0
-"""Factors on an action's change since the step before, and within a step. Joint targets change little in either."""
+"""Gains on an action's change between steps and within a step. Joint targets change little in both cases."""
 GATE_BIAS = (2.0, -1.0, 0.0)
-"""At first most of a frame is the previous one."""
+"""The initial logits of the mix of warped frame, first frame and new content. They favour the warped frame."""
 
 
 class FrameContext(NamedTuple):
-    """What the network keeps as a `KVCache`'s tensors. It needs only the latest, whatever the window.
+    """What the U-Net stores in a `KVCache` instead of keys and values. Only the latest entry is read.
 
     Attributes:
-        latest: The frame, [B,C,H,W].
-        before: The one before it.
-        first: The clip's first.
-        timestep: The latest frame's, [B,1].
-        acted: [B,1], 1 where the action that led to it is known.
+        latest: The latest frame, [B,C,H,W].
+        before: The frame before it.
+        first: The clip's first frame.
+        timestep: The latest frame's timestep, [B,1].
+        acted: [B,1], 1 where the action that led to the latest frame is known.
     """
 
     latest: Tensor
@@ -65,7 +65,7 @@ def resized(x: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def warp(frame: Tensor, flow: Tensor, affine: Tensor) -> Tensor:
-    """Read a frame [B,C,H,W] at each place plus an offset, in units of half the frame's side.
+    """Sample a frame [B,C,H,W] at each position plus an offset, in units of half the frame's side.
 
     The offset is `flow` [B,H,W,2], as x and y, plus `affine` [B,3,2] applied to (x, y, 1).
     """
@@ -74,7 +74,7 @@ def warp(frame: Tensor, flow: Tensor, affine: Tensor) -> Tensor:
         y, x = ((2 * torch.arange(n, device=frame.device, dtype=frame.dtype) + 1) / n - 1 for n in frame.shape[2:])
         places = torch.stack(torch.broadcast_tensors(x, y[:, None], x.new_ones(())), dim=-1)
         whole = (places.flatten(0, 1) @ affine.to(frame.dtype)).view(flow.shape)
-        # Bilinear reading would blur the frame a little more at every step.
+        # Bilinear sampling would blur the frame a little more at every step.
         return F.grid_sample(frame, places[..., :2] + flow + whole, "bicubic", "border", align_corners=False)
 
 
@@ -93,25 +93,27 @@ class ConvBlock(nn.Module):
 
 
 class WorldUNet(nn.Module):
-    """The network of `world/robot`. It predicts one frame, as a mix of three with weights for each latent pixel: the
-    previous frame warped by a predicted flow, the clip's first frame, and new content.
+    """A small U-Net that predicts the next latent frame. The `world/robot` config uses it.
 
-    It does not read the noisy frame, so it predicts the same future at every seed, in one sampling step. It needs
-    `chunk_latent_num: 1`, `lone_first_frame` and `prediction: clean`. It reads actions and text, but not camera poses.
+    Each latent pixel is a weighted mix of the previous frame warped by a predicted optical flow, the clip's first
+    frame, and new content.
+
+    It ignores the noisy frame, so it samples in one step and predicts the same future for every seed. It needs
+    `chunk_latent_num: 1`, `lone_first_frame` and `prediction: clean`. It takes actions and text, but not camera poses.
     The arguments that default to None are taken from the data when training starts.
 
     Args:
         width: Channels at the finest of its three levels. The others have two and three times as many.
         blocks: Blocks at each level, on the way down and again on the way up.
-        patch_size: The side of the finest level's cells, in latent pixels.
+        patch_size: The patch size at the finest level, in latent pixels.
         condition_dim: Width of the embedding of actions and text.
         in_channels: Channels of a latent.
         action_dim: Width of a step's action vector, or 0 for none.
-        action_rows: How many of the data set's rows lie side by side in that vector.
-        action_labels: Whether actions are labels.
+        action_rows: The number of the data set's action rows that are concatenated into that vector.
+        action_labels: Whether actions are discrete labels instead of vectors.
         text_dim: Width of a text embedding, or 0 for no text.
-        flow_scale: The offset that an output of 1 stands for, in halves of the frame's side. Raise it if the
-            whole picture moves far in a step.
+        flow_scale: The displacement that a flow output of 1 stands for, in units of half the frame's side. Raise it if
+            the whole image moves far in one step.
     """
 
     def __init__(
@@ -186,7 +188,7 @@ class WorldUNet(nn.Module):
         context = FrameContext(*memory[-1].keys_values) if memory else None
         if remember:
             frame = latents[:, 0].to(self.positions.dtype).clone()
-            # A simulator is not told what led to the frame that it starts from.
+            # A simulator does not know the action that led to its first frame.
             acted = torch.full_like(timestep, context is not None)
             acted = acted if controls.action_mask is None else acted * controls.action_mask
             before, first = (frame, frame) if context is None else (context.latest, context.first)
@@ -229,7 +231,7 @@ class WorldUNet(nn.Module):
         return self.condition_out(F.silu(self.condition_in(features)))
 
     def _levels(self, x: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor]:
-        """Down and up again. On the way up the condition also knows the whole scene."""
+        """Run the U-Net's down and up paths. The up path's condition also includes a pooled embedding of the scene."""
         condition, skips = F.silu(embedding), []
         for level, blocks in enumerate(self.down_blocks):
             if level:

@@ -1,4 +1,4 @@
-"""One batch of a world model's `validate` or `test`: its loss, its rollouts and their controls."""
+"""Evaluating one batch of a world model's `validate` or `test`: its loss, its rollouts and their baselines."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class BatchEvaluator:
-    """`number` is the batch's among those of its data set, whose name is `dataset` if the model has several."""
+    """Evaluates one batch. `number` is its index within its data set, which `dataset` names if there are several."""
 
     model: "WorldModel"
     batch: Mapping[str, Any]
@@ -29,11 +29,11 @@ class BatchEvaluator:
         self.dataset, self.number = place_of(self.batch, self.number)
         self.size, trainer = len(self.batch["video"]), self.model.trainer
         self.first_sample = (self.number * trainer.world_size + trainer.global_rank) * self.size
-        # By the sample's place, so that scores do not depend on the batch size or the number of devices.
+        # Seed by the sample's index, so that metrics do not depend on the batch size or the number of devices.
         self.seed = derive_seed(self.model.seed) + self.first_sample
 
     def score(self) -> dict[str, Tensor]:
-        """Add to the model's scores, and return the true and the generated latents where there was a rollout."""
+        """Add the batch to the model's metrics. If it was rolled out, return the true and the generated latents."""
         model, batch, trainer = self.model, self.batch, self.model.trainer
         network = model.ema or model.network
         clip = model.noised(network, batch, self.number, training=False)
@@ -41,7 +41,7 @@ class BatchEvaluator:
         self._add(batch, {"loss": model.training_pass.errors(network, clip) / frames.clamp_min(1)}, frames)
 
         fitting, limit = trainer.state.fn == "fit", model.options.val_rollout_clips
-        # Under FSDP2 all ranks must run the network equally often, so the first rank's place decides.
+        # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
         due = self.number * trainer.world_size * self.size < limit
         in_pixels = due and model.validates_in_pixels() if fitting else model.names_vae()
         if self.number > 0 and not in_pixels:

@@ -1,4 +1,4 @@
-"""A test's scores in words: whether the model beats each control, what bounds it, and what to change."""
+"""A test's metrics in words: whether the model beats each baseline, what limits it, and what to change."""
 
 from collections.abc import Mapping
 
@@ -8,15 +8,15 @@ CONTROLS = {
     "psnr_wrong_controls": "its own rollout under wrong controls",
 }
 NOISE_DB = 0.3
-"""Two runs of one recipe differ by about this much, so a smaller margin counts as a tie."""
+"""Two runs of the same config differ by about this much, so a smaller margin counts as a tie."""
 NEAR_CEILING_DB = 3.0
-"""This close to the VAE's score, the VAE makes half of the squared error."""
+"""Within this margin of the VAE's own PSNR, the VAE causes at least half of the squared error."""
 STILL_DB = 35.0
-"""A clip that its first frame matches this well has next to no motion."""
+"""If repeating the first frame reaches this PSNR, the clip has almost no motion."""
 
 
 def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False) -> str:
-    """`scores` are the test's means, without their prefix."""
+    """Summarise the test's mean metrics, `scores`, whose keys have no `test/` prefix."""
     psnr = scores["psnr"]
     outcomes: dict[str, list[str]] = {"beats": [], "ties with": [], "loses to": []}
     for key in filter(scores.__contains__, CONTROLS):

@@ -1,4 +1,4 @@
-"""Seeing earlier frames from a new camera. Pictures span 0 to 1 on both axes, and intrinsics are divided likewise."""
+"""Reprojecting earlier frames into a new camera. Image coordinates and intrinsics are normalised to [0,1]."""
 
 import torch
 import torch.nn.functional as F
@@ -16,14 +16,14 @@ def project(
     """Where each pixel of a new view lies in each earlier one.
 
     Args:
-        w2c: The earlier cameras, [B,N,4,4].
-        intrinsic: Theirs, [B,N,3,3].
-        new_w2c: [B,4,4].
-        new_intrinsic: [B,3,3].
-        inverse_depth: Of each pixel of the new view, [B,H,W].
+        w2c: The earlier cameras' world-to-camera matrices, [B,N,4,4].
+        intrinsic: The earlier cameras' intrinsics, [B,N,3,3].
+        new_w2c: The new camera's world-to-camera matrix, [B,4,4].
+        new_intrinsic: The new camera's intrinsics, [B,3,3].
+        inverse_depth: The inverse depth of each pixel of the new view, [B,H,W].
 
     Returns:
-        The places [B,N,H,W,2] as x and y, and whether each is in front of that camera and within its picture.
+        The (x, y) coordinates [B,N,H,W,2], and whether each point is in front of that camera and inside its image.
     """
     with no_autocast(w2c.device):
         rho = at_least_float32(inverse_depth)
@@ -44,7 +44,7 @@ def covered(w2c: Tensor, intrinsic: Tensor, new_w2c: Tensor, new_intrinsic: Tens
 
 
 def resample(frames: Tensor, places: Tensor, mode: str) -> Tensor:
-    """Read frames [B,N,C,H,W] at `project`'s places. Outside a frame its border goes on."""
+    """Sample frames [B,N,C,H,W] at the coordinates from `project`, with border padding."""
     with no_autocast(frames.device):
         grid = (2 * places - 1).clamp(-2, 2).flatten(0, 1)
         read = F.grid_sample(frames.flatten(0, 1).to(grid.dtype), grid, mode, "border", align_corners=False)

@@ -1,4 +1,4 @@
-"""A small network that draws a camera's next frame from remembered ones, warped into the new view.
+"""A small network that predicts a camera's next frame from earlier frames that are warped into the new view.
 
 Learning depth from how well it warps one frame onto another is from Zhou et al. (2017, arXiv 1704.07813).
 Inside its blocks, tensors are [B,h,w,C].
@@ -53,25 +53,27 @@ class Stack(nn.Module):
 
 
 class WarpingNetwork(nn.Module):
-    """The network of `world/rooms`. Its first blocks predict the new view's depth, by which each remembered frame is
-    warped into that view. The others mix the warped frames with new content, which they draw from the noisy frame.
+    """A small network that warps earlier frames into the new camera view. The `world/rooms` config uses it.
+
+    One stack of blocks predicts the new view's depth, which is used to warp each context frame. A second stack mixes
+    the warped frames with new content that it generates from the noisy frame.
 
     It needs camera poses, `chunk_latent_num: 1`, `lone_first_frame`, `prediction: clean` and
     `memory_selection: coverage`. It reads actions, but not text. The arguments that default to None are taken from the
     data when training starts.
 
     Args:
-        width: Channels of the blocks that mix.
-        blocks: Their number.
+        width: Channels of the mixing blocks.
+        blocks: The number of mixing blocks.
         depth_width: Channels of the blocks that predict the depth.
-        depth_blocks: Their number.
+        depth_blocks: The number of blocks that predict the depth.
         patch_size: The side of a token, in latent pixels.
         condition_dim: Width of the embedding of the noise level and the action.
-        frames: How many frames it is given: two more than the model's `recent_chunks`.
-        typical_depth: The first guess at the depth, in units in which a typical step is 0.08.
+        frames: The number of context frames, which must be two more than the model's `recent_chunks`.
+        typical_depth: The initial depth estimate, in units in which a typical camera step is 0.08.
         in_channels: Channels of a latent.
         action_dim: Width of a step's action vector, or 0 for none.
-        action_labels: Whether actions are labels.
+        action_labels: Whether actions are discrete labels instead of vectors.
     """
 
     def __init__(
@@ -130,7 +132,7 @@ class WarpingNetwork(nn.Module):
         remember: bool = False,
         chunks: Sequence[int] = (),
     ) -> Tensor | list[Tensor]:
-        """As `WorldTransformer.forward`, for chunks of one frame. It remembers the frames and their timesteps."""
+        """Like `WorldTransformer.forward`, for one-frame chunks. Its `KVCache` holds frames and their timesteps."""
         dtype = self.condition_out.weight.dtype
         if remember:
             return [latents.to(dtype).clone(), timestep.clone()]
@@ -147,7 +149,7 @@ class WarpingNetwork(nn.Module):
         coarse = run(self.depth, _warped(frames, cameras, guess, "bilinear")[1])
         log_ratio = resized(coarse, [patch * side for side in coarse.shape[1:3]])[:, :height, :width, 0].to(dtype)
         log_ratio = 3 * torch.tanh(log_ratio / 3)
-        # Bilinear reading would blur a frame a little more each time that it is copied.
+        # Bilinear sampling would blur a frame a little more each time that it is copied.
         warped, features = _warped(frames, cameras, guess * log_ratio.exp(), "bicubic")
         out = unfold(run(self.mix, features, log_ratio[:, None], noisy), patch)[:, :height, :width].movedim(3, 1)
         gates, new = out.to(dtype).split([frames.shape[1] + 2, noisy.shape[1]], dim=1)
@@ -166,7 +168,7 @@ class WarpingNetwork(nn.Module):
 def _warped(
     frames: Tensor, cameras: tuple[Tensor, Tensor, Tensor, Tensor], inverse_depth: Tensor, mode: str
 ) -> tuple[Tensor, Tensor]:
-    """The frames in the new view [B,N,C,H,W], and those as channels, with what each covers and from how far it came."""
+    """Return the warped frames [B,N,C,H,W], and features that stack them with their visibility and displacement."""
     places, inside = project(*cameras, inverse_depth=inverse_depth)
     warped = resample(frames, places, mode).to(frames.dtype)
     y, x = ((torch.arange(n, device=frames.device, dtype=places.dtype) + 0.5) / n for n in frames.shape[3:])

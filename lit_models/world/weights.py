@@ -1,4 +1,4 @@
-"""Where the world model's weights come from and go to: earlier runs, Wan's transformer, and LoRA."""
+"""Loading and exporting the world model's weights: earlier runs, Wan's transformer, and LoRA."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from .origin import DataOrigin
 from .transformer import WorldTransformer
 
 NEW_BRANCHES = ("action_embedder", "to_out_prope")
-"""The layers that Wan lacks. They add nothing at first, and train in full under LoRA."""
+"""The layers that Wan lacks. Their outputs start at zero, and they are fully trained even under LoRA."""
 WAN_TEXT_TOKENS = 512
 _STEERING = ("action_dim", "action_labels", "prope")
 _LORA_TARGETS = r"blocks\.\d+\.(attn\d\.(to_[qkv]|to_out\.0)|ffn\.net\.(0\.proj|2))"
@@ -52,7 +52,7 @@ def read_wan(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise UserError(f"{folder}/config.json lacks {', '.join(missing)}. Download it again.")
     if config.get("model_type", "t2v") not in ("t2v", "ti2v"):
         raise UserError(f"{folder} has model_type {config['model_type']}. Use a T2V or TI2V model.")
-    text = tensors.get("condition_embedder.text_embedder.linear_1.weight")  # The config leaves out its width.
+    text = tensors.get("condition_embedder.text_embedder.linear_1.weight")  # The config omits the text width.
     config = {"patch_size": [1, 2, 2], "text_dim": 4096 if text is None else text.shape[-1]} | config
     config |= {"num_attention_heads": config["num_heads"], "attention_head_dim": config["dim"] // config["num_heads"]}
     config |= {"in_channels": config["in_dim"], "out_channels": config.get("out_dim")}
@@ -90,7 +90,7 @@ def add_lora(network: nn.Module, rank: int, alpha: float) -> None:
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=_LORA_TARGETS), network)  # type: ignore[arg-type]
     for name, layer in network.named_modules():
         if isinstance(layer, nn.Linear) and ".lora_" in name:
-            # peft leaves them where the base layer is, which may be the meta device.
+            # peft puts the adapters on the base layer's device, which may be the meta device.
             layer.to_empty(device="cpu" if layer.weight.is_meta else layer.weight.device).reset_parameters()
             if ".lora_B" in name:
                 nn.init.zeros_(layer.weight)
@@ -105,7 +105,7 @@ def base_name(key: str) -> str:
 
 
 def final_weights(state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Tensor]:
-    """A checkpoint's state as sampling uses it: the averaged network if there is one, with LoRA merged."""
+    """Return a checkpoint's weights as sampling uses them: the EMA if there is one, with LoRA merged."""
     state = {key: state.get(f"ema.{key.removeprefix('network.')}", tensor) for key, tensor in state.items()}
     merged = {
         base_name(key): tensor for key, tensor in state.items() if ".lora_" not in key and not key.startswith("ema.")
@@ -124,8 +124,8 @@ class StartingWeights:
     """What `init_from` names: one of our checkpoints or exports, or Wan's transformer.
 
     Attributes:
-        name: Where they are.
-        tensors: By the names of a `WorldModel`'s state, memory-mapped.
+        name: The path or Hub name of the weights.
+        tensors: The memory-mapped weights, keyed as in a `WorldModel`'s state dict.
         sizes: The arguments of the `WorldTransformer` that they fit. Empty for another network.
         prediction: What they were trained to output.
         origin: The frozen encoders that they were trained with.
@@ -144,14 +144,14 @@ class StartingWeights:
         if not is_ours(name):
             sizes, weights = read_wan(locate(name, "transformer"))
             tensors = {f"network.{key}": tensor for key, tensor in weights.items()}
-            # Wan's latents come standardised.
+            # Wan's latents are already standardised.
             tensors |= {"normalizer.latent_mean": torch.zeros(()), "normalizer.latent_std": torch.ones(())}
             return cls(name, tensors, sizes, "velocity", DataOrigin())
         checkpoint = read_checkpoint(name)
         check_header(checkpoint, "world", name)
         settings, origin, sizes = checkpoint["hyper_parameters"], stored_origin(checkpoint), {}
         if settings["network"]["class_path"] == class_path(WorldTransformer):
-            # What it lacks in actions and cameras is left to the data.
+            # Action and camera inputs that the checkpoint lacks are taken from the new data.
             init_args = settings["network"]["init_args"]
             sizes = {key: value for key, value in init_args.items() if value or key not in _STEERING}
         tensors = final_weights(checkpoint["state_dict"], settings)
@@ -160,7 +160,7 @@ class StartingWeights:
         return cls(name, tensors, sizes, settings["prediction"], encoders, datasets)
 
     def require_own_datasets(self, data: DataOrigin) -> None:
-        """The action layer and the statistics have columns for each data set, in the order of their names."""
+        """Refuse other data sets, because the action layer and the statistics have fixed columns for each one."""
         if self.datasets is not None and data.mode is not None and self.datasets != ActionLayout.of(data).sets:
             ours, theirs = (f"[{', '.join(s)}]" if s else "a single cache" for s in (self.datasets, data.datasets))
             raise UserError(
@@ -175,7 +175,7 @@ class StartingWeights:
             warn("Wan learnt from causal latents of 4 frames, and this cache has mode frames. Cache with --mode clip.")
 
     def resized(self, network: WorldTransformer) -> WorldTransformer:
-        """A network of these weights' sizes. It is built empty, and filled once it has been sharded."""
+        """Build a network of these weights' sizes on the meta device. It is filled once it has been sharded."""
         given = network.init_args
         new = {key: given[key] for key in _STEERING if key not in self.sizes}
         arguments: dict[str, Any] = given | dict.fromkeys(new) | self.sizes
@@ -197,7 +197,7 @@ class StartingWeights:
         return {key.removeprefix("network."): self.tensors[base_name(key)] for key in keys}
 
     def restore_scales(self, normalizer: nn.Module) -> None:
-        """The weights expect their own scale of latents and actions. The cameras' scale follows the new data."""
+        """Restore the latent and action statistics that the weights expect. The camera scale follows the new data."""
         for key, buffer in normalizer.named_buffers():
             if key.startswith(("latent", "action")) and f"normalizer.{key}" in self.tensors:
                 buffer.copy_(self.tensors[f"normalizer.{key}"])
