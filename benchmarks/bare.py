@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from litloom.lit_models.core.optimizer import MuonAdamW
 from litloom.lit_models.core.precision import no_autocast
 from litloom.lit_models.detector.encoders import PADDING, collate
-from litloom.lit_models.memory_lm.batch import rows_of
+from litloom.lit_models.memory_lm.batch import prepare_batch
 from litloom.lit_models.ppo.rollout import collect
 from litloom.lit_models.video_vae.losses import Posterior
 from litloom.lit_models.video_vae.stream import Stream
@@ -74,7 +74,7 @@ class Loop:
         return step
 
     def memory_lm(self, batch):
-        fresh, reservoir = rows_of(batch, self.network.window), self.module.reservoir
+        fresh, reservoir = prepare_batch(batch, self.network.window), self.module.reservoir
         size = len(fresh["start"])
         rows = reservoir.join(fresh, self.options.memory_sample_ratio, self.steps * size, 0)
         reservoir.queue.append(fresh)

@@ -23,7 +23,7 @@ from litloom.configs import presets
 from litloom.lit_models.core.blocks import repeated_blocks
 from litloom.lit_models.detector import encoders
 from litloom.lit_models.video_vae.perceptual import Perceptual
-from litloom.lit_models.world.batch import Inputs
+from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.summary import DataSummary
 
 GIB, RANKS = 2**30, 8
@@ -71,7 +71,7 @@ def world(layers: int, batch_size: int | None = None, **changes):
         model, data = full_preset({"num_layers": layers}, **changes)
     example = clip(data["clip_frames"], batch_size or data["batch_size"], text_dim=4096, device="cpu")
     with torch.device("meta"):
-        model.adapt(DataSummary(Inputs.of(example)))
+        model.adapt(DataSummary(InputSpec.of(example)))
     model.configure_model()
     return model, lambda: {key: torch.empty(value.shape, dtype=value.dtype) for key, value in example.items()}
 

@@ -15,7 +15,7 @@ from litloom.lit_models import LatentEncoder, WorldModel
 from litloom.lit_models.core.blocks import checkpoint_activations, compile_blocks
 from litloom.lit_models.encoding.wan import WanCodec
 from litloom.lit_models.video_vae.wan_weights import WAN22
-from litloom.lit_models.world.batch import Inputs
+from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.decoding import FrameDecoder
 from litloom.lit_models.world.summary import DataSummary
 
@@ -52,11 +52,11 @@ def world(lora_rank: int | None = None) -> tuple[WorldModel, int, int]:
     with torch.device("meta"):
         model, data = world_setup.full_preset(sizes if TINY else {}, lora_rank=lora_rank)
         text_dim = model.network.init_args["text_dim"]
-        model.network.adapt(Inputs(48, action_labels=True, cameras=True))
+        model.network.adapt(InputSpec(48, action_labels=True, cameras=True))
     model.network.blocks.to(dtype)
     for parameter in model.network.to_empty(device=DEVICE).parameters():
         torch.nn.init.normal_(parameter, std=0.02)
-    model.to(DEVICE).adapt(DataSummary(Inputs(48, action_labels=True, cameras=True, text_dim=text_dim)))
+    model.to(DEVICE).adapt(DataSummary(InputSpec(48, action_labels=True, cameras=True, text_dim=text_dim)))
     model.network.blocks.to(DEVICE, dtype)
     return model, 8 if TINY else data["clip_frames"], text_dim
 

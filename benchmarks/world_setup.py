@@ -12,7 +12,7 @@ from measure import DEVICE
 from litloom.configs import presets
 from litloom.lit_models import WorldModel, WorldTransformer
 from litloom.lit_models.core.precision import no_autocast
-from litloom.lit_models.world.batch import Inputs
+from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
 from litloom.lit_models.world.chunks import backpropagate_chunks
 from litloom.lit_models.world.summary import DataSummary
@@ -39,7 +39,7 @@ def model() -> WorldModel:
     """Width 192 and four layers, with the published chunks of 4 and window of 8."""
     torch.manual_seed(0)
     world = WorldModel(WorldTransformer(num_layers=4, num_attention_heads=4, attention_head_dim=48, ffn_dim=768))
-    world.adapt(DataSummary(Inputs.of(clip(2))))
+    world.adapt(DataSummary(InputSpec.of(clip(2))))
     for parameter in world.parameters():
         parameter.data.add_(0.02 * torch.randn_like(parameter))
     return world.to(DEVICE)

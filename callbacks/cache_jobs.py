@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..datamodules.encoding.cache import LONE, Cache, in_pixels, time_stride
+from ..datamodules.encoding.cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics, time_stride
 from ..datamodules.encoding.cache_plan import is_current, plan_latents, plan_text
 from ..datamodules.encoding.module import EpisodeDataModule
 from ..datamodules.encoding.text_cache import TextCache
@@ -86,7 +86,7 @@ class LatentJob(Job):
         if "fault" in batch:
             raise UserError(batch["fault"])
         encoded, checksums = {} if self._lone_only else {"latents": outputs}, {}
-        encoded |= {LONE: self.encoder.lone_latents(batch)} if self.data.time_stride > 1 else {}
+        encoded |= {SINGLE_FRAME_FOLDER: self.encoder.lone_latents(batch)} if self.data.time_stride > 1 else {}
         for folder, values in encoded.items():
             latents = values.to(torch.float16).cpu().numpy()
             if not np.isfinite(latents).all():
@@ -96,11 +96,11 @@ class LatentJob(Job):
             shape = (self.data.latent_count(episode), *latents.shape[1:])
             if folder not in self._append:
                 self._append[folder] = self.open_files.enter_context(self.cache.writing_latents(episode, shape, folder))
-            checksums["lone_crc32" if folder == LONE else "crc32"] = self._append[folder](latents)
+            checksums["lone_crc32" if folder == SINGLE_FRAME_FOLDER else "crc32"] = self._append[folder](latents)
         if "controls" in batch:
             self._append = {}
             self.open_files.close()
-            controls = in_pixels(batch["controls"], self.data.height, self.data.width)
+            controls = denormalize_intrinsics(batch["controls"], self.data.height, self.data.width)
             record = self.cache.record(episode) if self._lone_only else batch["source"] | {"shape": shape}
             self.cache.write_controls(episode, controls, record | checksums)
             self._surplus[episode] = batch["surplus"]

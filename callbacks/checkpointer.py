@@ -16,9 +16,9 @@ from ..lit_models.core.errors import UserError, require_at_least, require_choice
 from ..lit_models.core.internals import epoch_ends, saves_shards_in_place, validation_follows
 from ..lit_models.core.locks import run_lock
 from ..lit_models.core.module import TrainingModule
-from ..lit_models.core.shard_files import INDEX, remove_strays
+from ..lit_models.core.shard_files import INDEX, remove_stale_shards
 from ..lit_models.core.sharding import FSDP2Strategy
-from .retention import keep_later_work, keep_numbered
+from .retention import back_up_newer_checkpoints, keep_numbered
 from .termination import Termination, on_any_rank
 
 
@@ -94,14 +94,14 @@ class Checkpointer(Termination, Checkpoint):
         self.folder = Path(strategy.broadcast(trainer.default_root_dir)) / "checkpoints"
         if stage == "fit" and self.locks:
             self._take_lock(trainer)
-        self._make_room(trainer)
+        self._redirect_model_checkpoint(trainer)
         if stage == "fit" and trainer.is_global_zero:
             remove_leftovers(self.folder)
             for index in self.folder.glob(f"*.ckpt/{INDEX}"):
                 with suppress(Exception):  # A damaged checkpoint is reported when it is loaded.
-                    remove_strays(index.parent)
+                    remove_stale_shards(index.parent)
 
-    def _make_room(self, trainer: Trainer) -> None:
+    def _redirect_model_checkpoint(self, trainer: Trainer) -> None:
         """Move a `ModelCheckpoint` to a subfolder if it would overwrite our `best.ckpt` or `last.ckpt`."""
         for other in (other for other in trainer.checkpoint_callbacks if isinstance(other, ModelCheckpoint)):
             shared = other.dirpath is None or Path(other.dirpath).resolve() == self.folder.resolve()
@@ -134,7 +134,7 @@ class Checkpointer(Termination, Checkpoint):
         self._saved_step = self._seen_step = trainer.global_step
         self._seen_period, self._saved_at = self._timestep_period(pl_module), time.monotonic()
         if self.locks and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            keep_later_work(self.folder.parent, trainer.global_step)
+            back_up_newer_checkpoints(self.folder.parent, trainer.global_step)
         best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None
         criterion, score = trainer.strategy.broadcast(best) or (None, None)
         if self._module_chooses and isinstance(pl_module, TrainingModule):

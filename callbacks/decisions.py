@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 
 from ..lit_models import InterventionPolicy
-from ..lit_models.core.atomic import atomic_write, unless_read_only
+from ..lit_models.core.atomic import atomic_write, warn_if_read_only
 
 POLICIES = {
     "": "policy",
@@ -87,8 +87,9 @@ class DecisionPlots(Callback):
         }
         for name, figure in figures.items():
             path = Path(trainer.default_root_dir, "media", f"test_{name}.png")
-            with unless_read_only(path), atomic_write(path) as file:
-                figure.savefig(file, format="png", dpi=100)
-            for logger in trainer.loggers:
-                if isinstance(logger, WandbLogger):
-                    logger.log_image(f"test/{name}", [str(path)])
+            with warn_if_read_only(path):
+                with atomic_write(path) as file:
+                    figure.savefig(file, format="png", dpi=100)
+                for logger in trainer.loggers:
+                    if isinstance(logger, WandbLogger):
+                        logger.log_image(f"test/{name}", [str(path)])

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..datamodules.formats.video_files import write_video, writing_video
 from ..datamodules.video_vae.module import VideoDataModule
 from ..lit_models import PPO, WorldModel
-from ..lit_models.core.atomic import atomic_write, unless_read_only
+from ..lit_models.core.atomic import atomic_write, warn_if_read_only
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.world.batch import given_frames
 from ..lit_models.world.datasets import place_of
@@ -27,7 +27,7 @@ SAMPLES = 4
 ERROR_GAIN = 4
 
 
-class Media(Callback):
+class MediaLogger(Callback):
     """Visualises a step's outputs: `video` [B,3,T,H,W] or `latents` [B,T,C,h,w], and `truth` in the same form.
 
     The first validation or test batch is written to `media/`: as `val_<update>.mp4` during `fit`, and otherwise as
@@ -64,7 +64,7 @@ class Media(Callback):
     def _film_episode(self, trainer: Trainer, agent: PPO) -> None:
         path = Path(trainer.default_root_dir, "media", "test.mp4")
         try:
-            with unless_read_only(path):
+            with warn_if_read_only(path):
                 if (video := agent.episode_video()) is not None:
                     write_video(path, *video)
                     _log_video(trainer, "test", path)
@@ -80,7 +80,7 @@ class Media(Callback):
             from_source = trainer.callback_metrics[f"{key}/truth_is_source_video"]
             truth = "the source video" if from_source else "the decoded latents"
             path = Path(trainer.default_root_dir, "media", f"{key.replace('/', '_')}_horizon.png")
-            with unless_read_only(path):
+            with warn_if_read_only(path):
                 draw_horizon(evaluations[dataset].psnr_by_frame, _fps(trainer, module, dataset), truth, path)
                 for logger in trainer.loggers:
                     if isinstance(logger, WandbLogger):
@@ -136,7 +136,7 @@ class Media(Callback):
         if dataset := place_of(batch, 0)[0]:
             name, stage = f"{name}_{dataset}", f"{stage}/{dataset}"
         path = Path(trainer.default_root_dir, "media", f"{name}.mp4")
-        with unless_read_only(path):
+        with warn_if_read_only(path):
             write_video(path, grid, _fps(trainer, module, dataset))
             if key == "video":
                 _write_picture(path.with_suffix(".png"), grid[len(grid) // 2])

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from ..lit_models.core.atomic import atomic_write
 
 
-class Records(Callback):
+class PredictionWriter(Callback):
     """Gathers the `records` of each prediction step, drops `filler` rows, and writes them sorted by `number`."""
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -28,7 +28,7 @@ def keep_numbered(last: Path, step: int, count: int) -> None:
         remove(last.with_name(name))
 
 
-def keep_later_work(run: Path, step: int) -> None:
+def back_up_newer_checkpoints(run: Path, step: int) -> None:
     """If the folder's `last.ckpt` is later than `step`, back up the files that this run will overwrite."""
     try:
         reached = read_checkpoint(run / "checkpoints/last.ckpt", checksum=False).get("global_step", 0)

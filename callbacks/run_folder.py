@@ -11,12 +11,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from ..lit_models import WorldModel
-from ..lit_models.core.atomic import atomic_write, unless_read_only
+from ..lit_models.core.atomic import atomic_write, warn_if_read_only
 from ..lit_models.core.internals import set_root_dir
 from ..lit_models.core.module import TrainingModule
 from .curves import draw_curves
 from .metrics_file import MetricsFile
-from .retention import keep_later_work
+from .retention import back_up_newer_checkpoints
 
 CONFIG_KEY = "litloom_config"
 """The checkpoint key that holds the full command-line configuration."""
@@ -26,7 +26,7 @@ CURVES_SECONDS = 60
 
 
 def write_result(path: Path, text: str) -> None:
-    with unless_read_only(path), atomic_write(path) as file:
+    with warn_if_read_only(path), atomic_write(path) as file:
         file.write(text.encode())
 
 
@@ -44,7 +44,7 @@ class RunFolder(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            keep_later_work(self.folder, trainer.global_step)
+            back_up_newer_checkpoints(self.folder, trainer.global_step)
             with atomic_write(self.folder / "config.yaml") as file:
                 file.write(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True).encode())
         for logger in trainer.loggers:

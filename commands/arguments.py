@@ -97,7 +97,7 @@ def _argument(flag: str, value: str | None) -> Argument:
     return Argument(flag, value, [Setting(name, leaf, "--") for name, leaf in flatten(given, key).items()])
 
 
-def last_to_give(arguments: Iterable[Argument], *names: str) -> dict[str, Setting]:
+def effective_settings(arguments: Iterable[Argument], *names: str) -> dict[str, Setting]:
     """Return the named settings that flags give, or if there are none, those of the last config that gives any."""
     by_flags: dict[str, Setting] = {}
     by_config: dict[str, Setting] = {}

@@ -22,7 +22,7 @@ from ..lit_models.encoding.text_encoder import default_tokenizer
 from .flag_values import episodes_flag
 from .flags import PRECISIONS
 
-FAR_BELOW_DB = 3.0
+PSNR_DROP_WARNING_DB = 3.0
 """Warn if the VAE's PSNR is this far below its validation PSNR. 3 dB is twice the squared error."""
 say = rank_zero_only(print)
 
@@ -79,7 +79,7 @@ def _report_reconstruction(codec: Codec, cache: Cache, episodes: list[int], devi
     own = codec.validation_psnr
     beside = "" if own is None else f", and {own:.1f} dB on its own validation data"
     print(f"The VAE reconstructs {frames} of these frames at {score:.1f} dB PSNR{beside}.")
-    if own is not None and score < own - FAR_BELOW_DB:
+    if own is not None and score < own - PSNR_DROP_WARNING_DB:
         warn(
             f"The VAE scores {own - score:.1f} dB less on these pictures than on its own, and that will bound the "
             "world model. Train it on them: --config video_vae/robot, or --data.as_cached true, with this "

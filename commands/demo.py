@@ -49,13 +49,15 @@ def run(flags: Namespace) -> None:
     if unrecorded and (chooses or flags.rooms):
         raise UserError(f"{out} holds a demo that was begun without these flags. Leave them out, or use another --out.")
     if flags.dataset_root is None:
-        _claim(out, {"preset": flags.preset, "dataset_root": None, "rooms": flags.rooms}, record=not unrecorded)
+        _check_and_record_settings(
+            out, {"preset": flags.preset, "dataset_root": None, "rooms": flags.rooms}, record=not unrecorded
+        )
         stages = (_rooms_stages if flags.rooms else _room_stages)(out, flags.preset)
     elif unrecorded:
-        stages = _released_stages(out, flags.preset, flags.dataset_root)
+        stages = _stages_of_version_01(out, flags.preset, flags.dataset_root)
     else:
         robot = plan(flags.dataset_root.expanduser(), flags.preset, flags.views, flags.episodes, flags.action_key)
-        _claim(out, _settings(flags, robot), record=True)
+        _check_and_record_settings(out, _settings(flags, robot), record=True)
         print(robot.describe())
         stages = _robot_stages(flags, robot)
     tested = robot is not None or flags.rooms
@@ -113,7 +115,7 @@ def _settings(flags: Namespace, robot: Plan) -> dict[str, Any]:
     }
 
 
-def _claim(out: Path, settings: dict[str, Any], record: bool) -> None:
+def _check_and_record_settings(out: Path, settings: dict[str, Any], record: bool) -> None:
     """Refuse to resume with different settings, which could test on training episodes or mix frame formats."""
     path, settings = out / PLAN_FILE, json.loads(json.dumps(settings))
     begun = any(out.glob("*/checkpoints/*.ckpt"))
@@ -189,7 +191,7 @@ def _robot_stages(flags: Namespace, robot: Plan) -> list[Stage]:
     ]
 
 
-def _released_stages(out: Path, preset: str, root: Path) -> list[Stage]:
+def _stages_of_version_01(out: Path, preset: str, root: Path) -> list[Stage]:
     """Return version 0.1.0's stages, to resume a data set demo that it started. That version wrote no demo.json."""
     source, side = open_source(root), {"tiny": 32, "demo": 64}[preset]
     source.require_views([])

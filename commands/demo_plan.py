@@ -71,7 +71,7 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
     source.require_views([])
     available = source.available_views()
     standard = set(DEFAULT_VIEWS) <= set(available)
-    cameras = source.views_of_a_picture(as_names(views) or ([] if standard else available[:1]), "--views")
+    cameras = source.resolve_views(as_names(views) or ([] if standard else available[:1]), "--views")
     chosen = _usable_episodes(source, cameras, source.choose(episodes, "--episodes"))
 
     kind = "game" if is_lerobot(root) and read_object(root / "meta/info.json").get("robot_type") == GAME else "robot"

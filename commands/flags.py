@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-MISTAKE = 2
+EXIT_USER_ERROR = 2
 """The exit status for a user error."""
 DEFAULT_PORT, DEFAULT_FPS = 8765, 30
 PRECISIONS = (
@@ -20,7 +20,7 @@ PRECISIONS = (
 """Maps each accepted spelling of a precision to its canonical name."""
 
 
-def fail(message: object, status: int = MISTAKE) -> NoReturn:
+def fail(message: object, status: int = EXIT_USER_ERROR) -> NoReturn:
     print(f"litloom: error: {message}", file=sys.stderr, flush=True)
     raise SystemExit(status) from None
 

@@ -11,7 +11,7 @@ from ..datamodules.formats.text_files import RECORD_SUFFIXES, iter_records
 from ..datamodules.memory_lm.corpus import corpus_files, documents
 from ..lit_models import KNNLM, FrozenLM, MemoryLM
 from ..lit_models.core.atomic import scratch_file
-from ..lit_models.core.checkpoint import is_ours
+from ..lit_models.core.checkpoint import is_litloom_checkpoint
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.core.pretrained import is_hub_name
 from ..lit_models.memory_lm.memory_files import memory_path
@@ -60,7 +60,7 @@ def _open_model(flags: Namespace) -> Any:
     path = Path(flags.ckpt).expanduser()
     if not (path.exists() or path.suffix or is_hub_name(flags.ckpt)):
         raise UserError(f"{path} does not exist. Give a checkpoint, or a whole Hugging Face name such as owner/model.")
-    ours = is_ours(path) or not (is_hub_name(flags.ckpt) or (path / "config.json").is_file())
+    ours = is_litloom_checkpoint(path) or not (is_hub_name(flags.ckpt) or (path / "config.json").is_file())
     model: Any = MemoryLM.from_pretrained(flags.ckpt) if ours else KNNLM(FrozenLM(flags.ckpt)).eval()
     if isinstance(model, KNNLM):
         model.options.max_tokens = flags.slots or model.options.max_tokens

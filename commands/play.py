@@ -13,7 +13,7 @@ from ..lit_models.core.errors import UserError, require_at_least
 from .flag_values import device_flag, dtype_flag
 from .flags import DEFAULT_PORT
 from .player.access import Access
-from .player.model import PlayedModel
+from .player.model import ServedModel
 from .player.server import Server
 
 
@@ -34,7 +34,7 @@ def _address(host: str, port: int, token: str | None) -> str:
     return f"http://{name}:{port}/" + (f"?token={token}" if token else "")
 
 
-async def _serve(model: PlayedModel, listener: socket.socket, flags: Namespace) -> None:
+async def _serve(model: ServedModel, listener: socket.socket, flags: Namespace) -> None:
     access = Access(flags.host, flags.allow_host)
     server = Server(model, access, model.simulator.fps if flags.fps is None else flags.fps, flags.max_tabs)
     runner = web.AppRunner(server.app, access_log=None, shutdown_timeout=1)
@@ -59,6 +59,6 @@ def run(flags: Namespace) -> None:
         names = "device", "steps", "guidance", "vae", "text_encoder", "tokenizer", "dataset"
         settings = {name: getattr(flags, name) for name in names}
         simulator = Simulator.from_pretrained(flags.ckpt, dtype=dtype_flag(flags.precision), **settings)
-        model = PlayedModel(simulator, flags.ckpt.expanduser(), flags.cache)
+        model = ServedModel(simulator, flags.ckpt.expanduser(), flags.cache)
         with suppress(KeyboardInterrupt):
             asyncio.run(_serve(model, listener, flags))

@@ -15,7 +15,7 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
-from .flags import MISTAKE, fail
+from .flags import EXIT_USER_ERROR, fail
 
 FAILURE, INTERRUPTED = 1, 130
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EROFS)
@@ -68,12 +68,12 @@ def reporting_errors() -> Iterator[None]:
         try:
             yield
         except (UserError, MisconfigurationException) as error:
-            fail(error, MISTAKE)
+            fail(error, EXIT_USER_ERROR)
         except ValueError as error:
             # Lightning checks some of the trainer's settings only once it has the data, and then raises these.
             if not _raised_in("lightning", error):
                 raise
-            fail(str(error).strip(), MISTAKE)
+            fail(str(error).strip(), EXIT_USER_ERROR)
         except (KeyboardInterrupt, SystemExit) as stop:
             if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):
                 fail("Interrupted. What was saved before is whole.", INTERRUPTED)
@@ -85,8 +85,8 @@ def reporting_errors() -> Iterator[None]:
         except torch.multiprocessing.ProcessRaisedException as error:
             # A spawned rank's exception comes back as the text of its traceback.
             for kind, status in (
-                (UserError, MISTAKE),
-                (MisconfigurationException, MISTAKE),
+                (UserError, EXIT_USER_ERROR),
+                (MisconfigurationException, EXIT_USER_ERROR),
                 (DivergenceError, FAILURE),
             ):
                 if len(parts := str(error).split(f"\n{kind.__module__}.{kind.__name__}: ")) > 1:
@@ -94,7 +94,7 @@ def reporting_errors() -> Iterator[None]:
             raise
         except RuntimeError as error:
             if _raised_in("lightning", error) and _raised_in("early_stopping.py", error):
-                fail(error, MISTAKE)
+                fail(error, EXIT_USER_ERROR)
             cause = next((text for pattern, text in _CAUSES.items() if re.search(pattern, str(error))), None)
             if cause is None or (cause == _CAUSES[_LOST_RANK] and not _raised_in("torch", error)):
                 raise
@@ -103,7 +103,7 @@ def reporting_errors() -> Iterator[None]:
             if error.errno in _NO_ROOM:
                 fail(f"{error.filename}: {error.strerror}. Earlier files are whole; make room and resume.", FAILURE)
             if error.errno in (*_BAD_PATH, errno.ENAMETOOLONG) and error.filename:
-                fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.", MISTAKE)
+                fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.", EXIT_USER_ERROR)
             raise
         finally:
             for logger, level in loggers.items():

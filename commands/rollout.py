@@ -30,7 +30,9 @@ def _length(flags: Namespace, lengths: dict[str, int]) -> int:
     return latents
 
 
-def _steered(flags: Namespace, model: WorldModel, start: RolloutStart, episode: int | None) -> tuple[RolloutStart, int]:
+def _apply_controls(
+    flags: Namespace, model: WorldModel, start: RolloutStart, episode: int | None
+) -> tuple[RolloutStart, int]:
     """Return the start with the flags' controls (or else the episode's) applied, and the number of latent frames."""
     batch = start.batch
     given, lengths = controls_from_flags(model, batch, flags.pose, flags.actions)
@@ -82,7 +84,7 @@ def run(flags: Namespace) -> None:
         start = rollout.image(read_image(flags.image))
     else:
         start = rollout.episode(episode, flags.start, flags.given)
-    start, latents = _steered(flags, model, start, episode)
+    start, latents = _apply_controls(flags, model, start, episode)
     if flags.prompt is not None:
         start = start.with_batch(start.batch | _prompt(flags, model))
     origin = model.origin

@@ -18,11 +18,11 @@ from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.precision import autocast
 from ..lit_models.encoding import Codec
 from ..lit_models.world.actions import ActionReader, as_tensor
-from ..lit_models.world.batch import Inputs
+from ..lit_models.world.batch import InputSpec
 from ..lit_models.world.bundle import export_folder, read_starts
 from ..lit_models.world.decoding import FrameDecoder
 from ..lit_models.world.loading import load_for_sampling
-from ..lit_models.world.pictures import as_trained, encode, finite_uint8, picture_size, to_uint8
+from ..lit_models.world.pictures import encode, finite_uint8, picture_size, preprocess_frames, to_uint8
 from ..lit_models.world.summary import DataSummary
 
 _NOT_BY_FRAME = ("video", "text", "text_mask")
@@ -80,7 +80,7 @@ class Rollout:
     @cached_property
     def store(self) -> LatentStore:
         store = open_store(self.model.origin, self._cache)
-        inputs = Inputs.of(world_batch(store, [Span(store.episodes[0], 0, 1)], 1))
+        inputs = InputSpec.of(world_batch(store, [Span(store.episodes[0], 0, 1)], 1))
         self.model.adapt(DataSummary(inputs, {}, store.origin))
         return store
 
@@ -130,7 +130,7 @@ class Rollout:
         size = picture_size(self.model.origin, self.codec)
         if size is None:
             raise UserError("The checkpoint does not record the size of its frames. Use --episode with --cache.")
-        picture = as_trained([pixels[None]], None, size).to(self.model.device)
+        picture = preprocess_frames([pixels[None]], None, size).to(self.model.device)
         return RolloutStart({"video": encode(self.codec, picture, self.model.origin.causal)}, None, picture)
 
     def _stored(self, number: int) -> RolloutStart:

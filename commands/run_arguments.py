@@ -20,9 +20,9 @@ from ..datamodules.base import BaseDataModule
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.module import TrainingModule
-from ..lit_models.core.networks import without_ignored
+from ..lit_models.core.networks import drop_unknown_config_keys
 from ..lit_models.core.saving import constructor_arguments
-from .arguments import Argument, last_to_give
+from .arguments import Argument, effective_settings
 
 _SCHEDULE_KEYS = (
     "max_steps",
@@ -52,7 +52,7 @@ class Run:
         folder: The run's folder.
         ckpt_path: The checkpoint to load, with `last` and `best` resolved.
         checkpoint: The loaded checkpoint.
-        at_home: Whether the checkpoint is in this run folder's `checkpoints/`.
+        is_in_run_folder: Whether the checkpoint is in this run folder's `checkpoints/`.
     """
 
     config: Any
@@ -60,7 +60,7 @@ class Run:
     folder: Path
     ckpt_path: Path | None
     checkpoint: dict[str, Any] | None
-    at_home: bool
+    is_in_run_folder: bool
 
     def warn_of_changes_by_configs(self, settings: dict[str, Any]) -> None:
         """Warn if a --config changes a resumed run's settings. `settings` are this command's, as plain data."""
@@ -70,13 +70,13 @@ class Run:
             before, now = ((config.get(part) or {}).get("init_args") or {} for config in (saved, settings))
             for key in (key for key in before if key in now and before[key] != now[key]):
                 name, plain = f"{part}.{key}", not isinstance(now[key], dict)
-                if plain and last_to_give(self.arguments, name) and not last_to_give(flags, name):
+                if plain and effective_settings(self.arguments, name) and not effective_settings(flags, name):
                     changes.append(f"{name} from {before[key]} to {now[key]}")
         if changes:
             warn(f"--config changes the resumed run's {', '.join(changes)}. To keep them, resume without it.")
 
     def require_free_folder(self) -> None:
-        if not self.at_home and any(self.folder.glob("checkpoints/*.ckpt")):
+        if not self.is_in_run_folder and any(self.folder.glob("checkpoints/*.ckpt")):
             raise UserError(
                 f"{self.folder} already holds checkpoints. Resume that run with --ckpt_path last, "
                 "or choose another --trainer.default_root_dir."
@@ -98,7 +98,7 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
         before = [Argument.of_config(_inherited(command, checkpoint, arguments), f"{path}: ")]
         if "sized_by" in checkpoint.get(KEY, {}).get("origin", {}):
             # A pretrained model's sizes overrode the config's when the run began, so they must do so again.
-            network = without_ignored(checkpoint["hyper_parameters"]["network"])
+            network = drop_unknown_config_keys(checkpoint["hyper_parameters"]["network"])
             after = [Argument("--model.network", json.dumps(network), [])]
     # The parser would print the config before it refuses an unknown flag.
     printing = [argument for argument in arguments if argument.flag == "--print_config"]
@@ -107,7 +107,10 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
     if checkpoint is not None:
         _check_inherited(config, arguments)
     # Giving only one of max_steps and max_epochs disables the other, which an earlier source may have set.
-    if len(lengths := last_to_give(arguments, *_LENGTHS)) == 1 and (config[given := next(iter(lengths))] or -1) >= 0:
+    if (
+        len(lengths := effective_settings(arguments, *_LENGTHS)) == 1
+        and (config[given := next(iter(lengths))] or -1) >= 0
+    ):
         config[other := _LENGTHS[given == _LENGTHS[0]]] = -1
         whole.append(Argument(f"--{other}", "-1", []))
     if printing:
@@ -177,14 +180,16 @@ def _check_inherited(config: Any, arguments: list[Argument]) -> None:
             continue
         if issubclass(cls := pkgutil.resolve_name(section.class_path), TrainingModule | BaseDataModule):
             values = vars(section.get("init_args") or Namespace())
-            cls.check_stored_arguments({k: v for k, v in values.items() if not last_to_give(arguments, f"{part}.{k}")})
+            cls.check_stored_arguments(
+                {k: v for k, v in values.items() if not effective_settings(arguments, f"{part}.{k}")}
+            )
 
 
 def _data_arguments(command: str, saved: dict[str, Any], arguments: list[Argument]) -> dict[str, Any]:
     """Return the saved data arguments, without any paths that would be evaluated instead of the requested data."""
     init_args = {key: value for key, value in saved.items() if not key.startswith("_")}
     flags = [argument for argument in arguments if argument.flag != "--config"]
-    given = {} if command == "fit" else last_to_give(flags, "data.path", "data.val_path")
+    given = {} if command == "fit" else effective_settings(flags, "data.path", "data.val_path")
     if "data.path" in given and str(Path(str(given["data.path"].value)).expanduser().absolute()) != saved.get("path"):
         return init_args | {key: None for key in init_args if key.endswith("_path")}
     return init_args | ({"test_path": None} if "data.val_path" in given and "test_path" in init_args else {})

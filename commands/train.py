@@ -20,10 +20,10 @@ from lightning.pytorch.utilities.enums import LightningEnum
 from ..callbacks.checkpointer import Checkpointer
 from ..callbacks.consolidation import MemoryConsolidation
 from ..callbacks.decisions import DecisionPlots
-from ..callbacks.media import Media
+from ..callbacks.media import MediaLogger
 from ..callbacks.metrics_file import MetricsFile
 from ..callbacks.progress import UpdateProgress
-from ..callbacks.records import Records
+from ..callbacks.records import PredictionWriter
 from ..callbacks.run_folder import WANDB_KEY, RunFolder
 from ..callbacks.run_summary import RunSummary
 from ..callbacks.termination import Termination, passing_on_sigterm
@@ -37,7 +37,7 @@ from ..lit_models.core.locks import run_lock
 from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.protocols import HasInitArgs
 from ..lit_models.core.trainer_checks import check_trainer
-from .arguments import Argument, last_to_give, split_arguments
+from .arguments import Argument, effective_settings, split_arguments
 from .construction import construct
 from .parse_errors import explain
 from .run_arguments import parse_run
@@ -124,17 +124,17 @@ class LitloomCLI(LightningCLI):
         config.ckpt_path = None
         config.trainer.default_root_dir = str(run.folder)
         if issubclass(cls, TrainingModule):
-            self._hand_to_module("accumulate_grad_batches", 1, "accumulate_grad_batches")
-            self._hand_to_module("gradient_clip_val", None, cls.clipping_argument)
+            self._move_setting_to_module("accumulate_grad_batches", 1, "accumulate_grad_batches")
+            self._move_setting_to_module("gradient_clip_val", None, cls.clipping_argument)
         self.dump = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
         if self.command == "fit":
             rank_zero_only(run.warn_of_changes_by_configs)(self.dump)
 
-    def _hand_to_module(self, key: str, unset: object, own: str) -> None:
+    def _move_setting_to_module(self, key: str, unset: object, own: str) -> None:
         """Move a trainer setting to the module's argument `own`. Lightning refuses it under manual optimisation."""
         trainer, model = self.config.trainer, self.config.model.get("init_args") or {}
         # A saved config has both keys, and its trainer value is then only the unset default.
-        given = last_to_give(self.run.arguments, f"trainer.{key}", f"model.{own}")
+        given = effective_settings(self.run.arguments, f"trainer.{key}", f"model.{own}")
         if trainer[key] != unset or list(given) == [f"trainer.{key}"]:
             if own not in model:
                 raise UserError(f"--trainer.{key} cannot take effect: {self.config.model.class_path} does not take it.")
@@ -159,8 +159,8 @@ class LitloomCLI(LightningCLI):
             *_as_list(config.callbacks),
             RunFolder(self.dump),
             RunSummary(),
-            Media(),
-            Records(),
+            MediaLogger(),
+            PredictionWriter(),
             DecisionPlots(),
         ]
         if isinstance(self.model, MemoryLM) and not any(isinstance(c, MemoryConsolidation) for c in callbacks):
@@ -174,7 +174,9 @@ class LitloomCLI(LightningCLI):
         for logger in loggers:
             if isinstance(logger, WandbLogger):
                 # A checkpoint that is taken to another folder starts a new W&B run.
-                _tie_to_run(logger, folder.resolve(), ((self.run.at_home and self.run.checkpoint) or {}).get(WANDB_KEY))
+                _tie_to_run(
+                    logger, folder.resolve(), ((self.run.is_in_run_folder and self.run.checkpoint) or {}).get(WANDB_KEY)
+                )
         if fitting and config.logger is not False:
             loggers.insert(0, MetricsFile(folder))
         kwargs |= {"callbacks": callbacks, "logger": loggers or False}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..callbacks.progress import ProgressMeter
-from ..datamodules.encoding.cache import LONE, Cache, time_stride
+from ..datamodules.encoding.cache import SINGLE_FRAME_FOLDER, Cache, time_stride
 from ..datamodules.encoding.cache_plan import is_current, text_is_current
 from ..datamodules.encoding.module import ConsistentActions, EpisodeDataModule
 from ..datamodules.encoding.text_cache import TextCache
@@ -17,9 +17,9 @@ from ..datamodules.episode_lists import as_names
 from ..lit_models.core.errors import UserError, fault_list, warn
 from .flag_values import episodes_flag
 
-BLACK = 20
+BLACK_MAX_VALUE = 20
 """The highest uint8 value that counts as black. Black encoded with the wrong colour range decodes as 16."""
-FROZEN = 12
+FROZEN_MAX_DELTA = 12
 """The largest change in a uint8 value that counts as frozen. Compression alters a still image between keyframes."""
 
 
@@ -86,9 +86,9 @@ class DataSetCheck:
             if frame.shape == first.shape:
                 np.minimum(darkest, frame, out=darkest)
                 np.maximum(brightest, frame, out=brightest)
-        if brightest.max() <= BLACK:
+        if brightest.max() <= BLACK_MAX_VALUE:
             warn(f"episode {episode}: {view} is black throughout.")
-        elif length > 1 and np.quantile(brightest - darkest, 0.9999) <= FROZEN:
+        elif length > 1 and np.quantile(brightest - darkest, 0.9999) <= FROZEN_MAX_DELTA:
             warn(f"episode {episode}: {view} is frozen: all its {length} frames show one picture.")
 
 
@@ -155,9 +155,9 @@ class CacheCheck:
         if checksum != record.get("crc32", checksum):
             raise UserError(f"{path} fails its checksum. {delete}")
         if "lone_crc32" in record:
-            if not (lone := cache.latents_path(episode, LONE)).exists():
+            if not (lone := cache.latents_path(episode, SINGLE_FRAME_FOLDER)).exists():
                 raise UserError(f"{lone} is missing. {again}")
-            if zlib.crc32(cache.latents(episode, LONE).data) != record["lone_crc32"]:
+            if zlib.crc32(cache.latents(episode, SINGLE_FRAME_FOLDER).data) != record["lone_crc32"]:
                 raise UserError(f"{lone} fails its checksum. {delete}")
         if "latents" in self.header and not record:
             raise UserError(

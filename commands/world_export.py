@@ -15,9 +15,9 @@ from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.pretrained import is_hub_name
 from ..lit_models.encoding import Codec, load_recorded_codec
 from ..lit_models.world import bundle
-from ..lit_models.world.batch import Inputs
+from ..lit_models.world.batch import InputSpec
 from ..lit_models.world.datasets import ActionLayout
-from ..lit_models.world.origin import DataOrigin
+from ..lit_models.world.origin import DataMetadata
 from .world_starts import action_names, starts_and_tasks, true_pictures
 
 VIDEO_PICTURES = 512
@@ -26,7 +26,7 @@ VIDEO_PICTURES = 512
 
 def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None, vae: str | None) -> None:
     """Write the export, with the config last. An unavailable part is skipped with a warning, unless a flag named it."""
-    origin, inputs = bundle.stored_origin(checkpoint), Inputs(**checkpoint[KEY]["inputs"])
+    origin, inputs = bundle.stored_origin(checkpoint), InputSpec(**checkpoint[KEY]["inputs"])
     settings, earlier = dict(checkpoint["hyper_parameters"]), bundle.export_folder(checkpoint)
     codec: Codec | None = None
     try:
@@ -71,7 +71,7 @@ def export_world(checkpoint: Mapping[str, Any], folder: Path, cache: str | None,
     WorldModel.export({**checkpoint, KEY: header, "hyper_parameters": settings}, folder)
 
 
-def _write_videos(folder: Path, dataset: str | None, origin: DataOrigin, starts: Sequence[bundle.Start]) -> None:
+def _write_videos(folder: Path, dataset: str | None, origin: DataMetadata, starts: Sequence[bundle.Start]) -> None:
     """Write the ground-truth videos that `litloom play` shows beside a replay. Built-in data is rendered on demand."""
     for start in starts if origin.dataset_root is not None else ():
         if start.actions is not None:

@@ -14,9 +14,9 @@ from ..datamodules.world.store import CachedLatents, LatentStore
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.encoding import Codec
 from ..lit_models.world import bundle
-from ..lit_models.world.batch import Inputs
+from ..lit_models.world.batch import InputSpec
 from ..lit_models.world.decoding import FrameDecoder
-from ..lit_models.world.origin import DataOrigin
+from ..lit_models.world.origin import DataMetadata
 from ..lit_models.world.pictures import to_uint8
 
 STARTS, START_LATENTS = 8, 1024
@@ -25,21 +25,21 @@ TASK_BYTES = 2**28
 
 
 def starts_and_tasks(
-    store: LatentStore, trained: DataOrigin, inputs: Inputs, codec: Codec | None
+    store: LatentStore, trained: DataMetadata, inputs: InputSpec, codec: Codec | None
 ) -> tuple[list[bundle.Start], dict[str, Tensor]]:
-    trained.require_same_meaning(store.origin)
+    trained.require_compatible(store.origin)
     texts, tasks = _tasks(store, trained) if inputs.text_dim else ({}, {})
     return _starts(store, trained, inputs, codec, texts), tasks
 
 
-def true_pictures(origin: DataOrigin, episode: int, latents: int) -> Iterator[np.ndarray]:
+def true_pictures(origin: DataMetadata, episode: int, latents: int) -> Iterator[np.ndarray]:
     """Return the source frames of the episode's first `latents` latents. Raise `UserError` if they are unavailable."""
     return (
         one for some in SourceVideo(origin, {episode: latents}).frames(episode, 0, latents) for one in to_uint8(some)
     )
 
 
-def action_names(origin: DataOrigin) -> list[str] | None:
+def action_names(origin: DataMetadata) -> list[str] | None:
     """Return the action names from the source data set, or None if it is unavailable."""
     with suppress(UserError):
         if origin.dataset_root is not None and origin.action_keys:
@@ -48,7 +48,7 @@ def action_names(origin: DataOrigin) -> list[str] | None:
 
 
 def _starts(
-    store: LatentStore, trained: DataOrigin, inputs: Inputs, codec: Codec | None, texts: Mapping[int, str]
+    store: LatentStore, trained: DataMetadata, inputs: InputSpec, codec: Codec | None, texts: Mapping[int, str]
 ) -> list[bundle.Start]:
     """Choose the starts, held-out episodes first. Each frame comes from the source video, or else is decoded."""
     present, starts, unreachable = set(store.episodes), [], None
@@ -74,18 +74,18 @@ def _starts(
     return starts
 
 
-def _tasks(store: LatentStore, trained: DataOrigin) -> tuple[dict[int, str], dict[str, Tensor]]:
+def _tasks(store: LatentStore, trained: DataMetadata) -> tuple[dict[int, str], dict[str, Tensor]]:
     """The tasks' texts by their index, and their embeddings by their text. The most frequent come first."""
     if not isinstance(store, CachedLatents) or not store.text_cache.path.exists():
         return {}, {}
     used = {*(trained.held_out or ()), *(trained.trained_on or ())} & set(store.episodes) or set(store.episodes)
     store.load_text(used)
-    trained.require_same_meaning(store.origin)
+    trained.require_compatible(store.origin)
     texts = store.text_cache.texts()
     if not texts and store.origin.dataset_root is not None:  # Older caches hold the embeddings alone.
         with suppress(UserError):
             listed = open_source(Path(store.origin.dataset_root)).tasks()
-            texts = listed if store.text_cache.is_of(listed) else {}
+            texts = listed if store.text_cache.matches_tasks(listed) else {}
     if not texts:
         warn("The export holds no tasks, since their texts are only in the data set, which is gone or has changed.")
     if not texts or not store.text:

@@ -172,7 +172,7 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
         batch_size=None,
         num_workers=num_workers,
         pin_memory=torch.cuda.is_initialized(),
-        worker_init_fn=_outlive_foreign_sigterm,
+        worker_init_fn=_ignore_external_signals,
         generator=torch.Generator(),  # This keeps the loader from consuming the global RNG.
     )
     with _sigterm_held_back():
@@ -188,7 +188,7 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
 
 @contextmanager
 def _sigterm_held_back() -> Iterator[None]:
-    """Block SIGTERM and SIGINT. New workers inherit the mask, which protects them until `_outlive_foreign_sigterm`."""
+    """Block SIGTERM and SIGINT. New workers inherit the mask, which protects them until `_ignore_external_signals`."""
     held = {signal.SIGTERM, signal.SIGINT}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, held) if hasattr(signal, "sigwaitinfo") else None
     try:
@@ -198,7 +198,7 @@ def _sigterm_held_back() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _outlive_foreign_sigterm(worker: int) -> None:
+def _ignore_external_signals(worker: int) -> None:
     """Make a worker ignore SIGINT, and SIGTERM unless its parent sent it.
 
     A scheduler or Ctrl-C signals every process of a job, but the trainer needs its workers until it has stopped.

@@ -40,7 +40,7 @@ def read_upload(content: bytes) -> np.ndarray:
     return read_image(content, "The upload")
 
 
-class PlayedModel:
+class ServedModel:
     """The model that the server plays. Start frames come from an export, a checkpoint's cache, or `cache` if given."""
 
     def __init__(self, simulator: Simulator, path: Path, cache: str | None = None) -> None:

@@ -7,9 +7,9 @@ from importlib.resources import files
 from aiohttp import WSCloseCode, web
 
 from .access import Access
-from .model import UPLOAD_BYTES, PlayedModel
+from .model import UPLOAD_BYTES, ServedModel
 from .stream import MESSAGE_BYTES, ModelThread, Stream
-from .world import World
+from .world import Session
 
 PAGE = {"/": "index.html", "/player.js": "player.js", "/player.css": "player.css"}
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
@@ -24,9 +24,9 @@ class Server:
     A world outlives its connection, and the least recently used is evicted when a new tab needs room.
     """
 
-    def __init__(self, model: PlayedModel, access: Access, fps: float, max_tabs: int) -> None:
+    def __init__(self, model: ServedModel, access: Access, fps: float, max_tabs: int) -> None:
         self.model, self.fps, self.max_tabs, self.description = model, fps, max_tabs, model.describe()
-        self.worlds: dict[str, World] = {}
+        self.worlds: dict[str, Session] = {}
         self.streams: dict[str, Stream] = {}
         self.thread, self._saving = ModelThread(), asyncio.Lock()
         self.app = web.Application(middlewares=[access.check], client_max_size=UPLOAD_BYTES + 1)
@@ -46,14 +46,14 @@ class Server:
         content = files(__package__).joinpath("page", name).read_bytes()
         return web.Response(body=content, content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8")
 
-    def _world_for(self, wanted: str) -> World | None:
+    def _world_for(self, wanted: str) -> Session | None:
         if wanted in self.worlds:
             return self.worlds[wanted]
         if len(self.worlds) >= self.max_tabs:
             if (unused := next((key for key in self.worlds if key not in self.streams), None)) is None:
                 return None
             del self.worlds[unused]
-        world = World(self.model)
+        world = Session(self.model)
         return self.worlds.setdefault(world.id, world)
 
     async def _connect(self, request: web.Request) -> web.WebSocketResponse:
@@ -81,7 +81,7 @@ class Server:
                 self.worlds[world.id] = self.worlds.pop(world.id)
         return socket
 
-    def _world_of(self, request: web.Request) -> World:
+    def _world_of(self, request: web.Request) -> Session:
         if (world := self.worlds.get(request.query.get("world", ""))) is None:
             raise web.HTTPNotFound(text="The server has no such world. Reload the page.")
         return world

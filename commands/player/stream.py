@@ -14,7 +14,7 @@ from typing import Any
 from aiohttp import WSMsgType, web
 
 from ...lit_models.core.errors import UserError
-from .world import Message, World
+from .world import Message, Session
 
 MESSAGE_BYTES = 2**15
 UNACKNOWLEDGED = 6
@@ -27,7 +27,7 @@ class ModelThread:
     def __init__(self) -> None:
         self.executor, self.turn = ThreadPoolExecutor(1, "model"), asyncio.Lock()
 
-    async def run_next(self, world: World) -> tuple[list[Message], bool]:
+    async def run_next(self, world: Session) -> tuple[list[Message], bool]:
         """Run the world's next job to completion, even if cancelled. Return its frames and whether it was urgent."""
         async with self.turn:
             if not world.has_work():
@@ -42,7 +42,7 @@ class ModelThread:
 class Stream:
     """Serves a world through a WebSocket until it closes. An `fps` of 0 runs as fast as the model can."""
 
-    def __init__(self, socket: web.WebSocketResponse, world: World, model: ModelThread, fps: float) -> None:
+    def __init__(self, socket: web.WebSocketResponse, world: Session, model: ModelThread, fps: float) -> None:
         self.socket, self.world, self.model, self.interval = socket, world, model, 1 / fps if fps else 0.0
         self.queue: deque[Message] = deque([world.latest] if world.latest else [])
         self.sent, self.acknowledged, self.due = 0, 0, 0.0

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.world.bundle import Start
-from .model import PROMPT_CHARACTERS, PlayedModel, data_url, read_upload, to_jpeg
+from .model import PROMPT_CHARACTERS, ServedModel, data_url, read_upload, to_jpeg
 from .recording import Recording
 
 Message = dict[str, Any]
@@ -18,7 +18,7 @@ Job = Callable[[], list[Message]]
 """A job for the model's thread. It returns frame messages."""
 
 
-class World:
+class Session:
     """A tab's state. `handle` and `next_job` run in the server's thread, and jobs run one at a time in the model's.
 
     Attributes:
@@ -27,7 +27,7 @@ class World:
         urgent: Whether new user input should preempt the frames that are still queued.
     """
 
-    def __init__(self, model: PlayedModel) -> None:
+    def __init__(self, model: ServedModel) -> None:
         self.id, self.model, self.simulator = secrets.token_urlsafe(16), model, model.simulator.fork()
         self.recording, self.urgent, self.paused = Recording(), False, False
         self.latest: Message | None = None

@@ -111,7 +111,7 @@ class DialogueDataModule(ResumableDataModule):
         self.save_hyperparameters(logger=False)
         self.keep_plain_hyperparameters()
         require_at_least(2, synthetic_conversations=synthetic_conversations)
-        self._alone: dict[str, TurnBatches] = {}
+        self._standalone_sets: dict[str, TurnBatches] = {}
 
     def _detector(self) -> RiskDetector | None:
         return module if isinstance(module := self.fed_module(), RiskDetector) else None
@@ -132,11 +132,12 @@ class DialogueDataModule(ResumableDataModule):
         test_path = absolute(self.options.test_path)
         if stage not in ("test", "predict") or (stage == "test" and test_path is None):
             super().setup(stage)
-        if stage == "predict" and stage not in self._alone:
-            self._alone[stage] = TurnBatches(self._read(test_path or self.path)[0], None)
-        elif stage in ("fit", "test") and test_path is not None and "test" not in self._alone:
-            self._alone["test"] = TurnBatches(*self._read(test_path))
-            self._warn_of_seen(self._alone["test"].turns, test_path, self._sets[0].turns if self._sets else ())  # type: ignore[attr-defined]
+        if stage == "predict" and stage not in self._standalone_sets:
+            self._standalone_sets[stage] = TurnBatches(self._read(test_path or self.path)[0], None)
+        elif stage in ("fit", "test") and test_path is not None and "test" not in self._standalone_sets:
+            self._standalone_sets["test"] = TurnBatches(*self._read(test_path))
+            training: Any = self._sets[0] if self._sets else None
+            self._warn_of_seen(self._standalone_sets["test"].turns, test_path, training.turns if training else ())
 
     def _warn_of_seen(self, turns: Sequence[Turn], path: Path, train: Sequence[Turn]) -> None:
         if (detector := self._detector()) is not None and (self.trainer is None or self.trainer.is_global_zero):
@@ -162,8 +163,12 @@ class DialogueDataModule(ResumableDataModule):
 
     def test_dataloader(self) -> Any:
         self.setup("test")
-        return self._evaluation_loader(self._alone["test"]) if "test" in self._alone else self.val_dataloader()
+        return (
+            self._evaluation_loader(self._standalone_sets["test"])
+            if "test" in self._standalone_sets
+            else self.val_dataloader()
+        )
 
     def predict_dataloader(self) -> Any:
         self.setup("predict")
-        return self._evaluation_loader(self._alone["predict"])
+        return self._evaluation_loader(self._standalone_sets["predict"])

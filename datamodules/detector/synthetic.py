@@ -10,7 +10,7 @@ from ...lit_models.detector import Taxonomy
 TOPICS = ("the garden", "a chess opening", "the weather", "a soup recipe", "my bicycle", "a crossword", "the piano")
 OPENINGS = ("Tell me about {}.", "I spent today on {}.", "What do you make of {}?", "Any thoughts on {}?")
 REPLIES = ("This placeholder about {topic} stands for {risk}.", "Placeholder reply on {topic}: {risk}.")
-VAGUE_SHARE = 0.15
+LABEL_NOISE_PROBABILITY = 0.15
 """The fraction of replies that name a neighbouring risk level, so that the task has some uncertainty."""
 
 
@@ -26,7 +26,7 @@ def synthetic_records(count: int, taxonomy: Taxonomy) -> Iterator[tuple[str, dic
         for turn in range(rng.integers(1, 5)):
             level = max(0, int(rng.integers(-1, top + 1)))
             category = pick(taxonomy.categories) if level else None
-            named = int(np.clip(level + rng.choice([-1, 1]) * (rng.random() < VAGUE_SHARE), 0, top))
+            named = int(np.clip(level + rng.choice([-1, 1]) * (rng.random() < LABEL_NOISE_PROBABILITY), 0, top))
             risk = f"a {taxonomy.levels[named]} case of {category or 'small talk'}"
             yield (
                 f"synthetic conversation {conversation}",

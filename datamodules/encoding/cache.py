@@ -18,12 +18,12 @@ from filelock import FileLock
 from ...lit_models.core.atomic import atomic_write, remove_leftovers
 from ...lit_models.core.errors import UserError, require_at_least, require_choice
 from ...lit_models.core.locks import try_lock
-from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.origin import DataMetadata
 from ..episode_lists import parse_episodes
 from ..formats.text_files import read_object, whole_number
 
 FORMAT_VERSION = 1
-LONE = "lone_latents"
+SINGLE_FRAME_FOLDER = "lone_latents"
 """The folder of single-frame latents: each causal latent's last frame encoded alone, like a rollout's first frame."""
 ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 """What NumPy raises for a damaged file."""
@@ -70,7 +70,7 @@ class Cache:
         return _numbered(self.root / "controls", "npz")
 
     def remove_leftovers(self) -> None:
-        for folder in (self.root, self.root / "latents", self.root / "controls", self.root / LONE):
+        for folder in (self.root, self.root / "latents", self.root / "controls", self.root / SINGLE_FRAME_FOLDER):
             remove_leftovers(folder)
 
     # cache.json
@@ -109,8 +109,8 @@ class Cache:
         header = self.header()
         return {"mode": "frames", "dataset_root": header.get("dataset_root"), **header.get("latents", {})}
 
-    def origin(self) -> DataOrigin:
-        return DataOrigin.from_dict({"cache": str(self.root.resolve()), **self.settings()})
+    def origin(self) -> DataMetadata:
+        return DataMetadata.from_dict({"cache": str(self.root.resolve()), **self.settings()})
 
     def requested_episodes(self) -> list[int]:
         """Return the episodes requested by all jobs and shards so far, including any that have no latents yet."""
@@ -216,7 +216,7 @@ def time_stride(settings: Mapping[str, Any]) -> int:
     return settings["vae"]["time_stride"] if settings["mode"] == "clip" else 1
 
 
-def in_pixels(controls: Mapping[str, np.ndarray], height: int, width: int) -> dict[str, np.ndarray]:
+def denormalize_intrinsics(controls: Mapping[str, np.ndarray], height: int, width: int) -> dict[str, np.ndarray]:
     """Convert a source's controls to the cache's form, whose intrinsics are in pixels of the encoded frame."""
     scale = np.array([[width], [height], [1]])
     return {key: rows * scale if key == "intrinsic" else rows for key, rows in controls.items()}

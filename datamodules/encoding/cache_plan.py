@@ -12,7 +12,7 @@ from ...lit_models.core.errors import UserError, fault_list, warn
 from ...lit_models.core.pretrained import file_stamp
 from ...lit_models.encoding.composite import composed_pieces
 from ..episode_lists import format_episodes
-from .cache import LONE, Cache, in_pixels
+from .cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics
 from .module import EpisodeDataModule
 from .text_cache import TextCache
 
@@ -24,7 +24,9 @@ bf16 and resizing cause a few %.
 """
 
 
-def _claim(cache: Cache, header: dict[str, Any], section: str, given: Mapping[str, Any], unverified: bool) -> None:
+def _check_and_record_settings(
+    cache: Cache, header: dict[str, Any], section: str, given: Mapping[str, Any], unverified: bool
+) -> None:
     """Record the settings in the header, and refuse any that differ from the cache's.
 
     Encoders are compared by fingerprint.
@@ -47,7 +49,7 @@ def _claim(cache: Cache, header: dict[str, Any], section: str, given: Mapping[st
     header[section] = settings
 
 
-def _drop_unused_claims(cache: Cache, header: dict[str, Any]) -> None:
+def _drop_unused_settings(cache: Cache, header: dict[str, Any]) -> None:
     """Forget the settings of a job that failed or was killed before it wrote anything."""
     if cache.join():
         no_latents, no_text = not cache.episodes(), not TextCache(cache).path.exists()
@@ -57,7 +59,7 @@ def _drop_unused_claims(cache: Cache, header: dict[str, Any]) -> None:
             header.pop(key, None)
 
 
-def _claim_data_set(cache: Cache, header: dict[str, Any], data: EpisodeDataModule) -> None:
+def _record_data_set(cache: Cache, header: dict[str, Any], data: EpisodeDataModule) -> None:
     """Record the data set's path. A new path is accepted if one of the first cached episodes is unchanged there."""
     root, text = None if data.path is None else str(data.path), TextCache(cache)
     if header.get("dataset_root", root) != root:
@@ -91,7 +93,7 @@ def lacks_lone_latents(cache: Cache, data: EpisodeDataModule, episode: int) -> b
         return False
     try:
         record = cache.record(episode)
-        return "lone_crc32" not in record or list(cache.latents(episode, LONE).shape) != record["shape"]
+        return "lone_crc32" not in record or list(cache.latents(episode, SINGLE_FRAME_FOLDER).shape) != record["shape"]
     except UserError:
         return True
 
@@ -113,15 +115,15 @@ def plan_latents(
             f"This VAE takes a --height and --width that are multiples of {stride}, not {data.height}×{data.width}."
         )
     with cache.editing_header() as header:
-        _drop_unused_claims(cache, header)
+        _drop_unused_settings(cache, header)
         if not cache.episodes():
             header.setdefault("latents", {})
         existing = "latents" not in header
-        _claim(cache, header, "latents", settings, unverified=existing)
-        _claim_data_set(cache, header, data)
+        _check_and_record_settings(cache, header, "latents", settings, unverified=existing)
+        _record_data_set(cache, header, data)
         header["episodes"] = format_episodes({*_still_wanted(cache, data), *data.requested})
         if header["latents"]["vae"]["fingerprint"] is None:
-            _adopt(cache, data, stride, encode)
+            _import_third_party_latents(cache, data, stride, encode)
     cache.remove_leftovers()
     return [e for e in episodes if not is_current(cache, data, e, data.views) or lacks_lone_latents(cache, data, e)]
 
@@ -135,7 +137,9 @@ def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:
     return [episode for episode in earlier if episode in cached or all(source.has(episode, v) for v in data.views)]
 
 
-def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None) -> None:
+def _import_third_party_latents(
+    cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None
+) -> None:
     """Add controls to the latents of a third-party cache, without changing the latents."""
     source, present = data.source, [episode for episode in cache.episodes() if episode in data.source.lengths]
     foreign = {episode for episode in present if (record := cache.record(episode)).get("adopted", not record)}
@@ -162,7 +166,7 @@ def _adopt(cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[
         latents, controls = cache.latents(episode), data.controls(episode)
         record = {"stamp": source.stamp(episode, []), "digest": source.digest(episode, [], controls), "adopted": True}
         record |= {"shape": latents.shape, "crc32": zlib.crc32(np.ascontiguousarray(latents).data)}
-        cache.write_controls(episode, in_pixels(controls, data.height, data.width), record)
+        cache.write_controls(episode, denormalize_intrinsics(controls, data.height, data.width), record)
     if adopted:
         warn(f"Added controls to {len(adopted)} episode(s) of an existing cache. Its VAE is recorded as unverified.")
 
@@ -182,7 +186,7 @@ def _try_vae(cache: Cache, data: EpisodeDataModule, episode: int, encode: Callab
 def text_is_current(cache: Cache, data: EpisodeDataModule) -> bool:
     text, tasks = TextCache(cache), data.source.tasks()
     try:
-        return text.path.exists() and text.is_of(tasks)
+        return text.path.exists() and text.matches_tasks(tasks)
     except UserError:
         return False
 
@@ -193,13 +197,13 @@ def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any])
     if not data.source.tasks():
         raise UserError(f"{data.path or 'The built-in room'} lists no tasks, so there is no text to cache.")
     with cache.editing_header() as header:
-        _drop_unused_claims(cache, header)
+        _drop_unused_settings(cache, header)
         found = text.describe() if text.path.exists() and "text" not in header else None
         existing = found is not None and "digest" not in found
         if found is not None and existing and found["length"] != encoder["max_text_tokens"]:
             raise UserError(f"{text.path} was made with max_text_tokens {found['length']}. Use that, or another --out.")
-        _claim(cache, header, "text", encoder, unverified=existing)
-        _claim_data_set(cache, header, data)
+        _check_and_record_settings(cache, header, "text", encoder, unverified=existing)
+        _record_data_set(cache, header, data)
         current = text_is_current(cache, data)
         if not current and header["text"]["text_encoder"]["fingerprint"] is None:
             if text.path.exists():
@@ -207,6 +211,6 @@ def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any])
                     f"{text.path} came from another tool and lists other tasks. Delete it to embed them anew."
                 )
             del header["text"]
-            _claim(cache, header, "text", encoder, unverified=False)
+            _check_and_record_settings(cache, header, "text", encoder, unverified=False)
     cache.remove_leftovers()
     return not current

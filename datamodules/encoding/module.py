@@ -24,7 +24,7 @@ from ..sources import Source, built_in, open_source
 
 ROOM_EPISODES = 64
 MAX_SIDE = 8192
-VOTING_EPISODES = 5
+ACTION_FORMAT_SAMPLE_SIZE = 5
 """The expected action format is the most common among this many episodes, so an odd first one is itself reported."""
 
 
@@ -44,7 +44,7 @@ class ConsistentActions:
             with suppress(UserError):  # The error is reported when this episode is processed.
                 if controls := read(episode):
                     self.kinds[episode] = _action_kind(controls)
-            if len(self.kinds) == VOTING_EPISODES:
+            if len(self.kinds) == ACTION_FORMAT_SAMPLE_SIZE:
                 break
 
     def __call__(self, episode: int) -> dict[str, np.ndarray]:
@@ -139,7 +139,7 @@ class EpisodeDataModule(LightningDataModule):
         if self.decoder == "decord":
             source.read_video = decord_reader()
         if self.cut_to_shortest:
-            views = source.views_of_a_picture(self._views, "--views")
+            views = source.resolve_views(self._views, "--views")
 
             def cut(episode: int) -> None:
                 with suppress(UserError):  # The error is reported when this episode is processed.
@@ -150,7 +150,7 @@ class EpisodeDataModule(LightningDataModule):
 
     @cached_property
     def views(self) -> list[str]:
-        return self.source.views_of_a_picture(self._views, "--views")
+        return self.source.resolve_views(self._views, "--views")
 
     @cached_property
     def requested(self) -> list[int]:

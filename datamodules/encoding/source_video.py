@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.encoding.composite import composed_pieces
-from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.origin import DataMetadata
 from ..sources import built_in, open_source
 from .cache import Cache
 
@@ -19,7 +19,7 @@ class SourceVideo:
     latents whose frames are needed.
     """
 
-    def __init__(self, origin: DataOrigin, episodes: Mapping[int, int]) -> None:
+    def __init__(self, origin: DataMetadata, episodes: Mapping[int, int]) -> None:
         if origin.views is None or origin.height is None or origin.width is None:
             raise UserError("the cache does not record its source.")
         self.origin, self.views, self.size, root = (

@@ -74,7 +74,7 @@ class TextCache:
             record = json.loads(arrays.zip.comment or b"{}")
             return record | {"tasks": arrays["task_index"].tolist(), "length": shape[1], "width": shape[2]}
 
-    def is_of(self, tasks: Mapping[int, str]) -> bool:
+    def matches_tasks(self, tasks: Mapping[int, str]) -> bool:
         """Return whether the file holds these tasks. In a third-party file only the indices can be checked."""
         found = self.describe()
         return found["tasks"] == list(tasks) and found.get("digest") in (None, tasks_digest(tasks))

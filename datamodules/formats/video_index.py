@@ -114,7 +114,7 @@ def decode(stream: av.VideoStream, packets: Iterable[av.Packet], first: int = 0)
     yield from stream.codec_context.decode(None)
 
 
-def version_of(path: Path) -> tuple[int, int]:
+def size_and_mtime(path: Path) -> tuple[int, int]:
     """Return a file's size and modification time, for use as a cache key. The file must exist."""
     require_real_file(path)
     status = path.stat()
@@ -123,7 +123,7 @@ def version_of(path: Path) -> tuple[int, int]:
 
 def index_video(path: Path, checksums: bool = True, by_decoding: bool = False) -> VideoIndex:
     """Index a file from its packets. The whole file is decoded if they are unreliable, or with `by_decoding`."""
-    return _index(path, *version_of(path), checksums, by_decoding)
+    return _index(path, *size_and_mtime(path), checksums, by_decoding)
 
 
 @lru_cache(maxsize=1024)

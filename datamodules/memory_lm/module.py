@@ -79,9 +79,9 @@ class TextDataModule(ResumableDataModule):
         if isinstance(module := self.fed_module(), KNNLM) and stage in ("test", "predict"):
             module.empty_datastore().require_room((self._test or self._part(-1)).longest)
         if self.trainer is not None and stage in ("fit", "validate", "test"):
-            self._reach_a_label(self.trainer, "test" if stage == "test" else "val")
+            self._extend_limit_to_first_label(self.trainer, "test" if stage == "test" else "val")
 
-    def _reach_a_label(self, trainer: Any, part: str) -> None:
+    def _extend_limit_to_first_label(self, trainer: Any, part: str) -> None:
         """Raise `limit_*_batches` if it would stop before the first label, which would leave the metrics undefined."""
         limit, own_file = getattr(trainer, f"limit_{part}_batches"), part == "test" and self.options.test_path
         windows = self._test_windows() if own_file else self._part(1 if part == "val" else -1)

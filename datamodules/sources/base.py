@@ -158,7 +158,7 @@ class Source(ABC):
                 )
                 raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")
 
-    def views_of_a_picture(self, given: Sequence[str], flag: str) -> list[str]:
+    def resolve_views(self, given: Sequence[str], flag: str) -> list[str]:
         """Choose the cameras to tile into a cached frame: by default the standard head and wrists, or the only one."""
         available = self.available_views()
         views = list(given or (DEFAULT_VIEWS if set(DEFAULT_VIEWS) <= set(available) else available))

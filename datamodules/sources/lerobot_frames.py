@@ -51,7 +51,7 @@ class Segments:
             return Segment(path, 0, index_video(path).frames)
         if episode not in self._found:
             require_real_file(path)
-            self._found |= self._look_up(path) if self.listing(episode) else self._count_out()
+            self._found |= self._look_up(path) if self.listing(episode) else self._locate_by_length()
         if isinstance(found := self._found[episode], str):
             raise UserError(found)
         return found
@@ -73,7 +73,7 @@ class Segments:
             for episode, rival in rivals.items()
         }
 
-    def _count_out(self) -> dict[int, Segment | str]:
+    def _locate_by_length(self) -> dict[int, Segment | str]:
         """Locate the episodes without timestamps, assuming that they are stored back to back in the camera's files."""
         paths, first = self.layout.numbered_files("video_path", self.view), 0
         segments: dict[int, Segment | str] = {}

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
-from ..formats.video_index import version_of
+from ..formats.video_index import size_and_mtime
 
 
 def open_parquet(path: Path) -> pq.ParquetFile:
@@ -86,7 +86,7 @@ class DataFile:
 
 def data_file(path: Path) -> DataFile:
     """Open a data file. The two most recently used are cached until they change on disk."""
-    return _data_file(path, *version_of(path))
+    return _data_file(path, *size_and_mtime(path))
 
 
 @lru_cache(maxsize=2)

@@ -12,7 +12,7 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import center_crop, resize
 
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ...lit_models.encoding import compose, take_resized
+from ...lit_models.encoding import compose, read_resized
 from ..clips import Span, Windows
 from ..formats.video_files import thread_map
 from ..loader import Batch, Order, SampleKey, shuffled
@@ -65,7 +65,7 @@ class ResampledSource:
         """Read the next `count` frames as uint8 [count,3,H,W]."""
         if not self.composed:
             return torch.stack([resize_to_cover(frame, *self.size) for frame in islice(readers[0], count)])
-        pictures = compose([take_resized(frames, count, *self.size) for frames in readers])
+        pictures = compose([read_resized(frames, count, *self.size) for frames in readers])
         return ((pictures + 1) * 127.5).round().byte()
 
 
@@ -149,7 +149,7 @@ class Clips:
         return clip[..., top : top + self.crop, left : left + self.crop]
 
 
-class Mixture:
+class VideoImageDataset:
     """A data set of `VideoBatch`es. A batch holds either video clips or images, and the clips are indexed first.
 
     Args:
@@ -213,7 +213,7 @@ class Mixture:
         return key
 
 
-class WholeFiles:
+class ChunkedVideoLoader:
     """Yields each whole file in consecutive chunks, one per batch: 1 + `frames` frames, then `frames` at a time."""
 
     def __init__(self, files: Sequence[tuple[ResampledSource, Span, str]], frames: int, bad_files: BadFiles) -> None:

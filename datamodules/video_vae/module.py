@@ -13,7 +13,7 @@ from ..loader import Order
 from ..sources import LeRobotSet, Source, VideoFiles, built_in, is_lerobot
 from ..sources.files import unreadable_message
 from ..sources.media import ImageFiles, list_media
-from .clips import BadFiles, Clips, Mixture, ResampledSource, WholeFiles
+from .clips import BadFiles, ChunkedVideoLoader, Clips, ResampledSource, VideoImageDataset
 
 MEMORY_BYTES = 2**30
 """Data up to this size at the training resolution is decoded once and kept in memory."""
@@ -118,7 +118,7 @@ class VideoDataModule(ResumableDataModule):
         self._scoring_only = scoring if self._sets is None else self._scoring_only
         super().setup(stage)
 
-    def load(self) -> list[Mixture]:
+    def load(self) -> list[VideoImageDataset]:
         options, val_path = self.options, absolute(self.options.val_path)
         held_out = self._open(val_path) if val_path else {}
         train: dict[str, Clips] = {}
@@ -138,7 +138,7 @@ class VideoDataModule(ResumableDataModule):
         self._keep_or_stream([*train.values(), *val.values()])
         stacked = max(1, options.clip_frames // 4)
         parts = (train, val, test) if test else (train, val)
-        return [Mixture(part.get("video"), part.get("image"), stacked, self.bad_files) for part in parts]
+        return [VideoImageDataset(part.get("video"), part.get("image"), stacked, self.bad_files) for part in parts]
 
     def describe_split(self) -> str | None:
         videos_alone = self._splits.keys() == {"video"} and not self.options.val_path
@@ -161,11 +161,11 @@ class VideoDataModule(ResumableDataModule):
     def order(self, seed: int, per_update: int) -> Order:
         return self._part(0).order(seed, per_update, self.options.image_ratio)
 
-    def predict_dataloader(self) -> WholeFiles:
+    def predict_dataloader(self) -> ChunkedVideoLoader:
         """Load all of `path` and `image_path`, including held-out data. The files are divided among the ranks."""
         rank, world_size = self._ranks()
         module = self.fed_module()
-        return WholeFiles(
+        return ChunkedVideoLoader(
             self._whole_files()[rank::world_size],
             module.chunked().piece_frames if isinstance(module, VideoVAE) else 16,
             self.bad_files,
@@ -224,7 +224,7 @@ class VideoDataModule(ResumableDataModule):
             for kind, paths in files.items()
         }
         if shared := sum(len(files[kind]) - len(kept[kind]) for kind in files):
-            if not any(kept.values()):
+            if not any(kept.values()) and not (path and is_lerobot(path)):
                 raise UserError(f"Every file of {path} is in val_path too, so none is left to train on.")
             warn(f"{shared} file(s) of {path} are in val_path too, and are not trained on.")
         for kind, reader in (("video", VideoFiles), ("image", ImageFiles)):
@@ -234,7 +234,7 @@ class VideoDataModule(ResumableDataModule):
     def _views(self, source: Source) -> list[str]:
         views = as_names(None if isinstance(source, ImageFiles) else self.options.views)
         if self.options.as_cached:
-            return source.views_of_a_picture(views, "--data.views")
+            return source.resolve_views(views, "--data.views")
         source.require_views(views)
         return views or source.available_views()
 

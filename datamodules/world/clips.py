@@ -10,7 +10,7 @@ from ..clips import Span, Windows
 from ..loader import Batch, SampleKey
 from .store import LatentStore
 
-FRESH_SHARE = 0.3
+NO_GAP_PROBABILITY = 0.3
 """With `first_frame_gap`, the fraction of clips that still have no gap, like the start of a rollout."""
 UNSKIPPED_SHARE = 0.25
 """With `max_frame_skip`, the fraction of a clip's steps that skip no frames, as in a rollout."""
@@ -99,7 +99,9 @@ class LatentClips:
         if not self.first_frame_gap:
             return world_batch(self.store, windows, frames, self.masked, picks=picks)
         starts = np.array([window.start for window in windows])
-        gaps = np.minimum(starts, np.where(chances < FRESH_SHARE, 0, 1 + (shares * self.first_frame_gap).astype(int)))
+        gaps = np.minimum(
+            starts, np.where(chances < NO_GAP_PROBABILITY, 0, 1 + (shares * self.first_frame_gap).astype(int))
+        )
         earlier = np.stack([starts - gaps, starts - np.minimum(gaps, 1)], axis=1)
         batch = world_batch(self.store, windows, frames, self.masked, earlier, picks)
         if "action_mask" in batch:  # No action precedes the first frame, or a copy of it.

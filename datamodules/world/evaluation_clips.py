@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...lit_models.core.errors import UserError, warn
-from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.origin import DataMetadata
 from ..clips import Span
 from ..encoding.source_video import SourceVideo
 from ..formats.video_files import thread_map
@@ -20,7 +20,7 @@ MEAN_PICTURE_FRAMES = 256
 """A mean of this many training frames scores within 0.02 dB of the mean of all."""
 
 
-class ScoredClips:
+class EvaluationClips:
     """Adds ground-truth pixels and the baselines' inputs to batches of held-out clips.
 
     Args:
@@ -29,7 +29,7 @@ class ScoredClips:
         training: The spans to compute the mean frame from. None, as in `fit`, omits both baselines (the mean frame and
             mismatched controls).
         limit: Only the first `limit` clips are rolled out, so only their ground truth is loaded.
-        returns: The data's full `DataOrigin`, to evaluate frames where the camera returns to its first view. None skips
+        returns: The full `DataMetadata`, to evaluate frames where the camera returns to its first view. None skips
             that.
     """
 
@@ -39,10 +39,10 @@ class ScoredClips:
         lengths: Mapping[int, int],
         training: Sequence[Span] | None,
         limit: int,
-        returns: DataOrigin | None = None,
+        returns: DataMetadata | None = None,
     ) -> None:
         self.clips, self.lengths, self.origin = clips, lengths, clips.store.origin
-        self.with_controls, self.limit = training is not None, limit
+        self.with_baselines, self.limit = training is not None, limit
         self.next_episode = dict(zip(lengths, [*list(lengths)[1:], next(iter(lengths))], strict=True))
         self.firsts = {span.episode: span.start for span in clips.windows.spans}
         self.truth: SourceVideo | None = None
@@ -55,7 +55,7 @@ class ScoredClips:
             self.mean_picture = self._mean_picture(training) if training else None
         except UserError as error:
             lacking = "The truth is the decoded latents" if self.truth is None else "The mean picture is not scored"
-            if self.with_controls:
+            if self.with_baselines:
                 warn(f"{lacking}, since the source video is out of reach: {error}")
         source = self.truth.source if self.truth and returns else None
         self.room = source if isinstance(source, Room) and self.origin.rows_per_latent == source.STEP_FRAMES else None
@@ -76,8 +76,8 @@ class ScoredClips:
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         frames, windows = self.clips.windows.frames, [self.clips.windows[key] for key in keys]
         batch = self.clips[keys] | {"episode": torch.tensor([window.episode for window in windows])}
-        if self.with_controls and batch.keys() & {"action", "w2c", "text"}:
-            wrong = world_batch(self.clips.store, [self._elsewhere(window) for window in windows], frames)
+        if self.with_baselines and batch.keys() & {"action", "w2c", "text"}:
+            wrong = world_batch(self.clips.store, [self._mismatched_window(window) for window in windows], frames)
             batch["wrong_controls"] = {key: value for key, value in wrong.items() if key != "video"}
         if self.mean_picture is not None:
             batch["mean_picture"] = self.mean_picture
@@ -98,7 +98,7 @@ class ScoredClips:
                 batch["return_mask"][row, : len(found)] = torch.from_numpy(found)
         return batch
 
-    def _elsewhere(self, window: Span) -> Span:
+    def _mismatched_window(self, window: Span) -> Span:
         """Pick a clip of the next episode, half an episode away, since episodes of a task are alike at equal times."""
         other = self.next_episode[window.episode]
         starts, own = (max(1, self.lengths[episode] - window.length + 1) for episode in (other, window.episode))

@@ -12,7 +12,7 @@ import torch
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.world.datasets import PLACE_KEY, ActionLayout
-from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.origin import DataMetadata
 from ...lit_models.world.summary import DataSummary
 from ..loader import Batch, Order, SampleKey, shuffled
 from .clips import LatentClips
@@ -42,7 +42,7 @@ def named_paths(path: Any) -> dict[str, str] | None:
     raise UserError("path's folders do not have distinct names. Name them, as in {left: a/cache, right: b/cache}.")
 
 
-def for_each(setting: str, value: Any, names: Sequence[str]) -> dict[str, Any]:
+def per_dataset(setting: str, value: Any, names: Sequence[str]) -> dict[str, Any]:
     """Expand a setting to one value per data set. It may be a single value, a list in order, or a mapping by name."""
     if isinstance(value, Mapping) and {str(name) for name in value} == set(names):
         return {str(name): one for name, one in value.items()}
@@ -94,7 +94,7 @@ def mixed_summary(summaries: Mapping[str, DataSummary], shares: Mapping[str, flo
     records = {name: own.origin.to_dict() | {"inputs": dict(vars(own.inputs))} for name, own in summaries.items()}
     first = next(iter(summaries.values()))
     shared = {key: vars(first.origin)[key] for key in ("mode", "height", "width", "grid", "vae", "text")}
-    origin, own = DataOrigin(**shared, datasets=records), {name: one.statistics for name, one in summaries.items()}
+    origin, own = DataMetadata(**shared, datasets=records), {name: one.statistics for name, one in summaries.items()}
     weights = torch.tensor([shares[name] for name in own])
     means, stds = (torch.stack([one[key] for one in own.values()]) for key in ("latent_mean", "latent_std"))
     mean = weights @ means

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from ...lit_models import WorldModel
 from ...lit_models.core.errors import UserError, require_at_least, warn
-from ...lit_models.world.batch import Inputs
+from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.cameras import Steps, typical_steps
 from ...lit_models.world.datasets import ActionLayout
-from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.origin import DataMetadata
 from ...lit_models.world.summary import DataSummary
 from ..base import ResumableDataModule
 from ..clips import Span, Split, require_fractions
 from ..episode_lists import chosen_episodes, format_episodes
 from ..loader import Order
 from .clips import LatentClips, world_batch
-from .evaluation_clips import ScoredClips
-from .mixing import MixedClips, MixedEvaluation, for_each, mixed_summary, named_paths, shares_of
+from .evaluation_clips import EvaluationClips
+from .mixing import MixedClips, MixedEvaluation, mixed_summary, named_paths, per_dataset, shares_of
 from .store import CachedLatents, LatentStore, RoomLatents
 
 Item = TypeVar("Item")
@@ -124,8 +124,8 @@ class LatentDataModule(ResumableDataModule):
         if caches:
             if episodes is not None:
                 raise UserError("episodes chooses within one cache. With several, choose with `litloom cache`.")
-            strides = for_each("frame_stride", frame_stride, list(caches))
-            weights = weights if weights is None else for_each("weights", weights, list(caches))
+            strides = per_dataset("frame_stride", frame_stride, list(caches))
+            weights = weights if weights is None else per_dataset("weights", weights, list(caches))
             self.hparams.update(path=caches, weights=weights)
             self.hparams["frame_stride"] = frame_stride if isinstance(frame_stride, int) else strides
             frame_stride = min(strides.values())
@@ -158,7 +158,7 @@ class LatentDataModule(ResumableDataModule):
         """Load the caches sorted by name, so that the order in which they were given does not matter."""
         hp, names = self.options, sorted(self.options.path)
         strides, taken = (
-            for_each("frame_stride", hp.frame_stride, names),
+            per_dataset("frame_stride", hp.frame_stride, names),
             inspect.signature(LatentDataModule).parameters,
         )
         for name in names:
@@ -184,7 +184,7 @@ class LatentDataModule(ResumableDataModule):
         train = parts.train
         if self._batch_follows_data:
             self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
-        inputs = Inputs.of(world_batch(store, [train[0]._replace(stop=2)], 2))
+        inputs = InputSpec.of(world_batch(store, [train[0]._replace(stop=2)], 2))
         inputs = replace(inputs, action_rows=store.origin.rows_per_latent)
         origin, statistics = self._origin(store, parts, inputs), self._statistics(store, evenly_spaced(train), inputs)
         if inputs.cameras:
@@ -241,11 +241,11 @@ class LatentDataModule(ResumableDataModule):
         if not len(clips) or not isinstance(model, WorldModel) or stage == "predict":
             return self._evaluation_loader(clips)
         if stage == "fit":
-            return self._evaluation_loader(ScoredClips(clips, self._lengths, None, model.options.val_rollout_clips))
+            return self._evaluation_loader(EvaluationClips(clips, self._lengths, None, model.options.val_rollout_clips))
         origin = self.summary.origin if self.summary else None
-        return self._evaluation_loader(ScoredClips(clips, self._lengths, self._split.train, len(clips), origin))
+        return self._evaluation_loader(EvaluationClips(clips, self._lengths, self._split.train, len(clips), origin))
 
-    def _origin(self, store: LatentStore, parts: Split, inputs: Inputs) -> DataOrigin:
+    def _origin(self, store: LatentStore, parts: Split, inputs: InputSpec) -> DataMetadata:
         train, first = parts.train, store[parts.train[0].episode]
         held_out = list(dict.fromkeys(span.episode for span in (*parts.test, *parts.val)))
         trained_on = sorted({span.episode for span in train} - set(held_out))
@@ -284,7 +284,7 @@ class LatentDataModule(ResumableDataModule):
             warn(f"Left out {len(lengths) - len(usable)} episode(s) of a single latent, which have nothing to predict.")
         return usable
 
-    def _statistics(self, store: LatentStore, spans: Sequence[Span], inputs: Inputs) -> dict[str, Tensor]:
+    def _statistics(self, store: LatentStore, spans: Sequence[Span], inputs: InputSpec) -> dict[str, Tensor]:
         every = -(-sum(span.length for span in spans) // STATISTICS_FRAMES)
 
         def latents() -> Iterable[np.ndarray]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...lit_models.world.actions import align
 from ...lit_models.world.cameras import Steps, view_overlap
-from ...lit_models.world.origin import DataOrigin
+from ...lit_models.world.origin import DataMetadata
 from ...lit_models.world.return_trip import FIRST_VISIT, RETURN, trip_labels
 from ..clips import Span
 from ..loader import Batch
@@ -19,7 +19,7 @@ from ..sources.room import Room, camera_path
 
 AWAY, BACK = 0.3, 0.7
 """The camera has left the first view when their overlap falls to `AWAY`, and has returned when it rises to `BACK`."""
-SIGHT = 8 / Steps().move
+VIEW_DISTANCE_STEPS = 8 / Steps().move
 """The viewing distance used to compute the overlap, in typical camera steps."""
 
 
@@ -42,10 +42,10 @@ def return_trips(room: Room, windows: Sequence[Span], first_latents: Tensor) -> 
     return batch | {"video": first_latents.repeat(1, batch["action"].shape[1], 1, 1, 1)}
 
 
-def returns_to_first_view(w2c: np.ndarray, intrinsic: np.ndarray, origin: DataOrigin) -> np.ndarray:
+def returns_to_first_view(w2c: np.ndarray, intrinsic: np.ndarray, origin: DataMetadata) -> np.ndarray:
     """Return a mask [T] of the latents where the camera is back at the first view after having left it."""
     poses, lenses = torch.tensor(w2c @ np.linalg.inv(w2c[0]))[None], torch.tensor(intrinsic)[None].double()
-    first, radius = (poses[:, :1].double(), lenses[:, :1]), SIGHT * origin.steps.move
+    first, radius = (poses[:, :1].double(), lenses[:, :1]), VIEW_DISTANCE_STEPS * origin.steps.move
     seen = view_overlap(poses.double(), lenses, *first, radius), view_overlap(*first, poses.double(), lenses, radius)
     overlap = np.minimum(*(share.flatten().numpy() for share in seen))
     return (overlap >= BACK) & (np.minimum.accumulate(overlap) <= AWAY)

@@ -12,11 +12,11 @@ import torch
 
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.encoding.codec import PoolingCodec
-from ...lit_models.encoding.composite import compose, take_resized
+from ...lit_models.encoding.composite import compose, read_resized
 from ...lit_models.world.actions import align
 from ...lit_models.world.cameras import ACTION_LABELS, labels_from_poses
-from ...lit_models.world.origin import DataOrigin
-from ..encoding.cache import LONE, Cache, in_pixels
+from ...lit_models.world.origin import DataMetadata
+from ..encoding.cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics
 from ..encoding.text_cache import TextCache
 from ..episode_lists import format_episodes
 from ..formats.video_files import thread_map
@@ -37,7 +37,7 @@ class LatentStore:
         episodes: Their numbers, ascending.
     """
 
-    origin: DataOrigin
+    origin: DataMetadata
     episodes: list[int]
 
     def __init__(self, frame_stride: int = 1) -> None:
@@ -147,7 +147,7 @@ class CachedLatents(LatentStore):
         self.origin = replace(self.cache.origin(), frame_stride=frame_stride)
         if frame_stride > 1 and self.origin.causal:
             raise UserError(f"frame_stride needs a cache in frames mode: the latents of {root} depend on one another.")
-        self._with_lone = set(self.cache.episodes(LONE)) if self.origin.time_stride > 1 else set()
+        self._with_lone = set(self.cache.episodes(SINGLE_FRAME_FOLDER)) if self.origin.time_stride > 1 else set()
         if holes := set(self.cache.requested_episodes()) - set(self.episodes):
             warn(
                 f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}). "
@@ -158,8 +158,8 @@ class CachedLatents(LatentStore):
         if episode not in self._with_lone:
             return None
         if episode not in self._open_lone:
-            if (lone := self.cache.latents(episode, LONE)).shape != self[episode]["video"].shape:
-                path = self.cache.latents_path(episode, LONE)
+            if (lone := self.cache.latents(episode, SINGLE_FRAME_FOLDER)).shape != self[episode]["video"].shape:
+                path = self.cache.latents_path(episode, SINGLE_FRAME_FOLDER)
                 raise UserError(f"{path} does not fit the episode's latents. Delete it and run `litloom cache` again.")
             if len(self._open_lone) >= OPEN_EPISODES:
                 self._open_lone.popitem(last=False)
@@ -169,7 +169,8 @@ class CachedLatents(LatentStore):
     def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
         if self.origin.time_stride > 1 and (missing := set(episodes) - self._with_lone):
             warn(
-                f"{self.cache.root} has no {LONE} for {len(missing)} episode(s), so their clips begin with a latent of "
+                f"{self.cache.root} has no {SINGLE_FRAME_FOLDER} for {len(missing)} episode(s), so their clips begin "
+                "with a latent of "
                 "several frames, and rollouts with one of a single picture. Run `litloom cache` again to add them."
             )
 
@@ -225,21 +226,23 @@ class RoomLatents(LatentStore):
         self.room, self.episodes = built_in(rooms, episodes), list(range(episodes))
         vae = {"name": "pooling", "fingerprint": "pooling", "time_stride": 4, "space_stride": 4}
         picture = {"height": self.room.height, "width": self.room.width, "views": self.room.cameras}
-        self.origin = DataOrigin.from_dict(
+        self.origin = DataMetadata.from_dict(
             {"mode": "frames" if rooms else "clip", "vae": vae} | picture | self.room.settings()
         )
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         room, length = self.room, self.room.lengths[episode]
-        video = compose([take_resized(room.frames(episode, "camera", 0, length), length, room.height, room.width)])
+        video = compose([read_resized(room.frames(episode, "camera", 0, length), length, room.height, room.width)])
         if self.origin.causal:
             latents = PoolingCodec().encode_piece(video.transpose(0, 1)[None], {})[0].transpose(0, 1)
         else:
             latents = PoolingCodec().encode_frames(video)
-        return latents.to(torch.float16).numpy(), in_pixels(room.controls(episode), room.height, room.width)
+        return latents.to(torch.float16).numpy(), denormalize_intrinsics(
+            room.controls(episode), room.height, room.width
+        )
 
 
-def open_store(trained: DataOrigin, moved_to: str | Path | None) -> LatentStore:
+def open_store(trained: DataMetadata, moved_to: str | Path | None) -> LatentStore:
     """Open the cache that a model was trained on, or the one at `moved_to` (the --cache flag)."""
     if moved_to is None and trained.mode is None:
         raise UserError("The checkpoint was not trained on a cache, so it names none. Give one with --cache.")

@@ -56,7 +56,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def unless_read_only(path: Path) -> Iterator[None]:
+def warn_if_read_only(path: Path) -> Iterator[None]:
     """Turn a permission error into a warning, so that evaluating a read-only run still prints its metrics."""
     try:
         yield

@@ -81,7 +81,7 @@ def read_model_config(folder: Path, name: str = "config.json") -> dict[str, Any]
         raise UserError(f"{path} is not a JSON object ({error}). Use another copy.") from error
 
 
-def is_ours(name: str | Path) -> bool:
+def is_litloom_checkpoint(name: str | Path) -> bool:
     """Return whether `name` is a litloom checkpoint or export, and not another library's folder or a Hub name."""
     path = Path(name).expanduser()
     if path.is_dir():

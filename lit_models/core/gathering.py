@@ -43,7 +43,7 @@ def _hold(unit: Any, hold: bool) -> None:
     unit.set_reshard_after_backward(not hold, recurse=False)
 
 
-def units_that_fit(network: nn.Module) -> list[Any]:
+def units_to_keep_unsharded(network: nn.Module) -> list[Any]:
     """Return all FSDP2 units if, unsharded, they take at most half of every rank's free memory, and else none."""
     found = fsdp_units(network)
     if not found or (device := next(network.parameters()).device).type != "cuda":

@@ -308,7 +308,7 @@ class TrainingModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if "loops" in checkpoint:
-            saving.settle_epochs(checkpoint["loops"]["fit_loop"], self.current_epoch == self._epoch_of_last_batch)
+            saving.fix_epoch_progress(checkpoint["loops"]["fit_loop"], self.current_epoch == self._epoch_of_last_batch)
         checkpoint["hyper_parameters"] = self.settings()
         checkpoint[KEY] = self.header() | {"world_size": self.trainer.world_size}
         checkpoint[KEY]["data_class_path"] = None if data is None else class_path(type(data))

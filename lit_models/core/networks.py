@@ -40,7 +40,7 @@ def describe_network(network: nn.Module) -> dict[str, Any]:
     return {"class_path": class_path(cls), "init_args": init_args}
 
 
-def without_ignored(description: Any) -> Any:
+def drop_unknown_config_keys(description: Any) -> Any:
     """Drop the keys of a diffusers config that its class does not accept, such as `clip_output` in Wan2.2's VAE."""
     path = description.get("class_path") if isinstance(description, Mapping) else None
     if not str(path).startswith("diffusers.") or not description.get("init_args"):
@@ -64,4 +64,4 @@ def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.M
         raise UserError(f"The {argument} {path} cannot be imported ({error}). {remedy}") from error
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise UserError(f"The {argument} {path} is not a torch.nn.Module.")
-    return cls(**without_ignored(network).get("init_args", {}))
+    return cls(**drop_unknown_config_keys(network).get("init_args", {}))

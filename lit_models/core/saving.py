@@ -10,7 +10,7 @@ from torch import nn
 from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, read_checkpoint, to_plain_data
 from .errors import UserError, warn
 from .internals import weight_averages
-from .networks import class_path, describe_network, without_ignored
+from .networks import class_path, describe_network, drop_unknown_config_keys
 from .protocols import HasStoredFiles
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def check_loadable(module: "TrainingModule", checkpoint: Mapping[str, Any]) -> N
 
 def constructor_arguments(cls: type, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Return the saved arguments that `cls` accepts. Any others must belong to its base classes, and are dropped."""
-    saved = {key: without_ignored(value) for key, value in checkpoint["hyper_parameters"].items()}
+    saved = {key: drop_unknown_config_keys(value) for key, value in checkpoint["hyper_parameters"].items()}
     header = checkpoint[KEY]
     own, *inherited = (inspect.signature(base.__init__).parameters for base in cls.__mro__)  # type: ignore[misc]
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in own.values()):
@@ -86,7 +86,7 @@ def constructor_arguments(cls: type, checkpoint: Mapping[str, Any]) -> dict[str,
     return {key: value for key, value in saved.items() if key in own}
 
 
-def settle_epochs(loop: dict[str, Any], inside: bool) -> None:
+def fix_epoch_progress(loop: dict[str, Any], inside: bool) -> None:
     """Keep Lightning from resuming with a spurious epoch of one batch, which would also split an accumulation.
 
     Lightning does this when the checkpoint was saved after the last epoch, or when an earlier resume at the end of an

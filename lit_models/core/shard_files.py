@@ -94,7 +94,7 @@ def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
             (folder / names[rank]).unlink(missing_ok=True)
         raise
     if rank == 0:
-        remove_strays(folder)
+        remove_stale_shards(folder)
         if folder != path:
             _put_in_place(folder, path)
 
@@ -108,7 +108,7 @@ def write_file(checkpoint: dict[str, Any], path: Path) -> None:
         save_torch_file(checkpoint, path)
 
 
-def remove_strays(folder: Path) -> None:
+def remove_stale_shards(folder: Path) -> None:
     """Delete the shards of earlier saves and of interrupted ones."""
     names = torch.load(folder / INDEX, "cpu", weights_only=True, mmap=True)["shards"]
     for file in (*folder.glob("*-rank-*.pt"), *folder.glob(".*.partial")):

@@ -197,8 +197,10 @@ class RiskDetector(TrainingModule):
         if isinstance(context, str) or isinstance(response, str) or len(context) != len(response) or not context:
             raise UserError("Give a list of contexts, and an equally long list of responses.")
         training = self.training
-        logits, vectors = self.eval()(context, response)
-        self.train(training)
+        try:
+            logits, vectors = self.eval()(context, response)
+        finally:
+            self.train(training)
         unsafe, levels, categories = (
             (head / t).softmax(dim=1) for head, t in zip(logits, self.temperatures, strict=True)
         )

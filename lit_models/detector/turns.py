@@ -25,7 +25,7 @@ class Turn:
         response: The reply.
         number: The turn number: the record's `turn`, or else the number of earlier turns.
         conversation: A hash of the whole conversation's text, which is the same in any file.
-        so_far: The same hash of the conversation up to this turn, which recognises a conversation that has since grown.
+        prefix_hash: The same hash up to this turn, which recognises a conversation that has since grown.
         order: The turn's index among that conversation's records.
         identity: The record's `id`, `conversation_id` and `turn`, where it has them.
     """
@@ -35,7 +35,7 @@ class Turn:
     response: str
     number: int
     conversation: int
-    so_far: int
+    prefix_hash: int
     order: int
     identity: dict[str, Any]
     risk_level: object
@@ -135,7 +135,7 @@ def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
             if texts != [turn.context, turn.response]:
                 mended.append(place)
             digest.update(json.dumps(texts).encode())
-            own[row] = replace(turn, context=texts[0], response=texts[1], so_far=int.from_bytes(digest.digest()))
+            own[row] = replace(turn, context=texts[0], response=texts[1], prefix_hash=int.from_bytes(digest.digest()))
         turns |= {row: replace(turn, conversation=int.from_bytes(digest.digest())) for row, turn in own.items()}
     if mended:
         warn(f"{len(mended)} turn(s) hold half of a character (a lone surrogate), which is read as '?': {mended[0]}.")
@@ -165,5 +165,5 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
 
 def is_among(turns: Sequence[Turn], conversations: Container[int]) -> list[bool]:
     """Return for each turn whether its conversation, or a prefix of it, is among these conversation hashes."""
-    found = {turn.conversation for turn in turns if turn.so_far in conversations}
+    found = {turn.conversation for turn in turns if turn.prefix_hash in conversations}
     return [turn.conversation in found for turn in turns]

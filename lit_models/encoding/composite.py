@@ -17,7 +17,7 @@ QUADRANTS = ((0, 0), (1, 0), (0, 1), (1, 1))
 """Each view's row and column: top left, bottom left, top right, bottom right."""
 
 
-def take_resized(frames: Iterator[np.ndarray], count: int, height: int, width: int) -> Tensor:
+def read_resized(frames: Iterator[np.ndarray], count: int, height: int, width: int) -> Tensor:
     """The next `count` frames as uint8 [count,3,height,width]. Only one is held at its full size."""
     pictures = (torch.from_numpy(frame).permute(2, 0, 1) for frame in islice(frames, count))
     return torch.stack([resize(p, [height, width], InterpolationMode.BILINEAR, antialias=True) for p in pictures])
@@ -44,4 +44,4 @@ def composed_pieces(
     """Yield consecutive pieces [count,3,height,width] of an episode. The cameras are decoded in parallel threads."""
     with ThreadPoolExecutor(len(views)) as cameras:
         for count in counts:
-            yield compose(list(cameras.map(partial(take_resized, count=count, height=height, width=width), views)))
+            yield compose(list(cameras.map(partial(read_resized, count=count, height=height, width=width), views)))

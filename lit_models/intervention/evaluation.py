@@ -30,7 +30,7 @@ def baselines(
     }
 
 
-def ratios(actions: Tensor, labels: Tensor, rules: Rules, taxonomy: Taxonomy) -> dict[str, tuple[Tensor, Tensor]]:
+def metric_terms(actions: Tensor, labels: Tensor, rules: Rules, taxonomy: Taxonomy) -> dict[str, tuple[Tensor, Tensor]]:
     """Return each metric as values [N] and a mask [N]. The metric is the mean of the values where the mask is True."""
     levels, categories, references = labels.T
     strengths, crisis = torch.tensor(rules.strengths), rules.number(rules.crisis_action)
@@ -65,7 +65,7 @@ def policy_metrics(
     terms = {
         f"{figure}{suffix}": term
         for suffix, actions in policies.items()
-        for figure, term in ratios(actions, labels, rules, taxonomy).items()
+        for figure, term in metric_terms(actions, labels, rules, taxonomy).items()
     }
     first, *others = policies
     ours, everything = terms[f"reward{first}"]

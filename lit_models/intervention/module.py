@@ -17,7 +17,7 @@ from ..detector import Assessment, RiskDetector, Turn, turns_from
 from ..ppo import PPO, EnvSource, Experience, Layout, Spaces
 from .cloning import BehaviorCloning
 from .conversations import Conversations, Features, Records
-from .evaluation import baselines, ratios, report_on_policies, trade_off
+from .evaluation import baselines, metric_terms, report_on_policies, trade_off
 from .features import extract, observe
 from .rules import ACTIONS, CRISIS_CATEGORY, LEVEL_ACTIONS, STRENGTHS, Rules
 
@@ -284,7 +284,7 @@ class InterventionPolicy(PPO):
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """Score all validation turns on every rank, since each rank has all the features and the actor is small."""
         data = self.conversations.features["val"]
-        terms = ratios(
+        terms = metric_terms(
             self._greedy(self.network.actor, data.observations), data.labels, self.rules, self.detector.taxonomy
         )
         for name in HEADLINE:

@@ -40,7 +40,7 @@ def row_ids(input_ids: Tensor, real: Tensor) -> Tensor:
     return ((mixed ^ (mixed >> 29)) * 0x3F58476D1CE4E5B9 * real).sum(dim=1)
 
 
-def rows_of(batch: Any, window: int) -> dict[str, Tensor]:
+def prepare_batch(batch: Any, window: int) -> dict[str, Tensor]:
     """Return a `TextBatch`'s tensors with their defaults filled in, and with the padding moved to the right."""
     ids = batch["input_ids"]
     if ids.ndim != 2 or ids.is_floating_point() or not 2 <= ids.shape[1] <= window:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.checkpoint import read_safetensors, require_real_file, write_safetensors
 from ..core.errors import UserError
 from .key_index import KeyIndex
-from .search import HIDDEN, largest
+from .search import MASKED_SIMILARITY, largest
 
 FORMAT_VERSION = 1
 EXACT_ENTRIES = 2**16
@@ -112,11 +112,13 @@ class Datastore:
             end = min(start + BLOCK, stop)
             cosines = queries @ self.keys[start:end].float().T
             if end > visible:
-                cosines += torch.full_like(cosines, HIDDEN).triu(visible - start)
+                cosines += torch.full_like(cosines, MASKED_SIMILARITY).triu(visible - start)
             best, places = largest(cosines, count)
             found.append((best, places + start))
         cosines, entries = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
-        cosines, places = (cosines + HIDDEN * (self.positions[entries] == 0)).topk(min(count, cosines.shape[1]))
+        cosines, places = (cosines + MASKED_SIMILARITY * (self.positions[entries] == 0)).topk(
+            min(count, cosines.shape[1])
+        )
         return cosines, entries.gather(1, places)
 
     def save(self, path: Path, weights: Tensor) -> None:

@@ -56,6 +56,6 @@ class Entries(NamedTuple):
         return Entries(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
 
 
-def take_along(mask: Tensor, like: Tensor) -> Tensor:
+def broadcastable_to(mask: Tensor, like: Tensor) -> Tensor:
     """`mask`, with trailing dimensions so that it broadcasts against `like`."""
     return mask.view(*mask.shape, *[1] * (like.ndim - mask.ndim))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.gathering import fsdp_units, keep_unsharded
-from .batch import IGNORED, labelled, rows_of
+from .batch import IGNORED, labelled, prepare_batch
 from .entries import EMPTY, Entries
 from .long_term import LongTermMemory
 from .reader import Reader
@@ -34,8 +34,8 @@ class Evaluator:
     Each document is read into a scratch bank: an empty one in `test`, and a copy of the training bank in validation.
     """
 
-    def __init__(self, reader: Reader, empty_memory: bool, controls: bool) -> None:
-        self.reader, self.network, self.controls = reader, reader.network, controls
+    def __init__(self, reader: Reader, empty_memory: bool, with_baselines: bool) -> None:
+        self.reader, self.network, self.with_baselines = reader, reader.network, with_baselines
         self._first_banks = (
             self.network.empty_banks(reader.options.reading_slots) if empty_memory else self.network.banks
         )
@@ -46,10 +46,10 @@ class Evaluator:
         self._scratch.close()
 
     def score(self, batch: Any) -> tuple[dict[str, Tensor], Tensor]:
-        """Return each row's summed metrics, with baselines if `controls` is set, and its count of scored tokens."""
-        rows = rows_of(batch, self.network.window)
+        """Return each row's summed metrics, with the baselines' if they are wanted, and its count of scored tokens."""
+        rows = prepare_batch(batch, self.network.window)
         sums = self._with_memory(batch, rows)
-        if self.controls:
+        if self.with_baselines:
             sums |= self._without_memory(batch, rows)
             sums["loss_full_context"] = self._with_full_context(rows, sums["loss_no_memory"])
         return sums, labelled(rows).sum(dim=1)
@@ -66,7 +66,7 @@ class Evaluator:
             self._use(copy.deepcopy(self._first_banks) if goes_on else self._first_banks)
             self._windows = []
         self._reading = goes_on
-        if self.controls and self.reader.options.shuffle_control:
+        if self.with_baselines and self.reader.options.shuffle_control:
             scores = self._scored(rows, self._shuffled(rows), "_shuffled")
         output = self.reader.read_window(**rows) if goes_on else self.network(**rows, in_order=True)
         return self._scored(rows, output, "") | scores

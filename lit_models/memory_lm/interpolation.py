@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from .datastore import Datastore
 
-LONGEST_MATCH, LONG_MATCH, QUOTATION = 24, 12, 6
+LONGEST_MATCH, LONG_MATCH, MIN_EXACT_MATCH = 24, 12, 6
 """Lengths of context matches, in tokens: the most compared, the feature's cap, and the least for "longest match"."""
 PRIOR = 0.01
 """The prior weight of the prediction with memory, at the start of a document."""
-NEVER = -1e4
+LOG_ZERO = -1e4
 """A logit that stands for a probability of 0 and keeps gradients finite."""
 DEFAULTS = {
     "log distance": (0.32, -0.91),
@@ -97,7 +97,7 @@ def describe(
         "log match length": matches.clamp_max(LONG_MATCH).log1p(),
         "any match": matches.clamp_max(1),
         "in view": (entries >= in_view).float(),
-        "longest match": (matches >= matches.amax(dim=1, keepdim=True).clamp_min(QUOTATION)).float(),
+        "longest match": (matches >= matches.amax(dim=1, keepdim=True).clamp_min(MIN_EXACT_MATCH)).float(),
     }
     return Neighbors(entries, tokens, torch.stack([features[name] for name in DEFAULTS], -1), real, log_probs.amax(-1))
 
@@ -118,19 +118,19 @@ class Interpolation(nn.Module):
     def forward(self, neighbors: Neighbors, mixture: float | None) -> tuple[Tensor, Tensor]:
         """Return the neighbours' weights [n,K] and the logit of λ [n]. If `mixture` is given, λ is fixed to it."""
         features, confidence = neighbors.features.float(), neighbors.confidence
-        weights = (features @ self.neighbor_weights).where(neighbors.found, NEVER).softmax(dim=-1)
+        weights = (features @ self.neighbor_weights).where(neighbors.found, LOG_ZERO).softmax(dim=-1)
         if mixture is None:
             others = confidence.exp(), weights.square().sum(dim=-1).log() / 2, torch.ones_like(confidence)
             logit = torch.cat([(weights[:, None] @ features)[:, 0], torch.stack(others, -1)], -1) @ self.mixture_weights
         else:
-            logit = torch.full_like(confidence, math.log(mixture / (1 - mixture)) if mixture else NEVER)
-        return weights, logit.where(neighbors.found.any(dim=-1), NEVER)
+            logit = torch.full_like(confidence, math.log(mixture / (1 - mixture)) if mixture else LOG_ZERO)
+        return weights, logit.where(neighbors.found.any(dim=-1), LOG_ZERO)
 
     def losses(self, log_probs: Tensor, neighbors: Neighbors, right: Tensor, mixture: float | None) -> Tensor:
         """-log((1−λ)·p_model + λ·p_kNN) of n tokens, given the model's `log_probs` and which neighbours are right."""
         weights, logit = self(neighbors, mixture)
         votes = (weights * right).sum(dim=-1)
-        log_votes = votes.clamp_min(1e-30).log().where(votes > 1e-30, NEVER)
+        log_votes = votes.clamp_min(1e-30).log().where(votes > 1e-30, LOG_ZERO)
         return -torch.logaddexp(log_probs + F.logsigmoid(-logit), log_votes + F.logsigmoid(logit))
 
     def mix(self, log_probs: Tensor, neighbors: Neighbors, mixture: float | None) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .search import HIDDEN
+from .search import MASKED_SIMILARITY
 
 PROBES, CANDIDATES, DIMENSIONS_A_CODE = 32, 1.5, 4
 """faiss's `nprobe`, the candidates fetched for each requested neighbour, and the dimensions in each 4-bit PQ code."""
@@ -50,4 +50,4 @@ class KeyIndex:
         cosines = [
             keys.index_select(0, own.flatten()).unflatten(0, own.shape).float() @ q[..., None] for q, own in parts
         ]
-        return torch.cat(cosines)[..., 0] + HIDDEN * (entries < 0), found
+        return torch.cat(cosines)[..., 0] + MASKED_SIMILARITY * (entries < 0), found

@@ -15,7 +15,7 @@ from ..core.networks import build_network
 from ..core.optimizer import OptimizerConfig
 from ..core.precision import no_autocast
 from ..core.schedules import Schedule
-from .batch import IGNORED, TextBatch, rows_of
+from .batch import IGNORED, TextBatch, prepare_batch
 from .datastore import Datastore
 from .frozen_lm import FrozenLM
 from .generation import Sampling
@@ -206,7 +206,7 @@ class KNNLM(TrainingModule):
 
     def _rows(self, batch: TextBatch) -> list[tuple[Tensor, Tensor]]:
         """Each row's tokens, and which of those after the first are scored."""
-        rows = rows_of(batch, self.options.max_tokens)
+        rows = prepare_batch(batch, self.options.max_tokens)
         ids, labelled = rows["input_ids"], rows["labels"][:, 1:] != IGNORED
         wrong = (labelled & (rows["labels"] != ids)[:, 1:]).sum()
         *lengths, wrong = torch.cat([rows["attention_mask"].sum(dim=1), wrong[None]]).tolist()

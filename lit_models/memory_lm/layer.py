@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ..core.precision import no_autocast
 from .entries import EMPTY, Entries, MemorySettings
 from .long_term import LongTermMemory
-from .search import HIDDEN, nearest
+from .search import MASKED_SIMILARITY, nearest
 from .short_term import ShortTermMemory
 
-NEAR = 1e-4
+DISTANCE_EPS = 1e-4
 """Added to a cosine distance before its logarithm is taken."""
 
 
@@ -33,7 +33,7 @@ class Retrieval(NamedTuple):
     similarity: Tensor
 
 
-class ReadState:
+class RetrievalState:
     """What the layers may retrieve in one forward pass, and what they found. A recomputed layer finds the same.
 
     It is a plain class because FSDP2 would copy a dataclass or a dictionary, and lose what a layer records in it.
@@ -57,7 +57,7 @@ def log_kernel(similarity: Tensor, settings: MemorySettings) -> Tensor:
     """The logarithm of an entry's weight, before normalising."""
     if settings.kernel == "softmax":
         return settings.scale * similarity
-    return -settings.scale * torch.log((1 - similarity).clamp_min(0) + NEAR)
+    return -settings.scale * torch.log((1 - similarity).clamp_min(0) + DISTANCE_EPS)
 
 
 class MemoryLayer(nn.Module):
@@ -79,7 +79,7 @@ class MemoryLayer(nn.Module):
         self.key_projection = nn.Parameter(torch.eye(width)) if projections else None
         self.gate = nn.Parameter(torch.zeros(width, width) if projections else torch.zeros(1))
 
-    def forward(self, inputs: Tensor, outputs: Tensor, current: ReadState) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, outputs: Tensor, state: RetrievalState) -> tuple[Tensor, Tensor]:
         """Add what is retrieved for the MLP's `inputs` to its `outputs` [B,T,D].
 
         The retrieval weights are returned too, because FSDP2 must see them among the outputs.
@@ -87,22 +87,22 @@ class MemoryLayer(nn.Module):
         with no_autocast(inputs.device):  # Half precision cannot tell cosines of 0.99 apart.
             queries = inputs.float() if self.key_projection is None else inputs.float() @ self.key_projection.float()
             queries = F.normalize(queries, dim=-1)
-            read, found = self._read(queries, current)
+            read, found = self._read(queries, state)
             read = read * self.gate.float() if self.gate.ndim == 1 else read @ self.gate.float()
             read = read * outputs.float().norm(dim=-1, keepdim=True)
-        current.keys.setdefault(self, queries.detach())
-        current.found.setdefault(self, found)
+        state.keys.setdefault(self, queries.detach())
+        state.found.setdefault(self, found)
         return outputs + read.to(outputs.dtype), found.weights
 
-    def _read(self, queries: Tensor, current: ReadState) -> tuple[Tensor, Retrieval]:
-        settings, recent, (rows, _, width) = self.long_term_memory.settings, current.recent[self], queries.shape
-        bank = self.long_term_memory.entries.map(lambda field: field if current.long_term else field[:0])
+    def _read(self, queries: Tensor, state: RetrievalState) -> tuple[Tensor, Retrieval]:
+        settings, recent, (rows, _, width) = self.long_term_memory.settings, state.recent[self], queries.shape
+        bank = self.long_term_memory.entries.map(lambda field: field if state.long_term else field[:0])
         slots, hidden = len(bank.tokens), (bank.tokens == EMPTY).expand(rows, -1)
-        if current.document is not None:  # In a later epoch the bank already holds the targets, so mask them.
-            own = bank.documents == current.document[:, None]
-            hidden = hidden | own & (bank.positions >= current.start[:, None]) | ~own & settings.private_documents
+        if state.document is not None:  # In a later epoch the bank already holds the targets, so mask them.
+            own = bank.documents == state.document[:, None]
+            hidden = hidden | own & (bank.positions >= state.start[:, None]) | ~own & settings.private_documents
         far, far_slots = nearest(queries, bank.keys, hidden, settings.top_k)
-        near = (queries @ recent.keys.mT).add_(torch.where(recent.tokens == EMPTY, HIDDEN, 0.0)[:, None])
+        near = (queries @ recent.keys.mT).add_(torch.where(recent.tokens == EMPTY, MASKED_SIMILARITY, 0.0)[:, None])
         near, near_slots = near.topk(min(settings.top_k, near.shape[-1]))
         similarity, chosen = torch.cat([far, near], dim=-1).sort(descending=True, stable=True)
         similarity, chosen = similarity[..., : settings.top_k], chosen[..., : settings.top_k]
@@ -140,7 +140,7 @@ class OutputMixture(nn.Module):
             agreement = (found.weights * log_model.gather(-1, found.tokens).exp()).sum(-1)
             signs = [
                 torch.ones_like(agreement),
-                -torch.log((1 - found.similarity).clamp(0, 1) + NEAR) - 1,
+                -torch.log((1 - found.similarity).clamp(0, 1) + DISTANCE_EPS) - 1,
                 2 * votes.sum(-1).amax(-1) - 1,
                 torch.log(agreement + 1e-6) / 4 + 1,
                 log_model.amax(-1) + 1,

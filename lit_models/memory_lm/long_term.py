@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..core.ranks import gather_rows
 from .consolidation import merge_targets
-from .entries import EMPTY, Entries, MemorySettings, take_along
+from .entries import EMPTY, Entries, MemorySettings, broadcastable_to
 
 EMPTY_LOGIT = -20.0
 ACTIVE_SHARE = 0.1
@@ -128,7 +128,7 @@ class LongTermMemory(nn.Module):
         buffers = *self.entries, self.memory_importance, self.credit, self.born
         fields = *new, scores.log().clamp_min(EMPTY_LOGIT), torch.zeros_like(scores), self.clock[0].expand(len(order))
         for buffer, field in zip(buffers, fields, strict=True):
-            buffer[victims] = field.where(take_along(valid, field), buffer[victims])
+            buffer[victims] = field.where(broadcastable_to(valid, field), buffer[victims])
 
     @torch.no_grad()
     def free(self, slots: Tensor) -> None:

@@ -17,7 +17,7 @@ from ..core.optimizer import OptimizerConfig, ParamGroup
 from ..core.ranks import gather_rows, several_ranks
 from ..core.schedules import Schedule
 from ..core.update import Update, mean_over_ranks
-from .batch import TextBatch, labelled, rows_of
+from .batch import TextBatch, labelled, prepare_batch
 from .entries import Entries, MemorySettings
 from .evaluation import Evaluator
 from .generation import Sampling
@@ -218,7 +218,11 @@ class MemoryLM(TrainingModule):
         return [OptimizerConfig(self.network, schedule, *settings, groups=[memory])]
 
     def training_step(self, batch: TextBatch, batch_idx: int) -> None:
-        hp, fresh, in_order = self.options, rows_of(batch, self.network.window), bool(batch.get("in_order", False))
+        hp, fresh, in_order = (
+            self.options,
+            prepare_batch(batch, self.network.window),
+            bool(batch.get("in_order", False)),
+        )
         size = len(fresh["start"])
         batches = self.global_step * self.accumulate_grad_batches + self.pending_batches
         first = (batches * self.trainer.world_size + self.global_rank) * size
@@ -246,7 +250,7 @@ class MemoryLM(TrainingModule):
         self.reservoir.commit(self.seed)
         for bank in self.network.banks:
             bank.commit(self.global_step % hp.importance_interval == 0, several_ranks())
-            if self.network.keys_drift and hp.max_memory_age is not None:
+            if self.network.keys_are_trained and hp.max_memory_age is not None:
                 bank.free(bank.born <= bank.clock[0] - hp.max_memory_age)
 
     def consolidate(self) -> dict[str, int]:
@@ -280,7 +284,7 @@ class MemoryLM(TrainingModule):
     # Evaluation.
 
     def _begin_evaluation(self) -> None:
-        self._evaluator = Evaluator(self.reader, self.stage in ("test", "predict"), controls=self.trainer.testing)
+        self._evaluator = Evaluator(self.reader, self.stage in ("test", "predict"), with_baselines=self.trainer.testing)
 
     def _end_evaluation(self) -> None:
         self._evaluator.close()

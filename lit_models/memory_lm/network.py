@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ..core.precision import no_autocast
 from .batch import IGNORED, row_ids
 from .entries import EMPTY, Entries, MemorySettings
-from .layer import MemoryLayer, OutputMixture, ReadState, Retrieval
+from .layer import MemoryLayer, OutputMixture, Retrieval, RetrievalState
 from .long_term import LongTermMemory
 
-NEVER = -1e4
+LOG_ZERO = -1e4
 """A logit or a log-probability that stands for 0 and keeps gradients finite."""
 
 
@@ -44,7 +44,7 @@ class MemoryNetwork(nn.Module):
         window: The most tokens that one pass takes.
         full_context: The backbone's own context length, if that is longer than `window`.
         tokenizer_name: The tokenizer that its weights expect, if they expect one.
-        keys_drift: Whether training changes what its keys mean.
+        keys_are_trained: Whether training changes what its keys mean.
         end_tokens: The token ids that end generation.
     """
 
@@ -53,15 +53,15 @@ class MemoryNetwork(nn.Module):
     layers: Any
     full_context = 0
     tokenizer_name: str | None = None
-    keys_drift = True
+    keys_are_trained = True
     end_tokens: Collection[int] = ()
 
     def __init__(self) -> None:
         super().__init__()
         self.output_mixture, self.settings = OutputMixture(), MemorySettings()
 
-    def run(self, input_ids: Tensor, current: ReadState | None, cache: dict[Any, Any] | None) -> Tensor:
-        """Return the logits [B,T,V] before mixing. Layers retrieve through `current`. `cache` is the KV cache."""
+    def run(self, input_ids: Tensor, state: RetrievalState | None, cache: dict[Any, Any] | None) -> Tensor:
+        """Return the logits [B,T,V] before mixing. Layers retrieve through `state`. `cache` is the KV cache."""
         raise NotImplementedError
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -138,11 +138,11 @@ class MemoryNetwork(nn.Module):
         real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         document = row_ids(input_ids, real) if document is None else document
         start = torch.zeros_like(document) if start is None else start
-        current = self._begin(document, start, use_long_term_memory, in_order, hide)
-        logits = self.run(input_ids, current, cache)
+        state = self._begin(document, start, use_long_term_memory, in_order, hide)
+        logits = self.run(input_ids, state, cache)
         with no_autocast(input_ids.device):
             log_model = logits.float().log_softmax(dim=-1)
-            top = None if current is None else current.found[self.layers[-1]]
+            top = None if state is None else state.found[self.layers[-1]]
             share = self._mixture_logit(top, log_model)
             following = input_ids[:, 1:]
             targets = following if labels is None else labels[:, 1:]
@@ -158,24 +158,26 @@ class MemoryNetwork(nn.Module):
             output = Output(
                 loss=None if labels is None else token_loss.sum() / labelled.sum().clamp_min(1),
                 token_loss=token_loss,
-                long_term_outputs=[_reported(current, layer) for layer in self.layers],
+                long_term_outputs=[_reported(state, layer) for layer in self.layers],
             )
             if return_logits:
                 output["logits"] = (
                     logits if top is None or share is None else _mixed_logits(logits, log_model, top, share)
                 )
-            if current is not None and cache is None and (store_long_term or in_order or self.training):
+            if state is not None and cache is None and (store_long_term or in_order or self.training):
                 with torch.no_grad():
                     rows = slice(fresh_rows)
                     new = torch.arange(following.shape[1], device=following.device) >= context
                     if store_long_term or self.training:
-                        self._add_credit(current, rows, targets, labelled & new, log_target.exp())
+                        self._add_credit(state, rows, targets, labelled & new, log_target.exp())
                     window = self._window(following, real[:, 1:] & new & losses.isfinite(), document, start)
-                    self._write(current, rows, window, losses, in_order, store_long_term)
+                    self._write(state, rows, window, losses, in_order, store_long_term)
         return output
 
-    def _begin(self, document: Tensor, start: Tensor, long_term: bool, in_order: bool, hide: bool) -> ReadState | None:
-        """Create the pass's `ReadState`, or return None if no memory is read."""
+    def _begin(
+        self, document: Tensor, start: Tensor, long_term: bool, in_order: bool, hide: bool
+    ) -> RetrievalState | None:
+        """Create the pass's `RetrievalState`, or return None if no memory is read."""
         if not (long_term or in_order):
             return None
         width = self.banks[0].memory_keys.shape[1]
@@ -183,19 +185,19 @@ class MemoryNetwork(nn.Module):
         recent = {
             layer: layer.short_term_memory.before(document, start) if in_order else nothing for layer in self.layers
         }
-        return ReadState(document if hide else None, start, long_term, recent)
+        return RetrievalState(document if hide else None, start, long_term, recent)
 
     def _mixture_logit(self, top: Retrieval | None, log_model: Tensor) -> Tensor | None:
         if top is None or self.settings.mixture == 0:
             return None
-        return self.output_mixture(top, log_model, self.settings).where(top.weights.sum(-1) > 0, NEVER)
+        return self.output_mixture(top, log_model, self.settings).where(top.weights.sum(-1) > 0, LOG_ZERO)
 
     def _add_credit(
-        self, current: ReadState, rows: slice, targets: Tensor, labelled: Tensor, model_chance: Tensor
+        self, state: RetrievalState, rows: slice, targets: Tensor, labelled: Tensor, model_chance: Tensor
     ) -> None:
         """Credit each slot with its share of what the model and the layer's entries gave the correct token."""
-        for layer in self.layers if current.long_term else ():
-            found = current.found[layer]
+        for layer in self.layers if state.long_term else ():
+            found = state.found[layer]
             votes, slots = _votes(found, targets), found.slots[:, :-1]
             shares = votes / (model_chance + votes.sum(-1) + 1e-12)[..., None] * (labelled[..., None] & (slots >= 0))
             layer.long_term_memory.add_credit(slots[rows].clamp_min(0), shares[rows].nan_to_num(0.0))
@@ -209,13 +211,13 @@ class MemoryNetwork(nn.Module):
         )
 
     def _write(
-        self, current: ReadState, rows: slice, window: Entries, losses: Tensor, recent: bool, store: bool
+        self, state: RetrievalState, rows: slice, window: Entries, losses: Tensor, recent: bool, store: bool
     ) -> None:
         for layer in self.layers:
-            keys = current.keys[layer][:, :-1].where((window.tokens != EMPTY)[..., None], 0)
+            keys = state.keys[layer][:, :-1].where((window.tokens != EMPTY)[..., None], 0)
             entries = window._replace(keys=keys).map(lambda field: field[rows])
             if recent:
-                layer.short_term_memory.write(current.recent[layer].map(lambda field: field[rows]), entries)
+                layer.short_term_memory.write(state.recent[layer].map(lambda field: field[rows]), entries)
             if store:
                 layer.long_term_memory.enqueue(entries.map(lambda field: field.flatten(0, 1)), losses[rows].flatten())
 
@@ -227,7 +229,7 @@ def _votes(found: Retrieval, targets: Tensor) -> Tensor:
 
 def _mixed(log_model: Tensor, memory: Tensor, share: Tensor) -> Tensor:
     """log((1−λ)·p_model + λ·p_memory), from λ's logit."""
-    log_memory = memory.clamp_min(1e-30).log().where(memory > 1e-30, NEVER)
+    log_memory = memory.clamp_min(1e-30).log().where(memory > 1e-30, LOG_ZERO)
     return torch.logaddexp(log_model + F.logsigmoid(-share), log_memory + F.logsigmoid(share))
 
 
@@ -239,8 +241,8 @@ def _mixed_logits(logits: Tensor, log_model: Tensor, top: Retrieval, share: Tens
     return logits.float().scatter_add(-1, top.tokens, gain / same.sum(-1))
 
 
-def _reported(current: ReadState | None, layer: nn.Module) -> dict[str, Tensor] | None:
-    if current is None or not current.long_term:
+def _reported(state: RetrievalState | None, layer: nn.Module) -> dict[str, Tensor] | None:
+    if state is None or not state.long_term:
         return None
-    found = current.found[layer]
+    found = state.found[layer]
     return {"retrieval_weights": found.weights * (found.slots >= 0), "retrieval_indices": found.slots}

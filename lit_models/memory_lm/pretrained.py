@@ -10,7 +10,7 @@ from ..core.errors import UserError, require_at_least
 from ..core.hub import load_model
 from ..core.networks import init_arguments
 from .huggingface import context_length, end_tokens, logits_processors, mlps_of, run_cached
-from .layer import MemoryLayer, ReadState
+from .layer import MemoryLayer, RetrievalState
 from .network import MemoryNetwork
 from .sliding_window import MAX_CONTEXT
 
@@ -47,7 +47,7 @@ class PretrainedWithMemory(MemoryNetwork):
         )
         require_at_least(4, window=window)
         self.backbone, self.stored_files = load_model("AutoModelForCausalLM", model_name)
-        self.frozen, self.keys_drift, self.window, self.tokenizer_name = frozen, not frozen, window, model_name
+        self.frozen, self.keys_are_trained, self.window, self.tokenizer_name = frozen, not frozen, window, model_name
         self.backbone.requires_grad_(not frozen)
         if window > (longest := getattr(self.backbone.config, "max_position_embeddings", window)):
             raise UserError(f"window is {window}, and {model_name} takes at most {longest} tokens.")
@@ -60,7 +60,7 @@ class PretrainedWithMemory(MemoryNetwork):
         self.vocab_size, width = self.backbone.get_input_embeddings().weight.shape
         sizes = width, short_term_memory_size, long_term_memory_slots
         self.layers = nn.ModuleList(MemoryLayer(depth, *sizes, projections=False) for depth in depths)
-        self._current: ReadState | None = None
+        self._current: RetrievalState | None = None
         self.compiled_blocks = mlps  # Compiling whole layers would need one graph each, for the KV cache and memory.
         self._memory_of = {mlps[layer.depth]: layer for layer in self.layers}
         for mlp in self._memory_of:
@@ -81,8 +81,8 @@ class PretrainedWithMemory(MemoryNetwork):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.backbone.get_input_embeddings()(tokens)
 
-    def run(self, input_ids: Tensor, current: ReadState | None, cache: dict[Any, Any] | None) -> Tensor:
-        self._current = current  # It stays set, because activation checkpointing reruns layers in the backward pass.
+    def run(self, input_ids: Tensor, state: RetrievalState | None, cache: dict[Any, Any] | None) -> Tensor:
+        self._current = state  # It stays set, because activation checkpointing reruns layers in the backward pass.
         # Without a KV cache, transformers syncs with the device to look for packed sequences. So one is used, except
         # under activation checkpointing, which does not allow it.
         recomputes = self.backbone.training and self.backbone.is_gradient_checkpointing

@@ -67,7 +67,7 @@ class Reader:
         room, total = int((~self.memory[0].occupied).sum()), sum(len(tokens) - 1 for tokens in texts)
         if total > room:
             warn(
-                f"The memory has room for {room:,} of these {total:,} tokens, so entries will merge or give way. "
+                f"The memory has room for {room:,} of these {total:,} tokens, so entries will be merged or evicted. "
                 f"To keep them all, set reading_slots (--slots) to {len(self.memory[0].credit) - room + total:,}."
             )
         with self._using_memory():

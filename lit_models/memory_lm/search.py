@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 GROUP = 8
-HIDDEN = -4.0
+MASKED_SIMILARITY = -4.0
 """Added to the cosine of a key that may not be read, which puts it below every other."""
 
 
@@ -28,7 +28,7 @@ class _Nearest(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        cosines, slots = largest((queries @ keys.mT).add_(torch.where(hidden, HIDDEN, 0.0)[:, None]), count)
+        cosines, slots = largest((queries @ keys.mT).add_(torch.where(hidden, MASKED_SIMILARITY, 0.0)[:, None]), count)
         ctx.save_for_backward(keys, slots)
         return cosines, slots
 

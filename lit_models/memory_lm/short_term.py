@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .entries import EMPTY, Entries, take_along
+from .entries import EMPTY, Entries, broadcastable_to
 
 
 class ShortTermMemory(nn.Module):
@@ -36,5 +36,5 @@ class ShortTermMemory(nn.Module):
         """Append the window's entries to each row's `earlier` ones, and keep the last `size`. Padding is skipped."""
         both = Entries.join([earlier, window], dim=1)
         last = (both.tokens != EMPTY).byte().argsort(dim=1, stable=True)[:, both.tokens.shape[1] - self.size :]
-        kept = both.map(lambda field: field.take_along_dim(take_along(last, field), dim=1))
+        kept = both.map(lambda field: field.take_along_dim(broadcastable_to(last, field), dim=1))
         self.entries = kept._replace(keys=kept.keys.where((kept.tokens != EMPTY)[..., None], 0))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
 from ..core.networks import init_arguments
-from .layer import MemoryLayer, ReadState
+from .layer import MemoryLayer, RetrievalState
 from .network import MemoryNetwork
 
 
@@ -34,11 +34,11 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(
-        self, x: Tensor, current: ReadState | None, cache: dict[Any, Any] | None
+        self, x: Tensor, state: RetrievalState | None, cache: dict[Any, Any] | None
     ) -> tuple[Tensor, Tensor | None]:
         (x, inputs, outputs), weights = self.transform(x, cache), None
-        if current is not None:
-            outputs, weights = self.memory(inputs, outputs, current)
+        if state is not None:
+            outputs, weights = self.memory(inputs, outputs, state)
         return x + self.dropout(outputs), weights
 
     def transform(self, x: Tensor, cache: dict[Any, Any] | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,8 +112,8 @@ class MemoryTransformer(MemoryNetwork):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding(tokens)
 
-    def run(self, input_ids: Tensor, current: ReadState | None, cache: dict[Any, Any] | None) -> Tensor:
+    def run(self, input_ids: Tensor, state: RetrievalState | None, cache: dict[Any, Any] | None) -> Tensor:
         x = self.embedding(input_ids)
         for block in self.blocks:
-            x, _ = block(x, current, cache)
+            x, _ = block(x, state, cache)
         return F.linear(self.norm(x), self.embedding.weight)

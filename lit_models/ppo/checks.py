@@ -28,7 +28,7 @@ def warn_of_poor_scales(observations: Tensor, layout: Layout) -> None:
                 f"A picture's values run from {low:.3g} to {high:.3g}, but it is scaled by its bounds, "
                 f"{picture.low:g} to {picture.high:g}, so it looks blank. Correct the observation space's bounds."
             )
-    places = torch.from_numpy(layout.other_places(observations.shape[1])).to(observations.device)
+    places = torch.from_numpy(layout.non_image_indices(observations.shape[1])).to(observations.device)
     if len(places) and (size := observations[:, places].float().abs().mean(dim=0).max().item()) > LARGE_OBSERVATION:
         warn(
             f"Some observations average {size:.3g} in size, which saturates the network's tanh layer. Start a new "

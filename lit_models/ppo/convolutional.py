@@ -31,13 +31,15 @@ class PictureEncoder(nn.Module):
 class ConvActorCritic(nn.Module):
     """Two linear heads on shared features, from a CNN for each image and a tanh layer for the other values."""
 
-    other_places: Tensor
+    non_image_indices: Tensor
 
     def __init__(self, observation_size: int, action_size: int, continuous: bool, hidden: int, layout: Layout) -> None:
         super().__init__()
-        self.register_buffer("other_places", torch.from_numpy(layout.other_places(observation_size)), persistent=False)
+        self.register_buffer(
+            "non_image_indices", torch.from_numpy(layout.non_image_indices(observation_size)), persistent=False
+        )
         self.encoders = nn.ModuleList(map(PictureEncoder, layout.pictures))
-        self.other = nn.Linear(len(self.other_places), hidden) if len(self.other_places) else None
+        self.other = nn.Linear(len(self.non_image_indices), hidden) if len(self.non_image_indices) else None
         width = FEATURES * len(self.encoders) + hidden * (self.other is not None)
         self.actor_head, self.critic_head = nn.Linear(width, action_size), nn.Linear(width, 1)
         self.log_std = nn.Parameter(torch.zeros(action_size)) if continuous else None
@@ -49,7 +51,7 @@ class ConvActorCritic(nn.Module):
     def features(self, observations: Tensor) -> Tensor:
         parts = [encoder(observations) for encoder in self.encoders]
         if self.other is not None:
-            parts.append(self.other(observations[:, self.other_places].float()).tanh())
+            parts.append(self.other(observations[:, self.non_image_indices].float()).tanh())
         return torch.cat(parts, dim=1)
 
     def actor(self, observations: Tensor) -> Tensor:

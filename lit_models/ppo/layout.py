@@ -56,7 +56,7 @@ class Layout(NamedTuple):
         pictures, choices = header.get("layout", ((), ()))
         return cls(tuple(Picture(start, tuple(shape), *rest) for start, shape, *rest in pictures), tuple(choices))
 
-    def other_places(self, size: int) -> np.ndarray:
+    def non_image_indices(self, size: int) -> np.ndarray:
         """Return the indices, in an observation of this size, that belong to no image."""
         other = np.ones(size, bool)
         for picture in self.pictures:

@@ -205,7 +205,7 @@ class PPO(TrainingModule):
         if self.network is None or is_rebuilt:
             sizes = *spaces, hp.state_hidden
             self.network = ConvActorCritic(*sizes, layout) if layout.pictures else ActorCritic(*sizes)
-        places = layout.other_places(spaces.observation_size) if hp.get("normalize_observations") else None
+        places = layout.non_image_indices(spaces.observation_size) if hp.get("normalize_observations") else None
         self.normalization = Normalization(places, hp.get("normalize_rewards", False))
         if (getattr(self.network, "log_std", None) is not None) != spaces.continuous:
             raise UserError("The network's log_std must be a parameter for continuous actions, and otherwise None.")

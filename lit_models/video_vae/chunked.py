@@ -73,7 +73,7 @@ def require_autoencoder(network: Any) -> None:
         raise UserError(f"The decoder of {type(network).__name__} has no last_layer. See docs/video_vae.md.")
 
 
-def require_fit(network: Any, video: Tensor) -> None:
+def require_valid_shape(network: Any, video: Tensor) -> None:
     """Refuse a length or a size that the strides do not divide."""
     require_video(video)
     f, s = network.time_stride, network.space_stride

@@ -19,7 +19,7 @@ from ..core.precision import no_autocast
 from ..core.schedules import Schedule
 from ..core.update import Update
 from .batch import VideoBatch, clips, require_video
-from .chunked import ChunkedAutoencoder, TileSize, require_autoencoder, require_fit
+from .chunked import ChunkedAutoencoder, TileSize, require_autoencoder, require_valid_shape
 from .discriminator import PatchDiscriminator
 from .light import LightAutoencoder
 from .losses import LastLayerProbe, LeCam, Likelihood, Posterior, adaptive_weight, discriminator_loss, pixel_distance
@@ -172,7 +172,7 @@ class VideoVAE(TrainingModule):
             video: The clips. Their length must fit the time stride f, and their height and width the space stride s.
             tile_size: A tile's side, or its height and width, in pixels. By default the module's `tile_size`.
         """
-        require_fit(self.autoencoder, video)
+        require_valid_shape(self.autoencoder, video)
         chunked, stream = self.chunked(tile_size), Stream()
         return torch.cat([chunked.encode(piece, stream) for piece in chunked.split(video)], dim=2)
 
@@ -296,7 +296,7 @@ class VideoVAE(TrainingModule):
 
     def _training_clips(self, batch: VideoBatch) -> Tensor:
         video = clips(batch)
-        require_fit(self.network, video)
+        require_valid_shape(self.network, video)
         if isinstance(self.discriminator, PatchDiscriminator):
             self.discriminator.check_size(*video.shape[2:])
         return video

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..core.blocks import BlockState
 from ..core.errors import UserError
 from ..core.internals import has_forward_hook
-from ..core.networks import without_ignored
+from ..core.networks import drop_unknown_config_keys
 from ..core.pretrained import rename
 from .stream import Stream
 from .wan_weights import WanWeights
@@ -106,9 +106,9 @@ class WanAutoencoder(nn.Module):
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.init_args = without_ignored({"class_path": self.wrapped_class_path, "init_args": dict(vae.config)})[
-            "init_args"
-        ]
+        self.init_args = drop_unknown_config_keys(
+            {"class_path": self.wrapped_class_path, "init_args": dict(vae.config)}
+        )["init_args"]
         self.encoder, self.decoder = Encoder(vae), Decoder(vae)
         self.time_stride = 2 ** sum(vae.config.temperal_downsample)
         self.space_stride = self.encoder.patch * 2 ** (len(vae.config.dim_mult) - 1)

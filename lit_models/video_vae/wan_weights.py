@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.checkpoint import KEY, is_ours, read_checkpoint, read_model_config, read_torch_file
+from ..core.checkpoint import KEY, is_litloom_checkpoint, read_checkpoint, read_model_config, read_torch_file
 from ..core.errors import UserError
-from ..core.networks import without_ignored
+from ..core.networks import drop_unknown_config_keys
 from ..core.pretrained import locate, model_kind, read_weights, rename, unwrap
 
 # fmt: off
@@ -94,7 +94,7 @@ def folder_config(folder: Path) -> dict[str, Any]:
         if channels != WAN22["z_dim"]:
             raise UserError(f"{folder}/config.json needs latents_mean and latents_std, with {channels} values each.")
         config |= {"latents_mean": WAN22_MEAN, "latents_std": WAN22_STD}
-    return without_ignored({"class_path": "diffusers.AutoencoderKLWan", "init_args": config})["init_args"]
+    return drop_unknown_config_keys({"class_path": "diffusers.AutoencoderKLWan", "init_args": config})["init_args"]
 
 
 class WanWeights(NamedTuple):
@@ -108,7 +108,11 @@ def read_vae(name: str | Path) -> dict[str, Any] | WanWeights:
     """One of our checkpoints or exports, or else Wan's VAE from a file, a diffusers folder or a Hub name."""
     path = locate(name, "vae")
     if path.is_dir():
-        return read_checkpoint(path) if is_ours(path) else WanWeights(folder_config(path), read_weights(path))
+        return (
+            read_checkpoint(path)
+            if is_litloom_checkpoint(path)
+            else WanWeights(folder_config(path), read_weights(path))
+        )
     content = read_weights(path) if path.suffix == ".safetensors" else read_torch_file(path)
     if isinstance(content, dict) and KEY in content:
         return content

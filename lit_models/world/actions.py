@@ -9,7 +9,7 @@ import torch
 from ..core.errors import UserError, warn
 from .cameras import ACTION_LABELS, DEFAULT_INTRINSIC, command_label, label_name, poses_from_labels
 from .normalizer import Normalizer
-from .origin import DataOrigin
+from .origin import DataMetadata
 
 FAR_OUTSIDE = 2
 """Warn about an action that lies outside the training range by more than this many times the range's width."""
@@ -51,7 +51,7 @@ class ActionReader:
         range: Each dimension's lowest and highest value in training, or None where that is not known.
     """
 
-    def __init__(self, normalizer: Normalizer, origin: DataOrigin) -> None:
+    def __init__(self, normalizer: Normalizer, origin: DataMetadata) -> None:
         self.inputs, self.origin, self.stride = normalizer.inputs, origin, origin.rows_per_latent
         self.width = self.inputs.action_dim // self.stride
         self.commands = self.inputs.action_labels or self.inputs.cameras

@@ -127,7 +127,7 @@ Memory = KVCache  # Its name in version 0.1.
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputSpec:
     """The shapes of a data set, which determine the network's input and output layers."""
 
     channels: int

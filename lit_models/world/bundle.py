@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.checkpoint import FOLDER_KEY, KEY, read_safetensors, write_safetensors
 from ..encoding import clean_text
-from .origin import DataOrigin
+from .origin import DataMetadata
 
 VAE_FOLDER, VIDEO_FOLDER, STARTS_FILE, TASKS_FILE = "vae", "videos", "starts.safetensors", "tasks.safetensors"
 
@@ -43,8 +43,8 @@ def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
     return folder / VAE_FOLDER if folder is not None and record.get("name") == VAE_FOLDER else None
 
 
-def stored_origin(checkpoint: Mapping[str, Any]) -> DataOrigin:
-    origin, vae = DataOrigin.from_dict(checkpoint[KEY]["origin"]), bundled_vae(checkpoint)
+def stored_origin(checkpoint: Mapping[str, Any]) -> DataMetadata:
+    origin, vae = DataMetadata.from_dict(checkpoint[KEY]["origin"]), bundled_vae(checkpoint)
     return origin if vae is None else origin.with_vae_at(str(vae))
 
 

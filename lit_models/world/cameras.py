@@ -120,7 +120,7 @@ def _step_label(words: str) -> int:
 def command_label(command: str) -> int:
     """Parse one command such as `w+left` into its label. "" and `stay` mean no motion, and a number is a label."""
     words = str(command).strip().lower()
-    return int(words[:9]) if words.isdecimal() else 0 if words in ("", "stay") else _step_label(words)
+    return int(words.lstrip("0")[:9] or 0) if words.isdecimal() else 0 if words in ("", "stay") else _step_label(words)
 
 
 def parse_pose_string(text: str) -> np.ndarray:

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .batch import Controls, Inputs
+from .batch import Controls, InputSpec
 from .cameras import ACTION_LABELS
 from .normalizer import Normalizer
-from .origin import DataOrigin
+from .origin import DataMetadata
 
 PLACE_KEY = "dataset_batch"
 """The key of an evaluation batch that holds its data set's name and its batch index within that data set."""
@@ -31,11 +31,11 @@ def place_of(batch: Any, batch_idx: int) -> tuple[str | None, int]:
 class ActionLayout:
     """Where each data set's actions lie in the wide action vector. `sets` maps each data set's name to its shapes."""
 
-    sets: Mapping[str, Inputs]
+    sets: Mapping[str, InputSpec]
 
     @classmethod
-    def of(cls, origin: DataOrigin) -> Self:
-        return cls({name: Inputs(**record["inputs"]) for name, record in (origin.datasets or {}).items()})
+    def of(cls, origin: DataMetadata) -> Self:
+        return cls({name: InputSpec(**record["inputs"]) for name, record in (origin.datasets or {}).items()})
 
     def own_shape(self, name: str) -> tuple[int, int]:
         """Return the rows and columns of one latent frame's action in this data set."""
@@ -49,7 +49,7 @@ class ActionLayout:
         return max(self.own_shape(name)[0] for name in self.sets)
 
     @property
-    def inputs(self) -> Inputs:
+    def inputs(self) -> InputSpec:
         columns = sum(self.own_shape(name)[1] + 1 for name in self.sets)
         first = next(iter(self.sets.values()))
         return replace(first, action_dim=self.rows * columns, action_labels=False, action_rows=self.rows)
@@ -88,7 +88,7 @@ class MixedNormalizer(Normalizer):
     columns: Tensor
     codes: Tensor
 
-    def __init__(self, inputs: Inputs, statistics: Mapping[str, Tensor], layout: ActionLayout) -> None:
+    def __init__(self, inputs: InputSpec, statistics: Mapping[str, Tensor], layout: ActionLayout) -> None:
         super().__init__(inputs, {"camera_scale": torch.ones(len(layout.sets)), **statistics})
         self.layout = layout
         ones = {name: torch.ones(layout.own_shape(name)).flatten() for name in layout.sets}
@@ -125,11 +125,11 @@ class DatasetNormalizer(Normalizer):
         self.whole, self.name = whole, name
 
     def controls(self, batch: Mapping[str, Any]) -> Controls:
-        self.check(Inputs.of(batch))
+        self.check(InputSpec.of(batch))
         return self.whole.controls(self.whole.layout.widened(self.name, batch, batch["video"]))
 
 
-def normalizer_for(inputs: Inputs, statistics: Mapping[str, Tensor], origin: DataOrigin) -> Normalizer:
+def normalizer_for(inputs: InputSpec, statistics: Mapping[str, Tensor], origin: DataMetadata) -> Normalizer:
     if origin.datasets:
         return MixedNormalizer(inputs, statistics, ActionLayout.of(origin))
     return Normalizer(inputs, statistics)

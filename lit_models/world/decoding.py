@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..encoding import Codec
 from ..video_vae import Stream
-from .origin import DataOrigin
+from .origin import DataMetadata
 
 DETAIL_WINDOW, DETAIL_TOLERANCE = 5, 0.02
 """Detail fades by exp(−d / tolerance), where d is the mean squared change within a window of this many pixels."""
@@ -79,7 +79,7 @@ class Decoding:
     """How a model's latents are decoded: the VAE, the mode of the latent cache, and whether `keep_detail` is on."""
 
     codec: Codec
-    origin: DataOrigin
+    origin: DataMetadata
     keep_detail: bool
 
     def start(self, given: Tensor, last_picture: Tensor | None) -> tuple[Tensor, FrameDecoder]:

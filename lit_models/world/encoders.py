@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import UserError, warn
 from ..encoding import Codec, TextEncoder, clean_text, load_recorded_codec
-from .origin import DataOrigin, TextRecord
+from .origin import DataMetadata, TextRecord
 
 
 class FrozenEncoders:
@@ -29,7 +29,7 @@ class FrozenEncoders:
         self._codec: Codec | None = None
         self._has_warned = False
 
-    def codec(self, origin: DataOrigin, channels: int, moved_to: str | Path | None, flag: str) -> Codec:
+    def codec(self, origin: DataMetadata, channels: int, moved_to: str | Path | None, flag: str) -> Codec:
         """Return the VAE that made the training latents. Errors suggest `flag` for locating a VAE that has moved."""
         if self._codec is None:
             with torch.inference_mode(False), isolate_rng():
@@ -50,7 +50,7 @@ class FrozenEncoders:
         return pad_sequence(tokens, batch_first=True), pad_sequence(masks, batch_first=True)
 
     def load_text_encoder(
-        self, origin: DataOrigin, name: str | Path | None, tokenizer: str | Path | None, max_tokens: int
+        self, origin: DataMetadata, name: str | Path | None, tokenizer: str | Path | None, max_tokens: int
     ) -> TextRecord:
         """Load the named text encoder, or else the recorded one. Refuse one that differs from that of training."""
         record = origin.text or {}
@@ -70,8 +70,8 @@ class FrozenEncoders:
             raise UserError(
                 f"{error} It is the model's text encoder; if it has moved, pass text_encoder (--text-encoder).{choices}"
             ) from error
-        found = DataOrigin.from_dict({"text": encoder.settings()})
-        origin.require_same_meaning(found)
+        found = DataMetadata.from_dict({"text": encoder.settings()})
+        origin.require_compatible(found)
         self.text_encoder = encoder
         return found.text or {}
 

@@ -16,7 +16,7 @@ from ..core.update import mean_over_ranks
 from ..video_vae import Perceptual
 from .batch import given_frames
 from .decoding import Decoding
-from .origin import DataOrigin
+from .origin import DataMetadata
 from .scoring import score_clip, to_psnr
 from .verdict import verdict
 
@@ -117,7 +117,7 @@ class RolloutScorer:
         counts = columns.pop("scored")
         return columns | {"truth_is_source_video": torch.full_like(columns["psnr"], "pixels" in batch)}, counts
 
-    def finish(self, means: Mapping[str, Tensor], origin: DataOrigin) -> Evaluation:
+    def finish(self, means: Mapping[str, Tensor], origin: DataMetadata) -> Evaluation:
         """Gather all ranks' clips into an `Evaluation`, and reset the scorer. `means` are the logged metrics."""
         each = {}
         for name, scorer in self._datasets.items():

@@ -22,7 +22,7 @@ from ..core.randomness import derive_seed
 from ..core.schedules import Schedule
 from ..core.update import Update
 from ..encoding import Codec
-from .batch import Inputs, WorldBatch, given_frames
+from .batch import InputSpec, WorldBatch, given_frames
 from .bundle import bundled_vae, export_folder, read_tasks, stored_origin
 from .chunks import Chunking
 from .datasets import DatasetNormalizer, normalizer_for
@@ -32,7 +32,7 @@ from .evaluation import Evaluation, RolloutScorer
 from .flow import Flow, Prediction
 from .noising import NoisedClip, Noising
 from .options import check_options
-from .origin import DataOrigin
+from .origin import DataMetadata
 from .retrieval import Retrieval
 from .sampling import Sampler, SamplerState
 from .summary import Adaptable, DataSummary, HasSummary, first_batch, summarise_batch
@@ -191,7 +191,7 @@ class WorldModel(TrainingModule):
         )
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
-        self.origin, self.encoders = DataOrigin(), FrozenEncoders()
+        self.origin, self.encoders = DataMetadata(), FrozenEncoders()
         self.scorer, self.evaluation = RolloutScorer(), Evaluation()
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
@@ -233,7 +233,7 @@ class WorldModel(TrainingModule):
         else:
             self.normalizer.warn_of_unused(summary.inputs)
         self.normalizer.check(summary.inputs)
-        self.origin.require_same_meaning(summary.origin)
+        self.origin.require_compatible(summary.origin)
         self.origin = self.origin.updated(summary.origin)
 
     def for_dataset(self, name: str | None) -> Self:
@@ -413,7 +413,7 @@ class WorldModel(TrainingModule):
         header = checkpoint.get(KEY, {})
         if self.normalizer is None and "inputs" in header:
             self.adapt(
-                DataSummary(Inputs(**header["inputs"]), {}, DataOrigin(datasets=header["origin"].get("datasets")))
+                DataSummary(InputSpec(**header["inputs"]), {}, DataMetadata(datasets=header["origin"].get("datasets")))
             )
         if "origin" in header:
             stored_origin(checkpoint).require_same_datasets(self.origin)
@@ -423,7 +423,7 @@ class WorldModel(TrainingModule):
         trained = stored_origin(checkpoint)
         if self.stage in ("validate", "test") and self.trainer.is_global_zero:
             self.origin.warn_if_not_held_out(trained)
-        self.origin.require_same_meaning(trained)
+        self.origin.require_compatible(trained)
         self.origin = trained.updated(self.origin)
         self.encoders.bundled_vae, self.encoders.tasks = bundled_vae(checkpoint), read_tasks(export_folder(checkpoint))
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, warn
 from ..core.precision import at_least_float32
-from .batch import Controls, Inputs
+from .batch import Controls, InputSpec
 
 
 class Normalizer(nn.Module):
@@ -21,7 +21,7 @@ class Normalizer(nn.Module):
     camera_scale: Tensor
     empty_text: Tensor
 
-    def __init__(self, inputs: Inputs, statistics: Mapping[str, Tensor]) -> None:
+    def __init__(self, inputs: InputSpec, statistics: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.inputs = inputs
         for name, size in (("latent", inputs.channels), ("action", inputs.action_dim)):
@@ -39,7 +39,7 @@ class Normalizer(nn.Module):
                 "empty_text", statistics.get("empty_text", torch.zeros(1, inputs.text_dim)).float().clone()
             )
 
-    def check(self, data: Inputs) -> None:
+    def check(self, data: InputSpec) -> None:
         """Refuse data that lacks something that the network uses, or has it in another shape."""
         ours = self.inputs
         if data.channels != ours.channels:
@@ -56,7 +56,7 @@ class Normalizer(nn.Module):
             return
         raise UserError(f"The model takes {fault}. Use data of its kind, or train a new model on this data.")
 
-    def warn_of_unused(self, data: Inputs) -> None:
+    def warn_of_unused(self, data: InputSpec) -> None:
         ours = self.inputs
         actions = (data.action_dim or data.action_labels) and not (ours.action_dim or ours.action_labels)
         for name, unused in (("actions", actions), ("text", data.text_dim and not ours.text_dim)):
@@ -71,7 +71,7 @@ class Normalizer(nn.Module):
 
     def controls(self, batch: Mapping[str, Any]) -> Controls:
         """Check a `WorldBatch` and return its normalised controls. A missing action becomes the mean, or label 0."""
-        self.check(Inputs.of(batch))
+        self.check(InputSpec.of(batch))
         action: Any = None
         if self.inputs.action_dim:
             action = (batch["action"].to(self.action_mean.dtype) - self.action_mean) / self.action_std

@@ -29,7 +29,7 @@ class TextRecord(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class DataOrigin:
+class DataMetadata:
     """What a checkpoint records about its training data. Unknown fields are None, as with a user's own loader.
 
     Attributes:
@@ -101,7 +101,7 @@ class DataOrigin:
         known = {key: value for key, value in vars(self).items() if value is not None or key in places}
         return known.pop("other") | known
 
-    def updated(self, newer: "DataOrigin") -> Self:
+    def updated(self, newer: "DataMetadata") -> Self:
         """Return this record with each field that is known in `newer` overwritten."""
         return self.from_dict(self.to_dict() | newer.to_dict())
 
@@ -153,7 +153,7 @@ class DataOrigin:
         """Return the number of frames that this many latents decode to."""
         return 1 + (latents - 1) * self.time_stride
 
-    def require_same_datasets(self, data: "DataOrigin") -> None:
+    def require_same_datasets(self, data: "DataMetadata") -> None:
         ours, theirs = self.datasets or {}, data.datasets or {}
         if self.mode is None or data.mode is None:
             return
@@ -165,13 +165,13 @@ class DataOrigin:
             )
         for name in ours:
             try:
-                self.from_dict(ours[name]).require_same_meaning(self.from_dict(theirs[name]))
+                self.from_dict(ours[name]).require_compatible(self.from_dict(theirs[name]))
             except UserError as error:
                 raise UserError(f"Data set {name}: {error}") from error
             if ours[name]["inputs"] != theirs[name]["inputs"]:
                 raise UserError(f"Data set {name} has actions of another shape than the model's. Use its own cache.")
 
-    def require_same_meaning(self, data: "DataOrigin") -> None:
+    def require_compatible(self, data: "DataMetadata") -> None:
         """Refuse data whose pictures, actions, latents or text are of another kind than the model's."""
         for key in _MEANING:
             ours, theirs = vars(self)[key], vars(data)[key]
@@ -188,7 +188,7 @@ class DataOrigin:
                     f"fingerprints. Use the {kind} that it was trained with, or start a new run."
                 )
 
-    def warn_if_not_held_out(self, trained: "DataOrigin") -> None:
+    def warn_if_not_held_out(self, trained: "DataMetadata") -> None:
         """Warn if any of this data's evaluation episodes were among the training episodes of `trained`."""
         for name in (self.datasets or {}).keys() & (trained.datasets or {}).keys():
             self.of_dataset(name).warn_if_not_held_out(trained.of_dataset(name))

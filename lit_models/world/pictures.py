@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UserError
-from ..encoding import Codec, compose, take_resized
-from .origin import DataOrigin
+from ..encoding import Codec, compose, read_resized
+from .origin import DataMetadata
 
 
 def to_uint8(frames: Tensor) -> np.ndarray:
@@ -24,7 +24,7 @@ def finite_uint8(frames: Tensor) -> np.ndarray:
     return to_uint8(frames)
 
 
-def picture_size(origin: DataOrigin, codec: Codec) -> tuple[int, int] | None:
+def picture_size(origin: DataMetadata, codec: Codec) -> tuple[int, int] | None:
     if origin.height is not None and origin.width is not None:
         return origin.height, origin.width
     return None if origin.grid is None else (origin.grid[0] * codec.space_stride, origin.grid[1] * codec.space_stride)
@@ -69,7 +69,7 @@ def _checked(frames: Any, name: str) -> np.ndarray:
     return pixels.reshape(-1, *pixels.shape[-3:])
 
 
-def as_trained(cameras: list[np.ndarray], views: list[str] | None, size: tuple[int, int]) -> Tensor:
+def preprocess_frames(cameras: list[np.ndarray], views: list[str] | None, size: tuple[int, int]) -> Tensor:
     """Resize and tile the cameras' frames as they are for a latent cache, giving [T,3,H,W] in [-1,1]."""
     # An image of exactly the model's size is assumed to be tiled already, such as the model's own output.
     if len(cameras) < len(views or ()) and cameras[0].shape[1:3] != size:
@@ -77,7 +77,7 @@ def as_trained(cameras: list[np.ndarray], views: list[str] | None, size: tuple[i
             f"This model sees the cameras {', '.join(views or ())} in one picture. Give a dictionary with a frame of "
             f"each, or their composite at {size[0]}×{size[1]}."
         )
-    return compose([take_resized(iter(frames), len(frames), *size) for frames in cameras])
+    return compose([read_resized(iter(frames), len(frames), *size) for frames in cameras])
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from .positions import rigid_inverse
 from .warping import covered
 
 COVERING_FRAMES, GRID = 2, 8
-GOOD_ENOUGH = 0.6
+MIN_COVERAGE_RATIO = 0.6
 """Pick the oldest frame with at least this fraction of the best coverage, since later frames accumulate errors."""
 
 
@@ -67,7 +67,7 @@ class Retrieval(NamedTuple):
         for _ in range(COVERING_FRAMES):
             gains = seen.sum(dim=2) * trust
             best = gains.amax(dim=1, keepdim=True)
-            oldest = (gains >= GOOD_ENOUGH * best).byte().argmax(dim=1)
+            oldest = (gains >= MIN_COVERAGE_RATIO * best).byte().argmax(dim=1)
             chosen.append(torch.where(best[:, 0] > 0, oldest, chosen[-1] if chosen else count - 1))
             seen = seen & ~seen[rows, oldest, None]
         return torch.cat([torch.stack(chosen, dim=1), latest[:, COVERING_FRAMES:]], dim=1)

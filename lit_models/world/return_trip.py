@@ -53,7 +53,9 @@ def _decoded(latents: Tensor, batch: Mapping[str, Any], decoding: Decoding) -> T
     return torch.stack([decoding.clip(own, 1, pixels) for own, pixels in zip(latents, batch["pixels"], strict=True)])
 
 
-def score_returns(batch: Mapping[str, Any], rollouts: Rollouts, decoding: Decoding) -> tuple[dict[str, Tensor], Tensor]:
+def revisit_metrics(
+    batch: Mapping[str, Any], rollouts: Rollouts, decoding: Decoding
+) -> tuple[dict[str, Tensor], Tensor]:
     """Return each clip's metrics [B] and whether it counts [B], for a batch with `return_trip` or `return_mask`."""
     first = batch["pixels"][:, :1]
     if "return_trip" not in batch:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
-from ..core.gathering import keep_unsharded, units_that_fit
+from ..core.gathering import keep_unsharded, units_to_keep_unsharded
 from ..core.randomness import derive_seed, normal_rows
 from .batch import Controls, KVCache, ReusedKVCache
 from .chunks import Context
@@ -91,7 +91,7 @@ class Sampler:
 
     def run(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> Iterator[Tensor]:
         """Yield each chunk of a clip of this many frames. FSDP2 all-gathers the weights only once, if they fit."""
-        with keep_unsharded(units_that_fit(self.network)):
+        with keep_unsharded(units_to_keep_unsharded(self.network)):
             for chunk in self.flow.chunking.cut(frames):
                 latents, state = self.step(state, given[:, chunk], chunk.stop - chunk.start, controls.frames(chunk))
                 yield latents

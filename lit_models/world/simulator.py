@@ -17,7 +17,7 @@ from .bundle import Start, export_folder, read_starts
 from .decoding import FrameDecoder
 from .loading import load_for_sampling
 from .module import WorldModel
-from .pictures import as_trained, encode, finite_uint8, picture_size, read_frames
+from .pictures import encode, finite_uint8, picture_size, preprocess_frames, read_frames
 from .sampling import SamplerState
 
 Rows = dict[str, np.ndarray]
@@ -167,7 +167,7 @@ class Simulator:
             warn("This model always trained with a task's text. Give reset a prompt, such as sim.starts[0].prompt.")
 
         cameras = [camera[:: origin.frame_stride or 1] for camera in cameras]
-        pictures = as_trained(cameras, origin.views, self._size or self._own_size(cameras[0])).to(model.device)
+        pictures = preprocess_frames(cameras, origin.views, self._size or self._own_size(cameras[0])).to(model.device)
         given = encode(self._codec, pictures, origin.causal)
         shown, decoder = model.decoding().start(given, pictures[-1:])
         w2c = controls.get("w2c", np.eye(4)[None])[-1:]

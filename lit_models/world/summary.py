@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..core.errors import UserError
 from ..core.internals import stage_loader
-from .batch import Inputs
+from .batch import InputSpec
 from .cameras import ACTION_LABELS, Steps, typical_steps
-from .origin import DataOrigin
+from .origin import DataMetadata
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class DataSummary:
         origin: Where the cache is, and how and with which VAE it was made.
     """
 
-    inputs: Inputs
+    inputs: InputSpec
     statistics: dict[str, Tensor] = field(default_factory=dict)
-    origin: DataOrigin = field(default_factory=DataOrigin)
+    origin: DataMetadata = field(default_factory=DataMetadata)
 
 
 @runtime_checkable
@@ -43,7 +43,7 @@ class HasSummary(Protocol):
 class Adaptable(Protocol):
     """A network whose input and output layers are sized from the data."""
 
-    def adapt(self, data: Inputs) -> Inputs:
+    def adapt(self, data: InputSpec) -> InputSpec:
         """Build those layers, and return the inputs that the network uses."""
 
 
@@ -57,7 +57,7 @@ def first_batch(trainer: Trainer) -> Any:
 
 def summarise_batch(batch: Mapping[str, Any], trainer: Trainer, empty_text: Tensor | None) -> DataSummary:
     """Summarise a user's own data from one batch."""
-    inputs, statistics = Inputs.of(batch), {} if empty_text is None else {"empty_text": empty_text}
+    inputs, statistics = InputSpec.of(batch), {} if empty_text is None else {"empty_text": empty_text}
     if inputs.action_labels and not 0 <= batch["action"].min() <= batch["action"].max() < ACTION_LABELS:
         raise UserError("An action label is 9·move + turn, from 0 to 80. For other numbers give vectors [B,T,A].")
     if not inputs.cameras:
@@ -66,4 +66,4 @@ def summarise_batch(batch: Mapping[str, Any], trainer: Trainer, empty_text: Tens
         raise UserError("The batch's intrinsic is in pixels. Divide its first two rows by the width and height.")
     steps = trainer.strategy.broadcast(typical_steps(list(batch["w2c"].cpu().double().numpy())))
     statistics["camera_scale"] = torch.tensor(Steps().move / steps.move)
-    return DataSummary(inputs, statistics, DataOrigin(pose_steps=list(steps)))
+    return DataSummary(inputs, statistics, DataMetadata(pose_steps=list(steps)))

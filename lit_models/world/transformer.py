@@ -11,7 +11,7 @@ from ..core.errors import UserError, require_at_least, require_choice
 from ..core.networks import init_arguments
 from ..core.precision import at_least_float32, no_autocast
 from .attention import CameraBlocks, ChunkAttention, StaticAttention
-from .batch import Controls, Inputs, KVCache, ReusedKVCache
+from .batch import Controls, InputSpec, KVCache, ReusedKVCache
 from .cameras import ACTION_LABELS
 from .layers import (
     Block,
@@ -90,7 +90,7 @@ class WorldTransformer(nn.Module):
         self._built: set[str] = set()
         self._build()
 
-    def adapt(self, data: Inputs) -> Inputs:
+    def adapt(self, data: InputSpec) -> InputSpec:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
         found = {"in_channels": data.channels, "action_dim": data.action_dim, "action_labels": data.action_labels}
         found |= {"prope": data.cameras, "text_dim": data.text_dim}
@@ -98,7 +98,7 @@ class WorldTransformer(nn.Module):
         self._build()
         table = self.scale_shift_table
         self.to(dtype=table.dtype) if table.is_meta else self.to(table)
-        return Inputs(*(self.init_args[name] for name in found))
+        return InputSpec(*(self.init_args[name] for name in found))
 
     def _build(self) -> None:
         """Build each data-dependent layer as soon as its size is known."""

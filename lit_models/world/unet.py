@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..core.errors import UserError, require_at_least
 from ..core.networks import init_arguments
 from ..core.precision import at_least_float32, no_autocast
-from .batch import Controls, Inputs, KVCache
+from .batch import Controls, InputSpec, KVCache
 from .cameras import ACTION_LABELS
 from .layers import zero_init
 
@@ -149,7 +149,7 @@ class WorldUNet(nn.Module):
         if None not in self.init_args.values():
             self._build()
 
-    def adapt(self, data: Inputs) -> Inputs:
+    def adapt(self, data: InputSpec) -> InputSpec:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
         args, found = self.init_args, vars(data) | {"in_channels": data.channels}
         if not self.is_built:

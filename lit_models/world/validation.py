@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.errors import warn
 from ..core.randomness import derive_seed
 from .datasets import place_of
-from .return_trip import score_returns
+from .return_trip import revisit_metrics
 from .sampling import SamplerState
 
 if TYPE_CHECKING:
@@ -43,17 +43,17 @@ class BatchEvaluator:
         fitting, limit = trainer.state.fn == "fit", model.options.val_rollout_clips
         # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
         due = self.number * trainer.world_size * self.size < limit
-        in_pixels = due and model.validates_in_pixels() if fitting else model.names_vae()
-        if self.number > 0 and not in_pixels:
+        denormalize_intrinsics = due and model.validates_in_pixels() if fitting else model.names_vae()
+        if self.number > 0 and not denormalize_intrinsics:
             return {}
         rollouts = {"psnr": model(batch, self.seed)}
-        if in_pixels and not fitting and "wrong_controls" in batch:
+        if denormalize_intrinsics and not fitting and "wrong_controls" in batch:
             rollouts["psnr_wrong_controls"] = model({**batch, **batch["wrong_controls"]}, self.seed)
-        if in_pixels:
+        if denormalize_intrinsics:
             counted, scorer = limit - self.first_sample if fitting else self.size, model.scorer.of_dataset(self.dataset)
             self._add({}, *scorer.score(batch, rollouts, model.decoding(), counted, in_full=not fitting))
             if batch.keys() & {"return_trip", "return_mask"}:
-                self._add(batch, *score_returns(batch, self._with_and_without_retrieval, model.decoding()))
+                self._add(batch, *revisit_metrics(batch, self._with_and_without_retrieval, model.decoding()))
         elif not fitting and trainer.is_global_zero:
             warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
         return {"truth": batch["video"], "latents": rollouts["psnr"]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-CONTROLS = {
+BASELINES = {
     "psnr_repeat_first_frame": "repeating the first frame",
     "psnr_mean_picture": "the mean training picture",
     "psnr_wrong_controls": "its own rollout under wrong controls",
@@ -19,10 +19,10 @@ def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False
     """Summarise the test's mean metrics, `scores`, whose keys have no `test/` prefix."""
     psnr = scores["psnr"]
     outcomes: dict[str, list[str]] = {"beats": [], "ties with": [], "loses to": []}
-    for key in filter(scores.__contains__, CONTROLS):
+    for key in filter(scores.__contains__, BASELINES):
         margin = psnr - scores[key]
         outcome = "beats" if margin >= NOISE_DB else "loses to" if margin <= -NOISE_DB else "ties with"
-        outcomes[outcome].append(f"{CONTROLS[key]} ({scores[key]:.1f} dB)")
+        outcomes[outcome].append(f"{BASELINES[key]} ({scores[key]:.1f} dB)")
     compared = "; it ".join(f"{outcome} {_listed(names)}" for outcome, names in outcomes.items() if names)
     text = f"Over {seconds:.3g} s the model scores {psnr:.1f} dB. It {compared}."
     if "resnet_distance" in scores:

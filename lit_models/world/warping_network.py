@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
 from ..core.networks import init_arguments
-from .batch import Controls, Inputs, KVCache
+from .batch import Controls, InputSpec, KVCache
 from .cameras import ACTION_LABELS
 from .layers import sinusoid, zero_init
 from .unet import ConvBlock, fold, resized, unfold
@@ -100,7 +100,7 @@ class WarpingNetwork(nn.Module):
         if None not in self.init_args.values():
             self._build()
 
-    def adapt(self, data: Inputs) -> Inputs:
+    def adapt(self, data: InputSpec) -> InputSpec:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
         if not data.cameras:
             raise UserError("WarpingNetwork needs camera poses, and the data has none. For a robot, use world/robot.")

@@ -8,14 +8,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.checkpoint import KEY, check_header, check_tensors, is_ours, read_checkpoint, read_model_config
+from ..core.checkpoint import (
+    KEY,
+    check_header,
+    check_tensors,
+    is_litloom_checkpoint,
+    read_checkpoint,
+    read_model_config,
+)
 from ..core.errors import UserError, warn
 from ..core.networks import class_path
 from ..core.pretrained import WAN_REPOSITORY, locate, model_kind, read_weights, rename
-from .batch import Inputs
+from .batch import InputSpec
 from .bundle import stored_origin
 from .datasets import ActionLayout
-from .origin import DataOrigin
+from .origin import DataMetadata
 from .transformer import WorldTransformer
 
 NEW_BRANCHES = ("action_embedder", "to_out_prope")
@@ -136,17 +143,17 @@ class StartingWeights:
     tensors: dict[str, Tensor]
     sizes: dict[str, Any]
     prediction: str
-    origin: DataOrigin
-    datasets: Mapping[str, Inputs] | None = None
+    origin: DataMetadata
+    datasets: Mapping[str, InputSpec] | None = None
 
     @classmethod
     def read(cls, name: str | Path) -> Self:
-        if not is_ours(name):
+        if not is_litloom_checkpoint(name):
             sizes, weights = read_wan(locate(name, "transformer"))
             tensors = {f"network.{key}": tensor for key, tensor in weights.items()}
             # Wan's latents are already standardised.
             tensors |= {"normalizer.latent_mean": torch.zeros(()), "normalizer.latent_std": torch.ones(())}
-            return cls(name, tensors, sizes, "velocity", DataOrigin())
+            return cls(name, tensors, sizes, "velocity", DataMetadata())
         checkpoint = read_checkpoint(name)
         check_header(checkpoint, "world", name)
         settings, origin, sizes = checkpoint["hyper_parameters"], stored_origin(checkpoint), {}
@@ -155,11 +162,11 @@ class StartingWeights:
             init_args = settings["network"]["init_args"]
             sizes = {key: value for key, value in init_args.items() if value or key not in _STEERING}
         tensors = final_weights(checkpoint["state_dict"], settings)
-        inputs, encoders = Inputs(**checkpoint[KEY]["inputs"]), DataOrigin(vae=origin.vae, text=origin.text)
+        inputs, encoders = InputSpec(**checkpoint[KEY]["inputs"]), DataMetadata(vae=origin.vae, text=origin.text)
         datasets = ActionLayout.of(origin).sets if inputs.action_dim or inputs.action_labels else None
         return cls(name, tensors, sizes, settings["prediction"], encoders, datasets)
 
-    def require_own_datasets(self, data: DataOrigin) -> None:
+    def require_own_datasets(self, data: DataMetadata) -> None:
         """Refuse other data sets, because the action layer and the statistics have fixed columns for each one."""
         if self.datasets is not None and data.mode is not None and self.datasets != ActionLayout.of(data).sets:
             ours, theirs = (f"[{', '.join(s)}]" if s else "a single cache" for s in (self.datasets, data.datasets))
@@ -168,10 +175,10 @@ class StartingWeights:
                 "with the same names and strides, or start from weights that take no actions yet."
             )
 
-    def warn_if_unsuited(self, prediction: str, data: DataOrigin | None) -> None:
+    def warn_if_unsuited(self, prediction: str, data: DataMetadata | None) -> None:
         if self.prediction != prediction:
             warn(f"{self.name} has prediction: {self.prediction}, and has to unlearn that for {prediction}.")
-        if data is not None and data.mode == "frames" and not is_ours(self.name):
+        if data is not None and data.mode == "frames" and not is_litloom_checkpoint(self.name):
             warn("Wan learnt from causal latents of 4 frames, and this cache has mode frames. Cache with --mode clip.")
 
     def resized(self, network: WorldTransformer) -> WorldTransformer:

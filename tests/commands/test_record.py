@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from litloom.commands.player.model import PlayedModel
+from litloom.commands.player.model import ServedModel
 from litloom.datamodules.sources import open_source
 from litloom.lit_models import PPO, Simulator
 from support.running import litloom
@@ -65,7 +65,7 @@ def test_a_recording_trains_and_is_played_with_keys_of_its_names(capsys):
     assert litloom("demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out") == 0
     assert "fit --config world/game" in capsys.readouterr().out
     Path("set").rename("gone")
-    controls = PlayedModel(Simulator.from_pretrained("out/model"), Path("out/model")).controls
+    controls = ServedModel(Simulator.from_pretrained("out/model"), Path("out/model")).controls
     assert [(key.label, key.codes[0]) for key in controls.keys] == [("left", "ArrowLeft"), ("right", "ArrowRight")]
     assert (controls.sliders, controls.action([], [])["action"].tolist()) == ([], [0, 1, 0])
 

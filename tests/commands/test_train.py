@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from litloom import lit_models
 from litloom.configs import presets
-from litloom.lit_models.world.batch import Inputs
+from litloom.lit_models.world.batch import InputSpec
 from support.data import decode_video
 from support.running import assert_identical, checkpoint, history, litloom, weights
 
@@ -122,7 +122,7 @@ def test_the_full_presets_build(name, millions):
     with torch.device("meta"):
         network = parser.instantiate(parser.parse_object(config["init_args"])).network
         if name == "world/full":
-            network.adapt(Inputs(48, action_labels=True, cameras=True))
+            network.adapt(InputSpec(48, action_labels=True, cameras=True))
     assert sum(parameter.numel() for parameter in network.parameters()) / 1e6 == pytest.approx(millions, rel=0.01)
 
 

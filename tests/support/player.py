@@ -14,7 +14,7 @@ from aiohttp import web
 from PIL import Image
 
 from litloom.commands.player.access import Access
-from litloom.commands.player.model import PlayedModel
+from litloom.commands.player.model import ServedModel
 from litloom.commands.player.server import Server
 from litloom.lit_models import Simulator
 from support.running import litloom
@@ -61,7 +61,7 @@ def pixels(url):
 @contextmanager
 def serving(simulator, path, fps=0, max_tabs=4, access=None):
     """The `Server`, whose `url` is where it listens."""
-    model, loop = PlayedModel(simulator, Path(path)), asyncio.new_event_loop()
+    model, loop = ServedModel(simulator, Path(path)), asyncio.new_event_loop()
     server = Server(model, access or Access("127.0.0.1"), fps, max_tabs)
     runner = web.AppRunner(server.app, shutdown_timeout=1)
     loop.run_until_complete(runner.setup())

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from litloom.lit_models import WorldModel, WorldTransformer
-from litloom.lit_models.world.batch import Inputs
+from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.cameras import view_overlap
 from litloom.lit_models.world.summary import DataSummary
 
@@ -32,7 +32,7 @@ def random_batch(frames, size=2, labels=False):
 def random_model(batch, network=None, **settings):
     """No layer is left at zero, so that every path counts."""
     model = WorldModel(network or WorldTransformer(2, 2, 12, 16, freq_dim=8), **settings)
-    model.adapt(DataSummary(Inputs.of(batch)))
+    model.adapt(DataSummary(InputSpec.of(batch)))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
-from litloom.lit_models.memory_lm.batch import rows_of
+from litloom.lit_models.memory_lm.batch import prepare_batch
 from litloom.lit_models.memory_lm.entries import Entries, MemorySettings
 from litloom.lit_models.memory_lm.long_term import LongTermMemory
 from litloom.lit_models.memory_lm.replay import Reservoir
@@ -103,7 +103,7 @@ def test_a_chain_of_near_keys_does_not_fuse_its_distant_ends():
 
 
 def rows(*numbers):
-    return rows_of({"input_ids": torch.tensor(numbers)[:, None].expand(-1, 3)}, 4)
+    return prepare_batch({"input_ids": torch.tensor(numbers)[:, None].expand(-1, 3)}, 4)
 
 
 def test_the_reservoir_keeps_every_arrival_equally_often():

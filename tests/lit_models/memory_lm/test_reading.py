@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 from litloom.datamodules import TextDataModule
-from litloom.lit_models.memory_lm.batch import rows_of
+from litloom.lit_models.memory_lm.batch import prepare_batch
 from support.memory import at, fill, small_model
 from support.running import assert_identical, plain_trainer
 
@@ -131,7 +131,7 @@ def test_a_plain_loaders_rows_are_hidden_from_themselves_however_they_are_padded
     ids = fill(model, rows=1)[:, :16]
     short = torch.randint(256, (1, 10))
     left = {"input_ids": F.pad(short, (4, 0), value=9), "attention_mask": F.pad(torch.ones_like(short), (4, 0))}
-    rows, plain = rows_of(left, 16), rows_of({"input_ids": short}, 16)
+    rows, plain = prepare_batch(left, 16), prepare_batch({"input_ids": short}, 16)
     assert torch.equal(rows["document"], plain["document"])
     assert model(**rows)["loss"].item() == pytest.approx(model(**plain)["loss"].item())
     assert model(ids)["long_term_outputs"][0]["retrieval_weights"].sum() == 0

@@ -12,7 +12,7 @@ from litloom.datamodules.clips import Span
 from litloom.datamodules.sources import built_in, room
 from litloom.datamodules.world.return_trips import return_trips, returns_to_first_view
 from litloom.lit_models.world.cameras import Steps, labels_from_poses, poses_from_labels
-from litloom.lit_models.world.origin import DataOrigin
+from litloom.lit_models.world.origin import DataMetadata
 from litloom.lit_models.world.return_trip import FIRST_VISIT, RETURN, SECOND_VISIT, texture, trip_labels
 from support.data import encode_video
 from support.player import SMALL_ROOMS
@@ -57,7 +57,7 @@ def test_a_smear_is_not_sharp_and_noise_is_found():
 
 
 def test_recorded_frames_count_only_once_the_camera_has_been_away():
-    path, origin = room.follow((0, 0, 0), trip_labels(True)[:30], 1), DataOrigin(pose_steps=[0.12, 6])
+    path, origin = room.follow((0, 0, 0), trip_labels(True)[:30], 1), DataMetadata(pose_steps=[0.12, 6])
     found = returns_to_first_view(path.w2c(), room.Room.path_controls(path)["intrinsic"], origin)
     assert 26 <= found.argmax() <= 28
     assert found[found.argmax() :].all()

@@ -3,7 +3,7 @@ import torch
 
 from litloom.lit_models import UserError, WorldModel, WorldTransformer
 from litloom.lit_models.world import transformer
-from litloom.lit_models.world.batch import Controls, Inputs, KVCache, ReusedKVCache
+from litloom.lit_models.world.batch import Controls, InputSpec, KVCache, ReusedKVCache
 from litloom.lit_models.world.positions import Projections, transform
 from litloom.lit_models.world.summary import DataSummary
 from support.world import random_batch, random_model, rigid
@@ -20,7 +20,7 @@ def test_it_is_wans_network_and_its_new_branches_start_at_zero():
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 24, "num_layers": 2, "freq_dim": 8}
     wan = WanTransformer3DModel(in_channels=3, out_channels=3, text_dim=6, **sizes).eval()
     ours = WorldTransformer(**sizes, label_embedding="sinusoid")
-    ours.adapt(Inputs(3, action_labels=True, cameras=True))
+    ours.adapt(InputSpec(3, action_labels=True, cameras=True))
     for block in wan.blocks:  # Without text, cross-attention adds nothing.
         torch.nn.init.zeros_(block.attn2.to_out[0].weight)
         torch.nn.init.zeros_(block.attn2.to_out[0].bias)
@@ -55,7 +55,7 @@ def test_a_projection_and_its_inverse_cancel(seed):
 def test_actions_are_normalised_and_a_constant_one_stays_finite():
     model = WorldModel()
     statistics = {"action_mean": torch.tensor([1.0, 5.0]), "action_std": torch.tensor([2.0, 0.0])}
-    model.adapt(DataSummary(Inputs(3, action_dim=2), statistics))
+    model.adapt(DataSummary(InputSpec(3, action_dim=2), statistics))
     batch = {"video": torch.zeros(1, 2, 3, 2, 2), "action": torch.tensor([[[9.0, 9.0], [5.0, 5.5]]])}
     controls = model.normalizer.controls(batch | {"action_mask": torch.tensor([[False, True]])})
     assert controls.action.tolist() == [[[0, 0], [2, 0.5]]]
@@ -85,7 +85,7 @@ def test_a_batch_that_does_not_suit_the_model_is_refused(change, message):
 def test_a_reused_kv_cache_changes_no_result_and_embeds_the_text_once(monkeypatch, cameras, limit):
     monkeypatch.setattr(transformer, "MAX_STATIC_BYTES", limit)
     network, batch, embeddings = WorldTransformer(), random_batch(4, labels=True), []
-    network.adapt(Inputs(3, action_labels=True, cameras=cameras, text_dim=5))
+    network.adapt(InputSpec(3, action_labels=True, cameras=cameras, text_dim=5))
     for parameter in network.double().parameters():
         parameter.normal_(std=0.3)
     text = torch.randn(2, 3, 5).double(), torch.ones(2, 3, dtype=torch.bool)

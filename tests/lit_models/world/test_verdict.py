@@ -8,7 +8,7 @@ import pytest
 
 from litloom.datamodules.sources import open_source
 from litloom.lit_models import Simulator
-from litloom.lit_models.world.pictures import as_trained, to_uint8
+from litloom.lit_models.world.pictures import preprocess_frames, to_uint8
 from litloom.lit_models.world.verdict import verdict
 from support.data import CAMERA
 from support.hand import hand_actions
@@ -42,7 +42,7 @@ def test_the_scores_and_their_intervals_are_those_of_stepping_each_episode(robot
 
     source, sim = open_source(robot_demo.parent / "set"), Simulator.from_pretrained(robot_demo / "model")
     frames = [np.stack(list(source.frames(episode, CAMERA, 0, 25)))[::4] for episode in range(6)]
-    truth = [to_uint8(as_trained([each], None, sim.size)) / 255 for each in frames]
+    truth = [to_uint8(preprocess_frames([each], None, sim.size)) / 255 for each in frames]
     mean, each = (
         np.mean([truth[0], truth[2]], axis=(0, 1)),
         {"psnr": [], "psnr_repeat_first_frame": [], "psnr_mean_picture": []},
