@@ -175,7 +175,7 @@ class Checkpointer(Termination, Checkpoint):
                 trainer.strategy.broadcast(float(trainer.callback_metrics[self.monitor])),
                 self.best_model_score,
             )
-            eligible = math.isfinite(score) and (not isinstance(pl_module, TrainingModule) or pl_module.may_be_best())
+            eligible = math.isfinite(score) and (not isinstance(pl_module, TrainingModule) or pl_module.may_be_best)
             if eligible and (best is None or (score < best if self.mode == "min" else score > best)):
                 self.best_model_score = score
                 self.best_model_path = self._save(trainer, "best.ckpt")

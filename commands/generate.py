@@ -51,7 +51,16 @@ def run(flags: Namespace) -> None:
     request = flags.prompt, flags.max_new_tokens, flags.temperature, flags.top_k, flags.seed
     if flags.sources:
         text, sources = model.generate_with_sources(*request)
-        print(text, "", *(map(_cited, sources) if sources else ["No remembered passage voted for this."]), sep="\n")
+        print(
+            text,
+            "",
+            *(
+                map(_cited, sources)
+                if sources
+                else ["This draws on no remembered passage. Try a prompt in the words of the text."]
+            ),
+            sep="\n",
+        )
     elif flags.prompt is not None:
         print(model.generate(*request))
 

@@ -178,7 +178,8 @@ def _check_inherited(config: Any, arguments: list[Argument]) -> None:
     for part in ("model", "data"):
         if (section := config.get(part)) is None:
             continue
-        if issubclass(cls := pkgutil.resolve_name(section.class_path), TrainingModule | BaseDataModule):
+        cls = pkgutil.resolve_name(section.class_path)  # It may also be a function that returns the object.
+        if isinstance(cls, type) and issubclass(cls, TrainingModule | BaseDataModule):
             values = vars(section.get("init_args") or Namespace())
             cls.check_stored_arguments(
                 {k: v for k, v in values.items() if not effective_settings(arguments, f"{part}.{k}")}

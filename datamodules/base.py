@@ -14,6 +14,7 @@ from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.randomness import run_seed
 from ..lit_models.ppo import PlaceholderLoader
 from .loader import BatchDataset, EvaluationLoader, Order, ResumableLoader, shuffled
+from .loader import Batches as Batches  # Version 0.1 had it here too.
 
 
 def absolute(path: str | Path | None) -> Path | None:

@@ -30,7 +30,7 @@ def look(pose: Pose) -> np.ndarray:
 
 def act(pose: Pose, command: int) -> Pose:
     """The true room. A wall stops the camera."""
-    path = room.follow(pose, [command])
+    path = room.camera_path(pose, [command])
     return (*path.position[-1].clip(-room.REACH, room.REACH), path.yaw[-1])
 
 

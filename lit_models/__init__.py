@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .core.ema import update_ema
 from .core.errors import UserError
 from .core.module import TrainingModule
+from .core.networks import build_network
 from .core.optimizer import OptimizerConfig, ParamGroup
 from .core.schedules import Schedule
 from .core.sharding import FSDP2Strategy
@@ -49,6 +51,8 @@ __all__ = [
     "WorldModel",
     "WorldTransformer",
     "WorldUNet",
+    "build_network",
+    "update_ema",
 ]
 
 

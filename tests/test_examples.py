@@ -12,7 +12,8 @@ import torch
 
 from litloom.lit_models import VideoVAE
 from support.faults import using
-from support.running import assert_identical, checkpoint, history, litloom, weights
+from support.gan import GAN
+from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -91,3 +92,16 @@ def test_the_new_pipeline_is_short_and_learns_the_circle():
     assert litloom("predict", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
     points = [json.loads(line)["point"] for line in Path("run/predictions.jsonl").read_text().splitlines()]
     assert np.median(abs(np.linalg.norm(points, axis=1) - 3)) < 0.4  # Untrained, it is 1.8.
+
+
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_a_gan_written_by_the_manual_resumes_loads_and_runs_on_two_ranks(strategy):
+    fit = "fit", "--model", "support.gan.GAN", "--model.network", "support.gan.Generator", "--ckpt_path", "last"
+    fit += "--data", "support.gan.make_data", "--trainer.max_steps", 4, "--trainer.default_root_dir"
+    assert litloom(*fit, "one", *using("Terminate", batch=2)) == 143
+    assert litloom(*fit, "one") == 0
+    two = "--config", strategy, "--trainer.devices", 2, "--data.batch_size", 4
+    assert in_processes(2, *fit, "two", *two) == [0, 0]
+    loaded = GAN.from_pretrained("two/checkpoints/last.ckpt")
+    torch.testing.assert_close(dict(loaded.state_dict()), weights("one"), rtol=0, atol=1e-5)
+    assert not torch.equal(loaded.ema[0].weight, loaded.network[0].weight)

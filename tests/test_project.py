@@ -76,6 +76,7 @@ def test_the_manual_builds_with_every_public_name_and_no_broken_link(tmp_path):
     build = sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path
     done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+    assert "PointsDataModule</span>" in (tmp_path / "new_pipeline/index.html").read_text()
     page = (tmp_path / "api/index.html").read_text()
     names = [name for package in (lit_models, datamodules, callbacks) for name in package.__all__]
     names += [name for name in json.loads((ROOT / "tests/released/public_names.json").read_text()) if "." in name]
@@ -108,7 +109,7 @@ def test_a_commands_help_and_a_misspelt_flag_need_no_torch(command):
 
 
 def test_no_module_is_split_into_base_classes():
-    modules = (getattr(lit_models, name) for name in lit_models.__all__)
+    modules = (getattr(lit_models, name) for name in lit_models.__all__ if name[0].isupper())
     bases = {cls.__name__: cls.__bases__ for cls in modules if issubclass(cls, lit_models.TrainingModule)}
     assert bases.pop("TrainingModule") == (LightningModule,)
     assert bases.pop("InterventionPolicy") == (lit_models.PPO,)

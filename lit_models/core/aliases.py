@@ -11,5 +11,5 @@ def link_names(cls: type, renamed: Mapping[str, str]) -> None:
     for names in renamed.items():
         method = next(vars(base)[name] for base in cls.__mro__ for name in names if name in vars(base))
         for name in names:
-            if getattr(cls, name, None) is not method:
+            if name not in vars(cls) and getattr(cls, name, None) is not method:
                 setattr(cls, name, method)

@@ -12,7 +12,14 @@ from .sharding import local_shard
 
 @torch.no_grad()
 def update_ema(average: nn.Module, network: nn.Module, decay: float, updates: int) -> None:
-    """Update the EMA from the network. The decay is warmed up, so that the initial weights are soon forgotten."""
+    """Update an exponential moving average of a network's weights. It also works on networks that FSDP2 has sharded.
+
+    Args:
+        average: A frozen copy of the network, which is changed in place. Buffers are copied into it.
+        network: The network in training.
+        decay: The share of the average that is kept.
+        updates: The updates so far. The decay starts lower, so that the initial weights are soon forgotten.
+    """
     pairs = [pair for pair in zip(average.parameters(), network.parameters(), strict=True) if pair[1].requires_grad]
     share = 1 - min(decay, (1 + updates) / (10 + updates))
     foreach_lerp_([local_shard(old) for old, _ in pairs], [local_shard(new) for _, new in pairs], share)

@@ -16,14 +16,14 @@ from .aliases import link_names
 from .blocks import compile_blocks
 from .checkpoint import KEY, check_header, check_tensors, read_checkpoint, write_export
 from .ema import copy_buffers_to_weight_averages, renew_weight_averages
-from .errors import UserError, check_numbers, require_at_least
+from .errors import DivergenceError, UserError, check_numbers, require_at_least, warn
 from .gathering import hold_for_batch, reduce_gradients
 from .hub import using_stored_files
 from .loss_scales import LossScales
 from .metrics import MetricTracker
 from .multi_step import MultiStepUpdate
 from .networks import class_path
-from .optimizer import TENSOR_ORDER, MuonAdamW, OptimizerConfig
+from .optimizer import TENSOR_ORDER, MuonAdamW, OptimizerConfig, Recipe
 from .precision import no_autocast
 from .randomness import derive_seed, run_seed, sample_noise, seeded
 from .schedules import schedule_length
@@ -31,7 +31,8 @@ from .sharding import FSDP2Strategy, load_sharded, shard_for
 from .trainer_checks import check_data, check_trainer
 from .update import OptimizerStep, Update, apply_update, report_non_finite, set_rates
 
-_RENAMED = {"recipes": "optimizer_configs", "conclude": "finish_update", "summarise": "compute_metrics"}
+__all__ = ["DivergenceError", "Recipe", "TrainingModule", "warn"]  # Version 0.1 had them all here.
+_RENAMED = {"recipes": "optimizer_configs", "conclude": "finish_update", "summarise": "metrics_from_means"}
 
 
 class TrainingModule(LightningModule):
@@ -134,7 +135,7 @@ class TrainingModule(LightningModule):
         """Return extra values to log. All ranks call this, but only at the updates that are logged."""
         return {}
 
-    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the metrics that validation and test log, given the means of the values passed to `score`."""
         return means
 
@@ -142,8 +143,9 @@ class TrainingModule(LightningModule):
         """Return the default metric for selecting `best.ckpt`, and its mode, "min" or "max"."""
         return "val/loss", "min"
 
+    @property
     def may_be_best(self) -> bool:
-        """Return whether the current weights are eligible to be saved as `best.ckpt`."""
+        """Whether the current weights are eligible to be saved as `best.ckpt`."""
         return True
 
     @classmethod
@@ -170,8 +172,8 @@ class TrainingModule(LightningModule):
 
         Args:
             loss: A scalar.
-            optimizer_idx: The index of the only optimiser that this loss trains, which then gets its own fp16 loss
-                scale.
+            optimizer_idx: If the loss reaches only one optimiser's parameters, its index. That optimiser then gets its
+                own fp16 loss scale. This does not limit where the gradients go.
             recipe: The earlier name of `optimizer_idx`.
         """
         strategy = self.trainer.strategy
@@ -413,7 +415,7 @@ class TrainingModule(LightningModule):
         self._log_scores("test")
 
     def _log_scores(self, stage: str) -> None:
-        for position, (key, value) in enumerate(self.compute_metrics(self._tracker.pop_scores()).items()):
+        for position, (key, value) in enumerate(self.metrics_from_means(self._tracker.pop_scores()).items()):
             self.log(f"{stage}/{key}", value, prog_bar=position < 3, sync_dist=True)
         if self.stage == "fit":  # Validation may have calibrated the module.
             copy_buffers_to_weight_averages(self)

@@ -50,7 +50,12 @@ def drop_unknown_config_keys(description: Any) -> Any:
 
 
 def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
-    """Return an `nn.Module` unchanged, or build the network from what `describe_network` recorded."""
+    """Turn a constructor's network argument into a network.
+
+    Args:
+        network: An `nn.Module`, which is returned as it is, or the description of one that a checkpoint holds.
+        argument: The argument's name, for error messages.
+    """
     if isinstance(network, nn.Module):
         return network
     path, init_args = network["class_path"], network.get("init_args", {})

@@ -246,7 +246,7 @@ class RiskDetector(TrainingModule):
         self.calibrated = True
         self.temperatures.copy_(torch.tensor([fit_temperature(*head) for head in zip(logits, labels, strict=True)]))
 
-    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """All-gather the outputs and compute the metrics, which need all rows at once. In `fit`, calibrate first."""
         outputs, self._outputs = self._outputs, []
         *fields, filler = gather_rows(*(torch.cat(field) for field in zip(*outputs, strict=True)))

@@ -228,6 +228,7 @@ class InterventionPolicy(PPO):
         beyond = self.global_step - (self.cloning.updates or 0)
         return "bc" if beyond < 0 else "critic" if self.options.bc and beyond < self.options.critic_rollouts else "ppo"
 
+    @property
     def may_be_best(self) -> bool:
         """Exclude checkpoints from before PPO trains the actor, when the policy is still the cloned baseline."""
         return self.global_step > self._actor_start()

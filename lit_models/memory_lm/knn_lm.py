@@ -281,6 +281,6 @@ class KNNLM(TrainingModule):
         sums, _, counts = self._losses(batch)
         return window_records(batch, sums, counts.long())
 
-    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self._readers = []
         return with_perplexities(means)

@@ -313,7 +313,7 @@ class MemoryLM(TrainingModule):
         sums, counts = self._evaluator.score(batch)
         return window_records(batch, sums["loss"], counts)
 
-    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         return with_perplexities(means)
 
     # Short-term memories belong to rows, so a checkpoint lists them by row, whichever rank and batch held each.

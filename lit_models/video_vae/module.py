@@ -333,7 +333,7 @@ class VideoVAE(TrainingModule):
         self.score(batch, samples, torch.full_like(samples["loss"], batch["video"].shape[2]))
         return {"truth": video, "video": reconstruction}
 
-    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and "psnr" in means:
             self.validation_psnr = means["psnr"].item()
         return means

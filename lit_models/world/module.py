@@ -395,7 +395,7 @@ class WorldModel(TrainingModule):
     def predict_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
         return {"latents": self(batch, BatchEvaluator(self, batch, batch_idx).seed)}
 
-    def compute_metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self.evaluation = self.scorer.finish(means, self.origin)
         self.report = self.evaluation.report() if self.trainer.testing else self.report
         if self.trainer.state.fn == "fit":

@@ -78,11 +78,13 @@ def surface(methods):
         for name in package.__all__:
             cls = getattr(package, name)
             keys = list(cls.__annotations__) if hasattr(cls, "__total__") else []
-            found[name] = keys or ([] if issubclass(cls, Exception) else arguments(cls.__init__))
+            function = cls.__init__ if isinstance(cls, type) else cls
+            found[name] = keys or ([] if cls is lit_models.UserError else arguments(function))
     for name in methods:
         owner, method = name.split(".")
-        member = getattr(getattr(lit_models, owner, None) or getattr(datamodules, owner), method)
-        found[name] = [] if isinstance(member, property) else arguments(member)
+        cls = getattr(lit_models, owner, None) or getattr(datamodules, owner)
+        member = None if method in cls.__annotations__ else getattr(cls, method)
+        found[name] = arguments(member) if callable(member) else []
     for command in COMMANDS:
         parser = PARSERS.get(command)
         actions = parser()._actions[1:] if parser else []
@@ -102,7 +104,7 @@ def test_the_modules_that_a_release_offered_keep_their_names():
         "datamodules.loader": "Batch Key Order shuffled Batches ResumableLoader EvaluationLoader",
         "datamodules.sources": "open_source LeRobotSet Room Source VideoFiles Manifest is_lerobot is_manifest",
         "datamodules.sources.room": "follow wander render",
-        "lit_models.core.module": "TrainingModule",
+        "lit_models.core.module": "TrainingModule Recipe DivergenceError",
         "lit_models.core.optimizer": "Group Recipe MuonAdamW orthogonalize scaled_groups",
         "lit_models.core.errors": "UserError DivergenceError LitloomWarning warn require_at_least require_choice",
         "lit_models.world.batch": "Controls Memory",
@@ -134,7 +136,11 @@ class WrittenForVersionOne(TrainingModule):
         self.concluded += 1
 
     def validation_step(self, batch, batch_idx):
-        self.score({}, {"error": (self.head(batch) - 3).abs()[:, 0]})
+        self.score({}, {"error": self.compute_metrics(self.head(batch), 3)})
+
+    def compute_metrics(self, prediction, target):
+        """A helper of the user's own, under a common name."""
+        return (prediction - target).abs()[:, 0]
 
     def summarise(self, means):
         return {"twice": 2 * super().summarise(means)["error"]}
