@@ -63,7 +63,7 @@ def test_the_wheel_holds_every_source_and_config_and_nothing_else(wheel, tracked
     }
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git URL"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git URL", marks=pytest.mark.slow)])
 def test_it_trains_inside_a_project_with_folders_of_the_same_names(wheel, clone, tmp_path, origin):
     pip("install", "--target", tmp_path / "site", wheel if origin == "wheel" else f"git+{clone.as_uri()}")
     for name in ("callbacks/__init__.py", "datamodules/__init__.py", "cli.py"):

@@ -112,6 +112,7 @@ def test_compare_puts_the_source_video_beside_it_and_moved_files_are_found_by_fl
     assert len(decode_video("out.mp4")) == 10
 
 
+@pytest.mark.slow
 @pytest.mark.realdata
 @pytest.mark.parametrize(
     ("name", "view", "episode", "frames", "action_width"),

@@ -11,13 +11,21 @@ from lightning.pytorch.strategies import FSDPStrategy
 
 from litloom.lit_models import UserError
 from support.faults import using, watched
-from support.pipelines import STEPS
+from support.pipelines import PIPELINES, STEPS
 from support.running import assert_identical, checkpoint, history, in_processes, litloom, logged_main, weights
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 
 
-@STRATEGIES
+@pytest.mark.parametrize(
+    ("pipeline", "strategy"),
+    [
+        pytest.param(p, strategy, id=f"{p.name}-{strategy}", marks=[pytest.mark.slow] * ((number + other) % 2))
+        for number, p in enumerate(PIPELINES)
+        for other, strategy in enumerate(["ddp", "fsdp"])
+    ],
+    indirect=["pipeline"],
+)
 def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, strategy):
     assert in_processes(2, *pipeline.fit("whole", *pipeline.on(2, strategy), *using("Watch")), target=logged_main) == [
         0,

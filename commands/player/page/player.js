@@ -124,8 +124,12 @@ function picture(message) {
     $("screens").style.setProperty("--aspect", image.width / image.height);
     $("screens").style.setProperty("--screens", truth ? 2 : 1);
     shownAt.push(performance.now());
-    if (sentAt.has(message.input)) $("delay").textContent = Math.round(performance.now() - sentAt.get(message.input));
-    for (const id of sentAt.keys()) if (id <= message.input) sentAt.delete(id);
+    // A key's release may arrive before the step that its press starts, so the picture can name a later input.
+    for (const [id, time] of sentAt) {
+      if (id > message.input) break;
+      $("delay").textContent = Math.round(performance.now() - time);
+      sentAt.delete(id);
+    }
     hasPicture = true;
     showStatus();
   }).catch(() => {}).then(() => requestAnimationFrame(() => from === socket && send({ type: "shown", number: message.number })));
