@@ -57,7 +57,7 @@ def run(flags: Namespace) -> None:
             *(
                 map(_cited, sources)
                 if sources
-                else ["This draws on no remembered passage. Try a prompt in the words of the text."]
+                else ["This draws on no remembered passage. Quote eight or more of the text's words."]
             ),
             sep="\n",
         )

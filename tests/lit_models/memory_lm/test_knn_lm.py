@@ -180,7 +180,7 @@ def test_generate_needs_no_training_and_names_the_file_and_the_line(capsys, refu
     more = "--memory", "m.safetensors", "--remember", "b.jsonl", "--save-memory", "m.safetensors"
     assert answer("Our own cat is", *more)[2].startswith("b.jsonl, line 3 (")
     assert answer("The \x1bpassword is", "--memory", "m.safetensors")[2].startswith("a.txt, line 3 (")
-    assert answer("The")[-1] == "This draws on no remembered passage. Try a prompt in the words of the text."
+    assert answer("The")[-1] == "This draws on no remembered passage. Quote eight or more of the text's words."
 
     assert litloom(*command, *more) == 0
     assert "b.jsonl, line 3 is in the memory already" in capsys.readouterr().err
