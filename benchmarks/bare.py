@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
+from litloom.lit_models import PPO
 from litloom.lit_models.core.optimizer import MuonAdamW
 from litloom.lit_models.core.precision import no_autocast
 from litloom.lit_models.detector.encoders import PADDING, collate
@@ -23,12 +24,11 @@ class Loop:
     """Trains a copy of a module that a trainer has set up. `prepare` does what could be done before the loop."""
 
     def __init__(self, module) -> None:
-        self.module = copy.deepcopy(module)
-        self.config, self.options, self.network = (
-            self.module._optimizer_configs[0],
-            self.module.options,
-            self.module.network,
-        )
+        copies = {}  # A copy of a module leaves out its optimisers' settings and its environments.
+        self.module, self.config = (copy.deepcopy(part, copies) for part in (module, module._optimizer_configs[0]))
+        if isinstance(module, PPO):
+            self.module.envs = copy.deepcopy(module.envs)
+        self.options, self.network = self.module.options, self.module.network
         self.optimizer, self.steps = MuonAdamW(self.config), 0
         for group in self.optimizer.param_groups:
             group["lr"] *= 0.1  # It has no warm-up.
