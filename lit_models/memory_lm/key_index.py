@@ -47,7 +47,8 @@ class KeyIndex:
         found = entries.clamp_min(0)
         # Take a few queries at a time, so that their candidates' keys stay in the CPU cache.
         parts = zip(queries.split(4), found.split(4), strict=True)
+        # With the query as a row, the product is twice as fast as with it as a column.
         cosines = [
-            keys.index_select(0, own.flatten()).unflatten(0, own.shape).float() @ q[..., None] for q, own in parts
+            q[:, None] @ keys.index_select(0, own.flatten()).unflatten(0, own.shape).float().mT for q, own in parts
         ]
-        return torch.cat(cosines)[..., 0] + MASKED_SIMILARITY * (entries < 0), found
+        return torch.cat(cosines)[:, 0] + MASKED_SIMILARITY * (entries < 0), found
