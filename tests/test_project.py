@@ -62,7 +62,7 @@ def test_a_pages_examples_run_at_the_tiny_size(page):
             exec(block, {})
         for line in (line for line in block.splitlines() if line.startswith("litloom")):
             words = shlex.split(
-                re.sub("(?<!distilbert)/(demo|distilgpt2|minilm)", "/tiny", line).replace("CAMERAS", CAMERA),
+                re.sub("(?<!distilbert)(?<!runs)/(demo|distilgpt2|minilm)", "/tiny", line).replace("CAMERAS", CAMERA),
                 comments=True,
             )[1:]
             words += ["--preset", "tiny"] * (words[0] == "demo")
