@@ -6,6 +6,7 @@ to parse, such as a device, stays a string here and is converted by its command.
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -120,6 +121,16 @@ def verify() -> Parser:
     return flags
 
 
+def _add_precision(add: Callable[..., object]) -> None:
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        default="32",
+        metavar="{32,bf16,16}",
+        help="the precision that the world model runs in (default: 32)",
+    )
+
+
 def rollout() -> Parser:
     flags = Parser("rollout", "Generate a video from a first frame and controls, chunk by chunk.")
     add = flags.add_argument
@@ -150,13 +161,7 @@ def rollout() -> Parser:
     add("--start", type=int, default=0, help="the video frame to start from (default: 0)")
     add("--given", type=int, default=1, help="the number of latent frames to condition on (default: 1)")
     add = flags.add_argument_group("large models, and models of several data sets").add_argument
-    add(
-        "--precision",
-        choices=PRECISIONS,
-        default="32",
-        metavar="{32,bf16,16}",
-        help="the precision that the world model runs in (default: 32)",
-    )
+    _add_precision(add)
     add("--dataset", help="the name of the data set to roll out")
     return flags
 
@@ -168,13 +173,7 @@ def play() -> Parser:
     add("--fps", type=float, help="frames per second; 0 is unlimited (default: the training data's rate)")
     add("--steps", type=int, help="Euler steps per chunk (default: the checkpoint's sampling_steps)")
     add("--guidance", type=float, help="the classifier-free guidance scale; 1 disables it (default: the checkpoint's)")
-    add(
-        "--precision",
-        choices=PRECISIONS,
-        default="32",
-        metavar="{32,bf16,16}",
-        help="the precision that the world model runs in (default: 32)",
-    )
+    _add_precision(add)
     add("--dataset", help="the name of the data set to play, if the model was trained on several")
     flags.add_device()
     add = flags.add_argument_group("the server").add_argument
