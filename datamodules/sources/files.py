@@ -8,13 +8,31 @@ from pathlib import Path
 import numpy as np
 
 from ...lit_models.core.errors import UserError, fault_list, warn
+from ..formats.text_files import read_object
 from ..formats.video_files import VIDEO_SUFFIXES, thread_map
 from ..formats.video_index import VideoIndex, index_video
 from .base import Source
 
 
+def is_litloom_output(folder: Path, entries: Collection[str]) -> bool:
+    """Return whether a folder with these entries is a demo's folder, a run's folder, a cache or an export."""
+    if "demo.json" in entries or "cache.json" in entries or "litloom.json" in entries:
+        return True
+    if "config.yaml" in entries and ("checkpoints" in entries or "metrics.csv" in entries):
+        return True
+    if "config.json" not in entries:
+        return False
+    try:
+        return "litloom" in read_object(folder / "config.json")
+    except (UserError, OSError):
+        return False
+
+
 def files_in(root: Path) -> list[Path]:
-    """List the files under `root`, sorted by path. Symlinked folders are followed, and hidden entries are skipped."""
+    """List the files under `root`, sorted by path.
+
+    Symlinked folders are followed. Hidden entries are skipped, and so are the subfolders that litloom wrote.
+    """
     found: list[Path] = []
     seen = {root.resolve()}
 
@@ -32,6 +50,9 @@ def files_in(root: Path) -> list[Path]:
         warn(f"Left out the folder {error.filename}: {error.strerror}.")
 
     for folder, subfolders, names in os.walk(root, onerror=unlisted, followlinks=True):
+        if Path(folder) != root and is_litloom_output(Path(folder), {*subfolders, *names}):
+            subfolders.clear()
+            continue
         subfolders[:] = [name for name in sorted(subfolders) if not name.startswith(".") and is_new(Path(folder, name))]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted(found)
