@@ -12,16 +12,47 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from support.hand import hand_robot
+from support.memory import save_backbone
 from support.pipelines import PIPELINES
 from support.running import history, in_processes, litloom
+from support.wan import save_text_encoder
 
 STEPS = 6
 
 
-def main(out: Path) -> None:
-    def run(*args):
-        assert litloom(*args) == 0
+def run(*args):
+    assert litloom(*args) == 0
 
+
+def store_robot(out: Path) -> None:
+    """A robot's data set, the demo's folder for it, and a cache of its tasks."""
+    hand_robot("robot/set")
+    run("demo", "--preset", "tiny", "--dataset-root", "robot/set", "--out", "robot/demo")
+    save_text_encoder(encoder := Path("encoder").absolute())
+    run("cache", "--what", "text", "--dataset-root", "robot/set", "--text-encoder", encoder, "--out", "robot/text")
+    redrawn = shutil.ignore_patterns(".*", "media", "*.png", "*.gif", "comparison.mp4", "rollout.mp4")
+    shutil.copytree("robot", out / "robot", ignore=redrawn)
+
+
+def store_datastore(out: Path) -> None:
+    """A frozen language model, a `KNNLM` checkpoint of it, and a saved memory."""
+    save_backbone("./backbone")
+    shutil.copytree("backbone", out / "backbone")
+    Path("book.txt").write_text("The key is in the blue teapot. The map is under the stairs. " * 60)
+    data = "--data.path", "book.txt", "--data.val_fraction", 0.2
+    short = "--trainer.max_steps", 2, "--trainer.val_check_interval", 2, "--trainer.default_root_dir", "knn"
+    run("fit", "--config", "memory_lm/book", "--model.network.model_name", "./backbone", *data, *short)
+    shutil.copy("knn/checkpoints/last.ckpt", out / "knn_lm.ckpt")
+    run("generate", "--ckpt", "./backbone", "--remember", "notes.txt", "--save-memory", out / "datastore.safetensors")
+
+
+def store_recording(out: Path) -> None:
+    run("record", "--env", "litloom.lit_models.ppo.catch:Catch", "--episodes", 4, "--out", "recording")
+    shutil.copytree("recording", out / "recording", ignore=shutil.ignore_patterns(".*"))
+
+
+def main(out: Path) -> None:
     scores = {}
     for pipeline in (pipeline for pipeline in PIPELINES if not pipeline.config):
         run(*pipeline.fit(pipeline.name, "--trainer.max_steps", STEPS))
@@ -48,6 +79,9 @@ def main(out: Path) -> None:
         "--save-memory",
         out / "memory.safetensors",
     )
+    store_robot(out)
+    store_datastore(out)
+    store_recording(out)
 
 
 if __name__ == "__main__":
