@@ -5,6 +5,7 @@ to parse, such as a device, stays a string here and is converted by its command.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import NoReturn
 EXIT_USER_ERROR = 2
 """The exit status for a user error."""
 DEFAULT_PORT, DEFAULT_FPS = 8765, 30
+DEVICE_HELP = "the device to compute on, such as cpu, cuda:1 or mps (default: cuda if available, or else cpu)"
 PRECISIONS = (
     dict.fromkeys(("32", "fp32", "32-true"), "32")
     | dict.fromkeys(("bf16", "bf16-mixed", "bf16-true"), "bf16")
@@ -26,6 +28,27 @@ def fail(message: object, status: int = EXIT_USER_ERROR) -> NoReturn:
     raise SystemExit(status) from None
 
 
+def expand_home(text: str) -> str:
+    """Expand a leading `~` or `~user`, which a shell leaves alone in `--out=~/o`.
+
+    Every path on a command line passes here. A file whose own name starts with `~` is made absolute, so that nothing
+    expands it later.
+    """
+    parts = Path(text).parts
+    if not parts or not parts[0].startswith("~"):
+        return text
+    # `Path.expanduser` raises for a file such as ~a.mp4, and Windows would take that for another user's folder.
+    home = Path(os.path.expanduser(parts[0]))  # noqa: PTH111
+    names_a_home = parts[0] == "~" or (home.is_absolute() and home.is_dir())
+    if text.startswith("~") and names_a_home:
+        return str(home.joinpath(*parts[1:]))
+    return str(Path(text).absolute())
+
+
+def path(text: str) -> Path:
+    return Path(expand_home(text))
+
+
 class Parser(argparse.ArgumentParser):
     """A command's argument parser. It reports a bad flag in one line, like any other user error."""
 
@@ -33,7 +56,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"litloom {command}", description=description, allow_abbrev=False, add_help=add_help)
 
     def add_device(self) -> None:
-        self.add_argument("--device", help="a torch device, such as cpu or cuda:1 (default: cuda if available)")
+        self.add_argument("--device", help=DEVICE_HELP)
 
     def error(self, message: str) -> NoReturn:
         fail(f"{message}. See `{self.prog} --help`.")
@@ -53,14 +76,18 @@ def cache() -> Parser:
     )
     add(
         "--dataset-root",
+        type=expand_home,
         help="a LeRobot data set, a video, a folder of videos or a manifest (default: the built-in room)",
     )
-    add("--out", required=True, help="the cache folder; a second run adds only what is new or changed")
+    add(
+        "--out", required=True, type=expand_home, help="the cache folder; a second run adds only what is new or changed"
+    )
     add("--batch", type=int, default=16, help="frames or texts encoded at once (default: 16)")
     add("--devices", default="1", help="the number of devices, a list such as 0,2, or auto (default: 1)")
     add = flags.add_argument_group("latents").add_argument
     add(
         "--vae",
+        type=expand_home,
         help="a VideoVAE checkpoint, or Wan's VAE as a .pth file, a folder or a Hub name (default: the cache's VAE)",
     )
     add("--views", help="one camera, or up to four, comma-separated, to tile into one frame")
@@ -85,8 +112,12 @@ def cache() -> Parser:
     add("--num-shards", type=int, default=1, help="how many jobs share the episodes (default: 1)")
     add_to_latents = add
     add = flags.add_argument_group("text").add_argument
-    add("--text-encoder", help="umT5's .pth file, or a T5 model's folder or Hub name (default: the cache's encoder)")
-    add("--tokenizer", help="the tokenizer's folder or Hub name (default: the text encoder's own)")
+    add(
+        "--text-encoder",
+        type=expand_home,
+        help="umT5's .pth file, or a T5 model's folder or Hub name (default: the cache's encoder)",
+    )
+    add("--tokenizer", type=expand_home, help="the tokenizer's folder or Hub name (default: the text encoder's own)")
     add("--max-text-tokens", type=int, default=64, help="pad or truncate texts to this length (default: 64)")
     add_to_latents(
         "--cut-to-shortest",
@@ -99,6 +130,7 @@ def cache() -> Parser:
     add_to_latents(
         "--rooms", action="store_true", help="without --dataset-root, render each episode in a different built-in room"
     )
+    flags.add_device()
     return flags
 
 
@@ -109,11 +141,11 @@ def verify() -> Parser:
         "there is one.",
     )
     add = flags.add_argument
-    add("path", nargs="?", type=Path, help="the cache or data set to check")
-    add("--cache", type=Path, help="the cache to check")
+    add("path", nargs="?", type=path, help="the cache or data set to check")
+    add("--cache", type=path, help="the cache to check")
     add(
         "--dataset-root",
-        type=Path,
+        type=path,
         help="the data set to check, or to compare a cache with (default: the cache's source)",
     )
     add("--episodes", help="the episodes to check, such as 0,3,10-19 (default: all expected episodes)")
@@ -134,13 +166,17 @@ def _add_precision(add: Callable[..., object]) -> None:
 def rollout() -> Parser:
     flags = Parser("rollout", "Generate a video from a first frame and controls, chunk by chunk.")
     add = flags.add_argument
-    add("--ckpt", "--ckpt_path", required=True, help="a WorldModel checkpoint or export")
-    add("--out", required=True, type=Path, help="the mp4 to write")
+    add("--ckpt", "--ckpt_path", required=True, type=expand_home, help="a WorldModel checkpoint or export")
+    add("--out", required=True, type=path, help="the mp4 to write")
     start = flags.add_mutually_exclusive_group().add_argument
     start("--episode", type=int, help="start from this episode of the cache (default: the first held-out one)")
-    start("--image", type=Path, help="start from this image file")
-    add("--pose", help="a camera path: a string such as w-8,right-7, or a file (default: the episode's)")
-    add("--actions", type=Path, help="a .npy or JSON file with a row for each video frame (default: the episode's)")
+    start("--image", type=path, help="start from this image file")
+    add(
+        "--pose",
+        type=expand_home,
+        help="a camera path: a string such as w-8,right-7, or a file (default: the episode's)",
+    )
+    add("--actions", type=path, help="a .npy or JSON file with a row for each video frame (default: the episode's)")
     add("--prompt", help="the text prompt (default: the episode's task, or else the empty prompt)")
     add(
         "--frames",
@@ -152,10 +188,10 @@ def rollout() -> Parser:
     add("--seed", type=int, default=0, help="the random seed for the noise (default: 0)")
     add("--compare", action="store_true", help="show the ground-truth video on the right, enlarged and labelled")
     add = flags.add_argument_group("files that have moved since training").add_argument
-    add("--cache", help="the training cache, or another made with the same VAE")
-    add("--vae", help="the VAE that made the cache")
-    add("--text-encoder", help="the text encoder, for --prompt")
-    add("--tokenizer", help="the text encoder's tokenizer")
+    add("--cache", type=expand_home, help="the training cache, or another made with the same VAE")
+    add("--vae", type=expand_home, help="the VAE that made the cache")
+    add("--text-encoder", type=expand_home, help="the text encoder, for --prompt")
+    add("--tokenizer", type=expand_home, help="the text encoder's tokenizer")
     flags.add_device()
     add = flags.add_argument_group("where in the episode to start").add_argument
     add("--start", type=int, default=0, help="the video frame to start from (default: 0)")
@@ -169,7 +205,7 @@ def rollout() -> Parser:
 def play() -> Parser:
     flags = Parser("play", "Steer a world model live, in a browser.")
     add = flags.add_argument
-    add("--ckpt", "--ckpt_path", required=True, type=Path, help="a WorldModel export or checkpoint")
+    add("--ckpt", "--ckpt_path", required=True, type=path, help="a WorldModel export or checkpoint")
     add("--fps", type=float, help="frames per second; 0 is unlimited (default: the training data's rate)")
     add("--steps", type=int, help="Euler steps per chunk (default: the checkpoint's sampling_steps)")
     add("--guidance", type=float, help="the classifier-free guidance scale; 1 disables it (default: the checkpoint's)")
@@ -192,10 +228,10 @@ def play() -> Parser:
     )
     add("--max-tabs", type=int, default=4, help="the maximum number of browser tabs playing at once (default: 4)")
     add = flags.add_argument_group("files that have moved since training").add_argument
-    add("--cache", help="the cache to take start frames from")
-    add("--vae", help="the VAE that made the cache")
-    add("--text-encoder", help="the text encoder, for prompts")
-    add("--tokenizer", help="the text encoder's tokenizer")
+    add("--cache", type=expand_home, help="the cache to take start frames from")
+    add("--vae", type=expand_home, help="the VAE that made the cache")
+    add("--text-encoder", type=expand_home, help="the text encoder, for prompts")
+    add("--tokenizer", type=expand_home, help="the text encoder's tokenizer")
     return flags
 
 
@@ -206,17 +242,23 @@ def record() -> Parser:
     )
     add = flags.add_argument
     add("--env", required=True, help="a gymnasium id such as VizdoomMyWayHome-v1, or a factory's module:name")
-    add("--out", required=True, type=Path, help="a new or empty folder for the data set")
+    add("--out", required=True, type=path, help="a new or empty folder for the data set")
     add("--episodes", type=int, default=100, help="the number of episodes to record (default: 100)")
     add("--frames", type=int, default=500, help="the maximum number of frames per episode (default: 500)")
     add("--hold", type=float, default=0.6, help="mean seconds to hold each random action (default: 0.6)")
-    add("--ckpt", "--ckpt_path", help="a PPO checkpoint or export to choose the actions (default: random actions)")
+    add(
+        "--ckpt",
+        "--ckpt_path",
+        type=expand_home,
+        help="a PPO checkpoint or export to choose the actions (default: random actions)",
+    )
     add("--explore", type=float, help="with --ckpt, the fraction of time spent on random actions (default: 0.2)")
     add("--seed", type=int, default=0, help="the random seed (default: 0)")
     add("--size", type=int, default=160, help="the maximum length of a frame's longer side (default: 160)")
     add("--fps", type=float, help=f"steps per second (default: the environment's render_fps, or {DEFAULT_FPS})")
     add("--action-names", help="the actions' names, such as left,right; `litloom play` binds keys by name")
     add("--env-kwargs", default="{}", help="the environment's arguments, as JSON")
+    flags.add_device()
     return flags
 
 
@@ -227,16 +269,17 @@ def generate() -> Parser:
         "--ckpt",
         "--ckpt_path",
         required=True,
+        type=expand_home,
         help="a memory_lm checkpoint or export, or a Hugging Face model's name or folder, which needs no training",
     )
     add("--prompt", help="the text to continue; only the continuation is printed")
-    add("--remember", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help="documents to read first")
+    add("--remember", nargs="+", action="extend", type=path, default=[], metavar="FILE", help="documents to read first")
     add(
         "--memory",
-        type=Path,
+        type=path,
         help="a saved memory to start from, or this model's checkpoint for its training memory (default: empty)",
     )
-    add("--save-memory", type=Path, help="write the memory to this file, after reading")
+    add("--save-memory", type=path, help="write the memory to this file, after reading")
     add("--slots", type=int, help="the memory's capacity in tokens (default: the model's)")
     add("--mixture", type=float, help="a fixed interpolation weight for the memory's prediction (default: the model's)")
     add("--max-new-tokens", type=int, default=40, help="the maximum number of tokens to generate (default: 40)")
@@ -257,12 +300,14 @@ def export() -> Parser:
         "--ckpt",
         "--ckpt_path",
         required=True,
+        type=expand_home,
         help="the checkpoint; its EMA weights are used if it has any, and LoRA is merged",
     )
-    flags.add_argument("--out", required=True, type=Path, help="a new or empty folder")
+    flags.add_argument("--out", required=True, type=path, help="a new or empty folder")
     add = flags.add_argument_group("files that have moved since a world model was trained").add_argument
-    add("--cache", help="the cache to take start frames and task embeddings from")
-    add("--vae", help="the VAE that made the cache")
+    add("--cache", type=expand_home, help="the cache to take start frames and task embeddings from")
+    add("--vae", type=expand_home, help="the VAE that made the cache")
+    flags.add_device()
     return flags
 
 
@@ -275,7 +320,7 @@ def demo() -> Parser:
     add = flags.add_argument
     add(
         "--out",
-        type=Path,
+        type=path,
         default=Path("runs/demo"),
         help="the folder for the exported model, the videos and each stage's files (default: runs/demo)",
     )
@@ -286,7 +331,7 @@ def demo() -> Parser:
         help="demo learns in minutes; tiny is a smoke test that takes seconds (default: demo)",
     )
     add(
-        "--dataset-root", type=Path, help="a LeRobot data set, a video or a folder of videos (default: a built-in room)"
+        "--dataset-root", type=path, help="a LeRobot data set, a video or a folder of videos (default: a built-in room)"
     )
     add(
         "--views",
@@ -299,6 +344,7 @@ def demo() -> Parser:
         action="store_true",
         help="use a different built-in room for each episode, and train a model that remembers what it has seen",
     )
+    flags.add_device()
     return flags
 
 

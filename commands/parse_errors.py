@@ -20,7 +20,7 @@ from ..lit_models.core.errors import IMPORT_HINT
 from .arguments import Argument, Setting
 
 _GROUPS = {"trainer": Trainer, "checkpoint": Checkpointer}
-_PLAIN = {"seed_everything": bool | int, "ckpt_path": str | None, "verbose": bool}
+_PLAIN = {"seed_everything": bool | int, "ckpt_path": str | None, "verbose": bool, "device": str | None}
 _WORDS = {
     bool: "true or false",
     int: "a whole number",

@@ -23,6 +23,7 @@ from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.networks import drop_unknown_config_keys
 from ..lit_models.core.saving import constructor_arguments
 from .arguments import Argument, effective_settings
+from .flag_values import trainer_flags
 
 _SCHEDULE_KEYS = (
     "max_steps",
@@ -113,14 +114,39 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
     ):
         config[other := _LENGTHS[given == _LENGTHS[0]]] = -1
         whole.append(Argument(f"--{other}", "-1", []))
+    for key, value in _device_settings(config, arguments).items():
+        config[f"trainer.{key}"] = value
+        whole.append(Argument(f"--trainer.{key}", str(value), []))
     if printing:
-        parse([*whole, *printing])
+        parse([*whole, Argument("--device", "null", []), *printing])
     folder = _folder(config)
     home = path.absolute().parent.parent if path is not None and path.absolute().parent.name == "checkpoints" else None
     if folder is None and path is not None and (command != "fit" or path.name == "last.ckpt"):
         folder = home
     folder = folder or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
     return Run(config, arguments, folder, path, checkpoint, home is not None and home.resolve() == folder.resolve())
+
+
+def _device_settings(config: Any, arguments: list[Argument]) -> dict[str, Any]:
+    """Return the trainer's settings for --device. It overrides a config's one device, and refuses other conflicts."""
+    if not config.device:
+        return {}
+    flags = [argument for argument in arguments if argument.flag != "--config"]
+    devices = config.trainer.devices
+    if isinstance(devices, list) and len(devices) == 1 and not effective_settings(flags, "trainer.devices"):
+        devices = 1
+    given = effective_settings(arguments, "trainer.devices").get("trainer.devices")
+    source = "--trainer.devices" if given is None or given.place == "--" else f"{given.place}trainer.devices"
+    settings = trainer_flags(config.device, devices, source)
+    agreeing = ["auto", settings["accelerator"]]
+    if settings["accelerator"] in ("cuda", "mps"):
+        agreeing.append("gpu")
+    if effective_settings(flags, "trainer.accelerator") and config.trainer.accelerator not in agreeing:
+        raise UserError(
+            f"--device {config.device} conflicts with --trainer.accelerator {config.trainer.accelerator}. "
+            "Leave one of them out."
+        )
+    return settings
 
 
 def _find_own_modules(arguments: list[Argument]) -> None:

@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import ModelPruning, ProgressBar, WeightAveragi
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.enums import LightningEnum
 
@@ -30,6 +31,7 @@ from ..callbacks.termination import Termination, passing_on_sigterm
 from ..datamodules.base import BaseDataModule
 from ..lit_models import FSDP2Strategy, MemoryLM
 from ..lit_models.core.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
+from ..lit_models.core.devices import default_device
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.hub import using_stored_files
 from ..lit_models.core.internals import wandb_settings
@@ -39,6 +41,7 @@ from ..lit_models.core.protocols import HasInitArgs
 from ..lit_models.core.trainer_checks import check_trainer
 from .arguments import Argument, effective_settings, split_arguments
 from .construction import construct
+from .flags import DEVICE_HELP
 from .parse_errors import explain
 from .run_arguments import parse_run
 
@@ -87,6 +90,7 @@ class LitloomCLI(LightningCLI):
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
         parser.add_class_arguments(Checkpointer, "checkpoint")
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint or an export, or `last` or `best`.")
+        parser.add_argument("--device", type=str | None, help=f"{DEVICE_HELP[0].upper()}{DEVICE_HELP[1:]}.")
         if self.command in ("validate", "test"):
             parser.add_argument("--verbose", type=bool, default=True, help="Whether to print the scores.")
 
@@ -127,6 +131,7 @@ class LitloomCLI(LightningCLI):
             self._move_setting_to_module("accumulate_grad_batches", 1, "accumulate_grad_batches")
             self._move_setting_to_module("gradient_clip_val", None, cls.clipping_argument)
         self.dump = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
+        self.dump.pop("device", None)  # The trainer's settings hold it now.
         if self.command == "fit":
             rank_zero_only(run.warn_of_changes_by_configs)(self.dump)
 
@@ -180,6 +185,8 @@ class LitloomCLI(LightningCLI):
         if fitting and config.logger is not False:
             loggers.insert(0, MetricsFile(folder))
         kwargs |= {"callbacks": callbacks, "logger": loggers or False}
+        if config.accelerator == "auto" and not _chooses_its_devices(config.strategy):
+            kwargs["accelerator"] = default_device().type
         if config.strategy == "fsdp":
             kwargs["strategy"] = FSDP2Strategy()
         if isinstance(self.model, TrainingModule) and isinstance(config.val_check_interval, int):
@@ -242,6 +249,10 @@ class LitloomCLI(LightningCLI):
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
+
+
+def _chooses_its_devices(strategy: Strategy | str) -> bool:
+    return isinstance(strategy, Strategy) and bool(strategy.accelerator or getattr(strategy, "parallel_devices", None))
 
 
 def _tie_to_run(logger: WandbLogger, folder: Path, earlier_id: str | None) -> None:
