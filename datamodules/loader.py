@@ -12,9 +12,11 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.core.internals import map_tensors
 
 Batch = dict[str, Any]
 
@@ -160,9 +162,14 @@ class _ErrorsAsValues:
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch | UserError:
         try:
-            return self.data[keys]
+            return map_tensors(Tensor, _pinnable, self.data[keys])
         except UserError as error:
             return error
+
+
+def _pinnable(tensor: Tensor) -> Tensor:
+    """Copy an expanded tensor. Pinning keeps the strides, and cannot write to elements that share their memory."""
+    return tensor.contiguous() if 0 in tensor.stride() else tensor
 
 
 def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int) -> Iterator[Batch]:

@@ -20,6 +20,7 @@ from ..core.precision import at_least_float32, no_autocast
 from .batch import Controls, InputSpec, KVCache
 from .cameras import ACTION_LABELS
 from .layers import zero_init
+from .resampling import grid_sample
 
 LEVELS = 3
 POSITIONS = (12, 16)
@@ -75,7 +76,7 @@ def warp(frame: Tensor, flow: Tensor, affine: Tensor) -> Tensor:
         places = torch.stack(torch.broadcast_tensors(x, y[:, None], x.new_ones(())), dim=-1)
         whole = (places.flatten(0, 1) @ affine.to(frame.dtype)).view(flow.shape)
         # Bilinear sampling would blur the frame a little more at every step.
-        return F.grid_sample(frame, places[..., :2] + flow + whole, "bicubic", "border", align_corners=False)
+        return grid_sample(frame, places[..., :2] + flow + whole, "bicubic")
 
 
 class ConvBlock(nn.Module):

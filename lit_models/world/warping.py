@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..core.precision import at_least_float32, no_autocast
 from .positions import rigid_inverse
+from .resampling import Interpolation, grid_sample
 
 NEAREST = 1e-3
 
@@ -43,9 +44,9 @@ def covered(w2c: Tensor, intrinsic: Tensor, new_w2c: Tensor, new_intrinsic: Tens
     return project(w2c, intrinsic, new_w2c, new_intrinsic, inverse_depth)[1].flatten(2)
 
 
-def resample(frames: Tensor, places: Tensor, mode: str) -> Tensor:
+def resample(frames: Tensor, places: Tensor, mode: Interpolation) -> Tensor:
     """Sample frames [B,N,C,H,W] at the coordinates from `project`, with border padding."""
     with no_autocast(frames.device):
         grid = (2 * places - 1).clamp(-2, 2).flatten(0, 1)
-        read = F.grid_sample(frames.flatten(0, 1).to(grid.dtype), grid, mode, "border", align_corners=False)
+        read = grid_sample(frames.flatten(0, 1).to(grid.dtype), grid, mode)
         return read.unflatten(0, frames.shape[:2])

@@ -17,6 +17,7 @@ from ..core.networks import init_arguments
 from .batch import Controls, InputSpec, KVCache
 from .cameras import ACTION_LABELS
 from .layers import sinusoid, zero_init
+from .resampling import Interpolation
 from .unet import ConvBlock, fold, resized, unfold
 from .warping import project, resample
 
@@ -166,7 +167,7 @@ class WarpingNetwork(nn.Module):
 
 
 def _warped(
-    frames: Tensor, cameras: tuple[Tensor, Tensor, Tensor, Tensor], inverse_depth: Tensor, mode: str
+    frames: Tensor, cameras: tuple[Tensor, Tensor, Tensor, Tensor], inverse_depth: Tensor, mode: Interpolation
 ) -> tuple[Tensor, Tensor]:
     """Return the warped frames [B,N,C,H,W], and features that stack them with their visibility and displacement."""
     places, inside = project(*cameras, inverse_depth=inverse_depth)

@@ -9,12 +9,13 @@ import torch
 
 from litloom.callbacks import CacheWriter
 from litloom.datamodules import EpisodeDataModule
+from litloom.datamodules.loader import EvaluationLoader
 from litloom.lit_models import LatentEncoder, Simulator
 from litloom.lit_models.core.randomness import seeded
 from support.faults import using
 from support.pipelines import STEPS
 from support.player import SMALL_ROOMS, bar
-from support.pretend import DEVICE, FLAGS, Strategy, in_passes, pretending
+from support.pretend import DETERMINISTIC, DEVICE, FLAGS, Strategy, in_passes, pretending
 from support.running import history, litloom, plain_trainer, weights
 
 
@@ -37,6 +38,45 @@ def test_the_pretend_device_catches_what_it_should():
                 mistake()
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: torch.stack([x.sum(), torch.tensor(1.0)]),
+        lambda x: torch.ones(3)[x.long()],
+        lambda x: x.long() @ x.long(),
+        lambda x: torch.rand(3, device=DEVICE, generator=torch.Generator()),
+        lambda x: torch.rand(3, generator=torch.Generator(DEVICE)),
+        lambda x: x.pin_memory(),
+        lambda x: torch.zeros(()).expand(3).pin_memory(),
+    ],
+)
+def test_the_pretend_device_refuses_what_cuda_refuses(mistake):
+    with pretending(), pytest.raises(RuntimeError, match=r"device|pinned|single memory location"):
+        mistake(torch.arange(3.0, device=DEVICE))
+
+
+def test_the_pretend_device_refuses_what_is_not_deterministic_only_when_asked():
+    with pretending():
+        x = torch.ones(1, 1, 2, 2, device=DEVICE, requires_grad=True)
+        sampled = torch.nn.functional.grid_sample(x, x, align_corners=False).sum()
+        sampled.backward(retain_graph=True)
+        torch.use_deterministic_algorithms(True)
+        with pytest.raises(RuntimeError, match="deterministic"):
+            sampled.backward()
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_loader_pins_a_batch_that_holds_expanded_tensors():
+    class Expanded(list):
+        def __getitem__(self, keys):
+            return {"pixels": torch.ones(()).expand(2, 3), "trip": {"w2c": torch.eye(4).expand(2, 4, 4)}}
+
+    with pretending():
+        (batch,) = EvaluationLoader(Expanded([0, 1]), 2, 0, 1, 0)
+    assert batch["pixels"].tolist() == [[1, 1, 1], [1, 1, 1]]
+    assert torch.equal(batch["trip"]["w2c"][1], torch.eye(4))
+
+
 def test_apples_generator_is_seeded_and_put_back(monkeypatch):
     generator = torch.Generator().manual_seed(1)
     for name, own in {"get_rng_state": "get_state", "set_rng_state": "set_state", "manual_seed": "manual_seed"}.items():
@@ -48,10 +88,9 @@ def test_apples_generator_is_seeded_and_put_back(monkeypatch):
 
 def test_no_pass_waits_for_the_device_and_no_tensor_is_on_the_wrong_one(pipeline, unbroken):
     steps = 6 if pipeline.name in ("video_vae", "intervention") else 2  # Until the last phase has begun.
+    short = "--trainer.max_steps", steps, "--trainer.limit_val_batches", 0
     with pretending() as waits:
-        assert (
-            litloom(*pipeline.fit("run", *FLAGS, "--trainer.max_steps", steps, "--trainer.limit_val_batches", 0)) == 0
-        )
+        assert litloom(*pipeline.fit("run", *DETERMINISTIC, *short)) == 0
     assert not in_passes(waits)
     ours, theirs = (
         next(row[pipeline.loss] for row in history(run) if pipeline.loss in row) for run in ("run", unbroken)
@@ -61,13 +100,13 @@ def test_no_pass_waits_for_the_device_and_no_tensor_is_on_the_wrong_one(pipeline
 
 @pytest.mark.slow
 def test_resuming_testing_and_predicting_keep_to_the_device(pipeline):
-    command = pipeline.fit("run", *FLAGS, "--ckpt_path", "last", "--model.accumulate_grad_batches", 2)
+    command = pipeline.fit("run", *DETERMINISTIC, "--ckpt_path", "last", "--model.accumulate_grad_batches", 2)
     command += ("--data.val_clip_frames", 5, "--trainer.max_steps", 3) * (pipeline.name == "world")
     with pretending() as waits:
         assert litloom(*command, *using("Terminate", batch=3)) == 143
         assert litloom(*command) == 0
         for stage in ("test", "predict"):
-            assert litloom(stage, "--ckpt_path", "run/checkpoints/last.ckpt", *FLAGS) == 0
+            assert litloom(stage, "--ckpt_path", "run/checkpoints/last.ckpt", *DETERMINISTIC) == 0
     assert not in_passes(waits)
     assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())[f"test/{pipeline.score}"])
 
@@ -108,7 +147,7 @@ def test_the_other_commands_keep_to_the_device(demo, robot_demo, vae, apple):
 def test_the_rooms_are_tested_and_stepped_past_the_cap_on_the_device(apple):
     run = "--trainer.default_root_dir", "run", "--trainer.max_steps", 1, "--model.max_memory_frames", 5
     with pretending(apple):
-        assert litloom("fit", *SMALL_ROOMS, *run, *FLAGS, "--model.sampling_steps", 1) == 0
+        assert litloom("fit", *SMALL_ROOMS, *run, *DETERMINISTIC, "--model.sampling_steps", 1) == 0
         assert (
             litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", *FLAGS, "--trainer.limit_test_batches", 1) == 0
         )

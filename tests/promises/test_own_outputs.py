@@ -5,7 +5,7 @@ import torch
 
 from support.faults import using
 from support.player import SMALL_ROOMS
-from support.pretend import FLAGS, in_passes, pretending
+from support.pretend import DETERMINISTIC, in_passes, pretending
 from support.running import assert_identical, history, in_processes, litloom, weights
 
 
@@ -46,6 +46,6 @@ def test_two_ranks_equal_one_process(fit, whole, strategy):
 
 def test_no_pass_waits_for_the_device_and_no_tensor_is_on_the_wrong_one(fit, whole):
     with pretending() as waits:
-        assert litloom(*fit("run", *FLAGS, "--trainer.max_steps", 2, "--trainer.limit_val_batches", 0)) == 0
+        assert litloom(*fit("run", *DETERMINISTIC, "--trainer.max_steps", 2, "--trainer.limit_val_batches", 0)) == 0
     assert not in_passes(waits)
     assert history("run")[0]["loss"] == pytest.approx(history(whole)[0]["loss"], rel=1e-3)

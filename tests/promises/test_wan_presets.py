@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from litloom.lit_models import Simulator, VideoVAE
 from support.faults import using
-from support.pretend import FLAGS, in_passes, pretending
+from support.pretend import DETERMINISTIC, in_passes, pretending
 from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
 
 RELEASED = Path(__file__).parents[1] / "released/v1"
@@ -96,7 +96,7 @@ def test_the_layerwise_pass_never_waits_for_the_device(narrow_wan, cache, apple)
     # The pretend device takes the meta device's place, so the preset's network is no longer built empty.
     once += "--model.network.num_layers", 1, "--model.network.num_attention_heads", 1, "--model.network.ffn_dim", 8
     with pretending(apple) as waits:
-        assert litloom(*world(narrow_wan, cache, "run", *FLAGS, "--trainer.precision", 32, *once)) == 0
+        assert litloom(*world(narrow_wan, cache, "run", *DETERMINISTIC, "--trainer.precision", 32, *once)) == 0
     assert apple or not in_passes(waits)
 
 

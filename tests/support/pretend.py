@@ -4,20 +4,91 @@ A whole run therefore works on it. It refuses what CUDA refuses, and notes what 
 """
 
 import contextlib
+import functools
 import traceback
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from lightning.pytorch.accelerators import CPUAccelerator
+import torchgen
+import yaml
+from lightning.pytorch.accelerators import AcceleratorRegistry, CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
 
 aten, DEVICE, HOST = torch.ops.aten, torch.device("meta"), torch.device("cpu")
-FLAGS = "--trainer.strategy", '{"class_path": "support.pretend.Strategy"}'
+FLAGS = "--trainer.accelerator", DEVICE.type
+DETERMINISTIC = *FLAGS, "--trainer.deterministic", "true"
 INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
 DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+TAKE_HOST_SCALARS = aten.fill, aten.fill_, aten.masked_fill, aten.masked_fill_, aten.index_fill, aten.index_fill_
+"""Like pointwise operators, these accept a tensor of no dimensions from the host."""
+PRODUCTS = aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm, aten.convolution
+NOT_DETERMINISTIC = {
+    *("avg_pool3d_backward", "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward"),
+    *("adaptive_max_pool2d_backward", "fractional_max_pool2d_backward", "fractional_max_pool3d_backward"),
+    *("max_unpool2d", "max_unpool3d", "grid_sampler_2d_backward", "grid_sampler_3d_backward"),
+    *("upsample_linear1d_backward", "upsample_bilinear2d_backward", "upsample_bicubic2d_backward"),
+    *("upsample_trilinear3d_backward", "_upsample_bilinear2d_aa_backward", "_upsample_bicubic2d_aa_backward"),
+    *("reflection_pad1d_backward", "reflection_pad2d_backward", "reflection_pad3d_backward"),
+    *("nll_loss2d_forward", "_ctc_loss_backward", "put", "put_", "histc"),
+}
+"""What the documentation of `torch.use_deterministic_algorithms` says raises on CUDA, whatever the arguments."""
+
+
+def is_deterministic(func, args):
+    name = func.overloadpacket.__name__
+    if name == "bincount":
+        return len(args) < 2 or args[1] is None
+    if name in ("median", "nanmedian"):
+        return len(args) == 1
+    if name.startswith("scatter_reduce"):
+        return args[4] != "prod"
+    if name == "_embedding_bag_backward":
+        return args[8] != 2  # The mode "max".
+    return name not in NOT_DETERMINISTIC
+
+
+@functools.cache
+def missing_on_apple():
+    """The operators that torch's own table gives a kernel for CUDA and none for MPS, and those that it added late."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = {entry["func"].partition("(")[0]: entry for entry in yaml.load(table.read_bytes(), yaml.CSafeLoader)}
+    missing = {"grid_sampler_2d_backward"}
+    for name, entry in entries.items():
+        delegate = entries.get(entry.get("structured_delegate"), {})
+        backends = ",".join([*entry.get("dispatch", ()), *delegate.get("dispatch", ())]).replace(" ", "").split(",")
+        if "CUDA" in backends and not any(backend == "MPS" or "Composite" in backend for backend in backends):
+            missing.add(name)
+    return missing
+
+
+class Accelerator(CPUAccelerator):
+    """What `--device meta` selects."""
+
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [DEVICE]
+
+
+def pinned(tensor, *_):
+    """CUDA copies into memory of the same strides, which fails for an expanded tensor."""
+    if isinstance(tensor, Remote):
+        raise RuntimeError("only a tensor on the host can be pinned")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+
+
+class PinningLoader(DataLoader):
+    def __iter__(self):
+        return map(pin_memory, super().__iter__())
 
 
 class Strategy(SingleDeviceStrategy):
@@ -63,7 +134,7 @@ class Generator(torch.Generator):
         return super().__new__(cls)
 
     def __init__(self, device="cpu"):
-        pass
+        self.is_remote = torch.device(device).type == DEVICE.type
 
 
 class Dispatch(TorchDispatchMode):
@@ -73,6 +144,15 @@ class Dispatch(TorchDispatchMode):
 
     def wait(self, why):
         self.waits.append((str(why), [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]))
+
+    def require_kernel(self, func, args):
+        if func.overloadpacket in PRODUCTS and not (args[0].is_floating_point() or args[0].is_complex()):
+            raise RuntimeError(f"{func} is not implemented for integers on the device")
+        strict = torch.are_deterministic_algorithms_enabled()
+        if strict and not torch.is_deterministic_algorithms_warn_only_enabled() and not is_deterministic(func, args):
+            raise RuntimeError(f"{func} does not have a deterministic implementation on the device")
+        if self.apple and func.name().removeprefix("aten::") in missing_on_apple():
+            raise NotImplementedError(f"Apple's device has no {func}")
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, op = dict(kwargs or {}), func.overloadpacket
@@ -84,7 +164,9 @@ class Dispatch(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             with self:  # Inference mode hands these over whole.
                 return func.decompose(*args, **kwargs)
+        self.require_kernel(func, args)
         strays = [t for t in tensors if not isinstance(t, Remote)]
+        takes_scalars = torch.Tag.pointwise in func.tags or op in TAKE_HOST_SCALARS or "adam" in func.name()
         if op in (aten._to_copy, aten.copy_):
             source, there = (args[0], there) if op is aten._to_copy else (args[1], isinstance(args[0], Remote))
             blocking = not (kwargs.get("non_blocking") or (len(args) > 2 and args[2]))
@@ -98,7 +180,11 @@ class Dispatch(TorchDispatchMode):
                 self.wait("an index on the host, or a mask")
             if len(args) > 2 and args[2].ndim and not isinstance(args[2], Remote):
                 raise RuntimeError(f"{func} writes values from another device")
-        elif any(t.ndim for t in strays) or (strays and func._schema.is_mutable and strays[0] is args[0]):
+        elif (
+            any(t.ndim for t in strays)
+            or (strays and func._schema.is_mutable and strays[0] is args[0])
+            or (strays and not takes_scalars)
+        ):
             raise RuntimeError(f"{func} mixes devices")
         elif DATA_DEPENDENT & set(func.tags) and kwargs.get("output_size") is None:
             self.wait(func)
@@ -131,19 +217,36 @@ class FromPython(TorchFunctionMode):
             index = tuple(torch.tensor(part) if isinstance(part, list) else part for part in index)
             values = [v if isinstance(v, torch.Tensor) else args[0].new_full((), v) for v in args[2:]]
             args = args[0], index, *values
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        generator = kwargs.get("generator")
+        if generator is not None and getattr(generator, "is_remote", False) != isinstance(result, Remote):
+            raise RuntimeError(f"{func.__name__} was given a generator of another device")
+        return result
 
 
 @contextlib.contextmanager
 def pretending(apple=False):
     """Yields a list that gets each wait's cause and its stack of (code, line), innermost first.
 
-    With `apple` the device stands for MPS, which has no float64 and takes no `non_blocking` copy.
+    With `apple` the device stands for MPS, which has no float64, takes no `non_blocking` copy, and lacks some
+    operators.
     """
     blocking = "cpu", DEVICE.type if apple else "mps"
     waits, autocasts, autocast = [], torch.is_autocast_enabled, torch.autocast
+    choose = _AcceleratorConnector._choose_strategy
+    deterministic = torch.are_deterministic_algorithms_enabled()
+
+    def choose_strategy(connector):
+        return Strategy() if isinstance(connector.accelerator, Accelerator) else choose(connector)
+
     with (
+        contextlib.ExitStack() as afterwards,
+        patch.dict(AcceleratorRegistry),
+        patch.object(_AcceleratorConnector, "_choose_strategy", choose_strategy),
         patch.object(CPUAccelerator, "setup_device", lambda *_: None),
+        patch.object(torch.Tensor, "pin_memory", pinned),
+        patch("litloom.datamodules.loader.DataLoader", PinningLoader),
+        patch("litloom.lit_models.world.resampling.WITHOUT_GRID_SAMPLE", blocking[1:]),
         patch("torch.Generator", Generator),
         patch("torch.is_autocast_enabled", lambda kind="cpu": kind != "meta" and autocasts(kind)),
         patch("torch.autocast", lambda kind, *rest, **named: autocast(kind.replace("meta", "cpu"), *rest, **named)),
@@ -152,6 +255,8 @@ def pretending(apple=False):
         FromPython(),
         Dispatch(waits, apple),
     ):
+        AcceleratorRegistry.register(DEVICE.type, Accelerator)
+        afterwards.callback(torch.use_deterministic_algorithms, deterministic)
         yield waits
 
 
