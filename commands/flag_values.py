@@ -20,9 +20,13 @@ def episodes_flag(text: str | None) -> list[int] | None:
 def device_flag(name: str | None) -> torch.device:
     """Return the device that --device names, or the default one, exactly as a tensor on it reports it."""
     try:
-        return torch.zeros(0, device=name or default_device()).device
+        tensor = torch.zeros(1, device=name or default_device())
+        tensor.cpu()  # The meta device holds no values.
     except (RuntimeError, AssertionError, ImportError) as error:
+        if "out of memory" in str(error):
+            raise
         raise _no_such_device(name) from error
+    return tensor.device
 
 
 def trainer_flags(name: str | None, devices: Any = 1, devices_flag: str = "--devices") -> dict[str, Any]:

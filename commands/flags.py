@@ -241,7 +241,7 @@ def record() -> Parser:
         "Play a gymnasium environment, and record its frames and actions as a data set for `litloom demo`.",
     )
     add = flags.add_argument
-    add("--env", required=True, help="a gymnasium id such as VizdoomMyWayHome-v1, or a factory's module:name")
+    add("--env", required=True, help="a gymnasium id such as ALE/Pong-v5, or a factory's module:name")
     add("--out", required=True, type=path, help="a new or empty folder for the data set")
     add("--episodes", type=int, default=100, help="the number of episodes to record (default: 100)")
     add("--frames", type=int, default=500, help="the maximum number of frames per episode (default: 500)")
@@ -255,10 +255,11 @@ def record() -> Parser:
     add("--explore", type=float, help="with --ckpt, the fraction of time spent on random actions (default: 0.2)")
     add("--seed", type=int, default=0, help="the random seed (default: 0)")
     add("--size", type=int, default=160, help="the maximum length of a frame's longer side (default: 160)")
-    add("--fps", type=float, help=f"steps per second (default: the environment's render_fps, or {DEFAULT_FPS})")
+    add("--fps", type=float, help=f"steps per second (default: the environment's own rate, or {DEFAULT_FPS})")
     add("--action-names", help="the actions' names, such as left,right; `litloom play` binds keys by name")
     add("--env-kwargs", default="{}", help="the environment's arguments, as JSON")
     flags.add_device()
+    add("--view", help="what to record: a key of the observation, observation, or render (default: the colour picture)")
     return flags
 
 

@@ -207,9 +207,17 @@ def _check_inherited(config: Any, arguments: list[Argument]) -> None:
         cls = pkgutil.resolve_name(section.class_path)  # It may also be a function that returns the object.
         if isinstance(cls, type) and issubclass(cls, TrainingModule | BaseDataModule):
             values = vars(section.get("init_args") or Namespace())
-            cls.check_stored_arguments(
-                {k: v for k, v in values.items() if not effective_settings(arguments, f"{part}.{k}")}
-            )
+            cls.check_stored_arguments(_not_given(values, part, arguments))
+
+
+def _not_given(values: dict[str, Any], prefix: str, arguments: list[Argument]) -> dict[str, Any]:
+    """Return the values, at any depth, that no flag or config sets."""
+    inherited = {}
+    for key, value in values.items():
+        name = f"{prefix}.{key}"
+        if not effective_settings(arguments, name):
+            inherited[key] = _not_given(value, name, arguments) if isinstance(value, dict) else value
+    return inherited
 
 
 def _data_arguments(command: str, saved: dict[str, Any], arguments: list[Argument]) -> dict[str, Any]:

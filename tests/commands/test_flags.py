@@ -13,7 +13,7 @@ from support.running import litloom
 
 NOT_PATHS = {
     *("help", "device", "devices", "views", "episodes", "action_key", "prompt", "dataset", "host", "allow_host"),
-    *("env", "action_names", "env_kwargs"),
+    *("env", "action_names", "env_kwargs", "view"),
 }
 
 
