@@ -9,6 +9,7 @@ from .module import VideoVAE
 from .perceptual import Perceptual
 from .scoring import psnr
 from .stream import Stream
+from .views import camera_pixels, mean_over_cameras, shortest_side
 from .wan import WanAutoencoder, from_patches, to_patches
 from .wan_weights import ORIGINAL_NAMES, WanWeights, read_vae
 
@@ -24,8 +25,11 @@ __all__ = [
     "VideoVAE",
     "WanAutoencoder",
     "WanWeights",
+    "camera_pixels",
     "from_patches",
+    "mean_over_cameras",
     "psnr",
     "read_vae",
+    "shortest_side",
     "to_patches",
 ]

@@ -16,11 +16,14 @@ class VideoBatch(TypedDict):
         identifier: "video" (the default) or "image", for the batch or for each sample. An image sample holds unrelated
             images along T. Batches and ranks may differ in kind, but one batch cannot mix the two.
         filler: [B], True for a sample that only pads the ranks' evaluation batches to equal size.
+        views: The number of cameras that are tiled into each frame, by default 1. Two or three leave a part of the
+            frame black, which is not scored.
     """
 
     video: Tensor
     identifier: NotRequired[str | Sequence[str]]
     filler: NotRequired[Tensor]
+    views: NotRequired[int]
 
 
 def require_video(video: Tensor) -> None:

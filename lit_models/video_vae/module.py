@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -26,9 +27,10 @@ from .losses import LastLayerProbe, LeCam, Likelihood, Posterior, adaptive_weigh
 from .perceptual import Perceptual
 from .scoring import SSIM_WINDOW, pooled, psnr, ssim
 from .stream import Stream
+from .views import mean_over_cameras, shortest_side
 from .wan import WanAutoencoder, adapted
 from .wan_weights import WanWeights, read_vae
-from .weights import StartingWeights, export_autoencoder
+from .weights import StartingWeights, export_autoencoder, stored_validation_psnr
 
 
 class VideoVAE(TrainingModule):
@@ -324,9 +326,10 @@ class VideoVAE(TrainingModule):
 
     def validation_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
         video = clips(batch)
-        reconstruction, scores = self._evaluate(video, self.autoencoder)
+        views = batch.get("views", 1)
+        reconstruction, scores = self._evaluate(video, self.autoencoder, views)
         if self.ema is not None:
-            _, raw = self._evaluate(video, self.network)
+            _, raw = self._evaluate(video, self.network, views)
             scores |= {f"{key}_raw": raw[key] for key in ("loss", "psnr")}
         # Weight by frames, so that each counts once, whether it is an image or part of a clip.
         samples = {key: values.view(len(batch["video"]), -1).mean(dim=1) for key, values in scores.items()}
@@ -341,20 +344,21 @@ class VideoVAE(TrainingModule):
     def test_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
         return self.validation_step(batch, batch_idx)
 
-    def _evaluate(self, video: Tensor, network: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
+    def _evaluate(self, video: Tensor, network: nn.Module, views: int) -> tuple[Tensor, dict[str, Tensor]]:
         hp, stream, chunked = self.options, Stream(), ChunkedAutoencoder(network, self.options.tile_size)
         pieces = [chunked.reconstruct(piece, stream) for piece in chunked.split(video)]
         reconstruction, latents = (torch.cat(parts, dim=2) for parts in zip(*pieces, strict=True))
         with no_autocast(self.device):
             shown = reconstruction.float().clamp(-1, 1)
-            scores = {"loss": hp.pixel_weight * pixel_distance(hp.pixel_loss, shown, video), "psnr": psnr(shown, video)}
+            error = mean_over_cameras(partial(pixel_distance, hp.pixel_loss), shown, video, views)
+            scores = {"loss": hp.pixel_weight * error, "psnr": psnr(shown, video, views)}
             if self.perceptual is not None:
-                scores[self.perceptual.metric] = distance = self.perceptual(shown, video)
+                scores[self.perceptual.metric] = distance = mean_over_cameras(self.perceptual, shown, video, views)
                 scores["loss"] = scores["loss"] + hp.perceptual_weight * distance
             if self.trainer.testing:
-                scores["psnr_pooling"] = psnr(pooled(video, latents.shape[1:]), video)
-                if min(video.shape[3:]) >= SSIM_WINDOW:
-                    scores["ssim"] = ssim(shown, video)
+                scores["psnr_pooling"] = psnr(pooled(video, latents.shape[1:]), video, views)
+                if shortest_side(video, views) >= SSIM_WINDOW:
+                    scores["ssim"] = ssim(shown, video, views)
         return reconstruction, scores
 
     def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Tensor]:
@@ -388,11 +392,12 @@ class VideoVAE(TrainingModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[KEY] |= {"origin": self._origin, "validation_psnr": self.validation_psnr}
+        checkpoint[KEY]["scores_only_cameras"] = True
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)
         saved, self._origin = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY], checkpoint[KEY]["origin"]
-        self.validation_psnr = checkpoint[KEY].get("validation_psnr")
+        self.validation_psnr = stored_validation_psnr(checkpoint)
         for name in ("ema_decay", "learn_logvar", "lecam_weight", "disc_weight"):
             if bool(saved[name]) != bool(self.hparams[name]):
                 raise UserError(

@@ -1,8 +1,10 @@
 """Distances between frames in a frozen image network's features."""
 
+import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UserError
@@ -12,6 +14,8 @@ from ..core.randomness import seeded
 METRICS = {"lpips": "lpips", "resnet": "resnet_distance"}
 """The key that each kind is reported under. The two are on different scales."""
 RESNET = "timm/resnet18.a1_in1k"
+LPIPS_SIDE = 16
+"""VGG16 halves a frame four times, so a frame with a shorter side is enlarged."""
 
 
 class ResNetDistance(nn.Module):
@@ -66,5 +70,12 @@ class Perceptual:
         if next(self.network.parameters()).device != video.device:
             with torch.inference_mode(False):
                 self.network.to(video.device)
-        distance = self.network(*(x.transpose(1, 2).flatten(0, 1).float() for x in (video, truth)))
+        distance = self.network(self._frames(video), self._frames(truth))
         return distance.float().view(len(video), -1).mean(dim=1)
+
+    def _frames(self, video: Tensor) -> Tensor:
+        frames = video.transpose(1, 2).flatten(0, 1).float()
+        side = min(frames.shape[2:])
+        if self.metric == "lpips" and side < LPIPS_SIDE:
+            return F.interpolate(frames, scale_factor=math.ceil(LPIPS_SIDE / side))
+        return frames

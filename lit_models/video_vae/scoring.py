@@ -1,4 +1,7 @@
-"""Metrics of reconstructions [B,3,T,H,W] in [-1,1]. Frames are clamped and scored singly, then averaged per clip."""
+"""Metrics of reconstructions [B,3,T,H,W] in [-1,1]. Frames are clamped and scored singly, then averaged per clip.
+
+`views` is the number of cameras that are tiled into each frame. Only their pixels are scored.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
 
+from .views import camera_pixels, mean_over_cameras
+
 SSIM_WINDOW = 11
 
 
@@ -15,14 +20,20 @@ def _frames(video: Tensor) -> Tensor:
     return (video.float().clamp(-1, 1).transpose(1, 2).flatten(0, 1) + 1) / 2
 
 
-def psnr(video: Tensor, truth: Tensor) -> Tensor:
+def psnr(video: Tensor, truth: Tensor, views: int = 1) -> Tensor:
     """Return each clip's PSNR in dB, [B]. Each frame's PSNR is capped at 80."""
-    frames = peak_signal_noise_ratio(_frames(video), _frames(truth), 1.0, reduction="none", dim=(1, 2, 3))
+    ours = camera_pixels(_frames(video), views)
+    theirs = camera_pixels(_frames(truth), views)
+    frames = peak_signal_noise_ratio(ours, theirs, 1.0, reduction="none", dim=(1, 2))
     return frames.clamp(max=80).view(len(video), -1).mean(dim=1)
 
 
-def ssim(video: Tensor, truth: Tensor) -> Tensor:
+def ssim(video: Tensor, truth: Tensor, views: int = 1) -> Tensor:
     """Return each clip's RGB SSIM [B], with a Gaussian window of σ 1.5. torchmetrics' padded margin is cropped."""
+    return mean_over_cameras(_ssim, video, truth, views)
+
+
+def _ssim(video: Tensor, truth: Tensor) -> Tensor:
     _, scores = structural_similarity_index_measure(
         _frames(video), _frames(truth), data_range=1.0, return_full_image=True
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.checkpoint import check_header, check_tensors, write_diffusers_export, write_export
+from ..core.checkpoint import KEY, check_header, check_tensors, write_diffusers_export, write_export
 from ..core.errors import warn
 from ..core.pretrained import rename
 from .wan import NAMES, WanAutoencoder, diffusers_config
@@ -61,6 +61,18 @@ class StartingWeights(NamedTuple):
                 part.load_state_dict(weights)
             else:
                 warn(f"{self.name} has another kind of {key}, so this one starts untrained.")
+
+
+def stored_validation_psnr(checkpoint: Mapping[str, Any]) -> float | None:
+    """Return the recorded `val/psnr`, or None if it may have counted black quarters, as version 0.2 did."""
+    header = checkpoint[KEY]
+    data = checkpoint.get("datamodule_hyper_parameters") or {}
+    if data.get("as_cached") and not header.get("scores_only_cameras"):
+        views = data.get("views") or []
+        names = views.split(",") if isinstance(views, str) else views
+        if len(names) not in (1, 4):
+            return None
+    return header.get("validation_psnr")
 
 
 def export_autoencoder(checkpoint: Mapping[str, Any], folder: Path) -> None:

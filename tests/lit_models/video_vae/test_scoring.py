@@ -66,6 +66,9 @@ def test_lpips_follows_its_formula_and_training_never_wakes_its_dropout(random_v
         ours, theirs = (F.normalize(random_vgg[:depth]((x[:, :, 0] - shift) / scale)) for x in (video, truth))
         expected += F.conv2d((ours - theirs).square(), head.model[-1].weight).mean()
     assert model.perceptual(video, truth).item() == pytest.approx(expected.item(), rel=1e-3)
+    small = video[..., :8, :], truth[..., :8, :]
+    enlarged = (x.repeat_interleave(2, dim=3).repeat_interleave(2, dim=4) for x in small)
+    assert model.perceptual(*small) == model.perceptual(*enlarged)
     assert all(key.startswith("network.") for key in model.state_dict())
     assert "test/lpips" in trainer.test(model, DataLoader([{"video": video[0]}]), verbose=False)[0]
 
