@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..datamodules.encoding.cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics, time_stride
@@ -135,7 +136,8 @@ class TextJob(Job):
     def __init__(self, cache: Cache, trainer: Any, encoder: TextEncoder) -> None:
         super().__init__(cache, trainer)
         needed = self.decide(lambda: plan_text(cache, self.data, encoder.settings()))
-        self.tasks, self.limit = self.data.source.tasks() if needed else {}, encoder.max_text_tokens
+        self.tasks = self.data.source.tasks() if needed else {}
+        self.limit = encoder.padded_length(list(self.tasks.values()))
         texts = ["", *self.tasks.values()] if needed else []
         part = -(-len(texts) // trainer.world_size)
         self.data.texts = texts[trainer.global_rank * part :][:part]
@@ -145,9 +147,10 @@ class TextJob(Job):
         self._cut = self._width = self._non_finite = 0
 
     def add(self, outputs: Embedded, batch: dict[str, Any]) -> None:
-        tokens = outputs.tokens.to(torch.float16).cpu().numpy()
+        missing = self.limit - outputs.mask.shape[1]  # Each batch is only as long as its own longest text.
+        tokens = F.pad(outputs.tokens, (0, 0, 0, missing)).to(torch.float16).cpu().numpy()
         self._spool.write(tokens.astype("<f2", copy=False).tobytes())
-        self._masks += list(outputs.mask.cpu().numpy())
+        self._masks += list(F.pad(outputs.mask, (0, missing)).cpu().numpy())
         self._cut, self._width = self._cut + outputs.cut, tokens.shape[2]
         self._non_finite += int((~np.isfinite(tokens).all(axis=(1, 2))).sum())
 

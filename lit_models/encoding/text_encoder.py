@@ -21,6 +21,8 @@ from ..core.pretrained import is_hub_name, locate, model_kind, read_weights, rec
 
 UMT5_TOKENIZER = "google/umt5-xxl"
 MAX_TOKENS = 4096
+PADDED_TOKENS = 64
+"""Without a limit, embeddings are padded to the longest text, and at least to this many tokens."""
 _ENCODERS = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight")
 _ORIGINAL_NAMES = {
@@ -58,13 +60,15 @@ class TextEncoder(LightningModule):
     Args:
         model: Wan's umT5 .pth file, or the folder or Hugging Face name of Wan or of a T5, mT5 or umT5 model.
         tokenizer: A folder or a Hugging Face name. By default the model's own, or google/umt5-xxl for a .pth file.
-        max_text_tokens: Texts are padded or truncated to this many tokens.
+        max_text_tokens: If given, texts are padded or truncated to this many tokens. By default nothing is truncated.
     """
 
-    def __init__(self, model: str | Path, tokenizer: str | Path | None = None, max_text_tokens: int = 64) -> None:
+    def __init__(
+        self, model: str | Path, tokenizer: str | Path | None = None, max_text_tokens: int | None = None
+    ) -> None:
         super().__init__()
         require_at_least(1, max_text_tokens=max_text_tokens)
-        if max_text_tokens > MAX_TOKENS:
+        if max_text_tokens is not None and max_text_tokens > MAX_TOKENS:
             raise UserError(f"max_text_tokens is {max_text_tokens}, and the limit is {MAX_TOKENS}.")
         path = locate(model, "text_encoder")
         tokenizer = tokenizer or default_tokenizer(model)
@@ -81,9 +85,25 @@ class TextEncoder(LightningModule):
         }
         return named | {"max_text_tokens": self.max_text_tokens}
 
+    def padded_length(self, texts: Sequence[str]) -> int:
+        """Return the number of tokens that these texts' embeddings are padded or truncated to."""
+        if self.max_text_tokens is not None:
+            return self.max_text_tokens
+        longest = PADDED_TOKENS
+        for text in texts:
+            count = len(self.tokenizer(clean(text), truncation=True, max_length=MAX_TOKENS + 1)["input_ids"])
+            if count > MAX_TOKENS:
+                raise UserError(
+                    f"The text that begins {text[:60]!r} has more than {MAX_TOKENS} tokens, which is the limit. "
+                    "Shorten it, or have it cut with max_text_tokens (--max-text-tokens)."
+                )
+            longest = max(longest, count)
+        return longest
+
     @torch.no_grad()
     def forward(self, texts: Sequence[str]) -> Embedded:
-        texts, limit = [clean(text) for text in texts], self.max_text_tokens
+        limit = self.padded_length(texts)
+        texts = [clean(text) for text in texts]
         cut = sum(len(ids) > limit for ids in self.tokenizer(texts, truncation=True, max_length=limit + 1)["input_ids"])
         # Padding does not affect the real tokens, so only the output is padded to the full length.
         batch = self.tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")

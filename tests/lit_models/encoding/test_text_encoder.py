@@ -42,6 +42,19 @@ def test_t5_small_by_name_equals_transformers():
     torch.testing.assert_close(TextEncoder(name)(texts).tokens, tokens, rtol=0, atol=1e-5)
 
 
+def test_by_default_no_text_is_cut_and_one_past_the_limit_is_refused():
+    save_text_encoder("encoder")
+    encoder = TextEncoder("encoder")
+    texts = ["pick the cube " * 30, "pick"]
+    tokens, mask = plain(encoder.network, encoder.tokenizer, texts, 91)
+    embedded = encoder(texts)
+    torch.testing.assert_close(embedded.tokens, tokens, rtol=0, atol=1e-5)
+    assert (embedded.mask.sum(dim=1).tolist(), embedded.cut) == (mask.sum(dim=1).tolist(), 0)
+    assert embedded.mask[0].all()
+    with pytest.raises(UserError, match="more than 4096 tokens"):
+        encoder(["cube " * 4096])
+
+
 def test_text_is_cleaned_as_wan_cleans_it():
     assert clean("  Pick\n\tthe cafÃ© &amp;amp; <b>cube ") == "Pick the café & <b>cube"
 
