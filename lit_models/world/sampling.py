@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from ..core.devices import to_device
 from ..core.errors import UserError, require_at_least
 from ..core.gathering import keep_unsharded, units_to_keep_unsharded
 from ..core.randomness import derive_seed, normal_rows
@@ -117,7 +118,9 @@ class Sampler:
 
         shape = torch.Size([frames, *given.shape[2:]])
         seeds = [derive_seed(seed, "rollout", state.position) for seed in state.seeds]
-        x, context_noise = normal_rows(seeds, 2 * shape.numel(), given.device).to(given).view(-1, 2, *shape).unbind(1)
+        # Each kind of device has its own generator, so a seed gives the same noise everywhere only from the CPU's.
+        noise = to_device(normal_rows(seeds, 2 * shape.numel(), torch.device("cpu")), given.device)
+        x, context_noise = noise.to(given.dtype).view(-1, 2, *shape).unbind(1)
         x[:, :known] = given
         for sigma, next_sigma in pairwise(self.sigmas if known < frames else ()):
             timestep = flow.timestep(x.new_full(generate.shape, sigma), generate)
