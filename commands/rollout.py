@@ -11,6 +11,7 @@ from ..datamodules.formats.image_files import read_image
 from ..datamodules.formats.video_files import write_video
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn
+from ..lit_models.world.prompts import default_prompt
 from .flag_values import device_flag, dtype_flag
 from .rollout_controls import controls_from_flags
 from .rollout_source import Rollout, RolloutStart
@@ -62,7 +63,6 @@ def _prompt(flags: Namespace, model: WorldModel) -> dict[str, torch.Tensor]:
         raise UserError("This model was trained without text, so --prompt would do nothing. Leave it out.")
     if flags.prompt.endswith(".txt") and len(flags.prompt) < 256 and Path(flags.prompt).is_file():
         warn(f"--prompt is the text itself, so the prompt is {flags.prompt!r} and not that file's content.")
-    model.hparams.update({key: getattr(flags, key) for key in ("text_encoder", "tokenizer") if getattr(flags, key)})
     return model.embed([flags.prompt])
 
 
@@ -78,15 +78,18 @@ def run(flags: Namespace) -> None:
         raise UserError("--compare needs --episode: a picture has no true video.")
     rollout = Rollout(flags.ckpt, flags.cache, flags.vae, flags.device, dtype_flag(flags.precision), flags.dataset)
     model, episode = rollout.model, flags.episode
+    model.hparams.update({key: getattr(flags, key) for key in ("text_encoder", "tokenizer") if getattr(flags, key)})
     if flags.image is None and episode is None:
         episode = rollout.default_episode()
     if episode is None:
         start = rollout.image(read_image(flags.image))
     else:
-        start = rollout.episode(episode, flags.start, flags.given)
+        start = rollout.episode(episode, flags.start, flags.given, flags.frames)
     start, latents = _apply_controls(flags, model, start, episode)
     if flags.prompt is not None:
         start = start.with_batch(start.batch | _prompt(flags, model))
+    elif "text" not in start.batch and (prompt := default_prompt(model, "--prompt")):
+        start = start.with_batch(start.batch | model.embed([prompt]))
     origin = model.origin
     frames = rollout.generate(start, latents, steps=flags.steps, guidance=flags.guidance, seed=flags.seed)
     if flags.compare:

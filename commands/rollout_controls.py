@@ -37,7 +37,7 @@ def controls_from_flags(
     if pose is not None:
         if not inputs.action_labels and not inputs.cameras:
             raise UserError("This model was trained without camera poses, so --pose would do nothing. Leave it out.")
-        rows = _pose_rows(pose, stride, steps)
+        rows = _pose_rows(pose, origin.frames_per_latent, steps)
         lengths["--pose"] = len(rows["w2c"])
         if not inputs.action_labels:
             del rows["action"]

@@ -14,6 +14,7 @@ from ..datamodules.clips import Span
 from ..datamodules.encoding.source_video import SourceVideo
 from ..datamodules.world.clips import world_batch
 from ..datamodules.world.store import LatentStore, open_store
+from ..lit_models.core.devices import default_device
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.precision import autocast
 from ..lit_models.encoding import Codec
@@ -22,10 +23,18 @@ from ..lit_models.world.batch import InputSpec
 from ..lit_models.world.bundle import export_folder, read_starts
 from ..lit_models.world.decoding import FrameDecoder
 from ..lit_models.world.loading import load_for_sampling
-from ..lit_models.world.pictures import encode, finite_uint8, picture_size, preprocess_frames, to_uint8
+from ..lit_models.world.pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, to_uint8
 from ..lit_models.world.summary import DataSummary
 
 _NOT_BY_FRAME = ("video", "text", "text_mask")
+BLACK = 16
+"""The highest mean 8-bit level of a black quarter, with room for compression."""
+
+
+def _has_black_quarter(pixels: np.ndarray, views: int) -> bool:
+    """Return whether a picture [H,W,3] has the black quarter that two or three tiled cameras leave."""
+    height, width = pixels.shape[:2]
+    return views < 4 and pixels[height // 2 :, width // 2 :].mean() <= BLACK
 
 
 @dataclass(frozen=True)
@@ -54,11 +63,11 @@ class Rollout:
         ckpt: str | Path,
         cache: str | Path | None = None,
         vae: str | Path | None = None,
-        device: Any = "cpu",
+        device: Any = None,
         dtype: torch.dtype | None = None,
         dataset: str | None = None,
     ) -> None:
-        self.model, checkpoint = load_for_sampling(ckpt, device, dtype, dataset)
+        self.model, checkpoint = load_for_sampling(ckpt, device or default_device(), dtype, dataset)
         self.model.hparams["vae"] = vae or self.model.options.vae
         self._cache, self._dtype = cache, dtype
         starts = [] if cache else read_starts(export_folder(checkpoint), self.model.origin.dataset_name)
@@ -89,8 +98,8 @@ class Rollout:
         return next((n for n in self.model.origin.held_out or () if n in episodes), episodes[0])
 
     @torch.no_grad()
-    def episode(self, number: int, start: int = 0, given: int = 1) -> RolloutStart:
-        """Start from `given` latents at the episode's video frame `start`, with all of its later controls."""
+    def episode(self, number: int, start: int = 0, given: int = 1, latents: int | None = None) -> RolloutStart:
+        """Start from `given` latents at the episode's video frame `start`, with its controls for `latents`, or all."""
         if number in self.starts and (start, given) == (0, 1):
             return self._stored(number)
         if self.starts:
@@ -107,7 +116,8 @@ class Rollout:
         if self.model.normalizer.inputs.text_dim:
             store.load_text([number])
         length = len(store.from_frame(number, start)["video"])
-        batch = world_batch(store, [Span(number, 0, length, offset=start)], length)
+        used = length if latents is None else min(length, max(latents, given))
+        batch = world_batch(store, [Span(number, 0, used, offset=start)], used)
         batch["video"] = batch["video"][:, :given].clone()
         # A causal VAE encodes the first frame differently from the rest, so a later start is encoded again.
         anew, pictures = store.origin.causal and start > 0, None
@@ -127,9 +137,14 @@ class Rollout:
 
     def image(self, pixels: np.ndarray) -> RolloutStart:
         """Start from one image, resized as the training frames were."""
-        size = picture_size(self.model.origin, self.codec)
-        if size is None:
-            raise UserError("The checkpoint does not record the size of its frames. Use --episode with --cache.")
+        codec = self.codec
+        origin = self.model.origin
+        size = picture_size(origin, codec) or own_size(pixels[None], codec)
+        if origin.view_count > 1 and pixels.shape[:2] != size and not _has_black_quarter(pixels, origin.view_count):
+            raise UserError(
+                f"This model sees the cameras {', '.join(origin.views or ())} in one picture, in the order top left, "
+                f"bottom left, top right, bottom right. Give --image such a picture, {size[1]} wide and {size[0]} high."
+            )
         picture = preprocess_frames([pixels[None]], None, size).to(self.model.device)
         return RolloutStart({"video": encode(self.codec, picture, self.model.origin.causal)}, None, picture)
 

@@ -51,8 +51,8 @@ def replan(plan: np.ndarray, picture: np.ndarray, goal: np.ndarray) -> np.ndarra
     plans = [plan, *(np.full(GOAL_STEPS, command) for command in COMMANDS)]
     for _ in range(ROUNDS):
         plans += [mutated(plans[rng.integers(len(plans))]) for _ in range(CANDIDATES - len(plans))]
-        rows = np.repeat(plans, room.STEP_FRAMES, axis=1).reshape(CANDIDATES, -1, sim.rows_per_chunk)
-        futures = sim.imagine(rows)[:, room.STEP_FRAMES - 1 :: room.STEP_FRAMES]
+        rows = np.repeat(plans, room.STEP_FRAMES, axis=1)  # One command for each video frame.
+        futures = sim.imagine(rows=rows)[:, room.STEP_FRAMES - 1 :: room.STEP_FRAMES]
         errors = np.square(futures - goal.astype(np.float32)).mean(axis=(2, 3, 4))
         costs = (errors * (1 + 0.1 * np.arange(GOAL_STEPS))).min(axis=1)
         plans = [plans[index] for index in costs.argsort()[:4]]

@@ -28,7 +28,7 @@ class Replay:
 
 sim = Simulator.from_pretrained(sys.argv[1] if sys.argv[1:] else sys.exit(__doc__))
 if not sim.starts or sim.starts[0].actions is None:
-    sys.exit(f"{sys.argv[1]} holds no recorded actions to replay.")
+    sys.exit(f"{sys.argv[1]} holds no recorded actions to replay. Export the model with --footage.")
 pictures = [sim.reset(sim.starts[0])]
 policy = Replay(sim, pictures[0])
 while (actions := policy(pictures[-1], sim.rows_per_step)) is not None:

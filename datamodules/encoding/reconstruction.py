@@ -30,5 +30,5 @@ def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], dev
         stop = min(start + each, len(latents))
         frames = FrameDecoder(codec.to(device), origin.causal)(torch.tensor(latents[None, start:stop], device=device))
         true = torch.cat(list(truth.frames(episode, start, stop))).to(device)
-        scores += psnr(frames[0, :, :, None], true[:, :, None]).tolist()
+        scores += psnr(frames[0, :, :, None], true[:, :, None], origin.view_count).tolist()
     return float(np.mean(scores)), len(scores)

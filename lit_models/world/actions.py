@@ -11,8 +11,10 @@ from .cameras import ACTION_LABELS, DEFAULT_INTRINSIC, command_label, label_name
 from .normalizer import Normalizer
 from .origin import DataMetadata
 
-FAR_OUTSIDE = 2
-"""Warn about an action that lies outside the training range by more than this many times the range's width."""
+OUTSIDE, FAR_OUTSIDE = 0.1, 1.0
+"""Distances from the training range, in units of its width. Held-out episodes of real robots stay below the second."""
+DEGREES = 10
+"""A dimension that reaches this magnitude in training cannot be an angle in radians."""
 GUESSED_DEVIATIONS = 3
 """If a checkpoint records no action range, assume the mean plus or minus this many standard deviations."""
 
@@ -79,7 +81,7 @@ class ActionReader:
         """
         wanted = ["action"] * bool(self.width) + ["camera"] * self.commands
         if not wanted:
-            if action is not None and _array(action, name).size:
+            if action is not None and as_array(action, name).size:
                 raise UserError(f"This model was trained without actions, so the {name} would do nothing. Give None.")
             return {}
         given = action if isinstance(action, Mapping) else {wanted[0]: action}
@@ -90,10 +92,32 @@ class ActionReader:
             found = f"has the keys {list(given)}" if isinstance(action, Mapping) else "is not that"
             raise UserError(f"This model takes {takes}, and the {name} {'is None' if action is None else found}.")
         read = {"action": self._vectors, "camera": self._labels}
-        parts = {key: read[key](_array(given[key], name), lead, rows, name) for key in wanted}
+        parts = {key: read[key](as_array(given[key], name), lead, rows, name) for key in wanted}
         if len({values.shape[: len(lead)] for values in parts.values()}) > 1:
             raise UserError(f"The action and the camera of the {name} differ in their numbers of {' or '.join(lead)}.")
         return parts
+
+    def read_sequences(self, sequences: Any, name: str) -> dict[str, np.ndarray]:
+        """Validate N sequences of T rows, and return `action` [N,T,A] and `camera` [N,T], as the model takes them."""
+        given = sequences if isinstance(sequences, Mapping) else {"action" if self.width else "camera": sequences}
+        single_rows = {}
+        for key, values in given.items():
+            values = as_array(values, name)
+            axes = ["candidates", "rows", str(self.width)] if key == "action" else ["candidates", "rows"]
+            if key in ("action", "camera") and values.ndim != len(axes):
+                raise UserError(
+                    f"The {name} has shape {list(values.shape)}, and this model takes [{', '.join(axes)}]. "
+                    "For a single candidate, add the first axis with rows[None]."
+                )
+            single_rows[key] = values
+        parts = self.read(single_rows, ("candidates", "rows"), 1, name)
+        return {key: values[:, :, 0] for key, values in parts.items()}
+
+    def lacks_row_axis(self, candidates: Any) -> bool:
+        """Return whether valid candidates hold one vector or label a step, and so have the shape of sequences too."""
+        given = candidates if isinstance(candidates, Mapping) else {"action" if self.width else "camera": candidates}
+        axes = {"action": 3, "camera": 2}
+        return all(as_array(values, "array of candidates").ndim == axes[key] for key, values in given.items())
 
     def no_rows(self) -> dict[str, np.ndarray]:
         """Return what `read` would for zero actions, as needed when a rollout starts from a single frame."""
@@ -134,7 +158,7 @@ class ActionReader:
         )
 
     def warn_if_unlike_training(self, values: np.ndarray) -> None:
-        """Warn once about action vectors [...,A] far outside the training range, or labels not seen in training."""
+        """Warn once about action vectors [...,A] that seem to have other units, or labels not seen in training."""
         message = None
         if values.dtype.kind != "f" and self.origin.labels is not None:
             if unseen := sorted(set(values.ravel().tolist()) - set(self.origin.labels)):
@@ -142,14 +166,9 @@ class ActionReader:
                 message = f"The training data never had {len(unseen)} of these commands ({names}), "
                 message += "so they may not be obeyed."
         elif values.dtype.kind == "f" and self.range is not None and values.size:
-            (low, high), rows = self.range, values.reshape(-1, self.width)
-            excess = np.maximum(low - rows, rows - high) / np.where(high - low > 1e-6, high - low, 1)
-            row, column = np.unravel_index(excess.argmax(), excess.shape)
-            if excess[row, column] > FAR_OUTSIDE:
-                message = (
-                    f"Dimension {column} of an action is {rows[row, column]:.4g}, far outside the training range of "
-                    f"{low[column]:.4g} to {high[column]:.4g}. Give raw actions, in the data set's units and order."
-                )
+            rows = values.reshape(-1, self.width)
+            if cause := _outside_range(rows, *self.range) or _like_radians(rows, *self.range):
+                message = f"{cause} Give raw actions, in the data set's units and order."
         if message and not self._has_warned:
             self._has_warned = True
             warn(message)
@@ -166,7 +185,43 @@ class ActionReader:
         return controls
 
 
-def _array(values: Any, name: str) -> np.ndarray:
+def _outside_range(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> str | None:
+    """Describe a value of rows [N,A] that is too far outside the training range to be in its units, if there is one.
+
+    A value in larger units is not far outside: it is near zero, which a range misses by only a part of its width. So a
+    value also counts if it is a tenth of anything in the range, or if most of its row is outside.
+    """
+    moves = high - low > 1e-6
+    excess = np.maximum(low - rows, rows - high) / np.where(moves, high - low, 1)
+    outside = excess > OUTSIDE
+    least_magnitude = np.abs(np.clip(0, low, high))
+    too_small = np.abs(rows) < least_magnitude / 10
+    mostly_outside = (outside & moves).sum(axis=1, keepdims=True) > moves.sum() / 2
+    suspect = (excess > FAR_OUTSIDE) | (outside & (too_small | mostly_outside))
+    if not suspect.any():
+        return None
+    row, column = np.unravel_index(np.where(suspect, excess, 0).argmax(), excess.shape)
+    return (
+        f"Dimension {column} of an action is {rows[row, column]:.4g}, far outside the training range of "
+        f"{low[column]:.4g} to {high[column]:.4g}."
+    )
+
+
+def _like_radians(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> str | None:
+    """Describe rows [N,A] that stay as near to zero as radians would for degrees, which is inside many a range."""
+    reach = np.maximum(np.abs(low), np.abs(high))
+    large = reach >= DEGREES
+    tiny = large & (rows != 0) & (np.abs(rows) <= (1 + OUTSIDE) * np.radians(reach))
+    if (tiny.sum(axis=1) < max(3, 0.75 * large.sum())).any():
+        return None
+    column = tiny[0].argmax()
+    return (
+        f"The actions are tiny, as radians are for degrees: dimension {column} is {rows[0, column]:.4g}, and its "
+        f"training range is {low[column]:.4g} to {high[column]:.4g}."
+    )
+
+
+def as_array(values: Any, name: str) -> np.ndarray:
     def plain(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return (value.float() if value.is_floating_point() else value).numpy(force=True)

@@ -50,7 +50,7 @@ class FrozenEncoders:
         return pad_sequence(tokens, batch_first=True), pad_sequence(masks, batch_first=True)
 
     def load_text_encoder(
-        self, origin: DataMetadata, name: str | Path | None, tokenizer: str | Path | None, max_tokens: int
+        self, origin: DataMetadata, name: str | Path | None, tokenizer: str | Path | None, max_tokens: int | None
     ) -> TextRecord:
         """Load the named text encoder, or else the recorded one. Refuse one that differs from that of training."""
         record = origin.text or {}
@@ -80,5 +80,8 @@ class FrozenEncoders:
         tokens, mask, cut = self.text_encoder.to(device)(captions)
         if cut and not self._has_warned:
             self._has_warned = True
-            warn(f"Cut {cut} caption(s) at {mask.shape[1]} tokens. Later ones are cut without a warning.")
+            warn(
+                f"Cut {cut} text(s) at the model's max_text_tokens, {mask.shape[1]}. "
+                "Later ones are cut without a warning."
+            )
         return tokens, mask

@@ -8,19 +8,25 @@ import numpy as np
 from gymnasium import spaces
 
 from ..core.errors import UserError, require_at_least, require_choice
+from .actions import as_array
 from .bundle import Start
 from .cameras import ACTION_LABELS
 from .simulator import Simulator
+
+CONSTANT_MARGIN = 1e-3
+"""The bounds of a dimension that never moved lie this far from its value, relative to it if it is above 1."""
 
 
 class WorldEnv(gymnasium.Env[np.ndarray, Any]):
     """A `Simulator` as a gymnasium environment whose observations are images, uint8 [h,w,3].
 
-    A step repeats one action for a whole chunk, and returns the chunk's last frame as the observation.
+    A step holds one action for a whole chunk, which is `sim.rows_per_step` rows of the data set, and returns the
+    chunk's last frame as the observation. A policy that acts at the data set's rate can give `step` all of those rows.
 
     The action space follows the training data. It is a `Box` over each dimension's range, or for a camera model a
     `Discrete` whose action i is the label `labels[i]`. A model with both has a `Dict` of "action" and "camera", and one
-    with neither has `Discrete(1)`. A step's `info["pictures"]` holds all of the chunk's frames.
+    with neither has `Discrete(1)`. A step's `info["pictures"]` holds all of the chunk's frames. A dimension that was
+    constant in training gets narrow bounds around its value, and the model gets that value for any action within them.
 
     Args:
         sim: The simulator. The environment steps a fork of it, so several environments can share one model.
@@ -29,7 +35,7 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         reward: A function `reward(picture, action)` of a step's last frame and action. By default the reward is 0.
         terminated: A function `terminated(picture)` that says whether the episode has ended. By default it never ends.
         max_episode_steps: An episode is truncated after this many steps. None sets no limit.
-        prompt: The prompt, for a model that takes text. By default each start's own prompt, or else the empty one.
+        prompt: The prompt, for a model that takes text. By default each start's own, or else as in `Simulator.reset`.
         render_mode: With "rgb_array", `render` returns the latest frame.
 
     Attributes:
@@ -55,7 +61,10 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         one = isinstance(starts, Start | Mapping) or getattr(starts, "ndim", None) == 3
         self.sim, self.starts = sim.fork(), [starts] if one else list(sim.starts if starts is None else starts)
         if not self.starts:
-            raise UserError("There are no pictures to start from. Give starts, or load an export, which holds a few.")
+            raise UserError(
+                "There are no pictures to start from. Give starts=[picture], with a uint8 camera frame [H,W,3], or "
+                "load an export that was made with `litloom export --footage`."
+            )
         self.reward, self.terminated, self.max_episode_steps = reward, terminated, max_episode_steps
         self.prompt, self.render_mode = prompt, render_mode
         self.metadata = self.metadata | {"render_fps": sim.fps / sim.pictures_per_chunk}
@@ -64,7 +73,7 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         reader, parts = sim.action_reader, dict[str, spaces.Space[Any]]()
         self.labels = list(reader.origin.labels or range(ACTION_LABELS)) if reader.commands else []
         if reader.width:
-            low, high = reader.range or (-np.inf, np.inf)
+            low, high = (-np.inf, np.inf) if reader.range is None else _widened(*reader.range)
             parts["action"] = spaces.Box(low, high, (reader.width,), np.float32)
         if reader.commands:
             parts["camera"] = spaces.Discrete(len(self.labels))
@@ -102,13 +111,33 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
 
     def _raw(self, action: Any) -> Any:
         """Convert an element of the action space into the form that the simulator takes."""
-        if not self.labels:
-            return action if self.sim.action_reader.width else None
-        if isinstance(action, Mapping) and "camera" in action:
-            return {**action, "camera": self._label(action["camera"])}
-        return action if self.sim.action_reader.width else self._label(action)
+        width = self.sim.action_reader.width
+        if isinstance(action, Mapping) and self.labels:
+            convert = {"action": self._vector, "camera": self._label}
+            return {key: convert[key](value) if key in convert else value for key, value in action.items()}
+        if width:
+            return self._vector(action)
+        return self._label(action) if self.labels else None
+
+    def _vector(self, action: Any) -> Any:
+        """Move values within the widened bounds of a constant dimension back to its training value."""
+        reader = self.sim.action_reader
+        values = as_array(action, "action")
+        if reader.range is None or values.dtype.kind != "f" or values.shape[-1:] != (reader.width,):
+            return action  # The simulator names what is wrong with it.
+        low, high = _widened(*reader.range)
+        tolerance = CONSTANT_MARGIN * (high - low)  # Rescaling may round an action past its bound.
+        within = (low - tolerance <= values) & (values <= high + tolerance)
+        return np.where(within & (low < reader.range[0]), values.clip(*reader.range), values)
 
     def _label(self, choice: Any) -> int:
         if choice not in range(len(self.labels)):
             raise UserError(f"The camera's action is {choice!r}; it must be from 0 to {len(self.labels) - 1}.")
         return self.labels[int(choice)]
+
+
+def _widened(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return bounds that all have a width, since `RescaleAction`, SAC and TD3 divide by it."""
+    scale = np.maximum(np.abs(high), 1)
+    margin = np.where(high - low <= 1e-6 * scale, CONSTANT_MARGIN * scale, 0).astype(np.float32)
+    return low - margin, high + margin

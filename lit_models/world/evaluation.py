@@ -13,7 +13,7 @@ from ..core.errors import UserError, warn
 from ..core.precision import no_autocast
 from ..core.ranks import gather_rows
 from ..core.update import mean_over_ranks
-from ..video_vae import Perceptual
+from ..video_vae import Perceptual, mean_over_cameras
 from .batch import given_frames
 from .decoding import Decoding
 from .origin import DataMetadata
@@ -85,11 +85,12 @@ class RolloutScorer:
         Args:
             batch: A `WorldBatch`.
             rollouts: Generated latents: the rollout under "psnr", and any baseline that runs the network under its key.
-            decoding: Decodes the latents to frames.
+            decoding: Decodes the latents of the batch's data set to frames.
             counted: Only this many clips at the start of the batch count.
             in_full: Also score the VAE's reconstruction, the mean training frame and the perceptual distances.
         """
         given, clips = given_frames(batch), []
+        views = decoding.origin.view_count
         for row, latents in enumerate(batch["video"]):
             pixels = batch["pixels"][row] if "pixels" in batch else None
             truth = decoding.clip(latents, given, None) if pixels is None else pixels
@@ -104,9 +105,9 @@ class RolloutScorer:
             scored = (torch.arange(len(truth), device=truth.device) > last_given) & (row < counted)
             scored &= batch["pixel_mask"][row] if "pixel_mask" in batch else True
             scored &= ~batch["filler"][row] if "filler" in batch else True
-            scores, errors = score_clip(videos, truth, scored)
+            scores, errors = score_clip(videos, truth, scored, views)
             for distance in self.distances if in_full else ():
-                scores |= _distances(distance, videos, truth, scored)
+                scores |= _distances(distance, videos, truth, scored, views)
             for key, error in errors.items():
                 sums = torch.stack([error * scored, scored])[:, last_given + 1 :]
                 self._by_frame[key] = _padded_sum(self._by_frame.get(key, sums[:, :0]), sums)
@@ -151,14 +152,16 @@ def _padded_sum(first: Tensor, second: Tensor) -> Tensor:
     return F.pad(first, (0, length - first.shape[1])) + F.pad(second, (0, length - second.shape[1]))
 
 
-def _distances(distance: Perceptual, videos: Mapping[str, Tensor], truth: Tensor, scored: Tensor) -> dict[str, Tensor]:
+def _distances(
+    distance: Perceptual, videos: Mapping[str, Tensor], truth: Tensor, scored: Tensor, views: int
+) -> dict[str, Tensor]:
     """Return the perceptual distance of the rollout and the repeated-frame baseline: the mean, and the last frame's."""
     frames = scored.nonzero()[:, 0] if scored.any() else torch.zeros(1, dtype=torch.long, device=scored.device)
     frames = frames.flip(0)[:: -(-len(frames) // PERCEPTUAL_FRAMES)]
     found: dict[str, Tensor] = {}
     with no_autocast(truth.device):
         for control in ("", "_repeat_first_frame"):
-            pair = (video[frames, :, None].clamp(-1, 1) for video in (videos[f"psnr{control}"], truth))
-            each = distance(*pair)
+            ours, theirs = (video[frames, :, None].clamp(-1, 1) for video in (videos[f"psnr{control}"], truth))
+            each = mean_over_cameras(distance, ours, theirs, views)
             found |= {f"{distance.metric}{control}": each.mean(), f"{distance.metric}_last_frame{control}": each[0]}
     return found

@@ -33,8 +33,10 @@ from .flow import Flow, Prediction
 from .noising import NoisedClip, Noising
 from .options import check_options
 from .origin import DataMetadata
+from .prompts import default_prompt
 from .retrieval import Retrieval
 from .sampling import Sampler, SamplerState
+from .seen_inputs import SeenInputs
 from .summary import Adaptable, DataSummary, HasSummary, first_batch, summarise_batch
 from .training import TrainingPass
 from .transformer import WorldTransformer
@@ -89,7 +91,7 @@ class WorldModel(TrainingModule):
         lora_alpha: LoRA's alpha, by default its rank.
         text_encoder: The encoder for a batch's `caption` strings. By default the one recorded in the latent cache.
         tokenizer: The tokenizer for captions. By default the text encoder's own.
-        max_text_tokens: Captions are truncated to this many tokens, unless the latent cache has its own limit.
+        max_text_tokens: If given, captions and prompts are truncated to this many tokens. A latent cache has its own.
         vae: The path of the VAE that made the latent cache, if it has moved or the cache does not record it.
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
         self_forcing_start: From this update on, each chunk is conditioned on the network's own predictions of the
@@ -111,6 +113,8 @@ class WorldModel(TrainingModule):
             view is most like an older one's. None keeps all frames, so each step costs more than the last.
         huber_delta: If given, training uses the pseudo-Huber loss of each latent pixel, which is linear beyond this
             error. Where the squared error would blend two colours, this loss picks the likelier one.
+        latent_mode: How your own loader's latents were encoded: as a causal `clip`, which is the default and what
+            `VideoVAE.encode` returns, or as single `frames`. A cache records its own mode.
     """
 
     pipeline, can_be_pruned, precisions = "world", True, ("64-true", "bf16-true", "16-true")
@@ -155,7 +159,7 @@ class WorldModel(TrainingModule):
         lora_alpha: float | None = None,
         text_encoder: str | Path | None = None,
         tokenizer: str | Path | None = None,
-        max_text_tokens: int = 64,
+        max_text_tokens: int | None = None,
         vae: str | Path | None = None,
         compile: bool = False,
         self_forcing_start: int | None = None,
@@ -167,8 +171,9 @@ class WorldModel(TrainingModule):
         val_rollout_clips: int = 32,
         perceptual: Literal["resnet", "lpips", "none"] = "resnet",
         layerwise: bool = False,
-        max_memory_frames: int | None = None,
+        max_memory_frames: int | None = 1024,
         huber_delta: float | None = None,
+        latent_mode: Literal["frames", "clip"] | None = None,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
@@ -193,6 +198,7 @@ class WorldModel(TrainingModule):
         self.ema: nn.Module | None = None
         self.origin, self.encoders = DataMetadata(), FrozenEncoders()
         self.scorer, self.evaluation = RolloutScorer(), Evaluation()
+        self.seen_inputs = SeenInputs()
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
@@ -234,7 +240,7 @@ class WorldModel(TrainingModule):
             self.normalizer.warn_of_unused(summary.inputs)
         self.normalizer.check(summary.inputs)
         self.origin.require_compatible(summary.origin)
-        self.origin = self.origin.updated(summary.origin)
+        self.origin = self.origin.updated(summary.origin).with_latent_mode(hp.latent_mode)
 
     def for_dataset(self, name: str | None) -> Self:
         """Return a model for rollouts on one of its data sets. It takes that set's actions, and shares the weights."""
@@ -261,6 +267,8 @@ class WorldModel(TrainingModule):
             remedy = "`litloom cache --what text` adds it to a cache."
             if hp.text_encoder and not reads:
                 raise UserError(f"text_encoder is given, but the data has no text. {remedy}")
+            if reads:
+                self.origin = replace(self.origin, tasks=[""])
             if (reads or hp.caption_dropout) and trainer.is_global_zero:
                 warn(f"The data has no text, so every clip gets the empty prompt. {remedy}")
         self.sampler()  # Invalid guidance settings fail now, and not at the first validation.
@@ -269,8 +277,10 @@ class WorldModel(TrainingModule):
 
     def _start_from(self, start: StartingWeights, summary: DataSummary | None) -> None:
         """Resize the network to fit the initial weights, and queue them to be loaded after sharding."""
+        if summary is not None and self.options.latent_mode is None:
+            start.require_own_mode(summary.origin)
         if self.trainer.is_global_zero:
-            start.warn_if_unsuited(self.options.prediction, summary.origin if summary else None)
+            start.warn_if_unsuited(self.options.prediction)
         self.origin = self.origin.updated(start.origin)
         if start.sizes and self.normalizer is None and type(self.network) is WorldTransformer:
             if (differing := start.sizes_unlike(self.network)) and self._network_was_given and not self.global_rank:
@@ -288,7 +298,10 @@ class WorldModel(TrainingModule):
 
     def codec(self, flag: str = "--model.vae") -> Codec:
         """Return the VAE that made the training latents. Errors suggest `flag` for locating a VAE that has moved."""
-        return self.encoders.codec(self.origin, self.normalizer.inputs.channels, self.options.vae, flag).to(self.device)
+        codec = self.encoders.codec(self.origin, self.normalizer.inputs.channels, self.options.vae, flag)
+        if self.origin.mode is None:  # No cache has recorded the VAE's strides.
+            self.origin = self.origin.with_strides(codec.name, codec.time_stride, codec.space_stride)
+        return codec.to(self.device)
 
     def embed(self, captions: Sequence[str]) -> dict[str, Tensor]:
         """A batch's `text` and `text_mask` for these captions, from the export's tasks or the frozen text encoder."""
@@ -301,15 +314,24 @@ class WorldModel(TrainingModule):
         return {"text": tokens.to(self.device), "text_mask": mask.to(self.device)}
 
     def with_text(self, batch: Any) -> Any:
-        """Return the batch with its captions embedded, unless it already has `text` or the network takes no text."""
+        """Return the batch with its captions, or else the default prompt, embedded if the network needs `text`."""
         reads = self.normalizer is None or self.normalizer.inputs.text_dim
-        wanted = isinstance(batch, Mapping) and batch.get("caption") is not None and batch.get("text") is None
-        return {**batch, **self.embed(batch["caption"])} if reads and wanted else batch
+        if not reads or not isinstance(batch, Mapping) or batch.get("text") is not None:
+            return batch
+        if batch.get("caption") is not None:
+            return {**batch, **self.embed(batch["caption"])}
+        is_fitting = self.stage == "fit" and not self.trainer.state.finished
+        if self.normalizer is None or is_fitting:
+            return batch
+        prompt = default_prompt(self, "the batch a caption, or its cache the tasks with `litloom cache --what text`")
+        return {**batch, **self.embed([prompt] * len(batch["video"]))} if prompt else batch
 
     # Training.
 
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
         hp, clip, step = self.options, self.noised(self.network, batch, batch_idx, training=True), self.global_step
+        if self.origin.mode is None:
+            self.seen_inputs.add(batch, self.normalizer.inputs)
         seed = derive_seed(self.seed, "scored", step)
         total, share = self.training_pass.backpropagate(self.network, clip, step, seed, self.add_gradients)
         # `finish_batch` divides by the fraction of frames scored on all ranks, so no chunk ever divides 0 by 0.
@@ -319,6 +341,9 @@ class WorldModel(TrainingModule):
     def on_update(self, update: Update) -> None:
         if update.outcome == "stepped" and self.ema is not None:
             update_ema(self.ema, self.network, self.options.ema_decay, self.global_step)
+
+    def on_train_end(self) -> None:
+        self.origin = self.seen_inputs.recorded_in(self.origin)
 
     def noised(self, network: nn.Module, batch: Mapping[str, Any], batch_idx: int, training: bool) -> NoisedClip:
         noising = self.noising if training else Noising(self.flow)
@@ -366,7 +391,8 @@ class WorldModel(TrainingModule):
 
     def decoding(self, flag: str = "--model.vae") -> Decoding:
         """Return the `Decoding` that turns this model's latents into video frames."""
-        return Decoding(self.codec(flag), self.origin, self.options.keep_detail)
+        codec = self.codec(flag)
+        return Decoding(codec, self.origin, self.options.keep_detail)
 
     # Evaluation.
 
@@ -406,6 +432,7 @@ class WorldModel(TrainingModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        self.origin = self.seen_inputs.recorded_in(self.origin)
         inputs = {key: value for key, value in vars(self.normalizer.inputs).items() if key != "action_rows"}
         checkpoint[KEY] |= {"inputs": inputs, "origin": self.origin.to_dict()}
 

@@ -20,6 +20,7 @@ def check_options(hp: Any, network: nn.Module, has_weights: bool) -> None:
     require_choice("prediction", hp.prediction, get_args(Prediction))
     require_choice("sigma_distribution", hp.sigma_distribution, ("uniform", "logit_normal", "pure_noise"))
     require_choice("memory_selection", hp.memory_selection, ("window", "overlap", "coverage"))
+    require_choice("latent_mode", hp.latent_mode, (None, "frames", "clip"))
     require_at_least(1e-6, huber_delta=hp.huber_delta)
     require_at_least((hp.recent_chunks + 3) * hp.chunk_latent_num, max_memory_frames=hp.max_memory_frames)
     require_choice("perceptual", hp.perceptual, ("resnet", "lpips", "none"))

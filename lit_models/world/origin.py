@@ -25,7 +25,7 @@ class EncoderRecord(TypedDict, total=False):
 class TextRecord(TypedDict, total=False):
     text_encoder: EncoderRecord
     tokenizer: EncoderRecord
-    max_text_tokens: int
+    max_text_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class DataMetadata:
         datasets: For a model of several data sets, each one's own record and `inputs`, by name. The other fields then
             hold only what the data sets have in common.
         dataset_name: The name of the data set, if this is one of the records in `datasets`.
+        own_mode: The `mode` of latents from a user's own loader. If it is not known, they are taken to be causal.
+        tasks: A few of the training tasks' texts, sorted. The empty text stands for clips that had no text.
         other: Whatever else the cache's header or the checkpoint holds.
     """
 
@@ -87,6 +89,8 @@ class DataMetadata:
     sized_by: str | None = None
     datasets: dict[str, dict[str, Any]] | None = None
     dataset_name: str | None = None
+    own_mode: Literal["frames", "clip"] | None = None
+    tasks: list[str] | None = None
     other: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -120,6 +124,19 @@ class DataMetadata:
     def with_vae_at(self, name: str) -> Self:
         return replace(self, vae={**(self.vae or EncoderRecord()), "name": name})
 
+    def with_strides(self, name: str, time_stride: int, space_stride: int) -> Self:
+        """Record the strides of the VAE, and its name if there is none yet."""
+        record: EncoderRecord = {"name": name, **(self.vae or EncoderRecord())}
+        return replace(self, vae={**record, "time_stride": time_stride, "space_stride": space_stride})
+
+    def with_latent_mode(self, mode: Literal["frames", "clip"] | None) -> Self:
+        """Record the `latent_mode` that a user gave, which must agree with a cache's own mode."""
+        if mode is None:
+            return self
+        if self.mode not in (None, mode):
+            raise UserError(f"latent_mode is {mode}, and the cache has mode {self.mode}. Leave latent_mode out.")
+        return replace(self, own_mode=mode)
+
     def with_action_names(self, dataset: str | None, names: list[str] | None) -> Self:
         if names is None or dataset is None or self.datasets is None:
             return replace(self, action_names=names or self.action_names)
@@ -128,17 +145,27 @@ class DataMetadata:
     @property
     def causal(self) -> bool:
         """Whether a latent depends on the frames before it."""
-        return self.mode == "clip"
+        return (self.mode or self.own_mode) != "frames"
 
     @property
     def time_stride(self) -> int:
         """The number of decoded frames for each latent after the first."""
-        return self.vae["time_stride"] if self.causal and self.vae else 1
+        return self.vae.get("time_stride", 1) if self.causal and self.vae else 1
+
+    @property
+    def frames_per_latent(self) -> int:
+        """The data set's video frames for each latent after the first."""
+        return self.time_stride * (self.frame_stride or 1)
 
     @property
     def rows_per_latent(self) -> int:
-        """The data set's rows for each latent after the first."""
-        return self.time_stride * (self.frame_stride or 1)
+        """The rows of actions for each latent after the first. A user's own loader has one, whatever the VAE."""
+        return 1 if self.mode is None else self.frames_per_latent
+
+    @property
+    def view_count(self) -> int:
+        """The number of cameras that are tiled into each frame."""
+        return len(self.views) if self.views else 1
 
     @property
     def picture_fps(self) -> float:

@@ -30,6 +30,17 @@ def picture_size(origin: DataMetadata, codec: Codec) -> tuple[int, int] | None:
     return None if origin.grid is None else (origin.grid[0] * codec.space_stride, origin.grid[1] * codec.space_stride)
 
 
+def own_size(frames: np.ndarray, codec: Codec) -> tuple[int, int]:
+    """Return the size of frames [T,H,W,3], for a model that records none. Refuse one that the VAE cannot take."""
+    height, width = frames.shape[1:3]
+    if height % codec.space_stride or width % codec.space_stride:
+        raise UserError(
+            f"The checkpoint does not record the size of its frames, and its VAE cannot take {height}×{width}. "
+            "Give a picture of the size that it was trained on."
+        )
+    return height, width
+
+
 def read_frames(frames: Any, views: list[str] | None) -> list[np.ndarray]:
     """Check one frame or several, each a picture or a dictionary of cameras. Return uint8 [T,H,W,3] for each camera."""
     if isinstance(frames, list | tuple) and frames and all(isinstance(frame, Mapping) for frame in frames):

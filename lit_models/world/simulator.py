@@ -10,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import UserError, warn
+from ..core.devices import default_device
+from ..core.errors import UserError, require_at_least, warn
 from ..core.precision import autocast
 from .actions import ActionReader, as_tensor
+from .batch_size import default_batch_size
 from .bundle import Start, export_folder, read_starts
 from .decoding import FrameDecoder
 from .loading import load_for_sampling
 from .module import WorldModel
-from .pictures import encode, finite_uint8, picture_size, preprocess_frames, read_frames
+from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames
+from .prompts import default_prompt
 from .sampling import SamplerState
 
 Rows = dict[str, np.ndarray]
@@ -61,8 +64,8 @@ class Simulator:
         dataset: For a model that was trained on several data sets, the name of the one whose robot to simulate.
 
     Attributes:
-        starts: The beginnings of a few recorded episodes, if loaded from an export. Each has a first frame `picture`,
-            the raw `actions` that followed it, a `prompt` and an `episode` index.
+        starts: The beginnings of a few recorded episodes, if loaded from an export that holds footage. Each has a
+            first frame `picture`, the raw `actions` that followed it, a `prompt` and an `episode` index.
     """
 
     def __init__(
@@ -77,18 +80,19 @@ class Simulator:
             raise UserError(f"The model is {type(model).__name__}. For a path, use Simulator.from_pretrained.")
         self._low_precision, model = _low_precision(dtype), model.for_dataset(dataset)
         self.model, self._sampler = model.eval(), model.sampler(steps, guidance)
-        self._codec, self._origin = model.codec("vae="), model.origin
+        self._codec = model.codec("vae=")
+        self._origin = model.origin
         self.action_reader = ActionReader(model.normalizer, model.origin)
         self.starts: list[Start] = []
         self._size = picture_size(model.origin, self._codec)
         self._world: _EpisodeState | None = None
-        self._misses_prompt = bool(model.normalizer.inputs.text_dim) and not model.options.caption_dropout
+        self._has_warned_of_repeats = False
 
     @classmethod
     def from_pretrained(
         cls,
         path: str | Path,
-        device: torch.device | str = "cpu",
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         steps: int | None = None,
         guidance: float | None = None,
@@ -99,8 +103,10 @@ class Simulator:
     ) -> Self:
         """Load an export or a checkpoint straight to the device, with a transformer's blocks stored in `dtype`.
 
+        The default device is that of `litloom rollout`: CUDA if it is available, and otherwise the CPU.
         `vae`, `text_encoder` and `tokenizer` give the paths of those components, if they have moved since training.
         """
+        device = default_device() if device is None else device
         model, checkpoint = load_for_sampling(path, device, _low_precision(dtype), dataset)
         moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
         model.hparams.update({key: value for key, value in moved.items() if value is not None})
@@ -120,7 +126,10 @@ class Simulator:
 
     @property
     def rows_per_step(self) -> int:
-        """The number of action rows that the next `step` takes, one for each video frame of the data set."""
+        """The number of action rows that the next `step` takes, one for each video frame of the data set.
+
+        A model that trained on your own loader takes one row for each latent frame, as its batches had.
+        """
         return self._new_latents(self._world) * self._origin.rows_per_latent
 
     @property
@@ -140,11 +149,12 @@ class Simulator:
             frames: A uint8 frame [H,W,3] of any size, or for several cameras a dictionary of frames by camera name.
                 Consecutive frames [T,H,W,3] at the data set's frame rate also show the model how things are moving. An
                 item of `starts` supplies both a frame and a prompt.
-            actions: With several frames, the T − 1 rows of actions between them.
-            prompt: The prompt, for a model that takes text. By default the empty prompt.
+            actions: With several frames, the rows of actions between them: T − 1 for a data set.
+            prompt: The prompt, for a model that takes text. The default is the empty prompt if the model trained with
+                that, or else its only task. Any other model needs a prompt.
             seed: The seed of the noise in all later steps.
         """
-        origin, model, stride = self._origin, self.model, self._origin.rows_per_latent
+        origin, model, stride = self._origin, self.model, self._origin.frames_per_latent
         if isinstance(frames, Start):
             frames, prompt = frames.picture, frames.prompt if prompt is None else prompt
         if not isinstance(seed, int | np.integer):
@@ -159,22 +169,21 @@ class Simulator:
         if not latents and actions is not None and (not isinstance(actions, Sized) or len(actions)):
             raise UserError("A single frame has no actions before it. Give the actions to step, and a seed as seed=.")
         reader = self.action_reader
-        rows = reader.read(actions, (), latents * stride, "array of given actions") if latents else reader.no_rows()
+        count = latents * origin.rows_per_latent
+        rows = reader.read(actions, (), count, "array of given actions") if latents else reader.no_rows()
         controls = reader.controls(rows, latents, np.eye(4))
-        text = self._text(prompt)
-        if prompt is None and self._misses_prompt:
-            self._misses_prompt = False
-            warn("This model always trained with a task's text. Give reset a prompt, such as sim.starts[0].prompt.")
+        text = self._text(default_prompt(model, "prompt=") if prompt is None else prompt)
 
         cameras = [camera[:: origin.frame_stride or 1] for camera in cameras]
-        pictures = preprocess_frames(cameras, origin.views, self._size or self._own_size(cameras[0])).to(model.device)
+        size = self._size or own_size(cameras[0], self._codec)
+        pictures = preprocess_frames(cameras, origin.views, size).to(model.device)
         given = encode(self._codec, pictures, origin.causal)
         shown, decoder = model.decoding().start(given, pictures[-1:])
         w2c = controls.get("w2c", np.eye(4)[None])[-1:]
         waiting = {key: values[None] for key, values in controls.items()}
         state = _EpisodeState(SamplerState((int(seed),)), decoder, given, waiting, w2c, text)
         while self._new_latents(state) <= 0:
-            _, state = self._sample(state, state.waiting_controls)
+            _, state = self._sample(state, state.waiting_controls, model.chunking.size_at(state.sampler.position))
         self._world = state
         return finite_uint8(shown[0, -1])
 
@@ -182,15 +191,17 @@ class Simulator:
         """Advance by one chunk, and return its frames in order: uint8 [n,h,w,3].
 
         Args:
-            action: Raw actions [rows_per_step,A] as in the data set, or one action [A] to repeat. Row t is the action
-                taken after frame t is seen. A camera model takes a label or a command such as "w+left". A model with
-                both takes a dictionary of "action" and "camera", and one with neither takes None.
+            action: The next `rows_per_step` raw actions of the data set, [rows_per_step,A]. Row t is the action taken
+                after frame t is seen. One action [A] is held for all of those rows. A camera model takes labels or
+                commands such as "w+left". A model with both takes a dictionary of "action" and "camera", and one with
+                neither takes None.
             prompt: A new prompt, which applies from this step on.
         """
         state = self._started()
         rows = self.action_reader.read(action, (), self.rows_per_step)
         state = state if prompt is None else replace(state, text=self._text(prompt))
-        pictures, self._world = self._advance(state, {key: values[None] for key, values in rows.items()})
+        rows = {key: values[None] for key, values in rows.items()}
+        pictures, self._world = self._advance(state, rows, self._new_latents(state))
         return pictures[0]
 
     def fork(self) -> Self:
@@ -199,41 +210,81 @@ class Simulator:
         other._world = self._world and self._world.repeated(1)
         return other
 
-    def imagine(self, candidates: Any) -> np.ndarray:
-        """Roll out N action sequences in one batch, and return uint8 [N,n·steps,h,w,3]. The simulator is unchanged.
+    def imagine(self, candidates: Any = None, *, rows: Any = None, batch_size: int | None = None) -> np.ndarray:
+        """Roll out N action sequences, and return their frames, uint8 [N,n,h,w,3]. The simulator is unchanged.
 
-        Each candidate gets the same frames as stepping a `fork` would give.
+        Give either `rows` or `candidates`. Over whole steps, a sequence gets the frames that stepping a `fork` would.
 
         Args:
-            candidates: [N,steps,...], with each step's action as `step` takes it. Give each step one action to repeat,
-                or `rows_per_chunk` rows. A short first step uses only the first `rows_per_step` of them.
+            candidates: [N,steps,...], with each step's action as `step` takes it: `rows_per_chunk` rows, or one action
+                that is held for the whole step. A short first step uses only the first `rows_per_step` rows.
+            rows: Raw actions [N,T,A] or camera commands [N,T], at the data set's rate, or a dictionary of both. They
+                need not fill the last step. Rows that do not fill a latent frame lead to no frame.
+            batch_size: How many sequences run at once. It changes only rounding. The default is at most 64, and fewer
+                if their memory is estimated at more than 8 GiB.
         """
-        state, reader = self._started(), self.action_reader
-        rows = reader.read(candidates, ("candidates", "steps"), self.rows_per_chunk, "array of candidates")
-        if not rows:
+        state = self._started()
+        reader = self.action_reader
+        require_at_least(1, batch_size=batch_size)
+        if not reader.width and not reader.commands:
             raise UserError("This model was trained without actions, so there are no candidates to compare. Use step.")
-        count, steps = next(iter(rows.values())).shape[:2]
-        if not count or not steps:
-            raise UserError(f"The array of candidates has {count} candidates of {steps} steps. Give at least one.")
-        state, futures = state.repeated(count), []
-        for step in range(steps):
-            pictures, state = self._advance(state, {key: values[:, step] for key, values in rows.items()})
+        if (candidates is None) == (rows is None):
+            raise UserError("Give imagine either rows=, at the data set's rate, or candidates, by step.")
+        rows = self._rows_of_steps(candidates) if rows is None else reader.read_sequences(rows, "array of rows")
+        total, length = next(iter(rows.values())).shape[:2]
+        latents, extra = divmod(length, reader.stride)
+        if not total or not latents:
+            raise UserError(
+                f"There are {total} candidates of {length} rows. Give at least one, of {reader.stride} rows."
+            )
+        if extra > 1:  # One extra row is normal: no frame follows an episode's last action.
+            warn(f"Left out the last {extra} rows: a latent frame takes {reader.stride}.")
+
+        if batch_size is None:
+            frames = state.sampler.position + state.waiting.shape[1] + latents
+            batch_size = default_batch_size(
+                self.model, state.waiting, self._codec.space_stride, frames, self._sampler.guidance, self._low_precision
+            )
+        futures = []
+        for first in range(0, total, batch_size):
+            own = {key: values[first : first + batch_size] for key, values in rows.items()}
+            futures.append(self._roll_out(state.repeated(min(batch_size, total - first)), own, latents))
+        return np.concatenate(futures)
+
+    def _rows_of_steps(self, candidates: Any) -> Rows:
+        """Convert candidates [N,steps,...] to rows [N,T,...]."""
+        name, count = "array of candidates", self.rows_per_chunk
+        by_step = self.action_reader.read(candidates, ("candidates", "steps"), count, name)
+        if count > 1 and not self._has_warned_of_repeats and self.action_reader.lacks_row_axis(candidates):
+            self._has_warned_of_repeats = True
+            warn(
+                f"imagine holds each of these actions for a step of {count} rows. If they are rows at the data set's "
+                "rate, call imagine(rows=...). To hold them without this warning, give candidates[:, :, None]."
+            )
+        rows = {}
+        for key, values in by_step.items():
+            total, steps = values.shape[:2]
+            flat = values.reshape(total, steps * count, *values.shape[3:])
+            rows[key] = np.concatenate([flat[:, : self.rows_per_step], flat[:, count:]], axis=1)
+        return rows
+
+    def _roll_out(self, state: _EpisodeState, rows: Rows, latents: int) -> np.ndarray:
+        """Generate this many latents of each rollout from its rows [B,T,...], and return their frames."""
+        stride = self._origin.rows_per_latent
+        futures = []
+        done = 0
+        while done < latents:
+            count = min(self._new_latents(state), latents - done)
+            own = {key: values[:, done * stride : (done + count) * stride] for key, values in rows.items()}
+            pictures, state = self._advance(state, own, count)
             futures.append(pictures)
+            done += count
         return np.concatenate(futures, axis=1)
 
     def _started(self) -> _EpisodeState:
         if self._world is None:
             raise UserError("The simulator has no picture to start from. Call reset first.")
         return self._world
-
-    def _own_size(self, frames: np.ndarray) -> tuple[int, int]:
-        height, width, stride = *frames.shape[1:3], self._codec.space_stride
-        if height % stride or width % stride:
-            raise UserError(
-                f"The checkpoint does not record the size of its frames, and its VAE cannot take {height}×{width}. "
-                "Give a picture of the size that it was trained on."
-            )
-        return height, width
 
     def _text(self, prompt: str | None) -> dict[str, Tensor]:
         if prompt is not None and not isinstance(prompt, str):
@@ -249,21 +300,22 @@ class Simulator:
             return chunking.size_at(0) - 1 or chunking.size
         return chunking.size_at(state.sampler.position) - state.waiting.shape[1]
 
-    def _advance(self, state: _EpisodeState, rows: Rows) -> tuple[np.ndarray, _EpisodeState]:
-        """Advance each rollout by one step, given its action rows [B,rows,...]."""
-        count = self._new_latents(state)
+    def _advance(self, state: _EpisodeState, rows: Rows, count: int) -> tuple[np.ndarray, _EpisodeState]:
+        """Advance each rollout by `count` latents, given its rows [B,rows,...]. Only a last chunk may be short."""
         each = [
             self.action_reader.controls({key: values[row] for key, values in rows.items()}, count, w2c)
             for row, w2c in enumerate(state.w2c)
         ]
         new = _stacked(each)
         controls = {key: np.concatenate([old, new[key][:, 1:]], axis=1) for key, old in state.waiting_controls.items()}
-        latents, state = self._sample(replace(state, w2c=new["w2c"][:, -1]) if "w2c" in new else state, controls)
+        if "w2c" in new:
+            state = replace(state, w2c=new["w2c"][:, -1])
+        latents, state = self._sample(state, controls, state.waiting.shape[1] + count)
         return finite_uint8(state.decoder(latents[:, -count:])), state
 
-    def _sample(self, state: _EpisodeState, controls: Rows) -> tuple[Tensor, _EpisodeState]:
-        """Sample the next chunk. It begins with `state.waiting`, and `controls` begin with those latents' controls."""
-        model, size = self.model, self.model.chunking.size_at(state.sampler.position)
+    def _sample(self, state: _EpisodeState, controls: Rows, size: int) -> tuple[Tensor, _EpisodeState]:
+        """Sample a chunk of `size` latents. It begins with `state.waiting`, and `controls` with those latents'."""
+        model = self.model
         batch = {key: as_tensor(values[:, :size]).to(model.device) for key, values in controls.items()}
         batch |= {key: values.expand(len(state.waiting), *values.shape[1:]) for key, values in state.text.items()}
         batch["video"] = state.waiting.new_empty(()).expand(len(state.waiting), size, *state.waiting.shape[2:])

@@ -60,10 +60,11 @@ def summarise_batch(batch: Mapping[str, Any], trainer: Trainer, empty_text: Tens
     inputs, statistics = InputSpec.of(batch), {} if empty_text is None else {"empty_text": empty_text}
     if inputs.action_labels and not 0 <= batch["action"].min() <= batch["action"].max() < ACTION_LABELS:
         raise UserError("An action label is 9·move + turn, from 0 to 80. For other numbers give vectors [B,T,A].")
+    grid = list(batch["video"].shape[3:])
     if not inputs.cameras:
-        return DataSummary(inputs, statistics)
+        return DataSummary(inputs, statistics, DataMetadata(grid=grid))
     if batch["intrinsic"][..., :2, 2].max() > 2:
         raise UserError("The batch's intrinsic is in pixels. Divide its first two rows by the width and height.")
     steps = trainer.strategy.broadcast(typical_steps(list(batch["w2c"].cpu().double().numpy())))
     statistics["camera_scale"] = torch.tensor(Steps().move / steps.move)
-    return DataSummary(inputs, statistics, DataMetadata(pose_steps=list(steps)))
+    return DataSummary(inputs, statistics, DataMetadata(grid=grid, pose_steps=list(steps)))

@@ -1,15 +1,16 @@
 """Evaluating one batch of a world model's `validate` or `test`: its loss, its rollouts and their baselines."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..core.errors import warn
+from ..core.errors import UserError, warn
 from ..core.randomness import derive_seed
 from .datasets import place_of
+from .decoding import Decoding
 from .return_trip import revisit_metrics
 from .sampling import SamplerState
 
@@ -43,20 +44,38 @@ class BatchEvaluator:
         fitting, limit = trainer.state.fn == "fit", model.options.val_rollout_clips
         # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
         due = self.number * trainer.world_size * self.size < limit
-        denormalize_intrinsics = due and model.validates_in_pixels() if fitting else model.names_vae()
-        if self.number > 0 and not denormalize_intrinsics:
+        in_pixels = due and model.validates_in_pixels() if fitting else model.names_vae()
+        if self.number > 0 and not in_pixels:
             return {}
         rollouts = {"psnr": model(batch, self.seed)}
-        if denormalize_intrinsics and not fitting and "wrong_controls" in batch:
+        if in_pixels and not fitting and "wrong_controls" in batch:
             rollouts["psnr_wrong_controls"] = model({**batch, **batch["wrong_controls"]}, self.seed)
-        if denormalize_intrinsics:
+        if in_pixels:
+            decoding = self._decoding()
             counted, scorer = limit - self.first_sample if fitting else self.size, model.scorer.of_dataset(self.dataset)
-            self._add({}, *scorer.score(batch, rollouts, model.decoding(), counted, in_full=not fitting))
+            self._add({}, *scorer.score(batch, rollouts, decoding, counted, in_full=not fitting))
             if batch.keys() & {"return_trip", "return_mask"}:
-                self._add(batch, *revisit_metrics(batch, self._with_and_without_retrieval, model.decoding()))
+                self._add(batch, *revisit_metrics(batch, self._with_and_without_retrieval, decoding))
         elif not fitting and trainer.is_global_zero:
             warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
         return {"truth": batch["video"], "latents": rollouts["psnr"]}
+
+    def _decoding(self) -> Decoding:
+        """Return how this batch's data set is decoded. The true frames of a user's own batch show its latents' mode."""
+        model = self.model
+        codec = model.codec()
+        latents = self.batch["video"].shape[1]
+        if model.origin.mode is None and "pixels" in self.batch:
+            frames = self.batch["pixels"].shape[1]
+            if model.origin.own_mode is None and frames == latents != model.origin.pictures(latents):
+                model.origin = replace(model.origin, own_mode="frames")
+            if frames != model.origin.pictures(latents):
+                raise UserError(
+                    f"The batch's pixels have {frames} frames, and its {latents} latents decode to "
+                    f"{model.origin.pictures(latents)}. Give the frames that were encoded, and check latent_mode."
+                )
+        origin = model.origin.of_dataset(self.dataset) if self.dataset else model.origin
+        return Decoding(codec, origin, model.options.keep_detail)
 
     def _add(self, batch: Mapping[str, Any], values: dict[str, Tensor], weight: Tensor) -> None:
         own = {f"{self.dataset}/{key}": value for key, value in values.items() if self.dataset}

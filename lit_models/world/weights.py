@@ -1,7 +1,7 @@
 """Loading and exporting the world model's weights: earlier runs, Wan's transformer, and LoRA."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ from ..core.pretrained import WAN_REPOSITORY, locate, model_kind, read_weights, 
 from .batch import InputSpec
 from .bundle import stored_origin
 from .datasets import ActionLayout
+from .mode_advice import clip_mode_message
 from .origin import DataMetadata
 from .transformer import WorldTransformer
 
@@ -135,7 +136,7 @@ class StartingWeights:
         tensors: The memory-mapped weights, keyed as in a `WorldModel`'s state dict.
         sizes: The arguments of the `WorldTransformer` that they fit. Empty for another network.
         prediction: What they were trained to output.
-        origin: The frozen encoders that they were trained with.
+        origin: The frozen encoders that they were trained with, and the mode of their latents.
         datasets: Each data set's inputs by its name, if they had several. None if they take no actions yet.
     """
 
@@ -153,7 +154,7 @@ class StartingWeights:
             tensors = {f"network.{key}": tensor for key, tensor in weights.items()}
             # Wan's latents are already standardised.
             tensors |= {"normalizer.latent_mean": torch.zeros(()), "normalizer.latent_std": torch.ones(())}
-            return cls(name, tensors, sizes, "velocity", DataMetadata())
+            return cls(name, tensors, sizes, "velocity", DataMetadata(own_mode="clip"))
         checkpoint = read_checkpoint(name)
         check_header(checkpoint, "world", name)
         settings, origin, sizes = checkpoint["hyper_parameters"], stored_origin(checkpoint), {}
@@ -163,6 +164,7 @@ class StartingWeights:
             sizes = {key: value for key, value in init_args.items() if value or key not in _STEERING}
         tensors = final_weights(checkpoint["state_dict"], settings)
         inputs, encoders = InputSpec(**checkpoint[KEY]["inputs"]), DataMetadata(vae=origin.vae, text=origin.text)
+        encoders = replace(encoders, own_mode=origin.mode or origin.own_mode)
         datasets = ActionLayout.of(origin).sets if inputs.action_dim or inputs.action_labels else None
         return cls(name, tensors, sizes, settings["prediction"], encoders, datasets)
 
@@ -175,11 +177,14 @@ class StartingWeights:
                 "with the same names and strides, or start from weights that take no actions yet."
             )
 
-    def warn_if_unsuited(self, prediction: str, data: DataMetadata | None) -> None:
+    def require_own_mode(self, data: DataMetadata) -> None:
+        """Refuse a cache of single frames for Wan's weights, or for weights that were tuned from them on clips."""
+        if data.mode == "frames" and self.origin.own_mode == "clip" and self.sizes.get("text_tokens"):
+            raise UserError(clip_mode_message(self.name, data))
+
+    def warn_if_unsuited(self, prediction: str) -> None:
         if self.prediction != prediction:
             warn(f"{self.name} has prediction: {self.prediction}, and has to unlearn that for {prediction}.")
-        if data is not None and data.mode == "frames" and not is_litloom_checkpoint(self.name):
-            warn("Wan learnt from causal latents of 4 frames, and this cache has mode frames. Cache with --mode clip.")
 
     def resized(self, network: WorldTransformer) -> WorldTransformer:
         """Build a network of these weights' sizes on the meta device. It is filled once it has been sharded."""

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 
 from litloom.lit_models import UserError, WorldModel
+from support.data import lerobot
 from support.faults import using
 from support.running import assert_identical, in_processes, litloom, plain_trainer, weights
 from support.wan import shaken
@@ -97,6 +99,24 @@ def test_under_fsdp_it_is_sharded_while_still_empty_and_equals_one_process(wan, 
         {k: v for k, v in weights(run).items() if not re.search(r"attn2\.\w+_[qk]|norm2", k)} for run in ("one", "two")
     )
     torch.testing.assert_close(two, one, rtol=0, atol=5e-5)
+
+
+def test_wan_refuses_a_cache_of_single_frames_with_the_commands_that_mend_it(wan, refused):
+    lerobot("my set", lengths=(9, 9, 9, 9))
+    where = "--dataset-root", "my set", "--episodes", "0-1,3", "--out", "cache"
+    assert litloom("cache", "--what", "latents", *where, "--vae", "pooling", "--height", 16, "--width", 24) == 0
+    fit = *FIT, "--trainer.max_steps", 1, "--trainer.limit_val_batches", 0, "--trainer.default_root_dir"
+    message = refused(*fit, "run", "--data.path", "cache")
+    (command,) = (shlex.split(line) for line in message.splitlines() if line.startswith("  litloom"))
+    assert litloom(*command[1:]) == 0
+    old, new = (json.loads(Path(name, "cache.json").read_text()) for name in ("cache", "cache_clip"))
+    assert new["episodes"] == old["episodes"]
+    assert new["latents"] == old["latents"] | {"mode": "clip"}
+    assert litloom(*fit, "run", "--data.path", "cache_clip") == 0
+
+    frames = *fit, "again", "--data.path", "cache"
+    assert "Cache it as clips" in refused(*frames, "--model.init_from", "run/checkpoints/last.ckpt")
+    assert litloom(*frames, "--model.latent_mode", "frames") == 0
 
 
 def test_loading_wan_is_strict(wan):

@@ -13,7 +13,14 @@ from PIL import Image
 
 from litloom.commands import rollout as rollout_command
 from litloom.datamodules.sources import Room, open_source
-from litloom.lit_models import Simulator, UserError, WorldEnv
+from litloom.lit_models import Simulator, UserError, WorldEnv, WorldModel, WorldTransformer
+from litloom.lit_models.world import sampling
+from litloom.lit_models.world import simulator as simulator_module
+from litloom.lit_models.world.actions import ActionReader
+from litloom.lit_models.world.batch import InputSpec
+from litloom.lit_models.world.batch_size import default_batch_size
+from litloom.lit_models.world.normalizer import Normalizer
+from litloom.lit_models.world.origin import DataMetadata
 from support.data import CAMERA
 from support.hand import hand_actions, hand_frame, hand_robot
 from support.pretend import DEVICE, pretending
@@ -38,7 +45,7 @@ def rolled_out(monkeypatch):
 
 @pytest.fixture
 def sim(robot_demo):
-    simulator = Simulator.from_pretrained(robot_demo / "model")
+    simulator = Simulator.from_pretrained(robot_demo / "model", device="cpu")
     simulator.reset(hand_frame(5, 0))
     return simulator
 
@@ -94,7 +101,8 @@ def test_a_camera_steps_and_imagines_the_frames_of_rollout(demo, rolled_out, fla
     Image.fromarray(picture).save("first.png")
     sim = Simulator.from_pretrained(path)
     pictures, steps = [sim.reset(picture, seed=3)[None]], []
-    imagined = sim.imagine([["w+left", "right", 9, "d", "left"], ["s"] * 5])
+    imagined = sim.imagine([[["w+left"], ["right"], [9], ["d"], ["left"]], [["s"]] * 5])
+    at_the_datas_rate = sim.imagine(rows=[["w"] * 20 + ["left"] * 4])
     for word in ("w+left", "right", "w", "d", "left"):
         steps.append(f"{word}-{sim.rows_per_step // 4}")
         pictures.append(sim.step(word))
@@ -102,9 +110,12 @@ def test_a_camera_steps_and_imagines_the_frames_of_rollout(demo, rolled_out, fla
     assert_same_pictures(np.concatenate(pictures), expected)
     assert_same_pictures(imagined[0], expected[1:])
     assert not np.array_equal(*imagined)
+    if not flags:  # These rows end inside a chunk.
+        expected = rolled_out("--ckpt", path, "--image", "first.png", "--pose", "w-5,left-1", "--seed", 3)
+        assert_same_pictures(at_the_datas_rate[0], expected[1:])
 
 
-def test_text_several_cameras_and_wans_vae_work_from_an_export_alone(rolled_out, capsys):
+def test_text_several_cameras_and_wans_vae_work_from_an_export_alone(rolled_out, capsys, refused):
     hand_robot("set", (29, 29, 29), ("left", "right"))
     wan_vae().save_pretrained("wan")
     save_text_encoder("t5")
@@ -133,8 +144,12 @@ def test_text_several_cameras_and_wans_vae_work_from_an_export_alone(rolled_out,
         sim.reset({"lfet": frames["left"], "right": frames["right"]})
     with pytest.raises(UserError, match="sees the cameras left, right in one picture"):
         sim.reset(frames["left"])
+    Image.fromarray(frames["left"]).save("left.png")
+    assert "cameras left, right in one" in refused(
+        "rollout", "--ckpt", "moved", "--image", "left.png", "--out", "a.mp4"
+    )
     sim.model.hparams["caption_dropout"] = 0
-    with pytest.warns(UserWarning, match="always trained with a task's text"):
+    with pytest.raises(UserError, match="never with the empty prompt"):
         Simulator(sim.model, guidance=1).reset(frames)
     assert np.array_equal(
         sim.reset(start := sim.starts[0]), (twin := sim.fork()).reset(start.picture, prompt=start.prompt)
@@ -159,6 +174,49 @@ def test_imagining_equals_stepping_forks_and_changes_nothing(sim):
         fork = sim.fork()
         assert_same_pictures(np.concatenate([fork.step(rows) for rows in steps]), future)
     assert np.array_equal(sim.step([0.5, 0, 1]), twin.step(torch.tensor([[0.5, 0, 1]] * 4, requires_grad=True)))
+
+
+def test_rows_play_at_the_datas_rate_however_the_batch_is_cut(sim):
+    rows = np.stack([hand_actions(n, 13) for n in range(3)])
+    expected = np.stack([stepped(sim.fork(), own, np.zeros((0, 24, 32, 3), np.uint8)) for own in rows])
+    sizes = []
+    sim.model.sampler().network.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    assert_same_pictures(sim.imagine(rows=rows, batch_size=2), expected)
+    assert set(sizes) == {1, 2}
+    assert_same_pictures(sim.imagine(rows=rows), expected)
+    with pytest.warns(UserWarning, match=r"holds each of these actions for a step of 4 rows.*imagine\(rows="):
+        held = sim.imagine(rows[:, :2])
+    assert_same_pictures(held, sim.imagine(rows=rows[:, :2].repeat(4, axis=1)))
+
+
+def test_the_default_batch_of_the_full_model_fits_in_memory():
+    with torch.device("meta"):
+        model = WorldModel(WorldTransformer(30, 24, 128, 14336))
+    model.origin = DataMetadata(mode="clip", vae={"time_stride": 4})
+    size = default_batch_size(model, torch.empty(10, 20), 16, 100, 5, torch.bfloat16)
+    # With guidance, each candidate has two copies of the keys and values of 36 frames of 50 tokens.
+    kv_cache = 2 * (2 * 30 * 36 * 50 * 3072 * 2)
+    frames = 16 * 160 * 320 * 1024
+    assert size == 2**33 // (kv_cache + frames) == 3
+    assert default_batch_size(model, torch.empty(44, 80), 16, 100, 5, None) == 1
+    assert default_batch_size(WorldModel(), torch.empty(8, 8), 4, 100, 1, None) == 64
+
+
+def test_the_noise_comes_from_the_cpus_generator_on_the_default_device(demo, monkeypatch):
+    devices = []
+
+    def normal_rows(seeds, size, device):
+        devices.append(device.type)
+        return torch.zeros(len(seeds), size, device=device)
+
+    monkeypatch.setattr(sampling, "normal_rows", normal_rows)
+    monkeypatch.setattr(simulator_module, "default_device", lambda: DEVICE)
+    with pretending():
+        sim = Simulator.from_pretrained(demo / "model")
+        sim.reset(np.zeros((32, 32, 3), np.uint8))
+        sim.step("w")
+    assert sim.model.device == DEVICE
+    assert set(devices) == {"cpu"}
 
 
 def test_a_bounded_window_keeps_a_bounded_state(sim):
@@ -186,6 +244,10 @@ def test_a_bounded_window_keeps_a_bounded_state(sim):
         (lambda sim: sim.step([0, 0, 1], prompt="lift"), "trained without text"),
         (lambda sim: sim.imagine(np.zeros((5, 3))), r"takes \[candidates, steps, 4, 3\]"),
         (lambda sim: sim.imagine(np.zeros((0, 2, 3))), "Give at least one"),
+        (lambda sim: sim.imagine(rows=np.zeros((1, 3, 3))), "Give at least one, of 4 rows"),
+        (lambda sim: sim.imagine(rows=np.zeros((8, 3))), r"takes \[candidates, rows, 3\].*rows\[None\]"),
+        (lambda sim: sim.imagine(rows=np.zeros((1, 8, 2))), "A row has 3 numbers, not 2"),
+        (lambda sim: sim.imagine(), "either rows="),
         (lambda sim: sim.reset(np.zeros((3, 24, 32), np.uint8)), "colour axis comes first"),
         (lambda sim: sim.reset(np.zeros((24, 32, 3))), "is float64"),
         (lambda sim: sim.reset("frame.png"), "is text"),
@@ -216,15 +278,43 @@ def test_degrees_for_radians_get_one_warning(sim):
     ]
 
 
+ARM = np.array([[-90, -100, 15, 35, -90], [90, 10, 100, 100, -20]])
+CENTRED = np.array([[-90] * 5, [90] * 5])
+POSE = np.array([40.0, -30, 60, 50, -45])
+
+
+@pytest.mark.parametrize(
+    ("bounds", "action", "warns"),
+    [
+        (ARM, POSE, False),
+        (ARM, [0, 0, 12, 105, -20], False),
+        (ARM, [180, -30, 60, 50, -45], False),
+        (CENTRED, np.zeros(5), False),
+        (CENTRED, [0.5, 0.5, 0.5, 30, -20], False),
+        (ARM, np.radians(POSE), True),
+        (CENTRED, np.radians(POSE), True),
+        (ARM, [0.4, -0.2, 0.1, -0.5, 0.3], True),
+        (ARM, [60, 40, -30, -45, 50], True),
+        (np.radians(ARM), POSE, True),
+        (np.array([[200, -300], [600, 300]]), [0.4, 0.1], True),
+    ],
+)
+def test_actions_in_other_units_get_a_warning_and_those_near_the_range_get_none(bounds, action, warns, recwarn):
+    origin = DataMetadata(action_low=bounds[0].tolist(), action_high=bounds[1].tolist())
+    reader = ActionReader(Normalizer(InputSpec(3, action_dim=len(action)), {}), origin)
+    reader.read(np.asarray(action, float), (), 4)
+    assert ["in the data set's units" in str(warning.message) for warning in recwarn] == ([True] if warns else [])
+
+
 def test_it_keeps_to_its_device_and_takes_a_dtype(robot_demo, sim):
-    expected = sim.imagine(np.ones((2, 2, 3)))
+    expected = sim.imagine(np.ones((2, 2, 1, 3)))
     with pretending():
         moved = Simulator.from_pretrained(robot_demo / "model", device=DEVICE)
         moved.reset(hand_frame(5, 0))
-        assert_same_pictures(moved.imagine(np.ones((2, 2, 3))), expected)
+        assert_same_pictures(moved.imagine(np.ones((2, 2, 1, 3))), expected)
     coarse = Simulator.from_pretrained(robot_demo / "model", dtype=torch.bfloat16)
     coarse.reset(hand_frame(5, 0))
-    assert 0 < np.abs(coarse.imagine(np.ones((2, 2, 3))).astype(int) - expected).mean() < 2
+    assert 0 < np.abs(coarse.imagine(np.ones((2, 2, 1, 3))).astype(int) - expected).mean() < 2
 
 
 @pytest.mark.gpu
@@ -232,7 +322,7 @@ def test_it_keeps_to_its_device_and_takes_a_dtype(robot_demo, sim):
 def test_it_steps_on_cuda_as_on_the_cpu(robot_demo, sim, dtype):
     cuda = Simulator.from_pretrained(robot_demo / "model", device="cuda", dtype=dtype)
     cuda.reset(hand_frame(5, 0))
-    assert np.abs(cuda.imagine(np.ones((2, 2, 3))).astype(int) - sim.imagine(np.ones((2, 2, 3)))).mean() < 2
+    assert np.abs(cuda.imagine(np.ones((2, 2, 1, 3))).astype(int) - sim.imagine(np.ones((2, 2, 1, 3)))).mean() < 2
 
 
 @pytest.mark.filterwarnings("ignore:.*Box action spaces|.*Box action space maximum")
@@ -247,9 +337,14 @@ def test_the_environment_passes_gymnasiums_check(request, kind):
 def test_the_environment_rewards_truncates_and_spans_the_training_actions(sim):
     env = WorldEnv(sim, [hand_frame(5, 0)], lambda picture, action: picture.mean() + action[0], max_episode_steps=2)
     rows = np.concatenate([hand_actions(episode, 24) for episode in (0, 1, 3, 4)])
-    np.testing.assert_allclose([env.action_space.low, env.action_space.high], [rows.min(0), rows.max(0)])
+    margin = np.float32([0, 0, 1e-3])  # The gripper never moves.
+    np.testing.assert_allclose(
+        [env.action_space.low, env.action_space.high], [rows.min(0) - margin, rows.max(0) + margin]
+    )
     env.reset(seed=0)
     for last in (False, True):
         picture, reward, terminated, truncated, _ = env.step(rows[0])
         assert np.array_equal(picture, sim.step(rows[0])[-1])
         assert (reward, terminated, truncated) == (pytest.approx(picture.mean() + rows[0, 0]), False, last)
+    env.reward = None
+    assert np.array_equal(env.step(rows[:4])[0], sim.step(rows[:4])[-1])
