@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from itertools import compress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 
 from ...lit_models.core.atomic import atomic_write, remove_leftovers
+from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.memory_lm.batch import IGNORED
 from ...lit_models.memory_lm.tokens import Tokenizer
@@ -21,6 +22,15 @@ TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
 
 Document = tuple[Iterable[list[int]], list[int] | None]
 """A document's tokens in chunks, and its labels if it has explicit ones."""
+
+
+class Record(NamedTuple):
+    """A document's place in its file, and either its text in parts, or its token ids and perhaps labels."""
+
+    place: str
+    text: Iterable[str] | None
+    ids: list[int]
+    labels: list[int] | None
 
 
 def corpus_files(path: Path) -> list[Path]:
@@ -52,25 +62,36 @@ def _ids(record: dict[str, Any], key: str, place: str, vocab_size: int) -> list[
     return ids
 
 
+def encoded(
+    parts: Iterable[str], place: object, tokenizer: Tokenizer, vocab_size: int, split_special_tokens: bool = False
+) -> Iterator[list[int]]:
+    for piece in tokenizer.encode_stream(parts, split_special_tokens):
+        if piece and max(piece) >= vocab_size:
+            raise UserError(
+                f"{place} needs the token id {max(piece)}, and the vocabulary is 0 to {vocab_size - 1}. "
+                f"Set --model.network.vocab_size {tokenizer.vocab_size}, which is the tokenizer's."
+            )
+        yield piece
+
+
 def documents(path: Path, tokenizer: Tokenizer, vocab_size: int) -> Iterator[Document]:
-    """Yield a file's documents.
+    """Yield a file's documents, tokenised."""
+    for record in records(path, vocab_size):
+        if record.text is None:
+            yield [record.ids], record.labels
+        else:
+            yield encoded(record.text, record.place, tokenizer, vocab_size), None
+
+
+def records(path: Path, vocab_size: int) -> Iterator[Record]:
+    """Yield a file's documents as the file has them.
 
     A text file is one document. JSON Lines has one per line, with `text`, or `input_ids` and optional `labels`.
     """
-
-    def encoded(parts: Iterable[str], place: object) -> Iterator[list[int]]:
-        for piece in tokenizer.encode_stream(parts):
-            if piece and max(piece) >= vocab_size:
-                raise UserError(
-                    f"{place} needs the token id {max(piece)}, and the vocabulary is 0 to {vocab_size - 1}. "
-                    f"Set --model.network.vocab_size {tokenizer.vocab_size}, which is the tokenizer's."
-                )
-            yield piece
-
     if path.suffix.lower() not in RECORD_SUFFIXES:
         if not any(part.strip() for part in text_parts(path)):
             raise UserError(f"{path} is empty. Remove it, or give a file with text.")
-        yield encoded(text_parts(path), path), None
+        yield Record(str(path), text_parts(path), [], None)
         return
     place, mended = None, 0
     for place, record in iter_records(path):
@@ -84,7 +105,7 @@ def documents(path: Path, tokenizer: Tokenizer, vocab_size: int) -> Iterator[Doc
                 if len(real) != len(ids):
                     raise UserError(f"{place} has {len(ids)} input_ids and a mask of {len(real)}. They must align.")
                 ids, labels = list(compress(ids, real)), labels and list(compress(labels, real))
-            yield [ids], labels
+            yield Record(place, None, ids, labels)
         elif not isinstance(record.get("text"), str):
             fault = "text is not a string" if "text" in record else "has neither text nor input_ids"
             raise UserError(f'{place}: {fault}. A line is {{"text": "…"}} or {{"input_ids": […]}}.')
@@ -93,7 +114,7 @@ def documents(path: Path, tokenizer: Tokenizer, vocab_size: int) -> Iterator[Doc
         else:
             text = record["text"].encode(errors="replace").decode()
             mended += text != record["text"]
-            yield encoded([text], place), None
+            yield Record(place, [text], [], None)
     if mended:
         warn(f"{mended} document(s) of {path} hold half of a character (a lone surrogate), which is read as '?'.")
     if place is None:
@@ -117,8 +138,20 @@ def _write(file: BinaryIO, found: Iterable[Document]) -> None:
     file.write(rows + (len(rows) // 32).to_bytes(8, "little"))
 
 
+def _content(path: Path) -> tuple[bool, str]:
+    """Return all that a file's tokens depend on: whether it holds records, and a hash of its bytes."""
+    require_real_file(path)
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+            if b"\0" in block:  # It is not text, and is about to be refused, however large it is.
+                break
+    return path.suffix.lower() in RECORD_SUFFIXES, digest.hexdigest()
+
+
 class Corpus:
-    """The tokenised documents at `path`. The token file is keyed by the files' sizes and mtimes and the tokenizer.
+    """The tokenised documents at `path`. The token file is keyed by the files' content and the tokenizer.
 
     Attributes:
         lengths: Each document's number of tokens.
@@ -127,8 +160,9 @@ class Corpus:
 
     def __init__(self, path: Path, tokenizer: Tokenizer, vocab_size: int, cache: Path) -> None:
         files = corpus_files(path)
-        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        name = hashlib.sha256(repr((FORMAT_VERSION, stamps, tokenizer.fingerprint(), vocab_size)).encode()).hexdigest()
+        contents = [_content(file) for file in files]
+        key = FORMAT_VERSION, contents, tokenizer.fingerprint(), vocab_size
+        name = hashlib.sha256(repr(key).encode()).hexdigest()
         self.file = cache / f"{name[:32]}.tokens"
         if not self.file.exists():
             cache.mkdir(parents=True, exist_ok=True)
@@ -137,6 +171,8 @@ class Corpus:
                 if not self.file.exists():
                     with atomic_write(self.file) as out:
                         _write(out, (one for file in files for one in documents(file, tokenizer, vocab_size)))
+                        if contents != [_content(file) for file in files]:
+                            raise UserError(f"{path} changed while it was read. Run again once it is complete.")
         self._tokens: np.ndarray | None = None
         count = int(self.tokens[-2:].view("<i8")[0])
         index = np.array(self.tokens[-2 - 8 * count : -2]).view("<i8").reshape(count, 4)

@@ -114,7 +114,9 @@ class InterventionPolicy(PPO):
         max_bad_updates: int = 10,
         init_from: str | Path | None = None,
     ) -> None:
-        super().__init__(network=network, max_bad_updates=max_bad_updates, init_from=init_from)
+        super().__init__(
+            network=network, normalize_observations=False, max_bad_updates=max_bad_updates, init_from=init_from
+        )
         self.save_hyperparameters(ignore=self.network_arguments)
         self.check_options()
         self.check_numbers(shares=("dropout", "binary_threshold"))

@@ -1,8 +1,9 @@
 """A kNN-LM's datastore: an entry for every token read, in reading order, so that it also holds the documents' text."""
 
 import json
-from bisect import bisect_right
-from pathlib import Path
+from bisect import bisect_left, bisect_right
+from collections.abc import Container, Mapping
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from ..core.checkpoint import read_safetensors, require_real_file, write_safetensors
 from ..core.errors import UserError
-from .key_index import KeyIndex
+from .documents import Document, token_digest
+from .key_index import HAS_INDEX, KeyIndex
+from .memory_files import damaged, json_tensor
 from .search import MASKED_SIMILARITY, largest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EXACT_ENTRIES = 2**16
 """Beyond this size an exact search on a CPU costs about as much as running distilgpt2, so an index is used."""
 BLOCK = 2**14
@@ -23,12 +26,14 @@ RESERVED = 2**20
 _FIELDS = {"keys": torch.float16, "tokens": torch.int32, "positions": torch.int32, "log_probs": torch.float16}
 
 
-class Document(NamedTuple):
-    """A stored document. `start` is its first entry. `has_lines` is false for a record, which its name locates."""
+class StoredDocument(NamedTuple):
+    """`start` is the document's first entry, and the rest is as in `Document`. Format 1 has no text and no file id."""
 
     start: int
     name: str
     has_lines: bool
+    text: str | None = None
+    file_id: str = ""
 
 
 class Datastore:
@@ -43,9 +48,14 @@ class Datastore:
     """
 
     def __init__(self, max_tokens: int, exact: bool = False) -> None:
-        self.max_tokens, self.exact, self.size, self.documents = max_tokens, exact, 0, list[Document]()
+        self.max_tokens = max_tokens
+        self.exact = exact
+        self.size = 0
+        self.documents: list[StoredDocument] = []
         self.keys = self.tokens = self.positions = self.log_probs = torch.empty(0)
         self.index: KeyIndex | None = None
+        self._digests: list[str] = []
+        self._numbers: dict[str, int] = {}
 
     def __len__(self) -> int:
         return self.size
@@ -62,8 +72,13 @@ class Datastore:
             setattr(self, name, getattr(self, name)[: self.size].to(device))
         return self
 
-    def begin_document(self, first_token: Tensor, width: int, name: str = "", has_lines: bool = True) -> None:
-        self.documents.append(Document(self.size, name, has_lines))
+    def begin_document(self, first_token: Tensor, width: int, document: Document | None = None) -> None:
+        if document is None:
+            self.documents.append(StoredDocument(self.size, "", True))
+        else:
+            self.documents.append(
+                StoredDocument(self.size, document.name, document.has_lines, document.text, document.file_id)
+            )
         zeros = torch.zeros(1, width, device=first_token.device)
         self.append(zeros, first_token.view(1), zeros[:, 0])
 
@@ -84,19 +99,59 @@ class Datastore:
         self.size = stop
 
     def truncate(self, size: int) -> None:
-        self.size, self.documents = size, [document for document in self.documents if document.start < size]
+        """Drop the documents from entry `size` on."""
+        count = bisect_left(self.documents, size, key=lambda document: document.start)
+        for digest in self._digests[count:]:
+            if self._numbers.get(digest, -1) >= count:
+                del self._numbers[digest]
+        del self.documents[count:], self._digests[count:]
+        self.size = size
         if self.index is not None and len(self.index) > size:
             self.index = None
 
-    def holds(self, name: str, tokens: list[int]) -> bool:
-        """Return whether a document with this name and exactly these tokens is stored."""
-        starts = (document.start for document in self.documents if document.name == name)
-        return any(self.tokens[start : self.document_of(start)[1]].tolist() == tokens for start in starts)
+    def remove(self, digests: Container[str]) -> None:
+        """Drop the documents with these digests, and close the gaps."""
+        kept = torch.zeros(self.size, dtype=torch.bool)
+        documents = []
+        size = 0
+        for number, digest in enumerate(self.digests()):
+            if digest not in digests:
+                entries = self.entries_of(number)
+                kept[entries.start : entries.stop] = True
+                documents.append(self.documents[number]._replace(start=size))
+                size += len(entries)
+        sources = kept.nonzero().flatten().to(self.keys.device)
+        for name in _FIELDS:
+            field = getattr(self, name)
+            for start in range(0, size, BLOCK):  # A block at a time, so that the keys are never held twice.
+                block = sources[start : start + BLOCK]
+                field[start : start + len(block)] = field[block]
+        self.truncate(0)
+        self.size = size
+        self.documents = documents
 
-    def document_of(self, entry: int) -> tuple[Document, int]:
+    def digests(self) -> list[str]:
+        """Return the digest of each document's tokens. Each is computed once."""
+        for number in range(len(self._digests), len(self.documents)):
+            entries = self.entries_of(number)
+            digest = token_digest(self.tokens[entries.start : entries.stop].cpu().numpy())
+            self._digests.append(digest)
+            self._numbers.setdefault(digest, number)
+        return self._digests
+
+    def numbers(self) -> Mapping[str, int]:
+        """Map the digest of each document's tokens to its place in `documents`."""
+        self.digests()
+        return self._numbers
+
+    def entries_of(self, number: int) -> range:
+        is_last = number == len(self.documents) - 1
+        return range(self.documents[number].start, self.size if is_last else self.documents[number + 1].start)
+
+    def document_of(self, entry: int) -> tuple[StoredDocument, int]:
         """Return the document that holds an entry, and the index one past that document's last entry."""
-        number = bisect_right(self.documents, entry, key=lambda document: document.start)
-        return self.documents[number - 1], self.documents[number].start if self.documents[number:] else self.size
+        number = bisect_right(self.documents, entry, key=lambda document: document.start) - 1
+        return self.documents[number], self.entries_of(number).stop
 
     def search(self, queries: Tensor, count: int, visible: int, causal: bool = False) -> tuple[Tensor, Tensor]:
         """Return the cosines and indices [n,K] of the nearest keys. A missing neighbour has a cosine below -1.
@@ -105,7 +160,7 @@ class Datastore:
         """
         found, first, stop = [], 0, visible + causal * (len(queries) - 1)
         # Skip the index for single queries: building it takes longer than generating a text without it.
-        if queries.is_cpu and len(queries) > 1 and not self.exact and visible > EXACT_ENTRIES:
+        if HAS_INDEX and queries.is_cpu and len(queries) > 1 and not self.exact and visible > EXACT_ENTRIES:
             self.index = KeyIndex.covering(self.keys[:visible], self.index)
             found, first = [self.index.search(queries, self.keys, count)], len(self.index)
         for start in range(first, stop, BLOCK):
@@ -124,38 +179,39 @@ class Datastore:
     def save(self, path: Path, weights: Tensor) -> None:
         """Write the datastore. `weights` is a hash of the model weights that produced the keys."""
         tensors = {name: getattr(self, name)[: self.size].cpu() for name in _FIELDS}
-        documents = torch.frombuffer(bytearray(json.dumps(self.documents).encode()), dtype=torch.uint8)
+        documents = json_tensor([document._replace(name=_shareable(document.name)) for document in self.documents])
         header = {"datastore_version": torch.tensor(FORMAT_VERSION), "weights": weights, "documents": documents}
         write_safetensors(path, tensors | header, copy=False)
 
     def load(self, path: Path, weights: Tensor, vocab_size: int) -> None:
-        """Read what `save` wrote. The index is built again when it is needed."""
+        """Read what `save` wrote into this empty datastore. The index is built again when it is needed."""
         require_real_file(path)
-        damaged = UserError(
-            f"{path} is not a memory that --save-memory wrote, or is damaged. Documents go to --remember."
-        )
         try:
             saved = read_safetensors(path)
         except UserError as error:
-            raise damaged from error
+            raise damaged(path) from error
         if "slots" in saved:
             raise UserError(f"{path} is the memory of a MemoryLM. Give the checkpoint that it was made with.")
         if int(saved.get("datastore_version", 0)) > FORMAT_VERSION:
             raise UserError(f"{path} has a format that is newer than this litloom. Upgrade it.")
         if not {"weights", "documents", *_FIELDS} <= saved.keys():
-            raise damaged
+            raise damaged(path)
         if not torch.equal(saved["weights"], weights):
             raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
         size, tokens = len(saved["tokens"]), saved["tokens"]
         try:
-            documents = [Document(*values) for values in json.loads(saved["documents"].numpy().tobytes())]
+            documents = [StoredDocument(*values) for values in json.loads(saved["documents"].numpy().tobytes())]
         except (ValueError, TypeError) as error:
-            raise damaged from error
+            raise damaged(path) from error
         starts = (saved["positions"] == 0).nonzero().flatten().tolist()
         sound = all(len(saved[name]) == size for name in _FIELDS) and ((tokens >= 0) & (tokens < vocab_size)).all()
         if not sound or starts != [document.start for document in documents]:
-            raise damaged
-        self.size, self.documents, self.index, self.max_tokens = size, documents, None, max(size, self.max_tokens)
+            raise damaged(path)
+        if size == 0:  # Keys that were never written have no width yet.
+            return
+        self.size = size
+        self.documents = documents
+        self.max_tokens = max(size, self.max_tokens)
         for name, dtype in _FIELDS.items():
             room = min(self.max_tokens, max(size, RESERVED))
             setattr(self, name, torch.empty(room, *saved.pop(name).shape[1:], dtype=dtype))
@@ -164,3 +220,8 @@ class Datastore:
                 with safe_open(path, "pt") as file:
                     block = file.get_slice(name)[start : min(start + BLOCK, size)]
                     getattr(self, name)[start : start + len(block)] = block
+
+
+def _shareable(name: str) -> str:
+    """Shorten an absolute path to its last part, since the folders may give the user's name."""
+    return PurePath(name).name if PurePath(name).is_absolute() else name

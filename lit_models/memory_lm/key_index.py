@@ -1,6 +1,7 @@
 """Approximate search on a CPU, through faiss (Douze et al., 2024, arXiv 2401.08281)."""
 
 import math
+import sys
 from typing import Any, Self
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from .search import MASKED_SIMILARITY
 
+HAS_INDEX = sys.platform != "darwin"
+"""On macOS faiss brings a second OpenMP runtime, which is reported to crash beside torch's, so it is never imported."""
 PROBES, CANDIDATES, DIMENSIONS_A_CODE = 32, 1.5, 4
 """faiss's `nprobe`, the candidates fetched for each requested neighbour, and the dimensions in each 4-bit PQ code."""
 TRAINING_KEYS_A_CLUSTER, RETRAINING_GROWTH, FEWEST_ADDED = 24, 3, 2048

@@ -17,8 +17,10 @@ from ..core.precision import no_autocast
 from ..core.schedules import Schedule
 from .batch import IGNORED, TextBatch, prepare_batch
 from .datastore import Datastore
+from .documents import Document, outdated, unread, warn_of_replacing
 from .frozen_lm import FrozenLM
 from .generation import Sampling
+from .healing import heal, read_prompt
 from .huggingface import logits_processors
 from .interpolation import Interpolation, Neighbors, averaged_gain
 from .knn_reading import DocumentReader, next_distributions
@@ -117,7 +119,7 @@ class KNNLM(TrainingModule):
         number_lines: bool = True,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        """Read texts, or token ids, into `memory`.
+        """Read texts, or token ids, into `memory`. One that it holds already is not read again.
 
         Args:
             documents: The texts or token ids. If together they would exceed `max_tokens`, none is read.
@@ -125,17 +127,47 @@ class KNNLM(TrainingModule):
             number_lines: Whether `generate_with_sources` also reports line numbers.
             progress: A callback that receives the number of tokens read since its last call.
         """
-        texts = [self.tokenizer.checked(text, "document", 2, self.network.vocab_size) for text in documents]
+        if names is None:
+            names = [f"document {len(self.memory.documents) + 1 + n}" for n in range(len(documents))]
+        if isinstance(names, str) or len(names) != len(documents):
+            raise UserError(f"names must be a list of {len(documents)}, one for each document.")
+        checked = []
+        for content, name in zip(documents, names, strict=True):
+            checked.append(Document.of(content, str(name), self.tokenizer, self.network.vocab_size))
+            checked[-1].has_lines = number_lines
+        self.read_documents(self.make_room(checked), progress)
+
+    def make_room(self, documents: Sequence[Document]) -> list[Document]:
+        """Drop what these documents replace, and return those that are still to be read. A refusal changes nothing."""
         store = self.memory
-        names = [f"document {len(store.documents) + 1 + n}" for n in range(len(texts))] if names is None else names
-        if isinstance(names, str) or len(names) != len(texts):
-            raise UserError(f"names must be a list of {len(texts)}, one for each document.")
-        store.require_room(sum(map(len, texts)))
-        for text, name in zip(texts, names, strict=True):
-            tokens = torch.tensor(text, device=self.device)
-            for piece in DocumentReader(self.network, store, tokens[0], str(name), number_lines).read(tokens[1:]):
-                if progress is not None:
-                    progress(len(piece.log_probs))
+        new = unread(documents, store.numbers())
+        old = outdated(documents, zip(store.digests(), (held.file_id for held in store.documents), strict=True))
+        freed = sum(len(store.entries_of(store.numbers()[digest])) for digest in old)
+        store.require_room(sum(len(document.tokens) for document in new) - freed)
+        warn_of_replacing(len(old))
+        if old:
+            store.remove(old)
+        for document in reversed(documents):  # A record may be on another line now, or its file in another folder.
+            number = store.numbers().get(document.digest)
+            if number is not None and document.file_id:
+                held = store.documents[number]
+                if held.file_id == document.file_id or held.name == document.name:
+                    store.documents[number] = held._replace(name=document.name, file_id=document.file_id)
+        return new
+
+    def read_documents(self, documents: Sequence[Document], progress: Callable[[int], None] | None = None) -> None:
+        """Read what `make_room` returned."""
+        for document in documents:
+            store = self.memory
+            size = len(store)
+            tokens = torch.tensor(document.tokens, device=self.device)
+            try:
+                for piece in DocumentReader(self.network, store, tokens[0], document).read(tokens[1:]):
+                    if progress is not None:
+                        progress(len(piece.log_probs))
+            except BaseException:  # After an interruption, reading the document again must not double its beginning.
+                store.truncate(size)
+                raise
 
     def generate(
         self, prompt: str, max_new_tokens: int = 40, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
@@ -151,23 +183,32 @@ class KNNLM(TrainingModule):
 
     @torch.no_grad()
     def _generate(self, prompt: str, sampling: Sampling, cite: bool) -> tuple[str, list[Source]]:
-        network, store, hp = self.network, self.memory, self.options
-        tokens, size, votes = self.tokenizer.checked(prompt, "prompt", 1, network.vocab_size), len(store), []
-        given, limit, latest = len(tokens), store.max_tokens, list[tuple[Neighbors, Tensor, Tensor]]()
+        network = self.network
+        store = self.memory
+        spelled = self.tokenizer.special_tokens_in(prompt) if isinstance(prompt, str) else ()
+        is_quotation = any(token in (held.text or "") for token in spelled for held in store.documents)
+        given, endings = read_prompt(prompt, self.tokenizer, network.vocab_size, len(store) > 0, is_quotation)
+        latest: list[tuple[Neighbors, Tensor, Tensor]] = []
 
-        def next_logits() -> Iterator[Tensor]:
-            for log_probs, neighbors in next_distributions(network, store, tokens, hp.top_k, self.device):
+        def next_logits(tokens: list[int]) -> Iterator[Tensor]:
+            for log_probs, neighbors in next_distributions(network, store, tokens, self.options.top_k, self.device):
                 if neighbors is not None:
-                    log_probs, shares = self.interpolation.mix(log_probs, neighbors, hp.mixture)
+                    log_probs, shares = self.interpolation.mix(log_probs, neighbors, self.options.mixture)
                     latest[:] = [(neighbors, shares[0], log_probs[0])]
                 yield log_probs[0, : self.tokenizer.vocab_size]
 
-        processors = logits_processors(network.backbone, given, self.device)
+        processors = logits_processors(network.backbone, len(given), self.device)
+        size = len(store)
+        limit = store.max_tokens
+        votes = []
         try:
-            if given > network.context:  # A long prompt's start goes into the datastore, even if that is full.
-                store.max_tokens = max(limit, size + min(given, limit))
-                self.remember(tokens[: -network.context // 2], names=["the prompt"])
-            for token in sampling.extend(tokens, next_logits(), processors, network.end_tokens):
+            if len(given) > network.context:  # A long prompt's start goes into the datastore, even if that is full.
+                store.max_tokens = max(limit, size + min(len(given), limit))
+                beginning = given[: -network.context // 2]
+                store.require_room(len(beginning))
+                self.read_documents([Document(beginning, None, "the prompt")])
+            tokens, first = heal(given, endings, lambda head: next(next_logits(head)), processors, sampling)
+            for token in sampling.extend(tokens, next_logits(tokens), processors, network.end_tokens, first):
                 for neighbors, shares, log_probs in latest if cite else ():
                     own = shares * (neighbors.tokens[0] == token) / log_probs[token].exp()
                     voters = own >= SMALLEST_SHARE

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.precision import no_autocast
 from .datastore import Datastore
+from .documents import Document
 from .frozen_lm import FrozenLM
 from .interpolation import Neighbors, describe
 from .sliding_window import SlidingWindow
@@ -24,11 +25,11 @@ class DocumentReader:
     """Writes a datastore entry for each token of a document. A token's neighbours come only from earlier entries."""
 
     def __init__(
-        self, network: FrozenLM, store: Datastore, first_token: Tensor, name: str = "", lines: bool = True
+        self, network: FrozenLM, store: Datastore, first_token: Tensor, document: Document | None = None
     ) -> None:
         self.network, self.store, self.window = network, store, SlidingWindow(network.context, first_token)
         self.first_entry = len(store)
-        store.begin_document(first_token, network.width, name, lines)
+        store.begin_document(first_token, network.width, document)
 
     @torch.no_grad()
     def read(self, tokens: Tensor, top_k: int = 0) -> Iterator[Predictions]:
@@ -54,8 +55,10 @@ def next_distributions(
     window = SlidingWindow(network.context, torch.tensor(tokens[0], device=device))
     while True:
         new = torch.tensor(tokens[len(window.tokens) :], dtype=torch.long, device=device)
-        for piece in window.extend(new, look_ahead=True):
-            keys, logits = network(piece, all_logits=False)
+        pieces = list(window.extend(new, look_ahead=True))
+        for piece in pieces:
+            if piece.cache is pieces[-1].cache:  # Earlier windows have no effect on the last one.
+                keys, logits = network(piece, all_logits=False)
         with no_autocast(device):
             log_probs, neighbors = logits.float().log_softmax(dim=-1), None
             if len(store):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..core.ranks import gather_rows
 from .consolidation import merge_targets
 from .entries import EMPTY, Entries, MemorySettings, broadcastable_to
+from .search import GROUP
 
 EMPTY_LOGIT = -20.0
 ACTIVE_SHARE = 0.1
@@ -58,6 +59,15 @@ class LongTermMemory(nn.Module):
 
     def active_count(self) -> Tensor:
         return (self.memory_importance.sigmoid() > ACTIVE_SHARE).sum()
+
+    def copy_with_room(self, count: int) -> "LongTermMemory":
+        """Return a copy that has at least `count` empty slots."""
+        needed = int(self.occupied.sum()) + count
+        slots = len(self.credit) if needed <= len(self.credit) else -(-needed // GROUP) * GROUP
+        bank = LongTermMemory(slots, self.memory_keys.shape[1], self.settings).to(self.credit.device)
+        for name, buffer in self.named_buffers():
+            bank.get_buffer(name)[: len(buffer)] = buffer
+        return bank
 
     def discard(self) -> None:
         """Discard the entries and the credit that were queued since the last commit."""

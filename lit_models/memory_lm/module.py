@@ -18,6 +18,7 @@ from ..core.ranks import gather_rows, several_ranks
 from ..core.schedules import Schedule
 from ..core.update import Update, mean_over_ranks
 from .batch import TextBatch, labelled, prepare_batch
+from .documents import Document
 from .entries import Entries, MemorySettings
 from .evaluation import Evaluator
 from .generation import Sampling
@@ -53,8 +54,9 @@ class MemoryLM(TrainingModule):
         max_memory_age: If training changes the weights that produce the keys, entries expire after this many updates.
         memory_consolidation_interval: Updates between two runs of the `MemoryConsolidation` callback.
         merge_similarity: Two entries of the same token and document merge if their keys' cosine is at least this.
-        consolidate_when_full: Outside training, consolidate a full bank each time a quarter of it has been rewritten.
-        reading_slots: The size of the banks that `test` and `remember` fill. By default the size of the training banks.
+        consolidate_when_full: In evaluation, consolidate a full bank each time a quarter of it has been rewritten.
+        reading_slots: The size of the banks that `test` and `remember` fill. By default `test`'s are the size of the
+            training banks, and `remember`'s grow as they need to, up to 4 GiB.
         shuffle_control: Whether `test` also scores a baseline with shuffled values, which no longer match their keys.
         memory_sample_ratio: The fraction of a batch that comes from the replay buffer. These rows are added to the new
             ones.
@@ -170,9 +172,24 @@ class MemoryLM(TrainingModule):
         return self.reader.memory
 
     def remember(self, *documents: str | Sequence[int], progress: Callable[[int], None] | None = None) -> None:
-        """Read texts or token ids into `memory`, a window at a time. `progress` gets each window's token count."""
+        """Read texts or token ids into `memory`, a window at a time. `progress` gets each window's token count.
+
+        Nothing is evicted: if together they do not fit, none is read. One that is in `memory` is not read again.
+        """
+        checked = [
+            Document.of(content, f"document {number}", self.tokenizer, self.network.vocab_size)
+            for number, content in enumerate(documents, 1)
+        ]
+        self.read_documents(self.make_room(checked), progress)
+
+    def make_room(self, documents: Sequence[Document]) -> list[Document]:
+        """Drop what these documents replace, and return those that are still to be read. A refusal changes nothing."""
         self.load_pending_weights()
-        self.reader.remember(documents, progress)
+        return self.reader.make_room(documents)
+
+    def read_documents(self, documents: Sequence[Document], progress: Callable[[int], None] | None = None) -> None:
+        """Read what `make_room` returned."""
+        self.reader.read_documents(documents, progress)
 
     def generate(
         self,
@@ -186,6 +203,7 @@ class MemoryLM(TrainingModule):
 
         Args:
             prompt: Text of any length. The part that does not fit the window is read into a temporary copy of `memory`.
+                It may end with a space or in the middle of a word.
             max_new_tokens: Generation stops after this many tokens, or at the model's end-of-text token.
             temperature: The sampling temperature. 0 is greedy decoding.
             top_k: If given, sample only among this many of the likeliest tokens.

@@ -1,10 +1,10 @@
 """Inference with a trained `MemoryLM`: reading documents into memory banks, saving the banks, and generating."""
 
-import copy
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +18,26 @@ from ..core.checkpoint import (
     require_real_file,
     write_safetensors,
 )
-from ..core.errors import UserError, warn
+from ..core.errors import UserError
+from .documents import Document, outdated, unread, warn_of_replacing
 from .generation import Sampling
+from .healing import heal, read_prompt
 from .long_term import LongTermMemory
-from .memory_files import memory_path, weights_digest
+from .memory_files import damaged, json_tensor, memory_path, weights_digest
 from .network import MemoryNetwork, Output
 from .tokens import Tokenizer
 
-MEMORY_FORMAT_VERSION = 1
+MEMORY_FORMAT_VERSION = 2
+MAX_BYTES = 2**32
+"""Without `reading_slots`, the banks grow until their keys and values take this much."""
+
+
+class Remembered(NamedTuple):
+    """A document in the banks: the id that its entries have, its `file_id`, and the special tokens that it spells."""
+
+    number: int
+    file_id: str
+    special_tokens: list[str]
 
 
 class Reader:
@@ -37,6 +49,8 @@ class Reader:
     def __init__(self, network: MemoryNetwork, tokenizer: Tokenizer, options: Any) -> None:
         self.network, self.tokenizer, self.options = network, tokenizer, options
         self._remembered: list[LongTermMemory] | None = None
+        self._documents: dict[str, Remembered] = {}
+        """The documents that were read, by their digests."""
 
     @property
     def device(self) -> torch.device:
@@ -49,6 +63,7 @@ class Reader:
 
     def forget(self) -> None:
         self._remembered = None
+        self._documents = {}
 
     def read_window(self, input_ids: Tensor, **arguments: Any) -> Output:
         """Score a document's next window against the banks in use, and then write it to them."""
@@ -62,26 +77,60 @@ class Reader:
             bank.commit()
         return output
 
-    def remember(self, documents: Sequence[str | Sequence[int]], progress: Callable[[int], None] | None) -> None:
-        texts, window = [self._tokens(document, "document", fewest=2) for document in documents], self.network.window
-        room, total = int((~self.memory[0].occupied).sum()), sum(len(tokens) - 1 for tokens in texts)
-        if total > room:
-            warn(
-                f"The memory has room for {room:,} of these {total:,} tokens, so entries will be merged or evicted. "
-                f"To keep them all, set reading_slots (--slots) to {len(self.memory[0].credit) - room + total:,}."
+    def make_room(self, documents: Sequence[Document]) -> list[Document]:
+        """Drop what these documents replace, enlarge the banks, and return the documents that are still to be read."""
+        new = unread(documents, self._documents)
+        old = outdated(documents, ((digest, held.file_id) for digest, held in self._documents.items()))
+        numbers = torch.tensor([self._documents[digest].number for digest in old], dtype=torch.long)
+        banks = self.memory
+        freed = [torch.isin(bank.memory_documents, numbers.to(self.device)) for bank in banks]
+        kept = max(int((bank.occupied & ~slots).sum()) for bank, slots in zip(banks, freed, strict=True))
+        added = sum(len(document.tokens) - 1 for document in new)
+        self.require_room(kept + added)
+        warn_of_replacing(len(old))
+        for digest in old:
+            del self._documents[digest]
+        for bank, slots in zip(banks, freed, strict=True):
+            bank.free(slots)
+        if kept + added > len(banks[0].credit):
+            self._remembered = [bank.copy_with_room(kept + added - int(bank.occupied.sum())) for bank in banks]
+        return new
+
+    def require_room(self, entries: int) -> None:
+        bytes_a_slot = sum(bank.memory_keys[0].nbytes + bank.memory_values[0].nbytes for bank in self.network.banks)
+        limit = self.options.reading_slots or max(MAX_BYTES // bytes_a_slot, len(self.memory[0].credit))
+        if entries > limit:
+            raise UserError(
+                f"The memory would hold at least {entries:,} tokens, and its limit is {limit:,}. Read less, or raise "
+                f"the limit: --slots for `generate`, and otherwise reading_slots. A token takes {bytes_a_slot:,} bytes."
             )
+
+    def read_documents(self, documents: Sequence[Document], progress: Callable[[int], None] | None) -> None:
+        """Read what `make_room` returned."""
         with self._using_memory():
-            for tokens in texts:
-                document = self._new_document()
-                done = 0
-                while done < len(tokens) - 1:
-                    # Overlap the windows, because a key computed with no preceding text would match no prompt.
-                    start = max(0, done - window // 4)
-                    self._read(tokens, start, window, document, context=done - start)
-                    reached = min(start + window, len(tokens)) - 1
-                    if progress is not None:
-                        progress(reached - done)
-                    done = reached
+            for document in documents:
+                number = self._new_document()
+                try:
+                    self._read_whole(document.tokens, number, progress)
+                except BaseException:  # After an interruption, reading it again must not double its beginning.
+                    for bank in self.network.banks:
+                        bank.discard()
+                        bank.free(bank.memory_documents == number)
+                    raise
+                spelled = sorted(self.tokenizer.special_tokens_in(document.text or ""))
+                self._documents[document.digest] = Remembered(int(number), document.file_id, spelled)
+
+    def _read_whole(self, tokens: Sequence[int], document: Tensor, progress: Callable[[int], None] | None) -> None:
+        window = self.network.window
+        done = 0
+        while done < len(tokens) - 1:
+            # Overlap the windows, because a key computed with no preceding text would match no prompt.
+            start = max(0, done - window // 4)
+            self._read(tokens, start, window, document, context=done - start)
+            reached = min(start + window, len(tokens)) - 1
+            if progress is not None:
+                progress(reached - done)
+            done = reached
 
     def _new_document(self) -> Tensor:
         return self.network.banks[0].memory_documents.max()[None] + 1
@@ -89,14 +138,27 @@ class Reader:
     def _read(self, tokens: Sequence[int], start: int, length: int, document: Tensor, context: int = 0) -> None:
         ids = torch.tensor([tokens[start : start + length]], device=self.device)
         place = {"document": document, "start": torch.full_like(document, start)}
-        self.read_window(ids, context=context, hide=False, return_logits=False, **place)
+        self.network(
+            ids, store_long_term=True, in_order=True, context=context, hide=False, return_logits=False, **place
+        )
+        for bank in self.network.banks:
+            bank.commit()
 
     def generate(self, prompt: str, sampling: Sampling) -> str:
-        tokens = self._tokens(prompt, "prompt", fewest=1)
-        given, processors = len(tokens), self.network.logits_processors(len(tokens), self.device)
+        spelled = self.tokenizer.special_tokens_in(prompt) if isinstance(prompt, str) else ()
+        is_quotation = any(token in held.special_tokens for token in spelled for held in self._documents.values())
+        has_memory = bool(self.memory[-1].occupied.any())
+        given, endings = read_prompt(prompt, self.tokenizer, self.network.vocab_size, has_memory, is_quotation)
+        processors = self.network.logits_processors(len(given), self.device)
+
+        def logits_after(head: list[int]) -> Tensor:
+            with self._using_memory():
+                return next(self.next_logits(head))[: self.tokenizer.vocab_size]
+
+        tokens, first = heal(given, endings, logits_after, processors, sampling)
         with self._using_memory():
             logits = (values[: self.tokenizer.vocab_size] for values in self.next_logits(tokens))
-            list(sampling.extend(tokens, logits, processors, self.network.end_tokens))
+            list(sampling.extend(tokens, logits, processors, self.network.end_tokens, first))
         return self.tokenizer.decode_after(tokens, given)
 
     def next_logits(self, tokens: list[int]) -> Iterator[Tensor]:
@@ -107,9 +169,10 @@ class Reader:
         window, document = self.network.window, self._new_document()
         start, fed, cache = 0, 0, dict[Any, Any]()
         while True:
+            if len(tokens) - start > window:
+                for layer in self.network.layers:
+                    layer.long_term_memory = layer.long_term_memory.copy_with_room(len(tokens) - start)
             while len(tokens) - start > window:
-                for layer in self.network.layers if start == 0 else ():
-                    layer.long_term_memory = copy.deepcopy(layer.long_term_memory)
                 self._read(tokens, start, window // 2 + 1, document)
                 start = fed = start + window // 2
                 cache = {}
@@ -126,9 +189,6 @@ class Reader:
         finally:
             self.network.train(training)
 
-    def _tokens(self, text: str | Sequence[int], what: str, fewest: int) -> list[int]:
-        return self.tokenizer.checked(text, what, fewest, self.network.vocab_size)
-
     def save_memory(self, path: str | Path) -> None:
         path, banks = memory_path(path), self.memory
         used = max(
@@ -139,6 +199,7 @@ class Reader:
         tensors = {key: (t if key.endswith("clock") else t[:used]).cpu().clone() for key, t in state.items()}
         header = {"format_version": torch.tensor(MEMORY_FORMAT_VERSION), "weights": weights_digest(self.network)}
         header["slots"] = torch.tensor(len(banks[0].credit))
+        header["documents"] = json_tensor(self._documents)
         write_safetensors(path, tensors | header)
 
     def load_memory(self, path: str | Path) -> None:
@@ -151,6 +212,11 @@ class Reader:
         saved = len(tensors["0.credit"])
         slots = self.options.reading_slots or int(tensors.get("slots", saved))
         tensors.pop("slots", None)
+        try:  # A checkpoint lists no documents, and nor does format 1.
+            listed = json.loads(tensors.pop("documents", json_tensor({})).numpy().tobytes())
+            documents = {digest: Remembered(*values) for digest, values in listed.items()}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise damaged(path) from error
         if slots < saved:
             raise UserError(
                 f"{path} uses {saved:,} slots, so it does not fit {slots:,}. Raise reading_slots (--slots)."
@@ -158,6 +224,7 @@ class Reader:
         loaded = nn.ModuleList(self.network.empty_banks(saved))
         check_tensors(tensors, loaded.state_dict(), path, "Use another copy.")
         self._remembered = self.network.empty_banks(slots)
+        self._documents = documents
         for key, buffer in nn.ModuleList(self._remembered).state_dict().items():
             buffer[: len(tensors[key])] = tensors[key]
 
@@ -183,7 +250,7 @@ def _from_file(network: MemoryNetwork, path: Path) -> tuple[dict[str, Tensor], b
     if "datastore_version" in tensors:
         raise UserError(f"{path} is the memory of a KNNLM. Give the model that it was made with.")
     if not {"format_version", "weights", "slots", "0.credit"} <= tensors.keys():
-        raise UserError(f"{path} is not a memory that --save-memory wrote, or is damaged. Documents go to --remember.")
+        raise damaged(path)
     if (version := int(tensors.pop("format_version"))) > MEMORY_FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, which is newer than this litloom. Upgrade it.")
     same = torch.equal(tensors.pop("weights"), weights_digest(network))

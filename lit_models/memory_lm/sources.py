@@ -18,7 +18,7 @@ class Source(NamedTuple):
     Attributes:
         name: The name of the passage's document.
         line: The line of the passage's first contributing token, from 1. None if the name already locates it.
-        text: The passage, from a few words before that token.
+        text: The passage as the document has it, from a few words before that token.
         votes: The passage's share of each generated token's probability, summed. 3 means about three tokens' worth.
     """
 
@@ -34,16 +34,38 @@ def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[in
     for step, shares in enumerate(votes):
         for entry, share in shares.items():
             passages[store.document_of(entry)[0].start, entry - step][entry] = share
-    sources: dict[tuple[str, int], Source] = {}
+    sources: dict[tuple[int, int], Source] = {}
     most = max((sum(shares.values()) for shares in passages.values()), default=0)
     for shares in sorted(passages.values(), key=lambda shares: -sum(shares.values())):
         if len(sources) == MOST_SOURCES or (total := sum(shares.values())) < max(LEAST_VOTES, most / 5):
             break
-        first, last = min(shares), max(shares)
-        document = store.document_of(first)[0]
-        before, voted = (store.tokens[a:b].tolist() for a, b in ((document.start, first), (first, last + 1)))
-        text, lines = tokenizer.decode(before[-LEAD_TOKENS:] + voted), tokenizer.decode(before).count("\n")
-        lines += (words := tokenizer.decode(voted)).removesuffix(words.lstrip()).count("\n") * bool(words.strip())
-        source = Source(document.name, 1 + lines if document.has_lines else None, " ".join(text.split()), total)
-        sources.setdefault((document.name, lines), source)
+        document, end = store.document_of(min(shares))
+        voted = range(min(shares) - document.start, max(shares) + 1 - document.start)
+        if document.text is None:
+            text, begins, votes_from, ends = _decoded(tokenizer, store.tokens[document.start : end].tolist(), voted)
+        else:
+            text, begins, votes_from, ends = _located(tokenizer, document.text, voted)
+        if words := text[votes_from:ends].lstrip():
+            votes_from = ends - len(words)
+        line = 1 + text.count("\n", 0, votes_from)
+        source = Source(document.name, line if document.has_lines else None, text[begins:ends].strip(), total)
+        sources.setdefault((document.start, line), source)
     return list(sources.values())
+
+
+def _located(tokenizer: Tokenizer, text: str, voted: range) -> tuple[str, int, int, int]:
+    """Return the text, and where in it the quotation begins, the `voted` tokens begin, and both end."""
+    offsets = tokenizer.offsets(text, max(0, voted.start - LEAD_TOKENS), voted.stop)
+    return text, offsets[0][0], offsets[-len(voted)][0], offsets[-1][1]
+
+
+def _decoded(tokenizer: Tokenizer, tokens: list[int], voted: range) -> tuple[str, int, int, int]:
+    """Like `_located`, for a document of which only the tokens are known. A token may hold part of a character."""
+    first = len(tokenizer.prefix) if tokens[: len(tokenizer.prefix)] == tokenizer.prefix else 0
+
+    def text_before(token: int) -> str:
+        return tokenizer.decode(tokens[first : max(first, token)], skip_special_tokens=False)
+
+    begins = len(text_before(voted.start - LEAD_TOKENS).rstrip("\ufffd"))
+    votes_from = len(text_before(voted.start).rstrip("\ufffd"))
+    return text_before(len(tokens)), begins, votes_from, len(text_before(voted.stop))

@@ -79,13 +79,6 @@ def test_other_data_replaces_the_runs_and_a_part_of_it_is_not_scored_in_silence(
     assert "give it as --data.test_path" in capsys.readouterr().err
 
 
-def test_a_document_that_overfills_the_memory_gets_one_warning():
-    model = small_model()
-    with pytest.warns(UserWarning, match="room for 64 of these 198 tokens") as caught:
-        model.remember("a" * 100, "b" * 100)
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize("kind", ["scratch", "gpt2", "llama"])
 def test_cached_generation_equals_whole_passes_and_leaves_the_memory_alone(kind):
     model = small_model(kind)

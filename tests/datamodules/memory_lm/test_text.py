@@ -81,8 +81,9 @@ def test_a_file_is_tokenised_once_until_it_changes_and_is_never_pickled(monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(corpus, "documents", None)
         assert read("a.txt")[0][0] == [120] * 100_000
+    before = Path("a.txt").stat()
     Path("a.txt").write_text("y" * 100_000)
-    os.utime("a.txt", (0, 0))
+    os.utime("a.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert read("a.txt")[0][0][0] == 121
 
 

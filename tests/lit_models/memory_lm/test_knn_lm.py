@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,15 @@ def test_search_and_match_lengths_equal_plain_loops(seed, monkeypatch):
             assert length == min([*same, False].index(False), LONGEST_MATCH)
 
 
+def test_where_there_is_no_index_the_search_is_exact(monkeypatch):
+    monkeypatch.setattr(datastore, "EXACT_ENTRIES", 50)
+    monkeypatch.setattr(datastore, "HAS_INDEX", False)
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    keys = F.normalize(torch.randn(200, 8))
+    assert filled(keys, [200]).search(keys[1:], 1, 200)[1].flatten().tolist() == list(range(1, 200))
+
+
+@pytest.mark.skipif(not datastore.HAS_INDEX, reason="faiss is not used on macOS")
 def test_the_index_finds_most_of_the_nearest_and_none_that_is_hidden(monkeypatch):
     monkeypatch.setattr(datastore, "EXACT_ENTRIES", 500)
     keys = F.normalize(torch.randn(40, 32).repeat(100, 1) + 0.5 * torch.randn(4000, 32))
@@ -183,7 +193,7 @@ def test_generate_needs_no_training_and_names_the_file_and_the_line(capsys, refu
     assert answer("The")[-1] == "This draws on no remembered passage. Quote eight or more of the text's words."
 
     assert litloom(*command, *more) == 0
-    assert "b.jsonl, line 3 is in the memory already" in capsys.readouterr().err
+    assert "2 documents, such as b.jsonl, line 1, are in the memory already" in capsys.readouterr().err
     untrained = "--config", "memory_lm/book", "--model.network.model_name", "./hub", "--data.test_path", "a.txt"
     assert litloom("test", *untrained) == 0
 
