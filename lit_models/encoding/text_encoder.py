@@ -22,7 +22,10 @@ from ..core.pretrained import is_hub_name, locate, model_kind, read_weights, rec
 UMT5_TOKENIZER = "google/umt5-xxl"
 MAX_TOKENS = 4096
 PADDED_TOKENS = 64
-"""Without a limit, embeddings are padded to the longest text, and at least to this many tokens."""
+"""Without a limit, embeddings are padded to at least this many tokens, and past the longest text.
+
+A row without padding is thus the mark of a text that may have been cut.
+"""
 _ENCODERS = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight")
 _ORIGINAL_NAMES = {
@@ -97,7 +100,7 @@ class TextEncoder(LightningModule):
                     f"The text that begins {text[:60]!r} has more than {MAX_TOKENS} tokens, which is the limit. "
                     "Shorten it, or have it cut with max_text_tokens (--max-text-tokens)."
                 )
-            longest = max(longest, count)
+            longest = max(longest, count + 1)
         return longest
 
     @torch.no_grad()

@@ -46,11 +46,11 @@ def test_by_default_no_text_is_cut_and_one_past_the_limit_is_refused():
     save_text_encoder("encoder")
     encoder = TextEncoder("encoder")
     texts = ["pick the cube " * 30, "pick"]
-    tokens, mask = plain(encoder.network, encoder.tokenizer, texts, 91)
+    tokens, mask = plain(encoder.network, encoder.tokenizer, texts, 92)
     embedded = encoder(texts)
     torch.testing.assert_close(embedded.tokens, tokens, rtol=0, atol=1e-5)
     assert (embedded.mask.sum(dim=1).tolist(), embedded.cut) == (mask.sum(dim=1).tolist(), 0)
-    assert embedded.mask[0].all()
+    assert embedded.mask[0].tolist() == [True] * 91 + [False]
     with pytest.raises(UserError, match="more than 4096 tokens"):
         encoder(["cube " * 4096])
 
