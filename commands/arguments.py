@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from .config_files import config_path, flatten, read_config
-from .flags import Parser
+from .flags import Parser, expand_home
+from .text_values import flag_text, is_text
 
 SECTIONS = ("trainer", "model", "data", "checkpoint")
 _ALIASES = {"-c": "--config", "--ckpt": "--ckpt_path", "-h": "--help"}
@@ -84,7 +85,11 @@ def _argument(flag: str, value: str | None) -> Argument:
     key = flag.removeprefix("--")
     if value is None or key in ("help", "print_config") or key.endswith(".help"):
         return Argument(flag, None if key == "help" else value, [])
-    if key == "config" or (key in SECTIONS and value.endswith((".yaml", ".yml", ".json")) and Path(value).is_file()):
+    names_a_config = key == "config" or (key in SECTIONS and value.endswith((".yaml", ".yml", ".json")))
+    value = expand_home(value) if names_a_config else flag_text(key, value)
+    if is_text(key, value):
+        return Argument(flag, value, [Setting(key, value, "--")])
+    if key == "config" or (names_a_config and Path(value).is_file()):
         path, prefix = config_path(value), "" if key == "config" else f"{key}."
         settings = []
         for name, (leaf, lines) in read_config(path).items():
@@ -95,6 +100,12 @@ def _argument(flag: str, value: str | None) -> Argument:
     with suppress(yaml.YAMLError, ValueError, RecursionError):  # LightningCLI's parser reports the error.
         given = yaml.safe_load(value) if value.startswith("{") and "*" not in value else value
     return Argument(flag, value, [Setting(name, leaf, "--") for name, leaf in flatten(given, key).items()])
+
+
+def texts_of(arguments: Iterable[Argument]) -> set[str]:
+    """Return the values that are paths or names."""
+    settings = (setting for argument in arguments for setting in argument.settings)
+    return {setting.value for setting in settings if is_text(setting.name, setting.value)}
 
 
 def effective_settings(arguments: Iterable[Argument], *names: str) -> dict[str, Setting]:

@@ -24,6 +24,7 @@ from ..lit_models.core.networks import drop_unknown_config_keys
 from ..lit_models.core.saving import constructor_arguments
 from .arguments import Argument, effective_settings
 from .flag_values import trainer_flags
+from .flags import expand_home
 
 _SCHEDULE_KEYS = (
     "max_steps",
@@ -162,14 +163,14 @@ def _folder(config: Any) -> Path | None:
         return None
     if "://" in str(root):
         raise UserError(f"--trainer.default_root_dir {root}: the run's folder must be on a local or mounted disk.")
-    if (folder := Path(root).expanduser()).is_file():
+    if (folder := Path(expand_home(str(root)))).is_file():
         raise UserError(f"--trainer.default_root_dir {folder} is a file. Give a folder.")
     return folder
 
 
 def _find_checkpoint(command: str, wanted: str | None, folder: Path | None) -> Path | None:
     if wanted not in ("last", "best"):
-        return None if wanted is None else Path(wanted).expanduser()
+        return None if wanted is None else Path(expand_home(wanted))
     if folder is None:
         raise UserError(f"--ckpt_path {wanted} needs the run's folder. Add --trainer.default_root_dir.")
     path = folder / "checkpoints" / f"{wanted}.ckpt"
@@ -180,12 +181,14 @@ def _find_checkpoint(command: str, wanted: str | None, folder: Path | None) -> P
 
 
 def _inherited(command: str, checkpoint: dict[str, Any], arguments: list[Argument]) -> dict[str, Any]:
-    """Return the settings inherited from a checkpoint: its model, data and seed, and for `fit` its schedule."""
+    """Return the settings inherited from a checkpoint: model, data, seed and precision, and for `fit` the schedule."""
     saved = checkpoint.get(CONFIG_KEY, {})
     config = {key: saved[key] for key in ("seed_everything", "model", "data") if saved.get(key) is not None}
     if command == "fit" and saved:
         config["checkpoint"] = saved["checkpoint"]
         config["trainer"] = {key: saved["trainer"][key] for key in _SCHEDULE_KEYS}
+    elif precision := _trained_precision(checkpoint):
+        config["trainer"] = {"precision": precision}
     if header := checkpoint.get(KEY):
         try:
             init_args = constructor_arguments(pkgutil.resolve_name(header["class_path"]), checkpoint)
@@ -197,6 +200,14 @@ def _inherited(command: str, checkpoint: dict[str, Any], arguments: list[Argumen
             init_args = _data_arguments(command, checkpoint["datamodule_hyper_parameters"], arguments)
             config["data"] = {"class_path": header["data_class_path"], "init_args": init_args}
     return config
+
+
+def _trained_precision(checkpoint: dict[str, Any]) -> str | None:
+    """Return the precision that the checkpoint was trained in, or None for Lightning's default."""
+    if CONFIG_KEY in checkpoint:
+        return checkpoint[CONFIG_KEY]["trainer"]["precision"]
+    precision = checkpoint.get(KEY, {}).get("precision")
+    return None if precision == "32-true" else precision
 
 
 def _check_inherited(config: Any, arguments: list[Argument]) -> None:

@@ -38,12 +38,14 @@ from ..lit_models.core.internals import wandb_settings
 from ..lit_models.core.locks import run_lock
 from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.protocols import HasInitArgs
+from ..lit_models.core.saving import is_same_setting
 from ..lit_models.core.trainer_checks import check_trainer
-from .arguments import Argument, effective_settings, split_arguments
+from .arguments import Argument, effective_settings, split_arguments, texts_of
 from .construction import construct
 from .flags import DEVICE_HELP
 from .parse_errors import explain
 from .run_arguments import parse_run
+from .text_values import kept_as_text
 
 HELP = (
     "Start from a preset, as in `--config world/tiny` (`litloom --help` lists them), and give your own data as "
@@ -61,14 +63,16 @@ class LitloomCLI(LightningCLI):
     def __init__(self, command: str, arguments: list[Argument], held: ExitStack) -> None:
         """`held` receives the run folder's lock, which is released when the caller closes it."""
         self.command, self._arguments, self._held = command, arguments, held
-        super().__init__(
-            trainer_defaults=TRAINER_DEFAULTS,
-            seed_everything_default=0,
-            save_config_callback=None,
-            run=False,
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-        )
+        self._texts: set[str] = set()
+        with kept_as_text(self._texts):
+            super().__init__(
+                trainer_defaults=TRAINER_DEFAULTS,
+                seed_everything_default=0,
+                save_config_callback=None,
+                run=False,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         header = [f"lightning.pytorch=={lightning.__version__}"]
@@ -101,6 +105,7 @@ class LitloomCLI(LightningCLI):
             raise UserError("No model is configured. Name a checkpoint, or a config such as --config world/tiny.")
 
     def _parse(self, arguments: list[Argument]) -> Any:
+        self._texts.update(texts_of(arguments))
         texts = [argument.text for argument in arguments]
         for place, (flag, value, _) in enumerate(arguments):
             if flag in ("--model.help", "--data.help") and value is None:  # It describes the class chosen so far.
@@ -232,7 +237,7 @@ class LitloomCLI(LightningCLI):
             ("--seed_everything", self.dump["seed_everything"], checkpoint[KEY]["seed"]),
             ("--model.init_from", model.settings().get("init_from"), checkpoint["hyper_parameters"].get("init_from")),
         ):
-            if given not in (saved, None, False) and "optimizer_states" in checkpoint:
+            if given not in (None, False) and not is_same_setting(saved, given) and "optimizer_states" in checkpoint:
                 raise UserError(
                     f"{flag} {given} cannot take effect, since {path} was trained with {saved}. Leave it out."
                 )

@@ -312,7 +312,7 @@ class TrainingModule(LightningModule):
         if "loops" in checkpoint:
             saving.fix_epoch_progress(checkpoint["loops"]["fit_loop"], self.current_epoch == self._epoch_of_last_batch)
         checkpoint["hyper_parameters"] = self.settings()
-        checkpoint[KEY] = self.header() | {"world_size": self.trainer.world_size}
+        checkpoint[KEY] = self.header() | {"world_size": self.trainer.world_size, "precision": self.trainer.precision}
         checkpoint[KEY]["data_class_path"] = None if data is None else class_path(type(data))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

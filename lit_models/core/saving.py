@@ -99,6 +99,13 @@ def fix_epoch_progress(loop: dict[str, Any], inside: bool) -> None:
         batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 
 
+def is_same_setting(saved: Any, given: Any) -> bool:
+    """Compare two values. A path may have been saved with its `~`, which the command line expands."""
+    if isinstance(saved, str) and isinstance(given, str) and saved.startswith("~/"):
+        return Path(saved).expanduser() == Path(given) or saved == given
+    return saved == given
+
+
 def _refuse_change(name: str, saved: Any, given: Any) -> None:
     """Raise `UserError` if a setting differs from the checkpoint's. Networks are compared argument by argument."""
     if isinstance(saved, dict) and isinstance(given, dict):
@@ -107,7 +114,7 @@ def _refuse_change(name: str, saved: Any, given: Any) -> None:
                 _refuse_change(f"{name}.{key}", saved[key], given[key])
             elif saved[key] is not None and given[key] is not None:
                 _refuse_change(name, saved[key], given[key])
-    elif saved != given:
+    elif not is_same_setting(saved, given):
         saved, given = (value["class_path"] if isinstance(value, dict) else value for value in (saved, given))
         raise UserError(
             f"model.{name} is {given}, but the checkpoint was trained with {saved}. "
