@@ -3,10 +3,12 @@
 import asyncio
 import math
 import socket
+import warnings
 from argparse import Namespace
 from contextlib import suppress
 
 from aiohttp import web
+from PIL import Image
 
 from ..lit_models import Simulator
 from ..lit_models.core.errors import UserError, require_at_least
@@ -30,12 +32,15 @@ def _listen(host: str, port: int | None) -> socket.socket:
 
 
 def _address(host: str, port: int, token: str | None) -> str:
-    name = socket.gethostname() if host in ("0.0.0.0", "::", "") else f"[{host}]" if ":" in host else host
+    name = host
+    if host in ("0.0.0.0", "::", ""):
+        name = socket.gethostname()
+    elif ":" in host:
+        name = f"[{host}]"
     return f"http://{name}:{port}/" + (f"?token={token}" if token else "")
 
 
-async def _serve(model: ServedModel, listener: socket.socket, flags: Namespace) -> None:
-    access = Access(flags.host, flags.allow_host)
+async def _serve(model: ServedModel, access: Access, listener: socket.socket, flags: Namespace) -> None:
     server = Server(model, access, model.simulator.fps if flags.fps is None else flags.fps, flags.max_tabs)
     runner = web.AppRunner(server.app, access_log=None, shutdown_timeout=1)
     await runner.setup()
@@ -55,10 +60,12 @@ def run(flags: Namespace) -> None:
     require_at_least(1, **{"--max-tabs": flags.max_tabs, "--steps": flags.steps})
     if flags.fps is not None and not 0 <= flags.fps < math.inf:
         raise UserError(f"--fps is {flags.fps}; it must be a number of at least 0.")
+    access = Access(flags.host, flags.allow_host)
+    warnings.simplefilter("error", Image.DecompressionBombWarning)  # The page refuses such an upload in its own words.
     with _listen(flags.host, flags.port) as listener:
         names = "device", "steps", "guidance", "vae", "text_encoder", "tokenizer", "dataset"
         settings = {name: getattr(flags, name) for name in names}
         simulator = Simulator.from_pretrained(flags.ckpt, dtype=dtype_flag(flags.precision), **settings)
-        model = ServedModel(simulator, flags.ckpt.expanduser(), flags.cache)
+        model = ServedModel(simulator, flags.ckpt, flags.cache)
         with suppress(KeyboardInterrupt):
-            asyncio.run(_serve(model, listener, flags))
+            asyncio.run(_serve(model, access, listener, flags))

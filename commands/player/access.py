@@ -1,13 +1,17 @@
 """Access control for the player's server."""
 
 import ipaddress
+import re
 import secrets
 import socket
 from collections.abc import Iterable
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+
+from ...lit_models.core.errors import UserError
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
@@ -15,6 +19,14 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_DEFAULT_PORTS = (80, 443)
+
+
+class Site(NamedTuple):
+    """A host name in lower-case ASCII, and its port unless that is the default of HTTP or HTTPS."""
+
+    name: str
+    port: int | None
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -22,6 +34,28 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
+
+
+def _site(text: str) -> Site | None:
+    """Parse a host name, a host with a port, or a URL. Return None for anything else."""
+    if address := _address(text):
+        return Site(str(address), None)
+    try:
+        url = urlsplit(text if "://" in text else f"//{text}")
+        name = (url.hostname or "").removesuffix(".").encode("idna").decode()
+        port = url.port
+    except ValueError:
+        return None
+    if not re.fullmatch(r"[\w.-]+", name) and not _address(name):
+        return None
+    return Site(name, None if port in _DEFAULT_PORTS else port)
+
+
+def _allowed_site(text: str) -> Site:
+    site = _site(text.strip())
+    if site is None:
+        raise UserError(f"--allow-host is {text!r}. Give one host as it is in the address bar, as in proxy.test:8443.")
+    return site
 
 
 def is_loopback(host: str) -> bool:
@@ -33,21 +67,29 @@ class Access:
 
     Args:
         host: The address that the server listens on. Any address but loopback requires a token.
-        names: Additional host names to accept, such as a proxy's. Giving any also requires a token.
+        names: Additional hosts to accept, such as a proxy's, with or without a port. Giving any also requires a token.
     """
 
     def __init__(self, host: str, names: Iterable[str] = ()) -> None:
-        names = {name.lower() for name in names}
-        self.token = None if is_loopback(host) and not names else secrets.token_urlsafe(18)
-        self.names = {*names, host.lower(), socket.gethostname().lower(), f"{socket.gethostname().lower()}.local"}
+        self.allowed = {_allowed_site(name) for name in names}
+        self.token = None if is_loopback(host) and not self.allowed else secrets.token_urlsafe(18)
+        machine = socket.gethostname().lower()
+        self.names = {host.lower(), machine, f"{machine}.local", *(site.name for site in self.allowed)}
         self._cookie = f"litloom_{secrets.token_hex(4)}"  # Servers on different ports share their cookies.
 
-    def _is_ours(self, host: str) -> bool:
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-        except ValueError:
+    def _is_our_host(self, host: str) -> bool:
+        site = _site(host)
+        if site is None:
             return False
-        return is_loopback(name) or (self.token is not None and (name in self.names or _address(name) is not None))
+        if is_loopback(site.name):
+            return True
+        return self.token is not None and (site.name in self.names or _address(site.name) is not None)
+
+    def _is_our_origin(self, origin: str | None, host: str) -> bool:
+        """A proxy may replace the Host header or drop its port, so an allowed site's page is ours too."""
+        if origin in (None, f"http://{host}", f"https://{host}"):
+            return True
+        return _site(str(origin)) in self.allowed
 
     def _is_token(self, given: str | None) -> bool:
         return bool(self.token and given and given.isascii() and secrets.compare_digest(given, self.token))
@@ -55,12 +97,16 @@ class Access:
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         host = request.headers.get("Host", "")
-        if not self._is_ours(host):
+        if not self._is_our_host(host):
             raise web.HTTPForbidden(text="This server does not answer to that name. Start it with --allow-host NAME.")
-        if request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
-            raise web.HTTPForbidden(text="Only this server's own page may use it.")
+        if not self._is_our_origin(request.headers.get("Origin"), host):
+            raise web.HTTPForbidden(
+                text="Only this server's own page may use it. Behind a proxy, start it with --allow-host NAME:PORT."
+            )
         if self.token and not any(map(self._is_token, (request.query.get("token"), request.cookies.get(self._cookie)))):
-            raise web.HTTPForbidden(text="Open the whole address that `litloom play` printed, with its token.")
+            raise web.HTTPForbidden(
+                text="Open the new address that `litloom play` printed. It has a new token each time that it starts."
+            )
         return await handler(request)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:

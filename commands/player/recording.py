@@ -16,11 +16,20 @@ SMALLEST_SIDE = 256
 
 
 class Recording:
-    """Length-prefixed JPEGs in a temporary file. One thread may add frames while another saves them."""
+    """Length-prefixed JPEGs in a temporary file. One thread may add frames while another saves them.
 
-    def __init__(self) -> None:
-        self._file, self._lock, self._bytes = tempfile.TemporaryFile(), threading.Lock(), 0  # noqa: SIM115
+    Attributes:
+        number: Which of its session's recordings this is.
+        frames: How many frames it holds, with the starting picture.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.frames = 0
         self.is_full = False
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+        self._bytes = 0
 
     def __del__(self) -> None:
         self._file.close()
@@ -31,10 +40,11 @@ class Recording:
             with self._lock:
                 self._file.seek(self._bytes)
                 self._bytes += self._file.write(len(jpeg).to_bytes(4) + jpeg)
+                self.frames += 1
 
-    def _pictures(self) -> Iterator[np.ndarray]:
-        place, end = 0, self._bytes
-        while place < end:
+    def _pictures(self, frames: int) -> Iterator[np.ndarray]:
+        place = 0
+        for _ in range(frames):
             with self._lock:
                 self._file.seek(place)
                 jpeg = self._file.read(int.from_bytes(self._file.read(4)))
@@ -43,7 +53,35 @@ class Recording:
             zoom = -(-SMALLEST_SIDE // min(image.size))
             yield np.asarray(image.resize((zoom * image.width, zoom * image.height), Image.Resampling.BICUBIC))
 
-    def mp4(self, fps: float) -> bytes:
+    def mp4(self, frames: int, fps: float) -> bytes:
+        """Encode the first `frames` frames."""
         with tempfile.TemporaryDirectory() as folder:
-            write_video(path := Path(folder, "walk.mp4"), self._pictures(), fps)
+            path = Path(folder, "walk.mp4")
+            write_video(path, self._pictures(frames), fps)
             return path.read_bytes()
+
+
+class Recordings:
+    """A session's current walk and the one before it, so that a reset loses nothing that was not saved yet."""
+
+    def __init__(self) -> None:
+        self.current = Recording(0)
+        self._previous: Recording | None = None
+
+    def restart(self) -> None:
+        if self.current.frames > 1:
+            self._previous = self.current
+        self.current = Recording(self.current.number + 1)
+
+    @property
+    def latest(self) -> Recording:
+        """The latest walk. Until the first step after a reset, that is the one before the reset."""
+        if self.current.frames <= 1 and self._previous is not None:
+            return self._previous
+        return self.current
+
+    def numbered(self, number: str) -> Recording | None:
+        for recording in (self.current, self._previous):
+            if recording is not None and str(recording.number) == number:
+                return recording
+        return None

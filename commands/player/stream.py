@@ -25,14 +25,16 @@ class ModelThread:
     """The single thread that runs the model. The tabs take turns on it."""
 
     def __init__(self) -> None:
-        self.executor, self.turn = ThreadPoolExecutor(1, "model"), asyncio.Lock()
+        self.executor = ThreadPoolExecutor(1, "model")
+        self.turn = asyncio.Lock()
 
     async def run_next(self, world: Session) -> tuple[list[Message], bool]:
         """Run the world's next job to completion, even if cancelled. Return its frames and whether it was urgent."""
         async with self.turn:
             if not world.has_work():
                 return [], False
-            urgent, job = world.urgent, asyncio.wrap_future(self.executor.submit(world.next_job()))
+            urgent = world.urgent
+            job = asyncio.wrap_future(self.executor.submit(world.next_job()))
             try:
                 return await asyncio.shield(job), urgent
             finally:
@@ -40,12 +42,22 @@ class ModelThread:
 
 
 class Stream:
-    """Serves a world through a WebSocket until it closes. An `fps` of 0 runs as fast as the model can."""
+    """Serves a world through a WebSocket until it closes. An `fps` of 0 runs as fast as the model can.
+
+    Attributes:
+        client_close_code: The code with which the client closed the connection, or None if it has not.
+    """
 
     def __init__(self, socket: web.WebSocketResponse, world: Session, model: ModelThread, fps: float) -> None:
-        self.socket, self.world, self.model, self.interval = socket, world, model, 1 / fps if fps else 0.0
+        self.socket = socket
+        self.world = world
+        self.model = model
+        self.interval = 1 / fps if fps else 0.0
         self.queue: deque[Message] = deque([world.latest] if world.latest else [])
-        self.sent, self.acknowledged, self.due = 0, 0, 0.0
+        self.sent = 0
+        self.acknowledged = 0
+        self.due = 0.0
+        self.client_close_code: int | None = None
         self._state: Message | None = None
         self._wakers = asyncio.Event(), asyncio.Event()
 
@@ -70,7 +82,8 @@ class Stream:
             with suppress(TimeoutError):
                 await asyncio.wait_for(waker.wait(), None if left == math.inf else left)
 
-    async def _report(self, error: Any = None) -> None:
+    async def report(self, error: Any = None) -> None:
+        """Send the error if there is one, and the world's state if it has changed."""
         if error is not None:
             await self.socket.send_json({"type": "error", "text": str(error)})
         if (state := self.world.state()) != self._state:
@@ -78,16 +91,18 @@ class Stream:
             await self.socket.send_json(state)
 
     async def _receive(self) -> None:
-        await self._report()
-        async for received in self.socket:
+        await self.report()
+        while (received := await self.socket.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
             try:
-                self._handle(received.data if received.type == WSMsgType.TEXT else "")
-                await self._report()
+                await self._handle(received.data if received.type == WSMsgType.TEXT else "")
+                await self.report()
             except UserError as error:
-                await self._report(error)
+                await self.report(error)
             self.wake()
+        if received.type == WSMsgType.CLOSE:
+            self.client_close_code = received.data
 
-    def _handle(self, text: str) -> None:
+    async def _handle(self, text: str) -> None:
         try:
             message = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -95,11 +110,14 @@ class Stream:
         match message:
             case {"type": "shown", "number": int(number)}:
                 self.acknowledged = max(self.acknowledged, min(number, self.sent))
+            case {"type": "ping"}:  # A page cannot see the protocol's own pings.
+                await self.socket.send_json({"type": "pong"})
             case _:
                 self.world.handle(message)
 
     async def _step(self) -> None:
-        seconds, count = 0.0, 1
+        seconds = 0.0
+        count = 1
 
         def seconds_left() -> float:
             """Return the time until the next step, which starts as late as possible to use the latest input."""
@@ -110,33 +128,40 @@ class Stream:
 
         while True:
             await self._wait(self._wakers[0], seconds_left)
-            began, error = monotonic(), None
+            began = monotonic()
+            pictures: list[Message] = []
+            error = None
             try:
                 pictures, urgent = await self.model.run_next(self.world)
+            except UserError as refusal:
+                error = str(refusal)
             except Exception as fault:
-                pictures, urgent, error = [], False, fault
-                if not isinstance(fault, UserError):
-                    traceback.print_exc()
-                    error = f"The model failed ({type(fault).__name__}). The terminal has the details."  # type: ignore[assignment]
+                traceback.print_exc()
+                error = f"The model failed ({type(fault).__name__}). The terminal has the details."
             if pictures:
-                seconds, count = monotonic() - began, len(pictures)
-            if urgent and pictures:
+                seconds = monotonic() - began
+                count = len(pictures)
+            if pictures and (urgent or pictures[0].get("given")):
                 self.queue.clear()
                 self.due = 0
             self.queue.extend(pictures)
-            await self._report(error)
+            await self.report(error)
             self.wake()
 
     async def _send(self) -> None:
         def seconds_left() -> float:
-            """Return the time until the next frame is due. A new connection gets one frame even while paused."""
-            waits = (self.world.paused and self.sent) or self.sent - self.acknowledged >= UNACKNOWLEDGED
-            return self.due - monotonic() if self.queue and not waits else math.inf
+            """Return the time until the next frame is due. A connection's or a reset's first comes even if paused."""
+            if not self.queue or self.sent - self.acknowledged >= UNACKNOWLEDGED:
+                return math.inf
+            if self.world.paused and self.sent and not self.queue[0].get("given"):
+                return math.inf
+            return self.due - monotonic()
 
         while True:
             await self._wait(self._wakers[1], seconds_left)
+            self.sent += 1
             # A picture that is a little late does not delay those after it.
-            self.sent, late = self.sent + 1, monotonic() - self.due
+            late = monotonic() - self.due
             self.due += self.interval + (late if late > self.interval else 0)
             await self.socket.send_json(self.queue.popleft() | {"number": self.sent})
             self.wake()

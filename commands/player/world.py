@@ -10,12 +10,17 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.world.bundle import Start
-from .model import PROMPT_CHARACTERS, ServedModel, data_url, read_upload, to_jpeg
-from .recording import Recording
+from .keys import MOVE_KEYS
+from .model import PROMPT_CHARACTERS, ServedModel, data_url, to_jpeg
+from .recording import Recordings
+from .steering import Steering
+from .walk import Camera, latent_labels
 
 Message = dict[str, Any]
 Job = Callable[[], list[Message]]
 """A job for the model's thread. It returns frame messages."""
+Beginning = int | np.ndarray | dict[str, np.ndarray]
+"""The index of one of the model's starts, an uploaded picture, or one for each camera."""
 
 
 class Session:
@@ -28,35 +33,51 @@ class Session:
     """
 
     def __init__(self, model: ServedModel) -> None:
-        self.id, self.model, self.simulator = secrets.token_urlsafe(16), model, model.simulator.fork()
-        self.recording, self.urgent, self.paused = Recording(), False, False
+        self.id = secrets.token_urlsafe(16)
+        self.model = model
+        self.simulator = model.simulator.fork()
+        self.steering = Steering(model.controls)
+        self.recordings = Recordings()
         self.latest: Message | None = None
-        self._input, self._seeds, self._started = 0, itertools.count(), False
-        self._held: list[str] = []
-        self._tapped: list[str] = []
-        self._values = model.controls.first_values(None)
-        self._start: int | np.ndarray | None = None
-        self._prompt: str | None = None
+        self.urgent = False
+        self.paused = False
+        self._chunk_seconds = self.simulator.pictures_per_chunk / self.simulator.fps
+        self._seeds = itertools.count()
+        self._start: Beginning | None = None
+        self._chosen: Beginning | None = 0 if model.starts else None  # It becomes `_start` when its reset has run.
+        self._views: dict[str, np.ndarray] = {}
+        self._camera = Camera.at_start(model.origin, None, None)
+        self._prompt = next(iter(model.tasks), "")
         self._prompt_is_new = False
         self._replayed_rows: int | None = None
         self._truth: Iterator[np.ndarray] = iter(())
         self._wanted: dict[str, Job] = {"reset": partial(self._reset, 0)} if model.starts else {}
 
     def state(self) -> Message:
+        walk = self.recordings.latest
         return {
             "type": "state",
+            "input": self.steering.input,
             "paused": self.paused,
             "replaying": self._replayed_rows is not None,
             "can_replay": self.model.can_replay(self._episode),
             "start": self._start if isinstance(self._start, int) else None,
-            "prompt": self._prompt or "",
-            "values": self._values,
-            "recording_is_full": self.recording.is_full,
+            "uploaded_views": list(self._views),
+            "prompt": self._prompt,
+            "values": self.steering.values,
+            "at_wall": self._is_at_wall(),
+            "is_far": self._replayed_rows is None and self._camera.is_beyond(self.model.usual_distance),
+            "walk": walk.number,
+            "walk_is_over": walk is not self.recordings.current,
+            "recording_is_full": self.recordings.current.is_full,
         }
 
     @property
     def _episode(self) -> Start | None:
-        return self.model.starts[self._start] if isinstance(self._start, int) else None
+        return self._episode_of(self._start)
+
+    def _episode_of(self, start: Beginning | None) -> Start | None:
+        return self.model.starts[start] if isinstance(start, int) else None
 
     # What the page asks for.
 
@@ -65,13 +86,16 @@ class Session:
             case {"type": "input", "id": int(number)}:
                 self._steer(number, message)
             case {"type": "pause", "paused": bool(paused)}:
-                self.paused, self._tapped = paused, []
+                self.paused = paused
+                self.steering.forget_taps()
             case {"type": "reset", "start": int(number)} if 0 <= number < len(self.model.starts):
-                self._want_reset(partial(self._reset, int(number)))
-            case {"type": "reset"} if "start" not in message and self._start is not None:
-                self._want_reset(partial(self._reset, self._start))
-            case {"type": "replay"} if self.model.can_replay(self._episode):
-                self._want_reset(partial(self._reset, self._start, replay=True))
+                self._want_reset(int(number))
+            case {"type": "reset"} if "start" not in message and self._chosen is not None:
+                self._want_reset(self._chosen)
+            case {"type": "replay"} if self._chosen is not None and self.model.can_replay(
+                self._episode_of(self._chosen)
+            ):
+                self._want_reset(self._chosen, replay=True)
             case {"type": "prompt", "text": str(text)} if self.model.reads_text:
                 if len(text) > PROMPT_CHARACTERS:
                     raise UserError(f"The prompt has {len(text):,} characters, and the limit is {PROMPT_CHARACTERS:,}.")
@@ -79,31 +103,55 @@ class Session:
             case _:
                 raise UserError("The server did not understand a message, or this model cannot do that.")
 
-    def upload(self, content: bytes) -> None:
-        self._want_reset(lambda: self._reset(read_upload(content)))
+    def upload(self, picture: np.ndarray, view: str | None = None) -> None:
+        """Start from a picture. One camera's picture waits until there is one of each camera."""
+        views = self.model.views
+        if view is None:
+            if views and picture.shape[:2] != self.simulator.size:
+                raise UserError(f"This model sees {len(views)} cameras, so upload a picture for each of them.")
+            self._want_reset(picture)
+            return
+        if view not in views:
+            raise UserError("The model has no such camera, so reload the page.")
+        self._views[view] = picture
+        if len(self._views) == len(views):
+            self._want_reset(dict(self._views))
 
-    def release_keys(self) -> None:
-        self._held, self._tapped = [], []
-
-    def _want_reset(self, job: Job) -> None:
-        self._wanted["reset"], self.urgent, self._tapped = job, True, []
+    def _want_reset(self, start: Beginning, replay: bool = False) -> None:
+        self._chosen = start
+        self._wanted["reset"] = partial(self._reset, start, replay)
+        self.urgent = True
+        self.paused = False
+        self.steering.stop_settling()
 
     def _steer(self, number: int, message: Message) -> None:
-        keys = self.model.controls.checked_keys(message.get("keys", []))
-        values = self.model.controls.checked_values(message["values"]) if "values" in message else None
-        if (pressed := [key for key in keys if key not in self._held]) and not self.paused:
-            self._tapped, self.urgent = pressed, True
-        if keys or values is not None:
-            self._started, self._replayed_rows = True, None
-        self._input, self._held, self._values = number, keys, self._values if values is None else values
+        steers, presses_key = self.steering.update(number, message)
+        if steers:
+            self._replayed_rows = None
+        if self.paused:
+            self.steering.forget_taps()
+        elif presses_key:
+            self.urgent = True
 
     # What the model does next.
 
+    def _labels(self, label: int) -> list[int]:
+        """Return the commands of the next step's latent frames."""
+        return [label] * (self.simulator.rows_per_step // self.model.origin.rows_per_latent)
+
+    def _is_at_wall(self) -> bool:
+        camera_keys = self.model.controls.camera
+        label = camera_keys.action(self.steering.keys) if camera_keys else None
+        return label is not None and self._camera.meets_wall(self._labels(label))
+
     def _action(self) -> dict[str, Any] | None:
-        """Return the current action. A key released before the next step still counts once, unless another followed."""
-        controls = self.model.controls
-        waits = not self._started and (controls.keys or controls.sliders)
-        return None if waits else controls.action(list(dict.fromkeys(self._held + self._tapped)), self._values)
+        """Return the current action, or None to wait. A wall stops the camera's move, but not its turn."""
+        if not self.steering.is_active:
+            return None
+        keys = self.steering.keys
+        if self._is_at_wall():
+            keys = [key for key in keys if key not in MOVE_KEYS]
+        return self.model.controls.action(keys, self.steering.values)
 
     def has_work(self) -> bool:
         can_step = self.latest is not None and not self.paused
@@ -114,49 +162,89 @@ class Session:
         self.urgent = False
         if self._wanted:
             return self._wanted.pop(next(iter(self._wanted)))
-        if self._replayed_rows is None:
-            action, self._tapped = self._action(), []
-            return partial(self._step, action or None, self._input, replay=False)
-        recorded: Any = self._episode and self._episode.actions
-        first, stop = self._replayed_rows, self._replayed_rows + self.simulator.rows_per_step
-        self._replayed_rows = stop if stop + self.simulator.rows_per_chunk <= len(recorded) else None
-        self._values = recorded[stop - 1].tolist() if self.model.controls.sliders else []
-        return partial(self._step, recorded[first:stop], self._input, replay=True)
+        if self._replayed_rows is not None:
+            return self._replay_job(self._replayed_rows)
+        action = self._action() or {}
+        labels = self._labels(action["camera"]) if "camera" in action else []
+        self.steering.stepped(self._chunk_seconds)
+        return partial(self._step, action or None, labels, self.steering.input, None)
 
-    def _reset(self, start: Any, replay: bool = False) -> list[Message]:
+    def _replay_job(self, first: int) -> Job:
+        recorded = self._recorded_actions()
+        stop = first + self.simulator.rows_per_step
+        rows = recorded[first:stop]
+        self._replayed_rows = stop if stop + self.simulator.rows_per_chunk <= len(recorded) else None
+        if self.model.controls.sliders:
+            self.steering.values = rows[-1].tolist()
+        labels = latent_labels(rows, self.model.origin) if self.model.controls.camera else []
+        return partial(self._step, rows, labels, self.steering.input, first)
+
+    def _recorded_actions(self) -> np.ndarray:
+        episode = self._episode
+        assert episode is not None
+        assert episode.actions is not None
+        return episode.actions
+
+    def _reset(self, start: Beginning, replay: bool = False) -> list[Message]:
         """Restart from `start`. A new episode or a replay uses the episode's prompt. A failure changes nothing."""
-        episode = self.model.starts[start] if isinstance(start, int) else None
-        is_new = not isinstance(self._start, int) or not isinstance(start, int) or start != self._start
-        prompt = episode.prompt if episode is not None and (replay or is_new) else self._prompt
+        episode = self._episode_of(start)
+        prompt = self._prompt
+        if episode is not None and episode.prompt is not None and (replay or episode is not self._episode):
+            prompt = episode.prompt
         given = start if episode is None else episode.picture
-        picture = self.simulator.reset(
-            given, prompt=prompt or ("" if self.model.reads_text else None), seed=next(self._seeds)
-        )
-        self._start, self._prompt, self._prompt_is_new, self.recording = start, prompt, False, Recording()
-        self._values, self._started = self.model.controls.first_values(episode), bool(self._held)
-        self._replayed_rows, self.paused = 0 if replay else None, False
+        try:
+            prompt = prompt or self.model.default_prompt()
+            picture = self.simulator.reset(given, prompt=prompt, seed=next(self._seeds))
+        except Exception:
+            self._chosen = self._start
+            raise
+        self._start = start
+        self._camera = Camera.at_start(self.model.origin, self.model.room, episode)
+        self._prompt = prompt
+        self._prompt_is_new = False
+        self._replayed_rows = 0 if replay else None
         self._truth = self.model.truth(episode) if replay and episode else iter(())
-        (message := self._shown(picture, self._input, replay))["given"] = True
+        self.steering.values = self.model.controls.first_values(episode)
+        self.recordings.restart()
+        message = self._shown(picture, self.steering.input, 0 if replay else None)
+        message["given"] = True
         return [message]
 
     def _set_prompt(self, text: str) -> list[Message]:
+        text = text.strip() or self.model.default_prompt()
         if text:
             self.simulator.model.embed([text])  # A missing text encoder is reported now, and not at the next step.
-        self._prompt, self._prompt_is_new = text, True
+        self._prompt = text
+        self._prompt_is_new = True
         return []
 
-    def _step(self, action: Any, input_id: int, replay: bool) -> list[Message]:
+    def _step(self, action: Any, labels: list[int], input_id: int, replayed_rows: float | None) -> list[Message]:
+        """Take a step. In a replay, `replayed_rows` is how many of the episode's actions came before it."""
         try:
             pictures = self.simulator.step(action, self._prompt if self._prompt_is_new else None)
         except Exception:
             self.paused = True  # The next step would fail in the same way.
             raise
         self._prompt_is_new = False
-        return [self._shown(picture, input_id, replay) for picture in pictures]
+        self._camera = self._camera.after(labels)
+        messages = []
+        for picture in pictures:
+            if replayed_rows is not None:
+                replayed_rows += len(action) / len(pictures)
+            messages.append(self._shown(picture, input_id, replayed_rows))
+        return messages
 
-    def _shown(self, picture: np.ndarray, input_id: int, replay: bool) -> Message:
-        self.recording.add(jpeg := to_jpeg(picture))
-        self.latest = {"type": "picture", "image": data_url(jpeg), "input": input_id}
-        if replay and (truth := next(self._truth, None)) is not None:
-            self.latest["truth"] = data_url(to_jpeg(truth))
-        return self.latest
+    def _shown(self, picture: np.ndarray, input_id: int, replayed_rows: float | None) -> Message:
+        jpeg = to_jpeg(picture)
+        self.recordings.current.add(jpeg)
+        message: Message = {"type": "picture", "image": data_url(jpeg), "input": input_id}
+        if replayed_rows is not None:
+            rows_per_second = self.simulator.rows_per_chunk / self._chunk_seconds
+            message["replay"] = {
+                "seconds": replayed_rows / rows_per_second,
+                "duration": len(self._recorded_actions()) / rows_per_second,
+            }
+            if (truth := next(self._truth, None)) is not None:
+                message["truth"] = data_url(to_jpeg(truth))
+        self.latest = message
+        return message

@@ -1,242 +1,263 @@
-// The page of `litloom play`. Whatever comes from the model or the user is set as text, never as markup.
+// The page of `litloom play`. The server holds the state. The page shows it, and sends what the user wants.
 
-const $ = (id) => document.getElementById(id);
-const FULL = 4000, TAKEN_OVER = 4001, TOO_BIG = 1009;
-const PADS = {
-  KeyW: ["letters", "up", "W"], KeyA: ["letters", "left", "A"], KeyS: ["letters", "down", "S"], KeyD: ["letters", "right", "D"],
-  ArrowUp: ["arrows", "up", "↑"], ArrowLeft: ["arrows", "left", "←"], ArrowDown: ["arrows", "down", "↓"], ArrowRight: ["arrows", "right", "→"],
-};
+import { Connection } from "./connection.js";
+import { $, element, setText, showError } from "./dom.js";
+import { download, upload } from "./files.js";
+import { Keys } from "./keys.js";
+import * as screen from "./screen.js";
+import { Sliders } from "./sliders.js";
 
-// The world's id is stored only between a page's end and its reload, so a duplicated tab gets a world of its own.
-let world = sessionStorage.getItem("world") ?? "";
-sessionStorage.removeItem("world");
-addEventListener("pagehide", () => sessionStorage.setItem("world", world));
+let model;
+let state;
+let lastInput = 0;
+let uploadView; // The camera whose picture is being chosen, for a model of several.
+let isUploading = false;
+let isSaving = false;
+let transfers = new AbortController();
 
-let socket, model, state, connected = false, hasPicture = false, failures = 0;
-let inputs = 0, shownAt = [], drawing = Promise.resolve();
-const held = new Map(); // From a keyboard's key or a pointer to the model's key, oldest first.
-const sentAt = new Map();
+const keys = new Keys(steer);
+const sliders = new Sliders(steer);
+const connection = new Connection(receive, connectionChanged);
+const isOpen = () => connection.status === "open";
+const canPlay = () => isOpen() && state !== undefined && screen.hasPicture();
 
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+// What the server sends.
+
+function receive(message) {
+  if (message.type === "hello") greet(message);
+  else if (message.type === "state") setState(message);
+  else if (message.type === "picture") showPicture(message);
+  else if (message.type === "error") showError(message.text);
 }
 
-function send(message) {
-  if (connected) socket.send(JSON.stringify(message));
+function connectionChanged() {
+  if (!isOpen()) {
+    keys.releaseAll();
+    sliders.releaseAll();
+    screen.forgetInputs();
+  }
+  if (connection.reason) showError(connection.reason);
+  render();
 }
 
-function showError(text) {
-  $("error").firstChild.textContent = text;
-  $("error").hidden = !text;
-}
-
-// The connection.
-
-function connect() {
-  const address = new URL(`ws?world=${encodeURIComponent(world)}`, location.href);
-  address.protocol = location.protocol.replace("http", "ws");
-  socket = new WebSocket(address);
-  socket.onmessage = (event) => {
-    const message = JSON.parse(event.data);
-    ({ hello, state: setState, picture, error: () => showError(message.text) })[message.type](message);
-  };
-  socket.onclose = ({ code }) => {
-    connected = false;
-    if (code === TAKEN_OVER) world = "";
-    if (code === TOO_BIG) showError("A message was too large for the server.");
-    showStatus(code === FULL);
-    setTimeout(connect, Math.min(250 * 2 ** failures++, 3000));
-  };
-}
-
-function hello(message) {
-  if (world && world !== message.world) showError("The server no longer had your world, so this is a new one.");
-  else if (!model) showError("");
-  hasPicture &&= world === message.world;
-  [model, world, state, connected, failures] = [message, message.world, undefined, true, 0];
+function greet(hello) {
+  if (connection.reason) showError("");
+  if (hello.lostWorld) {
+    showError("The server no longer had your world, so this is a new one.");
+    screen.clearPicture();
+  }
+  // A transfer that began on the old connection may never end.
+  transfers.abort();
+  transfers = new AbortController();
+  model = hello;
+  state = undefined;
   $("name").textContent = model.name;
-  buildKeys();
-  buildSliders();
-  $("starts").replaceChildren(...model.starts.map(({ image, episode }, start) =>
-    element("button", { title: `Episode ${episode}`, onclick: () => command({ type: "reset", start }) },
-      element("img", { src: image, alt: `Episode ${episode}` }))));
+  if (model.size) screen.setAspect(model.size[1], model.size[0]);
+  keys.build(model.keys);
+  sliders.build(model.sliders);
+  buildStarts();
   $("prompt-form").hidden = !model.prompt_characters;
   $("prompt").maxLength = model.prompt_characters;
   $("tasks").replaceChildren(...model.tasks.map((value) => element("option", { value })));
-  if (held.size) steer();
+}
+
+function buildStarts() {
+  $("starts").replaceChildren(...model.starts.map(startButton));
+  const choose = (view) => () => {
+    uploadView = view;
+    $("file").click();
+  };
+  const cameras = model.views.map((view) => element("button", { value: view, title: view, onclick: choose(view) }));
+  const label = cameras.length ? "Upload all in one…" : "Upload a picture…";
+  const button = element("button", { id: "upload", onclick: choose(undefined) }, label);
+  if (cameras.length) button.title = "One picture of the model's own size, with the cameras tiled as in its videos";
+  $("views").replaceChildren(...cameras);
+  $("uploads").replaceChildren(button);
+  $("start-from").hidden = false;
+}
+
+function startButton({ image, episode, held_out }, start) {
+  const title = held_out ? `Episode ${episode}, held out from training` : `Episode ${episode}`;
+  const caption = element("span", {}, element("b", {}, String(episode)));
+  if (held_out) caption.append(" held out");
+  const onclick = () => restart({ type: "reset", start });
+  return element("button", { title, ariaLabel: title, onclick }, element("img", { src: image, alt: "" }), caption);
+}
+
+function setState(next) {
+  if (next.prompt !== state?.prompt && (state || document.activeElement !== $("prompt"))) $("prompt").value = next.prompt;
+  if (next.recording_is_full && !state?.recording_is_full) showError("The recording is full. Save it, and reset for a new one.");
+  state = next;
+  if (state.at_wall) screen.forgetInputs();
+  sliders.show(state);
+  render();
+}
+
+// A picture is acknowledged once it is drawn, which a hidden tab does not do, so its world waits.
+async function showPicture(message) {
+  const reply = connection.replier();
+  const isFirst = !screen.hasPicture();
+  await screen.showPicture(message);
+  if (isFirst) render();
+  requestAnimationFrame(() => reply({ type: "shown", number: message.number }));
+}
+
+// What the page shows.
+
+function render() {
+  const { text, isNotice = false } = status();
+  setText($("status"), text);
+  $("status").classList.toggle("notice", isNotice);
+  document.body.classList.toggle("offline", !isOpen());
+  for (const button of document.querySelectorAll(".buttons button, #keys button")) button.disabled = !canPlay();
+  for (const button of document.querySelectorAll("aside button")) button.disabled = !isOpen();
+  sliders.setEnabled(canPlay());
+  if (state) renderState();
+}
+
+function renderState() {
+  setText($("pause"), state.paused ? "Go on" : "Pause");
+  $("pause").classList.toggle("on", state.paused);
+  $("replay").hidden = !model.can_replay;
+  $("replay").disabled ||= !state.can_replay;
+  $("replay").classList.toggle("on", state.replaying);
+  const saveLabel = state.walk_is_over ? "Save last" : "Save mp4";
+  setText($("save"), isSaving ? "Saving…" : saveLabel);
+  $("save").disabled ||= isSaving;
+  for (const [start, button] of [...$("starts").children].entries()) button.ariaPressed = start === state.start;
+  for (const button of $("views").children) {
+    const verb = state.uploaded_views.includes(button.value) ? "✓ Replace" : "Upload";
+    setText(button, `${verb} ${button.value.replace(/^observation\.(images?\.)?/, "")}…`);
+  }
+  for (const button of document.querySelectorAll("#upload, #views button")) button.disabled ||= isUploading;
+  renderEmptyStage();
+  renderPrompt();
+}
+
+// Without a picture, the buttons that upload one stand where it will be.
+function renderEmptyStage() {
+  const isEmpty = !screen.hasPicture() && !model.starts.length;
+  const home = isEmpty ? $("empty") : $("start-from");
+  $("empty").hidden = !isEmpty;
+  $("start-from").hidden = isEmpty;
+  if ($("uploads").parentNode !== home) home.append($("views"), $("uploads"));
+}
+
+function renderPrompt() {
+  const inUse = state?.prompt ?? "";
+  $("prompt-in-use").hidden = $("prompt").value === inUse;
+  setText($("prompt-in-use"), inUse ? `In use: ${inUse}` : "No prompt is in use.");
+}
+
+function status() {
+  const notice = (text) => ({ text, isNotice: true });
+  if (connection.status === "refused") return notice("The server refuses this page. Open the new address that it printed.");
+  if (connection.status === "full") return notice("Waiting for a free place…");
+  if (connection.status === "lost") return notice("The connection is lost. Trying again…");
+  if (!isOpen() || !state) return { text: "Connecting…" };
+  if (!screen.hasPicture()) return { text: model.starts.length ? "Starting…" : "Upload a picture to begin." };
+  if (state.paused) return { text: "Paused. Press Go on, or P." };
+  if (state.replaying) {
+    const how = model.sliders.length ? "Move a slider" : "Press a key";
+    return { text: `Replaying the recorded actions. ${how} to take over.` };
+  }
+  if (state.at_wall) return notice("A wall is in the way. Turn, or step back.");
+  if (state.is_far) return notice("You are far from the start. If the picture falls apart, go back or reset.");
+  if (model.keys.length) return { text: "Hold a key or a button to move. The model waits when you let go." };
+  if (model.sliders.length) return { text: "Move a slider to steer. The model waits when you let go." };
+  return { text: "This model takes no actions. It draws how the video might go on." };
+}
+
+// What the user does.
+
+// Sends the whole state of the keys, never single events. Returns the message's id.
+function steer(values) {
+  lastInput = Math.max(lastInput + 1, (state?.input ?? 0) + 1);
+  if (!state?.paused && (keys.held.length || values)) screen.noteInput(lastInput);
+  connection.send({ type: "input", id: lastInput, keys: keys.held, holding: sliders.isHeld, values });
+  return lastInput;
 }
 
 function command(message) {
   showError("");
-  sentAt.clear();
-  send(message);
+  screen.forgetInputs();
+  connection.send(message);
 }
 
-function setState(next) {
-  if (next.prompt !== state?.prompt) $("prompt").value = next.prompt;
-  if (next.recording_is_full && !state?.recording_is_full) showError("The recording is full. Save it, and reset for a new one.");
-  state = next;
-  $("pause").textContent = state.paused ? "Go on" : "Pause";
-  $("pause").classList.toggle("on", state.paused);
-  $("replay").hidden = !state.can_replay;
-  $("replay").classList.toggle("on", state.replaying);
-  [...$("starts").children].forEach((button, start) => button.classList.toggle("on", start === state.start));
-  sliders().forEach((slider, column) => slider.matches(":active") || setSlider(slider, state.values[column]));
-  showStatus();
+// A restart drops a prompt that was refused, or typed and not sent.
+function restart(message) {
+  $("prompt").value = state?.prompt ?? "";
+  renderPrompt();
+  command(message);
 }
 
-function showStatus(full = false) {
-  for (const button of document.querySelectorAll(".buttons button")) button.disabled = !connected || !hasPicture;
-  $("upload").disabled = !connected;
-  $("status").textContent =
-    full ? "Waiting for a free place…"
-    : !connected ? "The connection is lost. Trying again…"
-    : !hasPicture ? (model.starts.length ? "Starting…" : "Upload a picture to begin.")
-    : state?.paused ? "Paused. P or the button goes on."
-    : state?.replaying ? `Replaying the episode's recorded actions. ${model.sliders.length ? "Move a slider" : "Press a key"} to take over.`
-    : model.keys.length ? "Hold a key or a button to move. The model draws every picture as you go."
-    : model.sliders.length ? "Move a slider, and the model draws what the robot would do."
-    : "This model takes no actions. It draws how the video might go on.";
-}
-
-// Pictures. Each is acknowledged once it is drawn, which a hidden tab does not do, so its world waits.
-
-async function decoded(source) {
-  const image = element("img", { src: source });
-  await image.decode();
-  return image;
-}
-
-function draw(canvas, image) {
-  if (canvas.width !== image.width || canvas.height !== image.height) [canvas.width, canvas.height] = [image.width, image.height];
-  canvas.getContext("2d").drawImage(image, 0, 0);
-}
-
-function picture(message) {
-  const images = Promise.all([message.image, message.truth].filter(Boolean).map(decoded)), from = socket;
-  drawing = drawing.then(() => images).then(([image, truth]) => {
-    draw($("picture"), image);
-    if (truth) draw($("truth"), truth);
-    $("true-video").hidden = !truth;
-    $("caption").textContent = message.given ? "Starting picture" : "Generated by the model";
-    $("screens").style.setProperty("--aspect", image.width / image.height);
-    $("screens").style.setProperty("--screens", truth ? 2 : 1);
-    shownAt.push(performance.now());
-    // A key's release may arrive before the step that its press starts, so the picture can name a later input.
-    for (const [id, time] of sentAt) {
-      if (id > message.input) break;
-      $("delay").textContent = Math.round(performance.now() - time);
-      sentAt.delete(id);
-    }
-    hasPicture = true;
-    showStatus();
-  }).catch(() => {}).then(() => requestAnimationFrame(() => from === socket && send({ type: "shown", number: message.number })));
-}
-
-setInterval(() => {
-  shownAt = shownAt.filter((time) => time > performance.now() - 1000);
-  $("fps").textContent = shownAt.length;
-}, 250);
-
-// Keys and sliders. The server gets their whole state, never single events.
-
-function steer(extra = {}) {
-  const keys = [...new Set(held.values())];
-  for (const button of $("keys").querySelectorAll("button")) button.classList.toggle("on", keys.includes(button.value));
-  inputs = Math.max(inputs + 1, Date.now()); // Ids keep rising after a reload.
-  if (!state?.paused && (keys.length || extra.values)) sentAt.set(inputs, performance.now());
-  send({ type: "input", id: inputs, keys, ...extra });
-}
-
-function press(source, id) {
-  if (!held.has(source)) held.set(source, id), steer();
-}
-
-function release(source) {
-  if (held.delete(source)) steer();
-}
-
-function buildKeys() {
-  for (const group of $("keys").children) group.replaceChildren();
-  for (const { id, label, codes: [code = ""] } of model.keys) {
-    const [group, className, cap] = PADS[code] ?? ["other-keys", "", code.replace(/^(Key|Digit)/, "")];
-    const button = element("button", { className, value: id, tabIndex: -1 },
-      element("kbd", {}, cap), element("small", {}, label.replaceAll("_", " ").toLowerCase()));
-    button.onpointerdown = (event) => (button.setPointerCapture(event.pointerId), press(event.pointerId, id));
-    button.onlostpointercapture = (event) => release(event.pointerId);
-    button.oncontextmenu = (event) => event.preventDefault();
-    $(group).append(button);
-  }
-  $("keys").hidden = !model.keys.length;
-}
-
-const sliders = () => [...$("sliders").querySelectorAll("input")];
-
-function setSlider(slider, value) {
-  slider.value = value;
-  slider.previousSibling.textContent = Number(Number(value).toPrecision(3));
-}
-
-function buildSliders() {
-  $("sliders").replaceChildren(...model.sliders.map(({ name, low, high }) => {
-    const slider = element("input", { type: "range", min: low, max: high, step: "any", disabled: low === high });
-    slider.oninput = () => (setSlider(slider, slider.value), steer({ values: sliders().map((one) => Number(one.value)) }));
-    const title = `From ${Number(low.toPrecision(3))} to ${Number(high.toPrecision(3))} in the training data`;
-    return element("label", { title }, element("span", {}, name), element("output"), slider);
-  }));
-  $("actions").hidden = !model.sliders.length;
+// P and R go by their letters. A keyboard without Latin letters has them where QWERTY does.
+function shortcut(event) {
+  const isLatin = /^[ -~]$/.test(event.key);
+  const letter = isLatin ? event.key.toLowerCase() : { KeyP: "p", KeyR: "r" }[event.code];
+  if (letter === " " && event.target.matches("button")) return undefined;
+  return { " ": $("pause"), p: $("pause"), r: $("reset") }[letter];
 }
 
 addEventListener("keydown", (event) => {
-  if (!model || event.target === $("prompt") || event.ctrlKey || event.metaKey || event.altKey) return;
-  const key = model.keys.find(({ codes }) => codes.includes(event.code));
-  if (key) event.preventDefault(), press(event.code, key.id);
-  else if (!event.repeat) ({ KeyP: $("pause"), KeyR: $("reset") })[event.code]?.click();
-});
-addEventListener("keyup", (event) => {
-  if (held.has(event.code)) event.preventDefault(), release(event.code);
-});
-addEventListener("blur", () => [...held.keys()].forEach(release));
-
-// Buttons.
-
-async function request(path, options) {
-  showError("");
-  try {
-    const response = await fetch(`${path}?world=${encodeURIComponent(world)}`, options);
-    if (response.ok) return await response.blob();
-    showError(await response.text());
-  } catch {
-    showError("The server cannot be reached.");
+  if (event.metaKey) keys.releaseAll(); // macOS sends no keyup while Command is down.
+  if (!canPlay() || event.target === $("prompt") || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (keys.pressFromKeyboard(event)) {
+    event.preventDefault();
+    if (event.target.matches("button")) event.target.blur();
+    return;
   }
-}
+  const button = shortcut(event);
+  if (button) event.preventDefault();
+  if (!event.repeat) button?.click();
+});
+
+// A clicked button must not keep the focus, or Space and Enter would press it again.
+addEventListener("click", (event) => {
+  if (event.detail > 0) event.target.closest("button")?.blur();
+}, { capture: true });
 
 $("error").lastChild.onclick = () => showError("");
 $("pause").onclick = () => command({ type: "pause", paused: !state.paused });
-$("reset").onclick = () => command({ type: "reset" });
-$("replay").onclick = () => command({ type: "replay" });
-$("upload").onclick = () => $("file").click();
-$("file").onchange = async () => {
-  const [file] = $("file").files;
-  if (file?.size > model.upload_bytes) showError(`The file is larger than ${model.upload_bytes / 2 ** 20} MiB. Choose a smaller picture.`);
-  else if (file) await request("upload", { method: "POST", body: file });
-  $("file").value = "";
-};
-$("save").onclick = async () => {
-  $("save").textContent = "Saving…";
-  const video = await request("walk.mp4");
-  $("save").textContent = "Save mp4";
-  if (!video) return;
-  const link = element("a", { href: URL.createObjectURL(video), download: "walk.mp4" });
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-};
+$("reset").onclick = () => restart({ type: "reset" });
+$("replay").onclick = () => restart({ type: "replay" });
+$("prompt").oninput = renderPrompt;
+
 $("prompt-form").onsubmit = (event) => {
   event.preventDefault();
   command({ type: "prompt", text: $("prompt").value });
   $("prompt").blur();
 };
 
-connect();
+$("file").onchange = async () => {
+  const [file] = $("file").files;
+  const query = uploadView === undefined ? { world: connection.world } : { world: connection.world, view: uploadView };
+  $("file").value = "";
+  if (!file) return;
+  if (file.size > model.upload_bytes) return showError(model.too_many_bytes);
+  const onProgress = (progress) => {
+    connection.noteProgress();
+    screen.showUpload(progress);
+  };
+  showError("");
+  isUploading = true;
+  render();
+  try {
+    await upload(file, query, onProgress, transfers.signal);
+    $("prompt").value = state?.prompt ?? "";
+  } catch (error) {
+    showError(error.message);
+  }
+  isUploading = false;
+  screen.showUpload(undefined);
+  render();
+};
+
+$("save").onclick = async () => {
+  showError("");
+  isSaving = true;
+  render();
+  await download({ world: connection.world, walk: state.walk }, transfers.signal).catch((error) => showError(error.message));
+  isSaving = false;
+  render();
+};
