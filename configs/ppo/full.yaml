@@ -2,7 +2,7 @@
 seed_everything: 42
 model:
   class_path: PPO
-  init_args: {entropy_coef: 0, n_epochs: 10, batch_size: 64, total_timesteps: 1000000}
+  init_args: {entropy_coef: 0, n_epochs: 10, batch_size: 64, total_timesteps: 1000000, normalize_observations: false}
 data:
   class_path: GymDataModule
   init_args: {path: Pendulum-v1, n_envs: 1}

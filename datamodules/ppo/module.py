@@ -1,11 +1,11 @@
 """The environment that `PPO` learns in."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from ...lit_models.core.checkpoint import to_plain_data
 from ...lit_models.core.errors import require_at_least
-from ...lit_models.ppo import EnvSource, refuse_stored_factory
+from ...lit_models.ppo import EnvSource, refuse_stored_factory, refuse_stored_kwargs
 from ..base import OnlineDataModule
 
 
@@ -34,3 +34,14 @@ class GymDataModule(OnlineDataModule):
     @classmethod
     def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
         refuse_stored_factory(arguments.get("path"))
+        refuse_stored_kwargs(arguments.get("env_kwargs"), "give all of --data.env_kwargs again")
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Load as Lightning does. A factory, or arguments that may name code, must be given again."""
+        data = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        if "path" not in kwargs:
+            refuse_stored_factory(data.source.name, 'load it with path="{}"')
+        if "env_kwargs" not in kwargs:
+            refuse_stored_kwargs(data.source.kwargs, "load it with env_kwargs=...")
+        return data

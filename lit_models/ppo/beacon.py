@@ -16,6 +16,9 @@ class Beacon(gymnasium.Env):
         self.action_space = gymnasium.spaces.Discrete(3, start=-1)
         self.place = self.beacon = self.steps = 0
 
+    def get_action_meanings(self) -> list[str]:
+        return ["LEFT", "NOOP", "RIGHT"]
+
     def _observe(self) -> np.ndarray:
         return np.array([self.place, self.beacon], np.float32) * 2 / (CELLS - 1) - 1
 

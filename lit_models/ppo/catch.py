@@ -21,6 +21,9 @@ class Catch(gymnasium.Env):
         self.row = self.ball = self.paddle = 0
         self.background = [0, 0, 0]
 
+    def get_action_meanings(self) -> list[str]:
+        return ["LEFT", "NOOP", "RIGHT"]
+
     def render(self) -> Any:
         cells = np.full((CELLS, CELLS, 3), self.background, np.uint8)
         cells[-1, self.paddle], cells[self.row, self.ball] = (80, 200, 255), (255, 220, 60)

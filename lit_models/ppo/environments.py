@@ -1,39 +1,14 @@
-"""Making gymnasium environments, and stepping several at once. gymnasium is imported only when one is made."""
+"""Stepping several gymnasium environments at once. gymnasium is imported only when they are made."""
 
 import json
-import pkgutil
-import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from ..core.errors import IMPORT_HINT, UserError
+from ..core.errors import UserError
 from .layout import Layout
-
-_FACTORY = re.compile(r"[\w.]+:[\w.]+")
-
-
-def refuse_stored_factory(env: object) -> None:
-    """A checkpoint may name an environment, but not a function to call, such as `os:system`."""
-    if env is not None and not isinstance(env, str):
-        raise UserError("The checkpoint's environment is not a name. Use another copy.")
-    if env and _FACTORY.fullmatch(env) and not _is_environment_class(env):
-        raise UserError(
-            f"The checkpoint would have {env} called to make its environment. A file is not trusted with that: "
-            f"if you trust it, give --data.path {env} (or --model.env)."
-        )
-
-
-def _is_environment_class(name: str) -> bool:
-    import gymnasium
-
-    try:
-        return issubclass(pkgutil.resolve_name(name), gymnasium.Env)
-    except (ImportError, AttributeError, TypeError, ValueError):
-        return False
+from .source import EnvSource
 
 
 class Spaces(NamedTuple):
@@ -42,82 +17,6 @@ class Spaces(NamedTuple):
     observation_size: int
     action_size: int
     continuous: bool
-
-
-@dataclass(frozen=True)
-class EnvSource:
-    """How to make environments. `env` is a gymnasium id, a factory or its "module:name", or None for `Beacon`."""
-
-    env: str | Callable[..., Any] | None = None
-    n_envs: int = 8
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str | None:
-        """The name that a checkpoint records. It can recreate the environment, unless it names a local function."""
-        if self.env is None or isinstance(self.env, str):
-            return self.env
-        return f"{getattr(self.env, '__module__', '')}:{getattr(self.env, '__qualname__', 'factory')}"
-
-    def make(self, flatten: bool = True) -> Any:
-        """Make one environment, or the vector environment from a factory. `flatten` makes observations a Box."""
-        import gymnasium
-
-        from .beacon import Beacon
-        from .wrappers import Flattened
-
-        try:
-            made = self.factory()(**self.kwargs) if self.env is not None else Beacon()
-        except UserError:
-            raise
-        except (gymnasium.error.Error, ImportError, TypeError, KeyError, ValueError) as error:
-            # An error inside the user's factory keeps its traceback. One from wrong arguments becomes a `UserError`.
-            entered = error.__traceback__ is not None and error.__traceback__.tb_next is not None
-            own = not isinstance(self.env, str) or _FACTORY.fullmatch(self.env)
-            if own and entered and not isinstance(error, gymnasium.error.Error):
-                raise
-            given = f" with {dict(self.kwargs)}" if self.kwargs else ""
-            raise UserError(f"The environment {self.env} cannot be made{given}: {str(error).rstrip('.')}.") from error
-        if isinstance(made, gymnasium.vector.VectorEnv):
-            if made.metadata.get("autoreset_mode") != gymnasium.vector.AutoresetMode.SAME_STEP:
-                raise UserError(
-                    "The vector environment spends a step on each reset, which would be trained on. Build it with "
-                    "autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP, or return a single environment."
-                )
-            if not isinstance(made.single_observation_space, gymnasium.spaces.Box):
-                raise UserError("A vector environment's observations must be a Box. Wrap each in FlattenObservation.")
-            return made
-        if not isinstance(made, gymnasium.Env):
-            raise UserError(f"{self.env} returned a {type(made).__name__}. It must return a gymnasium environment.")
-        boxed = isinstance(made.observation_space, gymnasium.spaces.Box)
-        return made if boxed or not flatten else Flattened(made)
-
-    def factory(self) -> Callable[..., Any]:
-        import gymnasium
-
-        if not isinstance(self.env, str):
-            assert self.env is not None
-            return self.env
-        # "module:Name-v0" is gymnasium's own way to name an environment that a module registers.
-        if not _FACTORY.fullmatch(self.env):
-            return partial(gymnasium.make, self.env)
-        try:
-            return pkgutil.resolve_name(self.env)
-        except ModuleNotFoundError as error:
-            raise UserError(f"The factory {self.env} cannot be imported: {error}. {IMPORT_HINT}") from error
-        except AttributeError as error:
-            raise UserError(f"There is no factory {self.env}: {error}.") from error
-
-    def vector(self, count: int) -> Any:
-        import gymnasium
-
-        first = self.make()
-        if isinstance(first, gymnasium.vector.VectorEnv):
-            return first
-        makers = [lambda: first, *[self.make] * (count - 1)]
-        return gymnasium.vector.SyncVectorEnv(
-            makers, copy=False, autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP
-        )
 
 
 @runtime_checkable
@@ -156,22 +55,75 @@ class Step(NamedTuple):
     truncated: np.ndarray
 
 
+def _checked_vector(vector: Any, label: str) -> list[Any]:
+    """Check the vector environment that a factory made. Return its members, if they run in this process."""
+    import gymnasium
+
+    from .wrappers import Checked
+
+    if vector.metadata.get("autoreset_mode") != gymnasium.vector.AutoresetMode.SAME_STEP:
+        raise UserError(
+            "The vector environment spends a step on each reset, which would be trained on. Build it with "
+            "autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP, or return a single environment."
+        )
+    if not isinstance(vector.single_observation_space, gymnasium.spaces.Box):
+        raise UserError("A vector environment's observations must be a Box. Wrap each in FlattenObservation.")
+    inner = vector.unwrapped
+    if not isinstance(inner, gymnasium.vector.SyncVectorEnv):
+        return []
+    members = list(inner.envs)
+    _require_copies(members, label)
+    inner.envs = [Checked(env, label) for env in members]
+    return members
+
+
+def _vector_of(members: list[Any], label: str) -> Any:
+    """Join single environments into a vector environment whose observations are a Box."""
+    import gymnasium
+
+    from .wrappers import Checked, Flattened, require_numbers
+
+    space = members[0].observation_space
+    require_numbers(space, label)
+    _require_copies(members, label)
+    wrapped: list[Any] = [Checked(env, label) for env in members]
+    if not isinstance(space, gymnasium.spaces.Box):
+        wrapped = [Flattened(env) for env in wrapped]
+    return gymnasium.vector.SyncVectorEnv(
+        [lambda env=env: env for env in wrapped],  # type: ignore[misc]
+        copy=False,
+        autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP,
+    )
+
+
+def _require_copies(members: list[Any], label: str) -> None:
+    if len({id(env.unwrapped) for env in members}) < len(members):
+        raise UserError(f"{label} returns the same environment each time. Make it build a new one on each call.")
+    for env in members[1:]:
+        for name in ("observation_space", "action_space"):
+            first = getattr(members[0], name)
+            if (other := getattr(env, name)) != first:
+                raise UserError(f"One copy of {label} has the {name} {first}, and another {other}. Make them alike.")
+
+
 class Environments:
     """A vector environment, with the current observations and returns of its episodes."""
 
     def __init__(self, source: EnvSource, count: int) -> None:
         import gymnasium
 
-        from .wrappers import CopyFinalObservation, Flattened
-
-        self.vector = source.vector(count)
-        self._wrapped: list[Any] = []
+        self.source = source
         self.is_reset = False
-        seen = self.vector.single_observation_space
-        if isinstance(inner := self.vector.unwrapped, gymnasium.vector.SyncVectorEnv):
-            seen = inner.envs[0].env.observation_space if isinstance(inner.envs[0], Flattened) else seen
-            inner.envs = [CopyFinalObservation(env) for env in inner.envs]
-            self._wrapped = inner.envs if inner is self.vector else []
+        made = source.make()
+        if isinstance(made, gymnasium.vector.VectorEnv):
+            self.members = _checked_vector(made, source.label)
+            """The environments as their factory made them, or none if they run in other processes."""
+            self.vector: Any = made
+            seen = made.single_observation_space
+        else:
+            self.members = [made, *(source.make() for _ in range(count - 1))]
+            self.vector = _vector_of(self.members, source.label)
+            seen = made.observation_space
         self.count, self.actions = self.vector.num_envs, self.vector.single_action_space
         continuous = isinstance(self.actions, gymnasium.spaces.Box)
         if not (continuous or isinstance(self.actions, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete)):
@@ -184,11 +136,31 @@ class Environments:
         self._dtype: Any = np.uint8 if is_bytes else np.float32
 
     def _flat(self, observations: Any) -> np.ndarray:
-        return np.array(observations, self._dtype).reshape(self.count, -1)
+        """Return observations as [N,D]. This check also covers environments in other processes, and vector wrappers."""
+        flat = np.array(observations, self._dtype).reshape(self.count, -1)
+        if flat.shape[1] != self.spaces.observation_size:
+            raise UserError(
+                f"The environment {self.source.label} returned observations of {flat.shape[1]} numbers, but its "
+                f"observation_space declares {self.spaces.observation_size}. Correct one of the two."
+            )
+        self._require_finite("an observation", flat)
+        return flat
+
+    def _require_finite(self, what: str, values: np.ndarray) -> None:
+        if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
+            raise UserError(
+                f"The environment {self.source.label} returned {what} that is not finite in float32. Correct the "
+                "environment, or replace such values in a wrapper."
+            )
+
+    def first_observations(self, seed: int) -> np.ndarray:
+        """Reset the environments, and return what they show [N,D]."""
+        return self._flat(self.vector.reset(seed=seed)[0])
 
     def reset(self, seed: int) -> None:
         """Environment i is seeded with seed + i."""
-        self.observations, self.returns = self._flat(self.vector.reset(seed=seed)[0]), np.zeros(self.count)
+        self.observations = self.first_observations(seed)
+        self.returns = np.zeros(self.count)
         self.is_reset = True
         self.discounted = np.zeros(self.count)
         """Each episode's running discounted return, which reward normalisation updates."""
@@ -200,19 +172,24 @@ class Environments:
         """Step all environments. For each episode that ends, append (environment index, return) to `finished`."""
         observations, rewards, terminated, truncated, info = self.vector.step(self.for_environment(actions))
         self.observations = following = self._flat(observations)
+        rewards = np.asarray(rewards).reshape(self.count)
         self.returns += rewards
+        rewards = rewards.astype(np.float32)
+        self._require_finite("a reward", rewards)
         if "final_obs" in info:
             following = following.copy()
             for number in np.flatnonzero(terminated | truncated):
                 following[number] = np.ravel(info["final_obs"][number])
                 finished.append((int(number), float(self.returns[number])))
                 self.returns[number] = 0
-        return Step(following, np.array(rewards, np.float32), np.array(terminated), np.array(truncated))
+        return Step(following, rewards, np.array(terminated), np.array(truncated))
 
     def _savable(self) -> list[Any]:
         """Return the environments if all are savable. Only the outermost wrapper counts, as wrappers have state too."""
-        members = [wrapper.env for wrapper in self._wrapped] or [None]
-        return members if all(isinstance(env, SavableEnv) for env in members) else []
+        is_wrapped = self.vector.unwrapped is not self.vector
+        if is_wrapped or not all(isinstance(env, SavableEnv) for env in self.members):
+            return []
+        return self.members
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the environments' state, or None before the first reset and if they have no `state_dict`."""

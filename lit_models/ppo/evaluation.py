@@ -1,13 +1,13 @@
 """Playing whole episodes with a trained policy: their returns, and a video of one."""
 
-import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from ..core.errors import UserError, warn
-from .environments import Environments, EnvSource
+from .environments import Environments
+from .frames import as_rgb, steps_per_second
+from .source import EnvSource
 
 LONGEST_EPISODE, MOST_FRAMES, DEFAULT_FPS = 10_000, 2_000, 30
 
@@ -20,7 +20,8 @@ def evaluate_policy(source: EnvSource, act: Policy, episodes: int, seed: int) ->
     envs.reset(seed)
     returns: list[list[float]] = [[] for _ in range(envs.count)]
     each = -(-episodes // envs.count)
-    for _ in range(LONGEST_EPISODE):
+    longest = max(LONGEST_EPISODE, _time_limit(envs))
+    for _ in range(longest * each):
         envs.step(act(envs.observations), finished)
         while finished:
             number, total = finished.pop()
@@ -29,12 +30,24 @@ def evaluate_policy(source: EnvSource, act: Policy, episodes: int, seed: int) ->
             break
     else:
         warn(
-            f"Some episodes were cut after {LONGEST_EPISODE:,} steps. Give the environment a time limit, as with "
+            f"Some episodes were cut after {longest:,} steps. Give the environment a time limit, as with "
             """--data.env_kwargs '{"max_episode_steps": 200}'."""
         )
         returns = [own + [float(total)] * each for own, total in zip(returns, envs.returns, strict=True)]
     envs.vector.close()
     return [own[episode] for episode in range(each) for own in returns][:episodes]
+
+
+def _time_limit(envs: Environments) -> int:
+    """Return the steps after which the environment says that it ends an episode, or 0 if it does not say."""
+    spec = envs.members[0].spec if envs.members else envs.vector.spec
+    if spec is None:
+        return 0
+    return spec.max_episode_steps or spec.kwargs.get("max_num_frames_per_episode") or 0
+
+
+def frame_rate(envs: Environments) -> float:
+    return steps_per_second(envs.members[0] if envs.members else envs.vector) or DEFAULT_FPS
 
 
 def rendering(source: EnvSource) -> Environments | None:
@@ -43,12 +56,11 @@ def rendering(source: EnvSource) -> Environments | None:
     if envs.vector.render_mode == "rgb_array":
         return envs
     envs.vector.close()
-    taken = inspect.signature(source.factory()).parameters.values() if source.env is not None else ()
-    can_be_told = any(parameter.name == "render_mode" or parameter.kind == parameter.VAR_KEYWORD for parameter in taken)
-    if not can_be_told or "rgb_array" not in envs.vector.metadata.get("render_modes", ()):
+    drawing = source.rendering(envs.vector)
+    if drawing is None:
         return None
     try:
-        envs = Environments(replace(source, kwargs={**source.kwargs, "render_mode": "rgb_array"}), 1)
+        envs = Environments(drawing, 1)
         envs.reset(0)
     except Exception as error:  # Some environments open their renderer here.
         raise UserError(f"The environment cannot draw itself: {error!r}") from error
@@ -65,12 +77,10 @@ def episode_frames(envs: Environments, act: Policy, seed: int) -> Iterator[np.nd
         envs.reset(seed)
         for _ in range(MOST_FRAMES):
             try:
-                frame = np.asarray(envs.vector.render()[0])
+                frame = envs.vector.render()[0]
             except Exception as error:  # A missing library or display fails in each renderer's own way.
                 raise UserError(f"The environment cannot draw itself: {error!r}") from error
-            if frame.dtype != np.uint8 or frame.ndim not in (2, 3):
-                raise UserError(f"The environment renders {frame.dtype} {list(frame.shape)}, and not a uint8 picture.")
-            yield np.broadcast_to(np.atleast_3d(frame)[..., :3], (*frame.shape[:2], 3)).copy()
+            yield as_rgb(frame, envs.source.label)
             envs.step(act(envs.observations), finished)
             if any(number == 0 for number, _ in finished):
                 return

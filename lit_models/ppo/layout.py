@@ -1,7 +1,7 @@
 """The structure of an environment's flattened observations and of its actions."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +42,10 @@ class Layout(NamedTuple):
         """Build the layout from gymnasium's observation and action spaces."""
         from gymnasium import spaces
 
+        from .conformance import named_leaves
+
         start, pictures = 0, []
-        for space in _leaves(observations):
+        for _, space in named_leaves(observations):
             if isinstance(space, spaces.Box) and (shape := _picture_shape(space)):
                 pictures.append(Picture(start, shape, float(space.low.min()), float(space.high.max())))
             start += int(spaces.flatdim(space))
@@ -62,17 +64,6 @@ class Layout(NamedTuple):
         for picture in self.pictures:
             other[picture.start : picture.stop] = False
         return np.flatnonzero(other)
-
-
-def _leaves(space: Any) -> Iterator[Any]:
-    """Yield the leaf spaces in the order in which gymnasium flattens them."""
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for part in space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces:
-            yield from _leaves(part)
-    else:
-        yield space
 
 
 def _picture_shape(space: Any) -> tuple[int, ...] | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -20,13 +20,17 @@ from ..core.randomness import derive_seed
 from ..core.schedules import constant
 from ..core.update import mean_over_ranks
 from .agent import ActorCritic, choose, evaluate, log_prob_and_entropy
-from .checks import require_same_spaces, warn_of_poor_scales
+from .checks import LARGE_OBSERVATION, largest_mean_size, require_same_spaces, warn_of_poor_scales
 from .convolutional import ConvActorCritic
-from .environments import Environments, EnvSource, HasEnvSource, PlaceholderLoader, Spaces, refuse_stored_factory
-from .evaluation import DEFAULT_FPS, episode_frames, evaluate_policy, rendering
+from .environments import Environments, HasEnvSource, PlaceholderLoader, Spaces
+from .evaluation import episode_frames, evaluate_policy, frame_rate, rendering
 from .layout import Layout
 from .normalization import Normalization
 from .rollout import Experience, collect, minibatches
+from .source import EnvSource
+from .stored import refuse_stored_factory
+
+_GIVE_ENV = 'load it with env="{}", or give the Trainer a GymDataModule'
 
 
 class PPO(TrainingModule):
@@ -55,7 +59,8 @@ class PPO(TrainingModule):
         accumulate_grad_batches: The number of minibatches accumulated into one optimiser step.
         max_bad_updates: Training stops after this many non-finite updates in a row.
         init_from: A checkpoint to load the initial weights from.
-        normalize_observations: Standardise observations, other than images, by their running mean and variance.
+        normalize_observations: Standardise observations, other than images, by their running mean and variance. None
+            does so if the first observations are large enough to saturate the default networks.
         normalize_rewards: Divide rewards by the running standard deviation of the discounted return. Logs stay
             unscaled.
     """
@@ -87,7 +92,7 @@ class PPO(TrainingModule):
         accumulate_grad_batches: int = 1,
         max_bad_updates: int = 10,
         init_from: str | Path | None = None,
-        normalize_observations: bool = False,
+        normalize_observations: bool | None = None,
         normalize_rewards: bool = False,
     ) -> None:
         super().__init__(1, max_bad_updates, init_from)
@@ -103,6 +108,11 @@ class PPO(TrainingModule):
         self.envs: Environments | None = None
         self._env, self._sets_max_steps = env, False
         self._saved_envs: list[Any] = []
+        self._env_is_stored = False
+        """Whether `env` came from a checkpoint, and not from the caller."""
+        self._trained_in: object = None
+        """The name of the environment that trained the weights, or None for the built-in one."""
+        self._chooses_normalization = normalize_observations is None
 
     def check_options(self) -> None:
         self.check_numbers(shares=("gamma", "gae_lambda"))
@@ -111,7 +121,7 @@ class PPO(TrainingModule):
 
     @classmethod
     def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
-        refuse_stored_factory(arguments.get("env"))
+        refuse_stored_factory(arguments.get("env"), "give --model.env {}")
 
     # The algorithm.
 
@@ -185,19 +195,44 @@ class PPO(TrainingModule):
 
     def source(self) -> EnvSource:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, HasEnvSource) and self._env is not None:
-            raise UserError("The environment is given twice. Leave model.env out, and use --data.path.")
-        return data.source if isinstance(data, HasEnvSource) else EnvSource(self._env)
+        if isinstance(data, HasEnvSource):
+            if self._env is not None and not self._env_is_stored:
+                raise UserError("The environment is given twice. Leave model.env out, and use --data.path.")
+            return data.source
+        if self._env_is_stored:
+            refuse_stored_factory(self._env, _GIVE_ENV)
+        self._refuse_built_in_for_another()
+        return EnvSource(self._env)
+
+    def _refuse_built_in_for_another(self) -> None:
+        """Without an environment the built-in one runs, and its sizes may happen to fit another's agent."""
+        if self._env is None and self._trained_in is not None:
+            raise UserError(
+                f"The agent was trained in {self._trained_in}, and no environment is given. "
+                "Give it as the model's env, or in a GymDataModule."
+            )
 
     def adapt_to_data(self) -> None:
         source = self.source()
         self.envs = envs = Environments(source, source.n_envs)
+        if self.stage == "fit":
+            self._trained_in = source.name
+            if self._env_is_stored and source.env != self._env:  # A data module has taken its place.
+                self.hparams["env"] = None
         if self.spaces is None:
+            if self._chooses_normalization:
+                self.hparams["normalize_observations"] = self._needs_normalization(envs)
             self.build_agent(envs.spaces, envs.layout)
         else:
             require_same_spaces((self.spaces, self.layout), (envs.spaces, envs.layout))
         if self.trainer.state.fn == "fit" and (steps := self.options.n_rollout_steps) % envs.count:
             raise UserError(f"n_rollout_steps is {steps}; it must be a multiple of the {envs.count} environments.")
+
+    def _needs_normalization(self, envs: Environments) -> bool:
+        if self.network is not None:
+            return False
+        first = torch.from_numpy(envs.first_observations(self.seed))
+        return self.trainer.strategy.broadcast(largest_mean_size(first, envs.layout) > LARGE_OBSERVATION)
 
     def build_agent(self, spaces: Spaces, layout: Layout) -> None:
         hp, is_rebuilt = self.options, self.spaces is not None and isinstance(self.network, self.default_networks)
@@ -284,15 +319,18 @@ class PPO(TrainingModule):
 
     def episode_returns(self) -> list[float]:
         """Play greedy episodes and return their returns. The seeds are the same each time and on every rank."""
-        seed = derive_seed(self.seed, self.trainer.testing) % 2**31
+        seed = self._first_seed(is_test=self.trainer.testing or self.trainer.predicting)
         return evaluate_policy(self.source(), self.act, self.options.eval_episodes, seed)
+
+    def _first_seed(self, is_test: bool) -> int:
+        """Validation chooses `best.ckpt`, so tests and predictions play other episodes."""
+        return derive_seed(self.seed, is_test) % 2**31
 
     def episode_video(self) -> tuple[Iterator[np.ndarray], float] | None:
         """Return the first test episode's frames and frame rate, or None if the environment does not render."""
         if (envs := rendering(self.source())) is None:
             return None
-        frames = episode_frames(envs, self.act, derive_seed(self.seed, True) % 2**31)
-        return frames, envs.vector.metadata.get("render_fps") or DEFAULT_FPS
+        return episode_frames(envs, self.act, self._first_seed(is_test=True)), frame_rate(envs)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.score({}, {"return": torch.tensor(self.episode_returns(), device=self.device)})
@@ -306,15 +344,46 @@ class PPO(TrainingModule):
 
     # Checkpoints.
 
+    @classmethod
+    def from_pretrained(cls, path: str | Path, env: str | Callable[..., Any] | None = None) -> Self:
+        """Load a checkpoint or an exported folder on the CPU, in evaluation mode. A corrupt file is refused.
+
+        Args:
+            path: The checkpoint or the folder.
+            env: The environment for a `Trainer` to run. A factory that only the file names is never called.
+        """
+        agent = super().from_pretrained(path)
+        if env is not None:
+            agent._env = env
+            agent._env_is_stored = False
+            agent.hparams["env"] = EnvSource(env).name
+        return agent
+
+    @classmethod
+    def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
+        agent = super().from_content(checkpoint, path)
+        agent._env_is_stored = isinstance(agent._env, str)
+        return agent
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        agent = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        agent._env_is_stored = isinstance(agent._env, str) and "env" not in kwargs
+        return agent
+
     def _match_checkpoint(self, checkpoint: dict[str, Any], name: object = "The checkpoint") -> None:
         """Build the agent with the checkpoint's layout, so an agent that took images as flat vectors still does."""
         check_header(checkpoint, self.pipeline, name)
         trained, network = (Spaces(*checkpoint[KEY]["spaces"]), Layout.stored(checkpoint[KEY])), self.network
         if self.spaces is not None:
             require_same_spaces(trained, (self.spaces, self.layout))
-        if self.spaces is None or trained[1] != self.layout:
+        normalizes = bool(checkpoint["hyper_parameters"].get("normalize_observations"))
+        adopts = self._chooses_normalization and self.options.normalize_observations is not normalizes
+        if adopts:
+            self.hparams["normalize_observations"] = normalizes
+        if self.spaces is None or trained[1] != self.layout or adopts:
             self.build_agent(*trained)
-        if self.network is not network and self.stage == "fit":
+        if (self.network is not network or adopts) and self.stage == "fit":
             renew_weight_averages(self)
 
     def load_initial_weights(self, name: str | Path) -> None:
@@ -340,6 +409,11 @@ class PPO(TrainingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._match_checkpoint(checkpoint)
         super().on_load_checkpoint(checkpoint)
+        stored_data = checkpoint.get("datamodule_hyper_parameters") or {}
+        self._trained_in = stored_data.get("path") or checkpoint["hyper_parameters"].get("env")
+        # With the Trainer's `ckpt_path`, the environments are made before the checkpoint is read.
+        if self.stage and self.envs is not None:
+            self.source()
         changed = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["total_timesteps"] != self.options.total_timesteps
         if changed and self.stage and self.trainer.max_steps >= 0 and not self._sets_max_steps:
             raise UserError(

@@ -1,10 +1,12 @@
 """`litloom record`."""
 
 import json
+import sys
 from pathlib import Path
 
 import gymnasium
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 
@@ -34,7 +36,7 @@ class Lamp(gymnasium.Env):
 
     def step(self, action):
         self.steps, self.picture[:] = self.steps + 1, 128 + 100 * float(np.ravel(action)[0])
-        return self.picture, 1.0, self.steps == 39, False, {}
+        return self.picture, 1.0, self.steps == 39, False, {"is_success": self.steps >= 38}
 
 
 gymnasium.register("Lamp-v0", Lamp)
@@ -60,6 +62,24 @@ def test_row_t_holds_the_action_that_led_to_frame_t_plus_1(kind):
     np.testing.assert_array_equal(open_source(Path("again")).controls(5)["action"], rows)
 
 
+@pytest.mark.parametrize(("frames", "ending"), [(40, "next.terminated"), (9, "next.truncated")])
+def test_the_last_rows_say_how_the_episode_ended(frames, ending):
+    assert litloom(*record("discrete", "--out", "set", "--episodes", 1, "--frames", frames)) == 0
+    rows = pq.read_table("set/data").to_pydict()
+    assert rows["next.reward"] == [1] * (frames - 1) + [0]
+    assert rows["next.done"] == rows[ending] == [False] * (frames - 2) + [True, True]
+    assert sum(rows["next.terminated"]) + sum(rows["next.truncated"]) == 2
+    assert rows["next.success"] == [number >= 37 for number in range(frames)]
+
+
+def test_a_factory_in_the_working_folder_is_found(monkeypatch):
+    Path("my_game.py").write_text("from litloom.lit_models.ppo.catch import Catch as make")
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    assert litloom("record", "--env", "my_game:make", "--out", "set", "--episodes", 1) == 0
+    del sys.modules["my_game"]
+    assert open_source(Path("set")).action_names() == ["LEFT", "NOOP", "RIGHT"]
+
+
 def test_a_recording_trains_and_is_played_with_keys_of_its_names(capsys):
     assert litloom(*record("discrete", "--out", "set", "--action-names", "left,noop,right", "--hold", 0.2)) == 0
     assert litloom("demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out") == 0
@@ -73,7 +93,7 @@ def test_a_recording_trains_and_is_played_with_keys_of_its_names(capsys):
 def test_a_ppo_checkpoint_plays(refused):
     run = "--data.path", "Lamp-v0", "--trainer.max_steps", 1, "--trainer.default_root_dir", "run"
     assert litloom("fit", "--config", "ppo/tiny", *run) == 0
-    agent = "--ckpt", "run/checkpoints/last.ckpt", "--explore", 0
+    agent = "--ckpt", "run/checkpoints/last.ckpt", "--explore", 0, "--device", "cpu"
     assert litloom(*record("discrete", "--out", "set", *agent)) == 0
     chosen = PPO.from_pretrained(agent[1]).act(Lamp().reset()[0][None])
     assert open_source(Path("set")).controls(0)["action"][0].argmax() == chosen[0]
@@ -93,6 +113,8 @@ def test_a_ppo_checkpoint_plays(refused):
         (("--explore", 0.5), "--ckpt"),
         (("--hold", "nan"), "--hold"),
         (("--out", "."), "not empty"),
+        (("--view", "depth"), "Choose from: observation"),
+        (("--device", "abacus"), "--device"),
     ],
 )
 def test_mistakes_are_named(refused, flags, cause):

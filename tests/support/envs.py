@@ -84,3 +84,7 @@ class Rank(Counter):
 
 def flat_catch():
     return gymnasium.wrappers.FlattenObservation(Catch())
+
+
+def counter_on_a_map(level):
+    return Counter(terminates=level.endswith(".txt"))

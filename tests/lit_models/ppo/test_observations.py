@@ -90,17 +90,26 @@ def test_the_statistics_are_those_of_all_observations_and_discounted_sums_so_far
     assert normalization.observations.mean.item() == pytest.approx(seen.mean())
 
 
-def test_large_observations_get_a_warning_and_are_learned_once_normalised():
+def test_large_observations_are_normalised_by_default_and_learned():
     def far():
         env = gymnasium.wrappers.FlattenObservation(envs.Aim())
         env = gymnasium.wrappers.TransformObservation(env, lambda x: 100 * x + 500, spaces.Box(0, 999, (4,)))
         return gymnasium.wrappers.TransformReward(env, lambda reward: 1000 * reward)
 
+    trainer = plain_trainer(max_steps=1, limit_val_batches=0)
     with pytest.warns(UserWarning, match="normalize_observations true"):
-        plain_trainer(max_steps=1, limit_val_batches=0).fit(PPO(far, n_rollout_steps=16))
-    model = PPO(far, lr=3e-3, n_rollout_steps=256, batch_size=64, normalize_observations=True, normalize_rewards=True)
+        trainer.fit(PPO(far, n_rollout_steps=16, normalize_observations=False))
+    trainer.save_checkpoint("raw.ckpt")
+    model = PPO(far, lr=3e-3, n_rollout_steps=256, batch_size=64, normalize_rewards=True)
     (trainer := plain_trainer(max_steps=20)).fit(model)
     assert trainer.callback_metrics["val/return"] > -150  # Aiming at the centre scores -430.
+    trainer.save_checkpoint("normalised.ckpt")
+
+    for name, normalizes in {"raw.ckpt": False, "normalised.ckpt": True}.items():
+        resumed = PPO(far, normalize_rewards=normalizes)
+        plain_trainer().validate(resumed, ckpt_path=name, verbose=False)
+        assert resumed.hparams.normalize_observations is normalizes
+        assert_identical(dict(resumed.state_dict()), dict(PPO.from_pretrained(name).state_dict()))
 
 
 def tiny(folder, *flags):
@@ -137,7 +146,8 @@ def test_pictures_and_statistics_keep_to_the_device():
 
 
 def test_an_agent_that_took_pictures_as_numbers_still_does():
-    assert litloom(*pixels("old", "--data.path", "support.envs:flat_catch", "--trainer.max_steps", 1)) == 0
+    as_then = "--data.path", "support.envs:flat_catch", "--model.normalize_observations", False
+    assert litloom(*pixels("old", *as_then, "--trainer.max_steps", 1)) == 0
     saved, seen = checkpoint("old"), np.stack([Catch().reset(seed=seed)[0] for seed in range(9)])
     del saved["litloom"]["layout"]
     torch.save(saved, "old.ckpt")
@@ -162,9 +172,10 @@ def test_the_test_films_its_first_episode(refused, monkeypatch, capsys):
     assert "cannot draw itself" in capsys.readouterr().err
 
 
-def test_a_picture_that_its_bounds_make_blank_gets_a_warning():
-    def dark():
-        return gymnasium.wrappers.TransformObservation(Catch(), lambda x: x / 255, spaces.Box(0, 255, (44, 44, 3)))
+@pytest.mark.parametrize(("divisor", "high", "effect"), [(255, 255, "looks blank"), (1, 1, "too bright")])
+def test_a_picture_with_wrong_bounds_gets_a_warning(divisor, high, effect):
+    def scaled():
+        return gymnasium.wrappers.TransformObservation(Catch(), lambda x: x / divisor, spaces.Box(0, high, (44, 44, 3)))
 
-    with pytest.warns(UserWarning, match="looks blank"):
-        plain_trainer(max_steps=1, limit_val_batches=0).fit(PPO(dark, n_rollout_steps=8, n_epochs=1))
+    with pytest.warns(UserWarning, match=effect):
+        plain_trainer(max_steps=1, limit_val_batches=0).fit(PPO(scaled, n_rollout_steps=8, n_epochs=1))
