@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from litloom.commands.flags import PARSERS, fail
-from litloom.commands.process import handling_sigterm, importing
+from litloom.commands.process import handling_sigterm, importing, print_any_text
 from litloom.configs import presets
 
 COMMANDS = {
@@ -36,6 +36,8 @@ def usage() -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command, by default the process's own. A failure raises `SystemExit`: 2 for a user's mistake."""
     args = [str(arg) for arg in (sys.argv[1:] if argv is None else argv)]
+    if argv is None:
+        print_any_text()
     if args[:1] in (["-h"], ["--help"]):
         print(usage())
         return

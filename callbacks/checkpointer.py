@@ -1,6 +1,7 @@
-"""Atomic checkpoints, and a clean stop on SIGTERM."""
+"""Atomic checkpoints, and a clean stop on SIGTERM or Ctrl-C."""
 
 import math
+import os
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.shard_files import INDEX, remove_stale_shards
 from ..lit_models.core.sharding import FSDP2Strategy
 from .retention import back_up_newer_checkpoints, keep_numbered
-from .termination import Termination, on_any_rank
+from .termination import Termination, exit_status, on_any_rank, on_first_interrupt
 
 
 @runtime_checkable
@@ -34,7 +35,8 @@ class Checkpointer(Termination, Checkpoint):
 
     It saves only between optimiser updates, and after any validation that is due, so every checkpoint resumes exactly.
     Files are written atomically. A second `fit` into the same folder is refused while this one runs. SIGTERM to any
-    rank makes all ranks save and exit with status 143.
+    rank makes all ranks save and exit with status 143. Ctrl-C does the same with status 130, and a second Ctrl-C stops
+    them at once.
 
     Args:
         every_n_steps: Updates between saves of `last.ckpt`, which is also saved when training ends.
@@ -131,6 +133,7 @@ class Checkpointer(Termination, Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        on_first_interrupt(lambda: self._note_interrupt(trainer))
         self._saved_step = self._seen_step = trainer.global_step
         self._seen_period, self._saved_at = self._timestep_period(pl_module), time.monotonic()
         if self.locks and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -144,6 +147,11 @@ class Checkpointer(Termination, Checkpoint):
             )
         self.best_model_score = score if criterion == (self.monitor, self.mode) else None
         self.best_model_path = "" if self.best_model_score is None else str(self.folder / "best.ckpt")
+
+    def _note_interrupt(self, trainer: Trainer) -> None:
+        self._interrupted = True
+        if trainer.is_global_zero:  # The signal may have interrupted `print`, which is not reentrant.
+            os.write(2, b"\nSaving after this update and its validation. Press Ctrl-C again to stop without saving.\n")
 
     def _best_on_disk(self) -> tuple[tuple[str, str], float] | None:
         """Read the metric and score of `best.ckpt`.
@@ -191,21 +199,23 @@ class Checkpointer(Termination, Checkpoint):
             return
         minutes = (time.monotonic() - self._saved_at) / 60
         late = self.every_n_minutes is not None and minutes >= self.every_n_minutes
-        stop, late = on_any_rank(trainer, self._signalled, late)
+        terminated, interrupted, late = on_any_rank(trainer, self._signalled, self._interrupted, late)
+        status = exit_status(terminated, interrupted)
         self._save_is_due |= late or step // self.every_n_steps > self._seen_step // self.every_n_steps
         self._save_is_due |= self._timestep_period(pl_module) > self._seen_period
         self._seen_step, self._seen_period = step, self._timestep_period(pl_module)
         healthy = ours is None or ours.bad_updates == 0
-        if stop or (healthy and (self._save_is_due or trainer.should_stop)):
+        if status or (healthy and (self._save_is_due or trainer.should_stop)):
             self._save_last(trainer)
-        if stop:
+        if status:
             self._leave(
-                trainer, f"SIGTERM: saved update {step} in {self.last_model_path}. Resume with --ckpt_path last."
+                trainer, status, f"saved update {step} in {self.last_model_path}. Resume with --ckpt_path last."
             )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self._saved_step:
             self._save_last(trainer)
+        self._leave_if_signalled(trainer)  # A signal during the last save must still stop whatever would run next.
 
     def _save_last(self, trainer: Trainer) -> None:
         self.last_model_path = self._save(trainer, "last.ckpt")

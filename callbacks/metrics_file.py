@@ -2,7 +2,9 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.errors import warn
 
 
 class MetricsFile(Logger):
@@ -22,6 +25,7 @@ class MetricsFile(Logger):
         self._columns = ["step"]
         self._last_line = 0
         """The byte offset of the last row in the file."""
+        self._is_behind = False
 
     @property
     def name(self) -> str:
@@ -48,7 +52,8 @@ class MetricsFile(Logger):
             for row in csv.DictReader(io.StringIO(whole_lines)):
                 if row.get("step", "").isdigit() and int(row["step"]) <= step:
                     self.rows[int(row["step"])] = {key: value for key, value in row.items() if key and value}
-        self._rewrite()
+        with self._unless_busy():
+            self._rewrite()
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -56,12 +61,35 @@ class MetricsFile(Logger):
         row = {"step": str(step)} | {key: f"{float(value):.7g}" for key, value in metrics.items() if key != "step"}
         last = next(reversed(self.rows), None)
         self.rows[step] = self.rows.get(step, {}) | row
-        if last is None or step < last or not row.keys() <= set(self._columns) or not self.path.exists():
-            self._rewrite()
-            return
+        fits_at_the_end = last is not None and step >= last and row.keys() <= set(self._columns)
+        with self._unless_busy():
+            if fits_at_the_end and self.path.exists() and not self._is_behind:
+                self._write_last_row(step, is_new=step != last)
+            else:
+                self._rewrite()
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        if self._is_behind:
+            with self._unless_busy():
+                self._rewrite()
+
+    @contextmanager
+    def _unless_busy(self) -> Iterator[None]:
+        """On Windows a spreadsheet that has the file open keeps others from writing it. That must not end the run."""
+        try:
+            yield
+        except PermissionError:
+            if sys.platform != "win32":
+                raise
+            if not self._is_behind:
+                warn(f"{self.path} is open in another program. It gets the new rows once that closes it.")
+            self._is_behind = True
+
+    def _write_last_row(self, step: int, is_new: bool) -> None:
         with self.path.open("r+b") as file:
             # Validation adds to its update's row, which is the last.
-            self._last_line = file.seek(self._last_line) if step == last else file.seek(0, io.SEEK_END)
+            self._last_line = file.seek(0, io.SEEK_END) if is_new else file.seek(self._last_line)
             file.write(self._lines([self.rows[step]]))
             file.truncate()
 
@@ -70,9 +98,12 @@ class MetricsFile(Logger):
         return text.getvalue().encode()
 
     def _rewrite(self) -> None:
+        if sys.platform == "win32" and self.path.exists():
+            self.path.open("r+b").close()  # This fails at once if the file is busy, where replacing it would wait.
         self.rows = dict(sorted(self.rows.items()))
         self._columns = list(dict.fromkeys(["step", *(key for row in self.rows.values() for key in row)]))
         *earlier, last = [{column: column for column in self._columns}, *self.rows.values()]
         with atomic_write(self.path) as file:
             self._last_line = file.write(self._lines(earlier))
             file.write(self._lines([last]))
+        self._is_behind = False

@@ -1,6 +1,7 @@
-"""Process handling that starts before torch is imported: SIGTERM, and exiting when the launcher dies."""
+"""Process handling that starts before torch is imported: signals, the output's encoding, and a launcher that dies."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -8,6 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from .flags import EXIT_INTERRUPTED
 
 SIGTERM_STATUS = 128 + signal.SIGTERM
 LAUNCHER = "LITLOOM_LAUNCHER"
@@ -61,15 +64,42 @@ def importing(handler: EarlyHandler, alone: bool) -> Iterator[None]:
     """
     if alone:
         gc.disable()
+    exits_at_once = alone and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if exits_at_once:
+        signal.signal(signal.SIGINT, _exit_interrupted)
     yield
+    if exits_at_once:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if alone:
         gc.freeze()
         gc.enable()
     handler.imported = True
 
 
+def _exit_interrupted(*_: object) -> None:
+    """Exit without an exception, which a native module's import could turn into an abort or an `ImportError`."""
+    os.write(2, b"litloom: error: Interrupted.\n")
+    os._exit(EXIT_INTERRUPTED)
+
+
+def print_any_text() -> None:
+    """Keep `print` from raising for a character that the output's encoding lacks.
+
+    On Windows, output to a file or a pipe would have a legacy code page such as cp1252, so there it becomes UTF-8.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        elif stream.encoding != "utf-8" or stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
+
+
 def _leave_after(launcher: int) -> None:
     """Exit after the launcher dies. An orphaned rank would hold its GPU for half an hour, waiting for the others."""
+    if sys.platform == "win32":  # There the parent is a virtual environment's python.exe, and its pid never changes.
+        return
     while os.getppid() == launcher:
         time.sleep(1)
     time.sleep(GRACE_SECONDS)

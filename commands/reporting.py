@@ -15,10 +15,11 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..lit_models.core.errors import DivergenceError, LitloomWarning, UserError
-from .flags import EXIT_USER_ERROR, fail
+from .flags import EXIT_INTERRUPTED, EXIT_USER_ERROR, fail
 
-FAILURE, INTERRUPTED = 1, 130
+FAILURE = 1
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EROFS)
+_BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_MEMORY = "There is not enough memory. Lower the batch size, the pictures' size or the clips' length."
 _REPORTS = ("profilers", "callbacks", "tuner")
@@ -76,7 +77,7 @@ def reporting_errors() -> Iterator[None]:
             fail(str(error).strip(), EXIT_USER_ERROR)
         except (KeyboardInterrupt, SystemExit) as stop:
             if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):
-                fail("Interrupted. What was saved before is whole.", INTERRUPTED)
+                fail("Interrupted. What was saved before is whole.", EXIT_INTERRUPTED)
             raise
         except DivergenceError as error:
             fail(error, FAILURE)
@@ -102,7 +103,12 @@ def reporting_errors() -> Iterator[None]:
         except OSError as error:
             if error.errno in _NO_ROOM:
                 fail(f"{error.filename}: {error.strerror}. Earlier files are whole; make room and resume.", FAILURE)
-            if error.errno in (*_BAD_PATH, errno.ENAMETOOLONG) and error.filename:
+            if error.errno == errno.EACCES and error.filename and sys.platform == "win32":
+                remedy = "Close any program that has it open, and check its permissions."
+                fail(f"{error.filename}: {error.strerror}. {remedy}", EXIT_USER_ERROR)
+            if error.errno in _BAD_NAME and error.filename:
+                fail(f"{error.filename}: {error.strerror}. Use a name that this disk allows.", EXIT_USER_ERROR)
+            if error.errno in _BAD_PATH and error.filename:
                 fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.", EXIT_USER_ERROR)
             raise
         finally:

@@ -125,7 +125,9 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
     if folder is None and path is not None and (command != "fit" or path.name == "last.ckpt"):
         folder = home
     folder = folder or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
-    return Run(config, arguments, folder, path, checkpoint, home is not None and home.resolve() == folder.resolve())
+    # On a disk that ignores letter case, two spellings name one folder.
+    is_in_run_folder = home is not None and folder.exists() and home.samefile(folder)
+    return Run(config, arguments, folder, path, checkpoint, is_in_run_folder)
 
 
 def _device_settings(config: Any, arguments: list[Argument]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -196,13 +197,16 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
 @contextmanager
 def _sigterm_held_back() -> Iterator[None]:
     """Block SIGTERM and SIGINT. New workers inherit the mask, which protects them until `_ignore_external_signals`."""
-    held = {signal.SIGTERM, signal.SIGINT}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, held) if hasattr(signal, "sigwaitinfo") else None
+    if sys.platform == "win32":
+        yield
+        return
+    # On macOS a worker cannot tell who sent SIGTERM, so it has to obey every one.
+    held = {signal.SIGTERM, signal.SIGINT} if hasattr(signal, "sigwaitinfo") else {signal.SIGINT}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
     try:
         yield
     finally:
-        if before is not None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _ignore_external_signals(worker: int) -> None:

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,9 @@ from typing import Any, BinaryIO
 import torch
 
 from .errors import warn
+
+BUSY_SECONDS = 30
+"""On Windows, how long a file is retried while another program, such as a virus scanner, has it open."""
 
 
 def _lock(file: BinaryIO, wait: bool) -> None:
@@ -40,15 +44,36 @@ def scratch_file(folder: Path) -> Iterator[BinaryIO]:
             path.unlink(missing_ok=True)
 
 
+def close_on_windows(file: BinaryIO) -> None:
+    """Prepare to rename or delete the file. Windows does neither to an open one, and elsewhere it stays locked."""
+    if sys.platform == "win32":
+        file.close()
+
+
+def replace(new: Path, path: Path) -> None:
+    """Rename a file over `path`. Windows refuses while any program has either open, so there this waits for it."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            new.replace(path)
+            return
+        except PermissionError:
+            if sys.platform != "win32" or time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write to a temporary file beside `path`, and rename it to `path` once it is complete and synced to disk."""
     try:
         with scratch_file(path.parent) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-            Path(file.name).replace(path)
+            if not file.closed:
+                file.flush()
+                os.fsync(file.fileno())
+            close_on_windows(file)
+            replace(Path(file.name), path)
     except OSError as error:
         if error.errno and str(error.filename or ".partial").endswith(".partial"):
             error.filename = str(path)
@@ -83,5 +108,9 @@ def remove_leftovers(folder: Path) -> None:
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
         with suppress(OSError), path.open("r+b") as file:
+            # On Windows a writer has to close its file before it renames it, so a recent file may still be needed.
+            if sys.platform == "win32" and time.time() - path.stat().st_mtime < 10 * BUSY_SECONDS:
+                continue
             _lock(file, wait=False)
+            close_on_windows(file)
             path.unlink()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pickle
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .atomic import atomic_write
+from .atomic import atomic_write, close_on_windows
 from .errors import UserError
 from .shard_files import INDEX, read_folder, remove, write_file
 from .spawn import WORKER_STATE_KEY
@@ -42,6 +43,8 @@ def require_real_file(path: Path) -> None:
 def read_torch_file(path: Path, checksum: bool = True) -> Any:
     """Memory-map what `torch.save` wrote, without running any code in it.
 
+    On Windows the file is read instead, since a mapped file could not be replaced by the run's next save.
+
     Args:
         path: The file.
         checksum: Check the whole file against its CRCs first, which `torch.load` does not do.
@@ -51,7 +54,7 @@ def read_torch_file(path: Path, checksum: bool = True) -> Any:
         with zipfile.ZipFile(path) as archive:
             if checksum and (entry := archive.testzip()):
                 raise zipfile.BadZipFile(f"{entry} fails its checksum")
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=sys.platform != "win32")
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} holds pickled Python objects, which could run code, so it is not loaded. "
@@ -64,9 +67,12 @@ def read_torch_file(path: Path, checksum: bool = True) -> Any:
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     require_real_file(path)
     try:
-        return load_file(path)
+        tensors = load_file(path)
     except SafetensorError as error:
         raise UserError(f"{path} is damaged ({error}). Use another copy.") from error
+    if sys.platform == "win32":  # The tensors map the file, which could then be neither replaced nor deleted.
+        return {key: tensor.clone() for key, tensor in tensors.items()}
+    return tensors
 
 
 def read_model_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
@@ -101,6 +107,7 @@ def write_safetensors(path: Path, weights: Mapping[str, Tensor], copy: bool = Tr
     with atomic_write(path) as file:
         mode = os.fstat(file.fileno()).st_mode
         tensors = {key: tensor.contiguous().clone() if copy else tensor for key, tensor in weights.items()}
+        close_on_windows(file)
         save_file(tensors, file.name, {"format": "pt"})
         # safetensors replaces the file with one that only its owner can read, so the permissions are restored.
         with Path(file.name).open("r+b") as written:

@@ -1,6 +1,7 @@
 """Folder locks that are released when their process ends, even if it crashes.
 
-They are POSIX record locks, which network file systems honour and forked dataloader workers do not inherit.
+They are POSIX record locks, which network file systems honour and forked dataloader workers do not inherit, or on
+Windows its byte-range locks.
 """
 
 import errno
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from .atomic import close_on_windows
 from .errors import UserError, warn
 
 REQUEUE_SECONDS = 150
@@ -36,6 +38,22 @@ def try_lock(file: BinaryIO, byte: int = 0, shared: bool = False) -> bool | None
     except OSError as error:
         return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
     return True
+
+
+def join_jobs(path: Path) -> tuple[BinaryIO, bool]:
+    """Count this process as one of the jobs that share `path`, until it closes the file that is returned.
+
+    Also return whether it is the only one. The caller must keep other jobs from joining at the same moment.
+    """
+    if sys.platform == "win32":  # Python has no shared locks there, but a file that a job has open cannot be deleted.
+        with suppress(PermissionError):
+            path.unlink(missing_ok=True)
+        alone = not path.exists()
+        return path.open("a+b"), alone
+    file = path.open("a+b")
+    alone = bool(try_lock(file))
+    try_lock(file, shared=True)
+    return file, alone
 
 
 def _launched_rank() -> int | None:
@@ -70,6 +88,7 @@ def run_lock(folder: Path, rank: int | None = None) -> Iterator[None]:
         finally:
             with suppress(OSError):  # A run that was refused before it wrote anything leaves no folder.
                 if made and list(folder.iterdir()) == [path]:
+                    close_on_windows(file)
                     path.unlink()
                     for part in made:
                         part.rmdir()

@@ -1,8 +1,6 @@
 """The parser decides what an argument means. A user's mistake gets one message, and a program's fault its traceback."""
 
-import os
 import random
-import signal
 import sys
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from litloom.commands.arguments import split_arguments
 from litloom.lit_models import WorldModel
 from support.faults import using
 from support.pipelines import PIPELINES
-from support.running import LITLOOM, checkpoint, litloom, program, wait_until
+from support.running import checkpoint, litloom, program
 
 WORLD, PPO = PIPELINES[1], PIPELINES[4]
 OWN = """
@@ -106,15 +104,6 @@ def test_running_out_of_memory_gets_one_message(allocate, monkeypatch, capsys):
     monkeypatch.setattr(WorldModel, "training_step", lambda *_: allocate())
     assert litloom(*WORLD.fit("run")) == 1
     assert "There is not enough memory" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_ctrl_c_with_loader_workers_prints_no_traceback():
-    with program(*LITLOOM, *WORLD.fit("run", "--data.num_workers", 2, *using("Pause", step=3))) as job:
-        assert wait_until(Path("paused").exists, lambda: job.poll() is None)
-        os.killpg(job.pid, signal.SIGINT)
-        assert job.wait(60) == 130
-    assert "Traceback" not in Path("output.txt").read_text()
 
 
 def test_nothing_that_jsonargparse_has_deprecated_is_called():

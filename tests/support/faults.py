@@ -37,6 +37,29 @@ class Terminate(Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+class Interrupt(Callback):
+    """Ctrl-C to one rank, `times` times, as that rank starts its `batch`-th batch (from 1), or as training ends."""
+
+    def __init__(self, batch: int | None = None, times: int = 1, rank: int = 0):
+        self.batch = batch
+        self.times = times
+        self.rank = rank
+        self.batches = 0
+
+    def on_train_batch_start(self, trainer, *_):
+        self.batches += 1
+        if self.batches == self.batch:
+            self.press(trainer)
+
+    def on_train_end(self, trainer, *_):
+        if self.batch is None:
+            self.press(trainer)
+
+    def press(self, trainer):
+        for _ in range(self.times if trainer.global_rank == self.rank else 0):
+            signal.raise_signal(signal.SIGINT)
+
+
 class Die(Callback):
     """SIGKILL to one rank, or to one of its loader's workers, as update `step` begins."""
 
