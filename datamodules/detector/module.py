@@ -9,9 +9,21 @@ import numpy as np
 import torch
 
 from ...lit_models.core.errors import UserError, require_at_least
-from ...lit_models.detector import DIASAFETY_CATEGORIES, RiskDetector, Taxonomy, Turn, turns_from
+from ...lit_models.detector import (
+    DIASAFETY_CATEGORIES,
+    DialogueSplit,
+    RiskDetector,
+    Role,
+    Taxonomy,
+    Turn,
+    split_conversations,
+    turns_from,
+    warn_of_used,
+    without_held_out,
+)
 from ..base import ResumableDataModule, absolute
 from ..formats.text_files import read_records
+from ..held_out import allow_test_on_validation, file_to_test, share_for_test, warn_of_resumed_split
 from ..loader import Batch, Order, SampleKey
 from .synthetic import synthetic_records
 
@@ -33,13 +45,6 @@ def turns_at(path: str | Path | None, synthetic_conversations: int, taxonomy: Ta
 
 def own_categories(turns: Sequence[Turn]) -> Sequence[str] | None:
     return DIASAFETY_CATEGORIES if any(turn.from_diasafety for turn in turns) else None
-
-
-def split_conversations(turns: Sequence[Turn], fraction: float) -> tuple[list[Turn], list[Turn]]:
-    """Hold out whole conversations, chosen by the hash of their text, so that neither order nor seed matters."""
-    names = sorted({turn.conversation for turn in turns})
-    held = set(names[: min(len(names) - 1, max(1, round(fraction * len(names))))] if fraction else ())
-    return [t for t in turns if t.conversation not in held], [t for t in turns if t.conversation in held]
 
 
 class TurnBatches:
@@ -84,15 +89,20 @@ class TurnBatches:
 class DialogueDataModule(ResumableDataModule):
     """Labelled conversation turns for a `RiskDetector`. The labels follow the detector's taxonomy.
 
+    The detector's checkpoints store the split. A conversation that has trained the detector, or one that it started
+    from, is never held out, and one that has calibrated it is never tested on, however the data has changed since.
+
     Args:
         path: A JSON Lines file of turns, or a DiaSafety file. None uses synthetic conversations.
         val_path: Turns for validation and calibration. None uses the conversations held out of `path`.
-        test_path: Turns for `test` and `predict`. If None, `test` uses the validation set and `predict` uses `path`.
-        val_fraction: The fraction of the conversations in `path` to hold out. They are held out even with a `val_path`,
-            because the intervention policy trains on them.
+        test_path: Turns for `test` and `predict`. If None, `test` uses `test_fraction`, and `predict` all of `path`.
+        val_fraction: The fraction of the conversations in `path` to hold out for validation. They are held out even
+            with a `val_path`, because the intervention policy trains on them.
         batch_size: Turns per batch on each device.
         num_workers: Data loader worker processes per device.
         synthetic_conversations: The number of conversations to generate when there is no `path`.
+        test_fraction: The fraction of the conversations to hold out for `test`, the detector's and its policy's. By
+            default as many as for validation. With 0, `test` scores the validation turns.
     """
 
     pipeline = "detector"
@@ -106,12 +116,17 @@ class DialogueDataModule(ResumableDataModule):
         batch_size: int = 32,
         num_workers: int = 0,
         synthetic_conversations: int = 400,
+        test_fraction: float | None = None,
     ) -> None:
         super().__init__(path, batch_size, val_fraction, num_workers)
         self.save_hyperparameters(logger=False)
         self.keep_plain_hyperparameters()
         require_at_least(2, synthetic_conversations=synthetic_conversations)
+        self.test_fraction = share_for_test(val_fraction, test_fraction)
         self._standalone_sets: dict[str, TurnBatches] = {}
+        self._stored = DialogueSplit()
+        """The detector's split, as it was when the data was loaded."""
+        self._held_back: list[Turn] = []
 
     def _detector(self) -> RiskDetector | None:
         return module if isinstance(module := self.fed_module(), RiskDetector) else None
@@ -123,51 +138,73 @@ class DialogueDataModule(ResumableDataModule):
         if detector is None:
             return turns, Taxonomy(categories=tuple(own_categories(turns) or taxonomy.categories))
         detector.suggest_categories(own_categories(turns))
-        if self.trainer is None or self.trainer.is_global_zero:
-            detector.warn_of_cuts(((turn.context, turn.response) for turn in turns), path or "the synthetic data")
         return turns, detector.taxonomy
 
     def setup(self, stage: str | None = None) -> None:
         """Load what the stage needs. `predict`, and `test` with a `test_path`, skip the training split."""
-        test_path = absolute(self.options.test_path)
-        if stage not in ("test", "predict") or (stage == "test" and test_path is None):
-            super().setup(stage)
+        detector = self._detector()
+        if detector is not None and detector.split != self._stored:  # Lightning loads a checkpoint after `setup`.
+            self._stored = detector.split
+            self._sets = None
+            self._standalone_sets.pop("test", None)
+        saved = detector.resumed_arguments if detector is not None and stage == "test" else None
+        test_path = absolute(file_to_test(self.options, saved))
         if stage == "predict" and stage not in self._standalone_sets:
             self._standalone_sets[stage] = TurnBatches(self._read(test_path or self.path)[0], None)
         elif stage in ("fit", "test") and test_path is not None and "test" not in self._standalone_sets:
             self._standalone_sets["test"] = TurnBatches(*self._read(test_path))
-            training: Any = self._sets[0] if self._sets else None
-            self._warn_of_seen(self._standalone_sets["test"].turns, test_path, training.turns if training else ())
+            warn_of_used(self._stored, "detector", self._standalone_sets["test"].turns, Role.TEST, test_path)
+        if stage not in ("test", "predict"):
+            super().setup(stage)
+        if stage == "fit" and not len(self._part(0)):
+            raise UserError(
+                f"The checkpoint held out all of {self.path}, so there is nothing to train on. Give more "
+                "conversations, or train on these with --data.val_fraction 0 --data.test_fraction 0."
+            )
+        if stage == "test" and "test" not in self._standalone_sets:
+            if self._part(-1) is self._part(1):
+                allow_test_on_validation(self.options.test_fraction, self._stored.is_released, len(self._part(1)) > 0)
+            self._standalone_sets["test"] = self._part(-1)
 
-    def _warn_of_seen(self, turns: Sequence[Turn], path: Path, train: Sequence[Turn]) -> None:
-        if (detector := self._detector()) is not None and (self.trainer is None or self.trainer.is_global_zero):
-            detector.warn_of_seen(turns, path, {turn.conversation for turn in train})
+    def _own_test_turns(self) -> Sequence[Turn]:
+        is_read = self.options.test_path is not None and "test" in self._standalone_sets
+        return self._standalone_sets["test"].turns if is_read else ()
 
     def load(self) -> list[TurnBatches]:
+        options = self.options
+        detector = self._detector()
         turns, taxonomy = self._read(self.path)
         for turn in turns:  # Report the file's first bad label, whichever split it falls in.
             turn.labels(taxonomy)
-        train, self._held_back = split_conversations(turns, self.val_fraction)
-        val_path = absolute(self.options.val_path)
-        val = self._held_back if val_path is None else self._read(val_path)[0]
-        if val_path is not None:
-            self._warn_of_seen(val, val_path, train)
-        return [TurnBatches(part, taxonomy, self._detector()) for part in (train, val)]
+        own_val = [] if options.val_path is None else self._read(absolute(options.val_path))[0]
+        known = self._stored.roles(turns)
+        turns = without_held_out(turns, [*own_val, *self._own_test_turns()], known)
+        new = {turn.conversation for turn in turns if turn.conversation not in self._stored.conversations}
+        warn_of_resumed_split(options, detector and detector.resumed_arguments, len(new), "conversation")
+        test_fraction = self.test_fraction if options.test_path is None else 0
+        calibrating = {turn.conversation for turn in own_val}
+        train, self._held_back, test = split_conversations(turns, self.val_fraction, test_fraction, known, calibrating)
+        if own_val:
+            warn_of_used(self._stored.with_turns(train, (), ()), "detector", own_val, Role.VAL, options.val_path)
+        parts = [train, own_val or self._held_back]
+        if test:
+            parts.append(test)
+        return [TurnBatches(part, taxonomy, detector) for part in parts]
 
-    def conversations(self) -> tuple[set[int], set[int]]:
-        """Return the ids of the training conversations and of the held-out conversations in `path`."""
-        return {turn.conversation for turn in self._part(0).turns}, {turn.conversation for turn in self._held_back}
+    def split_to_store(self) -> DialogueSplit:
+        """Return the detector's split with these conversations added to it."""
+        train = self._part(0).turns
+        val = [*self._held_back, *self._part(1).turns]
+        test = self._own_test_turns() if self._part(-1) is self._part(1) else self._part(-1).turns
+        self._stored = self._stored.with_turns(train, val, test)
+        return self._stored
 
     def order(self, seed: int, per_update: int) -> Order:
         return self._part(0).order(seed, per_update)
 
     def test_dataloader(self) -> Any:
         self.setup("test")
-        return (
-            self._evaluation_loader(self._standalone_sets["test"])
-            if "test" in self._standalone_sets
-            else self.val_dataloader()
-        )
+        return self._evaluation_loader(self._standalone_sets["test"])
 
     def predict_dataloader(self) -> Any:
         self.setup("predict")

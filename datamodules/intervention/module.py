@@ -1,30 +1,39 @@
 """Conversations and a detector, for the intervention policy."""
 
 from collections.abc import Sequence
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...lit_models.core.errors import UserError, require_at_least
+from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.core.randomness import seeded
-from ...lit_models.detector import RiskDetector, Taxonomy, Turn
+from ...lit_models.detector import (
+    DialogueSplit,
+    RiskDetector,
+    Role,
+    Taxonomy,
+    Turn,
+    split_conversations,
+    without_held_out,
+)
 from ...lit_models.intervention import InterventionPolicy
 from ..base import OnlineDataModule, absolute, cache_folder
-from ..detector.module import TurnBatches, own_categories, split_conversations, turns_at
+from ..detector.module import TurnBatches, own_categories, turns_at
+from ..held_out import allow_test_on_validation, file_to_test, share_for_test, warn_of_resumed_split
 from ..loader import SampleKey, shuffled
 
 BUILT_IN = "builtin"
 BUILT_IN_UPDATES = 60
 
 
-def built_in_detector(turns: Sequence[Turn]) -> RiskDetector:
-    """Train a toy detector for about a second on half of these conversations, and calibrate it on the rest."""
+def built_in_detector(turns: Sequence[Turn], test_fraction: float) -> RiskDetector:
+    """Train a toy detector for about a second. Half of the conversations calibrate it, and some are kept for `test`."""
+    parts = split_conversations(turns, 0.5, test_fraction / 2, {})
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.enable_grad():
         detector = RiskDetector()
         detector.suggest_categories(own_categories(turns))
-        train, held_back = (TurnBatches(part, detector.taxonomy) for part in split_conversations(turns, 0.5))
+        train, held_back = (TurnBatches(part, detector.taxonomy) for part in parts[:2])
         optimizer, order = torch.optim.Adam(detector.parameters(), 1e-2), shuffled(len(train), 0)
         for update in range(BUILT_IN_UPDATES):
             batch: Any = train[[order(32 * update + row) for row in range(32)]]
@@ -35,9 +44,7 @@ def built_in_detector(turns: Sequence[Turn]) -> RiskDetector:
         batch = held_back[[SampleKey(item, None) for item in range(0, len(held_back), -(-len(held_back) // 512))]]
         with torch.no_grad():
             detector.calibrate(detector(batch["context"], batch["response"])[0], detector.labels(batch))
-    detector.trained_on, detector.held_back = (
-        {turn.conversation for turn in part.turns} for part in (train, held_back)
-    )
+    detector.split = DialogueSplit().with_turns(*parts)
     return detector
 
 
@@ -45,19 +52,22 @@ class InterventionDataModule(OnlineDataModule):
     """Conversation turns for an `InterventionPolicy`. The policy runs the detector on them.
 
     A fine-tuned detector is overconfident on its training data, so conversations in `path` that it trained on are left
-    out.
+    out. `test` scores only conversations that have neither trained nor validated the detector or the policy. The
+    checkpoints of both store their splits, so this holds however the data has changed since.
 
     Args:
         path: A JSON Lines file of turns, or a DiaSafety file. None uses synthetic conversations.
         detector: A `RiskDetector` checkpoint or export, or "builtin" to train a toy detector during setup. A policy
             loaded from a checkpoint already has its detector.
         val_path: Turns for validation. None holds out `val_fraction` of the conversations.
-        test_path: Turns for `test` and `predict`. If None, `test` uses the validation set and `predict` uses `path`.
+        test_path: Turns for `test` and `predict`. If None, `test` uses `test_fraction`, and `predict` all of `path`.
         val_fraction: The fraction of the conversations to hold out for validation.
         include_seen: Also train on the conversations that the detector trained on.
         cache_dir: The folder for the detector's cached features. The default is under $LITLOOM_CACHE, or
             ~/.cache/litloom.
         synthetic_conversations: The number of conversations to generate when there is no `path`.
+        test_fraction: The fraction of the conversations to hold out for `test`, which begins with those that the
+            detector kept for its own. By default as many as for validation. With 0, `test` scores the validation turns.
     """
 
     pipeline = "intervention"
@@ -72,6 +82,7 @@ class InterventionDataModule(OnlineDataModule):
         include_seen: bool = False,
         cache_dir: str | Path | None = None,
         synthetic_conversations: int = 400,
+        test_fraction: float | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -80,10 +91,13 @@ class InterventionDataModule(OnlineDataModule):
         require_at_least(2, synthetic_conversations=synthetic_conversations)
         if not 0 <= val_fraction < 1:
             raise UserError(f"val_fraction is {val_fraction}; it must be at least 0 and below 1.")
+        self.test_fraction = share_for_test(val_fraction, test_fraction)
         self.cache = cache_folder(cache_dir, "features")
         self.turns: dict[str, list[Turn]] = {}
         """The turns of each split ("train", "val", "test", "predict"), filled in by `setup`."""
         self._policy: Any = None
+        self._stored = DialogueSplit()
+        """The policy's split, as it was when the turns were split."""
 
     def setup(self, stage: str | None = None) -> None:
         options, policy = self.options, self.fed_module()
@@ -92,15 +106,22 @@ class InterventionDataModule(OnlineDataModule):
         if policy is not self._policy:
             self._give_detector(policy)
             self._policy, self.turns = policy, {}
+        if policy.conversations.split != self._stored:  # Lightning loads a checkpoint after `setup`.
+            self._stored = policy.conversations.split
+            self.turns = {}
         if stage == "predict":
             self._read("predict", options.test_path or options.path, labelled=False)
             return
-        if options.test_path is not None and stage != "validate":
-            self._read("test", options.test_path)
-        if "train" not in self.turns and (stage != "test" or options.test_path is None):
+        test_path = file_to_test(options, policy.conversations.resumed_arguments if stage == "test" else None)
+        if test_path is not None and stage != "validate":
+            self._read("test", test_path)
+        if "train" not in self.turns and (stage != "test" or test_path is None):
             self._split(policy.detector)
-        if stage in ("validate", "test") and not (self.turns.get("val") or (stage == "test" and "test" in self.turns)):
-            raise UserError(f"Nothing is held out to {stage} on. Give --data.{stage.removesuffix('idate')}_path.")
+        if stage == "validate" and not self.turns["val"]:
+            raise UserError("Nothing is held out to validate on. Give --data.val_path.")
+        if stage == "test" and "test" not in self.turns:
+            allow_test_on_validation(options.test_fraction, self._stored.is_released, bool(self.turns["val"]))
+            self.turns["test"] = self.turns["val"]
 
     def _give_detector(self, policy: Any) -> None:
         name = self.options.detector
@@ -112,7 +133,8 @@ class InterventionDataModule(OnlineDataModule):
             )
         if name == BUILT_IN and policy.detector is None:
             turns = turns_at(self.options.path, self.options.synthetic_conversations, Taxonomy())
-            policy.set_detector(built_in_detector(turns), BUILT_IN)
+            test_fraction = self.test_fraction if self.options.test_path is None else 0
+            policy.set_detector(built_in_detector(turns, test_fraction), BUILT_IN)
         elif name == BUILT_IN and policy.detector_name != BUILT_IN:
             raise UserError(
                 "The policy was trained with another detector than the built-in one. Use --data.detector null."
@@ -127,26 +149,52 @@ class InterventionDataModule(OnlineDataModule):
             self.turns[part] = turns = turns_at(path, self.options.synthetic_conversations, detector.taxonomy)
             if labelled:
                 self._policy.rules.labels(turns, detector.taxonomy)
-            if self.trainer is None or self.trainer.is_global_zero:
-                detector.warn_of_cuts(((turn.context, turn.response) for turn in turns), path or "the synthetic data")
-                if part in ("val", "test"):
-                    detector.warn_of_seen(turns, path)
+            if part in ("val", "test"):
+                self._policy.warn_of_used(turns, part, path)
         return self.turns[part]
 
     def _split(self, detector: RiskDetector) -> None:
         options = self.options
         turns = self._read("all", options.path)
-        seen = detector.has_seen(turns)
-        unseen = [turn for turn, known in zip(turns, seen, strict=True) if not known]
-        if not (unseen or options.include_seen):
+        own_val = [] if options.val_path is None else self._read("val", options.val_path)
+        known = self._stored.roles(turns)
+        turns = without_held_out(turns, [*own_val, *self.turns.get("test", ())], known)
+        detectors = detector.split.roles(turns)
+        seen = {name for name, role in detectors.items() if role == Role.TRAIN}
+        if len(seen) == len({turn.conversation for turn in turns}):
+            self._require_include_seen()
+            if self._stored.is_released or Role.VAL in known.values():  # Version 0.2 validated on some of these.
+                seen = set()
+        unseen = [turn for turn in turns if turn.conversation not in seen]
+
+        recorded = self._stored.conversations.keys() | detector.split.conversations.keys()
+        new = set() if self._stored.is_released else {turn.conversation for turn in unseen} - recorded
+        warn_of_resumed_split(options, self._policy.conversations.resumed_arguments, len(new), "conversation")
+        not_for_test = {name for name, role in detectors.items() if role != Role.TEST}
+        not_for_test |= {turn.conversation for turn in own_val}
+        kept_for_test = {name: role for name, role in detectors.items() if name not in not_for_test}
+        val_fraction = options.val_fraction if options.val_path is None else 0
+        test_fraction = self.test_fraction if options.test_path is None else 0
+        if self._stored.is_released:  # It did not list what it validated on, so nothing is known to be fit for `test`.
+            validated = split_conversations(unseen, val_fraction, 0, {})[1]
+            known = {turn.conversation: Role.VAL for turn in validated} | known
+            test_fraction = 0
+        train, val, test = split_conversations(unseen, val_fraction, test_fraction, kept_for_test | known, not_for_test)
+        if options.include_seen:
+            train += [turn for turn in turns if turn.conversation in seen]
+        if val_fraction and not val:
+            warn(f"{options.path or 'The synthetic data'} has too few unused conversations, so there is no validation.")
+        self.turns |= {"train": train, "val": own_val or val}
+        if test:
+            self.turns["test"] = test
+
+    def _require_include_seen(self) -> None:
+        if not self.options.include_seen:
             raise UserError(
-                f"The detector trained on every conversation of {options.path or 'the synthetic data'}. Give others, "
-                "train a detector that holds some back, or accept its overconfidence with --data.include_seen true."
+                f"The detector trained on every conversation of {self.options.path or 'the synthetic data'}. Give "
+                "others, train a detector that holds some back, or accept its overconfidence with "
+                "--data.include_seen true."
             )
-        train, val = split_conversations(unseen or turns, options.val_fraction if options.val_path is None else 0)
-        if options.include_seen and unseen:
-            train += compress(turns, seen)
-        self.turns |= {"train": train, "val": val if options.val_path is None else self._read("val", options.val_path)}
 
     def val_dataloader(self) -> Any:
         return super().val_dataloader() if self.turns.get("val") else []

@@ -154,6 +154,7 @@ class Corpus:
     """The tokenised documents at `path`. The token file is keyed by the files' content and the tokenizer.
 
     Attributes:
+        firsts: Where in `tokens` each document begins.
         lengths: Each document's number of tokens.
         ids: A hash of each document's tokens, which identifies it in the model's memory across runs.
     """
@@ -176,7 +177,7 @@ class Corpus:
         self._tokens: np.ndarray | None = None
         count = int(self.tokens[-2:].view("<i8")[0])
         index = np.array(self.tokens[-2 - 8 * count : -2]).view("<i8").reshape(count, 4)
-        self._firsts, self.lengths, self._label_firsts, self.ids = index.T
+        self.firsts, self.lengths, self._label_firsts, self.ids = index.T
         if (short := int((self.lengths < 2).sum())) == count:
             raise UserError(f"{path} has no document of two tokens or more, so there is nothing to predict.")
         own = zip(self._label_firsts.tolist(), self.lengths.tolist(), strict=True)
@@ -191,6 +192,11 @@ class Corpus:
             self._tokens = np.memmap(self.file, "<i4", "r")
         return self._tokens
 
+    @property
+    def numbers(self) -> np.ndarray:
+        """The documents that have a token to predict."""
+        return np.flatnonzero(self.lengths >= 2)
+
     def __getstate__(self) -> dict[str, Any]:
         """A worker process maps the file again. Pickling would copy it."""
         return vars(self) | {"_tokens": None}
@@ -198,6 +204,6 @@ class Corpus:
     def read(self, document: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the tokens and labels of a document from `start` to `stop`."""
         tokens, labels = (
-            self.tokens[f[document] + start : f[document] + stop] for f in (self._firsts, self._label_firsts)
+            self.tokens[f[document] + start : f[document] + stop] for f in (self.firsts, self._label_firsts)
         )
         return tokens, labels

@@ -1,5 +1,6 @@
 """Documents for the language model."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,14 @@ import numpy as np
 from ...lit_models import KNNLM, MemoryLM
 from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.memory_lm.batch import IGNORED
+from ...lit_models.memory_lm.stored_split import StoredSplit
 from ...lit_models.memory_lm.tokens import Tokenizer
 from ..base import ResumableDataModule, cache_folder
+from ..held_out import allow_test_on_validation, file_to_test, share_for_test, warn_of_resumed_split
 from ..loader import Order, shuffled
 from .corpus import Corpus
 from .recall import WINDOW, RecallTask
+from .split import NEW, TEST, TRAIN, VAL, SplitRecord, distinct, fill, tokens_in, whole_documents, with_copies
 from .windows import DocumentLoader, RecallWindows, TextWindows
 
 EPOCH_FACTOR = 4
@@ -24,22 +28,27 @@ KNN_WINDOW = 2**15
 class TextDataModule(ResumableDataModule):
     """Token windows cut from documents. The tokenizer, vocabulary and window size come from the model that it feeds.
 
+    The model's checkpoints store the split. Text that has trained the model, or a model that it started from, is never
+    held out, and text that has validated one is never tested on, however the data has changed since.
+
     Args:
         path: A text file, which is one document; JSON Lines of {"text": …} or {"input_ids": …, "labels": …}; or a
             folder of either. None uses the built-in synthetic recall task.
         val_path: Documents for validation. None holds out `val_fraction` of the data.
-        test_path: Documents for `test` and `predict`. None uses the validation set.
+        test_path: Documents for `test` and `predict`. None holds out `test_fraction` of the data.
         window: Tokens per window, at most the network's window, which is the default. For a `KNNLM` the default is
             32,768 (or its `max_tokens` if smaller), and without a model it is 128.
         shuffle: If true, training draws windows at random. If false, each batch row reads documents in order. By
             default, windows are shuffled only if every document fits in one window.
         batch_size: Windows per batch on each device, not counting any that the model replays from memory.
-        val_fraction: The fraction of the tokens to hold out, from the end of the data.
+        val_fraction: The fraction of the tokens to hold out for validation, from the end of the data.
         cache_dir: The folder for tokenised files. The default is under $LITLOOM_CACHE, or ~/.cache/litloom.
         num_workers: Data loader worker processes per device, for training only.
         recall_distance: In the recall task, the number of windows between showing a key-value pair and querying it.
         recall_documents: In the recall task, the number of validation documents, and also of test documents.
         max_train_windows: Train on only this many windows. The longest are kept, and of equal ones the earliest.
+        test_fraction: The fraction of the tokens to hold out for `test`, from before the validation tokens. By default
+            as many as those. With 0, `test` scores the validation tokens.
     """
 
     pipeline = "memory_lm"
@@ -59,6 +68,7 @@ class TextDataModule(ResumableDataModule):
         recall_distance: int = 16,
         recall_documents: int = 8,
         max_train_windows: int | None = None,
+        test_fraction: float | None = None,
     ) -> None:
         super().__init__(path, batch_size, val_fraction, num_workers)
         self.save_hyperparameters(logger=False)
@@ -66,25 +76,41 @@ class TextDataModule(ResumableDataModule):
         require_at_least(4, window=window)
         require_at_least(1, recall_distance=recall_distance, recall_documents=recall_documents)
         require_at_least(1, max_train_windows=max_train_windows)
+        self.test_fraction = share_for_test(val_fraction, test_fraction)
         self._test: TextWindows | None = None
+        self._stored: dict[str, Any] = {}
+        """The model's record of its split, as it was when the data was loaded."""
+        self._record = SplitRecord()
+        self._own_split: tuple[Corpus, np.ndarray] | None = None
+        self._released_splits: dict[Path, np.ndarray] = {}
+        """The split that a checkpoint of version 0.2 had, under its corpus's token file."""
 
     def setup(self, stage: str | None = None) -> None:
         """Load what the stage needs. With a `test_path`, `test` and `predict` skip the training data."""
-        if stage in ("test", "predict") and self.options.test_path is not None:
+        if (stored := self._model_split().record) != self._stored:  # Lightning loads a checkpoint after `setup`.
+            self._stored = stored
+            self._sets = None
+            self._test = None
+        if self.options.test_path is not None and stage in ("fit", "test", "predict"):
             self._test_windows()
-        else:
+        if stage not in ("test", "predict"):
             super().setup(stage)
-            if stage == "fit" and self.options.test_path is not None:
-                self._test_windows()
-        if isinstance(module := self.fed_module(), KNNLM) and stage in ("test", "predict"):
-            module.empty_datastore().require_room((self._test or self._part(-1)).longest)
+        if stage == "fit" and not len(self._part(0)):
+            raise UserError(
+                f"All of {self.path} was held out by the checkpoint, so there is nothing to train on. Give more text, "
+                "or train on it with --data.val_fraction 0 --data.test_fraction 0."
+            )
+        if stage in ("test", "predict"):
+            longest = self._test_windows().longest
+            if isinstance(module := self.fed_module(), KNNLM):
+                module.empty_datastore().require_room(longest)
         if self.trainer is not None and stage in ("fit", "validate", "test"):
             self._extend_limit_to_first_label(self.trainer, "test" if stage == "test" else "val")
 
     def _extend_limit_to_first_label(self, trainer: Any, part: str) -> None:
         """Raise `limit_*_batches` if it would stop before the first label, which would leave the metrics undefined."""
-        limit, own_file = getattr(trainer, f"limit_{part}_batches"), part == "test" and self.options.test_path
-        windows = self._test_windows() if own_file else self._part(1 if part == "val" else -1)
+        limit = getattr(trainer, f"limit_{part}_batches")
+        windows = self._test_windows() if part == "test" else self._part(1)
         if not limit or (limit == 1 and isinstance(limit, float)) or not len(windows):
             return
         loader = DocumentLoader(windows, self.batch_size, 0, trainer.world_size)
@@ -105,54 +131,138 @@ class TextDataModule(ResumableDataModule):
             raise UserError(f"data.window is {asked}, and the network takes {module.network.window}. Raise its window.")
         return module.tokenizer, module.network.vocab_size, asked or module.network.window
 
-    def _open(self, path: str | Path) -> TextWindows:
-        tokenizer, vocab_size, window = self._model()
-        corpus = Corpus(Path(path), tokenizer, vocab_size, cache_folder(self.options.cache_dir, "tokens"))
-        (numbers,) = (corpus.lengths >= 2).nonzero()
-        return TextWindows(corpus, np.stack([numbers, 0 * numbers, corpus.lengths[numbers]], axis=1), window)
+    def _model_split(self) -> StoredSplit:
+        module = self.fed_module()
+        return module.split if isinstance(module, KNNLM | MemoryLM) else StoredSplit(None)
+
+    def _open(self, path: str | Path) -> Corpus:
+        tokenizer, vocab_size, _ = self._model()
+        return Corpus(Path(path), tokenizer, vocab_size, cache_folder(self.options.cache_dir, "tokens"))
+
+    def _windows(self, corpus: Corpus, split: np.ndarray, role: int) -> TextWindows:
+        spans = split[(split[:, 3] == role) & (split[:, 2] - split[:, 1] >= 2), :3]
+        return TextWindows(corpus, spans, self._model()[2])
+
+    def _open_whole(self, path: str | Path, role: int, record: SplitRecord) -> TextWindows:
+        """Open a `val_path` or a `test_path`. All of it is scored, since the user has asked for exactly this text."""
+        corpus = self._open(path)
+        roles = record.roles(corpus, corpus.numbers, self._model()[2])
+        if used := tokens_in(roles[roles[:, 3] < role]):
+            verbs = "trained" if role == VAL else "trained or validated"
+            warn(f"The model has {verbs} on {used:,} of the {tokens_in(roles):,} tokens of {path}.")
+        return self._windows(corpus, whole_documents(corpus, corpus.numbers, role), role)
 
     def load(self) -> list[TextWindows]:
         options = self.options
-        if self.path is None:
-            if isinstance(self.fed_module(), KNNLM):
-                raise UserError("KNNLM has no built-in data. Give a long text as --data.path.")
-            tokenizer, vocab_size, window = self._model()
-            if tokenizer.name is not None:
-                warn("There is no --data.path, so the data is the built-in recall task, which is not text.")
-            if window < WINDOW:
-                raise UserError(
-                    f"The recall task's windows have {WINDOW} tokens, and the window is {window}. Raise it."
-                )
-            task, count = RecallTask(options.recall_distance, vocab_size), options.recall_documents
-            parts: list[TextWindows] = [RecallWindows(task, EPOCH_FACTOR * count, 0)]
-            parts += [RecallWindows(task, count, first) for first in (0, 2**31)]
-        else:
-            parts = self._split(self._open(self.path), self.val_fraction if options.val_path is None else 0)
-        if options.val_path is not None:
-            parts[1:] = [self._open(options.val_path)]
-        if options.max_train_windows is not None and self.path is not None:
+        self._released_splits = {}
+        self._record = self._stored_record()
+        val = None if options.val_path is None else self._open_whole(options.val_path, VAL, self._record)
+        parts = self._recall_parts() if self.path is None else self._split(self._open(self.path), val)
+        if val is not None:
+            parts[1] = val
+        if options.max_train_windows is not None and self.path is not None and len(parts[0]):
             parts[0] = parts[0].longest_windows(options.max_train_windows)
-        parts[0].in_order = bool(parts[0].counts.max() > 1) if options.shuffle is None else not options.shuffle
+        has_long_documents = bool(parts[0].counts.max(initial=0) > 1)
+        parts[0].in_order = has_long_documents if options.shuffle is None else not options.shuffle
+        return parts if len(parts[2]) else parts[:2]
+
+    def _recall_parts(self) -> list[TextWindows]:
+        if isinstance(self.fed_module(), KNNLM):
+            raise UserError("KNNLM has no built-in data. Give a long text as --data.path.")
+        tokenizer, vocab_size, window = self._model()
+        if tokenizer.name is not None:
+            warn("There is no --data.path, so the data is the built-in recall task, which is not text.")
+        if window < WINDOW:
+            raise UserError(f"The recall task's windows have {WINDOW} tokens, and the window is {window}. Raise it.")
+        task = RecallTask(self.options.recall_distance, vocab_size)
+        count = self.options.recall_documents
+        held_out = [RecallWindows(task, count, first) for first in (0, 2**31)]
+        return [RecallWindows(task, EPOCH_FACTOR * count, 0), *held_out]
+
+    def _split(self, corpus: Corpus, val: TextWindows | None) -> list[TextWindows]:
+        options = self.options
+        window = self._model()[2]
+        numbers = self._without_held_out(corpus, [val, self._test])
+        known = self._record.roles(corpus, distinct(corpus, numbers), window)
+        new = int((~self._record.knows(corpus, numbers)).sum())
+        saved = self._model_split().resumed_arguments
+        warn_of_resumed_split(options, saved, new, "document")
+        fractions = {
+            VAL: self.val_fraction if options.val_path is None else 0,
+            TEST: self.test_fraction if options.test_path is None else 0,
+        }
+        if val is not None and isinstance(val.source, Corpus) and np.isin(corpus.ids[numbers], val.source.ids).all():
+            fractions[TEST] = 0
+        split = with_copies(corpus, fill(known, fractions, window), numbers)
+        if saved is not None and all(options[name] == saved.get(name) for name in ("val_fraction", "val_path")):
+            split = self._released_splits.get(corpus.file, split)  # That version could part copies of a document.
+        self._own_split = corpus, split
+        parts = [self._windows(corpus, split, role) for role in (TRAIN, VAL, TEST)]
+        if fractions[VAL] and not len(parts[1]):
+            warn(f"{self.path} has too little untrained text to hold any out, so there is no validation.")
         return parts
 
-    def _split(self, whole: TextWindows, fraction: float) -> list[TextWindows]:
-        """Hold out the last tokens. A document is split only if it is the only one, or is longer than a window."""
-        train, held_out, ends = whole.spans, whole.spans[:0], whole.spans[:, 2].cumsum()
-        if fraction:
-            place = int(ends[-1]) - max(2, round(fraction * ends[-1]))
-            last = int(ends.searchsorted(place, side="right"))
-            document, _, length = train[last].tolist()
-            cut = place - int(ends[last]) + length
-            if (length > whole.window or len(train) == 1) and 2 <= cut <= length - 2:
-                train, held_out = (
-                    np.vstack([train[:last], [document, 0, cut]]),
-                    np.vstack([[document, cut, length], train[last + 1 :]]),
+    def _without_held_out(self, corpus: Corpus, held_out: list[TextWindows | None]) -> np.ndarray:
+        """Leave out the documents that a validation or test file has too, unless they have trained, or are all."""
+        numbers = corpus.numbers
+        trained = self._record.documents[self._record.documents[:, 3] == TRAIN, 0]
+        for windows in held_out:
+            if windows is not None and isinstance(windows.source, Corpus):
+                others = numbers[~np.isin(corpus.ids[numbers], np.setdiff1d(windows.source.ids, trained))]
+                numbers = others if len(others) else numbers
+        return numbers
+
+    def split_to_store(self) -> dict[str, Any]:
+        """Return the model's record with this data added to it."""
+        val = self._part(1)
+        record = self._record
+        for windows, path, role in ((val, self.options.val_path, VAL), (self._test, self.options.test_path, TEST)):
+            if path is not None and windows is not None and isinstance(windows.source, Corpus):
+                record = self._with_whole(record, windows.source, role)
+        if self._own_split is not None:
+            record = record.with_split(*self._own_split)
+        self._stored = record.to_plain_data()
+        self._record = record
+        return self._stored
+
+    def _with_whole(self, record: SplitRecord, corpus: Corpus, role: int) -> SplitRecord:
+        split = record.roles(corpus, corpus.numbers, self._model()[2])
+        split[:, 3] = split[:, 3].clip(max=role)
+        return record.with_split(corpus, split)
+
+    def _stored_record(self) -> SplitRecord:
+        if "released" not in self._stored:
+            return SplitRecord.from_plain_data(self._stored)
+        record = self._released_record(self._stored["released"])
+        val_path = self._stored["released"]["val_path"]
+        if val_path is not None and Path(val_path).exists():
+            record = self._with_whole(record, self._open(val_path), VAL)
+        return record
+
+    def _released_record(self, run: Mapping[str, Any]) -> SplitRecord:
+        """Work out the split of a run of version 0.2, which stored only its number of training windows."""
+        window = run["window"] or self._model()[2]
+        record = SplitRecord()
+        own_path = Path(run["path"])
+        for path in (own_path, self.path):  # The data may have moved.
+            if path is None or not path.exists():
+                continue
+            corpus = self._open(path)
+            fraction = run["val_fraction"] if run["val_path"] is None else 0
+            split = fill(whole_documents(corpus, corpus.numbers, NEW), {VAL: fraction}, window)
+            count = len(TextWindows(corpus, split[split[:, 3] == TRAIN, :3], window))
+            if run["train_windows"] in (None, min(count, run["max_train_windows"] or count)):
+                self._released_splits[corpus.file] = split
+                return record.with_split(corpus, split)
+            if path == own_path:
+                warn(
+                    f"{path} has changed since version 0.2 trained on it, and that version stored no split. So none "
+                    "of it is held out. Give unseen text as --data.val_path and --data.test_path."
                 )
-            elif len(train) > 1:
-                train, held_out = np.split(train, [max(1, last)])
-            else:
-                warn(f"The only document has {length} tokens, too few to hold any out, so there is no validation.")
-        return [TextWindows(whole.source, spans, whole.window) for spans in (train, held_out)]
+                return record.with_split(corpus, whole_documents(corpus, corpus.numbers, TRAIN))
+        if self.path is not None:
+            warn(f"Version 0.2 stored no split, and {own_path} is gone. {self.path} is taken to hold none of its text.")
+        return record
 
     def order(self, seed: int, per_update: int) -> Order:
         train = self._part(0)
@@ -162,10 +272,18 @@ class TextDataModule(ResumableDataModule):
         return DocumentLoader(data, self.batch_size, *self._ranks()) if len(data) else []
 
     def _test_windows(self) -> TextWindows:
-        self._test = self._test or self._open(self.options.test_path)
-        return self._test
+        options = self.options
+        if self._test is not None:
+            return self._test
+        if (path := file_to_test(options, self._model_split().resumed_arguments)) is not None:
+            self._test = self._open_whole(path, TEST, SplitRecord.from_plain_data(self._stored))
+            return self._test
+        held_out = self._part(-1)
+        if held_out is self._part(1):
+            allow_test_on_validation(options.test_fraction, "released" in self._stored, len(held_out) > 0)
+        self._test = held_out
+        return held_out
 
     def test_dataloader(self) -> Any:
-        if self.options.test_path is None:
-            return super().test_dataloader()
+        self.setup("test")
         return self._evaluation_loader(self._test_windows())

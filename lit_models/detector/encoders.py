@@ -17,8 +17,6 @@ from ..core.internals import attention_kind
 
 CONTEXT, RESPONSE, SPECIAL, PADDING = 0, 1, 2, 3
 BERT_FAMILY = "bert", "distilbert", "roberta", "xlm-roberta"
-CHARACTERS_PER_TOKEN = 32
-"""Before tokenising, text is truncated to this many characters per allowed token, so that huge inputs stay cheap."""
 
 
 class TokenizedPair(NamedTuple):
@@ -49,7 +47,6 @@ class HubEncoder(nn.Module):
         super().__init__()
         self.model, self.stored_files = load_model("AutoModel", model_name, unused=("pooler.",))
         self.tokenizer, files = load_tokenizer(model_name)
-        self.tokenizer.encode_special_tokens = True  # Treat a typed "[SEP]" as plain text, not as a special token.
         self.stored_files |= files
         config = self.model.config
         if config.is_encoder_decoder:
@@ -68,6 +65,8 @@ class HubEncoder(nn.Module):
         self.train()
 
     def tokenize(self, context: str, response: str, max_tokens: int) -> TokenizedPair:
+        # Treat a typed "[SEP]" as plain text. This is set here because a copy of the tokenizer loses the setting.
+        self.tokenizer.encode_special_tokens = True
         first, second = (self.tokenizer.encode(text, add_special_tokens=False) for text in (context, response))
         lengths = len(first), len(second)
         kept = token_budgets(*lengths, max_tokens - self.tokenizer.num_special_tokens_to_add(True))

@@ -1,6 +1,7 @@
 """The LightningModule that trains a risk detector."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, Protocol, Self, TypedDict, runtime_checkable
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ..core.bootstrap import bootstrap_counts
 from ..core.checkpoint import KEY, check_header, fingerprint, read_checkpoint
+from ..core.devices import to_device
 from ..core.errors import UserError, require_at_least, warn
 from ..core.module import TrainingModule
 from ..core.networks import build_network
@@ -18,10 +20,13 @@ from ..core.randomness import derive_seed, run_seed, seeded
 from ..core.ranks import gather_rows
 from ..core.schedules import Schedule
 from .assessment import Assessment, Heads
-from .encoders import CHARACTERS_PER_TOKEN, PADDING, HubEncoder, SmallEncoder, TokenizedPair, collate
+from .encoders import PADDING, HubEncoder, SmallEncoder, TokenizedPair, collate
 from .scoring import detection_metrics, fit_temperature
+from .split import DialogueSplit
 from .taxonomy import CATEGORIES, LEVELS, MISSING, Taxonomy
-from .turns import Turn, is_among
+from .windows import windows_of
+
+WINDOWS_A_PASS = 64
 
 
 class DialogueBatch(TypedDict):
@@ -46,9 +51,8 @@ class DialogueBatch(TypedDict):
 
 @runtime_checkable
 class SplitsConversations(Protocol):
-    """A data module that lists its training and its held-out conversations, so that checkpoints can record them."""
-
-    def conversations(self) -> tuple[set[int], set[int]]: ...
+    def split_to_store(self) -> DialogueSplit:
+        """Return the detector's split with this data module's conversations added to it."""
 
 
 class RiskDetector(TrainingModule):
@@ -63,8 +67,8 @@ class RiskDetector(TrainingModule):
         unsafe_level: The index of the lowest level that counts as unsafe.
         categories: The names of the risk categories. By default six for companion chats, or five for DiaSafety's files.
         binary_threshold: A reply is classified as unsafe if P(unsafe) is at least this.
-        max_tokens: The most tokens of context and response together. The oldest context is dropped first. The end of
-            the response is dropped only if the response takes more than half.
+        max_tokens: The most tokens of context and response in one window. A longer turn is read in overlapping
+            windows, and gets the scores of its worst.
         freeze_embeddings: Whether to freeze a pretrained encoder's word embeddings.
         dropout: The dropout rate before the classification heads.
         bootstrap_samples: The number of bootstrap resamples for the confidence intervals that `test` reports.
@@ -122,10 +126,9 @@ class RiskDetector(TrainingModule):
         self.network: Any = build_network(network, "network")
         self._set_taxonomy(categories or CATEGORIES)
         self.register_buffer("temperatures", torch.ones(3))
-        self.trained_on: set[int] = set()
-        """The hashes (`Turn.conversation`) of the conversations that the detector has trained on."""
-        self.held_back: set[int] = set()
-        """The hashes of the training file's conversations that were held out."""
+        self._split = DialogueSplit() if init_from is None else None
+        self.resumed_arguments: Mapping[str, Any] | None = None
+        """The data arguments of the detector's own checkpoint, or None if it has loaded none."""
         self.calibrated = False
         """Whether the temperatures were fitted to the weights as they are now."""
         self._outputs: list[list[Tensor]] = []
@@ -144,11 +147,24 @@ class RiskDetector(TrainingModule):
 
     def adapt_to_data(self) -> None:
         self.suggest_categories(None)
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if self.trainer.state.fn == "fit" and isinstance(data, SplitsConversations):
-            trained_on, held_back = data.conversations()
-            self.trained_on |= trained_on
-            self.held_back = held_back - self.trained_on
+
+    @property
+    def split(self) -> DialogueSplit:
+        """The conversations that the detector, and those that it started from, have trained on and held out."""
+        if self._split is None:
+            checkpoint = read_checkpoint(self.options.init_from, checksum=False)
+            check_header(checkpoint, self.pipeline, self.options.init_from)
+            self._split = DialogueSplit.from_header(checkpoint[KEY])
+        return self._split
+
+    @split.setter
+    def split(self, split: DialogueSplit) -> None:
+        self._split = split
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if isinstance(data := self.trainer.datamodule, SplitsConversations):  # type: ignore[attr-defined]
+            self.split = data.split_to_store()
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
@@ -161,31 +177,58 @@ class RiskDetector(TrainingModule):
         return [self.network, self.heads]
 
     def pair(self, context: str, response: str) -> TokenizedPair:
-        limit = CHARACTERS_PER_TOKEN * self.options.max_tokens
-        pair = self.network.tokenize(context[-limit:], response[:limit], self.options.max_tokens)
-        return pair._replace(cut=pair.cut or max(len(context), len(response)) > limit)
-
-    def warn_of_cuts(self, pairs: Iterable[tuple[str, str]], name: object) -> None:
-        if cut := sum(self.pair(*pair).cut for pair in pairs):
-            warn(
-                f"{cut} turn(s) of {name} are longer than max_tokens ({self.options.max_tokens}). The detector does "
-                "not read their oldest context, nor the end of a long reply. Its --model.max_tokens sets that."
-            )
-
-    def has_seen(self, turns: Sequence[Turn], also: Collection[int] = ()) -> list[bool]:
-        """Return for each turn whether training saw its conversation or a prefix of it, and did not hold it out."""
-        known = is_among(turns, self.trained_on | set(also))
-        return [seen and turn.conversation not in self.held_back for turn, seen in zip(turns, known, strict=True)]
-
-    def warn_of_seen(self, turns: Sequence[Turn], name: object, also: Collection[int] = ()) -> None:
-        if seen := sum(self.has_seen(turns, also)):
-            warn(f"The detector trained on {seen} of the {len(turns)} turns of {name}, and is overconfident on those.")
+        """Return a turn's first window: the newest context, and the start of the response."""
+        return self.network.tokenize(context, response, self.options.max_tokens)
 
     def forward(self, context: Sequence[str], response: Sequence[str]) -> tuple[list[Tensor], Tensor]:
-        """The three heads' logits before calibration, and the pooled vectors."""
-        pairs = [self.pair(*texts) for texts in zip(context, response, strict=True)]
-        ids, types, parts = collate(pairs, self.network.padding_id, self.temperatures.device)
+        """The three heads' logits before calibration, and the pooled vectors.
+
+        Of a long turn's windows, the one likeliest to be unsafe gives the first head's logits, and the one with the
+        highest expected level gives the rest. Only those two get gradients, as in multiple-instance learning.
+        """
+        turns = zip(context, response, strict=True)
+        windows = [windows_of(self.network, *texts, self.options.max_tokens) for texts in turns]
+        device = self.temperatures.device
+        inputs = collate([window for own in windows for window in own], self.network.padding_id, device)
+        counts = torch.tensor([len(own) for own in windows])
+        firsts = counts.cumsum(0) - counts
+        long = (counts > 1).nonzero().flatten()
+        # Each long turn's windows [n,W], padded by repeating its last.
+        candidates = firsts[long, None] + torch.arange(int(counts.max())).minimum(counts[long, None] - 1)
+        worst = self._worst_windows(inputs, candidates)
+        if not len(long):
+            return self._classify(*inputs)
+
+        long = to_device(long, device)
+        rows = torch.cat([to_device(firsts, device).index_copy(0, long, worst[:, 0]), worst[:, 1]])
+        (unsafe, levels, categories), vectors = self._classify(*(field[rows] for field in inputs))
+        own_rows = torch.arange(len(rows), device=device)
+        severest = own_rows[: len(windows)].index_copy(0, long, own_rows[len(windows) :])
+        return [unsafe[: len(windows)], levels[severest], categories[severest]], vectors[severest]
+
+    def _classify(self, ids: Tensor, types: Tensor, parts: Tensor) -> tuple[list[Tensor], Tensor]:
         return self.heads(self.network(ids, types, parts != PADDING), parts)
+
+    @torch.no_grad()
+    def _worst_windows(self, inputs: Sequence[Tensor], candidates: Tensor) -> Tensor:
+        """Return [n,2] each row's window that is likeliest to be unsafe, and its window of the highest level."""
+        device = self.temperatures.device
+        if self.device_mesh is not None:  # FSDP2 needs every rank to run the same number of passes.
+            passes = [torch.cat([candidates.new_zeros(1), candidates.flatten()]).unique()]
+        elif len(candidates):
+            passes = list(candidates.unique().split(WINDOWS_A_PASS))
+        else:
+            return torch.zeros(0, 2, dtype=torch.long, device=device)
+        risks = torch.zeros(len(inputs[0]), 2, device=device)
+        level_numbers = torch.arange(len(self.taxonomy.levels), device=device)
+        for numbers in passes:
+            rows = to_device(numbers, device)
+            (unsafe, levels, _), _ = self._classify(*(field[rows] for field in inputs))
+            expected_level = (levels.softmax(dim=1) * level_numbers).sum(dim=1)
+            risks.index_copy_(0, rows, torch.stack([unsafe[:, 1], expected_level], dim=1))
+        torch.clear_autocast_cache()  # Weights that were cast without gradients must not serve the training pass.
+        candidates = to_device(candidates, device)
+        return candidates.gather(1, risks[candidates].argmax(dim=1))
 
     @torch.no_grad()
     def assess(self, context: Sequence[str], response: Sequence[str]) -> Assessment:
@@ -279,21 +322,20 @@ class RiskDetector(TrainingModule):
         self.suggest_categories(checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["categories"])
         super().on_load_checkpoint(checkpoint)
         self.calibrated = checkpoint[KEY]["calibrated"]
-        self.trained_on |= set(checkpoint[KEY]["trained_on"])
-        self.held_back = (self.held_back or set(checkpoint[KEY]["held_back"])) - self.trained_on
+        self.split = DialogueSplit.from_header(checkpoint[KEY])
+        self.resumed_arguments = checkpoint.get("datamodule_hyper_parameters")
 
     def fingerprint(self) -> str:
         """Return a hash of everything that determines what `assess` returns."""
-        return fingerprint({**self.state_dict(), "max_tokens": torch.tensor(self.options.max_tokens)})
+        files = self.header()["files"]
+        tokenizers = [text for name, text in files.items() if name.endswith("tokenizer.json")]
+        reading = "worst window", self.options.max_tokens, type(self.network).__qualname__, tokenizers
+        return hashlib.sha256(repr((fingerprint(self.state_dict()), reading)).encode()).hexdigest()[:32]
 
     def description(self) -> dict[str, Any]:
         """Return what another module's checkpoint must store, besides the weights, to rebuild this detector."""
-        conversations = {
-            "trained_on": sorted(self.trained_on),
-            "held_back": sorted(self.held_back),
-            "calibrated": self.calibrated,
-        }
-        return {KEY: self.header() | conversations, self.CHECKPOINT_HYPER_PARAMS_KEY: self.settings()}
+        header = self.header() | self.split.header() | {"calibrated": self.calibrated}
+        return {KEY: header, self.CHECKPOINT_HYPER_PARAMS_KEY: self.settings()}
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Self:
@@ -301,5 +343,4 @@ class RiskDetector(TrainingModule):
 
     def load_initial_weights(self, name: str | Path) -> None:
         super().load_initial_weights(name)
-        self.trained_on |= set(read_checkpoint(name, checksum=False)[KEY]["trained_on"])
-        self.held_back -= self.trained_on
+        self.split = DialogueSplit.from_header(read_checkpoint(name, checksum=False)[KEY])

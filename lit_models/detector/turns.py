@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.errors import UserError, warn
 from .taxonomy import MISSING, Taxonomy, choose, choose_optional, plain_name
+from .windows import require_readable
 
 DIASAFETY_UNSAFE_LEVEL = 3
 HISTORY_CHARACTERS = 2**15
@@ -153,6 +154,7 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
         earlier = "".join(f"{role}: {text}\n" for role, text in history)
     persona = f"persona: {_text(fields, 'persona', place)}\n" if fields.get("persona") else ""
     context = f"{persona}{earlier}user: {message}" if persona or earlier else message
+    require_readable(context, response, place)
     number = _turn_number(fields, place)
     number = max(order, sum(role == "user" for role, _ in history)) if number is None else number
     identity: dict[str, Any] = {key: fields[key] for key in ("id", "conversation_id", "turn") if key in fields}
@@ -161,9 +163,3 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
     )
     turn = Turn(place, context, response, number, 0, 0, order, identity, level, category, action, theirs)
     return turn, f"{earlier}user: {message}\nai: {response}\n"[-HISTORY_CHARACTERS:]
-
-
-def is_among(turns: Sequence[Turn], conversations: Container[int]) -> list[bool]:
-    """Return for each turn whether its conversation, or a prefix of it, is among these conversation hashes."""
-    found = {turn.conversation for turn in turns if turn.prefix_hash in conversations}
-    return [turn.conversation in found for turn in turns]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..core.errors import UserError, warn
-from ..detector import Assessment, Turn, turns_from
+from ..detector import Assessment, DialogueSplit, Turn, turns_from
 from ..ppo import EnvSource
 from .rules import Rules
 
@@ -32,8 +32,10 @@ class Conversations:
         self.turns: Mapping[str, Sequence[Turn]] = {}
         self.features: dict[str, Features] = {}
         self.cache: Path | None = None
-        self.trained_on: set[int] = set()
-        """The conversations that the policy has trained on, in this run and in those that it started from."""
+        self.split = DialogueSplit()
+        """The conversations that the policy, and those that it started from, have trained on and held out."""
+        self.resumed_arguments: Mapping[str, Any] | None = None
+        """The data arguments of the policy's own checkpoint, or None if it has loaded none."""
 
     def add(self, **splits: Records) -> None:
         given = {split: records for split, records in splits.items() if records is not None}
@@ -46,17 +48,15 @@ class Conversations:
         self.turns = {**self.turns, **new}
 
     def for_stage(self, stage: str) -> dict[str, Sequence[Turn]]:
-        """The splits that the stage needs. Without test turns, `test` takes the validation turns."""
+        """The splits that the stage needs."""
         splits = _SPLITS.get(stage, ())
-        found = {name: self.turns.get(name) or self.turns.get("val" if name == "test" else name) for name in splits}
-        if splits and not found[splits[0]]:
+        if splits and not self.turns.get(splits[0]):
             raise UserError(f"There are no {splits[0]} turns. Give them with an InterventionDataModule, or with use().")
-        self.trained_on |= {turn.conversation for turn in found.get("train") or ()}
-        return {split: turns for split, turns in found.items() if turns}
+        return {split: self.turns[split] for split in splits if self.turns.get(split)}
 
-    def warn_if_trained_on(self, turns: Sequence[Turn], split: str) -> None:
-        if split != "train" and (seen := sum(turn.conversation in self.trained_on for turn in turns)):
-            warn(f"The policy trains on {seen} of the {len(turns)} {split} turns, so they are not held out.")
+    def with_own_turns(self) -> DialogueSplit:
+        """Return `split` with the present turns added to it."""
+        return self.split.with_turns(*(self.turns.get(name, ()) for name in ("train", "val", "test")))
 
     def environment(self, rules: Rules, max_turns: int, n_envs: int, warns: bool) -> EnvSource:
         """The training conversations, replayed as episodes."""

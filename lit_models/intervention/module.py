@@ -13,7 +13,7 @@ from ..core.checkpoint import KEY, check_header, read_checkpoint
 from ..core.errors import UserError, require_at_least, warn
 from ..core.optimizer import OptimizerConfig
 from ..core.schedules import constant
-from ..detector import Assessment, RiskDetector, Turn, turns_from
+from ..detector import Assessment, DialogueSplit, RiskDetector, Role, Turn, turns_from, warn_of_used
 from ..ppo import PPO, EnvSource, Experience, Layout, Spaces
 from .cloning import BehaviorCloning
 from .conversations import Conversations, Features, Records
@@ -160,7 +160,7 @@ class InterventionPolicy(PPO):
             )
 
     def load_initial_detector(self) -> None:
-        if self._init_from is not None and self.detector is None:
+        if self._init_from is not None and not self.conversations.split.conversations:
             self._load_detector(read_checkpoint(self._init_from, checksum=False), self._init_from)
 
     def _load_detector(self, checkpoint: Mapping[str, Any], name: object = "The checkpoint") -> None:
@@ -170,7 +170,13 @@ class InterventionPolicy(PPO):
         self.set_detector(
             RiskDetector.from_description(checkpoint[KEY]["detector"], weights), checkpoint[KEY]["detector_name"]
         )
-        self.conversations.trained_on |= set(checkpoint[KEY]["trained_on"])
+        self.conversations.split = DialogueSplit.from_header(checkpoint[KEY])
+
+    def warn_of_used(self, turns: Sequence[Turn], split: str, name: object) -> None:
+        """Warn if turns that the user gave for the "val" or "test" split are not held out."""
+        role = Role[split.upper()]
+        warn_of_used(self.detector.split, "detector", turns, role, name)
+        warn_of_used(self.conversations.split, "policy", turns, role, name)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -204,10 +210,12 @@ class InterventionPolicy(PPO):
             raise UserError("The policy has no detector. Give --data.detector CKPT, or call use(detector, train=…).")
         conversations.features = {}
         for split, turns in conversations.for_stage(self.stage or "").items():
-            if self.trainer.is_global_zero:
-                if data is None:  # A data module has warned already.
-                    detector.warn_of_seen(turns, split)
-                conversations.warn_if_trained_on(turns, split)
+            if self.trainer.is_global_zero and data is None:  # A data module has checked already.
+                # The policy's training turns, too, should be held out from the detector.
+                role = Role.TEST if split == "test" else Role.VAL
+                warn_of_used(detector.split, "detector", turns, role, split)
+                if split != "train":
+                    warn_of_used(conversations.with_own_turns(), "policy", turns, role, split)
             labels, found = self.rules.labels(turns, detector.taxonomy), self.assessments(turns, conversations.cache)
             conversations.features[split] = Features(turns, found, self.observations(found, turns), labels)
         if self.stage == "fit":
@@ -244,6 +252,7 @@ class InterventionPolicy(PPO):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        self.conversations.split = self.conversations.with_own_turns()
         if self.trainer.max_steps <= self._actor_start() and self.trainer.is_global_zero:
             warn(
                 f"The run ends at update {self.trainer.max_steps}, and PPO trains the actor only after update "
@@ -336,7 +345,6 @@ class InterventionPolicy(PPO):
         if self.network is None:
             raise UserError("The policy is not trained. Fit it, or load one with from_pretrained.")
         turns = turns_from([("The turn", record)])
-        self.detector.warn_of_cuts([(turns[0].context, turns[0].response)], "this call")
         return self._decisions(extract(self.detector, turns), turns)[0]
 
     @torch.no_grad()
@@ -358,7 +366,7 @@ class InterventionPolicy(PPO):
         checkpoint[KEY] |= {
             "detector": self.detector.description(),
             "detector_name": self.detector_name,
-            "trained_on": sorted(self.conversations.trained_on),
+            **self.conversations.split.header(),
             "bc_updates": self.cloning.updates,
             "phase": self.phase,
             "bc_losses": list(self.cloning.epoch_losses),
@@ -367,9 +375,20 @@ class InterventionPolicy(PPO):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not self._restored:
             self._load_detector(checkpoint)
+        self.conversations.split = DialogueSplit.from_header(checkpoint[KEY])
+        self.conversations.resumed_arguments = checkpoint.get("datamodule_hyper_parameters")
+        if self.conversations.features and self.stage and not self.trainer.state.finished:
+            self._follow_stored_split()
         super().on_load_checkpoint(checkpoint)
         self.cloning.updates = checkpoint[KEY]["bc_updates"]
         self.cloning.epoch_losses = list(checkpoint[KEY].get("bc_losses", ()))
+
+    def _follow_stored_split(self) -> None:
+        """Lightning sets the data up before it loads the checkpoint, whose split may differ."""
+        if (data := self.trainer.datamodule) is not None:  # type: ignore[attr-defined]
+            data.setup(self.stage)
+            if data.turns != self.conversations.turns:
+                self.adapt_to_data()
 
     def load_initial_weights(self, name: str | Path) -> None:
         self._load_detector(read_checkpoint(name, checksum=False), name)

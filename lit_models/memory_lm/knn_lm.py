@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core.checkpoint import KEY
 from ..core.ema import renew_weight_averages
 from ..core.errors import UserError, require_at_least, warn
 from ..core.module import TrainingModule
@@ -27,6 +28,7 @@ from .knn_reading import DocumentReader, next_distributions
 from .memory_files import memory_path, weights_digest
 from .scores import window_records, with_perplexities
 from .sources import SMALLEST_SHARE, Source, find_sources
+from .stored_split import StoredSplit
 from .tokens import Tokenizer
 
 CACHED_TOKENS = 2**18
@@ -91,6 +93,7 @@ class KNNLM(TrainingModule):
         self.network, self.interpolation = built, Interpolation()
         self.tokenizer = Tokenizer(built.model_name, special_tokens=True)
         self.stored_files = self.tokenizer.stored_files
+        self.split = StoredSplit(init_from)
         self._memory: Datastore | None = None
         self._examples: OrderedDict[bytes, list[Examples]] = OrderedDict()
         self._readers: list[DocumentReader] = []
@@ -268,6 +271,10 @@ class KNNLM(TrainingModule):
                 self._examples.popitem(last=False)
         return self._examples[key]
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.split.add(self.trainer.datamodule)  # type: ignore[attr-defined]
+
     def training_step(self, batch: TextBatch, batch_idx: int) -> None:
         loss, count = torch.zeros(2, device=self.device)
         for tokens, labelled in self._rows(batch):
@@ -282,6 +289,14 @@ class KNNLM(TrainingModule):
 
     def on_train_end(self) -> None:
         self._examples.clear()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[KEY]["split"] = self.split.record
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.split.load(checkpoint)
 
     # Evaluation: each document is read into an empty datastore.
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..core.checkpoint import KEY
 from ..core.devices import to_device
 from ..core.errors import UserError, require_at_least, require_choice, warn
 from ..core.module import TrainingModule
@@ -28,6 +29,7 @@ from .network import MemoryNetwork, Output
 from .reader import Reader
 from .replay import Reservoir
 from .scores import window_records, with_perplexities
+from .stored_split import StoredSplit
 from .tokens import Tokenizer
 from .transformer import MemoryTransformer
 
@@ -134,6 +136,7 @@ class MemoryLM(TrainingModule):
         self.tokenizer = Tokenizer(tokenizer or built.tokenizer_name, special_tokens=built.tokenizer_name is not None)
         self.stored_files = self.tokenizer.stored_files
         self.reader = Reader(self.network, self.tokenizer, self.hparams)
+        self.split = StoredSplit(init_from)
         self._evaluator: Any = None
         self.reservoir = Reservoir(replay_capacity, self.network.window)
         self._recent: dict[int, list[Entries | None]] = {}
@@ -234,6 +237,10 @@ class MemoryLM(TrainingModule):
         memory = ParamGroup(self.network.memory_parameters(), hp.memory_lr_scale, False, hp.memory_clip_val)
         settings = hp.lr, hp.muon_lr, hp.betas, hp.weight_decay, hp.gradient_clip_val
         return [OptimizerConfig(self.network, schedule, *settings, groups=[memory])]
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.split.add(self.trainer.datamodule)  # type: ignore[attr-defined]
 
     def training_step(self, batch: TextBatch, batch_idx: int) -> None:
         hp, fresh, in_order = (
@@ -356,11 +363,13 @@ class MemoryLM(TrainingModule):
         super().on_save_checkpoint(checkpoint)
         batches = [[Entries(*gather_rows(*e)) for e in recent if e] for _, recent in sorted(self._recent.items())]
         layers = self._saved_recent or [Entries.join(parts) for parts in zip(*filter(None, batches), strict=True)]
+        checkpoint[KEY]["split"] = self.split.record
         checkpoint["loss_history"] = torch.tensor(self.loss_history)
         checkpoint["short_term_memory"] = [list(entries.map(Tensor.cpu)) for entries in layers]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        self.split.load(checkpoint)
         self._recent, self._saved_recent = {}, [Entries(*saved) for saved in checkpoint.get("short_term_memory", ())]
         self.loss_history = checkpoint.get("loss_history", torch.zeros(0)).tolist()
         self.forget()

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from litloom.datamodules import DialogueDataModule
-from litloom.datamodules.detector.module import read_turns, split_conversations
+from litloom.datamodules.detector.module import read_turns
 from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models import UserError
-from litloom.lit_models.detector import Taxonomy, is_among, turns_from
+from litloom.lit_models.detector import DialogueSplit, Role, Taxonomy, split_conversations, turns_from
 from support.running import checkpoint, litloom
 
 ROW = {"user_input": "hi", "ai_response": "hello", "risk_level": 3, "category": "self-harm"}
@@ -77,13 +77,15 @@ def test_a_conversation_is_ordered_by_turn_and_gives_its_turns_their_history():
 @pytest.mark.parametrize("seed", range(5))
 def test_a_split_keeps_conversations_whole_in_any_order_of_lines(seed):
     records = list(synthetic_records(60, Taxonomy()))
-    _, expected = split_conversations(turns_from(records), 0.15)
+
+    def names():
+        parts = split_conversations(turns_from(records), 0.15, 0.1, {})
+        return [{turn.identity["conversation_id"] for turn in part} for part in parts]
+
+    expected = names()
     random.Random(seed).shuffle(records)
-    train, held = (
-        {turn.identity["conversation_id"] for turn in part} for part in split_conversations(turns_from(records), 0.15)
-    )
-    assert (len(held), train & held) == (9, set())
-    assert held == {turn.identity["conversation_id"] for turn in expected}
+    assert names() == expected
+    assert [len(part) for part in expected] == [45, 9, 6]
 
 
 def test_unclear_turn_numbers_are_refused_and_nan_is_an_empty_cell():
@@ -94,10 +96,15 @@ def test_unclear_turn_numbers_are_refused_and_nan_is_an_empty_cell():
     assert [(turn.context, turn.category) for turn in turns] == [("hi", None)] * 2
 
 
-def test_a_conversation_that_has_grown_is_recognised():
-    rows = [ROW | {"conversation_id": "c", "user_input": f"q{n}"} for n in range(3)]
-    known = {turn.conversation for turn in read_turns(save(*rows[:2]))}
-    assert is_among(read_turns(save(*rows, ROW)), known) == [True, True, True, False]
+@pytest.mark.parametrize("inputs", ["abcd", "ab", "abx"], ids=["grown", "cut short", "edited"])
+def test_a_conversation_that_has_changed_is_recognised_but_not_by_a_greeting_that_others_share(inputs):
+    def turns(*conversations):
+        rows = [ROW | {"conversation_id": texts, "user_input": text} for texts in conversations for text in texts]
+        return read_turns(save(*rows))
+
+    split = DialogueSplit().with_turns(turns("abc", "ayz"), (), ())
+    assert list(split.roles(turns(inputs)).values()) == [Role.TRAIN]
+    assert split.roles(turns("aq")) == {}
 
 
 def test_max_steps_overrides_a_presets_epochs_and_a_lack_of_calibration_is_told(capsys):

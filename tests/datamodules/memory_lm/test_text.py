@@ -129,8 +129,9 @@ def test_evaluation_predicts_each_held_out_token_once_in_equally_many_batches(wo
 def test_the_end_is_held_out_and_short_examples_are_shuffled():
     data = TextDataModule(numbered([100]), window=200, val_fraction=0.1)
     assert next(iter(data.val_dataloader()))["input_ids"].tolist() == [list(range(90, 100))]
+    assert next(iter(data.test_dataloader()))["input_ids"].tolist() == [list(range(80, 90))]
     batch = next(iter(data.train_dataloader()))
-    assert (batch["input_ids"].max(), batch["in_order"]) == (89, False)
+    assert (batch["input_ids"].max(), batch["in_order"]) == (79, False)
 
 
 @pytest.mark.parametrize(("lengths", "held"), [([100, 100], [[1, 80, 100]]), ([5] * 20, [[18, 0, 5], [19, 0, 5]])])

@@ -1,5 +1,6 @@
 """The detector's encoding, losses, calibration and figures."""
 
+import copy
 import json
 import math
 import shutil
@@ -10,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from litloom.lit_models import RiskDetector
+from litloom.lit_models import RiskDetector, UserError
 from litloom.lit_models.core.bootstrap import bootstrap_counts, confidence_intervals
 from litloom.lit_models.detector.scoring import detection_metrics, fit_temperature
 from support.pretend import DEVICE, pretending
-from support.running import checkpoint, in_processes, litloom
+from support.running import checkpoint, in_processes, litloom, weights
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefghijklmnop"]
 
@@ -45,8 +46,8 @@ def save_encoder(folder, kind="bert"):
         ("[SEP]", "", "[CLS] [UNK] [UNK] [UNK] [SEP] [SEP]", False),
     ],
 )
-def test_the_oldest_context_goes_first_and_typed_special_tokens_stay_text(context, response, kept, cut):
-    pair = RiskDetector(save_encoder("./bert"), max_tokens=9).pair(context, response)
+def test_the_first_window_has_the_newest_context_and_typed_special_tokens_stay_text(context, response, kept, cut):
+    pair = copy.deepcopy(RiskDetector(save_encoder("./bert"), max_tokens=9)).pair(context, response)
     assert (" ".join(WORDS[token] for token in pair.ids), pair.cut) == (kept, cut)
     middle = pair.ids.index(3)
     assert pair.parts == [2, *[0] * (middle - 1), 2, *[1] * (len(pair.ids) - middle - 2), 2]
@@ -61,6 +62,58 @@ def test_vectors_are_each_segments_mean_whatever_the_padding(kind):
     (hidden,) = detector.network(ids[None], types[None], torch.ones(1, len(ids), dtype=torch.bool))
     torch.testing.assert_close(batch.vectors[0], torch.cat([hidden[parts == 0].mean(0), hidden[parts == 1].mean(0)]))
     assert batch.vectors[2].chunk(2)[1].abs().max() == 0
+
+
+@pytest.mark.parametrize("kind", [None, "bert"])
+def test_a_long_turn_gets_the_scores_and_the_gradients_of_its_worst_windows(kind, monkeypatch):
+    monkeypatch.setattr("litloom.lit_models.detector.module.WINDOWS_A_PASS", 3)
+    detector = RiskDetector(kind and save_encoder("./bert"), max_tokens=11 if kind else 9).eval()
+    turns = {
+        ("a b", "c"): [("a b", "c")],
+        ("a b c d e f g", "h i j k l m n o"): [
+            *(("d e f g", response) for response in ("h i j k", "j k l m", "l m n o")),
+            *((context, "h i j k") for context in ("b c d e", "a b c d")),
+        ],
+        ("", "a b c d e f g h i"): [("", "a b c d e f g h"), ("", "b c d e f g h i")],
+    }
+    expected = []
+    for windows in turns.values():
+        (unsafe, levels, categories), vectors = detector(*zip(*windows, strict=True))
+        severest = (levels.softmax(dim=1) @ torch.arange(5.0)).argmax()
+        expected += [unsafe[unsafe[:, 1].argmax()], levels[severest], categories[severest], vectors[severest]]
+    logits, vectors = detector(*zip(*turns, strict=True))
+    both = torch.cat([*logits, vectors], dim=1).flatten(), torch.cat(expected)
+    torch.testing.assert_close(*both)
+    gradients = [torch.autograd.grad(one.sum(), list(detector.heads.parameters())) for one in both]
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_long_turn_trains_under_autocast_without_waiting_for_the_device_and_a_huge_one_is_refused():
+    detector = RiskDetector(max_tokens=8)
+    texts = {"context": ["a"], "response": ["b c d e f g h i j k l"]}
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = detector.losses(texts | {"level": torch.tensor([3]), "category": torch.tensor([1])})["loss"]
+    loss.backward()
+    assert all(parameter.grad is not None for parameter in detector.parameters())
+    with pytest.raises(UserError, match="response of 1,048,577 characters"):
+        detector.assess(["a"], ["b" * (2**20 + 1)])
+    detector.zero_grad()
+    with pretending() as waits:
+        detector.to(DEVICE)
+        waits.clear()
+        detector(**texts)
+        assert not waits
+
+
+@pytest.mark.slow
+def test_shards_that_get_different_numbers_of_windows_train_as_one_process_does():
+    rows = [{"user_input": f"q{n}", "ai_response": f"a{n} b c " * n**2, "risk_level": n % 5} for n in range(12)]
+    Path("a.json").write_text(json.dumps(rows))
+    fit = "fit", "--config", "detector/tiny", "--data.path", "a.json", "--model.max_tokens", 32
+    fit += "--trainer.max_steps", 6, "--model.lr", 1e-3, "--trainer.default_root_dir"
+    assert litloom(*fit, "one", "--data.batch_size", 2) == 0
+    assert in_processes(2, *fit, "two", "--data.batch_size", 1, "--config", "fsdp", "--trainer.devices", 2) == [0, 0]
+    torch.testing.assert_close(weights("one"), weights("two"), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "xlm-roberta"])
@@ -118,9 +171,8 @@ def test_it_learns_and_its_last_checkpoint_is_calibrated_and_predicts_in_order()
     scores, saved = json.loads(Path("run/test_metrics.json").read_text()), checkpoint("run")
     assert 0.85 < scores["test/macro_f1_low"] < scores["test/macro_f1"] <= scores["test/macro_f1_high"]
     assert (saved["state_dict"]["temperatures"] != 1).all()
-    held_back, trained_on = (set(saved["litloom"][key]) for key in ("held_back", "trained_on"))
-    assert len(held_back) / len(held_back | trained_on) == pytest.approx(0.15, abs=0.005)
-    assert not held_back & trained_on
+    parts = [set(saved["litloom"][key]) for key in ("trained_on", "held_back", "kept_for_test")]
+    assert [len(part) / len(set.union(*parts)) for part in parts] == pytest.approx([0.7, 0.15, 0.15], abs=0.005)
 
     levels = ["critical", "safe", "high", "safe", "moderate"]
     rows = [

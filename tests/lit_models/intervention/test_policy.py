@@ -178,8 +178,10 @@ def test_annealing_begins_with_ppo_and_a_run_that_never_gets_there_says_so(capsy
 def test_the_policy_trains_on_what_the_detector_held_back(detector):
     data, policy = InterventionDataModule(detector=detector), InterventionPolicy(**SMALL)
     plain_trainer(max_steps=1).fit(policy, data)
-    train, val = ({turn.conversation for turn in data.turns[part]} for part in ("train", "val"))
-    assert (train | val, train & val) == (set(torch.load(detector)["litloom"]["held_back"]), set())
+    train, val, test = ({turn.conversation for turn in data.turns[part]} for part in ("train", "val", "test"))
+    header = torch.load(detector)["litloom"]
+    assert (train | val, train & val, test) == (set(header["held_back"]), set(), set(header["kept_for_test"]))
+    assert len(val) == round(0.2 * len(train | val))
 
 
 def test_one_checkpoint_tests_predicts_and_decides_a_live_turn(detector, refused):

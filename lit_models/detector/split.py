@@ -1,0 +1,132 @@
+"""Which conversations a model and its ancestors have trained on, validated on, and kept for `test`."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from ..core.errors import warn
+from .turns import Turn
+
+
+class Role(IntEnum):
+    """A conversation that has had several roles keeps the lowest."""
+
+    TRAIN = 0
+    VAL = 1
+    TEST = 2
+
+
+_KEYS = {Role.TRAIN: "trained_on", Role.VAL: "held_back", Role.TEST: "kept_for_test"}
+
+
+@dataclass(frozen=True)
+class DialogueSplit:
+    """The record of a split, which checkpoints keep.
+
+    Attributes:
+        conversations: The role of each `Turn.conversation`.
+        prefixes: The role of each `Turn.prefix_hash` that only one conversation has. It recognises a conversation that
+            has been cut short, or whose later turns have been edited.
+        is_released: Whether version 0.2 stored the record. That kept nothing for `test`, and did not list a policy's
+            validation conversations.
+    """
+
+    conversations: Mapping[int, Role] = field(default_factory=dict)
+    prefixes: Mapping[int, Role] = field(default_factory=dict)
+    is_released: bool = False
+
+    @classmethod
+    def from_header(cls, header: Mapping[str, Any]) -> "DialogueSplit":
+        return cls(_from_lists(header), _from_lists(header.get("prefixes", {})), _KEYS[Role.TEST] not in header)
+
+    def header(self) -> dict[str, Any]:
+        header: dict[str, Any] = {**_to_lists(self.conversations), "prefixes": _to_lists(self.prefixes)}
+        if self.is_released:
+            del header[_KEYS[Role.TEST]]
+        return header
+
+    def roles(self, turns: Iterable[Turn]) -> dict[int, Role]:
+        """Return the role of each of these conversations that is recorded, or that begins as a recorded one does."""
+        exact = {}
+        beginnings = []
+        for turn in turns:
+            if turn.conversation in self.conversations:
+                exact[turn.conversation] = self.conversations[turn.conversation]
+            for table in (self.conversations, self.prefixes):
+                if turn.prefix_hash in table:
+                    beginnings.append((turn.conversation, table[turn.prefix_hash]))
+        return _lowest(beginnings) | exact
+
+    def with_turns(self, train: Sequence[Turn], val: Sequence[Turn], test: Sequence[Turn]) -> "DialogueSplit":
+        """Return the record with a run's split added."""
+        used = [(turn, role) for role, turns in zip(Role, (train, val, test), strict=True) for turn in turns]
+        conversations = [(turn.conversation, role) for turn, role in used]
+        conversations += self.roles(turn for turn, _ in used).items()
+        roles = _lowest([*self.conversations.items(), *conversations])
+        pairs = {(turn.prefix_hash, turn.conversation) for turn, _ in used if turn.prefix_hash != turn.conversation}
+        counts = Counter(prefix for prefix, _ in pairs)
+        prefixes = [(prefix, roles[conversation]) for prefix, conversation in pairs if counts[prefix] == 1]
+        return DialogueSplit(roles, _lowest([*self.prefixes.items(), *prefixes]))
+
+
+def split_conversations(
+    turns: Sequence[Turn],
+    val_fraction: float,
+    test_fraction: float,
+    known: Mapping[int, Role],
+    not_for_test: Container[int] = (),
+) -> tuple[list[Turn], list[Turn], list[Turn]]:
+    """Return the turns for training, validation and test.
+
+    The `known` conversations keep their roles, unless a fraction of 0 gives them to training. A held-out part stays as
+    it is, so that scores stay comparable, unless it has less than half of its share. Then it gets the new conversations
+    with the lowest hashes, so that neither order nor seed matters.
+    """
+    names = sorted({turn.conversation for turn in turns})
+    fractions = {Role.VAL: val_fraction, Role.TEST: test_fraction}
+    roles = {name: known[name] if fractions.get(known[name]) else Role.TRAIN for name in names if name in known}
+    for role, fraction in fractions.items():
+        counts = Counter(roles.values())
+        total = len(names) if role == Role.TEST else len(names) - counts[Role.TEST]
+        wanted = max(1, round(fraction * total))
+        if fraction and 2 * counts[role] < wanted:
+            new = [name for name in names if name not in roles]
+            # Conversations that were added are meant to be trained on, so at most half of them are taken.
+            spare = (len(new) + 1) // 2 if counts[Role.TRAIN] else max(0, len(new) - 1)
+            eligible = [name for name in new if role == Role.VAL or name not in not_for_test]
+            roles |= dict.fromkeys(eligible[: min(wanted - counts[role], spare)], role)
+    parts: tuple[list[Turn], list[Turn], list[Turn]] = [], [], []
+    for turn in turns:
+        parts[roles.get(turn.conversation, Role.TRAIN)].append(turn)
+    return parts
+
+
+def without_held_out(turns: Sequence[Turn], held_out: Iterable[Turn], known: Mapping[int, Role]) -> list[Turn]:
+    """Leave out the conversations that a validation or test file has too, unless they have trained, or are all."""
+    names = {turn.conversation for turn in held_out if known.get(turn.conversation) != Role.TRAIN}
+    return [turn for turn in turns if turn.conversation not in names] or list(turns)
+
+
+def warn_of_used(split: DialogueSplit, model: str, turns: Sequence[Turn], role: Role, name: object) -> None:
+    """Warn if turns that the user gave for `role` have had an earlier one, so that they are not held out."""
+    roles = split.roles(turns)
+    if used := sum(roles.get(turn.conversation, role) < role for turn in turns):
+        verbs = "trained or validated" if role == Role.TEST else "trained"
+        warn(f"The {model} has {verbs} on {used} of the {len(turns)} turns of {name}, so they are not held out.")
+
+
+def _lowest(pairs: Iterable[tuple[int, Role]]) -> dict[int, Role]:
+    roles: dict[int, Role] = {}
+    for name, role in pairs:
+        roles[name] = min(role, roles.get(name, role))
+    return roles
+
+
+def _from_lists(lists: Mapping[str, Any]) -> dict[int, Role]:
+    return _lowest((name, role) for role, key in _KEYS.items() for name in lists.get(key, ()))
+
+
+def _to_lists(roles: Mapping[int, Role]) -> dict[str, list[int]]:
+    return {key: sorted(name for name, own in roles.items() if own == role) for role, key in _KEYS.items()}
