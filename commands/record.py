@@ -1,7 +1,6 @@
 """Play a gymnasium environment, and record its frames and actions as a data set for `litloom demo`."""
 
 import json
-import shlex
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -17,6 +16,7 @@ from ..callbacks.progress import ProgressMeter
 from ..datamodules.sources.lerobot_writer import LeRobotWriter, Row, claiming
 from ..lit_models import PPO
 from ..lit_models.core.errors import UserError, require_at_least
+from ..lit_models.core.quoting import quote
 from ..lit_models.ppo import Layout, Spaces, for_environment
 from ..lit_models.ppo.wrappers import require_numbers
 from .flag_values import device_flag
@@ -120,4 +120,4 @@ def run(flags: Namespace) -> None:
     print(f"Pictures: {game.view.name if game.view else RENDER} (--view chooses others)")
     hint = "" if game.has_names or flags.action_names else " (--action-names names them)"
     print(f"Actions: {', '.join(game.names)}{hint}")
-    print(f"Train on them with: litloom demo --dataset-root {shlex.quote(str(flags.out))} --out runs/game")
+    print(f"Train on them with: litloom demo --dataset-root {quote(flags.out)} --out runs/game")

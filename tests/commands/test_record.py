@@ -86,7 +86,8 @@ def test_a_recording_trains_and_is_played_with_keys_of_its_names(capsys):
     assert "fit --config world/game" in capsys.readouterr().out
     Path("set").rename("gone")
     controls = ServedModel(Simulator.from_pretrained("out/model"), Path("out/model")).controls
-    assert [(key.label, key.codes[0]) for key in controls.keys] == [("left", "ArrowLeft"), ("right", "ArrowRight")]
+    bound = {key.label: key.codes[0] for key in controls.keys}
+    assert bound == {"left": "ArrowLeft", "right": "ArrowRight", "let time pass": "KeyX"}
     assert (controls.sliders, controls.action([], [])["action"].tolist()) == ([], [0, 1, 0])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from litloom.datamodules.sources import lerobot_writer, open_source
 from litloom.datamodules.sources.lerobot_writer import CAMERA, LeRobotWriter, Row, claiming
 from litloom.lit_models import UserError
+from support.windows import on_windows
 
 ROOT = Path("set")
 RELEASED = Path(__file__).parents[2] / "released/v1_0.2/recording"
@@ -72,15 +74,17 @@ def test_the_statistics_are_those_of_all_rows():
     np.testing.assert_allclose(first[f"stats/{CAMERA}/q50"], np.median(pixels[: 3 * 80], axis=0))
 
 
-def test_a_second_recording_is_refused_while_the_first_goes_on():
+@pytest.mark.parametrize("system", [nullcontext, on_windows])
+def test_a_second_recording_is_refused_while_the_first_goes_on(system):
     def interrupted():
         yield from episode(2)
         with pytest.raises(UserError, match="Another `litloom record`"):
             write([episode(9)])
         yield from episode(1)
 
-    write([interrupted()])
-    assert open_source(ROOT).lengths == {0: 3}
+    with system():
+        write([interrupted(), episode(2)])
+    assert open_source(ROOT).lengths == {0: 3, 1: 2}
 
 
 @pytest.mark.parametrize("tables", [0, 1, 2])
