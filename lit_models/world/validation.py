@@ -45,7 +45,7 @@ class BatchEvaluator:
         # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
         due = self.number * trainer.world_size * self.size < limit
         in_pixels = due and model.validates_in_pixels() if fitting else model.names_vae()
-        if self.number > 0 and not in_pixels:
+        if self.number > 0 and not (in_pixels and self._has_scored_frames()):
             return {}
         rollouts = {"psnr": model(batch, self.seed)}
         if in_pixels and not fitting and "wrong_controls" in batch:
@@ -59,6 +59,13 @@ class BatchEvaluator:
         elif not fitting and trainer.is_global_zero:
             warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
         return {"truth": batch["video"], "latents": rollouts["psnr"]}
+
+    def _has_scored_frames(self) -> bool:
+        """Return whether any rank's batch has frames to score. With a causal VAE, only an episode's first clip has."""
+        if "pixel_mask" not in self.batch:
+            return True
+        found = bool(self.batch["pixel_mask"].any())
+        return self.model.trainer.strategy.reduce_boolean_decision(found, all=False)
 
     def _decoding(self) -> Decoding:
         """Return how this batch's data set is decoded. The true frames of a user's own batch show its latents' mode."""

@@ -156,6 +156,13 @@ def test_text_actions_and_guidance_through_wans_vae(given, refused):
     assert "without camera poses" in refused(*rollout, "--image", "first.jpg", "--pose", "w-3")
 
 
+def test_a_short_rollout_reads_only_its_own_part_of_the_episode(demo):
+    rollout = Rollout(demo / "world/checkpoints/last.ckpt", device="cpu")
+    whole, part = rollout.episode(0), rollout.episode(0, latents=3)
+    assert part.latents == whole.latents == 17
+    assert torch.equal(part.batch["w2c"], whole.batch["w2c"][:, :3])
+
+
 def test_an_exported_vae_is_the_same_vae(demo, vae, rollout):
     assert litloom("export", "--ckpt", vae, "--out", "export") == 0
     assert VideoVAE.from_pretrained("export").fingerprint() == VideoVAE.from_pretrained(vae).fingerprint()

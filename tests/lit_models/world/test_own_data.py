@@ -77,6 +77,16 @@ def test_latents_of_single_frames_are_named_or_shown_by_their_pixels():
     assert Simulator(model).pictures_per_chunk == 1
 
 
+def test_a_batch_with_no_frame_to_score_is_not_rolled_out(monkeypatch):
+    model = trained([pooled_clip()], vae="pooling")
+    rolled_out = []
+    monkeypatch.setattr(WorldModel, "forward", lambda _, batch, seed: rolled_out.append(batch["id"]) or batch["video"])
+    scored = [True, False, True]
+    batches = [pooled_clip(id=n, pixel_mask=torch.full((1, 9), counts)) for n, counts in enumerate(scored)]
+    plain_trainer().test(model, DataLoader(batches, batch_size=None), verbose=False)
+    assert rolled_out == [0, 2]
+
+
 def test_the_environment_spans_the_actions_of_training_and_no_bound_lacks_a_width():
     first = torch.tensor([[[99.0, 99, 99], [1, 0, 500], [2, 0, 500]]])
     second = torch.tensor([[[99.0, 99, 99], [-3, 0, 500], [0, 0, 500]]])
