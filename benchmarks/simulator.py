@@ -42,7 +42,7 @@ def measure(sim: Simulator, picture: np.ndarray, actions: np.ndarray) -> dict[st
             for action in candidate:
                 fork.step(action)
 
-    turns = [[seconds(lambda: sim.imagine(actions)), seconds(one_by_one)] for _ in range(3)]
+    turns = [[seconds(lambda: sim.imagine(actions[:, :, None])), seconds(one_by_one)] for _ in range(3)]
     together, apart = map(min, zip(*turns, strict=True))
     return {"step_ms": 1000 * early, "step_growth": late / early, "imagine_speedup": apart / together}
 
