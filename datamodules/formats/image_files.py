@@ -12,6 +12,7 @@ from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "GIF", "PPM")
+CHANNEL_COUNTS = (1, 3, 4)
 
 
 @contextmanager
@@ -37,6 +38,42 @@ def read_image(source: Path | bytes, name: str = "") -> np.ndarray:
             raise ValueError("its pixels are floats, whose range is not known")
         if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return np.array(image.convert("RGB"))
+        return _on_white(image)
+
+
+def _on_white(image: Image.Image) -> np.ndarray:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image.convert("RGB"))
+
+
+def pixel_range(values: np.ndarray, name: str) -> tuple[float, float]:
+    """Return the values of black and white in pictures that contain these values."""
+    low = values.min()
+    high = values.max()
+    if values.dtype.kind == "f":  # Resizing overshoots a little.
+        if low >= -0.1 and high <= 1.1:
+            return 0, 1
+        if low >= -1.1 and high <= 1.1:
+            return -1, 1
+        if low >= -0.1 * high and high <= 280:
+            return 0, 255
+    elif low >= 0 and high <= 255:
+        return 0, 255
+    elif values.dtype == np.uint16:
+        return 0, 65535
+    raise UserError(f"{name} has pixels from {low:.4g} to {high:.4g}. Store them from 0 to 255, or from 0 to 1.")
+
+
+def read_pixels(pixels: np.ndarray, black: float, white: float, name: str) -> np.ndarray:
+    """Convert a grey, RGB or RGBA array, with its channels first or last, to RGB uint8 [H,W,3]."""
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.ndim == 3 and pixels.shape[2] not in CHANNEL_COUNTS and pixels.shape[0] in CHANNEL_COUNTS:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in CHANNEL_COUNTS:
+        raise UserError(f"{name} has shape {list(pixels.shape)}. Store pictures as [H,W,3] or [3,H,W].")
+    if pixels.dtype != np.uint8:
+        scaled = (pixels.astype(np.float32) - black) * (255 / (white - black))
+        pixels = scaled.round().clip(0, 255).astype(np.uint8)
+    return _on_white(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...lit_models.core.errors import UserError, warn
+from ...lit_models.core.errors import UserError
 from ...lit_models.world.cameras import DEFAULT_INTRINSIC, Steps, parse_pose_string, poses_from_labels
 from .text_files import fields, read_json, read_text, require_within
 
@@ -14,7 +14,7 @@ WORLDPLAY_STRIDE = 4
 """Video frames per pose in the formats that store one pose per latent."""
 LINGBOT_SIZE = (480, 832)
 MAX_POSE_STRING_BYTES = 2**20
-_NUMBERED = re.compile(r"(\D*)(\d{1,18})(\D*)")
+_FRAME_FIELDS = ("frame", "frame_index", "frame_idx", "frame_id", "frame_number", "index", "file_path")
 
 
 class Poses(NamedTuple):
@@ -147,25 +147,45 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
     return _json_poses(path, size)
 
 
+def _frame_numbers(labels: list[Any]) -> np.ndarray | None:
+    """Return the one number that varies in labels such as 10, "10" or "cam0/frame_10.png", if there is one."""
+    texts = [str(int(label) if isinstance(label, float) and label.is_integer() else label) for label in labels]
+    if any(re.search(r"\d\.\d|\d{19}", text) for text in texts):
+        return None
+    if len({re.sub(r"\d+", "0", text) for text in texts}) > 1:
+        return None
+    numbers = np.array([[int(digits) for digits in re.findall(r"\d+", text)] for text in texts], np.int64)
+    varying = numbers[:, (numbers != numbers[0]).any(axis=0)]
+    return varying[:, 0] if varying.shape[1] == 1 else None
+
+
 def _entries(path: Path) -> list[dict[str, Any]]:
-    """Return the entries sorted by the frame number in their keys ("10", "frame_10.png"), or else in file order."""
+    """Return the entries sorted by the frame numbers in their keys or in a field, or else in file order."""
     content = read_json(path)
     entries = list(content.values()) if isinstance(content, dict) else content
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f'{path} must map frame numbers to poses, as in {{"0": {{"extrinsic": ..., "K": ...}}}}.')
-    keys = [_NUMBERED.fullmatch(key) for key in content] if isinstance(content, dict) else []
-    numbered = [key for key in keys if key]
-    if len(numbered) == len(entries) and len({key.group(1, 3) for key in numbered}) == 1:
-        numbers = np.array([int(key[2]) for key in numbered])
-        entries = [entries[n] for n in numbers.argsort(kind="stable")]  # A tool that sorts keys puts "10" before "2".
-        numbers.sort()
-        gaps = np.diff(numbers)
-        if gaps.size and (wide := np.flatnonzero(gaps > gaps.min())).size:
-            warn(
-                f"{path} has {wide.size} gap(s) in its frame numbers, the first after {numbers[wide[0]]}. "
-                "Its poses are taken as consecutive."
-            )
-    return [fields(entry, f"{path}: entry {number}") for number, entry in enumerate(entries)]
+    entries = [fields(entry, f"{path}: entry {number}") for number, entry in enumerate(entries)]
+    labels = [list(content)] if isinstance(content, dict) else []
+    labels += [[entry.get(field) for entry in entries] for field in _FRAME_FIELDS if field in entries[0]]
+    numberings = [numbers for numbers in map(_frame_numbers, labels) if numbers is not None]
+    for numbers in numberings:
+        _require_even(np.sort(numbers), path)
+    if not numberings:
+        return entries
+    return [entries[position] for position in numberings[0].argsort()]  # A tool that sorts keys puts "10" before "2".
+
+
+def _require_even(numbers: np.ndarray, path: Path) -> None:
+    """Refuse a repeat or a gap. Numbers that are timestamps may differ a little in their steps."""
+    steps = np.diff(numbers)
+    if steps.min() == 0:
+        raise UserError(f"{path} has two poses for frame {numbers[steps.argmin()]}. Remove one.")
+    if (wide := np.flatnonzero(steps >= 1.2 * steps.min())).size:
+        raise UserError(
+            f"{path} has {wide.size} gap(s) in its frame numbers, the first after {numbers[wide[0]]}. "
+            "Add the missing poses, or split the poses and their video at each gap."
+        )
 
 
 def _json_poses(path: Path, size: tuple[int, int] | None) -> Poses:

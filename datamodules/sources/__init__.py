@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from ...lit_models.core.errors import UserError
+from ..formats.video_files import VIDEO_SUFFIXES
 from .base import Source
-from .files import VideoFiles
+from .files import VideoFiles, files_in, source_path, with_suffix
 from .lerobot import LeRobotSet
 from .lerobot_layout import is_lerobot
 from .manifest import Manifest
@@ -12,7 +13,7 @@ from .media import is_manifest
 from .room import Room
 from .rooms import built_in
 
-__all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "built_in", "is_lerobot", "open_source"]
+__all__ = ["LeRobotSet", "Room", "Source", "VideoFiles", "built_in", "is_lerobot", "open_source", "source_path"]
 
 
 def open_source(path: Path, action_keys: list[str] | None = None) -> Source:
@@ -23,7 +24,26 @@ def open_source(path: Path, action_keys: list[str] | None = None) -> Source:
         return LeRobotSet(path, action_keys)
     if action_keys:
         raise UserError(f"{path} has no meta/info.json, so it is no LeRobot set and has no action columns to choose.")
-    source = Manifest(path) if is_manifest(path) else VideoFiles(path)
-    if not source.indexes:
+    if is_manifest(path):
+        source: VideoFiles = Manifest(path)
+    elif path.is_file():
+        source = VideoFiles(path, one_rate=True)
+    else:
+        files = files_in(path)
+        _refuse_videos_of_lerobot(path, files)
+        source = VideoFiles(path, with_suffix(files, VIDEO_SUFFIXES), one_rate=True)
+    if not source.has_readable_file():
         source.require_readable()
     return source
+
+
+def _refuse_videos_of_lerobot(root: Path, files: list[Path]) -> None:
+    """Refuse a LeRobot set that would be read as a plain video folder, without actions and with its cameras mixed."""
+    for file in files:
+        if file.name == "info.json" and file.parent.name == "meta":
+            raise UserError(f"{root} is no LeRobot set, but holds one. Give that one's folder, {file.parent.parent}.")
+    if any(root.glob("data/*/*.parquet")):
+        raise UserError(
+            f"{root} looks like a LeRobot set, but has no meta/info.json. Download its meta folder, or give one "
+            "camera's folder to train without actions."
+        )

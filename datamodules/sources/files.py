@@ -2,8 +2,12 @@
 
 import os
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +16,7 @@ from ..formats.text_files import read_object
 from ..formats.video_files import VIDEO_SUFFIXES, thread_map
 from ..formats.video_index import VideoIndex, index_video
 from .base import Source
+from .frame_rates import common_rate, frames_at_rate, read_numbered
 
 
 def is_litloom_output(folder: Path, entries: Collection[str]) -> bool:
@@ -76,30 +81,128 @@ def listed_path(folder: Path, text: str, place: str) -> Path:
     return next(filter(Path.exists, spellings), spellings[0])
 
 
+def manifest_folder(manifest: Path, first_listed: str, place: str) -> Path:
+    """Return the folder that a manifest's paths start from: its own, or for a link its target's if they are there."""
+    if manifest.is_symlink() and not listed_path(manifest.parent, first_listed, place).exists():
+        beside_target = manifest.resolve().parent
+        if listed_path(beside_target, first_listed, place).exists():
+            return beside_target
+    return manifest.parent
+
+
+def source_path(path: str | Path) -> Path:
+    """Make a data set's path absolute, resolving links to folders but not a link to a file.
+
+    In a Hugging Face cache every file is a link to a blob, which has neither the file's suffix nor its neighbours.
+    """
+    path = Path(path).expanduser()
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+
+
 def unreadable_message(faults: list[str]) -> str:
     return faults[0] if len(faults) == 1 else fault_list(f"{len(faults)} files are unreadable", faults)
 
 
-class VideoFiles(Source):
-    """Each file is an episode, numbered in the order of the paths."""
+class _Contents(NamedTuple):
+    """What opening all the files shows. `picked` has the frames to read of each video that is resampled."""
 
-    def __init__(self, root: Path, paths: list[Path] | None = None) -> None:
-        self.root, self.cameras = root, ["video"]
+    fps: float
+    indexes: dict[int, VideoIndex]
+    picked: dict[int, np.ndarray]
+    unreadable: dict[int, str]
+
+
+class _Lengths(Mapping[int, int]):
+    """The episodes' lengths. Listing the episodes opens no video."""
+
+    def __init__(self, source: "VideoFiles") -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source.paths)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self)))
+
+    def __contains__(self, episode: object) -> bool:
+        return episode in range(len(self))
+
+    def __getitem__(self, episode: int) -> int:
+        if episode not in self:
+            raise KeyError(episode)
+        contents = self.source.contents
+        if episode in contents.unreadable:
+            return 0
+        return len(contents.picked[episode]) if episode in contents.picked else contents.indexes[episode].frames
+
+
+class VideoFiles(Source):
+    """Each file is an episode, numbered in the order of the paths. The files are opened when first needed.
+
+    Args:
+        root: A video file, or a folder of them.
+        paths: The files, if they are already listed.
+        one_rate: Resample all videos by time to their median rate, as a cache needs. Otherwise every frame is read.
+    """
+
+    def __init__(self, root: Path, paths: list[Path] | None = None, one_rate: bool = False) -> None:
+        self.root = root
+        self.cameras = ["video"]
+        self.one_rate = one_rate
         self.paths = paths or ([root] if root.is_file() else with_suffix(files_in(root), VIDEO_SUFFIXES))
         if not self.paths:
             raise UserError(
                 f"{root} holds no video files ({', '.join(sorted(VIDEO_SUFFIXES))}) and no meta/info.json. "
                 "Give a video file, a folder of videos or a LeRobot data set."
             )
-        self.indexes: dict[int, VideoIndex] = {}
-        self.unreadable: dict[int, str] = {}
-        self.lengths = dict.fromkeys(range(len(self.paths)), 0)
+        self.lengths = _Lengths(self)  # type: ignore[assignment]
+
+    @cached_property
+    def contents(self) -> _Contents:
+        indexes: dict[int, VideoIndex] = {}
+        unreadable: dict[int, str] = {}
         for episode, found in enumerate(thread_map(self._index_or_fault, self.paths)):
             if isinstance(found, str):
-                self.unreadable[episode] = found
+                unreadable[episode] = found
             else:
-                self.indexes[episode], self.lengths[episode] = found, found.frames
-        self.fps = next((index.fps for index in self.indexes.values()), 0.0)
+                indexes[episode] = found
+        fps = common_rate(list(indexes.values()))
+        picked = {}
+        for episode, index in indexes.items() if self.one_rate else ():
+            try:
+                if (frames := self._resampled(episode, index, fps)) is not None:
+                    picked[episode] = frames
+            except UserError as error:
+                unreadable[episode] = str(error)
+        if picked:
+            warn(
+                f"{len(picked)} video(s) of {self.root} have another or a variable frame rate, such as "
+                f"{self.paths[min(picked)]}. They are read at {fps:.4g} frames a second, by skipping or repeating some."
+            )
+        return _Contents(fps, indexes, picked, dict(sorted(unreadable.items())))
+
+    @cached_property
+    def fps(self) -> float:  # type: ignore[override]
+        return self.contents.fps
+
+    @cached_property
+    def unreadable(self) -> dict[int, str]:  # type: ignore[override]
+        return self.contents.unreadable
+
+    @property
+    def indexes(self) -> dict[int, VideoIndex]:
+        return self.contents.indexes
+
+    def _resampled(self, episode: int, index: VideoIndex, fps: float) -> np.ndarray | None:
+        """Return the frames to read at the rate `fps`, or None for all of them."""
+        frames = frames_at_rate(index, fps)
+        if frames is not None and len(np.unique(frames)) < 0.49 * len(frames):
+            raise UserError(
+                f"{self.paths[episode]} has too few frames, or too long a pause, to be read at the data set's "
+                f"{fps:.4g} frames a second: most would be repeats. Leave it out, or give such videos their own folder "
+                "and cut out their pauses."
+            )
+        return frames
 
     def _index_or_fault(self, path: Path) -> VideoIndex | str:
         try:
@@ -109,6 +212,9 @@ class VideoFiles(Source):
 
     def _index(self, path: Path) -> VideoIndex:
         return index_video(path, checksums=False)
+
+    def has_readable_file(self) -> bool:
+        return any(isinstance(self._index_or_fault(path), VideoIndex) for path in self.paths)
 
     def require_readable(self) -> None:
         if self.unreadable:
@@ -123,10 +229,15 @@ class VideoFiles(Source):
         return self.every(1, episode, view, start, stop)
 
     def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        return self.read_video(self.paths[episode], start, stop, step, self.indexes.get(episode))
+        self.check(episode, view)
+        path = self.paths[episode]
+        if episode in self.contents.picked:
+            numbers = self.contents.picked[episode][start:stop:step]
+            return read_numbered(self.read_video, path, numbers, self.indexes[episode])
+        return self.read_video(path, start, stop, step, self.indexes[episode])
 
     def rate(self, episode: int) -> float:
-        return self.indexes[episode].fps
+        return self.fps if self.one_rate else self.indexes[episode].fps
 
     def label(self, episode: int, view: str) -> str:
         return f"{episode:06d}_{self.paths[episode].stem[:80]}"
@@ -134,5 +245,24 @@ class VideoFiles(Source):
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
         return [self.paths[episode]]
 
+    def stamp(self, episode: int, views: Sequence[str]) -> list[int]:
+        """Open no video. All the videos together decide the rate, so the stamp includes a checksum of them all."""
+        return [self._checksum_of_videos, *sizes_and_times(self.files(episode, views))]
+
+    @cached_property
+    def _checksum_of_videos(self) -> int:
+        return zlib.crc32(repr(sizes_and_times(self.paths)).encode()) if self.one_rate else 0
+
     def frame_checksums(self, episode: int, view: str) -> bytes:
-        return index_video(self.paths[episode]).fingerprint(slice(None))
+        self.check(episode, view)
+        return index_video(self.paths[episode]).fingerprint(self.contents.picked.get(episode, slice(None)))
+
+
+def sizes_and_times(paths: Iterable[Path]) -> list[int]:
+    """List the size, the modification time and the status-change time of each of the files that exists."""
+    numbers = []
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            numbers += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return numbers

@@ -1,6 +1,7 @@
 """Where a LeRobot data set (v2.0, v2.1, v3.0) keeps each episode, according to its metadata."""
 
 import math
+import ntpath
 import os
 import re
 from contextlib import suppress
@@ -8,9 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...lit_models.core.errors import UserError
 from ..formats.text_files import read_object, read_records, whole_number
-from .lerobot_rows import data_file, open_parquet, read_parquet
+from .lerobot_rows import DataFile, data_file, open_parquet, read_parquet
 
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d{0,2}d))?\}")
 
@@ -56,6 +59,7 @@ class Layout:
             raise UserError(f"{root / 'meta'} lists no episodes.")
         self.rows = dict(sorted(self.rows.items()))
         self._held: dict[Path, frozenset[int]] = {}
+        self._shared_paths: dict[tuple[str, int, int, str], Path] = {}
 
     def _episode_records(self) -> list[tuple[str, dict[str, Any]]]:
         if not self.shared_files:
@@ -101,6 +105,15 @@ class Layout:
         return self._task_numbers[text]
 
     def _path(self, template: str, episode: int = 0, chunk: int = 0, file: int = 0, view: str = "") -> Path:
+        """Return a path from a template. Those that many episodes share are built once."""
+        if not self.shared_files or "episode_index" in str(self.info.get(template)):
+            return self._filled_in(template, episode, chunk, file, view)
+        key = (template, chunk, file, view)
+        if key not in self._shared_paths:
+            self._shared_paths[key] = self._filled_in(template, episode, chunk, file, view)
+        return self._shared_paths[key]
+
+    def _filled_in(self, template: str, episode: int, chunk: int, file: int, view: str) -> Path:
         """Fill in a path template from info.json. Unknown fields and paths outside the data set are refused."""
         text = self.info.get(template)
         if not isinstance(text, str):
@@ -114,7 +127,7 @@ class Layout:
         if "{" in relative:
             raise UserError(f"{self.info_path}: {template} has an unknown field. It may use {', '.join(fields)}.")
         relative = os.path.normpath(relative.replace("\\", "/"))
-        if Path(relative).is_absolute() or ".." in Path(relative).parts:
+        if ntpath.splitdrive(relative)[0] or relative.partition(os.sep)[0] in ("", ".."):
             raise UserError(f"{self.info_path}: {template} leads outside the data set, to {relative}. Correct it.")
         return self.root / relative
 
@@ -150,9 +163,23 @@ class Layout:
         listed = self._path("data_path", episode, int(chunk or 0), int(file or 0))
         return listed if episode in self._episodes_in(listed) else self._data_files.get(episode, listed)
 
+    def episode_rows(self, episode: int) -> tuple[DataFile, np.ndarray]:
+        """Return the episode's data file, and the numbers of its rows there in frame order."""
+        file = data_file(self.data_path(episode))
+        rows = file.rows(episode if self.shared_files else None)
+        length = self.rows[episode]["length"]
+        if len(rows) != length or not len(rows):
+            raise UserError(
+                f"{file.path} has {len(rows)} rows for episode {episode}, whose listed length is {length}. "
+                "Download the file again, or correct the length."
+            )
+        return file, file.in_frame_order(rows, episode)
+
     def place(self, episode: int, column: str) -> float | None:
         """Return a file index or a timestamp from the episode table, or None if it is missing."""
         value = self.rows[episode].get(column)
+        if isinstance(value, float) and math.isnan(value):  # As pandas writes a missing value.
+            return None
         if value is not None and not (isinstance(value, int | float) and -1 < value < math.inf):
             raise UserError(f"{self.root / 'meta/episodes'}: {column} is {value!r} for episode {episode}. Correct it.")
         return value

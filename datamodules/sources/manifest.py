@@ -10,9 +10,12 @@ from ...lit_models.core.errors import UserError, warn
 from ...lit_models.world.cameras import ACTION_LABELS
 from ..formats.pose_files import WORLDPLAY_STRIDE, Poses, as_array, as_intrinsic, as_rigid, read_array, read_poses
 from ..formats.text_files import read_records
-from .files import VideoFiles, listed_path
+from ..formats.video_index import VideoIndex
+from .files import VideoFiles, listed_path, manifest_folder
+from .frame_rates import is_same_rate, rate_of
 
 KEYS = ("video_path", "caption", "w2c", "intrinsic", "action", "pose_path")
+_ACTION_SPELLINGS = ("actions", "action_path", "actions_path", "action_file", "actions_file")
 
 
 def as_actions(rows: np.ndarray, place: object) -> np.ndarray:
@@ -36,7 +39,6 @@ class Manifest(VideoFiles):
     """
 
     def __init__(self, path: Path) -> None:
-        self.folder = path.parent
         records = read_records(path)
         if not records:
             raise UserError(f"{path} lists no videos.")
@@ -44,6 +46,9 @@ class Manifest(VideoFiles):
         self.lines = [line for _, line in records]
         for place, line in zip(self.places, self.lines, strict=True):
             line.setdefault("video_path", line.get("video"))
+            for key in _ACTION_SPELLINGS:
+                if key in line and "action" not in line:
+                    line["action"] = line.pop(key)
             for key in ("video_path", *(key for key in ("caption", "pose_path") if key in line)):
                 if not isinstance(line[key], str):
                     fault = "missing" if line[key] is None else "not text"
@@ -64,7 +69,19 @@ class Manifest(VideoFiles):
                 )
         captions = dict.fromkeys(line["caption"] for line in self.lines if "caption" in line)
         self.task_of = {caption: task for task, caption in enumerate(captions)}
-        super().__init__(path, [self._path(episode, "video_path") for episode in range(len(records))])
+        self.folder = manifest_folder(path, self.lines[0]["video_path"], f"{self.places[0]}: video_path")
+        super().__init__(path, [self._path(episode, "video_path") for episode in range(len(records))], one_rate=True)
+
+    def _resampled(self, episode: int, index: VideoIndex, fps: float) -> np.ndarray | None:
+        """A pose goes with its frame. An action leads to the next frame, so no frame may be skipped or repeated."""
+        if "action" not in self.lines[episode]:
+            return super()._resampled(episode, index, fps)
+        if index.frames > 1 and not is_same_rate(rate_of(index), fps):
+            raise UserError(
+                f"{self.places[episode]} has an action for each of {rate_of(index):.4g} frames a second, and the "
+                f"data set has {fps:.4g}. Leave it out, or give the videos of each rate their own manifest and cache."
+            )
+        return None
 
     def _path(self, episode: int, key: str) -> Path:
         return listed_path(self.folder, self.lines[episode][key], f"{self.places[episode]}: {key}")
@@ -90,7 +107,9 @@ class Manifest(VideoFiles):
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
         self.check(episode, "video")
-        line, place, frames = self.lines[episode], self.places[episode], self.lengths[episode]
+        line = self.lines[episode]
+        place = self.places[episode]
+        frames = self.indexes[episode].frames
         controls = {"task_index": np.full(frames, self.task_of.get(line.get("caption"), 0), np.int64)}
         if "action" in line:
             controls["action"] = as_actions(self._array(episode, "action"), f"{place}: action")
@@ -106,7 +125,8 @@ class Manifest(VideoFiles):
             if len(rows) != frames:
                 kind = "actions" if key == "action" else "poses"
                 raise UserError(f"{place} has {len(rows)} {kind}, and its video has {frames} frames. Give one a frame.")
-        return controls
+        picked = self.contents.picked.get(episode, slice(None))
+        return {key: rows[picked] for key, rows in controls.items()}
 
     def _poses(self, episode: int) -> Poses:
         line, place = self.lines[episode], self.places[episode]

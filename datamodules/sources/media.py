@@ -10,7 +10,7 @@ from ..formats.image_files import open_image, read_image
 from ..formats.text_files import RECORD_SUFFIXES, read_records
 from ..formats.video_files import VIDEO_SUFFIXES
 from ..formats.video_index import VideoIndex
-from .files import VideoFiles, files_in, listed_path, with_suffix
+from .files import VideoFiles, files_in, listed_path, manifest_folder, with_suffix
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})
 _NOT_READ = frozenset({".heic", ".heif", ".jxl", ".exr", ".dng", ".vob", ".rm", ".h264", ".hevc"})
@@ -44,12 +44,15 @@ def list_media(path: Path) -> dict[str, list[Path]]:
 def _read_manifest(path: Path) -> dict[str, list[Path]]:
     found: dict[str, dict[Path, None]] = {"video": {}, "image": {}}
     records = read_records(path)
+    folder = None
     for place, line in records:
         files = [(_KINDS[key], value) for key, value in line.items() if key in _KINDS and value != ""]
         if len(files) != 1 or not isinstance(files[0][1], str):
             fault = "names two files" if files[1:] else f"its {files[0][0]} is not a path" if files else "names no file"
             raise UserError(f'{place}: {fault}. A line is {{"video": path}} or {{"image": path}}.')
-        found[files[0][0]][listed_path(path.parent, files[0][1], place)] = None
+        kind, text = files[0]
+        folder = folder or manifest_folder(path, text, place)
+        found[kind][listed_path(folder, text, place)] = None
     if not records:
         raise UserError(f"{path} lists no videos or images.")
     if repeats := len(records) - sum(map(len, found.values())):

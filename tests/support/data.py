@@ -2,6 +2,7 @@
 
 import io
 import json
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -39,6 +40,23 @@ def encode_video(path, frames, codec="libx264", fps=FPS, pix_fmt="yuv420p", prep
             prepare(stream)
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def timed_video(path, frames, seconds):
+    """A video whose frames have these presentation times."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tick = Fraction(1, 90_000)
+    with av.open(str(path), "w") as container:
+        options = {"g": "7", "preset": "ultrafast", "qp": "10", "threads": "1"}
+        stream = container.add_stream("libx264", FPS, options, height=32, width=48, time_base=tick)
+        for pixels, time in zip(frames, seconds, strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.pts = round(time / tick)
+            frame.time_base = tick
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
 

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from litloom.datamodules.sources import LeRobotSet
+from litloom.datamodules.sources.lerobot_columns import default_action_keys
 from litloom.lit_models import UserError
+from litloom.lit_models.core.errors import LitloomWarning
 from support.data import CAMERA, TASKS, actions, edit_info, lerobot, read_mark, rewrite_parquet
 
 LENGTHS = (13, 17, 10, 11)
@@ -79,7 +81,25 @@ def test_action_columns_are_chosen_by_name(tmp_path):
     with pytest.raises(UserError, match=r"Choose from: action\.z, action\.a"):
         LeRobotSet(root, ["action"])
     edit_info(root, features={CAMERA: features[CAMERA]})
-    assert "action" not in LeRobotSet(root).controls(0)
+    with pytest.warns(LitloomWarning, match=r"without actions, but has the column\(s\) action\.a, action\.z"):
+        assert "action" not in LeRobotSet(root).controls(0)
+    assert np.array_equal(LeRobotSet(root, ["action.z"]).controls(1)["action"], actions(1, 17))
+
+
+@pytest.mark.parametrize(
+    ("columns", "chosen"),
+    [
+        ("actions.hand actions.arm observation.state", "actions.arm actions.hand"),
+        ("Action action_left", "Action"),
+        ("action_left action/right action_is_pad", "action/right action_left"),
+        ("joint_action observation.last_action", "joint_action"),
+        ("leftArmAction traction next.action", "leftArmAction"),
+        ("action.arm actions.arm", "action.arm"),
+        ("observation.state contact", ""),
+    ],
+)
+def test_actions_as_converters_spell_them(columns, chosen):
+    assert default_action_keys(columns.split()) == chosen.split()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
 """Each row meets its own frame, or the episode is refused, whatever the metadata says."""
 
-from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from PIL import Image
 
@@ -13,10 +12,11 @@ from litloom.datamodules import EpisodeDataModule
 from litloom.datamodules.encoding.cache import Cache
 from litloom.datamodules.formats.image_files import read_image
 from litloom.datamodules.sources import LeRobotSet
-from litloom.datamodules.sources.lerobot_frames import Listing, frames_of_rows, place_episodes
+from litloom.datamodules.sources.lerobot_frames import Listing, place_episodes
+from litloom.datamodules.sources.lerobot_matching import Mismatch, Rows, frames_of_rows
 from litloom.lit_models import UserError
 from litloom.lit_models.world.pictures import to_uint8
-from support.data import CAMERA, edit_info, encode_video, lerobot, marked_frame, read_mark, rewrite_parquet
+from support.data import CAMERA, edit_info, encode_video, lerobot, marked_frame, read_mark, rewrite_parquet, timed_video
 from support.running import litloom
 
 SHARED = f"set/videos/{CAMERA}/chunk-000/file-000.mp4"
@@ -46,13 +46,9 @@ def joined_with_pauses(pause, lost=(), late=0):
     """Three episodes of 10 frames in one file, whose clock pauses between them. Returns their starts."""
     lerobot("set", "v3.0", (10, 10, 10))
     starts = [episode * (10 + pause) / 30 for episode in range(3)]
-    with av.open(SHARED, "w") as container:
-        stream = container.add_stream("libx264", 30, height=32, width=48, time_base=Fraction(1, 90_000))
-        for episode, number in (divmod(n, 10) for n in range(30) if n not in lost):
-            frame = av.VideoFrame.from_ndarray(marked_frame(episode, number))
-            frame.pts, frame.time_base = round(90_000 * (late + starts[episode] + number / 30)), Fraction(1, 90_000)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+    kept = [divmod(n, 10) for n in range(30) if n not in lost]
+    times = [late + starts[episode] + number / 30 for episode, number in kept]
+    timed_video(SHARED, [marked_frame(*place) for place in kept], times)
     set_columns("meta/episodes/*/*", video__from_timestamp=starts, video__to_timestamp=[t + 1 / 3 for t in starts])
     return starts
 
@@ -79,7 +75,9 @@ def is_placed_rightly(seed):
     begins = times[edges[:-1]] + clock_start * rng.integers(2)
     ends = [begins + found / rate, begins + (found - 1) / rate, begins + lengths / rate, [None] * len(found)][seed % 4]
     listings = {n: Listing(*row) for n, row in enumerate(zip(begins, ends, lengths.tolist(), strict=True))}
-    spans, rivals = place_episodes(listings, times + clock_start, declared)
+    spans, _, rivals, doubt = place_episodes(listings, times + clock_start, declared)
+    if doubt:  # Only a table that does not say where the last episode really ends may be doubted.
+        return found[-1] != lengths[-1] and seed % 4 >= 2
     placed = [(span.start, min(len(span), lengths[episode])) for episode, span in spans.items()]
     return placed == list(zip(edges, np.minimum(found, lengths), strict=False)) and (
         not rivals or (found < lengths).any()
@@ -88,7 +86,10 @@ def is_placed_rightly(seed):
 
 def test_a_table_that_counts_rows_is_right_whatever_the_videos_clock():
     listings = {n: Listing(n * 10 / 30, (n + 1) * 10 / 30, 10) for n in range(5)}
-    assert place_episodes(listings, np.arange(50) / 25, 30) == ({n: range(10 * n, 10 * n + 10) for n in range(5)}, {})
+    placed = place_episodes(listings, np.arange(50) / 25, 30)
+    assert placed.spans == {n: range(10 * n, 10 * n + 10) for n in range(5)}
+    assert not placed.rivals
+    assert not placed.doubt
 
 
 def test_episodes_that_claim_the_same_frames_are_refused_with_the_unused_file(refused):
@@ -101,7 +102,7 @@ def test_episodes_that_claim_the_same_frames_are_refused_with_the_unused_file(re
 
 def test_an_episode_that_is_listed_inside_another_is_refused():
     listings = {0: Listing(0, 1, 10), 1: Listing(0.5, 1.5, 10), 2: Listing(2, 3, 10)}
-    assert place_episodes(listings, np.arange(30) / 10, 10)[1] == {0: 1, 1: 0}
+    assert place_episodes(listings, np.arange(30) / 10, 10).rivals == {0: 1, 1: 0}
 
 
 def test_rows_are_read_from_the_file_that_holds_them():
@@ -138,26 +139,75 @@ def test_fewer_rows_than_frames(version, frame_index, timestamp, expected):
         assert marks(0) == [(0, n) for n in expected]
 
 
-@pytest.mark.parametrize("lost", range(1, 30))
-def test_wherever_a_frame_is_lost_only_its_own_episode_is_short(lost):
-    kept = np.delete(np.arange(30), lost)
-    spans, rivals = place_episodes({n: Listing(n / 3, (n + 1) / 3, 10) for n in range(3)}, kept / 30, 30)
-    assert [kept[spans[n]].tolist() for n in range(3)] == [kept[kept // 10 == n].tolist() for n in range(3)]
-    assert not rivals
+def test_wherever_a_frame_is_lost_in_a_gap_only_its_own_episode_is_short():
+    for lost in range(1, 29):
+        kept = np.delete(np.arange(30), lost)
+        placed = place_episodes({n: Listing(n / 3, (n + 1) / 3, 10) for n in range(3)}, kept / 30, 30)
+        assert [kept[placed.spans[n]].tolist() for n in range(3)] == [kept[kept // 10 == n].tolist() for n in range(3)]
+        assert not placed.rivals
+        assert not placed.doubt
 
 
-@pytest.mark.parametrize("lost", [[0], [0, 1, 2], [0, 15]])
-def test_no_episode_is_shifted_by_a_lost_first_frame(lost):
-    joined_with_pauses(0, lost)
+@pytest.mark.parametrize(("lost", "late"), [([0], 0), ([0, 1, 2], 0), ([0, 15], 0), ([29], 0), ([29], 2 / 30)])
+def test_a_video_that_lost_its_first_frames_or_its_last_has_no_sound_episode(lost, late):
+    joined_with_pauses(0, lost, late)
     for episode in range(3):
-        with pytest.raises(UserError, match="lost its first frames or its last"):
+        with pytest.raises(UserError, match="before the episode table says, so any of its episodes may be shifted"):
             marks(episode)
 
 
-@pytest.mark.parametrize("lost", [[], [29]])
-def test_a_late_clock_is_not_taken_for_lost_frames(lost):
-    joined_with_pauses(0, lost, late=2 / 30)
-    assert [marks(episode) for episode in range(2)] == [[(episode, n) for n in range(10)] for episode in range(2)]
+def test_a_late_clock_is_not_taken_for_lost_frames():
+    joined_with_pauses(0, late=2 / 30)
+    assert [marks(episode) for episode in range(3)] == [[(episode, n) for n in range(10)] for episode in range(3)]
+
+
+def test_a_video_may_hold_a_last_episode_that_the_table_lacks():
+    lerobot("set", "v3.0")
+    rewrite_parquet("set", "meta/episodes/*/*", lambda table: table.filter(pc.field("episode_index") < 2))
+    assert marks(1) == [(1, n) for n in range(17)]
+
+
+def test_the_advice_for_a_shared_video_that_lost_its_last_frame_gives_every_row_its_frame():
+    joined_with_pauses(0, [29])
+    set_columns("meta/episodes/*/*", video__to_timestamp=[10 / 30, 20 / 30, 29 / 30])
+    assert marks(1) == [(1, n) for n in range(10)]
+    with pytest.raises(UserError, match="--cut-to-shortest"):
+        marks(2)
+
+
+@pytest.mark.parametrize("ratio", [0.5, 2 / 3, 2])
+def test_a_camera_whose_videos_state_the_wrong_rate_is_not_taken_to_stop_early_or_late(ratio):
+    lengths = (12, 30, 18)
+    lerobot("set", lengths=lengths)
+    for episode, path in enumerate(sorted(Path("set").rglob("*.mp4"))):
+        encode_video(path, [marked_frame(episode, n) for n in range(round(lengths[episode] * ratio))])
+    with pytest.raises(UserError, match=f"seems to have taken {30 * ratio:.0f} frames a second"):
+        LeRobotSet(Path("set")).cut_to_shortest(1, [CAMERA])
+
+
+@pytest.mark.parametrize(
+    ("frame_index", "timestamp", "fault"),
+    [
+        ([0, 1, 2, 0, 1], None, "frame_index goes from 2 to 0 at row 3"),
+        ([0, 1, 2, 0, 1], [0, 1, 2, 0, 1], "frame_index goes from 2 to 0 at row 3"),
+        ([0, 1, 1, 2, 3], [0, 1, 1, 2, 3], "frame_index goes from 1 to 1 at row 2"),
+        ([3, 4, 0, 1, 2], [0, 1, 2, 3, 4], "frame_index and timestamp put the rows in different orders"),
+        ([0, 0, 0, 0, 0], [0, 1, 2, 0, 1], "the timestamps go back"),
+        ([0, 1, 2, 0, 1], [0, 1, 2, 3, 4], None),
+        ([0, 0, 0, 0, 0], None, None),
+        ([0, 1, 2, 3, 4], [0, 1, np.nan, 3, 2], None),
+    ],
+)
+def test_rows_keep_their_true_order_or_are_refused(frame_index, timestamp, fault):
+    lerobot("set", lengths=(5,))
+    set_columns("data/*/*", frame_index=frame_index)
+    if timestamp is not None:
+        set_columns("data/*/*", timestamp=np.array(timestamp) / 30)
+    if fault is None:
+        assert LeRobotSet(Path("set")).controls(0)["action"][:, 1].tolist() == [0, 1, 2, 3, 4]
+    else:
+        with pytest.raises(UserError, match=f"in episode 0, {fault}"):
+            LeRobotSet(Path("set")).controls(0)
 
 
 JITTER = np.array([0, 3, -2, 4, 2, -3, 1, 3, 0, 2]) / 1000
@@ -177,8 +227,12 @@ JITTER = np.array([0, 3, -2, 4, 2, -3, 1, 3, 0, 2]) / 1000
     ids=["slower", "trimmed", "between two frames", "both agree", "lost frame", "drift", "since 1970"],
 )
 def test_timestamps_that_are_not_exact(times, first_index, timestamp, expected):
-    picked = frames_of_rows(times, 10, first_index + np.arange(10), timestamp)
-    assert picked is None if expected is None else picked.tolist() == list(expected)
+    rows = Rows(10, 30, first_index + np.arange(10), timestamp)
+    if expected is None:
+        with pytest.raises(Mismatch):
+            frames_of_rows(times, rows)
+    else:
+        assert frames_of_rows(times, rows).tolist() == list(expected)
 
 
 def test_a_misplaced_folder_is_named_by_the_path_that_was_tried(refused):

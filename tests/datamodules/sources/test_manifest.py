@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from litloom.datamodules import LatentDataModule
+from litloom.datamodules.formats.pose_files import read_poses
 from litloom.datamodules.sources import open_source
 from litloom.lit_models import UserError
 from litloom.lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
@@ -86,6 +87,23 @@ def test_a_pose_string_in_a_file(line):
 def test_bad_poses_are_named(line, change, message):
     with pytest.raises(UserError, match=message):
         controls(line | write_format("lists") | change)
+
+
+@pytest.mark.parametrize("label", ["{}", "frame_{}.png", "cam0/take2_{:04d}.jpg", "field"])
+def test_poses_are_ordered_by_their_frame_numbers_and_a_gap_is_refused(label):
+    def read(numbers):
+        entries = [{"extrinsic": np.linalg.inv(W2C[n]).tolist()} for n in numbers]
+        if label == "field":
+            content = [entry | {"frame_id": n} for n, entry in zip(numbers, entries, strict=True)]
+        else:
+            content = dict(zip(map(label.format, numbers), entries, strict=True))
+        Path("a.json").write_text(json.dumps(content))
+        return read_poses(Path("a.json")).w2c
+
+    np.testing.assert_allclose(read([10, 11, 8, 9]), W2C[8:12], atol=1e-6)
+    np.testing.assert_allclose(read([0, 4, 8]), W2C[:9:4], atol=1e-6)
+    with pytest.raises(UserError, match=r"1 gap\(s\) in its frame numbers, the first after 10"):
+        read([8, 9, 10, 12])
 
 
 def test_missing_poses_are_never_the_identity(line):
