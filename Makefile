@@ -1,3 +1,4 @@
+# This needs a POSIX shell. docs/machines.md says how to install on Windows.
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= overhead options sharding cache startup world_step traffic rollout simulator play video_vae memory_lm facts ppo ppo_pixels forgetting world_ablation full_memory

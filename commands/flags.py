@@ -282,7 +282,7 @@ def generate() -> Parser:
         help="a saved memory to start from, or this model's checkpoint for its training memory (default: empty)",
     )
     add("--save-memory", type=path, help="write the memory to this file, after reading")
-    add("--slots", type=int, help="the memory's capacity in tokens (default: the model's)")
+    add("--slots", type=int, help="the most tokens the memory may hold; more are refused (default: the model's limit)")
     add("--mixture", type=float, help="a fixed interpolation weight for the memory's prediction (default: the model's)")
     add("--max-new-tokens", type=int, default=40, help="the maximum number of tokens to generate (default: 40)")
     add("--temperature", type=float, default=0.0, help="the sampling temperature; 0 is greedy (default: 0)")

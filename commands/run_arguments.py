@@ -2,14 +2,11 @@
 
 import json
 import pkgutil
-import re
-import sys
 import uuid
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +22,7 @@ from ..lit_models.core.saving import constructor_arguments
 from .arguments import Argument, effective_settings
 from .flag_values import trainer_flags
 from .flags import expand_home
+from .own_modules import find_in_working_folder
 
 _SCHEDULE_KEYS = (
     "max_steps",
@@ -155,9 +153,7 @@ def _device_settings(config: Any, arguments: list[Argument]) -> dict[str, Any]:
 def _find_own_modules(arguments: list[Argument]) -> None:
     """Make `myenv:make` or `mine.Model` importable from the working folder, if the user (not a checkpoint) names it."""
     for setting in (setting for argument in arguments for setting in argument.settings):
-        for name in re.findall(r"(?<![\w./-])([A-Za-z_]\w*)[.:][A-Za-z_]", str(setting.value)):
-            if (Path(f"{name}.py").is_file() or Path(name, "__init__.py").is_file()) and name not in sys.modules:
-                sys.path += [str(Path.cwd())] * (find_spec(name) is None)
+        find_in_working_folder(str(setting.value))
 
 
 def _folder(config: Any) -> Path | None:

@@ -65,7 +65,9 @@ def load_model(auto_class: str, name: str, unused: tuple[str, ...] = ()) -> tupl
                 model.generation_config = transformers.GenerationConfig.from_dict(json.loads(generation))
                 files[generation_key] = generation
             return model.eval(), files
-        model, report = auto.from_pretrained(locate(name, ""), dtype=torch.float32, output_loading_info=True)
+        # On a GPU, transformers would otherwise download kernels and run them, but not in a model built from a config.
+        options = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
+        model, report = auto.from_pretrained(locate(name, ""), **options)
     if missing := sorted(tensor for tensor in report["missing_keys"] if not tensor.startswith(unused)):
         raise UserError(f"{name} lacks {missing[0]}, which would stay random, so it is no {auto_class}. Give another.")
     files = {key: model.config.to_json_string(use_diff=False)}

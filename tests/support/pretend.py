@@ -172,7 +172,7 @@ class Dispatch(TorchDispatchMode):
             blocking = not (kwargs.get("non_blocking") or (len(args) > 2 and args[2]))
             if self.apple and not blocking:
                 raise TypeError("a copy to Apple's device must block")
-            if isinstance(source, Remote) != there and (blocking or not there):
+            if isinstance(source, Remote) != there and (blocking or not there) and source.numel():
                 self.wait("a copy to the device" if there else "a copy to the host")
         elif op in INDEXING and isinstance(args[0], Remote):
             indices = [index for index in args[1] if index is not None]
@@ -262,6 +262,8 @@ def pretending(apple=False):
 
 ONCE_AN_UPDATE = {"finish_batch", "conclude", "finish", "_rollout"}
 """Where a training step may wait: in the update, and where PPO hands actions to an environment on the host."""
+ONCE_A_RUN = {"_apply"}
+"""`nn.Module.to`, with which a frozen network follows its first batch to the device."""
 
 
 def in_passes(waits):
@@ -269,7 +271,7 @@ def in_passes(waits):
     found = set()
     for why, frames in waits:
         names = {code.co_name for code, _ in frames}
-        if "training_step" in names and not names & ONCE_AN_UPDATE:
+        if "training_step" in names and not names & (ONCE_AN_UPDATE | ONCE_A_RUN):
             code, line = next(frame for frame in frames if "lit_models" in frame[0].co_filename)
             found.add(f"{code.co_filename}:{line}: {why}")
     return found
