@@ -105,7 +105,7 @@ class Access:
             )
         if self.token and not any(map(self._is_token, (request.query.get("token"), request.cookies.get(self._cookie)))):
             raise web.HTTPForbidden(
-                text="Open the new address that `litloom play` printed. It has a new token each time that it starts."
+                text="Open the new address that `litloom play` printed, with its token, which changes at each start."
             )
         return await handler(request)
 

@@ -1,5 +1,6 @@
 """The page's keys and sliders for a model, and how their state is converted to an action."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from .keys import CameraKeys, GameKeys, Key
 WAIT = Key("wait", "let time pass", ["KeyX"])
 IDLE_SHARE = 1 / 3
 """A slider is idle if an episode covers less of its range than this share of what it covers of the busiest one's."""
+_VELOCITY = re.compile(r"(?<![a-z])(vel|velocity|velocities|speed|delta)(?![a-z])", re.IGNORECASE)
 
 
 class Slider(NamedTuple):
@@ -25,6 +27,7 @@ class Slider(NamedTuple):
         minimum: The slider's left end, which is below `low` if a start's recorded actions are.
         maximum: The slider's right end.
         idle: Whether it hardly changes within an episode, as the joints of an unused arm do.
+        is_velocity: Whether 0 stands still, so that it returns to 0 when it is let go.
     """
 
     name: str
@@ -33,6 +36,7 @@ class Slider(NamedTuple):
     minimum: float
     maximum: float
     idle: bool
+    is_velocity: bool
 
 
 class Controls:
@@ -70,8 +74,9 @@ class Controls:
             return
         every_value = np.vstack([low, high, *recorded])
         idle = _idle(high - low, simulator.model.origin.to_dict().get("action_travel"), recorded)
-        columns = (values.tolist() for values in (low, high, every_value.min(axis=0), every_value.max(axis=0), idle))
-        self.sliders = [Slider(*fields) for fields in zip(names, *columns, strict=True)]
+        is_velocity = np.array([bool(_VELOCITY.search(name)) for name in names]) & (low < 0) & (high > 0)
+        columns = low, high, every_value.min(axis=0), every_value.max(axis=0), idle, is_velocity
+        self.sliders = [Slider(*fields) for fields in zip(names, *(column.tolist() for column in columns), strict=True)]
         self._usual_values = mean.clip(low, high).tolist()
 
     def first_values(self, start: Start | None) -> list[float]:
@@ -79,6 +84,10 @@ class Controls:
         if self.sliders and start is not None and start.actions is not None and len(start.actions):
             return start.actions[0].tolist()
         return self._usual_values
+
+    def at_rest(self, values: Sequence[float]) -> list[float]:
+        """Return the values under which the robot stays where it is."""
+        return [0.0 if slider.is_velocity else value for slider, value in zip(self.sliders, values, strict=True)]
 
     def checked_keys(self, keys: Any) -> list[str]:
         known = [key.id for key in self.keys]

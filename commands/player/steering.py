@@ -45,7 +45,10 @@ class Steering:
         pressed = [key for key in keys if key not in self._held]
         self._tapped = pressed or self._tapped
         self._held = keys
-        self._holds_slider = message.get("holding") is True
+        holds_slider = message.get("holding") is True
+        if self._holds_slider and not holds_slider:
+            self.values = self.controls.at_rest(self.values)
+        self._holds_slider = holds_slider
         self.input = number
         steers = bool(keys or self._holds_slider or "values" in message)
         if steers:
@@ -57,8 +60,10 @@ class Steering:
         self._tapped = []
         if self._held or self._holds_slider:
             self._start_settling()
-        else:
-            self._seconds_left -= seconds
+            return
+        self._seconds_left -= seconds
+        if self._seconds_left <= 0:
+            self.values = self.controls.at_rest(self.values)
 
     def forget_taps(self) -> None:
         self._tapped = []

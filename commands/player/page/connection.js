@@ -97,7 +97,10 @@ export class Connection {
     if (code !== FULL) {
       this.#setStatus("lost");
       const reason = this.#greeted ? "" : await refusal();
-      if (reason) return this.#setStatus("refused", reason);
+      if (reason) {
+        this.world = "";
+        return this.#setStatus("refused", reason);
+      }
     }
     setTimeout(() => this.#connect(), Math.min(250 * 2 ** this.#failures, LONGEST_RETRY_MS));
     this.#failures += 1;

@@ -61,6 +61,17 @@ def test_a_robot_runs_while_a_slider_is_held_and_for_one_second_more(robot, acti
     assert run(world, type="reset") == 1
 
 
+def test_a_velocity_returns_to_zero_when_it_is_let_go(robot, actions):
+    robot.model.origin = replace(robot.model.origin, action_names=["joint_0_vel", "level", "gripper speed"])
+    world = started(robot, RELEASED_ROBOT)
+    run(world, 2, values=[0.5, 0.25, None], holding=True)
+    run(world, 1, holding=False)
+    assert [action["action"].tolist() for action in actions] == [[0.5, 0.25, 1], [0.5, 0.25, 1], [0, 0.25, 1]]
+    run(world, values=[0.5, None, None])  # A tap or an arrow key.
+    assert actions[-1]["action"].tolist() == [0.5, 0.25, 1]
+    assert world.state()["values"] == [0, 0.25, 1]
+
+
 def test_a_nudge_leaves_the_other_joints_where_the_episode_had_them(robot, actions):
     recorded = robot.starts[0].actions
     recorded[:, 1:] += 3
