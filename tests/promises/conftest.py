@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from support.pipelines import PIPELINES
@@ -17,6 +19,14 @@ def unbroken(pipeline, tmp_path_factory):
         patch.setenv("LITLOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
         assert litloom(*pipeline.fit(folder)) == 0
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A shell's background job ignores SIGINT, and so would every process that its tests start."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
 
 
 def applies(item):

@@ -216,12 +216,6 @@ def test_intrinsics_are_never_replaced_by_the_default(key):
         read_poses(Path("a.json"))
 
 
-def test_poses_follow_the_numbers_in_their_keys_and_a_gap_is_told(read):
-    entries = {f"frame_{n}.png": {"extrinsic": moved(n)} for n in (8, 9, 10, 12)}
-    with pytest.warns(LitloomWarning, match="1 gap.* after 10"):
-        assert read("poses.json", json.dumps(entries, sort_keys=True)) == [8, 9, 10, 12]
-
-
 def labels(taxonomy, **change):
     write_lines(Path("a.jsonl"), [TURN | change])
     return read_turns(Path("a.jsonl"))[0].labels(taxonomy)

@@ -41,6 +41,7 @@ def _rank(environment, folder, target, args):
     os.environ.update(environment)
     os.chdir(folder)
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The fork server may have been started ignoring it.
     multiprocessing.set_start_method(_default_method, force=True)
     RunFolder._draw = lambda *_: None
     target(args)
