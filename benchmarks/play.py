@@ -35,7 +35,7 @@ def build(work: Path) -> Path:
     litloom(["cache", "--what", "latents", "--vae", work / "vae/checkpoints/last.ckpt", *pictures])
     data = "--data.path", work / "cache", "--data.batch_size", 2
     litloom(["fit", "--config", "world/play", *data, *short, work / "world"])
-    litloom(["export", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "model"])
+    litloom(["export", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "model", "--footage"])
     return work / "model"
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..datamodules.encoding.cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics, time_stride
 from ..datamodules.encoding.cache_plan import is_current, plan_latents, plan_text
 from ..datamodules.encoding.module import EpisodeDataModule
+from ..datamodules.encoding.records import EpisodeRecords
 from ..datamodules.encoding.text_cache import TextCache
 from ..datamodules.episode_lists import format_episodes
 from ..lit_models import LatentEncoder, TextEncoder
@@ -61,7 +62,14 @@ class LatentJob(Job):
         super().__init__(cache, trainer)
         data, settings = self.data, encoder.settings()
         data.texts, data.time_stride = None, time_stride(data.settings() | settings)
-        data.pending = self.decide(lambda: plan_latents(cache, data, settings, encoder.codec.encode_frames))
+
+        def plan() -> list[int]:
+            pending = plan_latents(cache, data, settings, encoder.codec.encode_frames)
+            cache.write_vae_split(encoder.codec.episode_split)
+            return pending
+
+        data.pending = self.decide(plan)
+        self.records = EpisodeRecords(cache)
         self.total = sum(map(data.used_frames, data.share(*self.ranks)))
         self.encoder = encoder
         self._lone_only = False
@@ -72,7 +80,7 @@ class LatentJob(Job):
     def prepare(self, batch: dict[str, Any]) -> None:
         """Mark the batch `lone_only` if its episode is already cached and lacks only the single-frame latents."""
         if batch.get("start") == 0:
-            self._lone_only = is_current(self.cache, self.data, batch["episode"], self.data.views)
+            self._lone_only = is_current(self.records, self.data, batch["episode"], self.data.views)
         batch["lone_only"] = self._lone_only
 
     def add(self, outputs: Tensor, batch: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.pretrained import file_stamp, recorded_name
 from ..lit_models.encoding import Codec
 from ..lit_models.encoding.text_encoder import default_tokenizer
-from .flag_values import episodes_flag
+from .flag_values import episodes_flag, trainer_flags
 from .flags import PRECISIONS
 
 PSNR_DROP_WARNING_DB = 3.0
@@ -47,11 +47,12 @@ def run(flags: Namespace) -> None:
     writer = CacheWriter(flags.out)
     try:
         quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = Trainer(devices=flags.devices, callbacks=[writer], **quiet)
+        quiet |= trainer_flags(flags.device, flags.devices)
+        trainer = Trainer(callbacks=[writer], **quiet)
         if trainer.num_devices > 1:  # The ranks synchronise only at the end, where one may wait for hours.
-            trainer = Trainer(
-                devices=flags.devices, strategy=DDPStrategy(timeout=timedelta(7)), callbacks=[writer], **quiet
-            )
+            trainer = Trainer(strategy=DDPStrategy(timeout=timedelta(7)), callbacks=[writer], **quiet)
+    except UserError:
+        raise
     except (ValueError, TypeError) as error:
         raise UserError(f"--devices {flags.devices}: {error}") from error
     # Only the first process checks for work here. The ranks that it launches must always join it in `predict`.
@@ -63,7 +64,7 @@ def run(flags: Namespace) -> None:
     finally:
         writer.cache.leave()
     unit, total = ("episode", len(data.episodes)) if flags.what == "latents" else ("task", len(data.source.tasks()))
-    kept = total - len(writer.written)
+    kept = max(0, total - len(writer.written))
     say(f"Encoded {len(writer.written)} {unit}(s) into {flags.out}, and kept {kept} that were current.")
     if writer.written and isinstance(encoder, LatentEncoder) and trainer.is_global_zero:
         _report_reconstruction(encoder.codec, writer.cache, writer.written, trainer.strategy.root_device)
@@ -103,7 +104,8 @@ def _latent_encoder(flags: Namespace, data: EpisodeDataModule, cache: Cache, pla
     say(f"Episodes: {len(data.episodes)}. Views: {', '.join(data.views)}.{actions}")
     saved, precision = cache.header().get("latents", {}), PRECISIONS[flags.precision]
     name, known = _choose(saved, "vae", flags.vae)
-    encoder = None if known and plan else LatentEncoder(name, precision)  # type: ignore[arg-type]
+    is_verified = saved.get("vae", {}).get("fingerprint") is not None
+    encoder = None if known and plan and is_verified else LatentEncoder(name, precision)  # type: ignore[arg-type]
     if plan:
         settings = encoder.settings() if encoder else {"vae": saved["vae"], "precision": precision}
         data.time_stride = time_stride(data.settings() | settings)

@@ -4,13 +4,17 @@ import math
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..datamodules.clips import Split
 from ..datamodules.encoding.module import ConsistentActions
 from ..datamodules.episode_lists import as_names, format_episodes
+from ..datamodules.fingerprints import short_hash
 from ..datamodules.formats.text_files import read_object
 from ..datamodules.sources import Source, is_lerobot, open_source
 from ..datamodules.sources.lerobot_writer import GAME
+from ..datamodules.splitting import Splitter
+from ..datamodules.stored_split import distinctive
 from ..lit_models.core.errors import UserError, fault_list, warn
 from ..lit_models.encoding.composite import DEFAULT_VIEWS
 
@@ -36,6 +40,21 @@ class Plan:
     split: Split
     kind: str
     """The world model's preset: `robot` or `game`."""
+    frames_digest: str
+    controls_digest: str
+
+    def inputs(self) -> dict[str, Any]:
+        """Return all that the demo's stages are made from, for a later run to compare with."""
+        return {
+            "views": self.views,
+            "episodes": format_episodes(self.episodes),
+            "action_keys": self.source.settings().get("action_keys"),
+            "size": self.size,
+            "frame_stride": self.stride,
+            "kind": self.kind,
+            "frames": self.frames_digest,
+            "controls": self.controls_digest,
+        }
 
     def describe(self) -> str:
         fps, others = self.source.fps, [view for view in self.source.available_views() if view not in self.views]
@@ -79,7 +98,9 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
     lengths = {n: -(-source.lengths[n] // stride) for n in chosen if source.lengths[n] > stride}
     if short := set(chosen) - set(lengths):
         warn(f"Left out {len(short)} episode(s) that are shorter than a step ({format_episodes(short)[:80]}).")
-    split = Split.of(lengths, VAL_FRACTION, TEST_FRACTION, shortest=2) if lengths else None
+    fingerprints = {episode: source.fingerprints(episode, cameras, controls={}) for episode in lengths}
+    splitter = Splitter(VAL_FRACTION, TEST_FRACTION, TEST_FRACTION)
+    split = splitter.split(lengths, distinctive(fingerprints), shortest=2) if lengths else None
     if split is None or not split.test:
         raise UserError(f"{root} has too few frames to train on some and test on others. Give a longer recording.")
     if any(abs(source.rate(episode) / source.fps - 1) > 0.1 for episode in lengths):
@@ -88,7 +109,19 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
     first = next(iter(lengths))
     height, width = next(source.frames(first, cameras[0], 0, 1)).shape[:2]
     size = picture_size(height, width, PIXELS[preset])
-    return Plan(source, cameras, list(lengths), (height, width), size, stride, _actions(source, first), split, kind)
+    return Plan(
+        source=source,
+        views=cameras,
+        episodes=list(lengths),
+        camera_size=(height, width),
+        size=size,
+        stride=stride,
+        actions=_actions(source, first),
+        split=split,
+        kind=kind,
+        frames_digest=short_hash(repr([source.fps, *fingerprints.values()]).encode()),
+        controls_digest=short_hash(repr([source.digest(episode, []) for episode in lengths]).encode()),
+    )
 
 
 def _refuse_stray_videos(root: Path) -> None:

@@ -35,7 +35,9 @@ def _compared(model: Rollout, span: Span, side: int) -> Iterator[np.ndarray]:
 
 def held_out(model: Rollout, spans: Sequence[Span]) -> list[Span]:
     """Pick a few evenly spaced test spans. If there are none, use the checkpoint's held-out episodes."""
-    spans = spans or [Span(episode, 0, 0) for episode in model.model.origin.held_out or [model.default_episode()]]
+    if not spans:
+        first = model.default_episode()
+        spans = [Span(episode, 0, 0) for episode in model.model.origin.held_out or [first]]
     return list(spans[:: -(-len(spans) // EPISODES)])
 
 

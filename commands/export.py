@@ -7,6 +7,7 @@ from ..lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoV
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import IMPORT_HINT, UserError
 from ..lit_models.core.module import TrainingModule
+from .flag_values import device_flag
 from .world_export import export_world
 
 PIPELINES = {
@@ -33,9 +34,13 @@ def run(flags: Namespace) -> None:
     check_header(checkpoint, header.get("pipeline", WorldModel.pipeline), flags.ckpt)
     module = PIPELINES.get(header["pipeline"]) or _own_class(header["class_path"], flags.ckpt)
     if module is WorldModel:
-        export_world(checkpoint, flags.out, flags.cache, flags.vae)
-    elif flags.cache or flags.vae:
-        raise UserError(f"--cache and --vae are for a world model, and {flags.ckpt} is a {module.pipeline} checkpoint.")
+        contents = export_world(checkpoint, flags.out, flags.cache, flags.vae, flags.footage, device_flag(flags.device))
+        print(f"Wrote {flags.out}, which holds {contents}")
+    elif flags.cache or flags.vae or flags.footage:
+        raise UserError(
+            f"--cache, --vae and --footage are for a world model, and {flags.ckpt} is a {module.pipeline} checkpoint."
+        )
     else:
+        device_flag(flags.device)
         module.export(checkpoint, flags.out)
-    print(f"Wrote {flags.out}")
+        print(f"Wrote {flags.out}")

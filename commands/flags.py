@@ -119,7 +119,7 @@ def cache() -> Parser:
         help="umT5's .pth file, or a T5 model's folder or Hub name (default: the cache's encoder)",
     )
     add("--tokenizer", type=expand_home, help="the tokenizer's folder or Hub name (default: the text encoder's own)")
-    add("--max-text-tokens", type=int, default=64, help="pad or truncate texts to this length (default: 64)")
+    add("--max-text-tokens", type=int, help="pad or truncate texts to this length (default: truncate nothing)")
     add_to_latents(
         "--cut-to-shortest",
         action="store_true",
@@ -178,7 +178,7 @@ def rollout() -> Parser:
         help="a camera path: a string such as w-8,right-7, or a file (default: the episode's)",
     )
     add("--actions", type=path, help="a .npy or JSON file with a row for each video frame (default: the episode's)")
-    add("--prompt", help="the text prompt (default: the episode's task, or else the empty prompt)")
+    add("--prompt", help="the text prompt (default: the episode's task, or else the empty prompt or the only task)")
     add(
         "--frames",
         type=int,
@@ -310,6 +310,12 @@ def export() -> Parser:
     add("--cache", type=expand_home, help="the cache to take start frames and task embeddings from")
     add("--vae", type=expand_home, help="the VAE that made the cache")
     flags.add_device()
+    flags.add_argument(
+        "--footage",
+        action="store_true",
+        help="add the first frames, the actions and the videos of up to 8 of your episodes, for a world model to start "
+        "from (default: none, since an export is what people hand on)",
+    )
     return flags
 
 

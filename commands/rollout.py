@@ -99,7 +99,7 @@ def run(flags: Namespace) -> None:
     with ProgressMeter("rollout", "frames", origin.pictures(latents)) as meter:
         count = write_video(flags.out, meter.over(frames), origin.picture_fps)
     print(f"Wrote {count} frames from {flags.image or f'episode {episode}'} to {flags.out}")
-    if episode is not None and flags.cache is None and episode in (origin.trained_on or ()):
+    if episode is not None and episode in (origin.trained_on or ()):
         print("The model trained on that episode.")
-    elif episode is not None and flags.cache is None and not origin.trained_on and origin.held_out == [episode]:
+    elif episode is not None and not origin.trained_on and origin.held_out == [episode]:
         print("The model trained on all but the end of that episode.")

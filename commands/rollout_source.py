@@ -13,6 +13,7 @@ from torch import Tensor
 from ..datamodules.clips import Span
 from ..datamodules.encoding.source_video import SourceVideo
 from ..datamodules.world.clips import world_batch
+from ..datamodules.world.earlier_splits import renumbered
 from ..datamodules.world.store import LatentStore, open_store
 from ..lit_models.core.devices import default_device
 from ..lit_models.core.errors import UserError, warn
@@ -91,6 +92,7 @@ class Rollout:
         store = open_store(self.model.origin, self._cache)
         inputs = InputSpec.of(world_batch(store, [Span(store.episodes[0], 0, 1)], 1))
         self.model.adapt(DataSummary(inputs, {}, store.origin))
+        self.model.origin = renumbered(self.model.origin, self.model.episode_history.own, store)
         return store
 
     def default_episode(self) -> int:
@@ -104,7 +106,7 @@ class Rollout:
             return self._stored(number)
         if self.starts:
             raise UserError(
-                f"The export's cache is gone, and it holds only the first frames of episodes "
+                f"The export's cache is not beside it, and it holds only the first frames of episodes "
                 f"{', '.join(map(str, self.starts))}. Choose one of those, or pass --cache."
             )
         store, episodes = self.store, self.store.episodes

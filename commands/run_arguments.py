@@ -16,9 +16,11 @@ from ..callbacks.run_folder import CONFIG_KEY
 from ..datamodules.base import BaseDataModule
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.core.export_paths import is_hidden
 from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.networks import drop_unknown_config_keys
 from ..lit_models.core.saving import constructor_arguments
+from ..lit_models.world.bundle import stored_origin
 from .arguments import Argument, effective_settings
 from .flag_values import trainer_flags
 from .flags import expand_home
@@ -196,6 +198,7 @@ def _inherited(command: str, checkpoint: dict[str, Any], arguments: list[Argumen
         config["model"] = {"class_path": header["class_path"], "init_args": init_args}
         if (header["data_class_path"] or "").startswith("litloom."):
             init_args = _data_arguments(command, checkpoint["datamodule_hyper_parameters"], arguments)
+            init_args = _without_hidden_paths(init_args, checkpoint, arguments)
             config["data"] = {"class_path": header["data_class_path"], "init_args": init_args}
     return config
 
@@ -237,3 +240,22 @@ def _data_arguments(command: str, saved: dict[str, Any], arguments: list[Argumen
     if "data.path" in given and str(Path(str(given["data.path"].value)).expanduser().absolute()) != saved.get("path"):
         return init_args | {key: None for key in init_args if key.endswith("_path")}
     return init_args | ({"test_path": None} if "data.val_path" in given and "test_path" in init_args else {})
+
+
+def _without_hidden_paths(
+    saved: dict[str, Any], checkpoint: dict[str, Any], arguments: list[Argument]
+) -> dict[str, Any]:
+    """An export does not record where its data is, so the user must say. No path would mean the built-in data."""
+    hidden = [key for key, value in saved.items() if key.endswith("path") and _holds_hidden_path(value)]
+    given = effective_settings(arguments, "data.path", "data.val_path", "data.test_path", "data.image_path")
+    init_args = saved | dict.fromkeys(hidden)
+    if not hidden or given:
+        return init_args
+    if checkpoint[KEY]["pipeline"] == "world" and (cache := stored_origin(checkpoint).cache) and not is_hidden(cache):
+        return init_args | {"path": cache}
+    raise UserError(f"An export does not record where its data is. Give it with --data.{hidden[0]}.")
+
+
+def _holds_hidden_path(value: Any) -> bool:
+    values = value.values() if isinstance(value, dict) else [value]
+    return any(map(is_hidden, values))

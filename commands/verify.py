@@ -10,8 +10,10 @@ import numpy as np
 
 from ..callbacks.progress import ProgressMeter
 from ..datamodules.encoding.cache import SINGLE_FRAME_FOLDER, Cache, time_stride
-from ..datamodules.encoding.cache_plan import is_current, text_is_current
+from ..datamodules.encoding.cache_plan import is_current
 from ..datamodules.encoding.module import ConsistentActions, EpisodeDataModule
+from ..datamodules.encoding.records import EpisodeRecords
+from ..datamodules.encoding.staleness import lacking_lone_latents
 from ..datamodules.encoding.text_cache import TextCache
 from ..datamodules.episode_lists import as_names
 from ..lit_models.core.errors import UserError, fault_list, warn
@@ -99,6 +101,8 @@ class CacheCheck:
         self.cache = cache = Cache(root)
         self.header, self.settings, self.text = cache.header(), cache.settings(), TextCache(cache)
         present = cache.episodes()
+        self.records = EpisodeRecords(cache)
+        self.without_lone_latents = set(lacking_lone_latents(cache, present))
         if not present and not self.header and not self.text.path.exists():
             raise UserError(f"{root} is not a cache: it has no latents, text_cache.npz or cache.json.")
         self.data: EpisodeDataModule | None = None
@@ -112,6 +116,9 @@ class CacheCheck:
             warn(f"Its data set, {recorded}, is not there, so changes to it go unseen. Name it with --dataset-root.")
         if "latents" in self.header:
             expected = cache.requested_episodes()
+            if self.data is not None and self.header.get("all_episodes"):
+                source = self.data.source
+                expected += [n for n in source.lengths if source.is_downloaded(n, self.settings["views"])]
         elif present:  # A third-party cache does not list its expected episodes.
             expected = list(self.data.source.lengths) if self.data else list(range(present[0], present[-1]))
         else:
@@ -131,8 +138,8 @@ class CacheCheck:
             return
         self.text.read(())
         self.tasks = set(self.text.describe()["tasks"])
-        if self.data is not None and not text_is_current(self.cache, self.data):
-            raise UserError(f"The data set's tasks are not those in {self.text.path}. Run `litloom cache --what text`.")
+        if self.data is not None and (fault := self.text.staleness(self.data.source.tasks())):
+            raise UserError(f"{fault} Run `litloom cache --what text`.")
 
     def tests(self, episode: int) -> Iterator[Callable[[], object]]:
         yield lambda: self._episode(episode)
@@ -154,6 +161,8 @@ class CacheCheck:
             raise UserError(f"{path} has shape {list(latents.shape)}, not {list(shape)}. {delete}")
         if checksum != record.get("crc32", checksum):
             raise UserError(f"{path} fails its checksum. {delete}")
+        if episode in self.without_lone_latents:
+            raise UserError(f"it has no single-frame latents, which a clip must begin with. {again}")
         if "lone_crc32" in record:
             if not (lone := cache.latents_path(episode, SINGLE_FRAME_FOLDER)).exists():
                 raise UserError(f"{lone} is missing. {again}")
@@ -168,8 +177,8 @@ class CacheCheck:
         if self.data is None:
             return
         if episode not in self.data.source.lengths:
-            raise UserError(f"{self.data.path} does not list it. Delete {path}.")
-        if record and not is_current(cache, self.data, episode, self.settings["views"]):
+            raise UserError(f"{self.data.path} does not list it. {again}")
+        if record and not is_current(self.records, self.data, episode, self.settings["views"]):
             raise UserError(
                 f"its source has changed, cannot be read, or was read wrongly by an earlier version. {again}"
             )

@@ -27,8 +27,9 @@ TASK_BYTES = 2**28
 def starts_and_tasks(
     store: LatentStore, trained: DataMetadata, inputs: InputSpec, codec: Codec | None
 ) -> tuple[list[bundle.Start], dict[str, Tensor]]:
+    """Return the starts, held-out episodes first, and the tasks' embeddings. `trained` has the store's numbers."""
     trained.require_compatible(store.origin)
-    texts, tasks = _tasks(store, trained) if inputs.text_dim else ({}, {})
+    texts, tasks = training_tasks(store, trained) if inputs.text_dim else ({}, {})
     return _starts(store, trained, inputs, codec, texts), tasks
 
 
@@ -60,7 +61,9 @@ def _starts(
             if codec is None:
                 raise
             unreachable = error
-            picture = FrameDecoder(codec, store.origin.causal)(torch.tensor(rows["video"][None, :1]))[0, 0]
+            device = next((parameter.device for parameter in codec.parameters()), torch.device("cpu"))
+            first = torch.tensor(rows["video"][None, :1], device=device)
+            picture = FrameDecoder(codec, store.origin.causal)(first)[0, 0]
         actions: np.ndarray | None = None
         stride = store.origin.rows_per_latent
         if inputs.action_dim:
@@ -74,7 +77,7 @@ def _starts(
     return starts
 
 
-def _tasks(store: LatentStore, trained: DataMetadata) -> tuple[dict[int, str], dict[str, Tensor]]:
+def training_tasks(store: LatentStore, trained: DataMetadata) -> tuple[dict[int, str], dict[str, Tensor]]:
     """The tasks' texts by their index, and their embeddings by their text. The most frequent come first."""
     if not isinstance(store, CachedLatents) or not store.text_cache.path.exists():
         return {}, {}

@@ -144,10 +144,20 @@ class ResumableDataModule(BaseDataModule):
         return shuffled(len(self._part(0)), seed)
 
     def setup(self, stage: str | None = None) -> None:
-        self._sets = self._sets or self.load()
+        if not self._sets or self.is_outdated():
+            self._sets = self.load()
         if stage == "fit":
             self._loader, self._loaded_state = None, {}
-        if stage in ("validate", "test", "predict") and not len(self._sets[1 if stage == "validate" else -1]):
+        if stage in ("validate", "test", "predict"):
+            self.require_held_out(stage)
+
+    def is_outdated(self) -> bool:
+        """Return whether `load` must run again, as when a checkpoint has since brought a split of its own."""
+        return False
+
+    def require_held_out(self, stage: str) -> None:
+        """Refuse to validate, test or predict on nothing."""
+        if not len(self._part(1 if stage == "validate" else -1)):
             raise UserError(f"Nothing is held out to {stage} on. Raise --data.val_fraction, or give more data.")
 
     def _part(self, which: int) -> Any:

@@ -1,13 +1,14 @@
 """The train/validation/test split and the clip windows, shared by the data modules that cut episodes into clips."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..lit_models.core.errors import UserError, warn
 from .episode_lists import format_episodes
 from .loader import SampleKey
+
+Item = TypeVar("Item")
 
 
 class Span(NamedTuple):
@@ -38,18 +39,18 @@ def split(lengths: Mapping[int, int], val_fraction: float, shortest: int) -> tup
     (whole,) = spans
     cut = whole.stop - max(shortest, round(val_fraction * whole.stop))
     if cut < shortest:
-        warn(f"The only episode has {whole.stop} frames, too few to hold any out, so there is no validation.")
         return spans, []
     return [whole._replace(stop=cut)], [whole._replace(start=cut)]
 
 
-def require_fractions(val_fraction: float, test_fraction: float) -> None:
-    if not 0 <= test_fraction < 1 - val_fraction:
-        raise UserError(f"test_fraction is {test_fraction}; it must be at least 0, and with val_fraction below 1.")
+def spread_evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """Return up to `count` items, one from the middle of each of as many equal stretches."""
+    count = min(count, len(items))
+    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
 
 class Split(NamedTuple):
-    """The training, validation and test spans. If `test` is empty, testing uses the validation spans."""
+    """The training, validation and test spans."""
 
     train: list[Span]
     val: list[Span]
@@ -64,7 +65,7 @@ class Split(NamedTuple):
         if len(rest) == 1 and test:
             return cls(*split({rest[0].episode: rest[0].stop}, val_fraction, shortest), test)
         count = min(len(rest) - 1, max(1, round(val_fraction * len(lengths)))) if val_fraction else 0
-        val = [rest[(2 * n + 1) * len(rest) // (2 * count)] for n in range(count)]
+        val = spread_evenly(rest, count)
         return cls(sorted(set(rest) - set(val)), val, test)
 
     def describe(self, stride: int = 1) -> str:
@@ -79,8 +80,7 @@ class Split(NamedTuple):
             listed = format_episodes(episodes)
             return f"{len(episodes)} episode(s){f' ({listed})' if 0 < len(listed) <= 60 else ''}"
 
-        held_out = f"validates on {named(self.val)}; tests on {named(self.test) if self.test else 'the same'}"
-        return f"trains on {named(self.train)}; {held_out}"
+        return f"trains on {named(self.train)}; validates on {named(self.val)}; tests on {named(self.test)}"
 
 
 class Windows:

@@ -1,4 +1,4 @@
-"""The rules for holding data out that the data modules of texts and of conversations share."""
+"""The default share of test data, and the rules for holding out texts and conversations."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -12,6 +12,7 @@ from PIL import Image
 
 from ...datamodules.formats.video_files import read_frames
 from ...datamodules.formats.video_index import index_video
+from ...datamodules.world.earlier_splits import renumbered
 from ...datamodules.world.store import open_store
 from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError, warn
@@ -78,6 +79,7 @@ class ServedModel:
     def _read_cache(self, cache: str | None) -> None:
         model = self.simulator.model
         store = open_store(self.origin, cache)
+        self.origin = renumbered(self.origin, model.episode_history.own, store)
         self.starts, tasks = starts_and_tasks(store, self.origin, model.normalizer.inputs, model.codec())
         model.encoders.tasks = {**model.encoders.tasks, **{clean_text(text): rows for text, rows in tasks.items()}}
         self._source = store.origin

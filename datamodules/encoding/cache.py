@@ -16,8 +16,9 @@ import torch
 from filelock import FileLock
 
 from ...lit_models.core.atomic import atomic_write, remove_leftovers
+from ...lit_models.core.checkpoint import write_json
 from ...lit_models.core.errors import UserError, require_at_least, require_choice
-from ...lit_models.core.locks import try_lock
+from ...lit_models.core.locks import join_jobs
 from ...lit_models.world.origin import DataMetadata
 from ..episode_lists import parse_episodes
 from ..formats.text_files import read_object, whole_number
@@ -27,6 +28,9 @@ SINGLE_FRAME_FOLDER = "lone_latents"
 """The folder of single-frame latents: each causal latent's last frame encoded alone, like a rollout's first frame."""
 ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 """What NumPy raises for a damaged file."""
+RECORD_BYTES = 4096
+_COMMENT_OFFSET = 18
+"""The bytes between the signature that ends a zip file's directory and its comment."""
 _HEADER = re.compile(
     rb"\x93NUMPY\x01\x00..\{'descr': '<f([248])', 'fortran_order': False, "
     rb"'shape': \((\d+), (\d+), (\d+), (\d+)\), \} *\n",
@@ -46,10 +50,9 @@ class Cache:
 
     def join(self) -> bool:
         """Register as an active job on this folder until `leave`. Return whether there is no other active job."""
-        self._jobs = self._jobs or (self.root / ".jobs").open("a+b")
-        alone = try_lock(self._jobs)
-        try_lock(self._jobs, shared=True)
-        return bool(alone)
+        self.leave()
+        self._jobs, alone = join_jobs(self.root / ".jobs")
+        return alone
 
     def leave(self) -> None:
         if self._jobs is not None:
@@ -61,6 +64,15 @@ class Cache:
 
     def controls_path(self, episode: int) -> Path:
         return self.root / "controls" / f"episode_{episode:06d}.npz"
+
+    def files(self, episode: int) -> list[Path]:
+        """The files that an episode may have, beginning with the one that marks it as finished."""
+        latents = [self.latents_path(episode, folder) for folder in ("latents", SINGLE_FRAME_FOLDER)]
+        return [self.controls_path(episode), *latents]
+
+    def remove(self, episode: int) -> None:
+        for path in self.files(episode):
+            path.unlink(missing_ok=True)
 
     def episodes(self, folder: str = "latents") -> list[int]:
         """The episodes that have latents, ascending."""
@@ -185,12 +197,32 @@ class Cache:
                 archive.comment = json.dumps(record).encode()
 
     def record(self, episode: int) -> dict[str, Any]:
-        """Return the source's `stamp` and `digest` and the latents' `crc32`, or {} for an unfinished episode."""
+        """Return what `Source.record` gave and the latents' `shape` and `crc32`, or {} for an unfinished episode.
+
+        The comment is read from the end of the file, which is several times as fast as opening the archive.
+        """
         try:
-            with zipfile.ZipFile(self.controls_path(episode)) as archive:
-                return json.loads(archive.comment)
+            with open(f"{self.root}/controls/episode_{episode:06d}.npz", "rb", buffering=0) as file:  # noqa: PTH123
+                file.seek(max(0, os.fstat(file.fileno()).st_size - RECORD_BYTES))
+                end_of_directory = file.read(RECORD_BYTES).rpartition(b"PK\x05\x06")[2]
+            return json.loads(end_of_directory[_COMMENT_OFFSET:])
         except ARRAY_ERRORS:
             return {}
+
+    # The VAE's split
+
+    def vae_split(self) -> dict[str, Any] | None:
+        """Return the record of the episodes that the VAE trained on, if litloom trained it."""
+        path = self.root / "vae_split.json"
+        return read_object(path) if path.exists() else None
+
+    def remove_vae_split(self) -> None:
+        (self.root / "vae_split.json").unlink(missing_ok=True)
+
+    def write_vae_split(self, record: Mapping[str, Any] | None) -> None:
+        """Keep the VAE's record here, since a world model may be trained where the VAE is out of reach."""
+        if record is not None and record != self.vae_split():
+            write_json(self.root / "vae_split.json", record)
 
 
 def _numbered(folder: Path, suffix: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,13 @@ from ...lit_models.encoding.composite import composed_pieces
 from ..episode_lists import format_episodes
 from .cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics
 from .module import EpisodeDataModule
+from .records import EpisodeRecords
+from .renumbering import renumber
+from .staleness import compare
 from .text_cache import TextCache
 
 ENCODERS = ("vae", "text_encoder", "tokenizer")
+COMPARED_EPISODES = 8
 SAME_VAE_TOLERANCE = 0.1
 """The largest relative error at which an unverified cache is accepted as this VAE's.
 
@@ -41,7 +46,9 @@ def _check_and_record_settings(
             if old["fingerprint"] in (None, value["fingerprint"]):
                 continue
             old, value = (f"{encoder['name']} (fingerprint {encoder['fingerprint']})" for encoder in (old, value))
-        if old != value:
+        # These follow the source: its frame rate, and action columns where none were found before.
+        follows_source = key == "fps" or (key == "action_keys" and not old)
+        if old != value and not follows_source:
             raise UserError(
                 f"{cache.root} was made with {key} {old}, and this run has {key} {value}. "
                 "Use the cache's setting, or another --out."
@@ -53,47 +60,63 @@ def _drop_unused_settings(cache: Cache, header: dict[str, Any]) -> None:
     """Forget the settings of a job that failed or was killed before it wrote anything."""
     if cache.join():
         no_latents, no_text = not cache.episodes(), not TextCache(cache).path.exists()
-        for key in (
-            ["latents", "episodes"] * no_latents + ["text"] * no_text + ["dataset_root"] * (no_latents and no_text)
-        ):
-            header.pop(key, None)
+        if no_latents:
+            for key in ("latents", "episodes", "all_episodes"):
+                header.pop(key, None)
+            cache.remove_vae_split()
+        if no_text:
+            header.pop("text", None)
+        if no_latents and no_text:
+            header.pop("dataset_root", None)
 
 
-def _record_data_set(cache: Cache, header: dict[str, Any], data: EpisodeDataModule) -> None:
-    """Record the data set's path. A new path is accepted if one of the first cached episodes is unchanged there."""
-    root, text = None if data.path is None else str(data.path), TextCache(cache)
-    if header.get("dataset_root", root) != root:
-        finished = [episode for episode in cache.episodes()[:8] if cache.record(episode)]
-        if finished:
-            views = header["latents"]["views"]
-            known = set(views) <= set(data.source.cameras)
-            same = known and any(e in data.source.lengths and is_current(cache, data, e, views) for e in finished)
-        else:
-            same = not text.path.exists() or text_is_current(cache, data)
-        if not same:
-            raise UserError(
-                f"{cache.root} was made from the data set {header['dataset_root'] or 'built in'}, and "
-                f"{root or 'the built-in one'} is another. Use that data set, or another --out."
-            )
+def _record_data_set(records: EpisodeRecords, header: dict[str, Any], data: EpisodeDataModule) -> None:
+    """Record the data set's path. A new path is accepted if it holds some of what was cached."""
+    root = None if data.path is None else str(data.path)
+    if header.get("dataset_root", root) != root and not _is_same_data_set(records, header, data):
+        raise UserError(
+            f"{records.cache.root} was made from the data set {header['dataset_root'] or 'built in'}, and "
+            f"{root or 'the built-in one'} is another. Use that data set, or another --out."
+        )
     header["dataset_root"] = root
 
 
-def is_current(cache: Cache, data: EpisodeDataModule, episode: int, views: list[str]) -> bool:
+def _is_same_data_set(records: EpisodeRecords, header: Mapping[str, Any], data: EpisodeDataModule) -> bool:
+    """Return whether one of the first episodes of the data is in the cache, under any number."""
+    cache, source = records.cache, data.source
+    finished = [episode for episode in cache.episodes() if records[episode]]
+    if not finished:
+        return not TextCache(cache).path.exists() or text_is_current(cache, data)
+    views = [] if records[finished[0]].get("adopted") else header["latents"]["views"]
+    if not set(views) <= set(source.cameras):
+        return False
+    digests = {records[episode]["digest"] for episode in finished}
+    same_numbers = [episode for episode in finished if episode in source.lengths][:COMPARED_EPISODES]
+    for episode in same_numbers:
+        with suppress(UserError):
+            if records.matches(source, episode, views) or source.digest(episode, views) in digests:
+                return True
+    return False
+
+
+def is_current(records: EpisodeRecords, data: EpisodeDataModule, episode: int, views: list[str]) -> bool:
     """Return whether the episode is completely cached and its source has not changed since."""
-    record = cache.record(episode)
+    record = records[episode]
     try:
-        whole = bool(record) and list(cache.latents(episode).shape) == record["shape"]
-        return whole and data.source.matches(record, episode, views)
+        whole = bool(record) and list(records.cache.shape(episode)) == record["shape"]
+        return whole and records.matches(data.source, episode, views)
     except UserError:
         return False
 
 
-def lacks_lone_latents(cache: Cache, data: EpisodeDataModule, episode: int) -> bool:
+def lacks_lone_latents(records: EpisodeRecords, data: EpisodeDataModule, episode: int) -> bool:
     if data.time_stride == 1:
         return False
     try:
-        record = cache.record(episode)
-        return "lone_crc32" not in record or list(cache.latents(episode, SINGLE_FRAME_FOLDER).shape) != record["shape"]
+        record = records[episode]
+        if "lone_crc32" not in record:
+            return True
+        return list(records.cache.latents(episode, SINGLE_FRAME_FOLDER).shape) != record["shape"]
     except UserError:
         return True
 
@@ -103,11 +126,13 @@ def plan_latents(
 ) -> list[int]:
     """Claim the folder for these settings, and return the episodes that are new, unfinished or changed.
 
+    Episodes that were deleted from the source leave the cache, and those that were renumbered move.
+
     Args:
         cache: The cache to add to.
         data: The data module with this job's episodes.
         encoder: The result of `LatentEncoder.settings()`.
-        encode: Encodes single frames. It is used to check that the VAE reproduces an unverified cache's latents.
+        encode: Encodes single frames, to check that the VAE reproduces an unverified cache's latents.
     """
     settings, episodes, stride = data.settings() | dict(encoder), data.episodes, encoder["vae"]["space_stride"]
     if data.height % stride or data.width % stride:
@@ -115,35 +140,79 @@ def plan_latents(
             f"This VAE takes a --height and --width that are multiples of {stride}, not {data.height}×{data.width}."
         )
     with cache.editing_header() as header:
+        records = EpisodeRecords(cache)
         _drop_unused_settings(cache, header)
         if not cache.episodes():
             header.setdefault("latents", {})
         existing = "latents" not in header
         _check_and_record_settings(cache, header, "latents", settings, unverified=existing)
-        _record_data_set(cache, header, data)
-        header["episodes"] = format_episodes({*_still_wanted(cache, data), *data.requested})
+        _record_data_set(records, header, data)
         if header["latents"]["vae"]["fingerprint"] is None:
-            _import_third_party_latents(cache, data, stride, encode)
+            _import_third_party_latents(records, data, stride, encode)
+        outdated = _follow_source(records, data)
+        header["episodes"] = format_episodes({*_still_wanted(cache, data), *data.requested})
+        header["all_episodes"] = data.takes_all and data.path is not None
     cache.remove_leftovers()
-    return [e for e in episodes if not is_current(cache, data, e, data.views) or lacks_lone_latents(cache, data, e)]
+    pending = [
+        n for n in episodes if not is_current(records, data, n, data.views) or lacks_lone_latents(records, data, n)
+    ]
+    records.save()
+    return pending + [episode for episode in outdated if episode % data.num_shards == data.shard]
+
+
+def _follow_source(records: EpisodeRecords, data: EpisodeDataModule) -> list[int]:
+    """Remove and move cached episodes as the source has. Return the changed ones that this job did not ask for."""
+    cache, requested = records.cache, set(data.requested)
+    if data.path is None:  # The built-in data has every episode, and never changes.
+        return []
+    cached = cache.episodes()
+    found = compare(records, data.source, cached, data.views)
+    misplaced = [*found.changed, *found.unreadable, *found.deleted]
+    if not misplaced:
+        return []
+    records.keep_first_numbering()
+    wanted = [*found.changed, *(requested - set(cached))]
+    moved = renumber(records, data.source, data.views, misplaced, wanted)
+    # An episode that was asked for and cannot be read stays, since its source may yet be restored.
+    left_out = [episode for episode in found.unreadable if episode not in requested]
+    for episode in (*found.deleted, *left_out):
+        cache.remove(episode)
+        records.forget(episode)
+    if gone := len(found.deleted) + len(left_out):
+        warn(f"{cache.root} has {gone} episode(s) fewer, which the data set no longer has or which cannot be read.")
+    return [episode for episode in found.changed if episode not in requested and episode not in moved]
 
 
 def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:
-    """Return the episodes that earlier jobs requested, except uncached ones whose source files are missing."""
-    source, cached = data.source, set(cache.episodes())
-    if gone := cached - source.lengths.keys():
-        warn(f"{cache.root} holds episodes that the data set no longer lists ({format_episodes(gone)[:80]}).")
-    earlier = [episode for episode in cache.requested_episodes() if episode in source.lengths]
-    return [episode for episode in earlier if episode in cached or all(source.has(episode, v) for v in data.views)]
+    """Return the episodes that earlier jobs requested, except uncached ones that cannot be read."""
+    earlier = cache.requested_episodes()
+    cached = set(cache.episodes())
+    others = set(earlier) - cached - set(data.requested)
+    return [*cached.intersection(earlier), *(episode for episode in others if _is_readable(data, episode))]
+
+
+def _is_readable(data: EpisodeDataModule, episode: int) -> bool:
+    if data.path is None:
+        return True
+    if episode not in data.source.lengths:
+        return False
+    try:
+        data.controls(episode)
+        for view in data.views:
+            data.source.check(episode, view)
+    except UserError:
+        return False
+    return True
 
 
 def _import_third_party_latents(
-    cache: Cache, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None
+    records: EpisodeRecords, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None
 ) -> None:
     """Add controls to the latents of a third-party cache, without changing the latents."""
-    source, present = data.source, [episode for episode in cache.episodes() if episode in data.source.lengths]
-    foreign = {episode for episode in present if (record := cache.record(episode)).get("adopted", not record)}
-    faults = []
+    cache, source = records.cache, data.source
+    foreign = {episode for episode in cache.episodes() if records[episode].get("adopted", not records[episode])}
+    present = [episode for episode in cache.episodes() if episode in source.lengths]
+    faults = [f"episode {episode}: the data set does not list it" for episode in sorted(foreign - set(present))]
     for episode in present:
         count, _, rows, columns = cache.latents(episode).shape
         for name, given, found in (("height", data.height, rows * stride), ("width", data.width, columns * stride)):
@@ -157,16 +226,20 @@ def _import_third_party_latents(
         raise UserError(
             fault_list(f"{cache.root} does not fit the data set. Delete these to encode them again", faults)
         )
-    settled = (episode in foreign or is_current(cache, data, episode, data.views) for episode in data.episodes)
-    lacking = (lacks_lone_latents(cache, data, episode) for episode in data.episodes)
+    settled = (episode in foreign or is_current(records, data, episode, data.views) for episode in data.episodes)
+    lacking = (lacks_lone_latents(records, data, episode) for episode in data.episodes)
     if encode is not None and present and (not all(settled) or any(lacking)):
         _try_vae(cache, data, min(foreign or present), encode)
-    adopted = [e for e in sorted(foreign & set(data.episodes)) if not is_current(cache, data, e, [])]
+    chosen = set(data.episodes)
+    adopted = [n for n in sorted(foreign) if (n in chosen or records[n]) and not is_current(records, data, n, [])]
     for episode in adopted:
+        if records[episode] and encode is not None:  # Its rows have changed, so its frames may be another episode's.
+            _try_vae(cache, data, episode, encode)
         latents, controls = cache.latents(episode), data.controls(episode)
-        record = {"stamp": source.stamp(episode, []), "digest": source.digest(episode, [], controls), "adopted": True}
+        record = source.record(episode, [], controls) | {"adopted": True}
         record |= {"shape": latents.shape, "crc32": zlib.crc32(np.ascontiguousarray(latents).data)}
         cache.write_controls(episode, denormalize_intrinsics(controls, data.height, data.width), record)
+        records.forget(episode)
     if adopted:
         warn(f"Added controls to {len(adopted)} episode(s) of an existing cache. Its VAE is recorded as unverified.")
 
@@ -178,15 +251,15 @@ def _try_vae(cache: Cache, data: EpisodeDataModule, episode: int, encode: Callab
     theirs = cache.latents(episode)[0].astype(np.float32)
     if ours.shape != theirs.shape or np.linalg.norm(ours - theirs) > SAME_VAE_TOLERANCE * np.linalg.norm(theirs):
         raise UserError(
-            f"This vae and these views do not reproduce the first frame of episode {episode} in {cache.root}, so new "
-            "episodes would not match the old. Use the ones that made it, or another --out."
+            f"This vae and these views do not reproduce the first frame of episode {episode} in {cache.root}, so the "
+            "cache is not this data set's, encoded this way. Use the ones that made it, or another --out."
         )
 
 
 def text_is_current(cache: Cache, data: EpisodeDataModule) -> bool:
     text, tasks = TextCache(cache), data.source.tasks()
     try:
-        return text.path.exists() and text.matches_tasks(tasks)
+        return text.path.exists() and text.staleness(tasks) is None
     except UserError:
         return False
 
@@ -200,10 +273,13 @@ def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any])
         _drop_unused_settings(cache, header)
         found = text.describe() if text.path.exists() and "text" not in header else None
         existing = found is not None and "digest" not in found
-        if found is not None and existing and found["length"] != encoder["max_text_tokens"]:
+        limit = encoder["max_text_tokens"]
+        if limit is None:  # An earlier limit is lifted, and whatever it cut is embedded again.
+            header.get("text", {}).pop("max_text_tokens", None)
+        elif found is not None and existing and found["length"] != limit:
             raise UserError(f"{text.path} was made with max_text_tokens {found['length']}. Use that, or another --out.")
         _check_and_record_settings(cache, header, "text", encoder, unverified=existing)
-        _record_data_set(cache, header, data)
+        _record_data_set(EpisodeRecords(cache), header, data)
         current = text_is_current(cache, data)
         if not current and header["text"]["text_encoder"]["fingerprint"] is None:
             if text.path.exists():
@@ -213,4 +289,4 @@ def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any])
             del header["text"]
             _check_and_record_settings(cache, header, "text", encoder, unverified=False)
     cache.remove_leftovers()
-    return not current
+    return not current or (limit is None and text.may_be_cut())

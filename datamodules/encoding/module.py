@@ -158,6 +158,11 @@ class EpisodeDataModule(LightningDataModule):
         return self.source.choose(self._episodes, "--episodes")
 
     @property
+    def takes_all(self) -> bool:
+        """Whether all episodes were asked for, however many the data set has."""
+        return self._episodes is None
+
+    @property
     def episodes(self) -> list[int]:
         """This shard's episodes."""
         return self.requested[self.shard :: self.num_shards]

@@ -6,10 +6,12 @@ from pathlib import Path
 from torch import Tensor
 
 from ...lit_models.core.errors import UserError
+from ...lit_models.core.export_paths import is_hidden
 from ...lit_models.encoding.composite import composed_pieces
 from ...lit_models.world.origin import DataMetadata
 from ..sources import built_in, open_source
 from .cache import Cache
+from .records import EpisodeRecords
 
 
 class SourceVideo:
@@ -22,6 +24,8 @@ class SourceVideo:
     def __init__(self, origin: DataMetadata, episodes: Mapping[int, int]) -> None:
         if origin.views is None or origin.height is None or origin.width is None:
             raise UserError("the cache does not record its source.")
+        if is_hidden(origin.dataset_root):
+            raise UserError("an export does not record where its data set is.")
         self.origin, self.views, self.size, root = (
             origin,
             origin.views,
@@ -34,11 +38,11 @@ class SourceVideo:
             else open_source(Path(root), origin.action_keys)
         )
         self.source.require_views(self.views)
+        records = EpisodeRecords(Cache(origin.cache)) if root and origin.cache else None
         for episode, latents in episodes.items():
             if self.source.lengths.get(episode, 0) <= (latents - 1) * origin.rows_per_latent:
                 raise UserError(f"{root} no longer holds episode {episode}.")
-            record = Cache(origin.cache).record(episode) if root and origin.cache else {}
-            if record and not self.source.matches(record, episode, self.views):
+            if records is not None and records[episode] and not records.matches(self.source, episode, self.views):
                 raise UserError(f"episode {episode} of {root} is not what was cached. Run `litloom cache` again.")
             for view in self.views:
                 self.source.check(episode, view)

@@ -14,6 +14,7 @@ import numpy as np
 
 from ...lit_models.core.atomic import atomic_write
 from ...lit_models.core.errors import UserError
+from ...lit_models.encoding.text_encoder import was_misread
 from .cache import ARRAY_ERRORS, Cache
 
 
@@ -23,6 +24,7 @@ def tasks_digest(tasks: Mapping[int, str]) -> str:
 
 class TextCache:
     def __init__(self, cache: Cache) -> None:
+        self.cache = cache
         self.path = cache.root / "text_cache.npz"
 
     def write(self, tasks: Mapping[int, str], spools: Sequence[Path], mask: np.ndarray, width: int) -> None:
@@ -79,12 +81,27 @@ class TextCache:
         found = self.describe()
         return found["tasks"] == list(tasks) and found.get("digest") in (None, tasks_digest(tasks))
 
+    def staleness(self, tasks: Mapping[int, str]) -> str | None:
+        """Say why the file does not hold these tasks' true embeddings, or return None if it does."""
+        if not self.matches_tasks(tasks):
+            return f"The data set's tasks are not those in {self.path}."
+        is_of_first_release = "digest" in self.describe() and not self.texts()
+        tokenizer = self.cache.header().get("text", {}).get("tokenizer", {}).get("name")
+        if is_of_first_release and tokenizer and was_misread(tokenizer, list(tasks.values())):
+            return f"{self.path} was made by version 0.1, which turned rare characters into the unknown token."
+        return None
+
     def texts(self) -> dict[int, str]:
         """Return each task's text by its index, or {} if the file stores no texts."""
         with self._open() as (arrays, *_):
             if "texts" not in arrays:
                 return {}
             return dict(zip(arrays["task_index"].tolist(), json.loads(arrays["texts"].tobytes()), strict=True))
+
+    def may_be_cut(self) -> bool:
+        """Return whether we wrote the file, and a text fills its whole row. Without a limit, every row has padding."""
+        with self._open() as (arrays, *_):
+            return bool(arrays.zip.comment) and bool(arrays["mask"].all(axis=1).any())
 
     def read(self, tasks: Collection[int]) -> dict[int | None, np.ndarray]:
         """Return these tasks' unpadded embeddings [n,D], and the empty prompt's under None.

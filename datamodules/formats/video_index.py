@@ -118,7 +118,7 @@ def size_and_mtime(path: Path) -> tuple[int, int]:
     """Return a file's size and modification time, for use as a cache key. The file must exist."""
     require_real_file(path)
     status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, max(status.st_mtime_ns, status.st_ctime_ns)  # A copy may keep its modification time.
 
 
 def index_video(path: Path, checksums: bool = True, by_decoding: bool = False) -> VideoIndex:

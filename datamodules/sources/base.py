@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,11 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.encoding.composite import DEFAULT_VIEWS, QUADRANTS
+from ..fingerprints import camera_fingerprints, control_fingerprints
 from ..formats.video_files import read_frames
+
+READER_VERSION = 3
+"""Raise this when an episode may be read differently than before. Earlier caches are then compared by content."""
 
 
 class Source(ABC):
@@ -103,12 +108,16 @@ class Source(ABC):
         return {"fps": self.fps}
 
     def stamp(self, episode: int, views: Sequence[str]) -> list[int]:
-        """Return the length and the files' sizes and mtimes.
+        """Return the length, and the files' sizes and times. While these stay the same, so does the `digest`.
 
-        If these are unchanged, the `digest` need not be checked.
+        A file's status-change time shows that it was replaced, even by one of the same size and modification time.
         """
-        statuses = [path.stat() for path in self.files(episode, views) if path.exists()]
-        return [self.lengths[episode], *(n for status in statuses for n in (status.st_size, status.st_mtime_ns))]
+        stamp = [self.lengths[episode]]
+        for path in self.files(episode, views):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                stamp += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        return stamp
 
     def digest(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None) -> str:
         """Hash the episode's content. Copying the data set or appending to a shared file does not change the hash."""
@@ -119,22 +128,39 @@ class Source(ABC):
             digest.update(rows.tobytes())
         return digest.hexdigest()[:32]
 
-    def matches(self, record: Mapping[str, Any], episode: int, views: Sequence[str]) -> bool:
-        """Return whether the episode still matches a cache's record.
+    def fingerprints(
+        self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
+    ) -> list[str]:
+        """Return the hashes that recognise the episode in a stored split. See `datamodules/fingerprints.py`."""
+        cameras = camera_fingerprints([self.frame_checksums(episode, view) for view in views]) if views else []
+        if controls is None:
+            try:
+                controls = self.controls(episode)
+            except UserError:  # A VAE trains without them.
+                return cameras
+        return cameras + control_fingerprints(controls)
 
-        For third-party latents only controls are compared.
-        """
-        views = [] if record.get("adopted") else views
+    def is_unchanged(self, record: Mapping[str, Any], episode: int, views: Sequence[str]) -> bool:
+        """Return whether the stamp in a cache's record still holds. If it does not, the digests must be compared."""
         if record.get("cut"):
             self.cut_to_shortest(episode, views)
-        # Version 0.1.0 located frames differently, so its records (no `looked_up`) must be checked by digest.
-        stamped = (record.get("looked_up") or not views) and record["stamp"] == self.stamp(episode, views)
-        return stamped or record["digest"] == self.digest(episode, views)
+        return record.get("reader") == READER_VERSION and record["stamp"] == self.stamp(episode, views)
+
+    def matches(self, record: Mapping[str, Any], episode: int, views: Sequence[str]) -> bool:
+        """Return whether the episode still has the content that a cache recorded."""
+        return self.is_unchanged(record, episode, views) or record["digest"] == self.digest(episode, views)
 
     def record(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray]) -> dict[str, Any]:
-        """Return the record that a cache stores for the episode, for `matches` to check later."""
-        record = {"stamp": self.stamp(episode, views), "digest": self.digest(episode, views, controls)}
-        return record | {"looked_up": True} | ({"cut": cut} if (cut := self.rows_cut(episode)) else {})
+        """Return the record that a cache stores for the episode. With no `views`, it covers only the controls."""
+        record = {
+            "reader": READER_VERSION,
+            "stamp": self.stamp(episode, views),
+            "digest": self.digest(episode, views, controls),
+            "fingerprints": self.fingerprints(episode, views, controls),
+        }
+        if cut := self.rows_cut(episode):
+            record["cut"] = cut
+        return record
 
     def available_views(self) -> list[str]:
         """The cameras that have files."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...lit_models.core.errors import UserError, warn
+from ..fingerprints import file_sample
 from ..formats.image_files import open_image, read_image
 from ..formats.text_files import RECORD_SUFFIXES, read_records
 from ..formats.video_files import VIDEO_SUFFIXES
@@ -13,6 +14,8 @@ from ..formats.video_index import VideoIndex
 from .files import VideoFiles, files_in, listed_path, manifest_folder, with_suffix
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})
+IMAGE_SAMPLE_BYTES = 2**16
+"""How much of an image file identifies it. Reading a million images whole would delay the start by many minutes."""
 _NOT_READ = frozenset({".heic", ".heif", ".jxl", ".exr", ".dng", ".vob", ".rm", ".h264", ".hevc"})
 _KINDS = {"video": "video", "video_path": "video", "image": "image", "image_path": "image"}
 
@@ -71,3 +74,6 @@ class ImageFiles(VideoFiles):
 
     def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
         yield read_image(self.paths[episode])
+
+    def frame_checksums(self, episode: int, view: str) -> bytes:
+        return file_sample(self.paths[episode], IMAGE_SAMPLE_BYTES)

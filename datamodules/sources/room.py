@@ -4,12 +4,13 @@ Axes are OpenCV's: x right, y down, z forward. The room spans ±2 in x and z, an
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from ..fingerprints import built_in_fingerprints
 from .base import Source
 
 HALF_WIDTH, HALF_HEIGHT = 2.0, 1.0
@@ -155,6 +156,11 @@ class Room(Source):
         for first in range(start, stop, 16):
             some = slice(first, min(first + 16, stop))
             yield from render(path.position[some], path.yaw[some], self.height, self.width, textures, self.TEXELS)
+
+    def fingerprints(
+        self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
+    ) -> list[str]:
+        return built_in_fingerprints(self.settings().get("built_in") == "rooms", episode)
 
     @staticmethod
     def path_controls(path: CameraPath) -> dict[str, np.ndarray]:

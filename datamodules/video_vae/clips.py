@@ -178,7 +178,9 @@ class VideoImageDataset:
             ]
             samples.append(torch.cat([frames for frames, _ in parts]))
             replaced.append(parts[0][1])
-        batch = {"video": _as_video(torch.stack(samples)), "identifier": "image" if are_images else "video"}
+        batch: Batch = {"video": _as_video(torch.stack(samples)), "identifier": "image" if are_images else "video"}
+        if clips.footage.composed:
+            batch["views"] = len(clips.footage.composed)
         return batch | ({"faults": faults, "filler": torch.tensor(replaced)} if faults else {})
 
     def _stack(self, key: SampleKey) -> list[SampleKey]:

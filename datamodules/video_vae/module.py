@@ -1,19 +1,24 @@
 """Videos and images for the video VAE."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from ...lit_models.core.episode_history import Record
 from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.video_vae import VideoVAE
 from ..base import ResumableDataModule, absolute
-from ..clips import Span, Split, require_fractions
+from ..clips import Span
 from ..episode_lists import as_names, chosen_episodes
-from ..loader import Order
+from ..held_out import share_for_test
+from ..loader import Order, ResumableLoader
 from ..sources import LeRobotSet, Source, VideoFiles, built_in, is_lerobot
 from ..sources.files import unreadable_message
 from ..sources.media import ImageFiles, list_media
+from ..splitting import SplitBasis, nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
 from .clips import BadFiles, ChunkedVideoLoader, Clips, ResampledSource, VideoImageDataset
+from .parts import Footage, VideoParts
 
 MEMORY_BYTES = 2**30
 """Data up to this size at the training resolution is decoded once and kept in memory."""
@@ -42,8 +47,8 @@ class VideoDataModule(ResumableDataModule):
         views: The LeRobot cameras to use, as a list or a comma-separated string. The default is all that have files.
         batch_size: Samples per batch on each device.
         iters_per_epoch: Batches per epoch. The default is one pass over the data.
-        val_fraction: The fraction of episodes or files to hold out, from the end. For a single video, it is the
-            fraction of its frames.
+        val_fraction: The fraction of episodes or files to validate on. For a single video, it is the fraction of its
+            frames. A trained VAE keeps its own split, and nothing that it trained on is ever held out.
         skip_unreadable: Skip files that cannot be opened, with a warning, instead of stopping.
         max_bad_files: How many files may fail to decode on a rank before the run stops.
         num_workers: Data loader worker processes per device. The default is up to 4, or 0 if the data is kept in
@@ -52,10 +57,11 @@ class VideoDataModule(ResumableDataModule):
         as_cached: Preprocess frames as `litloom cache` does: resize each to `height` × `width` without cropping, and
             tile several `views` into one frame.
         episodes: The episodes or videos to use, including the held-out ones, such as `0,3,10-19`.
-        test_fraction: The fraction of episodes to hold out for `test`, from the end. If above 0, the validation
-            episodes are spread evenly over the rest. `LatentDataModule` holds out the same episodes when given the same
-            two fractions.
+        test_fraction: The fraction of episodes to hold out for `test`, from the end. The validation episodes are
+            spread evenly over the rest. The default is `val_fraction`. At 0, the last episodes validate, and
+            `test` scores them too.
         rooms: Without a `path`, render each episode in a different synthetic room.
+        test_path: Test files, in any form that `path` accepts. None holds out `test_fraction` of the data.
     """
 
     pipeline = "video_vae"
@@ -83,8 +89,9 @@ class VideoDataModule(ResumableDataModule):
         room_episodes: int = 16,
         as_cached: bool = False,
         episodes: list[int] | int | str | None = None,
-        test_fraction: float = 0.0,
+        test_fraction: float | None = None,
         rooms: bool = False,
+        test_path: str | Path | None = None,
     ) -> None:
         super().__init__(path, batch_size, val_fraction, num_workers or 0)
         self.save_hyperparameters(logger=False)
@@ -92,9 +99,9 @@ class VideoDataModule(ResumableDataModule):
         require_at_least(1, clip_frames=clip_frames, height=height, width=width, crop_size=crop_size)
         require_at_least(1, room_episodes=room_episodes, iters_per_epoch=iters_per_epoch, target_fps=target_fps)
         require_at_least(0, max_bad_files=max_bad_files)
-        require_fractions(val_fraction, test_fraction)
-        if test_fraction and val_path:
-            raise UserError("val_path is what `test` scores, so test_fraction would do nothing. Set it to 0.")
+        share_for_test(val_fraction, test_fraction)
+        if test_fraction and test_path:
+            raise UserError("test_path is what `test` scores, so test_fraction would do nothing. Leave it out.")
         self.episodes = chosen_episodes(episodes)
         if image_ratio is not None and not 0 <= image_ratio <= 1:
             raise UserError(f"image_ratio is {image_ratio}; it must be from 0 to 1.")
@@ -103,8 +110,9 @@ class VideoDataModule(ResumableDataModule):
         if (crop_size or 0) > max(self.size):
             warn(f"crop_size is {crop_size}, and the frames are {self.size[0]}×{self.size[1]}, so they are used whole.")
         self.bad_files = BadFiles(max_bad_files)
-        self._scoring_only = False
-        self._splits: dict[str, Split] = {}
+        self._stage: str | None = None
+        self._basis = SplitBasis()
+        self._parts: VideoParts | None = None
         self._files: list[tuple[ResampledSource, Span, str]] | None = None
 
     def setup(self, stage: str | None = None) -> None:
@@ -112,51 +120,94 @@ class VideoDataModule(ResumableDataModule):
         if stage == "predict":
             self._whole_files()
             return
-        scoring = stage in ("validate", "test")
-        if self._scoring_only and stage == "fit":
-            self._sets = None
-        self._scoring_only = scoring if self._sets is None else self._scoring_only
+        if stage is not None and stage != self._stage:
+            # A fit's sets serve any later stage. Those of a scoring stage lack what the others read.
+            if self._stage in ("validate", "test"):
+                self._sets = None
+            if self._sets is None:
+                self._stage = stage
         super().setup(stage)
 
+    def is_outdated(self) -> bool:
+        return not self._basis.holds_for(self.fed_module())
+
     def load(self) -> list[VideoImageDataset]:
-        options, val_path = self.options, absolute(self.options.val_path)
-        held_out = self._open(val_path) if val_path else {}
-        train: dict[str, Clips] = {}
-        test: dict[str, Clips] = {}
-        val = self._clips(held_out, None, 0)[0]
-        if not (val_path and self._scoring_only):
-            files = (one.source for one in held_out.values() if isinstance(one.source, VideoFiles))
-            taken = {path.resolve() for source in files for path in source.paths}
-            data = self._open(self.path, absolute(options.image_path), taken)
-            train, rest, test = self._clips(data, self.episodes, 0 if val_path else self.val_fraction)
-            train, val = {} if self._scoring_only else train, val or rest
-        if videos := train.get("video") or val.get("video"):
+        options = self.options
+        self._basis = SplitBasis.of(self.fed_module())
+        self._parts = parts = self._divide()
+        self._basis.result = parts.record().to_record()
+        train, val, test = (
+            {kind: Clips(*found, self._frames(kind), options.crop_size) for kind, found in part.items()}
+            for part in (parts.train, parts.val, parts.test)
+        )
+        if self._stage in ("validate", "test"):
+            train = {}
+        if videos := train.get("video") or val.get("video") or test.get("video"):
             first = videos.windows.spans[0].episode
             self.fps = videos.footage.source.rate(first) / videos.footage.step(first)
         if options.image_ratio and train.keys() == {"video"} and (self.trainer is None or self.trainer.is_global_zero):
             warn(f"image_ratio is {options.image_ratio}, and there are no images. Add some with --data.image_path.")
-        self._keep_or_stream([*train.values(), *val.values()])
+        self._keep_or_stream([*test.values()] if self._stage == "test" and test else [*train.values(), *val.values()])
         stacked = max(1, options.clip_frames // 4)
-        parts = (train, val, test) if test else (train, val)
-        return [VideoImageDataset(part.get("video"), part.get("image"), stacked, self.bad_files) for part in parts]
+        sets = (train, val) if parts.tests_on_validation else (train, val, test)
+        return [VideoImageDataset(part.get("video"), part.get("image"), stacked, self.bad_files) for part in sets]
+
+    def _divide(self) -> VideoParts:
+        """Open the files that the stage needs, and divide them into training, validation and test."""
+        options, module = self.options, self.fed_module()
+        parts = VideoParts(options, self._basis, strict=isinstance(module, VideoVAE) and module.built_from_config)
+        if options.test_path and self._stage != "validate":
+            parts.add_test_files(self._footage(absolute(options.test_path)))
+            if self._stage == "test":
+                return parts
+        if options.val_path:
+            parts.add_validation_files(self._footage(absolute(options.val_path)))
+            if self._stage == "validate" or (self._stage == "test" and parts.test_on_validation_files()):
+                return parts
+        parts.add_data(self._footage(self.path, absolute(options.image_path), self.episodes))
+        return parts
+
+    def _footage(
+        self, path: Path | None, image_path: Path | None = None, episodes: list[int] | None = None
+    ) -> dict[str, Footage]:
+        return {
+            kind: Footage(source, self._usable(source, self._frames(kind), episodes if kind == "video" else None))
+            for kind, source in self._open(path, image_path).items()
+        }
+
+    def _frames(self, kind: str) -> int:
+        return self.options.clip_frames if kind == "video" else 1
+
+    def split_record(self) -> Record:
+        """Return the split as a checkpoint stores it."""
+        if not len(self._part(0)):
+            raise UserError("All of these files are held out for this VAE, so none is left to train on.")
+        return self._basis.result
+
+    def require_held_out(self, stage: str) -> None:
+        if not len(self._part(1 if stage == "validate" else -1)):
+            assert self._parts is not None
+            raise UserError(nothing_held_out(stage, self._parts.follows_history))
+
+    def train_dataloader(self) -> ResumableLoader:
+        self.split_record()
+        assert self._parts is not None
+        warn_of_new_episodes(self._parts.new_episodes)
+        return super().train_dataloader()
+
+    def test_dataloader(self) -> Any:
+        self.require_held_out("test")
+        assert self._parts is not None
+        if self._parts.tests_on_validation and self._parts.validation_was_used:
+            warn_of_testing_on_validation()
+        return super().test_dataloader()
 
     def describe_split(self) -> str | None:
-        videos_alone = self._splits.keys() == {"video"} and not self.options.val_path
-        return self._splits["video"].describe() if videos_alone else super().describe_split()
-
-    def _clips(self, data: Kinds, episodes: list[int] | None, val_fraction: float) -> list[dict[str, Clips]]:
-        """The training, the validation and the test clips of each kind."""
-        parts: list[dict[str, Clips]] = [{}, {}, {}]
-        for kind, footage in data.items():
-            frames = self.options.clip_frames if kind == "video" else 1
-            views = self._usable(footage, frames, episodes if kind == "video" else None)
-            lengths = {episode: footage.length(episode) for episode in views}
-            shares = (val_fraction, self.options.test_fraction) if sum(lengths.values()) > 1 else (0, 0)
-            self._splits[kind] = Split.of(lengths, shares[0], shares[1], frames)
-            for part, spans in zip(parts, self._splits[kind], strict=True):
-                if spans := [span._replace(view=view) for span in spans for view in views[span.episode]]:
-                    part[kind] = Clips(footage, spans, frames, self.options.crop_size)
-        return parts
+        self.setup()
+        assert self._parts is not None
+        splits = self._parts.splits
+        videos_alone = splits.keys() == {"video"} and not self.options.val_path and not self.options.test_path
+        return splits["video"].describe() if videos_alone else super().describe_split()
 
     def order(self, seed: int, per_update: int) -> Order:
         return self._part(0).order(seed, per_update, self.options.image_ratio)
@@ -180,8 +231,8 @@ class VideoDataModule(ResumableDataModule):
         ]
         return self._files
 
-    def _open(self, path: Path | None, image_path: Path | None = None, held_out: Collection[Path] = ()) -> Kinds:
-        sources = dict(self._sources(path, image_path, held_out))
+    def _open(self, path: Path | None, image_path: Path | None = None) -> Kinds:
+        sources = dict(self._sources(path, image_path))
         chosen = set() if self.episodes is None or path != self.path else set(self.episodes)
         faults = [
             fault
@@ -202,9 +253,7 @@ class VideoDataModule(ResumableDataModule):
             for kind, source in sources.items()
         }
 
-    def _sources(
-        self, path: Path | None, image_path: Path | None, held_out: Collection[Path]
-    ) -> Iterator[tuple[str, Source]]:
+    def _sources(self, path: Path | None, image_path: Path | None) -> Iterator[tuple[str, Source]]:
         files: dict[str, list[Path]] = {"video": [], "image": []}
         if path is None and image_path is None:
             yield "video", built_in(self.options.rooms, self.options.room_episodes, *self.size)
@@ -219,17 +268,9 @@ class VideoDataModule(ResumableDataModule):
             if more["video"]:
                 raise UserError(f"{image_path} holds videos, such as {more['video'][0]}. Give those as --data.path.")
             files["image"] = list(dict.fromkeys(files["image"] + more["image"]))
-        kept = {
-            kind: [file for file in paths if not (held_out and file.resolve() in held_out)]
-            for kind, paths in files.items()
-        }
-        if shared := sum(len(files[kind]) - len(kept[kind]) for kind in files):
-            if not any(kept.values()) and not (path and is_lerobot(path)):
-                raise UserError(f"Every file of {path} is in val_path too, so none is left to train on.")
-            warn(f"{shared} file(s) of {path} are in val_path too, and are not trained on.")
         for kind, reader in (("video", VideoFiles), ("image", ImageFiles)):
-            if kept[kind]:
-                yield kind, reader(path or kept[kind][0].parent, kept[kind])
+            if files[kind]:
+                yield kind, reader(path or files[kind][0].parent, files[kind])
 
     def _views(self, source: Source) -> list[str]:
         views = as_names(None if isinstance(source, ImageFiles) else self.options.views)

@@ -55,7 +55,7 @@ class EvaluationClips:
             self.mean_picture = self._mean_picture(training) if training else None
         except UserError as error:
             lacking = "The truth is the decoded latents" if self.truth is None else "The mean picture is not scored"
-            if self.with_baselines:
+            if self.with_baselines or self.origin.dataset_root is not None:
                 warn(f"{lacking}, since the source video is out of reach: {error}")
         source = self.truth.source if self.truth and returns else None
         self.room = source if isinstance(source, Room) and self.origin.rows_per_latent == source.STEP_FRAMES else None
@@ -83,8 +83,8 @@ class EvaluationClips:
             batch["mean_picture"] = self.mean_picture
         batch["pixel_mask"] = mask = torch.zeros(len(keys), self.origin.pictures(frames), dtype=torch.bool)
         if self.truth is not None:
-            batch["pixels"] = torch.zeros(()).expand(*mask.shape, 3, *self.truth.size)
-            batch["pixels"] = batch["pixels"].clone() if min(key.item for key in keys) < self.limit else batch["pixels"]
+            # A batch beyond the limit has no true frames, but under FSDP2 it may be rolled out beside one that has.
+            batch["pixels"] = torch.zeros(*mask.shape, 3, *self.truth.size)
         for row, (episode, start, stop, *_) in enumerate(windows):
             if keys[row].item < self.limit and self._is_scored(windows[row]):
                 mask[row, : self.origin.pictures(stop - start)] = True

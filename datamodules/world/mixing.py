@@ -65,7 +65,6 @@ def _must_agree(summary: DataSummary) -> dict[str, Any]:
         "having text": bool(inputs.text_dim),
         "text_encoder": text.get("text_encoder", {}).get("fingerprint"),
         "tokenizer": text.get("tokenizer", {}).get("fingerprint"),
-        "max_text_tokens": text.get("max_text_tokens"),
         "the width of the text_encoder": inputs.text_dim,
     }
 
@@ -120,9 +119,9 @@ class MixedClips:
     def __init__(self, parts: Mapping[str, LatentClips], shares: Mapping[str, float], layout: ActionLayout) -> None:
         self.parts, self.shares, self.layout = parts, shares, layout
         self.firsts = [0, *accumulate(map(len, parts.values()))]
-        masked = any(part.masked for part in parts.values())
+        text_shape = max(part.store.text_shape for part in parts.values())
         for part in parts.values():
-            part.masked = masked
+            part.store.text_shape = text_shape  # Each cache pads its texts to its own longest.
 
     def __len__(self) -> int:
         return self.firsts[-1]
@@ -148,6 +147,9 @@ class MixedClips:
                 batch = clips[[key._replace(item=key.item - self.firsts[part]) for key in own]]
                 batch.pop("task_index", None)  # Task indices are not comparable across data sets.
                 batches.append(self.layout.widened(name, batch, batch["video"]))
+        if any("frame_mask" in batch for batch in batches):
+            for batch in batches:
+                batch.setdefault("frame_mask", torch.ones(batch["video"].shape[:2], dtype=torch.bool))
         rows = torch.from_numpy(np.argsort(np.argsort(owners, kind="stable")))
         tensors = [key for key, value in batches[0].items() if torch.is_tensor(value)]
         common = [key for key in tensors if all(key in batch for batch in batches)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...lit_models import WorldModel
+from ...lit_models.core.episode_history import Record
 from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.cameras import Steps, typical_steps
@@ -18,10 +19,14 @@ from ...lit_models.world.datasets import ActionLayout
 from ...lit_models.world.origin import DataMetadata
 from ...lit_models.world.summary import DataSummary
 from ..base import ResumableDataModule
-from ..clips import Span, Split, require_fractions
+from ..clips import Span, Split
 from ..episode_lists import chosen_episodes, format_episodes
+from ..held_out import share_for_test
 from ..loader import Order
+from ..splitting import SplitBasis, Splitter, nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
+from ..stored_split import StoredSplit, distinctive
 from .clips import LatentClips, world_batch
+from .earlier_splits import SHORTEST_SPAN, model_split, vae_split
 from .evaluation_clips import EvaluationClips
 from .mixing import MixedClips, MixedEvaluation, mixed_summary, named_paths, per_dataset, shares_of
 from .store import CachedLatents, LatentStore, RoomLatents
@@ -72,12 +77,13 @@ class LatentDataModule(ResumableDataModule):
         sample_by_length: Sample episodes in proportion to their length, instead of uniformly.
         batch_size: Clips per batch on each device. None picks a batch of about 150,000 values, so that a CPU step takes
             about the same time at any latent size.
-        val_fraction: The fraction of episodes to hold out, from the end. For a single episode, it is the fraction of
-            its frames.
+        val_fraction: The fraction of episodes to validate on. For a single episode, it is the fraction of its frames.
+            A trained model keeps its own split, and no episode that it or its VAE trained on is ever held out.
         num_workers: Data loader worker processes per device.
         room_episodes: The number of episodes of the built-in room.
-        test_fraction: The fraction of episodes to hold out for `test`, from the end. If above 0, the validation
-            episodes are spread evenly over the rest. At 0, `test` uses the validation episodes.
+        test_fraction: The fraction of episodes to hold out for `test`, from the end. The validation episodes are
+            spread evenly over the rest. The default is `val_fraction`. At 0, the last episodes validate, and
+            `test` scores them too.
         horizon_seconds: The length of the evaluated rollouts in seconds. If set, it overrides `val_clip_frames`.
         from_episode_start: Evaluate one rollout from the first frame of each held-out episode, instead of clips that
             cover the whole episode.
@@ -105,7 +111,7 @@ class LatentDataModule(ResumableDataModule):
         val_fraction: float = 0.1,
         num_workers: int = 0,
         room_episodes: int = 16,
-        test_fraction: float = 0.0,
+        test_fraction: float | None = None,
         horizon_seconds: float | None = None,
         from_episode_start: bool = False,
         random_offset: bool = False,
@@ -137,7 +143,7 @@ class LatentDataModule(ResumableDataModule):
         require_at_least(2, clip_frames=clip_frames, val_clip_frames=val_clip_frames)
         require_at_least(1, room_episodes=room_episodes, frame_stride=frame_stride)
         require_at_least(0, first_frame_gap=first_frame_gap, max_frame_skip=max_frame_skip)
-        require_fractions(val_fraction, test_fraction)
+        share_for_test(val_fraction, test_fraction)
         if horizon_seconds is not None and not 0 < horizon_seconds < float("inf"):
             raise UserError(f"horizon_seconds is {horizon_seconds}; it must be above 0.")
         if horizon_seconds is not None and val_clip_frames != VAL_CLIP_FRAMES:
@@ -148,11 +154,36 @@ class LatentDataModule(ResumableDataModule):
         self.episodes, self.frame_stride = chosen_episodes(episodes), frame_stride
         self.sample_by_length = sample_by_length
         self.room_episodes, self._batch_follows_data = room_episodes, batch_size is None
+        self._basis = SplitBasis()
+        self._stored = StoredSplit()
+        self._new_episodes = 0
+        self._follows_history = False
+        self._tests_on_validation = False
+        self._name: str | None = None
+        """The name of this cache, where it is one of several."""
+        self._of_other_caches = StoredSplit()
         self.summary: DataSummary | None = None
         """The shapes, statistics and origin that `WorldModel` reads, once `setup` has run."""
 
     def load(self) -> Sequence[Any]:
-        return self._load_several() if isinstance(self.options.path, dict) else self._load_one()
+        self._basis = SplitBasis.of(self.fed_module())
+        sets = self._load_several() if isinstance(self.options.path, dict) else self._load_one()
+        self._basis.result = self._stored.to_record()
+        return sets
+
+    def is_outdated(self) -> bool:
+        return self._name is None and not self._basis.holds_for(self.fed_module())
+
+    def split_record(self) -> Record:
+        """Return the split as a checkpoint stores it."""
+        self.setup()
+        if not len(self._part(0)):
+            raise UserError("All of these episodes are held out for this model, so none is left to train on.")
+        return self._basis.result
+
+    def require_held_out(self, stage: str) -> None:
+        if not len(self._part(1 if stage == "validate" else -1)):
+            raise UserError(nothing_held_out(stage, self._follows_history))
 
     def _load_several(self) -> Sequence[Any]:
         """Load the caches sorted by name, so that the order in which they were given does not matter."""
@@ -161,9 +192,17 @@ class LatentDataModule(ResumableDataModule):
             per_dataset("frame_stride", hp.frame_stride, names),
             inspect.signature(LatentDataModule).parameters,
         )
+        self._stored = StoredSplit()
         for name in names:
             own = {"path": Path(hp.path[name]), "frame_stride": strides[name], "weights": None}
-            self._caches[name] = LatentDataModule(**{key: hp[key] for key in taken if key in hp} | own)
+            cache = LatentDataModule(**{key: hp[key] for key in taken if key in hp} | own)
+            cache.module = self.fed_module()
+            cache._name = name
+            cache._of_other_caches = self._stored
+            cache._sets = cache.load()
+            self._caches[name] = cache
+            self._stored = cache._stored | self._stored
+        self._follows_history = any(cache._follows_history for cache in self._caches.values())
         training = {name: cache._part(0) for name, cache in self._caches.items()}
         shares = shares_of(hp.weights or {name: len(clips) for name, clips in training.items()})
         summaries = {name: cache.summary for name, cache in self._caches.items() if cache.summary}
@@ -177,11 +216,12 @@ class LatentDataModule(ResumableDataModule):
             if self.path is None
             else CachedLatents(self.path, self.frame_stride)
         )
+        store.require_current(self.episodes)
         self._lengths = lengths = self._checked_lengths(store)
         store.load_text(evenly_spaced(list(lengths)), every_task=len(lengths) > SAMPLED_EPISODES)
-        store.warn_of_missing_lone_latents(lengths)
-        self._split = parts = Split.of(lengths, self.val_fraction, self.options.test_fraction, shortest=2)
-        train = parts.train
+        splitter = self._splitter(store)
+        parts = self._split_episodes(store, lengths, splitter)
+        train = parts.train or [*parts.val, *parts.test]  # A trained model may be scored on held-out episodes alone.
         if self._batch_follows_data:
             self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
         inputs = InputSpec.of(world_batch(store, [train[0]._replace(stop=2)], 2))
@@ -192,13 +232,38 @@ class LatentDataModule(ResumableDataModule):
         if None in store.text:
             statistics["empty_text"] = torch.tensor(store.text[None][:1])
         self.summary = DataSummary(inputs, statistics, origin)
-        held_out = [parts.val, parts.test] if parts.test else [parts.val]
+        held_out = [parts.val, parts.test] if splitter.test_share else [parts.val]
         hp = self.options
         if hp.max_frame_skip and not inputs.cameras:
             raise UserError("max_frame_skip needs camera poses, and the data has none. For a robot, use world/robot.")
         sampling = self.sample_by_length, hp.random_offset, hp.first_frame_gap, hp.max_frame_skip
-        training = LatentClips(store, train, self.clip_frames, *sampling)
+        training = LatentClips(store, parts.train, self.clip_frames, *sampling)
         return [training, *(self._scored_clips(store, spans) for spans in held_out)]
+
+    def _splitter(self, store: LatentStore) -> Splitter:
+        model, basis = self.fed_module(), self._basis
+        is_world = isinstance(model, WorldModel)
+        own = basis.own and model_split(basis.own, store, True, self._name)
+        ancestor = basis.ancestor and model_split(basis.ancestor, store, False, self._name)
+        return Splitter(
+            self.val_fraction,
+            self.options.test_fraction,
+            share_for_test(self.val_fraction, None),
+            own=own or None,
+            ancestor=ancestor or StoredSplit(),
+            vae=vae_split(store, model.options.vae if is_world else None) | self._of_other_caches,
+            strict=is_world and model.built_from_config,
+        )
+
+    def _split_episodes(self, store: LatentStore, lengths: dict[int, int], splitter: Splitter) -> Split:
+        fingerprints = distinctive(store.fingerprints(list(lengths)))
+        stride = store.origin.rows_per_latent
+        self._split = splitter.split(lengths, fingerprints, SHORTEST_SPAN, stride)
+        self._stored = splitter.record(StoredSplit.of(self._split, fingerprints, stride))
+        self._new_episodes = splitter.count_new(fingerprints)
+        self._follows_history = splitter.knows_any(fingerprints)
+        self._tests_on_validation = not splitter.test_share and splitter.validated_any(self._split.val, fingerprints)
+        return self._split
 
     def describe_split(self) -> str:
         assert self.summary is not None
@@ -227,7 +292,18 @@ class LatentDataModule(ResumableDataModule):
     def val_dataloader(self) -> Any:
         return self._with_pixels(1)
 
+    def train_dataloader(self) -> Any:
+        self.split_record()
+        caches = self._caches.values() or [self]
+        if self.val_fraction and any(cache._follows_history and not cache._split.val for cache in caches):
+            warn("The model or its VAE has seen every episode that could validate, so add new ones for a best.ckpt.")
+        warn_of_new_episodes(sum(cache._new_episodes for cache in caches))
+        return super().train_dataloader()
+
     def test_dataloader(self) -> Any:
+        self.require_held_out("test")
+        if any(cache._tests_on_validation for cache in self._caches.values() or [self]):
+            warn_of_testing_on_validation()
         return self._with_pixels(-1)
 
     def _with_pixels(self, which: int) -> Any:
@@ -246,11 +322,13 @@ class LatentDataModule(ResumableDataModule):
         return self._evaluation_loader(EvaluationClips(clips, self._lengths, self._split.train, len(clips), origin))
 
     def _origin(self, store: LatentStore, parts: Split, inputs: InputSpec) -> DataMetadata:
-        train, first = parts.train, store[parts.train[0].episode]
+        train = parts.train or [*parts.val, *parts.test]
+        first = store[train[0].episode]
         held_out = list(dict.fromkeys(span.episode for span in (*parts.test, *parts.val)))
         trained_on = sorted({span.episode for span in train} - set(held_out))
         origin = replace(store.origin, held_out=held_out, trained_on=trained_on, episodes=len(store.episodes))
         origin = replace(origin, grid=list(first["video"].shape[2:]))
+        origin = replace(origin, tasks=store.task_texts(span.episode for span in evenly_spaced(train)))
         actions = (store[span.episode]["action"][1 : span.stop] for span in evenly_spaced(train))
         if inputs.action_labels:
             origin = replace(origin, labels=sorted({label for rows in actions for label in rows.tolist()}))
@@ -258,6 +336,7 @@ class LatentDataModule(ResumableDataModule):
             by_row = (rows.reshape(len(rows) * origin.rows_per_latent, -1) for rows in actions)
             ends = np.concatenate([(rows.min(axis=0), rows.max(axis=0)) for rows in by_row])
             origin = replace(origin, action_low=ends.min(axis=0).tolist(), action_high=ends.max(axis=0).tolist())
+            origin = replace(origin, action_travel=np.median(ends[1::2] - ends[::2], axis=0).tolist())
         if inputs.cameras:
             steps = typical_steps([store[span.episode]["w2c"][: span.stop] for span in train[:: 1 + len(train) // 256]])
             origin = replace(origin, pose_steps=list(steps), intrinsic=first["intrinsic"][0].tolist())

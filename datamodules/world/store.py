@@ -1,8 +1,9 @@
 """Episodes of latents with one row of controls per latent, from a cache or from the built-in room."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,21 @@ import numpy as np
 import torch
 
 from ...lit_models.core.errors import UserError, warn
+from ...lit_models.core.export_paths import is_hidden
+from ...lit_models.encoding import clean_text
 from ...lit_models.encoding.codec import PoolingCodec
 from ...lit_models.encoding.composite import compose, read_resized
 from ...lit_models.world.actions import align
 from ...lit_models.world.cameras import ACTION_LABELS, labels_from_poses
 from ...lit_models.world.origin import DataMetadata
+from ...lit_models.world.prompts import RECORDED_TASKS
 from ..encoding.cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics
+from ..encoding.records import EpisodeRecords
+from ..encoding.staleness import reachable_source, require_current
 from ..encoding.text_cache import TextCache
 from ..episode_lists import format_episodes
 from ..formats.video_files import thread_map
-from ..sources import built_in
+from ..sources import Source, built_in
 
 Episode = dict[str, np.ndarray]
 """A `WorldBatch` of one whole episode without the batch axis, and with poses in float64."""
@@ -52,6 +58,10 @@ class LatentStore:
     def load_text(self, episodes: Iterable[int], every_task: bool = False) -> None:
         """Read the embeddings of these episodes' tasks, or of every task, if there are any."""
 
+    def task_texts(self, episodes: Iterable[int]) -> list[str] | None:
+        """Return a few of these episodes' tasks for `DataMetadata.tasks`, or None if their texts are not known."""
+        return None
+
     def tokens(self, task: int, episode: int) -> np.ndarray:
         if task not in self.text:
             raise UserError(
@@ -72,8 +82,12 @@ class LatentStore:
         """Return the single-frame encoding of this causal latent's last frame, or None if it is not cached."""
         return None
 
-    def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
-        """Warn if single-frame latents are missing, since training and rollouts then start from different inputs."""
+    def require_current(self, chosen: Collection[int] | None) -> None:
+        """Refuse latents that differ from their source. If that is out of reach, warn of what they lack."""
+
+    def fingerprints(self, episodes: Sequence[int]) -> dict[int, list[str]]:
+        """Return the hashes that recognise each episode in a stored split."""
+        raise NotImplementedError
 
     def frames(self, episode: int) -> int:
         """Return the number of video frames that the episode's latents cover."""
@@ -148,11 +162,36 @@ class CachedLatents(LatentStore):
         if frame_stride > 1 and self.origin.causal:
             raise UserError(f"frame_stride needs a cache in frames mode: the latents of {root} depend on one another.")
         self._with_lone = set(self.cache.episodes(SINGLE_FRAME_FOLDER)) if self.origin.time_stride > 1 else set()
-        if holes := set(self.cache.requested_episodes()) - set(self.episodes):
+        self.records = EpisodeRecords(self.cache)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker reads only clips."""
+        state = super().__getstate__() | {"records": EpisodeRecords(self.cache)}
+        state.pop("source", None)
+        return state
+
+    @cached_property
+    def source(self) -> Source | None:
+        """The data set that the cache was made from, if it is in reach."""
+        return reachable_source(self.cache.settings())
+
+    def require_current(self, chosen: Collection[int] | None) -> None:
+        require_current(self.records, self.source, chosen)
+        root, cached = self.cache.root, set(self.episodes)
+        if chosen is None and (holes := set(self.cache.requested_episodes()) - cached):
             warn(
-                f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}). "
-                "Run `litloom cache` again, to add them or with --episodes that leave them out."
+                f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}), whose "
+                "files are out of reach. Run `litloom cache` where they are."
             )
+        if self.origin.time_stride > 1 and (missing := cached.intersection(chosen or cached) - self._with_lone):
+            warn(
+                f"{root} has no {SINGLE_FRAME_FOLDER} for {len(missing)} episode(s), so their clips begin with a "
+                "latent of several frames, and rollouts with one of a single picture. To add them, run `litloom cache` "
+                "where the data set and the VAE are."
+            )
+
+    def fingerprints(self, episodes: Sequence[int]) -> dict[int, list[str]]:
+        return self.records.fingerprints(episodes)
 
     def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
         if episode not in self._with_lone:
@@ -165,14 +204,6 @@ class CachedLatents(LatentStore):
                 self._open_lone.popitem(last=False)
             self._open_lone[episode] = lone
         return self._open_lone[episode][number]
-
-    def warn_of_missing_lone_latents(self, episodes: Iterable[int]) -> None:
-        if self.origin.time_stride > 1 and (missing := set(episodes) - self._with_lone):
-            warn(
-                f"{self.cache.root} has no {SINGLE_FRAME_FOLDER} for {len(missing)} episode(s), so their clips begin "
-                "with a latent of "
-                "several frames, and rollouts with one of a single picture. Run `litloom cache` again to add them."
-            )
 
     def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
         """Read only the file headers, in threads, since on a network disk the time is mostly I/O latency."""
@@ -202,8 +233,14 @@ class CachedLatents(LatentStore):
         for task in sorted(used):
             self.tokens(task, used[task])
         self.text_shape = found["length"], found["width"]
-        record = self.cache.header().get("text", {}) | {"max_text_tokens": found["length"]}
-        self.origin = replace(self.origin, text=record)
+        self.origin = replace(self.origin, text=self.cache.header().get("text", {}))
+
+    def task_texts(self, episodes: Iterable[int]) -> list[str] | None:
+        texts = self.text_cache.texts() if self.text else {}
+        if not texts:
+            return None
+        used = {task for episode in episodes for task in np.unique(self[episode]["task_index"]).tolist()}
+        return sorted({clean_text(texts[task]) for task in used if task in texts})[:RECORDED_TASKS]
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         latents, controls = self.cache.latents(episode), self.cache.controls(episode)
@@ -230,6 +267,9 @@ class RoomLatents(LatentStore):
             {"mode": "frames" if rooms else "clip", "vae": vae} | picture | self.room.settings()
         )
 
+    def fingerprints(self, episodes: Sequence[int]) -> dict[int, list[str]]:
+        return {episode: self.room.fingerprints(episode, []) for episode in episodes}
+
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         room, length = self.room, self.room.lengths[episode]
         video = compose([read_resized(room.frames(episode, "camera", 0, length), length, room.height, room.width)])
@@ -249,6 +289,8 @@ def open_store(trained: DataMetadata, moved_to: str | Path | None) -> LatentStor
     path = moved_to or trained.cache
     if path is None:
         return RoomLatents(trained.episodes or 1, trained.built_in == "rooms")
+    if is_hidden(path):
+        raise UserError("An export does not record where its cache is. Name it with --cache.")
     if moved_to is None and not Path(path).exists():
         raise UserError(f"The checkpoint's cache, {path}, does not exist. If it has moved, pass --cache.")
     return CachedLatents(Path(path).expanduser(), trained.frame_stride or 1)

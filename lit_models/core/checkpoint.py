@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .atomic import atomic_write, close_on_windows
 from .errors import UserError
+from .export_paths import without_paths
 from .shard_files import INDEX, read_folder, remove, write_file
 from .spawn import WORKER_STATE_KEY
 
@@ -27,6 +28,7 @@ KEY = "litloom"
 """The checkpoint key under which the format version, the pipeline and the module's own state are stored."""
 FOLDER_KEY = "export_folder"
 """The key under which `read_checkpoint` records an export's folder, so that its other files can be found."""
+CHECKSUMS_KEY = "checksums"
 DIFFUSERS_WEIGHTS, SIDECAR = "diffusion_pytorch_model.safetensors", "litloom.json"
 CHECKED_WHOLE_BYTES = 2**30
 
@@ -95,11 +97,30 @@ def is_litloom_checkpoint(name: str | Path) -> bool:
     return path.exists() or path.suffix == ".ckpt"
 
 
-def _export_config(checkpoint: Mapping[str, Any], settings: Any) -> dict[str, Any]:
+def _export_config(folder: Path, checkpoint: Mapping[str, Any], settings: Any) -> dict[str, Any]:
+    """Describe the export whose tensors are already in `folder`."""
     config = {key: checkpoint[key] for key in (KEY, "pytorch-lightning_version", "global_step") if key in checkpoint}
     if (data := checkpoint.get("datamodule_hyper_parameters")) is not None:
         config["datamodule_hyper_parameters"] = {key: value for key, value in data.items() if not key.startswith("_")}
-    return config | {"hyper_parameters": settings}
+    config = without_paths(to_plain_data(config | {"hyper_parameters": settings}))
+    return config | {CHECKSUMS_KEY: {path.name: _sha256(path) for path in sorted(folder.glob("[!.]*.safetensors"))}}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_export(folder: Path, config: Mapping[str, Any]) -> None:
+    """Refuse an export whose tensors are not those that were written. Versions 0.1 and 0.2 recorded no checksums."""
+    recorded = config.get(CHECKSUMS_KEY, {})
+    for path in sorted(folder.glob("*.safetensors")):
+        require_real_file(path)
+        if path.name in recorded and _sha256(path) != recorded[path.name]:
+            raise UserError(
+                f"{path} is damaged, or belongs to another export: it fails its checksum. Copy or export it again. "
+                f"If you changed it on purpose, remove it from {CHECKSUMS_KEY} in the export's config."
+            )
 
 
 def write_safetensors(path: Path, weights: Mapping[str, Tensor], copy: bool = True) -> None:
@@ -123,7 +144,7 @@ def write_json(path: Path, value: Any) -> None:
 def write_export(folder: Path, checkpoint: Mapping[str, Any], weights: Mapping[str, Tensor], settings: Any) -> None:
     """Write an export. The config is written last, so a folder that has one is complete."""
     write_safetensors(folder / "model.safetensors", weights)
-    write_json(folder / "config.json", _export_config(checkpoint, settings))
+    write_json(folder / "config.json", _export_config(folder, checkpoint, settings))
 
 
 def write_diffusers_export(
@@ -136,7 +157,8 @@ def write_diffusers_export(
 ) -> None:
     """Write a diffusers model folder, plus a `litloom.json` that lets it be loaded as a checkpoint."""
     write_safetensors(folder / DIFFUSERS_WEIGHTS, {rename(key): tensor for key, tensor in weights.items()})
-    write_json(folder / SIDECAR, _export_config(checkpoint, settings) | {"names": {rename(k): k for k in weights}})
+    names = {rename(key): key for key in weights}
+    write_json(folder / SIDECAR, _export_config(folder, checkpoint, settings) | {"names": names})
     write_json(folder / "config.json", config)
 
 
@@ -150,6 +172,8 @@ def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any
         config = read_model_config(path, SIDECAR if in_diffusers else "config.json")
         if KEY not in config:
             raise UserError(f"{path} was not written by `litloom export`. Give a checkpoint or an export.")
+        if checksum:
+            check_export(path, config)
         weights = read_safetensors(path / (DIFFUSERS_WEIGHTS if in_diffusers else "model.safetensors"))
         names = config.pop("names", {})
         state = {names.get(key, key): tensor for key, tensor in weights.items()}

@@ -10,19 +10,14 @@ from torch import Tensor
 
 from .checkpoint import read_model_config, read_safetensors, read_torch_file
 from .errors import UserError
+from .export_paths import is_hidden
+from .hub_names import WEIGHT_SUFFIXES
+from .hub_names import is_hub_name as is_hub_name
 
-WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 _WRAPPERS = ("state_dict", "model", "module")
 WAN_REPOSITORY = "WanModel"
 """The class name in the root config.json of Wan's original repositories, which describes the transformer."""
 _WAN_PARTS = {"vae": "Wan*_VAE.pth", "text_encoder": "models_t5_*.pth", "tokenizer": "google/umt5-xxl"}
-
-
-def is_hub_name(name: str | Path) -> bool:
-    """Return whether `name` has the form `owner/model`, and is neither a local path nor a likely typo for one."""
-    path = Path(name)
-    shaped = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
-    return shaped and not path.parent.exists() and path.suffix not in WEIGHT_SUFFIXES
 
 
 def recorded_name(name: str | Path) -> str:
@@ -34,6 +29,8 @@ def locate(name: str | Path, subfolder: str, weights: bool = True) -> Path:
     """Resolve `name` to a local file or folder, downloading if needed. For a whole pipeline, return its `subfolder`."""
     if is_hub_name(name):
         return _download(str(name), subfolder, weights)
+    if is_hidden(name):
+        raise UserError("An export does not record where the files that it was made from are.")
     path = Path(name).expanduser()
     if not path.exists():
         raise UserError(f"{name} does not exist. Give a file, a folder or a Hugging Face name such as owner/model.")

@@ -23,6 +23,8 @@ class Codec(nn.Module):
     """The dtype that the encoder computes in."""
     validation_psnr: float | None = None
     """The VAE's PSNR on its own validation data, if that is recorded."""
+    episode_split: dict[str, Any] | None = None
+    """The record of the episodes that the VAE trained on, if litloom trained it."""
 
     def fingerprint(self) -> str:
         """Return a hash of everything that determines the latents."""
@@ -70,6 +72,7 @@ class TrainedCodec(Codec):
         self.vae, self.name = vae, name
         self.time_stride, self.space_stride = vae.time_stride, vae.space_stride
         self.validation_psnr = vae.validation_psnr
+        self.episode_split = vae.episode_history.record()
 
     def fingerprint(self) -> str:
         return self.vae.fingerprint()

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core.episode_history import Record, recorded_split
 from ..core.errors import UserError
+from ..core.export_paths import is_hidden
 from ..core.pretrained import recorded_name
-from ..video_vae import VideoVAE, WanAutoencoder, WanWeights, read_vae
+from ..video_vae import VideoVAE, WanAutoencoder, WanWeights, read_if_ours, read_vae
 from .codec import Codec, PoolingCodec, TrainedCodec
 from .wan import WanCodec
 
@@ -16,14 +18,23 @@ def load_codec(name: str | Path) -> Codec:
         return PoolingCodec()
     found = read_vae(name)
     if isinstance(found, WanWeights):
-        return WanCodec(*found, recorded_name(name))
+        codec = WanCodec(*found, recorded_name(name))
+        codec.episode_split = recorded_vae_split(name)
+        return codec
     vae = VideoVAE.from_content(found, name).requires_grad_(False)
     # Use `WanCodec`, so that the latents and the fingerprint match those of the export.
     if isinstance(vae.autoencoder, WanAutoencoder):
         codec = WanCodec(*vae.autoencoder.in_diffusers(), recorded_name(name))
         codec.validation_psnr = vae.validation_psnr
+        codec.episode_split = vae.episode_history.record()
         return codec
     return TrainedCodec(vae, recorded_name(name)).eval()
+
+
+def recorded_vae_split(name: str | Path) -> Record | None:
+    """Return the record of the episodes that a VAE has seen, if litloom trained it and it is on the disk."""
+    checkpoint = read_if_ours(name)
+    return None if checkpoint is None else recorded_split(checkpoint)
 
 
 def load_recorded_codec(record: Mapping[str, Any], channels: int, moved_to: str | Path | None, flag: str) -> Codec:
@@ -31,6 +42,8 @@ def load_recorded_codec(record: Mapping[str, Any], channels: int, moved_to: str 
     name = moved_to or record.get("name")
     if name is None:
         raise UserError(f"The cache does not record its VAE. Name it with {flag}.")
+    if is_hidden(name):
+        raise UserError(f"The export holds no VAE. Name the one that made its cache with {flag}.")
     try:
         codec = load_codec(name)
     except UserError as error:

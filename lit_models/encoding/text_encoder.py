@@ -165,6 +165,19 @@ def _load_tokenizer(name: str | Path) -> tuple[Any, str]:
     return tokenizer, hashlib.sha256(json.dumps([rules.get("vocab"), rules.get("merges")]).encode()).hexdigest()[:32]
 
 
+def was_misread(tokenizer: str | Path, texts: Sequence[str]) -> bool:
+    """Return whether version 0.1, which always used `AutoTokenizer`, gave any of these texts other tokens."""
+    from transformers import AutoTokenizer
+
+    cleaned = [clean(text) for text in texts]
+    try:
+        now, _ = _load_tokenizer(tokenizer)
+    except UserError:  # Only characters outside the vocabulary were affected, and every ASCII character is in it.
+        return not all(text.isascii() for text in cleaned)
+    then = AutoTokenizer.from_pretrained(locate(tokenizer, "tokenizer", weights=False))
+    return then(cleaned)["input_ids"] != now(cleaned)["input_ids"]
+
+
 def _load_encoder(path: Path) -> nn.Module:
     import transformers
 

@@ -11,7 +11,7 @@ from .scoring import psnr
 from .stream import Stream
 from .views import camera_pixels, mean_over_cameras, shortest_side
 from .wan import WanAutoencoder, from_patches, to_patches
-from .wan_weights import ORIGINAL_NAMES, WanWeights, read_vae
+from .wan_weights import ORIGINAL_NAMES, WanWeights, read_if_ours, read_vae
 
 __all__ = [
     "ORIGINAL_NAMES",
@@ -29,6 +29,7 @@ __all__ = [
     "from_patches",
     "mean_over_cameras",
     "psnr",
+    "read_if_ours",
     "read_vae",
     "shortest_side",
     "to_patches",

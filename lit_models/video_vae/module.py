@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..core.blocks import checkpoint_activations
 from ..core.checkpoint import KEY, check_header, fingerprint
 from ..core.ema import update_ema
+from ..core.episode_history import EpisodeHistory
 from ..core.errors import UserError, require_at_least, require_choice, warn
 from ..core.module import TrainingModule
 from ..core.networks import build_network, describe_network
@@ -29,7 +30,7 @@ from .scoring import SSIM_WINDOW, pooled, psnr, ssim
 from .stream import Stream
 from .views import mean_over_cameras, shortest_side
 from .wan import WanAutoencoder, adapted
-from .wan_weights import WanWeights, read_vae
+from .wan_weights import WanWeights, read_if_ours, read_vae
 from .weights import StartingWeights, export_autoencoder, stored_validation_psnr
 
 
@@ -119,6 +120,7 @@ class VideoVAE(TrainingModule):
         compile: bool = False,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
+        self.episode_history = EpisodeHistory(init_from, read_if_ours)
         self.save_hyperparameters(ignore=self.network_arguments)
         self.check_numbers(shares=("ema_decay",), signed=("logvar",))
         require_at_least(1, total_steps=total_steps)
@@ -389,15 +391,21 @@ class VideoVAE(TrainingModule):
         ):
             start.load_part(key, part)
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.episode_history.begin_training(self.trainer.datamodule)  # type: ignore[attr-defined]
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[KEY] |= {"origin": self._origin, "validation_psnr": self.validation_psnr}
         checkpoint[KEY]["scores_only_cameras"] = True
+        checkpoint[KEY]["episode_split"] = self.episode_history.record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)
         saved, self._origin = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY], checkpoint[KEY]["origin"]
         self.validation_psnr = stored_validation_psnr(checkpoint)
+        self.episode_history.load(checkpoint)
         for name in ("ema_decay", "learn_logvar", "lecam_weight", "disc_weight"):
             if bool(saved[name]) != bool(self.hparams[name]):
                 raise UserError(

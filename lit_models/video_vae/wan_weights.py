@@ -2,15 +2,24 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.checkpoint import KEY, is_litloom_checkpoint, read_checkpoint, read_model_config, read_torch_file
+from ..core.checkpoint import (
+    KEY,
+    SIDECAR,
+    check_export,
+    is_litloom_checkpoint,
+    read_checkpoint,
+    read_model_config,
+    read_torch_file,
+)
 from ..core.errors import UserError
 from ..core.networks import drop_unknown_config_keys
-from ..core.pretrained import locate, model_kind, read_weights, rename, unwrap
+from ..core.pretrained import is_hub_name, locate, model_kind, read_weights, rename, unwrap
 
 # fmt: off
 WAN22_MEAN = [
@@ -108,11 +117,11 @@ def read_vae(name: str | Path) -> dict[str, Any] | WanWeights:
     """One of our checkpoints or exports, or else Wan's VAE from a file, a diffusers folder or a Hub name."""
     path = locate(name, "vae")
     if path.is_dir():
-        return (
-            read_checkpoint(path)
-            if is_litloom_checkpoint(path)
-            else WanWeights(folder_config(path), read_weights(path))
-        )
+        if is_litloom_checkpoint(path):
+            return read_checkpoint(path)
+        if (path / SIDECAR).is_file():
+            check_export(path, read_model_config(path, SIDECAR))
+        return WanWeights(folder_config(path), read_weights(path))
     content = read_weights(path) if path.suffix == ".safetensors" else read_torch_file(path)
     if isinstance(content, dict) and KEY in content:
         return content
@@ -120,3 +129,14 @@ def read_vae(name: str | Path) -> dict[str, Any] | WanWeights:
     if not is_wan_vae(weights):
         raise UserError(f"{path} is neither a VideoVAE checkpoint nor Wan's VAE. Give one of those.")
     return WanWeights(*from_file(weights, path))
+
+
+def read_if_ours(name: str | Path) -> dict[str, Any] | None:
+    """Open a VAE that litloom trained, without reading its weights. Return None for any other, or one not on disk."""
+    if is_hub_name(name):
+        return None
+    with suppress(UserError):
+        checkpoint = read_checkpoint(locate(name, "vae"), checksum=False)
+        if checkpoint.get(KEY, {}).get("pipeline") == "video_vae":
+            return checkpoint
+    return None

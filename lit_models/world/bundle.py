@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ..core.checkpoint import FOLDER_KEY, KEY, read_safetensors, write_safetensors
+from ..core.export_paths import is_hidden
 from ..encoding import clean_text
 from .origin import DataMetadata
 
 VAE_FOLDER, VIDEO_FOLDER, STARTS_FILE, TASKS_FILE = "vae", "videos", "starts.safetensors", "tasks.safetensors"
+CACHE_FOLDER = "cache"
 
 
 class Start(NamedTuple):
@@ -44,8 +47,24 @@ def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
 
 
 def stored_origin(checkpoint: Mapping[str, Any]) -> DataMetadata:
-    origin, vae = DataMetadata.from_dict(checkpoint[KEY]["origin"]), bundled_vae(checkpoint)
+    """Return the checkpoint's record of its data, with the places of what lies in or beside an export."""
+    origin = DataMetadata.from_dict(checkpoint[KEY]["origin"])
+    folder = export_folder(checkpoint)
+    if folder is not None and is_hidden(origin.cache) and _is_cache_of(folder.parent / CACHE_FOLDER, origin):
+        origin = replace(origin, cache=str(folder.parent / CACHE_FOLDER))
+    vae = bundled_vae(checkpoint)
     return origin if vae is None else origin.with_vae_at(str(vae))
+
+
+def _is_cache_of(cache: Path, origin: DataMetadata) -> bool:
+    """Return whether this is the model's cache. An export has no paths, and the demo keeps its cache beside it."""
+    try:
+        settings = json.loads((cache / "cache.json").read_bytes())["latents"]
+        found = settings["vae"]["fingerprint"], settings["views"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    episodes = sum(1 for _ in cache.glob("latents/episode_*.npy"))
+    return found == ((origin.vae or {}).get("fingerprint"), origin.views) and episodes == origin.episodes
 
 
 def _as_tensor(value: Any) -> Tensor:

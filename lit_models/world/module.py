@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..core.blocks import checkpoint_activations
 from ..core.checkpoint import KEY, write_export
 from ..core.ema import update_ema
+from ..core.episode_history import EpisodeHistory
 from ..core.errors import UserError, require_at_least, warn
 from ..core.internals import shallow_copy
 from ..core.module import TrainingModule
@@ -41,7 +42,7 @@ from .summary import Adaptable, DataSummary, HasSummary, first_batch, summarise_
 from .training import TrainingPass
 from .transformer import WorldTransformer
 from .validation import BatchEvaluator
-from .weights import StartingWeights, add_lora, final_weights
+from .weights import StartingWeights, add_lora, final_weights, read_if_ours
 
 
 class WorldModel(TrainingModule):
@@ -196,6 +197,7 @@ class WorldModel(TrainingModule):
         )
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
+        self.episode_history = EpisodeHistory(init_from, read_if_ours)
         self.origin, self.encoders = DataMetadata(), FrozenEncoders()
         self.scorer, self.evaluation = RolloutScorer(), Evaluation()
         self.seen_inputs = SeenInputs()
@@ -430,11 +432,19 @@ class WorldModel(TrainingModule):
 
     # Checkpoints.
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        self.episode_history.begin_training(data)
+        if isinstance(data, HasSummary) and data.summary is not None:
+            self.origin = self.origin.updated(data.summary.origin)  # A checkpoint may have changed the split.
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         self.origin = self.seen_inputs.recorded_in(self.origin)
         inputs = {key: value for key, value in vars(self.normalizer.inputs).items() if key != "action_rows"}
         checkpoint[KEY] |= {"inputs": inputs, "origin": self.origin.to_dict()}
+        checkpoint[KEY]["episode_split"] = self.episode_history.record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = checkpoint.get(KEY, {})
@@ -448,8 +458,7 @@ class WorldModel(TrainingModule):
             raise UserError("ema_decay cannot be turned on or off in a trained model. Start a new run with init_from.")
         super().on_load_checkpoint(checkpoint)
         trained = stored_origin(checkpoint)
-        if self.stage in ("validate", "test") and self.trainer.is_global_zero:
-            self.origin.warn_if_not_held_out(trained)
+        self.episode_history.load(checkpoint)
         self.origin.require_compatible(trained)
         self.origin = trained.updated(self.origin)
         self.encoders.bundled_vae, self.encoders.tasks = bundled_vae(checkpoint), read_tasks(export_folder(checkpoint))

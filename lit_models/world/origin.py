@@ -1,13 +1,15 @@
 """Where a world model's training data came from, and what its numbers mean."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypedDict
 
-from ..core.errors import UserError, warn
+from ..core.errors import UserError
 from .cameras import Steps
 
 DEFAULT_FPS = 16.0
+SAME_RATE_TOLERANCE = 0.1
 _MEANING = ("mode", "height", "width", "views", "action_keys", "frame_stride")
 """The latent cache's settings that must match between a trained model and its data."""
 _PLACES = ("cache", "dataset_root")
@@ -52,6 +54,7 @@ class DataMetadata:
         action_names: The data set's name for each dimension, which an export records.
         action_low: The minimum of each action dimension in the training episodes, for one row of the data set.
         action_high: The maximum of each action dimension.
+        action_travel: How far each action dimension ranges within one training episode, as the median over episodes.
         labels: The action labels that occur in the training episodes.
         pose_steps: The camera's typical move and turn in a latent frame.
         intrinsic: The first training episode's camera intrinsics, divided by the image width and height.
@@ -83,6 +86,7 @@ class DataMetadata:
     action_names: list[str] | None = None
     action_low: list[float] | None = None
     action_high: list[float] | None = None
+    action_travel: list[float] | None = None
     labels: list[int] | None = None
     pose_steps: list[float] | None = None
     intrinsic: list[list[float]] | None = None
@@ -137,10 +141,11 @@ class DataMetadata:
             raise UserError(f"latent_mode is {mode}, and the cache has mode {self.mode}. Leave latent_mode out.")
         return replace(self, own_mode=mode)
 
-    def with_action_names(self, dataset: str | None, names: list[str] | None) -> Self:
-        if names is None or dataset is None or self.datasets is None:
-            return replace(self, action_names=names or self.action_names)
-        return replace(self, datasets=self.datasets | {dataset: self.datasets[dataset] | {"action_names": names}})
+    def with_dataset(self, dataset: str | None, **changes: Any) -> Self:
+        """Change fields of one data set's record. A model with a single data set gives no name."""
+        if dataset is None or self.datasets is None:
+            return replace(self, **changes)
+        return replace(self, datasets=self.datasets | {dataset: self.datasets[dataset] | changes})
 
     @property
     def causal(self) -> bool:
@@ -207,6 +212,11 @@ class DataMetadata:
                     f"The model and the data differ in {key}: {ours} and {theirs}. "
                     "Use data like the model's, or start a new run with init_from."
                 )
+        if self.fps and data.fps and not math.isclose(self.fps, data.fps, rel_tol=SAME_RATE_TOLERANCE):
+            raise UserError(
+                f"The model and the data differ in fps: {self.fps:.4g} and {data.fps:.4g}. "
+                "Use data like the model's, or start a new run with init_from."
+            )
         for (kind, ours), theirs in zip(self._encoders().items(), data._encoders().values(), strict=True):
             prints = {record.get("fingerprint") for record in (ours, theirs)}
             if None not in prints and len(prints) > 1:
@@ -214,13 +224,6 @@ class DataMetadata:
                     f"The model belongs to another {kind}: {ours['name']} and {theirs['name']} have different "
                     f"fingerprints. Use the {kind} that it was trained with, or start a new run."
                 )
-
-    def warn_if_not_held_out(self, trained: "DataMetadata") -> None:
-        """Warn if any of this data's evaluation episodes were among the training episodes of `trained`."""
-        for name in (self.datasets or {}).keys() & (trained.datasets or {}).keys():
-            self.of_dataset(name).warn_if_not_held_out(trained.of_dataset(name))
-        if self.cache == trained.cache and (seen := set(self.held_out or ()) & set(trained.trained_on or ())):
-            warn(f"The model trained on {len(seen)} of the episodes that are scored, so they are not held out.")
 
     def _encoders(self) -> dict[str, EncoderRecord]:
         text = self.text or {}

@@ -127,6 +127,15 @@ def final_weights(state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> d
     return merged
 
 
+def read_if_ours(name: str | Path) -> dict[str, Any] | None:
+    """Open one of our world models without reading its weights, or return None for Wan's."""
+    if not is_litloom_checkpoint(name):
+        return None
+    checkpoint = read_checkpoint(name, checksum=False)
+    check_header(checkpoint, "world", name)
+    return checkpoint
+
+
 @dataclass(frozen=True)
 class StartingWeights:
     """What `init_from` names: one of our checkpoints or exports, or Wan's transformer.

@@ -185,7 +185,7 @@ def test_text_is_cached_for_every_task_and_joined_to_its_frames(cache, capsys, r
         expected = network(tokenizer(text, return_tensors="pt").input_ids).last_hidden_state[0]
         np.testing.assert_allclose(tokens[: len(expected)], expected, rtol=1e-3, atol=1e-4)
 
-    batch = next(iter(LatentDataModule("cache", batch_size=7).train_dataloader()))
+    batch = next(iter(LatentDataModule("cache", batch_size=9, val_fraction=0).train_dataloader()))
     tasks = 2 * (batch["action"][:, -1, 0].long() % 2)
     assert set(tasks.tolist()) == {0, 2}
     assert np.array_equal(batch["text"], stored["tokens"][tasks])

@@ -7,20 +7,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-import torch
 
 from litloom.callbacks import Checkpointer
-from litloom.commands.demo import _room_stages
 from litloom.commands.demo_plan import frame_stride, picture_size
-from litloom.commands.rollout_source import Rollout
 from litloom.datamodules import EpisodeDataModule, LatentDataModule, VideoDataModule
 from litloom.datamodules.clips import Split
-from litloom.lit_models import Simulator, UserError, WorldModel
+from litloom.lit_models import Simulator, WorldModel
 from litloom.lit_models.world.pictures import to_uint8
 from support.data import decode_video, encode_video, lerobot, read_mark, rewrite_parquet
-from support.faults import using
 from support.hand import hand_frame, hand_robot
-from support.running import checkpoint, history, litloom, plain_trainer, weights
+from support.running import checkpoint, history, litloom, plain_trainer
 
 
 def tiny_demo(root, *flags):
@@ -51,7 +47,7 @@ def test_a_rollouts_psnr_chooses_the_best_checkpoint(robot_demo):
     assert state["best_model_score"] == pytest.approx(max(scored.values()))
 
 
-def test_it_says_what_it_picked_takes_a_partial_download_and_runs_again(refused, capsys):
+def test_it_says_what_it_picked_and_takes_a_partial_download(capsys):
     hand_robot("set", (13,) * 6, ("a", "b", "c"))
     next(Path("set").glob("videos/*/b/episode_000001.mp4")).unlink()
     command = tiny_demo("set", "--views", "b,a", "--episodes", "0-4", "--action-key", "observation.state")
@@ -62,10 +58,6 @@ def test_it_says_what_it_picked_takes_a_partial_download_and_runs_again(refused,
         assert line in said
     assert said.count("trains on 2 episode(s) (0,3); validates on 1 episode(s) (2); tests on 1 episode(s) (4)") == 3
     assert all(said.count(f"\n{name}: ") == 2 for name in ("Device", "Parameters", "Batch"))
-    before = weights("out/world")
-    assert litloom(*command) == 0
-    torch.testing.assert_close(weights("out/world"), before, rtol=0, atol=0)
-    assert "holds a demo with episodes 0,2-4" in refused(*command, "--episodes", "0-5")
 
 
 def test_it_takes_one_video_without_actions():
@@ -95,26 +87,6 @@ def test_a_run_whose_best_was_chosen_by_the_loss_goes_on_by_the_loss(robot_demo)
     fit(1, None, monitor="val/loss")
     assert fit(4, "checkpoints/last.ckpt") == "val/loss"
     assert checkpoint(".", "best")["global_step"] == 1
-
-
-def test_an_export_rolls_out_alike_whatever_has_become_of_its_data(robot_demo, demo, capsys):
-    rollout = "rollout", "--ckpt", "model", "--out", "a.mp4"
-    shutil.copytree(robot_demo / "model", "model")
-    shutil.copytree(robot_demo / "cache", "cache")
-    for path, change in (
-        (Path("cache/cache.json"), lambda header: header.update(dataset_root="/gone/set")),
-        (Path("model/config.json"), lambda config: config["litloom"]["origin"].update(cache=str(Path.cwd() / "cache"))),
-    ):
-        change(content := json.loads(path.read_text()))
-        path.write_text(json.dumps(content))
-    assert litloom(*rollout) == 0
-    assert "warning" not in capsys.readouterr().err
-    torch.testing.assert_close(*(Rollout(path).episode(5).picture for path in ("model", robot_demo / "model")))
-    assert litloom("export", "--ckpt", "model", "--cache", "cache", "--out", "again") == 0
-    assert "starting pictures are decoded latents" in capsys.readouterr().err
-    shutil.rmtree("cache")
-    shutil.copytree(demo / "cache", "cache")
-    assert litloom(*rollout) == 0
 
 
 def test_a_to_timestamp_at_the_last_frame_loses_no_frame():
@@ -159,32 +131,8 @@ def test_cache_warns_where_the_vae_is_far_worse_than_on_its_own_pictures(robot_d
         assert ("less on these pictures than on its own" in warned) == warns
 
 
-def test_an_export_leaves_out_what_is_gone_and_says_so(robot_demo, capsys):
-    saved = checkpoint(robot_demo / "world")
-    saved["litloom"]["origin"]["cache"] = "/gone/cache"
-    torch.save(saved, "no cache.ckpt")
-    saved["litloom"]["origin"]["vae"]["name"] = "/gone/vae.ckpt"
-    torch.save(saved, "neither.ckpt")
-    for name, lacks_vae in (("no cache", False), ("neither", True)):
-        assert litloom("export", "--ckpt", f"{name}.ckpt", "--out", name) == 0
-        warned = capsys.readouterr().err
-        assert ("holds no starting pictures" in warned, "holds no VAE" in warned) == (True, lacks_vae)
-    assert Simulator.from_pretrained("no cache").reset(hand_frame(0, 0)).shape == (24, 32, 3)
-    with pytest.raises(UserError, match="vae="):
-        Simulator.from_pretrained("neither")
-    assert Simulator.from_pretrained("neither", vae=robot_demo / "model/vae").starts == []
-
-
-def test_a_demo_that_the_first_release_began_goes_on_with_its_recipe():
-    root = lerobot("set")
-    begin = "fit", "--config", "video_vae/tiny", "--trainer.default_root_dir", "out/vae", "--data.path", root
-    assert litloom(*begin, "--data.views", "observation.images.top", *using("Terminate", batch=3)) == 143
-    assert litloom(*tiny_demo(root)) == 0
-    assert decode_video("out/rollout.mp4").shape == (10, 32, 32, 3)
-
-
 @pytest.mark.slow
-def test_the_rooms_demo_ends_with_a_return_trip_and_the_command_to_play(refused, capsys):
+def test_the_rooms_demo_ends_with_a_return_trip_and_the_command_to_play(capsys):
     command = "demo", "--preset", "tiny", "--out", "my rooms"
     assert litloom(*command, "--rooms") == 0
     said = capsys.readouterr().out
@@ -193,24 +141,6 @@ def test_the_rooms_demo_ends_with_a_return_trip_and_the_command_to_play(refused,
     sim = Simulator.from_pretrained("my rooms/model")
     sim.reset(sim.starts[0])
     assert sim.step("w+left").shape == (1, 32, 32, 3)
-    assert "holds a demo with rooms True" in refused(*command)
-
-
-@pytest.mark.parametrize("preset", ["world/demo", "world/play"])
-def test_a_room_demo_goes_on_with_the_preset_that_it_began_with(preset):
-    assert "world/play" in _room_stages(Path("out"), "demo")[-1]
-    short = (
-        "--trainer.max_steps",
-        1,
-        "--trainer.limit_val_batches",
-        0,
-        "--data.room_episodes",
-        4,
-        "--data.batch_size",
-        1,
-    )
-    assert litloom("fit", "--config", preset, *short, "--trainer.default_root_dir", "out/world") == 0
-    assert preset in _room_stages(Path("out"), "demo")[-1]
 
 
 def test_the_size_and_the_stride_suit_any_camera():

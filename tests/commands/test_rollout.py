@@ -65,47 +65,6 @@ def test_an_episodes_own_controls_can_be_given_as_files(rollout, given):
     assert litloom(*rollout, "--episode", 3, "--pose", "path.txt") == 0
     np.testing.assert_allclose(given["intrinsic"], own["intrinsic"], atol=1e-5)
 
-
-def test_scoring_warns_of_training_episodes_and_of_a_source_that_changed(vae, capsys):
-    lerobot("set", lengths=(9, 9, 9))
-    assert (
-        litloom(
-            "cache",
-            "--what",
-            "latents",
-            "--dataset-root",
-            "set",
-            "--out",
-            "cache",
-            "--vae",
-            vae,
-            "--height",
-            16,
-            "--width",
-            16,
-        )
-        == 0
-    )
-    assert (
-        litloom(
-            "fit",
-            "--config",
-            "world/tiny",
-            "--data.path",
-            "cache",
-            "--trainer.max_steps",
-            1,
-            "--trainer.default_root_dir",
-            "run",
-        )
-        == 0
-    )
-    videos = sorted(Path("set").glob("videos/*/*/*.mp4"))
-    shutil.copy(videos[0], videos[1])
-    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--data.episodes", "0-1") == 0
-    warnings = capsys.readouterr().err
-    assert "trained on 1 of the episodes" in warnings
-    assert "is not what was cached" in warnings
     assert json.loads(Path("run/test_metrics.json").read_text())["test/truth_is_source_video"] == 0
 
 

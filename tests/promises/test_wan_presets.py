@@ -49,7 +49,7 @@ def test_the_world_preset_resumes_tests_exports_and_rolls_out(narrow_wan, cache,
     assert history("run") == history("whole")
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.perceptual", "none") == 0
     assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())["test/psnr"])
-    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export") == 0
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export", "--footage") == 0
     assert litloom("rollout", "--ckpt", "export", "--out", "a.mp4", "--frames", 3, "--precision", "bf16") == 0
     sim = Simulator.from_pretrained("export", dtype=torch.bfloat16)
     sim.reset(sim.starts[0])

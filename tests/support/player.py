@@ -32,7 +32,9 @@ RELEASED_ROBOT = Path(__file__).parents[1] / "released/v1_0.2/robot/demo/model"
 def rooms_export(folder):
     run = "--trainer.default_root_dir", folder / "run", "--trainer.max_steps", 1, "--trainer.val_check_interval", 1
     assert litloom("fit", *SMALL_ROOMS, *run, "--trainer.limit_val_batches", 0) == 0
-    assert litloom("export", "--ckpt", folder / "run/checkpoints/last.ckpt", "--out", folder / "model") == 0
+    assert (
+        litloom("export", "--ckpt", folder / "run/checkpoints/last.ckpt", "--out", folder / "model", "--footage") == 0
+    )
     return folder / "model"
 
 

@@ -150,9 +150,13 @@ def test_images_take_their_share_of_the_steps_and_are_held_out_too():
     assert [batch["identifier"] for batch in batches] == ["video", "video", "video", "image"] * 3
     stacks = [stack for batch in batches[3::4] for stack in marks(batch)]
     assert {len(stack) for stack in stacks} == {2}
-    assert {mark for stack in stacks for mark in stack} == {(7, n) for n in range(10)}
-    held_out = [(batch["identifier"], clip[0]) for batch in data.val_dataloader() for clip in marks(batch)]
-    assert held_out == [*(("video", (2, t)) for t in (0, 9, 11)), ("image", (7, 10)), ("image", (7, 11))]
+    assert {mark for stack in stacks for mark in stack} == {(7, n) for n in (0, 1, 3, 4, 5, 6, 8, 9)}
+    val, test = (
+        [(batch["identifier"], clip[0]) for batch in loader for clip in marks(batch)]
+        for loader in (data.val_dataloader(), data.test_dataloader())
+    )
+    assert val == [*(("video", (1, t)) for t in (0, 9, 11)), ("image", (7, 2)), ("image", (7, 7))]
+    assert test == [*(("video", (2, t)) for t in (0, 9, 11)), ("image", (7, 10)), ("image", (7, 11))]
 
 
 def test_a_mixture_on_two_ranks_equals_one_process():
@@ -164,14 +168,18 @@ def test_a_mixture_on_two_ranks_equals_one_process():
     assert history("two")[-1]["val/psnr"] == pytest.approx(history("one")[-1]["val/psnr"], rel=1e-4)
 
 
-def test_val_path_is_held_out_whole_and_nothing_else_is():
+@pytest.mark.parametrize("test_path", [None, "set/v2.mp4"])
+def test_val_path_is_held_out_whole_and_is_not_what_a_fit_tests_on(test_path):
     mixed_set(images=0)
-    data = VideoDataModule("set/v0.mp4", val_path="set/v1.mp4", clip_frames=5, height=32, width=48, iters_per_epoch=30)
-    seen = [
+    sizes = {"clip_frames": 5, "height": 32, "width": 48, "iters_per_epoch": 30}
+    data = VideoDataModule("set/v0.mp4", val_path="set/v1.mp4", test_path=test_path, **sizes)
+    train, val, test = (
         {m for batch in loader for clip in marks(batch) for m in clip}
-        for loader in (data.train_dataloader(), data.val_dataloader())
-    ]
-    assert seen == [{(episode, t) for t in range(20)} for episode in (0, 1)]
+        for loader in (data.train_dataloader(), data.val_dataloader(), data.test_dataloader())
+    )
+    assert train == {(0, t) for t in range(20 if test_path else 15)}
+    assert val == {(1, t) for t in range(20)}
+    assert test == ({(2, t) for t in range(20)} if test_path else {(0, t) for t in range(15, 20)})
 
 
 def test_files_in_val_path_are_never_trained_on_and_scoring_them_needs_no_others():

@@ -44,8 +44,9 @@ def test_clips_are_consecutive_frames_and_held_out_files_stay_out(tmp_path):
     data = VideoDataModule(tmp_path / "set", clip_frames=5, height=32, width=48)
     train = marks(data.train_dataloader())
     assert all(clip == [(clip[0][0], clip[0][1] + n, 0) for n in range(5)] for clip in train)
-    assert {clip[0][0] for clip in train} == {0, 1}
-    assert [clip[0] for clip in marks(data.val_dataloader())] == [(2, 0, 0), (2, 5, 0), (2, 10, 0), (2, 15, 0)]
+    assert {clip[0][0] for clip in train} == {0}
+    for episode, loader in ((1, data.val_dataloader()), (2, data.test_dataloader())):
+        assert [clip[0] for clip in marks(loader)] == [(episode, start, 0) for start in (0, 5, 10, 15)]
 
 
 def test_decoding_on_demand_in_workers_gives_the_kept_pixels(tmp_path, monkeypatch):

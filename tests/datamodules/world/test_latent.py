@@ -37,7 +37,7 @@ def test_an_action_conditions_the_next_frame():
 
 
 def test_clips_line_up_with_their_actions_and_short_episodes_are_masked():
-    data = LatentDataModule(bare_cache([12, 3, 9]), clip_frames=6, batch_size=9)
+    data = LatentDataModule(bare_cache([12, 3, 9]), clip_frames=6, batch_size=9, test_fraction=0)
     batch = next(iter(data.train_dataloader()))
     assert batch["i2v_mask"].tolist() == [[0, 1, 1, 1, 1, 1]] * 9
     for row in range(9):
@@ -75,16 +75,16 @@ def test_skipping_frames_needs_poses():
 
 
 def test_statistics_come_from_the_training_episodes_alone():
-    data = LatentDataModule(bare_cache([12, 3, 9]))
+    data = LatentDataModule(bare_cache([12, 9, 3, 7]))
     data.setup()
     found = data.summary.statistics
-    used = np.concatenate([actions(0, 12)[:-1], actions(1, 3)[:-1]])
-    values = np.concatenate([np.arange(12), 100 + np.arange(3)])
+    used = np.concatenate([actions(0, 12)[:-1], actions(2, 3)[:-1]])
+    values = np.concatenate([np.arange(12), 200 + np.arange(3)])
     np.testing.assert_allclose([found["action_mean"], found["action_std"]], [used.mean(0), used.std(0)], rtol=1e-5)
     np.testing.assert_allclose(
         [found["latent_mean"], found["latent_std"]], [[values.mean()] * 5, [values.std()] * 5], rtol=1e-5
     )
-    assert data.summary.origin.held_out == [2]
+    assert data.summary.origin.held_out == [3, 1]
 
 
 @pytest.mark.parametrize("preset", ["tiny", "demo"])
@@ -141,20 +141,22 @@ def test_poses_far_from_the_origin_keep_their_small_steps(demo):
     ],
 )
 def test_a_damaged_cache_is_named_before_training(damage, message):
-    damage(Cache(bare_cache([4, 4, 4])))
+    damage(Cache(bare_cache([4, 4, 4, 4, 4])))
     with pytest.raises(UserError, match=message):
         LatentDataModule("cache").setup()
 
 
 @pytest.mark.parametrize(("by_length", "share"), [(True, 0.9), (False, 0.5)])
 def test_chosen_episodes_are_sampled_by_length_or_equally(by_length, share):
-    data = LatentDataModule(bare_cache([36, 9, 4, 5]), 4, episodes="0,2-3", sample_by_length=by_length, batch_size=200)
+    data = LatentDataModule(
+        bare_cache([36, 9, 4, 5]), 4, episodes="0,2", val_fraction=0, sample_by_length=by_length, batch_size=200
+    )
     episodes = next(iter(data.train_dataloader()))["video"][:, 0, 0, 0, 0] // 100
     assert (set(episodes.tolist()), episodes.eq(0).float().mean().item()) == ({0, 2}, pytest.approx(share))
 
 
 def test_a_frame_stride_keeps_every_action_between():
-    batch = next(iter(LatentDataModule(bare_cache([10, 10]), 4, frame_stride=3).train_dataloader()))
+    batch = next(iter(LatentDataModule(bare_cache([10, 10, 10]), 4, frame_stride=3).train_dataloader()))
     assert batch["video"][0, :, 0, 0, 0].tolist() == [0, 3, 6, 9]
     assert batch["action"][0, 1:, 1::3].tolist() == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
 
@@ -169,7 +171,7 @@ def large(monkeypatch):
 def test_a_large_cache_starts_without_opening_every_episode(large, monkeypatch):
     opened, read = set(), CachedLatents.read
     monkeypatch.setattr(CachedLatents, "read", lambda self, episode: opened.add(episode) or read(self, episode))
-    (data := LatentDataModule(large, clip_frames=6, batch_size=27)).setup("fit")
+    (data := LatentDataModule(large, clip_frames=6, batch_size=27, test_fraction=0)).setup("fit")
     assert len(opened) <= 6
     assert (next(iter(data.train_dataloader()))["video"][:, 0, 0, 0, 0] // 100).unique().tolist() == list(range(27))
 

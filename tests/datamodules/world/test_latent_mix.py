@@ -74,7 +74,7 @@ def test_one_model_learns_two_robots_that_answer_oppositely(caches, refused, cap
     assert litloom(*fit(caches, "run", "--trainer.max_steps", 120, "--trainer.val_check_interval", 120)) == 0
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.perceptual", "none") == 0
     scores = json.loads(Path("run/test_metrics.json").read_text())
-    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export") == 0
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export", "--footage") == 0
     for name, action, sign in (("arm", [80, 0], 1), ("hand", [0.008, 0, 0, 0, 0], -1)):
         assert scores[f"test/{name}/psnr"] > scores[f"test/{name}/psnr_wrong_controls"] + 5
         assert scores[f"test/{name}/clips"] == 2

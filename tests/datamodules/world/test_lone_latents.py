@@ -9,6 +9,7 @@ import torch
 
 from litloom.datamodules import LatentDataModule
 from litloom.datamodules.encoding.source_video import SourceVideo
+from litloom.lit_models import UserError
 from litloom.lit_models.encoding.loading import load_codec
 from support.running import litloom
 
@@ -31,10 +32,11 @@ def test_the_given_frame_is_its_picture_encoded_alone(narrow_wan):
     assert batch["action_mask"].tolist() == [[False, True, True]] * 8
 
 
-def test_a_cache_without_them_warns_and_gains_them_without_losing_its_latents(narrow_wan, refused):
+def test_a_cache_without_them_is_refused_and_gains_them_without_losing_its_latents(narrow_wan, refused):
     shutil.copytree(narrow_wan / "vectors", "cache", ignore=shutil.ignore_patterns("lone_latents"))
-    with pytest.warns(match="no lone_latents for 4 episode"):
+    with pytest.raises(UserError, match=r"4 episode\(s\) have no single-frame latents"):
         LatentDataModule("cache").setup()
+    assert "no single-frame latents" in refused("verify", "cache")
     before = {path: path.stat().st_ino for path in Path("cache/latents").iterdir()}
     command = "cache", "--what", "latents", "--dataset-root", narrow_wan / "robot", "--out", "cache", "--batch", 5
     assert litloom(*command, "--mode", "clip", "--height", 32, "--width", 32) == litloom("verify", "cache") == 0

@@ -125,7 +125,7 @@ def test_text_several_cameras_and_wans_vae_work_from_an_export_alone(rolled_out,
     path = fit_world("--data.path", "cache", "--model.caption_dropout", 0.2, "--model.guidance", 2)
     expected = rolled_out("--ckpt", path, "--episode", 1)
     frames = {view: recorded(Path("set"), 1, view)[0] for view in ("right", "left")}
-    assert litloom("export", "--ckpt", path, "--out", "model") == 0
+    assert litloom("export", "--ckpt", path, "--out", "model", "--footage") == 0
     assert "t5 is not copied" in capsys.readouterr().err
     for folder in ("set", "cache", "wan", "t5", "run"):
         shutil.rmtree(folder)

@@ -1,0 +1,112 @@
+"""The records that tie a cache's episodes to their source: stamps, digests and fingerprints."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...lit_models.core.checkpoint import write_json
+from ...lit_models.core.errors import UserError
+from ..fingerprints import DIGITS, built_in_fingerprints, control_fingerprints, file_sample, short_hash
+from ..formats.text_files import read_object
+from ..formats.video_files import thread_map
+from ..sources import Source
+from .cache import Cache
+
+CHECKED_FILE = ".checked.json"
+"""The new stamps of episodes whose files were touched or copied, and whose content was then found to be the same."""
+NUMBERING_FILE = "first_numbering.json"
+"""The fingerprints of a cache of version 0.1 or 0.2 before it changed. Its checkpoints know episodes only by number."""
+LATENT_SAMPLE_BYTES = 8192
+GROUP = 256
+
+
+class EpisodeRecords:
+    """Reads each episode's record once, and compares it with the source.
+
+    Comparing by content reads the episode's files. Its result is saved with the files' new stamp, so that it is done
+    once after a data set was copied, and not at every start.
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self._records: dict[int, dict[str, Any]] = {}
+        self._checked: dict[str, dict[str, Any]] = {}
+        self._has_news = False
+        with suppress(OSError, ValueError):  # Without the file, the episodes are only compared again.
+            self._checked = json.loads((cache.root / CHECKED_FILE).read_bytes())
+
+    def __getitem__(self, episode: int) -> dict[str, Any]:
+        """Return the episode's record, or {} if it is unfinished or came from another tool."""
+        if episode not in self._records:
+            record = self.cache.record(episode)
+            checked = self._checked.get(str(episode), {})
+            if record and checked.get("digest") == record["digest"]:
+                record |= checked
+            self._records[episode] = record
+        return self._records[episode]
+
+    def read(self, episodes: Sequence[int]) -> None:
+        """Read many records in threads, since on a network disk the time is mostly latency."""
+        groups = (episodes[start : start + GROUP] for start in range(0, len(episodes), GROUP))
+        for _ in thread_map(lambda group: [self[episode] for episode in group], groups):
+            pass
+
+    def forget(self, episode: int) -> None:
+        """Read the record anew at its next use, since its file has changed."""
+        self._records.pop(episode, None)
+
+    def matches(self, source: Source, episode: int, views: Sequence[str]) -> bool:
+        """Return whether the source's episode is the one that was cached. Raise `UserError` if it cannot be read."""
+        record = self[episode]
+        views = [] if record.get("adopted") else views
+        if source.is_unchanged(record, episode, views):
+            return True
+        if not source.matches(record, episode, views):
+            return False
+        now = source.record(episode, views, source.controls(episode))
+        record |= now
+        self._checked[str(episode)] = now
+        self._has_news = True
+        return True
+
+    def save(self) -> None:
+        """Save what `matches` has found out, unless the cache is read-only."""
+        if self._has_news:
+            with suppress(OSError):
+                write_json(self.cache.root / CHECKED_FILE, self._checked)
+        self._has_news = False
+
+    def fingerprints(self, episodes: Sequence[int]) -> dict[int, list[str]]:
+        """Return each episode's fingerprints. Where those of its frames are unknown, its latents stand in."""
+        settings = self.cache.settings()
+        if "views" in settings and settings["dataset_root"] is None:
+            return {n: built_in_fingerprints(settings.get("built_in") == "rooms", n) for n in episodes}
+        self.read(episodes)
+        return {episode: self._fingerprints_of(episode) for episode in episodes}
+
+    def _fingerprints_of(self, episode: int) -> list[str]:
+        record = self[episode]
+        of_source = record.get("fingerprints", [])
+        if record and not record.get("adopted"):
+            return [*of_source, record["digest"][:DIGITS]]
+        return [short_hash(file_sample(self.cache.latents_path(episode), LATENT_SAMPLE_BYTES)), *of_source]
+
+    def keep_first_numbering(self) -> None:
+        """Save which episode has which number, before the first change to a cache of version 0.1 or 0.2."""
+        path, episodes = self.cache.root / NUMBERING_FILE, self.cache.episodes()
+        stored = (self.cache.record(episode) for episode in episodes)
+        if path.exists() or all("fingerprints" in record for record in stored if record):
+            return
+        fingerprints = self.fingerprints(episodes)
+        for episode in episodes:
+            with suppress(UserError):
+                fingerprints[episode] += control_fingerprints(self.cache.controls(episode))
+        write_json(path, fingerprints)
+
+    def first_numbering(self) -> Mapping[int, Sequence[str]]:
+        """Return the episodes' fingerprints under the numbers that they had for version 0.1 or 0.2."""
+        path = self.cache.root / NUMBERING_FILE
+        if not path.exists():
+            return self.fingerprints(self.cache.episodes())
+        return {int(episode): own for episode, own in read_object(path).items()}

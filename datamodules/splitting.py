@@ -1,0 +1,261 @@
+"""Splitting episodes so that nothing is held out which a model, its ancestors or its VAE have trained on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from ..lit_models.core.episode_history import Record
+from ..lit_models.core.errors import UserError, warn
+from .clips import Span, Split, spread_evenly
+from .stored_split import Cut, Fingerprints, Part, StoredSplit
+
+
+@dataclass
+class SplitBasis:
+    """The module's records that a data module split its episodes by, and the record of the result.
+
+    A plain `Trainer` sets up the data before it loads a checkpoint, so the split may have to be made again.
+    """
+
+    own: Record | None = None
+    ancestor: Record | None = None
+    result: Record = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        history = getattr(module, "episode_history", None)
+        return cls() if history is None else cls(history.own, history.ancestor)
+
+    def holds_for(self, module: Any) -> bool:
+        now = self.of(module)
+        return module is None or now.own == self.result or (now.own, now.ancestor) == (self.own, self.ancestor)
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Splits episodes, given the splits that came before.
+
+    A run keeps its own held-out episodes. Further ones are taken only from episodes that no earlier run trained on, and
+    for testing only from those that chose no checkpoint. Copies of an episode stay in one part.
+
+    Attributes:
+        val_fraction: The fraction of episodes to validate on.
+        test_fraction: The fraction to test on. None is the run's own earlier fraction, or else `default_test_fraction`.
+        default_test_fraction: The fraction that a new run tests on.
+        own: The split of the run that is resumed or evaluated.
+        ancestor: The split of the run whose weights a new run starts from.
+        vae: The split of the VAE that made the latents.
+        strict: Refuse a fraction above the run's own if it changes nothing. Otherwise it may be a mere default.
+    """
+
+    val_fraction: float
+    test_fraction: float | None
+    default_test_fraction: float
+    own: StoredSplit | None = None
+    ancestor: StoredSplit = field(default_factory=StoredSplit)
+    vae: StoredSplit = field(default_factory=StoredSplit)
+    strict: bool = False
+
+    @property
+    def test_share(self) -> float:
+        """The fraction to test on. At 0, `test` scores the validation episodes."""
+        if self.test_fraction is not None:
+            return self.test_fraction
+        if self.own is not None:
+            return self.own.test_fraction
+        return self.default_test_fraction
+
+    @property
+    def history(self) -> StoredSplit:
+        """Everything that the weights themselves have seen."""
+        return self.own or self.ancestor
+
+    def record(self, used: StoredSplit) -> StoredSplit:
+        """Return what a checkpoint stores after training with the split `used`."""
+        return replace(used, val_fraction=self.val_fraction, test_fraction=self.test_share) | self.history
+
+    def knows_any(self, fingerprints: Fingerprints) -> bool:
+        """Return whether an earlier split limits that of these episodes."""
+        return bool(_parts_in(self.history | self.vae, fingerprints))
+
+    def count_new(self, fingerprints: Fingerprints) -> int:
+        """Return how many of these episodes the run's own data did not have, or 0 for a new run."""
+        return 0 if self.own is None else len(fingerprints) - len(_parts_in(self.own, fingerprints))
+
+    def validated_any(self, spans: Sequence[Span], fingerprints: Fingerprints) -> bool:
+        """Return whether any of these held-out spans helped to choose a checkpoint of the weights."""
+        return any(self.history.part_of(fingerprints[span.episode]) in ("train", "val") for span in spans)
+
+    def split(self, lengths: Mapping[int, int], fingerprints: Fingerprints, shortest: int, stride: int = 1) -> Split:
+        """Split the episodes.
+
+        Args:
+            lengths: Each episode's number of frames.
+            fingerprints: Each episode's distinctive fingerprints.
+            shortest: The fewest frames that a part of an episode may have.
+            stride: The number of video frames for each of those frames.
+        """
+        copies: dict[tuple[str, int], list[int]] = {}
+        for episode in sorted(lengths):
+            copies.setdefault((fingerprints[episode][0], lengths[episode]), []).append(episode)
+        groups = {episodes[0]: episodes for episodes in copies.values()}
+        joined = {first: [one for n in episodes for one in fingerprints[n]] for first, episodes in groups.items()}
+        parts = self._split_distinct({first: lengths[first] for first in groups}, joined, shortest, stride)
+        if len(groups) == len(lengths):
+            return parts
+        train, val, test = (
+            sorted(span._replace(episode=episode) for span in spans for episode in groups[span.episode])
+            for spans in parts
+        )
+        return Split(train, val, test)
+
+    def _split_distinct(
+        self, lengths: Mapping[int, int], fingerprints: Fingerprints, shortest: int, stride: int
+    ) -> Split:
+        kept = _parts_in(self.own or StoredSplit(), fingerprints)
+        inherited = _parts_in(self.ancestor | self.vae, fingerprints)
+        if not kept and not inherited:
+            fresh = self._usual(lengths, self.val_fraction, self.test_share, shortest)
+            if self.val_fraction and not fresh.val:
+                frames = sum(span.length for span in fresh.train)
+                warn(f"Only {frames} frames are left to train on, too few to hold any out, so there is no validation.")
+            return fresh
+
+        val, test = self._held_out(fingerprints, kept, inherited)
+        held_out = {*val, *test}
+        train = [episode for episode in lengths if episode not in held_out]
+        whole = Split(*([Span(episode, 0, lengths[episode]) for episode in part] for part in (train, val, test)))
+        if len(train) != 1:
+            return whole
+        # Where a run's own split differs from what its VAE saw, as it could before splits were stored, the run's holds.
+        earlier = self.history if train[0] in kept else self.history | self.vae.for_another_model()
+        cut = earlier.cut_of(fingerprints[train[0]])
+        if cut is None:
+            return whole
+        val_fraction = 0 if val else self.val_fraction
+        test_fraction = 0 if test else self.test_share
+        usual = self._usual({train[0]: lengths[train[0]]}, val_fraction, test_fraction, shortest)
+        divided = _delayed(usual, cut, shortest, stride)
+        return Split(divided.train, whole.val or divided.val, whole.test or divided.test)
+
+    def _usual(self, lengths: Mapping[int, int], val_fraction: float, test_fraction: float, shortest: int) -> Split:
+        """Split episodes that no run has seen. If only one part can be held out, by default it is validation."""
+        split = Split.of(lengths, val_fraction, test_fraction, shortest)
+        if val_fraction and not split.val and self.test_fraction is None:
+            return Split.of(lengths, val_fraction, 0, shortest)
+        return split
+
+    def _held_out(
+        self, fingerprints: Fingerprints, kept: Mapping[int, Part], inherited: Mapping[int, Part]
+    ) -> tuple[list[int], list[int]]:
+        """Return the whole episodes to validate and to test on."""
+        own = self.own or StoredSplit()
+        val_quota = _quota(self.val_fraction, len(fingerprints))
+        test_quota = _quota(self.test_share, len(fingerprints))
+        val = [episode for episode, part in kept.items() if part == "val"]
+        test = [episode for episode, part in kept.items() if part == "test"]
+        if self.val_fraction < own.val_fraction:
+            val = spread_evenly(val, val_quota)
+        if self.test_share < own.test_fraction:
+            test = _last(test, test_quota)
+        if val and self.val_fraction <= own.val_fraction:
+            val_quota = len(val)  # Scores on other episodes could not be compared with that of best.ckpt.
+
+        unused = [episode for episode in fingerprints if episode not in kept and inherited.get(episode) != "train"]
+        has_training = len(unused) + len(val) + len(test) < len(fingerprints)
+        spare = len(unused) if has_training else max(0, len(unused) - 1)
+        more_val, more_test = _shared(spare, max(0, val_quota - len(val)), max(0, test_quota - len(test)))
+        tested, new, validated = ([n for n in unused if inherited.get(n) == part] for part in ("test", None, "val"))
+        if spare == 1 and validated and not val and val_quota:
+            more_val, more_test = 1, 0
+
+        by_the_vae_alone = [episode for episode in validated if self.ancestor.part_of(fingerprints[episode]) != "val"]
+        added_test = [*tested[::-1], *new[::-1], *by_the_vae_alone[::-1]][:more_test]
+        added_val: list[int] = []
+        taken = set(added_test)
+        for candidates in (validated, new, tested):
+            left = [episode for episode in candidates if episode not in taken]
+            added_val += spread_evenly(left, more_val - len(added_val))
+
+        if self.own is not None and self.strict:
+            _require_effect("val_fraction", self.val_fraction, own.val_fraction, val_quota - len(val), added_val)
+            _require_effect("test_fraction", self.test_share, own.test_fraction, test_quota - len(test), added_test)
+        return sorted(val + added_val), sorted(test + added_test)
+
+
+def nothing_held_out(stage: str, by_history: bool) -> str:
+    """Say why there is nothing to score, and what to do. `by_history` is whether earlier training limits the choice."""
+    if not by_history:
+        return f"Nothing is held out to {stage} on. Raise --data.val_fraction, or give more data."
+    cause = f"Nothing is left to {stage} on, since the model or its VAE has seen the other episodes. Add new ones"
+    if stage == "validate":
+        return f"{cause}."
+    return f"{cause}, or score the validation episodes, which chose best.ckpt, with --data.test_fraction 0."
+
+
+def warn_of_new_episodes(count: int) -> None:
+    if count:
+        warn(
+            f"The data has {count} episode(s) that are new or changed since the checkpoint. The others keep their "
+            "parts of the split. The run trains on them only for the updates that it has left."
+        )
+
+
+def warn_of_testing_on_validation() -> None:
+    warn(
+        "No episodes were held out for testing, so `test` scores the validation episodes. They chose best.ckpt, so the "
+        "scores are optimistic. For true ones, add new episodes and give --data.test_fraction."
+    )
+
+
+def _parts_in(stored: StoredSplit, fingerprints: Fingerprints) -> dict[int, Part]:
+    """Return the part of each episode that the stored split knows."""
+    if stored == StoredSplit():
+        return {}
+    parts = ((episode, stored.part_of(own)) for episode, own in fingerprints.items())
+    return {episode: part for episode, part in parts if part is not None}
+
+
+def _quota(fraction: float, episodes: int) -> int:
+    return max(1, round(fraction * episodes)) if fraction else 0
+
+
+def _last(episodes: Sequence[int], count: int) -> list[int]:
+    return list(episodes[max(0, len(episodes) - count) :])
+
+
+def _shared(spare: int, val: int, test: int) -> tuple[int, int]:
+    """Divide too few spare episodes in proportion, with at least one for each part if there are two."""
+    if val + test <= spare:
+        return val, test
+    for_test = math.ceil(spare * test / (val + test))
+    if val and spare > 1:
+        for_test = min(for_test, spare - 1)
+    return spare - for_test, for_test
+
+
+def _require_effect(name: str, fraction: float, before: float, wanted: int, added: Sequence[int]) -> None:
+    """Refuse a fraction that was raised in a trained run, if that cannot hold out any more episodes."""
+    if fraction > before and wanted > 0 and not added:
+        raise UserError(
+            f"{name} {fraction} cannot take effect: the run had {before}, and the model has seen all the other "
+            "episodes. Leave it out, or add new episodes."
+        )
+
+
+def _delayed(usual: Split, cut: Cut, shortest: int, stride: int) -> Split:
+    """Move the held-out ends of one episode later, past the frames that `cut` says were used before."""
+    whole = usual.train[0]._replace(stop=max(span.stop for part in usual for span in part))
+    test_start = whole.stop
+    if usual.test:
+        earliest = max(usual.test[0].start, math.ceil(cut.validated / stride))
+        if whole.stop - earliest >= shortest:
+            test_start = earliest
+    val_start = test_start
+    if usual.val:
+        earliest = max(usual.val[0].start, math.ceil(cut.trained / stride))
+        if test_start - earliest >= shortest:
+            val_start = earliest
+    bounds = ((0, val_start), (val_start, test_start), (test_start, whole.stop))
+    return Split(*([Span(whole.episode, start, stop)] if start < stop else [] for start, stop in bounds))

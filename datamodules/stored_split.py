@@ -1,0 +1,154 @@
+"""The split as a checkpoint stores it: the fingerprints of the episodes in each part."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from .clips import Split
+from .fingerprints import DIGITS
+
+Part = Literal["train", "val", "test"]
+Fingerprints = Mapping[int, Sequence[str]]
+"""Each episode's fingerprints, by its number."""
+
+
+class Cut(NamedTuple):
+    """For an episode whose end was held out: how many of its first video frames trained, and trained or validated."""
+
+    trained: int = 0
+    validated: int = 0
+
+
+def distinctive(fingerprints: Fingerprints) -> dict[int, list[str]]:
+    """Drop the fingerprints that different episodes share, such as that of a dead camera or of a scripted motion."""
+    without_copies = {own[0]: own for own in fingerprints.values()}
+    counts = Counter(one for own in without_copies.values() for one in set(own))
+    return {episode: [own[0], *(one for one in own[1:] if counts[one] <= 1)] for episode, own in fingerprints.items()}
+
+
+@dataclass(frozen=True)
+class StoredSplit:
+    """Every episode that a run or its ancestors have used, including those that have since left the data set.
+
+    Attributes:
+        train: The fingerprints of the episodes that trained.
+        val: Those that validated, and so chose `best.ckpt`.
+        test: Those that were held out for `test`.
+        cuts: The episodes that were divided by frames, by fingerprint.
+        val_fraction: The fraction that the run asked to validate on.
+        test_fraction: The fraction that it asked to test on.
+    """
+
+    train: frozenset[str] = frozenset()
+    val: frozenset[str] = frozenset()
+    test: frozenset[str] = frozenset()
+    cuts: Mapping[str, Cut] = field(default_factory=dict)
+    val_fraction: float = 0.0
+    test_fraction: float = 0.0
+
+    @classmethod
+    def of(cls, split: Split, fingerprints: Fingerprints, stride: int = 1) -> Self:
+        """Record a split. `stride` is the number of video frames for each frame of a span."""
+        divided = {span.episode for span in (*split.val, *split.test) if span.start}
+
+        def whole(spans: Iterable[Any]) -> frozenset[str]:
+            episodes = (span.episode for span in spans if span.episode not in divided)
+            return frozenset(one for episode in episodes for one in fingerprints[episode])
+
+        def frames_reached(spans: Iterable[Any], episode: int) -> int:
+            return max(((span.stop - 1) * stride + 1 for span in spans if span.episode == episode), default=0)
+
+        cuts: dict[str, Cut] = {}
+        for episode in divided:
+            trained = frames_reached(split.train, episode)
+            validated = frames_reached((*split.train, *split.val), episode)
+            cuts |= dict.fromkeys(fingerprints[episode], Cut(trained, validated))
+        return cls(whole(split.train), whole(split.val), whole(split.test), cuts)
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        parts = (_unpacked(record[part]) for part in ("train", "val", "test"))
+        train, val, test = parts
+        cuts = {fingerprint: Cut(*frames) for fingerprint, frames in record["cuts"].items()}
+        return cls(train, val, test, cuts, record["val_fraction"], record["test_fraction"])
+
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "train": _packed(self.train),
+            "val": _packed(self.val),
+            "test": _packed(self.test),
+            "cuts": {fingerprint: list(cut) for fingerprint, cut in sorted(self.cuts.items())},
+            "val_fraction": self.val_fraction,
+            "test_fraction": self.test_fraction,
+        }
+
+    def __or__(self, other: "StoredSplit") -> "StoredSplit":
+        """Join two records. Training outranks validation, which outranks testing. The fractions are the left one's."""
+        train = self.train | other.train
+        val = (self.val | other.val) - train
+        test = (self.test | other.test) - train - val
+        cuts: dict[str, Cut] = {}
+        for fingerprint in (self.cuts.keys() | other.cuts.keys()) - train:
+            cuts[fingerprint] = _furthest([self.cuts.get(fingerprint, Cut()), other.cuts.get(fingerprint, Cut())])
+        return replace(self, train=train, val=val, test=test, cuts=cuts)
+
+    def part_of(self, fingerprints: Sequence[str]) -> Part | None:
+        """Return the part that an episode was in, or None if it is new. A divided episode counts as trained on."""
+        if not self.train.isdisjoint(fingerprints) or any(one in self.cuts for one in fingerprints):
+            return "train"
+        if not self.val.isdisjoint(fingerprints):
+            return "val"
+        if not self.test.isdisjoint(fingerprints):
+            return "test"
+        return None
+
+    def cut_of(self, fingerprints: Sequence[str]) -> Cut | None:
+        """Return how far into an episode training and validation reached, or None if all of it trained."""
+        if not self.train.isdisjoint(fingerprints):
+            return None
+        whole = Cut() if self.val.isdisjoint(fingerprints) else Cut(validated=sys.maxsize)
+        return _furthest([whole, *(self.cuts[one] for one in fingerprints if one in self.cuts)])
+
+    def for_another_model(self) -> "StoredSplit":
+        """Drop the marks of validation, since it chose no checkpoint of that model."""
+        return replace(
+            self, val=frozenset(), cuts={key: Cut(cut.trained, cut.trained) for key, cut in self.cuts.items()}
+        )
+
+
+def derived_split(
+    arguments: Mapping[str, Any], lengths: Mapping[int, int], fingerprints: Fingerprints, shortest: int, stride: int
+) -> StoredSplit:
+    """Return the split that version 0.1 or 0.2 made of these episodes, given its data module's arguments."""
+    val_fraction = 0 if arguments.get("val_path") else arguments["val_fraction"]
+    test_fraction = arguments.get("test_fraction") or 0
+    stored = StoredSplit()
+    if lengths:
+        stored = StoredSplit.of(Split.of(lengths, val_fraction, test_fraction, shortest), fingerprints, stride)
+    return replace(stored, val_fraction=val_fraction, test_fraction=test_fraction)
+
+
+def is_same_data(then: str | Path | None, now: str | Path | None, own_run: bool) -> bool:
+    """Return whether a checkpoint of version 0.1 or 0.2 knew this data, for which it recorded only a path.
+
+    None is the built-in data. A run's own data may have been renamed, and is taken to be if the old path is gone.
+    """
+    if then is None or now is None:
+        return then is None and now is None
+    return Path(then).name == Path(now).name or (own_run and not Path(then).exists())
+
+
+def _furthest(cuts: Sequence[Cut]) -> Cut:
+    return Cut(max(cut.trained for cut in cuts), max(cut.validated for cut in cuts))
+
+
+def _packed(fingerprints: Iterable[str]) -> str:
+    """One string is far quicker to save and load than a list of a hundred thousand."""
+    return "".join(sorted(fingerprints))
+
+
+def _unpacked(text: str) -> frozenset[str]:
+    return frozenset(text[start : start + DIGITS] for start in range(0, len(text), DIGITS))
