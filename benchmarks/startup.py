@@ -1,30 +1,79 @@
-"""The time from a cache on disk to its first training batch, at 10,000 episodes and at 100,000."""
+"""The time from a cache on disk to its first training batch, at 10,000 episodes and at 100,000.
+
+The cache's data set is in reach, so each start compares every episode with its source and splits them by fingerprint.
+"""
 
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from measure import seconds
 
+from litloom.cli import main as litloom
 from litloom.datamodules import LatentDataModule
 from litloom.datamodules.encoding.cache import Cache
+from litloom.datamodules.fingerprints import short_hash
+from litloom.datamodules.formats.video_files import write_video
+from litloom.datamodules.sources import open_source
 
 SMALL, LARGE, LATENTS = 10_000, 100_000, 20
+CAMERA = "observation.images.top"
 
 
-def grow(cache: Cache, episodes: range) -> None:
-    """Every episode is a copy of one. A start reads headers, so the latents' size does not matter."""
-    if not episodes.start:
-        rng = np.random.default_rng(0)
-        with cache.writing_latents(0, (LATENTS, 4, 4, 4)) as write:
-            write(rng.normal(size=(LATENTS, 4, 4, 4)).astype(np.float16))
-        cache.write_controls(0, {"action": rng.normal(size=(LATENTS, 7)).astype(np.float32)}, {})
-    for path_of in (cache.latents_path, cache.controls_path):
-        content = path_of(0).read_bytes()
-        for episode in episodes:
-            path_of(episode).write_bytes(content)
+def files(root: Path, episode: int) -> tuple[Path, Path]:
+    chunk, name = f"chunk-{episode // 1000:03d}", f"episode_{episode:06d}"
+    return root / "data" / chunk / f"{name}.parquet", root / "videos" / chunk / CAMERA / f"{name}.mp4"
+
+
+def list_episodes(root: Path, count: int) -> None:
+    rows = (json.dumps({"episode_index": episode, "tasks": ["move"], "length": LATENTS}) for episode in range(count))
+    (root / "meta/episodes.jsonl").write_text("\n".join(rows), encoding="utf-8")
+
+
+def begin(root: Path, cache: Cache) -> None:
+    """Write a LeRobot data set of one episode, and cache it."""
+    rng = np.random.default_rng(0)
+    table, video = files(root, 0)
+    for folder in (table.parent, video.parent, root / "meta"):
+        folder.mkdir(parents=True)
+    pq.write_table(pa.table({"action": rng.normal(size=(LATENTS, 7)).tolist(), "task_index": [0] * LATENTS}), table)
+    write_video(video, rng.integers(256, size=(LATENTS, 16, 16, 3), dtype=np.uint8), 10)
+    info = {
+        "codebase_version": "v2.1",
+        "fps": 10,
+        "features": {CAMERA: {"dtype": "video"}, "action": {"dtype": "float32", "shape": [7]}},
+        "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+        "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    }
+    (root / "meta/info.json").write_text(json.dumps(info), encoding="utf-8")
+    (root / "meta/tasks.jsonl").write_text(json.dumps({"task_index": 0, "task": "move"}), encoding="utf-8")
+    list_episodes(root, 1)
+    picture = ["--vae", "pooling", "--height", 16, "--width", 16]
+    litloom(["cache", "--what", "latents", "--dataset-root", root, "--out", cache.root, *picture])
+
+
+def grow(root: Path, cache: Cache, episodes: range) -> None:
+    """Add copies of the first episode, with records as of different ones. A start reads no episode's values."""
+    for episode in episodes:
+        for first, path in zip(files(root, 0), files(root, episode), strict=True):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(first, path)
+        shutil.copyfile(cache.latents_path(0), cache.latents_path(episode))
+    list_episodes(root, episodes.stop)
+
+    source, first = open_source(root), cache.record(0)
+    archive = cache.controls_path(0).read_bytes()
+    without_comment = archive[: -len(json.dumps(first)) - 2]
+    for episode in episodes:
+        frames, actions, digest = (short_hash(f"{kind} {episode}".encode()) for kind in ("frames", "actions", "all"))
+        own = {"stamp": source.stamp(episode, [CAMERA]), "fingerprints": [frames, actions], "digest": digest}
+        comment = json.dumps(first | own).encode()
+        cache.controls_path(episode).write_bytes(without_comment + len(comment).to_bytes(2, "little") + comment)
     os.sync()
 
 
@@ -40,15 +89,18 @@ def open_every_episode(cache: Cache, episodes: int) -> None:
             controls["action"]
 
 
-def main(cache: Cache) -> None:
-    grow(cache, range(SMALL))
+def main(folder: Path) -> None:
+    root, cache = folder / "robot", Cache(folder / "cache")
+    begin(root, cache)
+    grow(root, cache, range(1, SMALL))
     small = first_start(cache)
-    grow(cache, range(SMALL, LARGE))
-    large, plain = first_start(cache), seconds(lambda: open_every_episode(cache, LARGE))
+    grow(root, cache, range(SMALL, LARGE))
+    large = first_start(cache)
+    plain = seconds(lambda: open_every_episode(cache, LARGE))
     figures = {"seconds": large, "startup_growth": large / small, "over_opening_every_episode": large / plain}
     print(json.dumps({key: float(f"{value:.3g}") for key, value in figures.items()}))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Cache(Path(folder)))
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

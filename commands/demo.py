@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..callbacks.run_folder import VERDICT_FILE
 from ..datamodules.episode_lists import format_episodes
+from ..datamodules.sources import source_path
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.quoting import command_line, quote
 from . import cache, export, rollout, train
@@ -85,7 +86,7 @@ def run(flags: Namespace) -> None:
     robot = None
     if root is not None:
         robot = plan(root, flags.preset, flags.views, episodes_flag(flags.episodes), flags.action_key)
-        inputs |= {"dataset_root": str(root.resolve())} | robot.inputs()
+        inputs |= {"dataset_root": str(source_path(root))} | robot.inputs()
         recipe = _robot_recipe(flags, robot)
         print(robot.describe())
     elif flags.rooms:

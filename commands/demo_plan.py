@@ -85,7 +85,6 @@ def frame_stride(fps: float, typical_length: int, kind: str = "robot") -> int:
 
 def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None, action_keys: str | None) -> Plan:
     """Choose the settings, and report any problem with the data before minutes are spent training the VAE."""
-    _refuse_stray_videos(root)
     source = open_source(root, as_names(action_keys))
     source.require_views([])
     available = source.available_views()
@@ -103,8 +102,6 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
     split = splitter.split(lengths, distinctive(fingerprints), shortest=2) if lengths else None
     if split is None or not split.test:
         raise UserError(f"{root} has too few frames to train on some and test on others. Give a longer recording.")
-    if any(abs(source.rate(episode) / source.fps - 1) > 0.1 for episode in lengths):
-        warn(f"The videos differ in their frame rates. All are taken to have {source.fps:.4g} frames a second.")
 
     first = next(iter(lengths))
     height, width = next(source.frames(first, cameras[0], 0, 1)).shape[:2]
@@ -122,19 +119,6 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
         frames_digest=short_hash(repr([source.fps, *fingerprints.values()]).encode()),
         controls_digest=short_hash(repr([source.digest(episode, []) for episode in lengths]).encode()),
     )
-
-
-def _refuse_stray_videos(root: Path) -> None:
-    """Refuse a LeRobot set that would be read as a plain video folder, without actions and with its cameras mixed."""
-    if not root.is_dir() or is_lerobot(root):
-        return
-    if nested := next(root.rglob("meta/info.json"), None):
-        raise UserError(f"{root} is no LeRobot set, but holds one. Give that one's folder, {nested.parents[1]}.")
-    if any(root.glob("data/*/*.parquet")):
-        raise UserError(
-            f"{root} looks like a LeRobot set, but has no meta/info.json. Download its meta folder, or give one "
-            "camera's folder to train without actions."
-        )
 
 
 def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """Check a cache or a data set without training. List every problem by episode, and exit with status 2 if any."""
 
+import math
 import zlib
 from argparse import Namespace
 from collections import Counter
@@ -132,6 +133,12 @@ class CacheCheck:
         self.shape = shapes.most_common(1)[0][0] if shapes else None
 
     def whole(self) -> None:
+        fps = self.settings.get("fps")
+        if self.data is not None and fps and not math.isclose(fps, self.data.source.fps, rel_tol=0.01):
+            raise UserError(
+                f"It has {fps:.4g} frames a second, and its data set has {self.data.source.fps:.4g}. "
+                "Run `litloom cache` again."
+            )
         if not self.text.path.exists():
             if "text" in self.header:
                 raise UserError(f"{self.text.path} is missing. Run `litloom cache --what text` again.")

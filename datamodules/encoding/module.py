@@ -20,7 +20,7 @@ from ..episode_lists import as_names, parse_episodes
 from ..formats.decord_files import decord_reader
 from ..formats.video_files import thread_map
 from ..loader import Batch
-from ..sources import Source, built_in, open_source
+from ..sources import Source, built_in, open_source, source_path
 
 ROOM_EPISODES = 64
 MAX_SIDE = 8192
@@ -76,11 +76,10 @@ class EpisodeDataModule(LightningDataModule):
         mode: `frames` encodes each frame independently. `clip` encodes causally: with a time stride of f, 1+f·k frames
             give 1+k latents.
         batch_size: Frames encoded at once.
-        action_keys: The columns to concatenate into the action. The default is `action` or `actions`, or else all
-            `action.*`.
+        action_keys: The columns to concatenate into the action. The default is `action`, or other columns of that name.
         shard: This job's index. It encodes `episodes[shard::num_shards]` of the sorted episodes.
         num_shards: How many jobs share the work.
-        cut_to_shortest: Truncate an episode to its shortest camera video, instead of rejecting it.
+        cut_to_shortest: Drop the last rows of an episode whose video ends early, instead of refusing it.
         decoder: The video decoding library. `decord` needs the extra of that name, and cannot read AV1.
         rooms: Without a `path`, render each episode in a different synthetic room.
     """
@@ -113,7 +112,7 @@ class EpisodeDataModule(LightningDataModule):
             raise UserError(
                 f"--shard {shard} is out of range: with --num-shards {num_shards} use 0 to {num_shards - 1}."
             )
-        self.path = None if path is None else Path(path).expanduser().resolve()
+        self.path = None if path is None else source_path(path)
         self.height, self.width, self.mode, self.batch_size = height, width, mode, batch_size
         self._views, self._action_keys = as_names(views), as_names(action_keys)
         self._episodes = parse_episodes(episodes) if isinstance(episodes, str) else episodes

@@ -27,17 +27,20 @@ class Differences:
         changed: Episodes that read differently now, because they were edited or renumbered, or were once read wrongly.
         unreadable: Episodes whose files have changed, and are now refused.
         deleted: Episodes that the source no longer lists.
+        fps: The source's frame rate, if it is not the cache's.
     """
 
     changed: list[int] = field(default_factory=list)
     unreadable: list[int] = field(default_factory=list)
     deleted: list[int] = field(default_factory=list)
+    fps: float | None = None
 
 
 def compare(records: EpisodeRecords, source: Source, episodes: Sequence[int], views: Sequence[str]) -> Differences:
     """Compare these cached episodes with the source. One whose files are absent cannot be compared, and is kept."""
     found = Differences()
     records.read(episodes)
+    cached_fps = records.cache.settings().get("fps")
     for episode in episodes:
         if episode not in source.lengths:
             found.deleted.append(episode)
@@ -45,6 +48,8 @@ def compare(records: EpisodeRecords, source: Source, episodes: Sequence[int], vi
             try:
                 if not records.matches(source, episode, views):
                     found.changed.append(episode)
+                elif cached_fps and not math.isclose(records[episode]["fps"], cached_fps, rel_tol=0.01):
+                    found.fps = records[episode]["fps"]  # Asking a folder for its rate would open every video.
             except UserError:
                 if source.is_downloaded(episode, views):
                     found.unreadable.append(episode)
@@ -113,8 +118,8 @@ def _latent_faults(
         if takes_all and cache.header().get("all_episodes"):
             unknown = source.lengths.keys() - set(cached) - unfinished
             kinds["are new"] = [episode for episode in unknown if source.is_downloaded(episode, views)]
-        if not math.isclose(source.fps, settings.get("fps", source.fps), rel_tol=0.01):
-            faults.append(f"It has {settings['fps']:.4g} frames a second, and the data set has {source.fps:.4g}.")
+        if found.fps is not None:
+            faults.append(f"It has {settings['fps']:.4g} frames a second, and the data set has {found.fps:.4g}.")
     kinds["were asked for, but are not cached"] = unfinished
     for kind, episodes in kinds.items():
         if episodes:

@@ -154,6 +154,7 @@ class Source(ABC):
         """Return the record that a cache stores for the episode. With no `views`, it covers only the controls."""
         record = {
             "reader": READER_VERSION,
+            "fps": self.fps,
             "stamp": self.stamp(episode, views),
             "digest": self.digest(episode, views, controls),
             "fingerprints": self.fingerprints(episode, views, controls),

@@ -268,9 +268,10 @@ class VideoDataModule(ResumableDataModule):
             if more["video"]:
                 raise UserError(f"{image_path} holds videos, such as {more['video'][0]}. Give those as --data.path.")
             files["image"] = list(dict.fromkeys(files["image"] + more["image"]))
-        for kind, reader in (("video", VideoFiles), ("image", ImageFiles)):
-            if files[kind]:
-                yield kind, reader(path or files[kind][0].parent, files[kind])
+        if videos := files["video"]:
+            yield "video", VideoFiles(path or videos[0].parent, videos, one_rate=self.options.as_cached)
+        if images := files["image"]:
+            yield "image", ImageFiles(path or images[0].parent, images)
 
     def _views(self, source: Source) -> list[str]:
         views = as_names(None if isinstance(source, ImageFiles) else self.options.views)

@@ -14,7 +14,7 @@ from litloom.datamodules import LatentDataModule
 from litloom.datamodules.encoding.cache import Cache
 from litloom.datamodules.sources import Source
 from litloom.lit_models import UserError
-from support.data import encode_video, marked_frame, write_lines
+from support.data import edit_info, encode_video, marked_frame, write_lines
 from support.running import litloom
 from support.takes import CACHE, cache_takes, cached_files, follow_advice, record_takes, takes_in
 from support.wan import WORDS, umt5
@@ -90,6 +90,15 @@ def test_an_episode_that_has_gone_bad_leaves_once_the_user_leaves_it_out(refused
     assert len(cached_files()) == 4
     assert litloom(*CACHE, "--episodes", "0,2-3") == 0
     assert all_takes() == {0, 2, 3}
+
+
+def test_a_corrected_frame_rate_reaches_the_cache(refused):
+    cache_takes(range(3))
+    edit_info("set", fps=15)
+    assert "its data set has 15" in refused("verify", "cache")
+    assert "It has 30 frames a second, and the data set has 15" in refusal()
+    follow_advice(refusal())
+    assert (Cache("cache").origin().fps, all_takes()) == (15, {0, 1, 2})
 
 
 def test_an_unfinished_cache_is_refused():
