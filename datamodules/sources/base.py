@@ -1,6 +1,7 @@
 """The interface of a source of episodes."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,11 @@ from ..formats.video_files import read_frames
 
 READER_VERSION = 3
 """Raise this when an episode may be read differently than before. Earlier caches are then compared by content."""
+
+
+def output_stem(episode: int, name: str) -> str:
+    """Join a number and a name into a file name stem that is valid on every system."""
+    return re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", f"{episode:06d}_{name}")
 
 
 class Source(ABC):
@@ -52,7 +58,7 @@ class Source(ABC):
 
     def label(self, episode: int, view: str) -> str:
         """Return a file name stem for outputs made from this episode."""
-        return f"{episode:06d}_{view}"
+        return output_stem(episode, view)
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
         """Return per-frame arrays: `task_index`, and `action`, `w2c` and `intrinsic` if the source has them.

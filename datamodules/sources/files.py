@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...lit_models.core.errors import UserError, fault_list, warn
+from ..fingerprints import camera_fingerprints
 from ..formats.text_files import read_object
 from ..formats.video_files import VIDEO_SUFFIXES, thread_map
 from ..formats.video_index import VideoIndex, index_video
-from .base import Source
+from .base import Source, output_stem
 from .frame_rates import common_rate, frames_at_rate, read_numbered
 
 
@@ -240,7 +241,7 @@ class VideoFiles(Source):
         return self.fps if self.one_rate else self.indexes[episode].fps
 
     def label(self, episode: int, view: str) -> str:
-        return f"{episode:06d}_{self.paths[episode].stem[:80]}"
+        return output_stem(episode, self.paths[episode].stem[:80])
 
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
         return [self.paths[episode]]
@@ -256,6 +257,15 @@ class VideoFiles(Source):
     def frame_checksums(self, episode: int, view: str) -> bytes:
         self.check(episode, view)
         return index_video(self.paths[episode]).fingerprint(self.contents.picked.get(episode, slice(None)))
+
+    def fingerprints(
+        self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
+    ) -> list[str]:
+        """A resampled video is recognised by all its frames, so that it keeps its part when the common rate changes."""
+        if not views or episode not in self.contents.picked:
+            return super().fingerprints(episode, views, controls)
+        whole = camera_fingerprints([index_video(self.paths[episode]).fingerprint(slice(None))])
+        return whole + super().fingerprints(episode, [], controls)
 
 
 def sizes_and_times(paths: Iterable[Path]) -> list[int]:

@@ -71,6 +71,7 @@ def test_videos_of_several_rates_are_read_at_the_median_rate():
         source.check(6, "video")
     as_recorded = VideoFiles(Path("set"))
     assert [digest(source, n) == digest(as_recorded, n) for n in range(6)] == [False, True, True, False, False, True]
+    assert source.fingerprints(0, ["video"]) == as_recorded.fingerprints(0, ["video"])
 
 
 @pytest.mark.filterwarnings("ignore:.*variable frame rate")
@@ -115,6 +116,11 @@ def test_poses_follow_their_resampled_frames_and_actions_are_never_resampled():
     assert source.controls(1)["action"].tolist() == [9] * 10
     with pytest.raises(UserError, match=r"line 1 has an action for each of 20.* frames a second"):
         source.controls(0)
+
+
+def test_an_outputs_name_is_a_valid_file_name_whatever_the_camera_is_called():
+    source = open_source(lerobot("set", lengths=(1,), codec="png"))
+    assert source.label(3, "../left: rgb?") == "000003_.._left_ rgb_"
 
 
 def test_a_hugging_face_snapshot_is_read_through_its_links():
