@@ -15,6 +15,8 @@ OUTSIDE, FAR_OUTSIDE = 0.1, 1.0
 """Distances from the training range, in units of its width. Held-out episodes of real robots stay below the second."""
 DEGREES = 10
 """A dimension that reaches this magnitude in training cannot be an angle in radians."""
+SPREAD = 0.125
+"""A dimension spreads over its range if its standard deviation is at least this fraction of the width."""
 GUESSED_DEVIATIONS = 3
 """If a checkpoint records no action range, assume the mean plus or minus this many standard deviations."""
 
@@ -58,13 +60,12 @@ class ActionReader:
         self.width = self.inputs.action_dim // self.stride
         self.commands = self.inputs.action_labels or self.inputs.cameras
         self.range: tuple[np.ndarray, np.ndarray] | None = None
+        self._std = normalizer.action_std[-self.width :].float().cpu().numpy() if self.width else np.zeros(0)
         if self.width and origin.action_low is not None:
             self.range = np.array(origin.action_low, np.float32), np.array(origin.action_high, np.float32)
         elif self.width and origin.mode is not None:
-            mean, std = (
-                t[-self.width :].float().cpu().numpy() for t in (normalizer.action_mean, normalizer.action_std)
-            )
-            self.range = mean - GUESSED_DEVIATIONS * std, mean + GUESSED_DEVIATIONS * std
+            mean = normalizer.action_mean[-self.width :].float().cpu().numpy()
+            self.range = mean - GUESSED_DEVIATIONS * self._std, mean + GUESSED_DEVIATIONS * self._std
         self._has_warned = False
 
     def read(self, action: Any, lead: tuple[str, ...], rows: int, name: str = "action") -> dict[str, np.ndarray]:
@@ -167,7 +168,7 @@ class ActionReader:
                 message += "so they may not be obeyed."
         elif values.dtype.kind == "f" and self.range is not None and values.size:
             rows = values.reshape(-1, self.width)
-            if cause := _outside_range(rows, *self.range) or _like_radians(rows, *self.range):
+            if cause := _outside_range(rows, *self.range) or _like_radians(rows, *self.range, self._std):
                 message = f"{cause} Give raw actions, in the data set's units and order."
         if message and not self._has_warned:
             self._has_warned = True
@@ -198,25 +199,31 @@ def _outside_range(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> str |
     too_small = np.abs(rows) < least_magnitude / 10
     mostly_outside = (outside & moves).sum(axis=1, keepdims=True) > moves.sum() / 2
     suspect = (excess > FAR_OUTSIDE) | (outside & (too_small | mostly_outside))
+    if moves.sum() > 1:
+        suspect |= too_small & too_small[:, moves].all(axis=1, keepdims=True)
     if not suspect.any():
         return None
-    row, column = np.unravel_index(np.where(suspect, excess, 0).argmax(), excess.shape)
+    row, column = np.unravel_index(np.where(suspect, excess, -np.inf).argmax(), excess.shape)
     return (
         f"Dimension {column} of an action is {rows[row, column]:.4g}, far outside the training range of "
         f"{low[column]:.4g} to {high[column]:.4g}."
     )
 
 
-def _like_radians(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> str | None:
-    """Describe rows [N,A] that stay as near to zero as radians would for degrees, which is inside many a range."""
+def _like_radians(rows: np.ndarray, low: np.ndarray, high: np.ndarray, std: np.ndarray) -> str | None:
+    """Describe rows [N,A] that stay as near to zero as radians would for degrees, which is inside many a range.
+
+    Only dimensions that spread over their range count. Changes of position are mostly tiny in any unit.
+    """
     reach = np.maximum(np.abs(low), np.abs(high))
-    large = reach >= DEGREES
-    tiny = large & (rows != 0) & (np.abs(rows) <= (1 + OUTSIDE) * np.radians(reach))
-    if (tiny.sum(axis=1) < max(3, 0.75 * large.sum())).any():
+    peak = np.abs(rows).max(axis=0)
+    used = (reach >= DEGREES) & (std >= SPREAD * (high - low)) & (peak > 0)
+    tiny = used & (peak <= (1 + OUTSIDE) * np.radians(reach))
+    if tiny.sum() < max(3, 0.75 * used.sum()):
         return None
-    column = tiny[0].argmax()
+    column = tiny.argmax()
     return (
-        f"The actions are tiny, as radians are for degrees: dimension {column} is {rows[0, column]:.4g}, and its "
+        f"The actions are tiny, as radians are for degrees: dimension {column} reaches {peak[column]:.4g}, and its "
         f"training range is {low[column]:.4g} to {high[column]:.4g}."
     )
 

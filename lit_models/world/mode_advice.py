@@ -1,9 +1,9 @@
 """The commands that cache a data set again as causal clips, for weights that need those."""
 
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..core.quoting import command_line
 from .origin import DataMetadata
 
 
@@ -43,7 +43,7 @@ def _cache_commands(origin: DataMetadata) -> list[str]:
             "--tokenizer": origin.text.get("tokenizer", {}).get("name"),
         }
         commands.append(["--what", "text", *_flags(shared | text)])
-    return [shlex.join(["litloom", "cache", *words]) for words in commands]
+    return [command_line("litloom", "cache", *words) for words in commands]
 
 
 def _ranges(episodes: list[int]) -> str:

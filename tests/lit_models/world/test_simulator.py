@@ -280,6 +280,8 @@ def test_degrees_for_radians_get_one_warning(sim):
 
 ARM = np.array([[-90, -100, 15, 35, -90], [90, 10, 100, 100, -20]])
 CENTRED = np.array([[-90] * 5, [90] * 5])
+CHANGES = CENTRED.copy()
+"""The same range, for changes of position, which are mostly tiny."""
 POSE = np.array([40.0, -30, 60, 50, -45])
 
 
@@ -291,17 +293,20 @@ POSE = np.array([40.0, -30, 60, 50, -45])
         (ARM, [180, -30, 60, 50, -45], False),
         (CENTRED, np.zeros(5), False),
         (CENTRED, [0.5, 0.5, 0.5, 30, -20], False),
+        (CHANGES, np.radians(POSE), False),
         (ARM, np.radians(POSE), True),
         (CENTRED, np.radians(POSE), True),
         (ARM, [0.4, -0.2, 0.1, -0.5, 0.3], True),
         (ARM, [60, 40, -30, -45, 50], True),
         (np.radians(ARM), POSE, True),
+        (np.array([[12, 25], [511, 511]]), [0.3, -0.8], True),
         (np.array([[200, -300], [600, 300]]), [0.4, 0.1], True),
     ],
 )
 def test_actions_in_other_units_get_a_warning_and_those_near_the_range_get_none(bounds, action, warns, recwarn):
     origin = DataMetadata(action_low=bounds[0].tolist(), action_high=bounds[1].tolist())
-    reader = ActionReader(Normalizer(InputSpec(3, action_dim=len(action)), {}), origin)
+    statistics = {"action_std": torch.tensor(bounds[1] - bounds[0]) / (50 if bounds is CHANGES else 4)}
+    reader = ActionReader(Normalizer(InputSpec(3, action_dim=len(action)), statistics), origin)
     reader.read(np.asarray(action, float), (), 4)
     assert ["in the data set's units" in str(warning.message) for warning in recwarn] == ([True] if warns else [])
 
