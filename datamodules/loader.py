@@ -179,7 +179,8 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
         sampler=keys,
         batch_size=None,
         num_workers=num_workers,
-        pin_memory=torch.cuda.is_initialized(),
+        # Lightning initialises CUDA even for a run on the CPU, where pinning would take memory on the first GPU.
+        pin_memory=torch.cuda.memory_reserved() > 0,
         worker_init_fn=_ignore_external_signals,
         generator=torch.Generator(),  # This keeps the loader from consuming the global RNG.
     )

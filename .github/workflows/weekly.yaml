@@ -23,3 +23,20 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: ${{ matrix.run }}
+  systems:
+    name: demo on ${{ matrix.system }}
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install --constraint constraints.txt .
+      - run: litloom demo --preset tiny --out runs/demo
+      - name: Run it again, which resumes from its checkpoints and replaces its export
+        run: litloom demo --preset tiny --out runs/demo

@@ -80,30 +80,31 @@ class LatentClips:
         self.max_frame_skip, self.spans = max_frame_skip, {span.episode: span for span in spans if max_frame_skip}
         self.store, self.windows = store, Windows(spans, frames, by_length)
         self.offsets, self.first_frame_gap = store.frame_stride if random_offset else 1, first_frame_gap
-        # A mask rules out the fastest attention kernels, so only data with short episodes gets one.
-        self.masked = any(span.length < frames for span in spans)
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         windows, frames = [self.windows[key] for key in keys], self.windows.frames
+        # A mask rules out flash attention, so only a batch that holds a short episode gets one. Ranks may differ in
+        # this, since a mask changes no collective.
+        masked = any(window.length < frames for window in windows)
         picks = None
         if self.max_frame_skip:
             spread = [self._spread(window, key) for window, key in zip(windows, keys, strict=True)]
             windows, picks = [window for window, _ in spread], np.stack([own for _, own in spread])
         if self.offsets == 1 and not self.first_frame_gap:
-            return world_batch(self.store, windows, frames, self.masked, picks=picks)
+            return world_batch(self.store, windows, frames, masked, picks=picks)
         offsets, chances, shares = np.array([np.random.default_rng(key.draw).random(3) for key in keys]).T
         windows = [self._moved(w, int(share * self.offsets)) for w, share in zip(windows, offsets, strict=True)]
         if not self.first_frame_gap:
-            return world_batch(self.store, windows, frames, self.masked, picks=picks)
+            return world_batch(self.store, windows, frames, masked, picks=picks)
         starts = np.array([window.start for window in windows])
         gaps = np.minimum(
             starts, np.where(chances < NO_GAP_PROBABILITY, 0, 1 + (shares * self.first_frame_gap).astype(int))
         )
         earlier = np.stack([starts - gaps, starts - np.minimum(gaps, 1)], axis=1)
-        batch = world_batch(self.store, windows, frames, self.masked, earlier, picks)
+        batch = world_batch(self.store, windows, frames, masked, earlier, picks)
         if "action_mask" in batch:  # No action precedes the first frame, or a copy of it.
             batch["action_mask"][:, :3] &= torch.from_numpy(gaps[:, None] > [self.first_frame_gap, 1, 0])
         return batch | {"given_frames": 3}

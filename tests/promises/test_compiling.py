@@ -44,6 +44,21 @@ def test_more_chunks_and_a_longer_memory_need_no_more_graphs(graphs):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_batches_with_and_without_a_mask_are_each_compiled_once(graphs, layerwise):
+    def train(*lengths):
+        clips = [{"video": torch.randn(8, 3, 4, 4)} for _ in lengths]
+        for clip, length in zip(clips, lengths, strict=True):
+            if length < 8:
+                clip["frame_mask"] = torch.arange(8) < length
+        model = WorldModel(chunk_latent_num=2, compile=True, layerwise=layerwise)
+        plain_trainer(max_steps=len(clips)).fit(model, DataLoader(clips))
+        return graphs.frame_count
+
+    assert 0 < train(8, 5) == train(3, 8, 7, 8)
+
+
+@pytest.mark.slow
 def test_the_published_autoencoder_traces_without_a_break(graphs):
     model = VideoVAE(CausalAutoencoder(2, (4, 8), 1, 1, 2), disc_weight=0, compile=True, ema_decay=0.9)
     loader = DataLoader([{"video": torch.rand(3, 3, 8, 8)}])
