@@ -81,6 +81,7 @@ def passing_on_sigterm(trainer: Any) -> Iterator[None]:
         yield
         return
     parent, earlier = os.getpid(), signal.getsignal(signal.SIGTERM)
+    status = SIGTERM_STATUS
 
     def pass_on(*_: object) -> None:
         if os.getpid() != parent or not trainer.strategy.launcher.procs:  # A forked rank inherits this handler.
@@ -96,7 +97,6 @@ def passing_on_sigterm(trainer: Any) -> Iterator[None]:
         if sys.platform != "win32":  # There every Ctrl-C reaches them, and SIGTERM would kill them.
             trainer.strategy.launcher.kill(signal.SIGTERM)
 
-    status = SIGTERM_STATUS
     earlier_interrupt = signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGTERM, pass_on)
     on_first_interrupt(pass_on_interrupt)

@@ -123,7 +123,7 @@ def cache() -> Parser:
     add_to_latents(
         "--cut-to-shortest",
         action="store_true",
-        help="truncate an episode to its shortest camera video, instead of rejecting it",
+        help="drop the last rows of an episode whose video ends early, instead of refusing it",
     )
     add_to_latents(
         "--decoder", choices=["pyav", "decord"], default="pyav", help="the video decoding library (default: pyav)"
