@@ -180,7 +180,8 @@ class DialogueDataModule(ResumableDataModule):
         known = self._stored.roles(turns)
         turns = without_held_out(turns, [*own_val, *self._own_test_turns()], known)
         new = {turn.conversation for turn in turns if turn.conversation not in self._stored.conversations}
-        warn_of_resumed_split(options, detector and detector.resumed_arguments, len(new), "conversation")
+        saved = None if detector is None else detector.resumed_arguments
+        warn_of_resumed_split(options, saved, len(new), "conversation")
         test_fraction = self.test_fraction if options.test_path is None else 0
         calibrating = {turn.conversation for turn in own_val}
         train, self._held_back, test = split_conversations(turns, self.val_fraction, test_fraction, known, calibrating)
