@@ -187,8 +187,7 @@ def _robot_recipe(flags: Namespace, robot: Plan) -> StageFlags:
     views = ",".join(robot.views)
     episodes = format_episodes(robot.episodes)
     height, width = robot.size
-    split: Words = ["--data.episodes", episodes, "--data.val_fraction", VAL_FRACTION]
-    split += ["--data.test_fraction", TEST_FRACTION]
+    split: Words = ["--data.val_fraction", VAL_FRACTION, "--data.test_fraction", TEST_FRACTION]
 
     vae: Words = ["--config", "video_vae/robot", "--data.views", views, "--data.height", height, "--data.width", width]
     last = robot.split.train[-1]
@@ -198,7 +197,7 @@ def _robot_recipe(flags: Namespace, robot: Plan) -> StageFlags:
         vae += ["--data.episodes", last.episode, "--data.val_fraction", share, "--data.test_fraction", 0]
         vae += ["--data.target_fps", "null"]
     else:
-        vae += split
+        vae += ["--data.episodes", episodes, *split]
 
     latents: Words = ["--dataset-root", flags.dataset_root, "--views", views, "--episodes", episodes]
     latents += ["--height", height, "--width", width]

@@ -10,6 +10,8 @@ from ..lit_models.core.errors import UserError, warn
 from .clips import Span, Split, spread_evenly
 from .stored_split import Cut, Fingerprints, Part, StoredSplit
 
+_NEW_EPISODES = "new episodes (also to --data.episodes, if the run has that)"
+
 
 @dataclass
 class SplitBasis:
@@ -188,10 +190,11 @@ def nothing_held_out(stage: str, by_history: bool) -> str:
     """Say why there is nothing to score, and what to do. `by_history` is whether earlier training limits the choice."""
     if not by_history:
         return f"Nothing is held out to {stage} on. Raise --data.val_fraction, or give more data."
-    cause = f"Nothing is left to {stage} on, since the model or its VAE has seen the other episodes. Add new ones"
+    cause = f"Nothing is left to {stage} on, since the model or its VAE has seen the other episodes."
     if stage == "validate":
-        return f"{cause}."
-    return f"{cause}, or score the validation episodes, which chose best.ckpt, with --data.test_fraction 0."
+        return f"{cause} Add {_NEW_EPISODES}."
+    otherwise = "score the validation episodes, which chose best.ckpt, with --data.test_fraction 0"
+    return f"{cause} Add {_NEW_EPISODES}, or {otherwise}."
 
 
 def warn_of_new_episodes(count: int) -> None:
@@ -240,7 +243,7 @@ def _require_effect(name: str, fraction: float, before: float, wanted: int, adde
     if fraction > before and wanted > 0 and not added:
         raise UserError(
             f"{name} {fraction} cannot take effect: the run had {before}, and the model has seen all the other "
-            "episodes. Leave it out, or add new episodes."
+            f"episodes. Leave it out, or add {_NEW_EPISODES}."
         )
 
 

@@ -30,6 +30,7 @@ PAGES = [
 ]
 SLOW_PAGES = "caches", "many_gpus", "tutorial", "simulator", "wan"
 SMALL_WAN = "--data.batch_size", 1, "--data.num_workers", 0, "--model.sampling_steps", 1, "--model.perceptual", "none"
+T5 = "google-t5/t5-small"
 LAYERS = ["lit_models", "datamodules", "callbacks", "commands"]
 
 
@@ -44,7 +45,7 @@ def make_inputs(text):
     if "distilbert/distilgpt2" in text:
         save_backbone("distilbert/distilgpt2")
     if "--text-encoder google" in text:
-        save_text_encoder("google-t5/t5-small")
+        save_text_encoder(T5)
     if "--vae Wan2.2_VAE.pth" in text:
         torch.save(original_vae_keys(wan_vae()), "Wan2.2_VAE.pth")
     if "--vae Wan-AI" in text:
@@ -67,6 +68,8 @@ def test_a_pages_examples_run_at_the_tiny_size(page):
             )[1:]
             words += ["--preset", "tiny"] * (words[0] == "demo")
             words += ["--trainer.max_steps", 2] * (words[0] == "fit" and "--config" in words and "help" not in line)
+            # The stand-in for the Hub's encoder is a folder, and an export records no folder.
+            words += ["--text-encoder", T5] * (words[0] == "rollout" and Path(T5).exists())
             words += SMALL_WAN * ("world/full" in words)
             words += ["--trainer.devices", 2] * ("--trainer.devices" in words)
             assert in_processes(2, *words) == [0, 0] if "--trainer.devices" in words else litloom(*words) == 0, line

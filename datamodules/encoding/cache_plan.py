@@ -81,6 +81,15 @@ def _record_data_set(records: EpisodeRecords, header: dict[str, Any], data: Epis
     header["dataset_root"] = root
 
 
+def _require_same_built_in(cache: Cache, header: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """The room and the rooms have no path that tells them apart."""
+    saved = header.get("latents", {})
+    is_built_in = "views" in saved and header.get("dataset_root") is None
+    if is_built_in and saved.get("built_in") != settings.get("built_in"):
+        how = "with" if saved.get("built_in") else "without"
+        raise UserError(f"{cache.root} was made from the built-in data {how} --rooms. Use that, or another --out.")
+
+
 def _is_same_data_set(records: EpisodeRecords, header: Mapping[str, Any], data: EpisodeDataModule) -> bool:
     """Return whether one of the first episodes of the data is in the cache, under any number."""
     cache, source = records.cache, data.source
@@ -145,6 +154,7 @@ def plan_latents(
         if not cache.episodes():
             header.setdefault("latents", {})
         existing = "latents" not in header
+        _require_same_built_in(cache, header, settings)
         _check_and_record_settings(cache, header, "latents", settings, unverified=existing)
         _record_data_set(records, header, data)
         if header["latents"]["vae"]["fingerprint"] is None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import UserError
+from ..core.internals import atari_frame_skip
 
 ATARI_FPS = 60
 """The console's frame rate. ALE declares a `render_fps` of 30, however many frames a step skips."""
@@ -24,8 +25,8 @@ def steps_per_second(env: Any) -> float | None:
     """Return the environment's rate in real time, allowing for skipped frames, or None if it declares none."""
     inner = env.unwrapped
     rate: Any = env.metadata.get("render_fps")
-    if hasattr(inner, "ale") and hasattr(inner, "_frameskip"):
-        skip = inner._frameskip
+    skip = atari_frame_skip(inner)
+    if skip is not None:
         rate = ATARI_FPS / (statistics.mean(range(*skip)) if isinstance(skip, tuple) else skip)
     if not isinstance(rate, Real) or not 0 < float(rate) < math.inf:
         return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import UserError, warn
+from ..core.export_paths import is_hidden
 from ..encoding import Codec, TextEncoder, clean_text, load_recorded_codec
 from .origin import DataMetadata, TextRecord
 
@@ -67,9 +68,10 @@ class FrozenEncoders:
                 raise
             known = "; ".join(repr(text[:60]) for text in list(filter(None, self.tasks))[:5])
             choices = f" These prompts need no encoder: {known}." if known else ""
-            raise UserError(
-                f"{error} It is the model's text encoder; if it has moved, pass text_encoder (--text-encoder).{choices}"
-            ) from error
+            cause = f"{error} It is the model's text encoder, and may have moved."
+            if is_hidden(chosen):
+                cause = "A new prompt needs the model's text encoder, and an export does not record where that is."
+            raise UserError(f"{cause} Give it as text_encoder (--text-encoder).{choices}") from error
         found = DataMetadata.from_dict({"text": encoder.settings()})
         origin.require_compatible(found)
         self.text_encoder = encoder

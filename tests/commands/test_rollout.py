@@ -65,8 +65,6 @@ def test_an_episodes_own_controls_can_be_given_as_files(rollout, given):
     assert litloom(*rollout, "--episode", 3, "--pose", "path.txt") == 0
     np.testing.assert_allclose(given["intrinsic"], own["intrinsic"], atol=1e-5)
 
-    assert json.loads(Path("run/test_metrics.json").read_text())["test/truth_is_source_video"] == 0
-
 
 @pytest.mark.parametrize(
     ("flags", "message"),

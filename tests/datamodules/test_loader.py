@@ -6,6 +6,7 @@ import torch
 
 from litloom.datamodules.clips import Span, Windows, split
 from litloom.datamodules.loader import EvaluationLoader, ResumableLoader, SampleKey
+from litloom.datamodules.splitting import Splitter
 from litloom.lit_models import UserError
 
 
@@ -61,7 +62,7 @@ def test_whole_episodes_are_held_out_or_the_last_tenth_of_one():
     assert split({2: 400}, 0.1, 9) == ([Span(2, 0, 360)], [Span(2, 360, 400)])
     assert split({2: 30}, 0.1, 9) == ([Span(2, 0, 21)], [Span(2, 21, 30)])
     with pytest.warns(UserWarning, match="no validation"):
-        assert split({2: 12}, 0.1, 9) == ([Span(2, 0, 12)], [])
+        assert Splitter(0.1, None, 0.1).split({2: 12}, {2: ["two"]}, 9) == ([Span(2, 0, 12)], [], [])
 
 
 def test_windows_stay_inside_their_spans_and_reach_every_frame():

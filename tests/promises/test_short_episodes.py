@@ -14,10 +14,10 @@ FRAMES = 5
 
 
 def cache(folder, lengths):
-    """Each latent of an episode is filled with the episode's length, plus its own index in hundredths."""
+    """Each latent of an episode is filled with the episode's length, plus a fraction that no other latent has."""
     Path(folder, "latents").mkdir(parents=True)
     for episode, length in enumerate(lengths):
-        values = length + np.arange(length, dtype=np.float32) / 100
+        values = length + episode / 10 + np.arange(length, dtype=np.float32) / 100
         np.save(f"{folder}/latents/episode_{episode:06d}.npy", np.tile(values[:, None, None, None], (1, 2, 4, 4)))
     return folder
 

@@ -410,6 +410,7 @@ def test_a_robot_replays_beside_the_truth_until_a_slider_moves(robot_demo, actio
 
 def test_a_checkpoint_takes_its_starts_and_tasks_from_the_cache(narrow_wan, monkeypatch):
     run = "--data.path", narrow_wan / "vectors", "--trainer.max_steps", 1, "--trainer.limit_val_batches", 0
+    run += "--data.test_fraction", 0
     assert litloom("fit", "--config", "world/tiny", *run, "--trainer.default_root_dir", "run") == 0
     path, prompts, step = "run/checkpoints/last.ckpt", [], Simulator.step
     monkeypatch.setattr(Simulator, "step", lambda *args: prompts.append(args[2]) or step(*args))

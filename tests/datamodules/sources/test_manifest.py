@@ -123,7 +123,7 @@ def test_poses_labels_and_intrinsics_follow_the_crop_the_resize_and_the_stride(l
     np.testing.assert_allclose(
         np.load("cache/controls/episode_000000.npz")["intrinsic"][3], [[18, 0, 12], [0, 10, 4], [0, 0, 1]]
     )
-    data = LatentDataModule("cache", clip_frames=3, frame_stride=stride, batch_size=16)
+    data = LatentDataModule("cache", clip_frames=3, frame_stride=stride, batch_size=16, test_fraction=0)
     batch = next(iter(data.train_dataloader()))
     stored = torch.from_numpy(np.load("cache/latents/episode_000000.npy")[::stride]).float()
     starts = [next(n for n in range(3) if torch.equal(clip[1:], stored[n + 1 : n + 3])) for clip in batch["video"]]

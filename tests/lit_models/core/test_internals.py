@@ -67,4 +67,6 @@ def owners():
 
 @pytest.mark.parametrize("name", sorted(set(private_names(Path(internals.__file__)))))
 def test_each_still_exists(name, owners):
+    if name == "_frameskip":
+        owners = [pytest.importorskip("ale_py.env").AtariEnv("pong")]
     assert any(hasattr(owner, name) for owner in owners)

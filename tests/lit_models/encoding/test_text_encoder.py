@@ -45,7 +45,7 @@ def test_t5_small_by_name_equals_transformers():
 def test_by_default_no_text_is_cut_and_one_past_the_limit_is_refused():
     save_text_encoder("encoder")
     encoder = TextEncoder("encoder")
-    texts = ["pick the cube " * 30, "pick"]
+    texts = [" ".join(["pick the cube"] * 30), "pick"]
     tokens, mask = plain(encoder.network, encoder.tokenizer, texts, 92)
     embedded = encoder(texts)
     torch.testing.assert_close(embedded.tokens, tokens, rtol=0, atol=1e-5)

@@ -11,7 +11,7 @@ from litloom.lit_models.encoding.loading import load_codec
 from litloom.lit_models.video_vae.stream import Stream
 from support import scenes
 from support.data import lerobot
-from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
+from support.running import assert_identical, checkpoint, in_processes, litloom, weights
 from support.wan import original_vae_keys, small_wan, wan_vae
 
 SHORT = "--trainer.max_steps", 3, "--data.room_episodes", 2, "--data.batch_size", 2
@@ -57,8 +57,9 @@ def test_diffusers_class_is_a_network_on_the_command_line_and_exports_a_folder_t
         torch.testing.assert_close(ours(video).clamp(-1, 1), theirs(video).sample, rtol=0, atol=1e-4)
     assert load_codec("out").fingerprint() == load_codec("run/checkpoints/last.ckpt").fingerprint()
     assert litloom("test", "--ckpt_path", "out", "--trainer.default_root_dir", "scored") == 0
-    scores = json.loads(Path("scored/test_metrics.json").read_text())
-    assert scores["test/psnr"] == pytest.approx(history("run")[-1]["val/psnr"], rel=1e-5)
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
+    of_export, of_run = (json.loads(Path(folder, "test_metrics.json").read_text()) for folder in ("scored", "run"))
+    assert of_export["test/psnr"] == pytest.approx(of_run["test/psnr"], rel=1e-5)
 
 
 @pytest.mark.parametrize("start", ["folder", "file", "ours"])

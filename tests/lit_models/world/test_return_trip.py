@@ -104,5 +104,7 @@ def test_the_rooms_are_a_kind_of_cache_of_their_own(refused):
     assert litloom(*cache, "--rooms", "--out", "cache") == litloom("verify", "cache") == 0
     (data := LatentDataModule("cache")).setup()
     assert (data.summary.origin.built_in, data.summary.origin.fps) == ("rooms", 8)
-    assert "another --out" in refused(*cache, "--out", "cache")
+    assert "with --rooms. Use that, or another --out" in refused(*cache, "--out", "cache")
+    assert litloom(*cache, "--out", "one") == 0
+    assert "without --rooms" in refused(*cache, "--rooms", "--out", "one")
     assert "built-in" in refused(*cache, "--rooms", "--dataset-root", ".", "--out", "other")

@@ -122,11 +122,13 @@ def test_text_several_cameras_and_wans_vae_work_from_an_export_alone(rolled_out,
     where, latents = ("--dataset-root", "set", "--out", "cache"), ("--vae", "wan", "--mode", "clip", "--height", 32)
     assert litloom("cache", "--what", "latents", *where, *latents, "--width", 32, "--views", "left,right") == 0
     assert litloom("cache", "--what", "text", *where, "--text-encoder", "t5") == 0
-    path = fit_world("--data.path", "cache", "--model.caption_dropout", 0.2, "--model.guidance", 2)
+    path = fit_world(
+        "--data.path", "cache", "--model.caption_dropout", 0.2, "--model.guidance", 2, "--data.test_fraction", 0
+    )
     expected = rolled_out("--ckpt", path, "--episode", 1)
     frames = {view: recorded(Path("set"), 1, view)[0] for view in ("right", "left")}
     assert litloom("export", "--ckpt", path, "--out", "model", "--footage") == 0
-    assert "t5 is not copied" in capsys.readouterr().err
+    assert "The text encoder is not copied" in capsys.readouterr().err
     for folder in ("set", "cache", "wan", "t5", "run"):
         shutil.rmtree(folder)
     shutil.move("model", "moved")

@@ -11,7 +11,7 @@ from litloom.lit_models import Simulator
 from litloom.lit_models.world.pictures import preprocess_frames, to_uint8
 from litloom.lit_models.world.verdict import verdict
 from support.data import CAMERA
-from support.hand import hand_actions
+from support.hand import hand_actions, hand_robot
 from support.running import litloom
 
 
@@ -35,19 +35,25 @@ def test_the_verdict_names_the_cause(psnr, repeated, wrong, vae, outcome, advice
 
 
 def test_the_scores_and_their_intervals_are_those_of_stepping_each_episode(robot_demo):
-    flags = "--data.test_fraction", 0.5, "--data.horizon_seconds", 0.4, "--data.from_episode_start", True
+    root = hand_robot(Path("set"), lengths=(25,) * 8)  # Two more episodes than the model has seen.
+    vae = robot_demo / "vae/checkpoints/last.ckpt"
+    size = Simulator.from_pretrained(robot_demo / "model").size
+    latents = "--what", "latents", "--dataset-root", root, "--vae", vae, "--height", size[0], "--width", size[1]
+    assert litloom("cache", *latents, "--out", "cache") == 0
+    flags = "--data.path", "cache", "--data.test_fraction", 0.4
+    flags += "--data.horizon_seconds", 0.4, "--data.from_episode_start", True
     flags += "--trainer.default_root_dir", "out", "--model.perceptual", "none", "--data.batch_size", 2
     assert litloom("test", "--ckpt_path", robot_demo / "world/checkpoints/best.ckpt", *flags) == 0
     scores = json.loads(Path("out/test_metrics.json").read_text())
 
-    source, sim = open_source(robot_demo.parent / "set"), Simulator.from_pretrained(robot_demo / "model")
-    frames = [np.stack(list(source.frames(episode, CAMERA, 0, 25)))[::4] for episode in range(6)]
+    source, sim = open_source(root), Simulator.from_pretrained(robot_demo / "model")
+    frames = [np.stack(list(source.frames(episode, CAMERA, 0, 25)))[::4] for episode in range(8)]
     truth = [to_uint8(preprocess_frames([each], None, sim.size)) / 255 for each in frames]
     mean, each = (
-        np.mean([truth[0], truth[2]], axis=(0, 1)),
+        np.mean([truth[episode] for episode in sim.model.origin.trained_on], axis=(0, 1)),
         {"psnr": [], "psnr_repeat_first_frame": [], "psnr_mean_picture": []},
     )
-    for episode in (3, 4, 5):
+    for episode in (5, 6, 7):
         sim.reset(frames[episode][0])
         generated = sim.imagine(hand_actions(episode, 12).reshape(1, 3, 4, 3))[0] / 255
         for values, video in zip(each.values(), (generated, truth[episode][0], mean), strict=True):
