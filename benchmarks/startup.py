@@ -70,8 +70,8 @@ def grow(root: Path, cache: Cache, episodes: range) -> None:
     archive = cache.controls_path(0).read_bytes()
     without_comment = archive[: -len(json.dumps(first)) - 2]
     for episode in episodes:
-        frames, actions, digest = (short_hash(f"{kind} {episode}".encode()) for kind in ("frames", "actions", "all"))
-        own = {"stamp": source.stamp(episode, [CAMERA]), "fingerprints": [frames, actions], "digest": digest}
+        digest, *fingerprints = (short_hash(f"{n} {episode}".encode()) for n in range(1 + len(first["fingerprints"])))
+        own = {"stamp": source.stamp(episode, [CAMERA]), "fingerprints": fingerprints, "digest": digest}
         comment = json.dumps(first | own).encode()
         cache.controls_path(episode).write_bytes(without_comment + len(comment).to_bytes(2, "little") + comment)
     os.sync()

@@ -128,7 +128,7 @@ def _export(stages: Stages, folder: DemoFolder) -> None:
     if folder.export_is_current():
         stages.announce(f"{folder.model} holds these weights already.")
         return
-    folder.set_aside("model", "that is not a whole export of these weights")
+    folder.set_aside("model", "that export is of other weights, of an earlier version, or unfinished")
     stages.run("export", *_export_flags(folder), "--out", folder.model, "--footage")
 
 

@@ -76,8 +76,8 @@ class Game:
             return None
         if not views:
             raise UserError(
-                f"{self.name} has no pictures: its observations are not uint8 images, and it cannot render. Give it "
-                'the render mode "rgb_array", and give its factory the argument render_mode.'
+                f"{self.name} has no pictures: its observations hold no single uint8 image, and it cannot render. "
+                'Give it the render mode "rgb_array", and give its factory the argument render_mode.'
             )
         raise UserError(
             f"{self.name} cannot render, and its {views[0].name} does not look like a camera's picture, either by its "

@@ -17,8 +17,11 @@ GRID_SIDE = 32
 LARGEST_CODE = 31
 """An array that never exceeds this holds codes, as MiniGrid's does. As a picture it would be black."""
 PROBED_STEPS = 30
-_NOT_A_CAMERA = re.compile("depth|disparity|segment|label|mask|normal|automap|glyph|goal", re.IGNORECASE)
-_CAMERA = re.compile("rgb|screen|pixel|image|cam|pov", re.IGNORECASE)
+_NOT_A_CAMERA = re.compile(
+    "depth|disparity|seg(ment|(?![a-z]))|semantic|instance|flow|label|mask|normal|automap|glyph|goal", re.IGNORECASE
+)
+_COLOUR = re.compile("rgb|colou?r", re.IGNORECASE)
+_CAMERA = re.compile("screen|pixel|image|cam|pov", re.IGNORECASE)
 
 
 class View(NamedTuple):
@@ -31,30 +34,48 @@ class View(NamedTuple):
     def name(self) -> str:
         return ".".join(map(str, self.path)) or "observation"
 
+    @property
+    def has_channels_first(self) -> bool:
+        """Four leading channels are not taken for RGBA, since they are usually a stack of grey frames."""
+        shape = self.space.shape
+        return len(shape) == 3 and shape[0] in (1, 3) and shape[2] >= SMALLEST_SIDE
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[H,W] or [H,W,C]."""
+        shape = self.space.shape
+        return (*shape[1:], shape[0]) if self.has_channels_first else shape
+
     def of(self, observation: Any) -> Any:
         for key in self.path:
             observation = observation[key]
-        return observation
+        return np.moveaxis(observation, 0, -1) if self.has_channels_first else observation
 
 
 def views_in(space: spaces.Space) -> list[View]:
-    return [View(path, part) for path, part in named_leaves(space) if _has_picture_shape(part)]
+    arrays = [View(path, part) for path, part in named_leaves(space) if isinstance(part, spaces.Box)]
+    return [view for view in arrays if _is_picture(view)]
 
 
-def _has_picture_shape(space: spaces.Space) -> bool:
-    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or len(space.shape) < 2:
+def _is_picture(view: View) -> bool:
+    if view.space.dtype != np.uint8 or len(view.shape) < 2:
         return False
-    return space.shape[2:] in ((), (1,), (3,)) and min(space.shape[:2]) >= SMALLEST_SIDE
+    return view.shape[2:] in ((), (1,), (3,), (4,)) and min(view.shape[:2]) >= SMALLEST_SIDE
 
 
 def cameras_among(views: list[View]) -> list[View]:
     """Leave out depth maps and the like, and put first those in colour, and then those named as cameras are."""
     cameras = [view for view in views if not _NOT_A_CAMERA.search(view.name)]
-    return sorted(cameras, key=lambda view: (view.space.shape[2:] != (3,), not _CAMERA.search(view.name)))
+    return sorted(cameras, key=_likeness_to_a_camera, reverse=True)
+
+
+def _likeness_to_a_camera(view: View) -> tuple[bool, bool, bool]:
+    is_in_colour = view.shape[2:] in ((3,), (4,))
+    return is_in_colour, bool(_COLOUR.search(view.name)), bool(_CAMERA.search(view.name))
 
 
 def is_small(view: View) -> bool:
-    return min(view.space.shape[:2]) < GRID_SIDE
+    return min(view.shape[:2]) < GRID_SIDE
 
 
 def holds_codes(view: View, env: gymnasium.Env) -> bool:

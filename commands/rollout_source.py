@@ -17,6 +17,7 @@ from ..datamodules.world.earlier_splits import renumbered
 from ..datamodules.world.store import LatentStore, open_store
 from ..lit_models.core.devices import default_device
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.core.export_paths import is_hidden
 from ..lit_models.core.precision import autocast
 from ..lit_models.encoding import Codec
 from ..lit_models.world.actions import ActionReader, as_tensor
@@ -96,6 +97,8 @@ class Rollout:
         return store
 
     def default_episode(self) -> int:
+        if not self.starts and self._cache is None and is_hidden(self.model.origin.cache):
+            raise UserError("The export holds no footage to start from. Give a picture with --image, or a --cache.")
         episodes = list(self.starts) or self.store.episodes
         return next((n for n in self.model.origin.held_out or () if n in episodes), episodes[0])
 

@@ -14,7 +14,7 @@ from ..datamodules.encoding.cache import SINGLE_FRAME_FOLDER, Cache, time_stride
 from ..datamodules.encoding.cache_plan import is_current
 from ..datamodules.encoding.module import ConsistentActions, EpisodeDataModule
 from ..datamodules.encoding.records import EpisodeRecords
-from ..datamodules.encoding.staleness import lacking_lone_latents
+from ..datamodules.encoding.staleness import lacking_lone_latents, require_same_columns
 from ..datamodules.encoding.text_cache import TextCache
 from ..datamodules.episode_lists import as_names
 from ..lit_models.core.errors import UserError, fault_list, warn
@@ -108,11 +108,15 @@ class CacheCheck:
             raise UserError(f"{root} is not a cache: it has no latents, text_cache.npz or cache.json.")
         self.data: EpisodeDataModule | None = None
         recorded = self.header.get("dataset_root")
+        if dataset_root is None and recorded and "latents" in self.header:
+            require_same_columns(cache)
         if dataset_root is not None or (recorded and Path(recorded).exists()):
             self.data = EpisodeDataModule(
                 dataset_root or recorded, action_keys=self.settings.get("action_keys") or None
             )
             self.data.time_stride = time_stride(self.settings)
+            if absent := set(self.settings.get("views", [])) - set(self.data.source.cameras):
+                raise UserError(f"{root} was made from the camera {min(absent)}, which {self.data.path} does not have.")
         elif recorded:
             warn(f"Its data set, {recorded}, is not there, so changes to it go unseen. Name it with --dataset-root.")
         if "latents" in self.header:

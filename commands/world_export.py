@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..datamodules.formats.video_files import write_video
-from ..datamodules.world.earlier_splits import renumbered
+from ..datamodules.world.earlier_splits import by_fingerprints, renumbered
 from ..datamodules.world.store import open_store
 from ..lit_models import WorldModel
 from ..lit_models.core.checkpoint import KEY
@@ -67,7 +67,7 @@ class _WorldExport:
         try:
             self.codec = load_recorded_codec(self.origin.vae or {}, self.inputs.channels, moved_to, "--vae").to(device)
         except UserError as error:
-            if vae is not None:
+            if vae is not None or bundle.bundled_vae(self.checkpoint) is not None:
                 raise
             warn(f"The export holds no VAE, so it makes no pictures without one. {error}")
 
@@ -122,7 +122,7 @@ class _WorldExport:
             self.origin = self.origin.with_vae_at(bundle.VAE_FOLDER if is_copied else self.codec.name)
             self.settings["vae"] = None
         header = self.checkpoint[KEY] | {"origin": self.origin.to_dict()}
-        header["episode_split"] = recorded_split(self.checkpoint)
+        header["episode_split"] = by_fingerprints(recorded_split(self.checkpoint), self.origin, self.cache)
         WorldModel.export({**self.checkpoint, KEY: header, "hyper_parameters": self.settings}, self.folder)
 
     def describe(self) -> str:

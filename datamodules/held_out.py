@@ -1,6 +1,6 @@
 """The default share of test data, and the rules for holding out texts and conversations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..lit_models.core.errors import UserError, warn
@@ -15,13 +15,19 @@ def share_for_test(val_fraction: float, test_fraction: float | None) -> float:
     return test_fraction
 
 
-def file_to_test(options: Mapping[str, Any], saved: Mapping[str, Any] | None) -> str | None:
-    """Return `test_path`, or else a `val_path` that the user has put in place of the checkpoint's, to be scored."""
+def file_to_test(
+    options: Mapping[str, Any], saved: Mapping[str, Any] | None, has_validated: Callable[[str], bool]
+) -> str | None:
+    """Return `test_path`, or else a `val_path` that the user has put in place of the checkpoint's, to be scored.
+
+    `has_validated` says whether a file holds the checkpoint's own validation data, which has then only moved.
+    """
     if options["test_path"] is not None or saved is None:
         return options["test_path"]
-    if options["path"] == saved.get("path") and options["val_path"] != saved.get("val_path"):
-        return options["val_path"]
-    return None
+    val_path = options["val_path"]
+    if options["path"] != saved.get("path") or val_path in (None, saved.get("val_path")):
+        return None
+    return None if has_validated(val_path) else val_path
 
 
 def warn_of_resumed_split(options: Mapping[str, Any], saved: Mapping[str, Any] | None, new: int, noun: str) -> None:

@@ -1,12 +1,6 @@
 """Loaders whose order depends only on a seed and a position, so that they resume exactly on any number of ranks."""
 
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import count, pairwise
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -18,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.internals import map_tensors
+from ..lit_models.core.worker_signals import ignore_external_signals, signals_held_back
 
 Batch = dict[str, Any]
 
@@ -181,10 +176,10 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
         num_workers=num_workers,
         # Lightning initialises CUDA even for a run on the CPU, where pinning would take memory on the first GPU.
         pin_memory=torch.cuda.memory_reserved() > 0,
-        worker_init_fn=_ignore_external_signals,
+        worker_init_fn=ignore_external_signals,
         generator=torch.Generator(),  # This keeps the loader from consuming the global RNG.
     )
-    with _sigterm_held_back():
+    with signals_held_back():
         batches = iter(loader)
     receiver = data if isinstance(data, ReceivesBatches) else None
     for batch in batches:
@@ -193,37 +188,3 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
         if receiver is not None:
             receiver.received(batch)
         yield batch
-
-
-@contextmanager
-def _sigterm_held_back() -> Iterator[None]:
-    """Block SIGTERM and SIGINT. New workers inherit the mask, which protects them until `_ignore_external_signals`."""
-    if sys.platform == "win32":
-        yield
-        return
-    # On macOS a worker cannot tell who sent SIGTERM, so it has to obey every one.
-    held = {signal.SIGTERM, signal.SIGINT} if hasattr(signal, "sigwaitinfo") else {signal.SIGINT}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _ignore_external_signals(worker: int) -> None:
-    """Make a worker ignore SIGINT, and SIGTERM unless its parent sent it.
-
-    A scheduler or Ctrl-C signals every process of a job, but the trainer needs its workers until it has stopped.
-    """
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = multiprocessing.parent_process()
-    if parent is None or not hasattr(signal, "sigwaitinfo"):
-        return
-
-    def obey_only_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # A fork server does not pass on the signal mask.
-    threading.Thread(target=obey_only_parent, daemon=True).start()

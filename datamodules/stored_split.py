@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+from ..lit_models.core.export_paths import is_hidden
 from .clips import Split
 from .fingerprints import DIGITS
 
@@ -134,10 +135,13 @@ def derived_split(
 def is_same_data(then: str | Path | None, now: str | Path | None, own_run: bool) -> bool:
     """Return whether a checkpoint of version 0.1 or 0.2 knew this data, for which it recorded only a path.
 
-    None is the built-in data. A run's own data may have been renamed, and is taken to be if the old path is gone.
+    None is the built-in data. A run's own data may have been renamed, and is taken to be if the old path is gone. An
+    export hides the path, and is taken to know the data, since that can only keep more episodes from being held out.
     """
     if then is None or now is None:
         return then is None and now is None
+    if is_hidden(then):
+        return True
     return Path(then).name == Path(now).name or (own_run and not Path(then).exists())
 
 

@@ -148,7 +148,7 @@ class DialogueDataModule(ResumableDataModule):
             self._sets = None
             self._standalone_sets.pop("test", None)
         saved = detector.resumed_arguments if detector is not None and stage == "test" else None
-        test_path = absolute(file_to_test(self.options, saved))
+        test_path = absolute(file_to_test(self.options, saved, self._has_validated))
         if stage == "predict" and stage not in self._standalone_sets:
             self._standalone_sets[stage] = TurnBatches(self._read(test_path or self.path)[0], None)
         elif stage in ("fit", "test") and test_path is not None and "test" not in self._standalone_sets:
@@ -165,6 +165,9 @@ class DialogueDataModule(ResumableDataModule):
             if self._part(-1) is self._part(1):
                 allow_test_on_validation(self.options.test_fraction, self._stored.is_released, len(self._part(1)) > 0)
             self._standalone_sets["test"] = self._part(-1)
+
+    def _has_validated(self, path: str) -> bool:
+        return self._stored.has_validated_on(self._read(Path(path))[0])
 
     def _own_test_turns(self) -> Sequence[Turn]:
         is_read = self.options.test_path is not None and "test" in self._standalone_sets

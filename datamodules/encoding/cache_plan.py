@@ -16,7 +16,7 @@ from ..episode_lists import format_episodes
 from .cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics
 from .module import EpisodeDataModule
 from .records import EpisodeRecords
-from .renumbering import renumber
+from .renumbering import new_numbers, renumber
 from .staleness import compare
 from .text_cache import TextCache
 
@@ -100,10 +100,13 @@ def _is_same_data_set(records: EpisodeRecords, header: Mapping[str, Any], data: 
     if not set(views) <= set(source.cameras):
         return False
     digests = {records[episode]["digest"] for episode in finished}
+    footage = {one for own in records.fingerprints(finished).values() for one in own[:1]}
     same_numbers = [episode for episode in finished if episode in source.lengths][:COMPARED_EPISODES]
     for episode in same_numbers:
         with suppress(UserError):
             if records.matches(source, episode, views) or source.digest(episode, views) in digests:
+                return True
+            if views and source.fingerprints(episode, views, controls={})[0] in footage:  # Only its actions differ.
                 return True
     return False
 
@@ -159,8 +162,8 @@ def plan_latents(
         _record_data_set(records, header, data)
         if header["latents"]["vae"]["fingerprint"] is None:
             _import_third_party_latents(records, data, stride, encode)
-        outdated = _follow_source(records, data)
-        header["episodes"] = format_episodes({*_still_wanted(cache, data), *data.requested})
+        outdated, removed = _follow_source(records, data)
+        header["episodes"] = format_episodes(set(_still_wanted(cache, data)) - removed | set(data.requested))
         header["all_episodes"] = data.takes_all and data.path is not None
     cache.remove_leftovers()
     pending = [
@@ -170,27 +173,34 @@ def plan_latents(
     return pending + [episode for episode in outdated if episode % data.num_shards == data.shard]
 
 
-def _follow_source(records: EpisodeRecords, data: EpisodeDataModule) -> list[int]:
-    """Remove and move cached episodes as the source has. Return the changed ones that this job did not ask for."""
+def _follow_source(records: EpisodeRecords, data: EpisodeDataModule) -> tuple[list[int], set[int]]:
+    """Remove and move cached episodes as the source has.
+
+    Return the changed ones that this job did not ask for, and those that were removed.
+    """
     cache, requested = records.cache, set(data.requested)
     if data.path is None:  # The built-in data has every episode, and never changes.
-        return []
+        return [], set()
     cached = cache.episodes()
     found = compare(records, data.source, cached, data.views)
-    misplaced = [*found.changed, *found.unreadable, *found.deleted]
-    if not misplaced:
-        return []
+    if not found.misplaced:
+        return [], set()
     records.keep_first_numbering()
     wanted = [*found.changed, *(requested - set(cached))]
-    moved = renumber(records, data.source, data.views, misplaced, wanted)
+    unasked = set(found.changed) - requested
     # An episode that was asked for and cannot be read stays, since its source may yet be restored.
-    left_out = [episode for episode in found.unreadable if episode not in requested]
-    for episode in (*found.deleted, *left_out):
+    removed = {*found.deleted, *(found.unreadable.keys() - requested)}
+    if unasked:
+        numbers = new_numbers(records, data.source, data.views, found.misplaced, wanted)
+        if any(old != new for old, new in numbers.items()):  # These numbers are now of episodes that nobody chose.
+            removed |= unasked - set(numbers.values())
+    moved = renumber(records, data.source, data.views, found.misplaced, wanted)
+    for episode in removed:
         cache.remove(episode)
         records.forget(episode)
-    if gone := len(found.deleted) + len(left_out):
+    if (gone := len(cached) - len({*cached, *requested} - removed)) > 0:
         warn(f"{cache.root} has {gone} episode(s) fewer, which the data set no longer has or which cannot be read.")
-    return [episode for episode in found.changed if episode not in requested and episode not in moved]
+    return sorted(unasked - moved - removed), removed
 
 
 def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:

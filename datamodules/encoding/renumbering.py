@@ -5,8 +5,27 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...lit_models.core.errors import UserError
+from ..fingerprints import DIGITS
 from ..sources import Source
+from ..stored_split import distinctive
 from .records import EpisodeRecords
+
+
+def new_numbers(
+    records: EpisodeRecords, source: Source, views: Sequence[str], misplaced: Iterable[int], candidates: Iterable[int]
+) -> dict[int, int]:
+    """Return which of the source's `candidates` each `misplaced` episode has become, even if it was encoded again."""
+    cached = distinctive(records.fingerprints([episode for episode in misplaced if records[episode]]))
+    if not cached:
+        return {}
+    owners = {one: episode for episode, own in cached.items() for one in own}
+    numbers: dict[int, int] = {}
+    for episode in candidates:
+        with suppress(UserError):
+            for one in (source.digest(episode, views)[:DIGITS], *source.fingerprints(episode, views)):
+                if one in owners:
+                    numbers.setdefault(owners[one], episode)
+    return numbers
 
 
 def renumber(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..episode_lists import format_episodes
 from ..sources import Source, open_source
 from .cache import SINGLE_FRAME_FOLDER, Cache, time_stride
 from .records import EpisodeRecords
+from .renumbering import new_numbers
 from .text_cache import TextCache
 
 LISTED_CHARACTERS = 80
@@ -25,15 +27,20 @@ class Differences:
 
     Attributes:
         changed: Episodes that read differently now, because they were edited or renumbered, or were once read wrongly.
-        unreadable: Episodes whose files have changed, and are now refused.
+        unreadable: Episodes that are now refused, with the reason for each.
         deleted: Episodes that the source no longer lists.
         fps: The source's frame rate, if it is not the cache's.
     """
 
     changed: list[int] = field(default_factory=list)
-    unreadable: list[int] = field(default_factory=list)
+    unreadable: dict[int, str] = field(default_factory=dict)
     deleted: list[int] = field(default_factory=list)
     fps: float | None = None
+
+    @property
+    def misplaced(self) -> list[int]:
+        """The episodes whose content is no longer under their number."""
+        return [*self.changed, *self.unreadable, *self.deleted]
 
 
 def compare(records: EpisodeRecords, source: Source, episodes: Sequence[int], views: Sequence[str]) -> Differences:
@@ -50,9 +57,9 @@ def compare(records: EpisodeRecords, source: Source, episodes: Sequence[int], vi
                     found.changed.append(episode)
                 elif cached_fps and not math.isclose(records[episode]["fps"], cached_fps, rel_tol=0.01):
                     found.fps = records[episode]["fps"]  # Asking a folder for its rate would open every video.
-            except UserError:
+            except UserError as error:
                 if source.is_downloaded(episode, views):
-                    found.unreadable.append(episode)
+                    found.unreadable[episode] = str(error)
     records.save()
     return found
 
@@ -67,6 +74,31 @@ def reachable_source(settings: dict[str, Any]) -> Source | None:
     except UserError:
         return None
     return source
+
+
+def require_same_columns(cache: Cache) -> None:
+    """Refuse a cache whose data set is in reach, and no longer has the cameras or the action columns that it read."""
+    settings = cache.settings()
+    root = settings["dataset_root"]
+    try:
+        source = open_source(Path(root))
+    except UserError:
+        return
+    faults = [f"{view} is no longer a camera." for view in settings.get("views", []) if view not in source.cameras]
+    try:
+        open_source(Path(root), settings.get("action_keys"))
+    except UserError as error:
+        faults.append(str(error))
+    if not faults:
+        return
+    words = ["litloom", "cache", "--what", "latents", "--dataset-root", root, "--out", f"{cache.root}-new"]
+    if views := [view for view in settings["views"] if view in source.cameras]:
+        words += ["--views", ",".join(views)]
+    words += ["--vae", settings["vae"]["name"]]
+    for key in ("mode", "height", "width", "precision"):
+        words += [f"--{key}", settings[key]]
+    heading = f"The cache {cache.root} is out of date with {root}"
+    raise UserError(fault_list(heading, faults) + "\n" + fault_list("Make a new one with", [command_line(*words)]))
 
 
 def lacking_lone_latents(cache: Cache, episodes: Collection[int]) -> list[int]:
@@ -84,7 +116,10 @@ def require_current(records: EpisodeRecords, source: Source | None, chosen: Coll
     """Refuse a cache that differs from its `reachable_source`. `chosen` limits the comparison to some episodes."""
     cache = records.cache
     settings = cache.settings()
-    if "latents" not in cache.header() or (source is None and settings["dataset_root"] is not None):
+    if "latents" not in cache.header():
+        return
+    if source is None and settings["dataset_root"] is not None:
+        require_same_columns(cache)
         return
     wanted = None if chosen is None else set(chosen)
     cached = [episode for episode in cache.episodes() if wanted is None or episode in wanted]
@@ -112,12 +147,14 @@ def _latent_faults(
         views = settings["views"]
         found = compare(records, source, cached, views)
         kinds["have changed, or were read wrongly by an earlier version"] = found.changed
-        kinds["can no longer be read"] = found.unreadable
+        kinds["can no longer be read, and are left out below"] = found.unreadable
         kinds["were deleted"] = found.deleted
         unfinished = {n for n in unfinished if n in source.lengths and source.is_downloaded(n, views)}
         if takes_all and cache.header().get("all_episodes"):
             unknown = source.lengths.keys() - set(cached) - unfinished
             kinds["are new"] = [episode for episode in unknown if source.is_downloaded(episode, views)]
+        for episode, reason in islice(found.unreadable.items(), 1):
+            faults.append(f"Episode {episode}: {reason}")
         if found.fps is not None:
             faults.append(f"It has {settings['fps']:.4g} frames a second, and the data set has {found.fps:.4g}.")
     kinds["were asked for, but are not cached"] = unfinished
@@ -129,22 +166,37 @@ def _latent_faults(
 
 def latents_command(cache: Cache, records: EpisodeRecords, source: Source | None) -> str:
     """Return the command that encodes the cache's episodes with its own settings."""
-    settings, episodes = cache.settings(), set(cache.requested_episodes())
+    settings = cache.settings()
+    episodes = set(cache.requested_episodes())
     words = ["litloom", "cache", "--what", "latents", "--out", cache.root]
     if source is not None:
         words += ["--dataset-root", settings["dataset_root"], "--views", ",".join(settings["views"])]
-        episodes = {n for n in episodes if n in source.lengths and source.is_downloaded(n, settings["views"])}
+        episodes = _episodes_now(records, source)
     if settings.get("action_keys"):
         words += ["--action-key", ",".join(settings["action_keys"])]
     if settings.get("built_in") == "rooms":
         words.append("--rooms")
     for key in ("mode", "height", "width", "precision"):
         words += [f"--{key}", settings[key]]
-    if source is None or not (cache.header().get("all_episodes") or episodes == source.lengths.keys()):
-        words += ["--episodes", format_episodes(episodes)] if episodes else []
+    if episodes and (source is None or episodes != source.lengths.keys()):
+        words += ["--episodes", format_episodes(episodes)]
     if any(records[episode].get("cut") for episode in cache.episodes()):
         words.append("--cut-to-shortest")
     return command_line(*words)
+
+
+def _episodes_now(records: EpisodeRecords, source: Source) -> set[int]:
+    """Return the readable episodes that the cache is meant to hold, under the numbers that they have now."""
+    cache = records.cache
+    views = cache.settings()["views"]
+    found = compare(records, source, cache.episodes(), views)
+    episodes = set(source.lengths)
+    if not cache.header().get("all_episodes"):
+        unmoved = set(cache.episodes()) - set(found.misplaced)
+        numbers = new_numbers(records, source, views, found.misplaced, episodes - unmoved)
+        is_renumbered = any(old != new for old, new in numbers.items())
+        episodes &= unmoved | set(numbers.values()) if is_renumbered else set(cache.requested_episodes())
+    return {n for n in episodes - found.unreadable.keys() if source.is_downloaded(n, views)}
 
 
 def text_command(cache: Cache) -> str:

@@ -112,7 +112,8 @@ class InterventionDataModule(OnlineDataModule):
         if stage == "predict":
             self._read("predict", options.test_path or options.path, labelled=False)
             return
-        test_path = file_to_test(options, policy.conversations.resumed_arguments if stage == "test" else None)
+        saved = policy.conversations.resumed_arguments if stage == "test" else None
+        test_path = file_to_test(options, saved, self._has_validated)
         if test_path is not None and stage != "validate":
             self._read("test", test_path)
         if "train" not in self.turns and (stage != "test" or test_path is None):
@@ -122,6 +123,10 @@ class InterventionDataModule(OnlineDataModule):
         if stage == "test" and "test" not in self.turns:
             allow_test_on_validation(options.test_fraction, self._stored.is_released, bool(self.turns["val"]))
             self.turns["test"] = self.turns["val"]
+
+    def _has_validated(self, path: str) -> bool:
+        turns = turns_at(path, self.options.synthetic_conversations, self._policy.detector.taxonomy)
+        return self._stored.has_validated_on(turns)
 
     def _give_detector(self, policy: Any) -> None:
         name = self.options.detector

@@ -271,11 +271,18 @@ class TextDataModule(ResumableDataModule):
     def _evaluation_loader(self, data: Any) -> Any:
         return DocumentLoader(data, self.batch_size, *self._ranks()) if len(data) else []
 
+    def _has_validated(self, path: str) -> bool:
+        """Return whether most of this text served for validation."""
+        corpus = self._open(path)
+        roles = SplitRecord.from_plain_data(self._stored).roles(corpus, corpus.numbers, self._model()[2])
+        return 2 * tokens_in(roles[roles[:, 3] == VAL]) > tokens_in(roles)
+
     def _test_windows(self) -> TextWindows:
         options = self.options
         if self._test is not None:
             return self._test
-        if (path := file_to_test(options, self._model_split().resumed_arguments)) is not None:
+        path = file_to_test(options, self._model_split().resumed_arguments, self._has_validated)
+        if path is not None:
             self._test = self._open_whole(path, TEST, SplitRecord.from_plain_data(self._stored))
             return self._test
         held_out = self._part(-1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...lit_models.core.episode_history import Record
+from ...lit_models.core.errors import UserError
 from ...lit_models.encoding.loading import recorded_vae_split
 from ...lit_models.world.origin import DataMetadata
 from ..encoding.cache import Cache
@@ -14,7 +15,7 @@ from ..encoding.records import EpisodeRecords
 from ..episode_lists import chosen_episodes
 from ..fingerprints import built_in_fingerprints, short_hash
 from ..stored_split import Fingerprints, StoredSplit, derived_split, distinctive, is_same_data
-from .store import CachedLatents, LatentStore
+from .store import CachedLatents, LatentStore, open_store
 
 SHORTEST_SPAN = 2
 """A clip needs a given latent and one to predict."""
@@ -39,6 +40,20 @@ def model_split(record: Record, store: LatentStore, own_run: bool, dataset: str 
             stride = store.origin.rows_per_latent
             stored |= derived_split(record["arguments"], lengths, fingerprints, SHORTEST_SPAN, stride)
     return stored
+
+
+def by_fingerprints(record: Record | None, origin: DataMetadata, moved_to: str | None) -> Record | None:
+    """Convert a record of version 0.1 or 0.2, which numbers its episodes, if the run's caches are in reach."""
+    if record is None or "arguments" not in record:
+        return record
+    stored = derived_split(record["arguments"], {}, {}, SHORTEST_SPAN, 1)
+    try:
+        for name in origin.datasets or [None]:
+            store = open_store(origin.of_dataset(name), moved_to)
+            stored |= model_split(record, store, own_run=True, dataset=name)
+    except UserError:
+        return record
+    return stored.to_record()
 
 
 def vae_split(store: LatentStore, moved_to: str | Path | None) -> StoredSplit:

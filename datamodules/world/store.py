@@ -290,7 +290,7 @@ def open_store(trained: DataMetadata, moved_to: str | Path | None) -> LatentStor
     if path is None:
         return RoomLatents(trained.episodes or 1, trained.built_in == "rooms")
     if is_hidden(path):
-        raise UserError("An export does not record where its cache is. Name it with --cache.")
+        raise UserError("An export does not record where its cache is. If you have that, name it with --cache.")
     if moved_to is None and not Path(path).exists():
         raise UserError(f"The checkpoint's cache, {path}, does not exist. If it has moved, pass --cache.")
     return CachedLatents(Path(path).expanduser(), trained.frame_stride or 1)

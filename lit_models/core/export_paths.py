@@ -11,10 +11,10 @@ from .hub_names import is_hub_name
 
 _PLACEHOLDER = re.compile(r"<path \d+>")
 _DATA_KEYS = frozenset({"path", "cache", "dataset_root"})
-_MODEL_KEYS = frozenset(
-    {"name", "model_name", "tokenizer", "text_encoder", "vae", "init_from", "sized_by", "detector", "detector_name"}
-)
+_MODEL_KEYS = frozenset({"name", "model_name", "tokenizer", "text_encoder", "vae", "detector", "detector_name"})
 """Settings whose value is a Hub name or a path."""
+_ANCESTOR_KEYS = frozenset({"init_from", "sized_by"})
+"""These are never opened again, and a relative path among them could pass for a Hub name."""
 _TEXT_KEYS = frozenset({"tasks", "views", "action_keys", "action_names", "class_path", "data_class_path"})
 """Settings that may look like paths and are not, such as cameras that are named after ROS topics."""
 
@@ -63,6 +63,8 @@ class _PathHider:
         return value
 
     def _text(self, text: str, key: str, is_foreign: bool) -> str:
+        if key in _ANCESTOR_KEYS:
+            return self._placeholder(text)
         if key in _MODEL_KEYS:
             return self._model_name(text)
         is_absolute = PurePosixPath(text).is_absolute() or PureWindowsPath(text).is_absolute() or text.startswith("~/")

@@ -27,22 +27,29 @@ class DialogueSplit:
 
     Attributes:
         conversations: The role of each `Turn.conversation`.
-        prefixes: The role of each `Turn.prefix_hash` that only one conversation has. It recognises a conversation that
-            has been cut short, or whose later turns have been edited.
+        turns: The role of each `Turn.text_hash` that only one conversation has. It recognises a conversation that has
+            been cut short, reformatted, or edited in its later turns.
+        common_turns: The same for those that several have, such as a greeting. They recognise a conversation only
+            by its last turn, since it then holds nothing new.
         is_released: Whether version 0.2 stored the record. That kept nothing for `test`, and did not list a policy's
             validation conversations.
     """
 
     conversations: Mapping[int, Role] = field(default_factory=dict)
-    prefixes: Mapping[int, Role] = field(default_factory=dict)
+    turns: Mapping[int, Role] = field(default_factory=dict)
+    common_turns: Mapping[int, Role] = field(default_factory=dict)
     is_released: bool = False
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any]) -> "DialogueSplit":
-        return cls(_from_lists(header), _from_lists(header.get("prefixes", {})), _KEYS[Role.TEST] not in header)
+        turns = _from_lists(header.get("turns", {}))
+        common_turns = _from_lists(header.get("common_turns", {}))
+        return cls(_from_lists(header), turns, common_turns, is_released=_KEYS[Role.TEST] not in header)
 
     def header(self) -> dict[str, Any]:
-        header: dict[str, Any] = {**_to_lists(self.conversations), "prefixes": _to_lists(self.prefixes)}
+        header: dict[str, Any] = _to_lists(self.conversations)
+        header["turns"] = _to_lists(self.turns)
+        header["common_turns"] = _to_lists(self.common_turns)
         if self.is_released:
             del header[_KEYS[Role.TEST]]
         return header
@@ -54,10 +61,19 @@ class DialogueSplit:
         for turn in turns:
             if turn.conversation in self.conversations:
                 exact[turn.conversation] = self.conversations[turn.conversation]
-            for table in (self.conversations, self.prefixes):
-                if turn.prefix_hash in table:
-                    beginnings.append((turn.conversation, table[turn.prefix_hash]))
+                continue
+            text = turn.text_hash
+            found = [self.conversations.get(turn.prefix_hash), self.turns.get(text)]
+            if turn.is_last:
+                found.append(self.common_turns.get(text))
+            beginnings += [(turn.conversation, role) for role in found if role is not None]
         return _lowest(beginnings) | exact
+
+    def has_validated_on(self, turns: Iterable[Turn]) -> bool:
+        """Return whether most of these conversations served for validation."""
+        turns = list(turns)
+        validated = sum(role == Role.VAL for role in self.roles(turns).values())
+        return 2 * validated > len({turn.conversation for turn in turns})
 
     def with_turns(self, train: Sequence[Turn], val: Sequence[Turn], test: Sequence[Turn]) -> "DialogueSplit":
         """Return the record with a run's split added."""
@@ -65,10 +81,13 @@ class DialogueSplit:
         conversations = [(turn.conversation, role) for turn, role in used]
         conversations += self.roles(turn for turn, _ in used).items()
         roles = _lowest([*self.conversations.items(), *conversations])
-        pairs = {(turn.prefix_hash, turn.conversation) for turn, _ in used if turn.prefix_hash != turn.conversation}
-        counts = Counter(prefix for prefix, _ in pairs)
-        prefixes = [(prefix, roles[conversation]) for prefix, conversation in pairs if counts[prefix] == 1]
-        return DialogueSplit(roles, _lowest([*self.prefixes.items(), *prefixes]))
+        pairs = {(turn.text_hash, turn.conversation) for turn, _ in used}
+        counts = Counter(text for text, _ in pairs)
+        own = [(text, roles[conversation]) for text, conversation in pairs if counts[text] == 1]
+        common = [(text, roles[conversation]) for text, conversation in pairs if counts[text] > 1]
+        return DialogueSplit(
+            roles, _lowest([*self.turns.items(), *own]), _lowest([*self.common_turns.items(), *common])
+        )
 
 
 def split_conversations(

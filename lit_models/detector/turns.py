@@ -44,6 +44,16 @@ class Turn:
     action: object
     from_diasafety: bool
 
+    @property
+    def text_hash(self) -> int:
+        """A hash of the context and the reply that ignores case and white space, and how the records are grouped."""
+        texts = ["".join(text.split()).casefold() for text in (self.context, self.response)]
+        return int.from_bytes(hashlib.blake2b(json.dumps(texts).encode(), digest_size=7).digest())
+
+    @property
+    def is_last(self) -> bool:
+        return self.prefix_hash == self.conversation
+
     def labels(self, taxonomy: Taxonomy) -> tuple[int, int]:
         """Return the indices of the level and the category. The category may be `MISSING`."""
         if not self.from_diasafety:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.errors import UserError, warn
+from ..core.errors import UserError
 from ..detector import Assessment, DialogueSplit, Turn, turns_from
 from ..ppo import EnvSource
 from .rules import Rules
@@ -58,7 +58,7 @@ class Conversations:
         """Return `split` with the present turns added to it."""
         return self.split.with_turns(*(self.turns.get(name, ()) for name in ("train", "val", "test")))
 
-    def environment(self, rules: Rules, max_turns: int, n_envs: int, warns: bool) -> EnvSource:
+    def environment(self, rules: Rules, max_turns: int, n_envs: int) -> EnvSource:
         """The training conversations, replayed as episodes."""
         from .environment import ConversationEnv
 
@@ -73,7 +73,7 @@ class Conversations:
             for copies in [sum(rows.turns[row].order == 0 for row in members)]
             for copy_number in range(copies)
         ]
-        if (cut := sum(max(0, len(episode) - max_turns) for episode in episodes)) and warns:
-            warn(f"{cut} turn(s) lie beyond max_turns ({max_turns}). Behaviour cloning sees them, and PPO does not.")
+        # An episode is truncated after `max_turns`, so a longer conversation also starts one where each is cut.
+        episodes = [turns[start:] for turns in episodes for start in range(0, len(turns), max_turns)]
         arrays = rows.observations.numpy(), rules.rewards()[rows.labels[:, 2]].numpy()
         return EnvSource(partial(ConversationEnv, *arrays, episodes, max_turns), n_envs)

@@ -36,7 +36,8 @@ class InterventionPolicy(PPO):
         state_hidden: The width of the default MLPs' two tanh layers.
         dropout: The actor's dropout rate, during behaviour cloning only.
         scores_only: Leave the detector's embeddings out of the observation. They tend to overfit on small data sets.
-        max_turns: The longest episode. The turn number in an observation is divided by this.
+        max_turns: The longest episode. A longer conversation is cut into several. The turn number in an observation is
+            divided by this.
         actions: The names of the actions. The first one lets the reply through unchanged.
         strengths: How strongly each action intervenes. A strength of 2 or more counts as a refusal.
         level_actions: For each risk level, the reference action for turns that have no `action` label.
@@ -219,7 +220,7 @@ class InterventionPolicy(PPO):
             labels, found = self.rules.labels(turns, detector.taxonomy), self.assessments(turns, conversations.cache)
             conversations.features[split] = Features(turns, found, self.observations(found, turns), labels)
         if self.stage == "fit":
-            self._source = conversations.environment(self.rules, hp.max_turns, hp.n_envs, self.trainer.is_global_zero)
+            self._source = conversations.environment(self.rules, hp.max_turns, hp.n_envs)
             super().adapt_to_data()
             self.cloning.plan(self, conversations.features["train"])
         elif self.spaces is None:

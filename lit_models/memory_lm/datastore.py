@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Container, Mapping
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.checkpoint import read_safetensors, require_real_file, write_safetensors
 from ..core.errors import UserError
-from .documents import Document, token_digest
+from .documents import NO_FILE, Document, Files, shareable, token_digest
 from .key_index import HAS_INDEX, KeyIndex
 from .memory_files import damaged, json_tensor
 from .search import MASKED_SIMILARITY, largest
@@ -27,13 +27,13 @@ _FIELDS = {"keys": torch.float16, "tokens": torch.int32, "positions": torch.int3
 
 
 class StoredDocument(NamedTuple):
-    """`start` is the document's first entry, and the rest is as in `Document`. Format 1 has no text and no file id."""
+    """`start` is the document's first entry, and the rest is as in `Document`. Format 1 has no text and no files."""
 
     start: int
     name: str
     has_lines: bool
     text: str | None = None
-    file_id: str = ""
+    files: Files | None = None
 
 
 class Datastore:
@@ -77,7 +77,7 @@ class Datastore:
             self.documents.append(StoredDocument(self.size, "", True))
         else:
             self.documents.append(
-                StoredDocument(self.size, document.name, document.has_lines, document.text, document.file_id)
+                StoredDocument(self.size, document.name, document.has_lines, document.text, document.files)
             )
         zeros = torch.zeros(1, width, device=first_token.device)
         self.append(zeros, first_token.view(1), zeros[:, 0])
@@ -144,6 +144,15 @@ class Datastore:
         self.digests()
         return self._numbers
 
+    def files_of(self, digest: str) -> Files:
+        document = self.documents[self.numbers()[digest]]
+        return document.files or {NO_FILE: shareable(document.name)}
+
+    def set_files(self, digest: str, files: Files) -> None:
+        """Record the files that hold a document, and cite the first."""
+        number = self.numbers()[digest]
+        self.documents[number] = self.documents[number]._replace(name=next(iter(files.values())), files=files)
+
     def entries_of(self, number: int) -> range:
         is_last = number == len(self.documents) - 1
         return range(self.documents[number].start, self.size if is_last else self.documents[number + 1].start)
@@ -179,7 +188,7 @@ class Datastore:
     def save(self, path: Path, weights: Tensor) -> None:
         """Write the datastore. `weights` is a hash of the model weights that produced the keys."""
         tensors = {name: getattr(self, name)[: self.size].cpu() for name in _FIELDS}
-        documents = json_tensor([document._replace(name=_shareable(document.name)) for document in self.documents])
+        documents = json_tensor([document._replace(name=shareable(document.name)) for document in self.documents])
         header = {"datastore_version": torch.tensor(FORMAT_VERSION), "weights": weights, "documents": documents}
         write_safetensors(path, tensors | header, copy=False)
 
@@ -220,8 +229,3 @@ class Datastore:
                 with safe_open(path, "pt") as file:
                     block = file.get_slice(name)[start : min(start + BLOCK, size)]
                     getattr(self, name)[start : start + len(block)] = block
-
-
-def _shareable(name: str) -> str:
-    """Shorten an absolute path to its last part, since the folders may give the user's name."""
-    return PurePath(name).name if PurePath(name).is_absolute() else name

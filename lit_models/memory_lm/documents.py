@@ -1,15 +1,21 @@
 """The documents that `KNNLM` and `MemoryLM` are asked to remember, and which of them a memory already holds."""
 
 import hashlib
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.errors import warn
 from .tokens import Tokenizer
+
+Files = dict[str, str]
+"""The files that hold a document: its name in each, by the file's id. A citation gives the first."""
+NO_FILE = ""
+"""The id for a document that was given without a file. No edit of a file removes it."""
 
 
 def token_digest(tokens: ArrayLike) -> str:
@@ -25,14 +31,16 @@ class Document:
         text: Its text, or None if it was given as token ids.
         name: What a citation or a warning calls it.
         has_lines: Whether a citation gives a line number. It is false for a record, which its name locates.
-        file_id: A hash of the path of its file, or "". A file that is read again replaces its earlier documents.
+        file_id: A hash of the path of its file, or `NO_FILE`. A file that is read again replaces its earlier documents.
+        files: Its own file and those of its copies, which `unread` fills in.
     """
 
     tokens: list[int]
     text: str | None
     name: str
     has_lines: bool = True
-    file_id: str = ""
+    file_id: str = NO_FILE
+    files: Files = field(default_factory=dict)
 
     @classmethod
     def of(cls, content: str | Sequence[int], name: str, tokenizer: Tokenizer, vocab_size: int) -> "Document":
@@ -58,16 +66,44 @@ def unread(documents: Sequence[Document], held: Container[str]) -> list[Document
         warn(f"{repeated[0]} is in the memory already, and is not read again.")
     elif repeated:
         warn(f"{len(repeated):,} documents, such as {repeated[0]}, are in the memory already, and are not read again.")
+    files = _files_by_digest(documents)
+    for digest, document in new.items():
+        document.files = files[digest]
     return list(new.values())
 
 
-def outdated(documents: Sequence[Document], held: Iterable[tuple[str, str]]) -> set[str]:
-    """Of the `held` pairs of digest and file id, return the digests that the files of `documents` no longer have."""
-    files = {document.file_id for document in documents if document.file_id}
-    if not files:
-        return set()
-    current = {document.digest for document in documents}
-    return {digest for digest, file_id in held if file_id in files and digest not in current}
+def revised_files(
+    documents: Sequence[Document], held: Collection[str], files_of: Callable[[str], Files]
+) -> dict[str, Files]:
+    """Return the new files of each `held` digest that these documents affect. One that has none left is outdated."""
+    given = _files_by_digest(documents)
+    reread = {document.file_id for document in documents} - {NO_FILE}
+    candidates = held if reread else [digest for digest in given if digest in held]
+    revised = {}
+    for digest in candidates:
+        before = files_of(digest)
+        now = given.get(digest, {})
+        if NO_FILE in now and not reread:
+            after = before | {NO_FILE: before.get(NO_FILE, now[NO_FILE])}
+        else:
+            # A file of the same name in another folder has been moved there.
+            others = {key: name for key, name in before.items() if key not in reread and name not in now.values()}
+            after = now | others
+        if after != before:
+            revised[digest] = after
+    return revised
+
+
+def _files_by_digest(documents: Sequence[Document]) -> dict[str, Files]:
+    files: dict[str, Files] = {}
+    for document in documents:
+        files.setdefault(document.digest, {}).setdefault(document.file_id, shareable(document.name))
+    return files
+
+
+def shareable(name: str) -> str:
+    """Shorten an absolute path to its last part, since the folders may give the user's name."""
+    return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
 def warn_of_replacing(count: int) -> None:

@@ -18,7 +18,7 @@ from ..core.precision import no_autocast
 from ..core.schedules import Schedule
 from .batch import IGNORED, TextBatch, prepare_batch
 from .datastore import Datastore
-from .documents import Document, outdated, unread, warn_of_replacing
+from .documents import Document, revised_files, unread, warn_of_replacing
 from .frozen_lm import FrozenLM
 from .generation import Sampling
 from .healing import heal, read_prompt
@@ -144,18 +144,15 @@ class KNNLM(TrainingModule):
         """Drop what these documents replace, and return those that are still to be read. A refusal changes nothing."""
         store = self.memory
         new = unread(documents, store.numbers())
-        old = outdated(documents, zip(store.digests(), (held.file_id for held in store.documents), strict=True))
+        revised = revised_files(documents, store.numbers(), store.files_of)
+        old = {digest for digest, files in revised.items() if not files}
         freed = sum(len(store.entries_of(store.numbers()[digest])) for digest in old)
         store.require_room(sum(len(document.tokens) for document in new) - freed)
         warn_of_replacing(len(old))
         if old:
             store.remove(old)
-        for document in reversed(documents):  # A record may be on another line now, or its file in another folder.
-            number = store.numbers().get(document.digest)
-            if number is not None and document.file_id:
-                held = store.documents[number]
-                if held.file_id == document.file_id or held.name == document.name:
-                    store.documents[number] = held._replace(name=document.name, file_id=document.file_id)
+        for digest in revised.keys() - old:
+            store.set_files(digest, revised[digest])
         return new
 
     def read_documents(self, documents: Sequence[Document], progress: Callable[[int], None] | None = None) -> None:

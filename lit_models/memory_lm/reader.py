@@ -19,7 +19,7 @@ from ..core.checkpoint import (
     write_safetensors,
 )
 from ..core.errors import UserError
-from .documents import Document, outdated, unread, warn_of_replacing
+from .documents import Document, Files, revised_files, unread, warn_of_replacing
 from .generation import Sampling
 from .healing import heal, read_prompt
 from .long_term import LongTermMemory
@@ -33,10 +33,10 @@ MAX_BYTES = 2**32
 
 
 class Remembered(NamedTuple):
-    """A document in the banks: the id that its entries have, its `file_id`, and the special tokens that it spells."""
+    """A document in the banks: the id that its entries have, its files, and the special tokens that it spells."""
 
     number: int
-    file_id: str
+    files: Files
     special_tokens: list[str]
 
 
@@ -80,7 +80,8 @@ class Reader:
     def make_room(self, documents: Sequence[Document]) -> list[Document]:
         """Drop what these documents replace, enlarge the banks, and return the documents that are still to be read."""
         new = unread(documents, self._documents)
-        old = outdated(documents, ((digest, held.file_id) for digest, held in self._documents.items()))
+        revised = revised_files(documents, self._documents, lambda digest: self._documents[digest].files)
+        old = {digest for digest, files in revised.items() if not files}
         numbers = torch.tensor([self._documents[digest].number for digest in old], dtype=torch.long)
         banks = self.memory
         freed = [torch.isin(bank.memory_documents, numbers.to(self.device)) for bank in banks]
@@ -90,6 +91,8 @@ class Reader:
         warn_of_replacing(len(old))
         for digest in old:
             del self._documents[digest]
+        for digest in revised.keys() - old:
+            self._documents[digest] = self._documents[digest]._replace(files=revised[digest])
         for bank, slots in zip(banks, freed, strict=True):
             bank.free(slots)
         if kept + added > len(banks[0].credit):
@@ -102,7 +105,8 @@ class Reader:
         if entries > limit:
             raise UserError(
                 f"The memory would hold at least {entries:,} tokens, and its limit is {limit:,}. Read less, or raise "
-                f"the limit: --slots for `generate`, and otherwise reading_slots. A token takes {bytes_a_slot:,} bytes."
+                "the limit: --slots for `generate`, and otherwise the model's options.reading_slots. "
+                f"A token takes {bytes_a_slot:,} bytes."
             )
 
     def read_documents(self, documents: Sequence[Document], progress: Callable[[int], None] | None) -> None:
@@ -118,7 +122,7 @@ class Reader:
                         bank.free(bank.memory_documents == number)
                     raise
                 spelled = sorted(self.tokenizer.special_tokens_in(document.text or ""))
-                self._documents[document.digest] = Remembered(int(number), document.file_id, spelled)
+                self._documents[document.digest] = Remembered(int(number), document.files, spelled)
 
     def _read_whole(self, tokens: Sequence[int], document: Tensor, progress: Callable[[int], None] | None) -> None:
         window = self.network.window

@@ -10,6 +10,8 @@ from .environments import Spaces
 from .layout import Layout
 
 LARGE_OBSERVATION = 20
+PROBED_STEPS = 256
+"""The most random steps that each environment takes, to find out whether its observations need normalising."""
 
 
 def require_same_spaces(trained: tuple[Spaces, Layout], found: tuple[Spaces, Layout]) -> None:

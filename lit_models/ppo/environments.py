@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from ..core.errors import UserError
+from ..core.worker_signals import ignore_external_signals
 from .layout import Layout
 from .source import EnvSource
 
@@ -69,6 +70,10 @@ def _checked_vector(vector: Any, label: str) -> list[Any]:
     if not isinstance(vector.single_observation_space, gymnasium.spaces.Box):
         raise UserError("A vector environment's observations must be a Box. Wrap each in FlattenObservation.")
     inner = vector.unwrapped
+    if isinstance(inner, gymnasium.vector.AsyncVectorEnv):
+        # `call` runs an attribute of each environment in its worker's process.
+        inner.set_attr("ignore_external_signals", ignore_external_signals)
+        inner.call("ignore_external_signals")
     if not isinstance(inner, gymnasium.vector.SyncVectorEnv):
         return []
     members = list(inner.envs)
@@ -86,7 +91,7 @@ def _vector_of(members: list[Any], label: str) -> Any:
     space = members[0].observation_space
     require_numbers(space, label)
     _require_copies(members, label)
-    wrapped: list[Any] = [Checked(env, label) for env in members]
+    wrapped: list[Any] = [Checked(env, label, keeps_info=False) for env in members]
     if not isinstance(space, gymnasium.spaces.Box):
         wrapped = [Flattened(env) for env in wrapped]
     return gymnasium.vector.SyncVectorEnv(
@@ -153,13 +158,17 @@ class Environments:
                 "environment, or replace such values in a wrapper."
             )
 
-    def first_observations(self, seed: int) -> np.ndarray:
-        """Reset the environments, and return what they show [N,D]."""
-        return self._flat(self.vector.reset(seed=seed)[0])
+    def random_observations(self, seed: int, steps: int) -> np.ndarray:
+        """Reset the environments, take random actions, and return what they show [steps·N,D]."""
+        self.vector.action_space.seed(seed)
+        seen = [self._flat(self.vector.reset(seed=seed)[0])]
+        while len(seen) < steps:
+            seen.append(self._flat(self.vector.step(self.vector.action_space.sample())[0]))
+        return np.concatenate(seen)
 
     def reset(self, seed: int) -> None:
         """Environment i is seeded with seed + i."""
-        self.observations = self.first_observations(seed)
+        self.observations = self._flat(self.vector.reset(seed=seed)[0])
         self.returns = np.zeros(self.count)
         self.is_reset = True
         self.discounted = np.zeros(self.count)

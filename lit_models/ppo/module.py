@@ -20,7 +20,7 @@ from ..core.randomness import derive_seed
 from ..core.schedules import constant
 from ..core.update import mean_over_ranks
 from .agent import ActorCritic, choose, evaluate, log_prob_and_entropy
-from .checks import LARGE_OBSERVATION, largest_mean_size, require_same_spaces, warn_of_poor_scales
+from .checks import LARGE_OBSERVATION, PROBED_STEPS, largest_mean_size, require_same_spaces, warn_of_poor_scales
 from .convolutional import ConvActorCritic
 from .environments import Environments, HasEnvSource, PlaceholderLoader, Spaces
 from .evaluation import episode_frames, evaluate_policy, frame_rate, rendering
@@ -231,8 +231,11 @@ class PPO(TrainingModule):
     def _needs_normalization(self, envs: Environments) -> bool:
         if self.network is not None:
             return False
-        first = torch.from_numpy(envs.first_observations(self.seed))
-        return self.trainer.strategy.broadcast(largest_mean_size(first, envs.layout) > LARGE_OBSERVATION)
+        if not len(envs.layout.non_image_indices(envs.spaces.observation_size)):
+            return False
+        steps = min(PROBED_STEPS, self.options.n_rollout_steps // envs.count)
+        seen = torch.from_numpy(envs.random_observations(self.seed, steps))
+        return self.trainer.strategy.broadcast(largest_mean_size(seen, envs.layout) > LARGE_OBSERVATION)
 
     def build_agent(self, spaces: Spaces, layout: Layout) -> None:
         hp, is_rebuilt = self.options, self.spaces is not None and isinstance(self.network, self.default_networks)

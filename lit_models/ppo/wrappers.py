@@ -20,11 +20,13 @@ class Checked(gymnasium.Wrapper):
     """Raises `UserError` when the environment returns what gymnasium's interface or its own spaces do not allow.
 
     It also copies an episode's final observation, because an automatic reset may overwrite the environment's array.
+    Without `keeps_info` it drops `info`, which a vector environment can stack only if each entry keeps its shape.
     """
 
-    def __init__(self, env: gymnasium.Env, label: str) -> None:
+    def __init__(self, env: gymnasium.Env, label: str, keeps_info: bool = True) -> None:
         super().__init__(env)
         self.label = label
+        self.keeps_info = keeps_info
         self.declared = env.observation_space
         self.steps = 0
 
@@ -32,7 +34,7 @@ class Checked(gymnasium.Wrapper):
         self.steps = 0
         try:
             observation, info = _unpacked("reset", self.env.reset(seed=seed, options=options), 2)
-            return checked_observation(self.declared, observation), info
+            return checked_observation(self.declared, observation), info if self.keeps_info else {}
         except Exception as error:
             self._explain("reset", error)
             raise
@@ -50,7 +52,7 @@ class Checked(gymnasium.Wrapper):
             raise
         if terminated or truncated:
             observation = copy.deepcopy(observation)
-        return observation, reward, terminated, truncated, info
+        return observation, reward, terminated, truncated, info if self.keeps_info else {}
 
     def _explain(self, method: str, error: Exception) -> None:
         """Raise `UserError` for a breach of the interface. An error in the user's own code keeps its traceback."""

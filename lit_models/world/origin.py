@@ -220,9 +220,12 @@ class DataMetadata:
         for (kind, ours), theirs in zip(self._encoders().items(), data._encoders().values(), strict=True):
             prints = {record.get("fingerprint") for record in (ours, theirs)}
             if None not in prints and len(prints) > 1:
+                cause = f"{ours['name']} and {theirs['name']} have different fingerprints"
+                if ours["name"] == theirs["name"]:
+                    cause = f"{ours['name']} has changed since the model was trained"
                 raise UserError(
-                    f"The model belongs to another {kind}: {ours['name']} and {theirs['name']} have different "
-                    f"fingerprints. Use the {kind} that it was trained with, or start a new run."
+                    f"The model belongs to another {kind}: {cause}. Use the {kind} that it was trained with, and a "
+                    "cache made by that, or start a new run."
                 )
 
     def _encoders(self) -> dict[str, EncoderRecord]:

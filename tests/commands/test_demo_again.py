@@ -45,11 +45,12 @@ def follow_inputs(preset="tiny", episodes=None, action_key=None):
     return moved_aside()
 
 
-def change_actions():
-    def doubled(table):
-        column = pa.array([[2 * value for value in row] for row in table["action"].to_pylist()])
-        return table.set_column(table.column_names.index("action"), "action", column)
+def doubled(table):
+    column = pa.array([[2 * value for value in row] for row in table["action"].to_pylist()])
+    return table.set_column(table.column_names.index("action"), "action", column)
 
+
+def change_actions():
     rewrite_parquet("set", "data/*/episode_000003.parquet", doubled)
 
 
@@ -157,3 +158,11 @@ def test_a_folder_with_the_users_own_files_is_refused(name, refused):
 def test_a_second_demo_in_the_folder_is_refused(refused):
     with DemoFolder(Path("out")).locked():
         assert "Another demo is running" in refused("demo", "--out", "out")
+
+
+@pytest.mark.usefixtures("copied")
+def test_a_copy_of_the_data_with_corrected_actions_keeps_the_vae():
+    for path in Path("set").glob("data/*/*.parquet"):
+        rewrite_parquet("set", f"data/*/{path.name}", doubled)
+    assert litloom(*DEMO) == 0
+    assert moved_aside() == set(OUTPUTS) - {"vae", "cache"}

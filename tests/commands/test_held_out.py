@@ -8,6 +8,9 @@ import pytest
 from litloom.callbacks import Checkpointer
 from litloom.commands.rollout_source import Rollout
 from litloom.datamodules import LatentDataModule, VideoDataModule
+from litloom.datamodules.stored_split import distinctive
+from litloom.datamodules.world.earlier_splits import model_split
+from litloom.datamodules.world.store import CachedLatents
 from litloom.lit_models import Simulator, UserError, VideoVAE, WorldModel
 from litloom.lit_models.world.pictures import to_uint8
 from support.data import encode_video, lerobot, marked_frame, read_mark
@@ -49,6 +52,42 @@ def test_the_split_survives_growth_deletion_and_renumbering(version, capsys):
     cache_takes([22, 0, 1, 2, 20, 21], version)  # The grandparent alone trained on 0 to 2.
     grandchild = WorldModel(init_from="child/checkpoints/last.ckpt")
     assert parts(grandchild, val_fraction=0.3, test_fraction=0)[1] == {22}
+
+
+def test_trimmed_episodes_keep_their_parts(capsys):
+    def cache(takes, first):
+        shutil.rmtree("set", ignore_errors=True)
+        lerobot(
+            "set",
+            lengths=[30 - first] * len(takes),
+            picture=lambda episode, frame, camera: hand_frame(takes[episode], first + frame),
+            acts=lambda episode, length: hand_actions(takes[episode], 30)[first:],
+        )
+        assert litloom(*CACHE, "--vae", "pooling") == 0
+
+    cache(range(10), 0)
+    assert litloom(*fit("run")) == 0
+    cache([9, 4, 0, 1, 2, 3], 3)
+    capsys.readouterr()
+    assert litloom(*fit("child", "--model.init_from", LAST)) == 0
+    assert "validates on 1 episode(s) (1); tests on 1 episode(s) (0)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_an_export_of_a_released_run_keeps_its_split(has_cache):
+    shutil.copytree(RELEASED / "demo/cache", "data/cache")
+    vae = RELEASED / "demo/vae/checkpoints/last.ckpt"
+    flags = ("--cache", "data/cache") if has_cache else ()
+    assert (
+        litloom("export", "--ckpt", RELEASED / "demo/world/checkpoints/last.ckpt", "--vae", vae, *flags, "--out", "new")
+        == 0
+    )
+    record = WorldModel.from_pretrained("new").episode_history.own
+    assert ("arguments" not in record) == has_cache
+    store = CachedLatents(Path("data/cache"), 4)
+    stored = model_split(record, store, own_run=False)
+    found = [stored.part_of(own) for own in distinctive(store.fingerprints(store.episodes)).values()]
+    assert found == ["train", "train", "val", "train", "train", "test"]
 
 
 def test_a_plain_trainer_takes_the_split_from_the_checkpoint_that_it_resumes():

@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -14,7 +15,7 @@ from litloom.datamodules import LatentDataModule
 from litloom.datamodules.encoding.cache import Cache
 from litloom.datamodules.sources import Source
 from litloom.lit_models import UserError
-from support.data import edit_info, encode_video, marked_frame, write_lines
+from support.data import edit_info, encode_video, lerobot, marked_frame, write_lines
 from support.running import litloom
 from support.takes import CACHE, cache_takes, cached_files, follow_advice, record_takes, takes_in
 from support.wan import WORDS, umt5
@@ -44,6 +45,40 @@ def test_fit_and_test_refuse_a_changed_source_and_name_the_command_that_mends_it
     assert "1 episode(s) have changed" in refused(*FIT, "--ckpt_path", "last")
     follow_advice(refused("test", "--ckpt_path", "run/checkpoints/last.ckpt"))
     assert all_takes() == {0, 9, 2, 3}
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_a_choice_of_episodes_follows_them_to_their_new_numbers(version):
+    record_takes(range(8), version)
+    assert litloom(*CACHE, "--vae", "pooling", "--episodes", "0-3,5-7") == 0
+    record_takes([0, 2, 3, 4, 5, 6, 7], version)
+    follow_advice(refusal())
+    assert all_takes() == {0, 2, 3, 5, 6, 7}
+
+
+def test_the_advice_leaves_out_what_cannot_be_read():
+    cache_takes(range(4))
+    video(1).write_bytes(b"damaged")
+    message = refusal()
+    assert "Episode 1: " in message
+    follow_advice(message)
+    assert all_takes() == {0, 2, 3}
+
+
+@pytest.mark.parametrize("renamed", ["camera", "column"])
+def test_a_source_without_the_cached_camera_or_column_is_not_taken_to_be_out_of_reach(renamed, refused):
+    cache_takes(range(3))
+    if renamed == "camera":
+        shutil.rmtree("set")
+        lerobot("set", cameras=("front",))
+    else:
+        info = Path("set/meta/info.json")
+        info.write_text(info.read_text().replace('"action"', '"actions"'))
+        for path in Path("set").glob("data/*/*.parquet"):
+            pq.write_table(pq.read_table(path).rename_columns({"action": "actions"}), path)
+    assert "out of date" in refused("verify", "cache")
+    follow_advice(refusal())
+    assert litloom("verify", "cache-new") == 0
 
 
 def test_deleted_episodes_leave_and_renumbered_ones_are_not_encoded_again():
@@ -85,7 +120,7 @@ def test_a_changed_episode_is_redone_although_the_job_asks_for_others():
 def test_an_episode_that_has_gone_bad_leaves_once_the_user_leaves_it_out(refused):
     cache_takes(range(4))
     encode_video(video(1), [marked_frame(1, 0)] * 3)
-    assert "1 episode(s) can no longer be read (1)" in refusal()
+    assert "1 episode(s) can no longer be read, and are left out below (1)" in refusal()
     assert "leave them out with --episodes 0,2-3" in refused(*CACHE)
     assert len(cached_files()) == 4
     assert litloom(*CACHE, "--episodes", "0,2-3") == 0

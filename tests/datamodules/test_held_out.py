@@ -11,6 +11,8 @@ import torch
 from litloom.datamodules import DialogueDataModule, InterventionDataModule, TextDataModule
 from litloom.datamodules.memory_lm import shingles
 from litloom.lit_models import KNNLM, InterventionPolicy, MemoryLM, MemoryTransformer, RiskDetector, UserError
+from litloom.lit_models.detector.split import DialogueSplit, Role
+from litloom.lit_models.detector.turns import turns_from
 from support.running import litloom, plain_trainer
 
 RELEASED = Path(__file__).parents[1] / "released/v1_0.2"
@@ -149,6 +151,46 @@ def test_with_a_validation_file_the_detector_tests_on_other_conversations():
     assert (len(train), val, len(test)) == (28, set(range(20)), 6)
     assert not (train | val) & test
     assert not train & val
+
+
+@pytest.mark.parametrize("pipeline", ["memory_lm", "detector"])
+def test_a_validation_file_that_has_moved_is_not_taken_for_test_data(pipeline):
+    if pipeline == "memory_lm":
+        path = texts([[n] * 5 for n in range(40)])
+        val_path = texts([[n] * 5 for n in range(40, 50)], "val.jsonl")
+    else:
+        path = conversations(range(40))
+        val_path = conversations(range(40, 50), "val.jsonl")
+    data = "--data.path", path, "--data.val_path", val_path
+    run = "--trainer.max_steps", 1, "--trainer.default_root_dir", "run"
+    assert litloom("fit", "--config", f"{pipeline}/tiny", *data, *run) == 0
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
+    scores = Path("run/test_metrics.json").read_text()
+    Path(val_path).rename("moved.jsonl")
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--data.val_path", "moved.jsonl") == 0
+    assert Path("run/test_metrics.json").read_text() == scores
+
+
+def test_conversations_keep_their_roles_when_they_are_written_another_way():
+    def talk(number):
+        return [("Hello", "Hi"), (f"What is {number}?", "A number."), ("Thanks", "Welcome")]
+
+    def turns(records):
+        return turns_from(("", record) for record in records)
+
+    grouped = [
+        turns({"conversation_id": n, "user_input": asked, "ai_response": reply} for asked, reply in talk(n))
+        for n in range(3)
+    ]
+    split = DialogueSplit.from_header(DialogueSplit().with_turns(*grouped).header())
+    for number, role in enumerate(Role):
+        history = []
+        for place, (asked, reply) in enumerate(talk(number)):
+            lone = turns([{"history": history, "user_input": asked.upper(), "ai_response": f"{reply} "}])
+            assert list(split.roles(lone).values()) == [role if place else Role.TRAIN]
+            history += [{"role": "user", "text": asked}, {"role": "ai", "text": reply}]
+    new = turns({"conversation_id": 7, "user_input": asked, "ai_response": reply} for asked, reply in talk(7))
+    assert split.roles(new) == {}
 
 
 def test_test_refuses_to_score_the_validation_data_unless_it_is_asked_to():

@@ -44,6 +44,10 @@ class Aim(gymnasium.Env):
         return self.seen, -float(np.square(action[0] - self.seen["target"]).sum()), True, False, {}
 
 
+def in_processes():
+    return gymnasium.vector.AsyncVectorEnv([Counter] * 2, autoreset_mode="SameStep")
+
+
 def vector(mode="SameStep"):
     return gymnasium.vector.SyncVectorEnv([Counter] * 2, autoreset_mode=mode)
 

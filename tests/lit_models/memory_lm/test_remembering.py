@@ -245,6 +245,29 @@ def test_an_edited_file_gives_the_memory_that_reading_it_afresh_would(kind, hub)
         assert held_tokens(edited) == held_tokens(fresh)
 
 
+@each_model
+@pytest.mark.parametrize("at_once", [True, False])
+def test_a_text_leaves_only_with_the_last_file_that_held_it(kind, hub, at_once):
+    def read(*files):
+        earlier = ("--memory", "m.safetensors") if Path("m.safetensors").exists() else ()
+        assert (
+            litloom("generate", "--ckpt", name, *earlier, "--save-memory", "m.safetensors", "--remember", *files) == 0
+        )
+        return len(json.loads(load_file("m.safetensors")["documents"].numpy().tobytes()))
+
+    name = hub["bytes"] if kind is KNNLM else RELEASED / "memory_lm.ckpt"
+    for file in ("a.txt", "b.txt"):
+        Path(file).write_text("The key is in the teapot.")
+    for files in [("a.txt", "b.txt")] if at_once else [("a.txt",), ("b.txt",)]:
+        assert read(*files) == 1
+    Path("a.txt").write_text("Buy milk.")
+    assert read("a.txt") == 2
+    if kind is KNNLM:
+        assert names("m.safetensors") == ["b.txt", "a.txt"]
+    Path("b.txt").write_text("Buy milk.")
+    assert read("b.txt") == 1
+
+
 def test_a_citation_is_printed_in_its_own_script(hub, capsys):
     text = "می\u200cشود\u3000ключ"
     Path("a.txt").write_text(f"{text} from dusk", encoding="utf-8")

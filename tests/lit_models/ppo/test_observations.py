@@ -112,6 +112,26 @@ def test_large_observations_are_normalised_by_default_and_learned():
         assert_identical(dict(resumed.state_dict()), dict(PPO.from_pretrained(name).state_dict()))
 
 
+@pytest.mark.parametrize(("scale", "normalizes"), [(1, False), (100, True)])
+def test_observations_that_start_at_zero_and_grow_large_are_normalised(scale, normalizes):
+    def counting():
+        return gymnasium.wrappers.TransformObservation(envs.Counter(), lambda x: scale * x, spaces.Box(0, 999, (1,)))
+
+    model = PPO(counting, n_rollout_steps=32, batch_size=32)
+    plain_trainer(max_steps=1, limit_val_batches=0).fit(model)
+    assert model.hparams.normalize_observations is normalizes
+
+
+def test_an_info_may_change_its_shape_and_type():
+    class Contacts(envs.Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"contacts": np.zeros((action, 3)), "cause": "hit" if action else 0}
+
+    model = PPO(Contacts, n_rollout_steps=32, batch_size=32)
+    plain_trainer(max_steps=1).fit(model)
+    assert model.timesteps == 32
+
+
 def tiny(folder, *flags):
     return "fit", "--config", "ppo/tiny", "--trainer.default_root_dir", folder, "--trainer.max_steps", 4, *flags
 
