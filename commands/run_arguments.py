@@ -12,6 +12,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
+from .. import lit_models
 from ..callbacks.run_folder import CONFIG_KEY
 from ..datamodules.base import BaseDataModule
 from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
@@ -249,11 +250,18 @@ def _without_hidden_paths(
     hidden = [key for key, value in saved.items() if key.endswith("path") and _holds_hidden_path(value)]
     given = effective_settings(arguments, "data.path", "data.val_path", "data.test_path", "data.image_path")
     init_args = saved | dict.fromkeys(hidden)
-    if not hidden or given:
+    if not hidden or given or _names_another_model(checkpoint, arguments):
         return init_args
     if checkpoint[KEY]["pipeline"] == "world" and (cache := stored_origin(checkpoint).cache) and not is_hidden(cache):
         return init_args | {"path": cache}
     raise UserError(f"An export does not record where its data is. Give it with --data.{hidden[0]}.")
+
+
+def _names_another_model(checkpoint: dict[str, Any], arguments: list[Argument]) -> bool:
+    """Return whether a flag or a config chooses a class of another pipeline, which is the mistake to report."""
+    setting = effective_settings(arguments, "model").get("model")
+    named = None if setting is None else getattr(lit_models, str(setting.value).rpartition(".")[2], None)
+    return getattr(named, "pipeline", None) not in (None, checkpoint[KEY]["pipeline"])
 
 
 def _holds_hidden_path(value: Any) -> bool:

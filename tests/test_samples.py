@@ -85,5 +85,5 @@ def test_the_listed_samples_are_found_among_copies_of_the_real_files(urls, sampl
     script.main(["--out", "out", "--git-url", urls[0], "--lfs-url", urls[1]])
     real = contents(samples)
     fetched = {name: content.rstrip() for name, content in contents("out").items()}
-    names = [name for name in real if name.startswith(tuple(sample.name for sample in script.SAMPLES))]
+    names = [name for name in real if any(Path(name).is_relative_to(sample.name) for sample in script.SAMPLES)]
     assert fetched == {name: real[name].rstrip() for name in names}

@@ -76,9 +76,9 @@ def test_ctrl_c_in_a_terminal(flags, presses, saved):
 @pytest.mark.slow
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_environments_in_other_processes_outlive_a_signal_to_the_whole_job(sent, status):
-    flags = "--data.path", "support.envs:in_processes", "--trainer.max_steps", 10**6, "--trainer.log_every_n_steps", 1
+    flags = "--data.path", "support.envs:in_processes", "--trainer.max_steps", 10**6
     with program(*LITLOOM, *PPO.fit("run", *flags)) as job:
-        assert wait_until(Path("run/metrics.csv").exists, lambda: job.poll() is None)
+        assert wait_until(lambda: "fit " in output(), lambda: job.poll() is None)
         os.killpg(job.pid, sent)
         assert job.wait(60) == status
         wait_until(lambda: has_ended(job))

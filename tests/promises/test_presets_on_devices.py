@@ -115,8 +115,10 @@ def test_a_preset_trains_validates_and_tests(rules, preset, stand_ins, request):
     assert json.loads(Path("run/test_metrics.json").read_text())
 
 
-def test_a_world_model_validates_more_clips_than_it_rolls_out(demo):
-    clips = "--data.path", demo / "cache", "--data.val_fraction", 0.7, "--data.val_clip_frames", 2
+def test_a_world_model_validates_more_clips_than_it_rolls_out():
+    latents = "--what", "latents", "--vae", "pooling", "--height", 32, "--width", 32, "--episodes", "0-3"
+    assert litloom("cache", *latents, "--out", "cache") == 0
+    clips = "--data.path", "cache", "--data.val_fraction", 0.5, "--data.val_clip_frames", 2
     short = "--trainer.max_steps", 1, "--trainer.val_check_interval", 1, "--trainer.limit_val_batches", 1.0
     fit = "fit", "--config", "world/tiny", *clips, *short, "--model.sampling_steps", 1, "--data.batch_size", 8
     with pretending():

@@ -83,7 +83,7 @@ def test_the_world_preset_is_sharded_resumed_and_sampled_on_each_device(narrow_w
     assert in_processes(ranks, *command, *using("Terminate", batch=3)) == [143] * ranks
     assert in_processes(ranks, *command) == [0] * ranks
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
-    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export") == 0
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export", "--footage") == 0
     sim = Simulator.from_pretrained("export", device=device, dtype=torch.bfloat16)
     sim.reset(sim.starts[0])
     assert sim.step(sim.starts[0].actions[0]).std() > 0

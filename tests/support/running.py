@@ -100,6 +100,8 @@ def program(*command, environment=None):
     clean = {key: os.environ[key] for key in kept if key in os.environ}
     with Path("output.txt").open("a") as log:
         settings = {"env": clean | (environment or {}), "stdout": log, "stderr": log, "start_new_session": True}
+        # A background job ignores SIGINT, and its children would too.
+        settings["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         process = subprocess.Popen(list(map(str, command)), **settings)
     try:
         yield process
