@@ -38,7 +38,7 @@ class Panels:
 
 def wandering(rng: np.random.Generator) -> room.CameraPath:
     """Eight steps of 0.12 and 6°, as in the built-in room."""
-    return room.CameraPath(*(values[:: room.STEP_FRAMES] for values in room.wander(rng, 8)))
+    return room.CameraPath(*(values[:: room.STEP_FRAMES] for values in room.random_walk(rng, 8)))
 
 
 def away_and_back(rng: np.random.Generator) -> room.CameraPath:

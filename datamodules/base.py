@@ -14,7 +14,6 @@ from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.randomness import run_seed
 from ..lit_models.ppo import PlaceholderLoader
 from .loader import BatchDataset, EvaluationLoader, Order, ResumableLoader, shuffled
-from .loader import Batches as Batches  # Version 0.1 had it here too.
 
 
 def absolute(path: str | Path | None) -> Path | None:
@@ -74,9 +73,6 @@ class BaseDataModule(LightningDataModule):
         """Make `hparams` plain data with absolute paths, so a checkpoint loads with `weights_only=True` anywhere."""
         paths = {key: absolute(value) for key, value in self.hparams.items() if key.endswith("path")}
         self.hparams.update(to_plain_data({**self.hparams, **paths}))
-
-
-FeedingDataModule = BaseDataModule  # Its name in version 0.1.
 
 
 class OnlineDataModule(BaseDataModule):

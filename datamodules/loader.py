@@ -47,9 +47,6 @@ class BatchDataset(Protocol):
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch: ...
 
 
-Key, Batches = SampleKey, BatchDataset  # Their names in version 0.1.
-
-
 @runtime_checkable
 class HasSections(Protocol):
     """A data set whose evaluation batches must not cross section boundaries.

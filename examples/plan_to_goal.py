@@ -76,7 +76,7 @@ def arrives(policy: Callable[..., np.ndarray], pose: Pose, goal: Pose) -> bool:
 
 tasks, seeds = [], iter(range(10**6, 10**7))  # The demo trains on the paths of the first 2,000 seeds.
 while len(tasks) < int(sys.argv[2] if sys.argv[2:] else 40):
-    path = room.wander(np.random.default_rng(next(seeds)), GOAL_STEPS)
+    path = room.random_walk(np.random.default_rng(next(seeds)), GOAL_STEPS)
     start, goal = ((*path.position[frame], path.yaw[frame]) for frame in (0, -1))
     tasks += [] if is_near(start, goal) else [(start, goal)]
 arrivals = {policy.__name__: sum(arrives(policy, *task) for task in tasks) for policy in (replan, wander)}

@@ -169,6 +169,3 @@ class Room(Source):
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
         return super().controls(episode) | self.path_controls(self.path(episode))
-
-
-follow, wander = camera_path, random_walk  # Their names in version 0.1.

@@ -12,27 +12,23 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from . import internals, saving, spawn
-from .aliases import link_names
 from .blocks import compile_blocks
 from .checkpoint import KEY, check_header, check_tensors, read_checkpoint, write_export
 from .ema import copy_buffers_to_weight_averages, renew_weight_averages
-from .errors import DivergenceError, UserError, check_numbers, require_at_least, warn
+from .errors import UserError, check_numbers, require_at_least
 from .gathering import hold_for_batch, reduce_gradients
 from .hub import using_stored_files
 from .loss_scales import LossScales
 from .metrics import MetricTracker
 from .multi_step import MultiStepUpdate
 from .networks import class_path
-from .optimizer import TENSOR_ORDER, MuonAdamW, OptimizerConfig, Recipe
+from .optimizer import TENSOR_ORDER, MuonAdamW, OptimizerConfig
 from .precision import no_autocast
 from .randomness import derive_seed, run_seed, sample_noise, seeded
 from .schedules import schedule_length
 from .sharding import FSDP2Strategy, load_sharded, shard_for
 from .trainer_checks import check_data, check_trainer
 from .update import OptimizerStep, Update, apply_update, report_non_finite, set_rates
-
-__all__ = ["DivergenceError", "Recipe", "TrainingModule", "warn"]  # Version 0.1 had them all here.
-_RENAMED = {"recipes": "optimizer_configs", "conclude": "finish_update", "summarise": "metrics_from_means"}
 
 
 class TrainingModule(LightningModule):
@@ -71,10 +67,6 @@ class TrainingModule(LightningModule):
     built_from_config = False
     """Whether the command line built the module, and so its networks too."""
     _keywords: list[str]
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        link_names(cls, _RENAMED)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """Record the caller's keywords. `hparams` also holds arguments that a subclass only passes to its base."""
@@ -167,19 +159,18 @@ class TrainingModule(LightningModule):
         update, batch = (self.global_step, self.pending_batches) if self.trainer.training else (-1, batch_idx)
         return sample_noise(self.seed, update, batch * self.trainer.world_size + self.global_rank, shapes, self.device)
 
-    def add_gradients(self, loss: Tensor, optimizer_idx: int = 0, *, recipe: int = 0) -> None:
+    def add_gradients(self, loss: Tensor, optimizer_idx: int = 0) -> None:
         """Backpropagate `loss`. Call it any number of times in a batch, through any part of the networks.
 
         Args:
             loss: A scalar.
             optimizer_idx: If the loss reaches only one optimiser's parameters, its index. That optimiser then gets its
                 own fp16 loss scale. This does not limit where the gradients go.
-            recipe: The earlier name of `optimizer_idx`.
         """
         strategy = self.trainer.strategy
         unsynchronised = strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext()
         with unsynchronised, no_autocast(self.device):
-            self.manual_backward(self._scales.rescaled(loss, self.trainer, optimizer_idx or recipe))
+            self.manual_backward(self._scales.rescaled(loss, self.trainer, optimizer_idx))
 
     def loss_scale(self) -> Tensor:
         """Return the fp16 loss scale, or 1 without fp16. Use it for gradients computed outside `add_gradients`."""
@@ -419,6 +410,3 @@ class TrainingModule(LightningModule):
             self.log(f"{stage}/{key}", value, prog_bar=position < 3, sync_dist=True)
         if self.stage == "fit":  # Validation may have calibrated the module.
             copy_buffers_to_weight_averages(self)
-
-
-link_names(TrainingModule, _RENAMED)

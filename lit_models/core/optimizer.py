@@ -79,9 +79,6 @@ class OptimizerConfig:
     eps: float = 1e-8
 
 
-Recipe, Group = OptimizerConfig, ParamGroup  # Their names in version 0.1.
-
-
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of [N,rows,columns] close to 1, by five quintic Newton-Schulz steps."""
     tall = matrices.shape[1] > matrices.shape[2]
@@ -121,9 +118,8 @@ class MuonAdamW(torch.optim.Optimizer):
     _MAX_STACK = 2**24
     """Matrices of the same shape are orthogonalised in batches of up to this many elements."""
 
-    def __init__(self, recipe: OptimizerConfig, names: Mapping[nn.Parameter, str] | None = None) -> None:
+    def __init__(self, config: OptimizerConfig, names: Mapping[nn.Parameter, str] | None = None) -> None:
         """`names` maps each parameter to its name in a checkpoint, which is used to match its saved state."""
-        config = recipe  # The argument keeps its name from version 0.1.
         names = {p: name for name, p in config.network.named_parameters()} | dict(names or {})
         matrices = {
             layer.weight

@@ -123,9 +123,6 @@ class ReusedKVCache(UserList[KVCache]):
     scratch: Any = None
 
 
-Memory = KVCache  # Its name in version 0.1.
-
-
 @dataclass(frozen=True)
 class InputSpec:
     """The shapes of a data set, which determine the network's input and output layers."""

@@ -1,24 +1,20 @@
 """What was released keeps working: the stored files in tests/released/, and the public names and flags."""
 
-import importlib
 import inspect
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 from litloom import callbacks, datamodules, lit_models
 from litloom.cli import COMMANDS
 from litloom.commands.flags import PARSERS
 from litloom.configs import presets
-from litloom.lit_models import MemoryLM, TrainingModule, VideoVAE
-from litloom.lit_models.core.optimizer import Recipe
+from litloom.lit_models import MemoryLM, VideoVAE
 from support.faults import using
-from support.running import assert_identical, checkpoint, history, litloom, plain_trainer
+from support.running import assert_identical, checkpoint, history, litloom
 
 RELEASED = Path(__file__).parents[1] / "released"
 each_release = pytest.mark.parametrize("stored", sorted(RELEASED.glob("v*")), ids=lambda path: path.name)
@@ -96,69 +92,3 @@ def test_the_public_names_and_flags_are_the_listed_ones():
     """Add new ones to the list, after those that it has. Never take one out."""
     listed = json.loads((RELEASED / "public_names.json").read_text())
     assert surface([name for name in listed if "." in name]) == listed
-
-
-def test_the_modules_that_a_release_offered_keep_their_names():
-    offered = {
-        "datamodules.base": "absolute cache_folder FeedingDataModule ResumableDataModule",
-        "datamodules.loader": "Batch Key Order shuffled Batches ResumableLoader EvaluationLoader",
-        "datamodules.sources": "open_source LeRobotSet Room Source VideoFiles Manifest is_lerobot is_manifest",
-        "datamodules.sources.room": "follow wander render",
-        "lit_models.core.module": "TrainingModule Recipe DivergenceError",
-        "lit_models.core.optimizer": "Group Recipe MuonAdamW orthogonalize scaled_groups",
-        "lit_models.core.errors": "UserError DivergenceError LitloomWarning warn require_at_least require_choice",
-        "lit_models.world.batch": "Controls Memory",
-    }
-    for module, names in offered.items():
-        assert set(names.split()) <= set(vars(importlib.import_module(f"litloom.{module}"))), module
-
-
-class WrittenForVersionOne(TrainingModule):
-    pipeline = "old"
-
-    def __init__(self):
-        super().__init__(1, 10, None)
-        self.network, self.head, self.concluded = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1), 0
-
-    def recipes(self):
-        return [Recipe(part, lambda step: 1.0, 0.1, None, (0.9, 0.99), 0.0, 1.0, name) for name, part in self.parts()]
-
-    def parts(self):
-        return ("", self.network), ("head_", self.head)
-
-    def training_step(self, batch, batch_idx):
-        for number, (_, part) in enumerate(self.parts()):
-            self.add_gradients(loss := (part(batch) - 3).square().mean(), recipe=number)
-        self.finish_batch({"loss": loss})
-
-    def conclude(self, update):
-        super().conclude(update)
-        self.concluded += 1
-
-    def validation_step(self, batch, batch_idx):
-        self.score({}, {"error": self.compute_metrics(self.head(batch), 3)})
-
-    def compute_metrics(self, prediction, target):
-        """A helper of the user's own, under a common name."""
-        return (prediction - target).abs()[:, 0]
-
-    def summarise(self, means):
-        return {"twice": 2 * super().summarise(means)["error"]}
-
-
-def test_a_subclass_that_uses_the_earlier_method_names_trains():
-    module, loader = WrittenForVersionOne(), DataLoader(torch.ones(2, 1))
-    (trainer := plain_trainer(max_epochs=40)).fit(module, loader, loader)
-    assert module.concluded == trainer.global_step == 80
-    assert trainer.callback_metrics["val/twice"] < 0.3
-
-
-@pytest.mark.parametrize("name", ["recipes", "optimizer_configs"])
-def test_either_name_overrides_a_shipped_modules_method_also_from_a_mixin(name):
-    def slower(self):
-        return [replace(config, lr=1e-7) for config in getattr(super(mixin, self), name)()]
-
-    mixin = type("Slower", (), {name: slower})
-    module = type("Mine", (mixin, VideoVAE), {})(disc_weight=0, warmup_steps=1)
-    (trainer := plain_trainer(max_steps=1)).fit(module, DataLoader([{"video": torch.zeros(3, 5, 16, 16)}]))
-    assert trainer.callback_metrics["lr"] == pytest.approx(1e-7)

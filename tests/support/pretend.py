@@ -260,7 +260,7 @@ def pretending(apple=False):
         yield waits
 
 
-ONCE_AN_UPDATE = {"finish_batch", "conclude", "finish", "_rollout"}
+ONCE_AN_UPDATE = {"finish_batch", "finish_update", "finish", "_rollout"}
 """Where a training step may wait: in the update, and where PPO hands actions to an environment on the host."""
 ONCE_A_RUN = {"_apply"}
 """`nn.Module.to`, with which a frozen network follows its first batch to the device."""

@@ -57,7 +57,7 @@ def test_a_smear_is_not_sharp_and_noise_is_found():
 
 
 def test_recorded_frames_count_only_once_the_camera_has_been_away():
-    path, origin = room.follow((0, 0, 0), trip_labels(True)[:30], 1), DataMetadata(pose_steps=[0.12, 6])
+    path, origin = room.camera_path((0, 0, 0), trip_labels(True)[:30], 1), DataMetadata(pose_steps=[0.12, 6])
     found = returns_to_first_view(path.w2c(), room.Room.path_controls(path)["intrinsic"], origin)
     assert 26 <= found.argmax() <= 28
     assert found[found.argmax() :].all()
@@ -65,7 +65,7 @@ def test_recorded_frames_count_only_once_the_camera_has_been_away():
 
 @pytest.mark.parametrize("returns", [True, False])
 def test_recorded_data_is_scored_where_it_returns_or_the_verdict_says_that_it_does_not(returns):
-    path = room.follow((0, 0, 0), [1] * 12 + [2 if returns else 1] * 12, 1)
+    path = room.camera_path((0, 0, 0), [1] * 12 + [2 if returns else 1] * 12, 1)
     np.save("w2c.npy", path.w2c())
     np.save("lens.npy", room.Room.path_controls(path)["intrinsic"] * [[32], [32], [1]])
     for episode in range(3):
