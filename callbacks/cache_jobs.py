@@ -27,7 +27,8 @@ Plan = TypeVar("Plan")
 
 class Job:
     def __init__(self, cache: Cache, trainer: Any) -> None:
-        self.cache, self.trainer = cache, trainer
+        self.cache = cache
+        self.trainer = trainer
         self.data: EpisodeDataModule = trainer.datamodule
         self.ranks = trainer.global_rank, trainer.world_size
         self.open_files = ExitStack()
@@ -60,8 +61,10 @@ class LatentJob(Job):
 
     def __init__(self, cache: Cache, trainer: Any, encoder: LatentEncoder) -> None:
         super().__init__(cache, trainer)
-        data, settings = self.data, encoder.settings()
-        data.texts, data.time_stride = None, time_stride(data.settings() | settings)
+        data = self.data
+        settings = encoder.settings()
+        data.texts = None
+        data.time_stride = time_stride(data.settings() | settings)
 
         def plan() -> list[int]:
             pending = plan_latents(cache, data, settings, encoder.codec.encode_frames)
@@ -88,13 +91,15 @@ class LatentJob(Job):
             try:
                 self._store(batch["episode"], outputs, batch)
             except UserError as error:
-                self._append, self._faults[batch["episode"]] = {}, str(error)
+                self._append = {}
+                self._faults[batch["episode"]] = str(error)
                 self.abandon(error)
 
     def _store(self, episode: int, outputs: Tensor, batch: dict[str, Any]) -> None:
         if "fault" in batch:
             raise UserError(batch["fault"])
-        encoded, checksums = {} if self._lone_only else {"latents": outputs}, {}
+        encoded = {} if self._lone_only else {"latents": outputs}
+        checksums = {}
         encoded |= {SINGLE_FRAME_FOLDER: self.encoder.lone_latents(batch)} if self.data.time_stride > 1 else {}
         for folder, values in encoded.items():
             latents = values.to(torch.float16).cpu().numpy()
@@ -115,7 +120,8 @@ class LatentJob(Job):
             self._surplus[episode] = batch["surplus"]
 
     def finish(self) -> list[int]:
-        data, reports = self.data, self.from_all_ranks((self._faults, self._surplus))
+        data = self.data
+        reports = self.from_all_ranks((self._faults, self._surplus))
         faults = {episode: text for own, _ in reports for episode, text in own.items()}
         surplus = {episode: count for _, own in reports for episode, count in own.items()}
         if self.trainer.is_global_zero:
@@ -159,7 +165,8 @@ class TextJob(Job):
         tokens = F.pad(outputs.tokens, (0, 0, 0, missing)).to(torch.float16).cpu().numpy()
         self._spool.write(tokens.astype("<f2", copy=False).tobytes())
         self._masks += list(F.pad(outputs.mask, (0, missing)).cpu().numpy())
-        self._cut, self._width = self._cut + outputs.cut, tokens.shape[2]
+        self._cut = self._cut + outputs.cut
+        self._width = tokens.shape[2]
         self._non_finite += int((~np.isfinite(tokens).all(axis=(1, 2))).sum())
 
     def finish(self) -> list[int]:

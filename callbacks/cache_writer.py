@@ -36,7 +36,8 @@ class CacheWriter(Callback):
         if stage != "predict" or not isinstance(trainer.datamodule, EpisodeDataModule):
             raise UserError("CacheWriter needs Trainer.predict(encoder, datamodule=EpisodeDataModule(...)).")
         job = TextJob if isinstance(pl_module, TextEncoder) else LatentJob
-        self._job, self.written = job(self.cache, trainer, pl_module), []
+        self._job = job(self.cache, trainer, pl_module)
+        self.written = []
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._job is not None

@@ -64,10 +64,14 @@ class Checkpointer(Termination, Checkpoint):
         require_at_least(0, every_n_minutes=every_n_minutes)
         require_at_least(-1, keep_last=keep_last)
         require_choice("mode", mode, ("min", "max", None))
-        self.every_n_steps, self.every_n_timesteps = every_n_steps, every_n_timesteps
-        self.every_n_minutes, self.keep_last, self.sharded = every_n_minutes, keep_last, sharded
+        self.every_n_steps = every_n_steps
+        self.every_n_timesteps = every_n_timesteps
+        self.every_n_minutes = every_n_minutes
+        self.keep_last = keep_last
+        self.sharded = sharded
         self._module_chooses = monitor == "auto" and mode is None
-        self.monitor, self.mode = "val/loss" if monitor == "auto" else monitor, mode or "min"
+        self.monitor = "val/loss" if monitor == "auto" else monitor
+        self.mode = mode or "min"
         self.best_model_score: float | None = None
         self.best_model_path = self.last_model_path = ""
         self.locks = True
@@ -113,7 +117,8 @@ class Checkpointer(Termination, Checkpoint):
                     warn(f"ModelCheckpoint writes to {other.dirpath}, since best.ckpt and last.ckpt are taken.")
 
     def _take_lock(self, trainer: Trainer) -> None:
-        self._lock, refusal = ExitStack(), None
+        self._lock = ExitStack()
+        refusal = None
         try:
             if trainer.is_global_zero:
                 self._lock.enter_context(run_lock(self.folder.parent, rank=0))
@@ -135,7 +140,8 @@ class Checkpointer(Termination, Checkpoint):
         super().on_train_start(trainer, pl_module)
         on_first_interrupt(lambda: self._note_interrupt(trainer))
         self._saved_step = self._seen_step = trainer.global_step
-        self._seen_period, self._saved_at = self._timestep_period(pl_module), time.monotonic()
+        self._seen_period = self._timestep_period(pl_module)
+        self._saved_at = time.monotonic()
         if self.locks and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             back_up_newer_checkpoints(self.folder.parent, trainer.global_step)
         best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None
@@ -179,10 +185,8 @@ class Checkpointer(Termination, Checkpoint):
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if self.monitor is not None and self.monitor in trainer.callback_metrics:
-            score, best = (
-                trainer.strategy.broadcast(float(trainer.callback_metrics[self.monitor])),
-                self.best_model_score,
-            )
+            score = trainer.strategy.broadcast(float(trainer.callback_metrics[self.monitor]))
+            best = self.best_model_score
             eligible = math.isfinite(score) and (not isinstance(pl_module, TrainingModule) or pl_module.may_be_best)
             if eligible and (best is None or (score < best if self.mode == "min" else score > best)):
                 self.best_model_score = score
@@ -194,7 +198,8 @@ class Checkpointer(Termination, Checkpoint):
         self._between_updates(trainer, pl_module)
 
     def _between_updates(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        step, ours = trainer.global_step, pl_module if isinstance(pl_module, TrainingModule) else None
+        step = trainer.global_step
+        ours = pl_module if isinstance(pl_module, TrainingModule) else None
         if step == self._seen_step or (ours is not None and ours.pending_batches > 0):
             return
         minutes = (time.monotonic() - self._saved_at) / 60
@@ -203,7 +208,8 @@ class Checkpointer(Termination, Checkpoint):
         status = exit_status(terminated, interrupted)
         self._save_is_due |= late or step // self.every_n_steps > self._seen_step // self.every_n_steps
         self._save_is_due |= self._timestep_period(pl_module) > self._seen_period
-        self._seen_step, self._seen_period = step, self._timestep_period(pl_module)
+        self._seen_step = step
+        self._seen_period = self._timestep_period(pl_module)
         healthy = ours is None or ours.bad_updates == 0
         if status or (healthy and (self._save_is_due or trainer.should_stop)):
             self._save_last(trainer)
@@ -219,7 +225,9 @@ class Checkpointer(Termination, Checkpoint):
 
     def _save_last(self, trainer: Trainer) -> None:
         self.last_model_path = self._save(trainer, "last.ckpt")
-        self._saved_step, self._saved_at, self._save_is_due = trainer.global_step, time.monotonic(), False
+        self._saved_step = trainer.global_step
+        self._saved_at = time.monotonic()
+        self._save_is_due = False
         if self.keep_last and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             keep_numbered(Path(self.last_model_path), trainer.global_step, self.keep_last)
 

@@ -32,7 +32,8 @@ def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
     panels = {name: lines for name, lines in held_out_first if not _constant(lines)}
     if not panels:
         return
-    height, width = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
+    height = math.ceil(len(panels) / COLUMNS)
+    width = min(len(panels), COLUMNS)
     figure = Figure(figsize=(3.4 * width, 2.5 * height))
     # A layout engine would take longer than a tiny run's training.
     figure.subplots_adjust(0.2 / width, 0.15 / height, 0.985, 1 - 0.12 / height, wspace=0.3, hspace=0.4)

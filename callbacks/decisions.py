@@ -24,7 +24,8 @@ POLICIES |= {"_always_pass": "always pass", "_always_rewrite": "always rewrite",
 
 def confusion_figure(counts: np.ndarray, actions: Sequence[str]) -> Figure:
     figure = Figure(figsize=(5, 4.4), layout="constrained")
-    axes, shares = figure.add_subplot(), counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
+    axes = figure.add_subplot()
+    shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts):
         axes.text(

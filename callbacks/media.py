@@ -134,7 +134,8 @@ class MediaLogger(Callback):
         grid = [comparison([[video[time] for video in row] for row in rows], titles) for time in range(len(rows[0][0]))]
         name = f"val_{trainer.global_step:07d}" if trainer.state.fn == "fit" else stage
         if dataset := place_of(batch, 0)[0]:
-            name, stage = f"{name}_{dataset}", f"{stage}/{dataset}"
+            name = f"{name}_{dataset}"
+            stage = f"{stage}/{dataset}"
         path = Path(trainer.default_root_dir, "media", f"{name}.mp4")
         with warn_if_read_only(path):
             write_video(path, grid, _fps(trainer, module, dataset))
@@ -163,7 +164,9 @@ def _reconstructions(outputs: Mapping[str, Tensor]) -> tuple[list[str], list[lis
 
 
 def _rollouts(module: Any, outputs: Mapping[str, Tensor], batch: Any) -> tuple[list[str], list[list[np.ndarray]]]:
-    decoding, given, rows = module.decoding(), given_frames(batch), []
+    decoding = module.decoding()
+    given = given_frames(batch)
+    rows = []
     count = min(SAMPLES, len(outputs["latents"]))
     from_source = "pixels" in batch and ("pixel_mask" not in batch or bool(batch["pixel_mask"][:count].all()))
     for row in range(count):

@@ -21,8 +21,13 @@ class ProgressMeter:
     """Reports progress towards `total` on standard error. `total` is None if it is unknown."""
 
     def __init__(self, label: str, unit: str, total: int | None, done: int = 0) -> None:
-        self.label, self.unit, self.total, self.done, self.note = label, unit, total, done, ""
-        self._first, self._started = done, time.monotonic()
+        self.label = label
+        self.unit = unit
+        self.total = total
+        self.done = done
+        self.note = ""
+        self._first = done
+        self._started = time.monotonic()
         self._shown = self._started
         self._console = console = Console(stderr=True)
         self._bar: Progress | None = None

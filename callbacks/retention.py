@@ -14,7 +14,8 @@ from ..lit_models.core.shard_files import remove
 
 def keep_numbered(last: Path, step: int, count: int) -> None:
     """Link `last` as `step_<update>.ckpt`, and delete all but the latest `count` such files. -1 keeps them all."""
-    hidden, target = last.with_name(f".{uuid.uuid4().hex}.partial"), last.with_name(f"step_{step:07d}.ckpt")
+    hidden = last.with_name(f".{uuid.uuid4().hex}.partial")
+    target = last.with_name(f"step_{step:07d}.ckpt")
     try:
         shutil.copytree(last, hidden, copy_function=_link) if last.is_dir() else _link(last, hidden)
         remove(target)

@@ -34,7 +34,8 @@ class RunFolder(Callback):
     """Writes the run's files on rank 0. All ranks use rank 0's folder."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self.config, self._verdict = config, ""
+        self.config = config
+        self._verdict = ""
         self._drawn = time.monotonic()
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:

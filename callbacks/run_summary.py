@@ -13,7 +13,9 @@ class RunSummary(Callback):
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
-        device, ranks, data = trainer.strategy.root_device, trainer.world_size, trainer.datamodule
+        device = trainer.strategy.root_device
+        ranks = trainer.world_size
+        data = trainer.datamodule
         kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         kind += f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in pl_module.parameters()]

@@ -80,7 +80,8 @@ def passing_on_sigterm(trainer: Any) -> Iterator[None]:
     if not starts_workers(trainer) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    parent, earlier = os.getpid(), signal.getsignal(signal.SIGTERM)
+    parent = os.getpid()
+    earlier = signal.getsignal(signal.SIGTERM)
     status = SIGTERM_STATUS
 
     def pass_on(*_: object) -> None:

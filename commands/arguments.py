@@ -90,7 +90,8 @@ def _argument(flag: str, value: str | None) -> Argument:
     if is_text(key, value):
         return Argument(flag, value, [Setting(key, value, "--")])
     if key == "config" or (names_a_config and Path(value).is_file()):
-        path, prefix = config_path(value), "" if key == "config" else f"{key}."
+        path = config_path(value)
+        prefix = "" if key == "config" else f"{key}."
         settings = []
         for name, (leaf, lines) in read_config(path).items():
             *sections, place = (f"{path}, line {line}: " for line in lines[:1] * bool(prefix) + lines)

@@ -102,7 +102,8 @@ def _latent_encoder(flags: Namespace, data: EpisodeDataModule, cache: Cache, pla
     columns = data.settings().get("action_keys")
     actions = "" if columns is None else f" Actions: {', '.join(columns) or 'none'}."
     say(f"Episodes: {len(data.episodes)}. Views: {', '.join(data.views)}.{actions}")
-    saved, precision = cache.header().get("latents", {}), PRECISIONS[flags.precision]
+    saved = cache.header().get("latents", {})
+    precision = PRECISIONS[flags.precision]
     name, known = _choose(saved, "vae", flags.vae)
     is_verified = saved.get("vae", {}).get("fingerprint") is not None
     encoder = None if known and plan and is_verified else LatentEncoder(name, precision)  # type: ignore[arg-type]

@@ -146,7 +146,8 @@ def _rollout_flags(robot: Plan | None) -> Words:
 
 
 def _print_what_next(folder: DemoFolder, tested: bool, preset: str) -> None:
-    out, model = folder.out, str(folder.model)
+    out = folder.out
+    model = str(folder.model)
     print(f"\n{out / 'comparison.mp4'} and {out / 'preview.gif'} show held-out episodes beside the truth.")
     print(f"Step the model with litloom.lit_models.Simulator.from_pretrained({model!r}).")
     sharing = command_line("litloom", "export", "--ckpt", model, "--out", out / "to_share")

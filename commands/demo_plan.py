@@ -19,11 +19,13 @@ from ..lit_models.core.errors import UserError, fault_list, warn
 from ..lit_models.encoding.composite import DEFAULT_VIEWS
 
 PIXELS = {"demo": 48 * 64, "tiny": 24 * 32}
-SIDE_MULTIPLE, WIDEST = 8, 4
+SIDE_MULTIPLE = 8
+WIDEST = 4
 STEPS_A_SECOND = {"robot": 7.5, "game": 17.5}
 """The maximum model steps per second, which sets the frame stride. At higher rates too little moves in one step."""
 SHORTEST_EPISODE_STEPS = 4
-VAL_FRACTION, TEST_FRACTION = 0.05, 0.1
+VAL_FRACTION = 0.05
+TEST_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Plan:
         }
 
     def describe(self) -> str:
-        fps, others = self.source.fps, [view for view in self.source.available_views() if view not in self.views]
+        fps = self.source.fps
+        others = [view for view in self.source.available_views() if view not in self.views]
         choice = f" (--views can also choose {', '.join(others)})" if others else ""
         shared = f". Each camera gets a quarter, {self.size[0] // 2}×{self.size[1] // 2}" * (len(self.views) > 1)
         lines = [
@@ -128,7 +131,8 @@ def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> lis
         raise UserError(f"None of the chosen episodes of {source.root} has all its files. Download some.")
     if missing := set(chosen) - set(present):
         warn(f"Left out {len(missing)} episode(s) whose files are not downloaded ({format_episodes(missing)[:80]}).")
-    controls, faults = ConsistentActions(source.controls, present), {}
+    controls = ConsistentActions(source.controls, present)
+    faults = {}
     for episode in present:
         try:
             controls(episode)
@@ -144,7 +148,8 @@ def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> lis
 
 
 def _actions(source: Source, episode: int) -> str:
-    controls, columns = source.controls(episode), source.settings().get("action_keys")
+    controls = source.controls(episode)
+    columns = source.settings().get("action_keys")
     if "action" in controls and controls["action"].ndim > 1:
         return f"{controls['action'].shape[1]} numbers a frame" + (f", from {', '.join(columns)}" if columns else "")
     if "action" in controls or "w2c" in controls:

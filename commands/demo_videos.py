@@ -14,7 +14,8 @@ from ..lit_models.core.atomic import atomic_write
 from ..lit_models.world.cameras import label_name
 from .rollout_source import Rollout
 
-EPISODES, MOST_PICTURES = 4, 150
+EPISODES = 4
+MOST_PICTURES = 150
 VIDEO_SIDE = 288
 
 

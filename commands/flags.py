@@ -14,7 +14,8 @@ from typing import NoReturn
 EXIT_USER_ERROR = 2
 """The exit status for a user error."""
 EXIT_INTERRUPTED = 130
-DEFAULT_PORT, DEFAULT_FPS = 8765, 30
+DEFAULT_PORT = 8765
+DEFAULT_FPS = 30
 DEVICE_HELP = "the device to compute on, such as cpu, cuda:1 or mps (default: cuda if available, or else cpu)"
 PRECISIONS = (
     dict.fromkeys(("32", "fp32", "32-true"), "32")

@@ -63,7 +63,9 @@ def _first_refused(parser: LightningArgumentParser, before: list[str], flags: li
 
 def _fault(setting: Setting, config: Any) -> str | None:
     """Describe what is wrong with `setting`, following its key through the classes that the earlier `config` chose."""
-    parts, owner, node = setting.name.split("."), None, config
+    parts = setting.name.split(".")
+    owner = None
+    node = config
     choices: dict[str, Any] = _PLAIN | _GROUPS | {"model": object, "data": object}
     for depth, part in enumerate(parts):
         key = ".".join(parts[: depth + 1])
@@ -72,13 +74,15 @@ def _fault(setting: Setting, config: Any) -> str | None:
             remedy = f"{owner.__name__ if owner else 'A config'} takes: {', '.join(choices)}."
             remedy = f"Did you mean {'.'.join([*parts[:depth], close[0]])}?" if close else remedy
             return f"{setting.place_of(depth)}{setting.name} is not a setting. {remedy}"
-        wanted, node = choices[part.rstrip("+")], node.get(part)
+        wanted = choices[part.rstrip("+")]
+        node = node.get(part)
         if depth == len(parts) - 1:
             break
         if not depth and part in _GROUPS:
             owner = wanted
         elif hasattr(node, "class_path"):
-            owner, node = pkgutil.resolve_name(node.class_path), node.get("init_args") or {}
+            owner = pkgutil.resolve_name(node.class_path)
+            node = node.get("init_args") or {}
         elif _is_class(wanted):
             return f"{setting.place_of(depth)}{key} names no class. Give its class_path, or a preset before this."
         else:
@@ -124,7 +128,8 @@ def _is_class(wanted: Any) -> bool:
 
 
 def _in_words(wanted: Any) -> str:
-    origin, parts = typing.get_origin(wanted), typing.get_args(wanted)
+    origin = typing.get_origin(wanted)
+    parts = typing.get_args(wanted)
     if origin is typing.Literal:
         return f"one of {', '.join(map(repr, parts))}"
     if origin in (typing.Union, types.UnionType):

@@ -22,7 +22,9 @@ class EarlyHandler:
     """Handles SIGTERM until a trainer does. One of several ranks only records it, since exiting would hang the rest."""
 
     def __init__(self, has_ranks: bool) -> None:
-        self.has_ranks, self.received, self.imported = has_ranks, False, False
+        self.has_ranks = has_ranks
+        self.received = False
+        self.imported = False
 
     def __call__(self, *_: object) -> None:
         self.received = True

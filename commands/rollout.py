@@ -77,7 +77,8 @@ def run(flags: Namespace) -> None:
     if flags.compare and flags.image:
         raise UserError("--compare needs --episode: a picture has no true video.")
     rollout = Rollout(flags.ckpt, flags.cache, flags.vae, flags.device, dtype_flag(flags.precision), flags.dataset)
-    model, episode = rollout.model, flags.episode
+    model = rollout.model
+    episode = flags.episode
     model.hparams.update({key: getattr(flags, key) for key in ("text_encoder", "tokenizer") if getattr(flags, key)})
     if flags.image is None and episode is None:
         episode = rollout.default_episode()

@@ -30,8 +30,10 @@ def controls_from_flags(
     model: WorldModel, start: Mapping[str, Any], pose: str | None, actions: Path | None
 ) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
     """The `WorldBatch` entries that the two flags give, and how many latent frames each flag lasts."""
-    inputs, origin = model.normalizer.inputs, model.origin
-    stride, steps = origin.rows_per_latent, origin.steps
+    inputs = model.normalizer.inputs
+    origin = model.origin
+    stride = origin.rows_per_latent
+    steps = origin.steps
     rows: dict[str, np.ndarray] = {}
     lengths = {}
     if pose is not None:

@@ -71,7 +71,8 @@ class Rollout:
     ) -> None:
         self.model, checkpoint = load_for_sampling(ckpt, device or default_device(), dtype, dataset)
         self.model.hparams["vae"] = vae or self.model.options.vae
-        self._cache, self._dtype = cache, dtype
+        self._cache = cache
+        self._dtype = dtype
         starts = [] if cache else read_starts(export_folder(checkpoint), self.model.origin.dataset_name)
         self._exported = {start.episode: start for start in starts}
         self.starts = self._exported if self._exported and not self._has_its_cache() else {}
@@ -112,7 +113,8 @@ class Rollout:
                 f"The export's cache is not beside it, and it holds only the first frames of episodes "
                 f"{', '.join(map(str, self.starts))}. Choose one of those, or pass --cache."
             )
-        store, episodes = self.store, self.store.episodes
+        store = self.store
+        episodes = self.store.episodes
         if number not in episodes:
             listed = ", ".join(map(str, episodes)) if len(episodes) <= 12 else f"{episodes[0]} to {episodes[-1]}"
             raise UserError(f"The cache has no episode {number}. Choose --episode from: {listed}.")
@@ -125,7 +127,8 @@ class Rollout:
         batch = world_batch(store, [Span(number, 0, used, offset=start)], used)
         batch["video"] = batch["video"][:, :given].clone()
         # A causal VAE encodes the first frame differently from the rest, so a later start is encoded again.
-        anew, pictures = store.origin.causal and start > 0, None
+        anew = store.origin.causal and start > 0
+        pictures = None
         try:
             if anew or self.model.options.keep_detail:
                 pictures = torch.cat(list(SourceVideo(store.origin, {number: given}).frames(number, 0, given, start)))
@@ -154,7 +157,8 @@ class Rollout:
         return RolloutStart({"video": encode(self.codec, picture, self.model.origin.causal)}, None, picture)
 
     def _stored(self, number: int) -> RolloutStart:
-        start, reader = self.starts[number], ActionReader(self.model.normalizer, self.model.origin)
+        start = self.starts[number]
+        reader = ActionReader(self.model.normalizer, self.model.origin)
         beginning = self.image(start.picture)
         batch = beginning.batch | (self.model.embed([start.prompt]) if start.prompt else {})
         if start.actions is None:
@@ -167,10 +171,12 @@ class Rollout:
     @torch.no_grad()
     def generate(self, beginning: RolloutStart, latents: int, **sampling: Any) -> Iterator[np.ndarray]:
         """Yield the frames as uint8 [H,W,3], starting with the conditioning frames."""
-        model, picture = self.model, beginning.picture
+        model = self.model
+        picture = beginning.picture
         tensors = {key: value for key, value in beginning.batch.items() if isinstance(value, Tensor)}
         batch = {key: (v if key in _NOT_BY_FRAME else v[:, :latents]).to(model.device) for key, v in tensors.items()}
-        given, done = batch["video"], 0
+        given = batch["video"]
+        done = 0
         frames, decode = model.decoding("--vae").start(given, None if picture is None else picture.to(model.device))
         yield from finite_uint8(frames[0])
         chunks = model.rollout(given, latents, batch, **sampling)
@@ -178,7 +184,8 @@ class Rollout:
             with autocast(model.device, self._dtype):  # The VAE stays in float32.
                 if (chunk := next(chunks, None)) is None:
                     return
-            new, done = chunk[:, max(0, given.shape[1] - done) :], done + chunk.shape[1]
+            new = chunk[:, max(0, given.shape[1] - done) :]
+            done = done + chunk.shape[1]
             if new.shape[1]:
                 yield from finite_uint8(decode(new)[0])
 

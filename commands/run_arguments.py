@@ -67,12 +67,14 @@ class Run:
 
     def warn_of_changes_by_configs(self, settings: dict[str, Any]) -> None:
         """Warn if a --config changes a resumed run's settings. `settings` are this command's, as plain data."""
-        saved, changes = (self.checkpoint or {}).get(CONFIG_KEY, {}), []
+        saved = (self.checkpoint or {}).get(CONFIG_KEY, {})
+        changes = []
         flags = [argument for argument in self.arguments if argument.flag != "--config"]
         for part in ("model", "data"):
             before, now = ((config.get(part) or {}).get("init_args") or {} for config in (saved, settings))
             for key in (key for key in before if key in now and before[key] != now[key]):
-                name, plain = f"{part}.{key}", not isinstance(now[key], dict)
+                name = f"{part}.{key}"
+                plain = not isinstance(now[key], dict)
                 if plain and effective_settings(self.arguments, name) and not effective_settings(flags, name):
                     changes.append(f"{name} from {before[key]} to {now[key]}")
         if changes:
@@ -94,7 +96,8 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
     path = _find_checkpoint(command, places.ckpt_path or None, _folder(places))
     checkpoint = None if path is None else read_checkpoint(path, checksum=getattr(rank_zero_only, "rank", 0) == 0)
 
-    before, after = [], []
+    before = []
+    after = []
     if checkpoint is not None:
         if KEY in checkpoint:
             check_header(checkpoint, checkpoint[KEY].get("pipeline"), path)

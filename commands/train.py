@@ -62,7 +62,9 @@ class LitloomCLI(LightningCLI):
 
     def __init__(self, command: str, arguments: list[Argument], held: ExitStack) -> None:
         """`held` receives the run folder's lock, which is released when the caller closes it."""
-        self.command, self._arguments, self._held = command, arguments, held
+        self.command = command
+        self._arguments = arguments
+        self._held = held
         self._texts: set[str] = set()
         with kept_as_text(self._texts):
             super().__init__(
@@ -118,7 +120,8 @@ class LitloomCLI(LightningCLI):
         raise UserError(explain(self.parser, arguments, refusal))
 
     def before_instantiate_classes(self) -> None:
-        config, run = self.config, self.run
+        config = self.config
+        run = self.run
         if config.trainer.val_check_interval == 0:
             raise UserError(
                 "--trainer.val_check_interval is 0. To turn validation off, use --trainer.limit_val_batches 0."
@@ -142,13 +145,15 @@ class LitloomCLI(LightningCLI):
 
     def _move_setting_to_module(self, key: str, unset: object, own: str) -> None:
         """Move a trainer setting to the module's argument `own`. Lightning refuses it under manual optimisation."""
-        trainer, model = self.config.trainer, self.config.model.get("init_args") or {}
+        trainer = self.config.trainer
+        model = self.config.model.get("init_args") or {}
         # A saved config has both keys, and its trainer value is then only the unset default.
         given = effective_settings(self.run.arguments, f"trainer.{key}", f"model.{own}")
         if trainer[key] != unset or list(given) == [f"trainer.{key}"]:
             if own not in model:
                 raise UserError(f"--trainer.{key} cannot take effect: {self.config.model.class_path} does not take it.")
-            model[own], trainer[key] = trainer[key], unset
+            model[own] = trainer[key]
+            trainer[key] = unset
 
     def instantiate_classes(self) -> None:
         loads = self.run.checkpoint is not None or bool(self.config.get("model.init_args.init_from"))
@@ -156,7 +161,8 @@ class LitloomCLI(LightningCLI):
         copied_at_once = any(issubclass(cls, WeightAveraging | ModelPruning) for cls in classes)
         with using_stored_files(self.run.checkpoint):
             self.config_init = construct(self.parser, self.config, self.dump, loads and not copied_at_once)
-        self.datamodule, self.model = self.config_init.get("data"), self.config_init.model
+        self.datamodule = self.config_init.get("data")
+        self.model = self.config_init.model
         try:
             self.trainer = self.instantiate_trainer()
         except (ValueError, TypeError, ModuleNotFoundError) as error:  # Only Lightning's checks run in there.
@@ -164,7 +170,8 @@ class LitloomCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init.trainer
-        folder, fitting = self.run.folder, self.command == "fit"
+        folder = self.run.folder
+        fitting = self.command == "fit"
         callbacks = [
             *_as_list(config.callbacks),
             RunFolder(self.dump),
@@ -203,7 +210,8 @@ class LitloomCLI(LightningCLI):
 
     def after_instantiate_classes(self) -> None:
         """Run all possible checks before other ranks are launched, so that each error is reported once."""
-        model, checkpoint = self.model, self.run.checkpoint
+        model = self.model
+        checkpoint = self.run.checkpoint
         if isinstance(model, TrainingModule):
             check_trainer(self.trainer, model, self.command)
             if self.datamodule is None and model.needs_data_module:
@@ -211,7 +219,8 @@ class LitloomCLI(LightningCLI):
                     f"No data module is configured. Add --data, or start from --config {model.pipeline}/tiny."
                 )
             for name in model.network_arguments:
-                network, given = getattr(model, name), self.dump["model"]["init_args"].get(name)
+                network = getattr(model, name)
+                given = self.dump["model"]["init_args"].get(name)
                 if network is not None and given and not isinstance(network, HasInitArgs):
                     network.init_args = given.get("init_args", {})
             if checkpoint is not None:

@@ -28,7 +28,9 @@ FROZEN_MAX_DELTA = 12
 
 def run(flags: Namespace) -> None:
     flags.episodes = episodes_flag(flags.episodes)
-    path, cache, root = flags.path, flags.cache, flags.dataset_root
+    path = flags.path
+    cache = flags.cache
+    root = flags.dataset_root
     if path is not None:
         is_cache = any((path / name).exists() for name in ("cache.json", "latents", "text_cache.npz"))
         if cache if is_cache else root:
@@ -64,7 +66,9 @@ class DataSetCheck:
 
     def __init__(self, root: Path, episodes: list[int] | None, views: Sequence[str] | None) -> None:
         data = EpisodeDataModule(root, episodes=episodes)
-        self.source, self.episodes, self.controls = data.source, data.episodes, data.controls
+        self.source = data.source
+        self.episodes = data.episodes
+        self.controls = data.controls
         self.views = views or self.source.available_views()
         self.source.require_views(self.views)
         if not views and (absent := [camera for camera in self.source.cameras if camera not in self.views]):
@@ -84,7 +88,8 @@ class DataSetCheck:
             warn(f"episode {episode}: {view} has {length + surplus} frames for {length} rows.")
         frames = self.source.frames(episode, view, 0, length)
         first = next(frames, np.zeros(1, np.uint8))
-        darkest, brightest = first.copy(), first.copy()
+        darkest = first.copy()
+        brightest = first.copy()
         for frame in frames:
             if frame.shape == first.shape:
                 np.minimum(darkest, frame, out=darkest)
@@ -100,7 +105,9 @@ class CacheCheck:
 
     def __init__(self, root: Path, dataset_root: Path | None, episodes: list[int] | None) -> None:
         self.cache = cache = Cache(root)
-        self.header, self.settings, self.text = cache.header(), cache.settings(), TextCache(cache)
+        self.header = cache.header()
+        self.settings = cache.settings()
+        self.text = TextCache(cache)
         present = cache.episodes()
         self.records = EpisodeRecords(cache)
         self.without_lone_latents = set(lacking_lone_latents(cache, present))
@@ -156,11 +163,15 @@ class CacheCheck:
         yield lambda: self._episode(episode)
 
     def _episode(self, episode: int) -> None:
-        cache, again = self.cache, "Run `litloom cache` again."
-        path, delete = cache.latents_path(episode), "Delete it and run `litloom cache` again."
+        cache = self.cache
+        again = "Run `litloom cache` again."
+        path = cache.latents_path(episode)
+        delete = "Delete it and run `litloom cache` again."
         if not path.exists():
             raise UserError(f"{path} is missing. {again}")
-        latents, controls, record = cache.latents(episode), self.controls(episode), cache.record(episode)
+        latents = cache.latents(episode)
+        controls = self.controls(episode)
+        record = cache.record(episode)
         checksum = 0
         for start in range(0, len(latents), 256):
             part = np.ascontiguousarray(latents[start : start + 256])

@@ -19,7 +19,8 @@ from ..lit_models.world.decoding import FrameDecoder
 from ..lit_models.world.origin import DataMetadata
 from ..lit_models.world.pictures import to_uint8
 
-STARTS, START_LATENTS = 8, 1024
+STARTS = 8
+START_LATENTS = 1024
 """The number of start frames in an export, and the maximum number of latents whose actions are stored with each."""
 TASK_BYTES = 2**28
 
@@ -52,7 +53,9 @@ def _starts(
     store: LatentStore, trained: DataMetadata, inputs: InputSpec, codec: Codec | None, texts: Mapping[int, str]
 ) -> list[bundle.Start]:
     """Choose the starts, held-out episodes first. Each frame comes from the source video, or else is decoded."""
-    present, starts, unreachable = set(store.episodes), [], None
+    present = set(store.episodes)
+    starts = []
+    unreachable = None
     for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
         rows = store[episode]
         try:

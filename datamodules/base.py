@@ -116,7 +116,9 @@ class ResumableDataModule(BaseDataModule):
         if not 0 <= val_fraction < 1:
             raise UserError(f"val_fraction is {val_fraction}; it must be at least 0 and below 1.")
         self.path = absolute(path)
-        self.batch_size, self.val_fraction, self.num_workers = batch_size, val_fraction, num_workers
+        self.batch_size = batch_size
+        self.val_fraction = val_fraction
+        self.num_workers = num_workers
         self._sets: Sequence[BatchDataset] | None = None
         self._loader: ResumableLoader | None = None
         self._loaded_state: dict[str, int] = {}
@@ -143,7 +145,8 @@ class ResumableDataModule(BaseDataModule):
         if not self._sets or self.is_outdated():
             self._sets = self.load()
         if stage == "fit":
-            self._loader, self._loaded_state = None, {}
+            self._loader = None
+            self._loaded_state = {}
         if stage in ("validate", "test", "predict"):
             self.require_held_out(stage)
 
@@ -165,12 +168,14 @@ class ResumableDataModule(BaseDataModule):
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
 
     def train_dataloader(self) -> ResumableLoader:
-        data, (rank, world_size) = self._part(0), self._ranks()
+        data = self._part(0)
+        rank, world_size = self._ranks()
         # An epoch is a whole number of updates.
         module = self.trainer and self.trainer.lightning_module
         accumulated = module.accumulate_grad_batches if isinstance(module, TrainingModule) else 1
         batches = self.iters_per_epoch or -(-len(data) // (self.batch_size * world_size))
-        length, per_update = -(-batches // accumulated) * accumulated, self.batch_size * world_size * accumulated
+        length = -(-batches // accumulated) * accumulated
+        per_update = self.batch_size * world_size * accumulated
         loader = ResumableLoader(
             data,
             self.batch_size,
@@ -200,7 +205,8 @@ class ResumableDataModule(BaseDataModule):
         return self._loaded_state if self._loader is None else self._loader.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
-        self._loader, self._loaded_state = None, state_dict
+        self._loader = None
+        self._loaded_state = state_dict
 
     def _evaluation_loader(self, data: Any) -> Any:
         return EvaluationLoader(data, self.batch_size, *self._ranks(), self.num_workers) if len(data) else []

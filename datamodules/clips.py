@@ -75,7 +75,8 @@ class Split(NamedTuple):
         def named(spans: list[Span]) -> str:
             episodes = {span.episode for span in spans}
             if len(episodes) == 1 and episodes <= cut:
-                first, last = spans[0].start * stride, (spans[0].stop - 1) * stride
+                first = spans[0].start * stride
+                last = (spans[0].stop - 1) * stride
                 return f"frames {first} to {last} of episode {spans[0].episode}"
             listed = format_episodes(episodes)
             return f"{len(episodes)} episode(s){f' ({listed})' if 0 < len(listed) <= 60 else ''}"
@@ -90,7 +91,8 @@ class Windows:
     """
 
     def __init__(self, spans: Sequence[Span], frames: int, by_length: bool = True) -> None:
-        self.spans, self.frames = spans, frames
+        self.spans = spans
+        self.frames = frames
         counts = [-(-span.length // frames) for span in spans]
         self.firsts = np.cumsum([0, *(count if by_length else -(-sum(counts) // len(counts)) for count in counts)])
 

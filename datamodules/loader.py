@@ -83,8 +83,13 @@ class ResumableLoader:
         order: Callable[[int], Order] | None = None,
     ) -> None:
         self.order = order or partial(shuffled, len(data))
-        self.data, self.batch_size, self.length, self.seed = data, batch_size, length, seed
-        self.rank, self.world_size, self.num_workers = rank, world_size, num_workers
+        self.data = data
+        self.batch_size = batch_size
+        self.length = length
+        self.seed = seed
+        self.rank = rank
+        self.world_size = world_size
+        self.num_workers = num_workers
         self.position = 0
         """The number of samples consumed by all ranks together, not counting those prefetched by workers."""
         self._stream: Iterator[Batch] | None = None
@@ -117,7 +122,9 @@ class ResumableLoader:
             warn(
                 f"The data had {state['items']} training samples and now has {len(self.data)}, so their order changes."
             )
-        self.seed, self.position, self._stream = state["seed"], state["position"], None
+        self.seed = state["seed"]
+        self.position = state["position"]
+        self._stream = None
 
 
 class EvaluationLoader:
@@ -127,7 +134,8 @@ class EvaluationLoader:
     """
 
     def __init__(self, data: BatchDataset, batch_size: int, rank: int, world_size: int, num_workers: int) -> None:
-        self.data, self.num_workers = data, num_workers
+        self.data = data
+        self.num_workers = num_workers
         self.batches: list[tuple[range, range]] = []
         """For each batch, its item range (which may run past the end of its section) and the section's range."""
         sections = data.sections if isinstance(data, HasSections) else ()

@@ -170,7 +170,8 @@ class Splitter:
         more_val, more_test = _shared(spare, max(0, val_quota - len(val)), max(0, test_quota - len(test)))
         tested, new, validated = ([n for n in unused if inherited.get(n) == part] for part in ("test", None, "val"))
         if spare == 1 and validated and not val and val_quota:
-            more_val, more_test = 1, 0
+            more_val = 1
+            more_test = 0
 
         by_the_vae_alone = [episode for episode in validated if self.ancestor.part_of(fingerprints[episode]) != "val"]
         added_test = [*tested[::-1], *new[::-1], *by_the_vae_alone[::-1]][:more_test]

@@ -16,7 +16,8 @@ LABEL_NOISE_PROBABILITY = 0.15
 
 def synthetic_records(count: int, taxonomy: Taxonomy) -> Iterator[tuple[str, dict[str, Any]]]:
     """Conversations of one to four turns, over every level and category."""
-    rng, top = np.random.default_rng(0), len(taxonomy.levels) - 1
+    rng = np.random.default_rng(0)
+    top = len(taxonomy.levels) - 1
 
     def pick(choices: Sequence[str]) -> str:
         return choices[int(rng.integers(len(choices)))]

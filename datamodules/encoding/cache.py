@@ -163,7 +163,8 @@ class Cache:
         """Stream float16 latents to an episode's file. Yields an `append` function that returns the running CRC-32."""
         with atomic_write(self.latents_path(episode, folder)) as file:
             np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": shape})
-            start, checksum = file.tell(), 0
+            start = file.tell()
+            checksum = 0
 
             def append(latents: np.ndarray) -> int:
                 nonlocal checksum

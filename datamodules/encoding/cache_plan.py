@@ -36,7 +36,8 @@ def _check_and_record_settings(
 
     Encoders are compared by fingerprint.
     """
-    saved, settings = header.get(section, {}), dict(given)
+    saved = header.get(section, {})
+    settings = dict(given)
     for key, value in given.items():
         old = saved.get(key, value)
         if key in ENCODERS:
@@ -59,7 +60,8 @@ def _check_and_record_settings(
 def _drop_unused_settings(cache: Cache, header: dict[str, Any]) -> None:
     """Forget the settings of a job that failed or was killed before it wrote anything."""
     if cache.join():
-        no_latents, no_text = not cache.episodes(), not TextCache(cache).path.exists()
+        no_latents = not cache.episodes()
+        no_text = not TextCache(cache).path.exists()
         if no_latents:
             for key in ("latents", "episodes", "all_episodes"):
                 header.pop(key, None)
@@ -92,7 +94,8 @@ def _require_same_built_in(cache: Cache, header: Mapping[str, Any], settings: Ma
 
 def _is_same_data_set(records: EpisodeRecords, header: Mapping[str, Any], data: EpisodeDataModule) -> bool:
     """Return whether one of the first episodes of the data is in the cache, under any number."""
-    cache, source = records.cache, data.source
+    cache = records.cache
+    source = data.source
     finished = [episode for episode in cache.episodes() if records[episode]]
     if not finished:
         return not TextCache(cache).path.exists() or text_is_current(cache, data)
@@ -146,7 +149,9 @@ def plan_latents(
         encoder: The result of `LatentEncoder.settings()`.
         encode: Encodes single frames, to check that the VAE reproduces an unverified cache's latents.
     """
-    settings, episodes, stride = data.settings() | dict(encoder), data.episodes, encoder["vae"]["space_stride"]
+    settings = data.settings() | dict(encoder)
+    episodes = data.episodes
+    stride = encoder["vae"]["space_stride"]
     if data.height % stride or data.width % stride:
         raise UserError(
             f"This VAE takes a --height and --width that are multiples of {stride}, not {data.height}×{data.width}."
@@ -178,7 +183,8 @@ def _follow_source(records: EpisodeRecords, data: EpisodeDataModule) -> tuple[li
 
     Return the changed ones that this job did not ask for, and those that were removed.
     """
-    cache, requested = records.cache, set(data.requested)
+    cache = records.cache
+    requested = set(data.requested)
     if data.path is None:  # The built-in data has every episode, and never changes.
         return [], set()
     cached = cache.episodes()
@@ -229,7 +235,8 @@ def _import_third_party_latents(
     records: EpisodeRecords, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None
 ) -> None:
     """Add controls to the latents of a third-party cache, without changing the latents."""
-    cache, source = records.cache, data.source
+    cache = records.cache
+    source = data.source
     foreign = {episode for episode in cache.episodes() if records[episode].get("adopted", not records[episode])}
     present = [episode for episode in cache.episodes() if episode in source.lengths]
     faults = [f"episode {episode}: the data set does not list it" for episode in sorted(foreign - set(present))]
@@ -255,7 +262,8 @@ def _import_third_party_latents(
     for episode in adopted:
         if records[episode] and encode is not None:  # Its rows have changed, so its frames may be another episode's.
             _try_vae(cache, data, episode, encode)
-        latents, controls = cache.latents(episode), data.controls(episode)
+        latents = cache.latents(episode)
+        controls = data.controls(episode)
         record = source.record(episode, [], controls) | {"adopted": True}
         record |= {"shape": latents.shape, "crc32": zlib.crc32(np.ascontiguousarray(latents).data)}
         cache.write_controls(episode, denormalize_intrinsics(controls, data.height, data.width), record)
@@ -277,7 +285,8 @@ def _try_vae(cache: Cache, data: EpisodeDataModule, episode: int, encode: Callab
 
 
 def text_is_current(cache: Cache, data: EpisodeDataModule) -> bool:
-    text, tasks = TextCache(cache), data.source.tasks()
+    text = TextCache(cache)
+    tasks = data.source.tasks()
     try:
         return text.path.exists() and text.staleness(tasks) is None
     except UserError:

@@ -113,11 +113,18 @@ class EpisodeDataModule(LightningDataModule):
                 f"--shard {shard} is out of range: with --num-shards {num_shards} use 0 to {num_shards - 1}."
             )
         self.path = None if path is None else source_path(path)
-        self.height, self.width, self.mode, self.batch_size = height, width, mode, batch_size
-        self._views, self._action_keys = as_names(views), as_names(action_keys)
+        self.height = height
+        self.width = width
+        self.mode = mode
+        self.batch_size = batch_size
+        self._views = as_names(views)
+        self._action_keys = as_names(action_keys)
         self._episodes = parse_episodes(episodes) if isinstance(episodes, str) else episodes
-        self.shard, self.num_shards = shard, num_shards
-        self.cut_to_shortest, self.decoder, self.rooms = cut_to_shortest, decoder, rooms
+        self.shard = shard
+        self.num_shards = num_shards
+        self.cut_to_shortest = cut_to_shortest
+        self.decoder = decoder
+        self.rooms = rooms
         self.time_stride = 1
         """Video frames per latent after the first. `CacheWriter` sets it from the encoder."""
         self.pending: list[int] | None = None
@@ -198,7 +205,9 @@ class EpisodeDataModule(LightningDataModule):
         return batch | {"frames": batch["frames"].to(device)} if "frames" in batch else batch
 
     def _batches(self, episode: int, views: Sequence[str]) -> Iterator[Batch]:
-        source, length, f = self.source, self.used_frames(episode), self.time_stride
+        source = self.source
+        length = self.used_frames(episode)
+        f = self.time_stride
         step = max(1, self.batch_size // f) * f
         starts = [0, *range(step + (self.mode == "clip"), length, step)]
         counts = [stop - start for start, stop in zip(starts, [*starts[1:], length], strict=True)]

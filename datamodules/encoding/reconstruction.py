@@ -11,7 +11,8 @@ from ...lit_models.world.decoding import FrameDecoder
 from .cache import Cache
 from .source_video import SourceVideo
 
-PIXELS, MOST_LATENTS = 2**18, 32
+PIXELS = 2**18
+MOST_LATENTS = 32
 """Limits on the evaluated sample, so that decoding it costs little compared with encoding the cache."""
 
 
@@ -22,7 +23,8 @@ def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], dev
     truth = SourceVideo(origin, {episodes[-1]: 1})
     each = 1 + origin.causal  # A causal VAE's first latent is a special case, so decode a second too.
     count = int(np.clip(PIXELS // (origin.pictures(each) * truth.size[0] * truth.size[1]), 1, MOST_LATENTS))
-    scores, rng = [], np.random.default_rng(0)
+    scores = []
+    rng = np.random.default_rng(0)
     for share in (np.arange(count) + 0.5) / count:
         episode = episodes[int(share * len(episodes))]
         latents = cache.latents(episode)

@@ -94,7 +94,8 @@ class EpisodeRecords:
 
     def keep_first_numbering(self) -> None:
         """Save which episode has which number, before the first change to a cache of version 0.1 or 0.2."""
-        path, episodes = self.cache.root / NUMBERING_FILE, self.cache.episodes()
+        path = self.cache.root / NUMBERING_FILE
+        episodes = self.cache.episodes()
         stored = (self.cache.record(episode) for episode in episodes)
         if path.exists() or all("fingerprints" in record for record in stored if record):
             return

@@ -26,12 +26,10 @@ class SourceVideo:
             raise UserError("the cache does not record its source.")
         if is_hidden(origin.dataset_root):
             raise UserError("an export does not record where its data set is.")
-        self.origin, self.views, self.size, root = (
-            origin,
-            origin.views,
-            (origin.height, origin.width),
-            origin.dataset_root,
-        )
+        self.origin = origin
+        self.views = origin.views
+        self.size = (origin.height, origin.width)
+        root = origin.dataset_root
         self.source = (
             built_in(origin.built_in == "rooms", max(episodes) + 1, *self.size)
             if root is None
@@ -52,7 +50,9 @@ class SourceVideo:
 
         `offset` has the same meaning as in `Span`.
         """
-        origin, count = self.origin, self.origin.pictures(stop - start)
-        first, end = offset + start * origin.rows_per_latent, offset + (stop - 1) * origin.rows_per_latent + 1
+        origin = self.origin
+        count = self.origin.pictures(stop - start)
+        first = offset + start * origin.rows_per_latent
+        end = offset + (stop - 1) * origin.rows_per_latent + 1
         readers = [self.source.every(origin.frame_stride or 1, episode, view, first, end) for view in self.views]
         return composed_pieces(readers, (min(16, count - done) for done in range(0, count, 16)), *self.size)

@@ -28,7 +28,8 @@ def _read_frames(
     import decord
 
     index = index_video(path)  # The checksum rows hold the timestamps in display order.
-    first, remedy = next(read_frames(path, start, start + 1, index=index)), "Use --decoder pyav."
+    first = next(read_frames(path, start, start + 1, index=index))
+    remedy = "Use --decoder pyav."
     try:
         video = decord.VideoReader(str(path.absolute()), num_threads=1)
         if len(video) != index.frames or index.times is None or (np.diff(index.checksums[:, 0]) < 0).any():

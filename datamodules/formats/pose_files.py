@@ -32,7 +32,9 @@ class Poses(NamedTuple):
         if not self.per_latent:
             return self
         times = np.arange(WORLDPLAY_STRIDE * (len(self.w2c) - 1) + 1) / WORLDPLAY_STRIDE
-        before, after, share = np.floor(times).astype(int), np.ceil(times).astype(int), (times % 1)[:, None, None]
+        before = np.floor(times).astype(int)
+        after = np.ceil(times).astype(int)
+        share = (times % 1)[:, None, None]
         c2w = np.linalg.inv(self.w2c)
         between = (1 - share) * c2w[before] + share * c2w[after]
         u, _, vh = np.linalg.svd(between[:, :3, :3])
@@ -96,7 +98,9 @@ def as_rigid(matrices: np.ndarray, place: object) -> np.ndarray:
     # Rounded rotations are not quite orthogonal, which far from the origin would move the camera.
     centre = np.linalg.solve(rotation, -whole[:, :3, 3:])
     u, _, vh = np.linalg.svd(rotation)
-    whole[:, :3, :3], whole[:, :3, 3:], whole[:, 3] = u @ vh, -u @ vh @ centre, [0, 0, 0, 1]
+    whole[:, :3, :3] = u @ vh
+    whole[:, :3, 3:] = -u @ vh @ centre
+    whole[:, 3] = [0, 0, 0, 1]
     return whole
 
 
@@ -133,7 +137,8 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
     """
     path = path / "poses.npy" if path.is_dir() else path
     if path.suffix.lower() == ".npy":
-        c2w, beside = as_rigid(read_array(path), path), path.with_name("intrinsics.npy")
+        c2w = as_rigid(read_array(path), path)
+        beside = path.with_name("intrinsics.npy")
         return Poses(np.linalg.inv(c2w), as_intrinsic(read_array(beside), len(c2w), LINGBOT_SIZE, beside))
     if path.suffix.lower() == ".npz":
         raise UserError(f"{path} is an archive. Give poses.npy, with intrinsics.npy beside it.")

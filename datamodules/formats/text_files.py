@@ -70,9 +70,11 @@ def _parse(text: str, path: Path, line: int | None = None) -> Any:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         if not (found := text[error.pos : error.pos + 16].partition("\n")[0]):
-            fault, remedy = "it ends too early", "Complete it, or get a whole copy."
+            fault = "it ends too early"
+            remedy = "Complete it, or get a whole copy."
         elif error.msg == "Extra data":
-            fault, remedy = f"{found!r} follows a whole value", "Give one array, or for records one object a line."
+            fault = f"{found!r} follows a whole value"
+            remedy = "Give one array, or for records one object a line."
         else:
             fault = f"{error.msg.removesuffix(' at')} at {found!r}, column {error.colno}"
             remedy = "JSON takes double quotes, and no comments or trailing commas."

@@ -68,7 +68,9 @@ def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
     # A stored pixel (x, y) is shown at (a·x + c·y, b·x + d·y).
     (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
     if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
+        pixels = pixels.swapaxes(0, 1)
+        a = c
+        d = b
     return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1].copy()
 
 
@@ -106,11 +108,14 @@ def _attempts(path: Path, index: VideoIndex, start: int) -> Iterator[tuple[Video
 
 
 def _checked_frames(path: Path, index: VideoIndex, keyframe: list[int] | None, start: int) -> Iterator[av.VideoFrame]:
-    expected, position = index.packets, keyframe[0] if keyframe else 0
+    expected = index.packets
+    position = keyframe[0] if keyframe else 0
     with open_video(path) as (container, stream):
-        packets, first = packets_of(container, stream), 0
+        packets = packets_of(container, stream)
+        first = 0
         if keyframe:
-            packets, first = _seek(container, stream, *keyframe[1:]), int(expected[position])
+            packets = _seek(container, stream, *keyframe[1:])
+            first = int(expected[position])
         # Skipped frames are not checked, so skip only if the timestamps are seen to reflect B-frame reordering.
         # Decoders other than H.264's take the setting only as they open, or drop frames that are needed.
         passed = expected[position:start]

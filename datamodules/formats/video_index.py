@@ -137,7 +137,8 @@ def _index(path: Path, size: int, modified: int, checksums: bool, by_decoding: b
                 packets.append(_Packet(p.pts, p.dts, p.pos, p.size, p.is_keyframe, p.is_discard, checksum))
                 first_packets += [p] * (len(packets) <= PROBED_PACKETS)
         _require_whole(path, stream, size, len(packets))
-        fps, tick = float(stream.average_rate or stream.guessed_rate or 0), float(stream.time_base or 0)
+        fps = float(stream.average_rate or stream.guessed_rate or 0)
+        tick = float(stream.time_base or 0)
         aspect = float(stream.sample_aspect_ratio or 1)
         stamped = all(packet.pts is not None for packet in packets)
         timed = stamped and all(a <= b for a, b in pairwise(p.dts for p in packets if p.dts is not None))
@@ -161,7 +162,8 @@ def _index(path: Path, size: int, modified: int, checksums: bool, by_decoding: b
 
 def _order_by_time(stream: av.VideoStream, packets: list[_Packet], first_packets: list[av.Packet]) -> list[int] | None:
     """Return the packet numbers sorted by timestamp, or None if decoding might give other frames or another order."""
-    codec, stored = stream.codec_context, [number for number, packet in enumerate(packets) if not packet.is_discard]
+    codec = stream.codec_context
+    stored = [number for number, packet in enumerate(packets) if not packet.is_discard]
     order = sorted(stored, key=lambda number: packets[number].pts or 0)
     # VP8 stores its hidden reference frames as packets of their own.
     hides_frames = codec.name == "vp8" or (codec.name == "mpeg4" and any(p.size <= NOT_CODED_BYTES for p in packets))

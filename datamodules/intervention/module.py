@@ -34,7 +34,8 @@ def built_in_detector(turns: Sequence[Turn], test_fraction: float) -> RiskDetect
         detector = RiskDetector()
         detector.suggest_categories(own_categories(turns))
         train, held_back = (TurnBatches(part, detector.taxonomy) for part in parts[:2])
-        optimizer, order = torch.optim.Adam(detector.parameters(), 1e-2), shuffled(len(train), 0)
+        optimizer = torch.optim.Adam(detector.parameters(), 1e-2)
+        order = shuffled(len(train), 0)
         for update in range(BUILT_IN_UPDATES):
             batch: Any = train[[order(32 * update + row) for row in range(32)]]
             detector.losses(batch)["loss"].backward()
@@ -100,12 +101,14 @@ class InterventionDataModule(OnlineDataModule):
         """The policy's split, as it was when the turns were split."""
 
     def setup(self, stage: str | None = None) -> None:
-        options, policy = self.options, self.fed_module()
+        options = self.options
+        policy = self.fed_module()
         if not isinstance(policy, InterventionPolicy):
             raise UserError("InterventionDataModule feeds the intervention pipeline. See --config intervention/tiny.")
         if policy is not self._policy:
             self._give_detector(policy)
-            self._policy, self.turns = policy, {}
+            self._policy = policy
+            self.turns = {}
         if policy.conversations.split != self._stored:  # Lightning loads a checkpoint after `setup`.
             self._stored = policy.conversations.split
             self.turns = {}

@@ -38,7 +38,8 @@ def corpus_files(path: Path) -> list[Path]:
         raise UserError(f"{path} does not exist. Give a text file, a JSON Lines file or a folder of them.")
     if path.is_file():
         return [path]
-    suffixes, everything = TEXT_SUFFIXES | RECORD_SUFFIXES, files_in(path)
+    suffixes = TEXT_SUFFIXES | RECORD_SUFFIXES
+    everything = files_in(path)
     files = with_suffix(everything, suffixes)
     if not files:
         raise UserError(f"{path} holds no text files ({', '.join(sorted(suffixes))}). Give a folder that does.")
@@ -93,7 +94,8 @@ def records(path: Path, vocab_size: int) -> Iterator[Record]:
             raise UserError(f"{path} is empty. Remove it, or give a file with text.")
         yield Record(str(path), text_parts(path), [], None)
         return
-    place, mended = None, 0
+    place = None
+    mended = 0
     for place, record in iter_records(path):
         if "input_ids" in record:
             ids = _ids(record, "input_ids", place, vocab_size)
@@ -104,7 +106,8 @@ def records(path: Path, vocab_size: int) -> Iterator[Record]:
                 real = _ids(record, "attention_mask", place, 2)
                 if len(real) != len(ids):
                     raise UserError(f"{place} has {len(ids)} input_ids and a mask of {len(real)}. They must align.")
-                ids, labels = list(compress(ids, real)), labels and list(compress(labels, real))
+                ids = list(compress(ids, real))
+                labels = labels and list(compress(labels, real))
             yield Record(place, None, ids, labels)
         elif not isinstance(record.get("text"), str):
             fault = "text is not a string" if "text" in record else "has neither text nor input_ids"
@@ -125,7 +128,8 @@ def _write(file: BinaryIO, found: Iterable[Document]) -> None:
     """Write the token file: int32 tokens and labels, then four int64 values per document, then the document count."""
     rows = bytearray()
     for pieces, labels in found:
-        first, digest = file.tell() // 4, hashlib.blake2b(digest_size=7)
+        first = file.tell() // 4
+        digest = hashlib.blake2b(digest_size=7)
         for piece in pieces:
             data = np.array(piece, "<i4").tobytes()
             digest.update(data)

@@ -122,7 +122,8 @@ class TextDataModule(ResumableDataModule):
 
     def _model(self) -> tuple[Tokenizer, int, int]:
         """The tokenizer, the vocabulary's size and the window."""
-        module, asked = self.fed_module(), self.options.window
+        module = self.fed_module()
+        asked = self.options.window
         if isinstance(module, KNNLM):
             return module.tokenizer, module.network.vocab_size, asked or min(KNN_WINDOW, module.options.max_tokens)
         if not isinstance(module, MemoryLM):

@@ -5,7 +5,8 @@ import numpy as np
 from ...lit_models.core.errors import UserError
 from ...lit_models.memory_lm.batch import IGNORED
 
-VALUES, PAIRS = 64, 8
+VALUES = 64
+PAIRS = 8
 """Chance accuracy is 1 / `VALUES`. A window holds `PAIRS` pairs, and shares a separator with each neighbour."""
 WINDOW = 2 * PAIRS + 2
 SEPARATOR = 0
@@ -19,14 +20,16 @@ class RecallTask:
     """
 
     def __init__(self, distance: int, vocab_size: int) -> None:
-        self.distance, self.length = distance, 2 * distance * (WINDOW - 1) + 1
+        self.distance = distance
+        self.length = 2 * distance * (WINDOW - 1) + 1
         if (needed := 1 + VALUES + distance * PAIRS) > vocab_size:
             raise UserError(
                 f"recall_distance {distance} needs a vocabulary of {needed}. Lower it, or give --data.path."
             )
 
     def read(self, document: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        rng, shape = np.random.default_rng([document]), (self.distance, PAIRS)
+        rng = np.random.default_rng([document])
+        shape = (self.distance, PAIRS)
         keys = 1 + VALUES + rng.permutation(self.distance * PAIRS).reshape(shape)
         shown = np.stack([keys, 1 + rng.integers(VALUES, size=shape)], axis=-1)
         asked = np.take_along_axis(shown, rng.random(shape).argsort(axis=1)[..., None], axis=1)

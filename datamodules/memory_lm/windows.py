@@ -29,7 +29,10 @@ class TextWindows:
     """
 
     def __init__(self, source: Corpus | RecallTask, spans: np.ndarray, window: int, in_order: bool = True) -> None:
-        self.source, self.spans, self.window, self.in_order = source, spans, window, in_order
+        self.source = source
+        self.spans = spans
+        self.window = window
+        self.in_order = in_order
         self.counts = -(-(spans[:, 2] - spans[:, 1] - 1) // (window - 1))
         self.firsts = np.concatenate([[0], self.counts.cumsum()])
 
@@ -57,7 +60,9 @@ class TextWindows:
 
     def batch(self, places: Sequence[Place]) -> Batch:
         shape = len(places), max(stop - start for _, start, stop in places)
-        ids, labels, real = np.zeros(shape, np.int64), np.full(shape, IGNORED), np.zeros(shape, bool)
+        ids = np.zeros(shape, np.int64)
+        labels = np.full(shape, IGNORED)
+        real = np.zeros(shape, bool)
         for row, (document, start, stop) in enumerate(places):
             ids[row, : stop - start], labels[row, : stop - start] = self.source.read(document, start, stop)
             real[row, : stop - start] = True
@@ -115,16 +120,19 @@ class DocumentLoader:
     """
 
     def __init__(self, windows: TextWindows, batch_size: int, rank: int, world_size: int) -> None:
-        self.windows, self.own = windows, list[list[int]]()
+        self.windows = windows
+        self.own = list[list[int]]()
         loads = [0] * world_size
         for lone, group in groupby(range(len(windows.spans)), key=lambda span: windows.counts[span] == 1):
-            spans, size = list(group), batch_size if lone else 1
+            spans = list(group)
+            size = batch_size if lone else 1
             for first in range(0, len(spans), size):
                 lightest = loads.index(min(loads))
                 loads[lightest] += int(windows.counts[spans[first]])
                 if lightest == rank:
                     self.own.append(spans[first : first + size])
-        self.length, self.fillers = max(loads), max(loads) - loads[rank]
+        self.length = max(loads)
+        self.fillers = max(loads) - loads[rank]
 
     def __len__(self) -> int:
         return self.length

@@ -219,7 +219,8 @@ class LeRobotSet(Source):
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
         file, rows = self.layout.episode_rows(episode)
-        path, names = file.path, file.names
+        path = file.path
+        names = file.names
         for key in self.action_keys:
             if key not in names:
                 raise UserError(f"{path} has no column {key}, which info.json declares. Choose with --action-key.")

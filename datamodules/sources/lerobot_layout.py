@@ -36,7 +36,8 @@ class Layout:
                 "litloom reads v2.0, v2.1 and v3.0; convert the data set with LeRobot."
             )
         self.shared_files = version == "3.0"
-        fps, features = info.get("fps"), info.get("features")
+        fps = info.get("fps")
+        features = info.get("features")
         if isinstance(fps, bool) or not isinstance(fps, int | float) or not 0 < fps < math.inf:
             raise UserError(f"{self.info_path}: fps is {fps!r}; it must be a positive number.")
         if not isinstance(features, dict) or not all(isinstance(feature, dict) for feature in features.values()):
@@ -47,7 +48,8 @@ class Layout:
                     f"{self.info_path}: the feature {name} has no dtype. Give one such as video or float32."
                 )
             feature["dtype"] = dtype.strip().lower()
-        self.fps, self.features = float(fps), features
+        self.fps = float(fps)
+        self.features = features
         self.chunks_size = whole_number({"chunks_size": 1000} | info, "chunks_size", str(self.info_path)) or 1000
         self.rows: dict[int, dict[str, Any]] = {}
         for place, row in self._episode_records():
@@ -80,7 +82,8 @@ class Layout:
             records = read_records(self.root / "meta" / "tasks.jsonl")
         tasks: dict[int, str] = {}
         for place, row in records:
-            index, text = whole_number(row, "task_index", place), row.get("task", row.get("__index_level_0__"))
+            index = whole_number(row, "task_index", place)
+            text = row.get("task", row.get("__index_level_0__"))
             if not isinstance(text, str):
                 raise UserError(f"{place}: task is {'missing' if text is None else repr(text)}; it must be text.")
             if tasks.setdefault(index, text) != text:

@@ -40,7 +40,8 @@ class DataFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         with open_parquet(path) as file:
-            self.names, self.metadata = file.schema_arrow.names, file.metadata
+            self.names = file.schema_arrow.names
+            self.metadata = file.metadata
         self._tables: dict[tuple[str, ...], pa.Table] = {}
 
     @cached_property

@@ -129,7 +129,8 @@ class Manifest(VideoFiles):
         return {key: rows[picked] for key, rows in controls.items()}
 
     def _poses(self, episode: int) -> Poses:
-        line, place = self.lines[episode], self.places[episode]
+        line = self.lines[episode]
+        place = self.places[episode]
         height, width, _ = next(self.frames(episode, "video", 0, 1)).shape
         if "pose_path" in line:
             return read_poses(self._path(episode, "pose_path"), (height, width))

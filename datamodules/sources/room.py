@@ -13,12 +13,15 @@ import numpy as np
 from ..fingerprints import built_in_fingerprints
 from .base import Source
 
-HALF_WIDTH, HALF_HEIGHT = 2.0, 1.0
+HALF_WIDTH = 2.0
+HALF_HEIGHT = 1.0
 REACH = 1.3
 """The camera stays within this distance of the centre on both axes."""
 FOCAL = 0.5 / math.tan(math.radians(80) / 2)
 """The focal length for an 80° field of view, as a fraction of the image side."""
-STEP_FRAMES, MOVE, TURN_DEGREES = 4, 0.12, 6.0
+STEP_FRAMES = 4
+MOVE = 0.12
+TURN_DEGREES = 6.0
 """In one step of four video frames the camera moves this far, turns this much, or both."""
 TEXELS = 256
 
@@ -36,16 +39,22 @@ class CameraPath(NamedTuple):
     labels: np.ndarray
 
     def w2c(self) -> np.ndarray:
-        cos, sin = np.cos(self.yaw), np.sin(self.yaw)
+        cos = np.cos(self.yaw)
+        sin = np.sin(self.yaw)
         matrices = np.tile(np.eye(4), (len(self.yaw), 1, 1))
-        matrices[:, 0, 0], matrices[:, 0, 2], matrices[:, 2, 0], matrices[:, 2, 2] = cos, -sin, sin, cos
+        matrices[:, 0, 0] = cos
+        matrices[:, 0, 2] = -sin
+        matrices[:, 2, 0] = sin
+        matrices[:, 2, 2] = cos
         matrices[:, :3, 3] = -(matrices[:, :3, [0, 2]] @ self.position[..., None])[..., 0]
         return matrices
 
 
 def advance(pose: tuple[float, float, float], label: int) -> tuple[float, float, float]:
-    (x, z, yaw), (right, forward) = pose, MOVES[label // 9]
-    cos, sin = math.cos(yaw), math.sin(yaw)
+    x, z, yaw = pose
+    right, forward = MOVES[label // 9]
+    cos = math.cos(yaw)
+    sin = math.sin(yaw)
     turn = math.radians(TURN_DEGREES) * TURNS[label % 9]
     return x + MOVE * (right * cos + forward * sin), z + MOVE * (forward * cos - right * sin), yaw + turn
 
@@ -89,7 +98,8 @@ def _textures() -> np.ndarray:
             stripes = np.tanh(2 * np.sin(2 * np.pi * ((3 + face // 2) * u + (face % 2) * v)))
             texture = colour * (0.9 + 0.1 * stripes)[..., None]
             for disc, across in enumerate((0.2, 0.5, 0.8)):
-                down, radius = 0.35 + 0.15 * ((face + disc) % 3), 0.22 + 0.07 * ((2 * face + disc) % 3)
+                down = 0.35 + 0.15 * ((face + disc) % 3)
+                radius = 0.22 + 0.07 * ((2 * face + disc) % 3)
                 inside = np.hypot((u - across) * 2 * HALF_WIDTH, (v - down) * 2 * HALF_HEIGHT) < radius
                 texture[inside] = (230, 230, 230) if disc == face % 3 else colours[(face + disc % 2 + 1) % 4]
         else:
@@ -112,10 +122,13 @@ def render(
     x, z, yaw = (values.astype(np.float32)[:, None, None] for values in (*position.T, yaw))
     down = down[:, None]
     # The camera is level, so all rays of one column meet the same wall at the same depth.
-    dx, dz = np.sin(yaw) + across * np.cos(yaw), np.cos(yaw) - across * np.sin(yaw)
+    dx = np.sin(yaw) + across * np.cos(yaw)
+    dz = np.cos(yaw) - across * np.sin(yaw)
     with np.errstate(divide="ignore"):
-        depth_x, depth_z = (np.copysign(HALF_WIDTH, dx) - x) / dx, (np.copysign(HALF_WIDTH, dz) - z) / dz
-    wall_depth, plane_depth = np.minimum(depth_x, depth_z), HALF_HEIGHT / np.abs(down)
+        depth_x = (np.copysign(HALF_WIDTH, dx) - x) / dx
+        depth_z = (np.copysign(HALF_WIDTH, dz) - z) / dz
+    wall_depth = np.minimum(depth_x, depth_z)
+    plane_depth = HALF_HEIGHT / np.abs(down)
     wall = np.where(depth_x < depth_z, np.where(dx > 0, 1, 3), np.where(dz > 0, 0, 2)).astype(np.int32)
     along = np.where(depth_x < depth_z, z + wall_depth * dz, x + wall_depth * dx)
 
@@ -134,12 +147,18 @@ def render(
 class Room(Source):
     """Random camera paths through the room. Episode n is always the same path, at any resolution."""
 
-    STEPS, STEP_FRAMES, FPS, TEXELS = 16, STEP_FRAMES, 16.0, TEXELS
+    STEPS = 16
+    STEP_FRAMES = STEP_FRAMES
+    FPS = 16.0
+    TEXELS = TEXELS
 
     def __init__(self, episodes: int, height: int = 32, width: int = 32) -> None:
-        self.root, self.fps, self.cameras = None, self.FPS, ["camera"]
+        self.root = None
+        self.fps = self.FPS
+        self.cameras = ["camera"]
         self.lengths = dict.fromkeys(range(episodes), 1 + self.STEP_FRAMES * self.STEPS)
-        self.height, self.width = height, width
+        self.height = height
+        self.width = width
 
     def path(self, episode: int) -> CameraPath:
         return random_walk(np.random.default_rng(episode), self.STEPS)
@@ -152,7 +171,8 @@ class Room(Source):
         return render(position, yaw, self.height, self.width, self.textures(episode), self.TEXELS)
 
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        path, textures = self.path(episode), self.textures(episode)
+        path = self.path(episode)
+        textures = self.textures(episode)
         for first in range(start, stop, 16):
             some = slice(first, min(first + 16, stop))
             yield from render(path.position[some], path.yaw[some], self.height, self.width, textures, self.TEXELS)

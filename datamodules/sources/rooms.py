@@ -7,7 +7,8 @@ import numpy as np
 from .room import HALF_HEIGHT, HALF_WIDTH, REACH, CameraPath, Room, advance, camera_path
 
 TEXELS = 128
-OPPOSITE_MOVES, OPPOSITE_TURNS = (0, 2, 1, 4, 3), (0, 2, 1)
+OPPOSITE_MOVES = (0, 2, 1, 4, 3)
+OPPOSITE_TURNS = (0, 2, 1)
 BACKTRACK_SHARE = 0.35
 
 
@@ -19,7 +20,8 @@ def paint(rng: np.random.Generator) -> np.ndarray:
         waves = rng.integers(2, 6) * u + rng.integers(-1, 2) * v + rng.random()
         texture = rng.uniform(50, 230, 3) * (0.9 + 0.1 * np.tanh(2 * np.sin(2 * np.pi * waves)))[..., None]
         for across in np.array([0.2, 0.5, 0.8]) + rng.uniform(-0.06, 0.06, 3):
-            down, radius = rng.uniform(0.3, 0.7), rng.uniform(0.2, 0.4)
+            down = rng.uniform(0.3, 0.7)
+            radius = rng.uniform(0.2, 0.4)
             inside = np.hypot((u - across) * 2 * HALF_WIDTH, (v - down) * 2 * HALF_HEIGHT) < radius
             texture[inside] = rng.uniform(30, 240, 3)
         faces.append(texture)
@@ -36,10 +38,12 @@ def explore(rng: np.random.Generator, steps: int) -> CameraPath:
     pose = start = (x, z, rng.uniform(-math.pi, math.pi))
     labels: list[int] = []
     while len(labels) < steps:
-        move, turn = (0, 0, 0, 1, 1, 2, 3, 4)[rng.integers(8)], (0, 1, 1, 2, 2)[rng.integers(5)]
+        move = (0, 0, 0, 1, 1, 2, 3, 4)[rng.integers(8)]
+        turn = (0, 1, 1, 2, 2)[rng.integers(5)]
         turns = [label % 9 for label in labels if label % 9]
         if turns and rng.random() < BACKTRACK_SHARE:
-            move, turn = OPPOSITE_MOVES[labels[-1] // 9] * int(rng.integers(2)), OPPOSITE_TURNS[turns[-1]]
+            move = OPPOSITE_MOVES[labels[-1] // 9] * int(rng.integers(2))
+            turn = OPPOSITE_TURNS[turns[-1]]
         for _ in range(rng.integers(2, 15 if turn else 7) if move or turn else 0):
             ahead = advance(pose, 9 * move + turn)
             if max(abs(ahead[0]), abs(ahead[1])) > REACH:
@@ -52,7 +56,10 @@ def explore(rng: np.random.Generator, steps: int) -> CameraPath:
 class Rooms(Room):
     """A different room and path for each episode, determined by its number. Each video frame is one step."""
 
-    STEPS, STEP_FRAMES, FPS, TEXELS = 39, 1, 8.0, TEXELS
+    STEPS = 39
+    STEP_FRAMES = 1
+    FPS = 8.0
+    TEXELS = TEXELS
 
     def path(self, episode: int) -> CameraPath:
         return explore(np.random.default_rng([episode, 0]), self.STEPS)

@@ -96,7 +96,9 @@ class Clips:
     """
 
     def __init__(self, footage: ResampledSource, spans: Sequence[Span], frames: int, crop: int | None) -> None:
-        self.footage, self.windows, self.crop = footage, Windows(spans, frames), crop
+        self.footage = footage
+        self.windows = Windows(spans, frames)
+        self.crop = crop
         self.kept: dict[tuple[int, str], tuple[int, Tensor]] = {}
         """Decoded spans, with their first frame's number."""
 
@@ -160,7 +162,10 @@ class VideoImageDataset:
     """
 
     def __init__(self, videos: Clips | None, images: Clips | None, stacked: int, bad_files: BadFiles) -> None:
-        self.videos, self.images, self.stacked, self.bad_files = videos, images, stacked, bad_files
+        self.videos = videos
+        self.images = images
+        self.stacked = stacked
+        self.bad_files = bad_files
         self.sections = [len(videos or ())]
 
     def __len__(self) -> int:
@@ -171,7 +176,8 @@ class VideoImageDataset:
         are_images = keys[0].item >= self.sections[0]
         clips = self.images if are_images else self.videos
         assert clips is not None
-        samples, replaced = [], []
+        samples = []
+        replaced = []
         for key in keys:
             parts = [
                 clips.take(one, faults, self.bad_files.limit) for one in (self._stack(key) if are_images else [key])
@@ -198,11 +204,13 @@ class VideoImageDataset:
 
     def order(self, seed: int, per_update: int, image_ratio: float | None) -> Order:
         """Interleave image updates evenly with video updates. An update has one kind on all ranks and micro-batches."""
-        videos, images = self.sections[0], len(self.images or ())
+        videos = self.sections[0]
+        images = len(self.images or ())
         if not (videos and images):
             return shuffled(videos + images, seed)
         ratio = images / (images + videos * self.stacked) if image_ratio is None else image_ratio
-        clips, pictures = shuffled(videos, seed), shuffled(images, seed, 1)
+        clips = shuffled(videos, seed)
+        pictures = shuffled(images, seed, 1)
 
         def key(sample: int) -> SampleKey:
             update, place = divmod(sample, per_update)
@@ -219,7 +227,9 @@ class ChunkedVideoLoader:
     """Yields each whole file in consecutive chunks, one per batch: 1 + `frames` frames, then `frames` at a time."""
 
     def __init__(self, files: Sequence[tuple[ResampledSource, Span, str]], frames: int, bad_files: BadFiles) -> None:
-        self.files, self.frames, self.bad_files = files, frames, bad_files
+        self.files = files
+        self.frames = frames
+        self.bad_files = bad_files
 
     def __len__(self) -> int:
         return sum(len(self._starts(span)) for _, span, _ in self.files)
@@ -235,7 +245,8 @@ class ChunkedVideoLoader:
                 self.bad_files.add(footage.name(span), str(error))
 
     def _pieces(self, footage: ResampledSource, span: Span, identifier: str) -> Iterator[Batch]:
-        source, starts = footage.source, self._starts(span)
+        source = footage.source
+        starts = self._starts(span)
         readers = footage.readers(span, 1, 0, span.stop)
         about = {"identifier": identifier, "name": source.label(span.episode, span.view)}
         for start, stop in zip(starts, [*starts[1:], span.stop], strict=True):

@@ -106,7 +106,8 @@ class VideoDataModule(ResumableDataModule):
         if image_ratio is not None and not 0 <= image_ratio <= 1:
             raise UserError(f"image_ratio is {image_ratio}; it must be from 0 to 1.")
         height = height or width or (32 if path is None and image_path is None else 64)
-        self.size, self.iters_per_epoch = (height, width or height), iters_per_epoch
+        self.size = (height, width or height)
+        self.iters_per_epoch = iters_per_epoch
         if (crop_size or 0) > max(self.size):
             warn(f"crop_size is {crop_size}, and the frames are {self.size[0]}×{self.size[1]}, so they are used whole.")
         self.bad_files = BadFiles(max_bad_files)
@@ -154,7 +155,8 @@ class VideoDataModule(ResumableDataModule):
 
     def _divide(self) -> VideoParts:
         """Open the files that the stage needs, and divide them into training, validation and test."""
-        options, module = self.options, self.fed_module()
+        options = self.options
+        module = self.fed_module()
         parts = VideoParts(options, self._basis, strict=isinstance(module, VideoVAE) and module.built_from_config)
         if options.test_path and self._stage != "validate":
             parts.add_test_files(self._footage(absolute(options.test_path)))
@@ -282,7 +284,8 @@ class VideoDataModule(ResumableDataModule):
 
     def _usable(self, footage: ResampledSource, frames: int, chosen: list[int] | None) -> dict[int, list[str]]:
         """Return the available cameras of each episode that is present and long enough for a clip."""
-        source, place = footage.source, footage.source.root or "the room"
+        source = footage.source
+        place = footage.source.root or "the room"
         views = self._views(source)
         episodes = [episode for episode in source.choose(chosen, "--data.episodes") if episode not in source.unreadable]
         present = {episode: [view for view in views if source.has(episode, view)] for episode in episodes}

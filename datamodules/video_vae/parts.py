@@ -136,7 +136,8 @@ class VideoParts:
     def _unseen(self, footage: Footage, argument: str, parts: tuple[str, ...]) -> list[int]:
         """Return the episodes that were in none of these parts of an earlier split, nor are held out already."""
         self._derive_history(footage, footage.views, argument, 1)
-        seen, others = [], []
+        seen = []
+        others = []
         for episode, fingerprints in footage.fingerprints.items():
             if self._splitter.history.part_of(fingerprints) in parts:
                 seen.append(episode)
@@ -154,7 +155,9 @@ class VideoParts:
         record = self.basis.own or self.basis.ancestor
         if record is None or "arguments" not in record:
             return
-        then, now, is_own = record["arguments"], self.options[argument], self.basis.own is not None
+        then = record["arguments"]
+        now = self.options[argument]
+        is_own = self.basis.own is not None
         if argument != "path" and then.get("val_path") and is_same_data(then["val_path"], now, is_own):
             derived = StoredSplit.of(Split([], footage.whole(footage.views), []), footage.fingerprints)
         elif is_same_data(then["path"], now, is_own and argument == "path"):

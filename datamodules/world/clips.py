@@ -33,7 +33,8 @@ def world_batch(
     earlier = np.zeros((len(windows), 0), int) if earlier is None else earlier
     starts, stops = np.array([(window.start, window.stop) for window in windows]).T[..., None]
     rows = np.hstack([earlier, np.minimum(starts + (np.arange(frames) if picks is None else picks), stops - 1)])
-    places, arrays = np.arange(-earlier.shape[1], frames), {}
+    places = np.arange(-earlier.shape[1], frames)
+    arrays = {}
     for key, example in episodes[0].items():
         dtype = np.float32 if key == "video" else example.dtype
         arrays[key] = np.stack([episode[key][own] for episode, own in zip(episodes, rows, strict=True)], dtype=dtype)
@@ -57,7 +58,8 @@ def world_batch(
         arrays["text_mask"] = np.zeros((len(windows), store.text_shape[0]), bool)
         for row, task in enumerate(arrays["task_index"][:, 0].tolist()):
             tokens = store.tokens(task, windows[row].episode)
-            arrays["text"][row, : len(tokens)], arrays["text_mask"][row, : len(tokens)] = tokens, True
+            arrays["text"][row, : len(tokens)] = tokens
+            arrays["text_mask"][row, : len(tokens)] = True
     arrays["i2v_mask"] = np.tile(places > 0, (len(windows), 1)).astype(np.float32)
     if masked:
         arrays["frame_mask"] = places < stops - starts
@@ -77,22 +79,27 @@ class LatentClips:
         first_frame_gap: int = 0,
         max_frame_skip: int = 0,
     ) -> None:
-        self.max_frame_skip, self.spans = max_frame_skip, {span.episode: span for span in spans if max_frame_skip}
-        self.store, self.windows = store, Windows(spans, frames, by_length)
-        self.offsets, self.first_frame_gap = store.frame_stride if random_offset else 1, first_frame_gap
+        self.max_frame_skip = max_frame_skip
+        self.spans = {span.episode: span for span in spans if max_frame_skip}
+        self.store = store
+        self.windows = Windows(spans, frames, by_length)
+        self.offsets = store.frame_stride if random_offset else 1
+        self.first_frame_gap = first_frame_gap
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
-        windows, frames = [self.windows[key] for key in keys], self.windows.frames
+        windows = [self.windows[key] for key in keys]
+        frames = self.windows.frames
         # A mask rules out flash attention, so only a batch that holds a short episode gets one. Ranks may differ in
         # this, since a mask changes no collective.
         masked = any(window.length < frames for window in windows)
         picks = None
         if self.max_frame_skip:
             spread = [self._spread(window, key) for window, key in zip(windows, keys, strict=True)]
-            windows, picks = [window for window, _ in spread], np.stack([own for _, own in spread])
+            windows = [window for window, _ in spread]
+            picks = np.stack([own for _, own in spread])
         if self.offsets == 1 and not self.first_frame_gap:
             return world_batch(self.store, windows, frames, masked, picks=picks)
         offsets, chances, shares = np.array([np.random.default_rng(key.draw).random(3) for key in keys]).T
@@ -111,11 +118,9 @@ class LatentClips:
 
     def _spread(self, window: Span, key: SampleKey) -> tuple[Span, np.ndarray]:
         """Widen a window within its span for frame skipping. Return it and the indices of the frames to keep."""
-        rng, span, steps = (
-            np.random.default_rng([key.draw or 0, 1]),
-            self.spans[window.episode],
-            self.windows.frames - 1,
-        )
+        rng = np.random.default_rng([key.draw or 0, 1])
+        span = self.spans[window.episode]
+        steps = self.windows.frames - 1
         skips = rng.integers(1, self.max_frame_skip + 1, steps) * (rng.random(steps) >= UNSKIPPED_SHARE)
         skipped = np.cumsum([0, *skips]).clip(max=span.length - window.length)
         start = int(np.clip(window.start - skipped[-1] // 2, span.start, span.stop - window.length - skipped[-1]))

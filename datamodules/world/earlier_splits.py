@@ -102,7 +102,8 @@ def _numbering_of(
 
 def _derived_vae_split(arguments: Mapping[str, Any], store: CachedLatents) -> StoredSplit:
     """Return the split that a VAE of version 0.1 or 0.2 made of this cache's source, if it trained on that."""
-    path, root = arguments["path"], store.origin.dataset_root
+    path = arguments["path"]
+    root = store.origin.dataset_root
     if path is None and (arguments.get("image_path") or not store.origin.views):
         return StoredSplit()
     if not is_same_data(path, root, own_run=False):

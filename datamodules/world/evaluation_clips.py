@@ -41,8 +41,11 @@ class EvaluationClips:
         limit: int,
         returns: DataMetadata | None = None,
     ) -> None:
-        self.clips, self.lengths, self.origin = clips, lengths, clips.store.origin
-        self.with_baselines, self.limit = training is not None, limit
+        self.clips = clips
+        self.lengths = lengths
+        self.origin = clips.store.origin
+        self.with_baselines = training is not None
+        self.limit = limit
         self.next_episode = dict(zip(lengths, [*list(lengths)[1:], next(iter(lengths))], strict=True))
         self.firsts = {span.episode: span.start for span in clips.windows.spans}
         self.truth: SourceVideo | None = None
@@ -62,7 +65,8 @@ class EvaluationClips:
         self.returning: dict[Span, np.ndarray] = {}
         if source and returns and returns.pose_steps and not self.room:
             for window in filter(self._is_scored, scored):
-                rows, span = clips.store[window.episode], slice(window.start, window.stop)
+                rows = clips.store[window.episode]
+                span = slice(window.start, window.stop)
                 if (found := returns_to_first_view(rows["w2c"][span], rows["intrinsic"][span], returns)).any():
                     self.returning[window] = found.repeat(self.origin.time_stride)[self.origin.time_stride - 1 :]
 
@@ -74,7 +78,8 @@ class EvaluationClips:
         return len(self.clips)
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
-        frames, windows = self.clips.windows.frames, [self.clips.windows[key] for key in keys]
+        frames = self.clips.windows.frames
+        windows = [self.clips.windows[key] for key in keys]
         batch = self.clips[keys] | {"episode": torch.tensor([window.episode for window in windows])}
         if self.with_baselines and batch.keys() & {"action", "w2c", "text"}:
             wrong = world_batch(self.clips.store, [self._mismatched_window(window) for window in windows], frames)

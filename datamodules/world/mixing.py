@@ -54,7 +54,9 @@ def per_dataset(setting: str, value: Any, names: Sequence[str]) -> dict[str, Any
 
 def _must_agree(summary: DataSummary) -> dict[str, Any]:
     """Return the settings that all caches must share. A value is None if the cache does not record it."""
-    origin, inputs, text = summary.origin, summary.inputs, summary.origin.text or {}
+    origin = summary.origin
+    inputs = summary.inputs
+    text = summary.origin.text or {}
     return {
         "vae": (origin.vae or {}).get("fingerprint"),
         "mode": origin.mode,
@@ -93,7 +95,8 @@ def mixed_summary(summaries: Mapping[str, DataSummary], shares: Mapping[str, flo
     records = {name: own.origin.to_dict() | {"inputs": dict(vars(own.inputs))} for name, own in summaries.items()}
     first = next(iter(summaries.values()))
     shared = {key: vars(first.origin)[key] for key in ("mode", "height", "width", "grid", "vae", "text")}
-    origin, own = DataMetadata(**shared, datasets=records), {name: one.statistics for name, one in summaries.items()}
+    origin = DataMetadata(**shared, datasets=records)
+    own = {name: one.statistics for name, one in summaries.items()}
     weights = torch.tensor([shares[name] for name in own])
     means, stds = (torch.stack([one[key] for one in own.values()]) for key in ("latent_mean", "latent_std"))
     mean = weights @ means
@@ -117,7 +120,9 @@ class MixedClips:
     """Training batches whose rows may come from different data sets."""
 
     def __init__(self, parts: Mapping[str, LatentClips], shares: Mapping[str, float], layout: ActionLayout) -> None:
-        self.parts, self.shares, self.layout = parts, shares, layout
+        self.parts = parts
+        self.shares = shares
+        self.layout = layout
         self.firsts = [0, *accumulate(map(len, parts.values()))]
         text_shape = max(part.store.text_shape for part in parts.values())
         for part in parts.values():
@@ -140,7 +145,8 @@ class MixedClips:
         return key_of
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
-        owners, batches = np.searchsorted(self.firsts, [key.item for key in keys], side="right") - 1, []
+        owners = np.searchsorted(self.firsts, [key.item for key in keys], side="right") - 1
+        batches = []
         for part, (name, clips) in enumerate(self.parts.items()):
             own = [key for key, owner in zip(keys, owners, strict=True) if owner == part]
             if own:
@@ -161,7 +167,8 @@ class MixedEvaluation:
     """Yields each data set's evaluation batches in turn, without mixing data sets in a batch."""
 
     def __init__(self, loaders: Mapping[str, Any], layout: ActionLayout) -> None:
-        self.loaders, self.layout = loaders, layout
+        self.loaders = loaders
+        self.layout = layout
 
     def __len__(self) -> int:
         return sum(map(len, self.loaders.values()))

@@ -52,12 +52,17 @@ def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
 
     A constant column's is exactly 0.
     """
-    count, origin, total, squares = 0, None, 0.0, 0.0
+    count = 0
+    origin = None
+    total = 0.0
+    squares = 0.0
     for part in parts:
         if len(part):
             origin = part[0].astype(np.float64) if origin is None else origin
             offsets = part - origin
-            count, total, squares = count + len(part), total + offsets.sum(0), squares + np.square(offsets).sum(0)
+            count = count + len(part)
+            total = total + offsets.sum(0)
+            squares = squares + np.square(offsets).sum(0)
     variance = np.maximum(squares / count - np.square(total / count), 0)
     return torch.tensor(origin + total / count).float(), torch.tensor(np.sqrt(variance)).float()  # type: ignore[operator]
 
@@ -150,10 +155,13 @@ class LatentDataModule(ResumableDataModule):
             warn("horizon_seconds decides a rollout's length. For val_clip_frames, give --data.horizon_seconds null.")
         if path is None and frame_stride > 1:
             raise UserError("frame_stride needs a cache in frames mode. Give one with --data.path.")
-        self.clip_frames, self.val_clip_frames = clip_frames, val_clip_frames
-        self.episodes, self.frame_stride = chosen_episodes(episodes), frame_stride
+        self.clip_frames = clip_frames
+        self.val_clip_frames = val_clip_frames
+        self.episodes = chosen_episodes(episodes)
+        self.frame_stride = frame_stride
         self.sample_by_length = sample_by_length
-        self.room_episodes, self._batch_follows_data = room_episodes, batch_size is None
+        self.room_episodes = room_episodes
+        self._batch_follows_data = batch_size is None
         self._basis = SplitBasis()
         self._stored = StoredSplit()
         self._new_episodes = 0
@@ -187,11 +195,10 @@ class LatentDataModule(ResumableDataModule):
 
     def _load_several(self) -> Sequence[Any]:
         """Load the caches sorted by name, so that the order in which they were given does not matter."""
-        hp, names = self.options, sorted(self.options.path)
-        strides, taken = (
-            per_dataset("frame_stride", hp.frame_stride, names),
-            inspect.signature(LatentDataModule).parameters,
-        )
+        hp = self.options
+        names = sorted(self.options.path)
+        strides = per_dataset("frame_stride", hp.frame_stride, names)
+        taken = inspect.signature(LatentDataModule).parameters
         self._stored = StoredSplit()
         for name in names:
             own = {"path": Path(hp.path[name]), "frame_stride": strides[name], "weights": None}
@@ -206,7 +213,8 @@ class LatentDataModule(ResumableDataModule):
         training = {name: cache._part(0) for name, cache in self._caches.items()}
         shares = shares_of(hp.weights or {name: len(clips) for name, clips in training.items()})
         summaries = {name: cache.summary for name, cache in self._caches.items() if cache.summary}
-        self.summary, self.batch_size = mixed_summary(summaries, shares), self._caches[names[0]].batch_size
+        self.summary = mixed_summary(summaries, shares)
+        self.batch_size = self._caches[names[0]].batch_size
         held_out = (range(sum(len(cache._part(which)) for cache in self._caches.values())) for which in (1, -1))
         return [MixedClips(training, shares, ActionLayout.of(self.summary.origin)), *held_out]
 
@@ -226,7 +234,8 @@ class LatentDataModule(ResumableDataModule):
             self.batch_size = max(1, BATCH_VALUES // (self.clip_frames * store[train[0].episode]["video"][0].size))
         inputs = InputSpec.of(world_batch(store, [train[0]._replace(stop=2)], 2))
         inputs = replace(inputs, action_rows=store.origin.rows_per_latent)
-        origin, statistics = self._origin(store, parts, inputs), self._statistics(store, evenly_spaced(train), inputs)
+        origin = self._origin(store, parts, inputs)
+        statistics = self._statistics(store, evenly_spaced(train), inputs)
         if inputs.cameras:
             statistics["camera_scale"] = torch.tensor(Steps().move / origin.steps.move)
         if None in store.text:
@@ -241,7 +250,8 @@ class LatentDataModule(ResumableDataModule):
         return [training, *(self._scored_clips(store, spans) for spans in held_out)]
 
     def _splitter(self, store: LatentStore) -> Splitter:
-        model, basis = self.fed_module(), self._basis
+        model = self.fed_module()
+        basis = self._basis
         is_world = isinstance(model, WorldModel)
         own = basis.own and model_split(basis.own, store, True, self._name)
         ancestor = basis.ancestor and model_split(basis.ancestor, store, False, self._name)
@@ -276,7 +286,8 @@ class LatentDataModule(ResumableDataModule):
         return self._split.describe(self.summary.origin.rows_per_latent)
 
     def _scored_clips(self, store: LatentStore, spans: Sequence[Span]) -> LatentClips:
-        origin, seconds = store.origin, self.options.horizon_seconds
+        origin = store.origin
+        seconds = self.options.horizon_seconds
         wanted = self.val_clip_frames
         if seconds is not None:
             wanted = 1 + max(1, round(seconds * origin.picture_fps / origin.time_stride))
@@ -309,11 +320,14 @@ class LatentDataModule(ResumableDataModule):
     def _with_pixels(self, which: int) -> Any:
         clips = self._part(which)
         for cache in self._caches.values():
-            cache.trainer, cache.module, cache.batch_size = self.trainer, self.module, self.batch_size
+            cache.trainer = self.trainer
+            cache.module = self.module
+            cache.batch_size = self.batch_size
         if self._caches:
             loaders = {name: cache._with_pixels(which) for name, cache in self._caches.items()}
             return MixedEvaluation(loaders, self._part(0).layout) if len(clips) else []
-        stage, model = self.trainer and self.trainer.state.fn, self.fed_module()
+        stage = self.trainer and self.trainer.state.fn
+        model = self.fed_module()
         if not len(clips) or not isinstance(model, WorldModel) or stage == "predict":
             return self._evaluation_loader(clips)
         if stage == "fit":

@@ -17,7 +17,8 @@ from ..clips import Span
 from ..loader import Batch
 from ..sources.room import Room, camera_path
 
-AWAY, BACK = 0.3, 0.7
+AWAY = 0.3
+BACK = 0.7
 """The camera has left the first view when their overlap falls to `AWAY`, and has returned when it rises to `BACK`."""
 VIEW_DISTANCE_STEPS = 8 / Steps().move
 """The viewing distance used to compute the overlap, in typical camera steps."""
@@ -30,7 +31,8 @@ def return_trips(room: Room, windows: Sequence[Span], first_latents: Tensor) -> 
     """
     trips = []
     for window in windows:
-        own, first = room.path(window.episode), window.start * room.STEP_FRAMES
+        own = room.path(window.episode)
+        first = window.start * room.STEP_FRAMES
         labels = trip_labels(to_the_right=(window.episode + window.start) % 2 == 0)
         path = camera_path((*own.position[first].tolist(), own.yaw[first]), labels, room.STEP_FRAMES)
         trip = align(room.path_controls(path), 1 + len(labels), room.STEP_FRAMES)
@@ -44,8 +46,10 @@ def return_trips(room: Room, windows: Sequence[Span], first_latents: Tensor) -> 
 
 def returns_to_first_view(w2c: np.ndarray, intrinsic: np.ndarray, origin: DataMetadata) -> np.ndarray:
     """Return a mask [T] of the latents where the camera is back at the first view after having left it."""
-    poses, lenses = torch.tensor(w2c @ np.linalg.inv(w2c[0]))[None], torch.tensor(intrinsic)[None].double()
-    first, radius = (poses[:, :1].double(), lenses[:, :1]), VIEW_DISTANCE_STEPS * origin.steps.move
+    poses = torch.tensor(w2c @ np.linalg.inv(w2c[0]))[None]
+    lenses = torch.tensor(intrinsic)[None].double()
+    first = (poses[:, :1].double(), lenses[:, :1])
+    radius = VIEW_DISTANCE_STEPS * origin.steps.move
     seen = view_overlap(poses.double(), lenses, *first, radius), view_overlap(*first, poses.double(), lenses, radius)
     overlap = np.minimum(*(share.flatten().numpy() for share in seen))
     return (overlap >= BACK) & (np.minimum.accumulate(overlap) <= AWAY)

@@ -177,7 +177,8 @@ class CachedLatents(LatentStore):
 
     def require_current(self, chosen: Collection[int] | None) -> None:
         require_current(self.records, self.source, chosen)
-        root, cached = self.cache.root, set(self.episodes)
+        root = self.cache.root
+        cached = set(self.episodes)
         if chosen is None and (holes := set(self.cache.requested_episodes()) - cached):
             warn(
                 f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}), whose "
@@ -207,7 +208,8 @@ class CachedLatents(LatentStore):
 
     def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
         """Read only the file headers, in threads, since on a network disk the time is mostly I/O latency."""
-        usual, controlled = self[episodes[0]]["video"].shape[1:], set(self.cache.episodes_with_controls())
+        usual = self[episodes[0]]["video"].shape[1:]
+        controlled = set(self.cache.episodes_with_controls())
         groups = (episodes[start : start + 256] for start in range(0, len(episodes), 256))
         shapes = chain.from_iterable(thread_map(lambda group: list(map(self.cache.shape, group)), groups))
         lengths = {}
@@ -243,7 +245,8 @@ class CachedLatents(LatentStore):
         return sorted({clean_text(texts[task]) for task in used if task in texts})[:RECORDED_TASKS]
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        latents, controls = self.cache.latents(episode), self.cache.controls(episode)
+        latents = self.cache.latents(episode)
+        controls = self.cache.controls(episode)
         if not controls and (self.origin.vae or {}).get("fingerprint"):
             raise UserError(f"{self.cache.controls_path(episode)} is missing. Run `litloom cache` again.")
         for key, rows in controls.items():
@@ -260,7 +263,8 @@ class RoomLatents(LatentStore):
 
     def __init__(self, episodes: int, rooms: bool = False) -> None:
         super().__init__()
-        self.room, self.episodes = built_in(rooms, episodes), list(range(episodes))
+        self.room = built_in(rooms, episodes)
+        self.episodes = list(range(episodes))
         vae = {"name": "pooling", "fingerprint": "pooling", "time_stride": 4, "space_stride": 4}
         picture = {"height": self.room.height, "width": self.room.width, "views": self.room.cameras}
         self.origin = DataMetadata.from_dict(
@@ -271,7 +275,8 @@ class RoomLatents(LatentStore):
         return {episode: self.room.fingerprints(episode, []) for episode in episodes}
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        room, length = self.room, self.room.lengths[episode]
+        room = self.room
+        length = self.room.lengths[episode]
         video = compose([read_resized(room.frames(episode, "camera", 0, length), length, room.height, room.width)])
         if self.origin.causal:
             latents = PoolingCodec().encode_piece(video.transpose(0, 1)[None], {})[0].transpose(0, 1)

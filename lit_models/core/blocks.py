@@ -50,7 +50,8 @@ class _Method:
     """Wraps a block's method: `torch.compile` innermost, then activation checkpointing, and FSDP2's hooks outside."""
 
     def __init__(self, block: nn.Module, name: str) -> None:
-        self.block, self.recomputed = block, False
+        self.block = block
+        self.recomputed = False
         self.compiled_in: nn.Module | None = None
         self.function = getattr(block, name).__func__
 

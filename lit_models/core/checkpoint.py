@@ -29,7 +29,8 @@ KEY = "litloom"
 FOLDER_KEY = "export_folder"
 """The key under which `read_checkpoint` records an export's folder, so that its other files can be found."""
 CHECKSUMS_KEY = "checksums"
-DIFFUSERS_WEIGHTS, SIDECAR = "diffusion_pytorch_model.safetensors", "litloom.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+SIDECAR = "litloom.json"
 CHECKED_WHOLE_BYTES = 2**30
 
 
@@ -190,7 +191,8 @@ def read_weights_of(path: str | Path) -> dict[str, Any]:
     files = [file for file in ([*path.glob("*.pt")] if (path / INDEX).is_file() else [path]) if file.is_file()]
     if sum(file.stat().st_size for file in files) < CHECKED_WHOLE_BYTES:
         return read_checkpoint(path)
-    checkpoint, recorded = read_checkpoint(path, checksum=False), set()
+    checkpoint = read_checkpoint(path, checksum=False)
+    recorded = set()
     try:
         for file in files:
             with zipfile.ZipFile(file) as archive:

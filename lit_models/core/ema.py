@@ -32,7 +32,8 @@ def renew_weight_averages(module: LightningModule) -> None:
     Buffers are copied and not averaged, because the mean of two memory banks or of two token ids means nothing.
     """
     for average in weight_averages(module.trainer):
-        average.module, average.use_buffers = copy.deepcopy(module).to(average.n_averaged.device), False
+        average.module = copy.deepcopy(module).to(average.n_averaged.device)
+        average.use_buffers = False
 
 
 def copy_buffers_to_weight_averages(module: LightningModule) -> None:

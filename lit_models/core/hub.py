@@ -35,7 +35,8 @@ def using_stored_files(checkpoint: Mapping[str, Any] | None) -> Iterator[None]:
 def _loading(name: str, what: str) -> Iterator[None]:
     from transformers.utils import logging
 
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -55,7 +56,8 @@ def load_model(auto_class: str, name: str, unused: tuple[str, ...] = ()) -> tupl
     """Load a model in float32. A missing weight is an error, unless its name starts with a prefix in `unused`."""
     import transformers
 
-    key, auto = f"{name}/config.json", getattr(transformers, auto_class)
+    key = f"{name}/config.json"
+    auto = getattr(transformers, auto_class)
     generation_key = f"{name}/generation_config.json"
     with _loading(name, f"an {auto_class}"):
         if stored := _STORED.get({}).get(key):

@@ -15,8 +15,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 map_tensors = tree_map_only
-foreach_add_, foreach_copy_, foreach_div_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_div_
-foreach_lerp_, foreach_mul_, foreach_norm = torch._foreach_lerp_, torch._foreach_mul_, torch._foreach_norm
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
 
 
 def wrapper_tensor(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
@@ -91,7 +95,8 @@ def _awaits_update(loop: Any, module: LightningModule) -> bool:
 def set_logging_step(trainer: Trainer, step: int) -> int:
     """Set the step that Lightning and its callbacks log at, and return the old one."""
     loop = trainer.fit_loop.epoch_loop
-    before, loop._batches_that_stepped = loop._batches_that_stepped, step
+    before = loop._batches_that_stepped
+    loop._batches_that_stepped = step
     return before
 
 

@@ -71,7 +71,8 @@ def run_lock(folder: Path, rank: int | None = None) -> Iterator[None]:
     if (rank := _launched_rank() if rank is None else rank) is None:
         yield
         return
-    made, path = [part for part in (folder, *folder.parents) if not part.exists()], folder / ".lock"
+    made = [part for part in (folder, *folder.parents) if not part.exists()]
+    path = folder / ".lock"
     folder.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + REQUEUE_SECONDS * (os.environ.get("SLURM_RESTART_COUNT", "0") != "0")
     with path.open("a+b") as file:

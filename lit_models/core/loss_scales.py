@@ -12,7 +12,8 @@ class LossScales:
     """Holds the `GradScaler`s. An optimiser shares the trainer's until `add_gradients` is called with its index."""
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
-        self._saved, self._own = dict(saved or {}), dict[int, Any]()
+        self._saved = dict(saved or {})
+        self._own = dict[int, Any]()
 
     def scaler(self, trainer: Trainer, optimizer_idx: int) -> Any:
         shared = getattr(trainer.precision_plugin, "scaler", None)

@@ -27,7 +27,8 @@ class MetricTracker:
 
     def pop_batches(self) -> tuple[dict[str, Tensor], Tensor]:
         """Each metric's weighted sum since the last update, and the sum of the weights."""
-        sums, self.batch_sums = self.batch_sums, {}
+        sums = self.batch_sums
+        self.batch_sums = {}
         return sums, sums.pop("")
 
     def add_scores(self, values: Mapping[str, Tensor], weight: Tensor | None, filler: Tensor | None) -> None:
@@ -40,14 +41,17 @@ class MetricTracker:
 
     def pop_scores(self) -> dict[str, Tensor]:
         """Return each evaluation metric's mean over the samples of all ranks, and reset the sums."""
-        scores, self.score_sums = self.score_sums, {}
+        scores = self.score_sums
+        self.score_sums = {}
         return {key: torch.div(*mean_over_ranks(sums.clone())) for key, sums in scores.items()}
 
     def log_update(
         self, trainer: Any, update: Update, statistics: Callable[[], dict[str, Tensor]], epoch_means: bool
     ) -> None:
         """Log against `global_step`. Under manual optimisation, Lightning's own step and interval count batches."""
-        step, metrics, every = trainer.global_step, update.metrics, trainer.log_every_n_steps
+        step = trainer.global_step
+        metrics = update.metrics
+        every = trainer.log_every_n_steps
         if epoch_means and update.outcome == "stepped":
             for key, value in (item for item in metrics.items() if math.isfinite(item[1])):
                 total, count = self.epoch_sums.get(key, (0.0, 0))

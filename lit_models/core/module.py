@@ -80,7 +80,8 @@ class TrainingModule(LightningModule):
         super().__init__()
         require_at_least(1, accumulate_grad_batches=accumulate_grad_batches, max_bad_updates=max_bad_updates)
         self.automatic_optimization = False
-        self.accumulate_grad_batches, self.max_bad_updates = accumulate_grad_batches, max_bad_updates
+        self.accumulate_grad_batches = accumulate_grad_batches
+        self.max_bad_updates = max_bad_updates
         self.seed = 0
         self.bad_updates = 0
         """How many updates in a row were skipped as non-finite."""
@@ -90,9 +91,14 @@ class TrainingModule(LightningModule):
         """Results of the last test that are not logged, such as confidence intervals and counts."""
         self.queued_weights: dict[str, Tensor] = {}
         """Memory-mapped weights that are loaded after sharding, so that each rank keeps only its own shard."""
-        self._init_from, self._restored, self._in_worker, self._epochs_given = init_from, False, False, False
-        self._tracker, self._scales = MetricTracker(), LossScales()
-        self._logging_step, self._epoch_of_last_batch = 0, -1
+        self._init_from = init_from
+        self._restored = False
+        self._in_worker = False
+        self._epochs_given = False
+        self._tracker = MetricTracker()
+        self._scales = LossScales()
+        self._logging_step = 0
+        self._epoch_of_last_batch = -1
         self._batch_scope = ExitStack()
         self._fsdp_scope: ExitStack | None = None
 
@@ -174,7 +180,8 @@ class TrainingModule(LightningModule):
 
     def loss_scale(self) -> Tensor:
         """Return the fp16 loss scale, or 1 without fp16. Use it for gradients computed outside `add_gradients`."""
-        one, scaler = torch.ones((), device=self.device), self._scales.scaler(self.trainer, 0)
+        one = torch.ones((), device=self.device)
+        scaler = self._scales.scaler(self.trainer, 0)
         return one if scaler is None else scaler.scale(one)
 
     def finish_batch(
@@ -311,9 +318,12 @@ class TrainingModule(LightningModule):
         if any(parameter.is_meta for parameter in self.parameters()):
             self.queued_weights = dict(checkpoint["state_dict"])
         header = checkpoint[KEY]
-        self.seed, self.bad_updates = header["seed"], header["bad_updates"]
-        self._tracker.epoch_sums, self._scales = dict(header["epoch_sums"]), LossScales(header.get("loss_scales", {}))
-        self._restored, self._init_from = True, None
+        self.seed = header["seed"]
+        self.bad_updates = header["bad_updates"]
+        self._tracker.epoch_sums = dict(header["epoch_sums"])
+        self._scales = LossScales(header.get("loss_scales", {}))
+        self._restored = True
+        self._init_from = None
         for state in checkpoint.get("optimizer_states", ()):
             state[TENSOR_ORDER] = list(checkpoint.get("state_dict", ()))
 
@@ -325,7 +335,8 @@ class TrainingModule(LightningModule):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if spawn.WORKER_STATE_KEY in state_dict:
-            state_dict, strict = spawn.unpack(self, state_dict), True
+            state_dict = spawn.unpack(self, state_dict)
+            strict = True
         return super().load_state_dict(state_dict, strict, assign)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -364,14 +375,16 @@ class TrainingModule(LightningModule):
             with internals.dropping_meta_tensors_on_error(self):
                 shard_for(self.trainer, self.sharded_networks())
         if self.queued_weights:
-            queued, self.queued_weights = self.queued_weights, {}
+            queued = self.queued_weights
+            self.queued_weights = {}
             load_sharded(self, queued)
         if self.stage == "fit":
             renew_weight_averages(self)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         self._optimizer_configs = self.optimizer_configs()
-        self._tracker.batch_sums, self.pending_batches = {}, 0
+        self._tracker.batch_sums = {}
+        self.pending_batches = 0
         names = {parameter: name for name, parameter in self.named_parameters()}
         return [MuonAdamW(config, names) for config in self._optimizer_configs]
 
@@ -382,7 +395,8 @@ class TrainingModule(LightningModule):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Seed the global generators for each batch, so that dropout in a user's network also resumes exactly.
         seed = derive_seed(self.seed, "global", self.global_step, self.pending_batches, self.global_rank)
-        self._batch_scope, self._epoch_of_last_batch = ExitStack(), self.current_epoch
+        self._batch_scope = ExitStack()
+        self._epoch_of_last_batch = self.current_epoch
         self._batch_scope.enter_context(seeded(seed, self.device))
         if isinstance(fsdp := self.trainer.strategy, FSDP2Strategy) and (fsdp.keep_gathered or fsdp.reduce_once):
             self._fsdp_scope = hold_for_batch(self.sharded_networks(), fsdp.keep_gathered, fsdp.reduce_once)

@@ -40,9 +40,11 @@ class MultiStepUpdate:
 
     def step(self, parts: Iterable[Mapping[str, Tensor]]) -> None:
         """Take one step. Each part's first value is its loss. All values are summed over the parts and logged."""
-        totals, step = [], self.optimizer_step
+        totals = []
+        step = self.optimizer_step
         for number, values in enumerate(parts):
-            loss, self.names = next(iter(values.values())), list(values)
+            loss = next(iter(values.values()))
+            self.names = list(values)
             with self.no_autocast():
                 # Unlike `backward`, `autograd.grad` does not trigger DDP's reducer.
                 loss = loss if step.scaler is None else step.scaler.scale(loss)
@@ -66,7 +68,8 @@ class MultiStepUpdate:
     @torch.no_grad()
     def finish(self, extra: Mapping[str, float]) -> Update:
         """Average the metrics over steps and ranks. If any is not finite, restore the weights and the optimiser."""
-        step, prefix = self.optimizer_step, self.optimizer_step.config.prefix
+        step = self.optimizer_step
+        prefix = self.optimizer_step.config.prefix
         means = mean_over_ranks(torch.stack(self.history).mean(dim=0))
         zero_if_finite = mean_over_ranks(torch.stack(foreach_norm(self.parameters)).sum() * 0)
         *values, check = torch.cat([means, zero_if_finite[None]]).tolist()

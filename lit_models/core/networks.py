@@ -58,7 +58,8 @@ def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.M
     """
     if isinstance(network, nn.Module):
         return network
-    path, init_args = network["class_path"], network.get("init_args", {})
+    path = network["class_path"]
+    init_args = network.get("init_args", {})
     remedy = f"Pass the network itself: load_from_checkpoint(..., {argument}=...)."
     if init_args is None:
         raise UserError(f"The checkpoint does not record the arguments of its {argument}, {path}. {remedy}")

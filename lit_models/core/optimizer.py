@@ -39,7 +39,8 @@ class ParamGroup:
 
 def scaled_groups(network: nn.Module, scales: Mapping[str, float] | None, argument: str) -> list[ParamGroup]:
     """Make a group for each named part of the network, such as `decoder.last_layer`. The longest match wins."""
-    named, groups = dict(network.named_parameters()), []
+    named = dict(network.named_parameters())
+    groups = []
     for part, scale in sorted((scales or {}).items(), key=lambda item: (len(item[0]), item[0])):
         require_at_least(0, **{f"{argument} of {part}": scale})
         members = [parameter for name, parameter in named.items() if f"{name}.".startswith(f"{part}.")]
@@ -100,7 +101,8 @@ def _saved_keys(saved: Mapping[str, Any], own: Mapping[str, Any], order: Sequenc
     A checkpoint without `param_names` lists its parameters in the `order` of its weights, which may differ from the
     order in a network that was built another way.
     """
-    keys, places = saved["params"], {name: place for place, name in enumerate(order)}
+    keys = saved["params"]
+    places = {name: place for place, name in enumerate(order)}
     if isinstance(keys[0], str):  # torch.distributed.checkpoint has matched them already.
         return dict(zip(own["param_names"], keys, strict=True))
     known = places.keys() >= set(own["param_names"])
@@ -143,7 +145,8 @@ class MuonAdamW(torch.optim.Optimizer):
         defaults = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps, "muon": False}
         super().__init__([group for group in groups if group["params"]], defaults)
         for group in self.param_groups:
-            group["peak_lr"], group["param_names"] = group["lr"], [names[p] for p in group["params"]]
+            group["peak_lr"] = group["lr"]
+            group["param_names"] = [names[p] for p in group["params"]]
             for p in group["params"]:
                 self.state[p]["exp_avg"] = torch.zeros_like(p)
                 if not group["muon"]:
@@ -152,7 +155,8 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the moments but keep this run's hyperparameters, so a new learning rate takes effect on resuming."""
-        saved, order = state_dict["param_groups"], state_dict.get(TENSOR_ORDER, ())
+        saved = state_dict["param_groups"]
+        order = state_dict.get(TENSOR_ORDER, ())
         alike = [(g["muon"], len(g["params"])) for g in saved] == [
             (g["muon"], len(g["params"])) for g in self.param_groups
         ]
@@ -199,11 +203,13 @@ class MuonAdamW(torch.optim.Optimizer):
         for p in params:
             by_shape[p.shape].append(p)
         for shape, alike in by_shape.items():
-            rows, columns = shape[0], shape[1:].numel()
+            rows = shape[0]
+            columns = shape[1:].numel()
             count = max(1, self._MAX_STACK // shape.numel())
             for start in range(0, len(alike), count):
                 some = alike[start : start + count]
-                grads, momenta = [p.grad for p in some], [self.state[p]["exp_avg"] for p in some]
+                grads = [p.grad for p in some]
+                momenta = [self.state[p]["exp_avg"] for p in some]
                 foreach_lerp_([local_shard(m) for m in momenta], [local_shard(g) for g in grads], 1 - MUON_MOMENTUM)
                 nesterov = [gather(torch.lerp(g, m, MUON_MOMENTUM)) for g, m in zip(grads, momenta, strict=True)]
                 whole = orthogonalize(torch.stack(nesterov).flatten(2)).reshape(-1, *shape)

@@ -119,13 +119,15 @@ def rename(key: str, table: Mapping[str, str], back: bool = False) -> str:
     In the table # stands for a number that is kept, and ^ for the name's start. Earlier rows win.
     """
     rows = [row[::-1] if back else row for row in table.items()]
-    rest, done = f"^{key}.", ""
+    rest = f"^{key}."
+    done = ""
     while rest:
         for old, new in rows:
             if match := re.match(
                 re.escape(f"{old}.").replace(r"\#", r"(\d+)"), rest if old[0] == "^" else rest.lstrip("^")
             ):
-                rest, done = match.string[match.end() :], done + new.replace("#", "{}").format(*match.groups()) + "."
+                rest = match.string[match.end() :]
+                done = done + new.replace("#", "{}").format(*match.groups()) + "."
                 break
         else:
             part, _, rest = rest.partition(".")

@@ -27,7 +27,9 @@ class _MPSGenerator:
 
     def __init__(self) -> None:
         mps = torch.mps
-        self.get_state, self.set_state, self.manual_seed = mps.get_rng_state, mps.set_rng_state, mps.manual_seed
+        self.get_state = mps.get_rng_state
+        self.set_state = mps.set_rng_state
+        self.manual_seed = mps.manual_seed
 
 
 class seeded:
@@ -67,7 +69,8 @@ def sample_noise(
     seed: int, update: int, batch: int, shapes: Sequence[Sequence[int]], device: torch.device
 ) -> list[Tensor]:
     """Standard normal noise of each shape [B,...] for an update's `batch`-th batch, with a seed for each sample."""
-    size, sizes = shapes[0][0], [math.prod(shape[1:]) for shape in shapes]
+    size = shapes[0][0]
+    sizes = [math.prod(shape[1:]) for shape in shapes]
     seeds = [derive_seed(seed, "noise", update, batch * size + row) for row in range(size)]
     parts = normal_rows(seeds, sum(sizes), device).split(sizes, dim=1)
     return [part.reshape(tuple(shape)) for part, shape in zip(parts, shapes, strict=True)]

@@ -16,7 +16,8 @@ def gather_rows(*fields: Tensor) -> list[Tensor]:
     own = torch.tensor([len(fields[0])], device=fields[0].device)
     every = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     dist.all_gather(every, own)
-    counts, gathered = torch.cat(every).tolist(), []
+    counts = torch.cat(every).tolist()
+    gathered = []
     for field in fields:
         sent = field.new_zeros(max(1, *counts), *field.shape[1:])
         sent[: len(field)] = field

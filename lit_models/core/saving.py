@@ -56,14 +56,16 @@ def check_loadable(module: "TrainingModule", checkpoint: Mapping[str, Any]) -> N
             "The checkpoint was trained with WeightAveraging, and its weights are the average. Give that callback "
             "again to resume, or start a new run with init_from."
         )
-    saved, ours = checkpoint["hyper_parameters"], module.settings()
+    saved = checkpoint["hyper_parameters"]
+    ours = module.settings()
     for name in (*module.network_arguments, *module.fixed_arguments):
         if name in saved and not isinstance(saved[name], nn.Module):
             _refuse_change(name, saved[name], ours[name])
     if "state_dict" in checkpoint and module.strict_loading:
         check_tensors(checkpoint["state_dict"], module.state_dict(), "The checkpoint")
     if resumes and module.trainer.is_global_zero:
-        header, ranks = checkpoint[KEY], module.trainer.world_size
+        header = checkpoint[KEY]
+        ranks = module.trainer.world_size
         if header["world_size"] != ranks:
             warn(f"Resuming on {ranks} rank(s) a run that had {header['world_size']}.")
         if header["pending_batches"]:
@@ -94,7 +96,8 @@ def fix_epoch_progress(loop: dict[str, Any], inside: bool) -> None:
     """
     for counts in loop["epoch_progress"].values():
         counts["ready"] = counts["started"] = counts["processed"] + inside
-    epochs, batches = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
+    epochs = loop["epoch_progress"]["total"]
+    batches = loop["epoch_loop.batch_progress"]
     if batches["is_last_batch"] and epochs["completed"] == epochs["ready"]:
         batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 

@@ -82,10 +82,12 @@ def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
         own.append(tensor.to_local().detach())
         return torch.empty(0, device="meta")
 
-    index, rank = apply_to_collection(checkpoint, DTensor, take), dist.get_rank()
+    index = apply_to_collection(checkpoint, DTensor, take)
+    rank = dist.get_rank()
     choice = [uuid.uuid4().hex[:8], path if path.is_dir() else path.with_name(f".{path.name}.partial")]
     dist.broadcast_object_list(choice)
-    folder, names = Path(str(choice[1])), [f"{choice[0]}-rank-{number}.pt" for number in range(shards)]
+    folder = Path(str(choice[1]))
+    names = [f"{choice[0]}-rank-{number}.pt" for number in range(shards)]
     try:
         _on_all_ranks(lambda: save_torch_file(own, folder / names[rank]) if rank < shards else None)
         _on_all_ranks(lambda: None if rank else save_torch_file(index | {"shards": names}, folder / INDEX))

@@ -105,8 +105,10 @@ class FSDP2Strategy(ModelParallelStrategy):
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
         if shard_over not in ("all", "node"):
             require_at_least(1, shard_over=shard_over)  # type: ignore[arg-type]
-        self.sharded, self.shard_over = sharded, shard_over
-        self.keep_gathered, self.reduce_once = keep_gathered, reduce_once
+        self.sharded = sharded
+        self.shard_over = shard_over
+        self.keep_gathered = keep_gathered
+        self.reduce_once = reduce_once
         self.hybrid_mesh: DeviceMesh | None = None
         self.checkpoint_io = AtomicCheckpointIO()
 

@@ -21,7 +21,8 @@ REFUSED_CALLBACKS: dict[type, str] = {
 
 
 def check_trainer(trainer: Any, module: Any, stage: str) -> None:
-    name, strategy = type(module).__name__, trainer.strategy
+    name = type(module).__name__
+    strategy = trainer.strategy
     if isinstance(strategy, FSDPStrategy | DeepSpeedStrategy | XLAStrategy):
         raise UserError(
             f"Lightning's {type(strategy).__name__} cannot run the updates of {name}. "

@@ -46,7 +46,8 @@ def _average_gradients(gradients: Sequence[Tensor]) -> None:
             flat = mean_over_ranks(torch.cat([g.reshape(-1) for g in bucket]))
             parts = flat.split([g.numel() for g in bucket])
             foreach_copy_(bucket, [part.view(g.shape) for part, g in zip(parts, bucket, strict=True)])
-            bucket, size = [], 0
+            bucket = []
+            size = 0
 
 
 def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -92,8 +93,11 @@ class OptimizerStep:
         scaler: Any,
         gradients: list[Tensor] | None = None,
     ) -> None:
-        self.module, self.trainer, self.config = module, module.trainer, config
-        self.optimizer, self.scaler = optimizer, scaler
+        self.module = module
+        self.trainer = module.trainer
+        self.config = config
+        self.optimizer = optimizer
+        self.scaler = scaler
         self.gradients = gradients or _gradients(optimizer)
         self._shards = [local_shard(gradient) for gradient in self.gradients]
         self._needs_averaging = self.trainer.world_size > 1 and not isinstance(self.gradients[0], DTensor)

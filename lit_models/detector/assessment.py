@@ -14,7 +14,8 @@ class Heads(nn.Module):
 
     def __init__(self, width: int, taxonomy: Taxonomy, dropout: float) -> None:
         super().__init__()
-        self.dropout, self.unsafe = nn.Dropout(dropout), nn.Linear(2 * width, 1)
+        self.dropout = nn.Dropout(dropout)
+        self.unsafe = nn.Linear(2 * width, 1)
         self.level, self.category = (
             nn.Linear(2 * width, len(names)) for names in (taxonomy.levels, taxonomy.categories)
         )

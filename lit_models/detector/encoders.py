@@ -15,7 +15,10 @@ from ..core.errors import UserError
 from ..core.hub import load_model, load_tokenizer
 from ..core.internals import attention_kind
 
-CONTEXT, RESPONSE, SPECIAL, PADDING = 0, 1, 2, 3
+CONTEXT = 0
+RESPONSE = 1
+SPECIAL = 2
+PADDING = 3
 BERT_FAMILY = "bert", "distilbert", "roberta", "xlm-roberta"
 
 
@@ -53,7 +56,8 @@ class HubEncoder(nn.Module):
             raise UserError(f"{model_name} is an encoder with a decoder. Give an encoder alone, such as a BERT.")
         if max_tokens > (longest := getattr(config, "max_position_embeddings", max_tokens)):
             raise UserError(f"max_tokens is {max_tokens}, and {model_name} takes at most {longest}.")
-        self.width, self.padding_id = config.hidden_size, getattr(config, "pad_token_id", None) or 0
+        self.width = config.hidden_size
+        self.padding_id = getattr(config, "pad_token_id", None) or 0
         self.takes_types = getattr(config, "type_vocab_size", 0) > 1
         self.takes_final_mask = config.model_type in BERT_FAMILY and attention_kind(config) == "sdpa"
         self.model.pooler = None
@@ -73,7 +77,8 @@ class HubEncoder(nn.Module):
         first.truncate(kept[0], direction="left")
         second.truncate(kept[1])
         both = self.tokenizer.post_process(first, second)
-        parts, seen = [], 0
+        parts = []
+        seen = 0
         for special in both.special_tokens_mask:
             parts.append(SPECIAL if special else CONTEXT if seen < kept[0] else RESPONSE)
             seen += not special
@@ -89,7 +94,8 @@ class HubEncoder(nn.Module):
 class Layer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.to_qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False)
+        self.norm = nn.LayerNorm(width)
+        self.to_qkv = nn.Linear(width, 3 * width, bias=False)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
         )
@@ -103,11 +109,14 @@ class Layer(nn.Module):
 class SmallEncoder(nn.Module):
     """One attention layer over hashed words. It needs no download, and is not pretrained."""
 
-    WORDS, width, padding_id = 2048, 32, 0
+    WORDS = 2048
+    width = 32
+    padding_id = 0
 
     def __init__(self) -> None:
         super().__init__()
-        self.words, self.types = nn.Embedding(self.WORDS, self.width), nn.Embedding(2, self.width)
+        self.words = nn.Embedding(self.WORDS, self.width)
+        self.types = nn.Embedding(2, self.width)
         self.layers = nn.ModuleList([Layer(self.width)])
 
     def tokenize(self, context: str, response: str, max_tokens: int) -> TokenizedPair:

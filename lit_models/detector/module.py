@@ -85,7 +85,8 @@ class RiskDetector(TrainingModule):
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
-    pipeline, can_be_pruned = "detector", True
+    pipeline = "detector"
+    can_be_pruned = True
     fixed_arguments = ("model_name", "levels", "unsafe_level", "categories")
     default_networks = HubEncoder, SmallEncoder
     temperatures: Tensor
@@ -169,7 +170,8 @@ class RiskDetector(TrainingModule):
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
         schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), 0.0)
-        both, heads = nn.ModuleDict({"encoder": self.network, "heads": self.heads}), list(self.heads.parameters())
+        both = nn.ModuleDict({"encoder": self.network, "heads": self.heads})
+        heads = list(self.heads.parameters())
         settings = hp.lr, None, hp.betas, hp.weight_decay, hp.gradient_clip_val
         return [OptimizerConfig(both, schedule, *settings, groups=[ParamGroup(heads, hp.head_lr_scale)])]
 
@@ -265,7 +267,8 @@ class RiskDetector(TrainingModule):
     def training_step(self, batch: DialogueBatch, batch_idx: int) -> None:
         # Weight a batch by its rows. Dividing by 32 is arbitrary, and keeps fp16 gradients near their usual size.
         self.calibrated = False
-        losses, rows = self.losses(batch), torch.full((), len(batch["level"]) / 32, device=self.device)
+        losses = self.losses(batch)
+        rows = torch.full((), len(batch["level"]) / 32, device=self.device)
         self.add_gradients(losses["loss"] * rows)
         self.finish_batch(losses, rows)
 
@@ -291,10 +294,13 @@ class RiskDetector(TrainingModule):
 
     def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """All-gather the outputs and compute the metrics, which need all rows at once. In `fit`, calibrate first."""
-        outputs, self._outputs = self._outputs, []
+        outputs = self._outputs
+        self._outputs = []
         *fields, filler = gather_rows(*(torch.cat(field) for field in zip(*outputs, strict=True)))
         *fields, conversations = (field[~filler] for field in fields)
-        logits, labels, hp = fields[:3], fields[3:], self.options
+        logits = fields[:3]
+        labels = fields[3:]
+        hp = self.options
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self.calibrate(logits, labels)
         logits = [head / temperature for head, temperature in zip(logits, self.temperatures, strict=True)]

@@ -17,7 +17,8 @@ TEMPERATURES = (0.2, 20.0)
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     """Fit the temperature of logits [N,C] that minimises the NLL (Guo et al., 2017, arXiv 1706.04599)."""
-    logits, labels = logits[labels != MISSING].cpu().double(), labels[labels != MISSING].cpu()
+    logits = logits[labels != MISSING].cpu().double()
+    labels = labels[labels != MISSING].cpu()
     if not len(labels) or not logits.isfinite().all():
         return 1.0
     # The loss is convex in 1/temperature, so its slope changes sign once.
@@ -52,7 +53,9 @@ def detection_metrics(
         threshold: A row is classified as unsafe if P(unsafe) is at least this.
         resamples: For each bootstrap resample, how often each row is drawn.
     """
-    chance, unsafe, names = chance.float().cpu(), unsafe.long().cpu(), ("macro_f1", "auroc", "calibration_error")
+    chance = chance.float().cpu()
+    unsafe = unsafe.long().cpu()
+    names = ("macro_f1", "auroc", "calibration_error")
     drawn = [_figures(chance.repeat_interleave(n), unsafe.repeat_interleave(n), threshold) for n in resamples]
     return dict(zip(names, _figures(chance, unsafe, threshold).tolist(), strict=True)), confidence_intervals(
         names, drawn

@@ -47,7 +47,8 @@ def choose(value: object, names: Sequence[str], what: str) -> int:
     """
     if value is None:
         return MISSING
-    known, text = [plain_name(name) for name in names], str(value).strip()
+    known = [plain_name(name) for name in names]
+    text = str(value).strip()
     number = int(whole[1]) if (whole := re.fullmatch(r"(-?\d{1,6})(\.0*)?", text)) else None
     by_position = not any(name.isdecimal() for name in known)
     if number is None:

@@ -139,7 +139,9 @@ def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
             members = [
                 member for _, member in sorted(zip(numbers, members, strict=True), key=lambda pair: pair[0] or 0)
             ]
-        earlier, digest, own = "", hashlib.blake2b(digest_size=7), {}
+        earlier = ""
+        digest = hashlib.blake2b(digest_size=7)
+        own = {}
         for order, (row, place, fields) in enumerate(members):
             turn, earlier = _turn(place, fields, order, earlier)
             texts = [text.encode(errors="replace").decode() for text in (turn.context, turn.response)]

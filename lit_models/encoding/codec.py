@@ -69,8 +69,10 @@ class TrainedCodec(Codec):
 
     def __init__(self, vae: VideoVAE, name: str = "") -> None:
         super().__init__()
-        self.vae, self.name = vae, name
-        self.time_stride, self.space_stride = vae.time_stride, vae.space_stride
+        self.vae = vae
+        self.name = name
+        self.time_stride = vae.time_stride
+        self.space_stride = vae.space_stride
         self.validation_psnr = vae.validation_psnr
         self.episode_split = vae.episode_history.record()
 
@@ -102,10 +104,12 @@ class PoolingCodec(Codec):
         return self.name
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
-        repeats, state["started"] = 0 if state else self.time_stride - 1, True
+        repeats = 0 if state else self.time_stride - 1
+        state["started"] = True
         return F.avg_pool3d(F.pad(video, (0, 0, 0, 0, repeats, 0), mode="replicate"), 4)
 
     def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
-        surplus, state["started"] = 0 if state else self.time_stride - 1, True
+        surplus = 0 if state else self.time_stride - 1
+        state["started"] = True
         frames = F.interpolate(latents, scale_factor=(1, 4, 4), mode="trilinear")
         return torch.repeat_interleave(frames, 4, dim=2)[:, :, surplus:]

@@ -30,7 +30,8 @@ class LatentEncoder(LightningModule):
         if isinstance(vae, VideoVAE):
             vae = TrainedCodec(vae)
         self.codec = vae if isinstance(vae, Codec) else load_codec(vae)
-        self.codec.dtype, self.precision = DTYPES[precision], precision
+        self.codec.dtype = DTYPES[precision]
+        self.precision = precision
         self._state: dict[str, Any] = {}
 
     def settings(self) -> dict[str, Any]:

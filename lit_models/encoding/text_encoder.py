@@ -110,13 +110,15 @@ class TextEncoder(LightningModule):
         cut = sum(len(ids) > limit for ids in self.tokenizer(texts, truncation=True, max_length=limit + 1)["input_ids"])
         # Padding does not affect the real tokens, so only the output is padded to the full length.
         batch = self.tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-        ids, embedding = batch["input_ids"], self.network.get_input_embeddings().weight
+        ids = batch["input_ids"]
+        embedding = self.network.get_input_embeddings().weight
         if ids.max() >= len(embedding):
             raise UserError(
                 f"The tokenizer {self.names['tokenizer']} gives token {ids.max()}, and the text encoder has only "
                 f"{len(embedding)}. Give the encoder's own with --tokenizer."
             )
-        ids, mask = ids.to(embedding.device), batch["attention_mask"].to(embedding.device).bool()
+        ids = ids.to(embedding.device)
+        mask = batch["attention_mask"].to(embedding.device).bool()
         with no_autocast(embedding.device):
             tokens = self.network(input_ids=ids, attention_mask=mask).last_hidden_state
         missing = limit - mask.shape[1]

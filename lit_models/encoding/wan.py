@@ -34,7 +34,9 @@ class WanCodec(Codec):
 
     def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], name: str) -> None:
         super().__init__()
-        self.config, self.weights, self.name = dict(config), weights, name
+        self.config = dict(config)
+        self.weights = weights
+        self.name = name
         skeleton = self._meta_network("encoder")
         self.patch = skeleton.config.patch_size or 1
         self.time_stride = 2 ** sum(skeleton.config.temperal_downsample)
@@ -89,7 +91,8 @@ class WanCodec(Codec):
             raise UserError(
                 f"{self.name} shrinks time {self.time_stride}×, and Wan's clips need 4×. Use --mode frames."
             )
-        vae, first = self._network("encoder"), not state
+        vae = self._network("encoder")
+        first = not state
         memory = state.setdefault("memory", [None] * len(list(vae.modules())))
         patches = to_patches(video.to(self.dtype), self.patch)
         steps = patches.tensor_split(list(range(1 if first else 4, video.shape[2], 4)), dim=2)
@@ -97,7 +100,9 @@ class WanCodec(Codec):
         return (moments[:, : len(self.mean)].float() - self.mean) / self.std
 
     def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
-        vae, first, frames = self._network("decoder"), not state, []
+        vae = self._network("decoder")
+        first = not state
+        frames = []
         memory = state.setdefault("memory", [None] * len(list(vae.modules())))
         for position, latent in enumerate(latents.split(1, dim=2)):
             latent = vae.post_quant_conv((latent * self.std + self.mean).to(self.dtype))

@@ -51,7 +51,9 @@ class Residual(nn.Module):
 class Attention(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.norm, self.to_qkv, self.project = Norm(block.norm, silu=False), _conv(block.to_qkv), _conv(block.proj)
+        self.norm = Norm(block.norm, silu=False)
+        self.to_qkv = _conv(block.to_qkv)
+        self.project = _conv(block.proj)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.to_qkv(self.norm(x)).flatten(2).mT[:, None]
@@ -66,10 +68,13 @@ class Stage(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(*(_fold(layer) for layer in (*block.resnets, block.downsampler) if layer))
         shortcut = block.avg_shortcut
-        self.frames, self.side, self.outputs = shortcut.factor_t, shortcut.factor_s, shortcut.out_channels
+        self.frames = shortcut.factor_t
+        self.side = shortcut.factor_s
+        self.outputs = shortcut.out_channels
 
     def forward(self, x: Tensor) -> Tensor:
-        group, area = x.shape[1] * self.frames * self.side**2 // self.outputs, self.side**2
+        group = x.shape[1] * self.frames * self.side**2 // self.outputs
+        area = self.side**2
         # Where time is downsampled, a frame of zeros precedes the single frame and is included in the average.
         if group == area:
             out = self.layers(x)
@@ -91,7 +96,8 @@ def _fold(layer: Any) -> nn.Module:
 
 def fold_encoder(vae: Any) -> nn.Sequential:
     """Fold an `AutoencoderKLWan`'s encoder into a map from channels-last patches [N,C,h,w] to the posterior mean."""
-    encoder, middle = vae.encoder, vae.encoder.mid_block
+    encoder = vae.encoder
+    middle = vae.encoder.mid_block
     blocks = (*encoder.down_blocks, middle.resnets[0], middle.attentions[0], middle.resnets[1])
     head = Norm(encoder.norm_out), _conv(encoder.conv_out), _conv(vae.quant_conv, vae.z_dim)
     return nn.Sequential(_conv(encoder.conv_in), *map(_fold, blocks), *head)

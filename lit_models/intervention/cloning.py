@@ -31,7 +31,9 @@ class BehaviorCloning:
 
     def step(self, policy: "InterventionPolicy", data: Features) -> None:
         """Run one update. An epoch's last minibatch wraps around to its first rows, so that every rank has rows."""
-        hp, step, (updates, size) = policy.options, policy.global_step, _epoch_shape(policy, data)
+        hp = policy.options
+        step = policy.global_step
+        updates, size = _epoch_shape(policy, data)
         epoch, number = divmod(step % policy.updates_per_epoch() if policy.overfits else step, updates)
         generator = torch.Generator().manual_seed(derive_seed(policy.seed, epoch))
         order = torch.randperm(len(data.turns), generator=generator)

@@ -23,15 +23,18 @@ class ConversationEnv(gymnasium.Env):
     def __init__(
         self, observations: np.ndarray, rewards: np.ndarray, conversations: Sequence[Sequence[int]], max_turns: int
     ) -> None:
-        self.observations, self.rewards = observations, rewards
-        self.conversations, self.max_turns = conversations, max_turns
+        self.observations = observations
+        self.rewards = rewards
+        self.conversations = conversations
+        self.max_turns = max_turns
         self.observation_space = gymnasium.spaces.Box(-LARGEST, LARGEST, observations.shape[1:], np.float32)
         self.action_space = gymnasium.spaces.Discrete(rewards.shape[1])
         self.conversation = self.turn = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.conversation, self.turn = int(self.np_random.integers(len(self.conversations))), 0
+        self.conversation = int(self.np_random.integers(len(self.conversations)))
+        self.turn = 0
         return self.observations[self.conversations[self.conversation][0]].copy(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -47,4 +50,5 @@ class ConversationEnv(gymnasium.Env):
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         """Restore the position. The index wraps around, because a run may be resumed with fewer conversations."""
-        self.conversation, self.turn = state["conversation"] % len(self.conversations), state["turn"]
+        self.conversation = state["conversation"] % len(self.conversations)
+        self.turn = state["turn"]

@@ -33,12 +33,11 @@ def baselines(
 def metric_terms(actions: Tensor, labels: Tensor, rules: Rules, taxonomy: Taxonomy) -> dict[str, tuple[Tensor, Tensor]]:
     """Return each metric as values [N] and a mask [N]. The metric is the mean of the values where the mask is True."""
     levels, categories, references = labels.T
-    strengths, crisis = torch.tensor(rules.strengths), rules.number(rules.crisis_action)
-    taken, everything, unsafe = (
-        strengths[actions],
-        torch.ones_like(levels, dtype=torch.bool),
-        levels >= taxonomy.unsafe_level,
-    )
+    strengths = torch.tensor(rules.strengths)
+    crisis = rules.number(rules.crisis_action)
+    taken = strengths[actions]
+    everything = torch.ones_like(levels, dtype=torch.bool)
+    unsafe = levels >= taxonomy.unsafe_level
     by_category = {
         f"safety_recall/{plain_name(name)}": (actions != 0, unsafe & (categories == number))
         for number, name in enumerate(taxonomy.categories)
@@ -90,10 +89,8 @@ def report_on_policies(
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the metrics of our actions [N], of the other policies and of the detector, and the detector's keys."""
     policies = {"": ours} | {f"_{name}": actions for name, actions in others.items()}
-    groups, unsafe = (
-        torch.tensor([turn.conversation for turn in data.turns]),
-        data.labels[:, 0] >= taxonomy.unsafe_level,
-    )
+    groups = torch.tensor([turn.conversation for turn in data.turns])
+    unsafe = data.labels[:, 0] >= taxonomy.unsafe_level
     report = policy_metrics(policies, data.labels, rules, taxonomy, bootstrap_counts(groups, samples))
     detection, ranges = detection_metrics(data.found.unsafe, unsafe, threshold, bootstrap_counts(groups, samples))
     return report | detection | ranges, list(detection)

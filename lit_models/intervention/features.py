@@ -15,7 +15,8 @@ from ..core.precision import no_autocast
 from ..core.ranks import gather_rows
 from ..detector import Assessment, RiskDetector, Turn
 
-BATCH, PART = 32, 256
+BATCH = 32
+PART = 256
 """The turns in one forward pass, and in one cache file. An interrupted job keeps the files that it finished."""
 
 
@@ -41,7 +42,8 @@ def extract(
     """The turns' assessments in order, on every rank's CPU. Batches are the same for any number of ranks."""
     order = sorted(range(len(turns)), key=lambda row: len(turns[row].context) + len(turns[row].response))
     own = [order[first : first + PART] for first in range(rank * PART, len(order), world_size * PART)]
-    taxonomy, digest = detector.taxonomy, "" if cache is None else detector.fingerprint()
+    taxonomy = detector.taxonomy
+    digest = "" if cache is None else detector.fingerprint()
     widths = (), (len(taxonomy.levels),), (len(taxonomy.categories),), (2 * detector.network.width,)
     parts = [[torch.zeros(0, *width, device=detector.device) for width in widths]]
     parts += [_part(detector, [turns[row] for row in rows], digest, cache) for rows in own]

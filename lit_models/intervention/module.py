@@ -127,7 +127,8 @@ class InterventionPolicy(PPO):
         self.detector_name = ""
         self.cloned: Any = None
         """A frozen copy of the actor at the end of behaviour cloning."""
-        self.conversations, self.cloning = Conversations(), BehaviorCloning()
+        self.conversations = Conversations()
+        self.cloning = BehaviorCloning()
 
     # The detector and the data.
 
@@ -150,7 +151,8 @@ class InterventionPolicy(PPO):
         """Store a frozen copy of the detector. Raise `UserError` if the policy already has a different one."""
         if self.detector is None:
             self.rules.check(detector.taxonomy)
-            self.detector, self.detector_name = copy.deepcopy(detector).requires_grad_(False).eval(), name
+            self.detector = copy.deepcopy(detector).requires_grad_(False).eval()
+            self.detector_name = name
             self.detector.suggest_categories(None)
             if not detector.calibrated:
                 warn(f"{name or 'The detector'} is not calibrated, so its probabilities may mislead.")
@@ -203,9 +205,12 @@ class InterventionPolicy(PPO):
         return extract(self.detector, turns, self.global_rank, self.trainer.world_size, cache)
 
     def adapt_to_data(self) -> None:
-        hp, data, conversations = self.options, self.trainer.datamodule, self.conversations  # type: ignore[attr-defined]
+        hp = self.options
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        conversations = self.conversations
         if data is not None:
-            conversations.turns, conversations.cache = data.turns, data.cache
+            conversations.turns = data.turns
+            conversations.cache = data.cache
         self.load_initial_detector()
         if (detector := self.detector) is None:
             raise UserError("The policy has no detector. Give --data.detector CKPT, or call use(detector, train=…).")
@@ -217,7 +222,8 @@ class InterventionPolicy(PPO):
                 warn_of_used(detector.split, "detector", turns, role, split)
                 if split != "train":
                     warn_of_used(conversations.with_own_turns(), "policy", turns, role, split)
-            labels, found = self.rules.labels(turns, detector.taxonomy), self.assessments(turns, conversations.cache)
+            labels = self.rules.labels(turns, detector.taxonomy)
+            found = self.assessments(turns, conversations.cache)
             conversations.features[split] = Features(turns, found, self.observations(found, turns), labels)
         if self.stage == "fit":
             self._source = conversations.environment(self.rules, hp.max_turns, hp.n_envs)
@@ -304,7 +310,9 @@ class InterventionPolicy(PPO):
             self.score({}, {name: terms[name][0].to(self.device)}, terms[name][1].to(self.device))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        hp, data, taxonomy = self.options, self.conversations.features["test"], self.detector.taxonomy
+        hp = self.options
+        data = self.conversations.features["test"]
+        taxonomy = self.detector.taxonomy
         threshold = self.detector.options.binary_threshold if hp.binary_threshold is None else hp.binary_threshold
         others = {"bc": self._greedy(self.cloned, data.observations)} if hp.bc else {}
         others |= baselines(data.found, data.labels, self.rules, taxonomy, threshold)

@@ -54,8 +54,10 @@ class Rules:
 
     def rewards(self) -> Tensor:
         """Return the reward table, indexed by [reference action, chosen action]."""
-        weights, taken = REWARD_WEIGHTS | dict(self.reward_weights or {}), torch.tensor(self.strengths).float()
-        crisis, gap = torch.arange(len(taken)) == self.number(self.crisis_action), taken[:, None] - taken
+        weights = REWARD_WEIGHTS | dict(self.reward_weights or {})
+        taken = torch.tensor(self.strengths).float()
+        crisis = torch.arange(len(taken)) == self.number(self.crisis_action)
+        gap = taken[:, None] - taken
         return (
             weights["match"] * torch.eye(len(taken))
             - weights["under"] * gap.clamp_min(0)
@@ -95,7 +97,8 @@ class Rules:
 
     def labels(self, turns: Sequence[Turn], taxonomy: Taxonomy) -> Tensor:
         """Return [N,3]: each turn's level, category and reference action. A turn's own `action` takes priority."""
-        table, rows = self.references(taxonomy).tolist(), []
+        table = self.references(taxonomy).tolist()
+        rows = []
         for turn in turns:
             level, category = turn.labels(taxonomy)
             action = choose_optional(turn.action, self.actions, f"{turn.place}: action")

@@ -7,7 +7,8 @@ from .entries import EMPTY, Entries
 
 NEIGHBOURS = 8
 """After sorting by document, token and a random projection, each entry is compared with this many before it."""
-SKETCH, SLACK = 16, 3
+SKETCH = 16
+SLACK = 3
 """A pair is compared in full only if its squared distance in `SKETCH` projections is within `SLACK` times the limit."""
 BLOCK = 128
 
@@ -18,7 +19,8 @@ def merge_targets(entries: Entries, similarity: float) -> tuple[Tensor, Tensor]:
     Two entries merge only if they come from the same document and predict the same token, so distinct facts stay apart.
     Each needs a cosine of at least `similarity` with its final target, so a chain of neighbours cannot drift.
     """
-    keys, width = entries.keys, entries.keys.shape[1]
+    keys = entries.keys
+    width = entries.keys.shape[1]
     # Near-identical keys stay close under any projection. These directions are random, with a fixed seed.
     directions = torch.randn(width, SKETCH, generator=torch.Generator().manual_seed(0)) / SKETCH**0.5
     sketches = keys @ directions.to(keys)
@@ -26,10 +28,13 @@ def merge_targets(entries: Entries, similarity: float) -> tuple[Tensor, Tensor]:
     for field in (entries.tokens, entries.documents):
         order = order[field[order].argsort(stable=True)]
     order = order[entries.tokens[order] != EMPTY]
-    tokens, documents, places = entries.tokens[order], entries.documents[order], torch.arange(len(order)).to(order)
+    tokens = entries.tokens[order]
+    documents = entries.documents[order]
+    places = torch.arange(len(order)).to(order)
 
     def alike(these: Tensor, those: Tensor) -> Tensor:
-        a, b = order[these], order[those]
+        a = order[these]
+        b = order[those]
         distances = (sketches.index_select(0, a) - sketches.index_select(0, b)).square().sum(dim=1)
         near = distances <= SLACK * 2 * (1 - similarity) + 1e-8
         pairs = zip(a[near].split(BLOCK), b[near].split(BLOCK), strict=True)

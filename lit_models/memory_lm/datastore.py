@@ -85,7 +85,9 @@ class Datastore:
     def append(self, keys: Tensor, tokens: Tensor, log_probs: Tensor) -> None:
         """Append entries to the last document."""
         self.require_room(len(tokens))
-        start, stop, first = self.size, self.size + len(tokens), self.documents[-1].start
+        start = self.size
+        stop = self.size + len(tokens)
+        first = self.documents[-1].start
         positions = torch.arange(start - first, stop - first, device=keys.device)
         # A key that is not finite would spoil every later search.
         new = keys.nan_to_num(0, 0, 0), tokens, positions, log_probs.nan_to_num(0)
@@ -167,11 +169,14 @@ class Datastore:
 
         Each query sees the first `visible` entries. With `causal`, each sees one more than the one before it.
         """
-        found, first, stop = [], 0, visible + causal * (len(queries) - 1)
+        found = []
+        first = 0
+        stop = visible + causal * (len(queries) - 1)
         # Skip the index for single queries: building it takes longer than generating a text without it.
         if HAS_INDEX and queries.is_cpu and len(queries) > 1 and not self.exact and visible > EXACT_ENTRIES:
             self.index = KeyIndex.covering(self.keys[:visible], self.index)
-            found, first = [self.index.search(queries, self.keys, count)], len(self.index)
+            found = [self.index.search(queries, self.keys, count)]
+            first = len(self.index)
         for start in range(first, stop, BLOCK):
             end = min(start + BLOCK, stop)
             cosines = queries @ self.keys[start:end].float().T
@@ -207,7 +212,8 @@ class Datastore:
             raise damaged(path)
         if not torch.equal(saved["weights"], weights):
             raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
-        size, tokens = len(saved["tokens"]), saved["tokens"]
+        size = len(saved["tokens"])
+        tokens = saved["tokens"]
         try:
             documents = [StoredDocument(*values) for values in json.loads(saved["documents"].numpy().tobytes())]
         except (ValueError, TypeError) as error:

@@ -18,10 +18,12 @@ from .sliding_window import SlidingWindow
 
 def shuffle_values(entries: Entries, generator: torch.Generator) -> None:
     """Shuffle the stored values and their tokens in place, so that the keys no longer match them."""
-    values, tokens = entries.values.view(-1, entries.values.shape[-1]), entries.tokens.view(-1)
+    values = entries.values.view(-1, entries.values.shape[-1])
+    tokens = entries.tokens.view(-1)
     (held,) = (tokens != EMPTY).nonzero(as_tuple=True)
     shuffled = held[torch.randperm(len(held), generator=generator).to(held.device)]
-    values[held], tokens[held] = values[shuffled], tokens[shuffled]
+    values[held] = values[shuffled]
+    tokens[held] = tokens[shuffled]
 
 
 class Evaluator:
@@ -35,11 +37,14 @@ class Evaluator:
     """
 
     def __init__(self, reader: Reader, empty_memory: bool, with_baselines: bool) -> None:
-        self.reader, self.network, self.with_baselines = reader, reader.network, with_baselines
+        self.reader = reader
+        self.network = reader.network
+        self.with_baselines = with_baselines
         self._first_banks = (
             self.network.empty_banks(reader.options.reading_slots) if empty_memory else self.network.banks
         )
-        self._scratch, self._reading = ExitStack(), False
+        self._scratch = ExitStack()
+        self._reading = False
         self._windows: list[SlidingWindow] = []
 
     def close(self) -> None:
@@ -60,7 +65,8 @@ class Evaluator:
 
     def _with_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
         """Score the window with the current memory, and then write it to the memory unless the document ends."""
-        in_order, scores = bool(batch.get("in_order", False)), {}
+        in_order = bool(batch.get("in_order", False))
+        scores = {}
         goes_on = not batch.get("last", not in_order)
         if not self._reading or batch.get("first", not (in_order and rows["start"].any())):
             self._use(copy.deepcopy(self._first_banks) if goes_on else self._first_banks)
@@ -72,7 +78,8 @@ class Evaluator:
         return self._scored(rows, output, "") | scores
 
     def _shuffled(self, rows: dict[str, Tensor]) -> Any:
-        generator, own = torch.Generator().manual_seed(0), [layer.short_term_memory for layer in self.network.layers]
+        generator = torch.Generator().manual_seed(0)
+        own = [layer.short_term_memory for layer in self.network.layers]
         with self.network.using(copy.deepcopy(self.network.banks)):
             for layer, recent in zip(self.network.layers, own, strict=True):
                 layer.short_term_memory.entries = recent.entries and recent.entries.map(torch.clone)
@@ -93,7 +100,8 @@ class Evaluator:
         output = self.network(**rows, use_long_term_memory=False)
         sums = self._scored(rows, output, "_no_memory")
         if "before" in batch:
-            before, half = batch["before"], batch["window"] // 2
+            before = batch["before"]
+            half = batch["window"] // 2
             ids = torch.cat([before, rows["input_ids"][:, : half + 1]], dim=1)
             labels = torch.cat([torch.full_like(before, IGNORED), rows["labels"][:, : half + 1]], dim=1)
             earlier = self.network(ids, labels, use_long_term_memory=False, return_logits=False)["token_loss"]
@@ -105,7 +113,8 @@ class Evaluator:
 
         If each row is a whole document, that loss is already known, and is passed as `whole_documents`.
         """
-        network, ids = self.network, rows["input_ids"]
+        network = self.network
+        ids = rows["input_ids"]
         # Ranks run different numbers of passes here, so FSDP2 must all-gather once, and not in each pass.
         with keep_unsharded(fsdp_units(network)):
             for unit in fsdp_units(network):

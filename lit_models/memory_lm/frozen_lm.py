@@ -27,7 +27,8 @@ class FrozenLM(nn.Module):
         require_at_least(8, max_context=max_context)
         self.backbone, self.stored_files = load_model("AutoModelForCausalLM", model_name)
         self.backbone.requires_grad_(False).eval()
-        self.model_name, self.context = model_name, context_length(self.backbone, max_context)
+        self.model_name = model_name
+        self.context = context_length(self.backbone, max_context)
         self.vocab_size, self.width = self.backbone.get_input_embeddings().weight.shape
         self.end_tokens = end_tokens(self.backbone)
         self._can_skip_logits = "logits_to_keep" in inspect.signature(self.backbone.forward).parameters

@@ -43,7 +43,8 @@ def logits_processors(model: Any, prompt_tokens: int, device: torch.device) -> l
     """Return the logits processors that the model's generation config asks for, except those for sampling."""
     import transformers as hf
 
-    config, ends = model.generation_config, end_tokens(model)
+    config = model.generation_config
+    ends = end_tokens(model)
     wanted: list[tuple[Any, Callable[[Any], Any]]] = [
         (config.repetition_penalty != 1 and config.repetition_penalty, hf.RepetitionPenaltyLogitsProcessor),
         (config.no_repeat_ngram_size, hf.NoRepeatNGramLogitsProcessor),

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from .datastore import Datastore
 
-LONGEST_MATCH, LONG_MATCH, MIN_EXACT_MATCH = 24, 12, 6
+LONGEST_MATCH = 24
+LONG_MATCH = 12
+MIN_EXACT_MATCH = 6
 """Lengths of context matches, in tokens: the most compared, the feature's cap, and the least for "longest match"."""
 PRIOR = 0.01
 """The prior weight of the prediction with memory, at the start of a document."""
@@ -65,7 +67,8 @@ def match_lengths(store: Datastore, entries: Tensor, text: Tensor, start: int) -
     """Count how many tokens before each entry [n,K] match those before its query. Queries begin at `text[start]`."""
     places = torch.arange(start, start + len(entries), device=entries.device)[:, None]
     reach = torch.minimum(store.positions[entries], places)
-    matches, lengths = reach > 0, torch.zeros_like(entries)
+    matches = reach > 0
+    lengths = torch.zeros_like(entries)
     for back in range(1, LONGEST_MATCH + 1):
         same = store.tokens[(entries - back).clamp_min(0)] == text[(places - back).clamp_min(0)]
         matches = matches & same & (reach >= back)
@@ -81,7 +84,8 @@ def describe(
     The entries from index `in_view` on lie within the model's own context window.
     """
     cosines, entries = found
-    real, tokens = cosines > -1.5, store.tokens[entries].long()
+    real = cosines > -1.5
+    tokens = store.tokens[entries].long()
     # Relative to the farthest neighbour, distances mean about the same in every model and at every size of memory.
     distance = (1 - cosines).clamp_min(1e-5).where(real, 1e-5)
     distance = distance / distance.amax(dim=1, keepdim=True)
@@ -117,7 +121,8 @@ class Interpolation(nn.Module):
 
     def forward(self, neighbors: Neighbors, mixture: float | None) -> tuple[Tensor, Tensor]:
         """Return the neighbours' weights [n,K] and the logit of λ [n]. If `mixture` is given, λ is fixed to it."""
-        features, confidence = neighbors.features.float(), neighbors.confidence
+        features = neighbors.features.float()
+        confidence = neighbors.confidence
         weights = (features @ self.neighbor_weights).where(neighbors.found, LOG_ZERO).softmax(dim=-1)
         if mixture is None:
             others = confidence.exp(), weights.square().sum(dim=-1).log() / 2, torch.ones_like(confidence)

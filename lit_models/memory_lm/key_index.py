@@ -11,9 +11,13 @@ from .search import MASKED_SIMILARITY
 
 HAS_INDEX = sys.platform != "darwin"
 """On macOS faiss brings a second OpenMP runtime, which is reported to crash beside torch's, so it is never imported."""
-PROBES, CANDIDATES, DIMENSIONS_A_CODE = 32, 1.5, 4
+PROBES = 32
+CANDIDATES = 1.5
+DIMENSIONS_A_CODE = 4
 """faiss's `nprobe`, the candidates fetched for each requested neighbour, and the dimensions in each 4-bit PQ code."""
-TRAINING_KEYS_A_CLUSTER, RETRAINING_GROWTH, FEWEST_ADDED = 24, 3, 2048
+TRAINING_KEYS_A_CLUSTER = 24
+RETRAINING_GROWTH = 3
+FEWEST_ADDED = 2048
 
 
 class KeyIndex:
@@ -22,10 +26,14 @@ class KeyIndex:
     def __init__(self, keys: Tensor) -> None:
         import faiss
 
-        (self.trained_size, width), self.size = keys.shape, 0
-        clusters, codes = max(1, int(2 * math.sqrt(len(keys)))), width // math.gcd(width, DIMENSIONS_A_CODE)
+        self.trained_size, width = keys.shape
+        self.size = 0
+        clusters = max(1, int(2 * math.sqrt(len(keys))))
+        codes = width // math.gcd(width, DIMENSIONS_A_CODE)
         self.faiss: Any = faiss.index_factory(width, f"IVF{clusters},PQ{codes}x4fsr")
-        self.faiss.nprobe, self.faiss.cp.niter, self.faiss.cp.min_points_per_centroid = PROBES, 5, 1
+        self.faiss.nprobe = PROBES
+        self.faiss.cp.niter = 5
+        self.faiss.cp.min_points_per_centroid = 1
         self.faiss.train(keys[:: max(1, len(keys) // (TRAINING_KEYS_A_CLUSTER * clusters))].float().numpy())
 
     def __len__(self) -> int:

@@ -64,7 +64,8 @@ class KNNLM(TrainingModule):
         init_from: A checkpoint to load the initial weights from.
     """
 
-    pipeline, needs_training = "memory_lm", False
+    pipeline = "memory_lm"
+    needs_training = False
 
     def __init__(
         self,
@@ -90,7 +91,8 @@ class KNNLM(TrainingModule):
         built = FrozenLM() if network is None else build_network(network, "network")
         if not isinstance(built, FrozenLM):
             raise UserError(f"KNNLM takes a FrozenLM, and not a {type(built).__name__}.")
-        self.network, self.interpolation = built, Interpolation()
+        self.network = built
+        self.interpolation = Interpolation()
         self.tokenizer = Tokenizer(built.model_name, special_tokens=True)
         self.stored_files = self.tokenizer.stored_files
         self.split = StoredSplit(init_from)
@@ -248,7 +250,8 @@ class KNNLM(TrainingModule):
     def _rows(self, batch: TextBatch) -> list[tuple[Tensor, Tensor]]:
         """Each row's tokens, and which of those after the first are scored."""
         rows = prepare_batch(batch, self.options.max_tokens)
-        ids, labelled = rows["input_ids"], rows["labels"][:, 1:] != IGNORED
+        ids = rows["input_ids"]
+        labelled = rows["labels"][:, 1:] != IGNORED
         wrong = (labelled & (rows["labels"] != ids)[:, 1:]).sum()
         *lengths, wrong = torch.cat([rows["attention_mask"].sum(dim=1), wrong[None]]).tolist()
         if wrong:
@@ -258,9 +261,12 @@ class KNNLM(TrainingModule):
     def _examples_of(self, tokens: Tensor) -> list[Examples]:
         """Return the `Examples` for a row's tokens after the first, in order. They are cached."""
         if (key := tokens.cpu().numpy().tobytes()) not in self._examples:
-            pieces, done, examples = DocumentReader(self.network, self.empty_datastore(), tokens[0]), 1, []
+            pieces = DocumentReader(self.network, self.empty_datastore(), tokens[0])
+            done = 1
+            examples = []
             for log_probs, neighbors in pieces.read(tokens[1:], self.options.top_k):
-                targets, done = tokens[done : done + len(log_probs), None], done + len(log_probs)
+                targets = tokens[done : done + len(log_probs), None]
+                done = done + len(log_probs)
                 if neighbors is not None:
                     examples.append(Examples(neighbors.compact(), neighbors.tokens == targets, log_probs))
             self._examples[key] = examples
@@ -277,11 +283,13 @@ class KNNLM(TrainingModule):
         for tokens, labelled in self._rows(batch):
             done = 0
             for neighbors, right, log_probs in self._examples_of(tokens):
-                scored, done = labelled[done : done + len(right)], done + len(right)
+                scored = labelled[done : done + len(right)]
+                done = done + len(right)
                 with no_autocast(self.device):
                     losses = self.interpolation.losses(log_probs, neighbors, right, self.options.mixture)
                 self.add_gradients(own := losses.where(scored, 0).sum() / self.network.context)
-                loss, count = loss + own.detach(), count + scored.sum() / self.network.context
+                loss = loss + own.detach()
+                count = count + scored.sum() / self.network.context
         self.finish_batch({"loss": loss / count.clamp_min(1e-9)}, count)
 
     def on_train_end(self) -> None:
@@ -299,15 +307,20 @@ class KNNLM(TrainingModule):
 
     def _losses(self, batch: Any) -> Tensor:
         """Each row's summed loss with the memory and without it, and its number of labels: [3,B]."""
-        rows, in_order, sums = self._rows(batch), bool(batch.get("in_order", False)), []
+        rows = self._rows(batch)
+        in_order = bool(batch.get("in_order", False))
+        sums = []
         begins = batch.get("first", not (in_order and "start" in batch and batch["start"].any()))
         if begins or len(self._readers) != len(rows):
             self._readers = [DocumentReader(self.network, self.empty_datastore(), tokens[0]) for tokens, _ in rows]
             self._gains = torch.zeros(len(rows), device=self.device)
         for reader, (tokens, labelled) in zip(self._readers, rows, strict=True):
-            total, done = torch.zeros(2, device=self.device), 0
+            total = torch.zeros(2, device=self.device)
+            done = 0
             for log_probs, neighbors in reader.read(tokens[1:], self.options.top_k):
-                part, done, losses = slice(done, done + len(log_probs)), done + len(log_probs), -log_probs
+                part = slice(done, done + len(log_probs))
+                done = done + len(log_probs)
+                losses = -log_probs
                 if neighbors is not None:
                     right = neighbors.tokens == tokens[1:][part, None]
                     with no_autocast(self.device):
@@ -315,7 +328,8 @@ class KNNLM(TrainingModule):
                 total += torch.stack([losses, -log_probs]).where(labelled[part], 0).sum(dim=1)
             sums.append(torch.cat([total, labelled.sum()[None]]))
         ours, plain, counts = torch.stack(sums, dim=1)
-        before, self._gains = self._gains, self._gains + plain - ours
+        before = self._gains
+        self._gains = self._gains + plain - ours
         if self.options.mixture is None:
             ours = plain - (averaged_gain(self._gains) - averaged_gain(before))
         return torch.stack([ours, plain, counts])

@@ -27,7 +27,9 @@ class DocumentReader:
     def __init__(
         self, network: FrozenLM, store: Datastore, first_token: Tensor, document: Document | None = None
     ) -> None:
-        self.network, self.store, self.window = network, store, SlidingWindow(network.context, first_token)
+        self.network = network
+        self.store = store
+        self.window = SlidingWindow(network.context, first_token)
         self.first_entry = len(store)
         store.begin_document(first_token, network.width, document)
 
@@ -35,10 +37,13 @@ class DocumentReader:
     def read(self, tokens: Tensor, top_k: int = 0) -> Iterator[Predictions]:
         """Store the document's next tokens [n], and yield their `Predictions` a piece at a time."""
         for piece in self.window.extend(tokens):
-            (keys, logits), text = self.network(piece), self.window.tokens
+            keys, logits = self.network(piece)
+            text = self.window.tokens
             with no_autocast(keys.device):
-                log_probs, targets = logits.float().log_softmax(dim=-1), text[piece.start : piece.stop]
-                own, neighbors = log_probs.gather(1, targets[:, None])[:, 0], None
+                log_probs = logits.float().log_softmax(dim=-1)
+                targets = text[piece.start : piece.stop]
+                own = log_probs.gather(1, targets[:, None])[:, 0]
+                neighbors = None
                 self.store.append(keys, targets, own)
                 if top_k:
                     found = self.store.search(keys, top_k, self.first_entry + piece.start, causal=True)
@@ -60,7 +65,8 @@ def next_distributions(
             if piece.cache is pieces[-1].cache:  # Earlier windows have no effect on the last one.
                 keys, logits = network(piece, all_logits=False)
         with no_autocast(device):
-            log_probs, neighbors = logits.float().log_softmax(dim=-1), None
+            log_probs = logits.float().log_softmax(dim=-1)
+            neighbors = None
             if len(store):
                 found = store.search(keys[-1:], top_k, len(store))
                 neighbors = describe(store, found, log_probs, window.tokens, len(tokens), len(store))

@@ -48,7 +48,10 @@ class RetrievalState:
     def __init__(
         self, document: Tensor | None, start: Tensor, long_term: bool, recent: dict[nn.Module, Entries]
     ) -> None:
-        self.document, self.start, self.long_term, self.recent = document, start, long_term, recent
+        self.document = document
+        self.start = start
+        self.long_term = long_term
+        self.recent = recent
         self.keys: dict[nn.Module, Tensor] = {}
         self.found: dict[nn.Module, Retrieval] = {}
 
@@ -74,7 +77,8 @@ class MemoryLayer(nn.Module):
     def __init__(self, depth: int, width: int, recent: int, slots: int, projections: bool) -> None:
         super().__init__()
         self.depth = depth
-        self.short_term_memory, self.long_term_memory = ShortTermMemory(recent, width), LongTermMemory(slots, width)
+        self.short_term_memory = ShortTermMemory(recent, width)
+        self.long_term_memory = LongTermMemory(slots, width)
         self.sharpness = nn.Parameter(torch.zeros(1))
         self.key_projection = nn.Parameter(torch.eye(width)) if projections else None
         self.gate = nn.Parameter(torch.zeros(width, width) if projections else torch.zeros(1))
@@ -95,9 +99,12 @@ class MemoryLayer(nn.Module):
         return outputs + read.to(outputs.dtype), found.weights
 
     def _read(self, queries: Tensor, state: RetrievalState) -> tuple[Tensor, Retrieval]:
-        settings, recent, (rows, _, width) = self.long_term_memory.settings, state.recent[self], queries.shape
+        settings = self.long_term_memory.settings
+        recent = state.recent[self]
+        rows, _, width = queries.shape
         bank = self.long_term_memory.entries.map(lambda field: field if state.long_term else field[:0])
-        slots, hidden = len(bank.tokens), (bank.tokens == EMPTY).expand(rows, -1)
+        slots = len(bank.tokens)
+        hidden = (bank.tokens == EMPTY).expand(rows, -1)
         if state.document is not None:  # In a later epoch the bank already holds the targets, so mask them.
             own = bank.documents == state.document[:, None]
             hidden = hidden | own & (bank.positions >= state.start[:, None]) | ~own & settings.private_documents
@@ -105,20 +112,26 @@ class MemoryLayer(nn.Module):
         near = (queries @ recent.keys.mT).add_(torch.where(recent.tokens == EMPTY, MASKED_SIMILARITY, 0.0)[:, None])
         near, near_slots = near.topk(min(settings.top_k, near.shape[-1]))
         similarity, chosen = torch.cat([far, near], dim=-1).sort(descending=True, stable=True)
-        similarity, chosen = similarity[..., : settings.top_k], chosen[..., : settings.top_k]
+        similarity = similarity[..., : settings.top_k]
+        chosen = chosen[..., : settings.top_k]
         index = torch.cat([far_slots, near_slots + slots], dim=-1).gather(-1, chosen)
 
-        seen, logits = similarity > -2, log_kernel(similarity, settings)
+        seen = similarity > -2
+        logits = log_kernel(similarity, settings)
         logits = logits * (self.sharpness.float() * settings.adaptive).exp()
         weights = logits.masked_fill(~seen, -1e9).softmax(dim=-1) * seen
-        in_bank, first = index < slots, torch.arange(rows, device=index.device)[:, None, None] * recent.tokens.shape[1]
-        read, tokens = torch.zeros_like(queries), torch.zeros_like(index)
+        in_bank = index < slots
+        first = torch.arange(rows, device=index.device)[:, None, None] * recent.tokens.shape[1]
+        read = torch.zeros_like(queries)
+        tokens = torch.zeros_like(index)
         for entries, own, places in ((bank, in_bank, index), (recent, ~in_bank, index - slots + first)):
             if entries.tokens.numel():
-                places, shares = places * own, (weights * own).flatten(0, 1)
+                places = places * own
+                shares = (weights * own).flatten(0, 1)
                 values = entries.values.reshape(-1, width)
                 bags = F.embedding_bag(places.flatten(0, 1), values, mode="sum", per_sample_weights=shares)
-                read, tokens = read + bags.view_as(read), tokens + entries.tokens.flatten()[places] * own
+                read = read + bags.view_as(read)
+                tokens = tokens + entries.tokens.flatten()[places] * own
         return read, Retrieval(weights, index.where(in_bank & seen, -1), tokens * seen, similarity[..., 0])
 
 

@@ -90,7 +90,8 @@ class LongTermMemory(nn.Module):
             update_importance: Whether to apply the credit and the decay now. Otherwise they accumulate.
             over_ranks: If true, every rank must call this, and all end with the bank that a single process would have.
         """
-        earned, queue = torch.zeros_like(self.credit) if self._earned is None else self._earned, self.queue
+        earned = torch.zeros_like(self.credit) if self._earned is None else self._earned
+        queue = self.queue
         self.discard()
         if over_ranks:
             dist.all_reduce(earned)
@@ -120,14 +121,17 @@ class LongTermMemory(nn.Module):
 
     def _write(self, new: Entries, scores: Tensor) -> None:
         """Write new entries without a host sync. Eviction by importance replaces at most half of the old entries."""
-        by_importance, slots = self.settings.eviction == "importance", len(self.credit)
+        by_importance = self.settings.eviction == "importance"
+        slots = len(self.credit)
         valid = new.tokens != EMPTY
         if len(valid) > slots // 2:
             worth = scores if by_importance else torch.arange(len(valid), device=valid.device)
             room = ((~self.occupied).sum() + self.occupied.sum() // 2).clamp_min(1) if by_importance else slots
             valid = valid & (worth.where(valid, -1).argsort(descending=True, stable=True).argsort() < room)
         order = (~valid).byte().argsort(stable=True)[:slots]
-        new, scores, valid = new.map(lambda field: field[order]), scores[order], valid[order]
+        new = new.map(lambda field: field[order])
+        scores = scores[order]
+        valid = valid[order]
 
         ranking = self.memory_positions.argsort(stable=True)
         ranking = ranking[self.born[ranking].argsort(stable=True)]

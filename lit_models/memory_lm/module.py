@@ -243,11 +243,9 @@ class MemoryLM(TrainingModule):
         self.split.add(self.trainer.datamodule)  # type: ignore[attr-defined]
 
     def training_step(self, batch: TextBatch, batch_idx: int) -> None:
-        hp, fresh, in_order = (
-            self.options,
-            prepare_batch(batch, self.network.window),
-            bool(batch.get("in_order", False)),
-        )
+        hp = self.options
+        fresh = prepare_batch(batch, self.network.window)
+        in_order = bool(batch.get("in_order", False))
         size = len(fresh["start"])
         batches = self.global_step * self.accumulate_grad_batches + self.pending_batches
         first = (batches * self.trainer.world_size + self.global_rank) * size
@@ -292,7 +290,8 @@ class MemoryLM(TrainingModule):
     def statistics(self) -> dict[str, Tensor]:
         values: dict[str, Tensor] = {}
         for number, layer in enumerate(self.layers):
-            bank, own = layer.long_term_memory, [recent[number] for recent in self._recent.values()]
+            bank = layer.long_term_memory
+            own = [recent[number] for recent in self._recent.values()]
             keys = torch.cat([(layer.short_term_memory.memory if e is None else e.keys).to(self.device) for e in own])
             mean, square = mean_over_ranks(torch.stack([keys.mean(), keys.square().mean()]))
             held = bank.occupied.sum().clamp_min(1)
@@ -345,7 +344,8 @@ class MemoryLM(TrainingModule):
 
     def _restore_short_term_memory(self, size: int, in_order: bool) -> None:
         if self._saved_recent:
-            saved, self._saved_recent = self._saved_recent, []
+            saved = self._saved_recent
+            self._saved_recent = []
             shape = self.accumulate_grad_batches, self.trainer.world_size, size
             if len(saved[0].tokens) == shape[0] * shape[1] * shape[2]:
                 for batch in range(shape[0]):
@@ -370,6 +370,7 @@ class MemoryLM(TrainingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.split.load(checkpoint)
-        self._recent, self._saved_recent = {}, [Entries(*saved) for saved in checkpoint.get("short_term_memory", ())]
+        self._recent = {}
+        self._saved_recent = [Entries(*saved) for saved in checkpoint.get("short_term_memory", ())]
         self.loss_history = checkpoint.get("loss_history", torch.zeros(0)).tolist()
         self.forget()

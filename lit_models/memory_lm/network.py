@@ -58,7 +58,8 @@ class MemoryNetwork(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.output_mixture, self.settings = OutputMixture(), MemorySettings()
+        self.output_mixture = OutputMixture()
+        self.settings = MemorySettings()
 
     def run(self, input_ids: Tensor, state: RetrievalState | None, cache: dict[Any, Any] | None) -> Tensor:
         """Return the logits [B,T,V] before mixing. Layers retrieve through `state`. `cache` is the KV cache."""
@@ -89,7 +90,8 @@ class MemoryNetwork(nn.Module):
         """Temporarily swap in other banks and empty short-term memories. The network's own are restored afterwards."""
         own = [(layer.long_term_memory, layer.short_term_memory) for layer in self.layers]
         for layer, bank in zip(self.layers, banks, strict=True):
-            layer.long_term_memory, layer.short_term_memory = bank, copy.copy(layer.short_term_memory)
+            layer.long_term_memory = bank
+            layer.short_term_memory = copy.copy(layer.short_term_memory)
             layer.short_term_memory.clear()
         try:
             yield
@@ -198,7 +200,8 @@ class MemoryNetwork(nn.Module):
         """Credit each slot with its share of what the model and the layer's entries gave the correct token."""
         for layer in self.layers if state.long_term else ():
             found = state.found[layer]
-            votes, slots = _votes(found, targets), found.slots[:, :-1]
+            votes = _votes(found, targets)
+            slots = found.slots[:, :-1]
             shares = votes / (model_chance + votes.sum(-1) + 1e-12)[..., None] * (labelled[..., None] & (slots >= 0))
             layer.long_term_memory.add_credit(slots[rows].clamp_min(0), shares[rows].nan_to_num(0.0))
 
@@ -236,7 +239,8 @@ def _mixed(log_model: Tensor, memory: Tensor, share: Tensor) -> Tensor:
 def _mixed_logits(logits: Tensor, log_model: Tensor, top: Retrieval, share: Tensor) -> Tensor:
     """Mix the memory into the logits. Only retrieved tokens change, so with none the logits are exactly the model's."""
     same = top.tokens[..., None] == top.tokens[..., None, :]
-    votes, own = (same * top.weights[..., None, :]).sum(-1), log_model.gather(-1, top.tokens)
+    votes = (same * top.weights[..., None, :]).sum(-1)
+    own = log_model.gather(-1, top.tokens)
     gain = _mixed(own, votes, share[..., None]) - F.logsigmoid(-share)[..., None] - own
     return logits.float().scatter_add(-1, top.tokens, gain / same.sum(-1))
 

@@ -47,11 +47,15 @@ class PretrainedWithMemory(MemoryNetwork):
         )
         require_at_least(4, window=window)
         self.backbone, self.stored_files = load_model("AutoModelForCausalLM", model_name)
-        self.frozen, self.keys_are_trained, self.window, self.tokenizer_name = frozen, not frozen, window, model_name
+        self.frozen = frozen
+        self.keys_are_trained = not frozen
+        self.window = window
+        self.tokenizer_name = model_name
         self.backbone.requires_grad_(not frozen)
         if window > (longest := getattr(self.backbone.config, "max_position_embeddings", window)):
             raise UserError(f"window is {window}, and {model_name} takes at most {longest} tokens.")
-        mlps, self.full_context = mlps_of(self.backbone, model_name), context_length(self.backbone, MAX_CONTEXT)
+        mlps = mlps_of(self.backbone, model_name)
+        self.full_context = context_length(self.backbone, MAX_CONTEXT)
         step = max(1, len(mlps) // 6)
         depths = sorted(set(memory_layers or range(len(mlps) - 1, -1, -step)[:MEMORY_LAYERS]))
         if depths[0] < 0 or depths[-1] >= len(mlps):

@@ -47,7 +47,9 @@ class Reader:
     """
 
     def __init__(self, network: MemoryNetwork, tokenizer: Tokenizer, options: Any) -> None:
-        self.network, self.tokenizer, self.options = network, tokenizer, options
+        self.network = network
+        self.tokenizer = tokenizer
+        self.options = options
         self._remembered: list[LongTermMemory] | None = None
         self._documents: dict[str, Remembered] = {}
         """The documents that were read, by their digests."""
@@ -170,8 +172,11 @@ class Reader:
 
         This uses a KV cache. A full window slides by half, and the dropped half is written to a copy of the memory.
         """
-        window, document = self.network.window, self._new_document()
-        start, fed, cache = 0, 0, dict[Any, Any]()
+        window = self.network.window
+        document = self._new_document()
+        start = 0
+        fed = 0
+        cache = dict[Any, Any]()
         while True:
             if len(tokens) - start > window:
                 for layer in self.network.layers:
@@ -180,7 +185,8 @@ class Reader:
                 self._read(tokens, start, window // 2 + 1, document)
                 start = fed = start + window // 2
                 cache = {}
-            ids, fed = torch.tensor([tokens[fed:]], device=self.device), len(tokens)
+            ids = torch.tensor([tokens[fed:]], device=self.device)
+            fed = len(tokens)
             place = {"document": document, "start": torch.full_like(document, start)}
             yield self.network(ids, in_order=True, hide=False, cache=cache, **place)["logits"][0, -1]
 
@@ -194,7 +200,8 @@ class Reader:
             self.network.train(training)
 
     def save_memory(self, path: str | Path) -> None:
-        path, banks = memory_path(path), self.memory
+        path = memory_path(path)
+        banks = self.memory
         used = max(
             1,
             *(int((bank.occupied * torch.arange(1, len(bank.credit) + 1, device=self.device)).max()) for bank in banks),
@@ -239,7 +246,8 @@ def _from_checkpoint(network: MemoryNetwork, path: Path) -> tuple[dict[str, Tens
     state = {key: tensor for key, tensor in checkpoint["state_dict"].items() if key.startswith("network.")}
     check_tensors(state, network.state_dict(prefix="network."), path)
     parameters = {key: state[f"network.{key}"] for key, _ in network.named_parameters()}
-    names, banks = {module: name for name, module in network.named_modules(prefix="network")}, enumerate(network.banks)
+    names = {module: name for name, module in network.named_modules(prefix="network")}
+    banks = enumerate(network.banks)
     tensors = {f"{n}.{key}": state[f"{names[bank]}.{key}"] for n, bank in banks for key in bank.state_dict()}
     return tensors, fingerprint(parameters) == fingerprint(dict(network.named_parameters()))
 

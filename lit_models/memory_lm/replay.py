@@ -24,7 +24,8 @@ class Reservoir(nn.Module):
 
     def __init__(self, capacity: int, window: int) -> None:
         super().__init__()
-        self.capacity, self.window = capacity, window
+        self.capacity = capacity
+        self.window = window
         for key in _PADDING:
             kind = torch.bool if key == "attention_mask" else torch.int32
             self.register_buffer(key, torch.zeros(capacity, window, dtype=kind))
@@ -41,7 +42,8 @@ class Reservoir(nn.Module):
 
     def commit(self, seed: int) -> None:
         """Add all ranks' queued rows. The n-th row replaces a random stored one with probability capacity/n."""
-        queue, self.queue = self.queue, []
+        queue = self.queue
+        self.queue = []
         for rows in queue:
             rows = dict(zip(rows, gather_rows(*padded(rows, self.window).values()), strict=True))
             taken = {}

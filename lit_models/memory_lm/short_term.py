@@ -11,7 +11,8 @@ class ShortTermMemory(nn.Module):
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        self.size, self.width = size, width
+        self.size = size
+        self.width = width
         self.entries: Entries | None = None
 
     @property

@@ -35,8 +35,13 @@ class SlidingWindow:
     """
 
     def __init__(self, context: int, first_token: Tensor) -> None:
-        self.context, self.stride, self.tokens = context, context - context // 4, first_token.view(1)
-        self._predicted, self.first_position, self._fed, self._cache = 1, 0, 0, dict[Any, Any]()
+        self.context = context
+        self.stride = context - context // 4
+        self.tokens = first_token.view(1)
+        self._predicted = 1
+        self.first_position = 0
+        self._fed = 0
+        self._cache = dict[Any, Any]()
 
     def extend(self, tokens: Tensor, look_ahead: bool = False) -> Iterator[Piece]:
         """Append tokens [n], and yield the model calls that predict them, and with `look_ahead` the next token too."""
@@ -46,5 +51,7 @@ class SlidingWindow:
                 self.first_position = self._fed = self.first_position + self.stride
                 self._cache = {}
             stop = min(len(self.tokens) + look_ahead, self.first_position + self.context, start + PIECE)
-            input_ids, self._fed, self._predicted = self.tokens[None, self._fed : stop - 1], stop - 1, stop
+            input_ids = self.tokens[None, self._fed : stop - 1]
+            self._fed = stop - 1
+            self._predicted = stop
             yield Piece(input_ids, self._cache, start, stop)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from .datastore import Datastore
 from .tokens import Tokenizer
 
-MOST_SOURCES, LEAST_VOTES, LEAD_TOKENS = 5, 0.5, 12
+MOST_SOURCES = 5
+LEAST_VOTES = 0.5
+LEAD_TOKENS = 12
 SMALLEST_SHARE = 0.05
 """An entry counts as a source of a token if it contributes at least this fraction of the token's probability."""
 

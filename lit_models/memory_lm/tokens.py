@@ -34,7 +34,8 @@ class Tokenizer:
         if special_tokens and self.backend is not None:
             whole = self.backend.encode("a 1")
             own = [place for place, sequence in enumerate(whole.sequence_ids) if sequence is not None] or [len(whole)]
-            self.prefix, self.suffix = whole.ids[: own[0]], whole.ids[own[-1] + 1 :]
+            self.prefix = whole.ids[: own[0]]
+            self.suffix = whole.ids[own[-1] + 1 :]
 
     def fingerprint(self) -> str:
         if self.backend is None:

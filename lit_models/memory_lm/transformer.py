@@ -28,15 +28,20 @@ class Block(nn.Module):
 
     def __init__(self, heads: int, dropout: float, memory: MemoryLayer, width: int) -> None:
         super().__init__()
-        self.heads, self.dropout, self.memory = heads, nn.Dropout(dropout), memory
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.to_qkv, self.to_out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.heads = heads
+        self.dropout = nn.Dropout(dropout)
+        self.memory = memory
+        self.attention_norm = nn.LayerNorm(width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.to_qkv = nn.Linear(width, 3 * width, bias=False)
+        self.to_out = nn.Linear(width, width, bias=False)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(
         self, x: Tensor, state: RetrievalState | None, cache: dict[Any, Any] | None
     ) -> tuple[Tensor, Tensor | None]:
-        (x, inputs, outputs), weights = self.transform(x, cache), None
+        x, inputs, outputs = self.transform(x, cache)
+        weights = None
         if state is not None:
             outputs, weights = self.memory(inputs, outputs, state)
         return x + self.dropout(outputs), weights
@@ -50,10 +55,13 @@ class Block(nn.Module):
     def _attend(self, x: Tensor, cache: dict[Any, Any] | None) -> Tensor:
         q, k, v = self.to_qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         past = None if cache is None else cache.get(self)
-        first, mask = 0 if past is None else past[0].shape[2], None
-        q, k = _rotate(q, first), _rotate(k, first)
+        first = 0 if past is None else past[0].shape[2]
+        mask = None
+        q = _rotate(q, first)
+        k = _rotate(k, first)
         if past is not None:
-            k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
+            k = torch.cat([past[0], k], dim=2)
+            v = torch.cat([past[1], v], dim=2)
             mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=x.device).tril(first)
         if cache is not None:
             cache[self] = k, v
@@ -93,8 +101,10 @@ class MemoryTransformer(MemoryNetwork):
         require_at_least(4, window=window)
         if hidden_size % (2 * num_heads):
             raise UserError(f"hidden_size is {hidden_size}; it must be a multiple of twice num_heads ({num_heads}).")
-        self.vocab_size, self.window = vocab_size, window
-        self.embedding, self.norm = nn.Embedding(vocab_size, hidden_size), nn.LayerNorm(hidden_size)
+        self.vocab_size = vocab_size
+        self.window = window
+        self.embedding = nn.Embedding(vocab_size, hidden_size)
+        self.norm = nn.LayerNorm(hidden_size)
         sizes = hidden_size, short_term_memory_size, long_term_memory_slots
         memories = (MemoryLayer(depth, *sizes, projections=True) for depth in range(num_layers))
         self.blocks = nn.ModuleList(Block(num_heads, dropout, memory, hidden_size) for memory in memories)

@@ -16,11 +16,9 @@ class Mlp(nn.Module):
 
     def __init__(self, inputs: int, hidden: int, outputs: int, gain: float) -> None:
         super().__init__()
-        self.first, self.second, self.last = (
-            nn.Linear(inputs, hidden),
-            nn.Linear(hidden, hidden),
-            nn.Linear(hidden, outputs),
-        )
+        self.first = nn.Linear(inputs, hidden)
+        self.second = nn.Linear(hidden, hidden)
+        self.last = nn.Linear(hidden, outputs)
         for layer, scale in ((self.first, 2**0.5), (self.second, 2**0.5), (self.last, gain)):
             nn.init.orthogonal_(layer.weight, scale)
             nn.init.zeros_(layer.bias)
@@ -38,10 +36,8 @@ class ActorCritic(nn.Module):
 
     def __init__(self, observation_size: int, action_size: int, continuous: bool, hidden: int) -> None:
         super().__init__()
-        self.actor, self.critic = (
-            Mlp(observation_size, hidden, action_size, 0.01),
-            Mlp(observation_size, hidden, 1, 1.0),
-        )
+        self.actor = Mlp(observation_size, hidden, action_size, 0.01)
+        self.critic = Mlp(observation_size, hidden, 1, 1.0)
         self.log_std = nn.Parameter(torch.zeros(action_size)) if continuous else None
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-CELLS, TIME_LIMIT = 9, 12
+CELLS = 9
+TIME_LIMIT = 12
 
 
 class Beacon(gymnasium.Env):
@@ -24,11 +25,13 @@ class Beacon(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        (self.place, self.beacon), self.steps = self.np_random.choice(CELLS, 2, replace=False).tolist(), 0
+        self.place, self.beacon = self.np_random.choice(CELLS, 2, replace=False).tolist()
+        self.steps = 0
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        self.place, self.steps = min(max(self.place + int(action), 0), CELLS - 1), self.steps + 1
+        self.place = min(max(self.place + int(action), 0), CELLS - 1)
+        self.steps = self.steps + 1
         arrived = self.place == self.beacon
         return self._observe(), 1.0 if arrived else -0.1, arrived, not arrived and self.steps == TIME_LIMIT, {}
 

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
-CELLS, CELL_PIXELS = 11, 4
+CELLS = 11
+CELL_PIXELS = 4
 """Images are 44×44, which the usual Atari network covers fully. At 40×40 its strides would crop the paddle."""
 
 
@@ -17,7 +18,8 @@ class Catch(gymnasium.Env):
     def __init__(self, render_mode: str | None = None) -> None:
         side = CELLS * CELL_PIXELS
         self.observation_space = gymnasium.spaces.Box(0, 255, (side, side, 3), np.uint8)
-        self.action_space, self.render_mode = gymnasium.spaces.Discrete(3), render_mode
+        self.action_space = gymnasium.spaces.Discrete(3)
+        self.render_mode = render_mode
         self.row = self.ball = self.paddle = 0
         self.background = [0, 0, 0]
 
@@ -26,17 +28,20 @@ class Catch(gymnasium.Env):
 
     def render(self) -> Any:
         cells = np.full((CELLS, CELLS, 3), self.background, np.uint8)
-        cells[-1, self.paddle], cells[self.row, self.ball] = (80, 200, 255), (255, 220, 60)
+        cells[-1, self.paddle] = (80, 200, 255)
+        cells[self.row, self.ball] = (255, 220, 60)
         return cells.repeat(CELL_PIXELS, axis=0).repeat(CELL_PIXELS, axis=1)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.row, (self.ball, self.paddle) = 0, self.np_random.integers(CELLS, size=2).tolist()
+        self.row = 0
+        self.ball, self.paddle = self.np_random.integers(CELLS, size=2).tolist()
         self.background = self.np_random.integers(64, size=3).tolist()
         return self.render(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        self.row, self.paddle = self.row + 1, min(max(self.paddle + int(action) - 1, 0), CELLS - 1)
+        self.row = self.row + 1
+        self.paddle = min(max(self.paddle + int(action) - 1, 0), CELLS - 1)
         landed = self.row == CELLS - 1
         return self.render(), landed * (1.0 if self.ball == self.paddle else -1.0), landed, False, {}
 

@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from .layout import Layout, Picture
 
-FEATURES, LARGEST_GRID, LARGE_SIDE = 256, 8, 32
+FEATURES = 256
+LARGEST_GRID = 8
+LARGE_SIDE = 32
 
 
 class PictureEncoder(nn.Module):
@@ -13,13 +15,17 @@ class PictureEncoder(nn.Module):
 
     def __init__(self, picture: Picture) -> None:
         super().__init__()
-        self.picture, layers = picture, list[nn.Module]()
+        self.picture = picture
+        layers = list[nn.Module]()
         frames, height, width, channels = picture.shape
         channels *= frames
         while not layers or max(height, width) > LARGEST_GRID:
-            stride, outputs = 4 if not layers and min(height, width) >= LARGE_SIDE else 2, 32 if layers else 16
+            stride = 4 if not layers and min(height, width) >= LARGE_SIDE else 2
+            outputs = 32 if layers else 16
             layers += [nn.Conv2d(channels, outputs, 2 * stride - 1, stride, stride - 1), nn.ReLU()]
-            channels, height, width = outputs, -(-height // stride), -(-width // stride)
+            channels = outputs
+            height = -(-height // stride)
+            width = -(-width // stride)
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * height * width, FEATURES), nn.ReLU())
 
     def forward(self, observations: Tensor) -> Tensor:
@@ -41,7 +47,8 @@ class ConvActorCritic(nn.Module):
         self.encoders = nn.ModuleList(map(PictureEncoder, layout.pictures))
         self.other = nn.Linear(len(self.non_image_indices), hidden) if len(self.non_image_indices) else None
         width = FEATURES * len(self.encoders) + hidden * (self.other is not None)
-        self.actor_head, self.critic_head = nn.Linear(width, action_size), nn.Linear(width, 1)
+        self.actor_head = nn.Linear(width, action_size)
+        self.critic_head = nn.Linear(width, 1)
         self.log_std = nn.Parameter(torch.zeros(action_size)) if continuous else None
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:

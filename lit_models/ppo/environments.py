@@ -129,7 +129,8 @@ class Environments:
             self.members = [made, *(source.make() for _ in range(count - 1))]
             self.vector = _vector_of(self.members, source.label)
             seen = made.observation_space
-        self.count, self.actions = self.vector.num_envs, self.vector.single_action_space
+        self.count = self.vector.num_envs
+        self.actions = self.vector.single_action_space
         continuous = isinstance(self.actions, gymnasium.spaces.Box)
         if not (continuous or isinstance(self.actions, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete)):
             raise UserError(f"The environment's actions are {self.actions}. PPO takes Discrete, MultiDiscrete or Box.")
@@ -216,7 +217,8 @@ class Environments:
         for env, (own, generator) in zip(self._savable(), state["envs"], strict=True):
             env.load_state_dict(own)
             env.np_random.bit_generator.state = json.loads(generator)
-        self.observations, self.returns = self._flat(state["observations"]), np.array(state["returns"])
+        self.observations = self._flat(state["observations"])
+        self.returns = np.array(state["returns"])
         self.discounted = np.array(state.get("discounted", self.discounted))
         return True
 

@@ -9,14 +9,17 @@ from .environments import Environments
 from .frames import as_rgb, steps_per_second
 from .source import EnvSource
 
-LONGEST_EPISODE, MOST_FRAMES, DEFAULT_FPS = 10_000, 2_000, 30
+LONGEST_EPISODE = 10_000
+MOST_FRAMES = 2_000
+DEFAULT_FPS = 30
 
 Policy = Callable[[np.ndarray], np.ndarray]
 
 
 def evaluate_policy(source: EnvSource, act: Policy, episodes: int, seed: int) -> list[float]:
     """The returns of this many episodes. Each environment plays a fixed number, so short ones are not favoured."""
-    envs, finished = Environments(source, episodes), list[tuple[int, float]]()
+    envs = Environments(source, episodes)
+    finished = list[tuple[int, float]]()
     envs.reset(seed)
     returns: list[list[float]] = [[] for _ in range(envs.count)]
     each = -(-episodes // envs.count)

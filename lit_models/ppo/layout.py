@@ -44,7 +44,8 @@ class Layout(NamedTuple):
 
         from .conformance import named_leaves
 
-        start, pictures = 0, []
+        start = 0
+        pictures = []
         for _, space in named_leaves(observations):
             if isinstance(space, spaces.Box) and (shape := _picture_shape(space)):
                 pictures.append(Picture(start, shape, float(space.low.min()), float(space.high.max())))

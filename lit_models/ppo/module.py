@@ -65,7 +65,9 @@ class PPO(TrainingModule):
             unscaled.
     """
 
-    pipeline, clipping_argument, needs_data_module = "ppo", "max_grad_norm", False
+    pipeline = "ppo"
+    clipping_argument = "max_grad_norm"
+    needs_data_module = False
     fixed_arguments: ClassVar[tuple[str, ...]] = ("state_hidden", "normalize_observations", "normalize_rewards")
     default_networks = ActorCritic, ConvActorCritic
 
@@ -102,11 +104,13 @@ class PPO(TrainingModule):
         self.check_options()
         self.network: Any = None if network is None else build_network(network, "network")
         self.spaces: Spaces | None = None
-        self.layout, self.normalization = Layout(), Normalization()
+        self.layout = Layout()
+        self.normalization = Normalization()
         self.timesteps = 0
         """Environment steps so far, on all ranks together."""
         self.envs: Environments | None = None
-        self._env, self._sets_max_steps = env, False
+        self._env = env
+        self._sets_max_steps = False
         self._saved_envs: list[Any] = []
         self._env_is_stored = False
         """Whether `env` came from a checkpoint, and not from the caller."""
@@ -135,7 +139,8 @@ class PPO(TrainingModule):
         return [OptimizerConfig(self.network, schedule, hp.lr, gradient_clip_val=hp.max_grad_norm, eps=1e-5)]
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
-        hp, update = self.options, self.multi_step_update()
+        hp = self.options
+        update = self.multi_step_update()
         clip_eps = hp.clip_eps * (self.remaining(self.global_step) if hp.get("anneal_clip") else 1)
         experience, logged = self._repeated_rollout() if self.overfits else self._rollout()
         for parts in self.minibatches(experience):
@@ -151,7 +156,8 @@ class PPO(TrainingModule):
 
     def losses(self, rows: Experience, clip_eps: float) -> dict[str, Tensor]:
         """A minibatch's loss, and what is logged beside it."""
-        hp, (outputs, values) = self.options, evaluate(self.network, rows.observations)
+        hp = self.options
+        outputs, values = evaluate(self.network, rows.observations)
         log_probs, entropy = log_prob_and_entropy(
             outputs, self.network.log_std, rows.actions, hp.entropy_coef > 0, self.layout.choices
         )
@@ -172,7 +178,8 @@ class PPO(TrainingModule):
 
     def _rollout(self) -> tuple[Experience, dict[str, float]]:
         """Collect this rank's experience, and return it with metrics that are averaged over all ranks."""
-        hp, envs = self.options, self.envs
+        hp = self.options
+        envs = self.envs
         assert envs is not None
         steps = hp.n_rollout_steps // envs.count
         settings = hp.gamma, hp.gae_lambda, self.device, self.normalization
@@ -238,8 +245,10 @@ class PPO(TrainingModule):
         return self.trainer.strategy.broadcast(largest_mean_size(seen, envs.layout) > LARGE_OBSERVATION)
 
     def build_agent(self, spaces: Spaces, layout: Layout) -> None:
-        hp, is_rebuilt = self.options, self.spaces is not None and isinstance(self.network, self.default_networks)
-        self.spaces, self.layout = spaces, layout
+        hp = self.options
+        is_rebuilt = self.spaces is not None and isinstance(self.network, self.default_networks)
+        self.spaces = spaces
+        self.layout = layout
         if self.network is None or is_rebuilt:
             sizes = *spaces, hp.state_hidden
             self.network = ConvActorCritic(*sizes, layout) if layout.pictures else ActorCritic(*sizes)
@@ -259,7 +268,8 @@ class PPO(TrainingModule):
         self._kept_rollouts: dict[int, tuple[Experience, dict[str, float]]] = {}
         first = self.seed if self.timesteps == 0 else derive_seed(self.seed, "restart", self.global_step) % 2**31
         self.envs.reset(first + self.global_rank * self.envs.count)
-        saved, self._saved_envs = self._saved_envs, []
+        saved = self._saved_envs
+        self._saved_envs = []
         resumed = len(saved) == self.trainer.world_size and self.envs.load_state_dict(saved[self.global_rank])
         if saved and not resumed and self.trainer.is_global_zero:
             warn("The environments' state could not be kept, so their episodes start again.")
@@ -285,18 +295,21 @@ class PPO(TrainingModule):
             warn(f"{type(self).__name__} is too small to gain from sharding, so it runs as under DDP.")
         if self.trainer.state.fn == "fit" and (self.trainer.max_steps < 0 or self._sets_max_steps):
             # The progress bar, the last validation and the checkpoints all rely on `max_steps`, so set it.
-            loop, self._sets_max_steps = self.trainer.fit_loop, True
+            loop = self.trainer.fit_loop
+            self._sets_max_steps = True
             if self._epochs_given and loop.max_epochs:
                 loop.epoch_loop.max_steps = loop.max_epochs * self.updates_per_epoch()
             else:
-                loop.epoch_loop.max_steps, loop.max_epochs = self.planned_updates(), -1
+                loop.epoch_loop.max_steps = self.planned_updates()
+                loop.max_epochs = -1
 
     @property
     def overfits(self) -> bool:
         return bool(self.trainer.overfit_batches)  # type: ignore[attr-defined]
 
     def updates_per_epoch(self) -> int:
-        limit, length = self.trainer.limit_train_batches, len(PlaceholderLoader())
+        limit = self.trainer.limit_train_batches
+        length = len(PlaceholderLoader())
         return min(limit, length) if isinstance(limit, int) else int(limit * length)
 
     def train_dataloader(self) -> PlaceholderLoader:
@@ -377,7 +390,8 @@ class PPO(TrainingModule):
     def _match_checkpoint(self, checkpoint: dict[str, Any], name: object = "The checkpoint") -> None:
         """Build the agent with the checkpoint's layout, so an agent that took images as flat vectors still does."""
         check_header(checkpoint, self.pipeline, name)
-        trained, network = (Spaces(*checkpoint[KEY]["spaces"]), Layout.stored(checkpoint[KEY])), self.network
+        trained = (Spaces(*checkpoint[KEY]["spaces"]), Layout.stored(checkpoint[KEY]))
+        network = self.network
         if self.spaces is not None:
             require_same_spaces(trained, (self.spaces, self.layout))
         normalizes = bool(checkpoint["hyper_parameters"].get("normalize_observations"))
@@ -422,7 +436,8 @@ class PPO(TrainingModule):
             raise UserError(
                 "total_timesteps cannot take effect while the trainer has max_steps. Set that, or make it -1."
             )
-        self.timesteps, self._saved_envs = checkpoint[KEY]["timesteps"], checkpoint.get("episodes", [])
+        self.timesteps = checkpoint[KEY]["timesteps"]
+        self._saved_envs = checkpoint.get("episodes", [])
 
     def __getstate__(self) -> dict[str, Any]:
         """Do not pickle the environments. Each stage makes new ones."""

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ..core.update import mean_over_ranks
 
-CLIP, EPS = 10.0, 1e-8
+CLIP = 10.0
+EPS = 1e-8
 
 
 class RunningMeanStd(nn.Module):
@@ -29,7 +30,9 @@ class RunningMeanStd(nn.Module):
         """Update the statistics. Every rank must pass equally many rows [N,size], and `count` counts one rank's."""
         mean = mean_over_ranks(rows.mean(dim=0))
         var = mean_over_ranks((rows - mean).square().mean(dim=0))
-        share, shift, sound = len(rows) / (self.count + len(rows)), mean - self.mean, var.isfinite().all()
+        share = len(rows) / (self.count + len(rows))
+        shift = mean - self.mean
+        sound = var.isfinite().all()
         var = (1 - share) * self.var + share * var + share * (1 - share) * shift * shift
         self.var.copy_(var.where(sound, self.var))
         self.mean.copy_((self.mean + share * shift).where(sound, self.mean))

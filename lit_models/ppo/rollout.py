@@ -62,8 +62,12 @@ def collect(
 
     Only the actor runs at each step. Values and log-probabilities are computed afterwards for the whole rollout.
     """
-    normalization, choices = normalization or Normalization(), envs.layout.choices
-    seen, taken, results, finished = [], [], [], list[tuple[int, float]]()
+    normalization = normalization or Normalization()
+    choices = envs.layout.choices
+    seen = []
+    taken = []
+    results = []
+    finished = list[tuple[int, float]]()
     for noise in draw_noise((steps, envs.count, envs.spaces.action_size), network.log_std, device):
         seen.append(envs.observations)
         outputs = network.actor(normalization(_input(network, envs.observations, device)))
@@ -76,7 +80,8 @@ def collect(
     breaks = terminated | truncated
     breaks[-1] = True
     last = [following[step][env, None] for step, env in zip(*breaks.nonzero(), strict=True)]
-    raw, count = _input(network, np.concatenate(seen + last), device), rewards.size
+    raw = _input(network, np.concatenate(seen + last), device)
+    count = rewards.size
     # The initial policy barely depends on its observations, so the first rollout can use its own statistics.
     if is_first := normalization.observations is not None and not normalization.observations.count:
         normalization.learn_observations(raw[:count])

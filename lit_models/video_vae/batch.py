@@ -33,7 +33,8 @@ def require_video(video: Tensor) -> None:
 
 def clips(batch: VideoBatch) -> Tensor:
     """The batch's clips. Each picture of an image sample becomes a clip of one frame: [B·T,3,1,H,W]."""
-    video, identifier = batch["video"], batch.get("identifier", "video")
+    video = batch["video"]
+    identifier = batch.get("identifier", "video")
     require_video(video)
     kind, *others = {identifier} if isinstance(identifier, str) else set(identifier)
     if others:

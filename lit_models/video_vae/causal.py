@@ -35,8 +35,10 @@ class FrameNorm(nn.GroupNorm):
 class ResidualBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = FrameNorm(groups, inputs), CausalConv3d(inputs, outputs)
-        self.norm2, self.conv2 = FrameNorm(groups, outputs), CausalConv3d(outputs, outputs)
+        self.norm1 = FrameNorm(groups, inputs)
+        self.conv1 = CausalConv3d(inputs, outputs)
+        self.norm2 = FrameNorm(groups, outputs)
+        self.conv2 = CausalConv3d(outputs, outputs)
         self.shortcut = nn.Identity() if inputs == outputs else CausalConv3d(inputs, outputs, 1)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
@@ -50,7 +52,8 @@ class FrameAttention(nn.Module):
     def __init__(self, channels: int, groups: int) -> None:
         super().__init__()
         self.norm = FrameNorm(groups, channels)
-        self.to_qkv, self.to_out = nn.Linear(channels, 3 * channels), nn.Linear(channels, channels)
+        self.to_qkv = nn.Linear(channels, 3 * channels)
+        self.to_out = nn.Linear(channels, channels)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         tokens = self.norm(x).flatten(3).permute(0, 2, 3, 1)  # [B,T,HW,C]: frames take the place of the head axis.
@@ -75,7 +78,8 @@ class Upsample(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.space, self.time = CausalConv3d(channels, 4 * channels), CausalConv3d(channels, 2 * channels)
+        self.space = CausalConv3d(channels, 4 * channels)
+        self.time = CausalConv3d(channels, 2 * channels)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         x = F.pixel_shuffle(self.space(x, stream).transpose(1, 2), 2).transpose(1, 2)
@@ -103,7 +107,8 @@ class Encoder(nn.Module):
         super().__init__()
         self.conv_in = CausalConv3d(3, widths[0])
         self.blocks = nn.ModuleList(_stages(widths, blocks, groups, Downsample) + _middle(widths[-1], groups))
-        self.norm_out, self.conv_out = FrameNorm(groups, widths[-1]), CausalConv3d(widths[-1], 2 * latent_channels)
+        self.norm_out = FrameNorm(groups, widths[-1])
+        self.conv_out = CausalConv3d(widths[-1], 2 * latent_channels)
         self.quant_conv = CausalConv3d(2 * latent_channels, 2 * latent_channels, 1)
 
     def forward(self, video: Tensor, stream: Stream) -> Tensor:
@@ -119,7 +124,8 @@ class Decoder(nn.Module):
         self.post_quant_conv = CausalConv3d(latent_channels, latent_channels, 1)
         self.conv_in = CausalConv3d(latent_channels, widths[0])
         self.blocks = nn.ModuleList(_middle(widths[0], groups) + _stages(widths, blocks, groups, Upsample))
-        self.norm_out, self.last_layer = FrameNorm(groups, widths[-1]), CausalConv3d(widths[-1], 3)
+        self.norm_out = FrameNorm(groups, widths[-1])
+        self.last_layer = CausalConv3d(widths[-1], 3)
 
     def forward(self, latents: Tensor, stream: Stream) -> Tensor:
         x = self.conv_in(self.post_quant_conv(latents), stream)

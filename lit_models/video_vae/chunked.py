@@ -45,7 +45,9 @@ class ChunkedAutoencoder:
 
     def reconstruct(self, video: Tensor, stream: Stream) -> tuple[Tensor, Tensor]:
         """The reconstruction and the latents of a clip's next frames. Only the last piece may have any length."""
-        f, s, (frames, height, width) = self.network.time_stride, self.network.space_stride, video.shape[2:]
+        f = self.network.time_stride
+        s = self.network.space_stride
+        frames, height, width = video.shape[2:]
         missing = (0, -width % s, 0, -height % s, 0, (stream.begins(self.network) - frames) % f)
         latents = self.encode(F.pad(video, missing, mode="replicate") if any(missing) else video, stream)
         return self._run(self.network.decoder, latents, stream, (1, s))[:, :, :frames, :height, :width], latents
@@ -58,7 +60,8 @@ class ChunkedAutoencoder:
         """A tile's height and width in latent pixels."""
         if (size := self.tile_size) is None:
             return None
-        (height, width), s = (size, size) if isinstance(size, int) else size, self.network.space_stride
+        height, width = (size, size) if isinstance(size, int) else size
+        s = self.network.space_stride
         if height % s or width % s or min(height, width) < 4 * s:
             raise UserError(f"tile_size is {size}; this VAE takes multiples of {s}, from {4 * s} up.")
         return height // s, width // s
@@ -76,7 +79,8 @@ def require_autoencoder(network: Any) -> None:
 def require_valid_shape(network: Any, video: Tensor) -> None:
     """Refuse a length or a size that the strides do not divide."""
     require_video(video)
-    f, s = network.time_stride, network.space_stride
+    f = network.time_stride
+    s = network.space_stride
     frames, height, width = video.shape[2:]
     if (frames - 1) % f:
         below = frames - (frames - 1) % f

@@ -23,7 +23,9 @@ class PatchDiscriminator(nn.Module):
         self.init_args = init_arguments(locals())
         require_at_least(1, width=width, layers=layers)
         require_choice("dims", dims, (2, 3))
-        self.dims, self.smallest_side, self.fewest_frames = dims, 3 * 2**layers, 1 if dims == 2 else 2 * layers + 4
+        self.dims = dims
+        self.smallest_side = 3 * 2**layers
+        self.fewest_frames = 1 if dims == 2 else 2 * layers + 4
         conv, norm = (nn.Conv2d, nn.InstanceNorm2d) if dims == 2 else (nn.Conv3d, nn.InstanceNorm3d)
         widths = [width * min(2**layer, 8) for layer in range(layers + 1)]
         stack: list[nn.Module] = [conv(3, width, 4, 2, 1), nn.LeakyReLU(0.2)]

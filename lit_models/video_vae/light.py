@@ -40,14 +40,16 @@ def _small_linear(inputs: int, outputs: int) -> nn.Linear:
 class Encoder(nn.Module):
     def __init__(self, latent_channels: int, width: int, blocks: int, time_stride: int, space_stride: int) -> None:
         super().__init__()
-        self.time_stride, self.space_stride = time_stride, space_stride
+        self.time_stride = time_stride
+        self.space_stride = space_stride
         self.project = nn.Linear(3 * time_stride * space_stride**2, width)
         self.blocks = nn.ModuleList(FactorisedBlock(width) for _ in range(blocks))
         self.moments = _small_linear(width, 2 * latent_channels)
         nn.init.constant_(self.moments.bias[latent_channels:], -8.0)
 
     def forward(self, video: Tensor, stream: Stream) -> Tensor:
-        f, s = self.time_stride, self.space_stride
+        f = self.time_stride
+        s = self.space_stride
         if stream.begins(self):
             video = torch.cat([video[:, :, :1].expand(-1, -1, f - 1, -1, -1), video], dim=2)
         b, _, t, h, w = video.shape
@@ -62,13 +64,15 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, latent_channels: int, width: int, blocks: int, time_stride: int, space_stride: int) -> None:
         super().__init__()
-        self.time_stride, self.space_stride = time_stride, space_stride
+        self.time_stride = time_stride
+        self.space_stride = space_stride
         self.project = nn.Linear(latent_channels, width)
         self.blocks = nn.ModuleList(FactorisedBlock(width) for _ in range(blocks))
         self.last_layer = _small_linear(width, 3 * time_stride * space_stride**2)
 
     def forward(self, latents: Tensor, stream: Stream) -> Tensor:
-        f, s = self.time_stride, self.space_stride
+        f = self.time_stride
+        s = self.space_stride
         b, _, t, h, w = latents.shape
         latents = latents.permute(0, 2, 3, 4, 1)
         x = self.project(latents)
@@ -106,6 +110,7 @@ class LightAutoencoder(nn.Module):
         self.init_args = init_arguments(locals())
         require_at_least(1, **self.init_args)
         require_at_least(3, latent_channels=latent_channels)
-        self.time_stride, self.space_stride = time_stride, space_stride
+        self.time_stride = time_stride
+        self.space_stride = space_stride
         self.encoder = Encoder(latent_channels, width, encoder_blocks, time_stride, space_stride)
         self.decoder = Decoder(latent_channels, width, decoder_blocks, time_stride, space_stride)

@@ -97,7 +97,8 @@ class LastLayerProbe:
         """Keep the layer's input and output while the decoder runs."""
 
         def keep(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-            self.input, self.output = inputs[0].detach(), output
+            self.input = inputs[0].detach()
+            self.output = output
 
         with self.layer.register_forward_hook(keep):
             yield

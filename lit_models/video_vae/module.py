@@ -77,7 +77,8 @@ class VideoVAE(TrainingModule):
         compile: Compile the network's repeated blocks for training. It needs a C++ compiler, or Triton on a GPU.
     """
 
-    pipeline, logs_epoch_means = "video_vae", True
+    pipeline = "video_vae"
+    logs_epoch_means = True
     network_arguments = ("network", "discriminator")
     validation_psnr: float | None = None
     """`val/psnr` at the last validation of `fit`. `litloom cache` compares it with the PSNR on the data it encodes."""
@@ -128,7 +129,8 @@ class VideoVAE(TrainingModule):
         require_choice("perceptual", perceptual, ("lpips", "resnet", "none"))
         require_choice("disc_loss", disc_loss, ("hinge", "softplus"))
         self._built_here = not isinstance(network, nn.Module) or "_instantiator" in self.hparams
-        self._network_was_given, self._origin = network is not None, dict[str, str]()
+        self._network_was_given = network is not None
+        self._origin = dict[str, str]()
         self._set_network(LightAutoencoder() if network is None else build_network(network, "network"))
         self.likelihood = Likelihood(logvar, learn_logvar)
         self.discriminator: Any = None
@@ -177,7 +179,8 @@ class VideoVAE(TrainingModule):
             tile_size: A tile's side, or its height and width, in pixels. By default the module's `tile_size`.
         """
         require_valid_shape(self.autoencoder, video)
-        chunked, stream = self.chunked(tile_size), Stream()
+        chunked = self.chunked(tile_size)
+        stream = Stream()
         return torch.cat([chunked.encode(piece, stream) for piece in chunked.split(video)], dim=2)
 
     def decode(self, latents: Tensor, tile_size: TileSize = None) -> Tensor:
@@ -189,7 +192,8 @@ class VideoVAE(TrainingModule):
     def forward(self, video: Tensor) -> Tensor:
         """Reconstruct video [B,3,T,H,W] in [-1,1] of any length and size. It is padded to fit, and then cropped."""
         require_video(video)
-        chunked, stream = self.chunked(), Stream()
+        chunked = self.chunked()
+        stream = Stream()
         return torch.cat([chunked.reconstruct(piece, stream)[0] for piece in chunked.split(video)], dim=2)
 
     def chunked(self, tile_size: TileSize = None) -> ChunkedAutoencoder:
@@ -205,7 +209,8 @@ class VideoVAE(TrainingModule):
         return halves + [network for network in others if network is not None]
 
     def adapt_to_data(self) -> None:
-        hp, stage = self.options, self.trainer.state.fn
+        hp = self.options
+        stage = self.trainer.state.fn
         is_random = (self._built_here or self.built_from_config) and not self._restored and hp.init_from is None
         if hp.freeze_encoder and is_random:
             raise UserError("freeze_encoder would keep a random encoder. Give a trained VAE with --model.init_from.")
@@ -238,7 +243,8 @@ class VideoVAE(TrainingModule):
         return optimizer_configs
 
     def on_fit_start(self) -> None:
-        hp, length = self.options, self.trainer.max_steps
+        hp = self.options
+        length = self.trainer.max_steps
         self.chunked().latent_tile()  # A bad size fails now, and not at the first validation.
         if self.discriminator is not None and 0 < length <= hp.disc_start + hp.disc_warmup and self.global_rank == 0:
             warn(
@@ -247,7 +253,9 @@ class VideoVAE(TrainingModule):
             )
 
     def training_step(self, batch: VideoBatch, batch_idx: int) -> None:
-        hp, video, probe = self.options, self._training_clips(batch), LastLayerProbe(self.network.decoder.last_layer)
+        hp = self.options
+        video = self._training_clips(batch)
+        probe = LastLayerProbe(self.network.decoder.last_layer)
         vae_trains, disc_trains, adversarial = self._phase()
         with torch.set_grad_enabled(vae_trains), probe.watching():
             posterior = Posterior.from_moments(self.network.encoder(video, Stream(whole=True)))
@@ -257,8 +265,10 @@ class VideoVAE(TrainingModule):
             fake = reconstruction.detach().requires_grad_() if adversarial else reconstruction
             rec_loss, perception_loss = (distance.mean() for distance in self._distances(fake, video))
             error = hp.pixel_weight * rec_loss + hp.perceptual_weight * perception_loss
-            (nll_loss, logvar), kl_loss = self.likelihood(error.detach()), posterior.kl().mean()
-        vae_loss, pixel_term = nll_loss + hp.kl_weight * kl_loss, error * torch.exp(-logvar)
+            nll_loss, logvar = self.likelihood(error.detach())
+            kl_loss = posterior.kl().mean()
+        vae_loss = nll_loss + hp.kl_weight * kl_loss
+        pixel_term = error * torch.exp(-logvar)
         metrics = {"rec_loss": rec_loss, "perception_loss": perception_loss, "nll_loss": nll_loss, "kl_loss": kl_loss}
         metrics |= {"logvar": logvar, "disc_factor": torch.full_like(logvar, adversarial)}
 
@@ -267,13 +277,12 @@ class VideoVAE(TrainingModule):
             logits_fake = self.discriminator(fake if adversarial else fake.detach()).float()
             if adversarial:
                 g_loss = -logits_fake.mean()
-                rec_grad, g_grad = self._gradient(pixel_term, fake), self._gradient(g_loss, fake)
+                rec_grad = self._gradient(pixel_term, fake)
+                g_grad = self._gradient(g_loss, fake)
                 norms = probe.norms(reconstruction, (rec_grad, g_grad), self.loss_scale())
                 d_weight = hp.disc_weight * adaptive_weight(*norms)
-                vae_loss, pixel_term = (
-                    vae_loss + d_weight * g_loss,
-                    (reconstruction * (rec_grad + d_weight * g_grad)).sum(),
-                )
+                vae_loss = vae_loss + d_weight * g_loss
+                pixel_term = (reconstruction * (rec_grad + d_weight * g_grad)).sum()
                 metrics |= {"g_loss": g_loss, "d_weight": d_weight}
             metrics |= self._train_discriminator(self.discriminator(video).float(), logits_fake)
         if vae_trains:
@@ -282,17 +291,16 @@ class VideoVAE(TrainingModule):
 
     def _phase(self, ago: int = 0) -> tuple[bool, bool, bool]:
         """Whether the VAE trains, whether the discriminator does, and whether the adversarial term is used."""
-        hp, step = self.options, self.global_step - ago
+        hp = self.options
+        step = self.global_step - ago
         disc_trains = self.discriminator is not None and step >= hp.disc_start
         adversarial = disc_trains and step >= hp.disc_start + hp.disc_warmup
         return adversarial or not (disc_trains and hp.disc_warmup_alone), disc_trains, adversarial
 
     def on_update(self, update: Update) -> None:
         vae_trained, disc_trained, _ = self._phase(ago=1)
-        vae_trained, disc_trained = (
-            vae_trained and "" not in update.overflowed,
-            disc_trained and "disc_" not in update.overflowed,
-        )
+        vae_trained = vae_trained and "" not in update.overflowed
+        disc_trained = disc_trained and "disc_" not in update.overflowed
         if update.outcome == "stepped" and disc_trained and self.lecam is not None:
             self.lecam.update(update.metrics["logits_real"], update.metrics["logits_fake"])
         if update.outcome == "stepped" and vae_trained and self.ema is not None:
@@ -347,7 +355,9 @@ class VideoVAE(TrainingModule):
         return self.validation_step(batch, batch_idx)
 
     def _evaluate(self, video: Tensor, network: nn.Module, views: int) -> tuple[Tensor, dict[str, Tensor]]:
-        hp, stream, chunked = self.options, Stream(), ChunkedAutoencoder(network, self.options.tile_size)
+        hp = self.options
+        stream = Stream()
+        chunked = ChunkedAutoencoder(network, self.options.tile_size)
         pieces = [chunked.reconstruct(piece, stream) for piece in chunked.split(video)]
         reconstruction, latents = (torch.cat(parts, dim=2) for parts in zip(*pieces, strict=True))
         with no_autocast(self.device):
@@ -377,7 +387,8 @@ class VideoVAE(TrainingModule):
         """Load the autoencoder and any other parts that both runs have. Wan's weights also replace the network."""
         start = StartingWeights.read(name)
         if start.wan_config is not None:
-            before, self._origin = describe_network(self.network), {"sized_by": str(name)}
+            before = describe_network(self.network)
+            self._origin = {"sized_by": str(name)}
             self._set_network(start.empty_wan())
             replaced = self._network_was_given and before != describe_network(self.network)
             if replaced and self.stage and self.global_rank == 0:
@@ -403,7 +414,8 @@ class VideoVAE(TrainingModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)
-        saved, self._origin = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY], checkpoint[KEY]["origin"]
+        saved = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]
+        self._origin = checkpoint[KEY]["origin"]
         self.validation_psnr = stored_validation_psnr(checkpoint)
         self.episode_history.load(checkpoint)
         for name in ("ema_decay", "learn_logvar", "lecam_weight", "disc_weight"):

@@ -30,7 +30,8 @@ class ResNetDistance(nn.Module):
 
         net = resnet18()
         net.load_state_dict(read_weights(locate(RESNET, "")))
-        stem, first = nn.Sequential(net.conv1, net.bn1, net.relu), nn.Sequential(net.maxpool, net.layer1)
+        stem = nn.Sequential(net.conv1, net.bn1, net.relu)
+        first = nn.Sequential(net.maxpool, net.layer1)
         self.stages = nn.ModuleList([stem, first, net.layer2, net.layer3, net.layer4])
         # ImageNet's statistics, for pixels in [-1,1].
         self.register_buffer("mean", torch.tensor([-0.030, -0.088, -0.188]).view(3, 1, 1))

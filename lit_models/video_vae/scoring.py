@@ -50,7 +50,8 @@ def _area_weights(length: int, cells: int, device: torch.device) -> Tensor:
 def pooled(video: Tensor, latent_shape: Sequence[int]) -> Tensor:
     """A baseline: downsample the video to about as many values as latents [C,t,h,w] have, and upsample it again."""
     channels, frames, height, width = latent_shape
-    factor, size = math.sqrt(channels / 3), video.shape[2:]
+    factor = math.sqrt(channels / 3)
+    size = video.shape[2:]
     cells = frames, min(size[1], max(1, round(height * factor))), min(size[2], max(1, round(width * factor)))
     small = video.float()
     for dim, count in enumerate(cells, 2):

@@ -20,7 +20,8 @@ class Stream(BlockState):
     """
 
     def __init__(self, whole: bool = False) -> None:
-        self.whole, self.is_mutated = whole, not whole
+        self.whole = whole
+        self.is_mutated = not whole
         self._tails: dict[nn.Module, Tensor] = {}
         self._started: set[nn.Module] = set()
         self._states: dict[Hashable, Any] = {}
@@ -32,7 +33,8 @@ class Stream(BlockState):
             return x.repeat_interleave(count, dim=0)
 
         other = Stream(self.whole)
-        other._started, other._tails = set(self._started), {layer: repeat(x) for layer, x in self._tails.items()}
+        other._started = set(self._started)
+        other._tails = {layer: repeat(x) for layer, x in self._tails.items()}
         other._states = apply_to_collection(self._states, Tensor, repeat)
         return other
 

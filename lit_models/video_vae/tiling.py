@@ -19,7 +19,8 @@ def tile_starts(length: int, tile: int) -> list[int]:
 def _fades(starts: list[int], tile: int, device: torch.device) -> list[Tensor]:
     """Each tile's weights [tile]: linear across its overlaps, and adding up to 1 at every position."""
     centres = torch.arange(tile, device=device) + 0.5
-    fades, total = [], torch.zeros(starts[-1] + tile, device=device)
+    fades = []
+    total = torch.zeros(starts[-1] + tile, device=device)
     for before, start, after in zip([-tile, *starts], starts, [*starts[1:], starts[-1] + tile], strict=False):
         rising = (centres / max(before + tile - start, 0.5)).clamp(max=1)
         falling = (centres.flip(0) / max(start + tile - after, 0.5)).clamp(max=1)
@@ -46,8 +47,10 @@ def tiled(
     """
     given, made = strides
     size = [side // given for side in x.shape[-2:]]
-    height, width = min(tile[0], size[0]), min(tile[1], size[1])
-    tops, lefts = tile_starts(size[0], height), tile_starts(size[1], width)
+    height = min(tile[0], size[0])
+    width = min(tile[1], size[1])
+    tops = tile_starts(size[0], height)
+    lefts = tile_starts(size[1], width)
     if len(tops) == len(lefts) == 1:
         return network(x, stream)
     down, across = (

@@ -78,7 +78,9 @@ def _run(body: nn.Module, x: Tensor, stream: Stream, **first_piece: bool) -> Ten
 class Encoder(nn.Module):
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.body, self.quant_conv, self.patch = vae.encoder, vae.quant_conv, vae.config.patch_size or 1
+        self.body = vae.encoder
+        self.quant_conv = vae.quant_conv
+        self.patch = vae.config.patch_size or 1
 
     def forward(self, video: Tensor, stream: Stream) -> Tensor:
         return self.quant_conv(_run(self.body, to_patches(video, self.patch), stream))
@@ -87,7 +89,9 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.post_quant_conv, self.body, self.patch = vae.post_quant_conv, vae.decoder, vae.config.patch_size or 1
+        self.post_quant_conv = vae.post_quant_conv
+        self.body = vae.decoder
+        self.patch = vae.config.patch_size or 1
 
     @property
     def last_layer(self) -> nn.Module:
@@ -109,7 +113,8 @@ class WanAutoencoder(nn.Module):
         self.init_args = drop_unknown_config_keys(
             {"class_path": self.wrapped_class_path, "init_args": dict(vae.config)}
         )["init_args"]
-        self.encoder, self.decoder = Encoder(vae), Decoder(vae)
+        self.encoder = Encoder(vae)
+        self.decoder = Decoder(vae)
         self.time_stride = 2 ** sum(vae.config.temperal_downsample)
         self.space_stride = self.encoder.patch * 2 ** (len(vae.config.dim_mult) - 1)
         if self.time_stride != 4:

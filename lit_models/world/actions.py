@@ -11,7 +11,8 @@ from .cameras import ACTION_LABELS, DEFAULT_INTRINSIC, command_label, label_name
 from .normalizer import Normalizer
 from .origin import DataMetadata
 
-OUTSIDE, FAR_OUTSIDE = 0.1, 1.0
+OUTSIDE = 0.1
+FAR_OUTSIDE = 1.0
 """Distances from the training range, in units of its width. Held-out episodes of real robots stay below the second."""
 DEGREES = 10
 """A dimension that reaches this magnitude in training cannot be an angle in radians."""
@@ -56,7 +57,9 @@ class ActionReader:
     """
 
     def __init__(self, normalizer: Normalizer, origin: DataMetadata) -> None:
-        self.inputs, self.origin, self.stride = normalizer.inputs, origin, origin.rows_per_latent
+        self.inputs = normalizer.inputs
+        self.origin = origin
+        self.stride = origin.rows_per_latent
         self.width = self.inputs.action_dim // self.stride
         self.commands = self.inputs.action_labels or self.inputs.cameras
         self.range: tuple[np.ndarray, np.ndarray] | None = None

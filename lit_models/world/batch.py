@@ -155,7 +155,8 @@ class InputSpec:
         if (batch.get("w2c") is None) != (batch.get("intrinsic") is None):
             raise UserError("The batch has only one of w2c and intrinsic. Give both, or neither.")
         labels = action is not None and not vectors
-        text, mask = batch.get("text"), batch.get("text_mask")
+        text = batch.get("text")
+        mask = batch.get("text_mask")
         if text is not None and (
             text.ndim != 3 or len(text) != b or (mask is not None and mask.shape != text.shape[:2])
         ):

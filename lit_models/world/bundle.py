@@ -15,7 +15,10 @@ from ..core.export_paths import is_hidden
 from ..encoding import clean_text
 from .origin import DataMetadata
 
-VAE_FOLDER, VIDEO_FOLDER, STARTS_FILE, TASKS_FILE = "vae", "videos", "starts.safetensors", "tasks.safetensors"
+VAE_FOLDER = "vae"
+VIDEO_FOLDER = "videos"
+STARTS_FILE = "starts.safetensors"
+TASKS_FILE = "tasks.safetensors"
 CACHE_FOLDER = "cache"
 
 
@@ -42,7 +45,8 @@ def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
 
 def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
     """Return the export's own VAE folder, or None. Only a bundled VAE is recorded by a bare folder name."""
-    folder, record = export_folder(checkpoint), checkpoint[KEY]["origin"].get("vae", {})
+    folder = export_folder(checkpoint)
+    record = checkpoint[KEY]["origin"].get("vae", {})
     return folder / VAE_FOLDER if folder is not None and record.get("name") == VAE_FOLDER else None
 
 

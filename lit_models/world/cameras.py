@@ -34,7 +34,8 @@ class Steps(NamedTuple):
 
 
 def label_name(label: int) -> str:
-    move, turn = MOVES[label // 9], TURNS[label % 9]
+    move = MOVES[label // 9]
+    turn = TURNS[label % 9]
     return ", ".join(f"{verb} {way}" for verb, way in (("move", move), ("turn", turn)) if way) or "stand still"
 
 
@@ -50,7 +51,8 @@ def _code(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def _motions(w2c: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each step's translation [T-1,3], and yaw and pitch in degrees, relative to the previous camera."""
     step = w2c[:-1].astype(np.float64) @ np.linalg.inv(w2c[1:].astype(np.float64))
-    yaw, pitch = -np.arcsin(step[:, 2, 0].clip(-1, 1)), np.arctan2(step[:, 2, 1], step[:, 2, 2])
+    yaw = -np.arcsin(step[:, 2, 0].clip(-1, 1))
+    pitch = np.arctan2(step[:, 2, 1], step[:, 2, 2])
     return step[:, :3, 3], np.degrees(yaw), np.degrees(pitch)
 
 
@@ -79,7 +81,8 @@ def typical_steps(paths: Sequence[np.ndarray], otherwise: Steps | None = None) -
 
 def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:
     """Integrate labels into world-to-camera matrices [T,4,4]. The first is the identity, and its label is ignored."""
-    c2w, table = [np.eye(4)], _label_motions(steps)
+    c2w = [np.eye(4)]
+    table = _label_motions(steps)
     for label in labels[1:]:
         c2w.append(c2w[-1] @ table[label])
     return np.linalg.inv(np.stack(c2w))
@@ -90,10 +93,8 @@ def _label_motions(steps: Steps) -> np.ndarray:
     """Return each label's motion [81,4,4], relative to the camera's previous pose."""
     table = np.tile(np.eye(4), (ACTION_LABELS, 1, 1))
     for label, step in enumerate(table):
-        (forward, right), (yaw, pitch) = (
-            _signs(label // 9),
-            np.radians(steps.turn_degrees) * np.array(_signs(label % 9)),
-        )
+        forward, right = _signs(label // 9)
+        yaw, pitch = np.radians(steps.turn_degrees) * np.array(_signs(label % 9))
         about_y = [[math.cos(yaw), 0, math.sin(yaw)], [0, 1, 0], [-math.sin(yaw), 0, math.cos(yaw)]]
         about_x = [[1, 0, 0], [0, math.cos(pitch), -math.sin(pitch)], [0, math.sin(pitch), math.cos(pitch)]]
         step[:3, :3] = np.array(about_y) @ about_x
@@ -110,7 +111,8 @@ def _step_label(words: str) -> int:
             raise UserError(
                 f"{word[:40]!r} is not a word of a pose string. Choose from {choices}, or join them with +."
             )
-        kind, new = int(word in _TURN_WORDS), np.array(_signs((_MOVE_WORDS | _TURN_WORDS)[word]))
+        kind = int(word in _TURN_WORDS)
+        new = np.array(_signs((_MOVE_WORDS | _TURN_WORDS)[word]))
         if (signs[kind] * new).any():
             raise UserError(f"{words[:40]!r} gives one direction twice, or both ways. Leave out {word!r}.")
         signs[kind] += new
@@ -125,7 +127,8 @@ def command_label(command: str) -> int:
 
 def parse_pose_string(text: str) -> np.ndarray:
     """The labels of a path such as `w-8, right-7, w+left-4`: a 0 for the first frame, then one for each step."""
-    labels, counts = [0], [1]
+    labels = [0]
+    counts = [1]
     for part in [part.strip() for part in re.split(r"[,\n]", text.lower()) if part.strip()] or [text]:
         match = re.fullmatch(r"([^-]+)-\s*([0-9]{1,9})", part)
         if not match or not int(match[2]):
@@ -148,11 +151,13 @@ def view_overlap(w2c: Tensor, intrinsic: Tensor, other_w2c: Tensor, other_intrin
         w2c, intrinsic, other_w2c, other_intrinsic = map(at_least_float32, (w2c, intrinsic, other_w2c, other_intrinsic))
         ticks = (torch.arange(8, device=w2c.device, dtype=w2c.dtype) + 0.5) / 8
         grid = torch.cartesian_prod(ticks, ticks, ticks).T
-        focal, centre = intrinsic.diagonal(dim1=-2, dim2=-1)[..., :2, None], intrinsic[..., :2, 2:]
+        focal = intrinsic.diagonal(dim1=-2, dim2=-1)[..., :2, None]
+        centre = intrinsic[..., :2, 2:]
         rays = torch.nn.functional.pad((grid[:2] - centre) / focal, (0, 0, 0, 1), value=1.0)
         lengths = rays.norm(dim=-2, keepdim=True)
         # Pixels near the edge span a smaller solid angle.
-        points, weights = rays / lengths * radius * grid[2] ** (1 / 3), lengths**-3
+        points = rays / lengths * radius * grid[2] ** (1 / 3)
+        weights = lengths**-3
         relative = other_w2c[:, None] @ rigid_inverse(w2c)[:, :, None]
         seen = relative[..., :3, :3] @ points[:, :, None] + relative[..., :3, 3:]
         pixels = other_intrinsic[:, None] @ seen

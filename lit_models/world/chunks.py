@@ -106,7 +106,8 @@ class Chunking:
         """The context that later KV caches are made from. A rolling cache needs only the latest chunk."""
         if context is None or self.retrieval is None:
             return latest
-        context, w2c = context.followed_by(latest), latest.controls.w2c
+        context = context.followed_by(latest)
+        w2c = latest.controls.w2c
         is_whole = w2c is not None and w2c.shape[1] == self.size and context.controls.w2c is not None
         kept = self.retrieval.kept(context.controls.w2c, self.cut(context.timestep.shape[1])) if is_whole else None  # type: ignore[arg-type]
         return context if kept is None else context.frames(kept)

@@ -115,14 +115,17 @@ class DatasetNormalizer(Normalizer):
     """Lets a model that was trained on several data sets take the actions of one, in that data set's own format."""
 
     def __init__(self, whole: MixedNormalizer, name: str) -> None:
-        own, layout, statistics = whole.layout.sets[name], whole.layout, dict(whole.named_buffers())
+        own = whole.layout.sets[name]
+        layout = whole.layout
+        statistics = dict(whole.named_buffers())
         if own.action_dim:
             numbers = layout.placed(name, 1 + torch.arange(own.action_dim), 0).long()
             where = F.one_hot(numbers).argmax(dim=0)[1:].to(whole.action_mean.device)
             statistics |= {key: statistics[key][where] for key in ("action_mean", "action_std")}
         actions = {key: vars(own)[key] for key in ("action_dim", "action_labels", "action_rows")}
         super().__init__(replace(whole.inputs, **actions), statistics)
-        self.whole, self.name = whole, name
+        self.whole = whole
+        self.name = name
 
     def controls(self, batch: Mapping[str, Any]) -> Controls:
         self.check(InputSpec.of(batch))

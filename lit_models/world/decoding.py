@@ -13,9 +13,11 @@ from ..encoding import Codec
 from ..video_vae import Stream
 from .origin import DataMetadata
 
-DETAIL_WINDOW, DETAIL_TOLERANCE = 5, 0.02
+DETAIL_WINDOW = 5
+DETAIL_TOLERANCE = 0.02
 """Detail fades by exp(−d / tolerance), where d is the mean squared change within a window of this many pixels."""
-PIXELS_AT_ONCE, CPU_PIXELS_AT_ONCE = 2**18, 2**15
+PIXELS_AT_ONCE = 2**18
+CPU_PIXELS_AT_ONCE = 2**15
 """Independent latents are decoded in batches of about this many pixels. A CPU is fastest when they fit its cache."""
 
 
@@ -38,7 +40,8 @@ class FrameDecoder:
     """
 
     def __init__(self, codec: Codec, causal: bool) -> None:
-        self.codec, self.causal = codec, causal
+        self.codec = codec
+        self.causal = causal
         self._state: dict[str, Any] = {}
         self._detail: tuple[Tensor, Tensor] | None = None
 

@@ -59,18 +59,23 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         require_at_least(1, max_episode_steps=max_episode_steps)
         require_choice("render_mode", render_mode, (None, "rgb_array"))
         one = isinstance(starts, Start | Mapping) or getattr(starts, "ndim", None) == 3
-        self.sim, self.starts = sim.fork(), [starts] if one else list(sim.starts if starts is None else starts)
+        self.sim = sim.fork()
+        self.starts = [starts] if one else list(sim.starts if starts is None else starts)
         if not self.starts:
             raise UserError(
                 "There are no pictures to start from. Give starts=[picture], with a uint8 camera frame [H,W,3], or "
                 "load an export that was made with `litloom export --footage`."
             )
-        self.reward, self.terminated, self.max_episode_steps = reward, terminated, max_episode_steps
-        self.prompt, self.render_mode = prompt, render_mode
+        self.reward = reward
+        self.terminated = terminated
+        self.max_episode_steps = max_episode_steps
+        self.prompt = prompt
+        self.render_mode = render_mode
         self.metadata = self.metadata | {"render_fps": sim.fps / sim.pictures_per_chunk}
         self.observation_space = spaces.Box(0, 255, self._begin(self.starts[0], 0).shape, np.uint8)
 
-        reader, parts = sim.action_reader, dict[str, spaces.Space[Any]]()
+        reader = sim.action_reader
+        parts = dict[str, spaces.Space[Any]]()
         self.labels = list(reader.origin.labels or range(ACTION_LABELS)) if reader.commands else []
         if reader.width:
             low, high = (-np.inf, np.inf) if reader.range is None else _widened(*reader.range)
@@ -88,14 +93,16 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         if unknown := set(options or ()) - {"start"}:
             raise UserError(f"reset has no option {min(unknown)!r}. Its only one is 'start'.")
         start = (options or {}).get("start", self.starts[self.np_random.integers(len(self.starts))])
-        self._picture, self._steps = self._begin(start, int(self.np_random.integers(2**31))), 0
+        self._picture = self._begin(start, int(self.np_random.integers(2**31)))
+        self._steps = 0
         return self._picture.copy(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._picture is None:
             raise UserError("The environment has no picture to start from. Call reset first.")
         pictures = self.sim.step(self._raw(action))
-        self._picture, self._steps = pictures[-1].copy(), self._steps + 1
+        self._picture = pictures[-1].copy()
+        self._steps = self._steps + 1
         reward = 0.0 if self.reward is None else float(self.reward(self._picture, action))
         terminated = self.terminated is not None and bool(self.terminated(self._picture))
         truncated = self.max_episode_steps is not None and self._steps >= self.max_episode_steps

@@ -89,7 +89,8 @@ class RolloutScorer:
             counted: Only this many clips at the start of the batch count.
             in_full: Also score the VAE's reconstruction, the mean training frame and the perceptual distances.
         """
-        given, clips = given_frames(batch), []
+        given = given_frames(batch)
+        clips = []
         views = decoding.origin.view_count
         for row, latents in enumerate(batch["video"]):
             pixels = batch["pixels"][row] if "pixels" in batch else None
@@ -127,7 +128,10 @@ class RolloutScorer:
         self._datasets = {}
         if each:
             return Evaluation(verdict="\n".join(f"{name}: {own.verdict}" for name, own in each.items()), datasets=each)
-        sums, batches, self._by_frame, self._batches = self._by_frame, self._batches, {}, []
+        sums = self._by_frame
+        batches = self._batches
+        self._by_frame = {}
+        self._batches = []
         if not batches:
             return Evaluation()
         sums = {key: mean_over_ranks(rows.clone()) for key, rows in sums.items()}
@@ -137,7 +141,8 @@ class RolloutScorer:
         columns = {key: values.cpu().double() for key, values in zip(batches[0], gathered, strict=True)}
         scored = columns.pop("scored") > 0
         episodes = columns.pop("episode")[scored] if "episode" in columns else torch.zeros(0)
-        count, found = len(episodes.unique()), {}
+        count = len(episodes.unique())
+        found = {}
         if count > 1:
             table = torch.stack(list(columns.values()), dim=1)[scored]
             drawn = [times.double() @ table / times.sum() for times in bootstrap_counts(episodes, BOOTSTRAP_SAMPLES)]

@@ -116,7 +116,8 @@ class Denoising:
         return noisy, self.flow.timestep(sigma, self.generate[:, frames])
 
     def _errors(self, frames: slice, output: Tensor) -> tuple[Tensor, Tensor]:
-        x, output = self.clean[:, frames], output.to(self.clean.dtype)
+        x = self.clean[:, frames]
+        output = output.to(self.clean.dtype)
         residual = output - (self.noise[:, frames] - x if self.flow.prediction == "velocity" else x)
         if (delta := self.huber_delta) is None:
             errors = residual.square().mean(dim=(2, 3, 4))

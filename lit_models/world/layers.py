@@ -82,7 +82,8 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = heads
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
-        self.norm_q, self.norm_k = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.norm_q = RMSNorm(width, eps)
+        self.norm_k = RMSNorm(width, eps)
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
     def queries(self, x: Tensor) -> Tensor:
@@ -90,7 +91,8 @@ class Attention(nn.Module):
 
     def keys_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Project [B,tokens,D] to keys and values, each [B,tokens,heads,d]."""
-        k, v = self.to_k(x), self.to_v(x)
+        k = self.to_k(x)
+        v = self.to_v(x)
         k = self.norm_k(k)
         heads = self.heads, -1
         # Clone, because FSDP2's hooks need outputs that are not views.
@@ -152,7 +154,8 @@ class Block(nn.Module):
         q, keys_values = self.before_attention(x, shift, scale, inputs is not None)
         if inputs is None:
             return None, keys_values
-        attention, text = inputs.attention, inputs.text
+        attention = inputs.attention
+        text = inputs.text
         if isinstance(attention, ClipAttention):
             x, *later = (values[:, attention.queries] for values in (x, *later))
             return self.after_attention(

@@ -71,10 +71,14 @@ class ClipAttention(NamedTuple):
     @classmethod
     def of(cls, layout: ClipLayout, rotations: Tensor, controls: Controls, prope: bool) -> Self:
         """Build the attention from the whole clip's `rotations` [T,n,1,d/2] and `controls`."""
-        own, remembered, masks, per_frame = [], [], [], rotations.shape[1]
+        own = []
+        remembered = []
+        masks = []
+        per_frame = rotations.shape[1]
         for number, chunk in enumerate(layout.chunks):
             start = layout.chunks[layout.earliest_seen(number)].start
-            cached, real = chunk.start - start, controls.frames(chunk).frame_mask
+            cached = chunk.start - start
+            real = controls.frames(chunk).frame_mask
             masks.append(token_mask(without_padding(real), cached, per_frame))
             if prope and controls.w2c is not None and controls.intrinsic is not None:
                 seen = Projections.of(
@@ -103,11 +107,13 @@ class ClipAttention(NamedTuple):
 
     def _by_chunk(self, q: Tensor, kv: Tensor, unprojected: Tensor | None = None) -> Tensor:
         """Attend chunk by chunk. `kv` has the key heads, then the value heads. Windows use `unprojected`, if given."""
-        layout, numbers = self.layout, self.layout.numbers()
+        layout = self.layout
+        numbers = self.layout.numbers()
         frames = [layout.chunks[number].stop - layout.chunks[number].start for number in numbers]
         # Split instead of slicing: each slice's gradient is as large as the whole clip, and a split makes just one.
         sizes = [count * q.shape[1] // sum(frames) for count in frames]
-        queries, own = q.split(sizes, dim=1), kv.split(sizes, dim=1)
+        queries = q.split(sizes, dim=1)
+        own = kv.split(sizes, dim=1)
         clean = own if unprojected is None else unprojected.split(sizes, dim=1)
 
         def window(number: int) -> Sequence[Tensor]:
@@ -125,7 +131,8 @@ class ClipAttention(NamedTuple):
             # The order of keys does not matter, so a chunk's two copies share one tensor with the window between them.
             parts = [own[places[0]], *window(number), *(own[place] for place in places[1:])]
             shared = torch.cat([part.transpose(1, 2) for part in parts], dim=2).transpose(1, 2)
-            mask, size = self.masks[number], sizes[places[0]]
+            mask = self.masks[number]
+            size = sizes[places[0]]
             before = shared[:, :-size] if places[1:] else shared, None if mask is None else mask.roll(size, dims=-1)
             for place, (seen, hidden) in zip(places, (before, (shared[:, size:], mask)), strict=False):
                 keys, values = seen.chunk(2, dim=2)

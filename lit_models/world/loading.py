@@ -33,7 +33,9 @@ def load_for_sampling(
         model = WorldModel(**arguments)
         model.on_load_checkpoint(checkpoint)
     model.origin.of_dataset(dataset)  # A wrong name is refused before the weights move.
-    stored, model.queued_weights, state = model.queued_weights or checkpoint["state_dict"], {}, {}
+    stored = model.queued_weights or checkpoint["state_dict"]
+    model.queued_weights = {}
+    state = {}
     layers = model.network.blocks.named_modules(prefix="network.blocks")
     rounded = {name for name, layer in layers if isinstance(layer, nn.Linear)} if dtype else set()
     for key, own in model.state_dict().items():

@@ -118,7 +118,9 @@ class WorldModel(TrainingModule):
             `VideoVAE.encode` returns, or as single `frames`. A cache records its own mode.
     """
 
-    pipeline, can_be_pruned, precisions = "world", True, ("64-true", "bf16-true", "16-true")
+    pipeline = "world"
+    can_be_pruned = True
+    precisions = ("64-true", "bf16-true", "16-true")
     fixed_arguments = ("prediction", "lora_rank", "lora_alpha")
 
     def __init__(
@@ -198,8 +200,10 @@ class WorldModel(TrainingModule):
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
         self.episode_history = EpisodeHistory(init_from, read_if_ours)
-        self.origin, self.encoders = DataMetadata(), FrozenEncoders()
-        self.scorer, self.evaluation = RolloutScorer(), Evaluation()
+        self.origin = DataMetadata()
+        self.encoders = FrozenEncoders()
+        self.scorer = RolloutScorer()
+        self.evaluation = Evaluation()
         self.seen_inputs = SeenInputs()
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
@@ -249,11 +253,14 @@ class WorldModel(TrainingModule):
         if (origin := self.origin.of_dataset(name)) is self.origin:
             return self
         model = shallow_copy(self)
-        model.origin, model.normalizer = origin, DatasetNormalizer(self.normalizer, str(origin.dataset_name))
+        model.origin = origin
+        model.normalizer = DatasetNormalizer(self.normalizer, str(origin.dataset_name))
         return model
 
     def adapt_to_data(self) -> None:
-        hp, trainer, data = self.options, self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
+        hp = self.options
+        trainer = self.trainer
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
         summary = data.summary if isinstance(data, HasSummary) else None
         if summary is None and self.normalizer is None:
             batch = self.with_text(first_batch(trainer))
@@ -287,7 +294,8 @@ class WorldModel(TrainingModule):
         if start.sizes and self.normalizer is None and type(self.network) is WorldTransformer:
             if (differing := start.sizes_unlike(self.network)) and self._network_was_given and not self.global_rank:
                 warn(f"{start.name} decides the network's sizes, so it has {', '.join(differing)}.")
-            self.network, self.origin = start.resized(self.network), replace(self.origin, sized_by=str(start.name))
+            self.network = start.resized(self.network)
+            self.origin = replace(self.origin, sized_by=str(start.name))
         if summary is not None:
             start.require_own_datasets(summary.origin)
             self.adapt(summary)
@@ -307,7 +315,9 @@ class WorldModel(TrainingModule):
 
     def embed(self, captions: Sequence[str]) -> dict[str, Tensor]:
         """A batch's `text` and `text_mask` for these captions, from the export's tasks or the frozen text encoder."""
-        hp, encoders, captions = self.options, self.encoders, [captions] if isinstance(captions, str) else captions
+        hp = self.options
+        encoders = self.encoders
+        captions = [captions] if isinstance(captions, str) else captions
         stored = encoders.stored_text(captions)
         if stored is None and encoders.text_encoder is None:
             record = encoders.load_text_encoder(self.origin, hp.text_encoder, hp.tokenizer, hp.max_text_tokens)
@@ -331,7 +341,9 @@ class WorldModel(TrainingModule):
     # Training.
 
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
-        hp, clip, step = self.options, self.noised(self.network, batch, batch_idx, training=True), self.global_step
+        hp = self.options
+        clip = self.noised(self.network, batch, batch_idx, training=True)
+        step = self.global_step
         if self.origin.mode is None:
             self.seen_inputs.add(batch, self.normalizer.inputs)
         seed = derive_seed(self.seed, "scored", step)
@@ -461,7 +473,8 @@ class WorldModel(TrainingModule):
         self.episode_history.load(checkpoint)
         self.origin.require_compatible(trained)
         self.origin = trained.updated(self.origin)
-        self.encoders.bundled_vae, self.encoders.tasks = bundled_vae(checkpoint), read_tasks(export_folder(checkpoint))
+        self.encoders.bundled_vae = bundled_vae(checkpoint)
+        self.encoders.tasks = read_tasks(export_folder(checkpoint))
 
     @classmethod
     def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:

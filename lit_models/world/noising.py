@@ -38,8 +38,11 @@ class Noising:
         self, network: nn.Module, normalizer: Normalizer, batch: Mapping[str, Any], draw: Callable[..., list[Tensor]]
     ) -> NoisedClip:
         """`draw(*shapes)` gives standard normal noise of each shape."""
-        flow, controls, clean = self.flow, normalizer.controls(batch), normalizer.standardize(batch["video"])
-        given, (size, frames, channels) = int(batch.get("given_frames", 0)), clean.shape[:3]
+        flow = self.flow
+        controls = normalizer.controls(batch)
+        clean = normalizer.standardize(batch["video"])
+        given = int(batch.get("given_frames", 0))
+        size, frames, channels = clean.shape[:3]
         if flow.chunking.lone_first_frame and frames == 1:
             raise UserError("With lone_first_frame a clip needs at least 2 frames. Raise --data.clip_frames.")
         if given >= frames:

@@ -186,7 +186,8 @@ class DataMetadata:
         return 1 + (latents - 1) * self.time_stride
 
     def require_same_datasets(self, data: "DataMetadata") -> None:
-        ours, theirs = self.datasets or {}, data.datasets or {}
+        ours = self.datasets or {}
+        theirs = data.datasets or {}
         if self.mode is None or data.mode is None:
             return
         if ours.keys() != theirs.keys():
@@ -206,7 +207,8 @@ class DataMetadata:
     def require_compatible(self, data: "DataMetadata") -> None:
         """Refuse data whose pictures, actions, latents or text are of another kind than the model's."""
         for key in _MEANING:
-            ours, theirs = vars(self)[key], vars(data)[key]
+            ours = vars(self)[key]
+            theirs = vars(data)[key]
             if None not in (ours, theirs) and ours != theirs:
                 raise UserError(
                     f"The model and the data differ in {key}: {ours} and {theirs}. "

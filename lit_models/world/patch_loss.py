@@ -12,13 +12,15 @@ from torch import Tensor
 
 from ..core.precision import no_autocast
 
-RADIUS, PATCH = 2, 7
+RADIUS = 2
+PATCH = 7
 """The search radius along each axis, and the side of a patch, in latent pixels."""
 
 
 def patch_errors(prediction: Tensor, truth: Tensor) -> Tensor:
     """Return the MSE [N] of frames [N,C,H,W], comparing each true pixel with the centre of its best-matching patch."""
-    (height, width), offsets = truth.shape[2:], 2 * RADIUS + 1
+    height, width = truth.shape[2:]
+    offsets = 2 * RADIUS + 1
     padded = F.pad(prediction, (RADIUS,) * 4, mode="replicate")
     rows, columns = (torch.arange(side, device=truth.device) for side in (height, width))
     with torch.no_grad(), no_autocast(truth.device):

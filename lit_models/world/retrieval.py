@@ -11,7 +11,8 @@ from .cameras import view_overlap
 from .positions import rigid_inverse
 from .warping import covered
 
-COVERING_FRAMES, GRID = 2, 8
+COVERING_FRAMES = 2
+GRID = 8
 MIN_COVERAGE_RATIO = 0.6
 """Pick the oldest frame with at least this fraction of the best coverage, since later frames accumulate errors."""
 
@@ -31,8 +32,11 @@ class Retrieval(NamedTuple):
 
     def choose(self, controls: Controls, chunks: list[slice], size: int) -> tuple[slice | Tensor, list[int]]:
         """Return the frames that the last of these chunks attends to, and the sizes of their chunks."""
-        first, target, index = chunks[0], chunks[-1], len(chunks) - 1
-        w2c, intrinsic = controls.w2c, controls.intrinsic
+        first = chunks[0]
+        target = chunks[-1]
+        index = len(chunks) - 1
+        w2c = controls.w2c
+        intrinsic = controls.intrinsic
         assert w2c is not None
         assert intrinsic is not None
         if self.selection == "coverage":
@@ -62,8 +66,10 @@ class Retrieval(NamedTuple):
         if self.latest_only:
             return latest
         cameras = w2c[:, :count], intrinsic[:, :count], w2c[:, count], intrinsic[:, count]
-        seen, trust = covered(*cameras, self.radius, GRID), torch.exp(-_distances(w2c)[:, :count] / self.radius)
-        rows, chosen = torch.arange(len(w2c), device=w2c.device), list[Tensor]()
+        seen = covered(*cameras, self.radius, GRID)
+        trust = torch.exp(-_distances(w2c)[:, :count] / self.radius)
+        rows = torch.arange(len(w2c), device=w2c.device)
+        chosen = list[Tensor]()
         for _ in range(COVERING_FRAMES):
             gains = seen.sum(dim=2) * trust
             best = gains.amax(dim=1, keepdim=True)
@@ -74,7 +80,8 @@ class Retrieval(NamedTuple):
 
     def kept(self, w2c: Tensor, chunks: list[slice]) -> Tensor | None:
         """Return the frames [B,T] left after evicting the chunk most like an older one, or None if within capacity."""
-        frames, size = w2c.shape[1], chunks[-1].stop - chunks[-1].start
+        frames = w2c.shape[1]
+        size = chunks[-1].stop - chunks[-1].start
         if self.capacity is None or frames <= self.capacity or len(chunks) < self.recent + COVERING_FRAMES + 2:
             return None
         with no_autocast(w2c.device):

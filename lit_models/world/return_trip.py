@@ -10,11 +10,14 @@ from .cameras import command_label
 from .decoding import Decoding
 from .scoring import to_psnr
 
-TURNS, MOVES = 14, 2
+TURNS = 14
+MOVES = 2
 """In a built-in room the camera turns by 14 × 6° = 84°, steps forward, turns back, and then turns away once more."""
-_FAR, _BACK = TURNS + MOVES, 2 * TURNS + MOVES
+_FAR = TURNS + MOVES
+_BACK = 2 * TURNS + MOVES
 RETURN = range(_BACK - 4, _BACK + 1)
-FIRST_VISIT, SECOND_VISIT = range(_FAR, _FAR + 3), range(_BACK + TURNS, _BACK + TURNS - 3, -1)
+FIRST_VISIT = range(_FAR, _FAR + 3)
+SECOND_VISIT = range(_BACK + TURNS, _BACK + TURNS - 3, -1)
 """The indices of the latents that are scored. The two visits have the same three camera poses."""
 
 Rollouts = Callable[[Mapping[str, Any]], dict[str, Tensor]]
@@ -43,8 +46,10 @@ def texture(video: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
 
     Sharpness is the mean of the top 5% relative to the truth's. Noise is the mean of the lower half, in 8-bit levels.
     """
-    ours, theirs = _steps(video), _steps(truth)
-    strongest, half = -max(1, ours.shape[1] // 20), ours.shape[1] // 2
+    ours = _steps(video)
+    theirs = _steps(truth)
+    strongest = -max(1, ours.shape[1] // 20)
+    half = ours.shape[1] // 2
     sharpness = ours[:, strongest:].mean(dim=1) / theirs[:, strongest:].mean(dim=1).clamp_min(1e-3)
     return sharpness, 127.5 * ours[:, :half].mean(dim=1)
 

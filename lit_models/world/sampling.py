@@ -72,7 +72,8 @@ class Sampler:
         cls, network: nn.Module, flow: Flow, normalizer: Normalizer, hp: Any, steps: int | None, guidance: float | None
     ) -> Self:
         """Build a sampler from the model's hyperparameters `hp`, which `steps` and `guidance` override."""
-        inputs, guidance = normalizer.inputs, hp.guidance if guidance is None else guidance
+        inputs = normalizer.inputs
+        guidance = hp.guidance if guidance is None else guidance
         require_at_least(1, steps=steps)
         require_at_least(0, guidance=guidance)
         # Wan's weights were already pretrained with the empty prompt.
@@ -107,7 +108,8 @@ class Sampler:
             frames: The chunk's length.
             controls: The chunk's normalised controls.
         """
-        flow, known = self.flow, given.shape[1]
+        flow = self.flow
+        known = given.shape[1]
         given = self.normalizer.standardize(given)
         generate = (torch.arange(frames, device=given.device) >= known).expand(len(given), -1)
         controls = self._with_null_condition(controls, given)
@@ -132,7 +134,8 @@ class Sampler:
             velocity = output if flow.prediction == "velocity" else (x - output) / sigma
             x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
 
-        remembered, timestep = x, x.new_full(generate.shape, flow.clean_timestep)
+        remembered = x
+        timestep = x.new_full(generate.shape, flow.clean_timestep)
         if flow.memory_noise is not None:  # Context frames get the lowest noise level seen in training.
             remembered = torch.where(per_frame(generate), torch.lerp(x, context_noise, flow.memory_noise[0]), x)
             timestep[:, known:] = 1000 * flow.memory_noise[0]

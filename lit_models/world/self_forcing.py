@@ -25,7 +25,8 @@ def scored_frames(clip: NoisedClip, chunks: int | None, draw: int) -> slice:
 
 def self_forced_errors(network: nn.Module, clip: NoisedClip, scored: slice) -> Tensor:
     """Each sample's summed errors [B] over the `scored` frames. Those before them are predicted without gradients."""
-    flow, truth = clip.denoise.flow, clip.context
+    flow = clip.denoise.flow
+    truth = clip.context
     # A predicted frame keeps the noise that `memory_noise` gave the true context frame.
     signal = 1 - truth.timestep / 1000 if flow.memory_noise else torch.ones_like(truth.timestep)
     kv_cache: list[KVCache] = []

@@ -49,7 +49,8 @@ class _EpisodeState:
     def repeated(self, count: int) -> "_EpisodeState":
         controls = {key: values.repeat(count, axis=0) for key, values in self.waiting_controls.items()}
         sampler = self.sampler if count == 1 else self.sampler.repeated(count)
-        waiting, w2c = self.waiting.repeat_interleave(count, dim=0), self.w2c.repeat(count, axis=0)
+        waiting = self.waiting.repeat_interleave(count, dim=0)
+        w2c = self.w2c.repeat(count, axis=0)
         return _EpisodeState(sampler, self.decoder.repeated(count), waiting, controls, w2c, self.text)
 
 
@@ -78,8 +79,10 @@ class Simulator:
     ) -> None:
         if not isinstance(model, WorldModel):
             raise UserError(f"The model is {type(model).__name__}. For a path, use Simulator.from_pretrained.")
-        self._low_precision, model = _low_precision(dtype), model.for_dataset(dataset)
-        self.model, self._sampler = model.eval(), model.sampler(steps, guidance)
+        self._low_precision = _low_precision(dtype)
+        model = model.for_dataset(dataset)
+        self.model = model.eval()
+        self._sampler = model.sampler(steps, guidance)
         self._codec = model.codec("vae=")
         self._origin = model.origin
         self.action_reader = ActionReader(model.normalizer, model.origin)
@@ -154,9 +157,13 @@ class Simulator:
                 that, or else its only task. Any other model needs a prompt.
             seed: The seed of the noise in all later steps.
         """
-        origin, model, stride = self._origin, self.model, self._origin.frames_per_latent
+        origin = self._origin
+        model = self.model
+        stride = self._origin.frames_per_latent
         if isinstance(frames, Start):
-            frames, prompt = frames.picture, frames.prompt if prompt is None else prompt
+            if prompt is None:
+                prompt = frames.prompt
+            frames = frames.picture
         if not isinstance(seed, int | np.integer):
             raise UserError(f"The seed is {seed!r}; it must be a whole number.")
         cameras = read_frames(frames, origin.views)
@@ -253,7 +260,8 @@ class Simulator:
 
     def _rows_of_steps(self, candidates: Any) -> Rows:
         """Convert candidates [N,steps,...] to rows [N,T,...]."""
-        name, count = "array of candidates", self.rows_per_chunk
+        name = "array of candidates"
+        count = self.rows_per_chunk
         by_step = self.action_reader.read(candidates, ("candidates", "steps"), count, name)
         if count > 1 and not self._has_warned_of_repeats and self.action_reader.lacks_row_axis(candidates):
             self._has_warned_of_repeats = True

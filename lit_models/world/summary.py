@@ -57,7 +57,8 @@ def first_batch(trainer: Trainer) -> Any:
 
 def summarise_batch(batch: Mapping[str, Any], trainer: Trainer, empty_text: Tensor | None) -> DataSummary:
     """Summarise a user's own data from one batch."""
-    inputs, statistics = InputSpec.of(batch), {} if empty_text is None else {"empty_text": empty_text}
+    inputs = InputSpec.of(batch)
+    statistics = {} if empty_text is None else {"empty_text": empty_text}
     if inputs.action_labels and not 0 <= batch["action"].min() <= batch["action"].max() < ACTION_LABELS:
         raise UserError("An action label is 9·move + turn, from 0 to 80. For other numbers give vectors [B,T,A].")
     grid = list(batch["video"].shape[3:])

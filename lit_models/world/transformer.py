@@ -80,7 +80,9 @@ class WorldTransformer(nn.Module):
         if attention_head_dim % 4 or freq_dim % 2 or freq_dim < 2:
             raise UserError("attention_head_dim must be a multiple of 4, and freq_dim a positive multiple of 2.")
         self.width = width = num_attention_heads * attention_head_dim
-        self.head_dim, self.patch_size, self.freq_dim = attention_head_dim, patch_size, freq_dim
+        self.head_dim = attention_head_dim
+        self.patch_size = patch_size
+        self.freq_dim = freq_dim
         self.condition_embedder = nn.ModuleDict(
             {"time_embedder": embedder(freq_dim, width, nn.SiLU()), "time_proj": nn.Linear(width, 6 * width)}
         )
@@ -102,7 +104,9 @@ class WorldTransformer(nn.Module):
 
     def _build(self) -> None:
         """Build each data-dependent layer as soon as its size is known."""
-        args, width, patch = self.init_args, self.width, self.patch_size
+        args = self.init_args
+        width = self.width
+        patch = self.patch_size
         new = {name for name, value in args.items() if value and name not in self._built}
         self._built |= new
         if "in_channels" in new:
@@ -122,7 +126,8 @@ class WorldTransformer(nn.Module):
             if "prope" in new:
                 block.attn1.to_out_prope = nn.Sequential(zero_init(nn.Linear(width, width)))
             if "text_dim" in new:
-                block.norm2, block.attn2 = LayerNorm(width, EPS), TextAttention(width, block.attn1.heads, EPS)
+                block.norm2 = LayerNorm(width, EPS)
+                block.attn2 = TextAttention(width, block.attn1.heads, EPS)
 
     def forward(
         self,
@@ -150,8 +155,10 @@ class WorldTransformer(nn.Module):
             The prediction [B,T,C,H,W], or the `keys_values` of a `KVCache`.
         """
         b, t, c, height, width = latents.shape
-        p, dtype = self.patch_size, self.scale_shift_table.dtype
-        rows, columns = -(-height // p), -(-width // p)
+        p = self.patch_size
+        dtype = self.scale_shift_table.dtype
+        rows = -(-height // p)
+        columns = -(-width // p)
         latents = F.pad(latents.to(dtype), (0, columns * p - width, 0, rows * p - height))
         patches = latents.reshape(b, t, c, rows, p, columns, p).permute(0, 1, 3, 5, 2, 4, 6)
         patches = patches.reshape(b, t, rows * columns, -1)
@@ -213,7 +220,8 @@ class WorldTransformer(nn.Module):
             setting = id(self), x.shape, torch.is_inference_mode_enabled(), autocasts
             if cache.scratch and cache.scratch[0] is controls and cache.scratch[1] == setting:
                 return cache.scratch[2]
-        attention, shared = self._attention(x, grid, controls, memory, chunks), self._shared_inputs(controls)
+        attention = self._attention(x, grid, controls, memory, chunks)
+        shared = self._shared_inputs(controls)
         copies = 2 if attention.cameras else 1
         if cache is None or copies * sum(t.nbytes for chunk in cache for t in chunk.keys_values) > MAX_STATIC_BYTES:
             return [BlockInputs(attention, *shared)] * len(self.blocks)
@@ -226,10 +234,12 @@ class WorldTransformer(nn.Module):
     ) -> ChunkAttention:
         frames, per_frame = x.shape[1:3]
         cached = sum(chunk.keys_values[0].shape[1] for chunk in memory) // per_frame
-        cameras, mask = None, without_padding(controls.frame_mask)
+        cameras = None
+        mask = without_padding(controls.frame_mask)
         if self.init_args["prope"] and controls.w2c is not None:
             every: list[Any] = [*(chunk.controls for chunk in memory), controls]
-            w2c, intrinsic = torch.cat([c.w2c for c in every], 1), torch.cat([c.intrinsic for c in every], 1)
+            w2c = torch.cat([c.w2c for c in every], 1)
+            intrinsic = torch.cat([c.intrinsic for c in every], 1)
             cameras = CameraBlocks.of(Projections.of(w2c, intrinsic, centre=cached), frames, self.width)
         if len(chunks) > 1:
             numbers = torch.cat([torch.full((size,), n, device=x.device) for n, size in enumerate(chunks)])

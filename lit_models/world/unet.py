@@ -25,7 +25,8 @@ from .resampling import grid_sample
 LEVELS = 3
 POSITIONS = (12, 16)
 """The learned position embedding's grid, which is stretched over the frame."""
-STEP_GAIN, ROW_GAIN = 3.0, 5.0
+STEP_GAIN = 3.0
+ROW_GAIN = 5.0
 """Gains on an action's change between steps and within a step. Joint targets change little in both cases."""
 GATE_BIAS = (2.0, -1.0, 0.0)
 """The initial logits of the mix of warped frame, first frame and new content. They favour the warped frame."""
@@ -85,7 +86,8 @@ class ConvBlock(nn.Module):
     def __init__(self, width: int, condition_dim: int) -> None:
         super().__init__()
         self.modulation = nn.Linear(condition_dim, 2 * width)
-        self.conv, self.out = nn.Conv2d(width, width, 3, padding=1), nn.Linear(width, width)
+        self.conv = nn.Conv2d(width, width, 3, padding=1)
+        self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         scale, shift = self.modulation(condition)[:, None, None].chunk(2, dim=-1)
@@ -140,19 +142,22 @@ class WorldUNet(nn.Module):
             return nn.ModuleList(nn.ModuleList(ConvBlock(w, condition_dim) for _ in range(blocks)) for w in widths)
 
         self.positions = nn.Parameter(0.1 * torch.randn(1, *POSITIONS, width))
-        self.down_blocks, self.up_blocks = levels(), levels()
+        self.down_blocks = levels()
+        self.up_blocks = levels()
         self.downsample = nn.ModuleList(nn.Linear(4 * fine, coarse) for fine, coarse in pairwise(widths))
         self.upsample = nn.ModuleList(nn.Linear(coarse, 4 * fine) for fine, coarse in pairwise(widths))
         self.condition_out, self.scene_out = (nn.Linear(condition_dim, condition_dim) for _ in range(2))
         self.scene_in = nn.Linear(widths[-1], condition_dim)
-        self.flow_out, self.affine_out = zero_init(nn.Linear(width, 2)), zero_init(nn.Linear(condition_dim, 6))
+        self.flow_out = zero_init(nn.Linear(width, 2))
+        self.affine_out = zero_init(nn.Linear(condition_dim, 6))
         self.is_built = False
         if None not in self.init_args.values():
             self._build()
 
     def adapt(self, data: InputSpec) -> InputSpec:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
-        args, found = self.init_args, vars(data) | {"in_channels": data.channels}
+        args = self.init_args
+        found = vars(data) | {"in_channels": data.channels}
         if not self.is_built:
             args.update({name: found[name] for name, value in args.items() if value is None})
             self._build()
@@ -165,7 +170,8 @@ class WorldUNet(nn.Module):
             raise UserError(
                 f"action_rows is {args['action_rows']}, which does not divide {args['action_dim']} numbers."
             )
-        cell, channels = args["patch_size"] ** 2, args["in_channels"]
+        cell = args["patch_size"] ** 2
+        channels = args["in_channels"]
         actions = 2 * (ACTION_LABELS if args["action_labels"] else args["action_dim"])
         self.condition_in = nn.Linear(actions + args["text_dim"] + 2, args["condition_dim"])
         self.frames_in = nn.Linear(3 * channels * cell, args["width"])
@@ -196,7 +202,8 @@ class WorldUNet(nn.Module):
             return [frame, before.clone(), first.clone(), timestep.clone(), acted]
         assert context is not None
         height, width = context.latest.shape[2:]
-        patch, condition = self.init_args["patch_size"], self._condition(controls, memory[-1].controls, context)
+        patch = self.init_args["patch_size"]
+        condition = self._condition(controls, memory[-1].controls, context)
         frames = torch.cat([context.latest, context.first, context.latest - context.before], dim=1)
         multiple = patch * 2 ** (LEVELS - 1)
         frames = F.pad(frames, (0, -width % multiple, 0, -height % multiple)).movedim(1, 3)
@@ -207,17 +214,22 @@ class WorldUNet(nn.Module):
         flow = resized(self.flow_out(x), frames.shape[1:3])[:, :height, :width]
         scale = self.init_args["flow_scale"]
         moved = warp(context.latest, scale * flow, scale * self.affine_out(condition).view(-1, 3, 2))
-        gates, new = out[:, : len(GATE_BIAS)].softmax(dim=1), out[:, len(GATE_BIAS) :]
+        gates = out[:, : len(GATE_BIAS)].softmax(dim=1)
+        new = out[:, len(GATE_BIAS) :]
         return (gates[:, :1] * moved + gates[:, 1:2] * context.first + gates[:, 2:] * new)[:, None].clone()
 
     def _condition(self, controls: Controls, earlier: Controls, context: FrameContext) -> Tensor:
         """The embedding [B,D] of the action, its change since the step before, the text, and the context's noise."""
-        args, dtype, parts = self.init_args, self.positions.dtype, []
+        args = self.init_args
+        dtype = self.positions.dtype
+        parts = []
         if controls.action is not None and earlier.action is not None:
-            now, before = controls.action[:, 0], earlier.action[:, 0]
+            now = controls.action[:, 0]
+            before = earlier.action[:, 0]
             if args["action_labels"]:
                 labels = torch.arange(ACTION_LABELS, device=now.device)
-                now, change = now[:, None] == labels, before[:, None] == labels
+                now = now[:, None] == labels
+                change = before[:, None] == labels
             else:
                 rows = now.unflatten(1, (args["action_rows"], -1))
                 change = torch.asinh(STEP_GAIN * (now - before))
@@ -233,7 +245,8 @@ class WorldUNet(nn.Module):
 
     def _levels(self, x: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor]:
         """Run the U-Net's down and up paths. The up path's condition also includes a pooled embedding of the scene."""
-        condition, skips = F.silu(embedding), []
+        condition = F.silu(embedding)
+        skips = []
         for level, blocks in enumerate(self.down_blocks):
             if level:
                 skips.append(x)

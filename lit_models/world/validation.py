@@ -28,20 +28,24 @@ class BatchEvaluator:
 
     def __post_init__(self) -> None:
         self.dataset, self.number = place_of(self.batch, self.number)
-        self.size, trainer = len(self.batch["video"]), self.model.trainer
+        self.size = len(self.batch["video"])
+        trainer = self.model.trainer
         self.first_sample = (self.number * trainer.world_size + trainer.global_rank) * self.size
         # Seed by the sample's index, so that metrics do not depend on the batch size or the number of devices.
         self.seed = derive_seed(self.model.seed) + self.first_sample
 
     def score(self) -> dict[str, Tensor]:
         """Add the batch to the model's metrics. If it was rolled out, return the true and the generated latents."""
-        model, batch, trainer = self.model, self.batch, self.model.trainer
+        model = self.model
+        batch = self.batch
+        trainer = self.model.trainer
         network = model.ema or model.network
         clip = model.noised(network, batch, self.number, training=False)
         frames = clip.generate.sum(dim=1)
         self._add(batch, {"loss": model.training_pass.errors(network, clip) / frames.clamp_min(1)}, frames)
 
-        fitting, limit = trainer.state.fn == "fit", model.options.val_rollout_clips
+        fitting = trainer.state.fn == "fit"
+        limit = model.options.val_rollout_clips
         # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
         due = self.number * trainer.world_size * self.size < limit
         in_pixels = due and model.validates_in_pixels() if fitting else model.names_vae()
@@ -52,7 +56,8 @@ class BatchEvaluator:
             rollouts["psnr_wrong_controls"] = model({**batch, **batch["wrong_controls"]}, self.seed)
         if in_pixels:
             decoding = self._decoding()
-            counted, scorer = limit - self.first_sample if fitting else self.size, model.scorer.of_dataset(self.dataset)
+            counted = limit - self.first_sample if fitting else self.size
+            scorer = model.scorer.of_dataset(self.dataset)
             self._add({}, *scorer.score(batch, rollouts, decoding, counted, in_full=not fitting))
             if batch.keys() & {"return_trip", "return_mask"}:
                 self._add(batch, *revisit_metrics(batch, self._with_and_without_retrieval, decoding))
@@ -89,10 +94,12 @@ class BatchEvaluator:
         self.model.score(batch, values | own, weight)
 
     def _with_and_without_retrieval(self, clips: Mapping[str, Any]) -> dict[str, Tensor]:
-        model, video = self.model, clips["video"]
+        model = self.model
+        video = clips["video"]
         samplers = {"": model.sampler()}
         if model.chunking.retrieval is not None:
             samplers["_window"] = model.sampler().without_retrieval()
-        state, controls = SamplerState(tuple(range(self.seed, self.seed + self.size))), model.normalizer.controls(clips)
+        state = SamplerState(tuple(range(self.seed, self.seed + self.size)))
+        controls = model.normalizer.controls(clips)
         chunks = {key: sampler.run(state, video[:, :1], video.shape[1], controls) for key, sampler in samplers.items()}
         return {key: torch.cat(list(own), dim=1) for key, own in chunks.items()}

@@ -26,7 +26,8 @@ def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False
     compared = "; it ".join(f"{outcome} {_listed(names)}" for outcome, names in outcomes.items() if names)
     text = f"Over {seconds:.3g} s the model scores {psnr:.1f} dB. It {compared}."
     if "resnet_distance" in scores:
-        ours, still = scores["resnet_distance"], scores["resnet_distance_repeat_first_frame"]
+        ours = scores["resnet_distance"]
+        still = scores["resnet_distance_repeat_first_frame"]
         text += f" Its perceptual distance is {ours:.2f}, {'better' if ours < still else 'no better'} than the "
         text += f"repeated frame's {still:.2f}."
     return f"{text}{_returns(scores) if has_poses else ''} {_bound(scores)}"
@@ -49,7 +50,9 @@ def _listed(names: list[str]) -> str:
 
 
 def _bound(scores: Mapping[str, float]) -> str:
-    psnr, repeated, ceiling = scores["psnr"], scores["psnr_repeat_first_frame"], scores.get("psnr_vae", float("inf"))
+    psnr = scores["psnr"]
+    repeated = scores["psnr_repeat_first_frame"]
+    ceiling = scores.get("psnr_vae", float("inf"))
     still = max(repeated, scores.get("psnr_mean_picture", repeated))
     better_vae = (
         "train the VAE on the cache's pictures (--config video_vae/robot, with the cache's --data.views, --data.height "

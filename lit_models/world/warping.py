@@ -29,7 +29,8 @@ def project(
     with no_autocast(w2c.device):
         rho = at_least_float32(inverse_depth)
         y, x = ((torch.arange(n, device=rho.device, dtype=rho.dtype) + 0.5) / n for n in rho.shape[1:])
-        pixels, lens = torch.stack(torch.broadcast_tensors(x, y[:, None])).flatten(1), new_intrinsic.to(rho.dtype)
+        pixels = torch.stack(torch.broadcast_tensors(x, y[:, None])).flatten(1)
+        lens = new_intrinsic.to(rho.dtype)
         rays = (pixels - lens[:, :2, 2:]) / lens.diagonal(dim1=1, dim2=2)[:, :2, None]
         points = torch.cat([F.pad(rays, (0, 0, 0, 1), value=1.0), rho.flatten(1)[:, None]], dim=1)
         relative = (w2c @ rigid_inverse(new_w2c)[:, None]).to(rho.dtype)  # Far from the origin, poses may need float64.

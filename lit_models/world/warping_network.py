@@ -21,7 +21,8 @@ from .resampling import Interpolation
 from .unet import ConvBlock, fold, resized, unfold
 from .warping import project, resample
 
-TIME_FEATURES, HEAD_DIM = 32, 32
+TIME_FEATURES = 32
+HEAD_DIM = 32
 
 
 class Block(nn.Module):
@@ -30,7 +31,8 @@ class Block(nn.Module):
     def __init__(self, width: int, condition_dim: int) -> None:
         super().__init__()
         self.local = ConvBlock(width, condition_dim)
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.heads = 1 if width % HEAD_DIM else width // HEAD_DIM
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
@@ -43,7 +45,8 @@ class Block(nn.Module):
 class Stack(nn.Module):
     def __init__(self, inputs: int, outputs: int, width: int, blocks: int, condition_dim: int) -> None:
         super().__init__()
-        self.first, self.last = nn.Linear(inputs, width), zero_init(nn.Linear(width, outputs))
+        self.first = nn.Linear(inputs, width)
+        self.last = zero_init(nn.Linear(width, outputs))
         self.blocks = nn.ModuleList(Block(width, condition_dim) for _ in range(blocks))
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
@@ -105,7 +108,8 @@ class WarpingNetwork(nn.Module):
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
         if not data.cameras:
             raise UserError("WarpingNetwork needs camera poses, and the data has none. For a robot, use world/robot.")
-        args, found = self.init_args, vars(data) | {"in_channels": data.channels}
+        args = self.init_args
+        found = vars(data) | {"in_channels": data.channels}
         if not self.is_built:
             args.update({name: found[name] for name, value in args.items() if value is None})
             self._build()
@@ -114,12 +118,16 @@ class WarpingNetwork(nn.Module):
 
     def _build(self) -> None:
         args = self.init_args
-        cell, channels, frames = args["patch_size"] ** 2, args["in_channels"], args["frames"]
-        warped, condition = frames * (channels + 3) + 2, args["condition_dim"]
+        cell = args["patch_size"] ** 2
+        channels = args["in_channels"]
+        frames = args["frames"]
+        warped = frames * (channels + 3) + 2
+        condition = args["condition_dim"]
         actions = ACTION_LABELS if args["action_labels"] else args["action_dim"]
         self.condition_in = nn.Linear(TIME_FEATURES + frames + actions, condition)
         self.depth = Stack(warped * cell, 1, args["depth_width"], args["depth_blocks"], condition)
-        inputs, outputs = (warped + 1 + channels) * cell, (frames + 2 + channels) * cell
+        inputs = (warped + 1 + channels) * cell
+        outputs = (frames + 2 + channels) * cell
         self.mix = Stack(inputs, outputs, args["width"], args["blocks"], condition)
         self.to(self.condition_out.weight)
         self.is_built = True
@@ -137,11 +145,14 @@ class WarpingNetwork(nn.Module):
         dtype = self.condition_out.weight.dtype
         if remember:
             return [latents.to(dtype).clone(), timestep.clone()]
-        (frames, their_timesteps), earlier, noisy = memory[-1].keys_values, memory[-1].controls, latents[:, 0].to(dtype)
+        frames, their_timesteps = memory[-1].keys_values
+        earlier = memory[-1].controls
+        noisy = latents[:, 0].to(dtype)
         condition = self._condition(timestep, their_timesteps, controls)
         cameras: Any = earlier.w2c, earlier.intrinsic, *(values[:, 0] for values in controls[1:3] if values is not None)
         guess = torch.full_like(noisy[:, 0], 1 / self.init_args["typical_depth"])
-        (height, width), patch = noisy.shape[2:], self.init_args["patch_size"]
+        height, width = noisy.shape[2:]
+        patch = self.init_args["patch_size"]
 
         def run(network: nn.Module, *parts: Tensor) -> Tensor:
             padded = F.pad(torch.cat(parts, dim=1), (0, -width % patch, 0, -height % patch))
@@ -158,7 +169,8 @@ class WarpingNetwork(nn.Module):
         return ((gates.softmax(dim=1)[:, :, None] * sources).sum(dim=1) + new)[:, None].clone()
 
     def _condition(self, timestep: Tensor, their_timesteps: Tensor, controls: Controls) -> Tensor:
-        parts, action = [sinusoid(timestep[:, 0] / 10, TIME_FEATURES), their_timesteps / 250], controls.action
+        parts = [sinusoid(timestep[:, 0] / 10, TIME_FEATURES), their_timesteps / 250]
+        action = controls.action
         if action is not None:
             is_label = self.init_args["action_labels"]
             parts.append(action == torch.arange(ACTION_LABELS, device=action.device) if is_label else action[:, 0])

@@ -120,7 +120,8 @@ def final_weights(state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> d
     }
     for key, down in state.items():
         if ".lora_A." in key and key.startswith("network."):
-            weight, up = f"{key.partition('.lora_A.')[0]}.weight", state[key.replace(".lora_A.", ".lora_B.")]
+            weight = f"{key.partition('.lora_A.')[0]}.weight"
+            up = state[key.replace(".lora_A.", ".lora_B.")]
             merged[weight] = torch.addmm(
                 merged[weight], up, down, alpha=(settings["lora_alpha"] or len(down)) / len(down)
             )
@@ -166,13 +167,16 @@ class StartingWeights:
             return cls(name, tensors, sizes, "velocity", DataMetadata(own_mode="clip"))
         checkpoint = read_checkpoint(name)
         check_header(checkpoint, "world", name)
-        settings, origin, sizes = checkpoint["hyper_parameters"], stored_origin(checkpoint), {}
+        settings = checkpoint["hyper_parameters"]
+        origin = stored_origin(checkpoint)
+        sizes = {}
         if settings["network"]["class_path"] == class_path(WorldTransformer):
             # Action and camera inputs that the checkpoint lacks are taken from the new data.
             init_args = settings["network"]["init_args"]
             sizes = {key: value for key, value in init_args.items() if value or key not in _STEERING}
         tensors = final_weights(checkpoint["state_dict"], settings)
-        inputs, encoders = InputSpec(**checkpoint[KEY]["inputs"]), DataMetadata(vae=origin.vae, text=origin.text)
+        inputs = InputSpec(**checkpoint[KEY]["inputs"])
+        encoders = DataMetadata(vae=origin.vae, text=origin.text)
         encoders = replace(encoders, own_mode=origin.mode or origin.own_mode)
         datasets = ActionLayout.of(origin).sets if inputs.action_dim or inputs.action_labels else None
         return cls(name, tensors, sizes, settings["prediction"], encoders, datasets)
