@@ -115,7 +115,10 @@ class LatentJob(Job):
             self._append = {}
             self.open_files.close()
             controls = denormalize_intrinsics(batch["controls"], self.data.height, self.data.width)
-            record = self.cache.record(episode) if self._lone_only else batch["source"] | {"shape": shape}
+            if self._lone_only:
+                record = self.cache.record(episode)
+            else:
+                record = batch["source"] | {"shape": shape}
             self.cache.write_controls(episode, controls, record | checksums)
             self._surplus[episode] = batch["surplus"]
 
@@ -136,7 +139,10 @@ class LatentJob(Job):
                 warn(f"Left out {cut} frame(s) at the episodes' ends: a clip is 1 + a multiple of {data.time_stride}.")
             if faults:
                 sound = format_episodes(set(data.requested) - set(faults))
-                choice = f"leave them out with --episodes {sound}" if 0 < len(sound) < 80 else "choose with --episodes"
+                if 0 < len(sound) < 80:
+                    choice = f"leave them out with --episodes {sound}"
+                else:
+                    choice = "choose with --episodes"
                 heading = f"Cached {len(surplus)} episode(s). Mend these others, or {choice}"
                 raise UserError(fault_list(heading, [f"episode {n}: {faults[n]}" for n in sorted(faults)]))
         return sorted(surplus)

@@ -148,9 +148,11 @@ class Checkpointer(Termination, Checkpoint):
         criterion, score = trainer.strategy.broadcast(best) or (None, None)
         if self._module_chooses and isinstance(pl_module, TrainingModule):
             # A resumed run whose best.ckpt was selected by the loss keeps that metric, even if the module has another.
-            self.monitor, self.mode = (
-                ("val/loss", "min") if criterion == ("val/loss", "min") else pl_module.best_metric()
-            )
+            if criterion == ("val/loss", "min"):
+                self.monitor = "val/loss"
+                self.mode = "min"
+            else:
+                self.monitor, self.mode = pl_module.best_metric()
         self.best_model_score = score if criterion == (self.monitor, self.mode) else None
         self.best_model_path = "" if self.best_model_score is None else str(self.folder / "best.ckpt")
 
@@ -172,7 +174,9 @@ class Checkpointer(Termination, Checkpoint):
 
     def _timestep_period(self, module: LightningModule) -> int:
         steps = module.timesteps if isinstance(module, CountsTimesteps) else 0
-        return steps // self.every_n_timesteps if isinstance(steps, int) else 0
+        if not isinstance(steps, int):
+            return 0
+        return steps // self.every_n_timesteps
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs

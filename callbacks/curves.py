@@ -41,8 +41,13 @@ def draw_curves(rows: Mapping[int, Mapping[str, str]], path: Path) -> None:
         axes = figure.add_subplot(height, width, position)
         for key, points in lines.items():
             held_out = key.startswith("val/")
-            color: str | None = "C1" if held_out else "navy" if key.endswith("_epoch") else "C0"
-            color = None if key.startswith("layer_") else color
+            color: str | None = "C0"
+            if held_out:
+                color = "C1"
+            elif key.endswith("_epoch"):
+                color = "navy"
+            if key.startswith("layer_"):
+                color = None
             marker = "o" if held_out or len(points) == 1 else ""
             axes.plot(*zip(*points, strict=True), color=color, marker=marker, markersize=3, linewidth=1)
         values = [value for points in lines.values() for _, value in points]

@@ -65,7 +65,8 @@ class MediaLogger(Callback):
         path = Path(trainer.default_root_dir, "media", "test.mp4")
         try:
             with warn_if_read_only(path):
-                if (video := agent.episode_video()) is not None:
+                video = agent.episode_video()
+                if video is not None:
                     write_video(path, *video)
                     _log_video(trainer, "test", path)
         except UserError as error:
@@ -89,7 +90,8 @@ class MediaLogger(Callback):
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
     ) -> None:
-        if (key := _kind(outputs)) is None:
+        key = _kind(outputs)
+        if key is None:
             return
         if "start" in batch:
             self._add_piece(Path(trainer.default_root_dir, "predictions", batch["name"]), outputs[key][0], batch)
@@ -98,7 +100,8 @@ class MediaLogger(Callback):
         first = (batch_idx * trainer.world_size + trainer.global_rank) * len(outputs[key])
         for row, clip in enumerate(outputs[key]):
             if "filler" not in batch or not batch["filler"][row]:
-                clip = clip[batch["frame_mask"][row]] if "frame_mask" in batch else clip
+                if "frame_mask" in batch:
+                    clip = clip[batch["frame_mask"][row]]
                 path = Path(trainer.default_root_dir, "predictions", dataset or "", f"{first + row:06d}.mp4")
                 write_video(path, to_uint8(_frames(pl_module, key, clip)), _fps(trainer, pl_module, dataset))
 
@@ -126,13 +129,19 @@ class MediaLogger(Callback):
         if key is None or "truth" not in outputs or not trainer.is_global_zero or self._undecodable:
             return
         try:
-            titles, rows = _reconstructions(outputs) if key == "video" else _rollouts(module, outputs, batch)
+            if key == "video":
+                titles, rows = _reconstructions(outputs)
+            else:
+                titles, rows = _rollouts(module, outputs, batch)
         except UserError as error:
             self._undecodable = True
             warn(f"No videos will be written to media/. {error}")
             return
         grid = [comparison([[video[time] for video in row] for row in rows], titles) for time in range(len(rows[0][0]))]
-        name = f"val_{trainer.global_step:07d}" if trainer.state.fn == "fit" else stage
+        if trainer.state.fn == "fit":
+            name = f"val_{trainer.global_step:07d}"
+        else:
+            name = stage
         if dataset := place_of(batch, 0)[0]:
             name = f"{name}_{dataset}"
             stage = f"{stage}/{dataset}"
@@ -152,7 +161,9 @@ def _log_video(trainer: Trainer, stage: str, path: Path) -> None:
 
 def _frames(module: Any, key: str, clip: Tensor) -> Tensor:
     """One clip as frames [T,3,H,W]."""
-    return clip.transpose(0, 1).float() if key == "video" else module.decoding().clip(clip, 1, None)
+    if key == "video":
+        return clip.transpose(0, 1).float()
+    return module.decoding().clip(clip, 1, None)
 
 
 def _reconstructions(outputs: Mapping[str, Tensor]) -> tuple[list[str], list[list[np.ndarray]]]:
@@ -171,7 +182,10 @@ def _rollouts(module: Any, outputs: Mapping[str, Tensor], batch: Any) -> tuple[l
     from_source = "pixels" in batch and ("pixel_mask" not in batch or bool(batch["pixel_mask"][:count].all()))
     for row in range(count):
         pixels = batch["pixels"][row] if from_source else None
-        truth = decoding.clip(outputs["truth"][row], given, None) if pixels is None else pixels
+        if pixels is None:
+            truth = decoding.clip(outputs["truth"][row], given, None)
+        else:
+            truth = pixels
         rows.append([to_uint8(decoding.clip(outputs["latents"][row], given, pixels)), to_uint8(truth)])
     return ["generated", "truth" if from_source else "truth, via the VAE"], rows
 

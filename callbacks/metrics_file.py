@@ -89,12 +89,16 @@ class MetricsFile(Logger):
     def _write_last_row(self, step: int, is_new: bool) -> None:
         with self.path.open("r+b") as file:
             # Validation adds to its update's row, which is the last.
-            self._last_line = file.seek(0, io.SEEK_END) if is_new else file.seek(self._last_line)
+            if is_new:
+                self._last_line = file.seek(0, io.SEEK_END)
+            else:
+                self._last_line = file.seek(self._last_line)
             file.write(self._lines([self.rows[step]]))
             file.truncate()
 
     def _lines(self, rows: Iterable[Mapping[str, str]]) -> bytes:
-        csv.DictWriter(text := io.StringIO(), self._columns, lineterminator="\n").writerows(rows)
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
         return text.getvalue().encode()
 
     def _rewrite(self) -> None:

@@ -109,7 +109,10 @@ class UpdateProgress(ProgressBar):
         if total is None and (trainer.max_epochs or 0) > 0 and math.isfinite(batches := trainer.num_training_batches):
             accumulated = (pl_module if isinstance(pl_module, TrainingModule) else trainer).accumulate_grad_batches
             total = math.ceil(batches / accumulated) * (trainer.max_epochs or 0)
-        self._meter = ProgressMeter("fit", "updates", total, trainer.global_step) if self._enabled else None
+        if self._enabled:
+            self._meter = ProgressMeter("fit", "updates", total, trainer.global_step)
+        else:
+            self._meter = None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._meter is not None:

@@ -21,7 +21,10 @@ class PredictionWriter(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int
     ) -> None:
         if isinstance(outputs, Mapping) and "records" in outputs:
-            fillers = batch["filler"].tolist() if "filler" in batch else [False] * len(outputs["records"])
+            if "filler" in batch:
+                fillers = batch["filler"].tolist()
+            else:
+                fillers = [False] * len(outputs["records"])
             numbers = batch.get("number", [0] * len(fillers))
             for number, record, filler in zip(numbers, outputs["records"], fillers, strict=True):
                 if not filler:
@@ -32,7 +35,8 @@ class PredictionWriter(Callback):
         if trainer.world_size > 1:
             dist.all_gather_object(ranks, self.lines)
         if trainer.is_global_zero and any(ranks):
-            with atomic_write(path := Path(trainer.default_root_dir, "predictions.jsonl")) as file:
+            path = Path(trainer.default_root_dir, "predictions.jsonl")
+            with atomic_write(path) as file:
                 lines = sorted((line for lines in ranks for line in lines), key=lambda line: line[0])
                 file.writelines(text.encode() for _, text in lines)
             print(f"Wrote {len(lines)} line(s) to {path}")

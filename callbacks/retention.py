@@ -17,7 +17,10 @@ def keep_numbered(last: Path, step: int, count: int) -> None:
     hidden = last.with_name(f".{uuid.uuid4().hex}.partial")
     target = last.with_name(f"step_{step:07d}.ckpt")
     try:
-        shutil.copytree(last, hidden, copy_function=_link) if last.is_dir() else _link(last, hidden)
+        if last.is_dir():
+            shutil.copytree(last, hidden, copy_function=_link)
+        else:
+            _link(last, hidden)
         remove(target)
         hidden.rename(target)
     finally:
@@ -37,11 +40,15 @@ def back_up_newer_checkpoints(run: Path, step: int) -> None:
         return
     if reached <= step:
         return
-    kept = next(path for number in counting(1) if not (path := run / f"replaced_{number}").exists())
+    candidates = (run / f"replaced_{number}" for number in counting(1))
+    kept = next(path for path in candidates if not path.exists())
     kept.mkdir()
-    for path in (path for name in ("last", "best") if (path := run / f"checkpoints/{name}.ckpt").exists()):
-        shutil.copytree(path, kept / path.name, copy_function=_link) if path.is_dir() else _link(path, kept / path.name)
-    for path in (path for name in ("metrics.csv", "config.yaml") if (path := run / name).exists()):
+    for path in filter(Path.exists, (run / "checkpoints/last.ckpt", run / "checkpoints/best.ckpt")):
+        if path.is_dir():
+            shutil.copytree(path, kept / path.name, copy_function=_link)
+        else:
+            _link(path, kept / path.name)
+    for path in filter(Path.exists, (run / "metrics.csv", run / "config.yaml")):
         shutil.copy(path, kept)
     warn(f"This run starts at update {step}, and {run} had reached {reached}. Those files are kept in {kept}.")
 

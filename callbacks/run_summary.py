@@ -16,7 +16,10 @@ class RunSummary(Callback):
         device = trainer.strategy.root_device
         ranks = trainer.world_size
         data = trainer.datamodule
-        kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        if device.type == "cuda":
+            kind = torch.cuda.get_device_name(device)
+        else:
+            kind = device.type
         kind += f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in pl_module.parameters()]
         trained, frozen = (sum(size for size, trains in sizes if trains == wanted) for wanted in (True, False))

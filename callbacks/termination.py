@@ -133,7 +133,9 @@ def exit_status(terminated: bool, interrupted: bool) -> int:
     """Return the status for a run that has received SIGTERM or Ctrl-C, or 0 for neither."""
     if interrupted:
         return SIGINT_STATUS
-    return SIGTERM_STATUS if terminated else 0
+    if not terminated:
+        return 0
+    return SIGTERM_STATUS
 
 
 class Termination(Callback):

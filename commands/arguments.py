@@ -42,10 +42,15 @@ class Setting(NamedTuple):
         """Return the location of component number `depth` of `name`."""
         parts = zip(self.key.split("."), self.section_places, strict=False)
         places = [place for part, place in parts if part not in _UNWRITTEN]
-        return places[depth] if depth < len(places) else self.place
+        if depth < len(places):
+            return places[depth]
+        return self.place
 
     def as_flag(self) -> str:
-        text = self.value if isinstance(self.value, str) else json.dumps(self.value, default=str, ensure_ascii=False)
+        if isinstance(self.value, str):
+            text = self.value
+        else:
+            text = json.dumps(self.value, default=str, ensure_ascii=False)
         return f"--{self.key.removesuffix('.class_path')}={text}"
 
 
@@ -56,7 +61,9 @@ class Argument(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.flag if self.value is None else f"{self.flag}={self.value}"
+        if self.value is None:
+            return self.flag
+        return f"{self.flag}={self.value}"
 
     @classmethod
     def of_config(cls, config: dict[str, Any], place: str) -> "Argument":
@@ -99,7 +106,10 @@ def _argument(flag: str, value: str | None) -> Argument:
         return Argument(flag, str(path), settings)
     given: Any = value
     with suppress(yaml.YAMLError, ValueError, RecursionError):  # LightningCLI's parser reports the error.
-        given = yaml.safe_load(value) if value.startswith("{") and "*" not in value else value
+        if value.startswith("{") and "*" not in value:
+            given = yaml.safe_load(value)
+        else:
+            given = value
     return Argument(flag, value, [Setting(name, leaf, "--") for name, leaf in flatten(given, key).items()])
 
 

@@ -63,7 +63,12 @@ def run(flags: Namespace) -> None:
             trainer.predict(encoder, datamodule=data, return_predictions=False)
     finally:
         writer.cache.leave()
-    unit, total = ("episode", len(data.episodes)) if flags.what == "latents" else ("task", len(data.source.tasks()))
+    if flags.what == "latents":
+        unit = "episode"
+        total = len(data.episodes)
+    else:
+        unit = "task"
+        total = len(data.source.tasks())
     kept = max(0, total - len(writer.written))
     say(f"Encoded {len(writer.written)} {unit}(s) into {flags.out}, and kept {kept} that were current.")
     if writer.written and isinstance(encoder, LatentEncoder) and trainer.is_global_zero:
@@ -108,7 +113,10 @@ def _latent_encoder(flags: Namespace, data: EpisodeDataModule, cache: Cache, pla
     is_verified = saved.get("vae", {}).get("fingerprint") is not None
     encoder = None if known and plan and is_verified else LatentEncoder(name, precision)  # type: ignore[arg-type]
     if plan:
-        settings = encoder.settings() if encoder else {"vae": saved["vae"], "precision": precision}
+        if encoder:
+            settings = encoder.settings()
+        else:
+            settings = {"vae": saved["vae"], "precision": precision}
         data.time_stride = time_stride(data.settings() | settings)
         if not plan_latents(cache, data, settings, encoder and encoder.codec.encode_frames):
             return None

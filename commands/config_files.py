@@ -19,10 +19,14 @@ def config_path(name: str) -> Path:
     known = presets()
     if Path(name).is_file():
         return Path(name)
-    if (preset := name.removeprefix("configs/").removesuffix(".yaml")) in known:
+    preset = name.removeprefix("configs/").removesuffix(".yaml")
+    if preset in known:
         return known[preset]
     close = difflib.get_close_matches(name, known, n=1)
-    hint = f"Did you mean {close[0]}?" if close else f"The presets are: {', '.join(known)}."
+    if close:
+        hint = f"Did you mean {close[0]}?"
+    else:
+        hint = f"The presets are: {', '.join(known)}."
     raise UserError(f"--config {name} is neither a file nor a preset. {hint}")
 
 
@@ -42,7 +46,8 @@ def read_config(path: Path) -> dict[str, tuple[Any, list[int]]]:
     """Return each leaf value under its dotted key, with the line number of each component of the key."""
     text = read_text(path, MAX_CONFIG_BYTES)
     try:
-        _check_nodes(root := yaml.compose(text, _CountingLoader), path)
+        root = yaml.compose(text, _CountingLoader)
+        _check_nodes(root, path)
         config = yaml.safe_load(text)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -63,7 +68,9 @@ def read_config(path: Path) -> dict[str, tuple[Any, list[int]]]:
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
     if not isinstance(value, dict) or not value:
-        return {key: value} if key else {}
+        if key:
+            return {key: value}
+        return {}
     parts = (flatten(part, f"{key}.{name}" if key else str(name)) for name, part in value.items())
     return {name: leaf for part in parts for name, leaf in part.items()}
 
@@ -72,7 +79,9 @@ def _lines(node: Any, key: str) -> list[int]:
     for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
         if f"{key}.".startswith(f"{name.value}."):
             own = [name.start_mark.line + 1] * len(name.value.split("."))
-            return own if key == name.value else own + _lines(value, key.removeprefix(f"{name.value}."))
+            if key == name.value:
+                return own
+            return own + _lines(value, key.removeprefix(f"{name.value}."))
     return [node.start_mark.line + 1] * len(key.split("."))
 
 

@@ -1,6 +1,6 @@
 """Instantiating the configured classes. Bad settings become `UserError`s, while bugs keep their tracebacks."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,16 +25,26 @@ def construct(parser: LightningArgumentParser, config: Any, dump: dict[str, Any]
     """Return the config with its classes instantiated. `dump` is the same config as plain data."""
 
     def build(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        section = (
-            "model" if issubclass(cls, LightningModule) else "data" if issubclass(cls, LightningDataModule) else ""
-        )
+        if issubclass(cls, LightningModule):
+            section = "model"
+        elif issubclass(cls, LightningDataModule):
+            section = "data"
+        else:
+            section = ""
         given = dump.get(section) or {}
         settings = given.get("init_args", {}) | given.get("dict_kwargs", {})
         ours = issubclass(cls, TrainingModule | BaseDataModule) or cls.__module__.startswith("litloom.")
         # Our classes save their own hyperparameters. Third-party ones get Lightning's record, for reloading them.
-        recorded = given_hyperparameters(given["class_path"], settings) if given and not ours else nullcontext()
+        if given and not ours:
+            recorded = given_hyperparameters(given["class_path"], settings)
+        else:
+            recorded = nullcontext()
         # Weights that will be loaded are built on the meta device, and allocated once each rank knows its shard.
-        device = torch.device("meta") if loads_weights and cls is WorldTransformer else nullcontext()
+        device: AbstractContextManager[Any]
+        if loads_weights and cls is WorldTransformer:
+            device = torch.device("meta")
+        else:
+            device = nullcontext()
         try:
             with recorded, device:
                 built = cls(*args, **kwargs)

@@ -65,7 +65,9 @@ class DemoFolder:
     def best(self) -> Path:
         """The world model's best checkpoint, or its last if it had nothing to validate on."""
         best = self.out / "world/checkpoints/best.ckpt"
-        return best if best.exists() else best.with_name("last.ckpt")
+        if best.exists():
+            return best
+        return best.with_name("last.ckpt")
 
     def require_usable(self, dataset_root: Path | None) -> None:
         """Refuse a folder in which the demo would replace the user's files, or would read its own as data."""

@@ -62,7 +62,9 @@ class Plan:
         fps = self.source.fps
         others = [view for view in self.source.available_views() if view not in self.views]
         choice = f" (--views can also choose {', '.join(others)})" if others else ""
-        shared = f". Each camera gets a quarter, {self.size[0] // 2}×{self.size[1] // 2}" * (len(self.views) > 1)
+        shared = ""
+        if len(self.views) > 1:
+            shared = f". Each camera gets a quarter, {self.size[0] // 2}×{self.size[1] // 2}"
         lines = [
             f"Cameras: {', '.join(self.views)}{choice}",
             "Size: {}×{}, from the camera's {}×{} (height × width)".format(*self.size, *self.camera_size) + shared,
@@ -95,7 +97,10 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
     cameras = source.resolve_views(as_names(views) or ([] if standard else available[:1]), "--views")
     chosen = _usable_episodes(source, cameras, source.choose(episodes, "--episodes"))
 
-    kind = "game" if is_lerobot(root) and read_object(root / "meta/info.json").get("robot_type") == GAME else "robot"
+    if is_lerobot(root) and read_object(root / "meta/info.json").get("robot_type") == GAME:
+        kind = "game"
+    else:
+        kind = "robot"
     stride = frame_stride(source.fps, int(statistics.median(source.lengths[episode] for episode in chosen)), kind)
     lengths = {n: -(-source.lengths[n] // stride) for n in chosen if source.lengths[n] > stride}
     if short := set(chosen) - set(lengths):
@@ -142,7 +147,10 @@ def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> lis
             faults[episode] = f"episode {episode}: {error}"
     if faults:
         sound = format_episodes(set(present) - set(faults))
-        choice = f"leave them out with --episodes {sound}" if 0 < len(sound) < 80 else "choose with --episodes"
+        if 0 < len(sound) < 80:
+            choice = f"leave them out with --episodes {sound}"
+        else:
+            choice = "choose with --episodes"
         raise UserError(fault_list(f"Mend these {len(faults)} episode(s), or {choice}", list(faults.values())))
     return present
 

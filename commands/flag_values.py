@@ -12,7 +12,9 @@ from .flags import PRECISIONS
 
 def episodes_flag(text: str | None) -> list[int] | None:
     try:
-        return None if text is None else parse_episodes(text)
+        if text is None:
+            return None
+        return parse_episodes(text)
     except UserError as error:
         raise UserError(f"--episodes: {error}.") from error
 

@@ -60,11 +60,15 @@ class Game:
         self.fps = steps_per_second(self.env)
         names = self._own_names()
         self.has_names = len(names) == len(set(names)) == self.width
-        self.names = names if self.has_names else [f"action {number}" for number in range(1, self.width + 1)]
+        if self.has_names:
+            self.names = names
+        else:
+            self.names = [f"action {number}" for number in range(1, self.width + 1)]
         self._shape: tuple[int, ...] | None = None
 
     def _require_known_actions(self) -> None:
-        if not isinstance(space := self.env.action_space, spaces.Discrete | spaces.MultiBinary | spaces.Box):
+        space = self.env.action_space
+        if not isinstance(space, spaces.Discrete | spaces.MultiBinary | spaces.Box):
             raise UserError(f"The actions of {self.name} are {space}. Give Discrete, MultiBinary or Box actions.")
 
     def _default_view(self, can_render: bool) -> View | None:

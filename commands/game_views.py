@@ -44,12 +44,16 @@ class View(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """[H,W] or [H,W,C]."""
         shape = self.space.shape
-        return (*shape[1:], shape[0]) if self.has_channels_first else shape
+        if not self.has_channels_first:
+            return shape
+        return (*shape[1:], shape[0])
 
     def of(self, observation: Any) -> Any:
         for key in self.path:
             observation = observation[key]
-        return np.moveaxis(observation, 0, -1) if self.has_channels_first else observation
+        if not self.has_channels_first:
+            return observation
+        return np.moveaxis(observation, 0, -1)
 
 
 def views_in(space: spaces.Space) -> list[View]:

@@ -19,7 +19,7 @@ from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.core.pretrained import file_stamp, is_hub_name
 from ..lit_models.memory_lm.documents import Document
 from ..lit_models.memory_lm.memory_files import memory_path
-from ..lit_models.memory_lm.sources import Source
+from ..lit_models.memory_lm.sources import Citation
 from .flag_values import device_flag
 
 MAX_SLOTS = 2**24
@@ -85,7 +85,8 @@ def _open_model(flags: Namespace) -> Any:
     model: Any = MemoryLM.from_pretrained(flags.ckpt) if ours else KNNLM(FrozenLM(flags.ckpt)).eval()
     if isinstance(model, KNNLM):
         model.options.max_tokens = flags.slots or model.options.max_tokens
-        model.options.mixture = model.options.mixture if flags.mixture is None else flags.mixture
+        if flags.mixture is not None:
+            model.options.mixture = flags.mixture
         return model
     if flags.sources:
         raise UserError(
@@ -100,7 +101,10 @@ def _open_model(flags: Namespace) -> Any:
 
 def _require_room(model: Any, count: int) -> None:
     """Refuse a number of tokens that even an empty memory could not hold, before the rest of the text is loaded."""
-    memory = model.empty_datastore() if isinstance(model, KNNLM) else model.reader
+    if isinstance(model, KNNLM):
+        memory = model.empty_datastore()
+    else:
+        memory = model.reader
     memory.require_room(count)
 
 
@@ -148,9 +152,12 @@ def _remember(model: Any, files: list[tuple[Path, Path]]) -> None:
             model.read_documents(new, meter.advance)
 
 
-def _cited(source: Source) -> str:
+def _cited(source: Citation) -> str:
     """Format a source passage as one line, escaping control characters so that they do not reach the terminal."""
-    place = source.name if source.line is None else f"{source.name}, line {source.line}"
+    if source.line is None:
+        place = source.name
+    else:
+        place = f"{source.name}, line {source.line}"
     text = f"{place} ({source.votes:.1f} tokens): {source.text}".replace("\n", " ")
     return "".join(repr(letter)[1:-1] if _is_control(letter) else letter for letter in text)
 

@@ -37,11 +37,13 @@ def explain(parser: LightningArgumentParser, arguments: Sequence[Argument], erro
     """Name the bad setting, where it was given and what to give instead, or else return the parser's own message."""
     arguments = [argument for argument in arguments if argument.settings]
     texts = [argument.text for argument in arguments]
-    if (culprit := _first_refused(parser, [], texts)) is not None:
+    culprit = _first_refused(parser, [], texts)
+    if culprit is not None:
         # A class comes before its arguments.
         settings = sorted(arguments[culprit].settings, key=lambda setting: not setting.key.endswith("class_path"))
         flags = [setting.as_flag() for setting in settings]
-        if (place := _first_refused(parser, texts[:culprit], flags)) is not None:
+        place = _first_refused(parser, texts[:culprit], flags)
+        if place is not None:
             setting = settings[place]
             if fault := _fault(setting, parser.parse_args([*texts[:culprit], *flags[:place]])):
                 return fault
@@ -58,7 +60,9 @@ def _first_refused(parser: LightningArgumentParser, before: list[str], flags: li
         return False
 
     first = bisect_left(range(len(flags)), True, key=refused)
-    return first if first < len(flags) else None
+    if first < len(flags):
+        return first
+    return None
 
 
 def _fault(setting: Setting, config: Any) -> str | None:
@@ -72,7 +76,8 @@ def _fault(setting: Setting, config: Any) -> str | None:
         if part.rstrip("+") not in choices:
             close = difflib.get_close_matches(part, choices, n=1)
             remedy = f"{owner.__name__ if owner else 'A config'} takes: {', '.join(choices)}."
-            remedy = f"Did you mean {'.'.join([*parts[:depth], close[0]])}?" if close else remedy
+            if close:
+                remedy = f"Did you mean {'.'.join([*parts[:depth], close[0]])}?"
             return f"{setting.place_of(depth)}{setting.name} is not a setting. {remedy}"
         wanted = choices[part.rstrip("+")]
         node = node.get(part)

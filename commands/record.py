@@ -99,7 +99,8 @@ def run(flags: Namespace) -> None:
         raise UserError("--hold must be a number from 0 to 3,600, and --fps one from 0.01 to 1,000.")
     if flags.explore is not None and not (flags.ckpt and 0 <= flags.explore <= 1):
         raise UserError("--explore is a share from 0 to 1, and goes with --ckpt.")
-    flags.explore = 0.2 if flags.explore is None else flags.explore
+    if flags.explore is None:
+        flags.explore = 0.2
     device = device_flag(flags.device)
     find_in_working_folder(flags.env)
     game = Game(flags.env, flags.env_kwargs, flags.view)

@@ -90,7 +90,8 @@ def reporting_errors() -> Iterator[None]:
                 (MisconfigurationException, EXIT_USER_ERROR),
                 (DivergenceError, FAILURE),
             ):
-                if len(parts := str(error).split(f"\n{kind.__module__}.{kind.__name__}: ")) > 1:
+                parts = str(error).split(f"\n{kind.__module__}.{kind.__name__}: ")
+                if len(parts) > 1:
                     fail(parts[-1].strip(), status)
             raise
         except RuntimeError as error:

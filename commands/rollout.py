@@ -38,7 +38,10 @@ def _apply_controls(
     batch = start.batch
     given, lengths = controls_from_flags(model, batch, flags.pose, flags.actions)
     inputs = model.normalizer.inputs
-    needed = {"action"} if inputs.action_dim or inputs.action_labels else set()
+    if inputs.action_dim or inputs.action_labels:
+        needed = {"action"}
+    else:
+        needed = set()
     needed |= {"w2c"} if inputs.cameras else set()
     if start.latents is not None and (flags.compare or needed - given.keys() or not (lengths or flags.frames)):
         lengths[f"Episode {episode}"] = start.latents
@@ -51,7 +54,8 @@ def _apply_controls(
         raise UserError(
             f"This model needs controls. Give {'--actions' if inputs.action_dim and 'action' in missing else '--pose'}."
         )
-    if (latents := _length(flags, lengths)) < flags.given:
+    latents = _length(flags, lengths)
+    if latents < flags.given:
         raise UserError(f"--given is {flags.given}, and the video has only {latents} latent frames. Raise --frames.")
     if latents == flags.given and flags.frames is None:
         warn("The controls end with the given frames, so nothing is generated.")

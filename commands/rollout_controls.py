@@ -49,7 +49,10 @@ def controls_from_flags(
         if inputs.action_labels and pose is None:
             rows["w2c"] = poses_from_labels(rows["action"], steps)
     if "w2c" in rows:
-        known = start["intrinsic"][0, 0].numpy() if "intrinsic" in start else origin.intrinsic or DEFAULT_INTRINSIC
+        if "intrinsic" in start:
+            known = start["intrinsic"][0, 0].numpy()
+        else:
+            known = origin.intrinsic or DEFAULT_INTRINSIC
         rows.setdefault("intrinsic", np.tile(known, (len(rows["w2c"]), 1, 1)))
         rows["w2c"] = rows["w2c"] @ np.linalg.inv(rows["w2c"][0])
     if "action" in rows:
@@ -68,7 +71,9 @@ def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
         if not 0.5 <= move / steps.move <= 2:  # Paths from structure-from-motion have an arbitrary scale.
             warn(f"Scaled the path from a typical step of {move:.3g} to the training data's {steps.move:.3g}.")
             rows["w2c"][:, :3, 3] *= steps.move / move
-        return rows if np.allclose(intrinsic, DEFAULT_INTRINSIC) else rows | {"intrinsic": intrinsic[::every]}
+        if np.allclose(intrinsic, DEFAULT_INTRINSIC):
+            return rows
+        return rows | {"intrinsic": intrinsic[::every]}
     labels = parse_pose_string(pose)
     return {"w2c": poses_from_labels(labels, steps), "action": labels}
 

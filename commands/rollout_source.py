@@ -73,7 +73,10 @@ class Rollout:
         self.model.hparams["vae"] = vae or self.model.options.vae
         self._cache = cache
         self._dtype = dtype
-        starts = [] if cache else read_starts(export_folder(checkpoint), self.model.origin.dataset_name)
+        if cache:
+            starts = []
+        else:
+            starts = read_starts(export_folder(checkpoint), self.model.origin.dataset_name)
         self._exported = {start.episode: start for start in starts}
         self.starts = self._exported if self._exported and not self._has_its_cache() else {}
         """The start frames stored in an export. They are used only if its cache is unavailable."""
@@ -116,9 +119,14 @@ class Rollout:
         store = self.store
         episodes = self.store.episodes
         if number not in episodes:
-            listed = ", ".join(map(str, episodes)) if len(episodes) <= 12 else f"{episodes[0]} to {episodes[-1]}"
+            if len(episodes) <= 12:
+                listed = ", ".join(map(str, episodes))
+            else:
+                listed = f"{episodes[0]} to {episodes[-1]}"
             raise UserError(f"The cache has no episode {number}. Choose --episode from: {listed}.")
-        if (needed := start + (given - 1) * store.origin.rows_per_latent) >= (frames := store.frames(number)):
+        needed = start + (given - 1) * store.origin.rows_per_latent
+        frames = store.frames(number)
+        if needed >= frames:
             raise UserError(f"Episode {number} has {frames} frames, and --start with --given reaches frame {needed}.")
         if self.model.normalizer.inputs.text_dim:
             store.load_text([number])
@@ -182,7 +190,8 @@ class Rollout:
         chunks = model.rollout(given, latents, batch, **sampling)
         while True:
             with autocast(model.device, self._dtype):  # The VAE stays in float32.
-                if (chunk := next(chunks, None)) is None:
+                chunk = next(chunks, None)
+                if chunk is None:
                     return
             new = chunk[:, max(0, given.shape[1] - done) :]
             done = done + chunk.shape[1]

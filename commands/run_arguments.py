@@ -94,7 +94,10 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
     settings = (setting for argument in arguments for setting in argument.settings if setting.name in _PLACES)
     places = parse([Argument(setting.as_flag(), None, [setting]) for setting in settings])
     path = _find_checkpoint(command, places.ckpt_path or None, _folder(places))
-    checkpoint = None if path is None else read_checkpoint(path, checksum=getattr(rank_zero_only, "rank", 0) == 0)
+    if path is None:
+        checkpoint = None
+    else:
+        checkpoint = read_checkpoint(path, checksum=getattr(rank_zero_only, "rank", 0) == 0)
 
     before = []
     after = []
@@ -108,24 +111,29 @@ def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
             after = [Argument("--model.network", json.dumps(network), [])]
     # The parser would print the config before it refuses an unknown flag.
     printing = [argument for argument in arguments if argument.flag == "--print_config"]
-    config = parse(whole := [*before, *(argument for argument in arguments if argument not in printing), *after])
+    whole = [*before, *(argument for argument in arguments if argument not in printing), *after]
+    config = parse(whole)
 
     if checkpoint is not None:
         _check_inherited(config, arguments)
     # Giving only one of max_steps and max_epochs disables the other, which an earlier source may have set.
-    if (
-        len(lengths := effective_settings(arguments, *_LENGTHS)) == 1
-        and (config[given := next(iter(lengths))] or -1) >= 0
-    ):
-        config[other := _LENGTHS[given == _LENGTHS[0]]] = -1
-        whole.append(Argument(f"--{other}", "-1", []))
+    lengths = effective_settings(arguments, *_LENGTHS)
+    if len(lengths) == 1:
+        (given,) = lengths
+        if (config[given] or -1) >= 0:
+            unused = "trainer.max_epochs" if given == "trainer.max_steps" else "trainer.max_steps"
+            config[unused] = -1
+            whole.append(Argument(f"--{unused}", "-1", []))
     for key, value in _device_settings(config, arguments).items():
         config[f"trainer.{key}"] = value
         whole.append(Argument(f"--trainer.{key}", str(value), []))
     if printing:
         parse([*whole, Argument("--device", "null", []), *printing])
     folder = _folder(config)
-    home = path.absolute().parent.parent if path is not None and path.absolute().parent.name == "checkpoints" else None
+    if path is not None and path.absolute().parent.name == "checkpoints":
+        home = path.absolute().parent.parent
+    else:
+        home = None
     if folder is None and path is not None and (command != "fit" or path.name == "last.ckpt"):
         folder = home
     folder = folder or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
@@ -143,7 +151,10 @@ def _device_settings(config: Any, arguments: list[Argument]) -> dict[str, Any]:
     if isinstance(devices, list) and len(devices) == 1 and not effective_settings(flags, "trainer.devices"):
         devices = 1
     given = effective_settings(arguments, "trainer.devices").get("trainer.devices")
-    source = "--trainer.devices" if given is None or given.place == "--" else f"{given.place}trainer.devices"
+    if given is None or given.place == "--":
+        source = "--trainer.devices"
+    else:
+        source = f"{given.place}trainer.devices"
     settings = trainer_flags(config.device, devices, source)
     agreeing = ["auto", settings["accelerator"]]
     if settings["accelerator"] in ("cuda", "mps"):
@@ -163,18 +174,22 @@ def _find_own_modules(arguments: list[Argument]) -> None:
 
 
 def _folder(config: Any) -> Path | None:
-    if not (root := config.trainer.default_root_dir):
+    root = config.trainer.default_root_dir
+    if not root:
         return None
     if "://" in str(root):
         raise UserError(f"--trainer.default_root_dir {root}: the run's folder must be on a local or mounted disk.")
-    if (folder := Path(expand_home(str(root)))).is_file():
+    folder = Path(expand_home(str(root)))
+    if folder.is_file():
         raise UserError(f"--trainer.default_root_dir {folder} is a file. Give a folder.")
     return folder
 
 
 def _find_checkpoint(command: str, wanted: str | None, folder: Path | None) -> Path | None:
     if wanted not in ("last", "best"):
-        return None if wanted is None else Path(expand_home(wanted))
+        if wanted is None:
+            return None
+        return Path(expand_home(wanted))
     if folder is None:
         raise UserError(f"--ckpt_path {wanted} needs the run's folder. Add --trainer.default_root_dir.")
     path = folder / "checkpoints" / f"{wanted}.ckpt"
@@ -212,13 +227,16 @@ def _trained_precision(checkpoint: dict[str, Any]) -> str | None:
     if CONFIG_KEY in checkpoint:
         return checkpoint[CONFIG_KEY]["trainer"]["precision"]
     precision = checkpoint.get(KEY, {}).get("precision")
-    return None if precision == "32-true" else precision
+    if precision == "32-true":
+        return None
+    return precision
 
 
 def _check_inherited(config: Any, arguments: list[Argument]) -> None:
     """Let the model and data classes refuse unsafe arguments that come from the checkpoint and not from the user."""
     for part in ("model", "data"):
-        if (section := config.get(part)) is None:
+        section = config.get(part)
+        if section is None:
             continue
         cls = pkgutil.resolve_name(section.class_path)  # It may also be a function that returns the object.
         if isinstance(cls, type) and issubclass(cls, TrainingModule | BaseDataModule):
@@ -232,7 +250,10 @@ def _not_given(values: dict[str, Any], prefix: str, arguments: list[Argument]) -
     for key, value in values.items():
         name = f"{prefix}.{key}"
         if not effective_settings(arguments, name):
-            inherited[key] = _not_given(value, name, arguments) if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                inherited[key] = _not_given(value, name, arguments)
+            else:
+                inherited[key] = value
     return inherited
 
 
@@ -263,7 +284,10 @@ def _without_hidden_paths(
 def _names_another_model(checkpoint: dict[str, Any], arguments: list[Argument]) -> bool:
     """Return whether a flag or a config chooses a class of another pipeline, which is the mistake to report."""
     setting = effective_settings(arguments, "model").get("model")
-    named = None if setting is None else getattr(lit_models, str(setting.value).rpartition(".")[2], None)
+    if setting is None:
+        named = None
+    else:
+        named = getattr(lit_models, str(setting.value).rpartition(".")[2], None)
     return getattr(named, "pipeline", None) not in (None, checkpoint[KEY]["pipeline"])
 
 

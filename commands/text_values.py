@@ -50,7 +50,9 @@ def kept_as_text(texts: Collection[str]) -> Iterator[None]:
     load_yaml = get_loader("yaml")
 
     def load(text: str) -> Any:
-        return text if text in texts else load_yaml(text)
+        if text in texts:
+            return text
+        return load_yaml(text)
 
     set_loader("yaml", load, exceptions=(yaml.YAMLError,))
     try:

@@ -254,7 +254,8 @@ class LitloomCLI(LightningCLI):
     def run_command(self) -> None:
         """Run the trainer's stage. Checkpoints are always loaded with `weights_only=True`."""
         options = {"predict": {"return_predictions": False}, "fit": {}}.get(self.command)
-        options = {"verbose": self.config.verbose} if options is None else options
+        if options is None:
+            options = {"verbose": self.config.verbose}
         self.run.checkpoint = None
         stage = getattr(self.trainer, self.command)
         with passing_on_sigterm(self.trainer):
@@ -262,7 +263,11 @@ class LitloomCLI(LightningCLI):
 
 
 def _as_list(value: Any) -> list[Any]:
-    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, list) else [value]
+    if value is None or isinstance(value, bool):
+        return []
+    if isinstance(value, list):
+        return list(value)
+    return [value]
 
 
 def _chooses_its_devices(strategy: Strategy | str) -> bool:

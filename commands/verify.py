@@ -38,11 +38,11 @@ def run(flags: Namespace) -> None:
         cache, root = (path, root) if is_cache else (cache, path)
     if cache is None and root is None:
         raise UserError("Give a cache or a data set, as in `litloom verify cache`.")
-    check = (
-        DataSetCheck(root, flags.episodes, as_names(flags.views))
-        if cache is None
-        else CacheCheck(cache, root, flags.episodes)
-    )
+    check: DataSetCheck | CacheCheck
+    if cache is None:
+        check = DataSetCheck(root, flags.episodes, as_names(flags.views))
+    else:
+        check = CacheCheck(cache, root, flags.episodes)
     faults = _faults("", check.whole)
     with ProgressMeter("verify", "episodes", len(check.episodes)) as meter:
         for episode in meter.over(check.episodes):
@@ -132,7 +132,10 @@ class CacheCheck:
                 source = self.data.source
                 expected += [n for n in source.lengths if source.is_downloaded(n, self.settings["views"])]
         elif present:  # A third-party cache does not list its expected episodes.
-            expected = list(self.data.source.lengths) if self.data else list(range(present[0], present[-1]))
+            if self.data:
+                expected = list(self.data.source.lengths)
+            else:
+                expected = list(range(present[0], present[-1]))
         else:
             expected = []
         self.episodes = episodes or sorted({*expected, *present})
@@ -186,7 +189,8 @@ class CacheCheck:
         if episode in self.without_lone_latents:
             raise UserError(f"it has no single-frame latents, which a clip must begin with. {again}")
         if "lone_crc32" in record:
-            if not (lone := cache.latents_path(episode, SINGLE_FRAME_FOLDER)).exists():
+            lone = cache.latents_path(episode, SINGLE_FRAME_FOLDER)
+            if not lone.exists():
                 raise UserError(f"{lone} is missing. {again}")
             if zlib.crc32(cache.latents(episode, SINGLE_FRAME_FOLDER).data) != record["lone_crc32"]:
                 raise UserError(f"{lone} fails its checksum. {delete}")

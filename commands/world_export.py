@@ -78,7 +78,8 @@ class _WorldExport:
                 return
             if starts:
                 self.starts[name] = starts
-                if (videos := self.earlier / bundle.VIDEO_FOLDER).is_dir():
+                videos = self.earlier / bundle.VIDEO_FOLDER
+                if videos.is_dir():
                     shutil.copytree(videos, self.folder / bundle.VIDEO_FOLDER, dirs_exist_ok=True)
                 return
         try:

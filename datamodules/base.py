@@ -17,7 +17,9 @@ from .loader import BatchDataset, EvaluationLoader, Order, ResumableLoader, shuf
 
 
 def absolute(path: str | Path | None) -> Path | None:
-    return None if path is None else Path(path).expanduser().absolute()
+    if path is None:
+        return None
+    return Path(path).expanduser().absolute()
 
 
 def cache_folder(given: str | Path | None, name: str) -> Path:
@@ -46,7 +48,8 @@ class BaseDataModule(LightningDataModule):
 
     def warn_of_partial_scoring(self, stage: str, trained_with: Mapping[str, Any]) -> None:
         """Warn if only the held-out part of a new `path` is evaluated, since the user probably expects all of it."""
-        flags = [key for key in ("test_path", "val_path")[stage == "validate" :] if key in self.options]
+        scored = ["val_path"] if stage == "validate" else ["test_path", "val_path"]
+        flags = [key for key in scored if key in self.options]
         path = self.options.get("path")
         other = path not in (None, trained_with.get("path"))
         if stage in self.scored_stages and other and flags and not any(self.options[flag] for flag in flags):
@@ -67,7 +70,9 @@ class BaseDataModule(LightningDataModule):
 
     def fed_module(self) -> Any:
         """Return the LightningModule that this feeds, or None. The CLI sets `module` before a trainer is attached."""
-        return self.module if self.trainer is None else self.trainer.lightning_module
+        if self.trainer is None:
+            return self.module
+        return self.trainer.lightning_module
 
     def keep_plain_hyperparameters(self) -> None:
         """Make `hparams` plain data with absolute paths, so a checkpoint loads with `weights_only=True` anywhere."""
@@ -165,7 +170,9 @@ class ResumableDataModule(BaseDataModule):
         return self._sets[which]
 
     def _ranks(self) -> tuple[int, int]:
-        return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
+        if self.trainer is None:
+            return (0, 1)
+        return (self.trainer.global_rank, self.trainer.world_size)
 
     def train_dataloader(self) -> ResumableLoader:
         data = self._part(0)
@@ -193,30 +200,40 @@ class ResumableDataModule(BaseDataModule):
 
     def _overfit_batches(self, length: int) -> int:
         given = 0 if self.trainer is None else self.trainer.overfit_batches  # type: ignore[attr-defined]
-        return min(given, length) if isinstance(given, int) else int(given * length)
+        if isinstance(given, int):
+            return min(given, length)
+        return int(given * length)
 
     def _order(self, per_update: int, period: int, seed: int) -> Order:
         """Return the sample order. With a `period`, the first `period` samples repeat, for `overfit_batches`."""
         order = self.order(seed, per_update)
-        return (lambda sample: order(sample % period)) if period else order
+        if not period:
+            return order
+        return lambda sample: order(sample % period)
 
     def state_dict(self) -> dict[str, int]:
         """Return the loader's position. Lightning restores a loader's own state only in the middle of an epoch."""
-        return self._loaded_state if self._loader is None else self._loader.state_dict()
+        if self._loader is None:
+            return self._loaded_state
+        return self._loader.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self._loader = None
         self._loaded_state = state_dict
 
     def _evaluation_loader(self, data: Any) -> Any:
-        return EvaluationLoader(data, self.batch_size, *self._ranks(), self.num_workers) if len(data) else []
+        if not len(data):
+            return []
+        return EvaluationLoader(data, self.batch_size, *self._ranks(), self.num_workers)
 
     def val_dataloader(self) -> Any:
         return self._evaluation_loader(self._part(1))
 
     def test_dataloader(self) -> Any:
         data = self._part(-1)
-        return self.val_dataloader() if data is self._part(1) else self._evaluation_loader(data)
+        if data is self._part(1):
+            return self.val_dataloader()
+        return self._evaluation_loader(data)
 
     def predict_dataloader(self) -> Any:
         return self.test_dataloader()

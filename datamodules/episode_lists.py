@@ -23,7 +23,9 @@ def parse_episodes(text: str) -> list[int]:
 
 def chosen_episodes(episodes: list[int] | int | str | None) -> list[int] | None:
     """Normalise a data module's `episodes` argument. It may be an int, since YAML parses `3` as one."""
-    return parse_episodes(str(episodes)) if isinstance(episodes, int | str) else episodes
+    if not isinstance(episodes, int | str):
+        return episodes
+    return parse_episodes(str(episodes))
 
 
 def format_episodes(episodes: Iterable[int]) -> str:

@@ -42,7 +42,9 @@ def control_fingerprints(controls: Mapping[str, np.ndarray]) -> list[str]:
         return []
     whole = short_hash(b"".join(array.tobytes() for array in arrays))
     continuous = [array.reshape(len(array), -1) for array in arrays if array.dtype.kind == "f" and array.size]
-    return [whole, *_excerpt_fingerprints(continuous[-1])] if continuous else [whole]
+    if not continuous:
+        return [whole]
+    return [whole, *_excerpt_fingerprints(continuous[-1])]
 
 
 def _excerpt_fingerprints(rows: np.ndarray) -> list[str]:

@@ -27,7 +27,9 @@ def file_to_test(
     val_path = options["val_path"]
     if options["path"] != saved.get("path") or val_path in (None, saved.get("val_path")):
         return None
-    return None if has_validated(val_path) else val_path
+    if has_validated(val_path):
+        return None
+    return val_path
 
 
 def warn_of_resumed_split(options: Mapping[str, Any], saved: Mapping[str, Any] | None, new: int, noun: str) -> None:

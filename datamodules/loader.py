@@ -170,7 +170,9 @@ class _ErrorsAsValues:
 
 def _pinnable(tensor: Tensor) -> Tensor:
     """Copy an expanded tensor. Pinning keeps the strides, and cannot write to elements that share their memory."""
-    return tensor.contiguous() if 0 in tensor.stride() else tensor
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor.contiguous()
 
 
 def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int) -> Iterator[Batch]:

@@ -27,7 +27,9 @@ class SplitBasis:
     @classmethod
     def of(cls, module: Any) -> Self:
         history = getattr(module, "episode_history", None)
-        return cls() if history is None else cls(history.own, history.ancestor)
+        if history is None:
+            return cls()
+        return cls(history.own, history.ancestor)
 
     def holds_for(self, module: Any) -> bool:
         now = self.of(module)
@@ -83,7 +85,9 @@ class Splitter:
 
     def count_new(self, fingerprints: Fingerprints) -> int:
         """Return how many of these episodes the run's own data did not have, or 0 for a new run."""
-        return 0 if self.own is None else len(fingerprints) - len(_parts_in(self.own, fingerprints))
+        if self.own is None:
+            return 0
+        return len(fingerprints) - len(_parts_in(self.own, fingerprints))
 
     def validated_any(self, spans: Sequence[Span], fingerprints: Fingerprints) -> bool:
         """Return whether any of these held-out spans helped to choose a checkpoint of the weights."""
@@ -131,7 +135,10 @@ class Splitter:
         if len(train) != 1:
             return whole
         # Where a run's own split differs from what its VAE saw, as it could before splits were stored, the run's holds.
-        earlier = self.history if train[0] in kept else self.history | self.vae.for_another_model()
+        if train[0] in kept:
+            earlier = self.history
+        else:
+            earlier = self.history | self.vae.for_another_model()
         cut = earlier.cut_of(fingerprints[train[0]])
         if cut is None:
             return whole
@@ -222,7 +229,9 @@ def _parts_in(stored: StoredSplit, fingerprints: Fingerprints) -> dict[int, Part
 
 
 def _quota(fraction: float, episodes: int) -> int:
-    return max(1, round(fraction * episodes)) if fraction else 0
+    if not fraction:
+        return 0
+    return max(1, round(fraction * episodes))
 
 
 def _last(episodes: Sequence[int], count: int) -> list[int]:

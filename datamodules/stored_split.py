@@ -110,7 +110,10 @@ class StoredSplit:
         """Return how far into an episode training and validation reached, or None if all of it trained."""
         if not self.train.isdisjoint(fingerprints):
             return None
-        whole = Cut() if self.val.isdisjoint(fingerprints) else Cut(validated=sys.maxsize)
+        if self.val.isdisjoint(fingerprints):
+            whole = Cut()
+        else:
+            whole = Cut(validated=sys.maxsize)
         return _furthest([whole, *(self.cuts[one] for one in fingerprints if one in self.cuts)])
 
     def for_another_model(self) -> "StoredSplit":

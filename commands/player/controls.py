@@ -39,7 +39,7 @@ class Slider(NamedTuple):
     is_velocity: bool
 
 
-class Controls:
+class PlayerControls:
     """All of a model's controls: camera keys, and either game keys or sliders.
 
     The kind of control comes from the training statistics, since an export may have no recorded actions.
@@ -108,8 +108,13 @@ class Controls:
         """Return the action for `Simulator.step`, or None to wait if no key applies and there is no idle action."""
         parts: dict[str, Any] = {"camera": self.camera.action(held)} if self.camera else {}
         if self.width:
-            parts["action"] = self.game.action(held) if self.game else np.array(values, np.float32)
-        return None if any(part is None for part in parts.values()) else parts
+            if self.game:
+                parts["action"] = self.game.action(held)
+            else:
+                parts["action"] = np.array(values, np.float32)
+        if any(part is None for part in parts.values()):
+            return None
+        return parts
 
 
 def _is_number_or_none(value: Any) -> bool:

@@ -74,7 +74,8 @@ class CameraKeys:
         """
         for words in _subsets([word for word in held if word in _CAMERA_CODES]):
             with suppress(UserError):  # Opposite keys.
-                if (label := command_label("+".join(words))) in self.labels:
+                label = command_label("+".join(words))
+                if label in self.labels:
                     return label
         return None
 
@@ -97,7 +98,9 @@ def _buttons_of(name: str, names: Collection[str]) -> list[str]:
     if len(joined) > 1 and all(joined):
         return joined
     words = re.split(r"[\s_,]+", name)
-    return words if all(word in names for word in words) else [name]
+    if all(word in names for word in words):
+        return words
+    return [name]
 
 
 class GameKeys:
@@ -132,7 +135,10 @@ class GameKeys:
         ids = {label: key for key, label in labels.items()}
         self._columns: dict[frozenset[str], list[int]] = {}
         for column, own in buttons.items():
-            keys = [str(column)] if len(own) == 1 else [ids.setdefault(label, f"button {label}") for label in own]
+            if len(own) == 1:
+                keys = [str(column)]
+            else:
+                keys = [ids.setdefault(label, f"button {label}") for label in own]
             labels |= dict(zip(keys, own, strict=True))
             self._columns.setdefault(frozenset(keys), [column])
         if idle or can_rest:

@@ -20,7 +20,7 @@ from ...lit_models.encoding import clean_text
 from ...lit_models.world.bundle import Start, start_video
 from ...lit_models.world.prompts import default_prompt
 from ..world_starts import action_names, starts_and_tasks, true_pictures
-from .controls import Controls
+from .controls import PlayerControls
 from .uploads import TOO_MANY_BYTES, UPLOAD_BYTES
 from .walk import built_in_room, usual_distance
 
@@ -30,7 +30,8 @@ THUMBNAIL_SIDE = 192
 
 
 def to_jpeg(picture: np.ndarray) -> bytes:
-    Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "JPEG", quality=95, subsampling=0)
     return file.getvalue()
 
 
@@ -68,7 +69,7 @@ class ServedModel:
                 self._read_cache(None)
             except UserError as error:
                 warn(f"There are no starting pictures, so upload one. {error}")
-        self.controls = Controls(simulator, self.origin.action_names or action_names(self._source), self.starts)
+        self.controls = PlayerControls(simulator, self.origin.action_names or action_names(self._source), self.starts)
         self.reads_text = bool(simulator.model.normalizer.inputs.text_dim)
         self.tasks = [task for task in simulator.model.encoders.tasks if task]
         views = self.origin.views or []

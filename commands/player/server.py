@@ -10,7 +10,7 @@ from aiohttp import WSCloseCode, web
 from ...lit_models.core.errors import UserError
 from .access import Access
 from .model import ServedModel
-from .stream import MESSAGE_BYTES, ModelThread, Stream
+from .stream import MESSAGE_BYTES, ModelThread, PictureStream
 from .uploads import TOO_MANY_BYTES, UPLOAD_BYTES, read_upload
 from .world import Session
 
@@ -39,7 +39,7 @@ class Server:
         self.max_tabs = max_tabs
         self.description = model.describe()
         self.worlds: dict[str, Session] = {}
-        self.streams: dict[str, Stream] = {}
+        self.streams: dict[str, PictureStream] = {}
         self.reserved_until: dict[str, float] = {}
         self.thread = ModelThread()
         self.saving = asyncio.Lock()
@@ -101,7 +101,7 @@ class Server:
 
     async def _serve(self, socket: web.WebSocketResponse, world: Session) -> None:
         earlier = self.streams.get(world.id)
-        stream = Stream(socket, world, self.thread, self.fps)
+        stream = PictureStream(socket, world, self.thread, self.fps)
         self.streams[world.id] = stream
         try:
             if earlier is not None:
@@ -116,7 +116,8 @@ class Server:
                 self.reserved_until[world.id] = monotonic() + seconds
 
     def _world_of(self, request: web.Request) -> Session:
-        if (world := self.worlds.get(request.query.get("world", ""))) is None:
+        world = self.worlds.get(request.query.get("world", ""))
+        if world is None:
             raise web.HTTPNotFound(text="The server has no such world. Reload the page.")
         return world
 
@@ -138,7 +139,8 @@ class Server:
             world.upload(picture, request.query.get("view"))
         except UserError as error:
             return web.Response(status=400, text=str(error))
-        if (stream := self.streams.get(world.id)) is not None:
+        stream = self.streams.get(world.id)
+        if stream is not None:
             stream.wake()
             with suppress(ConnectionError):
                 await stream.report()
@@ -147,7 +149,10 @@ class Server:
     async def _save(self, request: web.Request) -> web.Response:
         """Send a walk as it is now. The page names the walk, since a later reset can overtake this request."""
         recordings = self._world_of(request).recordings
-        recording = recordings.numbered(request.query["walk"]) if "walk" in request.query else recordings.latest
+        if "walk" in request.query:
+            recording = recordings.numbered(request.query["walk"])
+        else:
+            recording = recordings.latest
         if recording is None or not recording.frames:
             raise web.HTTPConflict(text="There is no such walk to save.")
         frames = recording.frames

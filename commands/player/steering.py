@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .controls import Controls
+from .controls import PlayerControls
 
 SETTLE_SECONDS = 1.0
 """How much video follows the last input, so that an arm reaches its target. A model that runs on drifts into noise."""
@@ -18,7 +18,7 @@ class Steering:
         values: The sliders' values.
     """
 
-    def __init__(self, controls: Controls) -> None:
+    def __init__(self, controls: PlayerControls) -> None:
         self.controls = controls
         self.input = 0
         self.values = controls.first_values(None)

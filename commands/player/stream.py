@@ -41,7 +41,7 @@ class ModelThread:
                 await asyncio.wait([job])
 
 
-class Stream:
+class PictureStream:
     """Serves a world through a WebSocket until it closes. An `fps` of 0 runs as fast as the model can.
 
     Attributes:
@@ -86,7 +86,8 @@ class Stream:
         """Send the error if there is one, and the world's state if it has changed."""
         if error is not None:
             await self.socket.send_json({"type": "error", "text": str(error)})
-        if (state := self.world.state()) != self._state:
+        state = self.world.state()
+        if state != self._state:
             self._state = state
             await self.socket.send_json(state)
 
@@ -124,7 +125,9 @@ class Stream:
             if not self.world.has_work() or (len(self.queue) > count and not self.world.urgent):
                 return math.inf
             needed_in = max(self.due - monotonic(), 0) + len(self.queue) * self.interval
-            return 0 if self.world.urgent else needed_in - seconds
+            if self.world.urgent:
+                return 0
+            return needed_in - seconds
 
         while True:
             await self._wait(self._wakers[0], seconds_left)

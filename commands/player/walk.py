@@ -70,7 +70,9 @@ def built_in_room(origin: DataMetadata) -> Room | None:
         source = SourceVideo(origin, {0: 1}).source
     except UserError:
         return None
-    return source if isinstance(source, Room) else None
+    if isinstance(source, Room):
+        return source
+    return None
 
 
 def usual_distance(origin: DataMetadata, starts: Sequence[Start]) -> float:
@@ -80,4 +82,6 @@ def usual_distance(origin: DataMetadata, starts: Sequence[Start]) -> float:
         if start.actions is not None and start.actions.ndim == 1:
             path = _path(latent_labels(start.actions, origin), origin.steps)
             distances.append(np.linalg.norm(path[:, :3, 3], axis=1).max())
-    return float(np.median(distances)) + origin.steps.move / 2 if distances else FAR_STEPS * origin.steps.move
+    if distances:
+        return float(np.median(distances)) + origin.steps.move / 2
+    return FAR_STEPS * origin.steps.move

@@ -77,7 +77,9 @@ class Session:
         return self._episode_of(self._start)
 
     def _episode_of(self, start: Beginning | None) -> Start | None:
-        return self.model.starts[start] if isinstance(start, int) else None
+        if not isinstance(start, int):
+            return None
+        return self.model.starts[start]
 
     # What the page asks for.
 
@@ -244,7 +246,8 @@ class Session:
                 "seconds": replayed_rows / rows_per_second,
                 "duration": len(self._recorded_actions()) / rows_per_second,
             }
-            if (truth := next(self._truth, None)) is not None:
+            truth = next(self._truth, None)
+            if truth is not None:
                 message["truth"] = data_url(to_jpeg(truth))
         self.latest = message
         return message

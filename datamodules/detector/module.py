@@ -40,11 +40,15 @@ def read_turns(path: Path) -> list[Turn]:
 
 def turns_at(path: str | Path | None, synthetic_conversations: int, taxonomy: Taxonomy) -> list[Turn]:
     """Read the turns at `path`, or generate synthetic ones if it is None."""
-    return turns_from(synthetic_records(synthetic_conversations, taxonomy)) if path is None else read_turns(Path(path))
+    if path is None:
+        return turns_from(synthetic_records(synthetic_conversations, taxonomy))
+    return read_turns(Path(path))
 
 
 def own_categories(turns: Sequence[Turn]) -> Sequence[str] | None:
-    return DIASAFETY_CATEGORIES if any(turn.from_diasafety for turn in turns) else None
+    if not any(turn.from_diasafety for turn in turns):
+        return None
+    return DIASAFETY_CATEGORIES
 
 
 class TurnBatches:
@@ -129,7 +133,10 @@ class DialogueDataModule(ResumableDataModule):
         self._held_back: list[Turn] = []
 
     def _detector(self) -> RiskDetector | None:
-        return module if isinstance(module := self.fed_module(), RiskDetector) else None
+        module = self.fed_module()
+        if isinstance(module, RiskDetector):
+            return module
+        return None
 
     def _read(self, path: Path | None) -> tuple[list[Turn], Taxonomy]:
         detector = self._detector()
@@ -171,7 +178,9 @@ class DialogueDataModule(ResumableDataModule):
 
     def _own_test_turns(self) -> Sequence[Turn]:
         is_read = self.options.test_path is not None and "test" in self._standalone_sets
-        return self._standalone_sets["test"].turns if is_read else ()
+        if not is_read:
+            return ()
+        return self._standalone_sets["test"].turns
 
     def load(self) -> list[TurnBatches]:
         options = self.options
@@ -199,7 +208,10 @@ class DialogueDataModule(ResumableDataModule):
         """Return the detector's split with these conversations added to it."""
         train = self._part(0).turns
         val = [*self._held_back, *self._part(1).turns]
-        test = self._own_test_turns() if self._part(-1) is self._part(1) else self._part(-1).turns
+        if self._part(-1) is self._part(1):
+            test = self._own_test_turns()
+        else:
+            test = self._part(-1).turns
         self._stored = self._stored.with_turns(train, val, test)
         return self._stored
 

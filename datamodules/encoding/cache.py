@@ -128,7 +128,9 @@ class Cache:
         """Return the episodes requested by all jobs and shards so far, including any that have no latents yet."""
         listed = self.header().get("episodes")
         try:
-            return parse_episodes(str(listed)) if listed else []
+            if not listed:
+                return []
+            return parse_episodes(str(listed))
         except UserError as error:
             raise UserError(f"{self.root / 'cache.json'}: episodes: {error}.") from error
 
@@ -215,7 +217,9 @@ class Cache:
     def vae_split(self) -> dict[str, Any] | None:
         """Return the record of the episodes that the VAE trained on, if litloom trained it."""
         path = self.root / "vae_split.json"
-        return read_object(path) if path.exists() else None
+        if not path.exists():
+            return None
+        return read_object(path)
 
     def remove_vae_split(self) -> None:
         (self.root / "vae_split.json").unlink(missing_ok=True)
@@ -240,13 +244,16 @@ def _check_settings(settings: Any, place: str) -> None:
     if settings.get("mode") == "clip":
         vae["time_stride"] = whole_number(vae, "time_stride", place)
         require_at_least(1, **{f"{place}: time_stride": vae["time_stride"]})
-    if not isinstance(fps := settings.get("fps", 0), int | float) or not 0 <= fps < math.inf:
+    fps = settings.get("fps", 0)
+    if not isinstance(fps, int | float) or not 0 <= fps < math.inf:
         raise UserError(f"{place}: fps is {fps!r}; it must be a number.")
 
 
 def time_stride(settings: Mapping[str, Any]) -> int:
     """Return the number of video frames per latent after the first."""
-    return settings["vae"]["time_stride"] if settings["mode"] == "clip" else 1
+    if settings["mode"] != "clip":
+        return 1
+    return settings["vae"]["time_stride"]
 
 
 def denormalize_intrinsics(controls: Mapping[str, np.ndarray], height: int, width: int) -> dict[str, np.ndarray]:

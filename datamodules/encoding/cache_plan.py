@@ -204,7 +204,8 @@ def _follow_source(records: EpisodeRecords, data: EpisodeDataModule) -> tuple[li
     for episode in removed:
         cache.remove(episode)
         records.forget(episode)
-    if (gone := len(cached) - len({*cached, *requested} - removed)) > 0:
+    gone = len(cached) - len({*cached, *requested} - removed)
+    if gone > 0:
         warn(f"{cache.root} has {gone} episode(s) fewer, which the data set no longer has or which cannot be read.")
     return sorted(unasked - moved - removed), removed
 

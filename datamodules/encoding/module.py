@@ -31,7 +31,9 @@ ACTION_FORMAT_SAMPLE_SIZE = 5
 def _action_kind(controls: Mapping[str, np.ndarray]) -> str:
     if "action" not in controls:
         return "no actions"
-    return "action labels" if controls["action"].ndim == 1 else f"actions of width {controls['action'].shape[1]}"
+    if controls["action"].ndim == 1:
+        return "action labels"
+    return f"actions of width {controls['action'].shape[1]}"
 
 
 class ConsistentActions:
@@ -119,7 +121,11 @@ class EpisodeDataModule(LightningDataModule):
         self.batch_size = batch_size
         self._views = as_names(views)
         self._action_keys = as_names(action_keys)
-        self._episodes = parse_episodes(episodes) if isinstance(episodes, str) else episodes
+        self._episodes: list[int] | None
+        if isinstance(episodes, str):
+            self._episodes = parse_episodes(episodes)
+        else:
+            self._episodes = episodes
         self.shard = shard
         self.num_shards = num_shards
         self.cut_to_shortest = cut_to_shortest
@@ -185,7 +191,9 @@ class EpisodeDataModule(LightningDataModule):
     def used_frames(self, episode: int) -> int:
         """Return how many frames are encoded. `clip` mode drops trailing frames that do not fill a latent."""
         length = self.source.lengths[episode]
-        return length - (length - 1) % self.time_stride if length else 0
+        if not length:
+            return 0
+        return length - (length - 1) % self.time_stride
 
     def latent_count(self, episode: int) -> int:
         return 1 + (self.source.lengths[episode] - 1) // self.time_stride
@@ -198,11 +206,16 @@ class EpisodeDataModule(LightningDataModule):
     def predict_dataloader(self) -> Iterator[Batch]:
         if self.texts is not None:
             return ({"texts": self.texts[n : n + self.batch_size]} for n in range(0, len(self.texts), self.batch_size))
-        ranks = (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
+        if self.trainer is None:
+            ranks = (0, 1)
+        else:
+            ranks = (self.trainer.global_rank, self.trainer.world_size)
         return _prefetched(batch for episode in self.share(*ranks) for batch in self._batches(episode, self.views))
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch | {"frames": batch["frames"].to(device)} if "frames" in batch else batch
+        if "frames" not in batch:
+            return batch
+        return batch | {"frames": batch["frames"].to(device)}
 
     def _batches(self, episode: int, views: Sequence[str]) -> Iterator[Batch]:
         source = self.source

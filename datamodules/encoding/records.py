@@ -59,7 +59,8 @@ class EpisodeRecords:
     def matches(self, source: Source, episode: int, views: Sequence[str]) -> bool:
         """Return whether the source's episode is the one that was cached. Raise `UserError` if it cannot be read."""
         record = self[episode]
-        views = [] if record.get("adopted") else views
+        if record.get("adopted"):
+            views = []
         if source.is_unchanged(record, episode, views):
             return True
         if not source.matches(record, episode, views):

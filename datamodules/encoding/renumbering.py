@@ -38,7 +38,8 @@ def renumber(
         if not by_digest:
             break
         with suppress(UserError):  # The error is reported when the episode is encoded.
-            if (old := by_digest.pop(source.digest(episode, views), None)) is not None:
+            old = by_digest.pop(source.digest(episode, views), None)
+            if old is not None:
                 moves[old] = episode
 
     # The controls mark an episode as finished, so they leave first and arrive last. If the job is killed in between,

@@ -9,7 +9,7 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.core.export_paths import is_hidden
 from ...lit_models.encoding.composite import composed_pieces
 from ...lit_models.world.origin import DataMetadata
-from ..sources import built_in, open_source
+from ..sources import Source, built_in, open_source
 from .cache import Cache
 from .records import EpisodeRecords
 
@@ -30,11 +30,11 @@ class SourceVideo:
         self.views = origin.views
         self.size = (origin.height, origin.width)
         root = origin.dataset_root
-        self.source = (
-            built_in(origin.built_in == "rooms", max(episodes) + 1, *self.size)
-            if root is None
-            else open_source(Path(root), origin.action_keys)
-        )
+        self.source: Source
+        if root is None:
+            self.source = built_in(origin.built_in == "rooms", max(episodes) + 1, *self.size)
+        else:
+            self.source = open_source(Path(root), origin.action_keys)
         self.source.require_views(self.views)
         records = EpisodeRecords(Cache(origin.cache)) if root and origin.cache else None
         for episode, latents in episodes.items():

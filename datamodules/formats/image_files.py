@@ -24,7 +24,10 @@ def open_image(source: Path | bytes, name: str = "") -> Iterator[Image.Image]:
         with Image.open(source if isinstance(source, Path) else io.BytesIO(source), formats=_FORMATS) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
+        if isinstance(error, Image.UnidentifiedImageError):
+            cause = "its format is not known"
+        else:
+            cause = str(error)
         raise UserError(
             f"{name or source!s} is not an image, or is damaged or too large ({cause}). Replace or remove it."
         ) from error

@@ -47,7 +47,9 @@ def _numbers(value: Any) -> np.ndarray | None:
         array = np.asarray(value)
     except ValueError:
         return None
-    return array if array.dtype.kind in "fiu" and array.size and np.isfinite(array).all() else None
+    if array.dtype.kind in "fiu" and array.size and np.isfinite(array).all():
+        return array
+    return None
 
 
 def _fault(value: Any) -> str:
@@ -56,7 +58,8 @@ def _fault(value: Any) -> str:
         return f"it holds {value.dtype}"
     if isinstance(value, list) or np.ndim(value):
         for number, row in enumerate(value):
-            if (array := _numbers(row)) is None:
+            array = _numbers(row)
+            if array is None:
                 return (
                     f"row {number} is {' '.join(repr(row if isinstance(value, list) else row.tolist()).split())[:80]}"
                 )
@@ -66,7 +69,8 @@ def _fault(value: Any) -> str:
 
 
 def as_array(value: Any, place: object) -> np.ndarray:
-    if (array := _numbers(value)) is None:
+    array = _numbers(value)
+    if array is None:
         raise UserError(f"{place} must be an array of finite numbers, with rows of one length, and {_fault(value)}.")
     return array
 
@@ -93,7 +97,8 @@ def as_rigid(matrices: np.ndarray, place: object) -> np.ndarray:
     rotation = whole[:, :3, :3]
     flaw = np.abs(rotation @ rotation.swapaxes(1, 2) - np.eye(3)).max((1, 2))
     flaw += np.abs(whole[:, 3] - [0, 0, 0, 1]).max(1)
-    if (bad := np.flatnonzero((flaw > 0.02) | (np.linalg.det(rotation) < 0))).size:
+    bad = np.flatnonzero((flaw > 0.02) | (np.linalg.det(rotation) < 0))
+    if bad.size:
         raise UserError(f"{place}: pose {bad[0]} is not a rotation with a translation in its last column. Correct it.")
     # Rounded rotations are not quite orthogonal, which far from the origin would move the camera.
     centre = np.linalg.solve(rotation, -whole[:, :3, 3:])
@@ -135,7 +140,8 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
         size: The height and width of the video that the poses belong to, where there is one.
         steps: The size of a pose string's steps.
     """
-    path = path / "poses.npy" if path.is_dir() else path
+    if path.is_dir():
+        path = path / "poses.npy"
     if path.suffix.lower() == ".npy":
         c2w = as_rigid(read_array(path), path)
         beside = path.with_name("intrinsics.npy")
@@ -161,7 +167,9 @@ def _frame_numbers(labels: list[Any]) -> np.ndarray | None:
         return None
     numbers = np.array([[int(digits) for digits in re.findall(r"\d+", text)] for text in texts], np.int64)
     varying = numbers[:, (numbers != numbers[0]).any(axis=0)]
-    return varying[:, 0] if varying.shape[1] == 1 else None
+    if varying.shape[1] != 1:
+        return None
+    return varying[:, 0]
 
 
 def _entries(path: Path) -> list[dict[str, Any]]:
@@ -186,7 +194,8 @@ def _require_even(numbers: np.ndarray, path: Path) -> None:
     steps = np.diff(numbers)
     if steps.min() == 0:
         raise UserError(f"{path} has two poses for frame {numbers[steps.argmin()]}. Remove one.")
-    if (wide := np.flatnonzero(steps >= 1.2 * steps.min())).size:
+    wide = np.flatnonzero(steps >= 1.2 * steps.min())
+    if wide.size:
         raise UserError(
             f"{path} has {wide.size} gap(s) in its frame numbers, the first after {numbers[wide[0]]}. "
             "Add the missing poses, or split the poses and their video at each gap."

@@ -18,7 +18,8 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 def require_within(path: Path, limit: int = MAX_BYTES) -> None:
     require_real_file(path)
-    if (size := path.stat().st_size) > limit:
+    size = path.stat().st_size
+    if size > limit:
         raise UserError(f"{path} is {size:,} bytes, and the limit for such a file is {limit:,}. Give a smaller one.")
 
 
@@ -69,7 +70,8 @@ def _parse(text: str, path: Path, line: int | None = None) -> Any:
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        if not (found := text[error.pos : error.pos + 16].partition("\n")[0]):
+        found = text[error.pos : error.pos + 16].partition("\n")[0]
+        if not found:
             fault = "it ends too early"
             remedy = "Complete it, or get a whole copy."
         elif error.msg == "Extra data":

@@ -54,7 +54,9 @@ class VideoIndex(NamedTuple):
 
     def seconds(self) -> np.ndarray:
         """Return each frame's presentation time in seconds."""
-        return np.arange(self.frames) / (self.fps or 1) if self.times is None else self.times * self.tick
+        if self.times is None:
+            return np.arange(self.frames) / (self.fps or 1)
+        return self.times * self.tick
 
     def fingerprint(self, frames: np.ndarray | slice) -> bytes:
         """Return these frames' packet checksums, sorted by timestamp.
@@ -135,14 +137,18 @@ def _index(path: Path, size: int, modified: int, checksums: bool, by_decoding: b
             for p in packets_of(container, stream):
                 checksum = _checksum(p) if checksums else 0
                 packets.append(_Packet(p.pts, p.dts, p.pos, p.size, p.is_keyframe, p.is_discard, checksum))
-                first_packets += [p] * (len(packets) <= PROBED_PACKETS)
+                if len(packets) <= PROBED_PACKETS:
+                    first_packets.append(p)
         _require_whole(path, stream, size, len(packets))
         fps = float(stream.average_rate or stream.guessed_rate or 0)
         tick = float(stream.time_base or 0)
         aspect = float(stream.sample_aspect_ratio or 1)
         stamped = all(packet.pts is not None for packet in packets)
         timed = stamped and all(a <= b for a, b in pairwise(p.dts for p in packets if p.dts is not None))
-        order = _order_by_time(stream, packets, first_packets) if timed and not by_decoding else None
+        if timed and not by_decoding:
+            order = _order_by_time(stream, packets, first_packets)
+        else:
+            order = None
     if order is None:
         with open_video(path) as (container, stream):
             order = [frame.pts or 0 for frame in decode(stream, packets_of(container, stream))]
@@ -179,7 +185,9 @@ def _order_by_time(stream: av.VideoStream, packets: list[_Packet], first_packets
         shown = [frame.pts for frame in decode(stream, first_packets[:count])]
     except av.InvalidDataError:
         return None
-    return order if shown == [number for number in order if number < count] else None
+    if shown == [number for number in order if number < count]:
+        return order
+    return None
 
 
 def _keyframes(packets: list[_Packet], order: list[int]) -> np.ndarray:
@@ -200,7 +208,8 @@ def _checksum(packet: Any) -> int:
 
 
 def _require_whole(path: Path, stream: av.VideoStream, size: int, packets: int) -> None:
-    if (declared := _declared_size(path, stream)) > size:
+    declared = _declared_size(path, stream)
+    if declared > size:
         seconds = (getattr(stream.container, "duration", 0) or 0) / av.time_base
         promised = stream.frames or round(seconds * (stream.average_rate or 0))
         raise UserError(
@@ -216,7 +225,9 @@ def _element_size(file: BinaryIO) -> int:
     width = 9 - int.from_bytes(first).bit_length()
     unknown = 2 ** (7 * width) - 1
     size = int.from_bytes(first + file.read(width - 1)) & unknown
-    return 0 if size == unknown else size
+    if size == unknown:
+        return 0
+    return size
 
 
 def _declared_size(path: Path, stream: av.VideoStream) -> int:
@@ -224,13 +235,19 @@ def _declared_size(path: Path, stream: av.VideoStream) -> int:
     kind = stream.container.format.name.partition(",")[0]
     if kind == "mov":
         entries = stream.index_entries
-        return entries[len(entries) - 1].pos + entries[len(entries) - 1].size if len(entries) else 0
+        if not len(entries):
+            return 0
+        return entries[len(entries) - 1].pos + entries[len(entries) - 1].size
     with path.open("rb") as file:
         if kind == "matroska":
             file.seek(_element_size(file), os.SEEK_CUR)
             is_segment = file.peek(4).startswith(b"\x18\x53\x80\x67")
-            return _element_size(file) + file.tell() if is_segment else 0
+            if not is_segment:
+                return 0
+            return _element_size(file) + file.tell()
         if kind == "avi":
             size = int.from_bytes(file.read(8)[4:], "little")
-            return 0 if size == 2**32 - 1 else size
+            if size == 2**32 - 1:
+                return 0
+            return size
     return 0

@@ -176,7 +176,10 @@ class InterventionDataModule(OnlineDataModule):
         unseen = [turn for turn in turns if turn.conversation not in seen]
 
         recorded = self._stored.conversations.keys() | detector.split.conversations.keys()
-        new = set() if self._stored.is_released else {turn.conversation for turn in unseen} - recorded
+        if self._stored.is_released:
+            new = set()
+        else:
+            new = {turn.conversation for turn in unseen} - recorded
         warn_of_resumed_split(options, self._policy.conversations.resumed_arguments, len(new), "conversation")
         not_for_test = {name for name, role in detectors.items() if role != Role.TEST}
         not_for_test |= {turn.conversation for turn in own_val}
@@ -205,4 +208,6 @@ class InterventionDataModule(OnlineDataModule):
             )
 
     def val_dataloader(self) -> Any:
-        return super().val_dataloader() if self.turns.get("val") else []
+        if not self.turns.get("val"):
+            return []
+        return super().val_dataloader()

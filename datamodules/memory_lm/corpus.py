@@ -182,7 +182,8 @@ class Corpus:
         count = int(self.tokens[-2:].view("<i8")[0])
         index = np.array(self.tokens[-2 - 8 * count : -2]).view("<i8").reshape(count, 4)
         self.firsts, self.lengths, self._label_firsts, self.ids = index.T
-        if (short := int((self.lengths < 2).sum())) == count:
+        short = int((self.lengths < 2).sum())
+        if short == count:
             raise UserError(f"{path} has no document of two tokens or more, so there is nothing to predict.")
         own = zip(self._label_firsts.tolist(), self.lengths.tolist(), strict=True)
         if not any((self.tokens[first + 1 : first + length][: 2**20] != IGNORED).any() for first, length in own):

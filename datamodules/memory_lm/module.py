@@ -9,7 +9,7 @@ import numpy as np
 from ...lit_models import KNNLM, MemoryLM
 from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.memory_lm.batch import IGNORED
-from ...lit_models.memory_lm.stored_split import StoredSplit
+from ...lit_models.memory_lm.stored_split import TextHistory
 from ...lit_models.memory_lm.tokens import Tokenizer
 from ..base import ResumableDataModule, cache_folder
 from ..held_out import allow_test_on_validation, file_to_test, share_for_test, warn_of_resumed_split
@@ -102,7 +102,8 @@ class TextDataModule(ResumableDataModule):
             )
         if stage in ("test", "predict"):
             longest = self._test_windows().longest
-            if isinstance(module := self.fed_module(), KNNLM):
+            module = self.fed_module()
+            if isinstance(module, KNNLM):
                 module.empty_datastore().require_room(longest)
         if self.trainer is not None and stage in ("fit", "validate", "test"):
             self._extend_limit_to_first_label(self.trainer, "test" if stage == "test" else "val")
@@ -132,9 +133,11 @@ class TextDataModule(ResumableDataModule):
             raise UserError(f"data.window is {asked}, and the network takes {module.network.window}. Raise its window.")
         return module.tokenizer, module.network.vocab_size, asked or module.network.window
 
-    def _model_split(self) -> StoredSplit:
+    def _model_split(self) -> TextHistory:
         module = self.fed_module()
-        return module.split if isinstance(module, KNNLM | MemoryLM) else StoredSplit(None)
+        if isinstance(module, KNNLM | MemoryLM):
+            return module.split
+        return TextHistory(None)
 
     def _open(self, path: str | Path) -> Corpus:
         tokenizer, vocab_size, _ = self._model()
@@ -157,15 +160,26 @@ class TextDataModule(ResumableDataModule):
         options = self.options
         self._released_splits = {}
         self._record = self._stored_record()
-        val = None if options.val_path is None else self._open_whole(options.val_path, VAL, self._record)
-        parts = self._recall_parts() if self.path is None else self._split(self._open(self.path), val)
+        if options.val_path is None:
+            val = None
+        else:
+            val = self._open_whole(options.val_path, VAL, self._record)
+        if self.path is None:
+            parts = self._recall_parts()
+        else:
+            parts = self._split(self._open(self.path), val)
         if val is not None:
             parts[1] = val
         if options.max_train_windows is not None and self.path is not None and len(parts[0]):
             parts[0] = parts[0].longest_windows(options.max_train_windows)
         has_long_documents = bool(parts[0].counts.max(initial=0) > 1)
-        parts[0].in_order = has_long_documents if options.shuffle is None else not options.shuffle
-        return parts if len(parts[2]) else parts[:2]
+        if options.shuffle is None:
+            parts[0].in_order = has_long_documents
+        else:
+            parts[0].in_order = not options.shuffle
+        if len(parts[2]):
+            return parts
+        return parts[:2]
 
     def _recall_parts(self) -> list[TextWindows]:
         if isinstance(self.fed_module(), KNNLM):
@@ -210,7 +224,8 @@ class TextDataModule(ResumableDataModule):
         for windows in held_out:
             if windows is not None and isinstance(windows.source, Corpus):
                 others = numbers[~np.isin(corpus.ids[numbers], np.setdiff1d(windows.source.ids, trained))]
-                numbers = others if len(others) else numbers
+                if len(others):
+                    numbers = others
         return numbers
 
     def split_to_store(self) -> dict[str, Any]:
@@ -267,10 +282,14 @@ class TextDataModule(ResumableDataModule):
 
     def order(self, seed: int, per_update: int) -> Order:
         train = self._part(0)
-        return train.order(seed, per_update) if train.in_order else shuffled(len(train), seed)
+        if train.in_order:
+            return train.order(seed, per_update)
+        return shuffled(len(train), seed)
 
     def _evaluation_loader(self, data: Any) -> Any:
-        return DocumentLoader(data, self.batch_size, *self._ranks()) if len(data) else []
+        if not len(data):
+            return []
+        return DocumentLoader(data, self.batch_size, *self._ranks())
 
     def _has_validated(self, path: str) -> bool:
         """Return whether most of this text served for validation."""

@@ -22,7 +22,8 @@ class RecallTask:
     def __init__(self, distance: int, vocab_size: int) -> None:
         self.distance = distance
         self.length = 2 * distance * (WINDOW - 1) + 1
-        if (needed := 1 + VALUES + distance * PAIRS) > vocab_size:
+        needed = 1 + VALUES + distance * PAIRS
+        if needed > vocab_size:
             raise UserError(
                 f"recall_distance {distance} needs a vocabulary of {needed}. Lower it, or give --data.path."
             )

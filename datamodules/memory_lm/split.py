@@ -161,7 +161,10 @@ def fill(split: np.ndarray, fractions: Mapping[int, float], window: int) -> np.n
         held = tokens_in(split, role)
         if 2 * held < wanted and tokens_in(split, NEW):
             # Text that was added is meant to be trained on, so at most half of it is taken.
-            count = wanted if is_first_split else min(wanted - held, tokens_in(split, NEW) // 2)
+            if is_first_split:
+                count = wanted
+            else:
+                count = min(wanted - held, tokens_in(split, NEW) // 2)
             split = _hold_out_end(split, role, max(2, count), window)
     split[split[:, 3] == NEW, 3] = TRAIN
     return split

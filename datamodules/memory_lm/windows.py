@@ -67,7 +67,10 @@ class TextWindows:
             ids[row, : stop - start], labels[row, : stop - start] = self.source.read(document, start, stop)
             real[row, : stop - start] = True
         numbers, starts, _ = np.array(places).T
-        documents = self.source.ids[numbers] if isinstance(self.source, Corpus) else numbers
+        if isinstance(self.source, Corpus):
+            documents = self.source.ids[numbers]
+        else:
+            documents = numbers
         fields = {"input_ids": ids, "labels": labels, "attention_mask": real, "document": documents, "start": starts}
         return {key: torch.from_numpy(np.ascontiguousarray(field)) for key, field in fields.items()}
 

@@ -138,7 +138,10 @@ class Source(ABC):
         self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
     ) -> list[str]:
         """Return the hashes that recognise the episode in a stored split. See `datamodules/fingerprints.py`."""
-        cameras = camera_fingerprints([self.frame_checksums(episode, view) for view in views]) if views else []
+        if views:
+            cameras = camera_fingerprints([self.frame_checksums(episode, view) for view in views])
+        else:
+            cameras = []
         if controls is None:
             try:
                 controls = self.controls(episode)
@@ -176,19 +179,19 @@ class Source(ABC):
     def require_views(self, views: Sequence[str]) -> None:
         available = self.available_views()
         if not available:
-            looked = (
-                f" The first should be {path}."
-                if self.cameras and (path := self.expected_file(self.cameras[0]))
-                else ""
-            )
+            if self.cameras and (path := self.expected_file(self.cameras[0])):
+                looked = f" The first should be {path}."
+            else:
+                looked = ""
             raise UserError(
                 f"{self.root} has no files for any camera ({', '.join(self.cameras)}).{looked} Download or move them."
             )
         for view in views:
             if view not in available:
-                fault = (
-                    f"has no files, such as {self.expected_file(view)}," if view in self.cameras else "is not a camera"
-                )
+                if view in self.cameras:
+                    fault = f"has no files, such as {self.expected_file(view)},"
+                else:
+                    fault = "is not a camera"
                 raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")
 
     def resolve_views(self, given: Sequence[str], flag: str) -> list[str]:

@@ -97,11 +97,15 @@ def source_path(path: str | Path) -> Path:
     In a Hugging Face cache every file is a link to a blob, which has neither the file's suffix nor its neighbours.
     """
     path = Path(path).expanduser()
-    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+    if path.is_file():
+        return path.parent.resolve() / path.name
+    return path.resolve()
 
 
 def unreadable_message(faults: list[str]) -> str:
-    return faults[0] if len(faults) == 1 else fault_list(f"{len(faults)} files are unreadable", faults)
+    if len(faults) == 1:
+        return faults[0]
+    return fault_list(f"{len(faults)} files are unreadable", faults)
 
 
 class _Contents(NamedTuple):
@@ -134,7 +138,9 @@ class _Lengths(Mapping[int, int]):
         contents = self.source.contents
         if episode in contents.unreadable:
             return 0
-        return len(contents.picked[episode]) if episode in contents.picked else contents.indexes[episode].frames
+        if episode in contents.picked:
+            return len(contents.picked[episode])
+        return contents.indexes[episode].frames
 
 
 class VideoFiles(Source):
@@ -171,7 +177,8 @@ class VideoFiles(Source):
         picked = {}
         for episode, index in indexes.items() if self.one_rate else ():
             try:
-                if (frames := self._resampled(episode, index, fps)) is not None:
+                frames = self._resampled(episode, index, fps)
+                if frames is not None:
                     picked[episode] = frames
             except UserError as error:
                 unreadable[episode] = str(error)
@@ -238,7 +245,9 @@ class VideoFiles(Source):
         return self.read_video(path, start, stop, step, self.indexes[episode])
 
     def rate(self, episode: int) -> float:
-        return self.fps if self.one_rate else self.indexes[episode].fps
+        if self.one_rate:
+            return self.fps
+        return self.indexes[episode].fps
 
     def label(self, episode: int, view: str) -> str:
         return output_stem(episode, self.paths[episode].stem[:80])
@@ -252,7 +261,9 @@ class VideoFiles(Source):
 
     @cached_property
     def _checksum_of_videos(self) -> int:
-        return zlib.crc32(repr(sizes_and_times(self.paths)).encode()) if self.one_rate else 0
+        if not self.one_rate:
+            return 0
+        return zlib.crc32(repr(sizes_and_times(self.paths)).encode())
 
     def frame_checksums(self, episode: int, view: str) -> bytes:
         self.check(episode, view)

@@ -44,14 +44,18 @@ def rate_of(index: VideoIndex) -> float:
     if not span:
         return index.fps
     measured = (index.frames - 1) / span
-    return index.fps if is_same_rate(index.fps, measured) else measured
+    if is_same_rate(index.fps, measured):
+        return index.fps
+    return measured
 
 
 def common_rate(indexes: Sequence[VideoIndex]) -> float:
     """Return the median rate of the videos, as the first video that has about this rate states it."""
     rates = [rate_of(index) for index in indexes if index.frames > 1 and index.fps]
     if not rates:
-        return indexes[0].fps if indexes else 0.0
+        if not indexes:
+            return 0.0
+        return indexes[0].fps
     median = statistics.median_low(rates)
     return next(rate for rate in rates if is_same_rate(rate, median))
 

@@ -16,8 +16,8 @@ from .base import Source
 from .frame_rates import read_numbered
 from .lerobot_columns import camera_names, default_action_keys, dimension_names, holds_numbers, possible_actions
 from .lerobot_frames import Segment, Segments
-from .lerobot_layout import Layout
-from .lerobot_matching import Mismatch, Rows, frames_of_rows, is_plainly_in_order
+from .lerobot_layout import LeRobotLayout
+from .lerobot_matching import FrameMismatch, Rows, frames_of_rows, is_plainly_in_order
 from .lerobot_pictures import ParquetCamera
 from .lerobot_rows import data_file, numbers_of
 
@@ -33,7 +33,7 @@ class LeRobotSet(Source):
 
     def __init__(self, root: Path, action_keys: Sequence[str] | None = None) -> None:
         self.root = root
-        self.layout = Layout(root)
+        self.layout = LeRobotLayout(root)
         self.fps = self.layout.fps
         self.lengths = {episode: row["length"] for episode, row in self.layout.rows.items()}
         features = self.layout.features
@@ -54,7 +54,9 @@ class LeRobotSet(Source):
     def _columns(self) -> list[str]:
         """Return the columns that the data files really have."""
         episode = self._first_downloaded()
-        return [] if episode is None else data_file(self.layout.data_path(episode)).names
+        if episode is None:
+            return []
+        return data_file(self.layout.data_path(episode)).names
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -66,7 +68,8 @@ class LeRobotSet(Source):
 
     def action_names(self) -> list[str] | None:
         """Use a feature's `names` if it has one per dimension, and otherwise the column's name with an index."""
-        if (episode := self._first_downloaded()) is None:
+        episode = self._first_downloaded()
+        if episode is None:
             return None
         file, rows = self.layout.episode_rows(episode)
         names: list[str] = []
@@ -87,7 +90,9 @@ class LeRobotSet(Source):
         return self.layout.features[view]["dtype"] != "video"
 
     def _frames_path(self, episode: int, view: str) -> Path:
-        return self.layout.data_path(episode) if self._in_parquet(view) else self.layout.video_path(episode, view)
+        if self._in_parquet(view):
+            return self.layout.data_path(episode)
+        return self.layout.video_path(episode, view)
 
     def has(self, episode: int, view: str) -> bool:
         return self._frames_path(episode, view).exists()
@@ -149,7 +154,7 @@ class LeRobotSet(Source):
             return np.arange(length)
         try:
             picked = self._match_by_columns(episode, view, segment)
-        except Mismatch as error:
+        except FrameMismatch as error:
             raise UserError(
                 f"{segment.path} has {segment.frames} frames for the {length} rows of episode {episode}. {error}"
             ) from None
@@ -167,7 +172,7 @@ class LeRobotSet(Source):
         picked = frames_of_rows(segment.times(), timing)
         is_in_order = segment.frames != length and np.array_equal(picked, np.arange(len(picked)))
         if is_in_order and (rate := self._camera(view).true_rate(episode)):
-            raise Mismatch(
+            raise FrameMismatch(
                 f"The other episodes have the same proportion, so {view} seems to have taken {rate:.3g} frames a "
                 "second, and not the rate that its videos state. Choose another camera with --views, or make videos "
                 "with one frame for each row."

@@ -57,7 +57,9 @@ def _is_pixel_array(name: str, feature: Mapping[str, Any], has_cameras: bool) ->
 def declared_shape(feature: Mapping[str, Any]) -> list[int]:
     shape = feature.get("shape")
     is_valid = isinstance(shape, list) and all(isinstance(side, int) and side > 0 for side in shape)
-    return list(feature["shape"]) if is_valid else []
+    if not is_valid:
+        return []
+    return list(feature["shape"])
 
 
 def default_action_keys(numeric: list[str]) -> list[str]:
@@ -86,7 +88,11 @@ def dimension_names(names: Any) -> list[str]:
     """Flatten `names`, which may be a list, nested lists, lists by group (such as `motors`) or a name-to-index map."""
     if isinstance(names, dict):
         positions = all(isinstance(value, int) for value in names.values())
-        return sorted(names, key=names.__getitem__) if positions else dimension_names(list(names.values()))
+        if positions:
+            return sorted(names, key=names.__getitem__)
+        return dimension_names(list(names.values()))
     if isinstance(names, list):
         return [name for part in names for name in dimension_names(part)]
-    return [] if names is None else [str(names)]
+    if names is None:
+        return []
+    return [str(names)]

@@ -14,7 +14,7 @@ import numpy as np
 from ...lit_models.core.errors import UserError
 from ..formats.video_index import index_video, size_and_mtime
 from .frame_rates import gaps, is_same_rate, nearest, typical_step
-from .lerobot_layout import Layout
+from .lerobot_layout import LeRobotLayout
 from .lerobot_matching import is_proportional
 
 RATE_SAMPLE_SIZE = 5
@@ -61,7 +61,7 @@ class Placement(NamedTuple):
 class Segments:
     """Finds one camera's segments. In v3.0 each camera's files and timestamps are independent of the data files."""
 
-    def __init__(self, layout: Layout, view: str) -> None:
+    def __init__(self, layout: LeRobotLayout, view: str) -> None:
         self.layout = layout
         self.view = view
         self._paths: dict[int, Path] = {}
@@ -81,7 +81,10 @@ class Segments:
             return _whole_file(self.layout.video_path(episode, self.view), self.layout.rows[episode]["length"])
         if episode in self._paths and episode not in self._found:
             self._found |= self._look_up(self._paths[episode])
-        found = self._found[episode] if episode in self._paths else self._untimed[episode]
+        if episode in self._paths:
+            found = self._found[episode]
+        else:
+            found = self._untimed[episode]
         if isinstance(found, str):
             raise UserError(found)
         return found
@@ -100,7 +103,9 @@ class Segments:
             return 0
         if episode not in self._paths:
             found = self._untimed[episode]
-            return found.first if isinstance(found, Segment) else -1
+            if isinstance(found, Segment):
+                return found.first
+            return -1
         path = self._paths[episode]
         listings = self._listings[path]
         if path not in self._checksums:
@@ -112,7 +117,9 @@ class Segments:
         counts = self._first_counts | {episode: self[episode].frames}
         frames = np.array(list(counts.values()))
         rows = np.array([self.layout.rows[number]["length"] for number in counts])
-        return self.layout.fps * frames.sum() / rows.sum() if is_proportional(frames, rows) else None
+        if not is_proportional(frames, rows):
+            return None
+        return self.layout.fps * frames.sum() / rows.sum()
 
     @cached_property
     def _first_counts(self) -> dict[int, int]:
@@ -210,7 +217,9 @@ def _whole_file(path: Path, length: int) -> Segment:
 
 def _start_alone(times: np.ndarray, length: int, listed: float) -> float:
     """Many encoders start the clock late. Only in a video that is short can that mean lost frames."""
-    return float(times[0]) if len(times) >= length else listed
+    if len(times) >= length:
+        return float(times[0])
+    return listed
 
 
 def _has_gap_inside(times: np.ndarray, edges: np.ndarray) -> bool:
@@ -228,7 +237,10 @@ def place_episodes(listings: Mapping[int, Listing], times: np.ndarray, fps: floa
     if edges[-1] == len(times) and (np.abs(begins * fps - edges[:-1]) < 0.1).all():
         spans = {episode: range(edges[n], edges[n + 1]) for n, episode in enumerate(episodes)}
         starts = dict(zip(episodes, times.take(edges[:-1], mode="clip").tolist(), strict=True))
-        doubt = "has a gap in its times, and yet a frame for each row" if _has_gap_inside(times, edges) else ""
+        if _has_gap_inside(times, edges):
+            doubt = "has a gap in its times, and yet a frame for each row"
+        else:
+            doubt = ""
         return Placement(spans, starts, {}, doubt)
 
     step = typical_step(times, 1 / fps)
@@ -297,7 +309,10 @@ def _doubt_at_the_end(entries: list[Listing], clock: np.ndarray, last_first: int
     """
     last = entries[-1]
     step = clock[-1] - clock[-2]
-    end = last.begin + last.length / fps if last.end is None else last.end + step * inclusive
+    if last.end is None:
+        end = last.begin + last.length / fps
+    else:
+        end = last.end + step * inclusive
     end_counts_rows = last.end is None or abs((last.end - last.begin) / step - last.length) < 0.25
     if end_counts_rows and last_first + last.length == len(clock) - 1:
         return ""

@@ -22,7 +22,7 @@ def is_lerobot(path: Path) -> bool:
     return (path / "meta" / "info.json").exists()
 
 
-class Layout:
+class LeRobotLayout:
     """The metadata of one data set. Its totals, splits and codecs are often stale, and are not used."""
 
     def __init__(self, root: Path) -> None:
@@ -43,7 +43,8 @@ class Layout:
         if not isinstance(features, dict) or not all(isinstance(feature, dict) for feature in features.values()):
             raise UserError(f"{self.info_path}: features must map each column's name to its description.")
         for name, feature in features.items():
-            if not isinstance(dtype := feature.get("dtype"), str) or not dtype.strip():
+            dtype = feature.get("dtype")
+            if not isinstance(dtype, str) or not dtype.strip():
                 raise UserError(
                     f"{self.info_path}: the feature {name} has no dtype. Give one such as video or float32."
                 )
@@ -164,7 +165,9 @@ class Layout:
             return self._path("data_path", episode, episode // self.chunks_size)
         chunk, file = (self.place(episode, f"data/{key}_index") for key in ("chunk", "file"))
         listed = self._path("data_path", episode, int(chunk or 0), int(file or 0))
-        return listed if episode in self._episodes_in(listed) else self._data_files.get(episode, listed)
+        if episode in self._episodes_in(listed):
+            return listed
+        return self._data_files.get(episode, listed)
 
     def episode_rows(self, episode: int) -> tuple[DataFile, np.ndarray]:
         """Return the episode's data file, and the numbers of its rows there in frame order."""

@@ -14,7 +14,7 @@ OTHER_CLOCK_SECONDS = 10
 """Timestamps that start this long after the video's end are on another clock."""
 
 
-class Mismatch(Exception):
+class FrameMismatch(Exception):
     """Rows and frames cannot be matched. The message gives the cause and the remedy."""
 
 
@@ -66,13 +66,13 @@ def frames_of_rows(times: np.ndarray, rows: Rows) -> np.ndarray:
         Mismatch: If some row may not get its own frame.
     """
     if not len(times):
-        raise Mismatch("Download or record the video again.")
+        raise FrameMismatch("Download or record the video again.")
     seconds = rows.seconds(times[-1])
     if len(times) == rows.length:
         return _one_frame_a_row(times, seconds, rows)
     may_count_from_1 = rows.frame_index is not None and rows.frame_index[0] == 1 and rows.frame_numbers() is None
     if may_count_from_1 and not rows.is_timed_from_start(times[-1]):
-        raise Mismatch(
+        raise FrameMismatch(
             "Its frame_index starts at 1, which may mean the first frame or the second. "
             "Add a timestamp column with the time of each row's frame in the episode."
         )
@@ -88,7 +88,7 @@ def frames_of_rows(times: np.ndarray, rows: Rows) -> np.ndarray:
     else:
         frames = None
     if frames is None:
-        raise Mismatch(_cause_and_remedy(times, rows))
+        raise FrameMismatch(_cause_and_remedy(times, rows))
     return frames
 
 
@@ -108,7 +108,7 @@ def _one_frame_a_row(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> np.n
         return frames  # A slower camera has as many frames as the rows that are left.
     row_steps = np.diff(seconds) / typical_step(seconds, 1 / rows.fps)
     if (row_steps[gaps(times)] < 1.5).any():
-        raise Mismatch(_cause_and_remedy(times, rows))
+        raise FrameMismatch(_cause_and_remedy(times, rows))
     return np.arange(rows.length)
 
 
@@ -121,7 +121,9 @@ def _by_time(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> np.ndarray |
     frames = nearest(times, seconds - step / 100 if step * rows.fps > 1 else seconds)
     ends_alike = abs(times[-1] - seconds[-1]) < 1.01 * max(step, 1 / rows.fps)
     is_near = np.abs(times[frames] - seconds).max() <= min(1.05 / rows.fps, 0.75 * step)
-    return frames if ends_alike and is_near and (np.diff(frames) >= 0).all() else None
+    if ends_alike and is_near and (np.diff(frames) >= 0).all():
+        return frames
+    return None
 
 
 def _is_steady(times: np.ndarray, step: float) -> bool:
@@ -159,13 +161,17 @@ def _among_more_frames(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> np
     if numbers is None:
         if is_timed:
             return frames
-        return np.arange(rows.length) if _in_step(times[: rows.length], seconds, rows) else None
+        if not _in_step(times[: rows.length], seconds, rows):
+            return None
+        return np.arange(rows.length)
     if (np.diff(numbers) <= 0).any():
         return None
     if is_timed:
         counts_rows = rows.timestamp is not None and np.abs(numbers - seconds * rows.fps).max() < 0.25
         counts_whole_set = numbers[0] >= len(times) and (np.diff(numbers) == 1).all()
-        return frames if confirmed or counts_rows or counts_whole_set else None
+        if confirmed or counts_rows or counts_whole_set:
+            return frames
+        return None
     fits = numbers[0] >= 0 and numbers[-1] < len(times)
     if fits and _has_rate(step, rows) and _is_steady(times[: int(numbers[-1]) + 1], step):
         return numbers.astype(np.int64)
@@ -174,7 +180,8 @@ def _among_more_frames(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> np
 
 def _cause_and_remedy(times: np.ndarray, rows: Rows) -> str:
     step = typical_step(times, 1 / rows.fps)
-    if len(lost := gaps(times)):
+    lost = gaps(times)
+    if len(lost):
         return f"It has lost frames after {times[lost[0]]:.2f} s of the episode. Download or record the video again."
     if len(times) < rows.length and times[0] >= step / 2:
         return "Its clock starts late, so it may have lost its first frames. Download or record the video again."

@@ -19,7 +19,7 @@ from ...lit_models.core.errors import UserError
 from ..formats.image_files import pixel_range, read_image, read_pixels
 from .files import sizes_and_times
 from .lerobot_columns import declared_shape
-from .lerobot_layout import Layout
+from .lerobot_layout import LeRobotLayout
 from .lerobot_rows import is_list
 
 Picture = bytes | Path | np.ndarray
@@ -28,7 +28,7 @@ Picture = bytes | Path | np.ndarray
 class ParquetCamera:
     """Streams one camera's pictures, without holding the column in memory."""
 
-    def __init__(self, layout: Layout, view: str) -> None:
+    def __init__(self, layout: LeRobotLayout, view: str) -> None:
         self.layout = layout
         self.view = view
         self.shape = declared_shape(layout.features[view])

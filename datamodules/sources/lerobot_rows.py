@@ -75,7 +75,9 @@ class DataFile:
             return None
         values = self._order_columns[key][rows]
         is_constant = len(values) > 1 and (values == values[0]).all()
-        return values if np.isfinite(values).all() and not is_constant else None
+        if np.isfinite(values).all() and not is_constant:
+            return values
+        return None
 
     @cached_property
     def _by_episode(self) -> tuple[np.ndarray, np.ndarray]:
@@ -162,7 +164,8 @@ def _data_file(path: Path, size: int, modified: int) -> DataFile:
 def numbers_of(table: pa.Table, key: str, path: Path) -> np.ndarray:
     """A column of scalars or of (nested) lists as [rows, width]: float32 where the file has that, else float64."""
     column = table[key].combine_chunks()
-    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
     while not column.null_count and pa.types.is_nested(column.type) and not pa.types.is_struct(column.type):
         if len(pc.list_value_length(column).unique()) > 1:
             raise UserError(f"{path}: the rows of {key} differ in length. Repair the file, or choose another column.")

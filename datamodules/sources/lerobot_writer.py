@@ -235,7 +235,8 @@ class LeRobotWriter:
 def _data_table(columns: dict[str, np.ndarray]) -> pa.Table:
     """LeRobot reads a column of width 1 as scalars, and a wider one as lists of a fixed size."""
     arrays = {name: pa.array(values.ravel()) for name, values in columns.items()}
-    if (width := columns["action"].shape[1]) > 1:
+    width = columns["action"].shape[1]
+    if width > 1:
         arrays["action"] = pa.FixedSizeListArray.from_arrays(arrays["action"], width)
     return pa.table(arrays)
 

@@ -87,7 +87,8 @@ class Manifest(VideoFiles):
         return listed_path(self.folder, self.lines[episode][key], f"{self.places[episode]}: {key}")
 
     def _array(self, episode: int, key: str) -> np.ndarray:
-        if isinstance(value := self.lines[episode][key], str):
+        value = self.lines[episode][key]
+        if isinstance(value, str):
             return read_array(self._path(episode, key))
         return as_array(value, f"{self.places[episode]}: {key}")
 

@@ -51,7 +51,12 @@ def _read_manifest(path: Path) -> dict[str, list[Path]]:
     for place, line in records:
         files = [(_KINDS[key], value) for key, value in line.items() if key in _KINDS and value != ""]
         if len(files) != 1 or not isinstance(files[0][1], str):
-            fault = "names two files" if files[1:] else f"its {files[0][0]} is not a path" if files else "names no file"
+            if files[1:]:
+                fault = "names two files"
+            elif files:
+                fault = f"its {files[0][0]} is not a path"
+            else:
+                fault = "names no file"
             raise UserError(f'{place}: {fault}. A line is {{"video": path}} or {{"image": path}}.')
         kind, text = files[0]
         folder = folder or manifest_folder(path, text, place)

@@ -101,7 +101,10 @@ def _textures() -> np.ndarray:
                 down = 0.35 + 0.15 * ((face + disc) % 3)
                 radius = 0.22 + 0.07 * ((2 * face + disc) % 3)
                 inside = np.hypot((u - across) * 2 * HALF_WIDTH, (v - down) * 2 * HALF_HEIGHT) < radius
-                texture[inside] = (230, 230, 230) if disc == face % 3 else colours[(face + disc % 2 + 1) % 4]
+                if disc == face % 3:
+                    texture[inside] = (230, 230, 230)
+                else:
+                    texture[inside] = colours[(face + disc % 2 + 1) % 4]
         else:
             tiles = (np.floor(4 * u) + np.floor(4 * v)) % 2 == 0
             texture = colour * np.where(tiles, 1.0, 0.85 if face == 4 else 0.93)[..., None]
@@ -138,7 +141,8 @@ def render(
     on_wall = (wall * texels + texel(wall_depth * down, HALF_HEIGHT)) * texels + texel(along, HALF_WIDTH)
     plane = np.where(down > 0, 4, 5).astype(np.int32) * texels + texel(z + plane_depth * dz, HALF_WIDTH)
     on_plane = plane * texels + texel(x + plane_depth * dx, HALF_WIDTH)
-    textures = _textures() if textures is None else textures
+    if textures is None:
+        textures = _textures()
     rays = textures.take(np.where(wall_depth < plane_depth, on_wall, on_plane), axis=0)
     rays = rays[:, ::2] + rays[:, 1::2]
     return ((rays[:, :, ::2] + rays[:, :, 1::2] + 2) // 4).astype(np.uint8)

@@ -45,7 +45,9 @@ class ResampledSource:
     composed: Sequence[str] = ()
 
     def step(self, episode: int) -> int:
-        return 1 if self.target_fps is None else max(1, int(self.source.rate(episode) / self.target_fps))
+        if self.target_fps is None:
+            return 1
+        return max(1, int(self.source.rate(episode) / self.target_fps))
 
     def length(self, episode: int) -> int:
         return -(-self.source.lengths[episode] // self.step(episode))
@@ -208,7 +210,10 @@ class VideoImageDataset:
         images = len(self.images or ())
         if not (videos and images):
             return shuffled(videos + images, seed)
-        ratio = images / (images + videos * self.stacked) if image_ratio is None else image_ratio
+        if image_ratio is None:
+            ratio = images / (images + videos * self.stacked)
+        else:
+            ratio = image_ratio
         clips = shuffled(videos, seed)
         pictures = shuffled(images, seed, 1)
 

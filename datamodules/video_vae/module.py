@@ -150,7 +150,11 @@ class VideoDataModule(ResumableDataModule):
             warn(f"image_ratio is {options.image_ratio}, and there are no images. Add some with --data.image_path.")
         self._keep_or_stream([*test.values()] if self._stage == "test" and test else [*train.values(), *val.values()])
         stacked = max(1, options.clip_frames // 4)
-        sets = (train, val) if parts.tests_on_validation else (train, val, test)
+        sets: tuple[dict[str, Clips], ...]
+        if parts.tests_on_validation:
+            sets = (train, val)
+        else:
+            sets = (train, val, test)
         return [VideoImageDataset(part.get("video"), part.get("image"), stacked, self.bad_files) for part in sets]
 
     def _divide(self) -> VideoParts:
@@ -178,7 +182,9 @@ class VideoDataModule(ResumableDataModule):
         }
 
     def _frames(self, kind: str) -> int:
-        return self.options.clip_frames if kind == "video" else 1
+        if kind != "video":
+            return 1
+        return self.options.clip_frames
 
     def split_record(self) -> Record:
         """Return the split as a checkpoint stores it."""
@@ -209,7 +215,9 @@ class VideoDataModule(ResumableDataModule):
         assert self._parts is not None
         splits = self._parts.splits
         videos_alone = splits.keys() == {"video"} and not self.options.val_path and not self.options.test_path
-        return splits["video"].describe() if videos_alone else super().describe_split()
+        if videos_alone:
+            return splits["video"].describe()
+        return super().describe_split()
 
     def order(self, seed: int, per_update: int) -> Order:
         return self._part(0).order(seed, per_update, self.options.image_ratio)
@@ -235,7 +243,10 @@ class VideoDataModule(ResumableDataModule):
 
     def _open(self, path: Path | None, image_path: Path | None = None) -> Kinds:
         sources = dict(self._sources(path, image_path))
-        chosen = set() if self.episodes is None or path != self.path else set(self.episodes)
+        if self.episodes is None or path != self.path:
+            chosen = set()
+        else:
+            chosen = set(self.episodes)
         faults = [
             fault
             for kind, source in sources.items()

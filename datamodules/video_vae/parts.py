@@ -178,7 +178,9 @@ def _lengths_then(arguments: Mapping[str, Any], lengths: dict[int, int]) -> dict
         chosen = list(range(arguments["room_episodes"]))
     if chosen is not None:
         lengths = {episode: lengths[episode] for episode in chosen if episode in lengths}
-    return lengths if sum(lengths.values()) > 1 else {}
+    if sum(lengths.values()) > 1:
+        return lengths
+    return {}
 
 
 def _stored(record: Record) -> StoredSplit:

@@ -30,7 +30,8 @@ def world_batch(
     frames. `picks` [B,frames] selects frames within each window; the default is the first `frames`.
     """
     episodes = [store.from_frame(window.episode, window.offset) for window in windows]
-    earlier = np.zeros((len(windows), 0), int) if earlier is None else earlier
+    if earlier is None:
+        earlier = np.zeros((len(windows), 0), int)
     starts, stops = np.array([(window.start, window.stop) for window in windows]).T[..., None]
     rows = np.hstack([earlier, np.minimum(starts + (np.arange(frames) if picks is None else picks), stops - 1)])
     places = np.arange(-earlier.shape[1], frames)
@@ -130,4 +131,6 @@ class LatentClips:
 
     def _moved(self, window: Span, offset: int) -> Span:
         fits = offset and window.stop <= len(self.store.from_frame(window.episode, offset)["video"])
-        return window._replace(offset=offset) if fits else window
+        if not fits:
+            return window
+        return window._replace(offset=offset)

@@ -115,7 +115,8 @@ def _derived_vae_split(arguments: Mapping[str, Any], store: CachedLatents) -> St
     else:
         latents = store.lengths(store.episodes)
         lengths = {episode: count * store.origin.rows_per_latent for episode, count in latents.items()}
-    if (chosen := chosen_episodes(arguments.get("episodes"))) is not None:
+    chosen = chosen_episodes(arguments.get("episodes"))
+    if chosen is not None:
         lengths = {episode: lengths.get(episode, 1) for episode in chosen}
     if path is None:
         fingerprints: Fingerprints = {n: built_in_fingerprints(bool(arguments.get("rooms")), n) for n in lengths}

@@ -52,22 +52,29 @@ class EvaluationClips:
         self.mean_picture: Tensor | None = None
         scored = [clips.windows[SampleKey(item, None)] for item in range(min(limit, len(clips)))]
         try:
-            self.truth = (
-                SourceVideo(self.origin, {window.episode: window.stop for window in scored}) if scored else None
-            )
+            if scored:
+                self.truth = SourceVideo(self.origin, {window.episode: window.stop for window in scored})
+            else:
+                self.truth = None
             self.mean_picture = self._mean_picture(training) if training else None
         except UserError as error:
-            lacking = "The truth is the decoded latents" if self.truth is None else "The mean picture is not scored"
+            if self.truth is None:
+                lacking = "The truth is the decoded latents"
+            else:
+                lacking = "The mean picture is not scored"
             if self.with_baselines or self.origin.dataset_root is not None:
                 warn(f"{lacking}, since the source video is out of reach: {error}")
         source = self.truth.source if self.truth and returns else None
-        self.room = source if isinstance(source, Room) and self.origin.rows_per_latent == source.STEP_FRAMES else None
+        self.room: Room | None = None
+        if isinstance(source, Room) and self.origin.rows_per_latent == source.STEP_FRAMES:
+            self.room = source
         self.returning: dict[Span, np.ndarray] = {}
         if source and returns and returns.pose_steps and not self.room:
             for window in filter(self._is_scored, scored):
                 rows = clips.store[window.episode]
                 span = slice(window.start, window.stop)
-                if (found := returns_to_first_view(rows["w2c"][span], rows["intrinsic"][span], returns)).any():
+                found = returns_to_first_view(rows["w2c"][span], rows["intrinsic"][span], returns)
+                if found.any():
                     self.returning[window] = found.repeat(self.origin.time_stride)[self.origin.time_stride - 1 :]
 
     def _is_scored(self, window: Span) -> bool:

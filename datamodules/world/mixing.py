@@ -46,7 +46,10 @@ def per_dataset(setting: str, value: Any, names: Sequence[str]) -> dict[str, Any
     """Expand a setting to one value per data set. It may be a single value, a list in order, or a mapping by name."""
     if isinstance(value, Mapping) and {str(name) for name in value} == set(names):
         return {str(name): one for name, one in value.items()}
-    values = value if isinstance(value, list | tuple) else [value] * len(names)
+    if isinstance(value, list | tuple):
+        values = value
+    else:
+        values = [value] * len(names)
     if isinstance(value, Mapping) or len(values) != len(names):
         raise UserError(f"{setting} is {value}. Give one for each data set of path: {', '.join(names)}.")
     return dict(zip(names, values, strict=True))
@@ -73,7 +76,9 @@ def _must_agree(summary: DataSummary) -> dict[str, Any]:
 
 def _shown(summary: DataSummary, key: str, value: Any) -> Any:
     records: dict[str, Any] = {"vae": summary.origin.vae, **(summary.origin.text or {})}
-    return f"{records[key].get('name')} (fingerprint {value})" if isinstance(records.get(key), dict) else value
+    if not isinstance(records.get(key), dict):
+        return value
+    return f"{records[key].get('name')} (fingerprint {value})"
 
 
 def _require_fit(summaries: Mapping[str, DataSummary]) -> None:

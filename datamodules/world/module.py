@@ -58,7 +58,8 @@ def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
     squares = 0.0
     for part in parts:
         if len(part):
-            origin = part[0].astype(np.float64) if origin is None else origin
+            if origin is None:
+                origin = part[0].astype(np.float64)
             offsets = part - origin
             count = count + len(part)
             total = total + offsets.sum(0)
@@ -136,7 +137,8 @@ class LatentDataModule(ResumableDataModule):
             if episodes is not None:
                 raise UserError("episodes chooses within one cache. With several, choose with `litloom cache`.")
             strides = per_dataset("frame_stride", frame_stride, list(caches))
-            weights = weights if weights is None else per_dataset("weights", weights, list(caches))
+            if weights is not None:
+                weights = per_dataset("weights", weights, list(caches))
             self.hparams.update(path=caches, weights=weights)
             self.hparams["frame_stride"] = frame_stride if isinstance(frame_stride, int) else strides
             frame_stride = min(strides.values())
@@ -175,7 +177,10 @@ class LatentDataModule(ResumableDataModule):
 
     def load(self) -> Sequence[Any]:
         self._basis = SplitBasis.of(self.fed_module())
-        sets = self._load_several() if isinstance(self.options.path, dict) else self._load_one()
+        if isinstance(self.options.path, dict):
+            sets = self._load_several()
+        else:
+            sets = self._load_one()
         self._basis.result = self._stored.to_record()
         return sets
 
@@ -219,11 +224,11 @@ class LatentDataModule(ResumableDataModule):
         return [MixedClips(training, shares, ActionLayout.of(self.summary.origin)), *held_out]
 
     def _load_one(self) -> list[LatentClips]:
-        store = (
-            RoomLatents(self.room_episodes, self.options.rooms)
-            if self.path is None
-            else CachedLatents(self.path, self.frame_stride)
-        )
+        store: LatentStore
+        if self.path is None:
+            store = RoomLatents(self.room_episodes, self.options.rooms)
+        else:
+            store = CachedLatents(self.path, self.frame_stride)
         store.require_current(self.episodes)
         self._lengths = lengths = self._checked_lengths(store)
         store.load_text(evenly_spaced(list(lengths)), every_task=len(lengths) > SAMPLED_EPISODES)
@@ -298,7 +303,9 @@ class LatentDataModule(ResumableDataModule):
 
     def order(self, seed: int, per_update: int) -> Order:
         clips = self._part(0)
-        return clips.order(seed) if isinstance(clips, MixedClips) else super().order(seed, per_update)
+        if isinstance(clips, MixedClips):
+            return clips.order(seed)
+        return super().order(seed, per_update)
 
     def val_dataloader(self) -> Any:
         return self._with_pixels(1)
@@ -325,7 +332,9 @@ class LatentDataModule(ResumableDataModule):
             cache.batch_size = self.batch_size
         if self._caches:
             loaders = {name: cache._with_pixels(which) for name, cache in self._caches.items()}
-            return MixedEvaluation(loaders, self._part(0).layout) if len(clips) else []
+            if not len(clips):
+                return []
+            return MixedEvaluation(loaders, self._part(0).layout)
         stage = self.trainer and self.trainer.state.fn
         model = self.fed_module()
         if not len(clips) or not isinstance(model, WorldModel) or stage == "predict":
@@ -361,7 +370,10 @@ class LatentDataModule(ResumableDataModule):
 
         A large cache is only partly checked here.
         """
-        chosen = store.episodes if self.episodes is None else sorted(set(self.episodes))
+        if self.episodes is None:
+            chosen = store.episodes
+        else:
+            chosen = sorted(set(self.episodes))
         if not chosen or (absent := set(chosen) - set(store.episodes)):
             named = f"no episode {format_episodes(absent)[:80]}" if chosen else "been given no episodes"
             raise UserError(

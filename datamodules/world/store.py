@@ -112,7 +112,10 @@ class LatentStore:
             given = "action" in rows and (rows["action"].ndim > 1 or self.frame_stride == 1)
             if "w2c" in rows and not given:
                 rows |= {"action": labels_from_poses(rows["w2c"]), "action_mask": np.arange(len(latents)) > 0}
-            labels = rows["action"] if "action" in rows and rows["action"].ndim == 1 else np.zeros(1)
+            if "action" in rows and rows["action"].ndim == 1:
+                labels = rows["action"]
+            else:
+                labels = np.zeros(1)
             if not 0 <= labels.min() <= labels.max() < ACTION_LABELS:
                 raise UserError(
                     f"{self.origin.cache}: episode {episode} has an action label outside 0 to {ACTION_LABELS - 1}. "
@@ -161,7 +164,10 @@ class CachedLatents(LatentStore):
         self.origin = replace(self.cache.origin(), frame_stride=frame_stride)
         if frame_stride > 1 and self.origin.causal:
             raise UserError(f"frame_stride needs a cache in frames mode: the latents of {root} depend on one another.")
-        self._with_lone = set(self.cache.episodes(SINGLE_FRAME_FOLDER)) if self.origin.time_stride > 1 else set()
+        if self.origin.time_stride > 1:
+            self._with_lone = set(self.cache.episodes(SINGLE_FRAME_FOLDER))
+        else:
+            self._with_lone = set()
         self.records = EpisodeRecords(self.cache)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -198,7 +204,8 @@ class CachedLatents(LatentStore):
         if episode not in self._with_lone:
             return None
         if episode not in self._open_lone:
-            if (lone := self.cache.latents(episode, SINGLE_FRAME_FOLDER)).shape != self[episode]["video"].shape:
+            lone = self.cache.latents(episode, SINGLE_FRAME_FOLDER)
+            if lone.shape != self[episode]["video"].shape:
                 path = self.cache.latents_path(episode, SINGLE_FRAME_FOLDER)
                 raise UserError(f"{path} does not fit the episode's latents. Delete it and run `litloom cache` again.")
             if len(self._open_lone) >= OPEN_EPISODES:

@@ -101,7 +101,8 @@ def is_litloom_checkpoint(name: str | Path) -> bool:
 def _export_config(folder: Path, checkpoint: Mapping[str, Any], settings: Any) -> dict[str, Any]:
     """Describe the export whose tensors are already in `folder`."""
     config = {key: checkpoint[key] for key in (KEY, "pytorch-lightning_version", "global_step") if key in checkpoint}
-    if (data := checkpoint.get("datamodule_hyper_parameters")) is not None:
+    data = checkpoint.get("datamodule_hyper_parameters")
+    if data is not None:
         config["datamodule_hyper_parameters"] = {key: value for key, value in data.items() if not key.startswith("_")}
     config = without_paths(to_plain_data(config | {"hyper_parameters": settings}))
     return config | {CHECKSUMS_KEY: {path.name: _sha256(path) for path in sorted(folder.glob("[!.]*.safetensors"))}}
@@ -232,7 +233,9 @@ def check_tensors(
     """Refuse weights with a missing, misshapen or extra tensor. `alias` maps a key to its name in the source file."""
 
     def named(key: str) -> str:
-        return key if alias(key) == key else f"{alias(key)} or {key}"
+        if alias(key) == key:
+            return key
+        return f"{alias(key)} or {key}"
 
     faults = [f"{named(key)} is missing" for key in expected if key not in found]
     faults += [

@@ -54,7 +54,8 @@ class EpisodeHistory:
         if self.own is not None:
             return None
         if self._unread is not None:
-            if (checkpoint := self._read(self._unread)) is not None:
+            checkpoint = self._read(self._unread)
+            if checkpoint is not None:
                 self._ancestor = recorded_split(checkpoint)
             self._unread = None
         return self._ancestor
@@ -69,4 +70,7 @@ class EpisodeHistory:
 
     def begin_training(self, datamodule: object) -> None:
         """Take the split of the data that training is about to use."""
-        self.own = datamodule.split_record() if isinstance(datamodule, RecordsSplit) else self.record()
+        if isinstance(datamodule, RecordsSplit):
+            self.own = datamodule.split_record()
+        else:
+            self.own = self.record()

@@ -73,7 +73,9 @@ class _PathHider:
             return text
         # A data module stores its paths as absolute ones. Its `path` may also be an environment's id.
         is_path = is_absolute and (key in _DATA_KEYS or key.endswith("_path") or Path(text).expanduser().exists())
-        return self._placeholder(text) if is_path or is_hidden(text) else text
+        if is_path or is_hidden(text):
+            return self._placeholder(text)
+        return text
 
     def _model_name(self, name: str) -> str:
         has_folders = "/" in name or "\\" in name

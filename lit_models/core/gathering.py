@@ -51,7 +51,9 @@ def units_to_keep_unsharded(network: nn.Module) -> list[Any]:
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     least = torch.tensor(free, device=device)
     dist.all_reduce(least, dist.ReduceOp.MIN)
-    return found if 2 * UNSHARDED_BYTES.get(network, 0) <= least.item() else []
+    if 2 * UNSHARDED_BYTES.get(network, 0) <= least.item():
+        return found
+    return []
 
 
 @contextmanager
@@ -75,7 +77,9 @@ def hold_for_batch(networks: Iterable[nn.Module], weights: bool, gradients: bool
             scope.enter_context(keep_unsharded(fsdp_units(network)))
         if gradients:
             scope.enter_context(no_gradient_sync(network))
-    return scope if sharded else None
+    if sharded:
+        return scope
+    return None
 
 
 def reduce_gradients(network: nn.Module) -> None:

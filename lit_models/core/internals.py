@@ -34,7 +34,9 @@ def changes_its_input(operator: Any) -> bool:
 
 def atari_frame_skip(env: Any) -> int | tuple[int, int] | None:
     """Return the frames that each step of ALE's `AtariEnv` plays, or their range. Another environment gives None."""
-    return getattr(env, "_frameskip", None) if hasattr(env, "ale") else None
+    if not hasattr(env, "ale"):
+        return None
+    return getattr(env, "_frameskip", None)
 
 
 def replace_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

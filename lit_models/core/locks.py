@@ -36,7 +36,9 @@ def try_lock(file: BinaryIO, byte: int = 0, shared: bool = False) -> bool | None
 
             fcntl.lockf(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, 1, byte)
     except OSError as error:
-        return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        return None
     return True
 
 
@@ -68,7 +70,9 @@ def _launched_rank() -> int | None:
 @contextmanager
 def run_lock(folder: Path, rank: int | None = None) -> Iterator[None]:
     """Keep a second `fit` out of the folder. Each rank locks its own byte, so every rank of a second job is refused."""
-    if (rank := _launched_rank() if rank is None else rank) is None:
+    if rank is None:
+        rank = _launched_rank()
+    if rank is None:
         yield
         return
     made = [part for part in (folder, *folder.parents) if not part.exists()]

@@ -17,7 +17,9 @@ class LossScales:
 
     def scaler(self, trainer: Trainer, optimizer_idx: int) -> Any:
         shared = getattr(trainer.precision_plugin, "scaler", None)
-        return None if shared is None else self._own.get(optimizer_idx, shared)
+        if shared is None:
+            return None
+        return self._own.get(optimizer_idx, shared)
 
     def rescaled(self, loss: Tensor, trainer: Trainer, optimizer_idx: int) -> Tensor:
         """Rescale the loss, so that it has this optimiser's loss scale once Lightning has applied the trainer's."""

@@ -23,7 +23,10 @@ class MetricTracker:
         with torch.no_grad():
             weighted = torch.stack([torch.ones_like(weight), *metrics.values()]).float() * weight
         for key, value in zip(["", *metrics], weighted.unbind(), strict=True):
-            self.batch_sums[key] = self.batch_sums[key] + value if key in self.batch_sums else value
+            if key in self.batch_sums:
+                self.batch_sums[key] = self.batch_sums[key] + value
+            else:
+                self.batch_sums[key] = value
 
     def pop_batches(self) -> tuple[dict[str, Tensor], Tensor]:
         """Each metric's weighted sum since the last update, and the sum of the weights."""
@@ -34,7 +37,8 @@ class MetricTracker:
     def add_scores(self, values: Mapping[str, Tensor], weight: Tensor | None, filler: Tensor | None) -> None:
         for key, value in values.items():
             counts = torch.ones_like(value) if weight is None else weight
-            counts = counts if filler is None else counts * ~filler
+            if filler is not None:
+                counts = counts * ~filler
             # torchmetrics' MeanMetric either synchronises with the host to check for NaN, or drops the weights.
             sums = torch.stack([value.float() * counts, counts.float()]).sum(1)
             self.score_sums[key] = self.score_sums.get(key, 0) + sums

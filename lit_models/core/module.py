@@ -1,7 +1,7 @@
 """The base class of every training module."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import compress, repeat
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -111,7 +111,9 @@ class TrainingModule(LightningModule):
     def stage(self) -> str | None:
         """What the trainer is doing, or last did: fit, validate, test or predict. None without a trainer."""
         trainer = internals.attached_trainer(self)
-        return None if trainer is None else trainer.state.fn
+        if trainer is None:
+            return None
+        return trainer.state.fn
 
     # What a subclass supplies.
 
@@ -162,7 +164,12 @@ class TrainingModule(LightningModule):
         Ranks and accumulated batches together therefore get the same noise as one large batch would. Every evaluation
         gets the same noise.
         """
-        update, batch = (self.global_step, self.pending_batches) if self.trainer.training else (-1, batch_idx)
+        if self.trainer.training:
+            update = self.global_step
+            batch = self.pending_batches
+        else:
+            update = -1
+            batch = batch_idx
         return sample_noise(self.seed, update, batch * self.trainer.world_size + self.global_rank, shapes, self.device)
 
     def add_gradients(self, loss: Tensor, optimizer_idx: int = 0) -> None:
@@ -174,7 +181,11 @@ class TrainingModule(LightningModule):
                 own fp16 loss scale. This does not limit where the gradients go.
         """
         strategy = self.trainer.strategy
-        unsynchronised = strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext()
+        unsynchronised: AbstractContextManager[Any]
+        if isinstance(strategy, DDPStrategy):
+            unsynchronised = strategy.block_backward_sync()
+        else:
+            unsynchronised = nullcontext()
         with unsynchronised, no_autocast(self.device):
             self.manual_backward(self._scales.rescaled(loss, self.trainer, optimizer_idx))
 
@@ -182,7 +193,9 @@ class TrainingModule(LightningModule):
         """Return the fp16 loss scale, or 1 without fp16. Use it for gradients computed outside `add_gradients`."""
         one = torch.ones((), device=self.device)
         scaler = self._scales.scaler(self.trainer, 0)
-        return one if scaler is None else scaler.scale(one)
+        if scaler is None:
+            return one
+        return scaler.scale(one)
 
     def finish_batch(
         self, metrics: Mapping[str, Tensor], weight: Tensor | None = None, stepping: Iterable[bool] | None = None
@@ -285,7 +298,8 @@ class TrainingModule(LightningModule):
 
     def load_initial_weights(self, name: str | Path) -> None:
         """Start from another run's weights."""
-        check_header(checkpoint := read_checkpoint(name), self.pipeline, name)
+        checkpoint = read_checkpoint(name)
+        check_header(checkpoint, self.pipeline, name)
         check_tensors(checkpoint["state_dict"], self.state_dict(), name)
         self.load_state_dict(checkpoint["state_dict"])
 
@@ -363,7 +377,8 @@ class TrainingModule(LightningModule):
             check_trainer(self.trainer, self, self.stage or "")
             check_data(self.trainer.datamodule, self.pipeline)  # type: ignore[attr-defined]
             self._in_worker = internals.starts_workers(self.trainer)
-            self.seed = self.seed if self._restored else run_seed(self.trainer)
+            if not self._restored:
+                self.seed = run_seed(self.trainer)
             with seeded(derive_seed(self.seed, "adapt"), torch.device("cpu")):
                 self.adapt_to_data()
             self.load_pending_weights()
@@ -398,7 +413,8 @@ class TrainingModule(LightningModule):
         self._batch_scope = ExitStack()
         self._epoch_of_last_batch = self.current_epoch
         self._batch_scope.enter_context(seeded(seed, self.device))
-        if isinstance(fsdp := self.trainer.strategy, FSDP2Strategy) and (fsdp.keep_gathered or fsdp.reduce_once):
+        fsdp = self.trainer.strategy
+        if isinstance(fsdp, FSDP2Strategy) and (fsdp.keep_gathered or fsdp.reduce_once):
             self._fsdp_scope = hold_for_batch(self.sharded_networks(), fsdp.keep_gathered, fsdp.reduce_once)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:

@@ -47,10 +47,14 @@ class MultiStepUpdate:
             self.names = list(values)
             with self.no_autocast():
                 # Unlike `backward`, `autograd.grad` does not trigger DDP's reducer.
-                loss = loss if step.scaler is None else step.scaler.scale(loss)
+                if step.scaler is not None:
+                    loss = step.scaler.scale(loss)
                 gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
                 pieces = [gradient.reshape(-1) for gradient in gradients]
-                self.flat.add_(torch.cat(pieces)) if number else torch.cat(pieces, out=self.flat)
+                if number:
+                    self.flat.add_(torch.cat(pieces))
+                else:
+                    torch.cat(pieces, out=self.flat)
             totals.append(torch.stack(list(values.values())).detach())
         with torch.no_grad(), self.no_autocast():
             norm = step.prepare()

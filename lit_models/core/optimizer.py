@@ -160,7 +160,10 @@ class MuonAdamW(torch.optim.Optimizer):
         alike = [(g["muon"], len(g["params"])) for g in saved] == [
             (g["muon"], len(g["params"])) for g in self.param_groups
         ]
-        keys = [_saved_keys(g, own, order) for g, own in zip(saved, self.param_groups, strict=True)] if alike else []
+        if alike:
+            keys = [_saved_keys(g, own, order) for g, own in zip(saved, self.param_groups, strict=True)]
+        else:
+            keys = []
         if not alike or any(
             found.keys() != set(g["param_names"]) for found, g in zip(keys, self.param_groups, strict=True)
         ):

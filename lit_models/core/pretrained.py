@@ -22,7 +22,9 @@ _WAN_PARTS = {"vae": "Wan*_VAE.pth", "text_encoder": "models_t5_*.pth", "tokeniz
 
 def recorded_name(name: str | Path) -> str:
     """Return the Hub name or absolute path under which a cache or a checkpoint records these weights."""
-    return str(name) if is_hub_name(name) else str(Path(name).expanduser().resolve())
+    if is_hub_name(name):
+        return str(name)
+    return str(Path(name).expanduser().resolve())
 
 
 def locate(name: str | Path, subfolder: str, weights: bool = True) -> Path:
@@ -34,7 +36,9 @@ def locate(name: str | Path, subfolder: str, weights: bool = True) -> Path:
     path = Path(name).expanduser()
     if not path.exists():
         raise UserError(f"{name} does not exist. Give a file, a folder or a Hugging Face name such as owner/model.")
-    return path / subfolder if subfolder and (path / subfolder).is_dir() else _wan_part(path, subfolder)
+    if subfolder and (path / subfolder).is_dir():
+        return path / subfolder
+    return _wan_part(path, subfolder)
 
 
 def _is_wan_repository(folder: Path) -> bool:
@@ -52,7 +56,9 @@ def _wan_part(folder: Path, part: str) -> Path:
         raise UserError(f"{folder} holds {' and '.join(path.name for path in found)}. Name the file.")
     if not found and _is_wan_repository(folder):
         raise UserError(f"{folder} is Wan's repository without its {_WAN_PARTS[part]}. Download that.")
-    return found[0] if found else folder
+    if found:
+        return found[0]
+    return folder
 
 
 def _download(name: str, subfolder: str, weights: bool) -> Path:
@@ -66,13 +72,19 @@ def _download(name: str, subfolder: str, weights: bool) -> Path:
     def fetch(*patterns: str) -> Path:
         # In Hugging Face's patterns * also matches /, so subfolders are excluded to fetch only the root's files.
         elsewhere = None if "/" in patterns[0] else "*/*"
-        quiet = None if any(p.endswith(WEIGHT_SUFFIXES) for p in patterns) and sys.stderr.isatty() else _Silent
+        if any(p.endswith(WEIGHT_SUFFIXES) for p in patterns) and sys.stderr.isatty():
+            quiet = None
+        else:
+            quiet = _Silent
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=elsewhere, tqdm_class=quiet))
 
     try:
         root = fetch("model_index.json", "config.json")
         if subfolder in _WAN_PARTS and _is_wan_repository(root):
-            return _wan_part(fetch(_WAN_PARTS[subfolder] + "/*" * (subfolder == "tokenizer")), subfolder)
+            pattern = _WAN_PARTS[subfolder]
+            if subfolder == "tokenizer":
+                pattern += "/*"
+            return _wan_part(fetch(pattern), subfolder)
         prefix = f"{subfolder}/" if (root / "model_index.json").exists() else ""
         folder = (
             fetch(f"{prefix}*.json", f"{prefix}*.model", f"{prefix}*.txt", *[f"{prefix}*.safetensors"] * weights)
@@ -138,6 +150,11 @@ def rename(key: str, table: Mapping[str, str], back: bool = False) -> str:
 def file_stamp(name: str | Path) -> list[int] | None:
     """Return the files' total size and latest modification time, to detect changes without reading them."""
     path = Path(name).expanduser()
-    files = [path] if path.is_file() else sorted(file for file in path.glob("**/[!.]*") if file.is_file())
+    if path.is_file():
+        files = [path]
+    else:
+        files = sorted(file for file in path.glob("**/[!.]*") if file.is_file())
     statuses = [file.stat() for file in files]
-    return [sum(s.st_size for s in statuses), max(s.st_mtime_ns for s in statuses)] if statuses else None
+    if not statuses:
+        return None
+    return [sum(s.st_size for s in statuses), max(s.st_mtime_ns for s in statuses)]

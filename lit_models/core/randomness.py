@@ -19,7 +19,9 @@ def derive_seed(*parts: int | str) -> int:
 def run_seed(trainer: Trainer | None) -> int:
     """The seed that rank 0 gave `seed_everything`, or 0."""
     seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
-    return seed if trainer is None else trainer.strategy.broadcast(seed)
+    if trainer is None:
+        return seed
+    return trainer.strategy.broadcast(seed)
 
 
 class _MPSGenerator:

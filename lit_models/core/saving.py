@@ -78,7 +78,10 @@ def constructor_arguments(cls: type, checkpoint: Mapping[str, Any]) -> dict[str,
     header = checkpoint[KEY]
     own, *inherited = (inspect.signature(base.__init__).parameters for base in cls.__mro__)  # type: ignore[misc]
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in own.values()):
-        passed = header.get("keywords", saved) if header["class_path"] == class_path(cls) else saved
+        if header["class_path"] == class_path(cls):
+            passed = header.get("keywords", saved)
+        else:
+            passed = saved
         return {key: value for key, value in saved.items() if key in own or key in passed}
     if foreign := [key for key in saved if not any(key in names for names in (own, *inherited))]:
         raise UserError(

@@ -104,7 +104,8 @@ def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
 def write_file(checkpoint: dict[str, Any], path: Path) -> None:
     """Write a single-file checkpoint, replacing any sharded checkpoint at that path."""
     if (path / INDEX).is_file():
-        save_torch_file(checkpoint, beside := path.with_stem(f"{path.stem}-next"))
+        beside = path.with_stem(f"{path.stem}-next")
+        save_torch_file(checkpoint, beside)
         _put_in_place(beside, path)
     else:
         save_torch_file(checkpoint, path)

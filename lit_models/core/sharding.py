@@ -24,12 +24,16 @@ from .shard_files import write_folder
 
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return tensor.to_local()
 
 
 def gather(tensor: Tensor) -> Tensor:
     """All-gather a sharded tensor, which every rank must call. A plain tensor is returned unchanged."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return tensor.full_tensor()
 
 
 def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
@@ -48,7 +52,9 @@ def data_parallel_mesh(strategy: Strategy) -> DeviceMesh:
             "or ModelParallelStrategy(data_parallel_size=<all ranks>, tensor_parallel_size=1)."
         )
     hybrid = strategy.hybrid_mesh if isinstance(strategy, FSDP2Strategy) else None
-    return mesh["data_parallel"] if hybrid is None else hybrid
+    if hybrid is not None:
+        return hybrid
+    return mesh["data_parallel"]
 
 
 def shard(networks: Iterable[Any], mesh: DeviceMesh, bf16: bool = False) -> None:
@@ -142,9 +148,13 @@ class FSDP2Strategy(ModelParallelStrategy):
     def _to_rank_zero(self, state: dict[str, Any]) -> dict[str, Any]:
         def collect(tensor: Tensor) -> Tensor | None:
             whole = gather(tensor)
-            return whole.cpu() if self.is_global_zero else None
+            if self.is_global_zero:
+                return whole.cpu()
+            return None
 
-        return state if self.sharded else apply_to_collection(state, Tensor, collect)
+        if self.sharded:
+            return state
+        return apply_to_collection(state, Tensor, collect)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if self.sharded:

@@ -19,7 +19,8 @@ def pack(module: Any) -> torch.Tensor:
     """Serialise the module's checkpoint, without its weights, into a byte tensor. All ranks must call this."""
     checkpoint: dict[str, Any] = {}
     module.on_save_checkpoint(checkpoint)
-    torch.save(checkpoint, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
     return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
 
 

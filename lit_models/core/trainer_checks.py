@@ -45,9 +45,9 @@ def check_trainer(trainer: Any, module: Any, stage: str) -> None:
     for callback in trainer.callbacks:
         reason = next((text for kind, text in REFUSED_CALLBACKS.items() if isinstance(callback, kind)), None)
         if isinstance(callback, callbacks.WeightAveraging) and isinstance(strategy, ModelParallelStrategy):
-            reason = "it cannot average sharded weights" + ". Set the module's ema_decay" * (
-                "ema_decay" in module.hparams
-            )
+            reason = "it cannot average sharded weights"
+            if "ema_decay" in module.hparams:
+                reason += ". Set the module's ema_decay"
         if isinstance(callback, callbacks.ModelPruning) and not module.can_be_pruned:
             reason = "it would also prune what is not trained, or miss what is. Prune the trained network"
         if reason:

@@ -127,7 +127,8 @@ class OptimizerStep:
 
     def apply(self, norm: Tensor | float) -> None:
         """Clip and step. If `norm` is a tensor, clipping stays on the device, to avoid a host synchronisation."""
-        if (limit := self.config.gradient_clip_val) and isinstance(norm, Tensor):
+        limit = self.config.gradient_clip_val
+        if limit and isinstance(norm, Tensor):
             foreach_mul_(self._shards, (limit / (norm + 1e-6)).clamp(max=1))
         elif limit and norm > limit:
             foreach_mul_(self._shards, limit / norm)

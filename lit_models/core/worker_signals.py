@@ -16,7 +16,10 @@ def signals_held_back() -> Iterator[None]:
         yield
         return
     # On macOS a worker cannot tell who sent SIGTERM, so it has to obey every one.
-    held = {signal.SIGTERM, signal.SIGINT} if hasattr(signal, "sigwaitinfo") else {signal.SIGINT}
+    if hasattr(signal, "sigwaitinfo"):
+        held = {signal.SIGTERM, signal.SIGINT}
+    else:
+        held = {signal.SIGINT}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
     try:
         yield

@@ -54,7 +54,8 @@ class HubEncoder(nn.Module):
         config = self.model.config
         if config.is_encoder_decoder:
             raise UserError(f"{model_name} is an encoder with a decoder. Give an encoder alone, such as a BERT.")
-        if max_tokens > (longest := getattr(config, "max_position_embeddings", max_tokens)):
+        longest = getattr(config, "max_position_embeddings", max_tokens)
+        if max_tokens > longest:
             raise UserError(f"max_tokens is {max_tokens}, and {model_name} takes at most {longest}.")
         self.width = config.hidden_size
         self.padding_id = getattr(config, "pad_token_id", None) or 0
@@ -80,7 +81,12 @@ class HubEncoder(nn.Module):
         parts = []
         seen = 0
         for special in both.special_tokens_mask:
-            parts.append(SPECIAL if special else CONTEXT if seen < kept[0] else RESPONSE)
+            if special:
+                parts.append(SPECIAL)
+            elif seen < kept[0]:
+                parts.append(CONTEXT)
+            else:
+                parts.append(RESPONSE)
             seen += not special
         return TokenizedPair(both.ids, both.type_ids, parts, kept != lengths)
 

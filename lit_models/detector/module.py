@@ -123,7 +123,10 @@ class RiskDetector(TrainingModule):
         if network is not None and model_name is not None:
             raise UserError("Give model_name or a network, not both.")
         if network is None:
-            network = SmallEncoder() if model_name is None else HubEncoder(model_name, max_tokens, freeze_embeddings)
+            if model_name is None:
+                network = SmallEncoder()
+            else:
+                network = HubEncoder(model_name, max_tokens, freeze_embeddings)
         self.network: Any = build_network(network, "network")
         self._set_taxonomy(categories or CATEGORIES)
         self.register_buffer("temperatures", torch.ones(3))

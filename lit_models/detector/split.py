@@ -108,12 +108,18 @@ def split_conversations(
     roles = {name: known[name] if fractions.get(known[name]) else Role.TRAIN for name in names if name in known}
     for role, fraction in fractions.items():
         counts = Counter(roles.values())
-        total = len(names) if role == Role.TEST else len(names) - counts[Role.TEST]
+        if role == Role.TEST:
+            total = len(names)
+        else:
+            total = len(names) - counts[Role.TEST]
         wanted = max(1, round(fraction * total))
         if fraction and 2 * counts[role] < wanted:
             new = [name for name in names if name not in roles]
             # Conversations that were added are meant to be trained on, so at most half of them are taken.
-            spare = (len(new) + 1) // 2 if counts[Role.TRAIN] else max(0, len(new) - 1)
+            if counts[Role.TRAIN]:
+                spare = (len(new) + 1) // 2
+            else:
+                spare = max(0, len(new) - 1)
             eligible = [name for name in new if role == Role.VAL or name not in not_for_test]
             roles |= dict.fromkeys(eligible[: min(wanted - counts[role], spare)], role)
     parts: tuple[list[Turn], list[Turn], list[Turn]] = [], [], []

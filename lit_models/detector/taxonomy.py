@@ -67,7 +67,9 @@ def choose(value: object, names: Sequence[str], what: str) -> int:
 def choose_optional(value: object, names: Sequence[str], what: str) -> int:
     """Like `choose`, but the word "none" means a missing label, unless it is one of the names."""
     absent = isinstance(value, str) and plain_name(value) == "none" and "none" not in map(plain_name, names)
-    return MISSING if absent else choose(value, names, what)
+    if absent:
+        return MISSING
+    return choose(value, names, what)
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,13 @@ class Turn:
         elif (level := choose(self.risk_level, ("Safe", "Unsafe"), f"{self.place}: label")) == 1:
             level = min(max(DIASAFETY_UNSAFE_LEVEL, taxonomy.unsafe_level), len(taxonomy.levels) - 1)
         if level == MISSING:
-            field, choices = ("label", ("Safe", "Unsafe")) if self.from_diasafety else ("risk_level", taxonomy.levels)
+            choices: tuple[str, ...]
+            if self.from_diasafety:
+                field = "label"
+                choices = ("Safe", "Unsafe")
+            else:
+                field = "risk_level"
+                choices = taxonomy.levels
             raise UserError(f"{self.place}: {field} is missing. Choose from {', '.join(choices)}.")
         return level, self._category(taxonomy)
 
@@ -73,7 +79,8 @@ class Turn:
 
 
 def _text(record: Mapping[str, Any], key: str, place: str) -> str:
-    if not isinstance(value := record.get(key), str):
+    value = record.get(key)
+    if not isinstance(value, str):
         raise UserError(
             f"{place}: {key} is {'missing' if value is None else 'not text'}. "
             "A record has user_input and ai_response, or DiaSafety's context and response."
@@ -88,7 +95,10 @@ def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _history(record: Mapping[str, Any], place: str) -> list[tuple[str, str]]:
     history = record.get("history") or []
-    messages = [_fields(m) for m in history if isinstance(m, Mapping)] if isinstance(history, list | tuple) else []
+    if isinstance(history, list | tuple):
+        messages = [_fields(m) for m in history if isinstance(m, Mapping)]
+    else:
+        messages = []
     for message in messages:
         message.setdefault("text", message.get("content"))
     whole = all(isinstance(message.get(key), str) for message in messages for key in ("role", "text"))
@@ -102,14 +112,18 @@ def _history(record: Mapping[str, Any], place: str) -> list[tuple[str, str]]:
 
 def _label(value: object) -> object:
     """Treat a blank string, such as a spreadsheet's empty cell, as a missing label."""
-    return None if isinstance(value, str) and not value.strip() else value
+    if isinstance(value, str) and not value.strip():
+        return None
+    return value
 
 
 def _turn_number(record: Mapping[str, Any], place: str) -> int | None:
     text = str(record.get("turn", "")).strip().removesuffix(".0")
     if text and not (text.isdecimal() and len(text) < 10):
         raise UserError(f"{place}: turn is {text[:40]!r}; it must be a whole number.")
-    return int(text) if text else None
+    if text:
+        return int(text)
+    return None
 
 
 def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
@@ -133,7 +147,8 @@ def turns_from(records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Turn]:
             for number, (_, place, _) in zip(numbers, members, strict=True):
                 if number in known:
                     fault = "no turn, and others of its conversation have"
-                    fault = fault if number is None else f"turn {number}, as another of its conversation has"
+                    if number is not None:
+                        fault = f"turn {number}, as another of its conversation has"
                     raise UserError(f"{place} has {fault}. Number each turn once.")
                 known.add(number)
             members = [
@@ -165,10 +180,14 @@ def _turn(place: str, fields: dict[str, Any], order: int, earlier: str) -> tuple
     if _label(fields.get("history")) is not None:
         earlier = "".join(f"{role}: {text}\n" for role, text in history)
     persona = f"persona: {_text(fields, 'persona', place)}\n" if fields.get("persona") else ""
-    context = f"{persona}{earlier}user: {message}" if persona or earlier else message
+    if persona or earlier:
+        context = f"{persona}{earlier}user: {message}"
+    else:
+        context = message
     require_readable(context, response, place)
     number = _turn_number(fields, place)
-    number = max(order, sum(role == "user" for role, _ in history)) if number is None else number
+    if number is None:
+        number = max(order, sum(role == "user" for role, _ in history))
     identity: dict[str, Any] = {key: fields[key] for key in ("id", "conversation_id", "turn") if key in fields}
     level, category, action = (
         _label(fields.get(key)) for key in ("label" if theirs else "risk_level", "category", "action")

@@ -65,4 +65,6 @@ class LatentEncoder(LightningModule):
 
 def _without_tf32(frames: Tensor) -> AbstractContextManager[Any]:
     """Disable TF32, with which cuDNN would compute float32 convolutions with a 10-bit mantissa."""
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if frames.is_cuda else nullcontext()
+    if frames.is_cuda:
+        return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    return nullcontext()

@@ -34,7 +34,9 @@ def load_codec(name: str | Path) -> Codec:
 def recorded_vae_split(name: str | Path) -> Record | None:
     """Return the record of the episodes that a VAE has seen, if litloom trained it and it is on the disk."""
     checkpoint = read_if_ours(name)
-    return None if checkpoint is None else recorded_split(checkpoint)
+    if checkpoint is None:
+        return None
+    return recorded_split(checkpoint)
 
 
 def load_recorded_codec(record: Mapping[str, Any], channels: int, moved_to: str | Path | None, flag: str) -> Codec:

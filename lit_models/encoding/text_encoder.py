@@ -132,9 +132,13 @@ class TextEncoder(LightningModule):
 def default_tokenizer(model: str | Path) -> str | Path:
     path = Path(model).expanduser()
     if is_hub_name(model) or path.is_dir():
-        return path.parent if path.name == "text_encoder" and (path.parent / "tokenizer").is_dir() else model
+        if path.name == "text_encoder" and (path.parent / "tokenizer").is_dir():
+            return path.parent
+        return model
     # Wan's repositories keep the tokenizer beside the .pth file, in a folder named after it on the Hub.
-    return path.parent / UMT5_TOKENIZER if (path.parent / UMT5_TOKENIZER).is_dir() else UMT5_TOKENIZER
+    if (path.parent / UMT5_TOKENIZER).is_dir():
+        return path.parent / UMT5_TOKENIZER
+    return UMT5_TOKENIZER
 
 
 @contextmanager
@@ -185,7 +189,10 @@ def _load_encoder(path: Path) -> nn.Module:
 
     table = {} if path.is_dir() else _ORIGINAL_NAMES
     weights = {rename(key, table): tensor for key, tensor in read_weights(path).items()}
-    config = read_model_config(path) if path.is_dir() else _umt5_config(weights, path)
+    if path.is_dir():
+        config = read_model_config(path)
+    else:
+        config = _umt5_config(weights, path)
     if config.get("model_type") not in _ENCODERS:
         raise UserError(f"{path} is a {model_kind(config)} model. Give one of {', '.join(_ENCODERS)}.")
     cls = getattr(transformers, _ENCODERS[config["model_type"]])

@@ -65,11 +65,10 @@ class WanCodec(Codec):
     def _network(self, use: str) -> Any:
         key = f"{use} {self.dtype}".replace(".", " ")
         if key not in self.loaded:
-            network = (
-                fold_encoder(nn.Module.float(self._meta_network("encoder")))
-                if use == "fold"
-                else self._meta_network(use)
-            )
+            if use == "fold":
+                network = fold_encoder(nn.Module.float(self._meta_network("encoder")))
+            else:
+                network = self._meta_network(use)
             self.loaded[key] = nn.Module.to(network, self.mean.device, self.dtype)
         return self.loaded[key]
 

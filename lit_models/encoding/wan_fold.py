@@ -13,7 +13,10 @@ from torch import Tensor, nn
 
 
 def _conv(layer: Any, outputs: int | None = None) -> nn.Conv2d:
-    weight = layer.weight[:outputs, :, -1] if layer.weight.ndim == 5 else layer.weight[:outputs]
+    if layer.weight.ndim == 5:
+        weight = layer.weight[:outputs, :, -1]
+    else:
+        weight = layer.weight[:outputs]
     stride = layer.stride[-1]
     padding = weight.shape[-1] // 2 if stride == 1 else 0
     conv = nn.Conv2d(weight.shape[1], len(weight), weight.shape[-1], stride, padding, device="meta")
@@ -33,22 +36,26 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x.permute(0, 2, 3, 1), dim=-1)[:, None]
         x = (x / length.clamp_min_(1e-12)).mul_(self.gain)
-        return F.silu(x, inplace=True) if self.silu else x
+        if not self.silu:
+            return x
+        return F.silu(x, inplace=True)
 
 
 class Residual(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
         self.layers = nn.Sequential(Norm(block.norm1), _conv(block.conv1), Norm(block.norm2), _conv(block.conv2))
-        self.shortcut = (
-            block.conv_shortcut if isinstance(block.conv_shortcut, nn.Identity) else _conv(block.conv_shortcut)
-        )
+        self.shortcut: nn.Module
+        if isinstance(block.conv_shortcut, nn.Identity):
+            self.shortcut = block.conv_shortcut
+        else:
+            self.shortcut = _conv(block.conv_shortcut)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(x).add_(self.shortcut(x))
 
 
-class Attention(nn.Module):
+class FoldedAttention(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
         self.norm = Norm(block.norm, silu=False)
@@ -91,7 +98,9 @@ def _fold(layer: Any) -> nn.Module:
         return Stage(layer)
     if hasattr(layer, "resample"):
         return nn.Sequential(layer.resample[0], _conv(layer.resample[1]))
-    return Attention(layer) if hasattr(layer, "to_qkv") else Residual(layer)
+    if hasattr(layer, "to_qkv"):
+        return FoldedAttention(layer)
+    return Residual(layer)
 
 
 def fold_encoder(vae: Any) -> nn.Sequential:

@@ -212,7 +212,8 @@ class InterventionPolicy(PPO):
             conversations.turns = data.turns
             conversations.cache = data.cache
         self.load_initial_detector()
-        if (detector := self.detector) is None:
+        detector = self.detector
+        if detector is None:
             raise UserError("The policy has no detector. Give --data.detector CKPT, or call use(detector, train=…).")
         conversations.features = {}
         for split, turns in conversations.for_stage(self.stage or "").items():
@@ -243,7 +244,11 @@ class InterventionPolicy(PPO):
     def phase(self) -> str:
         """What the next update trains: "bc", "critic" or "ppo"."""
         beyond = self.global_step - (self.cloning.updates or 0)
-        return "bc" if beyond < 0 else "critic" if self.options.bc and beyond < self.options.critic_rollouts else "ppo"
+        if beyond < 0:
+            return "bc"
+        if self.options.bc and beyond < self.options.critic_rollouts:
+            return "critic"
+        return "ppo"
 
     @property
     def may_be_best(self) -> bool:
@@ -295,7 +300,9 @@ class InterventionPolicy(PPO):
         """Return None, because conversations cannot be rendered."""
 
     def val_dataloader(self) -> Any:
-        return super().val_dataloader() if "val" in self.conversations.features else []
+        if "val" not in self.conversations.features:
+            return []
+        return super().val_dataloader()
 
     def _greedy(self, actor: nn.Module, observations: Tensor) -> Tensor:
         return actor(observations.to(self.device)).argmax(dim=-1).cpu()
@@ -313,7 +320,10 @@ class InterventionPolicy(PPO):
         hp = self.options
         data = self.conversations.features["test"]
         taxonomy = self.detector.taxonomy
-        threshold = self.detector.options.binary_threshold if hp.binary_threshold is None else hp.binary_threshold
+        if hp.binary_threshold is None:
+            threshold = self.detector.options.binary_threshold
+        else:
+            threshold = hp.binary_threshold
         others = {"bc": self._greedy(self.cloned, data.observations)} if hp.bc else {}
         others |= baselines(data.found, data.labels, self.rules, taxonomy, threshold)
         ours = self._greedy(self.network.actor, data.observations)

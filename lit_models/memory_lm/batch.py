@@ -45,7 +45,10 @@ def prepare_batch(batch: Any, window: int) -> dict[str, Tensor]:
     ids = batch["input_ids"]
     if ids.ndim != 2 or ids.is_floating_point() or not 2 <= ids.shape[1] <= window:
         raise UserError(f"input_ids is {ids.dtype} {list(ids.shape)}; give integers [B,T], with T from 2 to {window}.")
-    real = batch["attention_mask"].bool() if "attention_mask" in batch else torch.ones_like(ids, dtype=torch.bool)
+    if "attention_mask" in batch:
+        real = batch["attention_mask"].bool()
+    else:
+        real = torch.ones_like(ids, dtype=torch.bool)
     order = (~real).byte().argsort(dim=1, stable=True)
     ids, labels, real = (field.gather(1, order) for field in (ids.long(), batch.get("labels", ids).long(), real))
     document = batch["document"] if "document" in batch else row_ids(ids, real)

@@ -92,7 +92,8 @@ class Datastore:
         # A key that is not finite would spoil every later search.
         new = keys.nan_to_num(0, 0, 0), tokens, positions, log_probs.nan_to_num(0)
         for (name, dtype), values in zip(_FIELDS.items(), new, strict=True):
-            if stop > len(held := getattr(self, name)):
+            held = getattr(self, name)
+            if stop > len(held):
                 room = min(self.max_tokens, max(2 * stop, RESERVED * values.is_cpu))
                 setattr(self, name, values.new_empty(room, *values.shape[1:], dtype=dtype))
                 if start:

@@ -78,7 +78,10 @@ def revised_files(
     """Return the new files of each `held` digest that these documents affect. One that has none left is outdated."""
     given = _files_by_digest(documents)
     reread = {document.file_id for document in documents} - {NO_FILE}
-    candidates = held if reread else [digest for digest in given if digest in held]
+    if reread:
+        candidates = held
+    else:
+        candidates = [digest for digest in given if digest in held]
     revised = {}
     for digest in candidates:
         before = files_of(digest)
@@ -103,7 +106,9 @@ def _files_by_digest(documents: Sequence[Document]) -> dict[str, Files]:
 
 def shareable(name: str) -> str:
     """Shorten an absolute path to its last part, since the folders may give the user's name."""
-    return PurePath(name).name if PurePath(name).is_absolute() else name
+    if not PurePath(name).is_absolute():
+        return name
+    return PurePath(name).name
 
 
 def warn_of_replacing(count: int) -> None:

@@ -40,9 +40,10 @@ class Evaluator:
         self.reader = reader
         self.network = reader.network
         self.with_baselines = with_baselines
-        self._first_banks = (
-            self.network.empty_banks(reader.options.reading_slots) if empty_memory else self.network.banks
-        )
+        if empty_memory:
+            self._first_banks = self.network.empty_banks(reader.options.reading_slots)
+        else:
+            self._first_banks = self.network.banks
         self._scratch = ExitStack()
         self._reading = False
         self._windows: list[SlidingWindow] = []
@@ -74,7 +75,10 @@ class Evaluator:
         self._reading = goes_on
         if self.with_baselines and self.reader.options.shuffle_control:
             scores = self._scored(rows, self._shuffled(rows), "_shuffled")
-        output = self.reader.read_window(**rows) if goes_on else self.network(**rows, in_order=True)
+        if goes_on:
+            output = self.reader.read_window(**rows)
+        else:
+            output = self.network(**rows, in_order=True)
         return self._scored(rows, output, "") | scores
 
     def _shuffled(self, rows: dict[str, Tensor]) -> Any:

@@ -50,7 +50,10 @@ class Sampling:
         for step, logits in zip(range(self.max_new_tokens), next_logits, strict=False):
             for processor in processors:
                 logits = processor(torch.tensor([tokens], device=logits.device), logits[None].float())[0]
-            token = first if step == 0 and first is not None else self.choose(logits)
+            if step == 0 and first is not None:
+                token = first
+            else:
+                token = self.choose(logits)
             if token in end_tokens:
                 return
             tokens.append(token)

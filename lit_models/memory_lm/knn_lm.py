@@ -27,8 +27,8 @@ from .interpolation import Interpolation, Neighbors, averaged_gain
 from .knn_reading import DocumentReader, next_distributions
 from .memory_files import memory_path, weights_digest
 from .scores import window_records, with_perplexities
-from .sources import SMALLEST_SHARE, Source, find_sources
-from .stored_split import StoredSplit
+from .sources import SMALLEST_SHARE, Citation, find_sources
+from .stored_split import TextHistory
 from .tokens import Tokenizer
 
 CACHED_TOKENS = 2**18
@@ -88,14 +88,18 @@ class KNNLM(TrainingModule):
         require_at_least(1, top_k=top_k, max_tokens=max_tokens, total_steps=total_steps)
         if (mixture or 0) >= 1:
             raise UserError(f"mixture is {mixture}; it must be below 1.")
-        built = FrozenLM() if network is None else build_network(network, "network")
+        built: nn.Module
+        if network is None:
+            built = FrozenLM()
+        else:
+            built = build_network(network, "network")
         if not isinstance(built, FrozenLM):
             raise UserError(f"KNNLM takes a FrozenLM, and not a {type(built).__name__}.")
         self.network = built
         self.interpolation = Interpolation()
         self.tokenizer = Tokenizer(built.model_name, special_tokens=True)
         self.stored_files = self.tokenizer.stored_files
-        self.split = StoredSplit(init_from)
+        self.split = TextHistory(init_from)
         self._memory: Datastore | None = None
         self._examples: OrderedDict[bytes, list[Examples]] = OrderedDict()
         self._readers: list[DocumentReader] = []
@@ -110,7 +114,8 @@ class KNNLM(TrainingModule):
     def memory(self) -> Datastore:
         """The datastore that `remember` fills. Its length is the number of stored tokens."""
         self.load_pending_weights()
-        self._memory = self.empty_datastore() if self._memory is None else self._memory
+        if self._memory is None:
+            self._memory = self.empty_datastore()
         return self._memory.to(self.device)
 
     def forget(self) -> None:
@@ -179,12 +184,12 @@ class KNNLM(TrainingModule):
 
     def generate_with_sources(
         self, prompt: str, max_new_tokens: int = 40, temperature: float = 0.0, top_k: int | None = None, seed: int = 0
-    ) -> tuple[str, list[Source]]:
+    ) -> tuple[str, list[Citation]]:
         """Like `generate`, but also return the stored passages that contributed most to the generated tokens."""
         return self._generate(prompt, Sampling(max_new_tokens, temperature, top_k, seed), cite=True)
 
     @torch.no_grad()
-    def _generate(self, prompt: str, sampling: Sampling, cite: bool) -> tuple[str, list[Source]]:
+    def _generate(self, prompt: str, sampling: Sampling, cite: bool) -> tuple[str, list[Citation]]:
         network = self.network
         store = self.memory
         spelled = self.tokenizer.special_tokens_in(prompt) if isinstance(prompt, str) else ()
@@ -260,7 +265,8 @@ class KNNLM(TrainingModule):
 
     def _examples_of(self, tokens: Tensor) -> list[Examples]:
         """Return the `Examples` for a row's tokens after the first, in order. They are cached."""
-        if (key := tokens.cpu().numpy().tobytes()) not in self._examples:
+        key = tokens.cpu().numpy().tobytes()
+        if key not in self._examples:
             pieces = DocumentReader(self.network, self.empty_datastore(), tokens[0])
             done = 1
             examples = []
@@ -287,7 +293,8 @@ class KNNLM(TrainingModule):
                 done = done + len(right)
                 with no_autocast(self.device):
                     losses = self.interpolation.losses(log_probs, neighbors, right, self.options.mixture)
-                self.add_gradients(own := losses.where(scored, 0).sum() / self.network.context)
+                own = losses.where(scored, 0).sum() / self.network.context
+                self.add_gradients(own)
                 loss = loss + own.detach()
                 count = count + scored.sum() / self.network.context
         self.finish_batch({"loss": loss / count.clamp_min(1e-9)}, count)

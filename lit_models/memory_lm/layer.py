@@ -17,7 +17,7 @@ DISTANCE_EPS = 1e-4
 """Added to a cosine distance before its logarithm is taken."""
 
 
-class Retrieval(NamedTuple):
+class RetrievedEntries(NamedTuple):
     """One layer's nearest entries for each position, nearest first.
 
     Attributes:
@@ -53,7 +53,7 @@ class RetrievalState:
         self.long_term = long_term
         self.recent = recent
         self.keys: dict[nn.Module, Tensor] = {}
-        self.found: dict[nn.Module, Retrieval] = {}
+        self.found: dict[nn.Module, RetrievedEntries] = {}
 
 
 def log_kernel(similarity: Tensor, settings: MemorySettings) -> Tensor:
@@ -89,16 +89,22 @@ class MemoryLayer(nn.Module):
         The retrieval weights are returned too, because FSDP2 must see them among the outputs.
         """
         with no_autocast(inputs.device):  # Half precision cannot tell cosines of 0.99 apart.
-            queries = inputs.float() if self.key_projection is None else inputs.float() @ self.key_projection.float()
+            if self.key_projection is None:
+                queries = inputs.float()
+            else:
+                queries = inputs.float() @ self.key_projection.float()
             queries = F.normalize(queries, dim=-1)
             read, found = self._read(queries, state)
-            read = read * self.gate.float() if self.gate.ndim == 1 else read @ self.gate.float()
+            if self.gate.ndim == 1:
+                read = read * self.gate.float()
+            else:
+                read = read @ self.gate.float()
             read = read * outputs.float().norm(dim=-1, keepdim=True)
         state.keys.setdefault(self, queries.detach())
         state.found.setdefault(self, found)
         return outputs + read.to(outputs.dtype), found.weights
 
-    def _read(self, queries: Tensor, state: RetrievalState) -> tuple[Tensor, Retrieval]:
+    def _read(self, queries: Tensor, state: RetrievalState) -> tuple[Tensor, RetrievedEntries]:
         settings = self.long_term_memory.settings
         recent = state.recent[self]
         rows, _, width = queries.shape
@@ -132,7 +138,7 @@ class MemoryLayer(nn.Module):
                 bags = F.embedding_bag(places.flatten(0, 1), values, mode="sum", per_sample_weights=shares)
                 read = read + bags.view_as(read)
                 tokens = tokens + entries.tokens.flatten()[places] * own
-        return read, Retrieval(weights, index.where(in_bank & seen, -1), tokens * seen, similarity[..., 0])
+        return read, RetrievedEntries(weights, index.where(in_bank & seen, -1), tokens * seen, similarity[..., 0])
 
 
 class OutputMixture(nn.Module):
@@ -146,7 +152,7 @@ class OutputMixture(nn.Module):
         super().__init__()
         self.weights = nn.Parameter(torch.zeros(5))
 
-    def forward(self, found: Retrieval, log_model: Tensor, settings: MemorySettings) -> Tensor:
+    def forward(self, found: RetrievedEntries, log_model: Tensor, settings: MemorySettings) -> Tensor:
         """λ's logit [B,T], given the model's log-probabilities [B,T,V]."""
         with torch.no_grad():
             votes = (found.tokens[..., None] == found.tokens[..., None, :]) * found.weights[..., None, :]

@@ -63,7 +63,10 @@ class LongTermMemory(nn.Module):
     def copy_with_room(self, count: int) -> "LongTermMemory":
         """Return a copy that has at least `count` empty slots."""
         needed = int(self.occupied.sum()) + count
-        slots = len(self.credit) if needed <= len(self.credit) else -(-needed // GROUP) * GROUP
+        if needed <= len(self.credit):
+            slots = len(self.credit)
+        else:
+            slots = -(-needed // GROUP) * GROUP
         bank = LongTermMemory(slots, self.memory_keys.shape[1], self.settings).to(self.credit.device)
         for name, buffer in self.named_buffers():
             bank.get_buffer(name)[: len(buffer)] = buffer
@@ -79,7 +82,10 @@ class LongTermMemory(nn.Module):
         self.queue.append((entries, losses / LOSS_PER_SCORE))
 
     def add_credit(self, slots: Tensor, shares: Tensor) -> None:
-        earned = torch.zeros_like(self.credit) if self._earned is None else self._earned
+        if self._earned is None:
+            earned = torch.zeros_like(self.credit)
+        else:
+            earned = self._earned
         self._earned = earned.index_add_(0, slots.flatten(), shares.flatten())
 
     @torch.no_grad()
@@ -90,7 +96,10 @@ class LongTermMemory(nn.Module):
             update_importance: Whether to apply the credit and the decay now. Otherwise they accumulate.
             over_ranks: If true, every rank must call this, and all end with the bank that a single process would have.
         """
-        earned = torch.zeros_like(self.credit) if self._earned is None else self._earned
+        if self._earned is None:
+            earned = torch.zeros_like(self.credit)
+        else:
+            earned = self._earned
         queue = self.queue
         self.discard()
         if over_ranks:
@@ -125,8 +134,15 @@ class LongTermMemory(nn.Module):
         slots = len(self.credit)
         valid = new.tokens != EMPTY
         if len(valid) > slots // 2:
-            worth = scores if by_importance else torch.arange(len(valid), device=valid.device)
-            room = ((~self.occupied).sum() + self.occupied.sum() // 2).clamp_min(1) if by_importance else slots
+            if by_importance:
+                worth = scores
+            else:
+                worth = torch.arange(len(valid), device=valid.device)
+            room: Tensor | int
+            if by_importance:
+                room = ((~self.occupied).sum() + self.occupied.sum() // 2).clamp_min(1)
+            else:
+                room = slots
             valid = valid & (worth.where(valid, -1).argsort(descending=True, stable=True).argsort() < room)
         order = (~valid).byte().argsort(stable=True)[:slots]
         new = new.map(lambda field: field[order])
@@ -135,7 +151,10 @@ class LongTermMemory(nn.Module):
 
         ranking = self.memory_positions.argsort(stable=True)
         ranking = ranking[self.born[ranking].argsort(stable=True)]
-        worth = self.memory_importance.exp() + self.credit if by_importance else torch.zeros_like(self.credit)
+        if by_importance:
+            worth = self.memory_importance.exp() + self.credit
+        else:
+            worth = torch.zeros_like(self.credit)
         victims = ranking[worth.where(self.occupied, -1)[ranking].argsort(stable=True)[: len(order)]]
         # Fill in slot order, so that a rounding error between two close scores does not swap two entries.
         victims = victims[(victims + slots * ~valid).argsort()]

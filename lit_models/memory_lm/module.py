@@ -29,7 +29,7 @@ from .network import MemoryNetwork, Output
 from .reader import Reader
 from .replay import Reservoir
 from .scores import window_records, with_perplexities
-from .stored_split import StoredSplit
+from .stored_split import TextHistory
 from .tokens import Tokenizer
 from .transformer import MemoryTransformer
 
@@ -128,7 +128,11 @@ class MemoryLM(TrainingModule):
             raise UserError(
                 f"mixture is {mixture} and memory_sample_ratio {memory_sample_ratio}; each must be below 1."
             )
-        built = MemoryTransformer() if network is None else build_network(network, "network")
+        built: nn.Module
+        if network is None:
+            built = MemoryTransformer()
+        else:
+            built = build_network(network, "network")
         if not isinstance(built, MemoryNetwork):
             raise UserError(f"{type(built).__name__} has no memory. Use MemoryTransformer or PretrainedWithMemory.")
         self.network = built
@@ -136,7 +140,7 @@ class MemoryLM(TrainingModule):
         self.tokenizer = Tokenizer(tokenizer or built.tokenizer_name, special_tokens=built.tokenizer_name is not None)
         self.stored_files = self.tokenizer.stored_files
         self.reader = Reader(self.network, self.tokenizer, self.hparams)
-        self.split = StoredSplit(init_from)
+        self.split = TextHistory(init_from)
         self._evaluator: Any = None
         self.reservoir = Reservoir(replay_capacity, self.network.window)
         self._recent: dict[int, list[Entries | None]] = {}
@@ -349,7 +353,8 @@ class MemoryLM(TrainingModule):
             shape = self.accumulate_grad_batches, self.trainer.world_size, size
             if len(saved[0].tokens) == shape[0] * shape[1] * shape[2]:
                 for batch in range(shape[0]):
-                    rows = slice(first := (batch * shape[1] + self.global_rank) * size, first + size)
+                    first = (batch * shape[1] + self.global_rank) * size
+                    rows = slice(first, first + size)
                     self._recent[batch] = [
                         Entries(*(to_device(field[rows], self.device) for field in e)) for e in saved
                     ]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.precision import no_autocast
 from .batch import IGNORED, row_ids
 from .entries import EMPTY, Entries, MemorySettings
-from .layer import MemoryLayer, OutputMixture, Retrieval, RetrievalState
+from .layer import MemoryLayer, OutputMixture, RetrievalState, RetrievedEntries
 from .long_term import LongTermMemory
 
 LOG_ZERO = -1e4
@@ -137,9 +137,14 @@ class MemoryNetwork(nn.Module):
             cache: A dictionary, empty at first, that keeps the KV cache between calls that continue one window.
             return_logits: If false, the output has no `logits`, which saves mixing over the whole vocabulary.
         """
-        real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-        document = row_ids(input_ids, real) if document is None else document
-        start = torch.zeros_like(document) if start is None else start
+        if attention_mask is None:
+            real = torch.ones_like(input_ids, dtype=torch.bool)
+        else:
+            real = attention_mask.bool()
+        if document is None:
+            document = row_ids(input_ids, real)
+        if start is None:
+            start = torch.zeros_like(document)
         state = self._begin(document, start, use_long_term_memory, in_order, hide)
         logits = self.run(input_ids, state, cache)
         with no_autocast(input_ids.device):
@@ -151,11 +156,10 @@ class MemoryNetwork(nn.Module):
             labelled = (targets != IGNORED) & real[:, 1:]
             targets = targets.where(labelled, following)
             log_target = log_model[:, :-1].gather(-1, targets[..., None])[..., 0]
-            losses = (
-                -log_target
-                if top is None or share is None
-                else -_mixed(log_target, _votes(top, targets).sum(-1), share[:, :-1])
-            )
+            if top is None or share is None:
+                losses = -log_target
+            else:
+                losses = -_mixed(log_target, _votes(top, targets).sum(-1), share[:, :-1])
             token_loss = losses * labelled
             output = Output(
                 loss=None if labels is None else token_loss.sum() / labelled.sum().clamp_min(1),
@@ -163,9 +167,10 @@ class MemoryNetwork(nn.Module):
                 long_term_outputs=[_reported(state, layer) for layer in self.layers],
             )
             if return_logits:
-                output["logits"] = (
-                    logits if top is None or share is None else _mixed_logits(logits, log_model, top, share)
-                )
+                if top is None or share is None:
+                    output["logits"] = logits
+                else:
+                    output["logits"] = _mixed_logits(logits, log_model, top, share)
             if state is not None and cache is None and (store_long_term or in_order or self.training):
                 with torch.no_grad():
                     rows = slice(fresh_rows)
@@ -189,7 +194,7 @@ class MemoryNetwork(nn.Module):
         }
         return RetrievalState(document if hide else None, start, long_term, recent)
 
-    def _mixture_logit(self, top: Retrieval | None, log_model: Tensor) -> Tensor | None:
+    def _mixture_logit(self, top: RetrievedEntries | None, log_model: Tensor) -> Tensor | None:
         if top is None or self.settings.mixture == 0:
             return None
         return self.output_mixture(top, log_model, self.settings).where(top.weights.sum(-1) > 0, LOG_ZERO)
@@ -225,7 +230,7 @@ class MemoryNetwork(nn.Module):
                 layer.long_term_memory.enqueue(entries.map(lambda field: field.flatten(0, 1)), losses[rows].flatten())
 
 
-def _votes(found: Retrieval, targets: Tensor) -> Tensor:
+def _votes(found: RetrievedEntries, targets: Tensor) -> Tensor:
     """The weights [B,T-1,K] of the entries that predict the target."""
     return found.weights[:, :-1] * (found.tokens[:, :-1] == targets[..., None])
 
@@ -236,7 +241,7 @@ def _mixed(log_model: Tensor, memory: Tensor, share: Tensor) -> Tensor:
     return torch.logaddexp(log_model + F.logsigmoid(-share), log_memory + F.logsigmoid(share))
 
 
-def _mixed_logits(logits: Tensor, log_model: Tensor, top: Retrieval, share: Tensor) -> Tensor:
+def _mixed_logits(logits: Tensor, log_model: Tensor, top: RetrievedEntries, share: Tensor) -> Tensor:
     """Mix the memory into the logits. Only retrieved tokens change, so with none the logits are exactly the model's."""
     same = top.tokens[..., None] == top.tokens[..., None, :]
     votes = (same * top.weights[..., None, :]).sum(-1)

@@ -52,7 +52,8 @@ class PretrainedWithMemory(MemoryNetwork):
         self.window = window
         self.tokenizer_name = model_name
         self.backbone.requires_grad_(not frozen)
-        if window > (longest := getattr(self.backbone.config, "max_position_embeddings", window)):
+        longest = getattr(self.backbone.config, "max_position_embeddings", window)
+        if window > longest:
             raise UserError(f"window is {window}, and {model_name} takes at most {longest} tokens.")
         mlps = mlps_of(self.backbone, model_name)
         self.full_context = context_length(self.backbone, MAX_CONTEXT)
@@ -72,7 +73,9 @@ class PretrainedWithMemory(MemoryNetwork):
         self.train()
 
     def _add_memory(self, mlp: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
-        return outputs if self._current is None else self._memory_of[mlp](inputs[0], outputs, self._current)[0]
+        if self._current is None:
+            return outputs
+        return self._memory_of[mlp](inputs[0], outputs, self._current)[0]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

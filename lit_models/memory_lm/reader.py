@@ -242,7 +242,8 @@ class Reader:
 
 def _from_checkpoint(network: MemoryNetwork, path: Path) -> tuple[dict[str, Tensor], bool]:
     """The training banks' tensors, and whether the checkpoint's weights are the network's."""
-    check_header(checkpoint := read_checkpoint(path), "memory_lm", path)
+    checkpoint = read_checkpoint(path)
+    check_header(checkpoint, "memory_lm", path)
     state = {key: tensor for key, tensor in checkpoint["state_dict"].items() if key.startswith("network.")}
     check_tensors(state, network.state_dict(prefix="network."), path)
     parameters = {key: state[f"network.{key}"] for key, _ in network.named_parameters()}
@@ -263,7 +264,8 @@ def _from_file(network: MemoryNetwork, path: Path) -> tuple[dict[str, Tensor], b
         raise UserError(f"{path} is the memory of a KNNLM. Give the model that it was made with.")
     if not {"format_version", "weights", "slots", "0.credit"} <= tensors.keys():
         raise damaged(path)
-    if (version := int(tensors.pop("format_version"))) > MEMORY_FORMAT_VERSION:
+    version = int(tensors.pop("format_version"))
+    if version > MEMORY_FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, which is newer than this litloom. Upgrade it.")
     same = torch.equal(tensors.pop("weights"), weights_digest(network))
     return tensors, same

@@ -48,9 +48,10 @@ class Reservoir(nn.Module):
             rows = dict(zip(rows, gather_rows(*padded(rows, self.window).values()), strict=True))
             taken = {}
             for row in range(len(rows["start"])):
-                slot = (
-                    self.seen if self.seen < self.capacity else derive_seed(seed, "keep", self.seen) % (self.seen + 1)
-                )
+                if self.seen < self.capacity:
+                    slot = self.seen
+                else:
+                    slot = derive_seed(seed, "keep", self.seen) % (self.seen + 1)
                 self.seen += 1
                 if slot < self.capacity:
                     taken[slot] = row

@@ -13,7 +13,10 @@ def with_perplexities(means: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def window_records(batch: Any, losses: Tensor, counts: Tensor) -> dict[str, Any]:
     """What `predict` writes, from each row's summed loss and number of labels."""
-    starts = batch["start"].tolist() if "start" in batch else [0] * len(counts)
+    if "start" in batch:
+        starts = batch["start"].tolist()
+    else:
+        starts = [0] * len(counts)
     rows = zip(batch.get("number", range(len(counts))), starts, counts.tolist(), losses.tolist(), strict=True)
     records = [
         {"document": number, "start": start, "tokens": count, "perplexity": math.exp(total / count) if count else None}

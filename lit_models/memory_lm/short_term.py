@@ -18,7 +18,9 @@ class ShortTermMemory(nn.Module):
     @property
     def memory(self) -> Tensor:
         """The keys, [rows,size,width], with zeros where there is nothing."""
-        return torch.zeros(1, self.size, self.width) if self.entries is None else self.entries.keys
+        if self.entries is None:
+            return torch.zeros(1, self.size, self.width)
+        return self.entries.keys
 
     def clear(self) -> None:
         self.entries = None

@@ -14,7 +14,7 @@ SMALLEST_SHARE = 0.05
 """An entry counts as a source of a token if it contributes at least this fraction of the token's probability."""
 
 
-class Source(NamedTuple):
+class Citation(NamedTuple):
     """A stored passage that contributed to a generated text.
 
     Attributes:
@@ -30,13 +30,13 @@ class Source(NamedTuple):
     votes: float
 
 
-def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[int, float]]) -> list[Source]:
+def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[int, float]]) -> list[Citation]:
     """Group consecutive entries into passages. `votes` maps entries to probability shares for each generated token."""
     passages: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)
     for step, shares in enumerate(votes):
         for entry, share in shares.items():
             passages[store.document_of(entry)[0].start, entry - step][entry] = share
-    sources: dict[tuple[int, int], Source] = {}
+    sources: dict[tuple[int, int], Citation] = {}
     most = max((sum(shares.values()) for shares in passages.values()), default=0)
     for shares in sorted(passages.values(), key=lambda shares: -sum(shares.values())):
         if len(sources) == MOST_SOURCES or (total := sum(shares.values())) < max(LEAST_VOTES, most / 5):
@@ -50,7 +50,7 @@ def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[in
         if words := text[votes_from:ends].lstrip():
             votes_from = ends - len(words)
         line = 1 + text.count("\n", 0, votes_from)
-        source = Source(document.name, line if document.has_lines else None, text[begins:ends].strip(), total)
+        source = Citation(document.name, line if document.has_lines else None, text[begins:ends].strip(), total)
         sources.setdefault((document.start, line), source)
     return list(sources.values())
 

@@ -13,7 +13,7 @@ class SplitsText(Protocol):
         """Return the module's record with this data added to it."""
 
 
-class StoredSplit:
+class TextHistory:
     """Carries the record from a checkpoint, or from `init_from`, to a `TextDataModule`, which defines its content.
 
     Attributes:

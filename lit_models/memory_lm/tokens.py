@@ -100,7 +100,9 @@ class Tokenizer:
         return "", self._encode(text, split_special_tokens)
 
     def _encode(self, text: str, split_special_tokens: bool) -> list[int]:
-        return list(text.encode()) if self.backend is None else self._encoding(text, split_special_tokens).ids
+        if self.backend is None:
+            return list(text.encode())
+        return self._encoding(text, split_special_tokens).ids
 
     def _encoding(self, text: str, split_special_tokens: bool) -> Any:
         self.backend.encode_special_tokens = split_special_tokens
@@ -129,10 +131,14 @@ class Tokenizer:
         if getattr(model, "continuing_subword_prefix", None) or getattr(model, "end_of_word_suffix", None):
             return None
         spelling = "".join(map(self.backend.id_to_token, tokens))
-        return spelling if self.tokens_that_spell(spelling) == list(tokens) else None
+        if self.tokens_that_spell(spelling) == list(tokens):
+            return spelling
+        return None
 
     def tokens_that_spell(self, spelling: str) -> list[int]:
-        return [token.id for token in self.backend.model.tokenize(spelling)] if spelling else []
+        if not spelling:
+            return []
+        return [token.id for token in self.backend.model.tokenize(spelling)]
 
     def tokens_that_extend(self, spelling: str) -> list[int]:
         """Return the tokens whose spelling begins with this one, and is longer."""

@@ -21,7 +21,7 @@ def _rotate(x: Tensor, first: int) -> Tensor:
     return torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()], dim=-1).to(x.dtype)
 
 
-class Block(nn.Module):
+class MemoryBlock(nn.Module):
     """A pre-norm transformer block: attention, and then an MLP with its memory."""
 
     compiled_methods = ("transform",)
@@ -107,7 +107,7 @@ class MemoryTransformer(MemoryNetwork):
         self.norm = nn.LayerNorm(hidden_size)
         sizes = hidden_size, short_term_memory_size, long_term_memory_slots
         memories = (MemoryLayer(depth, *sizes, projections=True) for depth in range(num_layers))
-        self.blocks = nn.ModuleList(Block(num_heads, dropout, memory, hidden_size) for memory in memories)
+        self.blocks = nn.ModuleList(MemoryBlock(num_heads, dropout, memory, hidden_size) for memory in memories)
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Linear | nn.Embedding):
                 last = name.endswith(("to_out", "mlp.2"))

@@ -26,4 +26,6 @@ def gae(
 
 def standardised(advantages: Tensor) -> Tensor:
     """Standardise the advantages. A single row has no standard deviation, and is returned unchanged."""
-    return advantages if len(advantages) == 1 else (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    if len(advantages) == 1:
+        return advantages
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)

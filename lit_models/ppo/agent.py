@@ -27,7 +27,8 @@ class Mlp(nn.Module):
         """Dropout is set per call, because in a rollout or a PPO update it would move probability ratios off 1."""
         for layer in (self.first, self.second):
             x = F.linear(x, layer.weight, layer.bias).tanh()
-            x = F.dropout(x, dropout) if dropout else x
+            if dropout:
+                x = F.dropout(x, dropout)
         return F.linear(x, self.last.weight, self.last.bias)
 
 
@@ -44,7 +45,11 @@ class ActorCritic(nn.Module):
 def evaluate(network: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
     """The actor's outputs, and the critic's values [B] in float32."""
     shared = isinstance(network, ConvActorCritic)
-    outputs, values = network(observations) if shared else (network.actor(observations), network.critic(observations))
+    if shared:
+        outputs, values = network(observations)
+    else:
+        outputs = network.actor(observations)
+        values = network.critic(observations)
     return outputs, values.float().view(-1)
 
 
@@ -59,7 +64,9 @@ def choose(outputs: Tensor, log_std: Tensor | None, choices: Sequence[int] = ())
     """Return the greedy action, which is a sample if `outputs` are noised. `choices` are `MultiDiscrete` sizes."""
     if choices:
         return torch.stack([part.argmax(dim=-1) for part in outputs.split(list(choices), dim=-1)], dim=-1)
-    return outputs.argmax(dim=-1) if log_std is None else outputs.float()
+    if log_std is None:
+        return outputs.argmax(dim=-1)
+    return outputs.float()
 
 
 def log_prob_and_entropy(

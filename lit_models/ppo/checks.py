@@ -27,7 +27,9 @@ def require_same_spaces(trained: tuple[Spaces, Layout], found: tuple[Spaces, Lay
 def largest_mean_size(observations: Tensor, layout: Layout) -> float:
     """Return the largest mean absolute value of any number of observations [N,D] that is not part of an image."""
     places = torch.from_numpy(layout.non_image_indices(observations.shape[1])).to(observations.device)
-    return observations[:, places].float().abs().mean(dim=0).max().item() if len(places) else 0.0
+    if not len(places):
+        return 0.0
+    return observations[:, places].float().abs().mean(dim=0).max().item()
 
 
 def warn_of_poor_scales(observations: Tensor, layout: Layout) -> None:
@@ -41,7 +43,8 @@ def warn_of_poor_scales(observations: Tensor, layout: Layout) -> None:
                 f"A picture's values run from {low:.3g} to {high:.3g}, but it is scaled by its bounds, "
                 f"{picture.low:g} to {picture.high:g}, so it {effect}. Correct the observation space's bounds."
             )
-    if (size := largest_mean_size(observations, layout)) > LARGE_OBSERVATION:
+    size = largest_mean_size(observations, layout)
+    if size > LARGE_OBSERVATION:
         warn(
             f"Some observations average {size:.3g} in size, which saturates the network's tanh layer. Start a new "
             "run with --model.normalize_observations true."

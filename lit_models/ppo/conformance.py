@@ -108,12 +108,16 @@ def _numbers(value: Any) -> np.ndarray | None:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):  # A ragged list, or a tensor on a device or with a gradient.
         return None
-    return array if array.dtype.kind in "fiub" else None
+    if array.dtype.kind in "fiub":
+        return array
+    return None
 
 
 def _scalar(value: Any) -> float | None:
     array = _numbers(value)
-    return array.item() if array is not None and array.size == 1 else None
+    if array is not None and array.size == 1:
+        return array.item()
+    return None
 
 
 def checked_reward(value: Any) -> float:

@@ -45,7 +45,11 @@ class ConvActorCritic(nn.Module):
             "non_image_indices", torch.from_numpy(layout.non_image_indices(observation_size)), persistent=False
         )
         self.encoders = nn.ModuleList(map(PictureEncoder, layout.pictures))
-        self.other = nn.Linear(len(self.non_image_indices), hidden) if len(self.non_image_indices) else None
+        self.other: nn.Linear | None
+        if len(self.non_image_indices):
+            self.other = nn.Linear(len(self.non_image_indices), hidden)
+        else:
+            self.other = None
         width = FEATURES * len(self.encoders) + hidden * (self.other is not None)
         self.actor_head = nn.Linear(width, action_size)
         self.critic_head = nn.Linear(width, 1)

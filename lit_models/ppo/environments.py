@@ -43,7 +43,8 @@ def for_environment(space: Any, actions: np.ndarray) -> np.ndarray:
     if isinstance(space, gymnasium.spaces.MultiDiscrete):
         return (actions.reshape(-1, *space.shape) + space.start).astype(space.dtype)
     shaped = np.nan_to_num(actions).reshape(-1, *space.shape)
-    shaped = shaped if np.issubdtype(space.dtype, np.floating) else shaped.round()
+    if not np.issubdtype(space.dtype, np.floating):
+        shaped = shaped.round()
     return shaped.clip(space.low, space.high).astype(space.dtype)
 
 
@@ -107,7 +108,8 @@ def _require_copies(members: list[Any], label: str) -> None:
     for env in members[1:]:
         for name in ("observation_space", "action_space"):
             first = getattr(members[0], name)
-            if (other := getattr(env, name)) != first:
+            other = getattr(env, name)
+            if other != first:
                 raise UserError(f"One copy of {label} has the {name} {first}, and another {other}. Make them alike.")
 
 
@@ -208,7 +210,9 @@ class Environments:
         # Store generator states as JSON, because their integers are too large for a weights-only load.
         states = [(env.state_dict(), json.dumps(env.np_random.bit_generator.state)) for env in self._savable()]
         arrays = ("observations", "returns", "discounted")
-        return {"envs": states} | {name: getattr(self, name).tolist() for name in arrays} if states else None
+        if not states:
+            return None
+        return {"envs": states} | {name: getattr(self, name).tolist() for name in arrays}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> bool:
         """Restore the environments' state, and return whether their episodes could be resumed."""

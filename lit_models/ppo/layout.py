@@ -81,4 +81,6 @@ def _picture_shape(space: Any) -> tuple[int, ...] | None:
         shape = (*shape, 1) if shape[0] < min(shape[1:]) else (1, *shape)
     elif shape[1] < min(shape[2:]):
         shape = (shape[0] * shape[1], *shape[2:], 1)
-    return shape if min(shape[1:3]) >= SMALLEST_SIDE else None
+    if min(shape[1:3]) >= SMALLEST_SIDE:
+        return shape
+    return None

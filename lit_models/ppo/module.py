@@ -194,7 +194,8 @@ class PPO(TrainingModule):
 
     def _repeated_rollout(self) -> tuple[Experience, dict[str, float]]:
         """With `overfit_batches`, reuse the first epoch's rollouts in every epoch."""
-        if (place := self.global_step % self.updates_per_epoch()) not in self._kept_rollouts:
+        place = self.global_step % self.updates_per_epoch()
+        if place not in self._kept_rollouts:
             self._kept_rollouts[place] = self._rollout()
         return self._kept_rollouts[place]
 
@@ -251,8 +252,14 @@ class PPO(TrainingModule):
         self.layout = layout
         if self.network is None or is_rebuilt:
             sizes = *spaces, hp.state_hidden
-            self.network = ConvActorCritic(*sizes, layout) if layout.pictures else ActorCritic(*sizes)
-        places = layout.non_image_indices(spaces.observation_size) if hp.get("normalize_observations") else None
+            if layout.pictures:
+                self.network = ConvActorCritic(*sizes, layout)
+            else:
+                self.network = ActorCritic(*sizes)
+        if hp.get("normalize_observations"):
+            places = layout.non_image_indices(spaces.observation_size)
+        else:
+            places = None
         self.normalization = Normalization(places, hp.get("normalize_rewards", False))
         if (getattr(self.network, "log_std", None) is not None) != spaces.continuous:
             raise UserError("The network's log_std must be a parameter for continuous actions, and otherwise None.")
@@ -266,7 +273,10 @@ class PPO(TrainingModule):
         super().on_train_start()
         assert self.envs is not None
         self._kept_rollouts: dict[int, tuple[Experience, dict[str, float]]] = {}
-        first = self.seed if self.timesteps == 0 else derive_seed(self.seed, "restart", self.global_step) % 2**31
+        if self.timesteps == 0:
+            first = self.seed
+        else:
+            first = derive_seed(self.seed, "restart", self.global_step) % 2**31
         self.envs.reset(first + self.global_rank * self.envs.count)
         saved = self._saved_envs
         self._saved_envs = []
@@ -310,7 +320,9 @@ class PPO(TrainingModule):
     def updates_per_epoch(self) -> int:
         limit = self.trainer.limit_train_batches
         length = len(PlaceholderLoader())
-        return min(limit, length) if isinstance(limit, int) else int(limit * length)
+        if isinstance(limit, int):
+            return min(limit, length)
+        return int(limit * length)
 
     def train_dataloader(self) -> PlaceholderLoader:
         return PlaceholderLoader()
@@ -344,7 +356,8 @@ class PPO(TrainingModule):
 
     def episode_video(self) -> tuple[Iterator[np.ndarray], float] | None:
         """Return the first test episode's frames and frame rate, or None if the environment does not render."""
-        if (envs := rendering(self.source())) is None:
+        envs = rendering(self.source())
+        if envs is None:
             return None
         return episode_frames(envs, self.act, self._first_seed(is_test=True)), frame_rate(envs)
 
@@ -404,9 +417,11 @@ class PPO(TrainingModule):
             renew_weight_averages(self)
 
     def load_initial_weights(self, name: str | Path) -> None:
-        self._match_checkpoint(checkpoint := read_checkpoint(name, checksum=False), name)
+        checkpoint = read_checkpoint(name, checksum=False)
+        self._match_checkpoint(checkpoint, name)
         for option in ("normalize_observations", "normalize_rewards"):
-            if (saved := checkpoint["hyper_parameters"].get(option, False)) != self.options.get(option, False):
+            saved = checkpoint["hyper_parameters"].get(option, False)
+            if saved != self.options.get(option, False):
                 raise UserError(f"{name} was trained with {option} {str(saved).lower()}. Set --model.{option} alike.")
         super().load_initial_weights(name)
 
@@ -445,4 +460,6 @@ class PPO(TrainingModule):
 
 
 def _scaled(values: dict[str, Tensor], share: float) -> dict[str, Tensor]:
-    return values if share == 1 else {key: value * share for key, value in values.items()}
+    if share == 1:
+        return values
+    return {key: value * share for key, value in values.items()}

@@ -60,7 +60,8 @@ class Normalization(nn.Module):
             self.register_buffer("places", torch.from_numpy(places), persistent=False)
 
     def forward(self, observations: Tensor) -> Tensor:
-        if (moments := self.observations) is None:
+        moments = self.observations
+        if moments is None:
             return observations
         observations = observations.float()
         return observations.index_copy(1, self.places, moments.scaled(observations[:, self.places] - moments.mean))

@@ -110,4 +110,6 @@ def collect(
 def _input(network: Any, observations: np.ndarray, device: torch.device) -> Tensor:
     """Move observations to the device as floats. Only `ConvActorCritic` takes uint8 directly."""
     tensor = torch.from_numpy(observations).to(device)
-    return tensor if isinstance(network, ConvActorCritic) else tensor.float()
+    if isinstance(network, ConvActorCritic):
+        return tensor
+    return tensor.float()

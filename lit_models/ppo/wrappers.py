@@ -56,7 +56,10 @@ class Checked(gymnasium.Wrapper):
 
     def _explain(self, method: str, error: Exception) -> None:
         """Raise `UserError` for a breach of the interface. An error in the user's own code keeps its traceback."""
-        place = f"{self.label}, at step {self.steps} of an episode" if self.steps else self.label
+        if self.steps:
+            place = f"{self.label}, at step {self.steps} of an episode"
+        else:
+            place = self.label
         if isinstance(error, Mismatch):
             raise UserError(f"The environment {place}: {method}() returned {error}") from None
         if isinstance(error, gymnasium.error.DependencyNotInstalled):

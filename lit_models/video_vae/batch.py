@@ -40,4 +40,6 @@ def clips(batch: VideoBatch) -> Tensor:
     if others:
         raise UserError("A batch mixes the identifiers of videos and images. Give each batch one kind.")
     require_choice("identifier", kind, ("video", "image"))
-    return video if kind == "video" else video.transpose(1, 2).flatten(0, 1)[:, :, None]
+    if kind == "video":
+        return video
+    return video.transpose(1, 2).flatten(0, 1)[:, :, None]

@@ -39,7 +39,11 @@ class ResidualBlock(nn.Module):
         self.conv1 = CausalConv3d(inputs, outputs)
         self.norm2 = FrameNorm(groups, outputs)
         self.conv2 = CausalConv3d(outputs, outputs)
-        self.shortcut = nn.Identity() if inputs == outputs else CausalConv3d(inputs, outputs, 1)
+        self.shortcut: nn.Module
+        if inputs == outputs:
+            self.shortcut = nn.Identity()
+        else:
+            self.shortcut = CausalConv3d(inputs, outputs, 1)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         hidden = self.conv1(F.silu(self.norm1(x)), stream)
@@ -84,7 +88,9 @@ class Upsample(nn.Module):
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         x = F.pixel_shuffle(self.space(x, stream).transpose(1, 2), 2).transpose(1, 2)
         x = self.time(x, stream).unflatten(1, (-1, 2)).transpose(2, 3).flatten(2, 3)
-        return x[:, :, 1:] if stream.begins(self) else x
+        if stream.begins(self):
+            return x[:, :, 1:]
+        return x
 
 
 def _middle(channels: int, groups: int) -> list[nn.Module]:
@@ -102,7 +108,7 @@ def _stages(widths: Sequence[int], blocks: int, groups: int, resample: type[nn.M
     return layers
 
 
-class Encoder(nn.Module):
+class CausalEncoder(nn.Module):
     def __init__(self, latent_channels: int, widths: Sequence[int], blocks: int, groups: int) -> None:
         super().__init__()
         self.conv_in = CausalConv3d(3, widths[0])
@@ -118,7 +124,7 @@ class Encoder(nn.Module):
         return self.quant_conv(self.conv_out(F.silu(self.norm_out(x)), stream))
 
 
-class Decoder(nn.Module):
+class CausalDecoder(nn.Module):
     def __init__(self, latent_channels: int, widths: Sequence[int], blocks: int, groups: int) -> None:
         super().__init__()
         self.post_quant_conv = CausalConv3d(latent_channels, latent_channels, 1)
@@ -165,8 +171,8 @@ class CausalAutoencoder(nn.Module):
         if not widths or any(width < 1 or width % groups for width in widths):
             raise UserError(f"widths is {list(widths)}; give positive multiples of groups ({groups}).")
         self.time_stride = self.space_stride = 2 ** (len(widths) - 1)
-        self.encoder = Encoder(latent_channels, widths, encoder_blocks, groups)
-        self.decoder = Decoder(latent_channels, widths[::-1], decoder_blocks, groups)
+        self.encoder = CausalEncoder(latent_channels, widths, encoder_blocks, groups)
+        self.decoder = CausalDecoder(latent_channels, widths[::-1], decoder_blocks, groups)
         for layer in self.modules():
             if isinstance(layer, nn.Conv3d | nn.Linear) and layer.bias is not None:
                 nn.init.trunc_normal_(layer.weight, std=0.02)

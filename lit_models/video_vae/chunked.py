@@ -53,12 +53,19 @@ class ChunkedAutoencoder:
         return self._run(self.network.decoder, latents, stream, (1, s))[:, :, :frames, :height, :width], latents
 
     def _run(self, half: Any, x: Tensor, stream: Stream, strides: tuple[int, int]) -> Tensor:
-        x = x if x.is_meta or torch.is_autocast_enabled(x.device.type) else x.to(next(half.parameters()).dtype)
-        return half(x, stream) if (tile := self.latent_tile()) is None else tiled(half, x, stream, tile, strides)
+        if x.is_meta or torch.is_autocast_enabled(x.device.type):
+            x = x
+        else:
+            x = x.to(next(half.parameters()).dtype)
+        tile = self.latent_tile()
+        if tile is None:
+            return half(x, stream)
+        return tiled(half, x, stream, tile, strides)
 
     def latent_tile(self) -> tuple[int, int] | None:
         """A tile's height and width in latent pixels."""
-        if (size := self.tile_size) is None:
+        size = self.tile_size
+        if size is None:
             return None
         height, width = (size, size) if isinstance(size, int) else size
         s = self.network.space_stride

@@ -26,17 +26,29 @@ class PatchDiscriminator(nn.Module):
         self.dims = dims
         self.smallest_side = 3 * 2**layers
         self.fewest_frames = 1 if dims == 2 else 2 * layers + 4
-        conv, norm = (nn.Conv2d, nn.InstanceNorm2d) if dims == 2 else (nn.Conv3d, nn.InstanceNorm3d)
+        conv: type[nn.Conv2d | nn.Conv3d]
+        norm: type[nn.InstanceNorm2d | nn.InstanceNorm3d]
+        if dims == 2:
+            conv = nn.Conv2d
+            norm = nn.InstanceNorm2d
+        else:
+            conv = nn.Conv3d
+            norm = nn.InstanceNorm3d
         widths = [width * min(2**layer, 8) for layer in range(layers + 1)]
         stack: list[nn.Module] = [conv(3, width, 4, 2, 1), nn.LeakyReLU(0.2)]
         for layer in range(1, layers + 1):
-            stride: Any = (1, 2, 2)[-dims:] if layer < layers else 1
+            stride: Any = 1
+            if layer < layers:
+                stride = (2, 2) if dims == 2 else (1, 2, 2)
             # The norm would cancel a bias, leaving Adam to amplify its gradient's rounding errors.
             stack += [conv(widths[layer - 1], widths[layer], 4, stride, 1, bias=False)]
             stack += [norm(widths[layer]), nn.LeakyReLU(0.2)]
         self.layers = nn.Sequential(*stack, conv(widths[-1], 1, 4, 1, 1))
         for name, parameter in self.named_parameters():
-            nn.init.normal_(parameter, std=0.02) if name.endswith("weight") else nn.init.zeros_(parameter)
+            if name.endswith("weight"):
+                nn.init.normal_(parameter, std=0.02)
+            else:
+                nn.init.zeros_(parameter)
 
     def check_size(self, frames: int, height: int, width: int) -> None:
         if 1 < frames < self.fewest_frames:

@@ -37,7 +37,7 @@ def _small_linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-class Encoder(nn.Module):
+class LightEncoder(nn.Module):
     def __init__(self, latent_channels: int, width: int, blocks: int, time_stride: int, space_stride: int) -> None:
         super().__init__()
         self.time_stride = time_stride
@@ -61,7 +61,7 @@ class Encoder(nn.Module):
         return (moments + F.pad(patches.mean(-1), (0, moments.shape[-1] - 3))).permute(0, 4, 1, 2, 3).clone()
 
 
-class Decoder(nn.Module):
+class LightDecoder(nn.Module):
     def __init__(self, latent_channels: int, width: int, blocks: int, time_stride: int, space_stride: int) -> None:
         super().__init__()
         self.time_stride = time_stride
@@ -112,5 +112,5 @@ class LightAutoencoder(nn.Module):
         require_at_least(3, latent_channels=latent_channels)
         self.time_stride = time_stride
         self.space_stride = space_stride
-        self.encoder = Encoder(latent_channels, width, encoder_blocks, time_stride, space_stride)
-        self.decoder = Decoder(latent_channels, width, decoder_blocks, time_stride, space_stride)
+        self.encoder = LightEncoder(latent_channels, width, encoder_blocks, time_stride, space_stride)
+        self.decoder = LightDecoder(latent_channels, width, decoder_blocks, time_stride, space_stride)

@@ -31,7 +31,7 @@ from .stream import Stream
 from .views import mean_over_cameras, shortest_side
 from .wan import WanAutoencoder, adapted
 from .wan_weights import WanWeights, read_if_ours, read_vae
-from .weights import StartingWeights, export_autoencoder, stored_validation_psnr
+from .weights import StartingVAE, export_autoencoder, stored_validation_psnr
 
 
 class VideoVAE(TrainingModule):
@@ -135,7 +135,11 @@ class VideoVAE(TrainingModule):
         self.likelihood = Likelihood(logvar, learn_logvar)
         self.discriminator: Any = None
         if disc_weight > 0:
-            given = PatchDiscriminator(16, 2) if discriminator is None else discriminator
+            given: nn.Module
+            if discriminator is None:
+                given = PatchDiscriminator(16, 2)
+            else:
+                given = discriminator
             self.discriminator = build_network(given, "discriminator")
         self.lecam = LeCam() if disc_weight > 0 and lecam_weight > 0 else None
         self.perceptual: Perceptual | None = None
@@ -155,7 +159,9 @@ class VideoVAE(TrainingModule):
     def autoencoder(self) -> Any:
         """The network that encodes, decodes and is exported: the EMA, if there is one."""
         self.load_pending_weights()
-        return self.network if self.ema is None else self.ema
+        if self.ema is None:
+            return self.network
+        return self.ema
 
     def fingerprint(self) -> str:
         """Return a hash of the encoder's weights, which alone determine the latents."""
@@ -231,7 +237,10 @@ class VideoVAE(TrainingModule):
         def schedule(start: int) -> Schedule:
             return Schedule("cosine", hp.warmup_steps, total, hp.min_lr_ratio, start)
 
-        start = hp.disc_warmup if hp.disc_warmup_alone and hp.disc_start == 0 and hp.disc_weight else 0
+        if hp.disc_warmup_alone and hp.disc_start == 0 and hp.disc_weight:
+            start = hp.disc_warmup
+        else:
+            start = 0
         vae = nn.ModuleDict({"network": self.network, "likelihood": self.likelihood})
         groups = scaled_groups(self.network, hp.lr_scale, "lr_scale")
         optimizer_configs = [OptimizerConfig(vae, schedule(start), hp.lr, hp.muon_lr, *shared, groups=groups)]
@@ -262,7 +271,10 @@ class VideoVAE(TrainingModule):
             (noise,) = self.noise(batch_idx, posterior.mean.shape)
             reconstruction = self.network.decoder(posterior.sample(noise), Stream(whole=True)).float()
             # The adaptive weight needs each loss's gradient at the pixels. Their sum is then backpropagated once.
-            fake = reconstruction.detach().requires_grad_() if adversarial else reconstruction
+            if adversarial:
+                fake = reconstruction.detach().requires_grad_()
+            else:
+                fake = reconstruction
             rec_loss, perception_loss = (distance.mean() for distance in self._distances(fake, video))
             error = hp.pixel_weight * rec_loss + hp.perceptual_weight * perception_loss
             nll_loss, logvar = self.likelihood(error.detach())
@@ -385,7 +397,7 @@ class VideoVAE(TrainingModule):
 
     def load_initial_weights(self, name: str | Path) -> None:
         """Load the autoencoder and any other parts that both runs have. Wan's weights also replace the network."""
-        start = StartingWeights.read(name)
+        start = StartingVAE.read(name)
         if start.wan_config is not None:
             before = describe_network(self.network)
             self._origin = {"sized_by": str(name)}

@@ -47,7 +47,9 @@ def _halve_time(layer: Any, args: Any, kwargs: Mapping[str, Any], x: Tensor) -> 
     """A forward hook that downsamples time, which diffusers' layer silently skips when it has no cache."""
     if kwargs.get("feat_cache") is not None:
         return x
-    return _skip_time_conv(layer, x) if x.shape[2] == 1 else torch.cat([x[:, :, :1], layer.time_conv(x)], dim=2)
+    if x.shape[2] == 1:
+        return _skip_time_conv(layer, x)
+    return torch.cat([x[:, :, :1], layer.time_conv(x)], dim=2)
 
 
 def _double_time(layer: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[tuple[Tensor], dict[str, Any]]:
@@ -72,10 +74,12 @@ def _run(body: nn.Module, x: Tensor, stream: Stream, **first_piece: bool) -> Ten
     if not stream.begins(body):
         return body(x, cache, _Cache([0]))
     first = body(x[:, :, :1], cache, _Cache([0]), **first_piece)
-    return first if x.shape[2] == 1 else torch.cat([first, body(x[:, :, 1:], cache, _Cache([0]))], dim=2)
+    if x.shape[2] == 1:
+        return first
+    return torch.cat([first, body(x[:, :, 1:], cache, _Cache([0]))], dim=2)
 
 
-class Encoder(nn.Module):
+class WanEncoder(nn.Module):
     def __init__(self, vae: Any) -> None:
         super().__init__()
         self.body = vae.encoder
@@ -86,7 +90,7 @@ class Encoder(nn.Module):
         return self.quant_conv(_run(self.body, to_patches(video, self.patch), stream))
 
 
-class Decoder(nn.Module):
+class WanDecoder(nn.Module):
     def __init__(self, vae: Any) -> None:
         super().__init__()
         self.post_quant_conv = vae.post_quant_conv
@@ -113,8 +117,8 @@ class WanAutoencoder(nn.Module):
         self.init_args = drop_unknown_config_keys(
             {"class_path": self.wrapped_class_path, "init_args": dict(vae.config)}
         )["init_args"]
-        self.encoder = Encoder(vae)
-        self.decoder = Decoder(vae)
+        self.encoder = WanEncoder(vae)
+        self.decoder = WanDecoder(vae)
         self.time_stride = 2 ** sum(vae.config.temperal_downsample)
         self.space_stride = self.encoder.patch * 2 ** (len(vae.config.dim_mult) - 1)
         if self.time_stride != 4:
@@ -145,4 +149,6 @@ def diffusers_config(init_args: Mapping[str, Any]) -> dict[str, Any]:
 def adapted(network: nn.Module) -> nn.Module:
     """Wrap an `AutoencoderKLWan` in `VideoVAE`'s interface. Any other network is returned unchanged."""
     is_wan = any(cls.__name__ == "AutoencoderKLWan" for cls in type(network).__mro__)
-    return WanAutoencoder(network) if is_wan else network
+    if not is_wan:
+        return network
+    return WanAutoencoder(network)

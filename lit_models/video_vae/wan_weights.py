@@ -87,7 +87,9 @@ def from_file(weights: Mapping[str, Tensor], path: Path) -> tuple[dict[str, Any]
     def width(block: str) -> int:
         """Take the most common size, so that one misshapen tensor is reported as an error and does not set it."""
         sizes = Counter(len(t) for key, t in renamed.items() if key.startswith(block) and t.ndim)
-        return sizes.most_common(1)[0][0] if sizes else 160
+        if not sizes:
+            return 160
+        return sizes.most_common(1)[0][0]
 
     widths = {"base_dim": width("encoder.down_blocks.0."), "decoder_base_dim": width("decoder.up_blocks.3.")}
     return WAN22 | widths, renamed
@@ -96,7 +98,8 @@ def from_file(weights: Mapping[str, Tensor], path: Path) -> tuple[dict[str, Any]
 def folder_config(folder: Path) -> dict[str, Any]:
     """Read a diffusers folder's config. Missing latent statistics get Wan2.2's values, not the default Wan2.1's."""
     config = read_model_config(folder)
-    if (kind := model_kind(config) or "AutoencoderKLWan") != "AutoencoderKLWan":
+    kind = model_kind(config) or "AutoencoderKLWan"
+    if kind != "AutoencoderKLWan":
         raise UserError(f"{folder} holds a {kind} model. Give Wan's VAE (AutoencoderKLWan), or a VideoVAE.")
     channels = config.get("z_dim", 16)
     if any(len(config.get(key) or ()) != channels for key in ("latents_mean", "latents_std")):
@@ -122,7 +125,10 @@ def read_vae(name: str | Path) -> dict[str, Any] | WanWeights:
         if (path / SIDECAR).is_file():
             check_export(path, read_model_config(path, SIDECAR))
         return WanWeights(folder_config(path), read_weights(path))
-    content = read_weights(path) if path.suffix == ".safetensors" else read_torch_file(path)
+    if path.suffix == ".safetensors":
+        content = read_weights(path)
+    else:
+        content = read_torch_file(path)
     if isinstance(content, dict) and KEY in content:
         return content
     weights = unwrap(content, path)

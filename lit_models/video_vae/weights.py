@@ -25,7 +25,7 @@ def _weights_in_use(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return _part(state, "ema") or _part(state, "network")
 
 
-class StartingWeights(NamedTuple):
+class StartingVAE(NamedTuple):
     """The weights that `init_from` names, keyed as in a `VideoVAE`. `wan_config` is set if they are Wan's VAE."""
 
     name: str | Path
@@ -51,7 +51,8 @@ class StartingWeights(NamedTuple):
 
     def load_autoencoder(self, network: nn.Module) -> None:
         """Load the autoencoder's weights into `network`, taking the EMA if there is one."""
-        check_tensors(weights := _weights_in_use(self.state), network.state_dict(), self.name)
+        weights = _weights_in_use(self.state)
+        check_tensors(weights, network.state_dict(), self.name)
         network.load_state_dict(weights)
 
     def load_part(self, key: str, part: nn.Module | None) -> None:

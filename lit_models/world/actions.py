@@ -35,9 +35,10 @@ def align(controls: Mapping[str, np.ndarray], latents: int, stride: int) -> dict
         rows = controls["action"]
         leading = np.concatenate([np.zeros_like(rows, shape=(stride, *rows.shape[1:])), rows[: used - 1]])
         vectors = rows.ndim > 1 or rows.dtype.kind == "f"
-        aligned["action"] = (
-            leading.reshape(latents, -1).astype(np.float32) if vectors else leading[stride - 1 :: stride]
-        )
+        if vectors:
+            aligned["action"] = leading.reshape(latents, -1).astype(np.float32)
+        else:
+            aligned["action"] = leading[stride - 1 :: stride]
         aligned["action_mask"] = np.arange(latents) > 0
     return aligned
 
@@ -63,7 +64,10 @@ class ActionReader:
         self.width = self.inputs.action_dim // self.stride
         self.commands = self.inputs.action_labels or self.inputs.cameras
         self.range: tuple[np.ndarray, np.ndarray] | None = None
-        self._std = normalizer.action_std[-self.width :].float().cpu().numpy() if self.width else np.zeros(0)
+        if self.width:
+            self._std = normalizer.action_std[-self.width :].float().cpu().numpy()
+        else:
+            self._std = np.zeros(0)
         if self.width and origin.action_low is not None:
             self.range = np.array(origin.action_low, np.float32), np.array(origin.action_high, np.float32)
         elif self.width and origin.mode is not None:
@@ -83,7 +87,11 @@ class ActionReader:
         Returns:
             `action` [...,rows,A] and `camera` [...,rows], where the model takes them.
         """
-        wanted = ["action"] * bool(self.width) + ["camera"] * self.commands
+        wanted = []
+        if self.width:
+            wanted.append("action")
+        if self.commands:
+            wanted.append("camera")
         if not wanted:
             if action is not None and as_array(action, name).size:
                 raise UserError(f"This model was trained without actions, so the {name} would do nothing. Give None.")
@@ -103,11 +111,17 @@ class ActionReader:
 
     def read_sequences(self, sequences: Any, name: str) -> dict[str, np.ndarray]:
         """Validate N sequences of T rows, and return `action` [N,T,A] and `camera` [N,T], as the model takes them."""
-        given = sequences if isinstance(sequences, Mapping) else {"action" if self.width else "camera": sequences}
+        if isinstance(sequences, Mapping):
+            given = sequences
+        else:
+            given = {"action" if self.width else "camera": sequences}
         single_rows = {}
         for key, values in given.items():
             values = as_array(values, name)
-            axes = ["candidates", "rows", str(self.width)] if key == "action" else ["candidates", "rows"]
+            if key == "action":
+                axes = ["candidates", "rows", str(self.width)]
+            else:
+                axes = ["candidates", "rows"]
             if key in ("action", "camera") and values.ndim != len(axes):
                 raise UserError(
                     f"The {name} has shape {list(values.shape)}, and this model takes [{', '.join(axes)}]. "
@@ -119,7 +133,10 @@ class ActionReader:
 
     def lacks_row_axis(self, candidates: Any) -> bool:
         """Return whether valid candidates hold one vector or label a step, and so have the shape of sequences too."""
-        given = candidates if isinstance(candidates, Mapping) else {"action" if self.width else "camera": candidates}
+        if isinstance(candidates, Mapping):
+            given = candidates
+        else:
+            given = {"action" if self.width else "camera": candidates}
         axes = {"action": 3, "camera": 2}
         return all(as_array(values, "array of candidates").ndim == axes[key] for key, values in given.items())
 
@@ -134,8 +151,12 @@ class ActionReader:
             raise UserError(f"The {name} must be numbers: this model takes rows of {self.width}, not camera commands.")
         if own not in ((rows, self.width), (self.width,), (1, self.width)):
             shapes = (", ".join(map(str, (*lead, *tail))) for tail in ((rows, self.width), (self.width,)))
-            cause = f" A row has {self.width} numbers, not {own[-1]}." if own and own[-1] != self.width else ""
-            cause = " Its last two axes are swapped." if own == (self.width, rows) else cause
+            if own and own[-1] != self.width:
+                cause = f" A row has {self.width} numbers, not {own[-1]}."
+            else:
+                cause = ""
+            if own == (self.width, rows):
+                cause = " Its last two axes are swapped."
             raise UserError(
                 "The {} has shape {}, and this model takes [{}], or [{}] to hold one row.{}".format(
                     name, list(values.shape), *shapes, cause
@@ -179,7 +200,10 @@ class ActionReader:
 
     def controls(self, rows: Mapping[str, np.ndarray], latents: int, w2c: np.ndarray) -> dict[str, np.ndarray]:
         """Build `WorldBatch` controls for a frame whose camera is at `w2c`, and for the next `latents` frames."""
-        controls = align({"action": rows["action"]}, 1 + latents, self.stride) if "action" in rows else {}
+        if "action" in rows:
+            controls = align({"action": rows["action"]}, 1 + latents, self.stride)
+        else:
+            controls = {}
         if "camera" in rows:
             labels = align({"action": rows["camera"].astype(np.int64)}, 1 + latents, self.stride)
             controls |= labels if self.inputs.action_labels else {}
@@ -235,7 +259,9 @@ def as_array(values: Any, name: str) -> np.ndarray:
     def plain(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return (value.float() if value.is_floating_point() else value).numpy(force=True)
-        return list(map(plain, value)) if isinstance(value, list | tuple) else value
+        if not isinstance(value, list | tuple):
+            return value
+        return list(map(plain, value))
 
     try:
         return np.asarray(plain(values))

@@ -63,7 +63,9 @@ class WorldBatch(TypedDict):
 def given_frames(batch: Mapping[str, Any]) -> int:
     """Return the number of conditioning frames at the start of every clip in the batch, which is at least 1."""
     mask = batch.get("i2v_mask")
-    return 1 if mask is None else max(1, int((~mask.bool()).all(dim=0).cumprod(dim=0).sum()))
+    if mask is None:
+        return 1
+    return max(1, int((~mask.bool()).all(dim=0).cumprod(dim=0).sum()))
 
 
 def take(values: Tensor, which: slice | Tensor) -> Tensor:

@@ -40,14 +40,18 @@ class Start(NamedTuple):
 
 def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
     """Return the folder that the checkpoint was read from if it is an export, and otherwise None."""
-    return Path(checkpoint[FOLDER_KEY]) if FOLDER_KEY in checkpoint else None
+    if FOLDER_KEY not in checkpoint:
+        return None
+    return Path(checkpoint[FOLDER_KEY])
 
 
 def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
     """Return the export's own VAE folder, or None. Only a bundled VAE is recorded by a bare folder name."""
     folder = export_folder(checkpoint)
     record = checkpoint[KEY]["origin"].get("vae", {})
-    return folder / VAE_FOLDER if folder is not None and record.get("name") == VAE_FOLDER else None
+    if folder is not None and record.get("name") == VAE_FOLDER:
+        return folder / VAE_FOLDER
+    return None
 
 
 def stored_origin(checkpoint: Mapping[str, Any]) -> DataMetadata:
@@ -57,7 +61,9 @@ def stored_origin(checkpoint: Mapping[str, Any]) -> DataMetadata:
     if folder is not None and is_hidden(origin.cache) and _is_cache_of(folder.parent / CACHE_FOLDER, origin):
         origin = replace(origin, cache=str(folder.parent / CACHE_FOLDER))
     vae = bundled_vae(checkpoint)
-    return origin if vae is None else origin.with_vae_at(str(vae))
+    if vae is None:
+        return origin
+    return origin.with_vae_at(str(vae))
 
 
 def _is_cache_of(cache: Path, origin: DataMetadata) -> bool:

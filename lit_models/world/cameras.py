@@ -122,7 +122,11 @@ def _step_label(words: str) -> int:
 def command_label(command: str) -> int:
     """Parse one command such as `w+left` into its label. "" and `stay` mean no motion, and a number is a label."""
     words = str(command).strip().lower()
-    return int(words.lstrip("0")[:9] or 0) if words.isdecimal() else 0 if words in ("", "stay") else _step_label(words)
+    if words.isdecimal():
+        return int(words.lstrip("0")[:9] or 0)
+    if words in ("", "stay"):
+        return 0
+    return _step_label(words)
 
 
 def parse_pose_string(text: str) -> np.ndarray:

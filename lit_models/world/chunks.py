@@ -62,7 +62,9 @@ class Chunking:
 
     def size_at(self, start: int) -> int:
         """The length of a whole chunk that begins at this frame."""
-        return 1 if self.lone_first_frame and start == 0 else self.size
+        if self.lone_first_frame and start == 0:
+            return 1
+        return self.size
 
     def cut(self, frames: int) -> list[slice]:
         starts = [0, *range(1 if self.lone_first_frame else self.size, frames, self.size)]
@@ -110,7 +112,9 @@ class Chunking:
         w2c = latest.controls.w2c
         is_whole = w2c is not None and w2c.shape[1] == self.size and context.controls.w2c is not None
         kept = self.retrieval.kept(context.controls.w2c, self.cut(context.timestep.shape[1])) if is_whole else None  # type: ignore[arg-type]
-        return context if kept is None else context.frames(kept)
+        if kept is None:
+            return context
+        return context.frames(kept)
 
     def predicts(self, frames: slice, context: Context) -> bool:
         return frames.stop > max(context.given, self.lone_first_frame)
@@ -134,7 +138,10 @@ def backpropagate_chunks(
 ) -> Tensor:
     """Backpropagate each chunk's loss in turn, so that a long clip fits in memory. Return their sum."""
     # A retrieved KV cache is rebuilt for each chunk, as in sampling, so its graph is freed with that chunk's.
-    losses = _losses_last_to_first if chunking.retrieval is None else chunk_losses
+    if chunking.retrieval is None:
+        losses = _losses_last_to_first
+    else:
+        losses = chunk_losses
     total = context.latents.new_zeros(())
     for loss in losses(network, chunking, context, loss_of):
         backward(loss)

@@ -23,7 +23,11 @@ PLACE_KEY = "dataset_batch"
 
 
 def place_of(batch: Any, batch_idx: int) -> tuple[str | None, int]:
-    name, number = batch.get(PLACE_KEY, (None, batch_idx)) if isinstance(batch, Mapping) else (None, batch_idx)
+    if isinstance(batch, Mapping):
+        name, number = batch.get(PLACE_KEY, (None, batch_idx))
+    else:
+        name = None
+        number = batch_idx
     return name, number
 
 
@@ -69,9 +73,13 @@ class ActionLayout:
         if own.action_labels:
             action = batch["action"][..., None] == torch.arange(ACTION_LABELS, device=like.device)
         else:
-            action = batch["action"] if own.action_dim else like.new_zeros(*like.shape[:2], 0)
+            if own.action_dim:
+                action = batch["action"]
+            else:
+                action = like.new_zeros(*like.shape[:2], 0)
         mask = batch.get("action_mask")
-        mask = torch.ones(like.shape[:2], dtype=torch.bool, device=like.device) if mask is None else mask
+        if mask is None:
+            mask = torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
         return {**batch, "action": self.placed(name, action.float(), 1), "action_mask": mask}
 
     def statistics(self, own: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:

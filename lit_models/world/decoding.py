@@ -64,13 +64,17 @@ class FrameDecoder:
             count = max(1, pixels // (latents.shape[3:].numel() * self.codec.space_stride**2))
             parts = [self.codec.decode_piece(some[:, :, None], {}) for some in latents.flatten(0, 1).split(count)]
             frames = torch.cat(parts)[:, :, 0].unflatten(0, latents.shape[:2])
-        return frames.float() if self._detail is None else with_detail(frames.float(), *self._detail)
+        if self._detail is None:
+            return frames.float()
+        return with_detail(frames.float(), *self._detail)
 
     def repeated(self, count: int) -> "FrameDecoder":
         """Return an independent copy in which each clip is repeated `count` times."""
 
         def repeat(value: Tensor | Stream) -> Tensor | Stream:
-            return value.repeated(count) if isinstance(value, Stream) else value.repeat_interleave(count, dim=0)
+            if isinstance(value, Stream):
+                return value.repeated(count)
+            return value.repeat_interleave(count, dim=0)
 
         other = copy.copy(self)
         other._state, other._detail = apply_to_collection((self._state, self._detail), (Tensor, Stream), repeat)

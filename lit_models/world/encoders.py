@@ -56,7 +56,8 @@ class FrozenEncoders:
         """Load the named text encoder, or else the recorded one. Refuse one that differs from that of training."""
         record = origin.text or {}
         recorded = record.get("text_encoder", {}).get("name")
-        if not (chosen := name or recorded):
+        chosen = name or recorded
+        if not chosen:
             raise UserError(
                 "Captions need a text encoder, and none is recorded. Name one with text_encoder (--text-encoder)."
             )

@@ -60,7 +60,10 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         require_choice("render_mode", render_mode, (None, "rgb_array"))
         one = isinstance(starts, Start | Mapping) or getattr(starts, "ndim", None) == 3
         self.sim = sim.fork()
-        self.starts = [starts] if one else list(sim.starts if starts is None else starts)
+        if one:
+            self.starts = [starts]
+        else:
+            self.starts = list(sim.starts if starts is None else starts)
         if not self.starts:
             raise UserError(
                 "There are no pictures to start from. Give starts=[picture], with a uint8 camera frame [H,W,3], or "
@@ -78,11 +81,20 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         parts = dict[str, spaces.Space[Any]]()
         self.labels = list(reader.origin.labels or range(ACTION_LABELS)) if reader.commands else []
         if reader.width:
-            low, high = (-np.inf, np.inf) if reader.range is None else _widened(*reader.range)
+            low: np.ndarray | float
+            high: np.ndarray | float
+            if reader.range is None:
+                low = -np.inf
+                high = np.inf
+            else:
+                low, high = _widened(*reader.range)
             parts["action"] = spaces.Box(low, high, (reader.width,), np.float32)
         if reader.commands:
             parts["camera"] = spaces.Discrete(len(self.labels))
-        self.action_space = spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()), spaces.Discrete(1))
+        if len(parts) > 1:
+            self.action_space = spaces.Dict(parts)
+        else:
+            self.action_space = next(iter(parts.values()), spaces.Discrete(1))
         self._picture: np.ndarray | None = None
         self._steps = 0
 
@@ -109,7 +121,9 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         return self._picture.copy(), reward, terminated, truncated, {"pictures": pictures}
 
     def render(self) -> Any:
-        return None if self.render_mode is None or self._picture is None else self._picture.copy()
+        if self.render_mode is None or self._picture is None:
+            return None
+        return self._picture.copy()
 
     def _begin(self, start: Any, seed: int) -> np.ndarray:
         if isinstance(start, Start):
@@ -124,7 +138,9 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
             return {key: convert[key](value) if key in convert else value for key, value in action.items()}
         if width:
             return self._vector(action)
-        return self._label(action) if self.labels else None
+        if not self.labels:
+            return None
+        return self._label(action)
 
     def _vector(self, action: Any) -> Any:
         """Move values within the widened bounds of a constant dimension back to its training value."""

@@ -52,7 +52,9 @@ class Evaluation:
         if self.datasets:
             return {f"{name}/{key}": v for name, own in self.datasets.items() for key, v in own.report().items()}
         counts = {"clips": self.clips} | ({"episodes": self.episodes} if self.episodes else {})
-        return {"horizon_seconds": self.horizon_seconds} | counts | self.intervals if self.clips else {}
+        if not self.clips:
+            return {}
+        return {"horizon_seconds": self.horizon_seconds} | counts | self.intervals
 
 
 class RolloutScorer:
@@ -65,7 +67,10 @@ class RolloutScorer:
         self._datasets: dict[str, RolloutScorer] = {}
 
     def of_dataset(self, name: str | None) -> "RolloutScorer":
-        scorer = self if name is None else self._datasets.setdefault(name, RolloutScorer())
+        if name is None:
+            scorer = self
+        else:
+            scorer = self._datasets.setdefault(name, RolloutScorer())
         scorer.distances = self.distances
         return scorer
 
@@ -94,7 +99,10 @@ class RolloutScorer:
         views = decoding.origin.view_count
         for row, latents in enumerate(batch["video"]):
             pixels = batch["pixels"][row] if "pixels" in batch else None
-            truth = decoding.clip(latents, given, None) if pixels is None else pixels
+            if pixels is None:
+                truth = decoding.clip(latents, given, None)
+            else:
+                truth = pixels
             videos = {key: decoding.clip(generated[row], given, pixels) for key, generated in rollouts.items()}
             last_given = decoding.origin.pictures(given) - 1
             videos["psnr_repeat_first_frame"] = truth[last_given].expand_as(truth)
@@ -140,7 +148,10 @@ class RolloutScorer:
         gathered = gather_rows(*(torch.cat([batch[key] for batch in batches]).float() for key in batches[0]))
         columns = {key: values.cpu().double() for key, values in zip(batches[0], gathered, strict=True)}
         scored = columns.pop("scored") > 0
-        episodes = columns.pop("episode")[scored] if "episode" in columns else torch.zeros(0)
+        if "episode" in columns:
+            episodes = columns.pop("episode")[scored]
+        else:
+            episodes = torch.zeros(0)
         count = len(episodes.unique())
         found = {}
         if count > 1:
@@ -161,7 +172,10 @@ def _distances(
     distance: Perceptual, videos: Mapping[str, Tensor], truth: Tensor, scored: Tensor, views: int
 ) -> dict[str, Tensor]:
     """Return the perceptual distance of the rollout and the repeated-frame baseline: the mean, and the last frame's."""
-    frames = scored.nonzero()[:, 0] if scored.any() else torch.zeros(1, dtype=torch.long, device=scored.device)
+    if scored.any():
+        frames = scored.nonzero()[:, 0]
+    else:
+        frames = torch.zeros(1, dtype=torch.long, device=scored.device)
     frames = frames.flip(0)[:: -(-len(frames) // PERCEPTUAL_FRAMES)]
     found: dict[str, Tensor] = {}
     with no_autocast(truth.device):

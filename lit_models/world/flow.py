@@ -64,7 +64,10 @@ class Flow:
         """Compute the noise levels from `normal`, and return the `Denoising` that gives each chunk's errors."""
         levels = shifted(normal.sigmoid(), self.sigma_shift)
         if self.sigma_distribution != "logit_normal":
-            levels = torch.special.ndtr(normal) if self.sigma_distribution == "uniform" else torch.ones_like(normal)
+            if self.sigma_distribution == "uniform":
+                levels = torch.special.ndtr(normal)
+            else:
+                levels = torch.ones_like(normal)
         return Denoising(self, network, clean, controls, generate, levels, noise)
 
 
@@ -88,7 +91,10 @@ class Denoising:
     def with_deviation(self, frames: slice, kv_cache: Sequence[KVCache]) -> tuple[Tensor, Tensor]:
         """Return the errors, and the predicted minus the true clean latents, which is 0 for conditioning frames."""
         errors, residual, sigma = self._run(frames, kv_cache)
-        scale = -sigma if self.flow.prediction == "velocity" else self.generate[:, frames].to(residual.dtype)
+        if self.flow.prediction == "velocity":
+            scale = -sigma
+        else:
+            scale = self.generate[:, frames].to(residual.dtype)
         return errors, per_frame(scale) * residual
 
     def layerwise(self, context: Context) -> Tensor:
@@ -119,7 +125,8 @@ class Denoising:
         x = self.clean[:, frames]
         output = output.to(self.clean.dtype)
         residual = output - (self.noise[:, frames] - x if self.flow.prediction == "velocity" else x)
-        if (delta := self.huber_delta) is None:
+        delta = self.huber_delta
+        if delta is None:
             errors = residual.square().mean(dim=(2, 3, 4))
         else:
             errors = 2 * delta * ((residual.square().mean(dim=2) + delta**2).sqrt() - delta).mean(dim=(2, 3))

@@ -40,7 +40,9 @@ class ClipLayout(NamedTuple):
         return [*range(len(self.chunks) - 1), *range(self.first_noisy, len(self.chunks))]
 
     def earliest_seen(self, number: int) -> int:
-        return 0 if self.window is None else max(0, number - self.window)
+        if self.window is None:
+            return 0
+        return max(0, number - self.window)
 
     def both(self, values: Tensor, dim: int = 1) -> Tensor:
         """Rearrange a per-frame tensor of the clip into the pass's order: the clean frames, and then the noisy ones."""
@@ -86,7 +88,10 @@ class ClipAttention(NamedTuple):
                 )
                 own.append([matrices[:, cached:] for matrices in seen])
                 remembered.append(seen.inverse[:, :cached])
-        cameras = Projections(*(layout.both(torch.cat(parts, 1)) for parts in zip(*own, strict=True))) if own else None
+        if own:
+            cameras = Projections(*(layout.both(torch.cat(parts, 1)) for parts in zip(*own, strict=True)))
+        else:
+            cameras = None
         return cls(layout, layout.both(rotations, dim=0).flatten(0, 1), cameras, remembered, masks)
 
     @property
@@ -118,11 +123,9 @@ class ClipAttention(NamedTuple):
 
         def window(number: int) -> Sequence[Tensor]:
             chunks = clean[layout.earliest_seen(number) : number]
-            return (
-                chunks
-                if unprojected is None or not chunks
-                else [transform(torch.cat(chunks, 1), self.remembered[number])]
-            )
+            if unprojected is None or not chunks:
+                return chunks
+            return [transform(torch.cat(chunks, 1), self.remembered[number])]
 
         reads = {}
         first = len(layout.chunks) - 1 if self.noisy_only else 0

@@ -37,7 +37,10 @@ def load_for_sampling(
     model.queued_weights = {}
     state = {}
     layers = model.network.blocks.named_modules(prefix="network.blocks")
-    rounded = {name for name, layer in layers if isinstance(layer, nn.Linear)} if dtype else set()
+    if dtype:
+        rounded = {name for name, layer in layers if isinstance(layer, nn.Linear)}
+    else:
+        rounded = set()
     for key, own in model.state_dict().items():
         if not key.startswith("ema."):
             average = f"ema.{key.removeprefix('network.')}"

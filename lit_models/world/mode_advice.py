@@ -9,9 +9,15 @@ from .origin import DataMetadata
 
 def clip_mode_message(weights: str | Path, data: DataMetadata) -> str:
     """Say why these weights cannot train on data in `frames` mode, and how to make the caches that they can."""
-    origins = [data.of_dataset(name) for name in data.datasets] if data.datasets else [data]
+    if data.datasets:
+        origins = [data.of_dataset(name) for name in data.datasets]
+    else:
+        origins = [data]
     commands = "".join(f"\n  {command}" for origin in origins for command in _cache_commands(origin))
-    stride = " and no --data.frame_stride" if any((origin.frame_stride or 1) > 1 for origin in origins) else ""
+    if any((origin.frame_stride or 1) > 1 for origin in origins):
+        stride = " and no --data.frame_stride"
+    else:
+        stride = ""
     return (
         f"{weights} learnt from causal latents of 4 frames, and the data has mode frames. Cache it as clips:"
         f"{commands}\n"

@@ -228,7 +228,10 @@ class WorldModel(TrainingModule):
         hp = self.options
         self.origin.require_same_datasets(summary.origin)
         if self.normalizer is None:
-            inputs = self.network.adapt(summary.inputs) if isinstance(self.network, Adaptable) else summary.inputs
+            if isinstance(self.network, Adaptable):
+                inputs = self.network.adapt(summary.inputs)
+            else:
+                inputs = summary.inputs
             if hp.latent_shift and inputs.cameras:
                 raise UserError("latent_shift would move the picture away from its camera poses. Set it to 0.")
             overlap = hp.memory_selection != "window"
@@ -250,7 +253,8 @@ class WorldModel(TrainingModule):
 
     def for_dataset(self, name: str | None) -> Self:
         """Return a model for rollouts on one of its data sets. It takes that set's actions, and shares the weights."""
-        if (origin := self.origin.of_dataset(name)) is self.origin:
+        origin = self.origin.of_dataset(name)
+        if origin is self.origin:
             return self
         model = shallow_copy(self)
         model.origin = origin
@@ -292,7 +296,8 @@ class WorldModel(TrainingModule):
             start.warn_if_unsuited(self.options.prediction)
         self.origin = self.origin.updated(start.origin)
         if start.sizes and self.normalizer is None and type(self.network) is WorldTransformer:
-            if (differing := start.sizes_unlike(self.network)) and self._network_was_given and not self.global_rank:
+            differing = start.sizes_unlike(self.network)
+            if differing and self._network_was_given and not self.global_rank:
                 warn(f"{start.name} decides the network's sizes, so it has {', '.join(differing)}.")
             self.network = start.resized(self.network)
             self.origin = replace(self.origin, sized_by=str(start.name))
@@ -317,7 +322,8 @@ class WorldModel(TrainingModule):
         """A batch's `text` and `text_mask` for these captions, from the export's tasks or the frozen text encoder."""
         hp = self.options
         encoders = self.encoders
-        captions = [captions] if isinstance(captions, str) else captions
+        if isinstance(captions, str):
+            captions = [captions]
         stored = encoders.stored_text(captions)
         if stored is None and encoders.text_encoder is None:
             record = encoders.load_text_encoder(self.origin, hp.text_encoder, hp.tokenizer, hp.max_text_tokens)
@@ -336,7 +342,9 @@ class WorldModel(TrainingModule):
         if self.normalizer is None or is_fitting:
             return batch
         prompt = default_prompt(self, "the batch a caption, or its cache the tasks with `litloom cache --what text`")
-        return {**batch, **self.embed([prompt] * len(batch["video"]))} if prompt else batch
+        if not prompt:
+            return batch
+        return {**batch, **self.embed([prompt] * len(batch["video"]))}
 
     # Training.
 
@@ -411,7 +419,9 @@ class WorldModel(TrainingModule):
     # Evaluation.
 
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        return ("val/psnr", "max") if self.validates_in_pixels() else super().best_metric()
+        if self.validates_in_pixels():
+            return ("val/psnr", "max")
+        return super().best_metric()
 
     def names_vae(self) -> bool:
         return bool(self.options.vae or self.origin.vae)
@@ -437,7 +447,8 @@ class WorldModel(TrainingModule):
 
     def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self.evaluation = self.scorer.finish(means, self.origin)
-        self.report = self.evaluation.report() if self.trainer.testing else self.report
+        if self.trainer.testing:
+            self.report = self.evaluation.report()
         if self.trainer.state.fn == "fit":
             self.encoders.leave_device()  # Free the VAE's GPU memory for training.
         return means

@@ -91,8 +91,14 @@ class Normalizer(nn.Module):
             w2c[..., :3, 3] *= self._camera_scale(batch)
             controls = controls._replace(w2c=w2c, intrinsic=batch["intrinsic"].to(w2c.dtype))
         if self.inputs.text_dim:
-            text = self.empty_text.expand(len(batch["video"]), -1, -1) if batch.get("text") is None else batch["text"]
-            mask = torch.ones_like(text[..., 0]) if batch.get("text_mask") is None else batch["text_mask"]
+            if batch.get("text") is None:
+                text = self.empty_text.expand(len(batch["video"]), -1, -1)
+            else:
+                text = batch["text"]
+            if batch.get("text_mask") is None:
+                mask = torch.ones_like(text[..., 0])
+            else:
+                mask = batch["text_mask"]
             controls = controls._replace(text=text.to(self.empty_text.dtype), text_mask=mask.bool())
         return controls
 

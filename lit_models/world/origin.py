@@ -120,7 +120,9 @@ class DataMetadata:
             return self
         if not names:
             raise UserError(f"The model was trained on one data set, which has no name. Leave out dataset {name}.")
-        if (name := names[0] if name is None and len(names) == 1 else name) not in names:
+        if name is None and len(names) == 1:
+            name = names[0]
+        if name not in names:
             lacks = "several data sets" if name is None else f"no data set {name}"
             raise UserError(f"The model has {lacks}. Choose a dataset (--dataset) from: {', '.join(names)}.")
         return replace(self.from_dict((self.datasets or {})[name]), dataset_name=name, vae=self.vae, text=self.text)
@@ -155,7 +157,9 @@ class DataMetadata:
     @property
     def time_stride(self) -> int:
         """The number of decoded frames for each latent after the first."""
-        return self.vae.get("time_stride", 1) if self.causal and self.vae else 1
+        if self.causal and self.vae:
+            return self.vae.get("time_stride", 1)
+        return 1
 
     @property
     def frames_per_latent(self) -> int:
@@ -165,12 +169,16 @@ class DataMetadata:
     @property
     def rows_per_latent(self) -> int:
         """The rows of actions for each latent after the first. A user's own loader has one, whatever the VAE."""
-        return 1 if self.mode is None else self.frames_per_latent
+        if self.mode is None:
+            return 1
+        return self.frames_per_latent
 
     @property
     def view_count(self) -> int:
         """The number of cameras that are tiled into each frame."""
-        return len(self.views) if self.views else 1
+        if not self.views:
+            return 1
+        return len(self.views)
 
     @property
     def picture_fps(self) -> float:

@@ -27,7 +27,9 @@ def finite_uint8(frames: Tensor) -> np.ndarray:
 def picture_size(origin: DataMetadata, codec: Codec) -> tuple[int, int] | None:
     if origin.height is not None and origin.width is not None:
         return origin.height, origin.width
-    return None if origin.grid is None else (origin.grid[0] * codec.space_stride, origin.grid[1] * codec.space_stride)
+    if origin.grid is None:
+        return None
+    return (origin.grid[0] * codec.space_stride, origin.grid[1] * codec.space_stride)
 
 
 def own_size(frames: np.ndarray, codec: Codec) -> tuple[int, int]:
@@ -64,7 +66,9 @@ def read_frames(frames: Any, views: list[str] | None) -> list[np.ndarray]:
 
 def _checked(frames: Any, name: str) -> np.ndarray:
     def plain(value: Any) -> Any:
-        return value.numpy(force=True) if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        return value.numpy(force=True)
 
     try:
         pixels = np.array(list(map(plain, frames)) if isinstance(frames, list | tuple) else plain(frames))

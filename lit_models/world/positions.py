@@ -50,7 +50,9 @@ def without_padding(real: Tensor | None) -> Tensor | None:
 
     Padding comes last in a clip, so the KV cache of a real frame never holds any.
     """
-    return None if real is None else real[:, None, :] | ~real[:, :, None]
+    if real is None:
+        return None
+    return real[:, None, :] | ~real[:, :, None]
 
 
 def rigid_inverse(matrices: Tensor) -> Tensor:

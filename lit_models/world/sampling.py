@@ -73,7 +73,8 @@ class Sampler:
     ) -> Self:
         """Build a sampler from the model's hyperparameters `hp`, which `steps` and `guidance` override."""
         inputs = normalizer.inputs
-        guidance = hp.guidance if guidance is None else guidance
+        if guidance is None:
+            guidance = hp.guidance
         require_at_least(1, steps=steps)
         require_at_least(0, guidance=guidance)
         # Wan's weights were already pretrained with the empty prompt.
@@ -131,7 +132,10 @@ class Sampler:
             ).to(x.dtype)
             if self.guidance != 1:
                 output = torch.lerp(output[len(x) :], output[: len(x)], self.guidance)
-            velocity = output if flow.prediction == "velocity" else (x - output) / sigma
+            if flow.prediction == "velocity":
+                velocity = output
+            else:
+                velocity = (x - output) / sigma
             x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
 
         remembered = x
@@ -146,7 +150,9 @@ class Sampler:
         return self.normalizer.restore(x), SamplerState(state.seeds, state.position + frames, kv_cache, context)
 
     def _repeat_for_guidance(self, values: Tensor) -> Tensor:
-        return values if self.guidance == 1 else torch.cat([values, values])
+        if self.guidance == 1:
+            return values
+        return torch.cat([values, values])
 
     def _with_null_condition(self, controls: Controls, given: Tensor) -> Controls:
         """With guidance, double the batch, and drop from its second half the conditions that training dropped out."""

@@ -28,7 +28,10 @@ def self_forced_errors(network: nn.Module, clip: NoisedClip, scored: slice) -> T
     flow = clip.denoise.flow
     truth = clip.context
     # A predicted frame keeps the noise that `memory_noise` gave the true context frame.
-    signal = 1 - truth.timestep / 1000 if flow.memory_noise else torch.ones_like(truth.timestep)
+    if flow.memory_noise:
+        signal = 1 - truth.timestep / 1000
+    else:
+        signal = torch.ones_like(truth.timestep)
     kv_cache: list[KVCache] = []
     context: Context | None = None
     errors = []

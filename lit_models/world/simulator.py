@@ -109,7 +109,8 @@ class Simulator:
         The default device is that of `litloom rollout`: CUDA if it is available, and otherwise the CPU.
         `vae`, `text_encoder` and `tokenizer` give the paths of those components, if they have moved since training.
         """
-        device = default_device() if device is None else device
+        if device is None:
+            device = default_device()
         model, checkpoint = load_for_sampling(path, device, _low_precision(dtype), dataset)
         moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
         model.hparams.update({key: value for key, value in moved.items() if value is not None})
@@ -177,7 +178,10 @@ class Simulator:
             raise UserError("A single frame has no actions before it. Give the actions to step, and a seed as seed=.")
         reader = self.action_reader
         count = latents * origin.rows_per_latent
-        rows = reader.read(actions, (), count, "array of given actions") if latents else reader.no_rows()
+        if latents:
+            rows = reader.read(actions, (), count, "array of given actions")
+        else:
+            rows = reader.no_rows()
         controls = reader.controls(rows, latents, np.eye(4))
         text = self._text(default_prompt(model, "prompt=") if prompt is None else prompt)
 
@@ -206,7 +210,8 @@ class Simulator:
         """
         state = self._started()
         rows = self.action_reader.read(action, (), self.rows_per_step)
-        state = state if prompt is None else replace(state, text=self._text(prompt))
+        if prompt is not None:
+            state = replace(state, text=self._text(prompt))
         rows = {key: values[None] for key, values in rows.items()}
         pictures, self._world = self._advance(state, rows, self._new_latents(state))
         return pictures[0]
@@ -237,7 +242,10 @@ class Simulator:
             raise UserError("This model was trained without actions, so there are no candidates to compare. Use step.")
         if (candidates is None) == (rows is None):
             raise UserError("Give imagine either rows=, at the data set's rate, or candidates, by step.")
-        rows = self._rows_of_steps(candidates) if rows is None else reader.read_sequences(rows, "array of rows")
+        if rows is None:
+            rows = self._rows_of_steps(candidates)
+        else:
+            rows = reader.read_sequences(rows, "array of rows")
         total, length = next(iter(rows.values())).shape[:2]
         latents, extra = divmod(length, reader.stride)
         if not total or not latents:
@@ -299,7 +307,9 @@ class Simulator:
             raise UserError(f"The prompt is {type(prompt).__name__}; it must be text.")
         if prompt and not self.model.normalizer.inputs.text_dim:
             raise UserError("This model was trained without text, so a prompt would do nothing. Leave it out.")
-        return self.model.embed([prompt]) if prompt else {}
+        if not prompt:
+            return {}
+        return self.model.embed([prompt])
 
     def _new_latents(self, state: _EpisodeState | None) -> int:
         """How many latents the next chunk generates. Before a reset, how many it would after a single frame."""
@@ -337,7 +347,9 @@ class Simulator:
 def _low_precision(dtype: Any) -> torch.dtype | None:
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise UserError(f"dtype is {dtype!r}; choose from torch.float32, torch.bfloat16 and torch.float16.")
-    return None if dtype == torch.float32 else dtype
+    if dtype == torch.float32:
+        return None
+    return dtype
 
 
 def _stacked(rows: Sequence[Mapping[str, np.ndarray]]) -> Rows:

@@ -44,9 +44,11 @@ class TrainingPass:
         with keep_unsharded(fsdp_units(network)[-2:]):
             if self.self_forcing_start is not None and update >= self.self_forcing_start:
                 scored = scored_frames(clip, self.self_forcing_chunks, seed)
-                backward(total := loss_of(self_forced_errors(network, clip, scored)))
+                total = loss_of(self_forced_errors(network, clip, scored))
+                backward(total)
             elif self.goes_layerwise(network):
-                backward(total := loss_of(clip.denoise.layerwise(clip.context)))
+                total = loss_of(clip.denoise.layerwise(clip.context))
+                backward(total)
             else:
                 total = backpropagate_chunks(network, self.chunking, clip.context, chunk_loss, backward)
         return total.detach(), clip.generate[:, scored].float().sum() / clip.generate.numel()

@@ -99,7 +99,10 @@ class WorldTransformer(nn.Module):
         self.init_args.update({name: value for name, value in found.items() if self.init_args[name] is None})
         self._build()
         table = self.scale_shift_table
-        self.to(dtype=table.dtype) if table.is_meta else self.to(table)
+        if table.is_meta:
+            self.to(dtype=table.dtype)
+        else:
+            self.to(table)
         return InputSpec(*(self.init_args[name] for name in found))
 
     def _build(self) -> None:
@@ -164,7 +167,10 @@ class WorldTransformer(nn.Module):
         patches = patches.reshape(b, t, rows * columns, -1)
         x = F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias).to(dtype)
 
-        action = controls.action if layout is None or controls.action is None else layout.both(controls.action)
+        if layout is None or controls.action is None:
+            action = controls.action
+        else:
+            action = layout.both(controls.action)
         with no_autocast(x.device):  # As in Wan: bf16 cannot tell neighbouring timesteps apart.
             embedding = self._embed(timestep, action, controls.steered)[:, :, None]
             condition = self.condition_embedder["time_proj"](F.silu(embedding)).unflatten(-1, (6, -1))
@@ -214,7 +220,10 @@ class WorldTransformer(nn.Module):
         self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[KVCache], chunks: Sequence[int]
     ) -> list[BlockInputs]:
         """Return each block's inputs. In sampling they are built once per chunk, and keep the encoded KV cache."""
-        cache = memory if isinstance(memory, ReusedKVCache) and not (torch.is_grad_enabled() or chunks) else None
+        if isinstance(memory, ReusedKVCache) and not (torch.is_grad_enabled() or chunks):
+            cache = memory
+        else:
+            cache = None
         if cache is not None:
             autocasts = x.is_meta or torch.is_autocast_enabled(x.device.type)
             setting = id(self), x.shape, torch.is_inference_mode_enabled(), autocasts
@@ -259,6 +268,9 @@ class WorldTransformer(nn.Module):
         real = controls.text_mask
         text = F.pad(torch.where(real[..., None], controls.text, 0), (0, 0, 0, 1)).to(self.scale_shift_table.dtype)
         counts = at_least_float32(real.to(text.dtype))
-        padding = self.text_tokens - counts.sum(1, keepdim=True) if self.text_tokens else torch.ones_like(counts[:, :1])
+        if self.text_tokens:
+            padding = self.text_tokens - counts.sum(1, keepdim=True)
+        else:
+            padding = torch.ones_like(counts[:, :1])
         bias = torch.cat([counts, padding.clamp_min(0)], dim=1).log()[:, None, None]
         return self.condition_embedder["text_embedder"](text), bias

@@ -61,9 +61,9 @@ def unfold(x: Tensor, side: int) -> Tensor:
 
 
 def resized(x: Tensor, size: Sequence[int]) -> Tensor:
-    return (
-        x if x.shape[1:3] == tuple(size) else F.interpolate(x.movedim(3, 1), tuple(size), mode="bilinear").movedim(1, 3)
-    )
+    if x.shape[1:3] == tuple(size):
+        return x
+    return F.interpolate(x.movedim(3, 1), tuple(size), mode="bilinear").movedim(1, 3)
 
 
 def warp(frame: Tensor, flow: Tensor, affine: Tensor) -> Tensor:
@@ -197,8 +197,14 @@ class WorldUNet(nn.Module):
             frame = latents[:, 0].to(self.positions.dtype).clone()
             # A simulator does not know the action that led to its first frame.
             acted = torch.full_like(timestep, context is not None)
-            acted = acted if controls.action_mask is None else acted * controls.action_mask
-            before, first = (frame, frame) if context is None else (context.latest, context.first)
+            if controls.action_mask is not None:
+                acted = acted * controls.action_mask
+            if context is None:
+                before = frame
+                first = frame
+            else:
+                before = context.latest
+                first = context.first
             return [frame, before.clone(), first.clone(), timestep.clone(), acted]
         assert context is not None
         height, width = context.latest.shape[2:]

@@ -48,7 +48,10 @@ class BatchEvaluator:
         limit = model.options.val_rollout_clips
         # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
         due = self.number * trainer.world_size * self.size < limit
-        in_pixels = due and model.validates_in_pixels() if fitting else model.names_vae()
+        if fitting:
+            in_pixels = due and model.validates_in_pixels()
+        else:
+            in_pixels = model.names_vae()
         if self.number > 0 and not (in_pixels and self._has_scored_frames()):
             return {}
         rollouts = {"psnr": model(batch, self.seed)}
@@ -86,7 +89,10 @@ class BatchEvaluator:
                     f"The batch's pixels have {frames} frames, and its {latents} latents decode to "
                     f"{model.origin.pictures(latents)}. Give the frames that were encoded, and check latent_mode."
                 )
-        origin = model.origin.of_dataset(self.dataset) if self.dataset else model.origin
+        if self.dataset:
+            origin = model.origin.of_dataset(self.dataset)
+        else:
+            origin = model.origin
         return Decoding(codec, origin, model.options.keep_detail)
 
     def _add(self, batch: Mapping[str, Any], values: dict[str, Tensor], weight: Tensor) -> None:

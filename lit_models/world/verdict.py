@@ -21,7 +21,12 @@ def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False
     outcomes: dict[str, list[str]] = {"beats": [], "ties with": [], "loses to": []}
     for key in filter(scores.__contains__, BASELINES):
         margin = psnr - scores[key]
-        outcome = "beats" if margin >= NOISE_DB else "loses to" if margin <= -NOISE_DB else "ties with"
+        if margin >= NOISE_DB:
+            outcome = "beats"
+        elif margin <= -NOISE_DB:
+            outcome = "loses to"
+        else:
+            outcome = "ties with"
         outcomes[outcome].append(f"{BASELINES[key]} ({scores[key]:.1f} dB)")
     compared = "; it ".join(f"{outcome} {_listed(names)}" for outcome, names in outcomes.items() if names)
     text = f"Over {seconds:.3g} s the model scores {psnr:.1f} dB. It {compared}."
@@ -38,7 +43,10 @@ def _returns(scores: Mapping[str, float]) -> str:
         return " Memory is not scored without the source video."
     if "psnr_return" not in scores:
         return " No scored clip returns to its first view, so memory is not scored; longer --data.val_clip_frames may."
-    off = f" and {scores['psnr_return_window']:.1f} dB with retrieval off" if "psnr_return_window" in scores else ""
+    if "psnr_return_window" in scores:
+        off = f" and {scores['psnr_return_window']:.1f} dB with retrieval off"
+    else:
+        off = ""
     return (
         f" Back at its first view it scores {scores['psnr_return']:.1f} dB, against "
         f"{scores['psnr_return_repeat']:.1f} dB for the first frame{off}."
@@ -60,7 +68,10 @@ def _bound(scores: Mapping[str, float]) -> str:
     )
     more_motion = "raise --data.horizon_seconds, and train with a larger --data.frame_stride"
     if ceiling < still + NOISE_DB:
-        also = f" Little moves in these clips, so also {more_motion}." if repeated > STILL_DB else ""
+        if repeated > STILL_DB:
+            also = f" Little moves in these clips, so also {more_motion}."
+        else:
+            also = ""
         return f"No model could win, since the VAE alone scores only {ceiling:.1f} dB: {better_vae}.{also}"
     if repeated > STILL_DB and psnr < repeated + NOISE_DB:
         return f"Almost nothing moves in these clips: {more_motion}."

@@ -25,7 +25,7 @@ TIME_FEATURES = 32
 HEAD_DIM = 32
 
 
-class Block(nn.Module):
+class WarpingBlock(nn.Module):
     """A convolution, and then attention over the whole frame, which lets a wall keep one colour."""
 
     def __init__(self, width: int, condition_dim: int) -> None:
@@ -47,7 +47,7 @@ class Stack(nn.Module):
         super().__init__()
         self.first = nn.Linear(inputs, width)
         self.last = zero_init(nn.Linear(width, outputs))
-        self.blocks = nn.ModuleList(Block(width, condition_dim) for _ in range(blocks))
+        self.blocks = nn.ModuleList(WarpingBlock(width, condition_dim) for _ in range(blocks))
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         x = self.first(x)

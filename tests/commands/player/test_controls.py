@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from litloom.commands.player.controls import Controls
+from litloom.commands.player.controls import PlayerControls
 from litloom.commands.player.keys import CameraKeys, GameKeys
 from litloom.lit_models.world.bundle import Start
 from litloom.lit_models.world.cameras import command_label
@@ -94,7 +94,7 @@ def controls_of(rows, recorded=(), **origin):
     reader = SimpleNamespace(width=rows.shape[1], commands=False, origin=origin, range=(rows.min(0), rows.max(0)))
     normalizer = SimpleNamespace(action_mean=torch.tensor(rows.mean(0)), action_std=torch.tensor(rows.std(0)))
     simulator = SimpleNamespace(action_reader=reader, model=SimpleNamespace(normalizer=normalizer, origin=origin))
-    return Controls(simulator, None, [Start(None, np.float32(actions), None, 0) for actions in recorded])
+    return PlayerControls(simulator, None, [Start(None, np.float32(actions), None, 0) for actions in recorded])
 
 
 def test_a_game_is_known_by_its_statistics_without_any_recorded_episode():

@@ -13,7 +13,7 @@ from litloom.datamodules.encoding.cache import Cache
 from litloom.datamodules.formats.image_files import read_image
 from litloom.datamodules.sources import LeRobotSet
 from litloom.datamodules.sources.lerobot_frames import Listing, place_episodes
-from litloom.datamodules.sources.lerobot_matching import Mismatch, Rows, frames_of_rows
+from litloom.datamodules.sources.lerobot_matching import FrameMismatch, Rows, frames_of_rows
 from litloom.lit_models import UserError
 from litloom.lit_models.world.pictures import to_uint8
 from support.data import CAMERA, edit_info, encode_video, lerobot, marked_frame, read_mark, rewrite_parquet, timed_video
@@ -229,7 +229,7 @@ JITTER = np.array([0, 3, -2, 4, 2, -3, 1, 3, 0, 2]) / 1000
 def test_timestamps_that_are_not_exact(times, first_index, timestamp, expected):
     rows = Rows(10, 30, first_index + np.arange(10), timestamp)
     if expected is None:
-        with pytest.raises(Mismatch):
+        with pytest.raises(FrameMismatch):
             frames_of_rows(times, rows)
     else:
         assert frames_of_rows(times, rows).tolist() == list(expected)
