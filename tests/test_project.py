@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -143,3 +144,9 @@ def test_core_knows_no_pipeline_and_pipelines_keep_out_of_each_others_insides():
         if len(package) > 1 and target[1] not in ("core", package[1]):
             assert package[1] != "core", path
             assert len(target) == 2, f"{path} imports {'.'.join(target)}"
+
+
+def test_no_two_classes_share_a_name():
+    sources = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
+    names = Counter(name for path in sources for name in re.findall(r"^class (\w+)", path.read_text(), re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []
