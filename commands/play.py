@@ -2,10 +2,13 @@
 
 import asyncio
 import math
+import signal
 import socket
+import threading
 import warnings
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from aiohttp import web
 from PIL import Image
@@ -17,6 +20,7 @@ from .flags import DEFAULT_PORT
 from .player.access import Access
 from .player.model import ServedModel
 from .player.server import Server
+from .process import SIGTERM_STATUS
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
@@ -40,6 +44,21 @@ def _address(host: str, port: int, token: str | None) -> str:
     return f"http://{name}:{port}/" + (f"?token={token}" if token else "")
 
 
+@contextmanager
+def _noting_sigterm() -> Iterator[asyncio.Event]:
+    """Set an event on SIGTERM. An exception from the handler would be lost if it landed in a task that is ending."""
+    received = asyncio.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    loop = asyncio.get_running_loop()
+    earlier = signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(received.set))
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
 async def _serve(model: ServedModel, access: Access, listener: socket.socket, flags: Namespace) -> None:
     server = Server(model, access, model.simulator.fps if flags.fps is None else flags.fps, flags.max_tabs)
     runner = web.AppRunner(server.app, access_log=None, shutdown_timeout=1)
@@ -49,8 +68,9 @@ async def _serve(model: ServedModel, access: Access, listener: socket.socket, fl
         print(f"Play at {_address(flags.host, listener.getsockname()[1], access.token)}", flush=True)
         if access.token:
             print("Anyone with this address can play, and the connection is not encrypted.")
-        print("Ctrl-C stops the server.", flush=True)
-        await asyncio.Event().wait()
+        with _noting_sigterm() as terminated:
+            print("Ctrl-C stops the server.", flush=True)
+            await terminated.wait()
     finally:
         await runner.cleanup()
 
@@ -69,3 +89,4 @@ def run(flags: Namespace) -> None:
         model = ServedModel(simulator, flags.ckpt, flags.cache)
         with suppress(KeyboardInterrupt):
             asyncio.run(_serve(model, access, listener, flags))
+            raise SystemExit(SIGTERM_STATUS)

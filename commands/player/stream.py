@@ -80,7 +80,9 @@ class PictureStream:
         while (left := seconds_left()) > 0:
             waker.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(waker.wait(), None if left == math.inf else left)
+                # Python 3.11's `wait_for` can swallow a cancellation, and so outlive the connection.
+                async with asyncio.timeout(None if left == math.inf else left):
+                    await waker.wait()
 
     async def report(self, error: Any = None) -> None:
         """Send the error if there is one, and the world's state if it has changed."""
