@@ -44,10 +44,10 @@ def explore(rng: np.random.Generator, steps: int) -> CameraPath:
         if turns and rng.random() < BACKTRACK_SHARE:
             move = OPPOSITE_MOVES[labels[-1] // 9] * int(rng.integers(2))
             turn = OPPOSITE_TURNS[turns[-1]]
-        steps = 0
-        if move or turn:
-            steps = int(rng.integers(2, 15 if turn else 7))
-        for _ in range(steps):
+        if not (move or turn):
+            continue
+        longest = 14 if turn else 6
+        for _ in range(rng.integers(2, longest + 1)):
             ahead = advance(pose, 9 * move + turn)
             if max(abs(ahead[0]), abs(ahead[1])) > REACH:
                 break
