@@ -34,6 +34,7 @@ def build(work: Path) -> Path:
     pictures = "--episodes", "0-7", "--mode", "clip", "--height", 160, "--width", 320, "--out", work / "cache"
     litloom(["cache", "--what", "latents", "--vae", work / "vae/checkpoints/last.ckpt", *pictures])
     data = "--data.path", work / "cache", "--data.batch_size", 2
+    data += "--data.val_fraction", 0  # The player ignores a command that no training episode has.
     litloom(["fit", "--config", "world/play", *data, *short, work / "world"])
     litloom(["export", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "model", "--footage"])
     return work / "model"
