@@ -89,6 +89,6 @@ def surface(methods):
 
 
 def test_the_public_names_and_flags_are_the_listed_ones():
-    """Add new ones to the list, after those that it has. Never take one out."""
+    """Add new ones to the list, after those that it has. One leaves only with an upgrade step in CHANGELOG.md."""
     listed = json.loads((RELEASED / "public_names.json").read_text())
     assert surface([name for name in listed if "." in name]) == listed
