@@ -13,11 +13,11 @@ from litloom.lit_models import PPO
 from litloom.lit_models.core.optimizer import MuonAdamW
 from litloom.lit_models.core.precision import no_autocast
 from litloom.lit_models.detector.encoders import PADDING, collate
-from litloom.lit_models.memory_lm.batch import prepare_batch
+from litloom.lit_models.memory_lm.common.batch import prepare_batch
 from litloom.lit_models.ppo.rollout import collect
 from litloom.lit_models.video_vae.losses import Posterior
 from litloom.lit_models.video_vae.stream import Stream
-from litloom.lit_models.world.chunks import backpropagate_chunks
+from litloom.lit_models.world.context.chunks import backpropagate_chunks
 
 
 class Loop:

@@ -20,11 +20,11 @@ from world_setup import clip, full_preset
 
 from litloom import lit_models
 from litloom.configs import presets
-from litloom.lit_models.core.blocks import repeated_blocks
+from litloom.lit_models.core.training.blocks import repeated_blocks
 from litloom.lit_models.detector import encoders
 from litloom.lit_models.video_vae.perceptual import Perceptual
 from litloom.lit_models.world.batch import InputSpec
-from litloom.lit_models.world.summary import DataSummary
+from litloom.lit_models.world.data.summary import DataSummary
 
 GIB, RANKS = 2**30, 8
 

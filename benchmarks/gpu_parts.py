@@ -12,12 +12,12 @@ import world_setup
 from measure import DEVICE, seconds
 
 from litloom.lit_models import LatentEncoder, WorldModel
-from litloom.lit_models.core.blocks import checkpoint_activations, compile_blocks
+from litloom.lit_models.core.training.blocks import checkpoint_activations, compile_blocks
 from litloom.lit_models.encoding.wan import WanCodec
 from litloom.lit_models.video_vae.wan_weights import WAN22
 from litloom.lit_models.world.batch import InputSpec
-from litloom.lit_models.world.decoding import FrameDecoder
-from litloom.lit_models.world.summary import DataSummary
+from litloom.lit_models.world.data.summary import DataSummary
+from litloom.lit_models.world.inference.decoding import FrameDecoder
 
 TINY = "tiny" in sys.argv[3:]
 GRID = (2, 4) if TINY else (10, 20)

@@ -12,7 +12,7 @@ import transformers
 from measure import DEVICE, sample, seconds, with_peak_bytes
 
 from litloom.lit_models import MemoryLM, PretrainedWithMemory
-from litloom.lit_models.memory_lm.long_term import LongTermMemory
+from litloom.lit_models.memory_lm.memory.long_term import LongTermMemory
 
 NAME, SLOTS, WINDOW, WINDOWS = "distilbert/distilgpt2", 4096, 128, 8
 

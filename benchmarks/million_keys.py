@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from measure import DEVICE, sample, seconds
 
 from litloom.lit_models import KNNLM
-from litloom.lit_models.memory_lm.datastore import Datastore
-from litloom.lit_models.memory_lm.knn_reading import DocumentReader
+from litloom.lit_models.memory_lm.knn.datastore import Datastore
+from litloom.lit_models.memory_lm.knn.reading import DocumentReader
 
 REAL, KEYS, WINDOWS, RECALLED = 20_000, 1_000_000, 4, 32
 

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 from litloom.cli import main as litloom
 from litloom.lit_models.core import optimizer
-from litloom.lit_models.core.blocks import compile_blocks
+from litloom.lit_models.core.training.blocks import compile_blocks
 
 BATCHES, SECONDS = 4, 8
 PUBLISHED_VAE = {"class_path": "CausalAutoencoder", "init_args": {"widths": [32, 64, 64], "groups": 8}}

@@ -19,8 +19,8 @@ from measure import DEVICE, peak_bytes, seconds
 
 from litloom.cli import main as litloom
 from litloom.lit_models.world.batch import ReusedKVCache
-from litloom.lit_models.world.chunks import Context
-from litloom.lit_models.world.flow import sampling_sigmas
+from litloom.lit_models.world.context.chunks import Context
+from litloom.lit_models.world.objectives.flow import sampling_sigmas
 
 FRAMES, REPEATS = 64, 5
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from litloom.commands.reporting import reporting_errors
 from litloom.datamodules.sources import room
 from litloom.lit_models import WorldModel, WorldTransformer
-from litloom.lit_models.world.cameras import labels_from_poses
+from litloom.lit_models.world.geometry.cameras import labels_from_poses
 
 STEPS, BATCH, TEST_ROOMS = 800, 24, 256
 PANELS = 4

@@ -13,9 +13,9 @@ from litloom.configs import presets
 from litloom.lit_models import WorldModel, WorldTransformer
 from litloom.lit_models.core.precision import no_autocast
 from litloom.lit_models.world.batch import InputSpec
-from litloom.lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
-from litloom.lit_models.world.chunks import backpropagate_chunks
-from litloom.lit_models.world.summary import DataSummary
+from litloom.lit_models.world.context.chunks import backpropagate_chunks
+from litloom.lit_models.world.data.summary import DataSummary
+from litloom.lit_models.world.geometry.cameras import Steps, parse_pose_string, poses_from_labels
 
 
 def clip(

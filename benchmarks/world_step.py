@@ -11,7 +11,7 @@ import torch
 import world_setup
 from measure import DEVICE, seconds
 
-from litloom.lit_models.core.blocks import checkpoint_activations
+from litloom.lit_models.core.training.blocks import checkpoint_activations
 
 
 def extra_bytes(step: Callable[[], None]) -> int:

@@ -18,8 +18,8 @@ from ..datamodules.encoding.records import EpisodeRecords
 from ..datamodules.encoding.text_cache import TextCache
 from ..datamodules.episode_lists import format_episodes
 from ..lit_models import LatentEncoder, TextEncoder
-from ..lit_models.core.atomic import scratch_file
 from ..lit_models.core.errors import UserError, fault_list, warn
+from ..lit_models.core.io.atomic import scratch_file
 from ..lit_models.encoding.text_encoder import Embedded
 
 Plan = TypeVar("Plan")

@@ -11,14 +11,14 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from ..lit_models.core.atomic import remove_leftovers
-from ..lit_models.core.checkpoint import AtomicCheckpointIO, read_checkpoint
+from ..lit_models.core.distributed.sharding import FSDP2Strategy
 from ..lit_models.core.errors import UserError, require_at_least, require_choice, warn
-from ..lit_models.core.internals import epoch_ends, saves_shards_in_place, validation_follows
-from ..lit_models.core.locks import run_lock
+from ..lit_models.core.io.atomic import remove_leftovers
+from ..lit_models.core.io.checkpoint import AtomicCheckpointIO, read_checkpoint
+from ..lit_models.core.io.locks import run_lock
+from ..lit_models.core.io.shard_files import INDEX, remove_stale_shards
+from ..lit_models.core.lightning.internals import epoch_ends, saves_shards_in_place, validation_follows
 from ..lit_models.core.module import TrainingModule
-from ..lit_models.core.shard_files import INDEX, remove_stale_shards
-from ..lit_models.core.sharding import FSDP2Strategy
 from .retention import back_up_newer_checkpoints, keep_numbered
 from .termination import Termination, exit_status, on_any_rank, on_first_interrupt
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.io.atomic import atomic_write
 
 COLUMNS = 4
 

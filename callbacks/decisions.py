@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 
 from ..lit_models import InterventionPolicy
-from ..lit_models.core.atomic import atomic_write, warn_if_read_only
+from ..lit_models.core.io.atomic import atomic_write, warn_if_read_only
 
 POLICIES = {
     "": "policy",

@@ -14,12 +14,12 @@ from torch import Tensor
 from ..datamodules.formats.video_files import write_video, writing_video
 from ..datamodules.video_vae.module import VideoDataModule
 from ..lit_models import PPO, WorldModel
-from ..lit_models.core.atomic import atomic_write, warn_if_read_only
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.core.io.atomic import atomic_write, warn_if_read_only
 from ..lit_models.world.batch import given_frames
-from ..lit_models.world.datasets import place_of
-from ..lit_models.world.origin import DEFAULT_FPS
-from ..lit_models.world.pictures import to_uint8
+from ..lit_models.world.data.datasets import place_of
+from ..lit_models.world.data.origin import DEFAULT_FPS
+from ..lit_models.world.inference.pictures import to_uint8
 from .comparison import comparison
 from .curves import draw_horizon
 

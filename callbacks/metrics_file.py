@@ -11,8 +11,8 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from ..lit_models.core.atomic import atomic_write
 from ..lit_models.core.errors import warn
+from ..lit_models.core.io.atomic import atomic_write
 
 
 class MetricsFile(Logger):

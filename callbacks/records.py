@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..lit_models.core.atomic import atomic_write
+from ..lit_models.core.io.atomic import atomic_write
 
 
 class PredictionWriter(Callback):

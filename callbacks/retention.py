@@ -7,9 +7,9 @@ import uuid
 from itertools import count as counting
 from pathlib import Path
 
-from ..lit_models.core.checkpoint import read_checkpoint
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.core.shard_files import remove
+from ..lit_models.core.io.checkpoint import read_checkpoint
+from ..lit_models.core.io.shard_files import remove
 
 
 def keep_numbered(last: Path, step: int, count: int) -> None:

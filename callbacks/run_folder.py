@@ -11,8 +11,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from ..lit_models import WorldModel
-from ..lit_models.core.atomic import atomic_write, warn_if_read_only
-from ..lit_models.core.internals import set_root_dir
+from ..lit_models.core.io.atomic import atomic_write, warn_if_read_only
+from ..lit_models.core.lightning.internals import set_root_dir
 from ..lit_models.core.module import TrainingModule
 from .curves import draw_curves
 from .metrics_file import MetricsFile

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ..lit_models.core.internals import replace_sigterm_handler, starts_workers
+from ..lit_models.core.lightning.internals import replace_sigterm_handler, starts_workers
 
 SIGTERM_STATUS = 128 + signal.SIGTERM
 SIGINT_STATUS = 128 + signal.SIGINT

@@ -16,7 +16,7 @@ from ..datamodules.encoding.module import EpisodeDataModule
 from ..datamodules.encoding.reconstruction import reconstruction_psnr
 from ..lit_models import LatentEncoder, TextEncoder
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.core.pretrained import file_stamp, recorded_name
+from ..lit_models.core.io.pretrained import file_stamp, recorded_name
 from ..lit_models.encoding import Codec
 from ..lit_models.encoding.text_encoder import default_tokenizer
 from .flag_values import episodes_flag, trainer_flags

@@ -10,7 +10,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from ..datamodules.base import BaseDataModule
 from ..lit_models import WorldTransformer
 from ..lit_models.core.errors import UserError
-from ..lit_models.core.internals import given_hyperparameters
+from ..lit_models.core.lightning.internals import given_hyperparameters
 from ..lit_models.core.module import TrainingModule
 from .config_files import flatten
 

@@ -21,11 +21,11 @@ from ..datamodules.encoding.staleness import Differences, compare
 from ..datamodules.formats.text_files import read_object
 from ..datamodules.sources import is_lerobot, open_source
 from ..lit_models import VideoVAE, WorldModel
-from ..lit_models.core.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
 from ..lit_models.core.errors import UserError
+from ..lit_models.core.io.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
 from ..lit_models.encoding.loading import load_codec
-from ..lit_models.world.bundle import VAE_FOLDER
-from ..lit_models.world.weights import final_weights
+from ..lit_models.world.weights.bundle import VAE_FOLDER
+from ..lit_models.world.weights.starting import final_weights
 
 RECORD_FILE = "demo.json"
 PREVIOUS_FOLDER = "previous"

@@ -12,7 +12,7 @@ from ..datamodules.episode_lists import as_names, format_episodes
 from ..datamodules.fingerprints import short_hash
 from ..datamodules.formats.text_files import read_object
 from ..datamodules.sources import Source, is_lerobot, open_source
-from ..datamodules.sources.lerobot_writer import GAME
+from ..datamodules.sources.lerobot.writer import GAME
 from ..datamodules.splitting import Splitter
 from ..datamodules.stored_split import distinctive
 from ..lit_models.core.errors import UserError, fault_list, warn

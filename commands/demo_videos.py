@@ -10,8 +10,8 @@ from PIL import Image
 from ..callbacks.comparison import SMALLEST_SIDE, comparison
 from ..datamodules.clips import Span
 from ..datamodules.formats.video_files import write_video
-from ..lit_models.core.atomic import atomic_write
-from ..lit_models.world.cameras import label_name
+from ..lit_models.core.io.atomic import atomic_write
+from ..lit_models.world.geometry.cameras import label_name
 from .rollout_source import Rollout
 
 EPISODES = 4

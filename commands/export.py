@@ -4,8 +4,8 @@ import pkgutil
 from argparse import Namespace
 
 from ..lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
-from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import IMPORT_HINT, UserError
+from ..lit_models.core.io.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.module import TrainingModule
 from .flag_values import device_flag
 from .world_export import export_world

@@ -13,13 +13,13 @@ from ..callbacks.progress import ProgressMeter
 from ..datamodules.formats.text_files import RECORD_SUFFIXES
 from ..datamodules.memory_lm.corpus import corpus_files, encoded, records
 from ..lit_models import KNNLM, FrozenLM, MemoryLM
-from ..lit_models.core.atomic import scratch_file
-from ..lit_models.core.checkpoint import is_litloom_checkpoint
 from ..lit_models.core.errors import UserError, require_at_least, warn
-from ..lit_models.core.pretrained import file_stamp, is_hub_name
-from ..lit_models.memory_lm.documents import Document
-from ..lit_models.memory_lm.memory_files import memory_path
-from ..lit_models.memory_lm.sources import Citation
+from ..lit_models.core.io.atomic import scratch_file
+from ..lit_models.core.io.checkpoint import is_litloom_checkpoint
+from ..lit_models.core.io.pretrained import file_stamp, is_hub_name
+from ..lit_models.memory_lm.common.documents import Document
+from ..lit_models.memory_lm.common.memory_files import memory_path
+from ..lit_models.memory_lm.knn.citations import Citation
 from .flag_values import device_flag
 
 MAX_SLOTS = 2**24

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from PIL import Image
 
 from ..callbacks.progress import ProgressMeter
-from ..datamodules.sources.lerobot_writer import LeRobotWriter, Row, claiming
+from ..datamodules.sources.lerobot.writer import LeRobotWriter, Row, claiming
 from ..lit_models import PPO
 from ..lit_models.core.errors import UserError, require_at_least
 from ..lit_models.core.quoting import quote

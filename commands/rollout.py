@@ -11,7 +11,7 @@ from ..datamodules.formats.image_files import read_image
 from ..datamodules.formats.video_files import write_video
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, require_at_least, warn
-from ..lit_models.world.prompts import default_prompt
+from ..lit_models.world.data.prompts import default_prompt
 from .flag_values import device_flag, dtype_flag
 from .rollout_controls import controls_from_flags
 from .rollout_source import Rollout, RolloutStart

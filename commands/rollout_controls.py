@@ -12,8 +12,7 @@ from ..datamodules.formats.pose_files import read_array, read_poses
 from ..datamodules.sources.manifest import as_actions
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.world.actions import ActionReader, align, as_tensor
-from ..lit_models.world.cameras import (
+from ..lit_models.world.geometry.cameras import (
     DEFAULT_INTRINSIC,
     Steps,
     labels_from_poses,
@@ -21,6 +20,7 @@ from ..lit_models.world.cameras import (
     poses_from_labels,
     typical_steps,
 )
+from ..lit_models.world.inference.actions import ActionReader, align, as_tensor
 
 LEAST_MOVE = 1e-4
 """The smallest translation that counts as a move. A requested path is exact, unlike measured poses, so this is tiny."""

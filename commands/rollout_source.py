@@ -17,16 +17,23 @@ from ..datamodules.world.earlier_splits import renumbered
 from ..datamodules.world.store import LatentStore, open_store
 from ..lit_models.core.devices import default_device
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.core.export_paths import is_hidden
+from ..lit_models.core.io.export_paths import is_hidden
 from ..lit_models.core.precision import autocast
 from ..lit_models.encoding import Codec
-from ..lit_models.world.actions import ActionReader, as_tensor
 from ..lit_models.world.batch import InputSpec
-from ..lit_models.world.bundle import export_folder, read_starts
-from ..lit_models.world.decoding import FrameDecoder
-from ..lit_models.world.loading import load_for_sampling
-from ..lit_models.world.pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, to_uint8
-from ..lit_models.world.summary import DataSummary
+from ..lit_models.world.data.summary import DataSummary
+from ..lit_models.world.inference.actions import ActionReader, as_tensor
+from ..lit_models.world.inference.decoding import FrameDecoder
+from ..lit_models.world.inference.loading import load_for_sampling
+from ..lit_models.world.inference.pictures import (
+    encode,
+    finite_uint8,
+    own_size,
+    picture_size,
+    preprocess_frames,
+    to_uint8,
+)
+from ..lit_models.world.weights.bundle import export_folder, read_starts
 
 _NOT_BY_FRAME = ("video", "text", "text_mask")
 BLACK = 16

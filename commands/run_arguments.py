@@ -15,13 +15,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from .. import lit_models
 from ..callbacks.run_folder import CONFIG_KEY
 from ..datamodules.base import BaseDataModule
-from ..lit_models.core.checkpoint import KEY, check_header, read_checkpoint
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.core.export_paths import is_hidden
+from ..lit_models.core.io.checkpoint import KEY, check_header, read_checkpoint
+from ..lit_models.core.io.export_paths import is_hidden
+from ..lit_models.core.io.saving import constructor_arguments
 from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.networks import drop_unknown_config_keys
-from ..lit_models.core.saving import constructor_arguments
-from ..lit_models.world.bundle import stored_origin
+from ..lit_models.world.weights.bundle import stored_origin
 from .arguments import Argument, effective_settings
 from .flag_values import trainer_flags
 from .flags import expand_home

@@ -30,16 +30,16 @@ from ..callbacks.run_summary import RunSummary
 from ..callbacks.termination import Termination, passing_on_sigterm
 from ..datamodules.base import BaseDataModule
 from ..lit_models import FSDP2Strategy, MemoryLM
-from ..lit_models.core.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
 from ..lit_models.core.devices import default_device
 from ..lit_models.core.errors import UserError
-from ..lit_models.core.hub import using_stored_files
-from ..lit_models.core.internals import wandb_settings
-from ..lit_models.core.locks import run_lock
+from ..lit_models.core.io.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
+from ..lit_models.core.io.hub import using_stored_files
+from ..lit_models.core.io.locks import run_lock
+from ..lit_models.core.io.saving import is_same_setting
+from ..lit_models.core.lightning.internals import wandb_settings
+from ..lit_models.core.lightning.trainer_checks import check_trainer
 from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.protocols import HasInitArgs
-from ..lit_models.core.saving import is_same_setting
-from ..lit_models.core.trainer_checks import check_trainer
 from .arguments import Argument, effective_settings, split_arguments, texts_of
 from .construction import construct
 from .flags import DEVICE_HELP

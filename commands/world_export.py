@@ -14,15 +14,15 @@ from ..datamodules.formats.video_files import write_video
 from ..datamodules.world.earlier_splits import by_fingerprints, renumbered
 from ..datamodules.world.store import open_store
 from ..lit_models import WorldModel
-from ..lit_models.core.checkpoint import KEY
-from ..lit_models.core.episode_history import recorded_split
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.core.pretrained import is_hub_name
+from ..lit_models.core.io.checkpoint import KEY
+from ..lit_models.core.io.episode_history import recorded_split
+from ..lit_models.core.io.pretrained import is_hub_name
 from ..lit_models.encoding import Codec, load_recorded_codec
-from ..lit_models.world import bundle
 from ..lit_models.world.batch import InputSpec
-from ..lit_models.world.datasets import ActionLayout
-from ..lit_models.world.origin import DataMetadata
+from ..lit_models.world.data.datasets import ActionLayout
+from ..lit_models.world.data.origin import DataMetadata
+from ..lit_models.world.weights import bundle
 from .world_starts import action_names, starts_and_tasks, training_tasks, true_pictures
 
 VIDEO_PICTURES = 512

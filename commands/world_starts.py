@@ -13,11 +13,11 @@ from ..datamodules.sources import open_source
 from ..datamodules.world.store import CachedLatents, LatentStore
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.encoding import Codec
-from ..lit_models.world import bundle
 from ..lit_models.world.batch import InputSpec
-from ..lit_models.world.decoding import FrameDecoder
-from ..lit_models.world.origin import DataMetadata
-from ..lit_models.world.pictures import to_uint8
+from ..lit_models.world.data.origin import DataMetadata
+from ..lit_models.world.inference.decoding import FrameDecoder
+from ..lit_models.world.inference.pictures import to_uint8
+from ..lit_models.world.weights import bundle
 
 STARTS = 8
 START_LATENTS = 1024

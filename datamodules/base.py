@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from ..lit_models.core.checkpoint import to_plain_data
 from ..lit_models.core.errors import UserError, require_at_least, warn
+from ..lit_models.core.io.checkpoint import to_plain_data
 from ..lit_models.core.module import TrainingModule
 from ..lit_models.core.randomness import run_seed
 from ..lit_models.ppo import PlaceholderLoader

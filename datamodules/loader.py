@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..lit_models.core.distributed.worker_signals import ignore_external_signals, signals_held_back
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.core.internals import map_tensors
-from ..lit_models.core.worker_signals import ignore_external_signals, signals_held_back
+from ..lit_models.core.lightning.internals import map_tensors
 
 Batch = dict[str, Any]
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from ..lit_models.core.episode_history import Record
 from ..lit_models.core.errors import UserError, warn
+from ..lit_models.core.io.episode_history import Record
 from .clips import Span, Split, spread_evenly
 from .stored_split import Cut, Fingerprints, Part, StoredSplit
 

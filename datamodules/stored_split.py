@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from ..lit_models.core.export_paths import is_hidden
+from ..lit_models.core.io.export_paths import is_hidden
 from .clips import Split
 from .fingerprints import DIGITS
 

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .core.ema import update_ema
+from .core.distributed.sharding import FSDP2Strategy
 from .core.errors import UserError
 from .core.module import TrainingModule
 from .core.networks import build_network
 from .core.optimizer import OptimizerConfig, ParamGroup
-from .core.schedules import Schedule
-from .core.sharding import FSDP2Strategy
+from .core.training.ema import update_ema
+from .core.training.schedules import Schedule
 from .detector import DialogueBatch, RiskDetector
 from .encoding import LatentEncoder, TextEncoder
 from .intervention import InterventionPolicy
@@ -18,7 +18,7 @@ from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, 
 from .world import Simulator, WarpingNetwork, WorldBatch, WorldModel, WorldTransformer, WorldUNet
 
 if TYPE_CHECKING:
-    from .world.env import WorldEnv
+    from .world.inference.env import WorldEnv
 
 __all__ = [
     "KNNLM",
@@ -60,6 +60,6 @@ def __getattr__(name: str) -> Any:
     """Import `WorldEnv` lazily, because it is the only export that needs gymnasium at import time."""
     if name != "WorldEnv":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .world.env import WorldEnv
+    from .world.inference.env import WorldEnv
 
     return WorldEnv

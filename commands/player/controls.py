@@ -8,7 +8,7 @@ import numpy as np
 
 from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError
-from ...lit_models.world.bundle import Start
+from ...lit_models.world.weights.bundle import Start
 from .keys import CameraKeys, GameKeys, Key
 
 WAIT = Key("wait", "let time pass", ["KeyX"])

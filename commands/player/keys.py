@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.world.cameras import ACTION_LABELS, command_label, label_name
+from ...lit_models.world.geometry.cameras import ACTION_LABELS, command_label, label_name
 
 
 class Key(NamedTuple):

@@ -17,8 +17,8 @@ from ...datamodules.world.store import open_store
 from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.encoding import clean_text
-from ...lit_models.world.bundle import Start, start_video
-from ...lit_models.world.prompts import default_prompt
+from ...lit_models.world.data.prompts import default_prompt
+from ...lit_models.world.weights.bundle import Start, start_video
 from ..world_starts import action_names, starts_and_tasks, true_pictures
 from .controls import PlayerControls
 from .uploads import TOO_MANY_BYTES, UPLOAD_BYTES

@@ -8,9 +8,9 @@ import numpy as np
 from ...datamodules.encoding.source_video import SourceVideo
 from ...datamodules.sources.room import REACH, Room
 from ...lit_models.core.errors import UserError
-from ...lit_models.world.bundle import Start
-from ...lit_models.world.cameras import Steps, poses_from_labels
-from ...lit_models.world.origin import DataMetadata
+from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.geometry.cameras import Steps, poses_from_labels
+from ...lit_models.world.weights.bundle import Start
 
 FAR_STEPS = 10
 """How many steps from its start the camera counts as far, if there are no recorded paths to compare with."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.world.bundle import Start
+from ...lit_models.world.weights.bundle import Start
 from .keys import MOVE_KEYS
 from .model import PROMPT_CHARACTERS, ServedModel, data_url, to_jpeg
 from .recording import Recordings

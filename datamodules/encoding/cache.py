@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from ...lit_models.core.atomic import atomic_write, remove_leftovers
-from ...lit_models.core.checkpoint import write_json
 from ...lit_models.core.errors import UserError, require_at_least, require_choice
-from ...lit_models.core.locks import join_jobs
-from ...lit_models.world.origin import DataMetadata
+from ...lit_models.core.io.atomic import atomic_write, remove_leftovers
+from ...lit_models.core.io.checkpoint import write_json
+from ...lit_models.core.io.locks import join_jobs
+from ...lit_models.world.data.origin import DataMetadata
 from ..episode_lists import parse_episodes
 from ..formats.text_files import read_object, whole_number
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ...lit_models.core.pretrained import file_stamp
+from ...lit_models.core.io.pretrained import file_stamp
 from ...lit_models.encoding.composite import composed_pieces
 from ..episode_lists import format_episodes
 from .cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics

@@ -7,7 +7,7 @@ import torch
 
 from ...lit_models.encoding import Codec
 from ...lit_models.video_vae import psnr
-from ...lit_models.world.decoding import FrameDecoder
+from ...lit_models.world.inference.decoding import FrameDecoder
 from .cache import Cache
 from .source_video import SourceVideo
 

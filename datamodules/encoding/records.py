@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...lit_models.core.checkpoint import write_json
 from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.checkpoint import write_json
 from ..fingerprints import DIGITS, built_in_fingerprints, control_fingerprints, file_sample, short_hash
 from ..formats.text_files import read_object
 from ..formats.video_files import thread_map

@@ -6,9 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.core.export_paths import is_hidden
+from ...lit_models.core.io.export_paths import is_hidden
 from ...lit_models.encoding.composite import composed_pieces
-from ...lit_models.world.origin import DataMetadata
+from ...lit_models.world.data.origin import DataMetadata
 from ..sources import Source, built_in, open_source
 from .cache import Cache
 from .records import EpisodeRecords

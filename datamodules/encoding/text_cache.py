@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...lit_models.core.atomic import atomic_write
 from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.atomic import atomic_write
 from ...lit_models.encoding.text_encoder import was_misread
 from .cache import ARRAY_ERRORS, Cache
 

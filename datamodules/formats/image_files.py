@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.checkpoint import require_real_file
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "GIF", "PPM")
 CHANNEL_COUNTS = (1, 3, 4)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.world.cameras import DEFAULT_INTRINSIC, Steps, parse_pose_string, poses_from_labels
+from ...lit_models.world.geometry.cameras import DEFAULT_INTRINSIC, Steps, parse_pose_string, poses_from_labels
 from .text_files import fields, read_json, read_text, require_within
 
 WORLDPLAY_STRIDE = 4

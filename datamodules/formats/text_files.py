@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.checkpoint import require_real_file
 
 MAX_BYTES = 2**30
 MAX_LINE = 2**27

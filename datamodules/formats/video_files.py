@@ -15,8 +15,8 @@ from av.container import InputContainer
 from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
-from ...lit_models.core.atomic import atomic_write
 from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.atomic import atomic_write
 from .video_index import VideoIndex, decode, index_video, open_video, packets_of
 
 _SUFFIXES = "mp4 m4v mov 3gp mkv webm avi mpg mpeg ts mts m2ts flv wmv ogv gif mxf y4m"

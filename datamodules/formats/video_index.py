@@ -14,8 +14,8 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.checkpoint import require_real_file
 
 # A whitelist, since FFmpeg would also render a text file as video, and follow a playlist to other files and hosts.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,ivf,nut,mxf,yuv4mpegpipe"

@@ -9,11 +9,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from ...lit_models.core.atomic import atomic_write, remove_leftovers
-from ...lit_models.core.checkpoint import require_real_file
 from ...lit_models.core.errors import UserError, warn
-from ...lit_models.memory_lm.batch import IGNORED
-from ...lit_models.memory_lm.tokens import Tokenizer
+from ...lit_models.core.io.atomic import atomic_write, remove_leftovers
+from ...lit_models.core.io.checkpoint import require_real_file
+from ...lit_models.memory_lm.common.batch import IGNORED
+from ...lit_models.memory_lm.common.tokens import Tokenizer
 from ..formats.text_files import RECORD_SUFFIXES, iter_records, text_parts
 from ..sources.files import files_in, with_suffix
 

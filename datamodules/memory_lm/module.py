@@ -8,9 +8,9 @@ import numpy as np
 
 from ...lit_models import KNNLM, MemoryLM
 from ...lit_models.core.errors import UserError, require_at_least, warn
-from ...lit_models.memory_lm.batch import IGNORED
-from ...lit_models.memory_lm.stored_split import TextHistory
-from ...lit_models.memory_lm.tokens import Tokenizer
+from ...lit_models.memory_lm.common.batch import IGNORED
+from ...lit_models.memory_lm.common.stored_split import TextHistory
+from ...lit_models.memory_lm.common.tokens import Tokenizer
 from ..base import ResumableDataModule, cache_folder
 from ..held_out import allow_test_on_validation, file_to_test, share_for_test, warn_of_resumed_split
 from ..loader import Order, shuffled

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.memory_lm.batch import IGNORED
+from ...lit_models.memory_lm.common.batch import IGNORED
 
 VALUES = 64
 PAIRS = 8

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...lit_models.memory_lm.batch import IGNORED
+from ...lit_models.memory_lm.common.batch import IGNORED
 from ..loader import Batch, Order, SampleKey
 from .corpus import Corpus
 from .recall import WINDOW, RecallTask

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from ...lit_models.core.checkpoint import to_plain_data
 from ...lit_models.core.errors import require_at_least
+from ...lit_models.core.io.checkpoint import to_plain_data
 from ...lit_models.ppo import EnvSource, refuse_stored_factory, refuse_stored_kwargs
 from ..base import OnlineDataModule
 

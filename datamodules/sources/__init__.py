@@ -6,8 +6,8 @@ from ...lit_models.core.errors import UserError
 from ..formats.video_files import VIDEO_SUFFIXES
 from .base import Source
 from .files import VideoFiles, files_in, source_path, with_suffix
-from .lerobot import LeRobotSet
-from .lerobot_layout import is_lerobot
+from .lerobot.layout import is_lerobot
+from .lerobot.source import LeRobotSet
 from .manifest import Manifest
 from .media import is_manifest
 from .room import Room

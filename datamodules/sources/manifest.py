@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...lit_models.core.errors import UserError, warn
-from ...lit_models.world.cameras import ACTION_LABELS
+from ...lit_models.world.geometry.cameras import ACTION_LABELS
 from ..formats.pose_files import WORLDPLAY_STRIDE, Poses, as_array, as_intrinsic, as_rigid, read_array, read_poses
 from ..formats.text_files import read_records
 from ..formats.video_index import VideoIndex

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...lit_models.core.episode_history import Record
 from ...lit_models.core.errors import UserError, require_at_least, warn
+from ...lit_models.core.io.episode_history import Record
 from ...lit_models.video_vae import VideoVAE
 from ..base import ResumableDataModule, absolute
 from ..clips import Span

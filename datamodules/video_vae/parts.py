@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ...lit_models.core.episode_history import Record
 from ...lit_models.core.errors import UserError, warn
+from ...lit_models.core.io.episode_history import Record
 from ..clips import Span, Split
 from ..episode_lists import chosen_episodes
 from ..formats.video_files import thread_map

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...lit_models.core.episode_history import Record
 from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.episode_history import Record
 from ...lit_models.encoding.loading import recorded_vae_split
-from ...lit_models.world.origin import DataMetadata
+from ...lit_models.world.data.origin import DataMetadata
 from ..encoding.cache import Cache
 from ..encoding.records import EpisodeRecords
 from ..episode_lists import chosen_episodes

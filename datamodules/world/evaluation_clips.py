@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...lit_models.core.errors import UserError, warn
-from ...lit_models.world.origin import DataMetadata
+from ...lit_models.world.data.origin import DataMetadata
 from ..clips import Span
 from ..encoding.source_video import SourceVideo
 from ..formats.video_files import thread_map

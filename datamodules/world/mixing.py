@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.world.datasets import PLACE_KEY, ActionLayout
-from ...lit_models.world.origin import DataMetadata
-from ...lit_models.world.summary import DataSummary
+from ...lit_models.world.data.datasets import PLACE_KEY, ActionLayout
+from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.data.summary import DataSummary
 from ..loader import Batch, Order, SampleKey, shuffled
 from .clips import LatentClips
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ...lit_models import WorldModel
-from ...lit_models.core.episode_history import Record
 from ...lit_models.core.errors import UserError, require_at_least, warn
+from ...lit_models.core.io.episode_history import Record
 from ...lit_models.world.batch import InputSpec
-from ...lit_models.world.cameras import Steps, typical_steps
-from ...lit_models.world.datasets import ActionLayout
-from ...lit_models.world.origin import DataMetadata
-from ...lit_models.world.summary import DataSummary
+from ...lit_models.world.data.datasets import ActionLayout
+from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.data.summary import DataSummary
+from ...lit_models.world.geometry.cameras import Steps, typical_steps
 from ..base import ResumableDataModule
 from ..clips import Span, Split
 from ..episode_lists import chosen_episodes, format_episodes

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...lit_models.world.actions import align
-from ...lit_models.world.cameras import Steps, view_overlap
-from ...lit_models.world.origin import DataMetadata
-from ...lit_models.world.return_trip import FIRST_VISIT, RETURN, trip_labels
+from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.evaluation.return_trip import FIRST_VISIT, RETURN, trip_labels
+from ...lit_models.world.geometry.cameras import Steps, view_overlap
+from ...lit_models.world.inference.actions import align
 from ..clips import Span
 from ..loader import Batch
 from ..sources.room import Room, camera_path

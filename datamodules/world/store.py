@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from ...lit_models.core.errors import UserError, warn
-from ...lit_models.core.export_paths import is_hidden
+from ...lit_models.core.io.export_paths import is_hidden
 from ...lit_models.encoding import clean_text
 from ...lit_models.encoding.codec import PoolingCodec
 from ...lit_models.encoding.composite import compose, read_resized
-from ...lit_models.world.actions import align
-from ...lit_models.world.cameras import ACTION_LABELS, labels_from_poses
-from ...lit_models.world.origin import DataMetadata
-from ...lit_models.world.prompts import RECORDED_TASKS
+from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.data.prompts import RECORDED_TASKS
+from ...lit_models.world.geometry.cameras import ACTION_LABELS, labels_from_poses
+from ...lit_models.world.inference.actions import align
 from ..encoding.cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics
 from ..encoding.records import EpisodeRecords
 from ..encoding.staleness import reachable_source, require_current

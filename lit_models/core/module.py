@@ -11,24 +11,26 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
-from . import internals, saving, spawn
-from .blocks import compile_blocks
-from .checkpoint import KEY, check_header, check_tensors, read_checkpoint, write_export
-from .ema import copy_buffers_to_weight_averages, renew_weight_averages
+from .distributed import spawn
+from .distributed.gathering import hold_for_batch, reduce_gradients
+from .distributed.sharding import FSDP2Strategy, load_sharded, shard_for
 from .errors import UserError, check_numbers, require_at_least
-from .gathering import hold_for_batch, reduce_gradients
-from .hub import using_stored_files
-from .loss_scales import LossScales
-from .metrics import MetricTracker
-from .multi_step import MultiStepUpdate
+from .io import saving
+from .io.checkpoint import KEY, check_header, check_tensors, read_checkpoint, write_export
+from .io.hub import using_stored_files
+from .lightning import internals
+from .lightning.trainer_checks import check_data, check_trainer
 from .networks import class_path
 from .optimizer import TENSOR_ORDER, MuonAdamW, OptimizerConfig
 from .precision import no_autocast
 from .randomness import derive_seed, run_seed, sample_noise, seeded
-from .schedules import schedule_length
-from .sharding import FSDP2Strategy, load_sharded, shard_for
-from .trainer_checks import check_data, check_trainer
-from .update import OptimizerStep, Update, apply_update, report_non_finite, set_rates
+from .training.blocks import compile_blocks
+from .training.ema import copy_buffers_to_weight_averages, renew_weight_averages
+from .training.loss_scales import LossScales
+from .training.metrics import MetricTracker
+from .training.multi_step import MultiStepUpdate
+from .training.schedules import schedule_length
+from .training.update import OptimizerStep, Update, apply_update, report_non_finite, set_rates
 
 
 class TrainingModule(LightningModule):

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from .blocks import repeated_blocks
+from .distributed.sharding import gather, local_shard, shard_like
 from .errors import UserError, require_at_least
-from .internals import foreach_add_, foreach_lerp_, foreach_mul_
-from .schedules import constant
-from .sharding import gather, local_shard, shard_like
+from .lightning.internals import foreach_add_, foreach_lerp_, foreach_mul_
+from .training.blocks import repeated_blocks
+from .training.schedules import constant
 
 MUON_MOMENTUM = 0.95
 TENSOR_ORDER = "tensor_order"

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..core.devices import to_device
 from ..core.errors import UserError
-from ..core.hub import load_model, load_tokenizer
-from ..core.internals import attention_kind
+from ..core.io.hub import load_model, load_tokenizer
+from ..core.lightning.internals import attention_kind
 
 CONTEXT = 0
 RESPONSE = 1

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.bootstrap import bootstrap_counts
-from ..core.checkpoint import KEY, check_header, fingerprint, read_checkpoint
 from ..core.devices import to_device
+from ..core.distributed.ranks import gather_rows
 from ..core.errors import UserError, require_at_least, warn
+from ..core.io.checkpoint import KEY, check_header, fingerprint, read_checkpoint
 from ..core.module import TrainingModule
 from ..core.networks import build_network
 from ..core.optimizer import OptimizerConfig, ParamGroup
 from ..core.randomness import derive_seed, run_seed, seeded
-from ..core.ranks import gather_rows
-from ..core.schedules import Schedule
+from ..core.training.schedules import Schedule
 from .assessment import Assessment, Heads
 from .encoders import PADDING, HubEncoder, SmallEncoder, TokenizedPair, collate
 from .scoring import detection_metrics, fit_temperature

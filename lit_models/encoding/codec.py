@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.checkpoint import read_checkpoint
-from ..core.pretrained import is_hub_name, locate
+from ..core.io.checkpoint import read_checkpoint
+from ..core.io.pretrained import is_hub_name, locate
 from ..video_vae import ChunkedAutoencoder, Stream, VideoVAE
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.episode_history import Record, recorded_split
 from ..core.errors import UserError
-from ..core.export_paths import is_hidden
-from ..core.pretrained import recorded_name
+from ..core.io.episode_history import Record, recorded_split
+from ..core.io.export_paths import is_hidden
+from ..core.io.pretrained import recorded_name
 from ..video_vae import VideoVAE, WanAutoencoder, WanWeights, read_if_ours, read_vae
 from .codec import Codec, PoolingCodec, TrainedCodec
 from .wan import WanCodec

@@ -14,10 +14,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from ..core.checkpoint import check_tensors, fingerprint, read_model_config
 from ..core.errors import UserError, require_at_least
+from ..core.io.checkpoint import check_tensors, fingerprint, read_model_config
+from ..core.io.pretrained import is_hub_name, locate, model_kind, read_weights, recorded_name, rename
 from ..core.precision import no_autocast
-from ..core.pretrained import is_hub_name, locate, model_kind, read_weights, recorded_name, rename
 
 UMT5_TOKENIZER = "google/umt5-xxl"
 MAX_TOKENS = 4096

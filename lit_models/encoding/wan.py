@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.checkpoint import DIFFUSERS_WEIGHTS, check_tensors, fingerprint, write_json, write_safetensors
 from ..core.errors import UserError
-from ..core.pretrained import is_hub_name, rename
+from ..core.io.checkpoint import DIFFUSERS_WEIGHTS, check_tensors, fingerprint, write_json, write_safetensors
+from ..core.io.pretrained import is_hub_name, rename
 from ..video_vae import ORIGINAL_NAMES, from_patches, to_patches
 from .codec import Codec
 from .wan_fold import fold_encoder

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.devices import to_device
-from ..core.metrics import log_row
 from ..core.randomness import derive_seed
+from ..core.training.metrics import log_row
 from .conversations import Features
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..core.checkpoint import read_safetensors, write_safetensors
+from ..core.distributed.ranks import gather_rows
 from ..core.errors import UserError
+from ..core.io.checkpoint import read_safetensors, write_safetensors
 from ..core.precision import no_autocast
-from ..core.ranks import gather_rows
 from ..detector import Assessment, RiskDetector, Turn
 
 BATCH = 32

@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.checkpoint import KEY, check_header, read_checkpoint
 from ..core.errors import UserError, require_at_least, warn
+from ..core.io.checkpoint import KEY, check_header, read_checkpoint
 from ..core.optimizer import OptimizerConfig
-from ..core.schedules import constant
+from ..core.training.schedules import constant
 from ..detector import Assessment, DialogueSplit, RiskDetector, Role, Turn, turns_from, warn_of_used
 from ..ppo import PPO, EnvSource, Experience, Layout, Spaces
 from .cloning import BehaviorCloning

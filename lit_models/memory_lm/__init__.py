@@ -1,10 +1,10 @@
 """Language models with memory: a frozen one with a datastore, and one with short- and long-term memory."""
 
-from .batch import TextBatch
-from .frozen_lm import FrozenLM
-from .knn_lm import KNNLM
-from .module import MemoryLM
-from .pretrained import PretrainedWithMemory
-from .transformer import MemoryTransformer
+from .common.batch import TextBatch
+from .knn.frozen_lm import FrozenLM
+from .knn.module import KNNLM
+from .memory.module import MemoryLM
+from .memory.pretrained import PretrainedWithMemory
+from .memory.transformer import MemoryTransformer
 
 __all__ = ["KNNLM", "FrozenLM", "MemoryLM", "MemoryTransformer", "PretrainedWithMemory", "TextBatch"]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from ..core.distributed.worker_signals import ignore_external_signals
 from ..core.errors import UserError
-from ..core.worker_signals import ignore_external_signals
 from .layout import Layout
 from .source import EnvSource
 

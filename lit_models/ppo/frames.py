@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import UserError
-from ..core.internals import atari_frame_skip
+from ..core.lightning.internals import atari_frame_skip
 
 ATARI_FPS = 60
 """The console's frame rate. ALE declares a `render_fps` of 30, however many frames a step skips."""

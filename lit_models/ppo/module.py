@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..core.checkpoint import KEY, check_header, read_checkpoint, to_plain_data
-from ..core.ema import renew_weight_averages
 from ..core.errors import UserError, require_at_least, warn
+from ..core.io.checkpoint import KEY, check_header, read_checkpoint, to_plain_data
 from ..core.module import TrainingModule
 from ..core.networks import build_network
 from ..core.optimizer import OptimizerConfig
 from ..core.randomness import derive_seed
-from ..core.schedules import constant
-from ..core.update import mean_over_ranks
+from ..core.training.ema import renew_weight_averages
+from ..core.training.schedules import constant
+from ..core.training.update import mean_over_ranks
 from .agent import ActorCritic, choose, evaluate, log_prob_and_entropy
 from .checks import LARGE_OBSERVATION, PROBED_STEPS, largest_mean_size, require_same_spaces, warn_of_poor_scales
 from .convolutional import ConvActorCritic

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.update import mean_over_ranks
+from ..core.training.update import mean_over_ranks
 
 CLIP = 10.0
 EPS = 1e-8

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.precision import no_autocast
-from ..core.update import mean_over_ranks
+from ..core.training.update import mean_over_ranks
 
 
 class Posterior(NamedTuple):

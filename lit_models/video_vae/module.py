@@ -9,17 +9,17 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.blocks import checkpoint_activations
-from ..core.checkpoint import KEY, check_header, fingerprint
-from ..core.ema import update_ema
-from ..core.episode_history import EpisodeHistory
 from ..core.errors import UserError, require_at_least, require_choice, warn
+from ..core.io.checkpoint import KEY, check_header, fingerprint
+from ..core.io.episode_history import EpisodeHistory
 from ..core.module import TrainingModule
 from ..core.networks import build_network, describe_network
 from ..core.optimizer import OptimizerConfig, scaled_groups
 from ..core.precision import no_autocast
-from ..core.schedules import Schedule
-from ..core.update import Update
+from ..core.training.blocks import checkpoint_activations
+from ..core.training.ema import update_ema
+from ..core.training.schedules import Schedule
+from ..core.training.update import Update
 from .batch import VideoBatch, clips, require_video
 from .chunked import ChunkedAutoencoder, TileSize, require_autoencoder, require_valid_shape
 from .discriminator import PatchDiscriminator

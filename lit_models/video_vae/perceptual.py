@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UserError
-from ..core.pretrained import locate, read_weights
+from ..core.io.pretrained import locate, read_weights
 from ..core.randomness import seeded
 
 METRICS = {"lpips": "lpips", "resnet": "resnet_distance"}

@@ -7,7 +7,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from ..core.blocks import BlockState
+from ..core.training.blocks import BlockState
 
 State = TypeVar("State")
 

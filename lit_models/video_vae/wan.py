@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.blocks import BlockState
 from ..core.errors import UserError
-from ..core.internals import has_forward_hook
+from ..core.io.pretrained import rename
+from ..core.lightning.internals import has_forward_hook
 from ..core.networks import drop_unknown_config_keys
-from ..core.pretrained import rename
+from ..core.training.blocks import BlockState
 from .stream import Stream
 from .wan_weights import WanWeights
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.checkpoint import (
+from ..core.errors import UserError
+from ..core.io.checkpoint import (
     KEY,
     SIDECAR,
     check_export,
@@ -17,9 +18,8 @@ from ..core.checkpoint import (
     read_model_config,
     read_torch_file,
 )
-from ..core.errors import UserError
+from ..core.io.pretrained import is_hub_name, locate, model_kind, read_weights, rename, unwrap
 from ..core.networks import drop_unknown_config_keys
-from ..core.pretrained import is_hub_name, locate, model_kind, read_weights, rename, unwrap
 
 # fmt: off
 WAN22_MEAN = [

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.checkpoint import KEY, check_header, check_tensors, write_diffusers_export, write_export
 from ..core.errors import warn
-from ..core.pretrained import rename
+from ..core.io.checkpoint import KEY, check_header, check_tensors, write_diffusers_export, write_export
+from ..core.io.pretrained import rename
 from .wan import NAMES, WanAutoencoder, diffusers_config
 from .wan_weights import WanWeights, read_vae
 

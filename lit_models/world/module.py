@@ -10,39 +10,39 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.blocks import checkpoint_activations
-from ..core.checkpoint import KEY, write_export
-from ..core.ema import update_ema
-from ..core.episode_history import EpisodeHistory
 from ..core.errors import UserError, require_at_least, warn
-from ..core.internals import shallow_copy
+from ..core.io.checkpoint import KEY, write_export
+from ..core.io.episode_history import EpisodeHistory
+from ..core.lightning.internals import shallow_copy
 from ..core.module import TrainingModule
 from ..core.networks import build_network
 from ..core.optimizer import OptimizerConfig
 from ..core.randomness import derive_seed
-from ..core.schedules import Schedule
-from ..core.update import Update
+from ..core.training.blocks import checkpoint_activations
+from ..core.training.ema import update_ema
+from ..core.training.schedules import Schedule
+from ..core.training.update import Update
 from ..encoding import Codec
 from .batch import InputSpec, WorldBatch, given_frames
-from .bundle import bundled_vae, export_folder, read_tasks, stored_origin
-from .chunks import Chunking
-from .datasets import DatasetNormalizer, normalizer_for
-from .decoding import Decoding
-from .encoders import FrozenEncoders
-from .evaluation import Evaluation, RolloutScorer
-from .flow import Flow, Prediction
-from .noising import NoisedClip, Noising
+from .context.chunks import Chunking
+from .context.retrieval import Retrieval
+from .data.datasets import DatasetNormalizer, normalizer_for
+from .data.encoders import FrozenEncoders
+from .data.origin import DataMetadata
+from .data.prompts import default_prompt
+from .data.seen_inputs import SeenInputs
+from .data.summary import Adaptable, DataSummary, HasSummary, first_batch, summarise_batch
+from .evaluation.scorer import Evaluation, RolloutScorer
+from .evaluation.validation import BatchEvaluator
+from .inference.decoding import Decoding
+from .inference.sampling import Sampler, SamplerState
+from .networks.transformer.network import WorldTransformer
+from .objectives.flow import Flow, Prediction
+from .objectives.noising import NoisedClip, Noising
+from .objectives.passes import TrainingPass
 from .options import check_options
-from .origin import DataMetadata
-from .prompts import default_prompt
-from .retrieval import Retrieval
-from .sampling import Sampler, SamplerState
-from .seen_inputs import SeenInputs
-from .summary import Adaptable, DataSummary, HasSummary, first_batch, summarise_batch
-from .training import TrainingPass
-from .transformer import WorldTransformer
-from .validation import BatchEvaluator
-from .weights import StartingWeights, add_lora, final_weights, read_if_ours
+from .weights.bundle import bundled_vae, export_folder, read_tasks, stored_origin
+from .weights.starting import StartingWeights, add_lora, final_weights, read_if_ours
 
 
 class WorldModel(TrainingModule):

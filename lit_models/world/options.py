@@ -5,10 +5,10 @@ from typing import Any, get_args
 from torch import nn
 
 from ..core.errors import UserError, require_at_least, require_choice
-from .flow import Prediction
-from .retrieval import COVERING_FRAMES
-from .unet import WorldUNet
-from .warping_network import WarpingNetwork
+from .context.retrieval import COVERING_FRAMES
+from .networks.unet import WorldUNet
+from .networks.warping import WarpingNetwork
+from .objectives.flow import Prediction
 
 
 def check_options(hp: Any, network: nn.Module, has_weights: bool) -> None:

@@ -13,7 +13,7 @@ from litloom.commands.demo_plan import frame_stride, picture_size
 from litloom.datamodules import EpisodeDataModule, LatentDataModule, VideoDataModule
 from litloom.datamodules.clips import Split
 from litloom.lit_models import Simulator, WorldModel
-from litloom.lit_models.world.pictures import to_uint8
+from litloom.lit_models.world.inference.pictures import to_uint8
 from support.data import decode_video, encode_video, lerobot, read_mark, rewrite_parquet
 from support.hand import hand_frame, hand_robot
 from support.running import checkpoint, history, litloom, plain_trainer

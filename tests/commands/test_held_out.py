@@ -12,7 +12,7 @@ from litloom.datamodules.stored_split import distinctive
 from litloom.datamodules.world.earlier_splits import model_split
 from litloom.datamodules.world.store import CachedLatents
 from litloom.lit_models import Simulator, UserError, VideoVAE, WorldModel
-from litloom.lit_models.world.pictures import to_uint8
+from litloom.lit_models.world.inference.pictures import to_uint8
 from support.data import encode_video, lerobot, marked_frame, read_mark
 from support.hand import hand_actions, hand_frame
 from support.running import checkpoint, litloom, plain_trainer

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from litloom.callbacks import Checkpointer, metrics_file
 from litloom.lit_models import UserError
-from litloom.lit_models.core import locks
+from litloom.lit_models.core.io import locks
 from support.data import decode_video
 from support.faults import using
 from support.pipelines import PIPELINES

@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader
 
 from litloom.lit_models import CausalAutoencoder, VideoVAE, WorldModel
-from litloom.lit_models.core import blocks
+from litloom.lit_models.core.training import blocks
 from support.faults import using
 from support.running import history, in_processes, litloom, plain_trainer, weights
 

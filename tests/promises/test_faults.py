@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from litloom.lit_models.core.checkpoint import read_checkpoint
+from litloom.lit_models.core.io.checkpoint import read_checkpoint
 from support.data import lerobot
 from support.faults import using
 from support.pipelines import PIPELINES, STEPS

@@ -22,7 +22,7 @@ from litloom.datamodules.sources.media import list_media
 from litloom.lit_models import UserError
 from litloom.lit_models.core.errors import LitloomWarning
 from litloom.lit_models.detector import MISSING, Taxonomy
-from litloom.lit_models.memory_lm.tokens import Tokenizer
+from litloom.lit_models.memory_lm.common.tokens import Tokenizer
 from support.data import CAMERA, edit_info, encode_video, lerobot, marked_frame, rewrite_parquet, write_lines
 from support.pipelines import PIPELINES
 from support.running import checkpoint, litloom

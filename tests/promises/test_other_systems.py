@@ -14,8 +14,8 @@ import torch
 from litloom.callbacks.metrics_file import MetricsFile
 from litloom.commands.process import print_any_text
 from litloom.lit_models import UserError
-from litloom.lit_models.core.atomic import atomic_write, remove_leftovers
-from litloom.lit_models.core.locks import join_jobs, run_lock
+from litloom.lit_models.core.io.atomic import atomic_write, remove_leftovers
+from litloom.lit_models.core.io.locks import join_jobs, run_lock
 from litloom.lit_models.core.quoting import command_line
 from support.faults import using
 from support.hand import hand_robot

@@ -17,7 +17,7 @@ from lightning.pytorch import Trainer
 from litloom.callbacks.cache_jobs import LatentJob
 from litloom.callbacks.run_folder import RunFolder
 from litloom.cli import main
-from litloom.lit_models.core.checkpoint import read_checkpoint
+from litloom.lit_models.core.io.checkpoint import read_checkpoint
 
 # A fresh interpreter imports everything once, and each rank is a fork of it.
 _folders = (str(Path(__file__).parents[2] / name) for name in ("tests", "examples"))

@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from litloom.cli import COMMANDS, main
-from litloom.lit_models.core import checkpoint
+from litloom.lit_models.core.io import checkpoint
 
 SIGNAL_NAMES = {"SIGINT", "SIGTERM", "SIGABRT", "SIG_DFL", "SIG_IGN", "signal", "getsignal", "default_int_handler"}
 FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
@@ -145,7 +145,7 @@ def on_windows():
         patches.enter_context(patch.multiple(builtins, open=open_file, __import__=import_module))
         patches.enter_context(patch.object(io, "open", open_file))
         patches.enter_context(patch.object(checkpoint, "save_file", save_file))
-        patches.enter_context(patch("litloom.lit_models.core.atomic.BUSY_SECONDS", 0.3))
+        patches.enter_context(patch("litloom.lit_models.core.io.atomic.BUSY_SECONDS", 0.3))
         yield held
 
 

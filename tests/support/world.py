@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from litloom.lit_models import WorldModel, WorldTransformer
 from litloom.lit_models.world.batch import InputSpec
-from litloom.lit_models.world.cameras import view_overlap
-from litloom.lit_models.world.summary import DataSummary
+from litloom.lit_models.world.data.summary import DataSummary
+from litloom.lit_models.world.geometry.cameras import view_overlap
 
 
 def rigid(*shape, distance=1.0):

@@ -9,9 +9,9 @@ import torch
 
 from litloom.commands.player.controls import PlayerControls
 from litloom.commands.player.keys import CameraKeys, GameKeys
-from litloom.lit_models.world.bundle import Start
-from litloom.lit_models.world.cameras import command_label
-from litloom.lit_models.world.origin import DataMetadata
+from litloom.lit_models.world.data.origin import DataMetadata
+from litloom.lit_models.world.geometry.cameras import command_label
+from litloom.lit_models.world.weights.bundle import Start
 
 ROOM = [9 * move + turn for move in range(5) for turn in range(3)][1:]
 ATARI = "NOOP FIRE UP RIGHT LEFT DOWN UPRIGHT UPLEFT DOWNRIGHT DOWNLEFT UPFIRE RIGHTFIRE LEFTFIRE DOWNFIRE"

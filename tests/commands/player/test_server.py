@@ -22,7 +22,7 @@ from litloom.commands.player.access import Access
 from litloom.commands.player.server import PAGE
 from litloom.commands.player.stream import MESSAGE_BYTES, UNACKNOWLEDGED
 from litloom.lit_models import Simulator
-from litloom.lit_models.world.bundle import start_video
+from litloom.lit_models.world.weights.bundle import start_video
 from support.data import decode_video
 from support.hand import hand_frame
 from support.player import Client, Relay, bar, pixels, png, serving, turning_simulator

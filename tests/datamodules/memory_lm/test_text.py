@@ -13,8 +13,8 @@ from litloom.datamodules import TextDataModule
 from litloom.datamodules.memory_lm import corpus
 from litloom.datamodules.memory_lm.recall import RecallTask
 from litloom.datamodules.memory_lm.windows import DocumentLoader
-from litloom.lit_models.memory_lm import tokens
-from litloom.lit_models.memory_lm.tokens import Tokenizer
+from litloom.lit_models.memory_lm.common import tokens
+from litloom.lit_models.memory_lm.common.tokens import Tokenizer
 
 
 def read(path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from litloom.datamodules.sources import LeRobotSet
-from litloom.datamodules.sources.lerobot_columns import default_action_keys
+from litloom.datamodules.sources.lerobot.columns import default_action_keys
 from litloom.lit_models import UserError
 from litloom.lit_models.core.errors import LitloomWarning
 from support.data import CAMERA, TASKS, actions, edit_info, lerobot, read_mark, rewrite_parquet

@@ -12,10 +12,10 @@ from litloom.datamodules import EpisodeDataModule
 from litloom.datamodules.encoding.cache import Cache
 from litloom.datamodules.formats.image_files import read_image
 from litloom.datamodules.sources import LeRobotSet
-from litloom.datamodules.sources.lerobot_frames import Listing, place_episodes
-from litloom.datamodules.sources.lerobot_matching import FrameMismatch, Rows, frames_of_rows
+from litloom.datamodules.sources.lerobot.frames import Listing, place_episodes
+from litloom.datamodules.sources.lerobot.matching import FrameMismatch, Rows, frames_of_rows
 from litloom.lit_models import UserError
-from litloom.lit_models.world.pictures import to_uint8
+from litloom.lit_models.world.inference.pictures import to_uint8
 from support.data import CAMERA, edit_info, encode_video, lerobot, marked_frame, read_mark, rewrite_parquet, timed_video
 from support.running import litloom
 

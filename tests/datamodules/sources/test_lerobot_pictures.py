@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from litloom.datamodules.sources import LeRobotSet
-from litloom.datamodules.sources.lerobot_columns import camera_names
+from litloom.datamodules.sources.lerobot.columns import camera_names
 from litloom.lit_models import UserError
 from support.data import CAMERA, edit_info, lerobot, rewrite_parquet
 

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from litloom.datamodules.sources import lerobot_writer, open_source
-from litloom.datamodules.sources.lerobot_writer import CAMERA, LeRobotWriter, Row, claiming
+from litloom.datamodules.sources import open_source
+from litloom.datamodules.sources.lerobot import writer as lerobot_writer
+from litloom.datamodules.sources.lerobot.writer import CAMERA, LeRobotWriter, Row, claiming
 from litloom.lit_models import UserError
 from support.windows import on_windows
 

@@ -11,7 +11,7 @@ from litloom.datamodules import LatentDataModule
 from litloom.datamodules.formats.pose_files import read_poses
 from litloom.datamodules.sources import open_source
 from litloom.lit_models import UserError
-from litloom.lit_models.world.cameras import Steps, parse_pose_string, poses_from_labels
+from litloom.lit_models.world.geometry.cameras import Steps, parse_pose_string, poses_from_labels
 from support.data import encode_video, marked_frame, write_lines
 from support.running import litloom
 from support.world import rigid

@@ -16,7 +16,7 @@ from litloom.datamodules.formats.video_files import index_video, read_frames
 from litloom.datamodules.sources.media import list_media, read_image
 from litloom.datamodules.video_vae import module as video
 from litloom.lit_models import UserError, VideoVAE
-from litloom.lit_models.world.pictures import to_uint8
+from litloom.lit_models.world.inference.pictures import to_uint8
 from support.data import decode_video, encode_video, lerobot, marked_frame, read_mark
 from support.running import history, in_processes, litloom, weights
 

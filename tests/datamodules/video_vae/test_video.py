@@ -11,7 +11,7 @@ from litloom.datamodules.sources.files import files_in
 from litloom.datamodules.video_vae import module as video
 from litloom.datamodules.video_vae.clips import resize_to_cover
 from litloom.lit_models import UserError
-from litloom.lit_models.world.pictures import to_uint8
+from litloom.lit_models.world.inference.pictures import to_uint8
 from support.data import CAMERA, decode_video, encode_video, lerobot, marked_frame, read_mark
 
 

@@ -11,7 +11,7 @@ from litloom.datamodules.world import module as latent
 from litloom.datamodules.world.module import world_batch
 from litloom.datamodules.world.store import CachedLatents
 from litloom.lit_models import UserError
-from litloom.lit_models.world.actions import align
+from litloom.lit_models.world.inference.actions import align
 from support.data import actions
 from support.running import checkpoint, litloom
 

@@ -13,10 +13,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from litloom.lit_models import PPO
-from litloom.lit_models.core import internals
+from litloom.lit_models.core.lightning import internals
 from support.running import plain_trainer
 
-ROOT = Path(internals.__file__).parents[2]
+ROOT = Path(internals.__file__).parents[3]
 SOURCES = [
     path for part in ("callbacks", "commands", "datamodules", "lit_models") for path in (ROOT / part).rglob("*.py")
 ]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from litloom.lit_models.core.optimizer import MuonAdamW, OptimizerConfig, orthogonalize
-from litloom.lit_models.core.schedules import Schedule
+from litloom.lit_models.core.training.schedules import Schedule
 
 
 def newton_schulz(matrix):

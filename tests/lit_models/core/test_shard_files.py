@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from litloom.lit_models.core.checkpoint import read_torch_file
-from litloom.lit_models.core.shard_files import INDEX, ShardedOnDisk, read_folder
+from litloom.lit_models.core.io.checkpoint import read_torch_file
+from litloom.lit_models.core.io.shard_files import INDEX, ShardedOnDisk, read_folder
 
 
 def test_any_optimiser_goes_on_from_joined_shards_as_from_whole_tensors():

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from litloom.lit_models import TextEncoder, UserError
 from litloom.lit_models.encoding.loading import load_codec
-from litloom.lit_models.world.weights import StartingWeights
+from litloom.lit_models.world.weights.starting import StartingWeights
 from support.running import assert_identical
 from support.wan import WORDS, umt5
 

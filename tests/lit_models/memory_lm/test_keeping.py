@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
-from litloom.lit_models.memory_lm.batch import prepare_batch
-from litloom.lit_models.memory_lm.entries import Entries, MemorySettings
-from litloom.lit_models.memory_lm.long_term import LongTermMemory
-from litloom.lit_models.memory_lm.replay import Reservoir
+from litloom.lit_models.memory_lm.common.batch import prepare_batch
+from litloom.lit_models.memory_lm.memory.entries import Entries, MemorySettings
+from litloom.lit_models.memory_lm.memory.long_term import LongTermMemory
+from litloom.lit_models.memory_lm.memory.replay import Reservoir
 from support.memory import small_model
 from support.running import checkpoint, history, litloom, plain_trainer
 

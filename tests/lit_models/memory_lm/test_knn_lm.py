@@ -14,10 +14,11 @@ import transformers
 
 from litloom.datamodules import TextDataModule
 from litloom.lit_models import KNNLM, FrozenLM, MemoryLM, PretrainedWithMemory, UserError
-from litloom.lit_models.memory_lm import datastore, sliding_window
-from litloom.lit_models.memory_lm.datastore import Datastore
-from litloom.lit_models.memory_lm.interpolation import LONGEST_MATCH, averaged_gain, match_lengths
-from litloom.lit_models.memory_lm.knn_reading import DocumentReader, next_distributions
+from litloom.lit_models.memory_lm.common import sliding_window
+from litloom.lit_models.memory_lm.knn import datastore
+from litloom.lit_models.memory_lm.knn.datastore import Datastore
+from litloom.lit_models.memory_lm.knn.interpolation import LONGEST_MATCH, averaged_gain, match_lengths
+from litloom.lit_models.memory_lm.knn.reading import DocumentReader, next_distributions
 from support.faults import using
 from support.memory import save_backbone
 from support.pretend import DEVICE, FLAGS, pretending

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from litloom.datamodules import TextDataModule
 from litloom.lit_models import MemoryLM, PretrainedWithMemory
-from litloom.lit_models.memory_lm import tokens
+from litloom.lit_models.memory_lm.common import tokens
 from support.running import litloom, plain_trainer
 
 TEXT = "a cab bad ace faded beef"

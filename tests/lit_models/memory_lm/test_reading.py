@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 from litloom.datamodules import TextDataModule
-from litloom.lit_models.memory_lm.batch import prepare_batch
+from litloom.lit_models.memory_lm.common.batch import prepare_batch
 from support.memory import at, fill, small_model
 from support.running import assert_identical, plain_trainer
 

@@ -13,9 +13,11 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from litloom.lit_models import KNNLM, FrozenLM, MemoryLM, PretrainedWithMemory, UserError
-from litloom.lit_models.memory_lm import datastore, healing, reader, tokens
-from litloom.lit_models.memory_lm.generation import Sampling
-from litloom.lit_models.memory_lm.sources import find_sources
+from litloom.lit_models.memory_lm.common import healing, tokens
+from litloom.lit_models.memory_lm.common.generation import Sampling
+from litloom.lit_models.memory_lm.knn import datastore
+from litloom.lit_models.memory_lm.knn.citations import find_sources
+from litloom.lit_models.memory_lm.memory import reader
 from support.memory import small_model
 from support.running import litloom
 

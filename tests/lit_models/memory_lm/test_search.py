@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from litloom.lit_models.memory_lm.search import MASKED_SIMILARITY, nearest
+from litloom.lit_models.memory_lm.common.search import MASKED_SIMILARITY, nearest
 
 
 @pytest.mark.parametrize(("slots", "count"), [(0, 4), (3, 4), (100, 4), (128, 4), (512, 5), (1024, 32)])

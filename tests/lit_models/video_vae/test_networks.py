@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from litloom.lit_models import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, UserError, VideoVAE
-from litloom.lit_models.core.blocks import checkpoint_activations
+from litloom.lit_models.core.training.blocks import checkpoint_activations
 from litloom.lit_models.video_vae.causal import CausalConv3d, Upsample
 from litloom.lit_models.video_vae.stream import Stream
 from litloom.lit_models.video_vae.tiling import tile_starts, tiled

@@ -10,8 +10,8 @@ from litloom.lit_models.video_vae import camera_pixels
 from litloom.lit_models.video_vae.scoring import psnr, ssim
 from litloom.lit_models.video_vae.weights import stored_validation_psnr
 from litloom.lit_models.world.batch import InputSpec
-from litloom.lit_models.world.origin import DataMetadata
-from litloom.lit_models.world.summary import DataSummary
+from litloom.lit_models.world.data.origin import DataMetadata
+from litloom.lit_models.world.data.summary import DataSummary
 from support.running import plain_trainer
 
 

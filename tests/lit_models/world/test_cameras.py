@@ -5,7 +5,7 @@ import torch
 from litloom.datamodules.formats.pose_files import read_poses
 from litloom.datamodules.sources import Room
 from litloom.lit_models import UserError
-from litloom.lit_models.world.cameras import (
+from litloom.lit_models.world.geometry.cameras import (
     Steps,
     labels_from_poses,
     parse_pose_string,

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from litloom.lit_models import WorldTransformer
 from litloom.lit_models.core.randomness import derive_seed, normal_rows
-from litloom.lit_models.world.chunks import backpropagate_chunks
+from litloom.lit_models.world.context.chunks import backpropagate_chunks
 from support.running import plain_trainer
 from support.world import chunk_numbers, predict_chunk, random_batch, random_model
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from litloom.lit_models import UserError, WorldModel
-from litloom.lit_models.core import checkpoint
-from litloom.lit_models.world.loading import load_for_sampling
+from litloom.lit_models.core.io import checkpoint
+from litloom.lit_models.world.inference.loading import load_for_sampling
 from support.running import assert_identical, litloom
 from support.world import random_batch
 

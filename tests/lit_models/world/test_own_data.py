@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from litloom.lit_models import Simulator, UserError, VideoVAE, WorldEnv, WorldModel
-from litloom.lit_models.world.pictures import to_uint8
+from litloom.lit_models.world.inference.pictures import to_uint8
 from support.data import decode_video
 from support.running import litloom, plain_trainer
 from support.wan import save_text_encoder

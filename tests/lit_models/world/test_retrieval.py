@@ -8,9 +8,9 @@ import torch
 
 from litloom.datamodules.sources import built_in, room
 from litloom.lit_models.world.batch import Controls
-from litloom.lit_models.world.chunks import Chunking, Context
-from litloom.lit_models.world.retrieval import Retrieval
-from litloom.lit_models.world.warping import project, resample
+from litloom.lit_models.world.context.chunks import Chunking, Context
+from litloom.lit_models.world.context.retrieval import Retrieval
+from litloom.lit_models.world.geometry.projection import project, resample
 from support.player import bar, turning_simulator
 
 LENS = torch.tensor([[room.FOCAL, 0, 0.5], [0, room.FOCAL, 0.5], [0, 0, 1]])

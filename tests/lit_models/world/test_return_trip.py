@@ -11,9 +11,9 @@ from litloom.datamodules import LatentDataModule
 from litloom.datamodules.clips import Span
 from litloom.datamodules.sources import built_in, room
 from litloom.datamodules.world.return_trips import return_trips, returns_to_first_view
-from litloom.lit_models.world.cameras import Steps, labels_from_poses, poses_from_labels
-from litloom.lit_models.world.origin import DataMetadata
-from litloom.lit_models.world.return_trip import FIRST_VISIT, RETURN, SECOND_VISIT, texture, trip_labels
+from litloom.lit_models.world.data.origin import DataMetadata
+from litloom.lit_models.world.evaluation.return_trip import FIRST_VISIT, RETURN, SECOND_VISIT, texture, trip_labels
+from litloom.lit_models.world.geometry.cameras import Steps, labels_from_poses, poses_from_labels
 from support.data import encode_video
 from support.player import SMALL_ROOMS
 from support.running import litloom

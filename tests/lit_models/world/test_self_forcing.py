@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from litloom.lit_models import UserError, WorldModel, WorldUNet
-from litloom.lit_models.world.augmentation import jittered, shifted
-from litloom.lit_models.world.decoding import with_detail
-from litloom.lit_models.world.patch_loss import patch_errors
-from litloom.lit_models.world.self_forcing import scored_frames, self_forced_errors
-from litloom.lit_models.world.unet import warp
+from litloom.lit_models.world.inference.decoding import with_detail
+from litloom.lit_models.world.networks.unet import warp
+from litloom.lit_models.world.objectives.augmentation import jittered, shifted
+from litloom.lit_models.world.objectives.patch_loss import patch_errors
+from litloom.lit_models.world.objectives.self_forcing import scored_frames, self_forced_errors
 from support.world import chunk_numbers, predict_chunk, random_batch, random_model
 
 FRAMEWISE = {"chunk_latent_num": 1, "memory_window_size": 1, "lone_first_frame": True, "prediction": "clean"}

@@ -14,13 +14,13 @@ from PIL import Image
 from litloom.commands import rollout as rollout_command
 from litloom.datamodules.sources import Room, open_source
 from litloom.lit_models import Simulator, UserError, WorldEnv, WorldModel, WorldTransformer
-from litloom.lit_models.world import sampling
-from litloom.lit_models.world import simulator as simulator_module
-from litloom.lit_models.world.actions import ActionReader
 from litloom.lit_models.world.batch import InputSpec
-from litloom.lit_models.world.batch_size import default_batch_size
-from litloom.lit_models.world.normalizer import Normalizer
-from litloom.lit_models.world.origin import DataMetadata
+from litloom.lit_models.world.data.normalizer import Normalizer
+from litloom.lit_models.world.data.origin import DataMetadata
+from litloom.lit_models.world.inference import sampling
+from litloom.lit_models.world.inference import simulator as simulator_module
+from litloom.lit_models.world.inference.actions import ActionReader
+from litloom.lit_models.world.inference.batch_size import default_batch_size
 from support.data import CAMERA
 from support.hand import hand_actions, hand_frame, hand_robot
 from support.pretend import DEVICE, pretending

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from litloom.lit_models import UserError, WorldModel, WorldTransformer
-from litloom.lit_models.world import transformer
 from litloom.lit_models.world.batch import Controls, InputSpec, KVCache, ReusedKVCache
-from litloom.lit_models.world.positions import Projections, transform
-from litloom.lit_models.world.summary import DataSummary
+from litloom.lit_models.world.data.summary import DataSummary
+from litloom.lit_models.world.networks.transformer import network as transformer
+from litloom.lit_models.world.networks.transformer.positions import Projections, transform
 from support.world import random_batch, random_model, rigid
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from litloom.datamodules.sources import open_source
 from litloom.lit_models import Simulator
-from litloom.lit_models.world.pictures import preprocess_frames, to_uint8
-from litloom.lit_models.world.verdict import verdict
+from litloom.lit_models.world.evaluation.verdict import verdict
+from litloom.lit_models.world.inference.pictures import preprocess_frames, to_uint8
 from support.data import CAMERA
 from support.hand import hand_actions, hand_robot
 from support.running import litloom

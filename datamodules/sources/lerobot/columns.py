@@ -1,0 +1,98 @@
+"""Telling which of a LeRobot data set's features are cameras, and which are actions."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...formats.image_files import CHANNEL_COUNTS
+
+Features = Mapping[str, Mapping[str, Any]]
+
+_ACTION = frozenset({"action", "actions", "act", "acts"})
+_LIKE_ACTION = _ACTION | {"cmd", "command", "commands", "control", "controls", "ctrl"}
+_ABOUT_ACTIONS = frozenset(
+    {"observation", "obs", "annotation", "prev", "previous", "last", "next", "mask", "pad", "padding", "valid"}
+    | {"time", "timestamp", "timestamps", "source", "config", "text", "description"}
+)
+"""Words that mark a column as something other than the action taken at its row."""
+_PICTURE = frozenset({"image", "images", "img", "rgb", "pixels", "camera", "cam", "video", "frame"})
+_NOT_COLOUR = frozenset({"depth", "mask", "masks", "seg", "segmentation", "flow", "normal", "normals", "xyz", "points"})
+_SMALLEST_SIDE = 8
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def holds_numbers(feature: Mapping[str, Any]) -> bool:
+    return feature["dtype"].startswith(("float", "int", "uint", "bool", "double", "list", "array", "sequence"))
+
+
+def camera_names(features: Features) -> list[str]:
+    """Return the colour cameras: the `video` and `image` features, and arrays of numbers that are pictures."""
+    declared = {name for name, feature in features.items() if feature["dtype"] in ("video", "image")}
+    cameras = []
+    for name, feature in features.items():
+        details = [part for part in (feature, feature.get("info"), feature.get("video_info")) if isinstance(part, dict)]
+        if any(part.get("is_depth_map") or part.get("video.is_depth_map") for part in details):
+            continue
+        if name in declared or _is_pixel_array(name, feature, has_cameras=bool(declared)):
+            cameras.append(name)
+    return cameras
+
+
+def _is_pixel_array(name: str, feature: Mapping[str, Any], has_cameras: bool) -> bool:
+    """An array of a picture's shape is a camera if its name says so, or if it is uint8 and there is no other."""
+    shape = declared_shape(feature)
+    sides = [side for side in shape if side not in CHANNEL_COUNTS]
+    if not holds_numbers(feature) or len(shape) > 3 or len(sides) != 2 or min(sides) < _SMALLEST_SIDE:
+        return False
+    if _NOT_COLOUR.intersection(_words(name)):
+        return False
+    if _PICTURE.intersection(_words(name)):
+        return feature["dtype"] == "uint8" or 3 in shape
+    return feature["dtype"] == "uint8" and len(shape) == 3 and not has_cameras
+
+
+def declared_shape(feature: Mapping[str, Any]) -> list[int]:
+    shape = feature.get("shape")
+    is_valid = isinstance(shape, list) and all(isinstance(side, int) and side > 0 for side in shape)
+    if not is_valid:
+        return []
+    return list(feature["shape"])
+
+
+def default_action_keys(numeric: list[str]) -> list[str]:
+    """Return the first of these groups that has a column: one named action, all `action.*`, or other spellings."""
+    for name in ("action", "actions"):
+        if name in numeric:
+            return [name]
+    if dotted := [name for name in numeric if name.startswith("action.")]:
+        return sorted(dotted)
+    named = sorted(_with_word(numeric, _ACTION))
+    whole = [name for name in named if name.lower() in _ACTION]
+    leading = [name for name in named if _words(name)[0] in _ACTION]
+    return whole[:1] or leading or named
+
+
+def possible_actions(names: Iterable[str]) -> list[str]:
+    """Return the columns whose names suggest actions."""
+    return sorted(_with_word(names, _LIKE_ACTION))
+
+
+def _with_word(names: Iterable[str], words: frozenset[str]) -> set[str]:
+    return {name for name in names if words.intersection(_words(name)) and _ABOUT_ACTIONS.isdisjoint(_words(name))}
+
+
+def dimension_names(names: Any) -> list[str]:
+    """Flatten `names`, which may be a list, nested lists, lists by group (such as `motors`) or a name-to-index map."""
+    if isinstance(names, dict):
+        positions = all(isinstance(value, int) for value in names.values())
+        if positions:
+            return sorted(names, key=names.__getitem__)
+        return dimension_names(list(names.values()))
+    if isinstance(names, list):
+        return [name for part in names for name in dimension_names(part)]
+    if names is None:
+        return []
+    return [str(names)]

@@ -1,0 +1,1 @@
+"""Running on several processes: collectives, FSDP2, spawned ranks and workers."""

@@ -1,0 +1,59 @@
+"""The `Trainer` settings and stock callbacks that our modules refuse, as docs/trainer.md lists them."""
+
+from typing import Any
+
+from lightning.pytorch import callbacks
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, XLAStrategy
+
+from ..errors import UserError
+from ..protocols import FeedsPipeline
+from .internals import model_registry
+
+_OWN_SCHEDULE = "the module sets its optimisers' rates at every update"
+REFUSED_CALLBACKS: dict[type, str] = {
+    callbacks.StochasticWeightAveraging: f"{_OWN_SCHEDULE}, so swa_lrs would be ignored",
+    callbacks.LearningRateFinder: f"{_OWN_SCHEDULE}. Compare short runs at several values of lr",
+    callbacks.BaseFinetuning: "the module builds its optimisers' groups itself. Freeze parameters before `fit`",
+    callbacks.GradientAccumulationScheduler: "the module accumulates by itself. Set its accumulate_grad_batches",
+    callbacks.BatchSizeFinder: "its trial steps would change the data's order and the module's state",
+    callbacks.SpikeDetection: "the module skips non-finite updates itself. See max_bad_updates",
+}
+
+
+def check_trainer(trainer: Any, module: Any, stage: str) -> None:
+    name = type(module).__name__
+    strategy = trainer.strategy
+    if isinstance(strategy, FSDPStrategy | DeepSpeedStrategy | XLAStrategy):
+        raise UserError(
+            f"Lightning's {type(strategy).__name__} cannot run the updates of {name}. "
+            "Use Trainer(strategy=litloom.lit_models.FSDP2Strategy()), or --trainer.strategy fsdp."
+        )
+    if trainer.precision not in (*module.precisions, "32-true", "bf16-mixed", "16-mixed"):
+        raise UserError(f"{name} does not run at precision {trainer.precision}. Use 32, bf16-mixed or 16-mixed.")
+    if stage != "fit":
+        return
+    if model_registry(trainer) and not any(type(c).__module__.startswith("litmodels") for c in trainer.callbacks):
+        raise UserError("model_registry needs the checkpoint callback of litmodels. Upload `litloom export`'s folder.")
+    if trainer.gradient_clip_algorithm == "value":
+        raise UserError("Gradients are clipped by their norm. Leave gradient_clip_algorithm out.")
+    for given, key, own in (
+        (trainer.accumulate_grad_batches != 1, "accumulate_grad_batches", "accumulate_grad_batches"),
+        (trainer.gradient_clip_val, "gradient_clip_val", module.clipping_argument),
+    ):
+        if given:
+            raise UserError(f"The trainer's {key} does not reach manual optimisation. Use {name}({own}=...).")
+    for callback in trainer.callbacks:
+        reason = next((text for kind, text in REFUSED_CALLBACKS.items() if isinstance(callback, kind)), None)
+        if isinstance(callback, callbacks.WeightAveraging) and isinstance(strategy, ModelParallelStrategy):
+            reason = "it cannot average sharded weights"
+            if "ema_decay" in module.hparams:
+                reason += ". Set the module's ema_decay"
+        if isinstance(callback, callbacks.ModelPruning) and not module.can_be_pruned:
+            reason = "it would also prune what is not trained, or miss what is. Prune the trained network"
+        if reason:
+            raise UserError(f"{type(callback).__name__} does not work with {name}: {reason}.")
+
+
+def check_data(data: object, pipeline: str) -> None:
+    if isinstance(data, FeedsPipeline) and data.pipeline != pipeline:
+        raise UserError(f"{type(data).__name__} feeds the {data.pipeline} pipeline. See --config {pipeline}/tiny.")

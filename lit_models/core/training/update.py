@@ -1,0 +1,196 @@
+"""One update: average over ranks, unscale, normalise, check, clip and step, with one host synchronisation."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ..distributed.ranks import several_ranks
+from ..distributed.sharding import local_shard
+from ..errors import DivergenceError, warn
+from ..lightning.internals import foreach_copy_, foreach_div_, foreach_mul_, foreach_norm
+from ..optimizer import OptimizerConfig
+
+BUCKET_BYTES = 64 * 2**20
+
+
+class Update(NamedTuple):
+    """What an update did. It is the same on every rank."""
+
+    metrics: dict[str, float]
+    outcome: Literal["stepped", "nothing to learn", "fp16 overflow", "non-finite"]
+    overflowed: tuple[str, ...] = ()
+    """The prefixes of the optimisers that skipped their step after an fp16 overflow, while the others stepped."""
+
+
+def mean_over_ranks(tensor: Tensor) -> Tensor:
+    """Average in place over all ranks, if there are several."""
+    if several_ranks():
+        dist.all_reduce(tensor.div_(dist.get_world_size()))
+    return tensor
+
+
+def _average_gradients(gradients: Sequence[Tensor]) -> None:
+    """All-reduce in buckets. Unlike DDP's reducer, this allows backward passes that miss some parameters."""
+    bucket: list[Tensor] = []
+    size = 0
+    for position, gradient in enumerate(gradients, 1):
+        bucket.append(gradient)
+        size += gradient.nbytes
+        if size >= BUCKET_BYTES or position == len(gradients):
+            flat = mean_over_ranks(torch.cat([g.reshape(-1) for g in bucket]))
+            parts = flat.split([g.numel() for g in bucket])
+            foreach_copy_(bucket, [part.view(g.shape) for part, g in zip(parts, bucket, strict=True)])
+            bucket = []
+            size = 0
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Every parameter's gradient. A missing one becomes zero, since another rank may have reached it."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    return [parameter.grad for parameter in parameters]
+
+
+def _norm(gradients: Sequence[Tensor]) -> Tensor:
+    if len(gradients) == 1 and not isinstance(gradients[0], DTensor):
+        return torch.linalg.vector_norm(gradients[0]).float()
+    squares = torch.stack(foreach_norm([local_shard(g) for g in gradients])).float().square().sum()
+    if isinstance(gradients[0], DTensor):
+        mesh = gradients[0].device_mesh
+        dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))  # Sum over the shards, but not over replicas.
+    return squares.sqrt()
+
+
+def set_rates(config: OptimizerConfig, optimizer: torch.optim.Optimizer, step: int) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * group["lr_scale"] * config.schedule(step)
+
+
+class OptimizerStep:
+    """Takes one optimiser from raw gradients to a step. `apply_update` and `MultiStepUpdate` both use it.
+
+    Args:
+        module: The module being trained.
+        config: The optimiser's settings.
+        optimizer: The optimiser.
+        scaler: The optimiser's fp16 `GradScaler`, or None.
+        gradients: Tensors that together hold all of the optimiser's gradients. By default each parameter's `grad`.
+    """
+
+    def __init__(
+        self,
+        module: LightningModule,
+        config: OptimizerConfig,
+        optimizer: torch.optim.Optimizer,
+        scaler: Any,
+        gradients: list[Tensor] | None = None,
+    ) -> None:
+        self.module = module
+        self.trainer = module.trainer
+        self.config = config
+        self.optimizer = optimizer
+        self.scaler = scaler
+        self.gradients = gradients or _gradients(optimizer)
+        self._shards = [local_shard(gradient) for gradient in self.gradients]
+        self._needs_averaging = self.trainer.world_size > 1 and not isinstance(self.gradients[0], DTensor)
+        # Calling hooks that do nothing would be a noticeable part of PPO's small steps.
+        hooks = (callback.on_before_optimizer_step for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        self._hooks = [h for h in hooks if getattr(h, "__func__", None) is not Callback.on_before_optimizer_step]
+        self.loss_scale = 1.0
+        """The fp16 loss scale of the latest gradients, as recorded by `update_scales`."""
+        set_rates(config, optimizer, self.trainer.global_step)
+
+    def prepare(self, divisor: Tensor | None = None) -> Tensor:
+        """Average the gradients over the ranks, unscale and divide them, call the hooks, and return their norm."""
+        if self._needs_averaging:
+            _average_gradients(self.gradients)
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizer)
+        if divisor is not None:
+            foreach_div_(self._shards, divisor)
+        for hook in self._hooks:
+            hook(self.trainer, self.module, self.optimizer)
+        self.module.on_before_optimizer_step(self.optimizer)
+        return _norm(self.gradients)
+
+    def overflowed(self, norm: float) -> bool:
+        """Return whether a non-finite norm counts as an fp16 overflow. It does not once the loss scale is down to 1."""
+        return self.loss_scale > 1 and not math.isfinite(norm)
+
+    def apply(self, norm: Tensor | float) -> None:
+        """Clip and step. If `norm` is a tensor, clipping stays on the device, to avoid a host synchronisation."""
+        limit = self.config.gradient_clip_val
+        if limit and isinstance(norm, Tensor):
+            foreach_mul_(self._shards, (limit / (norm + 1e-6)).clamp(max=1))
+        elif limit and norm > limit:
+            foreach_mul_(self._shards, limit / norm)
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"] if group["tensor_clip"] else ():
+                local_shard(parameter.grad).mul_((group["tensor_clip"] / _norm([parameter.grad])).clamp(max=1))
+        self.optimizer.step()
+
+
+def update_scales(steps: Sequence[OptimizerStep]) -> None:
+    """Record each step's fp16 loss scale, and then update each scaler once, even if optimisers share it."""
+    scales = {step.scaler: step.scaler.get_scale() for step in steps if step.scaler is not None}
+    for step in steps:
+        step.loss_scale = scales.get(step.scaler, 1.0)
+    for scaler in scales:
+        scaler.update()
+
+
+@torch.no_grad()
+def apply_update(steps: Sequence[OptimizerStep], sums: Mapping[str, Tensor], weight: Tensor) -> Update:
+    """Step the optimisers on the accumulated gradients, unless a loss or a gradient is not finite on some rank.
+
+    Args:
+        steps: One for each optimiser that takes part.
+        sums: Each metric times its batch's weight, summed over this rank's batches. Keys ending in "loss" are checked.
+        weight: The sum of those weights. Gradients and metrics are divided by its mean over the ranks.
+    """
+    totals = mean_over_ranks(torch.stack([weight, *sums.values()]))
+    divisor = torch.where(totals[0] > 0, totals[0], 1.0)
+    on_device = mean_over_ranks(torch.stack([step.prepare(divisor) for step in steps]))
+    total_weight, *values = torch.cat([totals[:1], totals[1:] / divisor, on_device]).tolist()
+    update_scales(steps)
+
+    metrics = dict(zip([*sums, *(f"{step.config.prefix}grad_norm" for step in steps)], values, strict=True))
+    for step in steps:
+        rates = [group["lr"] for group in step.optimizer.param_groups]
+        metrics |= {f"{step.config.prefix}lr": max(rates), f"{step.config.prefix}min_lr": min(rates)}
+    metrics |= {"weight_decay": steps[0].config.weight_decay, "loss_scale": 1.0}
+    metrics |= {f"{step.config.prefix}loss_scale": step.loss_scale for step in steps if step.scaler is not None}
+
+    norms = dict(zip(steps, values[len(sums) :], strict=True))
+    finite = all(math.isfinite(value) for key, value in metrics.items() if key.endswith("loss"))
+    if not finite or not all(math.isfinite(norm) or step.overflowed(norm) for step, norm in norms.items()):
+        return Update(metrics, "non-finite")
+    failed = {step.scaler for step, norm in norms.items() if step.overflowed(norm)}
+    if all(step.scaler in failed for step in steps):
+        return Update(metrics, "fp16 overflow")
+    if total_weight == 0:
+        return Update(metrics, "nothing to learn")
+    for step, norm in norms.items():
+        if step.scaler not in failed:
+            step.apply(norm)
+    return Update(metrics, "stepped", tuple(step.config.prefix for step in steps if step.scaler in failed))
+
+
+def report_non_finite(trainer: Trainer, update: Update, in_a_row: int, limit: int) -> None:
+    """Warn of a skipped update, or stop the run once `limit` of them have come in a row."""
+    culprits = ", ".join(key for key, value in update.metrics.items() if not math.isfinite(value))
+    if in_a_row >= limit:
+        raise DivergenceError(
+            f"Training stopped at update {trainer.global_step}: {in_a_row} updates in a row were "
+            f"non-finite ({culprits}). Check the data, or lower the learning rate and resume."
+        )
+    if trainer.is_global_zero:
+        warn(f"Skipped update {trainer.global_step}: non-finite {culprits}.")

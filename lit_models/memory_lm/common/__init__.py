@@ -1,0 +1,1 @@
+"""What the two language models share: batches, tokens, documents, search and sampling."""

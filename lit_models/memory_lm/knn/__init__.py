@@ -1,0 +1,1 @@
+"""A frozen language model with a datastore of everything that it has read."""

@@ -1,0 +1,1 @@
+"""A language model that is trained with short- and long-term memory."""

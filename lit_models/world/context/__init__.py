@@ -1,0 +1,1 @@
+"""Which earlier frames a chunk is predicted from."""

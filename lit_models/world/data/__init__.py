@@ -1,0 +1,1 @@
+"""What a model knows of its data: features, statistics, origin and frozen encoders."""

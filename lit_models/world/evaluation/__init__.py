@@ -1,0 +1,1 @@
+"""Scoring rollouts against held-out video and against baselines."""

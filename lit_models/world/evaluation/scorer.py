@@ -1,0 +1,186 @@
+"""Evaluating a world model's rollouts in `validate` and `test`: metrics, confidence intervals and a text summary."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...core.bootstrap import bootstrap_counts, confidence_intervals
+from ...core.distributed.ranks import gather_rows
+from ...core.errors import UserError, warn
+from ...core.precision import no_autocast
+from ...core.training.update import mean_over_ranks
+from ...video_vae import Perceptual, mean_over_cameras
+from ..batch import given_frames
+from ..data.origin import DataMetadata
+from ..inference.decoding import Decoding
+from .scoring import score_clip, to_psnr
+from .verdict import verdict
+
+BOOTSTRAP_SAMPLES = 1000
+PERCEPTUAL_FRAMES = 16
+"""A perceptual distance is the mean over at most this many frames of a clip, evenly spaced up to its last."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The results of the last `validate` or `test`, in addition to the logged means.
+
+    Attributes:
+        psnr_by_frame: The PSNR of each generated frame, for the rollouts and for each baseline.
+        horizon_seconds: The length of the generated part of the rollouts.
+        intervals: 95% bootstrap intervals over episodes, as `<metric>_low` and `<metric>_high`. Empty for one episode.
+        episodes: How many episodes were scored, or None if the batches have no episode ids.
+        clips: How many clips were scored.
+        verdict: A summary of the metrics in words.
+        datasets: With several data sets, each one's own evaluation, by name.
+    """
+
+    psnr_by_frame: dict[str, list[float]] = field(default_factory=dict)
+    horizon_seconds: float = 0.0
+    intervals: dict[str, float] = field(default_factory=dict)
+    episodes: int | None = None
+    clips: int = 0
+    verdict: str = ""
+    datasets: dict[str, "Evaluation"] = field(default_factory=dict)
+
+    def report(self) -> dict[str, Any]:
+        """Return the entries that are written to test_metrics.json."""
+        if self.datasets:
+            return {f"{name}/{key}": v for name, own in self.datasets.items() for key, v in own.report().items()}
+        counts = {"clips": self.clips} | ({"episodes": self.episodes} if self.episodes else {})
+        if not self.clips:
+            return {}
+        return {"horizon_seconds": self.horizon_seconds} | counts | self.intervals
+
+
+class RolloutScorer:
+    """Scores decoded rollouts clip by clip, and keeps the per-clip metrics for the confidence intervals."""
+
+    def __init__(self) -> None:
+        self.distances: list[Perceptual] = []
+        self._by_frame: dict[str, Tensor] = {}
+        self._batches: list[dict[str, Tensor]] = []
+        self._datasets: dict[str, RolloutScorer] = {}
+
+    def of_dataset(self, name: str | None) -> "RolloutScorer":
+        if name is None:
+            scorer = self
+        else:
+            scorer = self._datasets.setdefault(name, RolloutScorer())
+        scorer.distances = self.distances
+        return scorer
+
+    def load_distances(self, perceptual: str) -> None:
+        """Load the perceptual metrics. A failed download is a warning for the ResNet, and an error for LPIPS."""
+        self.distances = [Perceptual("lpips")] if perceptual == "lpips" else []
+        try:
+            self.distances += [] if perceptual == "none" else [Perceptual("resnet")]
+        except UserError as error:
+            warn(f"{error} The perceptual distance is not scored.")
+
+    def score(
+        self, batch: Mapping[str, Any], rollouts: Mapping[str, Tensor], decoding: Decoding, counted: int, in_full: bool
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Return each clip's metrics [B], and a mask [B] of the clips that count towards the means.
+
+        Args:
+            batch: A `WorldBatch`.
+            rollouts: Generated latents: the rollout under "psnr", and any baseline that runs the network under its key.
+            decoding: Decodes the latents of the batch's data set to frames.
+            counted: Only this many clips at the start of the batch count.
+            in_full: Also score the VAE's reconstruction, the mean training frame and the perceptual distances.
+        """
+        given = given_frames(batch)
+        clips = []
+        views = decoding.origin.view_count
+        for row, latents in enumerate(batch["video"]):
+            pixels = batch["pixels"][row] if "pixels" in batch else None
+            if pixels is None:
+                truth = decoding.clip(latents, given, None)
+            else:
+                truth = pixels
+            videos = {key: decoding.clip(generated[row], given, pixels) for key, generated in rollouts.items()}
+            last_given = decoding.origin.pictures(given) - 1
+            videos["psnr_repeat_first_frame"] = truth[last_given].expand_as(truth)
+            if in_full and "mean_picture" in batch:
+                videos["psnr_mean_picture"] = batch["mean_picture"].expand_as(truth)
+            if in_full and pixels is not None:
+                videos["psnr_vae"] = decoding.clip(latents, given, pixels)
+
+            scored = (torch.arange(len(truth), device=truth.device) > last_given) & (row < counted)
+            scored &= batch["pixel_mask"][row] if "pixel_mask" in batch else True
+            scored &= ~batch["filler"][row] if "filler" in batch else True
+            scores, errors = score_clip(videos, truth, scored, views)
+            for distance in self.distances if in_full else ():
+                scores |= _distances(distance, videos, truth, scored, views)
+            for key, error in errors.items():
+                sums = torch.stack([error * scored, scored])[:, last_given + 1 :]
+                self._by_frame[key] = _padded_sum(self._by_frame.get(key, sums[:, :0]), sums)
+            clips.append(scores | {"scored": scored.any()})
+
+        columns = {key: torch.stack([clip[key] for clip in clips]) for key in clips[0]}
+        self._batches.append(columns | ({"episode": batch["episode"]} if "episode" in batch else {}))
+        counts = columns.pop("scored")
+        return columns | {"truth_is_source_video": torch.full_like(columns["psnr"], "pixels" in batch)}, counts
+
+    def finish(self, means: Mapping[str, Tensor], origin: DataMetadata) -> Evaluation:
+        """Gather all ranks' clips into an `Evaluation`, and reset the scorer. `means` are the logged metrics."""
+        each = {}
+        for name, scorer in self._datasets.items():
+            own = {key.removeprefix(f"{name}/"): value for key, value in means.items() if key.startswith(f"{name}/")}
+            each[name] = scorer.finish(own, origin.of_dataset(name))
+        self._datasets = {}
+        if each:
+            return Evaluation(verdict="\n".join(f"{name}: {own.verdict}" for name, own in each.items()), datasets=each)
+        sums = self._by_frame
+        batches = self._batches
+        self._by_frame = {}
+        self._batches = []
+        if not batches:
+            return Evaluation()
+        sums = {key: mean_over_ranks(rows.clone()) for key, rows in sums.items()}
+        curves = {key: to_psnr(error / count).tolist() for key, (error, count) in sums.items()}
+        seconds = int((sums["psnr"][1] > 0).sum()) / origin.picture_fps
+        gathered = gather_rows(*(torch.cat([batch[key] for batch in batches]).float() for key in batches[0]))
+        columns = {key: values.cpu().double() for key, values in zip(batches[0], gathered, strict=True)}
+        scored = columns.pop("scored") > 0
+        if "episode" in columns:
+            episodes = columns.pop("episode")[scored]
+        else:
+            episodes = torch.zeros(0)
+        count = len(episodes.unique())
+        found = {}
+        if count > 1:
+            table = torch.stack(list(columns.values()), dim=1)[scored]
+            drawn = [times.double() @ table / times.sum() for times in bootstrap_counts(episodes, BOOTSTRAP_SAMPLES)]
+            found = confidence_intervals(list(columns), drawn)
+        words = verdict({key: value.item() for key, value in means.items()}, seconds, bool(origin.pose_steps))
+        return Evaluation(curves, seconds, found, count or None, int(scored.sum()), words)
+
+
+def _padded_sum(first: Tensor, second: Tensor) -> Tensor:
+    """Add two tensors after padding them to the same length, since a user's batches may differ in length."""
+    length = max(first.shape[1], second.shape[1])
+    return F.pad(first, (0, length - first.shape[1])) + F.pad(second, (0, length - second.shape[1]))
+
+
+def _distances(
+    distance: Perceptual, videos: Mapping[str, Tensor], truth: Tensor, scored: Tensor, views: int
+) -> dict[str, Tensor]:
+    """Return the perceptual distance of the rollout and the repeated-frame baseline: the mean, and the last frame's."""
+    if scored.any():
+        frames = scored.nonzero()[:, 0]
+    else:
+        frames = torch.zeros(1, dtype=torch.long, device=scored.device)
+    frames = frames.flip(0)[:: -(-len(frames) // PERCEPTUAL_FRAMES)]
+    found: dict[str, Tensor] = {}
+    with no_autocast(truth.device):
+        for control in ("", "_repeat_first_frame"):
+            ours, theirs = (video[frames, :, None].clamp(-1, 1) for video in (videos[f"psnr{control}"], truth))
+            each = mean_over_cameras(distance, ours, theirs, views)
+            found |= {f"{distance.metric}{control}": each.mean(), f"{distance.metric}_last_frame{control}": each[0]}
+    return found

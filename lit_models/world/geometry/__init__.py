@@ -1,0 +1,1 @@
+"""Cameras, and moving pictures between their views."""

@@ -1,0 +1,1 @@
+"""Running a trained model: the simulator, and the sampler and decoder under it."""

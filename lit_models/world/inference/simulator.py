@@ -1,0 +1,356 @@
+"""A trained world model that is stepped like a simulator: it takes frames and raw actions, and returns frames."""
+
+import copy
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.devices import default_device
+from ...core.errors import UserError, require_at_least, warn
+from ...core.precision import autocast
+from ..data.prompts import default_prompt
+from ..module import WorldModel
+from ..weights.bundle import Start, export_folder, read_starts
+from .actions import ActionReader, as_tensor
+from .batch_size import default_batch_size
+from .decoding import FrameDecoder
+from .loading import load_for_sampling
+from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames
+from .sampling import SamplerState
+
+Rows = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _EpisodeState:
+    """The state of a batch of rollouts between two steps. Only the decoder is mutated in use.
+
+    Attributes:
+        sampler: The sampler's state.
+        decoder: The VAE's state.
+        waiting: Conditioning latents [B,G,C,h,w] that do not fill a chunk, and so begin the next one.
+        waiting_controls: The controls of those latents, [B,G,...].
+        w2c: Each rollout's current world-to-camera matrix, [B,4,4] in float64.
+        text: The embedded prompt, with a batch size of 1.
+    """
+
+    sampler: SamplerState
+    decoder: FrameDecoder
+    waiting: Tensor
+    waiting_controls: Rows
+    w2c: np.ndarray
+    text: dict[str, Tensor]
+
+    def repeated(self, count: int) -> "_EpisodeState":
+        controls = {key: values.repeat(count, axis=0) for key, values in self.waiting_controls.items()}
+        sampler = self.sampler if count == 1 else self.sampler.repeated(count)
+        waiting = self.waiting.repeat_interleave(count, dim=0)
+        w2c = self.w2c.repeat(count, axis=0)
+        return _EpisodeState(sampler, self.decoder.repeated(count), waiting, controls, w2c, self.text)
+
+
+class Simulator:
+    """Steps a world model one chunk at a time. It resizes and encodes frames, aligns actions, and decodes the output.
+
+    Args:
+        model: A trained `WorldModel`, on the device where it should run.
+        steps: Euler steps for each chunk, by default the model's `sampling_steps`.
+        guidance: The scale of classifier-free guidance, by default the model's.
+        dtype: bfloat16 or float16 runs the network in mixed precision. The stored weights and the VAE are unchanged.
+        dataset: For a model that was trained on several data sets, the name of the one whose robot to simulate.
+
+    Attributes:
+        starts: The beginnings of a few recorded episodes, if loaded from an export that holds footage. Each has a
+            first frame `picture`, the raw `actions` that followed it, a `prompt` and an `episode` index.
+    """
+
+    def __init__(
+        self,
+        model: WorldModel,
+        steps: int | None = None,
+        guidance: float | None = None,
+        dtype: torch.dtype | None = None,
+        dataset: str | None = None,
+    ) -> None:
+        if not isinstance(model, WorldModel):
+            raise UserError(f"The model is {type(model).__name__}. For a path, use Simulator.from_pretrained.")
+        self._low_precision = _low_precision(dtype)
+        model = model.for_dataset(dataset)
+        self.model = model.eval()
+        self._sampler = model.sampler(steps, guidance)
+        self._codec = model.codec("vae=")
+        self._origin = model.origin
+        self.action_reader = ActionReader(model.normalizer, model.origin)
+        self.starts: list[Start] = []
+        self._size = picture_size(model.origin, self._codec)
+        self._world: _EpisodeState | None = None
+        self._has_warned_of_repeats = False
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | Path,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+        vae: str | Path | None = None,
+        text_encoder: str | Path | None = None,
+        tokenizer: str | Path | None = None,
+        dataset: str | None = None,
+    ) -> Self:
+        """Load an export or a checkpoint straight to the device, with a transformer's blocks stored in `dtype`.
+
+        The default device is that of `litloom rollout`: CUDA if it is available, and otherwise the CPU.
+        `vae`, `text_encoder` and `tokenizer` give the paths of those components, if they have moved since training.
+        """
+        if device is None:
+            device = default_device()
+        model, checkpoint = load_for_sampling(path, device, _low_precision(dtype), dataset)
+        moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
+        model.hparams.update({key: value for key, value in moved.items() if value is not None})
+        simulator = cls(model, steps, guidance, dtype)
+        simulator.starts = read_starts(export_folder(checkpoint), model.origin.dataset_name)
+        return simulator
+
+    @property
+    def fps(self) -> float:
+        """The frame rate of the generated video."""
+        return self._origin.picture_fps
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The height and width of the frames. If the checkpoint lacks them, this is None and frames are not resized."""
+        return self._size
+
+    @property
+    def rows_per_step(self) -> int:
+        """The number of action rows that the next `step` takes, one for each video frame of the data set.
+
+        A model that trained on your own loader takes one row for each latent frame, as its batches had.
+        """
+        return self._new_latents(self._world) * self._origin.rows_per_latent
+
+    @property
+    def rows_per_chunk(self) -> int:
+        """The number of action rows in a full chunk. Only the first step of some models takes fewer."""
+        return self.model.chunking.size * self._origin.rows_per_latent
+
+    @property
+    def pictures_per_chunk(self) -> int:
+        """The number of frames that a step returns for a full chunk."""
+        return self.model.chunking.size * self._origin.time_stride
+
+    def reset(self, frames: Any, actions: Any = None, prompt: str | None = None, seed: int = 0) -> np.ndarray:
+        """Start an episode from a camera frame, and return that frame as the model sees it: uint8 [h,w,3].
+
+        Args:
+            frames: A uint8 frame [H,W,3] of any size, or for several cameras a dictionary of frames by camera name.
+                Consecutive frames [T,H,W,3] at the data set's frame rate also show the model how things are moving. An
+                item of `starts` supplies both a frame and a prompt.
+            actions: With several frames, the rows of actions between them: T − 1 for a data set.
+            prompt: The prompt, for a model that takes text. The default is the empty prompt if the model trained with
+                that, or else its only task. Any other model needs a prompt.
+            seed: The seed of the noise in all later steps.
+        """
+        origin = self._origin
+        model = self.model
+        stride = self._origin.frames_per_latent
+        if isinstance(frames, Start):
+            if prompt is None:
+                prompt = frames.prompt
+            frames = frames.picture
+        if not isinstance(seed, int | np.integer):
+            raise UserError(f"The seed is {seed!r}; it must be a whole number.")
+        cameras = read_frames(frames, origin.views)
+        latents, extra = divmod(len(cameras[0]) - 1, stride)
+        if extra:
+            raise UserError(
+                f"This model takes 1 + a multiple of {stride} frames, not {len(cameras[0])}. "
+                f"Leave out the first {extra}, and their actions."
+            )
+        if not latents and actions is not None and (not isinstance(actions, Sized) or len(actions)):
+            raise UserError("A single frame has no actions before it. Give the actions to step, and a seed as seed=.")
+        reader = self.action_reader
+        count = latents * origin.rows_per_latent
+        if latents:
+            rows = reader.read(actions, (), count, "array of given actions")
+        else:
+            rows = reader.no_rows()
+        controls = reader.controls(rows, latents, np.eye(4))
+        text = self._text(default_prompt(model, "prompt=") if prompt is None else prompt)
+
+        cameras = [camera[:: origin.frame_stride or 1] for camera in cameras]
+        size = self._size or own_size(cameras[0], self._codec)
+        pictures = preprocess_frames(cameras, origin.views, size).to(model.device)
+        given = encode(self._codec, pictures, origin.causal)
+        shown, decoder = model.decoding().start(given, pictures[-1:])
+        w2c = controls.get("w2c", np.eye(4)[None])[-1:]
+        waiting = {key: values[None] for key, values in controls.items()}
+        state = _EpisodeState(SamplerState((int(seed),)), decoder, given, waiting, w2c, text)
+        while self._new_latents(state) <= 0:
+            _, state = self._sample(state, state.waiting_controls, model.chunking.size_at(state.sampler.position))
+        self._world = state
+        return finite_uint8(shown[0, -1])
+
+    def step(self, action: Any = None, prompt: str | None = None) -> np.ndarray:
+        """Advance by one chunk, and return its frames in order: uint8 [n,h,w,3].
+
+        Args:
+            action: The next `rows_per_step` raw actions of the data set, [rows_per_step,A]. Row t is the action taken
+                after frame t is seen. One action [A] is held for all of those rows. A camera model takes labels or
+                commands such as "w+left". A model with both takes a dictionary of "action" and "camera", and one with
+                neither takes None.
+            prompt: A new prompt, which applies from this step on.
+        """
+        state = self._started()
+        rows = self.action_reader.read(action, (), self.rows_per_step)
+        if prompt is not None:
+            state = replace(state, text=self._text(prompt))
+        rows = {key: values[None] for key, values in rows.items()}
+        pictures, self._world = self._advance(state, rows, self._new_latents(state))
+        return pictures[0]
+
+    def fork(self) -> Self:
+        """Return an independent copy that shares the weights and will draw the same noise."""
+        other = copy.copy(self)
+        other._world = self._world and self._world.repeated(1)
+        return other
+
+    def imagine(self, candidates: Any = None, *, rows: Any = None, batch_size: int | None = None) -> np.ndarray:
+        """Roll out N action sequences, and return their frames, uint8 [N,n,h,w,3]. The simulator is unchanged.
+
+        Give either `rows` or `candidates`. Over whole steps, a sequence gets the frames that stepping a `fork` would.
+
+        Args:
+            candidates: [N,steps,...], with each step's action as `step` takes it: `rows_per_chunk` rows, or one action
+                that is held for the whole step. A short first step uses only the first `rows_per_step` rows.
+            rows: Raw actions [N,T,A] or camera commands [N,T], at the data set's rate, or a dictionary of both. They
+                need not fill the last step. Rows that do not fill a latent frame lead to no frame.
+            batch_size: How many sequences run at once. It changes only rounding. The default is at most 64, and fewer
+                if their memory is estimated at more than 8 GiB.
+        """
+        state = self._started()
+        reader = self.action_reader
+        require_at_least(1, batch_size=batch_size)
+        if not reader.width and not reader.commands:
+            raise UserError("This model was trained without actions, so there are no candidates to compare. Use step.")
+        if (candidates is None) == (rows is None):
+            raise UserError("Give imagine either rows=, at the data set's rate, or candidates, by step.")
+        if rows is None:
+            rows = self._rows_of_steps(candidates)
+        else:
+            rows = reader.read_sequences(rows, "array of rows")
+        total, length = next(iter(rows.values())).shape[:2]
+        latents, extra = divmod(length, reader.stride)
+        if not total or not latents:
+            raise UserError(
+                f"There are {total} candidates of {length} rows. Give at least one, of {reader.stride} rows."
+            )
+        if extra > 1:  # One extra row is normal: no frame follows an episode's last action.
+            warn(f"Left out the last {extra} rows: a latent frame takes {reader.stride}.")
+
+        if batch_size is None:
+            frames = state.sampler.position + state.waiting.shape[1] + latents
+            batch_size = default_batch_size(
+                self.model, state.waiting, self._codec.space_stride, frames, self._sampler.guidance, self._low_precision
+            )
+        futures = []
+        for first in range(0, total, batch_size):
+            own = {key: values[first : first + batch_size] for key, values in rows.items()}
+            futures.append(self._roll_out(state.repeated(min(batch_size, total - first)), own, latents))
+        return np.concatenate(futures)
+
+    def _rows_of_steps(self, candidates: Any) -> Rows:
+        """Convert candidates [N,steps,...] to rows [N,T,...]."""
+        name = "array of candidates"
+        count = self.rows_per_chunk
+        by_step = self.action_reader.read(candidates, ("candidates", "steps"), count, name)
+        if count > 1 and not self._has_warned_of_repeats and self.action_reader.lacks_row_axis(candidates):
+            self._has_warned_of_repeats = True
+            warn(
+                f"imagine holds each of these actions for a step of {count} rows. If they are rows at the data set's "
+                "rate, call imagine(rows=...). To hold them without this warning, give candidates[:, :, None]."
+            )
+        rows = {}
+        for key, values in by_step.items():
+            total, steps = values.shape[:2]
+            flat = values.reshape(total, steps * count, *values.shape[3:])
+            rows[key] = np.concatenate([flat[:, : self.rows_per_step], flat[:, count:]], axis=1)
+        return rows
+
+    def _roll_out(self, state: _EpisodeState, rows: Rows, latents: int) -> np.ndarray:
+        """Generate this many latents of each rollout from its rows [B,T,...], and return their frames."""
+        stride = self._origin.rows_per_latent
+        futures = []
+        done = 0
+        while done < latents:
+            count = min(self._new_latents(state), latents - done)
+            own = {key: values[:, done * stride : (done + count) * stride] for key, values in rows.items()}
+            pictures, state = self._advance(state, own, count)
+            futures.append(pictures)
+            done += count
+        return np.concatenate(futures, axis=1)
+
+    def _started(self) -> _EpisodeState:
+        if self._world is None:
+            raise UserError("The simulator has no picture to start from. Call reset first.")
+        return self._world
+
+    def _text(self, prompt: str | None) -> dict[str, Tensor]:
+        if prompt is not None and not isinstance(prompt, str):
+            raise UserError(f"The prompt is {type(prompt).__name__}; it must be text.")
+        if prompt and not self.model.normalizer.inputs.text_dim:
+            raise UserError("This model was trained without text, so a prompt would do nothing. Leave it out.")
+        if not prompt:
+            return {}
+        return self.model.embed([prompt])
+
+    def _new_latents(self, state: _EpisodeState | None) -> int:
+        """How many latents the next chunk generates. Before a reset, how many it would after a single frame."""
+        chunking = self.model.chunking
+        if state is None:
+            return chunking.size_at(0) - 1 or chunking.size
+        return chunking.size_at(state.sampler.position) - state.waiting.shape[1]
+
+    def _advance(self, state: _EpisodeState, rows: Rows, count: int) -> tuple[np.ndarray, _EpisodeState]:
+        """Advance each rollout by `count` latents, given its rows [B,rows,...]. Only a last chunk may be short."""
+        each = [
+            self.action_reader.controls({key: values[row] for key, values in rows.items()}, count, w2c)
+            for row, w2c in enumerate(state.w2c)
+        ]
+        new = _stacked(each)
+        controls = {key: np.concatenate([old, new[key][:, 1:]], axis=1) for key, old in state.waiting_controls.items()}
+        if "w2c" in new:
+            state = replace(state, w2c=new["w2c"][:, -1])
+        latents, state = self._sample(state, controls, state.waiting.shape[1] + count)
+        return finite_uint8(state.decoder(latents[:, -count:])), state
+
+    def _sample(self, state: _EpisodeState, controls: Rows, size: int) -> tuple[Tensor, _EpisodeState]:
+        """Sample a chunk of `size` latents. It begins with `state.waiting`, and `controls` with those latents'."""
+        model = self.model
+        batch = {key: as_tensor(values[:, :size]).to(model.device) for key, values in controls.items()}
+        batch |= {key: values.expand(len(state.waiting), *values.shape[1:]) for key, values in state.text.items()}
+        batch["video"] = state.waiting.new_empty(()).expand(len(state.waiting), size, *state.waiting.shape[2:])
+        normalized = model.normalizer.controls(batch)
+        with autocast(model.device, self._low_precision):
+            latents, sampler = self._sampler.step(state.sampler, state.waiting[:, :size], size, normalized)
+        left = {key: values[:, size:] for key, values in controls.items()}
+        return latents, replace(state, sampler=sampler, waiting=state.waiting[:, size:], waiting_controls=left)
+
+
+def _low_precision(dtype: Any) -> torch.dtype | None:
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise UserError(f"dtype is {dtype!r}; choose from torch.float32, torch.bfloat16 and torch.float16.")
+    if dtype == torch.float32:
+        return None
+    return dtype
+
+
+def _stacked(rows: Sequence[Mapping[str, np.ndarray]]) -> Rows:
+    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}

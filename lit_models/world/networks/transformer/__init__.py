@@ -1,0 +1,1 @@
+"""Wan's diffusion transformer, with a KV cache and camera conditioning."""

@@ -1,0 +1,1 @@
+"""Where a model's weights start from, and what its export holds."""

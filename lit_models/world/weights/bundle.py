@@ -1,0 +1,122 @@
+"""The extra files that make a world model's export self-contained: the VAE, start frames and task embeddings."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.io.checkpoint import FOLDER_KEY, KEY, read_safetensors, write_safetensors
+from ...core.io.export_paths import is_hidden
+from ...encoding import clean_text
+from ..data.origin import DataMetadata
+
+VAE_FOLDER = "vae"
+VIDEO_FOLDER = "videos"
+STARTS_FILE = "starts.safetensors"
+TASKS_FILE = "tasks.safetensors"
+CACHE_FOLDER = "cache"
+
+
+class Start(NamedTuple):
+    """The beginning of a recorded episode.
+
+    Attributes:
+        picture: The first frame at the model's size, uint8 [h,w,3].
+        actions: The raw actions from that frame on, as vectors [N,A] or labels [N]. None if the data has no actions.
+        prompt: The episode's task, for a model that takes text.
+        episode: The episode's index in the data set.
+    """
+
+    picture: np.ndarray
+    actions: np.ndarray | None
+    prompt: str | None
+    episode: int
+
+
+def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
+    """Return the folder that the checkpoint was read from if it is an export, and otherwise None."""
+    if FOLDER_KEY not in checkpoint:
+        return None
+    return Path(checkpoint[FOLDER_KEY])
+
+
+def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
+    """Return the export's own VAE folder, or None. Only a bundled VAE is recorded by a bare folder name."""
+    folder = export_folder(checkpoint)
+    record = checkpoint[KEY]["origin"].get("vae", {})
+    if folder is not None and record.get("name") == VAE_FOLDER:
+        return folder / VAE_FOLDER
+    return None
+
+
+def stored_origin(checkpoint: Mapping[str, Any]) -> DataMetadata:
+    """Return the checkpoint's record of its data, with the places of what lies in or beside an export."""
+    origin = DataMetadata.from_dict(checkpoint[KEY]["origin"])
+    folder = export_folder(checkpoint)
+    if folder is not None and is_hidden(origin.cache) and _is_cache_of(folder.parent / CACHE_FOLDER, origin):
+        origin = replace(origin, cache=str(folder.parent / CACHE_FOLDER))
+    vae = bundled_vae(checkpoint)
+    if vae is None:
+        return origin
+    return origin.with_vae_at(str(vae))
+
+
+def _is_cache_of(cache: Path, origin: DataMetadata) -> bool:
+    """Return whether this is the model's cache. An export has no paths, and the demo keeps its cache beside it."""
+    try:
+        settings = json.loads((cache / "cache.json").read_bytes())["latents"]
+        found = settings["vae"]["fingerprint"], settings["views"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    episodes = sum(1 for _ in cache.glob("latents/episode_*.npy"))
+    return found == ((origin.vae or {}).get("fingerprint"), origin.views) and episodes == origin.episodes
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """Encode a value as JSON in a byte tensor, because a safetensors header has a size limit."""
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def _starts_file(folder: Path, dataset: str | None) -> Path:
+    return folder / (STARTS_FILE if dataset is None else f"{dataset}.{STARTS_FILE}")
+
+
+def start_video(folder: Path, episode: int, dataset: str | None = None) -> Path:
+    return folder / VIDEO_FOLDER / f"{dataset or 'episode'}_{episode:06d}.mp4"
+
+
+def write_starts(folder: Path, starts: Sequence[Start], dataset: str | None = None) -> None:
+    tensors = {"episodes_and_prompts": _as_tensor([(start.episode, start.prompt) for start in starts])}
+    for start in starts:
+        tensors[f"{start.episode}.picture"] = torch.tensor(start.picture)
+        if start.actions is not None:
+            tensors[f"{start.episode}.actions"] = torch.tensor(start.actions)
+    write_safetensors(_starts_file(folder, dataset), tensors)
+
+
+def read_starts(folder: Path | None, dataset: str | None = None) -> list[Start]:
+    if folder is None or not (path := _starts_file(folder, dataset)).exists():
+        return []
+    arrays = {key: tensor.numpy().copy() for key, tensor in read_safetensors(path).items()}
+    return [
+        Start(arrays[f"{episode}.picture"], arrays.get(f"{episode}.actions"), prompt, episode)
+        for episode, prompt in json.loads(arrays["episodes_and_prompts"].tobytes())
+    ]
+
+
+def write_tasks(folder: Path, tasks: Mapping[str, Tensor]) -> None:
+    """Write each task's text embedding [n,D], without padding."""
+    tensors = {str(number): tokens for number, tokens in enumerate(tasks.values())}
+    write_safetensors(folder / TASKS_FILE, tensors | {"texts": _as_tensor(list(map(clean_text, tasks)))})
+
+
+def read_tasks(folder: Path | None) -> dict[str, Tensor]:
+    if folder is None or not (folder / TASKS_FILE).exists():
+        return {}
+    tensors = read_safetensors(folder / TASKS_FILE)
+    return {text: tensors[str(number)] for number, text in enumerate(json.loads(tensors["texts"].numpy().tobytes()))}
