@@ -7,7 +7,7 @@ from .discriminator import PatchDiscriminator
 from .light import LightAutoencoder
 from .module import VideoVAE
 from .perceptual import Perceptual
-from .scoring import psnr
+from .scoring import SSIM_WINDOW, psnr, psnr_from_mse, ssim
 from .stream import Stream
 from .views import camera_pixels, mean_over_cameras, shortest_side
 from .wan import WanAutoencoder, from_patches, to_patches
@@ -15,6 +15,7 @@ from .wan_weights import ORIGINAL_NAMES, WanWeights, read_if_ours, read_vae
 
 __all__ = [
     "ORIGINAL_NAMES",
+    "SSIM_WINDOW",
     "CausalAutoencoder",
     "ChunkedAutoencoder",
     "LightAutoencoder",
@@ -29,8 +30,10 @@ __all__ = [
     "from_patches",
     "mean_over_cameras",
     "psnr",
+    "psnr_from_mse",
     "read_if_ours",
     "read_vae",
     "shortest_side",
+    "ssim",
     "to_patches",
 ]

@@ -26,7 +26,7 @@ from .discriminator import PatchDiscriminator
 from .light import LightAutoencoder
 from .losses import LastLayerProbe, LeCam, Likelihood, Posterior, adaptive_weight, discriminator_loss, pixel_distance
 from .perceptual import Perceptual
-from .scoring import SSIM_WINDOW, pooled, psnr, ssim
+from .scoring import SSIM_WINDOW, pooled, psnr, video_ssim
 from .stream import Stream
 from .views import mean_over_cameras, shortest_side
 from .wan import WanAutoencoder, adapted
@@ -382,7 +382,7 @@ class VideoVAE(TrainingModule):
             if self.trainer.testing:
                 scores["psnr_pooling"] = psnr(pooled(video, latents.shape[1:]), video, views)
                 if shortest_side(video, views) >= SSIM_WINDOW:
-                    scores["ssim"] = ssim(shown, video, views)
+                    scores["ssim"] = video_ssim(shown, video, views)
         return reconstruction, scores
 
     def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from litloom.lit_models import UserError, VideoVAE
 from litloom.lit_models.video_vae import perceptual
 from litloom.lit_models.video_vae.perceptual import Perceptual
-from litloom.lit_models.video_vae.scoring import pooled, psnr, ssim
+from litloom.lit_models.video_vae.scoring import pooled, psnr, video_ssim
 from support.running import plain_trainer
 
 
@@ -43,7 +43,7 @@ def test_ssim_is_the_unpadded_gaussian_one():
     mx, my, xx, yy, xy = ((v * window).sum(dim=(-1, -2)) for v in (x, y, x * x, y * y, x * y))
     scores = (2 * mx * my + 0.01**2) * (2 * (xy - mx * my) + 0.03**2)
     scores /= (mx**2 + my**2 + 0.01**2) * (xx - mx**2 + yy - my**2 + 0.03**2)
-    torch.testing.assert_close(ssim(video, truth), scores.flatten(1).mean(1), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(video_ssim(video, truth), scores.flatten(1).mean(1), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("channels", "side"), [(3, 4), (4, 5), (12, 8), (48, 16)])

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from litloom.lit_models import VideoVAE, WorldModel
 from litloom.lit_models.encoding import compose
 from litloom.lit_models.video_vae import camera_pixels
-from litloom.lit_models.video_vae.scoring import psnr, ssim
+from litloom.lit_models.video_vae.scoring import psnr, video_ssim
 from litloom.lit_models.video_vae.weights import stored_validation_psnr
 from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.data.origin import DataMetadata
@@ -37,8 +37,8 @@ def test_the_vaes_scores_ignore_the_black_quarters(views):
 
     shown = model(truth).detach().clamp(-1, 1)
     error = (shown - truth)[..., mask].square().mean()
-    left = ssim(shown[..., :16], truth[..., :16])
-    top_right = ssim(shown[..., :12, 16:], truth[..., :12, 16:])
+    left = video_ssim(shown[..., :16], truth[..., :16])
+    top_right = video_ssim(shown[..., :12, 16:], truth[..., :12, 16:])
     assert scores["test/psnr"] == pytest.approx(-10 * (error / 4).log10().item(), abs=1e-3)
     assert scores["test/loss"] == pytest.approx(10 * error.item(), rel=1e-4)
     assert scores["test/ssim"] == pytest.approx((left if views == 2 else (2 * left + top_right) / 3).item(), abs=1e-5)
