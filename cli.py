@@ -10,18 +10,18 @@ from litloom.commands.process import handling_sigterm, importing, print_any_text
 from litloom.configs import presets
 
 COMMANDS = {
-    "fit": ("train", "train a model"),
-    "validate": ("train", "score a checkpoint on the held-out data"),
-    "test": ("train", "the same, written to test_metrics.json"),
-    "predict": ("train", "write what a checkpoint makes of the data"),
+    "fit": ("train.command", "train a model"),
+    "validate": ("train.command", "score a checkpoint on the held-out data"),
+    "test": ("train.command", "the same, written to test_metrics.json"),
+    "predict": ("train.command", "write what a checkpoint makes of the data"),
     "cache": ("cache", "encode a data set's frames, controls and text for the world model"),
     "verify": ("verify", "check a cache or a data set, and list every fault"),
-    "rollout": ("rollout", "generate a video from a first frame and controls"),
-    "play": ("play", "steer a world model live, in a browser"),
-    "record": ("record", "play a gymnasium environment, and write it as a data set"),
+    "rollout": ("rollout.command", "generate a video from a first frame and controls"),
+    "play": ("play.command", "steer a world model live, in a browser"),
+    "record": ("record.command", "play a gymnasium environment, and write it as a data set"),
     "generate": ("generate", "continue a prompt, after reading documents into the model's memory"),
-    "export": ("export", "write a checkpoint as safetensors weights and a JSON config"),
-    "demo": ("demo", "make a simulator of your robot, or of a built-in room, in minutes"),
+    "export": ("export.command", "write a checkpoint as safetensors weights and a JSON config"),
+    "demo": ("demo.command", "make a simulator of your robot, or of a built-in room, in minutes"),
 }
 """Each command's module in `commands/`, which is imported only when it runs, and its summary."""
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         fail(f"{fault}.\n\n{usage()}")
     name, (module, _) = args[0], COMMANDS[args[0]]
     arguments = (PARSERS[name]().parse_args(args[1:]),) if name in PARSERS else (name, args[1:])
-    with handling_sigterm(has_ranks=module in ("train", "cache"), restore=argv is not None) as handler:
+    with handling_sigterm(has_ranks=module in ("train.command", "cache"), restore=argv is not None) as handler:
         with importing(handler, alone=argv is None):
             from litloom.commands.reporting import reporting_errors
 

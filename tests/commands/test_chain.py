@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from litloom.commands.rollout_source import Rollout
+from litloom.commands.rollout.source import Rollout
 from litloom.datamodules.sources import Room
 from litloom.lit_models import VideoVAE
 from support.data import decode_video, lerobot, read_mark

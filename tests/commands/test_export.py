@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from litloom.commands.rollout_source import Rollout
+from litloom.commands.rollout.source import Rollout
 from litloom.lit_models import KNNLM, InterventionPolicy, Simulator, UserError, VideoVAE
 from litloom.lit_models.core.io.export_paths import without_paths
 from support.hand import hand_frame

@@ -8,10 +8,10 @@ import pytest
 import torch
 import yaml
 
-from litloom.commands.arguments import split_arguments
 from litloom.commands.flag_values import trainer_flags
 from litloom.commands.flags import PARSERS, expand_home
-from litloom.commands.train import LitloomCLI
+from litloom.commands.train.arguments import split_arguments
+from litloom.commands.train.command import LitloomCLI
 from litloom.lit_models.core.devices import default_device
 from support.faults import Spy, using
 from support.running import checkpoint, litloom

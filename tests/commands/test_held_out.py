@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from litloom.callbacks import Checkpointer
-from litloom.commands.rollout_source import Rollout
+from litloom.commands.rollout.source import Rollout
 from litloom.datamodules import LatentDataModule, VideoDataModule
 from litloom.datamodules.stored_split import distinctive
 from litloom.datamodules.world.earlier_splits import model_split

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torchmetrics.functional.image import structural_similarity_index_measure
 
-from litloom.commands.rollout_source import Rollout
+from litloom.commands.rollout.source import Rollout
 from litloom.datamodules.sources import Room
 from litloom.lit_models import VideoVAE, WorldModel
 from support.data import actions, decode_video, lerobot

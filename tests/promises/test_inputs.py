@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 
-from litloom.commands.config_files import read_config
+from litloom.commands.train.config_files import read_config
 from litloom.datamodules.detector.module import read_turns
 from litloom.datamodules.encoding.cache import Cache
 from litloom.datamodules.formats.pose_files import read_array, read_poses

@@ -16,9 +16,9 @@ import torch
 from aiohttp import web
 from PIL import Image
 
-from litloom.commands.player.access import Access
-from litloom.commands.player.model import ServedModel
-from litloom.commands.player.server import Server
+from litloom.commands.play.access import Access
+from litloom.commands.play.model import ServedModel
+from litloom.commands.play.server import Server
 from litloom.lit_models import Simulator
 from support.running import litloom
 

@@ -6,6 +6,6 @@ import gymnasium  # noqa: F401
 import torch._dynamo
 import torch.distributed.fsdp  # noqa: F401
 
-import litloom.commands.demo  # noqa: F401
+import litloom.commands.demo.command  # noqa: F401
 
 gc.freeze()

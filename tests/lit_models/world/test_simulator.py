@@ -11,7 +11,7 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from PIL import Image
 
-from litloom.commands import rollout as rollout_command
+from litloom.commands.rollout import command as rollout_command
 from litloom.datamodules.sources import Room, open_source
 from litloom.lit_models import Simulator, UserError, WorldEnv, WorldModel, WorldTransformer
 from litloom.lit_models.world.batch import InputSpec

@@ -1,0 +1,1 @@
+"""`demo`: the whole pipeline, from videos to an exported world model."""

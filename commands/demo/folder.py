@@ -1,0 +1,214 @@
+"""The demo's folder: which of its stages still follow from the inputs, and setting aside those that do not.
+
+Nothing is ever deleted. What is out of date moves to `previous/<number>/`, with any files that the user put in it.
+"""
+
+import gc
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from ...datamodules import LatentDataModule
+from ...datamodules.encoding.cache import Cache
+from ...datamodules.encoding.records import EpisodeRecords
+from ...datamodules.encoding.staleness import Differences, compare
+from ...datamodules.formats.text_files import read_object
+from ...datamodules.sources import is_lerobot, open_source
+from ...lit_models import VideoVAE, WorldModel
+from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
+from ...lit_models.encoding.loading import load_codec
+from ...lit_models.world.weights.bundle import VAE_FOLDER
+from ...lit_models.world.weights.starting import final_weights
+
+RECORD_FILE = "demo.json"
+PREVIOUS_FOLDER = "previous"
+OUTPUTS = ("vae", "cache", "world", "model", "rollout.mp4", "comparison.mp4", "preview.gif")
+"""What the demo writes. Each depends on those before it."""
+INPUTS_OF = {
+    "vae": {
+        "preset": "--preset has changed",
+        "rooms": "--rooms has changed",
+        "views": "the cameras have changed",
+        "episodes": "the episodes have changed",
+        "size": "the pictures' size has changed",
+        "frame_stride": "the frame rate has changed",
+        "frames": "the recordings have changed",
+        "kind": "the kind of data has changed",
+    },
+    "cache": {"action_keys": "the action columns have changed"},
+    "world": {"controls": "the actions have changed"},
+}
+"""The inputs that each stage is the first to depend on, with the words for a change in each."""
+
+
+class DemoFolder:
+    """The folder that --out names."""
+
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.vae = out / "vae/checkpoints/last.ckpt"
+        self.cache = out / "cache"
+        self.model = out / "model"
+        self._aside: Path | None = None
+
+    def has_begun(self, stage: str) -> bool:
+        return any(self.out.glob(f"{stage}/checkpoints/*.ckpt"))
+
+    @property
+    def best(self) -> Path:
+        """The world model's best checkpoint, or its last if it had nothing to validate on."""
+        best = self.out / "world/checkpoints/best.ckpt"
+        if best.exists():
+            return best
+        return best.with_name("last.ckpt")
+
+    def require_usable(self, dataset_root: Path | None) -> None:
+        """Refuse a folder in which the demo would replace the user's files, or would read its own as data."""
+        if self.out.is_file():
+            raise UserError(f"--out {self.out} is a file. Give a folder.")
+        record = self.out / RECORD_FILE
+        if record.exists() and "preset" not in read_object(record):
+            raise UserError(f"{record} is not the demo's, and it would replace it. Use another --out.")
+        is_ours = record.exists() or self.has_begun("vae")
+        if not is_ours and (taken := self._present(OUTPUTS)):
+            raise UserError(f"{self.out / taken[0]} exists, and the demo would replace it. Use another --out.")
+        if dataset_root is None:
+            return
+        root = dataset_root.resolve()
+        is_output = any(root.is_relative_to((self.out / name).resolve()) for name in OUTPUTS)
+        holds_output = not is_lerobot(root) and (root == self.out.resolve() or (root / RECORD_FILE).exists())
+        if is_output or holds_output:
+            raise UserError(
+                f"--dataset-root {dataset_root} is where a demo writes its videos, which it would read as data. "
+                "Keep the recordings in a folder of their own, and give --out another."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.out.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.out / ".demo.lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise UserError(f"Another demo is running in {self.out}. Wait for it, or use another --out.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def follow_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """Set aside the stages that were made from other inputs, and record these."""
+        path = self.out / RECORD_FILE
+        inputs = json.loads(json.dumps(inputs))
+        if not path.exists():
+            self.set_aside("vae", "it does not record what it was made from")
+        elif change := self._first_change(read_object(path), inputs):
+            self.set_aside(*change)
+        write_json(path, inputs)
+
+    def _first_change(self, saved: dict[str, Any], inputs: Mapping[str, Any]) -> tuple[str, str] | None:
+        """Return the first stage whose inputs have changed, and the reason."""
+        root = inputs["dataset_root"]
+        lacks_digests = saved.get("dataset_root") is not None and "frames" not in saved
+        if lacks_digests and root is not None and self._was_made_from(root):  # Version 0.2 recorded none.
+            saved = saved | {key: inputs[key] for key in ("kind", "frames", "controls")}
+        saved = {"rooms": False} | saved
+        for stage, reasons in INPUTS_OF.items():
+            for key, reason in reasons.items():
+                if saved.get(key) != inputs.get(key):
+                    return stage, reason
+        return None
+
+    def _was_made_from(self, dataset_root: str) -> bool:
+        """Return whether the cache holds this data set as it is now, and the world model began on that cache."""
+        cache = Cache(self.cache)
+        settings = cache.settings()
+        if not cache.episodes():
+            return not self.has_begun("world")
+        try:
+            source = open_source(Path(dataset_root), settings.get("action_keys"))
+            source.require_views(settings["views"])
+            if compare(EpisodeRecords(cache), source, cache.episodes(), settings["views"]) != Differences():
+                return False
+            if not self.has_begun("world"):
+                return True
+            checkpoint = read_checkpoint(self.best)
+            arguments = checkpoint["datamodule_hyper_parameters"] | {"path": self.cache}
+            data = LatentDataModule(**{key: value for key, value in arguments.items() if not key.startswith("_")})
+            data.module = WorldModel.from_content(checkpoint, self.best)
+            data.setup()
+        except UserError:
+            return False
+        assert data.summary is not None
+        means = {key: value for key, value in data.summary.statistics.items() if key.endswith("_mean")}
+        stored = checkpoint["state_dict"]
+        return all(
+            torch.allclose(value, stored[f"normalizer.{key}"].flatten(), atol=1e-6) for key, value in means.items()
+        )
+
+    def follow_vae(self) -> None:
+        """Set aside a cache or a world model of another VAE, as when the VAE has been trained for longer."""
+        ours = load_codec(self.vae).fingerprint()
+        cache = Cache(self.cache)
+        if cache.episodes() and cache.settings().get("vae", {}).get("fingerprint") != ours:
+            self.set_aside("cache", "the VAE has changed")
+        if self.has_begun("world"):
+            origin = read_checkpoint(self.best, checksum=False)[KEY]["origin"]
+            if origin.get("vae", {}).get("fingerprint") != ours:
+                self.set_aside("world", "the VAE has changed")
+
+    def export_is_current(self) -> bool:
+        """Return whether `model/` is whole, and holds the weights of the best checkpoint and of the VAE."""
+        try:
+            export = read_checkpoint(self.model)
+            exported_vae = VideoVAE.from_pretrained(self.model / VAE_FOLDER)
+        except UserError:
+            return False
+        best = read_checkpoint(self.best)
+        pairs = (
+            (export["state_dict"], final_weights(best["state_dict"], best["hyper_parameters"])),
+            (exported_vae.autoencoder.state_dict(), VideoVAE.from_pretrained(self.vae).autoencoder.state_dict()),
+        )
+        return CHECKSUMS_KEY in export and all(fingerprint(ours) == fingerprint(theirs) for ours, theirs in pairs)
+
+    def set_aside(self, first: str, reason: str) -> None:
+        """Move an output, and all that depend on it, to the folder of this run's earlier results."""
+        names = self._present(OUTPUTS[OUTPUTS.index(first) :])
+        if not names:
+            return
+        if self._aside is None:
+            candidates = (self.out / PREVIOUS_FOLDER / str(number) for number in count(1))
+            self._aside = next(folder for folder in candidates if not folder.exists())
+            self._aside.mkdir(parents=True)
+        gc.collect()  # Windows cannot move a file that is still memory-mapped.
+        # The last goes first, so that an interruption never leaves an output without what it was made from.
+        for name in reversed(names):
+            _move(self.out / name, self._aside / name)
+        print(f"Moved {', '.join(names)} to {self._aside}, since {reason}. They are made again.")
+
+    def _present(self, names: Sequence[str]) -> list[str]:
+        """Return the names that hold anything. An empty folder, or a link to one, is a place to write to."""
+        paths = {name: self.out / name for name in names}
+        return [name for name, path in paths.items() if _holds_anything(path)]
+
+
+def _holds_anything(path: Path) -> bool:
+    if path.is_dir():
+        return any(path.glob("[!.]*"))
+    return path.exists() or path.is_symlink()
+
+
+def _move(path: Path, target: Path) -> None:
+    """Move a file or a folder. Of a link, only the link moves, and it goes on pointing at the same place."""
+    if path.is_symlink():
+        target.symlink_to(path.resolve(), target_is_directory=path.is_dir())
+        path.unlink()
+    else:
+        path.rename(target)

@@ -1,0 +1,165 @@
+"""The settings that `demo` picks for a data set: the cameras, the episodes, the frame size and the frame stride."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...datamodules.clips import Split
+from ...datamodules.encoding.module import ConsistentActions
+from ...datamodules.episode_lists import as_names, format_episodes
+from ...datamodules.fingerprints import short_hash
+from ...datamodules.formats.text_files import read_object
+from ...datamodules.sources import Source, is_lerobot, open_source
+from ...datamodules.sources.lerobot.writer import GAME
+from ...datamodules.splitting import Splitter
+from ...datamodules.stored_split import distinctive
+from ...lit_models.core.errors import UserError, fault_list, warn
+from ...lit_models.encoding.composite import DEFAULT_VIEWS
+
+PIXELS = {"demo": 48 * 64, "tiny": 24 * 32}
+SIDE_MULTIPLE = 8
+WIDEST = 4
+STEPS_A_SECOND = {"robot": 7.5, "game": 17.5}
+"""The maximum model steps per second, which sets the frame stride. At higher rates too little moves in one step."""
+SHORTEST_EPISODE_STEPS = 4
+VAL_FRACTION = 0.05
+TEST_FRACTION = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The demo's settings for a data set. `split` counts frames after applying `stride`, as the world model does."""
+
+    source: Source
+    views: list[str]
+    episodes: list[int]
+    camera_size: tuple[int, int]
+    size: tuple[int, int]
+    stride: int
+    actions: str
+    split: Split
+    kind: str
+    """The world model's preset: `robot` or `game`."""
+    frames_digest: str
+    controls_digest: str
+
+    def inputs(self) -> dict[str, Any]:
+        """Return all that the demo's stages are made from, for a later run to compare with."""
+        return {
+            "views": self.views,
+            "episodes": format_episodes(self.episodes),
+            "action_keys": self.source.settings().get("action_keys"),
+            "size": self.size,
+            "frame_stride": self.stride,
+            "kind": self.kind,
+            "frames": self.frames_digest,
+            "controls": self.controls_digest,
+        }
+
+    def describe(self) -> str:
+        fps = self.source.fps
+        others = [view for view in self.source.available_views() if view not in self.views]
+        choice = f" (--views can also choose {', '.join(others)})" if others else ""
+        shared = ""
+        if len(self.views) > 1:
+            shared = f". Each camera gets a quarter, {self.size[0] // 2}×{self.size[1] // 2}"
+        lines = [
+            f"Cameras: {', '.join(self.views)}{choice}",
+            "Size: {}×{}, from the camera's {}×{} (height × width)".format(*self.size, *self.camera_size) + shared,
+            f"Stride: {self.stride}, so {fps / self.stride:.3g} steps a second from the camera's {fps:.4g} frames",
+            f"Actions: {self.actions}",
+            f"Split: {self.split.describe(self.stride)}",
+        ]
+        return "\n".join(lines)
+
+
+def picture_size(height: int, width: int, pixels: int) -> tuple[int, int]:
+    """Return a size with about `pixels` pixels and about the camera's aspect ratio."""
+    aspect = min(max(width / height, 1 / WIDEST), WIDEST)
+    rows, columns = (SIDE_MULTIPLE * round(math.sqrt(pixels * ratio) / SIDE_MULTIPLE) for ratio in (1 / aspect, aspect))
+    return rows, columns
+
+
+def frame_stride(fps: float, typical_length: int, kind: str = "robot") -> int:
+    """Return the stride for `STEPS_A_SECOND`, reduced if needed so that short episodes still have a few steps."""
+    by_rate = math.ceil(fps / STEPS_A_SECOND[kind] - 0.05)
+    return max(1, min(by_rate, (typical_length - 1) // SHORTEST_EPISODE_STEPS))
+
+
+def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None, action_keys: str | None) -> Plan:
+    """Choose the settings, and report any problem with the data before minutes are spent training the VAE."""
+    source = open_source(root, as_names(action_keys))
+    source.require_views([])
+    available = source.available_views()
+    standard = set(DEFAULT_VIEWS) <= set(available)
+    cameras = source.resolve_views(as_names(views) or ([] if standard else available[:1]), "--views")
+    chosen = _usable_episodes(source, cameras, source.choose(episodes, "--episodes"))
+
+    if is_lerobot(root) and read_object(root / "meta/info.json").get("robot_type") == GAME:
+        kind = "game"
+    else:
+        kind = "robot"
+    stride = frame_stride(source.fps, int(statistics.median(source.lengths[episode] for episode in chosen)), kind)
+    lengths = {n: -(-source.lengths[n] // stride) for n in chosen if source.lengths[n] > stride}
+    if short := set(chosen) - set(lengths):
+        warn(f"Left out {len(short)} episode(s) that are shorter than a step ({format_episodes(short)[:80]}).")
+    fingerprints = {episode: source.fingerprints(episode, cameras, controls={}) for episode in lengths}
+    splitter = Splitter(VAL_FRACTION, TEST_FRACTION, TEST_FRACTION)
+    split = splitter.split(lengths, distinctive(fingerprints), shortest=2) if lengths else None
+    if split is None or not split.test:
+        raise UserError(f"{root} has too few frames to train on some and test on others. Give a longer recording.")
+
+    first = next(iter(lengths))
+    height, width = next(source.frames(first, cameras[0], 0, 1)).shape[:2]
+    size = picture_size(height, width, PIXELS[preset])
+    return Plan(
+        source=source,
+        views=cameras,
+        episodes=list(lengths),
+        camera_size=(height, width),
+        size=size,
+        stride=stride,
+        actions=_actions(source, first),
+        split=split,
+        kind=kind,
+        frames_digest=short_hash(repr([source.fps, *fingerprints.values()]).encode()),
+        controls_digest=short_hash(repr([source.digest(episode, []) for episode in lengths]).encode()),
+    )
+
+
+def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> list[int]:
+    """Skip the episodes that a partial download lacks, and raise `UserError` for damaged ones."""
+    present = [episode for episode in chosen if source.is_downloaded(episode, views)]
+    if not present:
+        raise UserError(f"None of the chosen episodes of {source.root} has all its files. Download some.")
+    if missing := set(chosen) - set(present):
+        warn(f"Left out {len(missing)} episode(s) whose files are not downloaded ({format_episodes(missing)[:80]}).")
+    controls = ConsistentActions(source.controls, present)
+    faults = {}
+    for episode in present:
+        try:
+            controls(episode)
+            for view in views:
+                source.check(episode, view)
+        except UserError as error:
+            faults[episode] = f"episode {episode}: {error}"
+    if faults:
+        sound = format_episodes(set(present) - set(faults))
+        if 0 < len(sound) < 80:
+            choice = f"leave them out with --episodes {sound}"
+        else:
+            choice = "choose with --episodes"
+        raise UserError(fault_list(f"Mend these {len(faults)} episode(s), or {choice}", list(faults.values())))
+    return present
+
+
+def _actions(source: Source, episode: int) -> str:
+    controls = source.controls(episode)
+    columns = source.settings().get("action_keys")
+    if "action" in controls and controls["action"].ndim > 1:
+        return f"{controls['action'].shape[1]} numbers a frame" + (f", from {', '.join(columns)}" if columns else "")
+    if "action" in controls or "w2c" in controls:
+        return "camera commands"
+    return "none, so the model can only guess how a video goes on"

@@ -1,0 +1,104 @@
+"""What an export and the player need from a world model's data: start frames, tasks and action names."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...datamodules.encoding.source_video import SourceVideo
+from ...datamodules.sources import open_source
+from ...datamodules.world.store import CachedLatents, LatentStore
+from ...lit_models.core.errors import UserError, warn
+from ...lit_models.encoding import Codec
+from ...lit_models.world.batch import InputSpec
+from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.inference.decoding import FrameDecoder
+from ...lit_models.world.inference.pictures import to_uint8
+from ...lit_models.world.weights import bundle
+
+STARTS = 8
+START_LATENTS = 1024
+"""The number of start frames in an export, and the maximum number of latents whose actions are stored with each."""
+TASK_BYTES = 2**28
+
+
+def starts_and_tasks(
+    store: LatentStore, trained: DataMetadata, inputs: InputSpec, codec: Codec | None
+) -> tuple[list[bundle.Start], dict[str, Tensor]]:
+    """Return the starts, held-out episodes first, and the tasks' embeddings. `trained` has the store's numbers."""
+    trained.require_compatible(store.origin)
+    texts, tasks = training_tasks(store, trained) if inputs.text_dim else ({}, {})
+    return _starts(store, trained, inputs, codec, texts), tasks
+
+
+def true_pictures(origin: DataMetadata, episode: int, latents: int) -> Iterator[np.ndarray]:
+    """Return the source frames of the episode's first `latents` latents. Raise `UserError` if they are unavailable."""
+    return (
+        one for some in SourceVideo(origin, {episode: latents}).frames(episode, 0, latents) for one in to_uint8(some)
+    )
+
+
+def action_names(origin: DataMetadata) -> list[str] | None:
+    """Return the action names from the source data set, or None if it is unavailable."""
+    with suppress(UserError):
+        if origin.dataset_root is not None and origin.action_keys:
+            return open_source(Path(origin.dataset_root), origin.action_keys).action_names()
+    return None
+
+
+def _starts(
+    store: LatentStore, trained: DataMetadata, inputs: InputSpec, codec: Codec | None, texts: Mapping[int, str]
+) -> list[bundle.Start]:
+    """Choose the starts, held-out episodes first. Each frame comes from the source video, or else is decoded."""
+    present = set(store.episodes)
+    starts = []
+    unreachable = None
+    for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
+        rows = store[episode]
+        try:
+            picture = next(SourceVideo(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
+        except UserError as error:
+            if codec is None:
+                raise
+            unreachable = error
+            device = next((parameter.device for parameter in codec.parameters()), torch.device("cpu"))
+            first = torch.tensor(rows["video"][None, :1], device=device)
+            picture = FrameDecoder(codec, store.origin.causal)(first)[0, 0]
+        actions: np.ndarray | None = None
+        stride = store.origin.rows_per_latent
+        if inputs.action_dim:
+            actions = rows["action"][1:START_LATENTS].reshape(-1, inputs.action_dim // stride)
+        elif inputs.action_labels:
+            actions = rows["action"][1:START_LATENTS].repeat(stride)
+        prompt = texts.get(int(rows["task_index"][0])) if "task_index" in rows else None
+        starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode))
+    if unreachable:
+        warn(f"The starting pictures are decoded latents, since the source video is out of reach: {unreachable}")
+    return starts
+
+
+def training_tasks(store: LatentStore, trained: DataMetadata) -> tuple[dict[int, str], dict[str, Tensor]]:
+    """The tasks' texts by their index, and their embeddings by their text. The most frequent come first."""
+    if not isinstance(store, CachedLatents) or not store.text_cache.path.exists():
+        return {}, {}
+    used = {*(trained.held_out or ()), *(trained.trained_on or ())} & set(store.episodes) or set(store.episodes)
+    store.load_text(used)
+    trained.require_compatible(store.origin)
+    texts = store.text_cache.texts()
+    if not texts and store.origin.dataset_root is not None:  # Older caches hold the embeddings alone.
+        with suppress(UserError):
+            listed = open_source(Path(store.origin.dataset_root)).tasks()
+            texts = listed if store.text_cache.matches_tasks(listed) else {}
+    if not texts:
+        warn("The export holds no tasks, since their texts are only in the data set, which is gone or has changed.")
+    if not texts or not store.text:
+        return {}, {}
+    indices, counts = np.unique(np.concatenate([np.unique(store[n]["task_index"]) for n in used]), return_counts=True)
+    order = indices[np.argsort(-counts, kind="stable")]
+    kept = order[np.cumsum([store.text[task].nbytes for task in order]) <= TASK_BYTES].tolist()
+    if len(kept) < len(order):
+        warn(f"Left out the {len(order) - len(kept)} rarest of {len(order)} tasks, at {TASK_BYTES // 2**20} MiB.")
+    return {task: texts[task] for task in kept}, {texts[task]: torch.tensor(store.text[task]) for task in kept}

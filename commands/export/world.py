@@ -1,0 +1,147 @@
+"""Exporting a world model with its VAE and task embeddings, and on request with footage to start from."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...datamodules.formats.video_files import write_video
+from ...datamodules.world.earlier_splits import by_fingerprints, renumbered
+from ...datamodules.world.store import open_store
+from ...lit_models import WorldModel
+from ...lit_models.core.errors import UserError, warn
+from ...lit_models.core.io.checkpoint import KEY
+from ...lit_models.core.io.episode_history import recorded_split
+from ...lit_models.core.io.pretrained import is_hub_name
+from ...lit_models.encoding import Codec, load_recorded_codec
+from ...lit_models.world.batch import InputSpec
+from ...lit_models.world.data.datasets import ActionLayout
+from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.weights import bundle
+from .starts import action_names, starts_and_tasks, training_tasks, true_pictures
+
+VIDEO_PICTURES = 512
+"""The maximum number of frames in the ground-truth video stored for each start."""
+
+
+def export_world(
+    checkpoint: Mapping[str, Any], folder: Path, cache: str | None, vae: str | None, footage: bool, device: torch.device
+) -> str:
+    """Write the export, and return a sentence on what it holds.
+
+    A part that is out of reach is left out with a warning, unless a flag named its place.
+    """
+    export = _WorldExport(checkpoint, folder, cache)
+    if cache is not None and export.origin.datasets:
+        raise UserError("--cache names one cache, and the model has several. Export where they are, or without it.")
+    export.load_codec(vae, device)
+    datasets: Mapping[Any, InputSpec] = ActionLayout.of(export.origin).sets or {None: export.inputs}
+    for name, inputs in datasets.items():
+        export.add_dataset(name, replace(inputs, text_dim=export.inputs.text_dim), footage)
+    export.finish()
+    return export.describe()
+
+
+class _WorldExport:
+    """Gathers the parts of an export, from the model's cache or from the export that the checkpoint itself is."""
+
+    def __init__(self, checkpoint: Mapping[str, Any], folder: Path, cache: str | None) -> None:
+        self.checkpoint = checkpoint
+        self.folder = folder
+        self.cache = cache
+        self.origin = bundle.stored_origin(checkpoint)
+        self.inputs = InputSpec(**checkpoint[KEY]["inputs"])
+        self.settings = dict(checkpoint["hyper_parameters"])
+        self.earlier = bundle.export_folder(checkpoint)
+        self.tasks: dict[str, Tensor] = bundle.read_tasks(self.earlier)
+        self.starts: dict[str | None, list[bundle.Start]] = {}
+        self.codec: Codec | None = None
+
+    def load_codec(self, vae: str | None, device: torch.device) -> None:
+        moved_to = vae or self.settings["vae"]
+        try:
+            self.codec = load_recorded_codec(self.origin.vae or {}, self.inputs.channels, moved_to, "--vae").to(device)
+        except UserError as error:
+            if vae is not None or bundle.bundled_vae(self.checkpoint) is not None:
+                raise
+            warn(f"The export holds no VAE, so it makes no pictures without one. {error}")
+
+    def add_dataset(self, name: str | None, inputs: InputSpec, footage: bool) -> None:
+        if self.cache is None and self.earlier is not None:
+            starts = bundle.read_starts(self.earlier, name)
+            if not footage:
+                return
+            if starts:
+                self.starts[name] = starts
+                videos = self.earlier / bundle.VIDEO_FOLDER
+                if videos.is_dir():
+                    shutil.copytree(videos, self.folder / bundle.VIDEO_FOLDER, dirs_exist_ok=True)
+                return
+        try:
+            self._add_from_cache(name, inputs, footage)
+        except UserError as error:
+            if footage or self.cache is not None:
+                raise
+            if inputs.text_dim:
+                warn(f"The export holds no tasks{f' of {name}' if name else ''}. {error}")
+
+    def _add_from_cache(self, name: str | None, inputs: InputSpec, footage: bool) -> None:
+        trained = self.origin.of_dataset(name)
+        store = open_store(trained, self.cache)
+        trained.require_compatible(store.origin)
+        trained = renumbered(trained, recorded_split(self.checkpoint), store)
+        tasks: dict[str, Tensor] = {}
+        if footage:
+            self.starts[name], tasks = starts_and_tasks(store, trained, inputs, self.codec)
+            _write_videos(self.folder, name, store.origin, self.starts[name])
+        elif inputs.text_dim:
+            _, tasks = training_tasks(store, trained)
+        self.tasks |= tasks
+        names = action_names(store.origin) or trained.action_names
+        self.origin = self.origin.with_dataset(
+            name, action_names=names, held_out=trained.held_out, trained_on=trained.trained_on
+        )
+
+    def finish(self) -> None:
+        """Write the remaining files. The config comes last, and marks the export as complete."""
+        encoder = self.settings["text_encoder"] or (self.origin.text or {}).get("text_encoder", {}).get("name")
+        if self.inputs.text_dim and encoder and not is_hub_name(encoder):
+            warn(
+                "The text encoder is not copied. Without it (--text-encoder), only the training tasks work as prompts."
+            )
+        for name, starts in self.starts.items():
+            bundle.write_starts(self.folder, starts, name)
+        if self.tasks:
+            bundle.write_tasks(self.folder, self.tasks)
+        if self.codec is not None:
+            is_copied = self.codec.export(self.folder / bundle.VAE_FOLDER)
+            self.origin = self.origin.with_vae_at(bundle.VAE_FOLDER if is_copied else self.codec.name)
+            self.settings["vae"] = None
+        header = self.checkpoint[KEY] | {"origin": self.origin.to_dict()}
+        header["episode_split"] = by_fingerprints(recorded_split(self.checkpoint), self.origin, self.cache)
+        WorldModel.export({**self.checkpoint, KEY: header, "hyper_parameters": self.settings}, self.folder)
+
+    def describe(self) -> str:
+        parts = ["the weights"]
+        if (self.folder / bundle.VAE_FOLDER).is_dir():
+            parts.append("the VAE")
+        if self.tasks:
+            parts.append(f"the texts of {len(self.tasks)} task(s)")
+        if episodes := sum(map(len, self.starts.values())):
+            return f"{', '.join(parts)}, and footage: the pictures and actions of {episodes} of your episodes."
+        return f"{', '.join(parts)}, and no footage. --footage adds a few episodes to start from."
+
+
+def _write_videos(folder: Path, dataset: str | None, origin: DataMetadata, starts: Sequence[bundle.Start]) -> None:
+    """Write the ground-truth videos that `litloom play` shows beside a replay. Built-in data is rendered on demand."""
+    for start in starts if origin.dataset_root is not None else ():
+        if start.actions is not None:
+            latents = 1 + min(len(start.actions) // origin.rows_per_latent, (VIDEO_PICTURES - 1) // origin.time_stride)
+            with suppress(UserError):  # `starts_and_tasks` has already warned if the source is unavailable.
+                pictures = true_pictures(origin, start.episode, latents)
+                write_video(bundle.start_video(folder, start.episode, dataset), pictures, origin.picture_fps)

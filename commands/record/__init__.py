@@ -1,0 +1,1 @@
+"""`record`: playing a gymnasium environment, and writing it as a data set."""

@@ -1,0 +1,1 @@
+"""`rollout`: generating a video from a first frame and controls."""

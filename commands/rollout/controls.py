@@ -1,0 +1,91 @@
+"""A rollout's controls from --pose and --actions, in the form that the model was trained on."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...datamodules.formats.pose_files import read_array, read_poses
+from ...datamodules.sources.manifest import as_actions
+from ...lit_models import WorldModel
+from ...lit_models.core.errors import UserError, warn
+from ...lit_models.world.geometry.cameras import (
+    DEFAULT_INTRINSIC,
+    Steps,
+    labels_from_poses,
+    parse_pose_string,
+    poses_from_labels,
+    typical_steps,
+)
+from ...lit_models.world.inference.actions import ActionReader, align, as_tensor
+
+LEAST_MOVE = 1e-4
+"""The smallest translation that counts as a move. A requested path is exact, unlike measured poses, so this is tiny."""
+
+
+def controls_from_flags(
+    model: WorldModel, start: Mapping[str, Any], pose: str | None, actions: Path | None
+) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
+    """The `WorldBatch` entries that the two flags give, and how many latent frames each flag lasts."""
+    inputs = model.normalizer.inputs
+    origin = model.origin
+    stride = origin.rows_per_latent
+    steps = origin.steps
+    rows: dict[str, np.ndarray] = {}
+    lengths = {}
+    if pose is not None:
+        if not inputs.action_labels and not inputs.cameras:
+            raise UserError("This model was trained without camera poses, so --pose would do nothing. Leave it out.")
+        rows = _pose_rows(pose, origin.frames_per_latent, steps)
+        lengths["--pose"] = len(rows["w2c"])
+        if not inputs.action_labels:
+            del rows["action"]
+    if actions is not None:
+        rows |= _action_rows(actions, stride, inputs.action_dim, inputs.action_labels)
+        lengths["--actions"] = len(rows["action"])
+        if inputs.action_labels and pose is None:
+            rows["w2c"] = poses_from_labels(rows["action"], steps)
+    if "w2c" in rows:
+        if "intrinsic" in start:
+            known = start["intrinsic"][0, 0].numpy()
+        else:
+            known = origin.intrinsic or DEFAULT_INTRINSIC
+        rows.setdefault("intrinsic", np.tile(known, (len(rows["w2c"]), 1, 1)))
+        rows["w2c"] = rows["w2c"] @ np.linalg.inv(rows["w2c"][0])
+    if "action" in rows:
+        ActionReader(model.normalizer, origin).warn_if_unlike_training(rows["action"][1:])
+    return {key: as_tensor(values)[None] for key, values in rows.items()}, lengths
+
+
+def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
+    if re.search(r"/|\.[a-zA-Z]", pose) or (0 < len(pose) < 256 and Path(pose).exists()):
+        w2c, intrinsic, per_latent = read_poses(Path(pose), steps=steps)
+        every = 1 if per_latent else stride
+        if left := (len(w2c) - 1) % every:
+            warn(f"Left out the last {left} pose(s): a latent frame takes {every}.")
+        rows = {"w2c": w2c[::every] @ np.linalg.inv(w2c[0]), "action": labels_from_poses(w2c[::every], LEAST_MOVE)}
+        move = typical_steps([rows["w2c"]], steps).move
+        if not 0.5 <= move / steps.move <= 2:  # Paths from structure-from-motion have an arbitrary scale.
+            warn(f"Scaled the path from a typical step of {move:.3g} to the training data's {steps.move:.3g}.")
+            rows["w2c"][:, :3, 3] *= steps.move / move
+        if np.allclose(intrinsic, DEFAULT_INTRINSIC):
+            return rows
+        return rows | {"intrinsic": intrinsic[::every]}
+    labels = parse_pose_string(pose)
+    return {"w2c": poses_from_labels(labels, steps), "action": labels}
+
+
+def _action_rows(path: Path, stride: int, width: int, labels: bool) -> dict[str, np.ndarray]:
+    """Read --actions. As in a data set, action t is taken after frame t, so N actions generate N more frames."""
+    if not width and not labels:
+        raise UserError("This model was trained without actions, so --actions would do nothing. Leave it out.")
+    rows = as_actions(read_array(path), path)
+    if rows.shape[1:] != (() if labels else (width // stride,)) or len(rows) < stride:
+        wanted = "integer labels [N]" if labels else f"vectors [N,{width // stride}]"
+        raise UserError(f"{path} has shape {list(rows.shape)}. This model takes {wanted}, with N at least {stride}.")
+    if len(rows) % stride > 1:  # One extra row is normal: no frame follows an episode's last action.
+        warn(f"Left out the last {len(rows) % stride} action(s): a latent frame takes {stride}.")
+    return align({"action": rows}, 1 + len(rows) // stride, stride)

@@ -1,0 +1,1 @@
+"""`fit`, `validate`, `test` and `predict`: LightningCLI, with presets, a run folder and plain errors."""

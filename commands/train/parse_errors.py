@@ -1,0 +1,145 @@
+"""One-sentence messages for parser errors. The bad setting is found by parsing again, not from the parser's message."""
+
+import difflib
+import inspect
+import os
+import pkgutil
+import types
+import typing
+from argparse import ArgumentError
+from bisect import bisect_left
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+
+from ...callbacks.checkpointer import Checkpointer
+from ...lit_models.core.errors import IMPORT_HINT
+from .arguments import Argument, Setting
+
+_GROUPS = {"trainer": Trainer, "checkpoint": Checkpointer}
+_PLAIN = {"seed_everything": bool | int, "ckpt_path": str | None, "verbose": bool, "device": str | None}
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    os.PathLike: "a path",
+    dict: "a mapping",
+    type(None): "null",
+}
+
+
+def explain(parser: LightningArgumentParser, arguments: Sequence[Argument], error: ArgumentError) -> str:
+    """Name the bad setting, where it was given and what to give instead, or else return the parser's own message."""
+    arguments = [argument for argument in arguments if argument.settings]
+    texts = [argument.text for argument in arguments]
+    culprit = _first_refused(parser, [], texts)
+    if culprit is not None:
+        # A class comes before its arguments.
+        settings = sorted(arguments[culprit].settings, key=lambda setting: not setting.key.endswith("class_path"))
+        flags = [setting.as_flag() for setting in settings]
+        place = _first_refused(parser, texts[:culprit], flags)
+        if place is not None:
+            setting = settings[place]
+            if fault := _fault(setting, parser.parse_args([*texts[:culprit], *flags[:place]])):
+                return fault
+            return f"{setting.place}{setting.name} is not valid. {error}"
+    return str(error)
+
+
+def _first_refused(parser: LightningArgumentParser, before: list[str], flags: list[str]) -> int | None:
+    def refused(last: int) -> bool:
+        try:
+            parser.parse_args([*before, *flags[: last + 1]])
+        except ArgumentError:
+            return True
+        return False
+
+    first = bisect_left(range(len(flags)), True, key=refused)
+    if first < len(flags):
+        return first
+    return None
+
+
+def _fault(setting: Setting, config: Any) -> str | None:
+    """Describe what is wrong with `setting`, following its key through the classes that the earlier `config` chose."""
+    parts = setting.name.split(".")
+    owner = None
+    node = config
+    choices: dict[str, Any] = _PLAIN | _GROUPS | {"model": object, "data": object}
+    for depth, part in enumerate(parts):
+        key = ".".join(parts[: depth + 1])
+        if part.rstrip("+") not in choices:
+            close = difflib.get_close_matches(part, choices, n=1)
+            remedy = f"{owner.__name__ if owner else 'A config'} takes: {', '.join(choices)}."
+            if close:
+                remedy = f"Did you mean {'.'.join([*parts[:depth], close[0]])}?"
+            return f"{setting.place_of(depth)}{setting.name} is not a setting. {remedy}"
+        wanted = choices[part.rstrip("+")]
+        node = node.get(part)
+        if depth == len(parts) - 1:
+            break
+        if not depth and part in _GROUPS:
+            owner = wanted
+        elif hasattr(node, "class_path"):
+            owner = pkgutil.resolve_name(node.class_path)
+            node = node.get("init_args") or {}
+        elif _is_class(wanted):
+            return f"{setting.place_of(depth)}{key} names no class. Give its class_path, or a preset before this."
+        else:
+            return None
+        choices = _parameters(owner)
+    if not _is_class(wanted):
+        return f"{setting.place}{key} is not valid. It is {setting.value!r:.80}, and must be {_in_words(wanted)}."
+    if isinstance(setting.value, str) and setting.value.replace(".", "").isidentifier() and not _exists(setting.value):
+        hint = IMPORT_HINT if "." in setting.value else "Give its full import path."
+        return f"{setting.place}{key} is not valid. There is no such class as {setting.value}. {hint}"
+    return None
+
+
+def _exists(class_path: str) -> bool:
+    """Return whether the class can be imported. An error inside the user's module propagates with its traceback."""
+    module, _, name = class_path.rpartition(".")
+    try:
+        return bool(module) and hasattr(__import__(module, fromlist=[name]), name)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        return False
+
+
+def _parameters(cls: type) -> dict[str, Any]:
+    """Each argument's type, with those that `**kwargs` hands on to a base class."""
+    found: dict[str, Any] = {}
+    for base in (base for base in cls.__mro__[:-1] if "__init__" in vars(base)):
+        parameters = list(inspect.signature(base.__init__).parameters.values())[1:]  # type: ignore[misc]
+        found = {p.name: p.annotation for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} | found
+        if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return found
+
+
+def _is_class(wanted: Any) -> bool:
+    """Whether a config gives the value as a `class_path`."""
+    if typing.get_origin(wanted) is typing.Literal:
+        return False
+    if parts := typing.get_args(wanted):
+        return any(map(_is_class, parts))
+    return isinstance(wanted, type) and wanted not in _WORDS and wanted.__module__ not in ("typing", "datetime")
+
+
+def _in_words(wanted: Any) -> str:
+    origin = typing.get_origin(wanted)
+    parts = typing.get_args(wanted)
+    if origin is typing.Literal:
+        return f"one of {', '.join(map(repr, parts))}"
+    if origin in (typing.Union, types.UnionType):
+        return ", or ".join(dict.fromkeys(map(_in_words, parts)))
+    if origin in (list, tuple, Sequence):
+        count = f"{len(parts)} " if origin is tuple and ... not in parts else ""
+        return f"a list of {count}values, each {_in_words(parts[0])}"
+    return _WORDS.get(origin or wanted, str(wanted))
