@@ -25,7 +25,9 @@ class Loop:
 
     def __init__(self, module) -> None:
         copies = {}  # A copy of a module leaves out its optimisers' settings and its environments.
-        self.module, self.config = (copy.deepcopy(part, copies) for part in (module, module._optimizer_configs[0]))
+        self.module, self.config = (
+            copy.deepcopy(part, copies) for part in (module, module.trainer.optimizers[0].config)
+        )
         if isinstance(module, PPO):
             self.module.envs = copy.deepcopy(module.envs)
         self.options, self.network = self.module.options, self.module.network

@@ -11,7 +11,8 @@ def bootstrap_counts(groups: Tensor, count: int) -> Iterator[Tensor]:
     names, own = groups.cpu().unique(return_inverse=True)
     generator = torch.Generator().manual_seed(0)
     for _ in range(count):
-        yield torch.randint(len(names), (len(names),), generator=generator).bincount(minlength=len(names))[own]
+        drawn = torch.randint(len(names), (len(names),), generator=generator)
+        yield drawn.bincount(minlength=len(names))[own]
 
 
 def confidence_intervals(names: Sequence[str], drawn: Sequence[Tensor]) -> dict[str, float]:
@@ -19,8 +20,8 @@ def confidence_intervals(names: Sequence[str], drawn: Sequence[Tensor]) -> dict[
     if not drawn:
         return {}
     ends = torch.stack(list(drawn)).double().nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64), dim=0)
-    return {
-        f"{name}_{end}": value
-        for name, pair in zip(names, ends.T.tolist(), strict=True)
-        for end, value in zip(("low", "high"), pair, strict=True)
-    }
+    intervals = {}
+    for name, (low, high) in zip(names, ends.T.tolist(), strict=True):
+        intervals[f"{name}_low"] = low
+        intervals[f"{name}_high"] = high
+    return intervals

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import compress, repeat
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -29,8 +28,9 @@ from .training.ema import copy_buffers_to_weight_averages, renew_weight_averages
 from .training.loss_scales import LossScales
 from .training.metrics import MetricTracker
 from .training.multi_step import MultiStepUpdate
+from .training.optimizers import OptimizersContainer
 from .training.schedules import schedule_length
-from .training.update import OptimizerStep, Update, apply_update, report_non_finite, set_rates
+from .training.update import OptimizerStep, Update, apply_update, report_non_finite
 
 
 class TrainingModule(LightningModule):
@@ -120,12 +120,24 @@ class TrainingModule(LightningModule):
     # What a subclass supplies.
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
-        """Return one `OptimizerConfig` for each optimiser. A subclass must override this, as well as its steps."""
-        raise NotImplementedError
+        """Return one `OptimizerConfig` for each optimiser. A subclass overrides this or `configure_optimizers`."""
+        return []
+
+    def loss(self, batch: Any) -> Tensor:
+        """Return a batch's training loss as a scalar, for a training loop or a LightningModule of your own."""
+        raise UserError(f"{type(self).__name__} has no loss that is one number. Train it with a Trainer's fit.")
+
+    def build(self, example_batch: Any) -> None:
+        """Prepare the module for `loss`: build the layers that depend on the data, and load `init_from`.
+
+        Call it before you create your optimiser. A `Trainer` that is given this module itself does not need it.
+        """
+        self.load_pending_weights()
 
     def sharded_networks(self) -> list[nn.Module]:
         """Return the networks to shard. The steps must call their `forward`, where FSDP2 all-gathers the weights."""
-        return [config.network for config in self.optimizer_configs()]
+        networks = [config.network for config in self.optimizer_configs()]
+        return networks or [child for child in self.children() if list(child.parameters())]
 
     def adapt_to_data(self) -> None:
         """Override this to build layers that depend on the data. It runs before weights are loaded or sharded."""
@@ -211,7 +223,9 @@ class TrainingModule(LightningModule):
                 are divided by the total weight, which normalises a masked loss by the global count.
             stepping: For each optimiser, whether it takes part in this update. By default all do.
         """
-        self._tracker.add_batch(metrics, torch.ones((), device=self.device) if weight is None else weight.float())
+        if weight is None:
+            weight = torch.ones((), device=self.device)
+        self._tracker.add_batch(metrics, weight.float())
         self.pending_batches += 1
         self._close_fsdp_scope()
         if self.pending_batches < self.accumulate_grad_batches and not internals.epoch_ends(self.trainer):
@@ -220,12 +234,11 @@ class TrainingModule(LightningModule):
         if isinstance(self.trainer.strategy, FSDP2Strategy) and self.trainer.strategy.reduce_once:
             for network in self.sharded_networks():
                 reduce_gradients(network)
-        indexes = compress(range(len(self._optimizer_configs)), stepping or repeat(True))
+        sums, total_weight = self._tracker.pop_batches()
         with no_autocast(self.device):
-            steps = [OptimizerStep(self, *self._optimizer(index)) for index in indexes]
-            update = apply_update(steps, *self._tracker.pop_batches())
-        for optimizer in self.trainer.optimizers:
-            optimizer.zero_grad()
+            steps = [OptimizerStep(self, *self._optimizer(index)) for index in self._optimizers.taking_part(stepping)]
+            update = apply_update(steps, sums, total_weight)
+        self._optimizers.zero_grad()
         self.finish_update(update)
 
     def multi_step_update(self, optimizer_idx: int = 0) -> MultiStepUpdate:
@@ -237,7 +250,8 @@ class TrainingModule(LightningModule):
         if self._fsdp_scope is not None:
             raise UserError("keep_gathered and reduce_once need a training step that ends with finish_batch.")
         internals.count_update(self.trainer)
-        self._set_rates()
+        self._optimizers.step_schedulers()
+        self._optimizers.set_rates()
         if update.outcome == "stepped":
             self.bad_updates = 0
         elif update.outcome == "non-finite":
@@ -251,19 +265,18 @@ class TrainingModule(LightningModule):
 
         Samples that the batch marks as `filler` only pad the ranks' batches to equal size, and are left out.
         """
-        self._tracker.add_scores(values, weight, batch["filler"] if "filler" in batch else None)  # noqa: SIM401
+        filler = None
+        if "filler" in batch:  # A batch of a user's own may be a tuple.
+            filler = batch["filler"]
+        self._tracker.add_scores(values, weight, filler)
 
     def schedule_length(self, total_steps: int | None) -> int:
         """Return `total_steps`, or if that is None, the number of updates that the trainer will make."""
         return schedule_length(self.trainer, total_steps, self.accumulate_grad_batches, self._epochs_given)
 
     def _optimizer(self, index: int) -> tuple[OptimizerConfig, torch.optim.Optimizer, Any]:
-        return self._optimizer_configs[index], self.trainer.optimizers[index], self._scales.scaler(self.trainer, index)
-
-    def _set_rates(self) -> None:
-        """Set the learning rates for the next update, so that `LearningRateMonitor` reads the right values."""
-        for config, optimizer in zip(self._optimizer_configs, self.trainer.optimizers, strict=True):
-            set_rates(config, optimizer, self.global_step)
+        scaler = self._scales.scaler(self.trainer, index)
+        return self._optimizers.configs[index], self._optimizers.optimizers[index], scaler
 
     def _close_fsdp_scope(self) -> None:
         if self._fsdp_scope is not None:
@@ -327,7 +340,9 @@ class TrainingModule(LightningModule):
             saving.fix_epoch_progress(checkpoint["loops"]["fit_loop"], self.current_epoch == self._epoch_of_last_batch)
         checkpoint["hyper_parameters"] = self.settings()
         checkpoint[KEY] = self.header() | {"world_size": self.trainer.world_size, "precision": self.trainer.precision}
-        checkpoint[KEY]["data_class_path"] = None if data is None else class_path(type(data))
+        checkpoint[KEY]["data_class_path"] = None
+        if data is not None:
+            checkpoint[KEY]["data_class_path"] = class_path(type(data))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saving.check_loadable(self, checkpoint)
@@ -356,8 +371,8 @@ class TrainingModule(LightningModule):
         return super().load_state_dict(state_dict, strict, assign)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Do not pickle the optimiser configs. They may hold local functions, and each `fit` rebuilds them."""
-        return {key: value for key, value in super().__getstate__().items() if key != "_optimizer_configs"}
+        """Do not pickle the optimisers. Their schedules may be local functions, and each `fit` rebuilds them."""
+        return {key: value for key, value in super().__getstate__().items() if key != "_optimizers"}
 
     # Lightning's hooks.
 
@@ -386,8 +401,9 @@ class TrainingModule(LightningModule):
             self.load_pending_weights()
 
     def configure_model(self) -> None:
-        for network in self.sharded_networks() if self.hparams.get("compile") and self.stage else ():
-            compile_blocks(network)
+        if self.hparams.get("compile") and self.stage:
+            for network in self.sharded_networks():
+                compile_blocks(network)
         if self.device_mesh is not None:
             with internals.dropping_meta_tensors_on_error(self):
                 shard_for(self.trainer, self.sharded_networks())
@@ -398,16 +414,24 @@ class TrainingModule(LightningModule):
         if self.stage == "fit":
             renew_weight_averages(self)
 
-    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        self._optimizer_configs = self.optimizer_configs()
-        self._tracker.batch_sums = {}
-        self.pending_batches = 0
+    def configure_optimizers(self) -> Any:
+        """Build an optimiser for each of `optimizer_configs`.
+
+        A subclass may instead return its own optimisers and schedulers, in any form that Lightning takes, with one
+        optimiser for each config. Accumulation, clipping, mixed precision and DDP then work as before.
+        """
+        configs = self.optimizer_configs()
+        if not configs:
+            raise NotImplementedError(f"{type(self).__name__} must define optimizer_configs or configure_optimizers.")
         names = {parameter: name for name, parameter in self.named_parameters()}
-        return [MuonAdamW(config, names) for config in self._optimizer_configs]
+        return [MuonAdamW(config, names) for config in configs]
 
     def on_train_start(self) -> None:
         internals.log_against_updates(self.trainer)
-        self._set_rates()
+        self._tracker.batch_sums = {}
+        self.pending_batches = 0
+        self._optimizers = OptimizersContainer(self, self.optimizer_configs)
+        self._optimizers.set_rates()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Seed the global generators for each batch, so that dropout in a user's network also resumes exactly.

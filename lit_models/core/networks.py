@@ -42,7 +42,9 @@ def describe_network(network: nn.Module) -> dict[str, Any]:
 
 def drop_unknown_config_keys(description: Any) -> Any:
     """Drop the keys of a diffusers config that its class does not accept, such as `clip_output` in Wan2.2's VAE."""
-    path = description.get("class_path") if isinstance(description, Mapping) else None
+    if not isinstance(description, Mapping):
+        return description
+    path = description.get("class_path")
     if not str(path).startswith("diffusers.") or not description.get("init_args"):
         return description
     taken = inspect.signature(pkgutil.resolve_name(str(path))).parameters
@@ -63,9 +65,8 @@ def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.M
     remedy = f"Pass the network itself: load_from_checkpoint(..., {argument}=...)."
     if init_args is None:
         raise UserError(f"The checkpoint does not record the arguments of its {argument}, {path}. {remedy}")
-    module, _, name = path.rpartition(".")
     try:
-        cls = getattr(importlib.import_module(module), name)
+        cls = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"The {argument} {path} cannot be imported ({error}). {remedy}") from error
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):

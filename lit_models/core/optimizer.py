@@ -83,7 +83,9 @@ class OptimizerConfig:
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of [N,rows,columns] close to 1, by five quintic Newton-Schulz steps."""
     tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
+    x = matrices
+    if tall:
+        x = x.mT
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()
@@ -92,7 +94,9 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         polynomial = (gram @ gram).mul_(2.0315).add_(gram, alpha=-4.7750)
         polynomial.diagonal(dim1=1, dim2=2).add_(3.4445)
         x = polynomial @ x
-    return (x.mT if tall else x).to(matrices.dtype)
+    if tall:
+        x = x.mT
+    return x.to(matrices.dtype)
 
 
 def _saved_keys(saved: Mapping[str, Any], own: Mapping[str, Any], order: Sequence[str]) -> dict[str, Any]:
@@ -105,9 +109,52 @@ def _saved_keys(saved: Mapping[str, Any], own: Mapping[str, Any], order: Sequenc
     places = {name: place for place, name in enumerate(order)}
     if isinstance(keys[0], str):  # torch.distributed.checkpoint has matched them already.
         return dict(zip(own["param_names"], keys, strict=True))
-    known = places.keys() >= set(own["param_names"])
-    names = saved.get("param_names") or sorted(own["param_names"], key=lambda name: places[name] if known else 0)
+    if saved.get("param_names"):
+        names = saved["param_names"]
+    elif places.keys() >= set(own["param_names"]):
+        names = sorted(own["param_names"], key=places.__getitem__)
+    else:
+        names = own["param_names"]
     return dict(zip(names, keys, strict=True))
+
+
+def _muon_matrices(config: OptimizerConfig) -> set[Tensor]:
+    """Return the weights that Muon trains: those of the linear and convolutional layers in repeated blocks."""
+    matrices: set[Tensor] = set()
+    if config.muon_lr is None:
+        return matrices
+    for block in repeated_blocks(config.network):
+        for layer in block.modules():
+            if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+                matrices.add(layer.weight)
+    return matrices
+
+
+def _param_groups(config: OptimizerConfig) -> list[dict[str, Any]]:
+    """Split each of the config's groups into AdamW's with weight decay, AdamW's without it, and Muon's."""
+    matrices = _muon_matrices(config)
+    usual = ParamGroup(())
+    group_of = {}
+    for group in config.groups:
+        group_of.update(dict.fromkeys(group.parameters, group))
+    trained = [p for p in config.network.parameters() if p.requires_grad]
+
+    groups: list[dict[str, Any]] = []
+    for group in (usual, *config.groups):
+        members = [p for p in trained if group_of.get(p, usual) is group]
+        for_muon = [p for p in members if p in matrices]
+        decayed = [p for p in members if p not in matrices and p.ndim > 1]
+        undecayed = [p for p in members if p not in matrices and p.ndim <= 1]
+        weight_decay = config.weight_decay if group.decays else 0.0
+        shared = {"lr_scale": group.lr_scale, "tensor_clip": group.tensor_clip, "weight_decay": weight_decay}
+        groups.append({**shared, "params": decayed})
+        groups.append({**shared, "params": undecayed, "weight_decay": 0.0})
+        groups.append({**shared, "params": for_muon, "lr": config.muon_lr, "muon": True})
+    return [group for group in groups if group["params"]]
+
+
+def _layout(groups: Sequence[Mapping[str, Any]]) -> list[tuple[bool, int]]:
+    return [(group.get("muon", False), len(group["params"])) for group in groups]
 
 
 class MuonAdamW(torch.optim.Optimizer):
@@ -123,29 +170,12 @@ class MuonAdamW(torch.optim.Optimizer):
     def __init__(self, config: OptimizerConfig, names: Mapping[nn.Parameter, str] | None = None) -> None:
         """`names` maps each parameter to its name in a checkpoint, which is used to match its saved state."""
         names = {p: name for name, p in config.network.named_parameters()} | dict(names or {})
-        matrices = {
-            layer.weight
-            for block in (repeated_blocks(config.network) if config.muon_lr is not None else ())
-            for layer in block.modules()
-            if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
-        }
-        usual = ParamGroup(())
-        group_of = {p: group for group in config.groups for p in group.parameters}
-        groups: list[dict[str, Any]] = []
-        for own in (usual, *config.groups):
-            members = [p for p in config.network.parameters() if p.requires_grad and group_of.get(p, usual) is own]
-            others = [p for p in members if p not in matrices]
-            decay = config.weight_decay if own.decays else 0.0
-            shared = {"lr_scale": own.lr_scale, "tensor_clip": own.tensor_clip, "weight_decay": decay}
-            groups += [
-                shared | {"params": [p for p in others if p.ndim > 1]},
-                shared | {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
-                shared | {"params": [p for p in members if p in matrices], "lr": config.muon_lr, "muon": True},
-            ]
         defaults = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps, "muon": False}
-        super().__init__([group for group in groups if group["params"]], defaults)
+        super().__init__(_param_groups(config), defaults)
+        self.config = config
         for group in self.param_groups:
             group["peak_lr"] = group["lr"]
+            group["lr"] = group["peak_lr"] * group["lr_scale"]
             group["param_names"] = [names[p] for p in group["params"]]
             for p in group["params"]:
                 self.state[p]["exp_avg"] = torch.zeros_like(p)
@@ -153,24 +183,27 @@ class MuonAdamW(torch.optim.Optimizer):
                     self.state[p]["exp_avg_sq"] = torch.zeros_like(p)
                     self.state[p]["step"] = torch.zeros((), dtype=torch.float32, device=p.device)
 
+    def follow_schedule(self, step: int) -> None:
+        """Set the learning rates of update number `step`."""
+        for group in self.param_groups:
+            group["lr"] = group["peak_lr"] * group["lr_scale"] * self.config.schedule(step)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the moments but keep this run's hyperparameters, so a new learning rate takes effect on resuming."""
-        saved = state_dict["param_groups"]
+        saved_groups = state_dict["param_groups"]
         order = state_dict.get(TENSOR_ORDER, ())
-        alike = [(g["muon"], len(g["params"])) for g in saved] == [
-            (g["muon"], len(g["params"])) for g in self.param_groups
-        ]
-        if alike:
-            keys = [_saved_keys(g, own, order) for g, own in zip(saved, self.param_groups, strict=True)]
-        else:
-            keys = []
-        if not alike or any(
-            found.keys() != set(g["param_names"]) for found, g in zip(keys, self.param_groups, strict=True)
-        ):
-            raise UserError(
-                "The checkpoint's optimiser covers other parameters, or differs in its groups or its use of Muon. "
-                "Resume with the same settings, or start a new run from its weights with init_from."
-            )
+        mismatch = UserError(
+            "The checkpoint's optimiser covers other parameters, or differs in its groups or its use of Muon. "
+            "Resume with the same settings, or start a new run from its weights with init_from."
+        )
+        if _layout(saved_groups) != _layout(self.param_groups):
+            raise mismatch
+        keys = []
+        for saved, group in zip(saved_groups, self.param_groups, strict=True):
+            found = _saved_keys(saved, group, order)
+            if found.keys() != set(group["param_names"]):
+                raise mismatch
+            keys.append(found)
         for found, group in zip(keys, self.param_groups, strict=True):
             for p, parameter_name in zip(group["params"], group["param_names"], strict=True):
                 for name, tensor in self.state[p].items():
@@ -179,8 +212,13 @@ class MuonAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if params := [p for p in group["params"] if p.grad is not None]:
-                (self._muon if group["muon"] else self._adamw)(params, group)
+            params = [p for p in group["params"] if p.grad is not None]
+            if not params:
+                continue
+            if group["muon"]:
+                self._muon(params, group)
+            else:
+                self._adamw(params, group)
 
     def _adamw(self, params: list[Any], group: dict[str, Any]) -> None:
         params = [p for p in params if local_shard(p).numel()]

@@ -38,7 +38,10 @@ def keep_unsharded(some: Iterable[Any]) -> Iterator[None]:
 
 
 def _hold(unit: Any, hold: bool) -> None:
-    (_kept_unsharded.add if hold else _kept_unsharded.discard)(unit)
+    if hold:
+        _kept_unsharded.add(unit)
+    else:
+        _kept_unsharded.discard(unit)
     unit.set_reshard_after_forward(not hold, recurse=False)
     unit.set_reshard_after_backward(not hold, recurse=False)
 
@@ -46,9 +49,13 @@ def _hold(unit: Any, hold: bool) -> None:
 def units_to_keep_unsharded(network: nn.Module) -> list[Any]:
     """Return all FSDP2 units if, unsharded, they take at most half of every rank's free memory, and else none."""
     found = fsdp_units(network)
-    if not found or (device := next(network.parameters()).device).type != "cuda":
+    if not found:
         return found
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    device = next(network.parameters()).device
+    if device.type != "cuda":
+        return found
+    unreserved, _ = torch.cuda.mem_get_info(device)
+    free = unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     least = torch.tensor(free, device=device)
     dist.all_reduce(least, dist.ReduceOp.MIN)
     if 2 * UNSHARDED_BYTES.get(network, 0) <= least.item():
@@ -70,16 +77,16 @@ def no_gradient_sync(network: nn.Module) -> Iterator[None]:
 
 def hold_for_batch(networks: Iterable[nn.Module], weights: bool, gradients: bool) -> ExitStack | None:
     """Keep weights, gradients or both unsharded until the returned stack is closed. Return None if nothing is kept."""
-    sharded = list(filter(fsdp_units, networks)) if weights or gradients else []
+    sharded = [network for network in networks if fsdp_units(network)]
+    if not sharded or not (weights or gradients):
+        return None
     scope = ExitStack()
     for network in sharded:
         if weights:
             scope.enter_context(keep_unsharded(fsdp_units(network)))
         if gradients:
             scope.enter_context(no_gradient_sync(network))
-    if sharded:
-        return scope
-    return None
+    return scope
 
 
 def reduce_gradients(network: nn.Module) -> None:

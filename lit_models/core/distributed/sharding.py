@@ -51,9 +51,8 @@ def data_parallel_mesh(strategy: Strategy) -> DeviceMesh:
             "This mesh is tensor parallel, so nothing would be sharded or synchronised. Use --trainer.strategy fsdp, "
             "or ModelParallelStrategy(data_parallel_size=<all ranks>, tensor_parallel_size=1)."
         )
-    hybrid = strategy.hybrid_mesh if isinstance(strategy, FSDP2Strategy) else None
-    if hybrid is not None:
-        return hybrid
+    if isinstance(strategy, FSDP2Strategy) and strategy.hybrid_mesh is not None:
+        return strategy.hybrid_mesh
     return mesh["data_parallel"]
 
 
@@ -62,16 +61,23 @@ def shard(networks: Iterable[Any], mesh: DeviceMesh, bf16: bool = False) -> None
 
     With `bf16`, a network that sets `gathers_in_bf16` all-gathers its blocks in bf16. Gradients are reduced in float32.
     """
-    for network in (network for network in networks if not isinstance(network, FSDPModule)):
-        halved = bf16 and isinstance(network, GathersInBf16) and network.gathers_in_bf16
-        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    for network in networks:
+        if isinstance(network, FSDPModule):
+            continue
         blocks = [block for block in repeated_blocks(network) if not isinstance(block, FSDPModule)]
-        saved = sum(2 * p.numel() for block in blocks for p in block.parameters()) if halved else 0
-        UNSHARDED_BYTES[network] = sum(p.nbytes for p in network.parameters()) - saved
+        policy = MixedPrecisionPolicy()
+        UNSHARDED_BYTES[network] = sum(parameter.nbytes for parameter in network.parameters())
+        if bf16 and _gathers_in_bf16(network):
+            policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+            for block in blocks:
+                UNSHARDED_BYTES[network] -= sum(2 * parameter.numel() for parameter in block.parameters())
         for block in blocks:
-            own = policy if halved else MixedPrecisionPolicy()
-            fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=own)
+            fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         fully_shard(network, mesh=mesh, reshard_after_forward=True)
+
+
+def _gathers_in_bf16(network: object) -> bool:
+    return isinstance(network, GathersInBf16) and network.gathers_in_bf16
 
 
 def shard_for(trainer: Trainer, networks: Iterable[Any]) -> None:
@@ -120,7 +126,12 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def setup_environment(self) -> None:
         ranks = self.num_nodes * self.num_processes
-        size = int({"all": ranks, "node": self.num_processes}.get(str(self.shard_over), self.shard_over))
+        if self.shard_over == "all":
+            size = ranks
+        elif self.shard_over == "node":
+            size = self.num_processes
+        else:
+            size = int(self.shard_over)
         if ranks % size:
             raise UserError(f"shard_over is {size}, which does not divide the {ranks} rank(s).")
         set_data_parallel_size(self, ranks)

@@ -46,10 +46,14 @@ def replace_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> No
 @contextmanager
 def dropping_meta_tensors_on_error(module: nn.Module) -> Iterator[None]:
     """Drop meta tensors after an error. Lightning then moves the module to the CPU, and they would hide the error."""
+
+    def without_meta(tensor: Tensor) -> Tensor:
+        return torch.empty(0) if tensor.is_meta else tensor
+
     try:
         yield
     except BaseException:
-        replace_tensors(module, lambda tensor: torch.empty(0) if tensor.is_meta else tensor)
+        replace_tensors(module, without_meta)
         raise
 
 
@@ -156,7 +160,8 @@ def set_data_parallel_size(strategy: Any, size: int) -> None:
 
 def reduce_held_gradients(network: Any) -> None:
     """Run FSDP2's end-of-backward gradient reduction. The public API requires knowing the last pass in advance."""
-    if (state := network._get_fsdp_state())._is_root:  # Otherwise the network has never run a forward pass.
+    state = network._get_fsdp_state()
+    if state._is_root:  # Otherwise the network has never run a forward pass.
         state._root_post_backward_final_callback()
 
 
@@ -169,7 +174,8 @@ def given_hyperparameters(class_path: str, init_args: Mapping[str, Any]) -> Abst
 def wandb_settings(logger: Any, default_dir: str) -> dict[str, Any]:
     """The arguments that the logger will give `wandb.init`, to be changed in place."""
     if logger._wandb_init["dir"] == ".":
-        logger._wandb_init["dir"] = logger._save_dir = default_dir
+        logger._wandb_init["dir"] = default_dir
+        logger._save_dir = default_dir
     return logger._wandb_init
 
 

@@ -36,22 +36,30 @@ def check_trainer(trainer: Any, module: Any, stage: str) -> None:
         raise UserError("model_registry needs the checkpoint callback of litmodels. Upload `litloom export`'s folder.")
     if trainer.gradient_clip_algorithm == "value":
         raise UserError("Gradients are clipped by their norm. Leave gradient_clip_algorithm out.")
-    for given, key, own in (
-        (trainer.accumulate_grad_batches != 1, "accumulate_grad_batches", "accumulate_grad_batches"),
-        (trainer.gradient_clip_val, "gradient_clip_val", module.clipping_argument),
-    ):
-        if given:
-            raise UserError(f"The trainer's {key} does not reach manual optimisation. Use {name}({own}=...).")
+    if trainer.accumulate_grad_batches != 1:
+        raise _belongs_to_module("accumulate_grad_batches", name, "accumulate_grad_batches")
+    if trainer.gradient_clip_val:
+        raise _belongs_to_module("gradient_clip_val", name, module.clipping_argument)
     for callback in trainer.callbacks:
-        reason = next((text for kind, text in REFUSED_CALLBACKS.items() if isinstance(callback, kind)), None)
-        if isinstance(callback, callbacks.WeightAveraging) and isinstance(strategy, ModelParallelStrategy):
-            reason = "it cannot average sharded weights"
-            if "ema_decay" in module.hparams:
-                reason += ". Set the module's ema_decay"
-        if isinstance(callback, callbacks.ModelPruning) and not module.can_be_pruned:
-            reason = "it would also prune what is not trained, or miss what is. Prune the trained network"
-        if reason:
+        if reason := _reason_to_refuse(callback, strategy, module):
             raise UserError(f"{type(callback).__name__} does not work with {name}: {reason}.")
+
+
+def _belongs_to_module(key: str, module_name: str, argument: str) -> UserError:
+    return UserError(f"The trainer's {key} does not reach manual optimisation. Use {module_name}({argument}=...).")
+
+
+def _reason_to_refuse(callback: callbacks.Callback, strategy: Any, module: Any) -> str | None:
+    if isinstance(callback, callbacks.WeightAveraging) and isinstance(strategy, ModelParallelStrategy):
+        if "ema_decay" in module.hparams:
+            return "it cannot average sharded weights. Set the module's ema_decay"
+        return "it cannot average sharded weights"
+    if isinstance(callback, callbacks.ModelPruning) and not module.can_be_pruned:
+        return "it would also prune what is not trained, or miss what is. Prune the trained network"
+    for kind, reason in REFUSED_CALLBACKS.items():
+        if isinstance(callback, kind):
+            return reason
+    return None
 
 
 def check_data(data: object, pipeline: str) -> None:

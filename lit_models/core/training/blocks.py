@@ -35,8 +35,13 @@ def compile_blocks(network: nn.Module) -> None:
 
     `HasCompiledBlocks` and `HasCompiledMethods` let a network choose other parts to compile.
     """
-    for block in network.compiled_blocks if isinstance(network, HasCompiledBlocks) else repeated_blocks(network):
-        for name in block.compiled_methods if isinstance(block, HasCompiledMethods) else ("forward",):
+    if isinstance(network, HasCompiledBlocks):
+        blocks = list(network.compiled_blocks)
+    else:
+        blocks = list(repeated_blocks(network))
+    for block in blocks:
+        methods = block.compiled_methods if isinstance(block, HasCompiledMethods) else ["forward"]
+        for name in methods:
             _Method.of(block, name).compiled_in = network
 
 

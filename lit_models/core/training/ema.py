@@ -20,9 +20,14 @@ def update_ema(average: nn.Module, network: nn.Module, decay: float, updates: in
         decay: The share of the average that is kept.
         updates: The updates so far. The decay starts lower, so that the initial weights are soon forgotten.
     """
-    pairs = [pair for pair in zip(average.parameters(), network.parameters(), strict=True) if pair[1].requires_grad]
-    share = 1 - min(decay, (1 + updates) / (10 + updates))
-    foreach_lerp_([local_shard(old) for old, _ in pairs], [local_shard(new) for _, new in pairs], share)
+    averaged = []
+    current = []
+    for old, new in zip(average.parameters(), network.parameters(), strict=True):
+        if new.requires_grad:
+            averaged.append(local_shard(old))
+            current.append(local_shard(new))
+    decay = min(decay, (1 + updates) / (10 + updates))
+    foreach_lerp_(averaged, current, 1 - decay)
     _copy_buffers(average, network)
 
 

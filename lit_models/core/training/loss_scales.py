@@ -23,7 +23,10 @@ class LossScales:
 
     def rescaled(self, loss: Tensor, trainer: Trainer, optimizer_idx: int) -> Tensor:
         """Rescale the loss, so that it has this optimiser's loss scale once Lightning has applied the trainer's."""
-        if not optimizer_idx or (shared := self.scaler(trainer, 0)) is None:
+        if optimizer_idx == 0:
+            return loss
+        shared = self.scaler(trainer, 0)
+        if shared is None:
             return loss
         if optimizer_idx not in self._own:
             self._own[optimizer_idx] = copy.deepcopy(shared)

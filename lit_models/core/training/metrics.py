@@ -47,7 +47,11 @@ class MetricTracker:
         """Return each evaluation metric's mean over the samples of all ranks, and reset the sums."""
         scores = self.score_sums
         self.score_sums = {}
-        return {key: torch.div(*mean_over_ranks(sums.clone())) for key, sums in scores.items()}
+        means = {}
+        for key, sums in scores.items():
+            total, count = mean_over_ranks(sums.clone())
+            means[key] = total / count
+        return means
 
     def log_update(
         self, trainer: Any, update: Update, statistics: Callable[[], dict[str, Tensor]], epoch_means: bool
@@ -57,7 +61,9 @@ class MetricTracker:
         metrics = update.metrics
         every = trainer.log_every_n_steps
         if epoch_means and update.outcome == "stepped":
-            for key, value in (item for item in metrics.items() if math.isfinite(item[1])):
+            for key, value in metrics.items():
+                if not math.isfinite(value):
+                    continue
                 total, count = self.epoch_sums.get(key, (0.0, 0))
                 self.epoch_sums[key] = total + value, count + 1
         means = {}
@@ -67,11 +73,22 @@ class MetricTracker:
         headline = next(iter(metrics))
         trainer.progress_bar_metrics[headline] = metrics[headline]
         due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
-        if due and (extra := statistics()):
-            metrics = metrics | dict(zip(extra, torch.stack([v.float() for v in extra.values()]).tolist(), strict=True))
+        if due:
+            metrics = metrics | _to_floats(statistics())
         # `self.log` would copy every value to the device at each call, which costs about 5% of a small update.
         trainer.callback_metrics.update({key: torch.tensor(value) for key, value in (metrics | means).items()})
-        log_row(trainer, metrics | means if due else means)
+        if due:
+            log_row(trainer, metrics | means)
+        else:
+            log_row(trainer, means)
+
+
+def _to_floats(scalars: Mapping[str, Tensor]) -> dict[str, float]:
+    """Copy scalars to the host in one transfer."""
+    if not scalars:
+        return {}
+    values = torch.stack([scalar.float() for scalar in scalars.values()]).tolist()
+    return dict(zip(scalars, values, strict=True))
 
 
 def log_row(trainer: Any, row: Mapping[str, float]) -> None:

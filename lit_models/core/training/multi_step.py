@@ -1,8 +1,8 @@
 """Many small optimiser steps that count as one update, as in PPO. If one is not finite, all of them are undone."""
 
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..lightning.internals import foreach_copy_, foreach_norm
 from ..optimizer import OptimizerConfig
 from ..precision import no_autocast
-from .update import OptimizerStep, Update, mean_over_ranks, update_scales
+from .update import OptimizerStep, Update, mean_over_ranks, trained_parameters, update_scales
 
 
 class MultiStepUpdate:
@@ -25,18 +25,24 @@ class MultiStepUpdate:
     def __init__(
         self, module: LightningModule, config: OptimizerConfig, optimizer: torch.optim.Optimizer, scaler: Any
     ) -> None:
-        self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self.flat = torch.zeros(sum(p.numel() for p in self.parameters), device=module.device)
-        for parameter, part in zip(self.parameters, self.flat.split([p.numel() for p in self.parameters]), strict=True):
+        self.parameters = trained_parameters(optimizer)
+        sizes = [parameter.numel() for parameter in self.parameters]
+        self.flat = torch.zeros(sum(sizes), device=module.device)
+        for parameter, part in zip(self.parameters, self.flat.split(sizes), strict=True):
             parameter.grad = part.view_as(parameter)
         self.optimizer_step = OptimizerStep(module, config, optimizer, scaler, [self.flat])
-        self.state = [*self.parameters, *(t for p in self.parameters for t in optimizer.state[p].values())]
+        self.state = list(self.parameters)
+        for parameter in self.parameters:
+            self.state += [value for value in optimizer.state[parameter].values() if isinstance(value, Tensor)]
         self.state_before = [tensor.detach().clone() for tensor in self.state]
+        # torch's own optimisers create their state in the first step.
+        self.without_state = [parameter for parameter in self.parameters if not optimizer.state[parameter]]
         self.history: list[Tensor] = []
         """For each step, its logged values and then its gradient norm."""
         # Entering a context manager is a noticeable cost in a step this small, so it is skipped in float32.
-        mixed = module.trainer.precision != "32-true"
-        self.no_autocast = partial(no_autocast, module.device) if mixed else nullcontext
+        self.no_autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if module.trainer.precision != "32-true":
+            self.no_autocast = partial(no_autocast, module.device)
 
     def step(self, parts: Iterable[Mapping[str, Tensor]]) -> None:
         """Take one step. Each part's first value is its loss. All values are summed over the parts and logged."""
@@ -81,8 +87,13 @@ class MultiStepUpdate:
         finite = all(map(math.isfinite, [*values, check]))
         if not finite:
             foreach_copy_(self.state, self.state_before)
+            for parameter in self.without_state:
+                step.optimizer.state[parameter].clear()
         step.optimizer.zero_grad()
         metrics[f"{prefix}lr"] = step.optimizer.param_groups[0]["lr"]
         if step.scaler is not None:
             metrics["loss_scale"] = step.scaler.get_scale()
-        return Update({**metrics, **extra}, "stepped" if finite else "non-finite")
+        metrics.update(extra)
+        if finite:
+            return Update(metrics, "stepped")
+        return Update(metrics, "non-finite")

@@ -46,10 +46,10 @@ def schedule_length(trainer: Trainer, total_steps: int | None, accumulated: int,
     """Return `total_steps`, or if that is None, the number of updates that the trainer will make."""
     if total_steps is not None and total_steps < trainer.max_steps and trainer.is_global_zero:
         warn(f"The rate's decay ends at update {total_steps} of {trainer.max_steps}. See --model.total_steps.")
-    if total_steps is not None or trainer.max_steps >= 0 or trainer.state.fn != "fit":
-        if total_steps is not None:
-            return total_steps
+    if total_steps is not None:
+        return total_steps
+    if trainer.max_steps >= 0 or trainer.state.fn != "fit":
         return trainer.max_steps
-    if not epochs_given or math.isinf(batches := trainer.estimated_stepping_batches):
+    if not epochs_given or math.isinf(trainer.estimated_stepping_batches):
         raise UserError("The schedule has no length. Set --trainer.max_steps, max_epochs or --model.total_steps.")
-    return math.ceil(batches / accumulated)
+    return math.ceil(trainer.estimated_stepping_batches / accumulated)

@@ -50,9 +50,17 @@ def _average_gradients(gradients: Sequence[Tensor]) -> None:
             size = 0
 
 
+def trained_parameters(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Return the optimiser's parameters without the frozen ones, which a zero gradient would expose to weight decay."""
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters += [parameter for parameter in group["params"] if parameter.requires_grad]
+    return parameters
+
+
 def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """Every parameter's gradient. A missing one becomes zero, since another rank may have reached it."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = trained_parameters(optimizer)
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
@@ -60,6 +68,7 @@ def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _norm(gradients: Sequence[Tensor]) -> Tensor:
+    """Return the total norm. torch's `get_total_norm` rounds differently, so earlier runs would not resume exactly."""
     if len(gradients) == 1 and not isinstance(gradients[0], DTensor):
         return torch.linalg.vector_norm(gradients[0]).float()
     squares = torch.stack(foreach_norm([local_shard(g) for g in gradients])).float().square().sum()
@@ -67,11 +76,6 @@ def _norm(gradients: Sequence[Tensor]) -> Tensor:
         mesh = gradients[0].device_mesh
         dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))  # Sum over the shards, but not over replicas.
     return squares.sqrt()
-
-
-def set_rates(config: OptimizerConfig, optimizer: torch.optim.Optimizer, step: int) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * group["lr_scale"] * config.schedule(step)
 
 
 class OptimizerStep:
@@ -106,7 +110,6 @@ class OptimizerStep:
         self._hooks = [h for h in hooks if getattr(h, "__func__", None) is not Callback.on_before_optimizer_step]
         self.loss_scale = 1.0
         """The fp16 loss scale of the latest gradients, as recorded by `update_scales`."""
-        set_rates(config, optimizer, self.trainer.global_step)
 
     def prepare(self, divisor: Tensor | None = None) -> Tensor:
         """Average the gradients over the ranks, unscale and divide them, call the hooks, and return their norm."""
@@ -133,8 +136,12 @@ class OptimizerStep:
         elif limit and norm > limit:
             foreach_mul_(self._shards, limit / norm)
         for group in self.optimizer.param_groups:
-            for parameter in group["params"] if group["tensor_clip"] else ():
-                local_shard(parameter.grad).mul_((group["tensor_clip"] / _norm([parameter.grad])).clamp(max=1))
+            tensor_clip = group.get("tensor_clip")
+            if not tensor_clip:
+                continue
+            for parameter in group["params"]:
+                factor = (tensor_clip / _norm([parameter.grad])).clamp(max=1)
+                local_shard(parameter.grad).mul_(factor)
         self.optimizer.step()
 
 
@@ -162,26 +169,40 @@ def apply_update(steps: Sequence[OptimizerStep], sums: Mapping[str, Tensor], wei
     total_weight, *values = torch.cat([totals[:1], totals[1:] / divisor, on_device]).tolist()
     update_scales(steps)
 
-    metrics = dict(zip([*sums, *(f"{step.config.prefix}grad_norm" for step in steps)], values, strict=True))
-    for step in steps:
-        rates = [group["lr"] for group in step.optimizer.param_groups]
-        metrics |= {f"{step.config.prefix}lr": max(rates), f"{step.config.prefix}min_lr": min(rates)}
-    metrics |= {"weight_decay": steps[0].config.weight_decay, "loss_scale": 1.0}
-    metrics |= {f"{step.config.prefix}loss_scale": step.loss_scale for step in steps if step.scaler is not None}
-
     norms = dict(zip(steps, values[len(sums) :], strict=True))
-    finite = all(math.isfinite(value) for key, value in metrics.items() if key.endswith("loss"))
-    if not finite or not all(math.isfinite(norm) or step.overflowed(norm) for step, norm in norms.items()):
+    metrics = dict(zip(sums, values[: len(sums)], strict=True))
+    metrics.update(_optimizer_metrics(norms))
+
+    losses_are_finite = all(math.isfinite(value) for key, value in metrics.items() if key.endswith("loss"))
+    norms_are_usable = all(math.isfinite(norm) or step.overflowed(norm) for step, norm in norms.items())
+    if not losses_are_finite or not norms_are_usable:
         return Update(metrics, "non-finite")
-    failed = {step.scaler for step, norm in norms.items() if step.overflowed(norm)}
-    if all(step.scaler in failed for step in steps):
+    overflowed_scalers = {step.scaler for step, norm in norms.items() if step.overflowed(norm)}
+    skipped = [step for step in steps if step.scaler in overflowed_scalers]
+    if len(skipped) == len(steps):
         return Update(metrics, "fp16 overflow")
     if total_weight == 0:
         return Update(metrics, "nothing to learn")
     for step, norm in norms.items():
-        if step.scaler not in failed:
+        if step not in skipped:
             step.apply(norm)
-    return Update(metrics, "stepped", tuple(step.config.prefix for step in steps if step.scaler in failed))
+    return Update(metrics, "stepped", tuple(step.config.prefix for step in skipped))
+
+
+def _optimizer_metrics(norms: Mapping[OptimizerStep, float]) -> dict[str, float]:
+    """Return each optimiser's gradient norm, learning rates and loss scale, and the first one's weight decay."""
+    steps = list(norms)
+    metrics = {f"{step.config.prefix}grad_norm": norm for step, norm in norms.items()}
+    for step in steps:
+        rates = [float(group["lr"]) for group in step.optimizer.param_groups]
+        metrics[f"{step.config.prefix}lr"] = max(rates)
+        metrics[f"{step.config.prefix}min_lr"] = min(rates)
+    metrics["weight_decay"] = steps[0].config.weight_decay
+    metrics["loss_scale"] = 1.0
+    for step in steps:
+        if step.scaler is not None:
+            metrics[f"{step.config.prefix}loss_scale"] = step.loss_scale
+    return metrics
 
 
 def report_non_finite(trainer: Trainer, update: Update, in_a_row: int, limit: int) -> None:
