@@ -1,30 +1,17 @@
 """Videos of a model's outputs, written to the run's `media/` folder and to W&B."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import WandbLogger
-from PIL import Image
-from torch import Tensor
 
-from ..datamodules.formats.video_files import write_video, writing_video
-from ..datamodules.video_vae.module import VideoDataModule
-from ..lit_models import PPO, WorldModel
+from ..datamodules.formats.video_files import write_video
 from ..lit_models.core.errors import UserError, warn
-from ..lit_models.core.io.atomic import atomic_write, warn_if_read_only
-from ..lit_models.world.batch import given_frames
+from ..lit_models.core.io.atomic import warn_if_read_only
 from ..lit_models.world.data.datasets import place_of
-from ..lit_models.world.data.origin import DEFAULT_FPS
 from ..lit_models.world.inference.pictures import to_uint8
-from .comparison import comparison
-from .curves import draw_horizon
-
-SAMPLES = 4
-ERROR_GAIN = 4
+from .media_files import frame_rate, log_video, write_picture
+from .media_outputs import ChunkedVideoWriter, kind_of, plot_horizons, record_episode
 
 
 class MediaLogger(Callback):
@@ -39,167 +26,86 @@ class MediaLogger(Callback):
 
     def __init__(self) -> None:
         self._undecodable = False
-        self._open_video = ExitStack()
+        self._chunked_video = ChunkedVideoWriter()
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
     ) -> None:
-        if place_of(batch, batch_idx)[1] == 0 and not trainer.sanity_checking:
-            self._preview(trainer, pl_module, outputs, batch, "val")
+        if not trainer.sanity_checking:
+            self._preview(trainer, pl_module, outputs, batch, batch_idx, "val")
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
     ) -> None:
-        if place_of(batch, batch_idx)[1] == 0:
-            self._preview(trainer, pl_module, outputs, batch, "test")
+        self._preview(trainer, pl_module, outputs, batch, batch_idx, "test")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._plot(trainer, pl_module, "val")
+        if trainer.is_global_zero and trainer.state.fn != "fit":
+            plot_horizons(trainer, pl_module, "val")
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._plot(trainer, pl_module, "test")
-        if isinstance(pl_module, PPO) and trainer.is_global_zero:
-            self._film_episode(trainer, pl_module)
-
-    def _film_episode(self, trainer: Trainer, agent: PPO) -> None:
-        path = Path(trainer.default_root_dir, "media", "test.mp4")
-        try:
-            with warn_if_read_only(path):
-                video = agent.episode_video()
-                if video is not None:
-                    write_video(path, *video)
-                    _log_video(trainer, "test", path)
-        except UserError as error:
-            warn(f"No video is written to media/. {error}")
-
-    def _plot(self, trainer: Trainer, module: Any, stage: str) -> None:
-        if not trainer.is_global_zero or not isinstance(module, WorldModel) or trainer.state.fn == "fit":
-            return
-        evaluations: dict[Any, Any] = module.evaluation.datasets or {None: module.evaluation}
-        for dataset in (name for name, evaluation in evaluations.items() if evaluation.psnr_by_frame):
-            key = f"{stage}/{dataset}" if dataset else stage
-            from_source = trainer.callback_metrics[f"{key}/truth_is_source_video"]
-            truth = "the source video" if from_source else "the decoded latents"
-            path = Path(trainer.default_root_dir, "media", f"{key.replace('/', '_')}_horizon.png")
-            with warn_if_read_only(path):
-                draw_horizon(evaluations[dataset].psnr_by_frame, _fps(trainer, module, dataset), truth, path)
-                for logger in trainer.loggers:
-                    if isinstance(logger, WandbLogger):
-                        logger.log_image(f"{key}/horizon", [str(path)])
+        if trainer.is_global_zero:
+            plot_horizons(trainer, pl_module, "test")
+            record_episode(trainer, pl_module)
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int
     ) -> None:
-        key = _kind(outputs)
-        if key is None:
+        kind = kind_of(outputs)
+        if kind is None:
             return
+        clips = outputs[kind.key]
+        folder = Path(trainer.default_root_dir, "predictions")
         if "start" in batch:
-            self._add_piece(Path(trainer.default_root_dir, "predictions", batch["name"]), outputs[key][0], batch)
+            self._chunked_video.add(folder, clips[0], batch)
             return
-        dataset, batch_idx = place_of(batch, batch_idx)
-        first = (batch_idx * trainer.world_size + trainer.global_rank) * len(outputs[key])
-        for row, clip in enumerate(outputs[key]):
-            if "filler" not in batch or not batch["filler"][row]:
-                if "frame_mask" in batch:
-                    clip = clip[batch["frame_mask"][row]]
-                path = Path(trainer.default_root_dir, "predictions", dataset or "", f"{first + row:06d}.mp4")
-                write_video(path, to_uint8(_frames(pl_module, key, clip)), _fps(trainer, pl_module, dataset))
 
-    def _add_piece(self, stem: Path, video: Tensor, batch: Any) -> None:
-        frames = to_uint8(video.transpose(0, 1))
-        if batch["identifier"] == "image":
-            _write_picture(Path(f"{stem}.png"), frames[0])
-            return
-        if batch["start"] == 0:
-            self._open_video.close()
-            self._add_frame = self._open_video.enter_context(writing_video(Path(f"{stem}.mp4"), batch["fps"]))
-        for frame in frames:
-            self._add_frame(frame)
-        if batch["last"]:
-            self._open_video.close()
+        dataset, batch_number = place_of(batch, batch_idx)
+        if dataset:
+            folder = folder / dataset
+        first_clip = (batch_number * trainer.world_size + trainer.global_rank) * len(clips)
+        for row, clip in enumerate(clips):
+            if "filler" in batch and batch["filler"][row]:
+                continue
+            if "frame_mask" in batch:
+                clip = clip[batch["frame_mask"][row]]
+            frames = to_uint8(kind.frames(pl_module, clip))
+            write_video(folder / f"{first_clip + row:06d}.mp4", frames, frame_rate(trainer, pl_module, dataset))
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._open_video.close()
+        self._chunked_video.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._open_video.__exit__(type(exception), exception, exception.__traceback__)
+        self._chunked_video.abort(exception)
 
-    def _preview(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, stage: str) -> None:
-        key = _kind(outputs)
-        if key is None or "truth" not in outputs or not trainer.is_global_zero or self._undecodable:
+    def _preview(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int, stage: str
+    ) -> None:
+        """Write the outputs beside the ground truth, if this is the first batch of its data set."""
+        dataset, batch_number = place_of(batch, batch_idx)
+        if batch_number != 0 or not trainer.is_global_zero or self._undecodable:
+            return
+        kind = kind_of(outputs)
+        if kind is None or "truth" not in outputs:
             return
         try:
-            if key == "video":
-                titles, rows = _reconstructions(outputs)
-            else:
-                titles, rows = _rollouts(module, outputs, batch)
+            grid = kind.preview(module, outputs, batch)
         except UserError as error:
             self._undecodable = True
             warn(f"No videos will be written to media/. {error}")
             return
-        grid = [comparison([[video[time] for video in row] for row in rows], titles) for time in range(len(rows[0][0]))]
+        frames = grid.frames()
+
+        name = stage
+        prefix = stage
         if trainer.state.fn == "fit":
             name = f"val_{trainer.global_step:07d}"
-        else:
-            name = stage
-        if dataset := place_of(batch, 0)[0]:
+        if dataset:
             name = f"{name}_{dataset}"
-            stage = f"{stage}/{dataset}"
+            prefix = f"{stage}/{dataset}"
         path = Path(trainer.default_root_dir, "media", f"{name}.mp4")
         with warn_if_read_only(path):
-            write_video(path, grid, _fps(trainer, module, dataset))
-            if key == "video":
-                _write_picture(path.with_suffix(".png"), grid[len(grid) // 2])
-            _log_video(trainer, stage, path)
-
-
-def _log_video(trainer: Trainer, stage: str, path: Path) -> None:
-    for logger in trainer.loggers:
-        if isinstance(logger, WandbLogger):
-            logger.log_video(f"{stage}/video", [str(path)], step=trainer.global_step, format=["mp4"])
-
-
-def _frames(module: Any, key: str, clip: Tensor) -> Tensor:
-    """One clip as frames [T,3,H,W]."""
-    if key == "video":
-        return clip.transpose(0, 1).float()
-    return module.decoding().clip(clip, 1, None)
-
-
-def _reconstructions(outputs: Mapping[str, Tensor]) -> tuple[list[str], list[list[np.ndarray]]]:
-    """The columns' titles, and for each sample a uint8 video in each column."""
-    truth, video = (outputs[name][:SAMPLES].transpose(1, 2).float() for name in ("truth", "video"))
-    error = ERROR_GAIN * (video.clamp(-1, 1) - truth).abs() - 1
-    rows = [list(map(to_uint8, row)) for row in zip(truth, video, error, strict=True)]
-    return ["original", "reconstruction", "error, amplified"], rows
-
-
-def _rollouts(module: Any, outputs: Mapping[str, Tensor], batch: Any) -> tuple[list[str], list[list[np.ndarray]]]:
-    decoding = module.decoding()
-    given = given_frames(batch)
-    rows = []
-    count = min(SAMPLES, len(outputs["latents"]))
-    from_source = "pixels" in batch and ("pixel_mask" not in batch or bool(batch["pixel_mask"][:count].all()))
-    for row in range(count):
-        pixels = batch["pixels"][row] if from_source else None
-        if pixels is None:
-            truth = decoding.clip(outputs["truth"][row], given, None)
-        else:
-            truth = pixels
-        rows.append([to_uint8(decoding.clip(outputs["latents"][row], given, pixels)), to_uint8(truth)])
-    return ["generated", "truth" if from_source else "truth, via the VAE"], rows
-
-
-def _write_picture(path: Path, pixels: np.ndarray) -> None:
-    with atomic_write(path) as file:
-        Image.fromarray(pixels).save(file, "PNG")
-
-
-def _kind(outputs: Any) -> str | None:
-    return next((key for key in ("video", "latents") if isinstance(outputs, Mapping) and key in outputs), None)
-
-
-def _fps(trainer: Any, module: LightningModule, dataset: str | None) -> float:
-    if isinstance(module, WorldModel):
-        return (module.origin.of_dataset(dataset) if dataset else module.origin).picture_fps
-    return (trainer.datamodule.fps if isinstance(trainer.datamodule, VideoDataModule) else None) or DEFAULT_FPS
+            write_video(path, frames, frame_rate(trainer, module, dataset))
+            if kind.saves_picture:
+                write_picture(path.with_suffix(".png"), frames[len(frames) // 2])
+            log_video(trainer, prefix, path)

@@ -144,7 +144,7 @@ class ResumableDataModule(BaseDataModule):
 
     def order(self, seed: int, per_update: int) -> Order:
         """Return the order of the training samples. `per_update` is the global batch size, including accumulation."""
-        return shuffled(len(self._part(0)), seed)
+        return shuffled(len(self._train_set()), seed)
 
     def setup(self, stage: str | None = None) -> None:
         if not self._sets or self.is_outdated():
@@ -161,7 +161,7 @@ class ResumableDataModule(BaseDataModule):
 
     def require_held_out(self, stage: str) -> None:
         """Refuse to validate, test or predict on nothing."""
-        if not len(self._part(1 if stage == "validate" else -1)):
+        if not len(self._held_out_set(stage)):
             raise UserError(f"Nothing is held out to {stage} on. Raise --data.val_fraction, or give more data.")
 
     def _part(self, which: int) -> Any:
@@ -169,13 +169,22 @@ class ResumableDataModule(BaseDataModule):
         assert self._sets is not None
         return self._sets[which]
 
+    def _train_set(self) -> Any:
+        return self._part(0)
+
+    def _held_out_set(self, stage: str) -> Any:
+        """Return the set that a stage scores. Without a test set, every stage scores the validation set."""
+        if stage == "validate":
+            return self._part(1)
+        return self._part(-1)
+
     def _ranks(self) -> tuple[int, int]:
         if self.trainer is None:
             return (0, 1)
         return (self.trainer.global_rank, self.trainer.world_size)
 
     def train_dataloader(self) -> ResumableLoader:
-        data = self._part(0)
+        data = self._train_set()
         rank, world_size = self._ranks()
         # An epoch is a whole number of updates.
         module = self.trainer and self.trainer.lightning_module
@@ -227,11 +236,11 @@ class ResumableDataModule(BaseDataModule):
         return EvaluationLoader(data, self.batch_size, *self._ranks(), self.num_workers)
 
     def val_dataloader(self) -> Any:
-        return self._evaluation_loader(self._part(1))
+        return self._evaluation_loader(self._held_out_set("validate"))
 
     def test_dataloader(self) -> Any:
-        data = self._part(-1)
-        if data is self._part(1):
+        data = self._held_out_set("test")
+        if data is self._held_out_set("validate"):
             return self.val_dataloader()
         return self._evaluation_loader(data)
 

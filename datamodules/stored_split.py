@@ -123,6 +123,11 @@ class StoredSplit:
         )
 
 
+def is_numbered(record: Mapping[str, Any]) -> bool:
+    """Return whether a record is of version 0.1 or 0.2, which knew episodes by number and stored no fingerprints."""
+    return "arguments" in record
+
+
 def derived_split(
     arguments: Mapping[str, Any], lengths: Mapping[int, int], fingerprints: Fingerprints, shortest: int, stride: int
 ) -> StoredSplit:

@@ -29,42 +29,85 @@ def world_batch(
     A short window repeats its last row. `earlier` [B,K] prepends those frames of each episode as more conditioning
     frames. `picks` [B,frames] selects frames within each window; the default is the first `frames`.
     """
-    episodes = [store.from_frame(window.episode, window.offset) for window in windows]
     if earlier is None:
         earlier = np.zeros((len(windows), 0), int)
-    starts, stops = np.array([(window.start, window.stop) for window in windows]).T[..., None]
-    rows = np.hstack([earlier, np.minimum(starts + (np.arange(frames) if picks is None else picks), stops - 1)])
-    places = np.arange(-earlier.shape[1], frames)
+    if picks is None:
+        picks = np.arange(frames)
+    starts = np.array([[window.start] for window in windows])
+    stops = np.array([[window.stop] for window in windows])
+    within_window = np.minimum(starts + picks, stops - 1)
+    latent_indices = np.hstack([earlier, within_window])
+
+    arrays = _gather(store, windows, latent_indices)
+    _begin_with_lone_latents(arrays, store, windows, latent_indices)
+    _require_finite(arrays, store, windows)
+    if "w2c" in arrays:
+        # float32 loses small steps far from the origin, so make the poses relative to the first before casting.
+        relative_poses = arrays["w2c"] @ np.linalg.inv(arrays["w2c"][:, :1])
+        arrays["w2c"] = relative_poses.astype(np.float32)
+        arrays["intrinsic"] = arrays["intrinsic"].astype(np.float32)
+    if store.text:
+        arrays["text"], arrays["text_mask"] = _padded_text(store, windows, tasks=arrays["task_index"][:, 0].tolist())
+
+    positions = np.arange(-earlier.shape[1], frames)
+    is_predicted = positions > 0
+    arrays["i2v_mask"] = np.tile(is_predicted, (len(windows), 1)).astype(np.float32)
+    if masked:
+        arrays["frame_mask"] = positions < stops - starts
+    return {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+
+def _gather(store: LatentStore, windows: Sequence[Span], latent_indices: np.ndarray) -> dict[str, np.ndarray]:
+    """Stack the latents and controls at `latent_indices` [B,T] of each window's episode."""
+    episodes = [store.from_frame(window.episode, window.offset) for window in windows]
     arrays = {}
     for key, example in episodes[0].items():
         dtype = np.float32 if key == "video" else example.dtype
-        arrays[key] = np.stack([episode[key][own] for episode, own in zip(episodes, rows, strict=True)], dtype=dtype)
-    for row, (own, window) in enumerate(zip(rows, windows, strict=True)):
-        if own[0] and not window.offset and (lone := store.lone_latent(window.episode, own[0])) is not None:
-            arrays["video"][row, own == own[0]] = lone
-            if "action_mask" in arrays:  # As in a rollout, no action precedes a single-frame latent.
-                arrays["action_mask"][row, own == own[0]] = False
-    for key in (key for key, array in arrays.items() if array.dtype.kind == "f" and not np.isfinite(array).all()):
-        episode = next(
-            w.episode for w, values in zip(windows, arrays[key], strict=True) if not np.isfinite(values).all()
-        )
+        clips = [episode[key][indices] for episode, indices in zip(episodes, latent_indices, strict=True)]
+        arrays[key] = np.stack(clips, dtype=dtype)
+    return arrays
+
+
+def _begin_with_lone_latents(
+    arrays: dict[str, np.ndarray], store: LatentStore, windows: Sequence[Span], latent_indices: np.ndarray
+) -> None:
+    """Replace each clip's first latent by that of a single frame, with which a rollout begins."""
+    for row, (window, indices) in enumerate(zip(windows, latent_indices, strict=True)):
+        first = indices[0]
+        if first == 0 or window.offset:
+            continue
+        lone_latent = store.lone_latent(window.episode, first)
+        if lone_latent is None:
+            continue
+        is_first = indices == first
+        arrays["video"][row, is_first] = lone_latent
+        if "action_mask" in arrays:  # As in a rollout, no action precedes a single-frame latent.
+            arrays["action_mask"][row, is_first] = False
+
+
+def _require_finite(arrays: dict[str, np.ndarray], store: LatentStore, windows: Sequence[Span]) -> None:
+    for key, array in arrays.items():
+        if array.dtype.kind != "f" or np.isfinite(array).all():
+            continue
         name = "latents" if key == "video" else f"values of {key}"
-        raise UserError(f"{store.origin.cache}: episode {episode} has non-finite {name}. Delete it and cache it again.")
-    if "w2c" in arrays:
-        # float32 loses small steps far from the origin, so make the poses relative to the first before casting.
-        arrays["w2c"] = (arrays["w2c"] @ np.linalg.inv(arrays["w2c"][:, :1])).astype(np.float32)
-        arrays["intrinsic"] = arrays["intrinsic"].astype(np.float32)
-    if store.text:
-        arrays["text"] = np.zeros((len(windows), *store.text_shape), np.float32)
-        arrays["text_mask"] = np.zeros((len(windows), store.text_shape[0]), bool)
-        for row, task in enumerate(arrays["task_index"][:, 0].tolist()):
-            tokens = store.tokens(task, windows[row].episode)
-            arrays["text"][row, : len(tokens)] = tokens
-            arrays["text_mask"][row, : len(tokens)] = True
-    arrays["i2v_mask"] = np.tile(places > 0, (len(windows), 1)).astype(np.float32)
-    if masked:
-        arrays["frame_mask"] = places < stops - starts
-    return {key: torch.from_numpy(array) for key, array in arrays.items()}
+        for window, values in zip(windows, array, strict=True):
+            if not np.isfinite(values).all():
+                raise UserError(
+                    f"{store.origin.cache}: episode {window.episode} has non-finite {name}. "
+                    "Delete it and cache it again."
+                )
+
+
+def _padded_text(store: LatentStore, windows: Sequence[Span], tasks: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the embeddings [B,L,D] of the windows' tasks, and the mask [B,L] of their tokens."""
+    length, width = store.text_shape
+    text = np.zeros((len(windows), length, width), np.float32)
+    mask = np.zeros((len(windows), length), bool)
+    for row, (window, task) in enumerate(zip(windows, tasks, strict=True)):
+        tokens = store.tokens(task, window.episode)
+        text[row, : len(tokens)] = tokens
+        mask[row, : len(tokens)] = True
+    return text, mask
 
 
 class LatentClips:
@@ -81,7 +124,10 @@ class LatentClips:
         max_frame_skip: int = 0,
     ) -> None:
         self.max_frame_skip = max_frame_skip
-        self.spans = {span.episode: span for span in spans if max_frame_skip}
+        self.spans: dict[int, Span] = {}
+        """The span of each episode, which frame skipping must stay within."""
+        if max_frame_skip:
+            self.spans = {span.episode: span for span in spans}
         self.store = store
         self.windows = Windows(spans, frames, by_length)
         self.offsets = store.frame_stride if random_offset else 1
@@ -98,39 +144,57 @@ class LatentClips:
         masked = any(window.length < frames for window in windows)
         picks = None
         if self.max_frame_skip:
-            spread = [self._spread(window, key) for window, key in zip(windows, keys, strict=True)]
-            windows = [window for window, _ in spread]
-            picks = np.stack([own for _, own in spread])
+            windows, picks = self._skip_frames(windows, keys)
         if self.offsets == 1 and not self.first_frame_gap:
             return world_batch(self.store, windows, frames, masked, picks=picks)
-        offsets, chances, shares = np.array([np.random.default_rng(key.draw).random(3) for key in keys]).T
-        windows = [self._moved(w, int(share * self.offsets)) for w, share in zip(windows, offsets, strict=True)]
+
+        draws = np.array([np.random.default_rng(key.draw).random(3) for key in keys])
+        offset_draws, no_gap_draws, gap_draws = draws.T
+        for row, draw in enumerate(offset_draws):
+            windows[row] = self._with_offset(windows[row], int(draw * self.offsets))
         if not self.first_frame_gap:
             return world_batch(self.store, windows, frames, masked, picks=picks)
+
         starts = np.array([window.start for window in windows])
-        gaps = np.minimum(
-            starts, np.where(chances < NO_GAP_PROBABILITY, 0, 1 + (shares * self.first_frame_gap).astype(int))
-        )
-        earlier = np.stack([starts - gaps, starts - np.minimum(gaps, 1)], axis=1)
+        gaps = 1 + (gap_draws * self.first_frame_gap).astype(int)
+        gaps[no_gap_draws < NO_GAP_PROBABILITY] = 0
+        gaps = np.minimum(gaps, starts)
+        rollout_first = starts - gaps
+        just_before = starts - np.minimum(gaps, 1)
+        earlier = np.stack([rollout_first, just_before], axis=1)
         batch = world_batch(self.store, windows, frames, masked, earlier, picks)
-        if "action_mask" in batch:  # No action precedes the first frame, or a copy of it.
-            batch["action_mask"][:, :3] &= torch.from_numpy(gaps[:, None] > [self.first_frame_gap, 1, 0])
-        return batch | {"given_frames": 3}
+        if "action_mask" in batch:  # No action precedes the rollout's first frame, or a copy of it.
+            batch["action_mask"][:, 0] = False
+            batch["action_mask"][:, 1] &= torch.from_numpy(just_before > rollout_first)
+            batch["action_mask"][:, 2] &= torch.from_numpy(starts > rollout_first)
+        batch["given_frames"] = 3
+        return batch
 
-    def _spread(self, window: Span, key: SampleKey) -> tuple[Span, np.ndarray]:
-        """Widen a window within its span for frame skipping. Return it and the indices of the frames to keep."""
-        rng = np.random.default_rng([key.draw or 0, 1])
-        span = self.spans[window.episode]
-        steps = self.windows.frames - 1
-        skips = rng.integers(1, self.max_frame_skip + 1, steps) * (rng.random(steps) >= UNSKIPPED_SHARE)
-        skipped = np.cumsum([0, *skips]).clip(max=span.length - window.length)
-        start = int(np.clip(window.start - skipped[-1] // 2, span.start, span.stop - window.length - skipped[-1]))
-        return window._replace(start=start, stop=start + window.length + int(skipped[-1])), np.arange(
-            steps + 1
-        ) + skipped
+    def _skip_frames(self, windows: Sequence[Span], keys: Sequence[SampleKey]) -> tuple[list[Span], np.ndarray]:
+        """Widen each window within its span. Return the windows and the indices [B,T] of the frames to keep."""
+        frames = self.windows.frames
+        widened = []
+        picks = []
+        for window, key in zip(windows, keys, strict=True):
+            span = self.spans[window.episode]
+            rng = np.random.default_rng([key.draw or 0, 1])
+            skips = rng.integers(1, self.max_frame_skip + 1, frames - 1)
+            skips[rng.random(frames - 1) < UNSKIPPED_SHARE] = 0
+            skipped_so_far = np.cumsum([0, *skips]).clip(max=span.length - window.length)
+            picks.append(np.arange(frames) + skipped_so_far)
 
-    def _moved(self, window: Span, offset: int) -> Span:
-        fits = offset and window.stop <= len(self.store.from_frame(window.episode, offset)["video"])
-        if not fits:
+            skipped = int(skipped_so_far[-1])
+            length = window.length + skipped
+            centred_start = window.start - skipped // 2
+            start = int(np.clip(centred_start, span.start, span.stop - length))
+            widened.append(window._replace(start=start, stop=start + length))
+        return widened, np.stack(picks)
+
+    def _with_offset(self, window: Span, offset: int) -> Span:
+        """Move a window later by `offset` video frames, if it then still fits in its episode."""
+        if offset == 0:
+            return window
+        shifted_episode = self.store.from_frame(window.episode, offset)
+        if window.stop > len(shifted_episode["video"]):
             return window
         return window._replace(offset=offset)

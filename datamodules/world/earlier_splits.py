@@ -14,7 +14,7 @@ from ..encoding.cache import Cache
 from ..encoding.records import EpisodeRecords
 from ..episode_lists import chosen_episodes
 from ..fingerprints import built_in_fingerprints, short_hash
-from ..stored_split import Fingerprints, StoredSplit, derived_split, distinctive, is_same_data
+from ..stored_split import Fingerprints, StoredSplit, derived_split, distinctive, is_numbered, is_same_data
 from .store import CachedLatents, LatentStore, open_store
 
 SHORTEST_SPAN = 2
@@ -23,32 +23,40 @@ SHORTEST_SPAN = 2
 
 def model_split(record: Record, store: LatentStore, own_run: bool, dataset: str | None = None) -> StoredSplit:
     """Return the split of a world model's run. `dataset` is the store's name in a run on several data sets."""
-    if "arguments" not in record:
+    if not is_numbered(record):
         return StoredSplit.from_record(record)
-    origins = record["origin"].get("datasets") or {None: record["origin"]}
+    origins = record["origin"].get("datasets")
+    if not origins:
+        origins = {None: record["origin"]}
     if dataset in origins:
         origins = {dataset: origins[dataset]}
     stored = derived_split(record["arguments"], {}, {}, SHORTEST_SPAN, 1)
     for origin in map(DataMetadata.from_dict, origins.values()):
-        episodes = sorted({*(origin.trained_on or ()), *(origin.held_out or ())})
+        trained_on = origin.trained_on or []
+        held_out = origin.held_out or []
+        episodes = sorted({*trained_on, *held_out})
         fingerprints = _numbering_of(origin, store, episodes, own_run)
-        if fingerprints is not None:
-            # Lengths matter only where an episode was divided, which happens when there are at most two.
-            lengths = dict.fromkeys(episodes, SHORTEST_SPAN)
-            if len(episodes) <= 2 and set(episodes) <= set(store.episodes):
-                lengths = store.lengths(episodes)
-            stride = store.origin.rows_per_latent
-            stored |= derived_split(record["arguments"], lengths, fingerprints, SHORTEST_SPAN, stride)
+        if fingerprints is None:
+            continue
+        # Lengths matter only where an episode was divided, which happens when there are at most two.
+        lengths = dict.fromkeys(episodes, SHORTEST_SPAN)
+        if len(episodes) <= 2 and set(episodes) <= set(store.episodes):
+            lengths = store.lengths(episodes)
+        stride = store.origin.rows_per_latent
+        stored |= derived_split(record["arguments"], lengths, fingerprints, SHORTEST_SPAN, stride)
     return stored
 
 
 def by_fingerprints(record: Record | None, origin: DataMetadata, moved_to: str | None) -> Record | None:
     """Convert a record of version 0.1 or 0.2, which numbers its episodes, if the run's caches are in reach."""
-    if record is None or "arguments" not in record:
+    if record is None or not is_numbered(record):
         return record
     stored = derived_split(record["arguments"], {}, {}, SHORTEST_SPAN, 1)
+    names: list[str | None] = [None]
+    if origin.datasets:
+        names = list(origin.datasets)
     try:
-        for name in origin.datasets or [None]:
+        for name in names:
             store = open_store(origin.of_dataset(name), moved_to)
             stored |= model_split(record, store, own_run=True, dataset=name)
     except UserError:
@@ -61,13 +69,18 @@ def vae_split(store: LatentStore, moved_to: str | Path | None) -> StoredSplit:
     stored = StoredSplit()
     if not isinstance(store, CachedLatents):
         return stored
-    at_caching = store.cache.vae_split()
-    name = moved_to or (store.origin.vae or {}).get("name")
-    now = recorded_vae_split(name) if name else None
-    for record in [at_caching] if now == at_caching else [at_caching, now]:
-        if record is not None and "arguments" in record:
+    records = [store.cache.vae_split()]
+    name = moved_to or _vae_entry(store.origin, "name")
+    if name:
+        current = recorded_vae_split(name)
+        if current not in records:
+            records.append(current)
+    for record in records:
+        if record is None:
+            continue
+        if is_numbered(record):
             stored |= _derived_vae_split(record["arguments"], store)
-        elif record is not None:
+        else:
             stored |= StoredSplit.from_record(record)
     return stored
 
@@ -80,9 +93,18 @@ def renumbered(origin: DataMetadata, record: Record | None, store: LatentStore) 
     found: dict[str | None, list[int]] = defaultdict(list)
     for episode, fingerprints in distinctive(store.fingerprints(store.episodes)).items():
         part = stored.part_of(fingerprints)
-        is_divided = part == "train" and stored.cut_of(fingerprints) is not None
-        found["divided" if is_divided else part].append(episode)
-    return replace(origin, held_out=[*found["test"], *found["val"], *found["divided"]], trained_on=found["train"])
+        if part == "train" and stored.cut_of(fingerprints) is not None:
+            found["divided"].append(episode)
+        else:
+            found[part].append(episode)
+    held_out = found["test"] + found["val"] + found["divided"]
+    return replace(origin, held_out=held_out, trained_on=found["train"])
+
+
+def _vae_entry(origin: DataMetadata, key: str) -> Any:
+    if origin.vae is None:
+        return None
+    return origin.vae.get(key)
 
 
 def _numbering_of(
@@ -93,7 +115,8 @@ def _numbering_of(
         return {episode: built_in_fingerprints(then.built_in == "rooms", episode) for episode in episodes}
     if then.cache and Path(then.cache).is_dir():
         cache = Cache(then.cache)
-        if cache.settings().get("vae", {}).get("fingerprint") == (then.vae or {}).get("fingerprint"):
+        cached_vae = cache.settings().get("vae", {})
+        if cached_vae.get("fingerprint") == _vae_entry(then, "fingerprint"):
             return _completed(EpisodeRecords(cache).first_numbering(), episodes)
     if isinstance(store, CachedLatents) and is_same_data(then.dataset_root, store.origin.dataset_root, own_run):
         return _completed(store.records.first_numbering(), episodes)
@@ -119,7 +142,8 @@ def _derived_vae_split(arguments: Mapping[str, Any], store: CachedLatents) -> St
     if chosen is not None:
         lengths = {episode: lengths.get(episode, 1) for episode in chosen}
     if path is None:
-        fingerprints: Fingerprints = {n: built_in_fingerprints(bool(arguments.get("rooms")), n) for n in lengths}
+        rooms = bool(arguments.get("rooms"))
+        fingerprints: Fingerprints = {episode: built_in_fingerprints(rooms, episode) for episode in lengths}
     else:
         fingerprints = _completed(store.records.first_numbering(), lengths)
     return derived_split(arguments, lengths, fingerprints, shortest=1, stride=1)
@@ -127,4 +151,10 @@ def _derived_vae_split(arguments: Mapping[str, Any], store: CachedLatents) -> St
 
 def _completed(numbering: Fingerprints, episodes: Iterable[int]) -> Fingerprints:
     """Give each episode that the cache lacks a fingerprint that matches nothing."""
-    return {episode: numbering.get(episode) or [short_hash(f"absent {episode}".encode())] for episode in episodes}
+    completed = {}
+    for episode in episodes:
+        fingerprints = numbering.get(episode)
+        if not fingerprints:
+            fingerprints = [short_hash(f"absent {episode}".encode())]
+        completed[episode] = fingerprints
+    return completed

@@ -46,17 +46,32 @@ class EvaluationClips:
         self.origin = clips.store.origin
         self.with_baselines = training is not None
         self.limit = limit
-        self.next_episode = dict(zip(lengths, [*list(lengths)[1:], next(iter(lengths))], strict=True))
-        self.firsts = {span.episode: span.start for span in clips.windows.spans}
+        episodes = list(lengths)
+        self.next_episode = dict(zip(episodes, episodes[1:] + episodes[:1], strict=True))
+        self.span_starts = {span.episode: span.start for span in clips.windows.spans}
         self.truth: SourceVideo | None = None
         self.mean_picture: Tensor | None = None
-        scored = [clips.windows[SampleKey(item, None)] for item in range(min(limit, len(clips)))]
+        self.room: Room | None = None
+        """The built-in room, where `test` can render return trips in it."""
+        self.returning: dict[Span, np.ndarray] = {}
+        """For each clip in which the camera returns to its first view, a mask of the video frames where it is back."""
+
+        rolled_out = [clips.windows[SampleKey(item, None)] for item in range(min(limit, len(clips)))]
+        self._open_source(rolled_out, training)
+        if self.truth is None or returns is None:
+            return
+        source = self.truth.source
+        if isinstance(source, Room) and self.origin.rows_per_latent == source.STEP_FRAMES:
+            self.room = source
+        elif returns.pose_steps:
+            self._find_returns(rolled_out, returns)
+
+    def _open_source(self, windows: Sequence[Span], training: Sequence[Span] | None) -> None:
         try:
-            if scored:
-                self.truth = SourceVideo(self.origin, {window.episode: window.stop for window in scored})
-            else:
-                self.truth = None
-            self.mean_picture = self._mean_picture(training) if training else None
+            if windows:
+                self.truth = SourceVideo(self.origin, {window.episode: window.stop for window in windows})
+            if training:
+                self.mean_picture = self._mean_picture(training)
         except UserError as error:
             if self.truth is None:
                 lacking = "The truth is the decoded latents"
@@ -64,64 +79,92 @@ class EvaluationClips:
                 lacking = "The mean picture is not scored"
             if self.with_baselines or self.origin.dataset_root is not None:
                 warn(f"{lacking}, since the source video is out of reach: {error}")
-        source = self.truth.source if self.truth and returns else None
-        self.room: Room | None = None
-        if isinstance(source, Room) and self.origin.rows_per_latent == source.STEP_FRAMES:
-            self.room = source
-        self.returning: dict[Span, np.ndarray] = {}
-        if source and returns and returns.pose_steps and not self.room:
-            for window in filter(self._is_scored, scored):
-                rows = clips.store[window.episode]
-                span = slice(window.start, window.stop)
-                found = returns_to_first_view(rows["w2c"][span], rows["intrinsic"][span], returns)
-                if found.any():
-                    self.returning[window] = found.repeat(self.origin.time_stride)[self.origin.time_stride - 1 :]
+
+    def _find_returns(self, windows: Sequence[Span], origin: DataMetadata) -> None:
+        time_stride = self.origin.time_stride
+        for window in filter(self._is_scored, windows):
+            episode = self.clips.store[window.episode]
+            w2c = episode["w2c"][window.start : window.stop]
+            intrinsic = episode["intrinsic"][window.start : window.stop]
+            is_back = returns_to_first_view(w2c, intrinsic, origin)
+            if is_back.any():
+                # The first latent is a single video frame.
+                self.returning[window] = is_back.repeat(time_stride)[time_stride - 1 :]
 
     def _is_scored(self, window: Span) -> bool:
         """With a causal VAE, only each episode's first clip is evaluated, since decoding must begin at the start."""
-        return not self.origin.causal or window.start == self.firsts[window.episode]
+        return not self.origin.causal or window.start == self.span_starts[window.episode]
 
     def __len__(self) -> int:
         return len(self.clips)
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
-        frames = self.clips.windows.frames
         windows = [self.clips.windows[key] for key in keys]
-        batch = self.clips[keys] | {"episode": torch.tensor([window.episode for window in windows])}
-        if self.with_baselines and batch.keys() & {"action", "w2c", "text"}:
-            wrong = world_batch(self.clips.store, [self._mismatched_window(window) for window in windows], frames)
-            batch["wrong_controls"] = {key: value for key, value in wrong.items() if key != "video"}
+        batch = self.clips[keys]
+        batch["episode"] = torch.tensor([window.episode for window in windows])
+        has_controls = any(key in batch for key in ("action", "w2c", "text"))
+        if self.with_baselines and has_controls:
+            batch["wrong_controls"] = self._mismatched_controls(windows)
         if self.mean_picture is not None:
             batch["mean_picture"] = self.mean_picture
-        batch["pixel_mask"] = mask = torch.zeros(len(keys), self.origin.pictures(frames), dtype=torch.bool)
-        if self.truth is not None:
-            # A batch beyond the limit has no true frames, but under FSDP2 it may be rolled out beside one that has.
-            batch["pixels"] = torch.zeros(*mask.shape, 3, *self.truth.size)
-        for row, (episode, start, stop, *_) in enumerate(windows):
-            if keys[row].item < self.limit and self._is_scored(windows[row]):
-                mask[row, : self.origin.pictures(stop - start)] = True
-                if self.truth is not None:
-                    batch["pixels"][row, mask[row]] = torch.cat(list(self.truth.frames(episode, start, stop)))
+        self._add_pixels(batch, keys, windows)
         if self.room is not None:
             batch["return_trip"] = return_trips(self.room, windows, batch["video"][:, :1])
         elif self.returning:  # Every rank and batch gets the mask, since under FSDP2 all must run the same rollouts.
-            batch["return_mask"] = torch.zeros_like(mask)
-            for row, found in enumerate(self.returning.get(window, np.zeros(0, bool)) for window in windows):
-                batch["return_mask"][row, : len(found)] = torch.from_numpy(found)
+            batch["return_mask"] = torch.zeros_like(batch["pixel_mask"])
+            for row, window in enumerate(windows):
+                if window in self.returning:
+                    is_back = self.returning[window]
+                    batch["return_mask"][row, : len(is_back)] = torch.from_numpy(is_back)
         return batch
+
+    def _add_pixels(self, batch: Batch, keys: Sequence[SampleKey], windows: Sequence[Span]) -> None:
+        """Add the mask of the video frames to score, and the true frames if the source is in reach."""
+        pictures = self.origin.pictures(self.clips.windows.frames)
+        mask = torch.zeros(len(keys), pictures, dtype=torch.bool)
+        batch["pixel_mask"] = mask
+        if self.truth is not None:
+            # A batch beyond the limit has no true frames, but under FSDP2 it may be rolled out beside one that has.
+            batch["pixels"] = torch.zeros(len(keys), pictures, 3, *self.truth.size)
+        for row, (key, window) in enumerate(zip(keys, windows, strict=True)):
+            if key.item >= self.limit or not self._is_scored(window):
+                continue
+            mask[row, : self.origin.pictures(window.length)] = True
+            if self.truth is not None:
+                pieces = self.truth.frames(window.episode, window.start, window.stop)
+                batch["pixels"][row, mask[row]] = torch.cat(list(pieces))
+
+    def _mismatched_controls(self, windows: Sequence[Span]) -> Batch:
+        mismatched = [self._mismatched_window(window) for window in windows]
+        controls = world_batch(self.clips.store, mismatched, self.clips.windows.frames)
+        del controls["video"]
+        return controls
 
     def _mismatched_window(self, window: Span) -> Span:
         """Pick a clip of the next episode, half an episode away, since episodes of a task are alike at equal times."""
         other = self.next_episode[window.episode]
-        starts, own = (max(1, self.lengths[episode] - window.length + 1) for episode in (other, window.episode))
-        start = (window.start * starts // own + starts // 2) % starts
-        return Span(other, start, min(start + window.length, self.lengths[other]))
+        own_starts = max(1, self.lengths[window.episode] - window.length + 1)
+        other_starts = max(1, self.lengths[other] - window.length + 1)
+        same_time = window.start * other_starts // own_starts
+        start = (same_time + other_starts // 2) % other_starts
+        stop = min(start + window.length, self.lengths[other])
+        return Span(other, start, stop)
 
     def _mean_picture(self, spans: Sequence[Span]) -> Tensor:
         ends = np.cumsum([span.length for span in spans])
         chosen = np.unique(np.linspace(0, ends[-1] - 1, MEAN_PICTURE_FRAMES).round().astype(int))
-        owners = ends.searchsorted(chosen, side="right")
-        places = [(spans[n].episode, int(spans[n].stop - ends[n] + at)) for n, at in zip(owners, chosen, strict=True)]
-        truth = SourceVideo(self.origin, {episode: latent + 1 for episode, latent in places})
-        frames = thread_map(lambda place: next(truth.frames(*place, place[1] + 1))[0], places)
-        return sum(frames, torch.zeros(())) / len(places)
+        span_indices = ends.searchsorted(chosen, side="right")
+        windows = []
+        for position, index in zip(chosen, span_indices, strict=True):
+            span = spans[index]
+            before_end = int(ends[index] - position)
+            latent = span.stop - before_end
+            windows.append(Span(span.episode, latent, latent + 1))
+        truth = SourceVideo(self.origin, {window.episode: window.stop for window in windows})
+
+        def first_frame(window: Span) -> Tensor:
+            pieces = truth.frames(window.episode, window.start, window.stop)
+            return next(pieces)[0]
+
+        frames = thread_map(first_frame, windows)
+        return sum(frames, torch.zeros(())) / len(windows)

@@ -27,15 +27,18 @@ def named_paths(path: Any) -> dict[str, str] | None:
         path = [part.strip() for part in path.split(",")]
     if not isinstance(path, Mapping | list | tuple):
         return None
-    if not path or not all(path.values() if isinstance(path, Mapping) else path):
+    entries = list(path.values()) if isinstance(path, Mapping) else path
+    if not entries or not all(entries):
         raise UserError("path has an empty entry. Give each cache's folder.")
-    folders = [Path(one).expanduser().absolute() for one in (path.values() if isinstance(path, Mapping) else path)]
+    folders = [Path(entry).expanduser().absolute() for entry in entries]
     if isinstance(path, Mapping):
-        if odd := [name for name in path if not re.fullmatch(r"[\w-]+", str(name))]:
-            raise UserError(f"path names a data set {odd[0]!r}. A name may hold letters, digits, - and _.")
+        for name in path:
+            if not re.fullmatch(r"[\w-]+", str(name)):
+                raise UserError(f"path names a data set {name!r}. A name may hold letters, digits, - and _.")
         return {str(name): str(folder) for name, folder in zip(path, folders, strict=True)}
     # runs/g1/cache and runs/cr5/cache are g1 and cr5.
-    for back in range(1, min(len(folder.parts) for folder in folders)):
+    shallowest = min(len(folder.parts) for folder in folders)
+    for back in range(1, shallowest):
         names = [re.sub(r"[^\w-]", "_", folder.parts[-back]) for folder in folders]
         if len(set(names)) == len(names):
             return dict(zip(names, map(str, folders), strict=True))
@@ -59,13 +62,15 @@ def _must_agree(summary: DataSummary) -> dict[str, Any]:
     """Return the settings that all caches must share. A value is None if the cache does not record it."""
     origin = summary.origin
     inputs = summary.inputs
-    text = summary.origin.text or {}
+    text = origin.text or {}
+    vae = origin.vae or {}
+    grid = origin.grid or []
     return {
-        "vae": (origin.vae or {}).get("fingerprint"),
+        "vae": vae.get("fingerprint"),
         "mode": origin.mode,
         "height": origin.height,
         "width": origin.width,
-        "the shape of the vae's latents": [inputs.channels, *(origin.grid or ())],
+        "the shape of the vae's latents": [inputs.channels, *grid],
         "having camera poses": inputs.cameras,
         "having text": bool(inputs.text_dim),
         "text_encoder": text.get("text_encoder", {}).get("fingerprint"),
@@ -74,22 +79,26 @@ def _must_agree(summary: DataSummary) -> dict[str, Any]:
     }
 
 
-def _shown(summary: DataSummary, key: str, value: Any) -> Any:
-    records: dict[str, Any] = {"vae": summary.origin.vae, **(summary.origin.text or {})}
-    if not isinstance(records.get(key), dict):
+def _describe_setting(summary: DataSummary, key: str) -> Any:
+    """Return a setting's value for a message. A fingerprint comes with the name of its model."""
+    value = _must_agree(summary)[key]
+    text = summary.origin.text or {}
+    record = summary.origin.vae if key == "vae" else text.get(key)
+    if not isinstance(record, dict):
         return value
-    return f"{records[key].get('name')} (fingerprint {value})"
+    return f"{record.get('name')} (fingerprint {value})"
 
 
 def _require_fit(summaries: Mapping[str, DataSummary]) -> None:
     settings = {name: _must_agree(summary) for name, summary in summaries.items()}
     for key in next(iter(settings.values())):
-        known = [(name, own[key]) for name, own in settings.items() if own[key] is not None]
-        for (first, ours), (second, theirs) in pairwise(known):
-            if ours != theirs:
-                ours, theirs = (_shown(summaries[name], key, v) for name, v in ((first, ours), (second, theirs)))
+        recorded_by = [name for name in settings if settings[name][key] is not None]
+        for first, second in pairwise(recorded_by):
+            if settings[first][key] != settings[second][key]:
+                first_value = _describe_setting(summaries[first], key)
+                second_value = _describe_setting(summaries[second], key)
                 raise UserError(
-                    f"The caches {first} and {second} differ in {key}: {ours} and {theirs}. "
+                    f"The caches {first} and {second} differ in {key}: {first_value} and {second_value}. "
                     "Cache them with the same settings."
                 )
 
@@ -97,28 +106,45 @@ def _require_fit(summaries: Mapping[str, DataSummary]) -> None:
 def mixed_summary(summaries: Mapping[str, DataSummary], shares: Mapping[str, float]) -> DataSummary:
     """Merge the summaries. Latent statistics are pooled, while action and camera statistics stay per data set."""
     _require_fit(summaries)
-    records = {name: own.origin.to_dict() | {"inputs": dict(vars(own.inputs))} for name, own in summaries.items()}
+    records = {}
+    for name, summary in summaries.items():
+        records[name] = summary.origin.to_dict()
+        records[name]["inputs"] = dict(vars(summary.inputs))
     first = next(iter(summaries.values()))
-    shared = {key: vars(first.origin)[key] for key in ("mode", "height", "width", "grid", "vae", "text")}
-    origin = DataMetadata(**shared, datasets=records)
-    own = {name: one.statistics for name, one in summaries.items()}
-    weights = torch.tensor([shares[name] for name in own])
-    means, stds = (torch.stack([one[key] for one in own.values()]) for key in ("latent_mean", "latent_std"))
+    origin = DataMetadata(
+        mode=first.origin.mode,
+        height=first.origin.height,
+        width=first.origin.width,
+        grid=first.origin.grid,
+        vae=first.origin.vae,
+        text=first.origin.text,
+        datasets=records,
+    )
+
+    def stacked(key: str) -> torch.Tensor:
+        return torch.stack([summary.statistics[key] for summary in summaries.values()])
+
+    weights = torch.tensor([shares[name] for name in summaries])
+    means = stacked("latent_mean")
+    stds = stacked("latent_std")
     mean = weights @ means
-    statistics = first.statistics | {
-        "latent_mean": mean,
-        "latent_std": (weights @ (stds**2 + (means - mean) ** 2)).sqrt(),
-    }
+    variance = weights @ (stds**2 + (means - mean) ** 2)  # The law of total variance.
+    statistics = dict(first.statistics)
+    statistics["latent_mean"] = mean
+    statistics["latent_std"] = variance.sqrt()
     if first.inputs.cameras:
-        statistics["camera_scale"] = torch.stack([one["camera_scale"] for one in own.values()])
+        statistics["camera_scale"] = stacked("camera_scale")
     layout = ActionLayout.of(origin)
-    return DataSummary(layout.inputs, statistics | layout.statistics(own), origin)
+    by_dataset = {name: summary.statistics for name, summary in summaries.items()}
+    statistics.update(layout.statistics(by_dataset))
+    return DataSummary(layout.inputs, statistics, origin)
 
 
 def shares_of(weights: Mapping[str, float]) -> dict[str, float]:
     if not all(0 < weight < math.inf for weight in weights.values()):
         raise UserError(f"weights is {list(weights.values())}; each must be a number above 0.")
-    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()}
 
 
 class MixedClips:
@@ -139,12 +165,18 @@ class MixedClips:
     def order(self, seed: int) -> Order:
         """Interleave the data sets evenly according to their shares. Each is shuffled independently."""
         quotas = [max(1, round(PERIOD * self.shares[name])) for name in self.parts]
-        turns = sorted(((n + 0.5) / quota, part, n) for part, quota in enumerate(quotas) for n in range(quota))
+        turns = []
+        for part, quota in enumerate(quotas):
+            for number in range(quota):
+                time_in_period = (number + 0.5) / quota
+                turns.append((time_in_period, part, number))
+        turns.sort()
         orders = [shuffled(len(clips), seed, part) for part, clips in enumerate(self.parts.values())]
 
         def key_of(sample: int) -> SampleKey:
-            _, part, number = turns[sample % len(turns)]
-            key = orders[part](sample // len(turns) * quotas[part] + number)
+            period, turn = divmod(sample, len(turns))
+            _, part, number = turns[turn]
+            key = orders[part](period * quotas[part] + number)
             return key._replace(item=self.firsts[part] + key.item)
 
         return key_of
@@ -153,19 +185,27 @@ class MixedClips:
         owners = np.searchsorted(self.firsts, [key.item for key in keys], side="right") - 1
         batches = []
         for part, (name, clips) in enumerate(self.parts.items()):
-            own = [key for key, owner in zip(keys, owners, strict=True) if owner == part]
-            if own:
-                batch = clips[[key._replace(item=key.item - self.firsts[part]) for key in own]]
-                batch.pop("task_index", None)  # Task indices are not comparable across data sets.
-                batches.append(self.layout.widened(name, batch, batch["video"]))
+            part_keys = [key for key, owner in zip(keys, owners, strict=True) if owner == part]
+            if not part_keys:
+                continue
+            local_keys = [key._replace(item=key.item - self.firsts[part]) for key in part_keys]
+            batch = clips[local_keys]
+            batch.pop("task_index", None)  # Task indices are not comparable across data sets.
+            batches.append(self.layout.widened(name, batch, batch["video"]))
         if any("frame_mask" in batch for batch in batches):
             for batch in batches:
                 batch.setdefault("frame_mask", torch.ones(batch["video"].shape[:2], dtype=torch.bool))
-        rows = torch.from_numpy(np.argsort(np.argsort(owners, kind="stable")))
-        tensors = [key for key, value in batches[0].items() if torch.is_tensor(value)]
-        common = [key for key in tensors if all(key in batch for batch in batches)]
-        plain = {key: value for key, value in batches[0].items() if key not in tensors}
-        return plain | {key: torch.cat([batch[key] for batch in batches])[rows] for key in common}
+
+        grouped_order = np.argsort(owners, kind="stable")
+        original_order = torch.from_numpy(np.argsort(grouped_order))
+        mixed = {}
+        for name, value in batches[0].items():
+            if not torch.is_tensor(value):
+                mixed[name] = value
+            elif all(name in batch for batch in batches):
+                grouped = torch.cat([batch[name] for batch in batches])
+                mixed[name] = grouped[original_order]
+        return mixed
 
 
 class MixedEvaluation:
@@ -181,9 +221,11 @@ class MixedEvaluation:
     def __iter__(self) -> Iterator[Batch]:
         for name, loader in self.loaders.items():
             for number, batch in enumerate(loader):
-                batch = self.layout.widened(name, batch, batch["video"]) | {PLACE_KEY: (name, number)}
+                batch = self.layout.widened(name, batch, batch["video"])
+                batch[PLACE_KEY] = (name, number)
                 if "wrong_controls" in batch:
                     batch["wrong_controls"] = self.layout.widened(name, batch["wrong_controls"], batch["video"])
-                if trip := batch.get("return_trip"):
+                if "return_trip" in batch:
+                    trip = batch["return_trip"]
                     batch["return_trip"] = self.layout.widened(name, trip, trip["video"])
                 yield batch

@@ -1,9 +1,9 @@
 """Episodes of latents with one row of controls per latent, from a cache or from the built-in room."""
 
-from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,8 @@ Episode = dict[str, np.ndarray]
 
 OPEN_EPISODES = 16_384
 """How many episodes stay mapped, each with up to two files. Linux allows a process about 65,000 maps."""
+HEADERS_PER_TASK = 256
+"""How many files' headers a thread reads at a time."""
 
 
 class LatentStore:
@@ -48,9 +50,7 @@ class LatentStore:
 
     def __init__(self, frame_stride: int = 1) -> None:
         self.frame_stride = frame_stride
-        self._open: OrderedDict[tuple[int, int], Episode] = OrderedDict()
-        self._open_lone: OrderedDict[int, np.ndarray] = OrderedDict()
-        self._first: tuple[int, dict[str, list[int]]] | None = None
+        self._first_opened: tuple[int, dict[str, list[int]]] | None = None
         self.text: dict[int | None, np.ndarray] = {}
         """Each loaded task's unpadded embedding [n,D], and the empty prompt's under None."""
         self.text_shape = (0, 0)
@@ -72,7 +72,13 @@ class LatentStore:
 
     def __getstate__(self) -> dict[str, Any]:
         """Drop the memory maps, so that a spawned worker maps the files again instead of receiving copies."""
-        return vars(self) | {"_open": OrderedDict(), "_open_lone": OrderedDict()}
+        state = dict(vars(self))
+        state.pop("_open_episode", None)
+        return state
+
+    @cached_property
+    def _open_episode(self) -> Callable[[int, int], Episode]:
+        return lru_cache(OPEN_EPISODES)(self._load_episode)
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The latents, and the controls for each video frame."""
@@ -93,6 +99,10 @@ class LatentStore:
         """Return the number of video frames that the episode's latents cover."""
         return self.origin.pictures(len(self.read(episode)[0]))
 
+    def check(self, episode: int) -> None:
+        """Open an episode, which raises `UserError` if it is damaged or unlike the others."""
+        self.from_frame(episode, 0)
+
     def __getitem__(self, episode: int) -> Episode:
         return self.from_frame(episode, 0)
 
@@ -102,42 +112,51 @@ class LatentStore:
         A causal VAE would encode the shifted video differently, so then only the latent count and the controls are
         valid.
         """
-        if (episode, offset) not in self._open:
-            if len(self._open) >= OPEN_EPISODES:
-                self._open.popitem(last=False)
-            latents, controls = self.read(episode)
-            latents = latents[-(-offset // self.origin.time_stride) :: self.frame_stride]
-            controls = {key: values[offset:] for key, values in controls.items()}
-            rows = align(controls, len(latents), self.origin.rows_per_latent)
-            given = "action" in rows and (rows["action"].ndim > 1 or self.frame_stride == 1)
-            if "w2c" in rows and not given:
-                rows |= {"action": labels_from_poses(rows["w2c"]), "action_mask": np.arange(len(latents)) > 0}
-            if "action" in rows and rows["action"].ndim == 1:
-                labels = rows["action"]
-            else:
-                labels = np.zeros(1)
-            if not 0 <= labels.min() <= labels.max() < ACTION_LABELS:
-                raise UserError(
-                    f"{self.origin.cache}: episode {episode} has an action label outside 0 to {ACTION_LABELS - 1}. "
-                    "A label is 9·move + turn. Store other actions as vectors."
-                )
-            if "intrinsic" in rows:
-                if not (self.origin.width and self.origin.height):
-                    raise UserError(f"{self.origin.cache} has intrinsics, but no cache.json with the pictures' size.")
-                rows["intrinsic"] = rows["intrinsic"] / [[self.origin.width], [self.origin.height], [1]]
-            rows = {"video": latents, **rows}
-            self.require_alike(episode, {key: list(values.shape[1:]) for key, values in rows.items()})
-            self._open[episode, offset] = rows
-        return self._open[episode, offset]
+        return self._open_episode(episode, offset)
+
+    def _load_episode(self, episode: int, offset: int) -> Episode:
+        latents, controls = self.read(episode)
+        first_latent = math.ceil(offset / self.origin.time_stride)
+        latents = latents[first_latent :: self.frame_stride]
+        controls = {key: values[offset:] for key, values in controls.items()}
+        rows = align(controls, len(latents), self.origin.rows_per_latent)
+
+        # A stored label describes the step to the next frame, so it is no use with a frame stride.
+        has_usable_actions = "action" in rows and (rows["action"].ndim > 1 or self.frame_stride == 1)
+        if "w2c" in rows and not has_usable_actions:
+            rows["action"] = labels_from_poses(rows["w2c"])
+            rows["action_mask"] = np.arange(len(latents)) > 0
+        if "action" in rows and rows["action"].ndim == 1:
+            self._require_labels(episode, rows["action"])
+        if "intrinsic" in rows:
+            if not (self.origin.width and self.origin.height):
+                raise UserError(f"{self.origin.cache} has intrinsics, but no cache.json with the pictures' size.")
+            rows["intrinsic"] = rows["intrinsic"] / [[self.origin.width], [self.origin.height], [1]]
+        rows = {"video": latents, **rows}
+        self.require_alike(episode, {key: list(values.shape[1:]) for key, values in rows.items()})
+        return rows
+
+    def _require_labels(self, episode: int, labels: np.ndarray) -> None:
+        if not 0 <= labels.min() <= labels.max() < ACTION_LABELS:
+            raise UserError(
+                f"{self.origin.cache}: episode {episode} has an action label outside 0 to {ACTION_LABELS - 1}. "
+                "A label is 9·move + turn. Store other actions as vectors."
+            )
 
     def require_alike(self, episode: int, shapes: dict[str, list[int]]) -> None:
         """Refuse an episode whose rows differ in shape from those of the first that was opened."""
-        other, first = self._first = self._first or (episode, shapes)
-        if odd := [key for key in sorted({*shapes, *first}) if shapes.get(key) != first.get(key)]:
-            name = "latents" if odd[0] == "video" else odd[0]
+        if self._first_opened is None:
+            self._first_opened = (episode, shapes)
+        first_episode, first_shapes = self._first_opened
+        for key in sorted(shapes.keys() | first_shapes.keys()):
+            shape = shapes.get(key, "missing")
+            first_shape = first_shapes.get(key, "missing")
+            if shape == first_shape:
+                continue
+            name = "latents" if key == "video" else key
             raise UserError(
-                f"{self.origin.cache}: the shape of {name} is {shapes.get(odd[0], 'missing')} in episode {episode} and "
-                f"{first.get(odd[0], 'missing')} in episode {other}. Cache episodes of one kind."
+                f"{self.origin.cache}: the shape of {name} is {shape} in episode {episode} and "
+                f"{first_shape} in episode {first_episode}. Cache episodes of one kind."
             )
 
     def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
@@ -149,6 +168,8 @@ class LatentStore:
 
 
 class CachedLatents(LatentStore):
+    """The latents in a folder of `litloom cache`."""
+
     def __init__(self, root: Path, frame_stride: int = 1) -> None:
         super().__init__(frame_stride)
         self.cache = Cache(root)
@@ -172,7 +193,9 @@ class CachedLatents(LatentStore):
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker reads only clips."""
-        state = super().__getstate__() | {"records": EpisodeRecords(self.cache)}
+        state = super().__getstate__()
+        state["records"] = EpisodeRecords(self.cache)
+        state.pop("_open_lone_latents", None)
         state.pop("source", None)
         return state
 
@@ -185,12 +208,17 @@ class CachedLatents(LatentStore):
         require_current(self.records, self.source, chosen)
         root = self.cache.root
         cached = set(self.episodes)
-        if chosen is None and (holes := set(self.cache.requested_episodes()) - cached):
+        holes: set[int] = set()
+        if chosen is None:
+            holes = set(self.cache.requested_episodes()) - cached
+        if holes:
             warn(
                 f"{root} lacks {len(holes)} episode(s) that it was asked for ({format_episodes(holes)[:80]}), whose "
                 "files are out of reach. Run `litloom cache` where they are."
             )
-        if self.origin.time_stride > 1 and (missing := cached.intersection(chosen or cached) - self._with_lone):
+        used = cached.intersection(chosen) if chosen else cached
+        missing = used - self._with_lone
+        if self.origin.time_stride > 1 and missing:
             warn(
                 f"{root} has no {SINGLE_FRAME_FOLDER} for {len(missing)} episode(s), so their clips begin with a "
                 "latent of several frames, and rollouts with one of a single picture. To add them, run `litloom cache` "
@@ -203,58 +231,79 @@ class CachedLatents(LatentStore):
     def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
         if episode not in self._with_lone:
             return None
-        if episode not in self._open_lone:
-            lone = self.cache.latents(episode, SINGLE_FRAME_FOLDER)
-            if lone.shape != self[episode]["video"].shape:
-                path = self.cache.latents_path(episode, SINGLE_FRAME_FOLDER)
-                raise UserError(f"{path} does not fit the episode's latents. Delete it and run `litloom cache` again.")
-            if len(self._open_lone) >= OPEN_EPISODES:
-                self._open_lone.popitem(last=False)
-            self._open_lone[episode] = lone
-        return self._open_lone[episode][number]
+        return self._open_lone_latents(episode)[number]
+
+    @cached_property
+    def _open_lone_latents(self) -> Callable[[int], np.ndarray]:
+        return lru_cache(OPEN_EPISODES)(self._load_lone_latents)
+
+    def _load_lone_latents(self, episode: int) -> np.ndarray:
+        latents = self.cache.latents(episode, SINGLE_FRAME_FOLDER)
+        if latents.shape != self[episode]["video"].shape:
+            path = self.cache.latents_path(episode, SINGLE_FRAME_FOLDER)
+            raise UserError(f"{path} does not fit the episode's latents. Delete it and run `litloom cache` again.")
+        return latents
 
     def lengths(self, episodes: Sequence[int]) -> dict[int, int]:
         """Read only the file headers, in threads, since on a network disk the time is mostly I/O latency."""
-        usual = self[episodes[0]]["video"].shape[1:]
-        controlled = set(self.cache.episodes_with_controls())
-        groups = (episodes[start : start + 256] for start in range(0, len(episodes), 256))
-        shapes = chain.from_iterable(thread_map(lambda group: list(map(self.cache.shape, group)), groups))
+        latent_shape = self[episodes[0]]["video"].shape[1:]
+        with_controls = set(self.cache.episodes_with_controls())
+        first_has_controls = episodes[0] in with_controls
+        groups = [episodes[start : start + HEADERS_PER_TASK] for start in range(0, len(episodes), HEADERS_PER_TASK)]
+        shapes = chain.from_iterable(thread_map(self._read_shapes, groups))
         lengths = {}
         for episode, shape in zip(episodes, shapes, strict=True):
-            if shape[1:] != usual or (episode in controlled) != (episodes[0] in controlled):
-                self[episode]  # Opening the episode raises the specific error.
-            lengths[episode] = -(-shape[0] // self.frame_stride)
+            has_controls = episode in with_controls
+            if shape[1:] != latent_shape or has_controls != first_has_controls:
+                self.check(episode)
+            lengths[episode] = math.ceil(shape[0] / self.frame_stride)
         return lengths
+
+    def _read_shapes(self, episodes: Sequence[int]) -> list[tuple[int, ...]]:
+        return [self.cache.shape(episode) for episode in episodes]
+
+    def _tasks_of(self, episode: int) -> list[int]:
+        rows = self[episode]
+        if "task_index" not in rows:
+            return []
+        return np.unique(rows["task_index"]).tolist()
 
     def load_text(self, episodes: Iterable[int], every_task: bool = False) -> None:
         text = self.text_cache
         if not text.path.exists():
             return
-        rows = {episode: self[episode].get("task_index") for episode in episodes}
-        if all(tasks is None for tasks in rows.values()):
+        episode_of_task = {}
+        for episode in episodes:
+            for task in self._tasks_of(episode):
+                episode_of_task[task] = episode
+        if not episode_of_task:
             warn(f"{text.path} is not used, since no controls say which task a frame has. `litloom cache` adds them.")
             return
-        used = {
-            task: episode for episode, tasks in rows.items() if tasks is not None for task in np.unique(tasks).tolist()
-        }
-        found = text.describe()
-        self.text = text.read(set(found["tasks"]) if every_task else used)
-        for task in sorted(used):
-            self.tokens(task, used[task])
-        self.text_shape = found["length"], found["width"]
+        description = text.describe()
+        tasks = description["tasks"] if every_task else episode_of_task
+        self.text = text.read(set(tasks))
+        for task, episode in sorted(episode_of_task.items()):
+            self.tokens(task, episode)  # This raises for a task that the cache lacks.
+        self.text_shape = (description["length"], description["width"])
         self.origin = replace(self.origin, text=self.cache.header().get("text", {}))
 
     def task_texts(self, episodes: Iterable[int]) -> list[str] | None:
-        texts = self.text_cache.texts() if self.text else {}
+        if not self.text:
+            return None
+        texts = self.text_cache.texts()
         if not texts:
             return None
-        used = {task for episode in episodes for task in np.unique(self[episode]["task_index"]).tolist()}
-        return sorted({clean_text(texts[task]) for task in used if task in texts})[:RECORDED_TASKS]
+        used: set[int] = set()
+        for episode in episodes:
+            used.update(self._tasks_of(episode))
+        cleaned = {clean_text(texts[task]) for task in used if task in texts}
+        return sorted(cleaned)[:RECORDED_TASKS]
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         latents = self.cache.latents(episode)
         controls = self.cache.controls(episode)
-        if not controls and (self.origin.vae or {}).get("fingerprint"):
+        vae = self.origin.vae or {}
+        if not controls and vae.get("fingerprint"):
             raise UserError(f"{self.cache.controls_path(episode)} is missing. Run `litloom cache` again.")
         for key, rows in controls.items():
             if 1 + (len(rows) - 1) // self.origin.time_stride != len(latents):
@@ -273,9 +322,16 @@ class RoomLatents(LatentStore):
         self.room = built_in(rooms, episodes)
         self.episodes = list(range(episodes))
         vae = {"name": "pooling", "fingerprint": "pooling", "time_stride": 4, "space_stride": 4}
-        picture = {"height": self.room.height, "width": self.room.width, "views": self.room.cameras}
+        mode = "frames" if rooms else "clip"
         self.origin = DataMetadata.from_dict(
-            {"mode": "frames" if rooms else "clip", "vae": vae} | picture | self.room.settings()
+            {
+                "mode": mode,
+                "vae": vae,
+                "height": self.room.height,
+                "width": self.room.width,
+                "views": self.room.cameras,
+                **self.room.settings(),
+            }
         )
 
     def fingerprints(self, episodes: Sequence[int]) -> dict[int, list[str]]:
@@ -283,15 +339,17 @@ class RoomLatents(LatentStore):
 
     def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         room = self.room
-        length = self.room.lengths[episode]
-        video = compose([read_resized(room.frames(episode, "camera", 0, length), length, room.height, room.width)])
+        length = room.lengths[episode]
+        frames = room.frames(episode, "camera", 0, length)
+        video = compose([read_resized(frames, length, room.height, room.width)])
         if self.origin.causal:
-            latents = PoolingCodec().encode_piece(video.transpose(0, 1)[None], {})[0].transpose(0, 1)
+            channels_first = video.transpose(0, 1)
+            encoded = PoolingCodec().encode_piece(channels_first[None], {})
+            latents = encoded[0].transpose(0, 1)
         else:
             latents = PoolingCodec().encode_frames(video)
-        return latents.to(torch.float16).numpy(), denormalize_intrinsics(
-            room.controls(episode), room.height, room.width
-        )
+        controls = denormalize_intrinsics(room.controls(episode), room.height, room.width)
+        return latents.to(torch.float16).numpy(), controls
 
 
 def open_store(trained: DataMetadata, moved_to: str | Path | None) -> LatentStore:

@@ -7,8 +7,8 @@ import torch
 from litloom.datamodules import LatentDataModule
 from litloom.datamodules.clips import Span
 from litloom.datamodules.encoding.cache import Cache
-from litloom.datamodules.world import module as latent
-from litloom.datamodules.world.module import world_batch
+from litloom.datamodules.world import summary
+from litloom.datamodules.world.clips import world_batch
 from litloom.datamodules.world.store import CachedLatents
 from litloom.lit_models import UserError
 from litloom.lit_models.world.inference.actions import align
@@ -164,7 +164,7 @@ def test_a_frame_stride_keeps_every_action_between():
 @pytest.fixture
 def large(monkeypatch):
     """A cache of which only episodes 0, 10 and 20 are sampled."""
-    monkeypatch.setattr(latent, "SAMPLED_EPISODES", 3)
+    monkeypatch.setattr(summary, "SAMPLED_EPISODES", 3)
     return bare_cache([6] * 30)
 
 
