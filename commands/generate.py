@@ -3,11 +3,12 @@
 import hashlib
 import os
 import unicodedata
-from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..callbacks.progress import ProgressMeter
 from ..datamodules.formats.text_files import RECORD_SUFFIXES
@@ -20,52 +21,121 @@ from ..lit_models.core.io.pretrained import file_stamp, is_hub_name
 from ..lit_models.memory_lm.common.documents import Document
 from ..lit_models.memory_lm.common.memory_files import memory_path
 from ..lit_models.memory_lm.knn.citations import Citation
-from .flag_values import device_flag
+from .calling import command
+from .flag_values import device_flag, optional_path
 
 MAX_SLOTS = 2**24
 NO_SOURCES = "This draws on no remembered passage. Quote eight or more of the text's words."
 DIRECTION_OVERRIDES = "\u202d\u202e"
 
 
-def run(flags: Namespace) -> None:
-    flags.device = device_flag(flags.device)
-    if flags.prompt is None and flags.save_memory is None:
+@dataclass(frozen=True)
+class Continuation:
+    """What `generate` returns.
+
+    Attributes:
+        text: The generated text, without the prompt. It is empty if there was no prompt.
+        sources: The passages that support it, if they were asked for.
+    """
+
+    text: str
+    sources: list[Citation]
+
+
+@command
+def generate(
+    *,
+    ckpt: str | Path,
+    prompt: str | None = None,
+    remember: Sequence[str | Path] = (),
+    memory: str | Path | None = None,
+    save_memory: str | Path | None = None,
+    slots: int | None = None,
+    mixture: float | None = None,
+    max_new_tokens: int = 40,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    sources: bool = False,
+) -> Continuation:
+    """Continue a prompt with a memory language model, optionally after reading documents.
+
+    Args:
+        ckpt: A memory_lm checkpoint or export, or a Hugging Face model's name or folder, which needs no training.
+        prompt: The text to continue. Only the continuation is printed.
+        remember: Documents to read first.
+        memory: A saved memory to start from, or this model's checkpoint for its training memory. Default: empty.
+        save_memory: Write the memory to this file, after reading.
+        slots: The most tokens that the memory may hold; more are refused. Default: the model's limit.
+        mixture: A fixed interpolation weight for the memory's prediction. Default: the model's.
+        max_new_tokens: The maximum number of tokens to generate.
+        temperature: The sampling temperature; 0 is greedy.
+        top_k: Sample only from this many of the most likely tokens. Default: all.
+        seed: The random seed for sampling.
+        device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
+        sources: Also give the retrieved passages that support the continuation.
+    """
+    memory = optional_path(memory)
+    device = device_flag(device)
+    if prompt is None and save_memory is None:
         raise UserError("There is nothing to do. Give a --prompt, or --save-memory to keep what is read.")
-    require_at_least(1, **{"--slots": flags.slots, "--max-new-tokens": flags.max_new_tokens, "--top-k": flags.top_k})
-    require_at_least(0, **{"--temperature": flags.temperature})
-    if not 0 <= (flags.mixture or 0) < 1 or (flags.slots or 0) > MAX_SLOTS:
+    require_at_least(1, **{"--slots": slots, "--max-new-tokens": max_new_tokens, "--top-k": top_k})
+    require_at_least(0, **{"--temperature": temperature})
+    is_valid_mixture = mixture is None or 0 <= mixture < 1
+    has_too_many_slots = slots is not None and slots > MAX_SLOTS
+    if not is_valid_mixture or has_too_many_slots:
         raise UserError(f"--mixture must be at least 0 and below 1, and --slots at most {MAX_SLOTS:,}.")
-    if flags.sources and flags.prompt is None:
+    if sources and prompt is None:
         raise UserError("--sources explains a continuation. Give a --prompt too.")
-    if flags.top_k and not flags.temperature:
+    if top_k and not temperature:
         raise UserError("--top-k is for sampling. Give a --temperature above 0 too.")
-    out = None if flags.save_memory is None else _output_file(flags.save_memory, flags.memory)
-    stamp = None if out is None else file_stamp(out)
-    files = [(file, _name(file, path)) for path in flags.remember for file in corpus_files(path)]
-    model = _open_model(flags).to(flags.device)
-    if flags.prompt is not None:
-        model.tokenizer.checked(flags.prompt, "prompt", 1, model.network.vocab_size)
-    if flags.memory is not None:
-        model.load_memory(flags.memory)
+
+    out = None
+    stamp = None
+    if save_memory is not None:
+        out = _output_file(Path(save_memory), memory)
+        stamp = file_stamp(out)
+    files = []
+    for path in map(Path, remember):
+        for file in corpus_files(path):
+            files.append((file, _name(file, path)))
+
+    model = _open_model(str(ckpt), slots, mixture, sources).to(device)
+    if prompt is not None:
+        model.tokenizer.checked(prompt, "prompt", 1, model.network.vocab_size)
+    if memory is not None:
+        model.load_memory(memory)
     _remember(model, files)
     if out is not None:
         if file_stamp(out) != stamp:
             raise UserError(f"Another process wrote {out} meanwhile, so it is left as it is. Run the command again.")
         model.save_memory(out)
-    request = flags.prompt, flags.max_new_tokens, flags.temperature, flags.top_k, flags.seed
-    if flags.sources:
-        text, sources = model.generate_with_sources(*request)
-        print(text, end="\n\n")
-        print("\n".join(map(_cited, sources)) or NO_SOURCES)
-    elif flags.prompt is not None:
-        print(model.generate(*request))
+
+    if prompt is None:
+        return Continuation("", [])
+    if not sources:
+        text = model.generate(prompt, max_new_tokens, temperature, top_k, seed)
+        print(text)
+        return Continuation(text, [])
+    text, citations = model.generate_with_sources(prompt, max_new_tokens, temperature, top_k, seed)
+    print(text, end="\n\n")
+    for citation in citations:
+        print(_cited(citation))
+    if not citations:
+        print(NO_SOURCES)
+    return Continuation(text, citations)
 
 
 def _output_file(path: Path, memory: Path | None) -> Path:
     """Return the file to save the memory to. Check it now, before the slow reading."""
     out = memory_path(path)
-    if out.exists() and not (memory is not None and memory.exists() and out.samefile(memory)):
-        raise UserError(f"{path} exists. To add to that memory give it as --memory too, or else choose another name.")
+    if out.exists():
+        adds_to_it = memory is not None and memory.exists() and out.samefile(memory)
+        if not adds_to_it:
+            raise UserError(
+                f"{path} exists. To add to that memory give it as --memory too, or else choose another name."
+            )
     with scratch_file(out.parent):
         return out
 
@@ -74,28 +144,36 @@ def _name(file: Path, given: Path) -> Path:
     """Name a file for citations. Of an absolute path only the last part is kept, since a memory may be shared."""
     if not given.is_absolute():
         return file
-    return file.relative_to(given if given == Path.home() else given.parent)
+    if given == Path.home():
+        return file.relative_to(given)
+    return file.relative_to(given.parent)
 
 
-def _open_model(flags: Namespace) -> Any:
-    path = Path(flags.ckpt).expanduser()
-    if not (path.exists() or path.suffix or is_hub_name(flags.ckpt)):
+def _open_model(ckpt: str, slots: int | None, mixture: float | None, sources: bool) -> Any:
+    path = Path(ckpt).expanduser()
+    if not (path.exists() or path.suffix or is_hub_name(ckpt)):
         raise UserError(f"{path} does not exist. Give a checkpoint, or a whole Hugging Face name such as owner/model.")
-    ours = is_litloom_checkpoint(path) or not (is_hub_name(flags.ckpt) or (path / "config.json").is_file())
-    model: Any = MemoryLM.from_pretrained(flags.ckpt) if ours else KNNLM(FrozenLM(flags.ckpt)).eval()
+    is_like_hugging_face = is_hub_name(ckpt) or (path / "config.json").is_file()
+    model: Any
+    if is_litloom_checkpoint(path) or not is_like_hugging_face:
+        model = MemoryLM.from_pretrained(ckpt)
+    else:
+        model = KNNLM(FrozenLM(ckpt)).eval()
     if isinstance(model, KNNLM):
-        model.options.max_tokens = flags.slots or model.options.max_tokens
-        if flags.mixture is not None:
-            model.options.mixture = flags.mixture
+        if slots is not None:
+            model.options.max_tokens = slots
+        if mixture is not None:
+            model.options.mixture = mixture
         return model
-    if flags.sources:
+    if sources:
         raise UserError(
-            f"--sources needs a memory that keeps its text, and that of {flags.ckpt} merges and drops entries. "
+            f"--sources needs a memory that keeps its text, and that of {ckpt} merges and drops entries. "
             "Give a checkpoint of memory_lm/book, or a Hugging Face model such as distilbert/distilgpt2."
         )
-    model.options.reading_slots = flags.slots or model.options.reading_slots
-    if flags.mixture is not None:
-        model.network.configure(replace(model.network.settings, mixture=flags.mixture, adaptive=False))
+    if slots is not None:
+        model.options.reading_slots = slots
+    if mixture is not None:
+        model.network.configure(replace(model.network.settings, mixture=mixture, adaptive=False))
     return model
 
 
@@ -118,9 +196,8 @@ def _documents(model: Any, file: Path, name: Path) -> Iterator[Document]:
             continue
         parts: list[str] = []
         tokens: list[int] = []
-        for piece in encoded(
-            _copying(record.text, parts), record.place, model.tokenizer, model.network.vocab_size, True
-        ):
+        text = _copying(record.text, parts)
+        for piece in encoded(text, record.place, model.tokenizer, model.network.vocab_size, True):
             tokens += piece
             _require_room(model, len(tokens) - 1)
         yield Document(tokens, "".join(parts), place, has_lines, file_id)
@@ -146,9 +223,12 @@ def _remember(model: Any, files: list[tuple[Path, Path]]) -> None:
     usable = [document for document in found if len(document.tokens) >= 2]
     if len(usable) < len(found):
         warn(f"Left out {len(found) - len(usable)} document(s) that have fewer than two tokens.")
-    new = model.make_room(usable) if usable else []
+    if not usable:
+        return
+    new = model.make_room(usable)
     if new:
-        with ProgressMeter("remember", "tokens", sum(len(document.tokens) - 1 for document in new)) as meter:
+        new_tokens = sum(len(document.tokens) - 1 for document in new)
+        with ProgressMeter("remember", "tokens", new_tokens) as meter:
             model.read_documents(new, meter.advance)
 
 
@@ -159,7 +239,13 @@ def _cited(source: Citation) -> str:
     else:
         place = f"{source.name}, line {source.line}"
     text = f"{place} ({source.votes:.1f} tokens): {source.text}".replace("\n", " ")
-    return "".join(repr(letter)[1:-1] if _is_control(letter) else letter for letter in text)
+    return "".join(_escaped(letter) for letter in text)
+
+
+def _escaped(letter: str) -> str:
+    if not _is_control(letter):
+        return letter
+    return letter.encode("unicode_escape").decode("ascii")
 
 
 def _is_control(letter: str) -> bool:

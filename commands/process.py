@@ -18,6 +18,10 @@ LAUNCHER = "LITLOOM_LAUNCHER"
 GRACE_SECONDS = 10
 
 
+def _is_one_of_several_ranks() -> bool:
+    return "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_NTASKS", "1")) > 1
+
+
 class EarlyHandler:
     """Handles SIGTERM until a trainer does. One of several ranks only records it, since exiting would hang the rest."""
 
@@ -28,7 +32,7 @@ class EarlyHandler:
 
     def __call__(self, *_: object) -> None:
         self.received = True
-        if self.has_ranks and ("LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_NTASKS", "1")) > 1):
+        if self.has_ranks and _is_one_of_several_ranks():
             return
         if not self.imported:  # An exception in the middle of a native module's import can abort the interpreter.
             os._exit(SIGTERM_STATUS)
@@ -39,13 +43,16 @@ class EarlyHandler:
 def handling_sigterm(has_ranks: bool, restore: bool) -> Iterator[EarlyHandler]:
     """Handle SIGTERM while a command runs. `restore` restores the default handler afterwards, for a host program."""
     handler = EarlyHandler(has_ranks)
-    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if ours:
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    installs_handler = is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if installs_handler:
         signal.signal(signal.SIGTERM, handler)
-    if "LOCAL_RANK" not in os.environ:
+    if "LOCAL_RANK" in os.environ:
+        launcher = int(os.environ.get(LAUNCHER, os.getpid()))
+        if launcher != os.getpid():
+            threading.Thread(target=_leave_after, args=(launcher,), daemon=True).start()
+    else:
         os.environ[LAUNCHER] = str(os.getpid())
-    elif (launcher := int(os.environ.get(LAUNCHER, os.getpid()))) != os.getpid():
-        threading.Thread(target=_leave_after, args=(launcher,), daemon=True).start()
     try:
         yield handler
     except SystemExit:
@@ -54,8 +61,10 @@ def handling_sigterm(has_ranks: bool, restore: bool) -> Iterator[EarlyHandler]:
         raise
     finally:
         os.environ.pop(LAUNCHER, None)
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if restore else signal.SIG_IGN)
+        if installs_handler and restore:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        elif installs_handler:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 @contextmanager

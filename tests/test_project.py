@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from litloom import callbacks, datamodules, lit_models
-from litloom.cli import COMMANDS
+from litloom.cli import COMMANDS, TRAINING_COMMANDS
 from litloom.configs import presets
 from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models.detector import Taxonomy
@@ -99,7 +99,7 @@ def test_help_lists_the_commands_and_presets_without_importing_torch():
     assert {*COMMANDS, *presets()} <= set(re.findall(r"[\w/]+", shown))
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"fit", "validate", "test", "predict"}))
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - set(TRAINING_COMMANDS)))
 def test_a_commands_help_and_a_misspelt_flag_need_no_torch(command):
     script = (
         "import atexit, sys, litloom.cli; atexit.register(lambda: print('torch' in sys.modules)); litloom.cli.main()"

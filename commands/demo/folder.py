@@ -7,7 +7,6 @@ import gc
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +76,8 @@ class DemoFolder:
         if record.exists() and "preset" not in read_object(record):
             raise UserError(f"{record} is not the demo's, and it would replace it. Use another --out.")
         is_ours = record.exists() or self.has_begun("vae")
-        if not is_ours and (taken := self._present(OUTPUTS)):
+        taken = self._present(OUTPUTS)
+        if taken and not is_ours:
             raise UserError(f"{self.out / taken[0]} exists, and the demo would replace it. Use another --out.")
         if dataset_root is None:
             return
@@ -109,22 +109,23 @@ class DemoFolder:
         inputs = json.loads(json.dumps(inputs))
         if not path.exists():
             self.set_aside("vae", "it does not record what it was made from")
-        elif change := self._first_change(read_object(path), inputs):
-            self.set_aside(*change)
+        else:
+            self._set_aside_changed(read_object(path), inputs)
         write_json(path, inputs)
 
-    def _first_change(self, saved: dict[str, Any], inputs: Mapping[str, Any]) -> tuple[str, str] | None:
-        """Return the first stage whose inputs have changed, and the reason."""
+    def _set_aside_changed(self, saved: dict[str, Any], inputs: Mapping[str, Any]) -> None:
+        """Set aside the first stage whose inputs have changed, and those after it."""
         root = inputs["dataset_root"]
         lacks_digests = saved.get("dataset_root") is not None and "frames" not in saved
         if lacks_digests and root is not None and self._was_made_from(root):  # Version 0.2 recorded none.
-            saved = saved | {key: inputs[key] for key in ("kind", "frames", "controls")}
-        saved = {"rooms": False} | saved
+            for key in ("kind", "frames", "controls"):
+                saved[key] = inputs[key]
+        saved.setdefault("rooms", False)
         for stage, reasons in INPUTS_OF.items():
             for key, reason in reasons.items():
                 if saved.get(key) != inputs.get(key):
-                    return stage, reason
-        return None
+                    self.set_aside(stage, reason)
+                    return
 
     def _was_made_from(self, dataset_root: str) -> bool:
         """Return whether the cache holds this data set as it is now, and the world model began on that cache."""
@@ -140,18 +141,22 @@ class DemoFolder:
             if not self.has_begun("world"):
                 return True
             checkpoint = read_checkpoint(self.best)
-            arguments = checkpoint["datamodule_hyper_parameters"] | {"path": self.cache}
-            data = LatentDataModule(**{key: value for key, value in arguments.items() if not key.startswith("_")})
+            saved = checkpoint["datamodule_hyper_parameters"]
+            arguments = {key: value for key, value in saved.items() if not key.startswith("_")}
+            arguments["path"] = self.cache
+            data = LatentDataModule(**arguments)
             data.module = WorldModel.from_content(checkpoint, self.best)
             data.setup()
         except UserError:
             return False
         assert data.summary is not None
-        means = {key: value for key, value in data.summary.statistics.items() if key.endswith("_mean")}
-        stored = checkpoint["state_dict"]
-        return all(
-            torch.allclose(value, stored[f"normalizer.{key}"].flatten(), atol=1e-6) for key, value in means.items()
-        )
+        for key, value in data.summary.statistics.items():
+            if not key.endswith("_mean"):
+                continue
+            stored = checkpoint["state_dict"][f"normalizer.{key}"]
+            if not torch.allclose(value, stored.flatten(), atol=1e-6):
+                return False
+        return True
 
     def follow_vae(self) -> None:
         """Set aside a cache or a world model of another VAE, as when the VAE has been trained for longer."""
@@ -172,20 +177,22 @@ class DemoFolder:
         except UserError:
             return False
         best = read_checkpoint(self.best)
-        pairs = (
-            (export["state_dict"], final_weights(best["state_dict"], best["hyper_parameters"])),
-            (exported_vae.autoencoder.state_dict(), VideoVAE.from_pretrained(self.vae).autoencoder.state_dict()),
-        )
-        return CHECKSUMS_KEY in export and all(fingerprint(ours) == fingerprint(theirs) for ours, theirs in pairs)
+        vae = VideoVAE.from_pretrained(self.vae)
+        if CHECKSUMS_KEY not in export:
+            return False
+        best_weights = final_weights(best["state_dict"], best["hyper_parameters"])
+        if fingerprint(export["state_dict"]) != fingerprint(best_weights):
+            return False
+        return fingerprint(exported_vae.autoencoder.state_dict()) == fingerprint(vae.autoencoder.state_dict())
 
     def set_aside(self, first: str, reason: str) -> None:
         """Move an output, and all that depend on it, to the folder of this run's earlier results."""
-        names = self._present(OUTPUTS[OUTPUTS.index(first) :])
+        outdated = OUTPUTS[OUTPUTS.index(first) :]
+        names = self._present(outdated)
         if not names:
             return
         if self._aside is None:
-            candidates = (self.out / PREVIOUS_FOLDER / str(number) for number in count(1))
-            self._aside = next(folder for folder in candidates if not folder.exists())
+            self._aside = _first_free_number(self.out / PREVIOUS_FOLDER)
             self._aside.mkdir(parents=True)
         gc.collect()  # Windows cannot move a file that is still memory-mapped.
         # The last goes first, so that an interruption never leaves an output without what it was made from.
@@ -195,8 +202,14 @@ class DemoFolder:
 
     def _present(self, names: Sequence[str]) -> list[str]:
         """Return the names that hold anything. An empty folder, or a link to one, is a place to write to."""
-        paths = {name: self.out / name for name in names}
-        return [name for name, path in paths.items() if _holds_anything(path)]
+        return [name for name in names if _holds_anything(self.out / name)]
+
+
+def _first_free_number(parent: Path) -> Path:
+    number = 1
+    while (parent / str(number)).exists():
+        number += 1
+    return parent / str(number)
 
 
 def _holds_anything(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,15 +60,21 @@ class Plan:
         }
 
     def describe(self) -> str:
-        fps = self.source.fps
+        cameras = ", ".join(self.views)
         others = [view for view in self.source.available_views() if view not in self.views]
-        choice = f" (--views can also choose {', '.join(others)})" if others else ""
-        shared = ""
+        if others:
+            cameras += f" (--views can also choose {', '.join(others)})"
+
+        height, width = self.size
+        camera_height, camera_width = self.camera_size
+        size = f"{height}×{width}, from the camera's {camera_height}×{camera_width} (height × width)"
         if len(self.views) > 1:
-            shared = f". Each camera gets a quarter, {self.size[0] // 2}×{self.size[1] // 2}"
+            size += f". Each camera gets a quarter, {height // 2}×{width // 2}"
+
+        fps = self.source.fps
         lines = [
-            f"Cameras: {', '.join(self.views)}{choice}",
-            "Size: {}×{}, from the camera's {}×{} (height × width)".format(*self.size, *self.camera_size) + shared,
+            f"Cameras: {cameras}",
+            f"Size: {size}",
             f"Stride: {self.stride}, so {fps / self.stride:.3g} steps a second from the camera's {fps:.4g} frames",
             f"Actions: {self.actions}",
             f"Split: {self.split.describe(self.stride)}",
@@ -78,42 +85,51 @@ class Plan:
 def picture_size(height: int, width: int, pixels: int) -> tuple[int, int]:
     """Return a size with about `pixels` pixels and about the camera's aspect ratio."""
     aspect = min(max(width / height, 1 / WIDEST), WIDEST)
-    rows, columns = (SIDE_MULTIPLE * round(math.sqrt(pixels * ratio) / SIDE_MULTIPLE) for ratio in (1 / aspect, aspect))
-    return rows, columns
+    rows = math.sqrt(pixels * (1 / aspect))
+    columns = math.sqrt(pixels * aspect)
+    return _nearest_side(rows), _nearest_side(columns)
+
+
+def _nearest_side(length: float) -> int:
+    return SIDE_MULTIPLE * round(length / SIDE_MULTIPLE)
 
 
 def frame_stride(fps: float, typical_length: int, kind: str = "robot") -> int:
     """Return the stride for `STEPS_A_SECOND`, reduced if needed so that short episodes still have a few steps."""
     by_rate = math.ceil(fps / STEPS_A_SECOND[kind] - 0.05)
-    return max(1, min(by_rate, (typical_length - 1) // SHORTEST_EPISODE_STEPS))
+    by_length = (typical_length - 1) // SHORTEST_EPISODE_STEPS
+    return max(1, min(by_rate, by_length))
 
 
-def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None, action_keys: str | None) -> Plan:
+def make_plan(
+    root: Path, preset: str, views: str | Sequence[str] | None, episodes: list[int] | None, action_keys: str | None
+) -> Plan:
     """Choose the settings, and report any problem with the data before minutes are spent training the VAE."""
     source = open_source(root, as_names(action_keys))
     source.require_views([])
-    available = source.available_views()
-    standard = set(DEFAULT_VIEWS) <= set(available)
-    cameras = source.resolve_views(as_names(views) or ([] if standard else available[:1]), "--views")
+    cameras = _cameras(source, as_names(views))
     chosen = _usable_episodes(source, cameras, source.choose(episodes, "--episodes"))
 
     if is_lerobot(root) and read_object(root / "meta/info.json").get("robot_type") == GAME:
         kind = "game"
     else:
         kind = "robot"
-    stride = frame_stride(source.fps, int(statistics.median(source.lengths[episode] for episode in chosen)), kind)
-    lengths = {n: -(-source.lengths[n] // stride) for n in chosen if source.lengths[n] > stride}
-    if short := set(chosen) - set(lengths):
-        warn(f"Left out {len(short)} episode(s) that are shorter than a step ({format_episodes(short)[:80]}).")
+    typical_length = int(statistics.median(source.lengths[episode] for episode in chosen))
+    stride = frame_stride(source.fps, typical_length, kind)
+    lengths = _lengths_in_steps(source, chosen, stride)
     fingerprints = {episode: source.fingerprints(episode, cameras, controls={}) for episode in lengths}
-    splitter = Splitter(VAL_FRACTION, TEST_FRACTION, TEST_FRACTION)
-    split = splitter.split(lengths, distinctive(fingerprints), shortest=2) if lengths else None
+    split = None
+    if lengths:
+        splitter = Splitter(VAL_FRACTION, TEST_FRACTION, TEST_FRACTION)
+        split = splitter.split(lengths, distinctive(fingerprints), shortest=2)
     if split is None or not split.test:
         raise UserError(f"{root} has too few frames to train on some and test on others. Give a longer recording.")
 
     first = next(iter(lengths))
-    height, width = next(source.frames(first, cameras[0], 0, 1)).shape[:2]
+    first_frame = next(source.frames(first, cameras[0], 0, 1))
+    height, width = first_frame.shape[:2]
     size = picture_size(height, width, PIXELS[preset])
+    control_digests = [source.digest(episode, []) for episode in lengths]
     return Plan(
         source=source,
         views=cameras,
@@ -125,8 +141,31 @@ def plan(root: Path, preset: str, views: str | None, episodes: list[int] | None,
         split=split,
         kind=kind,
         frames_digest=short_hash(repr([source.fps, *fingerprints.values()]).encode()),
-        controls_digest=short_hash(repr([source.digest(episode, []) for episode in lengths]).encode()),
+        controls_digest=short_hash(repr(control_digests).encode()),
     )
+
+
+def _cameras(source: Source, views: list[str]) -> list[str]:
+    """Return the named cameras, or else head and wrists, or else the first."""
+    available = source.available_views()
+    has_default_views = set(DEFAULT_VIEWS) <= set(available)
+    if not views and not has_default_views:
+        views = available[:1]
+    return source.resolve_views(views, "--views")
+
+
+def _lengths_in_steps(source: Source, episodes: list[int], stride: int) -> dict[int, int]:
+    """Return the number of frames that each episode has at this stride, leaving out those with only one."""
+    lengths = {}
+    too_short = set()
+    for episode in episodes:
+        if source.lengths[episode] > stride:
+            lengths[episode] = math.ceil(source.lengths[episode] / stride)
+        else:
+            too_short.add(episode)
+    if too_short:
+        warn(f"Left out {len(too_short)} episode(s) that are shorter than a step ({format_episodes(too_short)[:80]}).")
+    return lengths
 
 
 def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> list[int]:
@@ -134,7 +173,8 @@ def _usable_episodes(source: Source, views: list[str], chosen: list[int]) -> lis
     present = [episode for episode in chosen if source.is_downloaded(episode, views)]
     if not present:
         raise UserError(f"None of the chosen episodes of {source.root} has all its files. Download some.")
-    if missing := set(chosen) - set(present):
+    missing = set(chosen) - set(present)
+    if missing:
         warn(f"Left out {len(missing)} episode(s) whose files are not downloaded ({format_episodes(missing)[:80]}).")
     controls = ConsistentActions(source.controls, present)
     faults = {}
@@ -159,7 +199,10 @@ def _actions(source: Source, episode: int) -> str:
     controls = source.controls(episode)
     columns = source.settings().get("action_keys")
     if "action" in controls and controls["action"].ndim > 1:
-        return f"{controls['action'].shape[1]} numbers a frame" + (f", from {', '.join(columns)}" if columns else "")
+        description = f"{controls['action'].shape[1]} numbers a frame"
+        if columns:
+            description += f", from {', '.join(columns)}"
+        return description
     if "action" in controls or "w2c" in controls:
         return "camera commands"
     return "none, so the model can only guess how a video goes on"

@@ -1,1 +1,1 @@
-"""The web page and the server of `litloom play`."""
+"""`play`: a web page that steers a world model live, and its server."""

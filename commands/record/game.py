@@ -1,6 +1,5 @@
 """A gymnasium environment wrapped for `litloom record`: RGB frames, and actions as vectors with named dimensions."""
 
-import re
 from collections.abc import Mapping
 from enum import EnumType
 from typing import Any
@@ -30,6 +29,13 @@ def _make(source: EnvSource) -> Checked:
     return Checked(env, source.label)
 
 
+def _combination_name(pressed: Any, buttons: list[str]) -> str:
+    """Name one of ViZDoom's discrete actions. `pressed` has a 0 or a 1 for each button."""
+    if not any(pressed):
+        return "NOOP"
+    return "+".join(np.compress(pressed, buttons))
+
+
 class Game:
     """Wraps an environment. Frames come from its observations if those hold a picture, and otherwise from `render()`.
 
@@ -47,7 +53,7 @@ class Game:
             self._require_known_actions()
             drawing = source.rendering(self.env)
             can_render = self.env.render_mode == "rgb_array" or drawing is not None
-            self.view = self._default_view(can_render) if view is None else self._named_view(view, can_render)
+            self.view = self._choose_view(view, can_render)
             """The part of the observation that is filmed, or None for what the environment renders."""
         except BaseException:
             self.env.close()
@@ -71,10 +77,17 @@ class Game:
         if not isinstance(space, spaces.Discrete | spaces.MultiBinary | spaces.Box):
             raise UserError(f"The actions of {self.name} are {space}. Give Discrete, MultiBinary or Box actions.")
 
+    def _choose_view(self, name: str | None, can_render: bool) -> View | None:
+        if name is None:
+            return self._default_view(can_render)
+        return self._named_view(name, can_render)
+
     def _default_view(self, can_render: bool) -> View | None:
         views = views_in(self.env.observation_space)
         for view in cameras_among(views):
-            if not (can_render and is_small(view)) and not holds_codes(view, self.env):
+            if can_render and is_small(view):
+                continue
+            if not holds_codes(view, self.env):
                 return view
         if can_render:
             return None
@@ -93,10 +106,12 @@ class Game:
         choices: dict[str, View | None] = {view.name: view for view in views_in(self.env.observation_space)}
         if can_render:
             choices[RENDER] = None
-        if name not in choices:
-            remedy = f"Choose from: {', '.join(choices)}" if choices else "It has none, and cannot render"
-            raise UserError(f"--view {name} is not a picture of {self.name}. {remedy}.")
-        return choices[name]
+        if name in choices:
+            return choices[name]
+        fault = f"--view {name} is not a picture of {self.name}."
+        if not choices:
+            raise UserError(f"{fault} It has none, and cannot render.")
+        raise UserError(f"{fault} Choose from: {', '.join(choices)}.")
 
     def _own_names(self) -> list[str]:
         """Return the actions' names as Atari, ViZDoom or MiniGrid give them, or none."""
@@ -106,7 +121,7 @@ class Game:
         if hasattr(getattr(inner, "game", None), "get_available_buttons"):
             buttons = [button.name for button in inner.game.get_available_buttons()]
             if isinstance(self.space, spaces.Discrete):
-                return ["+".join(np.compress(row, buttons)) or "NOOP" for row in getattr(inner, "button_map", ())]
+                return [_combination_name(pressed, buttons) for pressed in getattr(inner, "button_map", ())]
             return buttons
         if isinstance(getattr(inner, "actions", None), EnumType) and isinstance(self.space, spaces.Discrete):
             by_number = {action.value: action.name for action in inner.actions if isinstance(action.value, int)}
@@ -117,10 +132,16 @@ class Game:
     def picture(self, observation: Any) -> np.ndarray:
         """Return the current frame [H,W,3]."""
         try:
-            pixels = as_rgb(self.env.render() if self.view is None else self.view.of(observation), self.name)
+            if self.view is None:
+                drawn = self.env.render()
+            else:
+                drawn = self.view.of(observation)
+            pixels = as_rgb(drawn, self.name)
         except (gymnasium.error.DependencyNotInstalled, ImportError, NotImplementedError) as error:
-            raise UserError(f"{self.name} cannot draw its pictures: {str(error) or 'it has no render().'}") from error
-        self._shape = self._shape or pixels.shape
+            reason = str(error) or "it has no render()."
+            raise UserError(f"{self.name} cannot draw its pictures: {reason}") from error
+        if self._shape is None:
+            self._shape = pixels.shape
         if pixels.shape != self._shape:
             raise UserError(
                 f"{self.name} drew pictures of {list(self._shape)}, and now one of {list(pixels.shape)}. "
@@ -136,5 +157,7 @@ class Game:
         if not isinstance(self.space, spaces.Discrete):
             self.space.seed(int(rng.integers(2**31)))
             return self.space.sample()
-        weights = np.array([FORWARD_WEIGHT if re.search("forward", name, re.I) else 1 for name in self.names])
-        return int(self.space.start + rng.choice(self.width, p=weights / weights.sum()))
+        is_forward = ["forward" in name.lower() for name in self.names]
+        weights = np.where(is_forward, FORWARD_WEIGHT, 1)
+        index = rng.choice(self.width, p=weights / weights.sum())
+        return int(self.space.start + index)

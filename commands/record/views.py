@@ -91,7 +91,8 @@ def holds_codes(view: View, env: gymnasium.Env) -> bool:
         values = np.asarray(view.of(observation))
         if values.max() > LARGEST_CODE:
             return False
-        has_pattern = has_pattern or values.min() < values.max()
+        if values.min() < values.max():
+            has_pattern = True
         observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
         if terminated or truncated:
             break

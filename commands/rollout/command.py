@@ -1,8 +1,9 @@
 """Generate a video from a first frame and controls, chunk by chunk."""
 
-from argparse import Namespace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ...callbacks.comparison import comparison
@@ -12,99 +13,203 @@ from ...datamodules.formats.video_files import write_video
 from ...lit_models import WorldModel
 from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.world.data.prompts import default_prompt
-from ..flag_values import device_flag, dtype_flag
+from ..calling import command
+from ..flag_values import device_flag, dtype_flag, optional_path, optional_text
+from ..flags import Precision
 from .controls import controls_from_flags
 from .source import Rollout, RolloutStart
 
 _KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
 
 
-def _length(flags: Namespace, lengths: dict[str, int]) -> int:
-    """The number of latent frames, given how long each source of controls lasts."""
-    if not lengths and flags.frames is None:
+@command
+def rollout(
+    *,
+    ckpt: str | Path,
+    out: str | Path,
+    episode: int | None = None,
+    image: str | Path | None = None,
+    pose: str | Path | None = None,
+    actions: str | Path | None = None,
+    prompt: str | None = None,
+    frames: int | None = None,
+    steps: int | None = None,
+    guidance: float | None = None,
+    seed: int = 0,
+    compare: bool = False,
+    cache: str | Path | None = None,
+    vae: str | Path | None = None,
+    text_encoder: str | Path | None = None,
+    tokenizer: str | Path | None = None,
+    device: str | torch.device | None = None,
+    start: int = 0,
+    given: int = 1,
+    precision: Precision = "32",
+    dataset: str | None = None,
+) -> Path:
+    """Generate a video from a first frame and controls, chunk by chunk.
+
+    Args:
+        ckpt: A WorldModel checkpoint or export.
+        out: The mp4 to write.
+        episode: Start from this episode of the cache. Default: the first held-out one.
+        image: Start from this image file.
+        pose: A camera path: a string such as w-8,right-7, or a file. Default: the episode's.
+        actions: A .npy or JSON file with a row for each video frame. Default: the episode's.
+        prompt: The text prompt. Default: the episode's task, or else the empty prompt or the only task.
+        frames: The length in latent frames, including the conditioning frames. Default: the length of the controls.
+        steps: Euler steps per chunk. Default: the checkpoint's sampling_steps.
+        guidance: The classifier-free guidance scale; 1 disables it. Default: the checkpoint's.
+        seed: The random seed for the noise.
+        compare: Show the ground-truth video on the right, enlarged and labelled.
+        device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
+
+    Args: Files that have moved since training
+        cache: The training cache, or another made with the same VAE.
+        vae: The VAE that made the cache.
+        text_encoder: The text encoder, for `prompt`.
+        tokenizer: The text encoder's tokenizer.
+
+    Args: Where in the episode to start
+        start: The video frame to start from.
+        given: The number of latent frames to condition on.
+
+    Args: Large models, and models of several data sets
+        precision: The precision that the world model runs in.
+        dataset: The name of the data set to roll out.
+
+    Returns:
+        The video's path.
+    """
+    out = Path(out)
+    image = optional_path(image)
+    device = device_flag(device)
+    require_at_least(1, **{"--frames": frames, "--steps": steps, "--given": given})
+    require_at_least(0, **{"--start": start})
+    if image is not None and episode is not None:
+        raise UserError("--image is not allowed with --episode. Give one of them to start from.")
+    if image is not None and (start != 0 or given != 1):
+        raise UserError("--start and --given choose frames of an --episode. With --image, leave them out.")
+    if out.suffix.lower() != ".mp4" or out.is_dir():
+        raise UserError(f"--out {out} must name a file that ends in .mp4.")
+    if image is not None and compare:
+        raise UserError("--compare needs --episode: a picture has no true video.")
+
+    source = Rollout(ckpt, cache, vae, device, dtype_flag(precision), dataset)
+    model = source.model
+    if text_encoder:
+        model.hparams["text_encoder"] = text_encoder
+    if tokenizer:
+        model.hparams["tokenizer"] = tokenizer
+
+    if image is not None:
+        beginning = source.image(read_image(image))
+    else:
+        if episode is None:
+            episode = source.default_episode()
+        beginning = source.episode(episode, start, given, frames)
+
+    controls, lengths = controls_from_flags(model, beginning.batch, optional_text(pose), optional_path(actions))
+    from_episode = _needed_controls(model) - controls.keys()
+    is_length_given = bool(lengths) or frames is not None
+    if beginning.latents is not None and (compare or from_episode or not is_length_given):
+        lengths[f"Episode {episode}"] = beginning.latents
+    beginning = _with_controls(model, beginning, controls, from_episode)
+    latents = _length(lengths, frames, given)
+    beginning = _with_prompt(model, beginning, prompt)
+
+    origin = model.origin
+    pictures = source.generate(beginning, latents, steps=steps, guidance=guidance, seed=seed)
+    if compare:
+        assert episode is not None
+        pictures = _beside_truth(pictures, source.truth(episode, latents, start), origin.pictures(given))
+    with ProgressMeter("rollout", "frames", origin.pictures(latents)) as meter:
+        count = write_video(out, meter.over(pictures), origin.picture_fps)
+
+    if episode is None:
+        print(f"Wrote {count} frames from {image} to {out}")
+    else:
+        print(f"Wrote {count} frames from episode {episode} to {out}")
+        _say_if_trained_on(model, episode)
+    return out
+
+
+def _needed_controls(model: WorldModel) -> set[str]:
+    inputs = model.normalizer.inputs
+    needed = set()
+    if inputs.action_dim or inputs.action_labels:
+        needed.add("action")
+    if inputs.cameras:
+        needed.add("w2c")
+    return needed
+
+
+def _with_controls(
+    model: WorldModel, beginning: RolloutStart, controls: dict[str, torch.Tensor], from_episode: set[str]
+) -> RolloutStart:
+    """Replace the episode's controls by the given ones, except those that `from_episode` names."""
+    kept_keys = ["video", "text", "text_mask"]
+    for control in from_episode:
+        kept_keys += _KEYS_OF[control]
+    batch = dict(controls)
+    for key in kept_keys:
+        if key in beginning.batch:
+            batch[key] = beginning.batch[key]
+
+    missing = from_episode - batch.keys()
+    if "action" in missing and model.normalizer.inputs.action_dim:
+        raise UserError("This model needs controls. Give --actions.")
+    if missing:
+        raise UserError("This model needs controls. Give --pose.")
+    return beginning.with_batch(batch)
+
+
+def _length(lengths: dict[str, int], frames: int | None, given: int) -> int:
+    """Return the number of latent frames. `lengths` is how long each flag's or the episode's controls last."""
+    lengths_of_flags = [length for name, length in lengths.items() if name.startswith("--")]
+    if frames is not None:
+        latents = frames
+    elif lengths_of_flags:
+        latents = max(lengths_of_flags)
+    elif lengths:
+        latents = max(lengths.values())
+    else:
         raise UserError("Nothing says how long the video should be. Give --frames.")
-    asked = [length for name, length in lengths.items() if name.startswith("--")]
-    latents = flags.frames or max(asked or lengths.values())
+
     for name, length in lengths.items():
         if length < latents:
             raise UserError(f"{name} has controls for {length} latent frames, not {latents}. Lower --frames.")
+    if latents < given:
+        raise UserError(f"--given is {given}, and the video has only {latents} latent frames. Raise --frames.")
+    if latents == given and frames is None:
+        warn("The controls end with the given frames, so nothing is generated.")
     return latents
 
 
-def _apply_controls(
-    flags: Namespace, model: WorldModel, start: RolloutStart, episode: int | None
-) -> tuple[RolloutStart, int]:
-    """Return the start with the flags' controls (or else the episode's) applied, and the number of latent frames."""
-    batch = start.batch
-    given, lengths = controls_from_flags(model, batch, flags.pose, flags.actions)
-    inputs = model.normalizer.inputs
-    if inputs.action_dim or inputs.action_labels:
-        needed = {"action"}
-    else:
-        needed = set()
-    needed |= {"w2c"} if inputs.cameras else set()
-    if start.latents is not None and (flags.compare or needed - given.keys() or not (lengths or flags.frames)):
-        lengths[f"Episode {episode}"] = start.latents
-    batch = (
-        {key: batch[key] for key in ("video", "text", "text_mask") if key in batch}
-        | given
-        | {key: batch[key] for source in needed - given.keys() for key in _KEYS_OF[source] if key in batch}
-    )
-    if missing := needed - batch.keys():
-        raise UserError(
-            f"This model needs controls. Give {'--actions' if inputs.action_dim and 'action' in missing else '--pose'}."
-        )
-    latents = _length(flags, lengths)
-    if latents < flags.given:
-        raise UserError(f"--given is {flags.given}, and the video has only {latents} latent frames. Raise --frames.")
-    if latents == flags.given and flags.frames is None:
-        warn("The controls end with the given frames, so nothing is generated.")
-    return start.with_batch(batch), latents
-
-
-def _prompt(flags: Namespace, model: WorldModel) -> dict[str, torch.Tensor]:
-    if not model.normalizer.inputs.text_dim:
+def _with_prompt(model: WorldModel, beginning: RolloutStart, prompt: str | None) -> RolloutStart:
+    if prompt is None:
+        if "text" in beginning.batch:
+            return beginning
+        prompt = default_prompt(model, "--prompt")
+        if not prompt:
+            return beginning
+    elif not model.normalizer.inputs.text_dim:
         raise UserError("This model was trained without text, so --prompt would do nothing. Leave it out.")
-    if flags.prompt.endswith(".txt") and len(flags.prompt) < 256 and Path(flags.prompt).is_file():
-        warn(f"--prompt is the text itself, so the prompt is {flags.prompt!r} and not that file's content.")
-    return model.embed([flags.prompt])
+    elif prompt.endswith(".txt") and len(prompt) < 256 and Path(prompt).is_file():
+        warn(f"--prompt is the text itself, so the prompt is {prompt!r} and not that file's content.")
+    return beginning.with_batch(beginning.batch | model.embed([prompt]))
 
 
-def run(flags: Namespace) -> None:
-    flags.device = device_flag(flags.device)
-    require_at_least(1, **{"--frames": flags.frames, "--steps": flags.steps, "--given": flags.given})
-    require_at_least(0, **{"--start": flags.start})
-    if flags.image and (flags.start, flags.given) != (0, 1):
-        raise UserError("--start and --given choose frames of an --episode. With --image, leave them out.")
-    if flags.out.suffix.lower() != ".mp4" or flags.out.is_dir():
-        raise UserError(f"--out {flags.out} must name a file that ends in .mp4.")
-    if flags.compare and flags.image:
-        raise UserError("--compare needs --episode: a picture has no true video.")
-    rollout = Rollout(flags.ckpt, flags.cache, flags.vae, flags.device, dtype_flag(flags.precision), flags.dataset)
-    model = rollout.model
-    episode = flags.episode
-    model.hparams.update({key: getattr(flags, key) for key in ("text_encoder", "tokenizer") if getattr(flags, key)})
-    if flags.image is None and episode is None:
-        episode = rollout.default_episode()
-    if episode is None:
-        start = rollout.image(read_image(flags.image))
-    else:
-        start = rollout.episode(episode, flags.start, flags.given, flags.frames)
-    start, latents = _apply_controls(flags, model, start, episode)
-    if flags.prompt is not None:
-        start = start.with_batch(start.batch | _prompt(flags, model))
-    elif "text" not in start.batch and (prompt := default_prompt(model, "--prompt")):
-        start = start.with_batch(start.batch | model.embed([prompt]))
+def _beside_truth(pictures: Iterable[np.ndarray], truth: Iterable[np.ndarray], given: int) -> Iterator[np.ndarray]:
+    for number, pair in enumerate(zip(pictures, truth, strict=True)):
+        label = "given" if number < given else "generated"
+        yield comparison([pair], [label, "truth"])
+
+
+def _say_if_trained_on(model: WorldModel, episode: int) -> None:
     origin = model.origin
-    frames = rollout.generate(start, latents, steps=flags.steps, guidance=flags.guidance, seed=flags.seed)
-    if flags.compare:
-        pairs = enumerate(zip(frames, rollout.truth(episode, latents, flags.start), strict=True))
-        given = origin.pictures(flags.given)
-        frames = (comparison([pair], ["given" if n < given else "generated", "truth"]) for n, pair in pairs)
-    with ProgressMeter("rollout", "frames", origin.pictures(latents)) as meter:
-        count = write_video(flags.out, meter.over(frames), origin.picture_fps)
-    print(f"Wrote {count} frames from {flags.image or f'episode {episode}'} to {flags.out}")
-    if episode is not None and episode in (origin.trained_on or ()):
-        print("The model trained on that episode.")
-    elif episode is not None and not origin.trained_on and origin.held_out == [episode]:
+    if origin.trained_on:
+        if episode in origin.trained_on:
+            print("The model trained on that episode.")
+    elif origin.held_out == [episode]:
         print("The model trained on all but the end of that episode.")

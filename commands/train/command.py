@@ -1,290 +1,181 @@
-"""`fit`, `validate`, `test` and `predict`: LightningCLI, with presets, a run folder and plain errors."""
+"""`fit`, `validate`, `test` and `predict`. Their arguments in Python become the flags that LightningCLI parses."""
 
-import pkgutil
-import uuid
-from argparse import ArgumentError
+# ruff: noqa: PT028  # `test` is a command, and not a test.
+
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import lightning
-import yaml
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelPruning, ProgressBar, WeightAveraging
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.enums import LightningEnum
+import torch
 
-from ...callbacks.checkpointer import Checkpointer
-from ...callbacks.consolidation import MemoryConsolidation
-from ...callbacks.decisions import DecisionPlots
-from ...callbacks.media import MediaLogger
-from ...callbacks.metrics_file import MetricsFile
-from ...callbacks.progress import UpdateProgress
-from ...callbacks.records import PredictionWriter
-from ...callbacks.run_folder import WANDB_KEY, RunFolder
-from ...callbacks.run_summary import RunSummary
-from ...callbacks.termination import Termination, passing_on_sigterm
-from ...datamodules.base import BaseDataModule
-from ...lit_models import FSDP2Strategy, MemoryLM
-from ...lit_models.core.devices import default_device
-from ...lit_models.core.errors import UserError
-from ...lit_models.core.io.checkpoint import KEY, AtomicCheckpointIO, check_header, read_checkpoint
-from ...lit_models.core.io.hub import using_stored_files
-from ...lit_models.core.io.locks import run_lock
-from ...lit_models.core.io.saving import is_same_setting
-from ...lit_models.core.lightning.internals import wandb_settings
-from ...lit_models.core.lightning.trainer_checks import check_trainer
-from ...lit_models.core.module import TrainingModule
-from ...lit_models.core.protocols import HasInitArgs
-from ..flags import DEVICE_HELP
-from .arguments import Argument, effective_settings, split_arguments, texts_of
-from .construction import construct
-from .parse_errors import explain
-from .run_arguments import parse_run
-from .text_values import kept_as_text
+from ..calling import command
+from .arguments import Argument, read_argument, split_arguments, training_flags
+from .lightning_cli import LitloomCLI
 
-HELP = (
-    "Start from a preset, as in `--config world/tiny` (`litloom --help` lists them), and give your own data as "
-    "--data.path. After a preset, --model.help and --data.help describe its options, and --print_config shows them all."
-)
-TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
-
-# A callback argument's default may be a `LightningEnum`, as `Timer`'s interval is.
-yaml.SafeDumper.add_multi_representer(LightningEnum, lambda dumper, member: dumper.represent_str(member.value))
+Configs = str | Path | Sequence[str | Path] | None
+Settings = Mapping[str, Any] | None
+ClassSettings = str | Mapping[str, Any] | None
 
 
-class LitloomCLI(LightningCLI):
-    """A LightningCLI that runs any LightningModule, with extra checkpoint and settings checks for litloom's own."""
+@dataclass(frozen=True)
+class RunResult:
+    """What `fit`, `validate`, `test` and `predict` return.
 
-    def __init__(self, command: str, arguments: list[Argument], held: ExitStack) -> None:
-        """`held` receives the run folder's lock, which is released when the caller closes it."""
-        self.command = command
-        self._arguments = arguments
-        self._held = held
-        self._texts: set[str] = set()
-        with kept_as_text(self._texts):
-            super().__init__(
-                trainer_defaults=TRAINER_DEFAULTS,
-                seed_everything_default=0,
-                save_config_callback=None,
-                run=False,
-                auto_configure_optimizers=False,
-                load_from_checkpoint_support=False,
-            )
+    Attributes:
+        folder: The run's folder.
+        ckpt_path: The last checkpoint that `fit` saved, or the one that the others loaded. None if there is none.
+        metrics: The latest value of each logged metric, such as `val/loss`.
+    """
 
-    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
-        header = [f"lightning.pytorch=={lightning.__version__}"]
-        parser = LightningArgumentParser(
-            prog=f"litloom {self.command}",
-            description=HELP,
-            dump_header=header,
-            exit_on_error=False,
-            allow_abbrev=False,
-        )
-        parser.add_argument("-c", "--config", action="config", help="A preset's name, or a YAML or JSON file.")
-        return parser
-
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        """The model is optional here, since the checkpoint that a first parse finds may name it."""
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
-        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
-        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
-        parser.add_class_arguments(Checkpointer, "checkpoint")
-        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint or an export, or `last` or `best`.")
-        parser.add_argument("--device", type=str | None, help=f"{DEVICE_HELP[0].upper()}{DEVICE_HELP[1:]}.")
-        if self.command in ("validate", "test"):
-            parser.add_argument("--verbose", type=bool, default=True, help="Whether to print the scores.")
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.run = parse_run(self.command, self._arguments, self._parse)
-        self.config = self.run.config
-        if self.config.get("model") is None:
-            raise UserError("No model is configured. Name a checkpoint, or a config such as --config world/tiny.")
-
-    def _parse(self, arguments: list[Argument]) -> Any:
-        self._texts.update(texts_of(arguments))
-        texts = [argument.text for argument in arguments]
-        for place, (flag, value, _) in enumerate(arguments):
-            if flag in ("--model.help", "--data.help") and value is None:  # It describes the class chosen so far.
-                chosen = self._parse([one for one in arguments[:place] if one.settings]).get(f"{flag[2:-5]}.class_path")
-                texts[place] += f"={chosen}" if chosen else ""
-        try:
-            return self.parser.parse_args(texts)
-        except ArgumentError as error:
-            refusal = error
-        raise UserError(explain(self.parser, arguments, refusal))
-
-    def before_instantiate_classes(self) -> None:
-        config = self.config
-        run = self.run
-        if config.trainer.val_check_interval == 0:
-            raise UserError(
-                "--trainer.val_check_interval is 0. To turn validation off, use --trainer.limit_val_batches 0."
-            )
-        if self.command == "fit":
-            self._held.enter_context(run_lock(run.folder))
-            run.require_free_folder()
-        cls = pkgutil.resolve_name(config.model.class_path)
-        if run.checkpoint is not None and issubclass(cls, TrainingModule):
-            # Building one pipeline's module from another's settings can fail in any way, so this comes first.
-            check_header(run.checkpoint, cls.pipeline, run.ckpt_path)
-        config.ckpt_path = None
-        config.trainer.default_root_dir = str(run.folder)
-        if issubclass(cls, TrainingModule):
-            self._move_setting_to_module("accumulate_grad_batches", 1, "accumulate_grad_batches")
-            self._move_setting_to_module("gradient_clip_val", None, cls.clipping_argument)
-        self.dump = yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))
-        self.dump.pop("device", None)  # The trainer's settings hold it now.
-        if self.command == "fit":
-            rank_zero_only(run.warn_of_changes_by_configs)(self.dump)
-
-    def _move_setting_to_module(self, key: str, unset: object, own: str) -> None:
-        """Move a trainer setting to the module's argument `own`. Lightning refuses it under manual optimisation."""
-        trainer = self.config.trainer
-        model = self.config.model.get("init_args") or {}
-        # A saved config has both keys, and its trainer value is then only the unset default.
-        given = effective_settings(self.run.arguments, f"trainer.{key}", f"model.{own}")
-        if trainer[key] != unset or list(given) == [f"trainer.{key}"]:
-            if own not in model:
-                raise UserError(f"--trainer.{key} cannot take effect: {self.config.model.class_path} does not take it.")
-            model[own] = trainer[key]
-            trainer[key] = unset
-
-    def instantiate_classes(self) -> None:
-        loads = self.run.checkpoint is not None or bool(self.config.get("model.init_args.init_from"))
-        classes = [pkgutil.resolve_name(callback.class_path) for callback in _as_list(self.config.trainer.callbacks)]
-        copied_at_once = any(issubclass(cls, WeightAveraging | ModelPruning) for cls in classes)
-        with using_stored_files(self.run.checkpoint):
-            self.config_init = construct(self.parser, self.config, self.dump, loads and not copied_at_once)
-        self.datamodule = self.config_init.get("data")
-        self.model = self.config_init.model
-        try:
-            self.trainer = self.instantiate_trainer()
-        except (ValueError, TypeError, ModuleNotFoundError) as error:  # Only Lightning's checks run in there.
-            raise UserError(str(error)) from error
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        config = self.config_init.trainer
-        folder = self.run.folder
-        fitting = self.command == "fit"
-        callbacks = [
-            *_as_list(config.callbacks),
-            RunFolder(self.dump),
-            RunSummary(),
-            MediaLogger(),
-            PredictionWriter(),
-            DecisionPlots(),
-        ]
-        if isinstance(self.model, MemoryLM) and not any(isinstance(c, MemoryConsolidation) for c in callbacks):
-            callbacks.insert(0, MemoryConsolidation())
-        if config.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
-            callbacks.append(UpdateProgress())
-        saving = config.enable_checkpointing is not False
-        self.config_init.checkpoint.locks = False  # This process holds the lock already.
-        callbacks.append(self.config_init.checkpoint if saving else Termination())
-        loggers = _as_list(config.logger)
-        for logger in loggers:
-            if isinstance(logger, WandbLogger):
-                # A checkpoint that is taken to another folder starts a new W&B run.
-                _tie_to_run(
-                    logger, folder.resolve(), ((self.run.is_in_run_folder and self.run.checkpoint) or {}).get(WANDB_KEY)
-                )
-        if fitting and config.logger is not False:
-            loggers.insert(0, MetricsFile(folder))
-        kwargs |= {"callbacks": callbacks, "logger": loggers or False}
-        if config.accelerator == "auto" and not _chooses_its_devices(config.strategy):
-            kwargs["accelerator"] = default_device().type
-        if config.strategy == "fsdp":
-            kwargs["strategy"] = FSDP2Strategy()
-        if isinstance(self.model, TrainingModule) and isinstance(config.val_check_interval, int):
-            kwargs["val_check_interval"] = config.val_check_interval * self.model.accumulate_grad_batches
-        trainer = Trainer(**{**config, **kwargs})
-        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        return trainer
-
-    def after_instantiate_classes(self) -> None:
-        """Run all possible checks before other ranks are launched, so that each error is reported once."""
-        model = self.model
-        checkpoint = self.run.checkpoint
-        if isinstance(model, TrainingModule):
-            check_trainer(self.trainer, model, self.command)
-            if self.datamodule is None and model.needs_data_module:
-                raise UserError(
-                    f"No data module is configured. Add --data, or start from --config {model.pipeline}/tiny."
-                )
-            for name in model.network_arguments:
-                network = getattr(model, name)
-                given = self.dump["model"]["init_args"].get(name)
-                if network is not None and given and not isinstance(network, HasInitArgs):
-                    network.init_args = given.get("init_args", {})
-            if checkpoint is not None:
-                self._check_resumable(model, checkpoint)
-            elif str(start := model.hparams.get("init_from")).endswith(".ckpt"):
-                check_header(read_checkpoint(str(start), checksum=False), model.pipeline, start)
-            elif self.command != "fit" and start is None and model.needs_training:
-                raise UserError(f"`{self.command}` would run on random weights. Give a checkpoint with --ckpt_path.")
-        if isinstance(self.datamodule, BaseDataModule):
-            self.datamodule.module = model
-            self.datamodule.setup(self.command)
-            if checkpoint is not None:
-                self.datamodule.warn_of_partial_scoring(self.command, checkpoint.get("datamodule_hyper_parameters", {}))
-
-    def _check_resumable(self, model: TrainingModule, checkpoint: dict[str, Any]) -> None:
-        path = self.run.ckpt_path
-        model.on_load_checkpoint(checkpoint)
-        if self.command == "fit" and "optimizer_states" not in checkpoint:
-            raise UserError(
-                f"{path} holds only weights, so it cannot be resumed. Start from it with --model.init_from."
-            )
-        for flag, given, saved in (
-            ("--seed_everything", self.dump["seed_everything"], checkpoint[KEY]["seed"]),
-            ("--model.init_from", model.settings().get("init_from"), checkpoint["hyper_parameters"].get("init_from")),
-        ):
-            if given not in (None, False) and not is_same_setting(saved, given) and "optimizer_states" in checkpoint:
-                raise UserError(
-                    f"{flag} {given} cannot take effect, since {path} was trained with {saved}. Leave it out."
-                )
-
-    def run_command(self) -> None:
-        """Run the trainer's stage. Checkpoints are always loaded with `weights_only=True`."""
-        options = {"predict": {"return_predictions": False}, "fit": {}}.get(self.command)
-        if options is None:
-            options = {"verbose": self.config.verbose}
-        self.run.checkpoint = None
-        stage = getattr(self.trainer, self.command)
-        with passing_on_sigterm(self.trainer):
-            stage(self.model, datamodule=self.datamodule, ckpt_path=self.run.ckpt_path, weights_only=True, **options)
+    folder: Path
+    ckpt_path: Path | None
+    metrics: dict[str, float]
 
 
-def _as_list(value: Any) -> list[Any]:
-    if value is None or isinstance(value, bool):
-        return []
-    if isinstance(value, list):
-        return list(value)
-    return [value]
+@command
+def fit(
+    *,
+    config: Configs = None,
+    model: ClassSettings = None,
+    data: ClassSettings = None,
+    trainer: Settings = None,
+    checkpoint: Settings = None,
+    ckpt_path: str | Path | None = None,
+    seed_everything: int | bool | None = None,
+    device: str | torch.device | None = None,
+) -> RunResult:
+    """Train a model.
+
+    Each key of a section is a flag: `trainer={"max_steps": 20}` is `--trainer.max_steps 20`, and
+    `model={"network.width": 8}` is `--model.network.width 8`. The values are plain data or paths, as in a config file.
+
+    Args:
+        config: A preset's name such as world/tiny, a YAML or JSON file, or a list of these, applied in order.
+        model: The module's settings, which override the configs. The key `class_path`, or a string, chooses its class.
+        data: The same for the data module.
+        trainer: The `Trainer`'s settings. `default_root_dir` is the run's folder.
+        checkpoint: The `Checkpointer`'s settings.
+        ckpt_path: A checkpoint to resume from, or last or best for that of the run's folder.
+        seed_everything: The random seed. Default: the checkpoint's, or the config's, or 0.
+        device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
+    """
+    return _call(
+        "fit",
+        config=config,
+        model=model,
+        data=data,
+        trainer=trainer,
+        checkpoint=checkpoint,
+        ckpt_path=ckpt_path,
+        seed_everything=seed_everything,
+        device=device,
+    )
 
 
-def _chooses_its_devices(strategy: Strategy | str) -> bool:
-    return isinstance(strategy, Strategy) and bool(strategy.accelerator or getattr(strategy, "parallel_devices", None))
+@command
+def validate(
+    *,
+    ckpt_path: str | Path | None = None,
+    config: Configs = None,
+    model: ClassSettings = None,
+    data: ClassSettings = None,
+    trainer: Settings = None,
+    seed_everything: int | bool | None = None,
+    device: str | torch.device | None = None,
+    verbose: bool = True,
+) -> RunResult:
+    """Score a checkpoint on the validation data. The arguments are those of `fit`, and `verbose` prints the scores."""
+    return _call(
+        "validate",
+        config=config,
+        model=model,
+        data=data,
+        trainer=trainer,
+        ckpt_path=ckpt_path,
+        seed_everything=seed_everything,
+        device=device,
+        verbose=verbose,
+    )
 
 
-def _tie_to_run(logger: WandbLogger, folder: Path, earlier_id: str | None) -> None:
-    """Default the W&B run's folder and name to those of the litloom run, and keep its id across resumes."""
-    settings = wandb_settings(logger, default_dir=str(folder))
-    settings["name"] = settings["name"] or folder.name
-    settings["id"] = settings["id"] or earlier_id or uuid.uuid4().hex[:12]
+@command
+def test(
+    *,
+    ckpt_path: str | Path | None = None,
+    config: Configs = None,
+    model: ClassSettings = None,
+    data: ClassSettings = None,
+    trainer: Settings = None,
+    seed_everything: int | bool | None = None,
+    device: str | torch.device | None = None,
+    verbose: bool = True,
+) -> RunResult:
+    """Score a checkpoint on the test data, and write test_metrics.json. The arguments are those of `validate`."""
+    return _call(
+        "test",
+        config=config,
+        model=model,
+        data=data,
+        trainer=trainer,
+        ckpt_path=ckpt_path,
+        seed_everything=seed_everything,
+        device=device,
+        verbose=verbose,
+    )
 
 
-def run(command: str, args: list[str]) -> None:
+@command
+def predict(
+    *,
+    ckpt_path: str | Path | None = None,
+    config: Configs = None,
+    model: ClassSettings = None,
+    data: ClassSettings = None,
+    trainer: Settings = None,
+    seed_everything: int | bool | None = None,
+    device: str | torch.device | None = None,
+) -> RunResult:
+    """Write what a checkpoint makes of the data into the run's folder. The arguments are those of `fit`."""
+    return _call(
+        "predict",
+        config=config,
+        model=model,
+        data=data,
+        trainer=trainer,
+        ckpt_path=ckpt_path,
+        seed_everything=seed_everything,
+        device=device,
+    )
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it from any test file that imports it.
+
+
+def run_command_line(name: str, words: Sequence[str]) -> None:
+    """Run one of the four commands from the words after its name."""
+    _run(name, split_arguments(name, words))
+
+
+def _call(name: str, **keywords: Any) -> RunResult:
+    arguments = [read_argument(flag, text) for flag, text in training_flags(keywords)]
+    cli = _run(name, arguments)
+
+    ckpt_path = cli.run.ckpt_path
+    if name == "fit":
+        ckpt_path = cli.run.folder / "checkpoints/last.ckpt"
+        if not ckpt_path.exists():
+            ckpt_path = None
+    metrics = {key: float(value) for key, value in cli.trainer.callback_metrics.items()}
+    return RunResult(cli.run.folder, ckpt_path, metrics)
+
+
+def _run(name: str, arguments: list[Argument]) -> LitloomCLI:
     with ExitStack() as held:
-        cli = LitloomCLI(command, split_arguments(command, args), held)
+        cli = LitloomCLI(name, arguments, held)
         cli.run_command()
         cli.trainer.strategy.barrier()  # Once rank 0 exits, the other ranks' files are complete too.
     if cli.trainer.is_global_zero and cli.run.folder.exists():
         print(f"The run's files are in {cli.run.folder}")
+    return cli

@@ -36,7 +36,8 @@ class _CountingLoader(yaml.SafeLoader):
     values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.values += index is not None  # A key has no index.
+        if index is not None:  # A key has no index.
+            self.values += 1
         if self.values > MAX_CONFIG_VALUES:
             raise OverflowError
         return super().compose_node(parent, index)
@@ -51,8 +52,11 @@ def read_config(path: Path) -> dict[str, tuple[Any, list[int]]]:
         config = yaml.safe_load(text)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
-        raise UserError(f"{place}: not valid YAML ({getattr(error, 'problem', error)}). Correct it.") from error
+        place = str(path)
+        if mark:
+            place += f", line {mark.line + 1}"
+        problem = getattr(error, "problem", error)
+        raise UserError(f"{place}: not valid YAML ({problem}). Correct it.") from error
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply to be a config.") from error
     except OverflowError as error:
@@ -67,28 +71,39 @@ def read_config(path: Path) -> dict[str, tuple[Any, list[int]]]:
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
+    """Return the leaves of nested mappings under their dotted keys, each of which begins with `key`."""
     if not isinstance(value, dict) or not value:
         if key:
             return {key: value}
         return {}
-    parts = (flatten(part, f"{key}.{name}" if key else str(name)) for name, part in value.items())
-    return {name: leaf for part in parts for name, leaf in part.items()}
+    leaves = {}
+    for name, part in value.items():
+        dotted_key = f"{key}.{name}" if key else str(name)
+        leaves.update(flatten(part, dotted_key))
+    return leaves
 
 
 def _lines(node: Any, key: str) -> list[int]:
-    for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        if f"{key}.".startswith(f"{name.value}."):
-            own = [name.start_mark.line + 1] * len(name.value.split("."))
-            if key == name.value:
-                return own
-            return own + _lines(value, key.removeprefix(f"{name.value}."))
-    return [node.start_mark.line + 1] * len(key.split("."))
+    """Return the line number of each component of a dotted key. A file may write several as one key, as in `a.b: 1`."""
+    if isinstance(node, yaml.MappingNode):
+        for name_node, value_node in node.value:
+            name = name_node.value
+            if key == name:
+                return _repeated_line(name_node, name)
+            if key.startswith(f"{name}."):
+                return _repeated_line(name_node, name) + _lines(value_node, key.removeprefix(f"{name}."))
+    return _repeated_line(node, key)
+
+
+def _repeated_line(node: Any, key: str) -> list[int]:
+    line = node.start_mark.line + 1
+    return [line for _ in key.split(".")]
 
 
 def _check_nodes(root: yaml.Node | None, path: Path) -> None:
     """Refuse duplicate keys, of which YAML would silently drop one, and aliases that expand beyond the limit."""
     nodes = [root]
-    for node in nodes:
+    for node in nodes:  # The list grows, as the queue of a breadth-first search.
         if len(nodes) > MAX_CONFIG_VALUES:
             raise UserError(f"{path} expands to more than {MAX_CONFIG_VALUES:,} values, the limit for a config.")
         if isinstance(node, yaml.SequenceNode):

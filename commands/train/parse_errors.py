@@ -38,17 +38,21 @@ def explain(parser: LightningArgumentParser, arguments: Sequence[Argument], erro
     arguments = [argument for argument in arguments if argument.settings]
     texts = [argument.text for argument in arguments]
     culprit = _first_refused(parser, [], texts)
-    if culprit is not None:
-        # A class comes before its arguments.
-        settings = sorted(arguments[culprit].settings, key=lambda setting: not setting.key.endswith("class_path"))
-        flags = [setting.as_flag() for setting in settings]
-        place = _first_refused(parser, texts[:culprit], flags)
-        if place is not None:
-            setting = settings[place]
-            if fault := _fault(setting, parser.parse_args([*texts[:culprit], *flags[:place]])):
-                return fault
-            return f"{setting.place}{setting.name} is not valid. {error}"
-    return str(error)
+    if culprit is None:
+        return str(error)
+    accepted = texts[:culprit]
+    # A class comes before its arguments.
+    settings = sorted(arguments[culprit].settings, key=lambda setting: not setting.key.endswith("class_path"))
+    flags = [setting.as_flag() for setting in settings]
+    place = _first_refused(parser, accepted, flags)
+    if place is None:
+        return str(error)
+    setting = settings[place]
+    config = parser.parse_args([*accepted, *flags[:place]])
+    fault = _fault(setting, config)
+    if fault is None:
+        return f"{setting.place}{setting.name} is not valid. {error}"
+    return fault
 
 
 def _first_refused(parser: LightningArgumentParser, before: list[str], flags: list[str]) -> int | None:
@@ -73,17 +77,15 @@ def _fault(setting: Setting, config: Any) -> str | None:
     choices: dict[str, Any] = _PLAIN | _GROUPS | {"model": object, "data": object}
     for depth, part in enumerate(parts):
         key = ".".join(parts[: depth + 1])
-        if part.rstrip("+") not in choices:
-            close = difflib.get_close_matches(part, choices, n=1)
-            remedy = f"{owner.__name__ if owner else 'A config'} takes: {', '.join(choices)}."
-            if close:
-                remedy = f"Did you mean {'.'.join([*parts[:depth], close[0]])}?"
+        name = part.rstrip("+")  # `callbacks+` appends to the list.
+        if name not in choices:
+            remedy = _remedy_for_unknown(parts[:depth], part, owner, list(choices))
             return f"{setting.place_of(depth)}{setting.name} is not a setting. {remedy}"
-        wanted = choices[part.rstrip("+")]
+        wanted = choices[name]
         node = node.get(part)
         if depth == len(parts) - 1:
             break
-        if not depth and part in _GROUPS:
+        if depth == 0 and part in _GROUPS:
             owner = wanted
         elif hasattr(node, "class_path"):
             owner = pkgutil.resolve_name(node.class_path)
@@ -95,17 +97,30 @@ def _fault(setting: Setting, config: Any) -> str | None:
         choices = _parameters(owner)
     if not _is_class(wanted):
         return f"{setting.place}{key} is not valid. It is {setting.value!r:.80}, and must be {_in_words(wanted)}."
-    if isinstance(setting.value, str) and setting.value.replace(".", "").isidentifier() and not _exists(setting.value):
+    is_like_class_path = isinstance(setting.value, str) and setting.value.replace(".", "").isidentifier()
+    if is_like_class_path and not _exists(setting.value):
         hint = IMPORT_HINT if "." in setting.value else "Give its full import path."
         return f"{setting.place}{key} is not valid. There is no such class as {setting.value}. {hint}"
     return None
 
 
+def _remedy_for_unknown(parents: list[str], name: str, owner: type | None, choices: list[str]) -> str:
+    close = difflib.get_close_matches(name, choices, n=1)
+    if close:
+        suggestion = ".".join([*parents, close[0]])
+        return f"Did you mean {suggestion}?"
+    if owner is None:
+        return f"A config takes: {', '.join(choices)}."
+    return f"{owner.__name__} takes: {', '.join(choices)}."
+
+
 def _exists(class_path: str) -> bool:
     """Return whether the class can be imported. An error inside the user's module propagates with its traceback."""
     module, _, name = class_path.rpartition(".")
+    if not module:
+        return False
     try:
-        return bool(module) and hasattr(__import__(module, fromlist=[name]), name)
+        return hasattr(__import__(module, fromlist=[name]), name)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
@@ -115,9 +130,15 @@ def _exists(class_path: str) -> bool:
 def _parameters(cls: type) -> dict[str, Any]:
     """Each argument's type, with those that `**kwargs` hands on to a base class."""
     found: dict[str, Any] = {}
-    for base in (base for base in cls.__mro__[:-1] if "__init__" in vars(base)):
-        parameters = list(inspect.signature(base.__init__).parameters.values())[1:]  # type: ignore[misc]
-        found = {p.name: p.annotation for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} | found
+    for base in cls.__mro__:
+        if base is object or "__init__" not in vars(base):
+            continue
+        _, *parameters = inspect.signature(base.__init__).parameters.values()  # type: ignore[misc]
+        own = {}
+        for parameter in parameters:
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                own[parameter.name] = parameter.annotation
+        found = own | found  # A subclass's annotation wins.
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
             break
     return found
@@ -127,7 +148,8 @@ def _is_class(wanted: Any) -> bool:
     """Whether a config gives the value as a `class_path`."""
     if typing.get_origin(wanted) is typing.Literal:
         return False
-    if parts := typing.get_args(wanted):
+    parts = typing.get_args(wanted)
+    if parts:
         return any(map(_is_class, parts))
     return isinstance(wanted, type) and wanted not in _WORDS and wanted.__module__ not in ("typing", "datetime")
 
@@ -140,6 +162,8 @@ def _in_words(wanted: Any) -> str:
     if origin in (typing.Union, types.UnionType):
         return ", or ".join(dict.fromkeys(map(_in_words, parts)))
     if origin in (list, tuple, Sequence):
-        count = f"{len(parts)} " if origin is tuple and ... not in parts else ""
-        return f"a list of {count}values, each {_in_words(parts[0])}"
+        each = _in_words(parts[0])
+        if origin is tuple and ... not in parts:
+            return f"a list of {len(parts)} values, each {each}"
+        return f"a list of values, each {each}"
     return _WORDS.get(origin or wanted, str(wanted))

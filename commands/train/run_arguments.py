@@ -1,9 +1,7 @@
 """Parsing a training command: finding its checkpoint, and merging the saved settings with the user's."""
 
 import json
-import pkgutil
 import uuid
-from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,33 +10,16 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from ... import lit_models
 from ...callbacks.run_folder import CONFIG_KEY
-from ...datamodules.base import BaseDataModule
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.checkpoint import KEY, check_header, read_checkpoint
-from ...lit_models.core.io.export_paths import is_hidden
-from ...lit_models.core.io.saving import constructor_arguments
-from ...lit_models.core.module import TrainingModule
 from ...lit_models.core.networks import drop_unknown_config_keys
-from ...lit_models.world.weights.bundle import stored_origin
 from ..flag_values import trainer_flags
 from ..flags import expand_home
 from ..own_modules import find_in_working_folder
-from .arguments import Argument, effective_settings
+from .arguments import Argument, all_settings, effective_settings, without_configs
+from .inheritance import check_inherited, inherited_settings
 
-_SCHEDULE_KEYS = (
-    "max_steps",
-    "max_epochs",
-    "val_check_interval",
-    "check_val_every_n_epoch",
-    "log_every_n_steps",
-    "limit_train_batches",
-    "limit_val_batches",
-    "overfit_batches",
-    "precision",
-)
-"""The trainer settings that a resumed run inherits. Hardware, loggers and callbacks come from the command line."""
 _LENGTHS = ("trainer.max_steps", "trainer.max_epochs")
 _PLACES = ("ckpt_path", "trainer.default_root_dir")
 
@@ -67,16 +48,20 @@ class Run:
 
     def warn_of_changes_by_configs(self, settings: dict[str, Any]) -> None:
         """Warn if a --config changes a resumed run's settings. `settings` are this command's, as plain data."""
-        saved = (self.checkpoint or {}).get(CONFIG_KEY, {})
+        if self.checkpoint is None:
+            return
+        saved = self.checkpoint.get(CONFIG_KEY, {})
+        flags = without_configs(self.arguments)
         changes = []
-        flags = [argument for argument in self.arguments if argument.flag != "--config"]
-        for part in ("model", "data"):
-            before, now = ((config.get(part) or {}).get("init_args") or {} for config in (saved, settings))
-            for key in (key for key in before if key in now and before[key] != now[key]):
-                name = f"{part}.{key}"
-                plain = not isinstance(now[key], dict)
-                if plain and effective_settings(self.arguments, name) and not effective_settings(flags, name):
-                    changes.append(f"{name} from {before[key]} to {now[key]}")
+        for section in ("model", "data"):
+            current = _init_args(settings, section)
+            for key, before in _init_args(saved, section).items():
+                now = current.get(key, before)
+                if now == before or isinstance(now, dict):
+                    continue
+                name = f"{section}.{key}"
+                if effective_settings(self.arguments, name) and not effective_settings(flags, name):
+                    changes.append(f"{name} from {before} to {now}")
         if changes:
             warn(f"--config changes the resumed run's {', '.join(changes)}. To keep them, resume without it.")
 
@@ -88,65 +73,83 @@ class Run:
             )
 
 
+def _init_args(settings: dict[str, Any], section: str) -> dict[str, Any]:
+    if not settings.get(section):
+        return {}
+    return settings[section].get("init_args") or {}
+
+
 def parse_run(command: str, arguments: list[Argument], parse: Parse) -> Run:
     """Parse twice. The first pass only locates the checkpoint, which may supply the model's class for the second."""
-    _find_own_modules(arguments)
-    settings = (setting for argument in arguments for setting in argument.settings if setting.name in _PLACES)
-    places = parse([Argument(setting.as_flag(), None, [setting]) for setting in settings])
-    path = _find_checkpoint(command, places.ckpt_path or None, _folder(places))
-    if path is None:
-        checkpoint = None
-    else:
-        checkpoint = read_checkpoint(path, checksum=getattr(rank_zero_only, "rank", 0) == 0)
+    for setting in all_settings(arguments):  # Only what the user names is looked for, and never what a checkpoint does.
+        find_in_working_folder(str(setting.value))
+    path = _find_checkpoint(command, arguments, parse)
 
-    before = []
-    after = []
-    if checkpoint is not None:
+    # The parser would print the config before it refuses an unknown flag.
+    printing = [argument for argument in arguments if argument.flag == "--print_config"]
+    merged = [argument for argument in arguments if argument.flag != "--print_config"]
+    checkpoint = None
+    if path is not None:
+        is_first_rank = getattr(rank_zero_only, "rank", 0) == 0
+        checkpoint = read_checkpoint(path, checksum=is_first_rank)
         if KEY in checkpoint:
             check_header(checkpoint, checkpoint[KEY].get("pipeline"), path)
-        before = [Argument.of_config(_inherited(command, checkpoint, arguments), f"{path}: ")]
+        inherited = inherited_settings(command, checkpoint, arguments)
+        merged.insert(0, Argument.of_config(inherited, f"{path}: "))
         if "sized_by" in checkpoint.get(KEY, {}).get("origin", {}):
             # A pretrained model's sizes overrode the config's when the run began, so they must do so again.
             network = drop_unknown_config_keys(checkpoint["hyper_parameters"]["network"])
-            after = [Argument("--model.network", json.dumps(network), [])]
-    # The parser would print the config before it refuses an unknown flag.
-    printing = [argument for argument in arguments if argument.flag == "--print_config"]
-    whole = [*before, *(argument for argument in arguments if argument not in printing), *after]
-    config = parse(whole)
-
+            merged.append(Argument("--model.network", json.dumps(network), []))
+    config = parse(merged)
     if checkpoint is not None:
-        _check_inherited(config, arguments)
-    # Giving only one of max_steps and max_epochs disables the other, which an earlier source may have set.
-    lengths = effective_settings(arguments, *_LENGTHS)
-    if len(lengths) == 1:
-        (given,) = lengths
-        if (config[given] or -1) >= 0:
-            unused = "trainer.max_epochs" if given == "trainer.max_steps" else "trainer.max_steps"
-            config[unused] = -1
-            whole.append(Argument(f"--{unused}", "-1", []))
-    for key, value in _device_settings(config, arguments).items():
+        check_inherited(config, arguments)
+
+    trainer_settings = _unused_limit(config, arguments) | _device_settings(config, arguments)
+    for key, value in trainer_settings.items():
         config[f"trainer.{key}"] = value
-        whole.append(Argument(f"--trainer.{key}", str(value), []))
+        merged.append(Argument(f"--trainer.{key}", str(value), []))
     if printing:
-        parse([*whole, Argument("--device", "null", []), *printing])
+        parse([*merged, Argument("--device", "null", []), *printing])
+
+    checkpoint_home = _run_folder_of(path)
     folder = _folder(config)
-    if path is not None and path.absolute().parent.name == "checkpoints":
-        home = path.absolute().parent.parent
-    else:
-        home = None
     if folder is None and path is not None and (command != "fit" or path.name == "last.ckpt"):
-        folder = home
-    folder = folder or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
+        folder = checkpoint_home
+    if folder is None:
+        folder = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")
     # On a disk that ignores letter case, two spellings name one folder.
-    is_in_run_folder = home is not None and folder.exists() and home.samefile(folder)
+    is_in_run_folder = checkpoint_home is not None and folder.exists() and checkpoint_home.samefile(folder)
     return Run(config, arguments, folder, path, checkpoint, is_in_run_folder)
+
+
+def _run_folder_of(ckpt_path: Path | None) -> Path | None:
+    """Return the folder of the run that saved this checkpoint, if it still lies there."""
+    if ckpt_path is None:
+        return None
+    parent = ckpt_path.absolute().parent
+    if parent.name != "checkpoints":
+        return None
+    return parent.parent
+
+
+def _unused_limit(config: Any, arguments: list[Argument]) -> dict[str, Any]:
+    """Giving only one of max_steps and max_epochs disables the other, which an earlier source may have set."""
+    limits = effective_settings(arguments, *_LENGTHS)
+    if len(limits) != 1:
+        return {}
+    (given,) = limits
+    if not config[given] or config[given] < 0:
+        return {}
+    if given == "trainer.max_steps":
+        return {"max_epochs": -1}
+    return {"max_steps": -1}
 
 
 def _device_settings(config: Any, arguments: list[Argument]) -> dict[str, Any]:
     """Return the trainer's settings for --device. It overrides a config's one device, and refuses other conflicts."""
     if not config.device:
         return {}
-    flags = [argument for argument in arguments if argument.flag != "--config"]
+    flags = without_configs(arguments)
     devices = config.trainer.devices
     if isinstance(devices, list) and len(devices) == 1 and not effective_settings(flags, "trainer.devices"):
         devices = 1
@@ -167,12 +170,6 @@ def _device_settings(config: Any, arguments: list[Argument]) -> dict[str, Any]:
     return settings
 
 
-def _find_own_modules(arguments: list[Argument]) -> None:
-    """Make `myenv:make` or `mine.Model` importable from the working folder, if the user (not a checkpoint) names it."""
-    for setting in (setting for argument in arguments for setting in argument.settings):
-        find_in_working_folder(str(setting.value))
-
-
 def _folder(config: Any) -> Path | None:
     root = config.trainer.default_root_dir
     if not root:
@@ -185,112 +182,20 @@ def _folder(config: Any) -> Path | None:
     return folder
 
 
-def _find_checkpoint(command: str, wanted: str | None, folder: Path | None) -> Path | None:
+def _find_checkpoint(command: str, arguments: list[Argument], parse: Parse) -> Path | None:
+    places = [setting for setting in all_settings(arguments) if setting.name in _PLACES]
+    config = parse([Argument(setting.as_flag(), None, [setting]) for setting in places])
+    folder = _folder(config)
+    wanted = config.ckpt_path
+    if not wanted:
+        return None
     if wanted not in ("last", "best"):
-        if wanted is None:
-            return None
         return Path(expand_home(wanted))
     if folder is None:
         raise UserError(f"--ckpt_path {wanted} needs the run's folder. Add --trainer.default_root_dir.")
     path = folder / "checkpoints" / f"{wanted}.ckpt"
     if command == "fit" and wanted == "last" and not path.exists():
         # A run that was killed between its first two saves has only best.ckpt.
-        return max(folder.glob("checkpoints/[!.]*.ckpt"), key=lambda other: other.stat().st_mtime, default=None)
+        others = folder.glob("checkpoints/[!.]*.ckpt")
+        return max(others, key=lambda other: other.stat().st_mtime, default=None)
     return path
-
-
-def _inherited(command: str, checkpoint: dict[str, Any], arguments: list[Argument]) -> dict[str, Any]:
-    """Return the settings inherited from a checkpoint: model, data, seed and precision, and for `fit` the schedule."""
-    saved = checkpoint.get(CONFIG_KEY, {})
-    config = {key: saved[key] for key in ("seed_everything", "model", "data") if saved.get(key) is not None}
-    if command == "fit" and saved:
-        config["checkpoint"] = saved["checkpoint"]
-        config["trainer"] = {key: saved["trainer"][key] for key in _SCHEDULE_KEYS}
-    elif precision := _trained_precision(checkpoint):
-        config["trainer"] = {"precision": precision}
-    if header := checkpoint.get(KEY):
-        try:
-            init_args = constructor_arguments(pkgutil.resolve_name(header["class_path"]), checkpoint)
-        except (ImportError, AttributeError):  # The parser names the class, unless a flag gives another.
-            init_args = checkpoint["hyper_parameters"]
-        config["seed_everything"] = header["seed"]
-        config["model"] = {"class_path": header["class_path"], "init_args": init_args}
-        if (header["data_class_path"] or "").startswith("litloom."):
-            init_args = _data_arguments(command, checkpoint["datamodule_hyper_parameters"], arguments)
-            init_args = _without_hidden_paths(init_args, checkpoint, arguments)
-            config["data"] = {"class_path": header["data_class_path"], "init_args": init_args}
-    return config
-
-
-def _trained_precision(checkpoint: dict[str, Any]) -> str | None:
-    """Return the precision that the checkpoint was trained in, or None for Lightning's default."""
-    if CONFIG_KEY in checkpoint:
-        return checkpoint[CONFIG_KEY]["trainer"]["precision"]
-    precision = checkpoint.get(KEY, {}).get("precision")
-    if precision == "32-true":
-        return None
-    return precision
-
-
-def _check_inherited(config: Any, arguments: list[Argument]) -> None:
-    """Let the model and data classes refuse unsafe arguments that come from the checkpoint and not from the user."""
-    for part in ("model", "data"):
-        section = config.get(part)
-        if section is None:
-            continue
-        cls = pkgutil.resolve_name(section.class_path)  # It may also be a function that returns the object.
-        if isinstance(cls, type) and issubclass(cls, TrainingModule | BaseDataModule):
-            values = vars(section.get("init_args") or Namespace())
-            cls.check_stored_arguments(_not_given(values, part, arguments))
-
-
-def _not_given(values: dict[str, Any], prefix: str, arguments: list[Argument]) -> dict[str, Any]:
-    """Return the values, at any depth, that no flag or config sets."""
-    inherited = {}
-    for key, value in values.items():
-        name = f"{prefix}.{key}"
-        if not effective_settings(arguments, name):
-            if isinstance(value, dict):
-                inherited[key] = _not_given(value, name, arguments)
-            else:
-                inherited[key] = value
-    return inherited
-
-
-def _data_arguments(command: str, saved: dict[str, Any], arguments: list[Argument]) -> dict[str, Any]:
-    """Return the saved data arguments, without any paths that would be evaluated instead of the requested data."""
-    init_args = {key: value for key, value in saved.items() if not key.startswith("_")}
-    flags = [argument for argument in arguments if argument.flag != "--config"]
-    given = {} if command == "fit" else effective_settings(flags, "data.path", "data.val_path")
-    if "data.path" in given and str(Path(str(given["data.path"].value)).expanduser().absolute()) != saved.get("path"):
-        return init_args | {key: None for key in init_args if key.endswith("_path")}
-    return init_args | ({"test_path": None} if "data.val_path" in given and "test_path" in init_args else {})
-
-
-def _without_hidden_paths(
-    saved: dict[str, Any], checkpoint: dict[str, Any], arguments: list[Argument]
-) -> dict[str, Any]:
-    """An export does not record where its data is, so the user must say. No path would mean the built-in data."""
-    hidden = [key for key, value in saved.items() if key.endswith("path") and _holds_hidden_path(value)]
-    given = effective_settings(arguments, "data.path", "data.val_path", "data.test_path", "data.image_path")
-    init_args = saved | dict.fromkeys(hidden)
-    if not hidden or given or _names_another_model(checkpoint, arguments):
-        return init_args
-    if checkpoint[KEY]["pipeline"] == "world" and (cache := stored_origin(checkpoint).cache) and not is_hidden(cache):
-        return init_args | {"path": cache}
-    raise UserError(f"An export does not record where its data is. Give it with --data.{hidden[0]}.")
-
-
-def _names_another_model(checkpoint: dict[str, Any], arguments: list[Argument]) -> bool:
-    """Return whether a flag or a config chooses a class of another pipeline, which is the mistake to report."""
-    setting = effective_settings(arguments, "model").get("model")
-    if setting is None:
-        named = None
-    else:
-        named = getattr(lit_models, str(setting.value).rpartition(".")[2], None)
-    return getattr(named, "pipeline", None) not in (None, checkpoint[KEY]["pipeline"])
-
-
-def _holds_hidden_path(value: Any) -> bool:
-    values = value.values() if isinstance(value, dict) else [value]
-    return any(map(is_hidden, values))

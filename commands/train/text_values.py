@@ -14,8 +14,13 @@ _PATHS = ("path", "dirpath", "init_from", "vae", "text_encoder", "tokenizer", "d
 _NAMES = ("views", "action_keys", "monitor", "crisis_action", "name", "project", "filename")
 
 
+def _last_part(setting: str) -> str:
+    _, _, name = setting.rpartition(".")
+    return name
+
+
 def _is_path(setting: str) -> bool:
-    name = setting.rpartition(".")[2]
+    name = _last_part(setting)
     return name != "class_path" and (name in _PATHS or name.endswith(("_path", "_dir")))
 
 
@@ -28,11 +33,14 @@ def is_text(setting: str, value: object) -> bool:
     """Return whether the value is one path or name. It is a list or a mapping if it has brackets and names no file."""
     if not isinstance(value, str):
         return False
-    if not _is_path(setting) and setting.rpartition(".")[2] not in _NAMES:
+    if not _is_path(setting) and _last_part(setting) not in _NAMES:
         return False
     stripped = value.strip()
-    has_brackets = (stripped[:1], stripped[-1:]) in (("[", "]"), ("{", "}"))
-    return not has_brackets or setting.endswith("_dir") or _exists(value)
+    is_like_list = stripped.startswith("[") and stripped.endswith("]")
+    is_like_mapping = stripped.startswith("{") and stripped.endswith("}")
+    if not is_like_list and not is_like_mapping:
+        return True
+    return setting.endswith("_dir") or _exists(value)
 
 
 def flag_text(setting: str, value: str) -> str:

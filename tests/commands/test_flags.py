@@ -8,14 +8,16 @@ import pytest
 import torch
 import yaml
 
+from litloom.cli import COMMANDS, TRAINING_COMMANDS, parser_of
 from litloom.commands.flag_values import trainer_flags
-from litloom.commands.flags import PARSERS, expand_home
+from litloom.commands.flags import expand_home
 from litloom.commands.train.arguments import split_arguments
-from litloom.commands.train.command import LitloomCLI
+from litloom.commands.train.lightning_cli import LitloomCLI
 from litloom.lit_models.core.devices import default_device
 from support.faults import Spy, using
 from support.running import checkpoint, litloom
 
+PARSERS = {name: parser_of(name) for name in COMMANDS if name not in TRAINING_COMMANDS}
 NOT_PATHS = {
     *("help", "device", "devices", "views", "episodes", "action_key", "prompt", "dataset", "host", "allow_host"),
     *("env", "action_names", "env_kwargs", "view"),
@@ -37,7 +39,7 @@ def home(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("command", PARSERS)
 def test_every_path_expands_the_home_folder(command, home):
-    for action in PARSERS[command]()._actions:
+    for action in PARSERS[command]._actions:
         if action.dest in NOT_PATHS or action.choices or action.nargs == 0 or action.type in (int, float):
             continue
         assert action.type, f"{action.dest} must be listed here, or take a path"
@@ -50,7 +52,7 @@ def test_a_file_whose_name_starts_with_a_tilde_is_that_file(name, home):
 
 
 def test_every_command_that_computes_takes_a_device():
-    assert {name for name, parser in PARSERS.items() if "--device" not in parser().format_help()} == {"verify"}
+    assert {name for name, parser in PARSERS.items() if "--device" not in parser.format_help()} == {"verify"}
 
 
 def test_the_default_is_never_apples_device(monkeypatch):

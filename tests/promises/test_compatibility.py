@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from litloom import callbacks, datamodules, lit_models
-from litloom.cli import COMMANDS
-from litloom.commands.flags import PARSERS
+from litloom.cli import COMMANDS, TRAINING_COMMANDS, parser_of
 from litloom.configs import presets
 from litloom.lit_models import MemoryLM, VideoVAE
 from support.faults import using
@@ -82,9 +81,12 @@ def surface(methods):
         member = None if method in cls.__annotations__ else getattr(cls, method)
         found[name] = arguments(member) if callable(member) else []
     for command in COMMANDS:
-        parser = PARSERS.get(command)
-        actions = parser()._actions[1:] if parser else []
-        found[f"litloom {command}"] = [flag for action in actions for flag in action.option_strings or [action.dest]]
+        flags = []
+        if command not in TRAINING_COMMANDS:
+            _help, *actions = parser_of(command)._actions
+            for action in actions:
+                flags += action.option_strings or [action.dest]
+        found[f"litloom {command}"] = flags
     return {name: " ".join(words) for name, words in found.items()}
 
 

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pytest
 import torch
 
-from litloom.commands.demo import command as demo
+from litloom.commands.demo import recipes
 from litloom.commands.demo.folder import OUTPUTS, DemoFolder
-from litloom.commands.demo.plan import plan
+from litloom.commands.demo.plan import make_plan
+from litloom.commands.demo.recipes import FitArguments
 from litloom.lit_models import Simulator
 from support.data import decode_video, encode_video, rewrite_parquet
 from support.hand import hand_frame
@@ -22,9 +23,9 @@ DEMO = "demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out"
 
 @pytest.fixture(autouse=True)
 def _short(monkeypatch):
-    steps = ["--trainer.max_steps", 1, "--trainer.val_check_interval", 1]
-    world = [*steps, "--model.network.width", 8, "--model.perceptual", "none"]
-    monkeypatch.setattr(demo, "TINY", {"vae": steps, "world": world})
+    steps = {"max_steps": 1, "val_check_interval": 1}
+    world = FitArguments(model={"network.width": 8, "perceptual": "none"}, trainer=steps)
+    monkeypatch.setattr(recipes, "TINY", {"vae": FitArguments(trainer=steps), "world": world})
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def moved_aside():
 
 def follow_inputs(preset="tiny", episodes=None, action_key=None):
     inputs = {"preset": preset, "rooms": False, "dataset_root": str(Path("set").resolve())}
-    DemoFolder(Path("out")).follow_inputs(inputs | plan(Path("set"), preset, None, episodes, action_key).inputs())
+    DemoFolder(Path("out")).follow_inputs(inputs | make_plan(Path("set"), preset, None, episodes, action_key).inputs())
     return moved_aside()
 
 
@@ -136,12 +137,12 @@ def test_a_released_demo_continues_only_on_the_data_that_trained_it(data):
 
 
 def test_it_never_reads_its_own_videos_and_rolls_out_for_a_bounded_time(monkeypatch, refused):
-    monkeypatch.setattr(demo, "ROLLOUT_STEPS", 3)
+    monkeypatch.setattr(recipes, "ROLLOUT_STEPS", 3)
     encode_video("clips/only.mp4", [hand_frame(0, frame) for frame in range(200)])
     command = "demo", "--preset", "tiny", "--dataset-root", "clips", "--out"
     assert litloom(*command, "clips/runs/demo") == 0
     assert len(decode_video("clips/runs/demo/rollout.mp4")) == 3
-    assert plan(Path("clips"), "tiny", None, None, None).episodes == [0]
+    assert make_plan(Path("clips"), "tiny", None, None, None).episodes == [0]
     assert "read as data" in refused(*command, "clips")
     assert "read as data" in refused("demo", "--dataset-root", "clips/runs/demo", "--out", "other")
 

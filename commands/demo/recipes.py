@@ -1,0 +1,116 @@
+"""The arguments of the demo's stages, for the built-in room, the built-in rooms, and a data set."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...datamodules.episode_lists import format_episodes
+from .plan import TEST_FRACTION, VAL_FRACTION, Plan
+
+ROOM_EPISODES = {"tiny": 8, "demo": 2000}
+ROOMS_EPISODES = {"tiny": 12, "demo": 2000}
+ROLLOUT_STEPS = 240
+"""The most steps in rollout.mp4, which is about half a minute of a robot."""
+
+
+@dataclass
+class FitArguments:
+    """A preset, and the settings that the demo changes in it."""
+
+    config: str | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    trainer: dict[str, Any] = field(default_factory=dict)
+
+    def update(self, changes: "FitArguments") -> None:
+        self.data.update(changes.data)
+        self.model.update(changes.model)
+        self.trainer.update(changes.trainer)
+
+
+TINY = {
+    "vae": FitArguments(trainer={"max_steps": 30, "val_check_interval": 30}),
+    "world": FitArguments(model={"network.width": 8}, trainer={"max_steps": 20, "val_check_interval": 10}),
+}
+"""What `--preset tiny` changes in the presets for robots, games and rooms."""
+
+
+@dataclass(frozen=True)
+class StageArguments:
+    """The arguments of the stages that depend on the data. `is_tested` is whether `test` gives a verdict."""
+
+    vae: FitArguments
+    cache: dict[str, Any]
+    world: FitArguments
+    is_tested: bool
+    rollout: dict[str, Any] = field(default_factory=dict)
+
+
+def room_recipe(preset: str) -> StageArguments:
+    vae = FitArguments(f"video_vae/{preset}")
+    episodes = f"0-{ROOM_EPISODES[preset] - 1}"
+    cache = {"episodes": episodes, "mode": "clip", "batch": 64, "height": 32, "width": 32}
+    if preset == "tiny":
+        # With a lone first frame, every simulator step takes equally many action rows.
+        world = FitArguments("world/tiny", model={"lone_first_frame": True})
+    else:
+        world = FitArguments("world/play")
+    return StageArguments(vae, cache, world, is_tested=False)
+
+
+def rooms_recipe(preset: str) -> StageArguments:
+    vae = FitArguments("video_vae/rooms")
+    episodes = f"0-{ROOMS_EPISODES[preset] - 1}"
+    cache = {"rooms": True, "episodes": episodes, "batch": 64, "height": 32, "width": 32}
+    world = FitArguments("world/rooms")
+    if preset == "tiny":
+        vae.update(TINY["vae"])
+        vae.data["room_episodes"] = 8
+        world.update(TINY["world"])
+    return StageArguments(vae, cache, world, is_tested=True)
+
+
+def dataset_recipe(preset: str, root: Path, plan: Plan, action_key: str | None) -> StageArguments:
+    views = ",".join(plan.views)
+    height, width = plan.size
+    vae = FitArguments("video_vae/robot", data={"views": views, "height": height, "width": width})
+    vae.data.update(_vae_split(plan))
+
+    cache = {
+        "dataset_root": root,
+        "views": views,
+        "episodes": format_episodes(plan.episodes),
+        "height": height,
+        "width": width,
+    }
+    if action_key:
+        cache["action_key"] = action_key
+
+    world_data = {"frame_stride": plan.stride, "val_fraction": VAL_FRACTION, "test_fraction": TEST_FRACTION}
+    world = FitArguments(f"world/{plan.kind}", data=world_data)
+    if preset == "tiny":
+        vae.update(TINY["vae"])
+        world.update(TINY["world"])
+    return StageArguments(vae, cache, world, is_tested=True, rollout=_rollout_arguments(plan))
+
+
+def _vae_split(plan: Plan) -> dict[str, Any]:
+    """Return the settings that keep the VAE from training on what the world model holds out."""
+    last = plan.split.train[-1]
+    held_out = {span.episode for span in (*plan.split.val, *plan.split.test)}
+    if last.episode not in held_out:
+        episodes = format_episodes(plan.episodes)
+        return {"episodes": episodes, "val_fraction": VAL_FRACTION, "test_fraction": TEST_FRACTION}
+    # The end of the only training episode is held out. The VAE counts frames differently, so give it the same cut.
+    val_fraction = 1 - last.stop * plan.stride / plan.source.lengths[last.episode]
+    return {"episodes": last.episode, "val_fraction": val_fraction, "test_fraction": 0, "target_fps": None}
+
+
+def _rollout_arguments(plan: Plan) -> dict[str, Any]:
+    """Roll out the first test episode, or the held-out end of the only one, for a bounded time."""
+    span = plan.split.test[0]
+    arguments = {"episode": span.episode}
+    if span.start:
+        arguments["start"] = span.start * plan.stride
+    arguments["frames"] = min(span.length, ROLLOUT_STEPS)
+    return arguments
