@@ -17,6 +17,7 @@ import torch
 
 from litloom.cli import COMMANDS, TRAINING_COMMANDS, parser_of
 from litloom.commands import api
+from litloom.commands.rollout import command as rollout_command
 from litloom.commands.train.arguments import training_flags
 from litloom.lit_models import UserError, VideoVAE
 from support.memory import save_backbone
@@ -163,7 +164,9 @@ def test_generate_returns_what_it_prints(capsys):
     assert {source.name for source in result.sources} == {"notes.txt"}
 
 
-def test_the_command_lines_that_the_demo_prints_make_what_it_made(capsys):
+def test_the_command_lines_that_the_demo_prints_make_what_it_made(capsys, monkeypatch):
+    videos = []  # The frames are compared, since the video encoder need not give the same bytes twice.
+    monkeypatch.setattr(rollout_command, "write_video", lambda _, frames, fps: videos.append(np.stack(list(frames))))
     model = api.demo(preset="tiny", out="-first", device=torch.device("cpu"))
     assert model == Path("-first/model")
     printed = [line.partition("] litloom ")[2] for line in capsys.readouterr().out.splitlines() if "] litloom " in line]
@@ -171,4 +174,5 @@ def test_the_command_lines_that_the_demo_prints_make_what_it_made(capsys):
     for line in printed:
         assert litloom(*shlex.split(line.replace("-first", "second"))) == 0
     assert_identical(weights("-first/world"), weights("second/world"))
-    assert Path("-first/rollout.mp4").read_bytes() == Path("second/rollout.mp4").read_bytes()
+    first, second = videos
+    assert np.array_equal(first, second)
