@@ -57,11 +57,13 @@ class Codec(nn.Module):
     def decode_episode(self, pieces: Iterable[Tensor], mode: str) -> Iterator[Tensor]:
         """Decode consecutive latents [t,C,h,w] of a cache in this `mode` to frames [T,3,H,W]."""
         if mode == "clip":
-            clip = self.decode_pieces(piece.transpose(0, 1)[None] for piece in pieces)
-            yield from (video[0].transpose(0, 1) for video in clip)
-        else:
-            for latents in (part for piece in pieces for part in piece.split(16)):
-                yield next(self.decode_pieces([latents[:, :, None]]))[:, :, 0]
+            clips = (piece.transpose(0, 1)[None] for piece in pieces)
+            for video in self.decode_pieces(clips):
+                yield video[0].transpose(0, 1)
+            return
+        for piece in pieces:
+            for latents in piece.split(16):
+                yield self.decode_piece(latents[:, :, None], {})[:, :, 0]
 
 
 class TrainedCodec(Codec):
@@ -80,36 +82,44 @@ class TrainedCodec(Codec):
         return self.vae.fingerprint()
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
+        stream = state.setdefault("stream", Stream())
         with torch.autocast(video.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return ChunkedAutoencoder(self.vae.autoencoder).encode(video, state.setdefault("stream", Stream()))
+            return ChunkedAutoencoder(self.vae.autoencoder).encode(video, stream)
 
     def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
-        return torch.cat(
-            list(ChunkedAutoencoder(self.vae.autoencoder).decode(latents, state.setdefault("stream", Stream()))), dim=2
-        )
+        stream = state.setdefault("stream", Stream())
+        pieces = ChunkedAutoencoder(self.vae.autoencoder).decode(latents, stream)
+        return torch.cat(list(pieces), dim=2)
 
     def export(self, folder: Path) -> bool:
-        if local := not is_hub_name(self.name):
-            VideoVAE.export(read_checkpoint(locate(self.name, "vae")), folder)
-        return local
+        if is_hub_name(self.name):
+            return False
+        VideoVAE.export(read_checkpoint(locate(self.name, "vae")), folder)
+        return True
 
 
 class PoolingCodec(Codec):
     """The mean colour of 4×4×4 patches: the built-in data's latents, which need no trained VAE."""
 
     name = "pooling"
-    time_stride = space_stride = 4
+    time_stride = 4
+    space_stride = 4
 
     def fingerprint(self) -> str:
         return self.name
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
-        repeats = 0 if state else self.time_stride - 1
-        state["started"] = True
+        repeats = self._padding_frames(state)
         return F.avg_pool3d(F.pad(video, (0, 0, 0, 0, repeats, 0), mode="replicate"), 4)
 
     def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
-        surplus = 0 if state else self.time_stride - 1
-        state["started"] = True
+        surplus = self._padding_frames(state)
         frames = F.interpolate(latents, scale_factor=(1, 4, 4), mode="trilinear")
         return torch.repeat_interleave(frames, 4, dim=2)[:, :, surplus:]
+
+    def _padding_frames(self, state: dict[str, Any]) -> int:
+        """Return how many copies of a clip's first frame go before this piece, and note that the clip has begun."""
+        if state:
+            return 0
+        state["started"] = True
+        return self.time_stride - 1

@@ -19,8 +19,11 @@ QUADRANTS = ((0, 0), (1, 0), (0, 1), (1, 1))
 
 def read_resized(frames: Iterator[np.ndarray], count: int, height: int, width: int) -> Tensor:
     """The next `count` frames as uint8 [count,3,height,width]. Only one is held at its full size."""
-    pictures = (torch.from_numpy(frame).permute(2, 0, 1) for frame in islice(frames, count))
-    return torch.stack([resize(p, [height, width], InterpolationMode.BILINEAR, antialias=True) for p in pictures])
+    resized = []
+    for frame in islice(frames, count):
+        picture = torch.from_numpy(frame).permute(2, 0, 1)
+        resized.append(resize(picture, [height, width], InterpolationMode.BILINEAR, antialias=True))
+    return torch.stack(resized)
 
 
 def compose(views: Sequence[Tensor]) -> Tensor:
@@ -44,4 +47,5 @@ def composed_pieces(
     """Yield consecutive pieces [count,3,height,width] of an episode. The cameras are decoded in parallel threads."""
     with ThreadPoolExecutor(len(views)) as cameras:
         for count in counts:
-            yield compose(list(cameras.map(partial(read_resized, count=count, height=height, width=width), views)))
+            read = partial(read_resized, count=count, height=height, width=width)
+            yield compose(list(cameras.map(read, views)))

@@ -29,7 +29,9 @@ class LatentEncoder(LightningModule):
         require_choice("precision", precision, tuple(DTYPES))
         if isinstance(vae, VideoVAE):
             vae = TrainedCodec(vae)
-        self.codec = vae if isinstance(vae, Codec) else load_codec(vae)
+        elif not isinstance(vae, Codec):
+            vae = load_codec(vae)
+        self.codec = vae
         self.codec.dtype = DTYPES[precision]
         self.precision = precision
         self._state: dict[str, Any] = {}
@@ -37,8 +39,13 @@ class LatentEncoder(LightningModule):
     def settings(self) -> dict[str, Any]:
         """What the cache records about this encoder."""
         codec = self.codec
-        strides = {"time_stride": codec.time_stride, "space_stride": codec.space_stride}
-        return {"vae": {"name": codec.name, "fingerprint": codec.fingerprint(), **strides}, "precision": self.precision}
+        vae = {
+            "name": codec.name,
+            "fingerprint": codec.fingerprint(),
+            "time_stride": codec.time_stride,
+            "space_stride": codec.space_stride,
+        }
+        return {"vae": vae, "precision": self.precision}
 
     def setup(self, stage: str) -> None:
         if self.trainer.precision != "32-true":
@@ -54,13 +61,17 @@ class LatentEncoder(LightningModule):
                 return self.codec.encode_frames(frames)
             if batch["start"] == 0:
                 self._state = {}
-            return self.codec.encode_piece(frames.transpose(0, 1)[None], self._state)[0].transpose(0, 1)
+            video = frames.transpose(0, 1)[None]
+            (latents,) = self.codec.encode_piece(video, self._state)
+            return latents.transpose(0, 1)
 
     def lone_latents(self, batch: dict[str, Any]) -> Tensor:
         """Encode the last frame of each of the batch's causal latents as a single image."""
         stride = self.codec.time_stride
-        with _without_tf32(batch["frames"]):
-            return self.codec.encode_frames(batch["frames"][-batch["start"] % stride :: stride])
+        first = -batch["start"] % stride
+        frames = batch["frames"][first::stride]
+        with _without_tf32(frames):
+            return self.codec.encode_frames(frames)
 
 
 def _without_tf32(frames: Tensor) -> AbstractContextManager[Any]:

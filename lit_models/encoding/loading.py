@@ -18,13 +18,14 @@ def load_codec(name: str | Path) -> Codec:
         return PoolingCodec()
     found = read_vae(name)
     if isinstance(found, WanWeights):
-        codec = WanCodec(*found, recorded_name(name))
+        codec = WanCodec(found.config, found.tensors, recorded_name(name))
         codec.episode_split = recorded_vae_split(name)
         return codec
     vae = VideoVAE.from_content(found, name).requires_grad_(False)
     # Use `WanCodec`, so that the latents and the fingerprint match those of the export.
     if isinstance(vae.autoencoder, WanAutoencoder):
-        codec = WanCodec(*vae.autoencoder.in_diffusers(), recorded_name(name))
+        weights = vae.autoencoder.in_diffusers()
+        codec = WanCodec(weights.config, weights.tensors, recorded_name(name))
         codec.validation_psnr = vae.validation_psnr
         codec.episode_split = vae.episode_history.record()
         return codec

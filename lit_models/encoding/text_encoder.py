@@ -74,19 +74,18 @@ class TextEncoder(LightningModule):
         if max_text_tokens is not None and max_text_tokens > MAX_TOKENS:
             raise UserError(f"max_text_tokens is {max_text_tokens}, and the limit is {MAX_TOKENS}.")
         path = locate(model, "text_encoder")
-        tokenizer = tokenizer or default_tokenizer(model)
+        if not tokenizer:
+            tokenizer = default_tokenizer(model)
         self.names = {"text_encoder": recorded_name(model), "tokenizer": recorded_name(tokenizer)}
         self.max_text_tokens = max_text_tokens
         self.network: Any = _load_encoder(path).requires_grad_(False).eval()
-        self.tokenizer, self._vocabulary_print = _load_tokenizer(tokenizer)
+        self.tokenizer, self._vocabulary_fingerprint = _load_tokenizer(tokenizer)
 
     def settings(self) -> dict[str, Any]:
         """What the cache records about this encoder."""
-        prints = fingerprint(self.network.state_dict()), self._vocabulary_print
-        named = {
-            key: {"name": name, "fingerprint": p} for (key, name), p in zip(self.names.items(), prints, strict=True)
-        }
-        return named | {"max_text_tokens": self.max_text_tokens}
+        encoder = {"name": self.names["text_encoder"], "fingerprint": fingerprint(self.network.state_dict())}
+        tokenizer = {"name": self.names["tokenizer"], "fingerprint": self._vocabulary_fingerprint}
+        return {"text_encoder": encoder, "tokenizer": tokenizer, "max_text_tokens": self.max_text_tokens}
 
     def padded_length(self, texts: Sequence[str]) -> int:
         """Return the number of tokens that these texts' embeddings are padded or truncated to."""
@@ -107,7 +106,8 @@ class TextEncoder(LightningModule):
     def forward(self, texts: Sequence[str]) -> Embedded:
         limit = self.padded_length(texts)
         texts = [clean(text) for text in texts]
-        cut = sum(len(ids) > limit for ids in self.tokenizer(texts, truncation=True, max_length=limit + 1)["input_ids"])
+        one_longer = self.tokenizer(texts, truncation=True, max_length=limit + 1)["input_ids"]
+        cut = sum(len(ids) > limit for ids in one_longer)
         # Padding does not affect the real tokens, so only the output is padded to the full length.
         batch = self.tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
         ids = batch["input_ids"]
@@ -148,7 +148,8 @@ def _named(name: object, what: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # transformers and tokenizers raise every kind, down to a bare Exception.
-        raise UserError(f"{name} is not a usable {what} ({str(error).strip().partition(chr(10))[0]}).") from error
+        first_line, _, _ = str(error).strip().partition("\n")
+        raise UserError(f"{name} is not a usable {what} ({first_line}).") from error
 
 
 def _load_tokenizer(name: str | Path) -> tuple[Any, str]:
@@ -168,7 +169,8 @@ def _load_tokenizer(name: str | Path) -> tuple[Any, str]:
         # Without a model config, `AutoTokenizer` rebuilds umT5's tokenizer as T5's, which has no byte fallback.
         if (folder / "tokenizer.json").exists() and not (folder / "config.json").exists():
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="right", truncation_side="right")
-    return tokenizer, hashlib.sha256(json.dumps([rules.get("vocab"), rules.get("merges")]).encode()).hexdigest()[:32]
+    vocabulary = json.dumps([rules.get("vocab"), rules.get("merges")])
+    return tokenizer, hashlib.sha256(vocabulary.encode()).hexdigest()[:32]
 
 
 def was_misread(tokenizer: str | Path, texts: Sequence[str]) -> bool:
@@ -199,8 +201,10 @@ def _load_encoder(path: Path) -> nn.Module:
     with _named(path, "text encoder"), torch.device("meta"):
         network = cls(cls.config_class.from_dict(config))
     weights = {key: tensor for key, tensor in weights.items() if key.startswith(("shared.", "encoder."))}
-    if present := [weights[key] for key in _EMBEDDINGS if key in weights]:
-        weights |= dict.fromkeys(_EMBEDDINGS, present[0])
+    embeddings = [weights[key] for key in _EMBEDDINGS if key in weights]
+    if embeddings:  # The two names are tied, and a file may hold only one.
+        for key in _EMBEDDINGS:
+            weights[key] = embeddings[0]
     check_tensors(weights, network.state_dict(), path, "Download it again.", partial(rename, table=table, back=True))
     network.load_state_dict(weights, assign=True)
     network.encoder.embed_tokens.weight = network.shared.weight
@@ -215,13 +219,15 @@ def _umt5_config(weights: dict[str, Tensor], path: Path) -> dict[str, Any]:
     """Infer the config from the most common tensor sizes, so that one misshapen tensor is reported as an error."""
 
     def size(*places: tuple[str, int]) -> int:
-        found = (
-            t.shape[axis] for end, axis in places for key, t in weights.items() if key.endswith(end) and t.ndim == 2
-        )
-        votes = Counter(found).most_common(1)
+        votes = Counter[int]()
+        for suffix, axis in places:
+            for key, tensor in weights.items():
+                if key.endswith(suffix) and tensor.ndim == 2:
+                    votes[tensor.shape[axis]] += 1
         if not votes:
-            raise UserError(f"{path} is not umT5's encoder as Wan ships it: it has no {places[0][0]}.")
-        return votes[0][0]
+            missing, _ = places[0]
+            raise UserError(f"{path} is not umT5's encoder as Wan ships it: it has no {missing}.")
+        return max(votes, key=votes.__getitem__)
 
     heads = size(("relative_attention_bias.weight", 1))
     layers = (int(key.split(".")[2]) for key in weights if key.startswith("encoder.block."))

@@ -55,10 +55,12 @@ class WanCodec(Codec):
         with torch.device("meta"):
             vae = AutoencoderKLWan.from_config(self.config)
         weights = self._tensors(part, self.weights)
-        alias = partial(rename, table=ORIGINAL_NAMES if Path(self.name).is_file() else {}, back=True)
+        names_in_file = ORIGINAL_NAMES if Path(self.name).is_file() else {}
+        alias = partial(rename, table=names_in_file, back=True)
         check_tensors(weights, self._tensors(part, vae.state_dict()), self.name, "Download it again.", alias)
-        for other in PARTS["decoder" if part == "encoder" else "encoder"]:
-            delattr(vae, other)
+        (unused,) = PARTS.keys() - {part}
+        for name in PARTS[unused]:
+            delattr(vae, name)
         vae.load_state_dict(weights, assign=True)
         return vae.requires_grad_(False).eval()
 
@@ -82,7 +84,8 @@ class WanCodec(Codec):
         patches = to_patches(frames[:, :, None].to(self.dtype), self.patch)[:, :, 0]
         patches = patches.contiguous(memory_format=torch.channels_last)
         network = self._network("fold")
-        mean = torch.cat([network(some) for some in patches.split(CPU_FRAMES if frames.is_cpu else len(frames))])
+        batch_size = CPU_FRAMES if frames.is_cpu else len(frames)
+        mean = torch.cat([network(batch) for batch in patches.split(batch_size)])
         return (mean.float() - self.mean[:, 0]) / self.std[:, 0]
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
@@ -91,11 +94,12 @@ class WanCodec(Codec):
                 f"{self.name} shrinks time {self.time_stride}×, and Wan's clips need 4×. Use --mode frames."
             )
         vae = self._network("encoder")
-        first = not state
+        first_step_frames = 4 if state else 1
         memory = state.setdefault("memory", [None] * len(list(vae.modules())))
         patches = to_patches(video.to(self.dtype), self.patch)
-        steps = patches.tensor_split(list(range(1 if first else 4, video.shape[2], 4)), dim=2)
-        moments = vae.quant_conv(torch.cat([vae.encoder(step, memory, [0]) for step in steps], dim=2))
+        steps = patches.tensor_split(list(range(first_step_frames, video.shape[2], 4)), dim=2)
+        encoded = [vae.encoder(step, memory, [0]) for step in steps]
+        moments = vae.quant_conv(torch.cat(encoded, dim=2))
         return (moments[:, : len(self.mean)].float() - self.mean) / self.std
 
     def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
@@ -110,7 +114,8 @@ class WanCodec(Codec):
         return torch.cat(frames, dim=2)
 
     def export(self, folder: Path) -> bool:
-        if local := not is_hub_name(self.name):
-            write_safetensors(folder / DIFFUSERS_WEIGHTS, self.weights)
-            write_json(folder / "config.json", self.config | {"_class_name": "AutoencoderKLWan"})
-        return local
+        if is_hub_name(self.name):
+            return False
+        write_safetensors(folder / DIFFUSERS_WEIGHTS, self.weights)
+        write_json(folder / "config.json", self.config | {"_class_name": "AutoencoderKLWan"})
+        return True

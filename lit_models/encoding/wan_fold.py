@@ -64,7 +64,8 @@ class FoldedAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.to_qkv(self.norm(x)).flatten(2).mT[:, None]
-        attended = F.scaled_dot_product_attention(*tokens.chunk(3, dim=-1))
+        query, key, value = tokens.chunk(3, dim=-1)
+        attended = F.scaled_dot_product_attention(query, key, value)
         return self.project(attended[:, 0].mT.unflatten(2, x.shape[2:])).add_(x)
 
 
@@ -73,7 +74,10 @@ class Stage(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.layers = nn.Sequential(*(_fold(layer) for layer in (*block.resnets, block.downsampler) if layer))
+        layers = list(block.resnets)
+        if block.downsampler is not None:
+            layers.append(block.downsampler)
+        self.layers = nn.Sequential(*map(_fold, layers))
         shortcut = block.avg_shortcut
         self.frames = shortcut.factor_t
         self.side = shortcut.factor_s
@@ -85,12 +89,15 @@ class Stage(nn.Module):
         # Where time is downsampled, a frame of zeros precedes the single frame and is included in the average.
         if group == area:
             out = self.layers(x)
-            out[:, self.frames - 1 :: self.frames] += F.avg_pool2d(x, self.side) if self.side > 1 else x
+            shortcut = x
+            if self.side > 1:
+                shortcut = F.avg_pool2d(x, self.side)
+            out[:, self.frames - 1 :: self.frames] += shortcut
             return out
-        spread = F.pad(
-            F.pixel_unshuffle(x, self.side).unflatten(1, (-1, area)), (0, 0, 0, 0, (self.frames - 1) * area, 0)
-        )
-        return self.layers(x).add_(spread.flatten(1, 2).unflatten(1, (-1, group)).mean(2))
+        patches = F.pixel_unshuffle(x, self.side).unflatten(1, (-1, area))
+        with_zeros = F.pad(patches, (0, 0, 0, 0, (self.frames - 1) * area, 0))
+        groups = with_zeros.flatten(1, 2).unflatten(1, (-1, group))
+        return self.layers(x).add_(groups.mean(2))
 
 
 def _fold(layer: Any) -> nn.Module:

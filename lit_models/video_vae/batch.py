@@ -36,9 +36,10 @@ def clips(batch: VideoBatch) -> Tensor:
     video = batch["video"]
     identifier = batch.get("identifier", "video")
     require_video(video)
-    kind, *others = {identifier} if isinstance(identifier, str) else set(identifier)
-    if others:
+    kinds = {identifier} if isinstance(identifier, str) else set(identifier)
+    if len(kinds) > 1:
         raise UserError("A batch mixes the identifiers of videos and images. Give each batch one kind.")
+    (kind,) = kinds
     require_choice("identifier", kind, ("video", "image"))
     if kind == "video":
         return video

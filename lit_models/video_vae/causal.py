@@ -18,7 +18,9 @@ class CausalConv3d(nn.Conv3d):
 
     def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
         if self.kernel_size[0] > 1:
-            x = (stream or Stream()).with_past(self, x, 2, self.kernel_size[0], self.stride[0])
+            if stream is None:
+                stream = Stream()
+            x = stream.with_past(self, x, 2, self.kernel_size[0], self.stride[0])
         return super().forward(x)
 
 
@@ -29,7 +31,8 @@ class FrameNorm(nn.GroupNorm):
         super().__init__(groups, channels, eps=1e-6)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
+        frames = super().forward(x.transpose(1, 2).flatten(0, 1))
+        return frames.unflatten(0, (len(x), -1)).transpose(1, 2)
 
 
 class ResidualBlock(nn.Module):
@@ -61,7 +64,8 @@ class FrameAttention(nn.Module):
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         tokens = self.norm(x).flatten(3).permute(0, 2, 3, 1)  # [B,T,HW,C]: frames take the place of the head axis.
-        attended = F.scaled_dot_product_attention(*self.to_qkv(tokens).chunk(3, dim=-1))
+        query, key, value = self.to_qkv(tokens).chunk(3, dim=-1)
+        attended = F.scaled_dot_product_attention(query, key, value)
         return x + self.to_out(attended).permute(0, 3, 1, 2).reshape(x.shape)
 
 
@@ -94,7 +98,9 @@ class Upsample(nn.Module):
 
 
 def _middle(channels: int, groups: int) -> list[nn.Module]:
-    first, last = (ResidualBlock(channels, channels, groups) for _ in range(2))
+    # The order of construction decides which random weights each layer gets.
+    first = ResidualBlock(channels, channels, groups)
+    last = ResidualBlock(channels, channels, groups)
     return [first, FrameAttention(channels, groups), last]
 
 
@@ -170,7 +176,8 @@ class CausalAutoencoder(nn.Module):
         )
         if not widths or any(width < 1 or width % groups for width in widths):
             raise UserError(f"widths is {list(widths)}; give positive multiples of groups ({groups}).")
-        self.time_stride = self.space_stride = 2 ** (len(widths) - 1)
+        self.time_stride = 2 ** (len(widths) - 1)
+        self.space_stride = self.time_stride
         self.encoder = CausalEncoder(latent_channels, widths, encoder_blocks, groups)
         self.decoder = CausalDecoder(latent_channels, widths[::-1], decoder_blocks, groups)
         for layer in self.modules():

@@ -32,11 +32,14 @@ class ChunkedAutoencoder:
         return max(1, PIECE_FRAMES // self.network.time_stride) * self.network.time_stride
 
     def split(self, video: Tensor) -> tuple[Tensor, ...]:
-        return video.tensor_split(list(range(1 + self.piece_frames, video.shape[2], self.piece_frames)), dim=2)
+        starts = range(1 + self.piece_frames, video.shape[2], self.piece_frames)
+        return video.tensor_split(list(starts), dim=2)
 
     def encode(self, video: Tensor, stream: Stream) -> Tensor:
         """Encode a clip's next frames to the posterior mean. Give 1+k·f frames on a new `stream`, and then k·f."""
-        return self._run(self.network.encoder, video, stream, (self.network.space_stride, 1)).chunk(2, dim=1)[0]
+        moments = self._run(self.network.encoder, video, stream, (self.network.space_stride, 1))
+        mean, _ = moments.chunk(2, dim=1)
+        return mean
 
     def decode(self, latents: Tensor, stream: Stream) -> Iterator[Tensor]:
         """Decode a clip's next latents, yielding a few frames at a time."""
@@ -48,14 +51,19 @@ class ChunkedAutoencoder:
         f = self.network.time_stride
         s = self.network.space_stride
         frames, height, width = video.shape[2:]
-        missing = (0, -width % s, 0, -height % s, 0, (stream.begins(self.network) - frames) % f)
-        latents = self.encode(F.pad(video, missing, mode="replicate") if any(missing) else video, stream)
-        return self._run(self.network.decoder, latents, stream, (1, s))[:, :, :frames, :height, :width], latents
+        if stream.begins(self.network):
+            missing_frames = (1 - frames) % f
+        else:
+            missing_frames = -frames % f
+        padding = (0, -width % s, 0, -height % s, 0, missing_frames)
+        if any(padding):
+            video = F.pad(video, padding, mode="replicate")
+        latents = self.encode(video, stream)
+        reconstruction = self._run(self.network.decoder, latents, stream, (1, s))
+        return reconstruction[:, :, :frames, :height, :width], latents
 
     def _run(self, half: Any, x: Tensor, stream: Stream, strides: tuple[int, int]) -> Tensor:
-        if x.is_meta or torch.is_autocast_enabled(x.device.type):
-            x = x
-        else:
+        if not x.is_meta and not torch.is_autocast_enabled(x.device.type):
             x = x.to(next(half.parameters()).dtype)
         tile = self.latent_tile()
         if tile is None:
@@ -67,7 +75,11 @@ class ChunkedAutoencoder:
         size = self.tile_size
         if size is None:
             return None
-        height, width = (size, size) if isinstance(size, int) else size
+        if isinstance(size, int):
+            height = size
+            width = size
+        else:
+            height, width = size
         s = self.network.space_stride
         if height % s or width % s or min(height, width) < 4 * s:
             raise UserError(f"tile_size is {size}; this VAE takes multiples of {s}, from {4 * s} up.")

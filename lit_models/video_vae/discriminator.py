@@ -25,23 +25,25 @@ class PatchDiscriminator(nn.Module):
         require_choice("dims", dims, (2, 3))
         self.dims = dims
         self.smallest_side = 3 * 2**layers
-        self.fewest_frames = 1 if dims == 2 else 2 * layers + 4
         conv: type[nn.Conv2d | nn.Conv3d]
         norm: type[nn.InstanceNorm2d | nn.InstanceNorm3d]
+        halving: tuple[int, ...]
         if dims == 2:
+            self.fewest_frames = 1
+            halving = (2, 2)
             conv = nn.Conv2d
             norm = nn.InstanceNorm2d
         else:
+            self.fewest_frames = 2 * layers + 4
+            halving = (1, 2, 2)
             conv = nn.Conv3d
             norm = nn.InstanceNorm3d
         widths = [width * min(2**layer, 8) for layer in range(layers + 1)]
         stack: list[nn.Module] = [conv(3, width, 4, 2, 1), nn.LeakyReLU(0.2)]
         for layer in range(1, layers + 1):
-            stride: Any = 1
-            if layer < layers:
-                stride = (2, 2) if dims == 2 else (1, 2, 2)
+            stride: Any = halving if layer < layers else 1
             # The norm would cancel a bias, leaving Adam to amplify its gradient's rounding errors.
-            stack += [conv(widths[layer - 1], widths[layer], 4, stride, 1, bias=False)]
+            stack.append(conv(widths[layer - 1], widths[layer], 4, stride, 1, bias=False))
             stack += [norm(widths[layer]), nn.LeakyReLU(0.2)]
         self.layers = nn.Sequential(*stack, conv(widths[-1], 1, 4, 1, 1))
         for name, parameter in self.named_parameters():
@@ -66,4 +68,5 @@ class PatchDiscriminator(nn.Module):
         """Video [B,3,T,H,W] to logits [B·T,1,h,w], or in 3D [B,1,t,h,w]."""
         if self.dims == 2:
             return self.layers(video.transpose(1, 2).flatten(0, 1))
-        return self.layers(video.expand(-1, -1, max(video.shape[2], self.fewest_frames), -1, -1))
+        frames = max(video.shape[2], self.fewest_frames)
+        return self.layers(video.expand(-1, -1, frames, -1, -1))

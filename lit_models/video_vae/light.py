@@ -21,7 +21,8 @@ class FactorisedBlock(nn.Module):
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         hidden = self.space(self.norm(x).flatten(0, 1).permute(0, 3, 1, 2))
         hidden = F.silu(hidden, inplace=not torch.is_grad_enabled()).permute(0, 2, 3, 1).reshape(x.shape)
-        if x.shape[1] == 1 and not torch.is_grad_enabled() and not self.training and stream.start_with(self, hidden):
+        is_inference = not torch.is_grad_enabled() and not self.training
+        if x.shape[1] == 1 and is_inference and stream.start_with(self, hidden):
             # Only zeros precede the first frame, so the half of the weight that reads the previous frame is skipped.
             return F.linear(hidden, self.time.weight[:, x.shape[-1] :], self.time.bias) + x
         hidden = stream.with_past(self, hidden, dim=1, kernel=2)
@@ -51,14 +52,16 @@ class LightEncoder(nn.Module):
         f = self.time_stride
         s = self.space_stride
         if stream.begins(self):
-            video = torch.cat([video[:, :, :1].expand(-1, -1, f - 1, -1, -1), video], dim=2)
+            first_frame_repeated = video[:, :, :1].expand(-1, -1, f - 1, -1, -1)
+            video = torch.cat([first_frame_repeated, video], dim=2)
         b, _, t, h, w = video.shape
         patches = video.reshape(b, 3, t // f, f, h // s, s, w // s, s).permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(5)
         x = self.project(patches.flatten(4))
         for block in self.blocks:
             x = block(x, stream)
         moments = self.moments(x)
-        return (moments + F.pad(patches.mean(-1), (0, moments.shape[-1] - 3))).permute(0, 4, 1, 2, 3).clone()
+        mean_colors = F.pad(patches.mean(-1), (0, moments.shape[-1] - 3))
+        return (moments + mean_colors).permute(0, 4, 1, 2, 3).clone()
 
 
 class LightDecoder(nn.Module):
@@ -80,7 +83,9 @@ class LightDecoder(nn.Module):
             x = block(x, stream)
         patches = self.last_layer(x).unflatten(-1, (3, -1)) + latents[..., :3, None]
         video = patches.unflatten(-1, (f, s, s)).permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(b, 3, t * f, h * s, w * s)
-        return video[:, :, f - 1 if stream.begins(self) else 0 :].clone()
+        if stream.begins(self):
+            video = video[:, :, f - 1 :]
+        return video.clone()
 
 
 class LightAutoencoder(nn.Module):

@@ -28,7 +28,8 @@ class Posterior(NamedTuple):
 
     def kl(self) -> Tensor:
         """KL from the standard normal, [B]: summed over T, H and W, and averaged over channels."""
-        return 0.5 * (self.mean.square() + self.logvar.exp() - 1 - self.logvar).sum(dim=(2, 3, 4)).mean(dim=1)
+        terms = self.mean.square() + self.logvar.exp() - 1 - self.logvar
+        return 0.5 * terms.sum(dim=(2, 3, 4)).mean(dim=1)
 
 
 class Likelihood(nn.Module):
@@ -43,7 +44,8 @@ class Likelihood(nn.Module):
 
     def forward(self, error: Tensor) -> tuple[Tensor, Tensor]:
         """The negative log-likelihood, and a detached s."""
-        return (error * torch.exp(-self.logvar) + self.logvar).sum(), self.logvar.detach().sum()
+        nll = error * torch.exp(-self.logvar) + self.logvar
+        return nll.sum(), self.logvar.detach().sum()
 
 
 def pixel_distance(kind: str, video: Tensor, truth: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,21 +13,22 @@ from ..core.io.checkpoint import KEY, check_header, fingerprint
 from ..core.io.episode_history import EpisodeHistory
 from ..core.module import TrainingModule
 from ..core.networks import build_network, describe_network
-from ..core.optimizer import OptimizerConfig, scaled_groups
-from ..core.precision import no_autocast
+from ..core.optimizer import OptimizerConfig
 from ..core.training.blocks import checkpoint_activations
 from ..core.training.ema import update_ema
-from ..core.training.schedules import Schedule
 from ..core.training.update import Update
+from .adversarial import adversarial_loss, discriminator_metrics, phase_at
 from .batch import VideoBatch, clips, require_video
+from .checks import require_one_loss, require_same_parts, warn_of_unused_discriminator
 from .chunked import ChunkedAutoencoder, TileSize, require_autoencoder, require_valid_shape
 from .discriminator import PatchDiscriminator
+from .evaluation import evaluate_batch
 from .light import LightAutoencoder
-from .losses import LastLayerProbe, LeCam, Likelihood, Posterior, adaptive_weight, discriminator_loss, pixel_distance
-from .perceptual import Perceptual
-from .scoring import SSIM_WINDOW, pooled, psnr, video_ssim
+from .losses import LastLayerProbe, LeCam, Likelihood
+from .objective import vae_loss
+from .optimizers import DISCRIMINATOR_PREFIX, autoencoder_optimizer, discriminator_optimizer
+from .perceptual import Perceptual, perceptual_for
 from .stream import Stream
-from .views import mean_over_cameras, shortest_side
 from .wan import WanAutoencoder, adapted
 from .wan_weights import WanWeights, read_if_ours, read_vae
 from .weights import StartingVAE, export_autoencoder, stored_validation_psnr
@@ -131,23 +131,26 @@ class VideoVAE(TrainingModule):
         self._built_here = not isinstance(network, nn.Module) or "_instantiator" in self.hparams
         self._network_was_given = network is not None
         self._origin = dict[str, str]()
-        self._set_network(LightAutoencoder() if network is None else build_network(network, "network"))
+        if network is None:
+            network = LightAutoencoder()
+        self._set_network(build_network(network, "network"))
         self.likelihood = Likelihood(logvar, learn_logvar)
         self.discriminator: Any = None
+        self.lecam: LeCam | None = None
         if disc_weight > 0:
-            given: nn.Module
             if discriminator is None:
-                given = PatchDiscriminator(16, 2)
-            else:
-                given = discriminator
-            self.discriminator = build_network(given, "discriminator")
-        self.lecam = LeCam() if disc_weight > 0 and lecam_weight > 0 else None
+                discriminator = PatchDiscriminator(16, 2)
+            self.discriminator = build_network(discriminator, "discriminator")
+            if lecam_weight > 0:
+                self.lecam = LeCam()
         self.perceptual: Perceptual | None = None
 
     def _set_network(self, network: nn.Module) -> None:
         self.network: Any = adapted(network)
         require_autoencoder(self.network)
-        self.ema: Any = copy.deepcopy(self.network).requires_grad_(False) if self.options.ema_decay else None
+        self.ema: Any = None
+        if self.options.ema_decay:
+            self.ema = copy.deepcopy(self.network).requires_grad_(False)
         if self.options.freeze_encoder:
             self.network.encoder.requires_grad_(False)
         if self.options.activation_checkpointing:
@@ -200,122 +203,111 @@ class VideoVAE(TrainingModule):
         require_video(video)
         chunked = self.chunked()
         stream = Stream()
-        return torch.cat([chunked.reconstruct(piece, stream)[0] for piece in chunked.split(video)], dim=2)
+        pieces = [chunked.reconstruct(piece, stream) for piece in chunked.split(video)]
+        return torch.cat([frames for frames, _ in pieces], dim=2)
 
     def chunked(self, tile_size: TileSize = None) -> ChunkedAutoencoder:
         return ChunkedAutoencoder(self.autoencoder, tile_size or self.options.tile_size)
+
+    # Training inside another module.
+
+    def build(self, example_batch: VideoBatch) -> None:
+        """Load `init_from` and the perceptual network. Call it before you make an optimiser."""
+        require_one_loss(self)
+        self._refuse_frozen_random_encoder()
+        super().build(example_batch)
+        self.network.to(self.likelihood.logvar.device)  # Wan's weights bring a new network, on the CPU.
+        self._load_perceptual("fit")
+        self._training_clips(example_batch)
+
+    def loss(self, batch: VideoBatch) -> Tensor:
+        """Return nll + kl_weight · KL, averaged over the batch. It needs `disc_weight=0`, and no `ema_decay`."""
+        require_one_loss(self)
+        if self._init_from is not None:
+            raise UserError("init_from is not loaded yet. Call build(example_batch) before you make an optimiser.")
+        self._load_perceptual("fit")
+        if torch.is_grad_enabled():
+            self.validation_psnr = None  # It described the weights as they were.
+        return vae_loss(self, self._training_clips(batch), torch.randn_like).total
 
     # Training.
 
     def sharded_networks(self) -> list[nn.Module]:
         if self.trainer.state.fn == "predict":  # Ranks get files of different lengths, so all-gathers would hang.
             return []
-        halves = [half for net in (self.network, self.ema) if net is not None for half in (net.encoder, net.decoder)]
-        others = self.discriminator, self.likelihood if self.options.learn_logvar else None
-        return halves + [network for network in others if network is not None]
+        networks = [self.network.encoder, self.network.decoder]
+        if self.ema is not None:
+            networks += [self.ema.encoder, self.ema.decoder]
+        if self.discriminator is not None:
+            networks.append(self.discriminator)
+        if self.options.learn_logvar:
+            networks.append(self.likelihood)
+        return networks
 
     def adapt_to_data(self) -> None:
-        hp = self.options
-        stage = self.trainer.state.fn
-        is_random = (self._built_here or self.built_from_config) and not self._restored and hp.init_from is None
-        if hp.freeze_encoder and is_random:
+        self._refuse_frozen_random_encoder()
+        self._load_perceptual(self.stage)
+
+    def _refuse_frozen_random_encoder(self) -> None:
+        is_new = self._built_here or self.built_from_config
+        has_weights = self._restored or self.options.init_from is not None
+        if self.options.freeze_encoder and is_new and not has_weights:
             raise UserError("freeze_encoder would keep a random encoder. Give a trained VAE with --model.init_from.")
-        in_loss = hp.perceptual_weight > 0 and stage != "predict"
-        if hp.perceptual != "none" and self.perceptual is None and (in_loss or stage == "test"):
-            try:
-                self.perceptual = Perceptual(hp.perceptual)
-            except UserError as error:
-                if in_loss:
-                    raise UserError(f"{error} Choose another --model.perceptual: lpips, resnet or none.") from error
-                warn(f"{error} The perceptual distance is not scored.")
+
+    def _load_perceptual(self, stage: str | None) -> None:
+        if self.perceptual is None:
+            self.perceptual = perceptual_for(stage, self.options.perceptual, self.options.perceptual_weight)
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
-        hp = self.options
-        total = self.schedule_length(hp.total_steps)
-        shared = hp.betas, hp.weight_decay, hp.gradient_clip_val
-
-        def schedule(start: int) -> Schedule:
-            return Schedule("cosine", hp.warmup_steps, total, hp.min_lr_ratio, start)
-
-        if hp.disc_warmup_alone and hp.disc_start == 0 and hp.disc_weight:
-            start = hp.disc_warmup
-        else:
-            start = 0
-        vae = nn.ModuleDict({"network": self.network, "likelihood": self.likelihood})
-        groups = scaled_groups(self.network, hp.lr_scale, "lr_scale")
-        optimizer_configs = [OptimizerConfig(vae, schedule(start), hp.lr, hp.muon_lr, *shared, groups=groups)]
+        total_steps = self.schedule_length(self.options.total_steps)
+        configs = [autoencoder_optimizer(self, total_steps)]
         if self.discriminator is not None:
-            groups = scaled_groups(self.discriminator, hp.disc_lr_scale, "disc_lr_scale")
-            optimizer_configs.append(
-                OptimizerConfig(self.discriminator, schedule(hp.disc_start), hp.disc_lr, None, *shared, "disc_", groups)
-            )
-        return optimizer_configs
+            configs.append(discriminator_optimizer(self, total_steps))
+        return configs
 
     def on_fit_start(self) -> None:
-        hp = self.options
-        length = self.trainer.max_steps
         self.chunked().latent_tile()  # A bad size fails now, and not at the first validation.
-        if self.discriminator is not None and 0 < length <= hp.disc_start + hp.disc_warmup and self.global_rank == 0:
-            warn(
-                f"The adversarial loss counts from update {hp.disc_start + hp.disc_warmup} on, and the run ends at "
-                f"{length}. Lower --model.disc_start, or set --model.disc_weight 0."
-            )
+        if self.global_rank == 0:
+            warn_of_unused_discriminator(self, self.trainer.max_steps)
 
     def training_step(self, batch: VideoBatch, batch_idx: int) -> None:
-        hp = self.options
+        def noise_like(mean: Tensor) -> Tensor:
+            (noise,) = self.noise(batch_idx, mean.shape)
+            return noise
+
         video = self._training_clips(batch)
+        phase = phase_at(self, self.global_step)
         probe = LastLayerProbe(self.network.decoder.last_layer)
-        vae_trains, disc_trains, adversarial = self._phase()
-        with torch.set_grad_enabled(vae_trains), probe.watching():
-            posterior = Posterior.from_moments(self.network.encoder(video, Stream(whole=True)))
-            (noise,) = self.noise(batch_idx, posterior.mean.shape)
-            reconstruction = self.network.decoder(posterior.sample(noise), Stream(whole=True)).float()
-            # The adaptive weight needs each loss's gradient at the pixels. Their sum is then backpropagated once.
-            if adversarial:
-                fake = reconstruction.detach().requires_grad_()
-            else:
-                fake = reconstruction
-            rec_loss, perception_loss = (distance.mean() for distance in self._distances(fake, video))
-            error = hp.pixel_weight * rec_loss + hp.perceptual_weight * perception_loss
-            nll_loss, logvar = self.likelihood(error.detach())
-            kl_loss = posterior.kl().mean()
-        vae_loss = nll_loss + hp.kl_weight * kl_loss
-        pixel_term = error * torch.exp(-logvar)
-        metrics = {"rec_loss": rec_loss, "perception_loss": perception_loss, "nll_loss": nll_loss, "kl_loss": kl_loss}
-        metrics |= {"logvar": logvar, "disc_factor": torch.full_like(logvar, adversarial)}
+        with torch.set_grad_enabled(phase.trains_vae), probe.watching():
+            loss = vae_loss(self, video, noise_like, detach=phase.adversarial)
+        objective = loss.total
+        metrics = dict(loss.metrics)
+        metrics["disc_factor"] = torch.full_like(loss.logvar, float(phase.adversarial))
 
-        rest = vae_loss  # `rest` backpropagates to `logvar` and the posterior, and `pixel_term` to the reconstruction.
-        if disc_trains:
-            logits_fake = self.discriminator(fake if adversarial else fake.detach()).float()
-            if adversarial:
-                g_loss = -logits_fake.mean()
-                rec_grad = self._gradient(pixel_term, fake)
-                g_grad = self._gradient(g_loss, fake)
-                norms = probe.norms(reconstruction, (rec_grad, g_grad), self.loss_scale())
-                d_weight = hp.disc_weight * adaptive_weight(*norms)
-                vae_loss = vae_loss + d_weight * g_loss
-                pixel_term = (reconstruction * (rec_grad + d_weight * g_grad)).sum()
-                metrics |= {"g_loss": g_loss, "d_weight": d_weight}
-            metrics |= self._train_discriminator(self.discriminator(video).float(), logits_fake)
-        if vae_trains:
-            self.add_gradients(pixel_term + rest)
-        self.finish_batch({"vae_loss": vae_loss, **metrics}, stepping=(vae_trains, disc_trains))
+        if phase.adversarial:
+            logits_fake = self.discriminator(loss.pixels).float()
+            objective, adversarial_metrics = adversarial_loss(self, loss, logits_fake, probe)
+            metrics.update(adversarial_metrics)
+        elif phase.trains_discriminator:
+            logits_fake = self.discriminator(loss.pixels.detach()).float()
 
-    def _phase(self, ago: int = 0) -> tuple[bool, bool, bool]:
-        """Whether the VAE trains, whether the discriminator does, and whether the adversarial term is used."""
-        hp = self.options
-        step = self.global_step - ago
-        disc_trains = self.discriminator is not None and step >= hp.disc_start
-        adversarial = disc_trains and step >= hp.disc_start + hp.disc_warmup
-        return adversarial or not (disc_trains and hp.disc_warmup_alone), disc_trains, adversarial
+        if phase.trains_discriminator:
+            logits_real = self.discriminator(video).float()
+            metrics.update(discriminator_metrics(self, logits_real, logits_fake))
+            self.add_gradients(metrics["disc_loss"], optimizer_idx=1)
+        if phase.trains_vae:
+            self.add_gradients(objective)
+        self.finish_batch(metrics, stepping=(phase.trains_vae, phase.trains_discriminator))
 
     def on_update(self, update: Update) -> None:
-        vae_trained, disc_trained, _ = self._phase(ago=1)
-        vae_trained = vae_trained and "" not in update.overflowed
-        disc_trained = disc_trained and "disc_" not in update.overflowed
-        if update.outcome == "stepped" and disc_trained and self.lecam is not None:
+        if update.outcome != "stepped":
+            return
+        phase = phase_at(self, self.global_step - 1)
+        discriminator_stepped = phase.trains_discriminator and DISCRIMINATOR_PREFIX not in update.overflowed
+        if discriminator_stepped and self.lecam is not None:
             self.lecam.update(update.metrics["logits_real"], update.metrics["logits_fake"])
-        if update.outcome == "stepped" and vae_trained and self.ema is not None:
+        vae_stepped = phase.trains_vae and "" not in update.overflowed
+        if vae_stepped and self.ema is not None:
             update_ema(self.ema, self.network, self.options.ema_decay, self.global_step)
 
     def _training_clips(self, batch: VideoBatch) -> Tensor:
@@ -325,38 +317,10 @@ class VideoVAE(TrainingModule):
             self.discriminator.check_size(*video.shape[2:])
         return video
 
-    def _distances(self, video: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each clip's pixel and perceptual distances, [B]. The latter is 0 if its weight is 0."""
-        pixel = pixel_distance(self.options.pixel_loss, video, truth)
-        if self.perceptual is None or self.options.perceptual_weight == 0:
-            return pixel, torch.zeros_like(pixel)
-        return pixel, self.perceptual(video, truth)
-
-    def _gradient(self, loss: Tensor, pixels: Tensor) -> Tensor:
-        scale = self.loss_scale()
-        with no_autocast(self.device):
-            return torch.autograd.grad(loss * scale, pixels, retain_graph=True)[0] / scale
-
-    def _train_discriminator(self, real: Tensor, fake: Tensor) -> dict[str, Tensor]:
-        loss = discriminator_loss(self.options.disc_loss, real, fake)
-        if self.lecam is not None:
-            loss = loss + self.options.lecam_weight * self.lecam(real, fake)
-        self.add_gradients(loss, optimizer_idx=1)
-        return {"disc_loss": loss, "logits_real": real.mean(), "logits_fake": fake.mean()}
-
     # Evaluation.
 
     def validation_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
-        video = clips(batch)
-        views = batch.get("views", 1)
-        reconstruction, scores = self._evaluate(video, self.autoencoder, views)
-        if self.ema is not None:
-            _, raw = self._evaluate(video, self.network, views)
-            scores |= {f"{key}_raw": raw[key] for key in ("loss", "psnr")}
-        # Weight by frames, so that each counts once, whether it is an image or part of a clip.
-        samples = {key: values.view(len(batch["video"]), -1).mean(dim=1) for key, values in scores.items()}
-        self.score(batch, samples, torch.full_like(samples["loss"], batch["video"].shape[2]))
-        return {"truth": video, "video": reconstruction}
+        return evaluate_batch(self, batch)
 
     def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and "psnr" in means:
@@ -366,32 +330,14 @@ class VideoVAE(TrainingModule):
     def test_step(self, batch: VideoBatch, batch_idx: int) -> dict[str, Tensor]:
         return self.validation_step(batch, batch_idx)
 
-    def _evaluate(self, video: Tensor, network: nn.Module, views: int) -> tuple[Tensor, dict[str, Tensor]]:
-        hp = self.options
-        stream = Stream()
-        chunked = ChunkedAutoencoder(network, self.options.tile_size)
-        pieces = [chunked.reconstruct(piece, stream) for piece in chunked.split(video)]
-        reconstruction, latents = (torch.cat(parts, dim=2) for parts in zip(*pieces, strict=True))
-        with no_autocast(self.device):
-            shown = reconstruction.float().clamp(-1, 1)
-            error = mean_over_cameras(partial(pixel_distance, hp.pixel_loss), shown, video, views)
-            scores = {"loss": hp.pixel_weight * error, "psnr": psnr(shown, video, views)}
-            if self.perceptual is not None:
-                scores[self.perceptual.metric] = distance = mean_over_cameras(self.perceptual, shown, video, views)
-                scores["loss"] = scores["loss"] + hp.perceptual_weight * distance
-            if self.trainer.testing:
-                scores["psnr_pooling"] = psnr(pooled(video, latents.shape[1:]), video, views)
-                if shortest_side(video, views) >= SSIM_WINDOW:
-                    scores["ssim"] = video_ssim(shown, video, views)
-        return reconstruction, scores
-
     def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Tensor]:
         """Reconstruct a `VideoBatch`, or the piece of a long video that begins at the batch's frame `start`."""
         if "start" not in batch:
             return {"video": self(clips(batch))}  # type: ignore[arg-type]
         if batch["start"] == 0:
             self._stream = Stream()
-        return {"video": self.chunked().reconstruct(batch["video"], self._stream)[0]}
+        reconstruction, _ = self.chunked().reconstruct(batch["video"], self._stream)
+        return {"video": reconstruction}
 
     # Weights and checkpoints.
 
@@ -405,14 +351,12 @@ class VideoVAE(TrainingModule):
             replaced = self._network_was_given and before != describe_network(self.network)
             if replaced and self.stage and self.global_rank == 0:
                 warn(f"{name} decides the network, so it is Wan's at that size, and not the one that was given.")
-        for network in filter(None, (self.network, self.ema)):
-            start.load_autoencoder(network)
-        for key, part in (
-            ("discriminator", self.discriminator),
-            ("likelihood", self.likelihood),
-            ("lecam", self.lecam),
-        ):
-            start.load_part(key, part)
+        start.load_autoencoder(self.network)
+        if self.ema is not None:
+            start.load_autoencoder(self.ema)
+        start.load_part("discriminator", self.discriminator)
+        start.load_part("likelihood", self.likelihood)
+        start.load_part("lecam", self.lecam)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -420,9 +364,11 @@ class VideoVAE(TrainingModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY] |= {"origin": self._origin, "validation_psnr": self.validation_psnr}
-        checkpoint[KEY]["scores_only_cameras"] = True
-        checkpoint[KEY]["episode_split"] = self.episode_history.record()
+        header = checkpoint[KEY]
+        header["origin"] = self._origin
+        header["validation_psnr"] = self.validation_psnr
+        header["scores_only_cameras"] = True
+        header["episode_split"] = self.episode_history.record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)
@@ -430,11 +376,7 @@ class VideoVAE(TrainingModule):
         self._origin = checkpoint[KEY]["origin"]
         self.validation_psnr = stored_validation_psnr(checkpoint)
         self.episode_history.load(checkpoint)
-        for name in ("ema_decay", "learn_logvar", "lecam_weight", "disc_weight"):
-            if bool(saved[name]) != bool(self.hparams[name]):
-                raise UserError(
-                    f"{name} cannot be turned on or off in a trained model. Start a new run with init_from."
-                )
+        require_same_parts(saved, self.hparams)
         if self._origin and not self._network_was_given and not isinstance(self.network, WanAutoencoder):
             self._set_network(build_network(saved["network"], "network"))
         super().on_load_checkpoint(checkpoint)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.errors import UserError
+from ..core.errors import UserError, warn
 from ..core.io.pretrained import locate, read_weights
 from ..core.randomness import seeded
 
@@ -38,13 +38,22 @@ class ResNetDistance(nn.Module):
         self.register_buffer("std", torch.tensor([0.458, 0.448, 0.450]).view(3, 1, 1))
 
     def forward(self, frames: Tensor, truth: Tensor) -> Tensor:
-        pair = [((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last) for x in (frames, truth)]
+        ours = self._standardized(frames)
+        theirs = self._standardized(truth)
         distance = torch.zeros(len(frames), device=frames.device)
         for stage in self.stages:
-            pair = [stage(x) for x in pair]
-            ours, theirs = (x.float() * (x.float().square().sum(1, keepdim=True) + 1e-10).rsqrt() for x in pair)
-            distance = distance + (ours - theirs).square().sum(1).mean(dim=(1, 2))
+            ours = stage(ours)
+            theirs = stage(theirs)
+            difference = _unit_length(ours) - _unit_length(theirs)
+            distance = distance + difference.square().sum(1).mean(dim=(1, 2))
         return distance
+
+    def _standardized(self, frames: Tensor) -> Tensor:
+        return ((frames - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+
+def _unit_length(features: Tensor) -> Tensor:
+    return features.float() * (features.float().square().sum(1, keepdim=True) + 1e-10).rsqrt()
 
 
 def _lpips() -> nn.Module:
@@ -80,3 +89,17 @@ class Perceptual:
         if self.metric == "lpips" and side < LPIPS_SIDE:
             return F.interpolate(frames, scale_factor=math.ceil(LPIPS_SIDE / side))
         return frames
+
+
+def perceptual_for(stage: str | None, kind: str, weight: float) -> Perceptual | None:
+    """Load the distance if this stage uses it. Where it is only a metric, a failed download is only a warning."""
+    in_loss = weight > 0 and stage != "predict"
+    if kind == "none" or not (in_loss or stage == "test"):
+        return None
+    try:
+        return Perceptual(kind)
+    except UserError as error:
+        if in_loss:
+            raise UserError(f"{error} Choose another --model.perceptual: lpips, resnet or none.") from error
+        warn(f"{error} The perceptual distance is not scored.")
+        return None

@@ -61,10 +61,13 @@ class Stream(BlockState):
 
     def with_past(self, layer: nn.Module, x: Tensor, dim: int, kernel: int, stride: int = 1) -> Tensor:
         """Prepend the causal padding to `x`: zeros at the clip's start, and later the previous piece's last frames."""
-        past = None if self.whole else self._tails.get(layer)  # A look-up would tie a compiled graph to this layer.
+        past = None
+        if not self.whole:  # A look-up would tie a compiled graph to this layer.
+            past = self._tails.get(layer)
         if past is None:
             past = x.new_zeros(*x.shape[:dim], kernel - 1, *x.shape[dim + 1 :])
         x = torch.cat([past, x], dim)
         if not self.whole:
-            self._tails[layer] = x.narrow(dim, x.shape[dim] - (kernel - stride), kernel - stride).clone()
+            kept = kernel - stride
+            self._tails[layer] = x.narrow(dim, x.shape[dim] - kept, kept).clone()
         return x

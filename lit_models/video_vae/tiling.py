@@ -21,11 +21,18 @@ def _fades(starts: list[int], tile: int, device: torch.device) -> list[Tensor]:
     centres = torch.arange(tile, device=device) + 0.5
     fades = []
     total = torch.zeros(starts[-1] + tile, device=device)
-    for before, start, after in zip([-tile, *starts], starts, [*starts[1:], starts[-1] + tile], strict=False):
-        rising = (centres / max(before + tile - start, 0.5)).clamp(max=1)
-        falling = (centres.flip(0) / max(start + tile - after, 0.5)).clamp(max=1)
-        fades.append(rising * falling)
-        total[start : start + tile] += fades[-1]
+    for index, start in enumerate(starts):
+        overlap_before = 0
+        if index > 0:
+            overlap_before = starts[index - 1] + tile - start
+        overlap_after = 0
+        if index + 1 < len(starts):
+            overlap_after = start + tile - starts[index + 1]
+        rising = (centres / max(overlap_before, 0.5)).clamp(max=1)
+        falling = (centres.flip(0) / max(overlap_after, 0.5)).clamp(max=1)
+        fade = rising * falling
+        fades.append(fade)
+        total[start : start + tile] += fade
     return [fade / total[start : start + tile] for fade, start in zip(fades, starts, strict=True)]
 
 
@@ -45,26 +52,29 @@ def tiled(
         tile: A tile's height and width, in latent positions.
         strides: How many positions of x, and of the output, one latent position spans.
     """
-    given, made = strides
-    size = [side // given for side in x.shape[-2:]]
-    height = min(tile[0], size[0])
-    width = min(tile[1], size[1])
-    tops = tile_starts(size[0], height)
-    lefts = tile_starts(size[1], width)
-    if len(tops) == len(lefts) == 1:
+    in_stride, out_stride = strides
+    height = x.shape[-2] // in_stride
+    width = x.shape[-1] // in_stride
+    tile_height = min(tile[0], height)
+    tile_width = min(tile[1], width)
+    tops = tile_starts(height, tile_height)
+    lefts = tile_starts(width, tile_width)
+    if len(tops) == 1 and len(lefts) == 1:
         return network(x, stream)
-    down, across = (
-        _fades([start * made for start in starts], side * made, x.device)
-        for starts, side in ((tops, height), (lefts, width))
-    )
+
+    def window(tensor: Tensor, top: int, left: int, stride: int) -> Tensor:
+        rows = tensor.narrow(3, top * stride, tile_height * stride)
+        return rows.narrow(4, left * stride, tile_width * stride)
+
+    row_fades = _fades([top * out_stride for top in tops], tile_height * out_stride, x.device)
+    column_fades = _fades([left * out_stride for left in lefts], tile_width * out_stride, x.device)
     whole: Tensor | None = None
-    for top, rows in zip(tops, down, strict=True):
-        for left, columns in zip(lefts, across, strict=True):
-            part = x.narrow(3, top * given, height * given).narrow(4, left * given, width * given)
-            part = network(part, stream.state((network, top, left), partial(Stream, stream.whole)))
+    for top, row_fade in zip(tops, row_fades, strict=True):
+        for left, column_fade in zip(lefts, column_fades, strict=True):
+            tile_stream = stream.state((network, top, left), partial(Stream, stream.whole))
+            part = network(window(x, top, left, in_stride), tile_stream)
             if whole is None:
-                whole = torch.zeros(*part.shape[:3], size[0] * made, size[1] * made, device=x.device)
-            window = whole.narrow(3, top * made, height * made).narrow(4, left * made, width * made)
-            window.add_(part * rows[:, None] * columns)
+                whole = torch.zeros(*part.shape[:3], height * out_stride, width * out_stride, device=x.device)
+            window(whole, top, left, out_stride).add_(part * row_fade[:, None] * column_fade)
     assert whole is not None
     return whole.to(part.dtype)

@@ -102,9 +102,8 @@ class WanDecoder(nn.Module):
         return self.body.conv_out
 
     def forward(self, latents: Tensor, stream: Stream) -> Tensor:
-        return from_patches(
-            _run(self.body, self.post_quant_conv(latents), stream, first_chunk=True), self.patch
-        ).clone()
+        patches = _run(self.body, self.post_quant_conv(latents), stream, first_chunk=True)
+        return from_patches(patches, self.patch).clone()
 
 
 class WanAutoencoder(nn.Module):
@@ -114,9 +113,8 @@ class WanAutoencoder(nn.Module):
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.init_args = drop_unknown_config_keys(
-            {"class_path": self.wrapped_class_path, "init_args": dict(vae.config)}
-        )["init_args"]
+        description = {"class_path": self.wrapped_class_path, "init_args": dict(vae.config)}
+        self.init_args = drop_unknown_config_keys(description)["init_args"]
         self.encoder = WanEncoder(vae)
         self.decoder = WanDecoder(vae)
         self.time_stride = 2 ** sum(vae.config.temperal_downsample)
@@ -142,7 +140,8 @@ def diffusers_config(init_args: Mapping[str, Any]) -> dict[str, Any]:
     """Build the config. diffusers defaults to Wan2.1's 16-channel statistics, so use 0 and 1 if those do not fit."""
     config = {"_class_name": "AutoencoderKLWan", **init_args}
     if len(config["latents_mean"]) != config["z_dim"]:
-        config |= {"latents_mean": [0.0] * config["z_dim"], "latents_std": [1.0] * config["z_dim"]}
+        config["latents_mean"] = [0.0] * config["z_dim"]
+        config["latents_std"] = [1.0] * config["z_dim"]
     return config
 
 

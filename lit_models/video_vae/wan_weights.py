@@ -73,11 +73,18 @@ ORIGINAL_NAMES = {
 }
 
 
+class WanWeights(NamedTuple):
+    """`AutoencoderKLWan`'s config, and its tensors by diffusers' names."""
+
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
 def is_wan_vae(weights: Mapping[str, Tensor]) -> bool:
     return any(key.startswith(("encoder.downsamples.", "encoder.down_blocks.")) for key in weights)
 
 
-def from_file(weights: Mapping[str, Tensor], path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def from_file(weights: Mapping[str, Tensor], path: Path) -> WanWeights:
     """The config and the renamed tensors of a Wan2.2 VAE of any width."""
     first = weights.get("encoder.conv1.weight", weights.get("encoder.conv_in.weight"))
     if first is not None and first.shape[1:2] == (3,):
@@ -89,10 +96,10 @@ def from_file(weights: Mapping[str, Tensor], path: Path) -> tuple[dict[str, Any]
         sizes = Counter(len(t) for key, t in renamed.items() if key.startswith(block) and t.ndim)
         if not sizes:
             return 160
-        return sizes.most_common(1)[0][0]
+        return max(sizes, key=sizes.__getitem__)
 
     widths = {"base_dim": width("encoder.down_blocks.0."), "decoder_base_dim": width("decoder.up_blocks.3.")}
-    return WAN22 | widths, renamed
+    return WanWeights(WAN22 | widths, renamed)
 
 
 def folder_config(folder: Path) -> dict[str, Any]:
@@ -105,15 +112,9 @@ def folder_config(folder: Path) -> dict[str, Any]:
     if any(len(config.get(key) or ()) != channels for key in ("latents_mean", "latents_std")):
         if channels != WAN22["z_dim"]:
             raise UserError(f"{folder}/config.json needs latents_mean and latents_std, with {channels} values each.")
-        config |= {"latents_mean": WAN22_MEAN, "latents_std": WAN22_STD}
+        config["latents_mean"] = WAN22_MEAN
+        config["latents_std"] = WAN22_STD
     return drop_unknown_config_keys({"class_path": "diffusers.AutoencoderKLWan", "init_args": config})["init_args"]
-
-
-class WanWeights(NamedTuple):
-    """`AutoencoderKLWan`'s config, and its tensors by diffusers' names."""
-
-    config: dict[str, Any]
-    tensors: dict[str, Tensor]
 
 
 def read_vae(name: str | Path) -> dict[str, Any] | WanWeights:
@@ -134,7 +135,7 @@ def read_vae(name: str | Path) -> dict[str, Any] | WanWeights:
     weights = unwrap(content, path)
     if not is_wan_vae(weights):
         raise UserError(f"{path} is neither a VideoVAE checkpoint nor Wan's VAE. Give one of those.")
-    return WanWeights(*from_file(weights, path))
+    return from_file(weights, path)
 
 
 def read_if_ours(name: str | Path) -> dict[str, Any] | None:

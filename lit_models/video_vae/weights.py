@@ -13,8 +13,15 @@ from ..core.io.pretrained import rename
 from .wan import NAMES, WanAutoencoder, diffusers_config
 from .wan_weights import WanWeights, read_vae
 
-_TRAINING_ONLY = {"disc_weight": 0.0, "lecam_weight": 0.0, "learn_logvar": False, "activation_checkpointing": False}
-_TRAINING_ONLY |= dict.fromkeys(("discriminator", "ema_decay", "init_from"))  # type: ignore[arg-type]
+_TRAINING_ONLY = {
+    "disc_weight": 0.0,
+    "lecam_weight": 0.0,
+    "learn_logvar": False,
+    "activation_checkpointing": False,
+    "discriminator": None,
+    "ema_decay": None,
+    "init_from": None,
+}
 
 
 def _part(state: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
@@ -22,7 +29,14 @@ def _part(state: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
 
 
 def _weights_in_use(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return _part(state, "ema") or _part(state, "network")
+    average = _part(state, "ema")
+    if average:
+        return average
+    return _part(state, "network")
+
+
+def _shapes(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {key: tensor.shape for key, tensor in state.items()}
 
 
 class StartingVAE(NamedTuple):
@@ -36,11 +50,14 @@ class StartingVAE(NamedTuple):
     def read(cls, name: str | Path) -> Self:
         found = read_vae(name)
         if isinstance(found, WanWeights):
-            return cls(name, {f"network.{rename(key, NAMES)}": t for key, t in found.tensors.items()}, found.config)
+            state = {f"network.{rename(key, NAMES)}": tensor for key, tensor in found.tensors.items()}
+            return cls(name, state, found.config)
         check_header(found, "video_vae", name)
         network = found["hyper_parameters"]["network"]
-        is_wan = network["class_path"] == WanAutoencoder.wrapped_class_path
-        return cls(name, found["state_dict"], network["init_args"] if is_wan else None)
+        wan_config = None
+        if network["class_path"] == WanAutoencoder.wrapped_class_path:
+            wan_config = network["init_args"]
+        return cls(name, found["state_dict"], wan_config)
 
     def empty_wan(self) -> nn.Module:
         from diffusers import AutoencoderKLWan
@@ -57,11 +74,13 @@ class StartingVAE(NamedTuple):
 
     def load_part(self, key: str, part: nn.Module | None) -> None:
         """Load a part that only training uses, if both runs have it."""
-        if part is not None and (weights := _part(self.state, key)) and part.state_dict():
-            if {k: t.shape for k, t in weights.items()} == {k: t.shape for k, t in part.state_dict().items()}:
-                part.load_state_dict(weights)
-            else:
-                warn(f"{self.name} has another kind of {key}, so this one starts untrained.")
+        weights = _part(self.state, key)
+        if part is None or not weights or not part.state_dict():
+            return
+        if _shapes(weights) == _shapes(part.state_dict()):
+            part.load_state_dict(weights)
+        else:
+            warn(f"{self.name} has another kind of {key}, so this one starts untrained.")
 
 
 def stored_validation_psnr(checkpoint: Mapping[str, Any]) -> float | None:
@@ -70,8 +89,9 @@ def stored_validation_psnr(checkpoint: Mapping[str, Any]) -> float | None:
     data = checkpoint.get("datamodule_hyper_parameters") or {}
     if data.get("as_cached") and not header.get("scores_only_cameras"):
         views = data.get("views") or []
-        names = views.split(",") if isinstance(views, str) else views
-        if len(names) not in (1, 4):
+        if isinstance(views, str):
+            views = views.split(",")
+        if len(views) not in (1, 4):
             return None
     return header.get("validation_psnr")
 
