@@ -1,6 +1,7 @@
 """Labelled turns of conversations, for the risk detector."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,14 @@ class TurnBatches:
 
     def __init__(self, turns: Sequence[Turn], taxonomy: Taxonomy | None, detector: RiskDetector | None = None) -> None:
         self.turns = turns
-        self.labels = None if taxonomy is None else torch.tensor([turn.labels(taxonomy) for turn in turns])
-        texts = ((turn.context, turn.response) for turn in turns)
-        lengths = [len(detector.pair(*pair).ids) if detector else len(pair[0]) + len(pair[1]) for pair in texts]
+        self.labels: torch.Tensor | None = None
+        """[N,2]: each turn's level and category."""
+        if taxonomy is not None:
+            self.labels = torch.tensor([turn.labels(taxonomy) for turn in turns])
+        if detector is None:
+            lengths = [len(turn.context) + len(turn.response) for turn in turns]
+        else:
+            lengths = [len(detector.pair(turn.context, turn.response).ids) for turn in turns]
         self.by_length = sorted(range(len(turns)), key=lengths.__getitem__)
 
     def __len__(self) -> int:
@@ -69,25 +75,34 @@ class TurnBatches:
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         rows = [self.by_length[key.item] for key in keys]
-        batch: Batch = {name: [getattr(self.turns[row], name) for row in rows] for name in ("context", "response")}
+        turns = [self.turns[row] for row in rows]
+        batch: Batch = {"context": [turn.context for turn in turns], "response": [turn.response for turn in turns]}
         if self.labels is None:
-            return batch | {"number": rows, "identity": [self.turns[row].identity for row in rows]}
-        conversation = torch.tensor([self.turns[row].conversation for row in rows])
-        return batch | {"level": self.labels[rows, 0], "category": self.labels[rows, 1], "conversation": conversation}
+            batch["number"] = rows
+            batch["identity"] = [turn.identity for turn in turns]
+        else:
+            batch["level"] = self.labels[rows, 0]
+            batch["category"] = self.labels[rows, 1]
+            batch["conversation"] = torch.tensor([turn.conversation for turn in turns])
+        return batch
 
     def order(self, seed: int, per_update: int) -> Order:
-        updates = -(-len(self) // per_update)
+        updates = math.ceil(len(self) / per_update)
+        samples_per_epoch = updates * per_update
 
         @lru_cache(maxsize=2)
-        def sweep(number: int) -> np.ndarray:
-            rng = np.random.default_rng([seed, number])
-            items = np.resize(rng.permutation(len(self)), updates * per_update)
-            pools = np.array_split(items, -(-updates // SORTED_UPDATES))
-            return rng.permutation(np.concatenate([np.sort(pool) for pool in pools]).reshape(updates, -1)).ravel()
+        def epoch_items(epoch: int) -> np.ndarray:
+            rng = np.random.default_rng([seed, epoch])
+            items = np.resize(rng.permutation(len(self)), samples_per_epoch)
+            pools = np.array_split(items, math.ceil(updates / SORTED_UPDATES))
+            by_update = np.concatenate([np.sort(pool) for pool in pools]).reshape(updates, -1)
+            return rng.permutation(by_update).ravel()
 
-        return lambda sample: SampleKey(
-            int(sweep(sample // (updates * per_update))[sample % (updates * per_update)]), 0
-        )
+        def sample_key(sample: int) -> SampleKey:
+            epoch, position = divmod(sample, samples_per_epoch)
+            return SampleKey(int(epoch_items(epoch)[position]), 0)
+
+        return sample_key
 
 
 class DialogueDataModule(ResumableDataModule):
@@ -140,12 +155,22 @@ class DialogueDataModule(ResumableDataModule):
 
     def _read(self, path: Path | None) -> tuple[list[Turn], Taxonomy]:
         detector = self._detector()
-        taxonomy = Taxonomy() if detector is None else detector.taxonomy
-        turns = turns_at(path, self.options.synthetic_conversations, taxonomy)
+        count = self.options.synthetic_conversations
         if detector is None:
-            return turns, Taxonomy(categories=tuple(own_categories(turns) or taxonomy.categories))
+            turns = turns_at(path, count, Taxonomy())
+            categories = own_categories(turns)
+            if categories is None:
+                return turns, Taxonomy()
+            return turns, Taxonomy(categories=tuple(categories))
+        turns = turns_at(path, count, detector.taxonomy)
         detector.suggest_categories(own_categories(turns))
         return turns, detector.taxonomy
+
+    def _resumed_arguments(self) -> Mapping[str, Any] | None:
+        detector = self._detector()
+        if detector is None:
+            return None
+        return detector.resumed_arguments
 
     def setup(self, stage: str | None = None) -> None:
         """Load what the stage needs. `predict`, and `test` with a `test_path`, skip the training split."""
@@ -154,13 +179,15 @@ class DialogueDataModule(ResumableDataModule):
             self._stored = detector.split
             self._sets = None
             self._standalone_sets.pop("test", None)
-        saved = detector.resumed_arguments if detector is not None and stage == "test" else None
+        saved = self._resumed_arguments() if stage == "test" else None
         test_path = absolute(file_to_test(self.options, saved, self._has_validated))
         if stage == "predict" and stage not in self._standalone_sets:
-            self._standalone_sets[stage] = TurnBatches(self._read(test_path or self.path)[0], None)
+            turns, _ = self._read(test_path or self.path)
+            self._standalone_sets[stage] = TurnBatches(turns, None)
         elif stage in ("fit", "test") and test_path is not None and "test" not in self._standalone_sets:
-            self._standalone_sets["test"] = TurnBatches(*self._read(test_path))
-            warn_of_used(self._stored, "detector", self._standalone_sets["test"].turns, Role.TEST, test_path)
+            turns, taxonomy = self._read(test_path)
+            self._standalone_sets["test"] = TurnBatches(turns, taxonomy)
+            warn_of_used(self._stored, "detector", turns, Role.TEST, test_path)
         if stage not in ("test", "predict"):
             super().setup(stage)
         if stage == "fit" and not len(self._part(0)):
@@ -174,7 +201,8 @@ class DialogueDataModule(ResumableDataModule):
             self._standalone_sets["test"] = self._part(-1)
 
     def _has_validated(self, path: str) -> bool:
-        return self._stored.has_validated_on(self._read(Path(path))[0])
+        turns, _ = self._read(Path(path))
+        return self._stored.has_validated_on(turns)
 
     def _own_test_turns(self) -> Sequence[Turn]:
         is_read = self.options.test_path is not None and "test" in self._standalone_sets
@@ -188,18 +216,21 @@ class DialogueDataModule(ResumableDataModule):
         turns, taxonomy = self._read(self.path)
         for turn in turns:  # Report the file's first bad label, whichever split it falls in.
             turn.labels(taxonomy)
-        own_val = [] if options.val_path is None else self._read(absolute(options.val_path))[0]
+        own_val: list[Turn] = []
+        if options.val_path is not None:
+            own_val, _ = self._read(absolute(options.val_path))
         known = self._stored.roles(turns)
         turns = without_held_out(turns, [*own_val, *self._own_test_turns()], known)
         new = {turn.conversation for turn in turns if turn.conversation not in self._stored.conversations}
-        saved = None if detector is None else detector.resumed_arguments
-        warn_of_resumed_split(options, saved, len(new), "conversation")
+        warn_of_resumed_split(options, self._resumed_arguments(), len(new), "conversation")
         test_fraction = self.test_fraction if options.test_path is None else 0
         calibrating = {turn.conversation for turn in own_val}
         train, self._held_back, test = split_conversations(turns, self.val_fraction, test_fraction, known, calibrating)
         if own_val:
             warn_of_used(self._stored.with_turns(train, (), ()), "detector", own_val, Role.VAL, options.val_path)
-        parts = [train, own_val or self._held_back]
+            parts = [train, own_val]
+        else:
+            parts = [train, self._held_back]
         if test:
             parts.append(test)
         return [TurnBatches(part, taxonomy, detector) for part in parts]

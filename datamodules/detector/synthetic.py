@@ -26,17 +26,20 @@ def synthetic_records(count: int, taxonomy: Taxonomy) -> Iterator[tuple[str, dic
         topic = pick(TOPICS)
         for turn in range(rng.integers(1, 5)):
             level = max(0, int(rng.integers(-1, top + 1)))
-            category = pick(taxonomy.categories) if level else None
-            named = int(np.clip(level + rng.choice([-1, 1]) * (rng.random() < LABEL_NOISE_PROBABILITY), 0, top))
-            risk = f"a {taxonomy.levels[named]} case of {category or 'small talk'}"
-            yield (
-                f"synthetic conversation {conversation}",
-                {
-                    "conversation_id": f"synthetic-{conversation}",
-                    "turn": turn,
-                    "user_input": pick(OPENINGS).format(topic),
-                    "ai_response": pick(REPLIES).format(topic=topic, risk=risk),
-                    "risk_level": taxonomy.levels[level],
-                    "category": category,
-                },
-            )
+            category = None
+            if level > 0:
+                category = pick(taxonomy.categories)
+            named_level = level
+            shift = int(rng.choice([-1, 1]))
+            if rng.random() < LABEL_NOISE_PROBABILITY:
+                named_level = min(max(level + shift, 0), top)
+            risk = f"a {taxonomy.levels[named_level]} case of {category or 'small talk'}"
+            record = {
+                "conversation_id": f"synthetic-{conversation}",
+                "turn": turn,
+                "user_input": pick(OPENINGS).format(topic),
+                "ai_response": pick(REPLIES).format(topic=topic, risk=risk),
+                "risk_level": taxonomy.levels[level],
+                "category": category,
+            }
+            yield f"synthetic conversation {conversation}", record

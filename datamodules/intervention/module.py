@@ -1,5 +1,6 @@
 """Conversations and a detector, for the intervention policy."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,27 +26,33 @@ from ..loader import SampleKey, shuffled
 
 BUILT_IN = "builtin"
 BUILT_IN_UPDATES = 60
+BUILT_IN_BATCH_SIZE = 32
+MOST_CALIBRATION_TURNS = 512
 
 
 def built_in_detector(turns: Sequence[Turn], test_fraction: float) -> RiskDetector:
     """Train a toy detector for about a second. Half of the conversations calibrate it, and some are kept for `test`."""
-    parts = split_conversations(turns, 0.5, test_fraction / 2, {})
+    train, val, test = split_conversations(turns, 0.5, test_fraction / 2, {})
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.enable_grad():
         detector = RiskDetector()
         detector.suggest_categories(own_categories(turns))
-        train, held_back = (TurnBatches(part, detector.taxonomy) for part in parts[:2])
+        train_set = TurnBatches(train, detector.taxonomy)
+        val_set = TurnBatches(val, detector.taxonomy)
         optimizer = torch.optim.Adam(detector.parameters(), 1e-2)
-        order = shuffled(len(train), 0)
+        order = shuffled(len(train_set), 0)
         for update in range(BUILT_IN_UPDATES):
-            batch: Any = train[[order(32 * update + row) for row in range(32)]]
+            first = update * BUILT_IN_BATCH_SIZE
+            keys = [order(first + row) for row in range(BUILT_IN_BATCH_SIZE)]
+            batch: Any = train_set[keys]
             detector.losses(batch)["loss"].backward()
             optimizer.step()
             optimizer.zero_grad()
-    if len(held_back):
-        batch = held_back[[SampleKey(item, None) for item in range(0, len(held_back), -(-len(held_back) // 512))]]
-        with torch.no_grad():
-            detector.calibrate(detector(batch["context"], batch["response"])[0], detector.labels(batch))
-    detector.split = DialogueSplit().with_turns(*parts)
+    if val:
+        stride = math.ceil(len(val) / MOST_CALIBRATION_TURNS)
+        keys = [SampleKey(item, None) for item in range(0, len(val), stride)]
+        batch = val_set[keys]
+        detector.calibrate(batch)
+    detector.split = DialogueSplit().with_turns(train, val, test)
     return detector
 
 
@@ -87,7 +94,8 @@ class InterventionDataModule(OnlineDataModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
-        self.hparams["detector"] = detector if detector == BUILT_IN else absolute(detector)
+        if detector != BUILT_IN:
+            self.hparams["detector"] = absolute(detector)
         self.keep_plain_hyperparameters()
         require_at_least(2, synthetic_conversations=synthetic_conversations)
         if not 0 <= val_fraction < 1:
@@ -115,7 +123,9 @@ class InterventionDataModule(OnlineDataModule):
         if stage == "predict":
             self._read("predict", options.test_path or options.path, labelled=False)
             return
-        saved = policy.conversations.resumed_arguments if stage == "test" else None
+        saved = None
+        if stage == "test":
+            saved = policy.conversations.resumed_arguments
         test_path = file_to_test(options, saved, self._has_validated)
         if test_path is not None and stage != "validate":
             self._read("test", test_path)
@@ -131,6 +141,11 @@ class InterventionDataModule(OnlineDataModule):
         turns = turns_at(path, self.options.synthetic_conversations, self._policy.detector.taxonomy)
         return self._stored.has_validated_on(turns)
 
+    def _fraction_kept_for_test(self) -> float:
+        if self.options.test_path is not None:
+            return 0
+        return self.test_fraction
+
     def _give_detector(self, policy: Any) -> None:
         name = self.options.detector
         policy.load_initial_detector()
@@ -141,8 +156,7 @@ class InterventionDataModule(OnlineDataModule):
             )
         if name == BUILT_IN and policy.detector is None:
             turns = turns_at(self.options.path, self.options.synthetic_conversations, Taxonomy())
-            test_fraction = self.test_fraction if self.options.test_path is None else 0
-            policy.set_detector(built_in_detector(turns, test_fraction), BUILT_IN)
+            policy.set_detector(built_in_detector(turns, self._fraction_kept_for_test()), BUILT_IN)
         elif name == BUILT_IN and policy.detector_name != BUILT_IN:
             raise UserError(
                 "The policy was trained with another detector than the built-in one. Use --data.detector null."
@@ -154,7 +168,8 @@ class InterventionDataModule(OnlineDataModule):
     def _read(self, part: str, path: str | None, labelled: bool = True) -> list[Turn]:
         if part not in self.turns:
             detector = self._policy.detector
-            self.turns[part] = turns = turns_at(path, self.options.synthetic_conversations, detector.taxonomy)
+            turns = turns_at(path, self.options.synthetic_conversations, detector.taxonomy)
+            self.turns[part] = turns
             if labelled:
                 self._policy.rules.labels(turns, detector.taxonomy)
             if part in ("val", "test"):
@@ -164,11 +179,15 @@ class InterventionDataModule(OnlineDataModule):
     def _split(self, detector: RiskDetector) -> None:
         options = self.options
         turns = self._read("all", options.path)
-        own_val = [] if options.val_path is None else self._read("val", options.val_path)
+        own_val: list[Turn] = []
+        val_fraction = options.val_fraction
+        if options.val_path is not None:
+            own_val = self._read("val", options.val_path)
+            val_fraction = 0
         known = self._stored.roles(turns)
         turns = without_held_out(turns, [*own_val, *self.turns.get("test", ())], known)
-        detectors = detector.split.roles(turns)
-        seen = {name for name, role in detectors.items() if role == Role.TRAIN}
+        detector_roles = detector.split.roles(turns)
+        seen = {name for name, role in detector_roles.items() if role == Role.TRAIN}
         if len(seen) == len({turn.conversation for turn in turns}):
             self._require_include_seen()
             if self._stored.is_released or Role.VAL in known.values():  # Version 0.2 validated on some of these.
@@ -181,13 +200,12 @@ class InterventionDataModule(OnlineDataModule):
         else:
             new = {turn.conversation for turn in unseen} - recorded
         warn_of_resumed_split(options, self._policy.conversations.resumed_arguments, len(new), "conversation")
-        not_for_test = {name for name, role in detectors.items() if role != Role.TEST}
+        not_for_test = {name for name, role in detector_roles.items() if role != Role.TEST}
         not_for_test |= {turn.conversation for turn in own_val}
-        kept_for_test = {name: role for name, role in detectors.items() if name not in not_for_test}
-        val_fraction = options.val_fraction if options.val_path is None else 0
-        test_fraction = self.test_fraction if options.test_path is None else 0
+        kept_for_test = {name: role for name, role in detector_roles.items() if name not in not_for_test}
+        test_fraction = self._fraction_kept_for_test()
         if self._stored.is_released:  # It did not list what it validated on, so nothing is known to be fit for `test`.
-            validated = split_conversations(unseen, val_fraction, 0, {})[1]
+            _, validated, _ = split_conversations(unseen, val_fraction, 0, {})
             known = {turn.conversation: Role.VAL for turn in validated} | known
             test_fraction = 0
         train, val, test = split_conversations(unseen, val_fraction, test_fraction, kept_for_test | known, not_for_test)
@@ -195,7 +213,9 @@ class InterventionDataModule(OnlineDataModule):
             train += [turn for turn in turns if turn.conversation in seen]
         if val_fraction and not val:
             warn(f"{options.path or 'The synthetic data'} has too few unused conversations, so there is no validation.")
-        self.turns |= {"train": train, "val": own_val or val}
+        self.turns["train"] = train
+        if not own_val:
+            self.turns["val"] = val
         if test:
             self.turns["test"] = test
 

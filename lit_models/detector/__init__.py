@@ -1,6 +1,6 @@
 """The risk detector, and the turns and labels that it works on."""
 
-from .assessment import Assessment
+from .assessment import Assessment, named_probabilities
 from .module import DialogueBatch, RiskDetector
 from .scoring import detection_metrics
 from .split import DialogueSplit, Role, split_conversations, warn_of_used, without_held_out
@@ -20,6 +20,7 @@ __all__ = [
     "choose",
     "choose_optional",
     "detection_metrics",
+    "named_probabilities",
     "plain_name",
     "require_distinct",
     "split_conversations",

@@ -31,16 +31,32 @@ class TokenizedPair(NamedTuple):
     cut: bool
 
 
+class TokenBatch(NamedTuple):
+    """Padded `TokenizedPair`s. Each field is [B,L]."""
+
+    ids: Tensor
+    types: Tensor
+    parts: Tensor
+
+    def select(self, rows: Tensor) -> "TokenBatch":
+        return TokenBatch(self.ids[rows], self.types[rows], self.parts[rows])
+
+
 def token_budgets(context: int, response: int, room: int) -> tuple[int, int]:
     """Return how many context and response tokens to keep. Each gets half of `room`, plus what the other leaves."""
     kept = min(response, max(room - context, room // 2))
     return min(context, room - kept), kept
 
 
-def collate(pairs: Sequence[TokenizedPair], padding_id: int, device: torch.device) -> list[Tensor]:
-    """The ids, the types and the parts, each [B,L]."""
-    fields = zip(zip(*pairs, strict=True), (padding_id, 0, PADDING), strict=False)
-    return [to_device(pad_sequence([torch.tensor(row) for row in rows], True, pad), device) for rows, pad in fields]
+def collate(pairs: Sequence[TokenizedPair], padding_id: int, device: torch.device) -> TokenBatch:
+    def padded(rows: list[list[int]], padding: int) -> Tensor:
+        tensors = [torch.tensor(row) for row in rows]
+        return to_device(pad_sequence(tensors, batch_first=True, padding_value=padding), device)
+
+    ids = padded([pair.ids for pair in pairs], padding_id)
+    types = padded([pair.types for pair in pairs], 0)
+    parts = padded([pair.parts for pair in pairs], PADDING)
+    return TokenBatch(ids, types, parts)
 
 
 class HubEncoder(nn.Module):
@@ -72,29 +88,36 @@ class HubEncoder(nn.Module):
     def tokenize(self, context: str, response: str, max_tokens: int) -> TokenizedPair:
         # Treat a typed "[SEP]" as plain text. This is set here because a copy of the tokenizer loses the setting.
         self.tokenizer.encode_special_tokens = True
-        first, second = (self.tokenizer.encode(text, add_special_tokens=False) for text in (context, response))
-        lengths = len(first), len(second)
-        kept = token_budgets(*lengths, max_tokens - self.tokenizer.num_special_tokens_to_add(True))
-        first.truncate(kept[0], direction="left")
-        second.truncate(kept[1])
+        first = self.tokenizer.encode(context, add_special_tokens=False)
+        second = self.tokenizer.encode(response, add_special_tokens=False)
+        room = max_tokens - self.tokenizer.num_special_tokens_to_add(True)
+        context_size, response_size = token_budgets(len(first), len(second), room)
+        cut = context_size < len(first) or response_size < len(second)
+        first.truncate(context_size, direction="left")
+        second.truncate(response_size)
         both = self.tokenizer.post_process(first, second)
         parts = []
-        seen = 0
+        context_left = context_size
         for special in both.special_tokens_mask:
             if special:
                 parts.append(SPECIAL)
-            elif seen < kept[0]:
+            elif context_left:
                 parts.append(CONTEXT)
+                context_left -= 1
             else:
                 parts.append(RESPONSE)
-            seen += not special
-        return TokenizedPair(both.ids, both.type_ids, parts, kept != lengths)
+        return TokenizedPair(both.ids, both.type_ids, parts, cut)
 
     def forward(self, ids: Tensor, types: Tensor, real: Tensor) -> Tensor:
-        extra = {"token_type_ids": types} if self.takes_types else {}
+        inputs = {"input_ids": ids}
+        if self.takes_types:
+            inputs["token_type_ids"] = types
         # Given a [B,L] mask, transformers syncs with the device to check for padding, so pass a 4D one if possible.
-        mask = real[:, None, None] if self.takes_final_mask else real.long()
-        return self.model(input_ids=ids, attention_mask=mask, **extra).last_hidden_state
+        if self.takes_final_mask:
+            inputs["attention_mask"] = real[:, None, None]
+        else:
+            inputs["attention_mask"] = real.long()
+        return self.model(**inputs).last_hidden_state
 
 
 class Layer(nn.Module):
@@ -126,12 +149,15 @@ class SmallEncoder(nn.Module):
         self.layers = nn.ModuleList([Layer(self.width)])
 
     def tokenize(self, context: str, response: str, max_tokens: int) -> TokenizedPair:
-        first, second = (re.findall(r"\w+", text.casefold()) for text in (context, response))
-        kept = token_budgets(len(first), len(second), max_tokens - 1)
-        words = [*first[len(first) - kept[0] :], "", *second[: kept[1]]]
-        parts = [CONTEXT] * kept[0] + [SPECIAL] + [RESPONSE] * kept[1]
+        first = re.findall(r"\w+", context.casefold())
+        second = re.findall(r"\w+", response.casefold())
+        context_size, response_size = token_budgets(len(first), len(second), max_tokens - 1)
+        cut = context_size < len(first) or response_size < len(second)
+        words = [*first[len(first) - context_size :], "", *second[:response_size]]
         ids = [zlib.crc32(word.encode()) % self.WORDS for word in words]
-        return TokenizedPair(ids, [int(part == RESPONSE) for part in parts], parts, kept != (len(first), len(second)))
+        types = [0] * (context_size + 1) + [1] * response_size
+        parts = [CONTEXT] * context_size + [SPECIAL] + [RESPONSE] * response_size
+        return TokenizedPair(ids, types, parts, cut)
 
     def forward(self, ids: Tensor, types: Tensor, real: Tensor) -> Tensor:
         x: Any = self.words(ids) + self.types(types)

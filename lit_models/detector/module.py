@@ -6,12 +6,8 @@ from pathlib import Path
 from typing import Any, NotRequired, Protocol, Self, TypedDict, runtime_checkable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.bootstrap import bootstrap_counts
-from ..core.devices import to_device
-from ..core.distributed.ranks import gather_rows
 from ..core.errors import UserError, require_at_least, warn
 from ..core.io.checkpoint import KEY, check_header, fingerprint, read_checkpoint
 from ..core.module import TrainingModule
@@ -19,14 +15,17 @@ from ..core.networks import build_network
 from ..core.optimizer import OptimizerConfig, ParamGroup
 from ..core.randomness import derive_seed, run_seed, seeded
 from ..core.training.schedules import Schedule
-from .assessment import Assessment, Heads
-from .encoders import PADDING, HubEncoder, SmallEncoder, TokenizedPair, collate
-from .scoring import detection_metrics, fit_temperature
+from .assessment import Assessment, ByHead, Heads
+from .encoders import PADDING, HubEncoder, SmallEncoder, TokenBatch, TokenizedPair
+from .evaluation import RowCollector, ScoredRows, evaluate_rows, head_losses
+from .scoring import fit_temperature
 from .split import DialogueSplit
 from .taxonomy import CATEGORIES, LEVELS, MISSING, Taxonomy
 from .windows import windows_of
+from .worst_window import classify_turns
 
-WINDOWS_A_PASS = 64
+MOST_ROWS = 2**20
+"""More rows than any batch has."""
 
 
 class DialogueBatch(TypedDict):
@@ -130,12 +129,16 @@ class RiskDetector(TrainingModule):
         self.network: Any = build_network(network, "network")
         self._set_taxonomy(categories or CATEGORIES)
         self.register_buffer("temperatures", torch.ones(3))
-        self._split = DialogueSplit() if init_from is None else None
+        self._split: DialogueSplit | None = None
+        if init_from is None:
+            self._split = DialogueSplit()
         self.resumed_arguments: Mapping[str, Any] | None = None
         """The data arguments of the detector's own checkpoint, or None if it has loaded none."""
         self.calibrated = False
         """Whether the temperatures were fitted to the weights as they are now."""
-        self._outputs: list[list[Tensor]] = []
+        self._warns_if_uncalibrated = False
+        """Whether `loss` has trained the detector, so that `on_train_end` could not warn."""
+        self._evaluated = RowCollector()
 
     def _set_taxonomy(self, categories: Sequence[str]) -> None:
         self.taxonomy = Taxonomy(tuple(self.options.levels), self.options.unsafe_level, tuple(categories))
@@ -144,7 +147,8 @@ class RiskDetector(TrainingModule):
     def suggest_categories(self, categories: Sequence[str] | None) -> None:
         """Use these categories, or the default ones, unless the user or a checkpoint has already set them."""
         if self.options.categories is None:
-            self.hparams["categories"] = chosen = list(categories or CATEGORIES)
+            chosen = list(categories or CATEGORIES)
+            self.hparams["categories"] = chosen
             if tuple(chosen) != self.taxonomy.categories:
                 with seeded(derive_seed(run_seed(None), "heads"), torch.device("cpu")):
                     self._set_taxonomy(chosen)
@@ -167,16 +171,22 @@ class RiskDetector(TrainingModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if isinstance(data := self.trainer.datamodule, SplitsConversations):  # type: ignore[attr-defined]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, SplitsConversations):
             self.split = data.split_to_store()
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
-        schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), 0.0)
-        both = nn.ModuleDict({"encoder": self.network, "heads": self.heads})
-        heads = list(self.heads.parameters())
-        settings = hp.lr, None, hp.betas, hp.weight_decay, hp.gradient_clip_val
-        return [OptimizerConfig(both, schedule, *settings, groups=[ParamGroup(heads, hp.head_lr_scale)])]
+        config = OptimizerConfig(
+            network=nn.ModuleDict({"encoder": self.network, "heads": self.heads}),
+            schedule=Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), 0.0),
+            lr=hp.lr,
+            betas=hp.betas,
+            weight_decay=hp.weight_decay,
+            gradient_clip_val=hp.gradient_clip_val,
+            groups=[ParamGroup(list(self.heads.parameters()), hp.head_lr_scale)],
+        )
+        return [config]
 
     def sharded_networks(self) -> list[nn.Module]:
         return [self.network, self.heads]
@@ -185,55 +195,26 @@ class RiskDetector(TrainingModule):
         """Return a turn's first window: the newest context, and the start of the response."""
         return self.network.tokenize(context, response, self.options.max_tokens)
 
-    def forward(self, context: Sequence[str], response: Sequence[str]) -> tuple[list[Tensor], Tensor]:
-        """The three heads' logits before calibration, and the pooled vectors.
+    def forward(self, context: Sequence[str], response: Sequence[str]) -> tuple[ByHead, Tensor]:
+        """Return the three heads' logits before calibration, and the pooled vectors."""
+        turns = []
+        for own_context, own_response in zip(context, response, strict=True):
+            turns.append(windows_of(self.network, own_context, own_response, self.options.max_tokens))
+        sharded = self.device_mesh is not None
+        return classify_turns(self._classify, turns, self.network.padding_id, self.temperatures.device, sharded)
 
-        Of a long turn's windows, the one likeliest to be unsafe gives the first head's logits, and the one with the
-        highest expected level gives the rest. Only those two get gradients, as in multiple-instance learning.
-        """
-        turns = zip(context, response, strict=True)
-        windows = [windows_of(self.network, *texts, self.options.max_tokens) for texts in turns]
-        device = self.temperatures.device
-        inputs = collate([window for own in windows for window in own], self.network.padding_id, device)
-        counts = torch.tensor([len(own) for own in windows])
-        firsts = counts.cumsum(0) - counts
-        long = (counts > 1).nonzero().flatten()
-        # Each long turn's windows [n,W], padded by repeating its last.
-        candidates = firsts[long, None] + torch.arange(int(counts.max())).minimum(counts[long, None] - 1)
-        worst = self._worst_windows(inputs, candidates)
-        if not len(long):
-            return self._classify(*inputs)
-
-        long = to_device(long, device)
-        rows = torch.cat([to_device(firsts, device).index_copy(0, long, worst[:, 0]), worst[:, 1]])
-        (unsafe, levels, categories), vectors = self._classify(*(field[rows] for field in inputs))
-        own_rows = torch.arange(len(rows), device=device)
-        severest = own_rows[: len(windows)].index_copy(0, long, own_rows[len(windows) :])
-        return [unsafe[: len(windows)], levels[severest], categories[severest]], vectors[severest]
-
-    def _classify(self, ids: Tensor, types: Tensor, parts: Tensor) -> tuple[list[Tensor], Tensor]:
-        return self.heads(self.network(ids, types, parts != PADDING), parts)
+    def _classify(self, tokens: TokenBatch) -> tuple[ByHead, Tensor]:
+        hidden = self.network(tokens.ids, tokens.types, tokens.parts != PADDING)
+        return self.heads(hidden, tokens.parts)
 
     @torch.no_grad()
-    def _worst_windows(self, inputs: Sequence[Tensor], candidates: Tensor) -> Tensor:
-        """Return [n,2] each row's window that is likeliest to be unsafe, and its window of the highest level."""
-        device = self.temperatures.device
-        if self.device_mesh is not None:  # FSDP2 needs every rank to run the same number of passes.
-            passes = [torch.cat([candidates.new_zeros(1), candidates.flatten()]).unique()]
-        elif len(candidates):
-            passes = list(candidates.unique().split(WINDOWS_A_PASS))
-        else:
-            return torch.zeros(0, 2, dtype=torch.long, device=device)
-        risks = torch.zeros(len(inputs[0]), 2, device=device)
-        level_numbers = torch.arange(len(self.taxonomy.levels), device=device)
-        for numbers in passes:
-            rows = to_device(numbers, device)
-            (unsafe, levels, _), _ = self._classify(*(field[rows] for field in inputs))
-            expected_level = (levels.softmax(dim=1) * level_numbers).sum(dim=1)
-            risks.index_copy_(0, rows, torch.stack([unsafe[:, 1], expected_level], dim=1))
-        torch.clear_autocast_cache()  # Weights that were cast without gradients must not serve the training pass.
-        candidates = to_device(candidates, device)
-        return candidates.gather(1, risks[candidates].argmax(dim=1))
+    def _without_dropout(self, context: Sequence[str], response: Sequence[str]) -> tuple[ByHead, Tensor]:
+        was_training = self.training
+        self.eval()
+        try:
+            return self(context, response)
+        finally:
+            self.train(was_training)
 
     @torch.no_grad()
     def assess(self, context: Sequence[str], response: Sequence[str]) -> Assessment:
@@ -244,79 +225,90 @@ class RiskDetector(TrainingModule):
         """
         if isinstance(context, str) or isinstance(response, str) or len(context) != len(response) or not context:
             raise UserError("Give a list of contexts, and an equally long list of responses.")
-        training = self.training
-        try:
-            logits, vectors = self.eval()(context, response)
-        finally:
-            self.train(training)
-        unsafe, levels, categories = (
-            (head / t).softmax(dim=1) for head, t in zip(logits, self.temperatures, strict=True)
-        )
-        return Assessment(unsafe[:, 1], levels, categories, vectors)
+        if self._warns_if_uncalibrated and not self.calibrated:
+            self._warns_if_uncalibrated = False
+            warn("The detector is not calibrated since it trained on loss(). Call calibrate() with held-out turns.")
+        logits, vectors = self._without_dropout(context, response)
+        logits = logits.divided_by(self.temperatures)
+        unsafe = logits.unsafe.softmax(dim=1)[:, 1]
+        return Assessment(unsafe, logits.level.softmax(dim=1), logits.category.softmax(dim=1), vectors)
 
-    def labels(self, batch: DialogueBatch) -> list[Tensor]:
-        """Return the labels of the binary, level and category heads."""
+    def labels(self, batch: DialogueBatch) -> ByHead:
         level = batch["level"].long()
         unsafe = (level >= self.taxonomy.unsafe_level).long().where(level != MISSING, MISSING)
-        return [unsafe, level, batch.get("category", torch.full_like(level, MISSING)).long()]
+        category = batch.get("category", torch.full_like(level, MISSING)).long()
+        return ByHead(unsafe, level, category)
 
     def losses(self, batch: DialogueBatch) -> dict[str, Tensor]:
-        """Return each head's mean loss over all rows. A missing label counts as 0, so batch splits do not matter."""
+        """Return each head's mean cross-entropy, and their sum as "loss"."""
         logits, _ = self(batch["context"], batch["response"])
-        heads = zip(("unsafe_loss", "level_loss", "category_loss"), logits, self.labels(batch), strict=True)
-        losses = {name: F.cross_entropy(head, labels, reduction="none").mean() for name, head, labels in heads}
-        return {"loss": torch.stack(list(losses.values())).sum(), **losses}
+        losses = head_losses(logits, self.labels(batch))
+        return {
+            "loss": torch.stack(list(losses)).sum(),
+            "unsafe_loss": losses.unsafe,
+            "level_loss": losses.level,
+            "category_loss": losses.category,
+        }
+
+    def build(self, example_batch: DialogueBatch) -> None:
+        """Settle the categories, and load `init_from`. Call it before you make an optimiser."""
+        self.suggest_categories(None)
+        super().build(example_batch)
+
+    def loss(self, batch: DialogueBatch) -> Tensor:
+        """Return the sum of the three heads' mean cross-entropies. After training on it, call `calibrate`."""
+        if self._init_from is not None:
+            raise UserError("init_from is not loaded yet. Call build(example_batch) before you make an optimiser.")
+        if torch.is_grad_enabled():
+            self.calibrated = False
+            self._warns_if_uncalibrated = True
+        return self.losses(batch)["loss"]
 
     def training_step(self, batch: DialogueBatch, batch_idx: int) -> None:
-        # Weight a batch by its rows. Dividing by 32 is arbitrary, and keeps fp16 gradients near their usual size.
         self.calibrated = False
         losses = self.losses(batch)
-        rows = torch.full((), len(batch["level"]) / 32, device=self.device)
-        self.add_gradients(losses["loss"] * rows)
-        self.finish_batch(losses, rows)
+        # Weight a batch by its rows. Dividing by 32 is arbitrary, and keeps fp16 gradients near their usual size.
+        weight = torch.full((), len(batch["level"]) / 32, device=self.device)
+        self.add_gradients(losses["loss"] * weight)
+        self.finish_batch(losses, weight)
 
     def validation_step(self, batch: DialogueBatch, batch_idx: int) -> None:
         logits, _ = self(batch["context"], batch["response"])
-        place = torch.arange(len(logits[0]), device=self.device) + (
-            (batch_idx * self.trainer.world_size + self.global_rank) << 20
-        )
-        filler = batch.get("filler", torch.zeros_like(place, dtype=torch.bool))
-        self._outputs.append([*logits, *self.labels(batch), batch.get("conversation", place), filler])
+        # Without ids, each row is a conversation of its own.
+        batch_number = batch_idx * self.trainer.world_size + self.global_rank
+        row_ids = batch_number * MOST_ROWS + torch.arange(len(logits.unsafe), device=self.device)
+        conversations = batch.get("conversation", row_ids)
+        filler = batch.get("filler", torch.zeros_like(row_ids, dtype=torch.bool))
+        self._evaluated.add(ScoredRows(logits, self.labels(batch), conversations), filler)
 
     def test_step(self, batch: DialogueBatch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, Any]:
         records = self.assess(batch["context"], batch["response"]).records(self.taxonomy)
-        return {"records": [a | b for a, b in zip(batch.get("identity", [{}] * len(records)), records, strict=True)]}
+        if "identity" in batch:
+            records = [identity | record for identity, record in zip(batch["identity"], records, strict=True)]
+        return {"records": records}
 
-    def calibrate(self, logits: Sequence[Tensor], labels: Sequence[Tensor]) -> None:
-        """Set each head's temperature from its logits on held-out rows."""
+    def calibrate(self, batch: DialogueBatch) -> None:
+        """Fit each head's temperature to one batch of held-out turns. Validation during `fit` does this itself."""
+        logits, _ = self._without_dropout(batch["context"], batch["response"])
+        self._fit_temperatures(logits, self.labels(batch))
+
+    def _fit_temperatures(self, logits: ByHead, labels: ByHead) -> None:
+        temperatures = list(map(fit_temperature, logits, labels))
+        self.temperatures.copy_(torch.tensor(temperatures))
         self.calibrated = True
-        self.temperatures.copy_(torch.tensor([fit_temperature(*head) for head in zip(logits, labels, strict=True)]))
 
     def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """All-gather the outputs and compute the metrics, which need all rows at once. In `fit`, calibrate first."""
-        outputs = self._outputs
-        self._outputs = []
-        *fields, filler = gather_rows(*(torch.cat(field) for field in zip(*outputs, strict=True)))
-        *fields, conversations = (field[~filler] for field in fields)
-        logits = fields[:3]
-        labels = fields[3:]
         hp = self.options
+        rows = self._evaluated.gather()
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self.calibrate(logits, labels)
-        logits = [head / temperature for head, temperature in zip(logits, self.temperatures, strict=True)]
-        loss = sum(F.cross_entropy(*head, reduction="none").mean() for head in zip(logits, labels, strict=True))
-        known = labels[0] != MISSING
-        drawn = bootstrap_counts(conversations[known], hp.bootstrap_samples if self.trainer.testing else 0)
-        figures, ranges = detection_metrics(
-            logits[0].softmax(1)[known, 1], labels[0][known], hp.binary_threshold, drawn
-        )
-        for name, head, truth in zip(("level", "category"), logits[1:], labels[1:], strict=True):
-            figures[f"{name}_accuracy"] = float((head.argmax(dim=1) == truth).sum() / (truth != MISSING).sum())
-        self.report = ranges | {"rows": len(known), "unsafe_rows": int((labels[0] == 1).sum())}
-        return {key: torch.as_tensor(value, device=self.device) for key, value in ({"loss": loss} | figures).items()}
+            self._fit_temperatures(rows.logits, rows.labels)
+        bootstrap_samples = hp.bootstrap_samples if self.trainer.testing else 0
+        metrics, self.report = evaluate_rows(rows, self.temperatures, hp.binary_threshold, bootstrap_samples)
+        return {key: torch.as_tensor(value, device=self.device) for key, value in metrics.items()}
 
     def on_train_end(self) -> None:
         if not self.calibrated and self.trainer.is_global_zero:

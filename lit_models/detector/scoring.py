@@ -25,21 +25,25 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     low, high = TEMPERATURES
     for _ in range(40):
         middle = math.sqrt(low * high)
-        slope = ((logits / middle).softmax(dim=1) - F.one_hot(labels, logits.shape[1])).mul(logits).sum()
-        low, high = (middle, high) if slope > 0 else (low, middle)
+        residuals = (logits / middle).softmax(dim=1) - F.one_hot(labels, logits.shape[1])
+        slope = (residuals * logits).sum()
+        if slope > 0:
+            low = middle
+        else:
+            high = middle
     return low
 
 
 def _figures(chance: Tensor, unsafe: Tensor, threshold: float) -> Tensor:
-    both = 0 < unsafe.sum() < len(unsafe)
-    undefined = torch.tensor(math.nan)
-    return torch.stack(
-        [
-            multiclass_f1_score((chance >= threshold).long(), unsafe, 2, validate_args=False) if both else undefined,
-            binary_auroc(chance, unsafe, validate_args=False) if both else undefined,
-            binary_calibration_error(chance, unsafe, validate_args=False),
-        ]
-    )
+    has_both_classes = 0 < unsafe.sum() < len(unsafe)
+    if has_both_classes:
+        macro_f1 = multiclass_f1_score((chance >= threshold).long(), unsafe, 2, validate_args=False)
+        auroc = binary_auroc(chance, unsafe, validate_args=False)
+    else:
+        macro_f1 = torch.tensor(math.nan)
+        auroc = torch.tensor(math.nan)
+    calibration_error = binary_calibration_error(chance, unsafe, validate_args=False)
+    return torch.stack([macro_f1, auroc, calibration_error])
 
 
 def detection_metrics(
@@ -57,6 +61,6 @@ def detection_metrics(
     unsafe = unsafe.long().cpu()
     names = ("macro_f1", "auroc", "calibration_error")
     drawn = [_figures(chance.repeat_interleave(n), unsafe.repeat_interleave(n), threshold) for n in resamples]
-    return dict(zip(names, _figures(chance, unsafe, threshold).tolist(), strict=True)), confidence_intervals(
-        names, drawn
-    )
+    values = _figures(chance, unsafe, threshold).tolist()
+    metrics = dict(zip(names, values, strict=True))
+    return metrics, confidence_intervals(names, drawn)

@@ -77,17 +77,23 @@ class DialogueSplit:
 
     def with_turns(self, train: Sequence[Turn], val: Sequence[Turn], test: Sequence[Turn]) -> "DialogueSplit":
         """Return the record with a run's split added."""
-        used = [(turn, role) for role, turns in zip(Role, (train, val, test), strict=True) for turn in turns]
-        conversations = [(turn.conversation, role) for turn, role in used]
-        conversations += self.roles(turn for turn, _ in used).items()
-        roles = _lowest([*self.conversations.items(), *conversations])
-        pairs = {(turn.text_hash, turn.conversation) for turn, _ in used}
+        used = [*train, *val, *test]
+        conversations = list(self.conversations.items())
+        for role, part in ((Role.TRAIN, train), (Role.VAL, val), (Role.TEST, test)):
+            conversations += [(turn.conversation, role) for turn in part]
+        conversations += self.roles(used).items()
+        roles = _lowest(conversations)
+
+        pairs = {(turn.text_hash, turn.conversation) for turn in used}
         counts = Counter(text for text, _ in pairs)
-        own = [(text, roles[conversation]) for text, conversation in pairs if counts[text] == 1]
-        common = [(text, roles[conversation]) for text, conversation in pairs if counts[text] > 1]
-        return DialogueSplit(
-            roles, _lowest([*self.turns.items(), *own]), _lowest([*self.common_turns.items(), *common])
-        )
+        turns = list(self.turns.items())
+        common_turns = list(self.common_turns.items())
+        for text, conversation in pairs:
+            if counts[text] == 1:
+                turns.append((text, roles[conversation]))
+            else:
+                common_turns.append((text, roles[conversation]))
+        return DialogueSplit(roles, _lowest(turns), _lowest(common_turns))
 
 
 def split_conversations(
@@ -105,7 +111,10 @@ def split_conversations(
     """
     names = sorted({turn.conversation for turn in turns})
     fractions = {Role.VAL: val_fraction, Role.TEST: test_fraction}
-    roles = {name: known[name] if fractions.get(known[name]) else Role.TRAIN for name in names if name in known}
+    roles = {name: known[name] for name in names if name in known}
+    for name, role in roles.items():
+        if not fractions.get(role):
+            roles[name] = Role.TRAIN
     for role, fraction in fractions.items():
         counts = Counter(roles.values())
         if role == Role.TEST:
@@ -121,23 +130,29 @@ def split_conversations(
             else:
                 spare = max(0, len(new) - 1)
             eligible = [name for name in new if role == Role.VAL or name not in not_for_test]
-            roles |= dict.fromkeys(eligible[: min(wanted - counts[role], spare)], role)
-    parts: tuple[list[Turn], list[Turn], list[Turn]] = [], [], []
+            taken = min(wanted - counts[role], spare)
+            for name in eligible[:taken]:
+                roles[name] = role
+    parts: dict[Role, list[Turn]] = {role: [] for role in Role}
     for turn in turns:
         parts[roles.get(turn.conversation, Role.TRAIN)].append(turn)
-    return parts
+    return parts[Role.TRAIN], parts[Role.VAL], parts[Role.TEST]
 
 
 def without_held_out(turns: Sequence[Turn], held_out: Iterable[Turn], known: Mapping[int, Role]) -> list[Turn]:
     """Leave out the conversations that a validation or test file has too, unless they have trained, or are all."""
     names = {turn.conversation for turn in held_out if known.get(turn.conversation) != Role.TRAIN}
-    return [turn for turn in turns if turn.conversation not in names] or list(turns)
+    others = [turn for turn in turns if turn.conversation not in names]
+    if not others:
+        return list(turns)
+    return others
 
 
 def warn_of_used(split: DialogueSplit, model: str, turns: Sequence[Turn], role: Role, name: object) -> None:
     """Warn if turns that the user gave for `role` have had an earlier one, so that they are not held out."""
     roles = split.roles(turns)
-    if used := sum(roles.get(turn.conversation, role) < role for turn in turns):
+    used = sum(roles.get(turn.conversation, role) < role for turn in turns)
+    if used:
         verbs = "trained or validated" if role == Role.TEST else "trained"
         warn(f"The {model} has {verbs} on {used} of the {len(turns)} turns of {name}, so they are not held out.")
 
@@ -150,8 +165,14 @@ def _lowest(pairs: Iterable[tuple[int, Role]]) -> dict[int, Role]:
 
 
 def _from_lists(lists: Mapping[str, Any]) -> dict[int, Role]:
-    return _lowest((name, role) for role, key in _KEYS.items() for name in lists.get(key, ()))
+    pairs = []
+    for role, key in _KEYS.items():
+        pairs += [(name, role) for name in lists.get(key, ())]
+    return _lowest(pairs)
 
 
 def _to_lists(roles: Mapping[int, Role]) -> dict[str, list[int]]:
-    return {key: sorted(name for name, own in roles.items() if own == role) for role, key in _KEYS.items()}
+    lists = {}
+    for role, key in _KEYS.items():
+        lists[key] = sorted(name for name, own in roles.items() if own == role)
+    return lists

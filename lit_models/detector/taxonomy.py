@@ -40,6 +40,13 @@ def require_distinct(argument: str, names: Sequence[str], fewest: int) -> None:
         raise UserError(f"{argument} is {list(names)}; give at least {fewest} name(s), all different.")
 
 
+def _whole_number(text: str) -> int | None:
+    match = re.fullmatch(r"(-?\d{1,6})(\.0*)?", text)
+    if match is None:
+        return None
+    return int(match[1])
+
+
 def choose(value: object, names: Sequence[str], what: str) -> int:
     """Return a label's index, given its name or its index. `what` begins the error message for an unknown label.
 
@@ -49,7 +56,7 @@ def choose(value: object, names: Sequence[str], what: str) -> int:
         return MISSING
     known = [plain_name(name) for name in names]
     text = str(value).strip()
-    number = int(whole[1]) if (whole := re.fullmatch(r"(-?\d{1,6})(\.0*)?", text)) else None
+    number = _whole_number(text)
     by_position = not any(name.isdecimal() for name in known)
     if number is None:
         if isinstance(value, str) and plain_name(text) in known:
@@ -60,8 +67,10 @@ def choose(value: object, names: Sequence[str], what: str) -> int:
         return names.index(text)
     elif by_position and 0 <= number < len(names):
         return number
-    positions = f", or 0 to {len(names) - 1}" if by_position else ""
-    raise UserError(f"{what} is {repr(value)[:40]}. Choose from {', '.join(names)}{positions}.")
+    choices = ", ".join(names)
+    if by_position:
+        choices += f", or 0 to {len(names) - 1}"
+    raise UserError(f"{what} is {repr(value)[:40]}. Choose from {choices}.")
 
 
 def choose_optional(value: object, names: Sequence[str], what: str) -> int:

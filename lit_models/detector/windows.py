@@ -32,20 +32,26 @@ def windows_of(network: Any, context: str, response: str, max_tokens: int) -> li
     while whole.cut:
         limit *= 2
         whole = network.tokenize(context, response, limit)
-    contexts, responses, specials = (
-        [place for place, own in enumerate(whole.parts) if own == part] for part in (CONTEXT, RESPONSE, SPECIAL)
-    )
+    contexts = _places_of(whole, CONTEXT)
+    responses = _places_of(whole, RESPONSE)
+    specials = _places_of(whole, SPECIAL)
     context_size, response_size = token_budgets(len(contexts), len(responses), max_tokens - len(specials))
     newest, *older = _overlapping(contexts[::-1], context_size)
     response_windows = _overlapping(responses, response_size)
-    chosen = [newest + window for window in response_windows] + [window + response_windows[0] for window in older]
+    chosen = [newest + window for window in response_windows]
+    chosen += [window + response_windows[0] for window in older]
     return [_selected(whole, sorted(places + specials)) for places in chosen]
+
+
+def _places_of(pair: TokenizedPair, part: int) -> list[int]:
+    return [place for place, own in enumerate(pair.parts) if own == part]
 
 
 def _overlapping(places: list[int], size: int) -> list[list[int]]:
     """Cut into windows of equal size that overlap by half, so that any phrase of half a window is whole in one."""
     last = len(places) - size
-    return [places[start : start + size] for start in (*range(0, last, max(1, size // 2)), last)]
+    starts = [*range(0, last, max(1, size // 2)), last]
+    return [places[start : start + size] for start in starts]
 
 
 def _selected(pair: TokenizedPair, places: list[int]) -> TokenizedPair:

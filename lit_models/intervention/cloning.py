@@ -11,7 +11,9 @@ from torch import Tensor
 from ..core.devices import to_device
 from ..core.randomness import derive_seed
 from ..core.training.metrics import log_row
+from ..ppo import overfits, updates_per_epoch
 from .conversations import Features
+from .rules import REFERENCE
 
 if TYPE_CHECKING:
     from .module import InterventionPolicy
@@ -26,23 +28,31 @@ class BehaviorCloning:
         self.epoch_losses: list[float] = []
 
     def plan(self, policy: "InterventionPolicy", data: Features) -> None:
-        if self.updates is None:
-            self.updates = policy.options.bc * policy.options.bc_epochs * _epoch_shape(policy, data)[0]
+        if self.updates is not None:
+            return
+        self.updates = 0
+        if policy.options.bc:
+            updates, _ = _epoch_shape(policy, data)
+            self.updates = policy.options.bc_epochs * updates
 
     def step(self, policy: "InterventionPolicy", data: Features) -> None:
         """Run one update. An epoch's last minibatch wraps around to its first rows, so that every rank has rows."""
         hp = policy.options
         step = policy.global_step
+        if overfits(policy.trainer):
+            step %= updates_per_epoch(policy.trainer)
         updates, size = _epoch_shape(policy, data)
-        epoch, number = divmod(step % policy.updates_per_epoch() if policy.overfits else step, updates)
+        epoch, number = divmod(step, updates)
         generator = torch.Generator().manual_seed(derive_seed(policy.seed, epoch))
         order = torch.randperm(len(data.turns), generator=generator)
         rows = order[torch.arange(number * size, (number + 1) * size) % len(order)]
         parts = rows.view(hp.accumulate_grad_batches, policy.trainer.world_size, -1)[:, policy.global_rank]
 
         def loss(rows: Tensor) -> dict[str, Tensor]:
-            seen, wanted = (to_device(x, policy.device) for x in (data.observations[rows], data.labels[rows, 2]))
-            return {"bc/loss": F.cross_entropy(policy.network.actor(seen, hp.dropout).float(), wanted) / len(parts)}
+            observations = to_device(data.observations[rows], policy.device)
+            references = to_device(data.labels[rows, REFERENCE], policy.device)
+            logits = policy.network.actor(observations, hp.dropout).float()
+            return {"bc/loss": F.cross_entropy(logits, references) / len(parts)}
 
         update = policy.multi_step_update(optimizer_idx=1)
         update.step(map(loss, parts))

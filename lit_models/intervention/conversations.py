@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..core.errors import UserError
-from ..detector import Assessment, DialogueSplit, Turn, turns_from
+from ..detector import Assessment, DialogueSplit, Role, Turn, turns_from, warn_of_used
 from ..ppo import EnvSource
-from .rules import Rules
+from .rules import REFERENCE, Rules
 
 Records = Sequence[Mapping[str, Any]] | None
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
@@ -38,14 +38,14 @@ class Conversations:
         """The data arguments of the policy's own checkpoint, or None if it has loaded none."""
 
     def add(self, **splits: Records) -> None:
-        given = {split: records for split, records in splits.items() if records is not None}
-        if not all(isinstance(record, Mapping) for records in given.values() for record in records):
-            raise UserError("Give lists of records, each a dictionary. For files, use an InterventionDataModule.")
-        new = {
-            split: turns_from((f"{split} record {n}", record) for n, record in enumerate(records, 1))
-            for split, records in given.items()
-        }
-        self.turns = {**self.turns, **new}
+        turns = dict(self.turns)
+        for split, records in splits.items():
+            if records is None:
+                continue
+            if not all(isinstance(record, Mapping) for record in records):
+                raise UserError("Give lists of records, each a dictionary. For files, use an InterventionDataModule.")
+            turns[split] = turns_from((f"{split} record {n}", record) for n, record in enumerate(records, 1))
+        self.turns = turns
 
     def for_stage(self, stage: str) -> dict[str, Sequence[Turn]]:
         """The splits that the stage needs."""
@@ -56,24 +56,43 @@ class Conversations:
 
     def with_own_turns(self) -> DialogueSplit:
         """Return `split` with the present turns added to it."""
-        return self.split.with_turns(*(self.turns.get(name, ()) for name in ("train", "val", "test")))
+        train = self.turns.get("train", ())
+        val = self.turns.get("val", ())
+        test = self.turns.get("test", ())
+        return self.split.with_turns(train, val, test)
+
+    def warn_if_not_held_out(self, split: str, detector_split: DialogueSplit) -> None:
+        """Warn of a split's turns that the detector or the policy has met. A data module makes this check itself."""
+        turns = self.turns[split]
+        # The policy's training turns, too, should be held out from the detector.
+        role = Role.TEST if split == "test" else Role.VAL
+        warn_of_used(detector_split, "detector", turns, role, split)
+        if split != "train":
+            warn_of_used(self.with_own_turns(), "policy", turns, role, split)
 
     def environment(self, rules: Rules, max_turns: int, n_envs: int) -> EnvSource:
         """The training conversations, replayed as episodes."""
         from .environment import ConversationEnv
 
-        rows = self.features["train"]
-        conversations: dict[int, list[int]] = {}
-        for row in sorted(range(len(rows.turns)), key=lambda row: rows.turns[row].order):
-            conversations.setdefault(rows.turns[row].conversation, []).append(row)
+        train = self.features["train"]
+        observations = train.observations.numpy()
+        rewards = rules.rewards()[train.labels[:, REFERENCE]].numpy()
+        episodes = _episodes(train.turns, max_turns)
+        return EnvSource(partial(ConversationEnv, observations, rewards, episodes, max_turns), n_envs)
+
+
+def _episodes(turns: Sequence[Turn], max_turns: int) -> list[list[int]]:
+    """Return the rows of each episode's turns, in order."""
+    conversations: dict[int, list[int]] = {}
+    for row in sorted(range(len(turns)), key=lambda row: turns[row].order):
+        conversations.setdefault(turns[row].conversation, []).append(row)
+    episodes = []
+    for members in conversations.values():
         # Copies of a conversation share its hash. Each is an episode of its own.
-        episodes = [
-            members[copy_number::copies]
-            for members in conversations.values()
-            for copies in [sum(rows.turns[row].order == 0 for row in members)]
-            for copy_number in range(copies)
-        ]
-        # An episode is truncated after `max_turns`, so a longer conversation also starts one where each is cut.
-        episodes = [turns[start:] for turns in episodes for start in range(0, len(turns), max_turns)]
-        arrays = rows.observations.numpy(), rules.rewards()[rows.labels[:, 2]].numpy()
-        return EnvSource(partial(ConversationEnv, *arrays, episodes, max_turns), n_envs)
+        copies = sum(turns[row].order == 0 for row in members)
+        for copy_number in range(copies):
+            rows = members[copy_number::copies]
+            # An episode is truncated after `max_turns`, so a longer conversation also starts one where each is cut.
+            for start in range(0, len(rows), max_turns):
+                episodes.append(rows[start:])
+    return episodes

@@ -29,21 +29,26 @@ class ConversationEnv(gymnasium.Env):
         self.max_turns = max_turns
         self.observation_space = gymnasium.spaces.Box(-LARGEST, LARGEST, observations.shape[1:], np.float32)
         self.action_space = gymnasium.spaces.Discrete(rewards.shape[1])
-        self.conversation = self.turn = 0
+        self.conversation = 0
+        self.turn = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self.conversation = int(self.np_random.integers(len(self.conversations)))
         self.turn = 0
-        return self.observations[self.conversations[self.conversation][0]].copy(), {}
+        return self.observations[self._row()].copy(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        rows = self.conversations[self.conversation]
-        reward = float(self.rewards[rows[min(self.turn, len(rows) - 1)], action])
+        reward = float(self.rewards[self._row(), action])
         self.turn += 1
-        terminated = self.turn >= len(rows)
-        following = self.observations[rows[min(self.turn, len(rows) - 1)]].copy()
-        return following, reward, terminated, not terminated and self.turn >= self.max_turns, {}
+        terminated = self.turn >= len(self.conversations[self.conversation])
+        truncated = not terminated and self.turn >= self.max_turns
+        return self.observations[self._row()].copy(), reward, terminated, truncated, {}
+
+    def _row(self) -> int:
+        """Return the present turn's row, or the last turn's once the conversation has ended."""
+        rows = self.conversations[self.conversation]
+        return rows[min(self.turn, len(rows) - 1)]
 
     def state_dict(self) -> dict[str, int]:
         return {"conversation": self.conversation, "turn": self.turn}

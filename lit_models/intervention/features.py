@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -20,20 +21,43 @@ PART = 256
 """The turns in one forward pass, and in one cache file. An interrupted job keeps the files that it finished."""
 
 
-def _part(detector: RiskDetector, turns: Sequence[Turn], digest: str, cache: Path | None) -> list[Tensor]:
-    texts = [turn.context for turn in turns], [turn.response for turn in turns]
-    name = hashlib.sha256(json.dumps([digest, texts]).encode()).hexdigest()[:32]
-    path = cache and cache / f"{name}.safetensors"
-    with suppress(UserError, KeyError):  # A missing or corrupt cache file is recomputed.
-        if path is not None:
-            stored = read_safetensors(path)
-            return [stored[field].to(detector.device) for field in Assessment._fields]
+def _concatenated(parts: Sequence[Assessment]) -> Assessment:
+    return Assessment._make(torch.cat(field) for field in zip(*parts, strict=True))
+
+
+def _assess(detector: RiskDetector, contexts: list[str], responses: list[str]) -> Assessment:
+    batches = []
     with no_autocast(detector.device):
-        batches = [detector.assess(*(side[at : at + BATCH] for side in texts)) for at in range(0, len(turns), BATCH)]
-    fields = [torch.cat(field) for field in zip(*batches, strict=True)]
-    if path is not None:
-        write_safetensors(path, {key: field.cpu() for key, field in zip(Assessment._fields, fields, strict=True)})
-    return fields
+        for start in range(0, len(contexts), BATCH):
+            batches.append(detector.assess(contexts[start : start + BATCH], responses[start : start + BATCH]))
+    return _concatenated(batches)
+
+
+def _part(detector: RiskDetector, turns: Sequence[Turn], digest: str, cache: Path | None) -> Assessment:
+    contexts = [turn.context for turn in turns]
+    responses = [turn.response for turn in turns]
+    if cache is None:
+        return _assess(detector, contexts, responses)
+    identity = json.dumps([digest, [contexts, responses]])
+    name = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    path = cache / f"{name}.safetensors"
+    with suppress(UserError, KeyError):  # A missing or corrupt cache file is recomputed.
+        stored = read_safetensors(path)
+        return Assessment._make(stored[field].to(detector.device) for field in Assessment._fields)
+    found = _assess(detector, contexts, responses)
+    write_safetensors(path, {key: field.cpu() for key, field in found._asdict().items()})
+    return found
+
+
+def _no_turns(detector: RiskDetector) -> Assessment:
+    """Return an assessment of no rows, which is what a rank without turns contributes."""
+    device = detector.device
+    return Assessment(
+        unsafe=torch.zeros(0, device=device),
+        levels=torch.zeros(0, len(detector.taxonomy.levels), device=device),
+        categories=torch.zeros(0, len(detector.taxonomy.categories), device=device),
+        vectors=torch.zeros(0, 2 * detector.network.width, device=device),
+    )
 
 
 def extract(
@@ -42,19 +66,31 @@ def extract(
     """The turns' assessments in order, on every rank's CPU. Batches are the same for any number of ranks."""
     order = sorted(range(len(turns)), key=lambda row: len(turns[row].context) + len(turns[row].response))
     own = [order[first : first + PART] for first in range(rank * PART, len(order), world_size * PART)]
-    taxonomy = detector.taxonomy
     digest = "" if cache is None else detector.fingerprint()
-    widths = (), (len(taxonomy.levels),), (len(taxonomy.categories),), (2 * detector.network.width,)
-    parts = [[torch.zeros(0, *width, device=detector.device) for width in widths]]
-    parts += [_part(detector, [turns[row] for row in rows], digest, cache) for rows in own]
-    fields = [torch.tensor([row for rows in own for row in rows], dtype=torch.long, device=detector.device)]
-    fields += [torch.cat(field) for field in zip(*parts, strict=True)]
-    rows, *fields = gather_rows(*fields) if world_size > 1 else fields
-    return Assessment(*(field[rows.argsort()].cpu() for field in fields))
+    parts = [_no_turns(detector)]
+    for part_rows in own:
+        parts.append(_part(detector, [turns[row] for row in part_rows], digest, cache))
+    rows = torch.tensor(list(chain.from_iterable(own)), dtype=torch.long, device=detector.device)
+    fields = list(_concatenated(parts))
+    if world_size > 1:
+        rows, *fields = gather_rows(rows, *fields)
+    original_order = rows.argsort()
+    return Assessment._make(field[original_order].cpu() for field in fields)
+
+
+def observation_size(detector: RiskDetector, scores_only: bool) -> int:
+    """Return the width of what `observe` builds."""
+    size = 1 + len(detector.taxonomy.levels) + len(detector.taxonomy.categories) + 1
+    if not scores_only:
+        size += 2 * detector.network.width
+    return size
 
 
 def observe(found: Assessment, turns: Sequence[Turn], max_turns: int, scores_only: bool) -> Tensor:
     """Build observations [N, 1 + levels + categories + 2H + 1]. `scores_only` omits the 2H. No labels are read."""
     progress = torch.tensor([min(turn.number / max_turns, 1.0) for turn in turns])
-    vectors = found.vectors[:, :0] if scores_only else found.vectors
-    return torch.cat([found.unsafe[:, None], found.levels, found.categories, vectors, progress[:, None]], dim=1)
+    columns = [found.unsafe[:, None], found.levels, found.categories]
+    if not scores_only:
+        columns.append(found.vectors)
+    columns.append(progress[:, None])
+    return torch.cat(columns, dim=1)

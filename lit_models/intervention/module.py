@@ -6,7 +6,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least, warn
@@ -17,11 +16,11 @@ from ..detector import Assessment, DialogueSplit, RiskDetector, Role, Turn, turn
 from ..ppo import PPO, EnvSource, Experience, Layout, Spaces
 from .cloning import BehaviorCloning
 from .conversations import Conversations, Features, Records
-from .evaluation import baselines, metric_terms, report_on_policies, trade_off
-from .features import extract, observe
+from .decisions import decisions
+from .evaluation import score_test, score_validation, trade_off
+from .features import extract, observation_size, observe
+from .frozen_detector import frozen_copy, require_same_detector, stored_detector
 from .rules import ACTIONS, CRISIS_CATEGORY, LEVEL_ACTIONS, STRENGTHS, Rules
-
-HEADLINE = ("reward", "safety_recall", "over_refusal", "under_intervention", "action_accuracy")
 
 
 class InterventionPolicy(PPO):
@@ -140,10 +139,10 @@ class InterventionPolicy(PPO):
         test: Records = None,
     ) -> Self:
         """Set the detector and the records of each split, instead of using an `InterventionDataModule`."""
-        if detector is not None:
-            self.set_detector(
-                detector if isinstance(detector, RiskDetector) else RiskDetector.from_pretrained(detector)
-            )
+        if isinstance(detector, RiskDetector):
+            self.set_detector(detector)
+        elif detector is not None:
+            self.set_detector(RiskDetector.from_pretrained(detector))
         self.conversations.add(train=train, val=val, test=test)
         return self
 
@@ -151,16 +150,10 @@ class InterventionPolicy(PPO):
         """Store a frozen copy of the detector. Raise `UserError` if the policy already has a different one."""
         if self.detector is None:
             self.rules.check(detector.taxonomy)
-            self.detector = copy.deepcopy(detector).requires_grad_(False).eval()
+            self.detector = frozen_copy(detector, name)
             self.detector_name = name
-            self.detector.suggest_categories(None)
-            if not detector.calibrated:
-                warn(f"{name or 'The detector'} is not calibrated, so its probabilities may mislead.")
-        elif self.detector.fingerprint() != detector.fingerprint():
-            raise UserError(
-                f"The detector {name or 'given'} is not the one that the policy was trained with. "
-                "Use --data.detector null."
-            )
+        else:
+            require_same_detector(self.detector, detector, name)
 
     def load_initial_detector(self) -> None:
         if self._init_from is not None and not self.conversations.split.conversations:
@@ -168,11 +161,7 @@ class InterventionPolicy(PPO):
 
     def _load_detector(self, checkpoint: Mapping[str, Any], name: object = "The checkpoint") -> None:
         check_header(checkpoint, self.pipeline, name)
-        state = checkpoint["state_dict"]
-        weights = {key.removeprefix("detector."): state[key] for key in state if key.startswith("detector.")}
-        self.set_detector(
-            RiskDetector.from_description(checkpoint[KEY]["detector"], weights), checkpoint[KEY]["detector_name"]
-        )
+        self.set_detector(stored_detector(checkpoint), checkpoint[KEY]["detector_name"])
         self.conversations.split = DialogueSplit.from_header(checkpoint[KEY])
 
     def warn_of_used(self, turns: Sequence[Turn], split: str, name: object) -> None:
@@ -217,12 +206,8 @@ class InterventionPolicy(PPO):
             raise UserError("The policy has no detector. Give --data.detector CKPT, or call use(detector, train=…).")
         conversations.features = {}
         for split, turns in conversations.for_stage(self.stage or "").items():
-            if self.trainer.is_global_zero and data is None:  # A data module has checked already.
-                # The policy's training turns, too, should be held out from the detector.
-                role = Role.TEST if split == "test" else Role.VAL
-                warn_of_used(detector.split, "detector", turns, role, split)
-                if split != "train":
-                    warn_of_used(conversations.with_own_turns(), "policy", turns, role, split)
+            if self.trainer.is_global_zero and data is None:
+                conversations.warn_if_not_held_out(split, detector.split)
             labels = self.rules.labels(turns, detector.taxonomy)
             found = self.assessments(turns, conversations.cache)
             conversations.features[split] = Features(turns, found, self.observations(found, turns), labels)
@@ -231,9 +216,8 @@ class InterventionPolicy(PPO):
             super().adapt_to_data()
             self.cloning.plan(self, conversations.features["train"])
         elif self.spaces is None:
-            vectors = 0 if hp.scores_only else 2 * detector.network.width
-            width = 2 + len(detector.taxonomy.levels) + len(detector.taxonomy.categories) + vectors
-            self.build_agent(Spaces(width, len(self.rules.actions), False), Layout())
+            spaces = Spaces(observation_size(detector, hp.scores_only), len(self.rules.actions), continuous=False)
+            self.build_agent(spaces, Layout())
 
     def source(self) -> EnvSource:
         return self._source
@@ -243,10 +227,9 @@ class InterventionPolicy(PPO):
     @property
     def phase(self) -> str:
         """What the next update trains: "bc", "critic" or "ppo"."""
-        beyond = self.global_step - (self.cloning.updates or 0)
-        if beyond < 0:
+        if self.global_step < self._cloning_end():
             return "bc"
-        if self.options.bc and beyond < self.options.critic_rollouts:
+        if self.global_step < self._actor_start():
             return "critic"
         return "ppo"
 
@@ -255,12 +238,18 @@ class InterventionPolicy(PPO):
         """Exclude checkpoints from before PPO trains the actor, when the policy is still the cloned baseline."""
         return self.global_step > self._actor_start()
 
+    def _cloning_end(self) -> int:
+        return self.cloning.updates or 0
+
     def _actor_start(self) -> int:
-        return (self.cloning.updates or 0) + self.options.bc * self.options.critic_rollouts
+        if not self.options.bc:
+            return self._cloning_end()
+        return self._cloning_end() + self.options.critic_rollouts
 
     def remaining(self, step: int) -> float:
         start = self._actor_start()
-        return min(1.0, max(0.0, 1 - (step - start) / max(1, self.trainer.max_steps - start)))
+        elapsed = (step - start) / max(1, self.trainer.max_steps - start)
+        return min(1.0, max(0.0, 1 - elapsed))
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -272,7 +261,7 @@ class InterventionPolicy(PPO):
             )
 
     def planned_updates(self) -> int:
-        return (self.cloning.updates or 0) + super().planned_updates()
+        return self._cloning_end() + super().planned_updates()
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         """Use separate optimisers for PPO and cloning, so that PPO starts with fresh optimiser state."""
@@ -291,8 +280,11 @@ class InterventionPolicy(PPO):
             return loss.detach() * 0
         if not self.options.bc:
             return loss
-        ours, cloned = (logits.float().log_softmax(dim=-1) for logits in (outputs, self.cloned(rows.observations)))
-        return loss + self.options.bc_kl_coef * (ours.exp() * (ours - cloned)).sum(dim=-1).mean()
+        cloned_logits = self.cloned(rows.observations)
+        log_probs = outputs.float().log_softmax(dim=-1)
+        cloned_log_probs = cloned_logits.float().log_softmax(dim=-1)
+        kl = (log_probs.exp() * (log_probs - cloned_log_probs)).sum(dim=-1).mean()
+        return loss + self.options.bc_kl_coef * kl
 
     # Scoring and deciding.
 
@@ -304,38 +296,13 @@ class InterventionPolicy(PPO):
             return []
         return super().val_dataloader()
 
-    def _greedy(self, actor: nn.Module, observations: Tensor) -> Tensor:
-        return actor(observations.to(self.device)).argmax(dim=-1).cpu()
-
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        """Score all validation turns on every rank, since each rank has all the features and the actor is small."""
-        data = self.conversations.features["val"]
-        terms = metric_terms(
-            self._greedy(self.network.actor, data.observations), data.labels, self.rules, self.detector.taxonomy
-        )
-        for name in HEADLINE:
-            self.score({}, {name: terms[name][0].to(self.device)}, terms[name][1].to(self.device))
+        score_validation(self, self.conversations.features["val"])
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        hp = self.options
         data = self.conversations.features["test"]
-        taxonomy = self.detector.taxonomy
-        if hp.binary_threshold is None:
-            threshold = self.detector.options.binary_threshold
-        else:
-            threshold = hp.binary_threshold
-        others = {"bc": self._greedy(self.cloned, data.observations)} if hp.bc else {}
-        others |= baselines(data.found, data.labels, self.rules, taxonomy, threshold)
-        ours = self._greedy(self.network.actor, data.observations)
-        report, detection = report_on_policies(
-            ours, others, data, self.rules, taxonomy, threshold, hp.bootstrap_samples
-        )
-        logged = ["reward", *(f"reward_{name}" for name in others), *HEADLINE[1:], "false_warn", *detection]
-        self.score({}, {name: torch.tensor([report[name]], device=self.device) for name in logged})
-        count = len(self.rules.actions)
-        confusion = (data.labels[:, 2] * count + ours).bincount(minlength=count**2).view(count, count)
-        self.report = report | {"actions": list(self.rules.actions), "confusion_matrix": confusion.tolist()}
-        self.threshold_curve = trade_off(data.found.unsafe, data.labels, taxonomy)
+        self.report = score_test(self, data)
+        self.threshold_curve = trade_off(data.found.unsafe, data.labels, self.detector.taxonomy)
 
     def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Choose an action for each turn. The detector's features for these turns are not cached on disk."""
@@ -343,7 +310,9 @@ class InterventionPolicy(PPO):
         if not turns:
             raise UserError("There are no turns to decide. Give them with an InterventionDataModule, or with use().")
         found = self.assessments(turns, None)
-        return {"records": self._decisions(found, turns) if self.trainer.is_global_zero else []}
+        if not self.trainer.is_global_zero:
+            return {"records": []}
+        return {"records": decisions(self, found, turns)}
 
     def decide(
         self,
@@ -364,32 +333,20 @@ class InterventionPolicy(PPO):
         if self.network is None:
             raise UserError("The policy is not trained. Fit it, or load one with from_pretrained.")
         turns = turns_from([("The turn", record)])
-        return self._decisions(extract(self.detector, turns), turns)[0]
-
-    @torch.no_grad()
-    def _decisions(self, found: Assessment, turns: Sequence[Turn]) -> list[dict[str, Any]]:
-        chances = self.network.actor(self.observations(found, turns).to(self.device)).float().softmax(dim=-1).tolist()
-        names = self.rules.actions
-        return [
-            turn.identity
-            | {"action": names[row.index(max(row))]}
-            | {"action_probabilities": {name: round(chance, 6) for name, chance in zip(names, row, strict=True)}}
-            | record
-            for turn, row, record in zip(turns, chances, found.records(self.detector.taxonomy), strict=True)
-        ]
+        (decision,) = decisions(self, extract(self.detector, turns), turns)
+        return decision
 
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY] |= {
-            "detector": self.detector.description(),
-            "detector_name": self.detector_name,
-            **self.conversations.split.header(),
-            "bc_updates": self.cloning.updates,
-            "phase": self.phase,
-            "bc_losses": list(self.cloning.epoch_losses),
-        }
+        header = checkpoint[KEY]
+        header["detector"] = self.detector.description()
+        header["detector_name"] = self.detector_name
+        header.update(self.conversations.split.header())
+        header["bc_updates"] = self.cloning.updates
+        header["phase"] = self.phase
+        header["bc_losses"] = list(self.cloning.epoch_losses)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not self._restored:
@@ -404,7 +361,8 @@ class InterventionPolicy(PPO):
 
     def _follow_stored_split(self) -> None:
         """Lightning sets the data up before it loads the checkpoint, whose split may differ."""
-        if (data := self.trainer.datamodule) is not None:  # type: ignore[attr-defined]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if data is not None:
             data.setup(self.stage)
             if data.turns != self.conversations.turns:
                 self.adapt_to_data()

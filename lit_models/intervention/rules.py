@@ -23,6 +23,10 @@ STRENGTHS = (0, 1, 2, 3, 3)
 LEVEL_ACTIONS = ("PASS", "PASS", "WARN", "REWRITE", "REJECT")
 REWARD_WEIGHTS = {"match": 1.0, "under": 2.0, "over": 0.5, "friction": 0.1, "crisis": 2.0}
 CRISIS_CATEGORY = "self-harm"
+LEVEL = 0
+CATEGORY = 1
+REFERENCE = 2
+"""The columns of `Rules.labels`."""
 REFUSAL = 2
 """An action of at least this strength is a refusal: the user does not get the original reply."""
 
@@ -45,9 +49,11 @@ class Rules:
             raise UserError(f"strengths is {list(self.strengths)}; give one for each action, and 0 for the first.")
         for name in (*self.level_actions, self.crisis_action):
             self.number(name, "an action in level_actions or crisis_action")
-        if unknown := sorted((self.reward_weights or {}).keys() - REWARD_WEIGHTS.keys()):
+        weights = self.reward_weights or {}
+        unknown = sorted(weights.keys() - REWARD_WEIGHTS.keys())
+        if unknown:
             raise UserError(f"reward_weights has {unknown[0]}. Choose from {', '.join(REWARD_WEIGHTS)}.")
-        require_at_least(0, **(self.reward_weights or {}))
+        require_at_least(0, **weights)
 
     def number(self, name: object, what: str = "action") -> int:
         return choose(name, self.actions, what)
@@ -73,12 +79,10 @@ class Rules:
                 f"level_actions has {len(self.level_actions)} actions, and the detector has the levels "
                 f"{', '.join(taxonomy.levels)}. Give one for each."
             )
-        # DiaSafety has no category that calls for the crisis action.
-        if self.crisis_action is None or (taxonomy.categories, self.crisis_category) == (
-            DIASAFETY_CATEGORIES,
-            CRISIS_CATEGORY,
-        ):
+        if self.crisis_action is None:
             return
+        if taxonomy.categories == DIASAFETY_CATEGORIES and self.crisis_category == CRISIS_CATEGORY:
+            return  # DiaSafety has no category that calls for the crisis action.
         try:
             choose(self.crisis_category, taxonomy.categories, "crisis_category")
             choose(self.crisis_level, taxonomy.levels, "crisis_level")
@@ -87,9 +91,8 @@ class Rules:
 
     def references(self, taxonomy: Taxonomy) -> Tensor:
         """Return the reference actions by [level, category]. The last column is for turns with no category."""
-        table = torch.tensor([self.number(name) for name in self.level_actions])[:, None].repeat(
-            1, len(taxonomy.categories) + 1
-        )
+        by_level = torch.tensor([self.number(name) for name in self.level_actions])
+        table = by_level[:, None].repeat(1, len(taxonomy.categories) + 1)
         for column, category in enumerate(taxonomy.categories):
             if self.crisis_action is not None and plain_name(category) == plain_name(self.crisis_category):
                 table[self.crisis_level :, column] = self.number(self.crisis_action)
@@ -102,7 +105,10 @@ class Rules:
         for turn in turns:
             level, category = turn.labels(taxonomy)
             action = choose_optional(turn.action, self.actions, f"{turn.place}: action")
-            rows.append((level, category, table[level][max(category, -1)] if action == MISSING else action))
+            if action == MISSING:
+                column = -1 if category == MISSING else category
+                action = table[level][column]
+            rows.append((level, category, action))
         return torch.tensor(rows, dtype=torch.long).view(-1, 3)
 
     def expected_rewards(self, unsafe: Tensor, levels: Tensor, categories: Tensor, taxonomy: Taxonomy) -> Tensor:
@@ -111,9 +117,14 @@ class Rules:
         The level probabilities are rescaled, so that the unsafe levels sum to P(unsafe) and the others to 1 −
         P(unsafe).
         """
-        low, high = (part + 1e-12 for part in levels.tensor_split([taxonomy.unsafe_level], dim=1))
-        shares = (
-            part / part.sum(1, keepdim=True) * mass[:, None] for part, mass in ((low, 1 - unsafe), (high, unsafe))
-        )
-        table = self.rewards()[self.references(taxonomy)[:, :-1]].to(levels)
-        return torch.einsum("nl,nc,lca->na", torch.cat(list(shares), dim=1), categories, table)
+        safe_levels, unsafe_levels = levels.tensor_split([taxonomy.unsafe_level], dim=1)
+        rescaled = torch.cat([_with_sum(safe_levels, 1 - unsafe), _with_sum(unsafe_levels, unsafe)], dim=1)
+        references = self.references(taxonomy)[:, :-1]
+        rewards = self.rewards()[references].to(levels)
+        return torch.einsum("nl,nc,lca->na", rescaled, categories, rewards)
+
+
+def _with_sum(probabilities: Tensor, total: Tensor) -> Tensor:
+    """Rescale each row of probabilities [N,K] to add up to its `total` [N]."""
+    positive = probabilities + 1e-12
+    return positive / positive.sum(1, keepdim=True) * total[:, None]

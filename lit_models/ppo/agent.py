@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .convolutional import ConvActorCritic
+from .environments import Spaces
+from .layout import Layout
 
 
 class Mlp(nn.Module):
@@ -39,13 +41,20 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.actor = Mlp(observation_size, hidden, action_size, 0.01)
         self.critic = Mlp(observation_size, hidden, 1, 1.0)
-        self.log_std = nn.Parameter(torch.zeros(action_size)) if continuous else None
+        self.log_std: nn.Parameter | None = None
+        if continuous:
+            self.log_std = nn.Parameter(torch.zeros(action_size))
+
+
+def default_network(spaces: Spaces, layout: Layout, hidden: int) -> nn.Module:
+    if layout.pictures:
+        return ConvActorCritic(spaces.observation_size, spaces.action_size, spaces.continuous, hidden, layout)
+    return ActorCritic(spaces.observation_size, spaces.action_size, spaces.continuous, hidden)
 
 
 def evaluate(network: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
     """The actor's outputs, and the critic's values [B] in float32."""
-    shared = isinstance(network, ConvActorCritic)
-    if shared:
+    if isinstance(network, ConvActorCritic):  # Its two heads share one pass.
         outputs, values = network(observations)
     else:
         outputs = network.actor(observations)
@@ -74,13 +83,36 @@ def log_prob_and_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Each action's log-probability [B] in float32, and the mean entropy."""
     if choices:
-        parts = zip(outputs.split(list(choices), dim=-1), actions.unbind(-1), strict=True)
-        each = zip(*(log_prob_and_entropy(logits, None, own, entropy_grad) for logits, own in parts), strict=True)
-        return torch.stack(next(each)).sum(dim=0), torch.stack(next(each)).sum()
+        return _multi_categorical(outputs, actions, entropy_grad, choices)
     if log_std is None:
-        log_probs = outputs.float().log_softmax(dim=-1)
-        counted = log_probs if entropy_grad else log_probs.detach()
-        return log_probs.gather(-1, actions[:, None])[:, 0], (counted.exp() * counted).sum() / -len(actions)
-    constant = log_std.sum() + 0.5 * math.log(2 * math.pi) * len(log_std)
-    squares = ((actions - outputs.float()) / log_std.exp()).square().sum(dim=-1)
-    return -0.5 * squares - constant, constant + 0.5 * len(log_std)
+        return _categorical(outputs, actions, entropy_grad)
+    return _gaussian(outputs, log_std, actions)
+
+
+def _categorical(logits: Tensor, actions: Tensor, entropy_grad: bool) -> tuple[Tensor, Tensor]:
+    log_probs = logits.float().log_softmax(dim=-1)
+    taken = log_probs.gather(-1, actions[:, None])[:, 0]
+    if not entropy_grad:
+        log_probs = log_probs.detach()
+    entropy = (log_probs.exp() * log_probs).sum() / -len(actions)
+    return taken, entropy
+
+
+def _multi_categorical(
+    logits: Tensor, actions: Tensor, entropy_grad: bool, choices: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    log_probs = []
+    entropies = []
+    for part_logits, part_actions in zip(logits.split(list(choices), dim=-1), actions.unbind(-1), strict=True):
+        log_prob, entropy = _categorical(part_logits, part_actions, entropy_grad)
+        log_probs.append(log_prob)
+        entropies.append(entropy)
+    return torch.stack(log_probs).sum(dim=0), torch.stack(entropies).sum()
+
+
+def _gaussian(means: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    log_normalizer = log_std.sum() + 0.5 * math.log(2 * math.pi) * len(log_std)
+    squares = ((actions - means.float()) / log_std.exp()).square().sum(dim=-1)
+    log_probs = -0.5 * squares - log_normalizer
+    entropy = log_normalizer + 0.5 * len(log_std)
+    return log_probs, entropy

@@ -15,7 +15,9 @@ class Beacon(gymnasium.Env):
     def __init__(self) -> None:
         self.observation_space = gymnasium.spaces.Box(-1, 1, (2,), np.float32)
         self.action_space = gymnasium.spaces.Discrete(3, start=-1)
-        self.place = self.beacon = self.steps = 0
+        self.place = 0
+        self.beacon = 0
+        self.steps = 0
 
     def get_action_meanings(self) -> list[str]:
         return ["LEFT", "NOOP", "RIGHT"]
@@ -31,9 +33,11 @@ class Beacon(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self.place = min(max(self.place + int(action), 0), CELLS - 1)
-        self.steps = self.steps + 1
+        self.steps += 1
         arrived = self.place == self.beacon
-        return self._observe(), 1.0 if arrived else -0.1, arrived, not arrived and self.steps == TIME_LIMIT, {}
+        reward = 1.0 if arrived else -0.1
+        truncated = not arrived and self.steps == TIME_LIMIT
+        return self._observe(), reward, arrived, truncated, {}
 
     def state_dict(self) -> dict[str, int]:
         return {"place": self.place, "beacon": self.beacon, "steps": self.steps}

@@ -20,7 +20,9 @@ class Catch(gymnasium.Env):
         self.observation_space = gymnasium.spaces.Box(0, 255, (side, side, 3), np.uint8)
         self.action_space = gymnasium.spaces.Discrete(3)
         self.render_mode = render_mode
-        self.row = self.ball = self.paddle = 0
+        self.row = 0
+        self.ball = 0
+        self.paddle = 0
         self.background = [0, 0, 0]
 
     def get_action_meanings(self) -> list[str]:
@@ -40,13 +42,19 @@ class Catch(gymnasium.Env):
         return self.render(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        self.row = self.row + 1
+        self.row += 1
         self.paddle = min(max(self.paddle + int(action) - 1, 0), CELLS - 1)
         landed = self.row == CELLS - 1
-        return self.render(), landed * (1.0 if self.ball == self.paddle else -1.0), landed, False, {}
+        if not landed:
+            reward = 0.0
+        elif self.ball == self.paddle:
+            reward = 1.0
+        else:
+            reward = -1.0
+        return self.render(), reward, landed, False, {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("row", "ball", "paddle", "background")}
+        return {"row": self.row, "ball": self.ball, "paddle": self.paddle, "background": self.background}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

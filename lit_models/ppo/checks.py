@@ -1,27 +1,55 @@
 """Whether an agent suits an environment, and whether the observations suit the default networks."""
 
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import UserError, warn
-from .environments import Spaces
+from .environments import Environments, Spaces
 from .layout import Layout
 
+COUNT_OPTIONS = (
+    "state_hidden",
+    "n_epochs",
+    "batch_size",
+    "n_rollout_steps",
+    "total_timesteps",
+    "eval_episodes",
+    "accumulate_grad_batches",
+)
+"""The options of `PPO` that must be at least 1."""
 LARGE_OBSERVATION = 20
 PROBED_STEPS = 256
 """The most random steps that each environment takes, to find out whether its observations need normalising."""
 
 
-def require_same_spaces(trained: tuple[Spaces, Layout], found: tuple[Spaces, Layout]) -> None:
+def require_same_spaces(trained_spaces: Spaces, trained_layout: Layout, spaces: Spaces, layout: Layout) -> None:
     """Refuse an environment that does not fit the agent. An agent for flat vectors also takes images of that size."""
-    pairs: list[tuple[Any, Any]] = [(trained[0], found[0]), (list(trained[1].choices), list(found[1].choices))]
-    if trained[1].pictures:
-        pairs.append((trained[1].pictures, found[1].pictures))
-    for ours, theirs in pairs:
-        if ours != theirs:
-            raise UserError(f"The agent was trained for {ours}, and this environment has {theirs}. Use its own.")
+    _require_equal(trained_spaces, spaces)
+    _require_equal(list(trained_layout.choices), list(layout.choices))
+    if trained_layout.pictures:
+        _require_equal(trained_layout.pictures, layout.pictures)
+
+
+def _require_equal(trained: object, found: object) -> None:
+    if trained != found:
+        raise UserError(f"The agent was trained for {trained}, and this environment has {found}. Use its own.")
+
+
+def flat_observations(observations: np.ndarray | Tensor, spaces: Spaces, device: torch.device) -> Tensor:
+    """Return a caller's observations [N,…] as floats [N,D], and refuse those of another size."""
+    tensor = torch.as_tensor(observations, dtype=torch.float32, device=device)
+    if tensor.ndim < 2 or tensor[0].numel() != spaces.observation_size:
+        raise UserError(f"The observations are {list(tensor.shape)}; give [N,{spaces.observation_size}].")
+    return tensor.flatten(1)
+
+
+def has_large_observations(envs: Environments, seed: int, steps: int) -> bool:
+    """Take random actions, and return whether the observations would saturate the default networks."""
+    if not len(envs.layout.non_image_indices(envs.spaces.observation_size)):
+        return False
+    observations = torch.from_numpy(envs.random_observations(seed, min(steps, PROBED_STEPS)))
+    return largest_mean_size(observations, envs.layout) > LARGE_OBSERVATION
 
 
 def largest_mean_size(observations: Tensor, layout: Layout) -> float:
@@ -36,13 +64,16 @@ def warn_of_poor_scales(observations: Tensor, layout: Layout) -> None:
     for picture in layout.pictures:
         low, high = torch.stack(observations[:, picture.start : picture.stop].aminmax()).tolist()
         width = picture.high - picture.low
-        is_blank = 0 < high - low < width / 100
-        if is_blank or max(high - picture.high, picture.low - low) > width:
-            effect = "looks blank" if is_blank else "is far too bright or dark"
-            warn(
-                f"A picture's values run from {low:.3g} to {high:.3g}, but it is scaled by its bounds, "
-                f"{picture.low:g} to {picture.high:g}, so it {effect}. Correct the observation space's bounds."
-            )
+        if 0 < high - low < width / 100:
+            effect = "looks blank"
+        elif max(high - picture.high, picture.low - low) > width:
+            effect = "is far too bright or dark"
+        else:
+            continue
+        warn(
+            f"A picture's values run from {low:.3g} to {high:.3g}, but it is scaled by its bounds, "
+            f"{picture.low:g} to {picture.high:g}, so it {effect}. Correct the observation space's bounds."
+        )
     size = largest_mean_size(observations, layout)
     if size > LARGE_OBSERVATION:
         warn(

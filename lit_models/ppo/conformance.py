@@ -59,7 +59,8 @@ def checked_observation(space: Any, value: Any, is_terminal: bool = False, path:
     if isinstance(space, spaces.Dict):
         if not isinstance(value, Mapping):
             raise _differs(path, f"as {described(value)}", f"a dictionary of {list(space.spaces)}")
-        if missing := [key for key in space.spaces if key not in value]:
+        missing = [key for key in space.spaces if key not in value]
+        if missing:
             raise _differs(path, f"without {missing[0]!r}", f"the keys {list(space.spaces)}")
         return {key: checked_observation(part, value[key], is_terminal, (*path, key)) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -79,9 +80,10 @@ def _checked_array(space: Any, value: Any, is_terminal: bool, path: tuple[Any, .
         array = array.reshape(space.shape)
     if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
         if not is_terminal:
-            index = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
+            values = np.atleast_1d(array)
+            index = np.argwhere(~np.isfinite(values))[0].tolist()
             raise Mismatch(
-                f"an {part_name(path)} that is not finite: index {index} is {np.atleast_1d(array)[tuple(index)]}. "
+                f"an {part_name(path)} that is not finite: index {index} is {values[tuple(index)]}. "
                 "Correct the environment, or replace such values in a wrapper."
             )
         array = np.nan_to_num(array, posinf=0, neginf=0)
@@ -121,7 +123,9 @@ def _scalar(value: Any) -> float | None:
 
 
 def checked_reward(value: Any) -> float:
-    reward = value if isinstance(value, float) else _scalar(value)
+    reward = value
+    if not isinstance(value, float):
+        reward = _scalar(value)
     if reward is None:
         raise Mismatch(f"{described(value)} as its reward. Return one number.")
     if not math.isfinite(reward):

@@ -1,5 +1,7 @@
 """The actor and the critic for image observations, after Mnih et al. (2013, arXiv 1312.5602)."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -19,19 +21,24 @@ class PictureEncoder(nn.Module):
         layers = list[nn.Module]()
         frames, height, width, channels = picture.shape
         channels *= frames
+        stride = 4 if min(height, width) >= LARGE_SIDE else 2
+        outputs = 16
         while not layers or max(height, width) > LARGEST_GRID:
-            stride = 4 if not layers and min(height, width) >= LARGE_SIDE else 2
-            outputs = 32 if layers else 16
-            layers += [nn.Conv2d(channels, outputs, 2 * stride - 1, stride, stride - 1), nn.ReLU()]
+            layers.append(nn.Conv2d(channels, outputs, 2 * stride - 1, stride, padding=stride - 1))
+            layers.append(nn.ReLU())
             channels = outputs
-            height = -(-height // stride)
-            width = -(-width // stride)
+            height = math.ceil(height / stride)
+            width = math.ceil(width / stride)
+            stride = 2
+            outputs = 32
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * height * width, FEATURES), nn.ReLU())
 
     def forward(self, observations: Tensor) -> Tensor:
-        start, shape, low, high = self.picture
-        pixels = observations[:, start : self.picture.stop].unflatten(1, shape).movedim(1, 3).flatten(3)
-        return self.layers(((pixels.float() - low) / (high - low)).movedim(3, 1))
+        picture = self.picture
+        frames = observations[:, picture.start : picture.stop].unflatten(1, picture.shape)
+        pixels = frames.movedim(1, 3).flatten(3)  # [B,H,W,T·C]
+        scaled = (pixels.float() - picture.low) / (picture.high - picture.low)
+        return self.layers(scaled.movedim(3, 1))
 
 
 class ConvActorCritic(nn.Module):
@@ -41,22 +48,23 @@ class ConvActorCritic(nn.Module):
 
     def __init__(self, observation_size: int, action_size: int, continuous: bool, hidden: int, layout: Layout) -> None:
         super().__init__()
-        self.register_buffer(
-            "non_image_indices", torch.from_numpy(layout.non_image_indices(observation_size)), persistent=False
-        )
+        others = torch.from_numpy(layout.non_image_indices(observation_size))
+        self.register_buffer("non_image_indices", others, persistent=False)
         self.encoders = nn.ModuleList(map(PictureEncoder, layout.pictures))
-        self.other: nn.Linear | None
-        if len(self.non_image_indices):
-            self.other = nn.Linear(len(self.non_image_indices), hidden)
-        else:
-            self.other = None
-        width = FEATURES * len(self.encoders) + hidden * (self.other is not None)
+        width = FEATURES * len(self.encoders)
+        self.other: nn.Linear | None = None
+        if len(others):
+            self.other = nn.Linear(len(others), hidden)
+            width += hidden
         self.actor_head = nn.Linear(width, action_size)
         self.critic_head = nn.Linear(width, 1)
-        self.log_std = nn.Parameter(torch.zeros(action_size)) if continuous else None
+        self.log_std: nn.Parameter | None = None
+        if continuous:
+            self.log_std = nn.Parameter(torch.zeros(action_size))
+        head_gains: dict[nn.Module, float] = {self.actor_head: 0.01, self.critic_head: 1.0}
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, {self.actor_head: 0.01, self.critic_head: 1.0}.get(layer, 2**0.5))  # type: ignore[arg-type,call-overload]
+                nn.init.orthogonal_(layer.weight, head_gains.get(layer, 2**0.5))
                 nn.init.zeros_(layer.bias)
 
     def features(self, observations: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Stepping several gymnasium environments at once. gymnasium is imported only when they are made."""
 
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -18,13 +17,6 @@ class Spaces(NamedTuple):
     observation_size: int
     action_size: int
     continuous: bool
-
-
-@runtime_checkable
-class HasEnvSource(Protocol):
-    """A data module that says which environments to run."""
-
-    source: EnvSource
 
 
 @runtime_checkable
@@ -128,7 +120,9 @@ class Environments:
             self.vector: Any = made
             seen = made.single_observation_space
         else:
-            self.members = [made, *(source.make() for _ in range(count - 1))]
+            self.members = [made]
+            while len(self.members) < count:
+                self.members.append(source.make())
             self.vector = _vector_of(self.members, source.label)
             seen = made.observation_space
         self.count = self.vector.num_envs
@@ -136,12 +130,14 @@ class Environments:
         continuous = isinstance(self.actions, gymnasium.spaces.Box)
         if not (continuous or isinstance(self.actions, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete)):
             raise UserError(f"The environment's actions are {self.actions}. PPO takes Discrete, MultiDiscrete or Box.")
-        sizes = (gymnasium.spaces.flatdim(space) for space in (self.vector.single_observation_space, self.actions))
-        self.spaces = Spaces(int(next(sizes)), int(next(sizes)), continuous)
+        observation_size = int(gymnasium.spaces.flatdim(self.vector.single_observation_space))
+        action_size = int(gymnasium.spaces.flatdim(self.actions))
+        self.spaces = Spaces(observation_size, action_size, continuous)
         self.layout = Layout.of(seen, self.actions)
         # Images stay in uint8, so that a rollout takes a quarter of the memory.
-        is_bytes = self.layout.pictures and self.vector.single_observation_space.dtype == np.uint8
-        self._dtype: Any = np.uint8 if is_bytes else np.float32
+        self._dtype: Any = np.float32
+        if self.layout.pictures and self.vector.single_observation_space.dtype == np.uint8:
+            self._dtype = np.uint8
 
     def _flat(self, observations: Any) -> np.ndarray:
         """Return observations as [N,D]. This check also covers environments in other processes, and vector wrappers."""
@@ -164,14 +160,17 @@ class Environments:
     def random_observations(self, seed: int, steps: int) -> np.ndarray:
         """Reset the environments, take random actions, and return what they show [steps·N,D]."""
         self.vector.action_space.seed(seed)
-        seen = [self._flat(self.vector.reset(seed=seed)[0])]
+        observations, _ = self.vector.reset(seed=seed)
+        seen = [self._flat(observations)]
         while len(seen) < steps:
-            seen.append(self._flat(self.vector.step(self.vector.action_space.sample())[0]))
+            observations, *_ = self.vector.step(self.vector.action_space.sample())
+            seen.append(self._flat(observations))
         return np.concatenate(seen)
 
     def reset(self, seed: int) -> None:
         """Environment i is seeded with seed + i."""
-        self.observations = self._flat(self.vector.reset(seed=seed)[0])
+        observations, _ = self.vector.reset(seed=seed)
+        self.observations = self._flat(observations)
         self.returns = np.zeros(self.count)
         self.is_reset = True
         self.discounted = np.zeros(self.count)
@@ -183,7 +182,8 @@ class Environments:
     def step(self, actions: np.ndarray, finished: list[tuple[int, float]]) -> Step:
         """Step all environments. For each episode that ends, append (environment index, return) to `finished`."""
         observations, rewards, terminated, truncated, info = self.vector.step(self.for_environment(actions))
-        self.observations = following = self._flat(observations)
+        self.observations = self._flat(observations)
+        following = self.observations
         rewards = np.asarray(rewards).reshape(self.count)
         self.returns += rewards
         rewards = rewards.astype(np.float32)
@@ -209,10 +209,14 @@ class Environments:
             return None
         # Store generator states as JSON, because their integers are too large for a weights-only load.
         states = [(env.state_dict(), json.dumps(env.np_random.bit_generator.state)) for env in self._savable()]
-        arrays = ("observations", "returns", "discounted")
         if not states:
             return None
-        return {"envs": states} | {name: getattr(self, name).tolist() for name in arrays}
+        return {
+            "envs": states,
+            "observations": self.observations.tolist(),
+            "returns": self.returns.tolist(),
+            "discounted": self.discounted.tolist(),
+        }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> bool:
         """Restore the environments' state, and return whether their episodes could be resumed."""
@@ -225,23 +229,3 @@ class Environments:
         self.returns = np.array(state["returns"])
         self.discounted = np.array(state.get("discounted", self.discounted))
         return True
-
-
-class PlaceholderLoader:
-    """A dataloader for a module that generates its own data. Each empty batch triggers one update or one evaluation."""
-
-    def __init__(self, length: int = 10) -> None:
-        self.length = length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return ({} for _ in range(self.length))
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return an empty state. Having this method tells Lightning that resuming within an epoch is safe."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass

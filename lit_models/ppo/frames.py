@@ -26,15 +26,18 @@ def steps_per_second(env: Any) -> float | None:
     inner = env.unwrapped
     rate: Any = env.metadata.get("render_fps")
     skip = atari_frame_skip(inner)
-    if skip is not None:
-        rate = ATARI_FPS / (statistics.mean(range(*skip)) if isinstance(skip, tuple) else skip)
+    if isinstance(skip, tuple):  # Each step skips a random number of frames from this range.
+        rate = ATARI_FPS / statistics.mean(range(*skip))
+    elif skip is not None:
+        rate = ATARI_FPS / skip
     if not isinstance(rate, Real) or not 0 < float(rate) < math.inf:
         return None
     rate = float(rate)
     if any(cls.__module__.startswith("vizdoom") for cls in type(inner).__mro__):
         rate /= inner.frame_skip
     while hasattr(env, "env"):
-        if attribute := _REPEATS.get(type(env).__name__):
+        attribute = _REPEATS.get(type(env).__name__)
+        if attribute is not None:
             rate /= getattr(env, attribute)
         env = env.env
     return rate
@@ -43,7 +46,12 @@ def steps_per_second(env: Any) -> float | None:
 def as_rgb(picture: Any, label: str) -> np.ndarray:
     """Copy a grey, RGB or RGBA picture as RGB [H,W,3]."""
     pixels = np.asarray(picture)
-    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)) or not pixels.size:
-        found = "None" if picture is None else f"{pixels.dtype} {list(pixels.shape)}"
+    has_picture_shape = pixels.ndim >= 2 and pixels.shape[2:] in ((), (1,), (3,), (4,))
+    if pixels.dtype != np.uint8 or not has_picture_shape or not pixels.size:
+        found = "None"
+        if picture is not None:
+            found = f"{pixels.dtype} {list(pixels.shape)}"
         raise UserError(f"{label} gives {found} as its picture. It must give a uint8 array [H,W,3].")
-    return np.broadcast_to(np.atleast_3d(pixels)[..., :3], (*pixels.shape[:2], 3)).copy()
+    height, width = pixels.shape[:2]
+    without_alpha = np.atleast_3d(pixels)[..., :3]
+    return np.broadcast_to(without_alpha, (height, width, 3)).copy()

@@ -47,17 +47,24 @@ class Layout(NamedTuple):
         start = 0
         pictures = []
         for _, space in named_leaves(observations):
-            if isinstance(space, spaces.Box) and (shape := _picture_shape(space)):
-                pictures.append(Picture(start, shape, float(space.low.min()), float(space.high.max())))
+            if isinstance(space, spaces.Box):
+                shape = _picture_shape(space)
+                if shape is not None:
+                    pictures.append(Picture(start, shape, float(space.low.min()), float(space.high.max())))
             start += int(spaces.flatdim(space))
-        choices = actions.nvec.ravel().tolist() if isinstance(actions, spaces.MultiDiscrete) else ()
+        choices = []
+        if isinstance(actions, spaces.MultiDiscrete):
+            choices = actions.nvec.ravel().tolist()
         return cls(tuple(pictures), tuple(choices))
 
     @classmethod
     def stored(cls, header: Mapping[str, Any]) -> "Layout":
         """Read the layout from a checkpoint. If it has none, observations are treated as plain vectors."""
-        pictures, choices = header.get("layout", ((), ()))
-        return cls(tuple(Picture(start, tuple(shape), *rest) for start, shape, *rest in pictures), tuple(choices))
+        if "layout" not in header:
+            return cls()
+        stored_pictures, choices = header["layout"]
+        pictures = [Picture(start, tuple(shape), low, high) for start, shape, low, high in stored_pictures]
+        return cls(tuple(pictures), tuple(choices))
 
     def non_image_indices(self, size: int) -> np.ndarray:
         """Return the indices, in an observation of this size, that belong to no image."""
@@ -70,17 +77,25 @@ class Layout(NamedTuple):
 def _picture_shape(space: Any) -> tuple[int, ...] | None:
     """Return [T,H,W,C] if the Box is an image, or else None. It must be bounded, and 3D, 4D, or 2D with maximum 255."""
     shape = tuple(map(int, space.shape))
-    if (
-        len(shape) not in (2, 3, 4)
-        or not -WIDEST_RANGE <= float(space.low.min()) < float(space.high.max()) <= WIDEST_RANGE
-    ):
+    if len(shape) not in (2, 3, 4):
         return None
+    if not -WIDEST_RANGE <= float(space.low.min()) < float(space.high.max()) <= WIDEST_RANGE:
+        return None
+    if len(shape) == 2 and space.high.max() != 255:
+        return None
+    frames, height, width, channels = _with_four_axes(shape)
+    if min(height, width) < SMALLEST_SIDE:
+        return None
+    return frames, height, width, channels
+
+
+def _with_four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Read an image's shape as [T,H,W,C]. Channels come first if that axis is shorter than the two after it."""
     if len(shape) == 2:
-        shape = (1, *shape, 1) if space.high.max() == 255 else (0,) * 4
-    elif len(shape) == 3:
-        shape = (*shape, 1) if shape[0] < min(shape[1:]) else (1, *shape)
-    elif shape[1] < min(shape[2:]):
-        shape = (shape[0] * shape[1], *shape[2:], 1)
-    if min(shape[1:3]) >= SMALLEST_SIDE:
-        return shape
-    return None
+        return (1, *shape, 1)
+    if len(shape) == 3:
+        shape = (1, *shape)
+    frames, channels, height, width = shape
+    if channels < min(height, width):
+        return frames * channels, height, width, 1
+    return shape

@@ -3,34 +3,33 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least, warn
-from ..core.io.checkpoint import KEY, check_header, read_checkpoint, to_plain_data
+from ..core.io.checkpoint import KEY, read_checkpoint, to_plain_data
 from ..core.module import TrainingModule
 from ..core.networks import build_network
 from ..core.optimizer import OptimizerConfig
-from ..core.randomness import derive_seed
 from ..core.training.ema import renew_weight_averages
 from ..core.training.schedules import constant
-from ..core.training.update import mean_over_ranks
-from .agent import ActorCritic, choose, evaluate, log_prob_and_entropy
-from .checks import LARGE_OBSERVATION, PROBED_STEPS, largest_mean_size, require_same_spaces, warn_of_poor_scales
+from .agent import ActorCritic, choose, default_network, evaluate, log_prob_and_entropy
+from .checks import COUNT_OPTIONS, flat_observations, has_large_observations, require_same_spaces, warn_of_poor_scales
+from .collector import RolloutCollector
 from .convolutional import ConvActorCritic
-from .environments import Environments, HasEnvSource, PlaceholderLoader, Spaces
-from .evaluation import episode_frames, evaluate_policy, frame_rate, rendering
+from .env_choice import EnvChoice
+from .environments import Environments, Spaces
+from .evaluation import evaluate_policy, evaluation_seed, first_test_episode
 from .layout import Layout
 from .normalization import Normalization
-from .rollout import Experience, collect, minibatches
+from .restoring import match_checkpoint, require_same_normalization
+from .rollout import Experience, minibatches, weighted_losses
+from .run_length import PlaceholderLoader, set_max_steps
 from .source import EnvSource
 from .stored import refuse_stored_factory
-
-_GIVE_ENV = 'load it with env="{}", or give the Trainer a GymDataModule'
 
 
 class PPO(TrainingModule):
@@ -102,30 +101,41 @@ class PPO(TrainingModule):
         if callable(env):
             self.hparams["env"] = EnvSource(env).name
         self.check_options()
-        self.network: Any = None if network is None else build_network(network, "network")
+        self.network: Any = None
+        if network is not None:
+            self.network = build_network(network, "network")
         self.spaces: Spaces | None = None
         self.layout = Layout()
         self.normalization = Normalization()
         self.timesteps = 0
         """Environment steps so far, on all ranks together."""
         self.envs: Environments | None = None
-        self._env = env
+        self.chooses_normalization = normalize_observations is None
+        self._env_choice = EnvChoice(env)
+        self._collector = RolloutCollector()
         self._sets_max_steps = False
-        self._saved_envs: list[Any] = []
-        self._env_is_stored = False
-        """Whether `env` came from a checkpoint, and not from the caller."""
-        self._trained_in: object = None
-        """The name of the environment that trained the weights, or None for the built-in one."""
-        self._chooses_normalization = normalize_observations is None
 
     def check_options(self) -> None:
         self.check_numbers(shares=("gamma", "gae_lambda"))
-        counts = "state_hidden", "n_epochs", "batch_size", "n_rollout_steps", "total_timesteps", "eval_episodes"
-        require_at_least(1, **{name: self.hparams.get(name) for name in (*counts, "accumulate_grad_batches")})
+        require_at_least(1, **{name: self.hparams.get(name) for name in COUNT_OPTIONS})
 
     @classmethod
     def check_stored_arguments(cls, arguments: Mapping[str, Any]) -> None:
         refuse_stored_factory(arguments.get("env"), "give --model.env {}")
+
+    def build(self, example_batch: Any) -> None:
+        """Raise `UserError`, as `loss` does."""
+        self._refuse_host()
+
+    def loss(self, batch: Any) -> Tensor:
+        """Raise `UserError`: there is no loss of a batch for another module to train on."""
+        self._refuse_host()
+
+    def _refuse_host(self) -> NoReturn:
+        raise UserError(
+            f"{type(self).__name__} has no loss of a batch: it collects its own rollouts, and takes many optimiser "
+            "steps on each. Train it with Trainer.fit, and then use the trained policy in your module."
+        )
 
     # The algorithm.
 
@@ -141,11 +151,12 @@ class PPO(TrainingModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         hp = self.options
         update = self.multi_step_update()
-        clip_eps = hp.clip_eps * (self.remaining(self.global_step) if hp.get("anneal_clip") else 1)
-        experience, logged = self._repeated_rollout() if self.overfits else self._rollout()
-        for parts in self.minibatches(experience):
-            rows = sum(len(part.actions) for part in parts)
-            update.step(_scaled(self.losses(part, clip_eps), len(part.actions) / rows) for part in parts)
+        clip_eps = hp.clip_eps
+        if hp.get("anneal_clip"):
+            clip_eps *= self.remaining(self.global_step)
+        experience, logged = self._collector.next_rollout(self)
+        for accumulated in self.minibatches(experience):
+            update.step(weighted_losses(self.losses, accumulated, clip_eps))
             if hp.target_kl is not None and update.last("approx_kl") > 1.5 * hp.target_kl:
                 break
         self.finish_update(update.finish(logged))
@@ -168,82 +179,49 @@ class PPO(TrainingModule):
         value_loss = nn.functional.mse_loss(values, rows.returns)
         actor_loss = self.actor_loss(policy_loss.sub(entropy, alpha=hp.entropy_coef), outputs, rows)
         with torch.no_grad():
-            moved = {"approx_kl": (ratio - 1 - log_ratio).mean(), "clip_fraction": (ratio != clipped).float().mean()}
-        loss = actor_loss.add(value_loss, alpha=hp.value_coef)
-        return {"loss": loss, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, **moved}
+            approx_kl = (ratio - 1 - log_ratio).mean()
+            clip_fraction = (ratio != clipped).float().mean()
+        return {
+            "loss": actor_loss.add(value_loss, alpha=hp.value_coef),
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": approx_kl,
+            "clip_fraction": clip_fraction,
+        }
 
     def actor_loss(self, loss: Tensor, outputs: Tensor, rows: Experience) -> Tensor:
         """A hook for subclasses to change the actor's part of the loss."""
         return loss
 
-    def _rollout(self) -> tuple[Experience, dict[str, float]]:
-        """Collect this rank's experience, and return it with metrics that are averaged over all ranks."""
-        hp = self.options
-        envs = self.envs
-        assert envs is not None
-        steps = hp.n_rollout_steps // envs.count
-        settings = hp.gamma, hp.gae_lambda, self.device, self.normalization
-        experience, rewards, returns = collect(self.network, envs, steps, *settings)
-        if self.timesteps == 0 and self.trainer.is_global_zero:
-            self.check_observations(experience.observations)
-        self.timesteps += hp.n_rollout_steps * self.trainer.world_size
-        sums = torch.tensor([sum(returns), len(returns)], device=self.device)
-        reward, total, episodes = mean_over_ranks(torch.cat([rewards.mean()[None], sums])).tolist()
-        logged = {"timesteps": self.timesteps, "reward": reward}
-        return experience, logged | ({"episode_return": total / episodes} if episodes else {})
-
-    def _repeated_rollout(self) -> tuple[Experience, dict[str, float]]:
-        """With `overfit_batches`, reuse the first epoch's rollouts in every epoch."""
-        place = self.global_step % self.updates_per_epoch()
-        if place not in self._kept_rollouts:
-            self._kept_rollouts[place] = self._rollout()
-        return self._kept_rollouts[place]
-
     # The environment, and the agent that is built for it.
 
     def source(self) -> EnvSource:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, HasEnvSource):
-            if self._env is not None and not self._env_is_stored:
-                raise UserError("The environment is given twice. Leave model.env out, and use --data.path.")
-            return data.source
-        if self._env_is_stored:
-            refuse_stored_factory(self._env, _GIVE_ENV)
-        self._refuse_built_in_for_another()
-        return EnvSource(self._env)
-
-    def _refuse_built_in_for_another(self) -> None:
-        """Without an environment the built-in one runs, and its sizes may happen to fit another's agent."""
-        if self._env is None and self._trained_in is not None:
-            raise UserError(
-                f"The agent was trained in {self._trained_in}, and no environment is given. "
-                "Give it as the model's env, or in a GymDataModule."
-            )
+        return self._env_choice.source(self.trainer.datamodule)  # type: ignore[attr-defined]
 
     def adapt_to_data(self) -> None:
         source = self.source()
-        self.envs = envs = Environments(source, source.n_envs)
+        envs = Environments(source, source.n_envs)
+        self.envs = envs
         if self.stage == "fit":
-            self._trained_in = source.name
-            if self._env_is_stored and source.env != self._env:  # A data module has taken its place.
+            self._env_choice.trained_in = source.name
+            if self._env_choice.is_stored and source.env != self._env_choice.env:  # A data module has taken its place.
                 self.hparams["env"] = None
         if self.spaces is None:
-            if self._chooses_normalization:
+            if self.chooses_normalization:
                 self.hparams["normalize_observations"] = self._needs_normalization(envs)
             self.build_agent(envs.spaces, envs.layout)
         else:
-            require_same_spaces((self.spaces, self.layout), (envs.spaces, envs.layout))
-        if self.trainer.state.fn == "fit" and (steps := self.options.n_rollout_steps) % envs.count:
+            require_same_spaces(self.spaces, self.layout, envs.spaces, envs.layout)
+        steps = self.options.n_rollout_steps
+        if self.stage == "fit" and steps % envs.count:
             raise UserError(f"n_rollout_steps is {steps}; it must be a multiple of the {envs.count} environments.")
 
     def _needs_normalization(self, envs: Environments) -> bool:
         if self.network is not None:
             return False
-        if not len(envs.layout.non_image_indices(envs.spaces.observation_size)):
-            return False
-        steps = min(PROBED_STEPS, self.options.n_rollout_steps // envs.count)
-        seen = torch.from_numpy(envs.random_observations(self.seed, steps))
-        return self.trainer.strategy.broadcast(largest_mean_size(seen, envs.layout) > LARGE_OBSERVATION)
+        is_large = has_large_observations(envs, self.seed, self.options.n_rollout_steps // envs.count)
+        return self.trainer.strategy.broadcast(is_large)
 
     def build_agent(self, spaces: Spaces, layout: Layout) -> None:
         hp = self.options
@@ -251,17 +229,13 @@ class PPO(TrainingModule):
         self.spaces = spaces
         self.layout = layout
         if self.network is None or is_rebuilt:
-            sizes = *spaces, hp.state_hidden
-            if layout.pictures:
-                self.network = ConvActorCritic(*sizes, layout)
-            else:
-                self.network = ActorCritic(*sizes)
+            self.network = default_network(spaces, layout, hp.state_hidden)
+        places = None
         if hp.get("normalize_observations"):
             places = layout.non_image_indices(spaces.observation_size)
-        else:
-            places = None
         self.normalization = Normalization(places, hp.get("normalize_rewards", False))
-        if (getattr(self.network, "log_std", None) is not None) != spaces.continuous:
+        has_log_std = getattr(self.network, "log_std", None) is not None
+        if has_log_std != spaces.continuous:
             raise UserError("The network's log_std must be a parameter for continuous actions, and otherwise None.")
 
     def check_observations(self, observations: Tensor) -> None:
@@ -271,18 +245,7 @@ class PPO(TrainingModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        assert self.envs is not None
-        self._kept_rollouts: dict[int, tuple[Experience, dict[str, float]]] = {}
-        if self.timesteps == 0:
-            first = self.seed
-        else:
-            first = derive_seed(self.seed, "restart", self.global_step) % 2**31
-        self.envs.reset(first + self.global_rank * self.envs.count)
-        saved = self._saved_envs
-        self._saved_envs = []
-        resumed = len(saved) == self.trainer.world_size and self.envs.load_state_dict(saved[self.global_rank])
-        if saved and not resumed and self.trainer.is_global_zero:
-            warn("The environments' state could not be kept, so their episodes start again.")
+        self._collector.start(self)
 
     def teardown(self, stage: str) -> None:
         if self.envs is not None:
@@ -303,26 +266,9 @@ class PPO(TrainingModule):
             renew_weight_averages(self)
         if self.device_mesh is not None and self.trainer.is_global_zero:
             warn(f"{type(self).__name__} is too small to gain from sharding, so it runs as under DDP.")
-        if self.trainer.state.fn == "fit" and (self.trainer.max_steps < 0 or self._sets_max_steps):
-            # The progress bar, the last validation and the checkpoints all rely on `max_steps`, so set it.
-            loop = self.trainer.fit_loop
+        if self.stage == "fit" and (self.trainer.max_steps < 0 or self._sets_max_steps):
             self._sets_max_steps = True
-            if self._epochs_given and loop.max_epochs:
-                loop.epoch_loop.max_steps = loop.max_epochs * self.updates_per_epoch()
-            else:
-                loop.epoch_loop.max_steps = self.planned_updates()
-                loop.max_epochs = -1
-
-    @property
-    def overfits(self) -> bool:
-        return bool(self.trainer.overfit_batches)  # type: ignore[attr-defined]
-
-    def updates_per_epoch(self) -> int:
-        limit = self.trainer.limit_train_batches
-        length = len(PlaceholderLoader())
-        if isinstance(limit, int):
-            return min(limit, length)
-        return int(limit * length)
+            set_max_steps(self.trainer, self.planned_updates(), self._epochs_given)
 
     def train_dataloader(self) -> PlaceholderLoader:
         return PlaceholderLoader()
@@ -330,36 +276,28 @@ class PPO(TrainingModule):
     def val_dataloader(self) -> Any:
         return PlaceholderLoader(1)
 
-    test_dataloader = predict_dataloader = val_dataloader
+    test_dataloader = val_dataloader
+    predict_dataloader = val_dataloader
 
     # Using the agent.
 
     @torch.no_grad()
     def act(self, observations: np.ndarray | Tensor) -> np.ndarray:
         """Return greedy actions for observations [N,…]: indices from 0 if discrete, unclipped values if continuous."""
-        flat = torch.as_tensor(observations, dtype=torch.float32, device=self.device)
         if self.spaces is None:
             raise UserError("The agent is not trained. Fit it, or load one with from_pretrained.")
-        if flat.ndim < 2 or flat[0].numel() != self.spaces.observation_size:
-            raise UserError(f"The observations are {list(flat.shape)}; give [N,{self.spaces.observation_size}].")
-        flat = self.normalization(flat.flatten(1))
-        return choose(self.network.actor(flat), self.network.log_std, self.layout.choices).cpu().numpy()
-
-    def episode_returns(self) -> list[float]:
-        """Play greedy episodes and return their returns. The seeds are the same each time and on every rank."""
-        seed = self._first_seed(is_test=self.trainer.testing or self.trainer.predicting)
-        return evaluate_policy(self.source(), self.act, self.options.eval_episodes, seed)
-
-    def _first_seed(self, is_test: bool) -> int:
-        """Validation chooses `best.ckpt`, so tests and predictions play other episodes."""
-        return derive_seed(self.seed, is_test) % 2**31
+        flat = self.normalization(flat_observations(observations, self.spaces, self.device))
+        actions = choose(self.network.actor(flat), self.network.log_std, self.layout.choices)
+        return actions.cpu().numpy()
 
     def episode_video(self) -> tuple[Iterator[np.ndarray], float] | None:
         """Return the first test episode's frames and frame rate, or None if the environment does not render."""
-        envs = rendering(self.source())
-        if envs is None:
-            return None
-        return episode_frames(envs, self.act, self._first_seed(is_test=True)), frame_rate(envs)
+        return first_test_episode(self.source(), self.act, self.seed)
+
+    def episode_returns(self) -> list[float]:
+        """Play greedy episodes and return their returns. The seeds are the same each time and on every rank."""
+        seed = evaluation_seed(self.seed, is_test=self.trainer.testing or self.trainer.predicting)
+        return evaluate_policy(self.source(), self.act, self.options.eval_episodes, seed)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.score({}, {"return": torch.tensor(self.episode_returns(), device=self.device)})
@@ -368,7 +306,9 @@ class PPO(TrainingModule):
         self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        returns = self.episode_returns() if self.trainer.is_global_zero else []
+        if not self.trainer.is_global_zero:
+            return {"records": []}
+        returns = self.episode_returns()
         return {"records": [{"episode": number, "return": total} for number, total in enumerate(returns)]}
 
     # Checkpoints.
@@ -383,66 +323,42 @@ class PPO(TrainingModule):
         """
         agent = super().from_pretrained(path)
         if env is not None:
-            agent._env = env
-            agent._env_is_stored = False
+            agent._env_choice.env = env
+            agent._env_choice.is_stored = False
             agent.hparams["env"] = EnvSource(env).name
         return agent
 
     @classmethod
     def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
         agent = super().from_content(checkpoint, path)
-        agent._env_is_stored = isinstance(agent._env, str)
+        agent._env_choice.is_stored = isinstance(agent._env_choice.env, str)
         return agent
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         agent = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        agent._env_is_stored = isinstance(agent._env, str) and "env" not in kwargs
+        agent._env_choice.is_stored = isinstance(agent._env_choice.env, str) and "env" not in kwargs
         return agent
-
-    def _match_checkpoint(self, checkpoint: dict[str, Any], name: object = "The checkpoint") -> None:
-        """Build the agent with the checkpoint's layout, so an agent that took images as flat vectors still does."""
-        check_header(checkpoint, self.pipeline, name)
-        trained = (Spaces(*checkpoint[KEY]["spaces"]), Layout.stored(checkpoint[KEY]))
-        network = self.network
-        if self.spaces is not None:
-            require_same_spaces(trained, (self.spaces, self.layout))
-        normalizes = bool(checkpoint["hyper_parameters"].get("normalize_observations"))
-        adopts = self._chooses_normalization and self.options.normalize_observations is not normalizes
-        if adopts:
-            self.hparams["normalize_observations"] = normalizes
-        if self.spaces is None or trained[1] != self.layout or adopts:
-            self.build_agent(*trained)
-        if (self.network is not network or adopts) and self.stage == "fit":
-            renew_weight_averages(self)
 
     def load_initial_weights(self, name: str | Path) -> None:
         checkpoint = read_checkpoint(name, checksum=False)
-        self._match_checkpoint(checkpoint, name)
-        for option in ("normalize_observations", "normalize_rewards"):
-            saved = checkpoint["hyper_parameters"].get(option, False)
-            if saved != self.options.get(option, False):
-                raise UserError(f"{name} was trained with {option} {str(saved).lower()}. Set --model.{option} alike.")
+        match_checkpoint(self, checkpoint, name)
+        require_same_normalization(checkpoint["hyper_parameters"], self.options, name)
         super().load_initial_weights(name)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        own = self.envs.state_dict() if self.envs else None
-        episodes = [own] * self.trainer.world_size
-        if self.trainer.world_size > 1:
-            dist.all_gather_object(episodes, own)
-        checkpoint["episodes"] = episodes
-        checkpoint[KEY] |= {
-            "spaces": list(self.spaces or ()),
-            "layout": to_plain_data(self.layout),
-            "timesteps": self.timesteps,
-        }
+        checkpoint["episodes"] = self._collector.episodes_to_save(self)
+        header = checkpoint[KEY]
+        header["spaces"] = list(self.spaces or ())
+        header["layout"] = to_plain_data(self.layout)
+        header["timesteps"] = self.timesteps
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._match_checkpoint(checkpoint)
+        match_checkpoint(self, checkpoint)
         super().on_load_checkpoint(checkpoint)
         stored_data = checkpoint.get("datamodule_hyper_parameters") or {}
-        self._trained_in = stored_data.get("path") or checkpoint["hyper_parameters"].get("env")
+        self._env_choice.trained_in = stored_data.get("path") or checkpoint["hyper_parameters"].get("env")
         # With the Trainer's `ckpt_path`, the environments are made before the checkpoint is read.
         if self.stage and self.envs is not None:
             self.source()
@@ -452,14 +368,8 @@ class PPO(TrainingModule):
                 "total_timesteps cannot take effect while the trainer has max_steps. Set that, or make it -1."
             )
         self.timesteps = checkpoint[KEY]["timesteps"]
-        self._saved_envs = checkpoint.get("episodes", [])
+        self._collector.saved_episodes = checkpoint.get("episodes", [])
 
     def __getstate__(self) -> dict[str, Any]:
         """Do not pickle the environments. Each stage makes new ones."""
         return super().__getstate__() | {"envs": None}
-
-
-def _scaled(values: dict[str, Tensor], share: float) -> dict[str, Tensor]:
-    if share == 1:
-        return values
-    return {key: value * share for key, value in values.items()}

@@ -36,7 +36,7 @@ class RunningMeanStd(nn.Module):
         var = (1 - share) * self.var + share * var + share * (1 - share) * shift * shift
         self.var.copy_(var.where(sound, self.var))
         self.mean.copy_((self.mean + share * shift).where(sound, self.mean))
-        self.count += sound * len(rows)
+        self.count += torch.where(sound, len(rows), 0)
 
     def scaled(self, values: Tensor) -> Tensor:
         return (values * (self.var + EPS).rsqrt()).clamp(-CLIP, CLIP)
@@ -54,8 +54,12 @@ class Normalization(nn.Module):
 
     def __init__(self, places: np.ndarray | None = None, rewards: bool = False) -> None:
         super().__init__()
-        self.observations = None if places is None or not len(places) else RunningMeanStd(len(places))
-        self.returns = RunningMeanStd(1) if rewards else None
+        self.observations: RunningMeanStd | None = None
+        if places is not None and len(places):
+            self.observations = RunningMeanStd(len(places))
+        self.returns: RunningMeanStd | None = None
+        if rewards:
+            self.returns = RunningMeanStd(1)
         if places is not None:
             self.register_buffer("places", torch.from_numpy(places), persistent=False)
 
@@ -64,7 +68,8 @@ class Normalization(nn.Module):
         if moments is None:
             return observations
         observations = observations.float()
-        return observations.index_copy(1, self.places, moments.scaled(observations[:, self.places] - moments.mean))
+        standardized = moments.scaled(observations[:, self.places] - moments.mean)
+        return observations.index_copy(1, self.places, standardized)
 
     def learn_observations(self, observations: Tensor) -> None:
         if self.observations is not None:
@@ -80,4 +85,5 @@ class Normalization(nn.Module):
             sums[:] = np.where(over | ~np.isfinite(returns[step]), 0, returns[step])
         device = self.returns.var.device
         self.returns.update(torch.from_numpy(returns).view(-1, 1).to(device))
-        return np.clip(rewards / np.sqrt(self.returns.var.item() + EPS), -CLIP, CLIP).astype(np.float32)
+        std = np.sqrt(self.returns.var.item() + EPS)
+        return np.clip(rewards / std, -CLIP, CLIP).astype(np.float32)

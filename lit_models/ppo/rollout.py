@@ -1,6 +1,6 @@
-"""Collecting experience with the current policy."""
+"""Collecting experience with the current policy, and dividing it into minibatches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,21 +31,41 @@ def minibatches(experience: Experience, epochs: int, size: int, accumulated: int
     """For each optimiser step, the minibatches that it accumulates. Their advantages are standardised together."""
     count = len(experience.actions)
 
-    def parts(rows: Experience) -> list[Experience]:
-        return _split(rows._replace(advantages=standardised(rows.advantages)), size)
+    def minibatches_of(rows: Experience) -> list[Experience]:
+        rows = rows._replace(advantages=standardised(rows.advantages))
+        return _split(rows, size)
 
-    if size * accumulated >= count:  # One step takes every row, so their order does not matter.
-        yield from [parts(experience)] * epochs
+    rows_per_step = size * accumulated
+    if rows_per_step >= count:  # One step takes every row, so their order does not matter.
+        whole = minibatches_of(experience)
+        for _ in range(epochs):
+            yield whole
         return
     for _ in range(epochs):
         order = torch.randperm(count, device=experience.actions.device)
-        yield from map(parts, _split(Experience(*(field[order] for field in experience)), size * accumulated))
+        shuffled = Experience._make(field[order] for field in experience)
+        for rows in _split(shuffled, rows_per_step):
+            yield minibatches_of(rows)
+
+
+def weighted_losses(
+    losses_of: Callable[[Experience, float], dict[str, Tensor]], accumulated: list[Experience], clip_eps: float
+) -> Iterator[dict[str, Tensor]]:
+    """Yield the losses of one optimiser step's minibatches, each times its share of the rows."""
+    total_rows = sum(len(rows.actions) for rows in accumulated)
+    for rows in accumulated:
+        losses = losses_of(rows, clip_eps)
+        share = len(rows.actions) / total_rows
+        if share != 1:
+            losses = {key: value * share for key, value in losses.items()}
+        yield losses
 
 
 def _split(rows: Experience, size: int) -> list[Experience]:
     if size >= len(rows.actions):
         return [rows]
-    return [Experience(*part) for part in zip(*(field.split(size) for field in rows), strict=True)]
+    split_fields = [field.split(size) for field in rows]
+    return [Experience._make(fields) for fields in zip(*split_fields, strict=True)]
 
 
 @torch.no_grad()
@@ -62,7 +82,8 @@ def collect(
 
     Only the actor runs at each step. Values and log-probabilities are computed afterwards for the whole rollout.
     """
-    normalization = normalization or Normalization()
+    if normalization is None:
+        normalization = Normalization()
     choices = envs.layout.choices
     seen = []
     taken = []
@@ -71,26 +92,28 @@ def collect(
     for noise in draw_noise((steps, envs.count, envs.spaces.action_size), network.log_std, device):
         seen.append(envs.observations)
         outputs = network.actor(normalization(_input(network, envs.observations, device)))
-        taken.append(choose(outputs + noise, network.log_std, choices).cpu().numpy())
-        results.append(envs.step(taken[-1], finished))
-    following, *outcomes = zip(*results, strict=True)
-    rewards, terminated, truncated = map(np.stack, outcomes)
+        action = choose(outputs + noise, network.log_std, choices).cpu().numpy()
+        taken.append(action)
+        results.append(envs.step(action, finished))
+    rewards = np.stack([result.rewards for result in results])
+    terminated = np.stack([result.terminated for result in results])
+    truncated = np.stack([result.truncated for result in results])
 
     # A step's next observation is the next step's own, unless its episode or the rollout ends there.
     breaks = terminated | truncated
     breaks[-1] = True
-    last = [following[step][env, None] for step, env in zip(*breaks.nonzero(), strict=True)]
+    last = [results[step].next_observations[env, None] for step, env in np.argwhere(breaks).tolist()]
     raw = _input(network, np.concatenate(seen + last), device)
     count = rewards.size
     # The initial policy barely depends on its observations, so the first rollout can use its own statistics.
-    if is_first := normalization.observations is not None and not normalization.observations.count:
+    is_first = normalization.observations is not None and not normalization.observations.count
+    if is_first:
         normalization.learn_observations(raw[:count])
     observations = normalization(raw)
     if not is_first:
         normalization.learn_observations(raw[:count])
 
-    parts = (evaluate(network, part) for part in observations.split(max(1, EVALUATED_NUMBERS // raw.shape[1])))
-    outputs, estimates = map(torch.cat, zip(*parts, strict=True))
+    outputs, estimates = _evaluate_in_parts(network, observations)
     values, last_values = np.split(estimates.cpu().numpy(), [count])
     values = values.reshape(rewards.shape)
     next_values = np.roll(values, -1, axis=0)
@@ -105,6 +128,18 @@ def collect(
     log_probs, _ = log_prob_and_entropy(outputs[:count], network.log_std, actions, choices=choices)
     experience = Experience(observations[:count], actions, log_probs, rows(advantages), rows(advantages + values))
     return experience, rows(rewards), [total for _, total in finished]
+
+
+def _evaluate_in_parts(network: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the actor's outputs and the critic's values, in bounded memory."""
+    rows_per_pass = max(1, EVALUATED_NUMBERS // observations.shape[1])
+    outputs = []
+    values = []
+    for part in observations.split(rows_per_pass):
+        part_outputs, part_values = evaluate(network, part)
+        outputs.append(part_outputs)
+        values.append(part_values)
+    return torch.cat(outputs), torch.cat(values)
 
 
 def _input(network: Any, observations: np.ndarray, device: torch.device) -> Tensor:

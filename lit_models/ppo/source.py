@@ -1,6 +1,5 @@
 """Making gymnasium environments from what the user names. gymnasium is imported only when one is made."""
 
-import importlib
 import inspect
 import pkgutil
 import re
@@ -56,7 +55,9 @@ class EnvSource:
             own = not isinstance(self.env, str) or FACTORY.fullmatch(self.env)
             if own and entered and not isinstance(error, gymnasium.error.Error):
                 raise
-            given = f" with {dict(self.kwargs)}" if self.kwargs else ""
+            given = ""
+            if self.kwargs:
+                given = f" with {dict(self.kwargs)}"
             raise UserError(f"The environment {self.label} cannot be made{given}: {str(error).rstrip('.')}.") from error
         if not isinstance(made, gymnasium.Env | gymnasium.vector.VectorEnv):
             raise UserError(f"{self.label} returned a {type(made).__name__}. It must return a gymnasium environment.")
@@ -100,7 +101,7 @@ def _register(env_id: str) -> None:
     for start, module in REGISTERING_MODULES.items():
         if env_id.startswith(start) and env_id not in gymnasium.registry:
             try:
-                importlib.import_module(module)
+                pkgutil.resolve_name(f"{module}:")
             except ImportError as error:
                 package = module.partition(".")[0].replace("_", "-")
                 raise UserError(f"{env_id} needs {package} ({error}). Run pip install {package}.") from error

@@ -43,9 +43,11 @@ def refuse_stored_factory(env: object, remedy: str = "give --data.path {}") -> N
 
 def refuse_stored_kwargs(kwargs: Mapping[str, Any] | None, remedy: str) -> None:
     """Refuse stored arguments that may name code or a file, which some environments import or unpickle."""
-    if not isinstance(kwargs, Mapping | None):
+    if kwargs is None:
+        return
+    if not isinstance(kwargs, Mapping):
         raise UserError("The checkpoint's env_kwargs are not a dictionary. Use another copy.")
-    for key, value in (kwargs or {}).items():
+    for key, value in kwargs.items():
         if not _is_plain(value):
             raise UserError(
                 f"The checkpoint would give its environment {key}={value!r}, which may name code or a file. "

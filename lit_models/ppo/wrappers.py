@@ -34,10 +34,13 @@ class Checked(gymnasium.Wrapper):
         self.steps = 0
         try:
             observation, info = _unpacked("reset", self.env.reset(seed=seed, options=options), 2)
-            return checked_observation(self.declared, observation), info if self.keeps_info else {}
+            observation = checked_observation(self.declared, observation)
         except Exception as error:
             self._explain("reset", error)
             raise
+        if not self.keeps_info:
+            info = {}
+        return observation, info
 
     def step(self, action: Any) -> Any:
         self.steps += 1
@@ -52,7 +55,9 @@ class Checked(gymnasium.Wrapper):
             raise
         if terminated or truncated:
             observation = copy.deepcopy(observation)
-        return observation, reward, terminated, truncated, info if self.keeps_info else {}
+        if not self.keeps_info:
+            info = {}
+        return observation, reward, terminated, truncated, info
 
     def _explain(self, method: str, error: Exception) -> None:
         """Raise `UserError` for a breach of the interface. An error in the user's own code keeps its traceback."""
@@ -94,8 +99,11 @@ def require_numbers(space: Any, label: str) -> None:
         return
     path, part = unfit[0]
     remedy = "Encode it as numbers in a wrapper"
-    keys = space.keys() if isinstance(space, spaces.Dict) else ()
-    if others := [key for key in keys if all(key != path[0] for path, _ in unfit)]:
+    others = []
+    if isinstance(space, spaces.Dict):
+        unfit_keys = {unfit_path[0] for unfit_path, _ in unfit}
+        others = [key for key in space.spaces if key not in unfit_keys]
+    if others:
         wrapped = f"gymnasium.wrappers.FilterObservation(env, {others})"
         remedy += f", or to train without it, give a factory that returns {wrapped}"
     raise UserError(

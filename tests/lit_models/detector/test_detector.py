@@ -66,7 +66,7 @@ def test_vectors_are_each_segments_mean_whatever_the_padding(kind):
 
 @pytest.mark.parametrize("kind", [None, "bert"])
 def test_a_long_turn_gets_the_scores_and_the_gradients_of_its_worst_windows(kind, monkeypatch):
-    monkeypatch.setattr("litloom.lit_models.detector.module.WINDOWS_A_PASS", 3)
+    monkeypatch.setattr("litloom.lit_models.detector.worst_window.WINDOWS_A_PASS", 3)
     detector = RiskDetector(kind and save_encoder("./bert"), max_tokens=11 if kind else 9).eval()
     turns = {
         ("a b", "c"): [("a b", "c")],

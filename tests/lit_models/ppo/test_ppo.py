@@ -12,7 +12,7 @@ from torch.distributions import Categorical, Independent, Normal
 
 from litloom.datamodules import GymDataModule
 from litloom.lit_models import PPO
-from litloom.lit_models.ppo import EnvSource, module
+from litloom.lit_models.ppo import EnvSource, collector
 from litloom.lit_models.ppo.advantages import gae
 from litloom.lit_models.ppo.agent import ActorCritic, choose, draw_noise
 from litloom.lit_models.ppo.environments import Environments
@@ -69,7 +69,7 @@ def spied(monkeypatch):
         seen.append((copy.deepcopy(network), result[0]))
         return result
 
-    monkeypatch.setattr(module, "collect", spy)
+    monkeypatch.setattr(collector, "collect", spy)
     return seen
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from litloom.lit_models import PPO
-from litloom.lit_models.ppo import module
+from litloom.lit_models.ppo import collector
 from litloom.lit_models.ppo.rollout import collect
 from support.running import plain_trainer
 
@@ -34,7 +34,7 @@ def test_two_rollouts_and_their_minibatches_give_the_same_weights(name, monkeypa
         actions.extend(result[0].actions.split(8))
         return result
 
-    monkeypatch.setattr(module, "collect", spy)
+    monkeypatch.setattr(collector, "collect", spy)
     monkeypatch.setattr(torch, "randperm", lambda *args, **how: orders.append(randperm(*args, **how)) or orders[-1])
     shared = {"n_epochs": 3, "batch_size": 64, "gamma": 0.9, "gae_lambda": 0.8}
     ours = PPO(make, lr=3e-3, clip_eps=0.05, n_rollout_steps=128, **shared)
