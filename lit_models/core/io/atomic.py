@@ -20,11 +20,17 @@ BUSY_SECONDS = 30
 
 
 def _lock(file: BinaryIO, wait: bool) -> None:
-    """Lock the file until it is closed or the process dies. Raise `OSError` if it cannot be locked."""
+    """Lock the file until it is closed or the process dies. Raise `OSError` if it cannot be locked.
+
+    filelock opens and owns a file that serves only as a lock. Here the lock is on the open file that is being written.
+    """
     if sys.platform != "win32":  # On Windows an open file cannot be removed anyway.
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        if wait:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @contextmanager
@@ -75,7 +81,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             close_on_windows(file)
             replace(Path(file.name), path)
     except OSError as error:
-        if error.errno and str(error.filename or ".partial").endswith(".partial"):
+        names_another_file = error.filename and not str(error.filename).endswith(".partial")
+        if error.errno and not names_another_file:
             error.filename = str(path)
         raise
 

@@ -20,15 +20,11 @@ from torch import Tensor
 from ..distributed.spawn import WORKER_STATE_KEY
 from ..errors import UserError
 from .atomic import atomic_write, close_on_windows
+from .checkpoint_format import CHECKSUMS_KEY, FOLDER_KEY, FORMAT_VERSION, KEY, to_plain_data
 from .export_paths import without_paths
+from .migrations import migrate
 from .shard_files import INDEX, read_folder, remove, write_file
 
-FORMAT_VERSION = 1
-KEY = "litloom"
-"""The checkpoint key under which the format version, the pipeline and the module's own state are stored."""
-FOLDER_KEY = "export_folder"
-"""The key under which `read_checkpoint` records an export's folder, so that its other files can be found."""
-CHECKSUMS_KEY = "checksums"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 SIDECAR = "litloom.json"
 CHECKED_WHOLE_BYTES = 2**30
@@ -36,8 +32,10 @@ CHECKED_WHOLE_BYTES = 2**30
 
 def require_real_file(path: Path) -> None:
     """Raise `UserError` if the file is missing or is only a Git LFS pointer."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give a file.")
     if not path.is_file():
-        raise UserError(f"{path} is a folder. Give a file." if path.is_dir() else f"{path} does not exist.")
+        raise UserError(f"{path} does not exist.")
     with path.open("rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
             raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
@@ -55,8 +53,8 @@ def read_torch_file(path: Path, checksum: bool = True) -> Any:
     require_real_file(path)
     try:
         with zipfile.ZipFile(path) as archive:
-            if checksum and (entry := archive.testzip()):
-                raise zipfile.BadZipFile(f"{entry} fails its checksum")
+            if checksum:
+                _check_crcs(archive)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=sys.platform != "win32")
     except pickle.UnpicklingError as error:
         raise UserError(
@@ -65,6 +63,12 @@ def read_torch_file(path: Path, checksum: bool = True) -> Any:
         ) from error
     except Exception as error:  # A damaged archive fails in zipfile, zlib or torch, each with errors of its own.
         raise UserError(f"{path} is damaged or is not a checkpoint ({error}). Use another copy.") from error
+
+
+def _check_crcs(archive: zipfile.ZipFile) -> None:
+    damaged_entry = archive.testzip()
+    if damaged_entry:
+        raise zipfile.BadZipFile(f"{damaged_entry} fails its checksum")
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -93,9 +97,11 @@ def read_model_config(folder: Path, name: str = "config.json") -> dict[str, Any]
 def is_litloom_checkpoint(name: str | Path) -> bool:
     """Return whether `name` is a litloom checkpoint or export, and not another library's folder or a Hub name."""
     path = Path(name).expanduser()
-    if path.is_dir():
-        return (path / INDEX).is_file() or ((path / "config.json").is_file() and KEY in read_model_config(path))
-    return path.exists() or path.suffix == ".ckpt"
+    if not path.is_dir():
+        return path.exists() or path.suffix == ".ckpt"
+    if (path / INDEX).is_file():
+        return True
+    return (path / "config.json").is_file() and KEY in read_model_config(path)
 
 
 def _export_config(folder: Path, checkpoint: Mapping[str, Any], settings: Any) -> dict[str, Any]:
@@ -104,8 +110,11 @@ def _export_config(folder: Path, checkpoint: Mapping[str, Any], settings: Any) -
     data = checkpoint.get("datamodule_hyper_parameters")
     if data is not None:
         config["datamodule_hyper_parameters"] = {key: value for key, value in data.items() if not key.startswith("_")}
-    config = without_paths(to_plain_data(config | {"hyper_parameters": settings}))
-    return config | {CHECKSUMS_KEY: {path.name: _sha256(path) for path in sorted(folder.glob("[!.]*.safetensors"))}}
+    config["hyper_parameters"] = settings
+    config = without_paths(to_plain_data(config))
+    files = sorted(folder.glob("[!.]*.safetensors"))
+    config[CHECKSUMS_KEY] = {path.name: _sha256(path) for path in files}
+    return config
 
 
 def _sha256(path: Path) -> str:
@@ -114,7 +123,7 @@ def _sha256(path: Path) -> str:
 
 
 def check_export(folder: Path, config: Mapping[str, Any]) -> None:
-    """Refuse an export whose tensors are not those that were written. Versions 0.1 and 0.2 recorded no checksums."""
+    """Refuse an export whose tensors are not those that were written. A file without a checksum is accepted."""
     recorded = config.get(CHECKSUMS_KEY, {})
     for path in sorted(folder.glob("*.safetensors")):
         require_real_file(path)
@@ -129,7 +138,10 @@ def write_safetensors(path: Path, weights: Mapping[str, Tensor], copy: bool = Tr
     """Write atomically. safetensors refuses tensors that share memory, so set `copy` to false only if none do."""
     with atomic_write(path) as file:
         mode = os.fstat(file.fileno()).st_mode
-        tensors = {key: tensor.contiguous().clone() if copy else tensor for key, tensor in weights.items()}
+        if copy:
+            tensors = {key: tensor.contiguous().clone() for key, tensor in weights.items()}
+        else:
+            tensors = dict(weights)
         close_on_windows(file)
         save_file(tensors, file.name, {"format": "pt"})
         # safetensors replaces the file with one that only its owner can read, so the permissions are restored.
@@ -159,54 +171,76 @@ def write_diffusers_export(
 ) -> None:
     """Write a diffusers model folder, plus a `litloom.json` that lets it be loaded as a checkpoint."""
     write_safetensors(folder / DIFFUSERS_WEIGHTS, {rename(key): tensor for key, tensor in weights.items()})
-    names = {rename(key): key for key in weights}
-    write_json(folder / SIDECAR, _export_config(folder, checkpoint, settings) | {"names": names})
+    sidecar = _export_config(folder, checkpoint, settings)
+    sidecar["names"] = {rename(key): key for key in weights}
+    write_json(folder / SIDECAR, sidecar)
     write_json(folder / "config.json", config)
 
 
 def read_checkpoint(path: str | Path, *, checksum: bool = True) -> dict[str, Any]:
-    """Read a checkpoint file, a sharded checkpoint or an export, and return it as a Lightning checkpoint dict."""
+    """Read a checkpoint file, a sharded checkpoint or an export of any release, as a Lightning checkpoint of today."""
     path = Path(path).expanduser()
     if (path / INDEX).is_file():
-        return read_folder(path, lambda file: read_torch_file(file, checksum))
-    if path.is_dir():
-        in_diffusers = (path / SIDECAR).is_file()
-        config = read_model_config(path, SIDECAR if in_diffusers else "config.json")
-        if KEY not in config:
-            raise UserError(f"{path} was not written by `litloom export`. Give a checkpoint or an export.")
-        if checksum:
-            check_export(path, config)
-        weights = read_safetensors(path / (DIFFUSERS_WEIGHTS if in_diffusers else "model.safetensors"))
-        names = config.pop("names", {})
-        state = {names.get(key, key): tensor for key, tensor in weights.items()}
-        return config | {"state_dict": state, FOLDER_KEY: str(path.resolve())}
-    checkpoint = read_torch_file(path, checksum)
-    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
-        raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict. Give one that `fit` wrote.")
+        checkpoint = read_folder(path, lambda file: read_torch_file(file, checksum))
+    elif path.is_dir():
+        checkpoint = _read_export(path, checksum)
+    else:
+        checkpoint = read_torch_file(path, checksum)
+        if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
+            raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict. Give one that `fit` wrote.")
+    migrate(checkpoint)
     return checkpoint
+
+
+def _read_export(folder: Path, checksum: bool) -> dict[str, Any]:
+    if (folder / SIDECAR).is_file():
+        config = read_model_config(folder, SIDECAR)
+        weights_file = folder / DIFFUSERS_WEIGHTS
+    else:
+        config = read_model_config(folder)
+        weights_file = folder / "model.safetensors"
+    if KEY not in config:
+        raise UserError(f"{folder} was not written by `litloom export`. Give a checkpoint or an export.")
+    if checksum:
+        check_export(folder, config)
+    names = config.pop("names", {})
+    config["state_dict"] = {names.get(key, key): tensor for key, tensor in read_safetensors(weights_file).items()}
+    config[FOLDER_KEY] = str(folder.resolve())
+    return config
 
 
 def read_weights_of(path: str | Path) -> dict[str, Any]:
     """Like `read_checkpoint`, but a large checkpoint's optimiser state (most of it) is neither read nor checked."""
     path = Path(path).expanduser()
-    files = [file for file in ([*path.glob("*.pt")] if (path / INDEX).is_file() else [path]) if file.is_file()]
+    if (path / INDEX).is_file():
+        files = list(path.glob("*.pt"))
+    else:
+        files = [path]
+    files = [file for file in files if file.is_file()]
     if sum(file.stat().st_size for file in files) < CHECKED_WHOLE_BYTES:
         return read_checkpoint(path)
     checkpoint = read_checkpoint(path, checksum=False)
-    recorded = set()
     try:
-        for file in files:
-            with zipfile.ZipFile(file) as archive:
-                recorded |= {(entry.file_size, entry.CRC) for entry in archive.infolist()}
-                archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
-        for key, tensor in checkpoint["state_dict"].items():
-            for part in getattr(tensor, "shards", [tensor]):
-                data = torch.empty(0, dtype=torch.uint8).set_(part.untyped_storage()).numpy()
-                if (len(data), zlib.crc32(data.data)) not in recorded:
-                    raise zipfile.BadZipFile(f"{key} fails its checksum")
+        _check_weights_crcs(checkpoint["state_dict"], files)
     except zipfile.BadZipFile as error:
         raise UserError(f"{path} is damaged ({error}). Use another copy.") from error
     return checkpoint
+
+
+def _check_weights_crcs(weights: Mapping[str, Tensor], files: list[Path]) -> None:
+    """Raise `BadZipFile` unless each tensor's storage has the size and the CRC of some entry of these archives."""
+    recorded: set[tuple[int, int]] = set()
+    for file in files:
+        with zipfile.ZipFile(file) as archive:
+            for entry in archive.infolist():
+                recorded.add((entry.file_size, entry.CRC))
+                if entry.filename.endswith("data.pkl"):
+                    archive.read(entry)  # Reading checks the CRC of all that is not a tensor.
+    for key, tensor in weights.items():
+        for part in getattr(tensor, "shards", [tensor]):
+            data = torch.empty(0, dtype=torch.uint8).set_(part.untyped_storage()).numpy()
+            if (len(data), zlib.crc32(data.data)) not in recorded:
+                raise zipfile.BadZipFile(f"{key} fails its checksum")
 
 
 def check_header(checkpoint: Mapping[str, Any], pipeline: str, name: object = "The checkpoint") -> None:
@@ -238,15 +272,14 @@ def check_tensors(
         return f"{alias(key)} or {key}"
 
     faults = [f"{named(key)} is missing" for key in expected if key not in found]
-    faults += [
-        f"{named(key)} is {list(found[key].shape)}, not {list(tensor.shape)}"
-        for key, tensor in expected.items()
-        if key in found and found[key].shape != tensor.shape
-    ]
+    for key, tensor in expected.items():
+        if key in found and found[key].shape != tensor.shape:
+            faults.append(f"{named(key)} is {list(found[key].shape)}, not {list(tensor.shape)}")
     faults += [f"{named(key)} has no place in it" for key in found if key not in expected]
+    if len(faults) > 3:
+        faults = [*faults[:3], f"and {len(faults) - 3} more"]
     if faults:
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise UserError(f"{name} does not fit the network: {'; '.join(faults[:3])}{more}. {remedy}")
+        raise UserError(f"{name} does not fit the network: {'; '.join(faults)}. {remedy}")
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
@@ -259,11 +292,6 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()[:32]
 
 
-def to_plain_data(value: Any) -> Any:
-    """Convert to JSON types, which a weights-only load accepts. Paths become strings, and arrays become lists."""
-    return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
-
-
 class AtomicCheckpointIO(CheckpointIO):
     """Writes beside the target and then renames. Lightning's own writer buffers in memory and then in TMPDIR."""
 
@@ -273,8 +301,10 @@ class AtomicCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        if Path(path).is_file() and WORKER_STATE_KEY in (content := read_torch_file(Path(path), checksum=False)):
-            return content
+        if Path(path).is_file():
+            content = read_torch_file(Path(path), checksum=False)
+            if WORKER_STATE_KEY in content:
+                return content
         return read_checkpoint(path, checksum=False)
 
     def remove_checkpoint(self, path: str | Path) -> None:

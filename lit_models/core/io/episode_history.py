@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from .checkpoint import KEY, to_plain_data
+from .checkpoint_format import KEY
+from .migrations import migrate
 
 Record = dict[str, Any]
 """Plain data that a data module writes and interprets. A module only keeps it."""
@@ -18,18 +19,8 @@ class RecordsSplit(Protocol):
 
 
 def recorded_split(checkpoint: Mapping[str, Any]) -> Record | None:
-    """Return a checkpoint's record, or None if its data came from the user's own loader.
-
-    Versions 0.1 and 0.2 kept none. Their split is derived from the data module's arguments, which are returned instead.
-    """
-    header = checkpoint[KEY]
-    if "episode_split" in header:
-        return header["episode_split"]
-    arguments = checkpoint.get("datamodule_hyper_parameters") or {}
-    if "room_episodes" not in arguments:
-        return None
-    arguments = {key: value for key, value in arguments.items() if not key.startswith("_")}
-    return to_plain_data({"arguments": arguments, "origin": header.get("origin", {})})
+    """Return a checkpoint's record, or None if its data came from the user's own loader."""
+    return checkpoint[KEY].get("episode_split")
 
 
 class EpisodeHistory:
@@ -64,7 +55,8 @@ class EpisodeHistory:
         """Return what a checkpoint stores."""
         return self.own or self.ancestor
 
-    def load(self, checkpoint: Mapping[str, Any]) -> None:
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        migrate(checkpoint)  # A module may call this before its base class has seen what Lightning read.
         self.own = recorded_split(checkpoint)
         self._unread = None
 

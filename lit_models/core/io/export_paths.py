@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from ..errors import warn
+from .checkpoint_format import KEY
 from .hub_names import is_hub_name
 
 _PLACEHOLDER = re.compile(r"<path \d+>")
@@ -27,8 +28,10 @@ def is_hidden(value: object) -> bool:
 def without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return an export's config, as plain data, with a placeholder such as `<path 1>` for each path."""
     hider = _PathHider()
-    is_foreign = not config["litloom"]["class_path"].startswith("litloom.")
-    hidden = {key: hider.hide(value, key, is_foreign and key == "hyper_parameters") for key, value in config.items()}
+    is_foreign = not config[KEY]["class_path"].startswith("litloom.")
+    hidden = {}
+    for key, value in config.items():
+        hidden[key] = hider.hide(value, key, is_foreign and key == "hyper_parameters")
     if hider.kept:
         warn(f"The export names {', '.join(sorted(hider.kept))}, since a class of your own may need it to be built.")
     return hidden

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..errors import UserError
-from .checkpoint import KEY
+from .checkpoint_format import KEY
 from .pretrained import locate
 
 Files = dict[str, str]
@@ -24,7 +24,10 @@ _STORED: ContextVar[Mapping[str, str]] = ContextVar("stored files")
 @contextmanager
 def using_stored_files(checkpoint: Mapping[str, Any] | None) -> Iterator[None]:
     """In this context, models are built from the files stored in the checkpoint, without loading any weights."""
-    token = _STORED.set((checkpoint or {}).get(KEY, {}).get("files", {}))
+    files = {}
+    if checkpoint is not None:
+        files = checkpoint.get(KEY, {}).get("files", {})
+    token = _STORED.set(files)
     try:
         yield
     finally:
@@ -56,24 +59,29 @@ def load_model(auto_class: str, name: str, unused: tuple[str, ...] = ()) -> tupl
     """Load a model in float32. A missing weight is an error, unless its name starts with a prefix in `unused`."""
     import transformers
 
-    key = f"{name}/config.json"
     auto = getattr(transformers, auto_class)
+    config_key = f"{name}/config.json"
     generation_key = f"{name}/generation_config.json"
+    stored = _STORED.get({})
     with _loading(name, f"an {auto_class}"):
-        if stored := _STORED.get({}).get(key):
-            model = auto.from_config(transformers.AutoConfig.for_model(**json.loads(stored)), dtype=torch.float32)
-            files = {key: stored}
-            if generation := _STORED.get({}).get(generation_key):
-                model.generation_config = transformers.GenerationConfig.from_dict(json.loads(generation))
-                files[generation_key] = generation
+        if stored.get(config_key):
+            config = transformers.AutoConfig.for_model(**json.loads(stored[config_key]))
+            model = auto.from_config(config, dtype=torch.float32)
+            files = {config_key: stored[config_key]}
+            if stored.get(generation_key):
+                model.generation_config = transformers.GenerationConfig.from_dict(json.loads(stored[generation_key]))
+                files[generation_key] = stored[generation_key]
             return model.eval(), files
         # On a GPU, transformers would otherwise download kernels and run them, but not in a model built from a config.
         options = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
         model, report = auto.from_pretrained(locate(name, ""), **options)
-    if missing := sorted(tensor for tensor in report["missing_keys"] if not tensor.startswith(unused)):
+    missing = sorted(tensor for tensor in report["missing_keys"] if not tensor.startswith(unused))
+    if missing:
         raise UserError(f"{name} lacks {missing[0]}, which would stay random, so it is no {auto_class}. Give another.")
-    files = {key: model.config.to_json_string(use_diff=False)}
-    return model, files | ({generation_key: model.generation_config.to_json_string()} if model.can_generate() else {})
+    files = {config_key: model.config.to_json_string(use_diff=False)}
+    if model.can_generate():
+        files[generation_key] = model.generation_config.to_json_string()
+    return model, files
 
 
 def load_tokenizer(name: str) -> tuple[Any, Files]:

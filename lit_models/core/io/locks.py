@@ -1,7 +1,8 @@
 """Folder locks that are released when their process ends, even if it crashes.
 
 They are POSIX record locks, which network file systems honour and forked dataloader workers do not inherit, or on
-Windows its byte-range locks.
+Windows its byte-range locks. filelock does not serve here: it locks a whole file, whereas each rank needs a byte of
+its own, and its `flock` lives on in a forked worker after the job itself is killed.
 """
 
 import errno
@@ -34,7 +35,8 @@ def try_lock(file: BinaryIO, byte: int = 0, shared: bool = False) -> bool | None
         else:
             import fcntl
 
-            fcntl.lockf(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, 1, byte)
+            kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+            fcntl.lockf(file, kind | fcntl.LOCK_NB, 1, byte)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             return False
@@ -62,7 +64,11 @@ def _launched_rank() -> int | None:
     """Return a number unique to this rank (0 for the first), or None if the first rank launched this process."""
     if os.environ.get("LITLOOM_LAUNCHER", str(os.getpid())) != str(os.getpid()):
         return None
-    rank = int(next((os.environ[key] for key in _RANK_VARIABLES if key in os.environ), 0))
+    rank = 0
+    for variable in _RANK_VARIABLES:
+        if variable in os.environ:
+            rank = int(os.environ[variable])
+            break
     # When launched manually, each node numbers its ranks from 0.
     return rank + 2**16 * int(os.environ.get("NODE_RANK", 0))
 
@@ -78,10 +84,8 @@ def run_lock(folder: Path, rank: int | None = None) -> Iterator[None]:
     made = [part for part in (folder, *folder.parents) if not part.exists()]
     path = folder / ".lock"
     folder.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + REQUEUE_SECONDS * (os.environ.get("SLURM_RESTART_COUNT", "0") != "0")
     with path.open("a+b") as file:
-        while (held := try_lock(file, rank)) is False and time.monotonic() < deadline:
-            time.sleep(1)
+        held = _lock_or_wait_if_requeued(file, rank)
         if held is False or not _is_at(file, path):
             raise UserError(
                 f"Another `fit` is running in {folder}. Wait for it, or choose another --trainer.default_root_dir."
@@ -97,6 +101,18 @@ def run_lock(folder: Path, rank: int | None = None) -> Iterator[None]:
                     path.unlink()
                     for part in made:
                         part.rmdir()
+
+
+def _lock_or_wait_if_requeued(file: BinaryIO, byte: int) -> bool | None:
+    """Like `try_lock`, but a requeued SLURM job waits for the lock of its earlier attempt to expire."""
+    deadline = time.monotonic()
+    if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+        deadline += REQUEUE_SECONDS
+    held = try_lock(file, byte)
+    while held is False and time.monotonic() < deadline:
+        time.sleep(1)
+        held = try_lock(file, byte)
+    return held
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -61,37 +62,39 @@ def _wan_part(folder: Path, part: str) -> Path:
     return folder
 
 
-def _download(name: str, subfolder: str, weights: bool) -> Path:
+def _fetch(name: str, *patterns: str) -> Path:
+    """Download the files that match the patterns. Only weights get a progress bar, and only on a terminal."""
     from huggingface_hub import snapshot_download
-    from tqdm.auto import tqdm
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    class _Silent(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})
+    # In Hugging Face's patterns * also matches /, so subfolders are excluded to fetch only the root's files.
+    ignored = None if "/" in patterns[0] else "*/*"
+    has_weights = any(pattern.endswith(WEIGHT_SUFFIXES) for pattern in patterns)
+    shows_progress = has_weights and sys.stderr.isatty()
+    with ExitStack() as stack:
+        if not shows_progress and not are_progress_bars_disabled():
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=ignored))
 
-    def fetch(*patterns: str) -> Path:
-        # In Hugging Face's patterns * also matches /, so subfolders are excluded to fetch only the root's files.
-        elsewhere = None if "/" in patterns[0] else "*/*"
-        if any(p.endswith(WEIGHT_SUFFIXES) for p in patterns) and sys.stderr.isatty():
-            quiet = None
-        else:
-            quiet = _Silent
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=elsewhere, tqdm_class=quiet))
 
+def _download(name: str, subfolder: str, weights: bool) -> Path:
     try:
-        root = fetch("model_index.json", "config.json")
+        root = _fetch(name, "model_index.json", "config.json")
         if subfolder in _WAN_PARTS and _is_wan_repository(root):
             pattern = _WAN_PARTS[subfolder]
             if subfolder == "tokenizer":
                 pattern += "/*"
-            return _wan_part(fetch(pattern), subfolder)
-        prefix = f"{subfolder}/" if (root / "model_index.json").exists() else ""
-        folder = (
-            fetch(f"{prefix}*.json", f"{prefix}*.model", f"{prefix}*.txt", *[f"{prefix}*.safetensors"] * weights)
-            / prefix
-        )
+            return _wan_part(_fetch(name, pattern), subfolder)
+        prefix = ""
+        if (root / "model_index.json").exists():
+            prefix = f"{subfolder}/"
+        patterns = [f"{prefix}*.json", f"{prefix}*.model", f"{prefix}*.txt"]
+        if weights:
+            patterns.append(f"{prefix}*.safetensors")
+        folder = _fetch(name, *patterns) / prefix
         if weights and not any(folder.glob("*.safetensors")):
-            fetch(f"{prefix}*pytorch_model*.bin")
+            _fetch(name, f"{prefix}*pytorch_model*.bin")
     except Exception as error:  # Which errors there are depends on the client's version and its HTTP library.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is not on the disk, and did not download from Hugging Face ({reason}).") from error
@@ -105,8 +108,11 @@ def model_kind(config: Mapping[str, Any]) -> str | None:
 
 def unwrap(content: Any, name: object) -> dict[str, Tensor]:
     """The tensors of a weights file, however a training script nested and prefixed them."""
-    while isinstance(content, Mapping) and (key := next((k for k in _WRAPPERS if k in content), None)):
-        content = content[key]
+    while isinstance(content, Mapping):
+        wrappers = [key for key in _WRAPPERS if key in content]
+        if not wrappers:
+            break
+        content = content[wrappers[0]]
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
         raise UserError(f"{name} holds no weights.")
     return {re.sub(r"^(module\.)+", "", key): value for key, value in content.items() if isinstance(value, Tensor)}
@@ -115,14 +121,24 @@ def unwrap(content: Any, name: object) -> dict[str, Tensor]:
 def read_weights(path: Path) -> dict[str, Tensor]:
     """Memory-map a weights file, or all of a folder's. A tensor that is never used is never loaded."""
     if path.is_dir():
-        # A name with a second dot, such as model.fp16.safetensors, is another copy of the same weights.
-        found = (sorted(path.glob(pattern)) for pattern in ("[!.]*.safetensors", "*pytorch_model*.bin"))
-        files = next(filter(None, found), None)
-        if files is None:
-            raise UserError(f"{path} holds no weights (*.safetensors). Download them.")
-        files = [file for file in files if "." not in file.stem] or files
-        return {key: tensor for file in files for key, tensor in read_weights(file).items()}
-    return unwrap(read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path), path)
+        weights = {}
+        for file in _weights_files(path):
+            weights.update(read_weights(file))
+        return weights
+    if path.suffix == ".safetensors":
+        return unwrap(read_safetensors(path), path)
+    return unwrap(read_torch_file(path), path)
+
+
+def _weights_files(folder: Path) -> list[Path]:
+    files = sorted(folder.glob("[!.]*.safetensors"))
+    if not files:
+        files = sorted(folder.glob("*pytorch_model*.bin"))
+    if not files:
+        raise UserError(f"{folder} holds no weights (*.safetensors). Download them.")
+    # A name with a second dot, such as model.fp16.safetensors, is another copy of the same weights.
+    main_copy = [file for file in files if "." not in file.stem]
+    return main_copy or files
 
 
 def rename(key: str, table: Mapping[str, str], back: bool = False) -> str:
@@ -130,21 +146,30 @@ def rename(key: str, table: Mapping[str, str], back: bool = False) -> str:
 
     In the table # stands for a number that is kept, and ^ for the name's start. Earlier rows win.
     """
-    rows = [row[::-1] if back else row for row in table.items()]
+    rows = list(table.items())
+    if back:
+        rows = [(new, old) for old, new in rows]
     rest = f"^{key}."
-    done = ""
+    parts = []
     while rest:
-        for old, new in rows:
-            if match := re.match(
-                re.escape(f"{old}.").replace(r"\#", r"(\d+)"), rest if old[0] == "^" else rest.lstrip("^")
-            ):
-                rest = match.string[match.end() :]
-                done = done + new.replace("#", "{}").format(*match.groups()) + "."
-                break
+        part, rest = _rename_start(rest, rows)
+        parts.append(part)
+    return ".".join(parts).replace("^", "")
+
+
+def _rename_start(name: str, rows: list[tuple[str, str]]) -> tuple[str, str]:
+    """Return the renamed start of `name`, or its first part if no row matches, and what follows it."""
+    for old, new in rows:
+        pattern = re.escape(f"{old}.").replace(r"\#", r"(\d+)")
+        if old.startswith("^"):
+            match = re.match(pattern, name)
         else:
-            part, _, rest = rest.partition(".")
-            done += f"{part}."
-    return done.replace("^", "")[:-1]
+            match = re.match(pattern, name.lstrip("^"))
+        if match:
+            renamed = new.replace("#", "{}").format(*match.groups())
+            return renamed, match.string[match.end() :]
+    part, _, rest = name.partition(".")
+    return part, rest
 
 
 def file_stamp(name: str | Path) -> list[int] | None:
@@ -157,4 +182,4 @@ def file_stamp(name: str | Path) -> list[int] | None:
     statuses = [file.stat() for file in files]
     if not statuses:
         return None
-    return [sum(s.st_size for s in statuses), max(s.st_mtime_ns for s in statuses)]
+    return [sum(status.st_size for status in statuses), max(status.st_mtime_ns for status in statuses)]

@@ -11,7 +11,9 @@ from ..errors import UserError, warn
 from ..lightning.internals import weight_averages
 from ..networks import class_path, describe_network, drop_unknown_config_keys
 from ..protocols import HasStoredFiles
-from .checkpoint import FORMAT_VERSION, KEY, check_header, check_tensors, read_checkpoint, to_plain_data
+from .checkpoint import check_header, check_tensors, read_checkpoint
+from .checkpoint_format import FORMAT_VERSION, KEY, to_plain_data
+from .migrations import migrate
 
 if TYPE_CHECKING:
     from ..module import TrainingModule
@@ -22,19 +24,24 @@ def settings_of(module: "TrainingModule") -> dict[str, Any]:
     settings = {key: value for key, value in module.hparams.items() if not key.startswith("_")}
     for name in module.network_arguments:
         network = getattr(module, name)
-        is_implied = network is None or isinstance(network, module.default_networks)
-        settings[name] = None if is_implied else describe_network(network)
+        if network is None or isinstance(network, module.default_networks):
+            settings[name] = None
+        else:
+            settings[name] = describe_network(network)
     return to_plain_data(settings)
 
 
 def header_of(module: "TrainingModule") -> dict[str, Any]:
     """Return the module's class, pipeline and format version, and the Hugging Face files needed to rebuild it."""
-    parts = (part for part in module.modules() if isinstance(part, HasStoredFiles))
+    files: dict[str, str] = {}
+    for part in module.modules():
+        if isinstance(part, HasStoredFiles):
+            files.update(part.stored_files)
     return {
         "format_version": FORMAT_VERSION,
         "pipeline": module.pipeline,
         "class_path": class_path(type(module)),
-        "files": {key: text for part in parts for key, text in part.stored_files.items()},
+        "files": files,
     }
 
 
@@ -47,8 +54,12 @@ def read_if_local(path: object) -> dict[str, Any] | None:
     return read_checkpoint(path, checksum=False)
 
 
-def check_loadable(module: "TrainingModule", checkpoint: Mapping[str, Any]) -> None:
-    """Refuse a checkpoint whose weights would mean something else in this module, and warn of an inexact resume."""
+def check_loadable(module: "TrainingModule", checkpoint: dict[str, Any]) -> None:
+    """Refuse a checkpoint whose weights would mean something else in this module, and warn of an inexact resume.
+
+    The checkpoint is first migrated in place, because Lightning may have read it without `read_checkpoint`.
+    """
+    migrate(checkpoint)
     check_header(checkpoint, module.pipeline)
     resumes = module.stage == "fit" and not module.trainer.state.finished
     if resumes and "current_model_state" in checkpoint and not weight_averages(module.trainer):
@@ -76,14 +87,16 @@ def constructor_arguments(cls: type, checkpoint: Mapping[str, Any]) -> dict[str,
     """Return the saved arguments that `cls` accepts. Any others must belong to its base classes, and are dropped."""
     saved = {key: drop_unknown_config_keys(value) for key, value in checkpoint["hyper_parameters"].items()}
     header = checkpoint[KEY]
-    own, *inherited = (inspect.signature(base.__init__).parameters for base in cls.__mro__)  # type: ignore[misc]
+    own = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in own.values()):
-        if header["class_path"] == class_path(cls):
-            passed = header.get("keywords", saved)
-        else:
-            passed = saved
-        return {key: value for key, value in saved.items() if key in own or key in passed}
-    if foreign := [key for key in saved if not any(key in names for names in (own, *inherited))]:
+        if header["class_path"] != class_path(cls):
+            return saved
+        return {key: value for key, value in saved.items() if key in own or key in header["keywords"]}
+    known: set[str] = set()
+    for base in cls.__mro__:
+        known.update(inspect.signature(base.__init__).parameters)  # type: ignore[misc]
+    foreign = [key for key in saved if key not in known]
+    if foreign:
         raise UserError(
             f"The checkpoint is a {header['class_path']}, and {cls.__name__} does not take its {', '.join(foreign)}. "
             "Load it with that class, or upgrade litloom."
@@ -98,7 +111,11 @@ def fix_epoch_progress(loop: dict[str, Any], inside: bool) -> None:
     epoch left that epoch not counted as started.
     """
     for counts in loop["epoch_progress"].values():
-        counts["ready"] = counts["started"] = counts["processed"] + inside
+        started = counts["processed"]
+        if inside:
+            started += 1
+        counts["ready"] = started
+        counts["started"] = started
     epochs = loop["epoch_progress"]["total"]
     batches = loop["epoch_loop.batch_progress"]
     if batches["is_last_batch"] and epochs["completed"] == epochs["ready"]:
@@ -121,8 +138,14 @@ def _refuse_change(name: str, saved: Any, given: Any) -> None:
             elif saved[key] is not None and given[key] is not None:
                 _refuse_change(name, saved[key], given[key])
     elif not is_same_setting(saved, given):
-        saved, given = (value["class_path"] if isinstance(value, dict) else value for value in (saved, given))
         raise UserError(
-            f"model.{name} is {given}, but the checkpoint was trained with {saved}. "
+            f"model.{name} is {_shown(given)}, but the checkpoint was trained with {_shown(saved)}. "
             "Leave the setting out, or start a new run."
         )
+
+
+def _shown(setting: Any) -> Any:
+    """A message names a network by its class."""
+    if isinstance(setting, dict):
+        return setting["class_path"]
+    return setting

@@ -30,7 +30,8 @@ class ShardedOnDisk(Tensor):
     shards: list[Tensor]
 
     def __new__(cls, shards: list[Tensor]) -> Self:
-        shape = sum(map(len, shards)), *shards[0].shape[1:]
+        rows = sum(len(shard) for shard in shards)
+        shape = (rows, *shards[0].shape[1:])
         joined = wrapper_tensor(cls, shape, shards[0].dtype)
         joined.shards = shards
         return joined
@@ -61,14 +62,19 @@ def read_folder(folder: Path, read: Callable[[Path], Any]) -> dict[str, Any]:
     index = read(folder / INDEX)
     names = index.pop("shards")
     try:
-        shards = zip(*[read(folder / Path(name).name) for name in names], strict=True)
+        by_rank = [read(folder / Path(name).name) for name in names]
     except UserError:
         if read(folder / INDEX)["shards"] == names:
             raise
         return read_folder(folder, read)  # The run saved a newer checkpoint while this one was read.
-    return apply_to_collection(
-        index, Tensor, lambda tensor: ShardedOnDisk(list(next(shards))) if tensor.is_meta else tensor
-    )
+    by_tensor = zip(*by_rank, strict=True)
+
+    def join(tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            return ShardedOnDisk(list(next(by_tensor)))
+        return tensor
+
+    return apply_to_collection(index, Tensor, join)
 
 
 def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
@@ -84,13 +90,20 @@ def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
 
     index = apply_to_collection(checkpoint, DTensor, take)
     rank = dist.get_rank()
-    choice = [uuid.uuid4().hex[:8], path if path.is_dir() else path.with_name(f".{path.name}.partial")]
-    dist.broadcast_object_list(choice)
-    folder = Path(str(choice[1]))
-    names = [f"{choice[0]}-rank-{number}.pt" for number in range(shards)]
+    save_id, folder = _agree_on_destination(path)
+    names = [f"{save_id}-rank-{number}.pt" for number in range(shards)]
+
+    def write_shard() -> None:
+        if rank < shards:
+            save_torch_file(own, folder / names[rank])
+
+    def write_index() -> None:
+        if rank == 0:
+            save_torch_file(index | {"shards": names}, folder / INDEX)
+
     try:
-        _on_all_ranks(lambda: save_torch_file(own, folder / names[rank]) if rank < shards else None)
-        _on_all_ranks(lambda: None if rank else save_torch_file(index | {"shards": names}, folder / INDEX))
+        _on_all_ranks(write_shard)
+        _on_all_ranks(write_index)
     except OSError:
         if rank < shards:
             (folder / names[rank]).unlink(missing_ok=True)
@@ -99,6 +112,18 @@ def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
         remove_stale_shards(folder)
         if folder != path:
             _put_in_place(folder, path)
+
+
+def _agree_on_destination(path: Path) -> tuple[str, Path]:
+    """Return rank 0's id for this save, and its folder, which is hidden until it is complete unless it exists."""
+    if path.is_dir():
+        folder = path
+    else:
+        folder = path.with_name(f".{path.name}.partial")
+    choice = [uuid.uuid4().hex[:8], str(folder)]
+    dist.broadcast_object_list(choice)
+    save_id, folder_name = choice
+    return save_id, Path(folder_name)
 
 
 def write_file(checkpoint: dict[str, Any], path: Path) -> None:
@@ -136,8 +161,9 @@ def _on_all_ranks(write: Callable[[], None]) -> None:
         dist.all_gather_object(errors, None)
     except OSError as error:
         dist.all_gather_object(errors, OSError(error.errno, error.strerror, error.filename))
-    for failure in filter(None, errors):
-        raise failure
+    for failure in errors:
+        if failure is not None:
+            raise failure
 
 
 def _put_in_place(new: Path, path: Path) -> None:
