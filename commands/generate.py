@@ -4,7 +4,7 @@ import hashlib
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ from ..datamodules.memory_lm.corpus import corpus_files, encoded, records
 from ..lit_models import KNNLM, FrozenLM, MemoryLM
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.core.io.atomic import scratch_file
-from ..lit_models.core.io.checkpoint import is_litloom_checkpoint
+from ..lit_models.core.io.checkpoint import KEY, is_litloom_checkpoint, read_checkpoint
 from ..lit_models.core.io.pretrained import file_stamp, is_hub_name
 from ..lit_models.memory_lm.common.documents import Document
 from ..lit_models.memory_lm.common.memory_files import memory_path
+from ..lit_models.memory_lm.common.protocols import CitesSources, RemembersText
 from ..lit_models.memory_lm.knn.citations import Citation
 from .calling import command
 from .flag_values import device_flag, optional_path
@@ -62,7 +63,8 @@ def generate(
     """Continue a prompt with a memory language model, optionally after reading documents.
 
     Args:
-        ckpt: A memory_lm checkpoint or export, or a Hugging Face model's name or folder, which needs no training.
+        ckpt: A MemoryLM or KNNLM checkpoint or export, or a Hugging Face model's name or folder, which needs no
+            training.
         prompt: The text to continue. Only the continuation is printed.
         remember: Documents to read first.
         memory: A saved memory to start from, or this model's checkpoint for its training memory. Default: empty.
@@ -103,7 +105,7 @@ def generate(
 
     model = _open_model(str(ckpt), slots, mixture, sources).to(device)
     if prompt is not None:
-        model.tokenizer.checked(prompt, "prompt", 1, model.network.vocab_size)
+        model.tokenizer.checked(prompt, "prompt", 1, model.vocab_size)
     if memory is not None:
         model.load_memory(memory)
     _remember(model, files)
@@ -154,42 +156,30 @@ def _open_model(ckpt: str, slots: int | None, mixture: float | None, sources: bo
     if not (path.exists() or path.suffix or is_hub_name(ckpt)):
         raise UserError(f"{path} does not exist. Give a checkpoint, or a whole Hugging Face name such as owner/model.")
     is_like_hugging_face = is_hub_name(ckpt) or (path / "config.json").is_file()
-    model: Any
     if is_litloom_checkpoint(path) or not is_like_hugging_face:
-        model = MemoryLM.from_pretrained(ckpt)
+        model = _load_checkpoint(ckpt)
     else:
         model = KNNLM(FrozenLM(ckpt)).eval()
-    if isinstance(model, KNNLM):
-        if slots is not None:
-            model.options.max_tokens = slots
-        if mixture is not None:
-            model.options.mixture = mixture
-        return model
-    if sources:
+    if sources and not isinstance(model, CitesSources):
         raise UserError(
             f"--sources needs a memory that keeps its text, and that of {ckpt} merges and drops entries. "
             "Give a checkpoint of memory_lm/book, or a Hugging Face model such as distilbert/distilgpt2."
         )
-    if slots is not None:
-        model.options.reading_slots = slots
-    if mixture is not None:
-        model.network.configure(replace(model.network.settings, mixture=mixture, adaptive=False))
+    model.configure_memory(slots, mixture)
     return model
 
 
-def _require_room(model: Any, count: int) -> None:
-    """Refuse a number of tokens that even an empty memory could not hold, before the rest of the text is loaded."""
-    if isinstance(model, KNNLM):
-        memory = model.empty_datastore()
-    else:
-        memory = model.reader
-    memory.require_room(count)
+def _load_checkpoint(path: str) -> KNNLM | MemoryLM:
+    checkpoint = read_checkpoint(path)
+    if checkpoint.get(KEY, {}).get("pipeline") == KNNLM.pipeline:
+        return KNNLM.from_content(checkpoint, path)
+    return MemoryLM.from_content(checkpoint, path)
 
 
-def _documents(model: Any, file: Path, name: Path) -> Iterator[Document]:
+def _documents(model: RemembersText, file: Path, name: Path) -> Iterator[Document]:
     file_id = hashlib.blake2b(os.fsencode(file.resolve()), digest_size=8).hexdigest()
     has_lines = file.suffix.lower() not in RECORD_SUFFIXES
-    for record in records(file, model.network.vocab_size):
+    for record in records(file, model.vocab_size):
         place = f"{name}{record.place.removeprefix(str(file))}"
         if record.text is None:
             yield Document(record.ids, None, place, has_lines, file_id)
@@ -197,9 +187,9 @@ def _documents(model: Any, file: Path, name: Path) -> Iterator[Document]:
         parts: list[str] = []
         tokens: list[int] = []
         text = _copying(record.text, parts)
-        for piece in encoded(text, record.place, model.tokenizer, model.network.vocab_size, True):
+        for piece in encoded(text, record.place, model.tokenizer, model.vocab_size, True):
             tokens += piece
-            _require_room(model, len(tokens) - 1)
+            model.require_capacity(len(tokens) - 1)
         yield Document(tokens, "".join(parts), place, has_lines, file_id)
 
 
@@ -209,7 +199,7 @@ def _copying(parts: Iterable[str], copies: list[str]) -> Iterator[str]:
         yield part
 
 
-def _remember(model: Any, files: list[tuple[Path, Path]]) -> None:
+def _remember(model: RemembersText, files: list[tuple[Path, Path]]) -> None:
     found = []
     digests = set()
     total = 0
@@ -219,7 +209,7 @@ def _remember(model: Any, files: list[tuple[Path, Path]]) -> None:
             if document.digest not in digests:
                 digests.add(document.digest)
                 total += len(document.tokens) - 1
-                _require_room(model, total)
+                model.require_capacity(total)
     usable = [document for document in found if len(document.tokens) >= 2]
     if len(usable) < len(found):
         warn(f"Left out {len(found) - len(usable)} document(s) that have fewer than two tokens.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ...lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
+from ...lit_models import KNNLM, PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
 from ...lit_models.core.errors import IMPORT_HINT, UserError
 from ...lit_models.core.io.checkpoint import KEY, check_header, read_checkpoint
 from ...lit_models.core.module import TrainingModule
@@ -14,7 +14,7 @@ from ..flag_values import device_flag, optional_text
 from .world import export_world
 
 PIPELINES: dict[str, type[TrainingModule]] = {
-    module.pipeline: module for module in (InterventionPolicy, PPO, RiskDetector, MemoryLM, VideoVAE, WorldModel)
+    module.pipeline: module for module in (InterventionPolicy, PPO, RiskDetector, KNNLM, MemoryLM, VideoVAE, WorldModel)
 }
 
 

@@ -37,7 +37,7 @@ from ...lit_models.core.io.hub import using_stored_files
 from ...lit_models.core.io.locks import run_lock
 from ...lit_models.core.io.saving import is_same_setting
 from ...lit_models.core.lightning.internals import wandb_settings
-from ...lit_models.core.lightning.trainer_checks import check_trainer
+from ...lit_models.core.lightning.trainer_checks import check_trainer, starting_preset
 from ...lit_models.core.module import TrainingModule
 from ...lit_models.core.protocols import HasInitArgs
 from .arguments import Argument, effective_settings, texts_of
@@ -238,9 +238,8 @@ class LitloomCLI(LightningCLI):
         if isinstance(model, TrainingModule):
             check_trainer(self.trainer, model, self.command)
             if self.datamodule is None and model.needs_data_module:
-                raise UserError(
-                    f"No data module is configured. Add --data, or start from --config {model.pipeline}/tiny."
-                )
+                preset = starting_preset(model.pipeline)
+                raise UserError(f"No data module is configured. Add --data, or start from --config {preset}.")
             for name in model.network_arguments:
                 network = getattr(model, name)
                 given = self.dump["model"]["init_args"].get(name)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -43,7 +43,8 @@ def corpus_files(path: Path) -> list[Path]:
     files = with_suffix(everything, suffixes)
     if not files:
         raise UserError(f"{path} holds no text files ({', '.join(sorted(suffixes))}). Give a folder that does.")
-    if others := [file for file in everything if file.suffix.lower() not in suffixes]:
+    others = [file for file in everything if file.suffix.lower() not in suffixes]
+    if others:
         warn(f"Left out {len(others)} file(s) such as {others[0]}: only {', '.join(sorted(suffixes))} are read.")
     return files
 
@@ -55,7 +56,8 @@ def _ids(record: dict[str, Any], key: str, place: str, vocab_size: int) -> list[
     for token in ids:
         if type(token) is not int:
             raise UserError(f"{place}: {key} has {repr(token)[:40]}; it must be a flat list of integers.")
-        if not 0 <= token < vocab_size and (key, token) != ("labels", IGNORED):
+        is_ignored_label = key == "labels" and token == IGNORED
+        if not (0 <= token < vocab_size or is_ignored_label):
             raise UserError(
                 f"{place}: {key} has the token id {token}, and the vocabulary is 0 to {vocab_size - 1}. "
                 "Tokenise with the model's tokenizer, or raise --model.network.vocab_size."
@@ -98,35 +100,52 @@ def records(path: Path, vocab_size: int) -> Iterator[Record]:
     mended = 0
     for place, record in iter_records(path):
         if "input_ids" in record:
-            ids = _ids(record, "input_ids", place, vocab_size)
-            labels = _ids(record, "labels", place, vocab_size) if "labels" in record else None
-            if labels is not None and len(labels) != len(ids):
-                raise UserError(f"{place} has {len(ids)} input_ids and {len(labels)} labels. They must align.")
-            if "attention_mask" in record:
-                real = _ids(record, "attention_mask", place, 2)
-                if len(real) != len(ids):
-                    raise UserError(f"{place} has {len(ids)} input_ids and a mask of {len(real)}. They must align.")
-                ids = list(compress(ids, real))
-                labels = labels and list(compress(labels, real))
-            yield Record(place, None, ids, labels)
-        elif not isinstance(record.get("text"), str):
-            fault = "text is not a string" if "text" in record else "has neither text nor input_ids"
-            raise UserError(f'{place}: {fault}. A line is {{"text": "…"}} or {{"input_ids": […]}}.')
-        elif isinstance(record.get("labels"), list):
-            raise UserError(f"{place}: labels align with input_ids, and this line has text. Give input_ids.")
-        else:
-            text = record["text"].encode(errors="replace").decode()
-            mended += text != record["text"]
-            yield Record(place, [text], [], None)
+            yield _token_record(record, place, vocab_size)
+            continue
+        given = _text_of(record, place)
+        text = given.encode(errors="replace").decode()
+        if text != given:
+            mended += 1
+        yield Record(place, [text], [], None)
     if mended:
         warn(f"{mended} document(s) of {path} hold half of a character (a lone surrogate), which is read as '?'.")
     if place is None:
         raise UserError(f"{path} is empty. Remove it, or give a file with documents.")
 
 
+def _token_record(record: dict[str, Any], place: str, vocab_size: int) -> Record:
+    """Check a record of token ids, and remove its padding."""
+    ids = _ids(record, "input_ids", place, vocab_size)
+    labels = None
+    if "labels" in record:
+        labels = _ids(record, "labels", place, vocab_size)
+        if len(labels) != len(ids):
+            raise UserError(f"{place} has {len(ids)} input_ids and {len(labels)} labels. They must align.")
+    if "attention_mask" in record:
+        real = _ids(record, "attention_mask", place, 2)
+        if len(real) != len(ids):
+            raise UserError(f"{place} has {len(ids)} input_ids and a mask of {len(real)}. They must align.")
+        ids = list(compress(ids, real))
+        if labels is not None:
+            labels = list(compress(labels, real))
+    return Record(place, None, ids, labels)
+
+
+def _text_of(record: dict[str, Any], place: str) -> str:
+    expected = 'A line is {"text": "…"} or {"input_ids": […]}.'
+    if "text" not in record:
+        raise UserError(f"{place}: has neither text nor input_ids. {expected}")
+    if not isinstance(record["text"], str):
+        raise UserError(f"{place}: text is not a string. {expected}")
+    if isinstance(record.get("labels"), list):
+        raise UserError(f"{place}: labels align with input_ids, and this line has text. Give input_ids.")
+    return record["text"]
+
+
 def _write(file: BinaryIO, found: Iterable[Document]) -> None:
     """Write the token file: int32 tokens and labels, then four int64 values per document, then the document count."""
-    rows = bytearray()
+    index = bytearray()
+    count = 0
     for pieces, labels in found:
         first = file.tell() // 4
         digest = hashlib.blake2b(digest_size=7)
@@ -134,12 +153,16 @@ def _write(file: BinaryIO, found: Iterable[Document]) -> None:
             data = np.array(piece, "<i4").tobytes()
             digest.update(data)
             file.write(data)
-        end = file.tell() // 4
-        file.write(np.array(labels or (), "<i4").tobytes())
-        rows += np.array(
-            [first, end - first, end if labels else first, int.from_bytes(digest.digest())], "<i8"
-        ).tobytes()
-    file.write(rows + (len(rows) // 32).to_bytes(8, "little"))
+        length = file.tell() // 4 - first
+        first_label = first
+        if labels:
+            first_label = first + length
+            file.write(np.array(labels, "<i4").tobytes())
+        document_id = int.from_bytes(digest.digest())
+        index += np.array([first, length, first_label, document_id], "<i8").tobytes()
+        count += 1
+    file.write(index)
+    file.write(count.to_bytes(8, "little"))
 
 
 def _content(path: Path) -> tuple[bool, str]:
@@ -175,7 +198,8 @@ class Corpus:
             with FileLock(self.file.with_suffix(".lock")):  # One rank tokenises while the others wait.
                 if not self.file.exists():
                     with atomic_write(self.file) as out:
-                        _write(out, (one for file in files for one in documents(file, tokenizer, vocab_size)))
+                        by_file = (documents(file, tokenizer, vocab_size) for file in files)
+                        _write(out, chain.from_iterable(by_file))
                         if contents != [_content(file) for file in files]:
                             raise UserError(f"{path} changed while it was read. Run again once it is complete.")
         self._tokens: np.ndarray | None = None
@@ -185,11 +209,17 @@ class Corpus:
         short = int((self.lengths < 2).sum())
         if short == count:
             raise UserError(f"{path} has no document of two tokens or more, so there is nothing to predict.")
-        own = zip(self._label_firsts.tolist(), self.lengths.tolist(), strict=True)
-        if not any((self.tokens[first + 1 : first + length][: 2**20] != IGNORED).any() for first, length in own):
+        if not self._has_labels():
             raise UserError(f"Every label of {path} is -100, so there is nothing to predict. Label some tokens.")
         if short:
             warn(f"Left out {short} document(s) of {path} that have fewer than two tokens.")
+
+    def _has_labels(self) -> bool:
+        for first, length in zip(self._label_firsts.tolist(), self.lengths.tolist(), strict=True):
+            labels = self.tokens[first + 1 : first + length]
+            if (labels[: 2**20] != IGNORED).any():
+                return True
+        return False
 
     @property
     def tokens(self) -> np.ndarray:
@@ -208,7 +238,8 @@ class Corpus:
 
     def read(self, document: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the tokens and labels of a document from `start` to `stop`."""
-        tokens, labels = (
-            self.tokens[f[document] + start : f[document] + stop] for f in (self.firsts, self._label_firsts)
-        )
+        first = self.firsts[document]
+        first_label = self._label_firsts[document]
+        tokens = self.tokens[first + start : first + stop]
+        labels = self.tokens[first_label + start : first_label + stop]
         return tokens, labels

@@ -1,28 +1,38 @@
-"""Documents for the language model."""
+"""Documents for the language models."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...lit_models import KNNLM, MemoryLM
 from ...lit_models.core.errors import UserError, require_at_least, warn
-from ...lit_models.memory_lm.common.batch import IGNORED
-from ...lit_models.memory_lm.common.stored_split import TextHistory
-from ...lit_models.memory_lm.common.tokens import Tokenizer
+from ...lit_models.memory_lm.common.protocols import ReadsText
 from ..base import ResumableDataModule, cache_folder
 from ..held_out import allow_test_on_validation, file_to_test, share_for_test, warn_of_resumed_split
 from ..loader import Order, shuffled
 from .corpus import Corpus
+from .fed_model import language_model_in
 from .recall import WINDOW, RecallTask
-from .split import NEW, TEST, TRAIN, VAL, SplitRecord, distinct, fill, tokens_in, whole_documents, with_copies
+from .released_split import released_split
+from .split import (
+    DOCUMENT,
+    ROLE,
+    START,
+    STOP,
+    TEST,
+    TRAIN,
+    VAL,
+    SplitRecord,
+    distinct,
+    fill,
+    tokens_in,
+    whole_documents,
+    with_copies,
+)
 from .windows import DocumentLoader, RecallWindows, TextWindows
 
 EPOCH_FACTOR = 4
 """An epoch of the recall task has this many times `recall_documents` documents. Training documents never repeat."""
-KNN_WINDOW = 2**15
-"""A `KNNLM` reads each training window into an empty datastore, so its windows are long."""
 
 
 class TextDataModule(ResumableDataModule):
@@ -51,7 +61,7 @@ class TextDataModule(ResumableDataModule):
             as many as those. With 0, `test` scores the validation tokens.
     """
 
-    pipeline = "memory_lm"
+    pipeline = ("memory_lm", "knn_lm")
     scored_stages = ("validate", "test", "predict")
 
     def __init__(
@@ -87,7 +97,8 @@ class TextDataModule(ResumableDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Load what the stage needs. With a `test_path`, `test` and `predict` skip the training data."""
-        if (stored := self._model_split().record) != self._stored:  # Lightning loads a checkpoint after `setup`.
+        stored = self._model.split.record
+        if stored != self._stored:  # Lightning loads a checkpoint after `setup`.
             self._stored = stored
             self._sets = None
             self._test = None
@@ -101,57 +112,51 @@ class TextDataModule(ResumableDataModule):
                 "or train on it with --data.val_fraction 0 --data.test_fraction 0."
             )
         if stage in ("test", "predict"):
-            longest = self._test_windows().longest
-            module = self.fed_module()
-            if isinstance(module, KNNLM):
-                module.empty_datastore().require_room(longest)
-        if self.trainer is not None and stage in ("fit", "validate", "test"):
-            self._extend_limit_to_first_label(self.trainer, "test" if stage == "test" else "val")
+            self._model.check_data(longest_test_document=self._test_windows().longest)
+        if self.trainer is not None:
+            if stage == "test":
+                self._extend_limit_to_first_label(self.trainer, "test", self._test_windows())
+            elif stage in ("fit", "validate"):
+                self._extend_limit_to_first_label(self.trainer, "val", self._part(1))
 
-    def _extend_limit_to_first_label(self, trainer: Any, part: str) -> None:
+    def _extend_limit_to_first_label(self, trainer: Any, part: str, windows: TextWindows) -> None:
         """Raise `limit_*_batches` if it would stop before the first label, which would leave the metrics undefined."""
         limit = getattr(trainer, f"limit_{part}_batches")
-        windows = self._test_windows() if part == "test" else self._part(1)
-        if not limit or (limit == 1 and isinstance(limit, float)) or not len(windows):
+        is_unlimited = isinstance(limit, float) and limit == 1
+        if not limit or is_unlimited or not len(windows):
             return
         loader = DocumentLoader(windows, self.batch_size, 0, trainer.world_size)
-        needed = next((n for n, batch in enumerate(loader, 1) if (batch["labels"][:, 1:] != IGNORED).any()), 0)
-        if needed > (limit if isinstance(limit, int) else int(limit * len(loader))):
+        if isinstance(limit, float):
+            limit = int(limit * len(loader))
+        needed = loader.batches_to_first_label()
+        if needed > limit:
             setattr(trainer, f"limit_{part}_batches", needed)
             if trainer.is_global_zero:
                 warn(f"limit_{part}_batches is raised to {needed}, since the windows before that have no labels.")
 
-    def _model(self) -> tuple[Tokenizer, int, int]:
-        """The tokenizer, the vocabulary's size and the window."""
-        module = self.fed_module()
-        asked = self.options.window
-        if isinstance(module, KNNLM):
-            return module.tokenizer, module.network.vocab_size, asked or min(KNN_WINDOW, module.options.max_tokens)
-        if not isinstance(module, MemoryLM):
-            return Tokenizer(None), 2**31 - 1, asked or 128
-        if (asked or 0) > module.network.window:
-            raise UserError(f"data.window is {asked}, and the network takes {module.network.window}. Raise its window.")
-        return module.tokenizer, module.network.vocab_size, asked or module.network.window
+    @property
+    def _model(self) -> ReadsText:
+        return language_model_in(self.fed_module())
 
-    def _model_split(self) -> TextHistory:
-        module = self.fed_module()
-        if isinstance(module, KNNLM | MemoryLM):
-            return module.split
-        return TextHistory(None)
+    @property
+    def _window(self) -> int:
+        return self._model.data_window(self.options.window)
 
     def _open(self, path: str | Path) -> Corpus:
-        tokenizer, vocab_size, _ = self._model()
-        return Corpus(Path(path), tokenizer, vocab_size, cache_folder(self.options.cache_dir, "tokens"))
+        model = self._model
+        return Corpus(Path(path), model.tokenizer, model.vocab_size, cache_folder(self.options.cache_dir, "tokens"))
 
     def _windows(self, corpus: Corpus, split: np.ndarray, role: int) -> TextWindows:
-        spans = split[(split[:, 3] == role) & (split[:, 2] - split[:, 1] >= 2), :3]
-        return TextWindows(corpus, spans, self._model()[2])
+        has_role = split[:, ROLE] == role
+        has_target = split[:, STOP] - split[:, START] >= 2
+        return TextWindows(corpus, split[has_role & has_target, :ROLE], self._window)
 
     def _open_whole(self, path: str | Path, role: int, record: SplitRecord) -> TextWindows:
         """Open a `val_path` or a `test_path`. All of it is scored, since the user has asked for exactly this text."""
         corpus = self._open(path)
-        roles = record.roles(corpus, corpus.numbers, self._model()[2])
-        if used := tokens_in(roles[roles[:, 3] < role]):
+        roles = record.roles(corpus, corpus.numbers, self._window)
+        used = tokens_in(roles[roles[:, ROLE] < role])
+        if used:
             verbs = "trained" if role == VAL else "trained or validated"
             warn(f"The model has {verbs} on {used:,} of the {tokens_in(roles):,} tokens of {path}.")
         return self._windows(corpus, whole_documents(corpus, corpus.numbers, role), role)
@@ -182,31 +187,37 @@ class TextDataModule(ResumableDataModule):
         return parts[:2]
 
     def _recall_parts(self) -> list[TextWindows]:
-        if isinstance(self.fed_module(), KNNLM):
-            raise UserError("KNNLM has no built-in data. Give a long text as --data.path.")
-        tokenizer, vocab_size, window = self._model()
-        if tokenizer.name is not None:
+        model = self._model
+        model.check_data(is_recall_task=True)
+        window = self._window
+        if model.tokenizer.name is not None:
             warn("There is no --data.path, so the data is the built-in recall task, which is not text.")
         if window < WINDOW:
             raise UserError(f"The recall task's windows have {WINDOW} tokens, and the window is {window}. Raise it.")
-        task = RecallTask(self.options.recall_distance, vocab_size)
+        task = RecallTask(self.options.recall_distance, model.vocab_size)
         count = self.options.recall_documents
-        held_out = [RecallWindows(task, count, first) for first in (0, 2**31)]
-        return [RecallWindows(task, EPOCH_FACTOR * count, 0), *held_out]
+        train = RecallWindows(task, EPOCH_FACTOR * count, first=0)
+        val = RecallWindows(task, count, first=0)
+        test = RecallWindows(task, count, first=2**31)
+        return [train, val, test]
 
     def _split(self, corpus: Corpus, val: TextWindows | None) -> list[TextWindows]:
         options = self.options
-        window = self._model()[2]
+        window = self._window
         numbers = self._without_held_out(corpus, [val, self._test])
         known = self._record.roles(corpus, distinct(corpus, numbers), window)
         new = int((~self._record.knows(corpus, numbers)).sum())
-        saved = self._model_split().resumed_arguments
+        saved = self._model.split.resumed_arguments
         warn_of_resumed_split(options, saved, new, "document")
-        fractions = {
-            VAL: self.val_fraction if options.val_path is None else 0,
-            TEST: self.test_fraction if options.test_path is None else 0,
-        }
-        if val is not None and isinstance(val.source, Corpus) and np.isin(corpus.ids[numbers], val.source.ids).all():
+        fractions = {VAL: self.val_fraction, TEST: self.test_fraction}
+        if options.val_path is not None:
+            fractions[VAL] = 0
+        if options.test_path is not None:
+            fractions[TEST] = 0
+        validates_on_everything = (
+            val is not None and isinstance(val.source, Corpus) and np.isin(corpus.ids[numbers], val.source.ids).all()
+        )
+        if validates_on_everything:
             fractions[TEST] = 0
         split = with_copies(corpus, fill(known, fractions, window), numbers)
         if saved is not None and all(options[name] == saved.get(name) for name in ("val_fraction", "val_path")):
@@ -220,10 +231,12 @@ class TextDataModule(ResumableDataModule):
     def _without_held_out(self, corpus: Corpus, held_out: list[TextWindows | None]) -> np.ndarray:
         """Leave out the documents that a validation or test file has too, unless they have trained, or are all."""
         numbers = corpus.numbers
-        trained = self._record.documents[self._record.documents[:, 3] == TRAIN, 0]
+        recorded = self._record.documents
+        trained = recorded[recorded[:, ROLE] == TRAIN, DOCUMENT]
         for windows in held_out:
             if windows is not None and isinstance(windows.source, Corpus):
-                others = numbers[~np.isin(corpus.ids[numbers], np.setdiff1d(windows.source.ids, trained))]
+                untrained = np.setdiff1d(windows.source.ids, trained)
+                others = numbers[~np.isin(corpus.ids[numbers], untrained)]
                 if len(others):
                     numbers = others
         return numbers
@@ -236,48 +249,25 @@ class TextDataModule(ResumableDataModule):
             if path is not None and windows is not None and isinstance(windows.source, Corpus):
                 record = self._with_whole(record, windows.source, role)
         if self._own_split is not None:
-            record = record.with_split(*self._own_split)
+            corpus, split = self._own_split
+            record = record.with_split(corpus, split)
         self._stored = record.to_plain_data()
         self._record = record
         return self._stored
 
     def _with_whole(self, record: SplitRecord, corpus: Corpus, role: int) -> SplitRecord:
-        split = record.roles(corpus, corpus.numbers, self._model()[2])
-        split[:, 3] = split[:, 3].clip(max=role)
+        split = record.roles(corpus, corpus.numbers, self._window)
+        split[:, ROLE] = split[:, ROLE].clip(max=role)
         return record.with_split(corpus, split)
 
     def _stored_record(self) -> SplitRecord:
         if "released" not in self._stored:
             return SplitRecord.from_plain_data(self._stored)
-        record = self._released_record(self._stored["released"])
-        val_path = self._stored["released"]["val_path"]
+        run = self._stored["released"]
+        record, self._released_splits = released_split(run, self.path, self._window, self._open)
+        val_path = run["val_path"]
         if val_path is not None and Path(val_path).exists():
             record = self._with_whole(record, self._open(val_path), VAL)
-        return record
-
-    def _released_record(self, run: Mapping[str, Any]) -> SplitRecord:
-        """Work out the split of a run of version 0.2, which stored only its number of training windows."""
-        window = run["window"] or self._model()[2]
-        record = SplitRecord()
-        own_path = Path(run["path"])
-        for path in (own_path, self.path):  # The data may have moved.
-            if path is None or not path.exists():
-                continue
-            corpus = self._open(path)
-            fraction = run["val_fraction"] if run["val_path"] is None else 0
-            split = fill(whole_documents(corpus, corpus.numbers, NEW), {VAL: fraction}, window)
-            count = len(TextWindows(corpus, split[split[:, 3] == TRAIN, :3], window))
-            if run["train_windows"] in (None, min(count, run["max_train_windows"] or count)):
-                self._released_splits[corpus.file] = split
-                return record.with_split(corpus, split)
-            if path == own_path:
-                warn(
-                    f"{path} has changed since version 0.2 trained on it, and that version stored no split. So none "
-                    "of it is held out. Give unseen text as --data.val_path and --data.test_path."
-                )
-                return record.with_split(corpus, whole_documents(corpus, corpus.numbers, TRAIN))
-        if self.path is not None:
-            warn(f"Version 0.2 stored no split, and {own_path} is gone. {self.path} is taken to hold none of its text.")
         return record
 
     def order(self, seed: int, per_update: int) -> Order:
@@ -294,14 +284,14 @@ class TextDataModule(ResumableDataModule):
     def _has_validated(self, path: str) -> bool:
         """Return whether most of this text served for validation."""
         corpus = self._open(path)
-        roles = SplitRecord.from_plain_data(self._stored).roles(corpus, corpus.numbers, self._model()[2])
-        return 2 * tokens_in(roles[roles[:, 3] == VAL]) > tokens_in(roles)
+        roles = SplitRecord.from_plain_data(self._stored).roles(corpus, corpus.numbers, self._window)
+        return 2 * tokens_in(roles, VAL) > tokens_in(roles)
 
     def _test_windows(self) -> TextWindows:
         options = self.options
         if self._test is not None:
             return self._test
-        path = file_to_test(options, self._model_split().resumed_arguments, self._has_validated)
+        path = file_to_test(options, self._model.split.resumed_arguments, self._has_validated)
         if path is not None:
             self._test = self._open_whole(path, TEST, SplitRecord.from_plain_data(self._stored))
             return self._test

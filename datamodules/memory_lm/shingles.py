@@ -41,8 +41,10 @@ def sampled_shingles(corpus: Corpus, spans: np.ndarray, spacing: int) -> Iterato
     document_ends = firsts + corpus.lengths[spans[:, 0]]
     for offset in range(starts[0], stops[-1], BLOCK):
         hashes = shingle_hashes(np.asarray(corpus.tokens[offset : offset + BLOCK + LENGTH - 1]))
-        sampled = np.flatnonzero(hashes & (spacing - 1) == 0)
+        sampled = np.flatnonzero((hashes & (spacing - 1)) == 0)
         places = offset + sampled
         numbers = starts.searchsorted(places, side="right") - 1
         found = np.stack([numbers, places - firsts[numbers], hashes[sampled]], axis=1)
-        yield found[(places < stops[numbers]) & (places + LENGTH <= document_ends[numbers])]
+        begins_in_span = places < stops[numbers]
+        ends_in_document = places + LENGTH <= document_ends[numbers]
+        yield found[begins_in_span & ends_in_document]

@@ -14,6 +14,8 @@ import numpy as np
 from .corpus import Corpus
 from .shingles import LENGTH, sampled_shingles, spacing_for
 
+DOCUMENT, START, STOP, ROLE = range(4)
+"""The columns of a split."""
 TRAIN, VAL, TEST, NEW = range(4)
 """The roles. Text that has had several keeps the lowest. `NEW` text has had none yet."""
 MARGIN = 8
@@ -48,7 +50,7 @@ class SplitRecord:
 
     def knows(self, corpus: Corpus, numbers: np.ndarray) -> np.ndarray:
         """Return whether each of these documents is recorded exactly as it is."""
-        return np.isin(corpus.ids[numbers], self.documents[:, 0])
+        return np.isin(corpus.ids[numbers], self.documents[:, DOCUMENT])
 
     def roles(self, corpus: Corpus, numbers: np.ndarray, window: int) -> np.ndarray:
         """Return the split of these documents that the record implies. One that fits a `window` gets one role."""
@@ -61,7 +63,8 @@ class SplitRecord:
                 matched[document] = np.full(corpus.lengths[document], NEW, np.int8)
             passage = matched[document][max(0, start) : stop]
             np.minimum(passage, role, out=passage)
-        tables = [known, whole_documents(corpus, others[~np.isin(others, list(matched))], NEW)]
+        unmatched = others[~np.isin(others, list(matched))]
+        tables = [known, whole_documents(corpus, unmatched, NEW)]
         for document, roles in matched.items():
             if len(roles) <= window and len(numbers) > 1:
                 roles[:] = roles.min()
@@ -76,19 +79,23 @@ class SplitRecord:
             return
         for spacing, recorded in self.shingles.items():
             margin = MARGIN * spacing
+            recorded_hashes, recorded_roles = recorded.T
             for block in sampled_shingles(corpus, whole_documents(corpus, numbers, NEW), spacing):
-                rows = recorded[recorded[:, 0].searchsorted(block[:, 2]).clip(max=len(recorded) - 1)]
+                spans, positions, hashes = block.T
+                nearest = recorded_hashes.searchsorted(hashes).clip(max=len(recorded) - 1)
+                is_recorded = recorded_hashes[nearest] == hashes
                 for role in (TRAIN, VAL, TEST):
-                    found = block[(rows[:, 0] == block[:, 2]) & (rows[:, 1] == role)]
-                    breaks = (np.diff(found[:, 0]) != 0) | (np.diff(found[:, 1]) > 2 * margin)
-                    for run in filter(len, np.split(found, 1 + np.flatnonzero(breaks))):
-                        yield numbers[run[0, 0]], run[0, 1] - margin, run[-1, 1] + LENGTH + margin, role
+                    found = is_recorded & (recorded_roles[nearest] == role)
+                    for span, first, last in _runs(spans[found], positions[found], 2 * margin):
+                        yield numbers[span], first - margin, last + LENGTH + margin, role
 
     def with_split(self, corpus: Corpus, split: np.ndarray) -> "SplitRecord":
         """Return the record with this split added. The split must have been derived from `roles`."""
-        split = split[np.isin(split[:, 0], distinct(corpus, np.unique(split[:, 0])))]
-        rows = _sorted(np.column_stack([corpus.ids[split[:, 0]], split[:, 1:]]))
-        documents = _sorted(np.concatenate([self.documents[~np.isin(self.documents[:, 0], rows[:, 0])], rows]))
+        without_copies = distinct(corpus, np.unique(split[:, DOCUMENT]))
+        split = split[np.isin(split[:, DOCUMENT], without_copies)]
+        rows = _by_hash(corpus, split)
+        others = self.documents[~np.isin(self.documents[:, DOCUMENT], rows[:, DOCUMENT])]
+        documents = _sorted(np.concatenate([others, rows]))
         if np.array_equal(documents, self.documents):
             return self
         spacing = spacing_for(tokens_in(split))
@@ -97,32 +104,48 @@ class SplitRecord:
             return SplitRecord(documents, self.shingles)
         if self._has_held_out_any(found):
             # A document that is not here may have had its text used here, so its shingles must decide its roles.
-            is_recognisable = documents[:, 2] >= LENGTH + 2 * MARGIN * max(self.shingles)
-            doubtful = np.setdiff1d(documents[is_recognisable & (documents[:, 3] != TRAIN), 0], rows[:, 0])
-            documents = documents[~np.isin(documents[:, 0], doubtful)]
-        found = _sorted(np.concatenate([self.shingles.get(spacing, found[:0]), found]))
-        lowest_roles = found[np.unique(found[:, 0], return_index=True)[1]]
-        return SplitRecord(documents, {**self.shingles, spacing: lowest_roles})
+            is_recognisable = documents[:, STOP] >= LENGTH + 2 * MARGIN * max(self.shingles)
+            is_held_out = documents[:, ROLE] != TRAIN
+            doubtful = np.setdiff1d(documents[is_recognisable & is_held_out, DOCUMENT], rows[:, DOCUMENT])
+            documents = documents[~np.isin(documents[:, DOCUMENT], doubtful)]
+        if spacing in self.shingles:
+            found = np.concatenate([self.shingles[spacing], found])
+        found = _sorted(found)
+        _, with_lowest_role = np.unique(found[:, 0], return_index=True)
+        return SplitRecord(documents, {**self.shingles, spacing: found[with_lowest_role]})
 
     def _has_held_out_any(self, shingles: np.ndarray) -> bool:
         """Return whether any of these rows of hash and role has had a later role until now."""
-        return any(
-            np.isin(recorded[recorded[:, 1] > role, 0], shingles[shingles[:, 1] == role, 0]).any()
-            for recorded in self.shingles.values()
-            for role in (TRAIN, VAL)
-        )
+        hashes, roles = shingles.T
+        for recorded in self.shingles.values():
+            recorded_hashes, recorded_roles = recorded.T
+            for role in (TRAIN, VAL):
+                if np.isin(recorded_hashes[recorded_roles > role], hashes[roles == role]).any():
+                    return True
+        return False
+
+
+def _runs(spans: np.ndarray, positions: np.ndarray, max_gap: int) -> Iterator[tuple[int, int, int]]:
+    """Yield the span and the first and last position of each run of positions that are at most `max_gap` apart."""
+    if not len(spans):
+        return
+    breaks = (np.diff(spans) != 0) | (np.diff(positions) > max_gap)
+    for run in np.split(np.arange(len(spans)), 1 + np.flatnonzero(breaks)):
+        yield spans[run[0]], positions[run[0]], positions[run[-1]]
 
 
 def _identifying_shingles(corpus: Corpus, split: np.ndarray, spacing: int) -> np.ndarray:
     """Return rows of hash and role for the split's sampled shingles, without the boilerplate."""
     blocks = []
     for block in sampled_shingles(corpus, split, spacing):
-        rows = split[block[:, 0]]
-        crosses_a_cut = block[:, 1] + LENGTH > rows[:, 2]
-        roles = np.minimum(rows[:, 3], split[block[:, 0] + crosses_a_cut, 3])
-        blocks.append(np.unique(np.stack([block[:, 2], roles, rows[:, 0]], axis=1), axis=0))
+        spans, positions, hashes = block.T
+        crosses_a_cut = positions + LENGTH > split[spans, STOP]
+        last_spans = np.where(crosses_a_cut, spans + 1, spans)
+        roles = np.minimum(split[spans, ROLE], split[last_spans, ROLE])
+        rows = np.stack([hashes, roles, split[spans, DOCUMENT]], axis=1)
+        blocks.append(np.unique(rows, axis=0))
     found = np.unique(np.concatenate(blocks), axis=0)
-    counts = np.unique(found[:, 0], return_counts=True)[1]
+    _, counts = np.unique(found[:, 0], return_counts=True)
     return found[counts.repeat(counts) <= BOILERPLATE, :2]
 
 
@@ -132,18 +155,19 @@ def whole_documents(corpus: Corpus, numbers: np.ndarray, role: int) -> np.ndarra
 
 def distinct(corpus: Corpus, numbers: np.ndarray) -> np.ndarray:
     """Return the first of each set of equal documents, in order."""
-    return numbers[np.sort(np.unique(corpus.ids[numbers], return_index=True)[1])]
+    _, firsts = np.unique(corpus.ids[numbers], return_index=True)
+    return numbers[np.sort(firsts)]
 
 
 def with_copies(corpus: Corpus, split: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Extend a split of the `distinct` documents to all of `numbers`, so that copies are split alike."""
-    by_hash = _sorted(np.column_stack([corpus.ids[split[:, 0]], split[:, 1:]]))
-    return _rows_of(by_hash, corpus.ids[numbers], numbers)
+    return _rows_of(_by_hash(corpus, split), corpus.ids[numbers], numbers)
 
 
 def tokens_in(split: np.ndarray, role: int | None = None) -> int:
-    rows = split if role is None else split[split[:, 3] == role]
-    return int((rows[:, 2] - rows[:, 1]).sum())
+    if role is not None:
+        split = split[split[:, ROLE] == role]
+    return int((split[:, STOP] - split[:, START]).sum())
 
 
 def fill(split: np.ndarray, fractions: Mapping[int, float], window: int) -> np.ndarray:
@@ -155,7 +179,7 @@ def fill(split: np.ndarray, fractions: Mapping[int, float], window: int) -> np.n
     is_first_split = tokens_in(split, NEW) == tokens_in(split)
     for role, fraction in fractions.items():
         if not fraction:
-            split[split[:, 3] == role, 3] = TRAIN
+            split[split[:, 3] == role, ROLE] = TRAIN
             continue
         wanted = max(2, round(fraction * tokens_in(split)))
         held = tokens_in(split, role)
@@ -166,34 +190,41 @@ def fill(split: np.ndarray, fractions: Mapping[int, float], window: int) -> np.n
             else:
                 count = min(wanted - held, tokens_in(split, NEW) // 2)
             split = _hold_out_end(split, role, max(2, count), window)
-    split[split[:, 3] == NEW, 3] = TRAIN
+    split[split[:, 3] == NEW, ROLE] = TRAIN
     return split
 
 
 def _hold_out_end(split: np.ndarray, role: int, count: int, window: int) -> np.ndarray:
     """Hold out the last `count` new tokens. A document is cut only if it is the only one, or longer than a window."""
-    new = np.flatnonzero(split[:, 3] == NEW)
-    ends = (split[new, 2] - split[new, 1]).cumsum()
+    new = np.flatnonzero(split[:, ROLE] == NEW)
+    ends = (split[new, STOP] - split[new, START]).cumsum()
     place = int(ends[-1]) - count
     last = int(ends.searchsorted(place, side="right"))
     document, start, stop, _ = split[new[last]].tolist()
     cut = stop - (int(ends[last]) - place)
-    may_be_cut = stop - start > window or split[0, 0] == split[-1, 0]
+    may_be_cut = stop - start > window or split[0, DOCUMENT] == split[-1, DOCUMENT]
     if may_be_cut and start + 2 <= cut <= stop - 2:
-        split[new[last + 1 :], 3] = role
-        split[new[last], 2] = cut
+        split[new[last + 1 :], ROLE] = role
+        split[new[last], STOP] = cut
         return np.insert(split, new[last] + 1, [document, cut, stop, role], axis=0)
-    first = last if tokens_in(split, TRAIN) else max(1, last)
-    split[new[first:], 3] = role
+    first = last
+    if not tokens_in(split, TRAIN):  # Leave something to train on.
+        first = max(1, last)
+    split[new[first:], ROLE] = role
     return split
+
+
+def _by_hash(corpus: Corpus, split: np.ndarray) -> np.ndarray:
+    """Return the split with each document's hash in place of its number, sorted."""
+    return _sorted(np.column_stack([corpus.ids[split[:, DOCUMENT]], split[:, START:]]))
 
 
 def _rows_of(by_hash: np.ndarray, hashes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Look up each document's rows by its hash, and return them under its number."""
-    firsts = by_hash[:, 0].searchsorted(hashes, side="left")
-    counts = by_hash[:, 0].searchsorted(hashes, side="right") - firsts
+    firsts = by_hash[:, DOCUMENT].searchsorted(hashes, side="left")
+    counts = by_hash[:, DOCUMENT].searchsorted(hashes, side="right") - firsts
     within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-    return np.column_stack([numbers.repeat(counts), by_hash[firsts.repeat(counts) + within, 1:]])
+    return np.column_stack([numbers.repeat(counts), by_hash[firsts.repeat(counts) + within, START:]])
 
 
 def _sorted(table: np.ndarray) -> np.ndarray:

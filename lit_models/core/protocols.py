@@ -50,6 +50,6 @@ class GathersInBf16(Protocol):
 
 @runtime_checkable
 class FeedsPipeline(Protocol):
-    """A data module made for one pipeline. Modules of other pipelines refuse it."""
+    """A data module made for one pipeline, or for several. Modules of other pipelines refuse it."""
 
-    pipeline: str
+    pipeline: str | tuple[str, ...]

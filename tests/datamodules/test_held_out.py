@@ -220,7 +220,8 @@ def test_a_released_language_model_keeps_its_split_and_holds_nothing_out_of_a_te
         arguments |= {"path": str(Path("book.txt").absolute()), "window": 100, "max_train_windows": None}
         saved["TextDataModule"]["items"] = 9
         data = TextDataModule(arguments["path"], window=100, val_fraction=0.2)
-        data.module = KNNLM.from_content(saved, "")
+        torch.save(saved, "released.ckpt")
+        data.module = KNNLM.from_pretrained("released.ckpt")
         return data
 
     text = "".join(np.random.default_rng(0).choice(list("abcdef"), 1000))

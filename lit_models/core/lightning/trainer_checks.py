@@ -63,5 +63,19 @@ def _reason_to_refuse(callback: callbacks.Callback, strategy: Any, module: Any) 
 
 
 def check_data(data: object, pipeline: str) -> None:
-    if isinstance(data, FeedsPipeline) and data.pipeline != pipeline:
-        raise UserError(f"{type(data).__name__} feeds the {data.pipeline} pipeline. See --config {pipeline}/tiny.")
+    if not isinstance(data, FeedsPipeline):
+        return
+    fed = data.pipeline
+    if isinstance(fed, str):
+        fed = (fed,)
+    if pipeline not in fed:
+        raise UserError(
+            f"{type(data).__name__} feeds the {' or '.join(fed)} pipeline. See --config {starting_preset(pipeline)}."
+        )
+
+
+def starting_preset(pipeline: str) -> str:
+    """Return the preset that a message suggests for a pipeline."""
+    if pipeline == "knn_lm":
+        return "memory_lm/book"
+    return f"{pipeline}/tiny"

@@ -37,7 +37,8 @@ def row_ids(input_ids: Tensor, real: Tensor) -> Tensor:
     """A hash of each row's tokens, [B], which is the same however the row is padded."""
     places = torch.arange(input_ids.shape[1], device=input_ids.device)
     mixed = (input_ids + 1) * 0x2545F4914F6CDD1D + places * 0x1B03738712FAD5C9
-    return ((mixed ^ (mixed >> 29)) * 0x3F58476D1CE4E5B9 * real).sum(dim=1)
+    mixed = (mixed ^ (mixed >> 29)) * 0x3F58476D1CE4E5B9
+    return (mixed * real).sum(dim=1)
 
 
 def prepare_batch(batch: Any, window: int) -> dict[str, Tensor]:
@@ -50,10 +51,28 @@ def prepare_batch(batch: Any, window: int) -> dict[str, Tensor]:
     else:
         real = torch.ones_like(ids, dtype=torch.bool)
     order = (~real).byte().argsort(dim=1, stable=True)
-    ids, labels, real = (field.gather(1, order) for field in (ids.long(), batch.get("labels", ids).long(), real))
-    document = batch["document"] if "document" in batch else row_ids(ids, real)
-    rows = {"input_ids": ids * real, "labels": labels.where(real, IGNORED), "attention_mask": real}
-    return rows | {"document": document, "start": batch.get("start", torch.zeros_like(document))}
+    labels = batch.get("labels", ids).long().gather(1, order)
+    ids = ids.long().gather(1, order)
+    real = real.gather(1, order)
+    if "document" in batch:
+        document = batch["document"]
+    else:
+        document = row_ids(ids, real)
+    return {
+        "input_ids": ids * real,
+        "labels": labels.where(real, IGNORED),
+        "attention_mask": real,
+        "document": document,
+        "start": batch.get("start", torch.zeros_like(document)),
+    }
+
+
+def begins_documents(batch: Any) -> bool:
+    """Return whether a batch for evaluation begins new documents, and does not continue those of the last batch."""
+    if "first" in batch:
+        return batch["first"]
+    continues = batch.get("in_order", False) and "start" in batch and batch["start"].any()
+    return not continues
 
 
 def labelled(rows: dict[str, Tensor]) -> Tensor:

@@ -46,7 +46,8 @@ class Document:
     def of(cls, content: str | Sequence[int], name: str, tokenizer: Tokenizer, vocab_size: int) -> "Document":
         """Tokenise and check a user's text or token ids."""
         tokens = tokenizer.checked(content, "document", 2, vocab_size, split_special_tokens=True)
-        return cls(tokens, content if isinstance(content, str) else None, name)
+        text = content if isinstance(content, str) else None
+        return cls(tokens, text, name)
 
     @cached_property
     def digest(self) -> str:
@@ -100,7 +101,8 @@ def revised_files(
 def _files_by_digest(documents: Sequence[Document]) -> dict[str, Files]:
     files: dict[str, Files] = {}
     for document in documents:
-        files.setdefault(document.digest, {}).setdefault(document.file_id, shareable(document.name))
+        names = files.setdefault(document.digest, {})
+        names.setdefault(document.file_id, shareable(document.name))
     return files
 
 

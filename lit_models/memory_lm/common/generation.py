@@ -30,7 +30,10 @@ class Sampling:
             return int(logits.argmax())
         if self._generator is None:
             self._generator = torch.Generator(logits.device).manual_seed(self.seed % 2**63)
-        values, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
+        count = len(logits)
+        if self.top_k is not None:
+            count = min(self.top_k, count)
+        values, ids = logits.topk(count)
         # Subtract the maximum first, since a tiny temperature would make several logits infinite.
         chances = ((values - values[0]) / max(self.temperature, 1e-30)).softmax(0)
         return int(ids[torch.multinomial(chances, 1, generator=self._generator)])

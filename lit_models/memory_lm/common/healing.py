@@ -33,9 +33,12 @@ def read_prompt(
     `is_quotation` says that the special tokens which the prompt spells are plain text, as in a remembered document.
     """
     tokens = tokenizer.checked(prompt, "prompt", 1, vocab_size, split_special_tokens=is_quotation)
-    if not isinstance(prompt, str) or not (has_memory or prompt[-1:].isspace()):
+    if not isinstance(prompt, str):
         return tokens, {}
-    if prompt[-1:].isspace() and not tokenizer.decode(tokens)[-1:].isspace():  # The tokenizer has dropped the space.
+    ends_with_space = prompt[-1:].isspace()
+    if not (has_memory or ends_with_space):
+        return tokens, {}
+    if ends_with_space and not tokenizer.decode(tokens)[-1:].isspace():  # The tokenizer has dropped the space.
         return tokens, {}
     return tokens, endings(tokenizer, tokens, vocab_size)
 
@@ -75,9 +78,7 @@ def heal(
         return list(tokens), None
     prompt = tuple(tokens)
     heads = [*choices, prompt]
-    root = min(heads, key=len)
-    while any(head[: len(root)] != root for head in heads):
-        root = root[:-1]
+    root = _common_prefix(heads)
     candidates: list[tuple[Tokens, int | None]] = []
     scores = []
     best = -math.inf
@@ -91,7 +92,7 @@ def heal(
             candidates += [(head, token) for token in choices[head]]
             scores.append(_without_banned(log_probs, head, processors)[choices[head]])
             best = max(best, float(scores[-1].max()))
-        for token in sorted({other[len(head)] for other in heads if other != head and other[: len(head)] == head}):
+        for token in _tokens_after(head, heads):
             if (*head, token) == prompt:
                 candidates.append((prompt, None))
                 scores.append(log_probs[token, None])
@@ -100,6 +101,20 @@ def heal(
                 heapq.heappush(queue, (-float(log_probs[token]), (*head, token)))
     head, first = candidates[sampling.choose(torch.cat(scores))]
     return list(head), first
+
+
+def _common_prefix(sequences: list[Tokens]) -> Tokens:
+    prefix = min(sequences, key=len)
+    while any(sequence[: len(prefix)] != prefix for sequence in sequences):
+        prefix = prefix[:-1]
+    return prefix
+
+
+def _tokens_after(prefix: Tokens, sequences: list[Tokens]) -> list[int]:
+    """Return the tokens that follow `prefix` in the sequences that begin with it."""
+    length = len(prefix)
+    longer = [sequence for sequence in sequences if len(sequence) > length]
+    return sorted({sequence[length] for sequence in longer if sequence[:length] == prefix})
 
 
 def _without_banned(log_probs: Tensor, head: Tokens, processors: Sequence[Any]) -> Tensor:

@@ -1,7 +1,7 @@
 """Helpers for the Hugging Face causal language models that `KNNLM` and `MemoryLM` use."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -9,9 +9,6 @@ from torch import Tensor
 
 from ...core.errors import UserError
 from ...core.training.blocks import repeated_blocks
-
-_CACHE_NAMES = ("cache", "past_key_values")
-"""What newer and older versions of transformers call the KV cache."""
 
 
 def mlps_of(model: Any, name: str) -> list[Any]:
@@ -27,16 +24,24 @@ def context_length(model: Any, cap: int) -> int:
 
 def end_tokens(model: Any) -> list[int]:
     end = model.generation_config.eos_token_id
-    return [token for token in (end if isinstance(end, list) else [end]) if token is not None]
+    if not isinstance(end, list):
+        end = [end]
+    return [token for token in end if token is not None]
 
 
 def run_cached(model: Any, input_ids: Tensor, cache: dict[Any, Any] | None, **options: Any) -> Tensor:
     """The logits [B,T,V]. `cache` keeps the KV cache between calls."""
-    output = model(input_ids, **options, **(cache or {}).get(model, {}))
-    if cache is not None:
-        argument = _CACHE_NAMES["cache" not in inspect.signature(model.forward).parameters]
-        cache[model] = {argument: next(output[name] for name in _CACHE_NAMES if name in output)}
+    if cache is None:
+        return model(input_ids, **options).logits
+    output = model(input_ids, **options, **cache.get(model, {}))
+    argument = _cache_name(inspect.signature(model.forward).parameters)
+    cache[model] = {argument: output[_cache_name(output)]}
     return output.logits
+
+
+def _cache_name(names: Container[str]) -> str:
+    """Newer versions of transformers call the KV cache `cache`, and older ones `past_key_values`."""
+    return "cache" if "cache" in names else "past_key_values"
 
 
 def logits_processors(model: Any, prompt_tokens: int, device: torch.device) -> list[Any]:
@@ -45,15 +50,17 @@ def logits_processors(model: Any, prompt_tokens: int, device: torch.device) -> l
 
     config = model.generation_config
     ends = end_tokens(model)
-    wanted: list[tuple[Any, Callable[[Any], Any]]] = [
-        (config.repetition_penalty != 1 and config.repetition_penalty, hf.RepetitionPenaltyLogitsProcessor),
-        (config.no_repeat_ngram_size, hf.NoRepeatNGramLogitsProcessor),
-        (config.bad_words_ids, lambda words: hf.NoBadWordsLogitsProcessor(words, ends or None)),
-        (ends and config.min_length, lambda n: hf.MinLengthLogitsProcessor(n, ends, device)),
-        (
-            ends and config.min_new_tokens,
-            lambda n: hf.MinNewTokensLengthLogitsProcessor(prompt_tokens, n, ends, device),
-        ),
-        (config.suppress_tokens, lambda tokens: hf.SuppressTokensLogitsProcessor(tokens, device)),
-    ]
-    return [make(setting) for setting, make in wanted if setting]
+    processors: list[Any] = []
+    if config.repetition_penalty and config.repetition_penalty != 1:
+        processors.append(hf.RepetitionPenaltyLogitsProcessor(config.repetition_penalty))
+    if config.no_repeat_ngram_size:
+        processors.append(hf.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size))
+    if config.bad_words_ids:
+        processors.append(hf.NoBadWordsLogitsProcessor(config.bad_words_ids, ends or None))
+    if ends and config.min_length:
+        processors.append(hf.MinLengthLogitsProcessor(config.min_length, ends, device))
+    if ends and config.min_new_tokens:
+        processors.append(hf.MinNewTokensLengthLogitsProcessor(prompt_tokens, config.min_new_tokens, ends, device))
+    if config.suppress_tokens:
+        processors.append(hf.SuppressTokensLogitsProcessor(config.suppress_tokens, device))
+    return processors

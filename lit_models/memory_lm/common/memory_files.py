@@ -13,7 +13,8 @@ from ...core.io.checkpoint import fingerprint
 
 def weights_digest(network: nn.Module) -> Tensor:
     """Hash the network's weights. Saved keys are valid only for the weights that produced them."""
-    return torch.tensor(list(bytes.fromhex(fingerprint(dict(network.named_parameters())))), dtype=torch.uint8)
+    digest = bytes.fromhex(fingerprint(dict(network.named_parameters())))
+    return torch.tensor(list(digest), dtype=torch.uint8)
 
 
 def memory_path(path: str | Path) -> Path:
@@ -28,6 +29,11 @@ def memory_path(path: str | Path) -> Path:
 
 def json_tensor(value: Any) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def json_value(tensor: Tensor) -> Any:
+    """The inverse of `json_tensor`."""
+    return json.loads(tensor.numpy().tobytes())
 
 
 def damaged(path: Path) -> UserError:

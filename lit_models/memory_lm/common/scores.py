@@ -7,8 +7,10 @@ from torch import Tensor
 
 
 def with_perplexities(means: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Add a perplexity for each loss, and leave out the baselines' losses."""
     perplexities = {key.replace("loss", "perplexity"): mean.exp() for key, mean in means.items() if "loss" in key}
-    return perplexities | {key: mean for key, mean in means.items() if not key.startswith("loss_")}
+    others = {key: mean for key, mean in means.items() if not key.startswith("loss_")}
+    return perplexities | others
 
 
 def window_records(batch: Any, losses: Tensor, counts: Tensor) -> dict[str, Any]:
@@ -17,9 +19,11 @@ def window_records(batch: Any, losses: Tensor, counts: Tensor) -> dict[str, Any]
         starts = batch["start"].tolist()
     else:
         starts = [0] * len(counts)
-    rows = zip(batch.get("number", range(len(counts))), starts, counts.tolist(), losses.tolist(), strict=True)
-    records = [
-        {"document": number, "start": start, "tokens": count, "perplexity": math.exp(total / count) if count else None}
-        for number, start, count, total in rows
-    ]
+    numbers = batch.get("number", range(len(counts)))
+    records = []
+    for number, start, count, total in zip(numbers, starts, counts.tolist(), losses.tolist(), strict=True):
+        perplexity = None
+        if count:
+            perplexity = math.exp(total / count)
+        records.append({"document": number, "start": start, "tokens": count, "perplexity": perplexity})
     return {"records": records}

@@ -19,8 +19,19 @@ def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return values, places
     grid = scores.unflatten(-1, (GROUP, groups))
     chosen = grid.amax(dim=-2).topk(count, sorted=False).indices
-    values, among = grid.gather(-1, chosen[..., None, :].expand(*grid.shape[:-1], -1)).flatten(-2).topk(count)
-    return values, among // count * groups + chosen.gather(-1, among % count)
+    chosen_in_grid = chosen[..., None, :].expand(*grid.shape[:-1], -1)
+    candidates = grid.gather(-1, chosen_in_grid).flatten(-2)
+    values, best = candidates.topk(count)
+    member = best // count
+    group = chosen.gather(-1, best % count)
+    return values, member * groups + group
+
+
+def masked_cosines(queries: Tensor, keys: Tensor, hidden: Tensor) -> Tensor:
+    """Return the cosines [B,T,S] of queries [B,T,D] with keys [S,D] or [B,S,D]. `hidden` [B,S] keys rank last."""
+    cosines = queries @ keys.mT
+    penalty = torch.where(hidden, MASKED_SIMILARITY, 0.0)
+    return cosines.add_(penalty[:, None])
 
 
 class _Nearest(torch.autograd.Function):
@@ -28,7 +39,7 @@ class _Nearest(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        cosines, slots = largest((queries @ keys.mT).add_(torch.where(hidden, MASKED_SIMILARITY, 0.0)[:, None]), count)
+        cosines, slots = largest(masked_cosines(queries, keys, hidden), count)
         ctx.save_for_backward(keys, slots)
         return cosines, slots
 

@@ -41,16 +41,21 @@ class SlidingWindow:
         self._predicted = 1
         self.first_position = 0
         self._fed = 0
-        self._cache = dict[Any, Any]()
+        self._cache: dict[Any, Any] = {}
 
     def extend(self, tokens: Tensor, look_ahead: bool = False) -> Iterator[Piece]:
         """Append tokens [n], and yield the model calls that predict them, and with `look_ahead` the next token too."""
         self.tokens = torch.cat([self.tokens, tokens])
-        while (start := self._predicted) < len(self.tokens) + look_ahead:
+        end = len(self.tokens)
+        if look_ahead:
+            end += 1
+        while self._predicted < end:
+            start = self._predicted
             if start == self.first_position + self.context:
-                self.first_position = self._fed = self.first_position + self.stride
+                self.first_position += self.stride
+                self._fed = self.first_position
                 self._cache = {}
-            stop = min(len(self.tokens) + look_ahead, self.first_position + self.context, start + PIECE)
+            stop = min(end, self.first_position + self.context, start + PIECE)
             input_ids = self.tokens[None, self._fed : stop - 1]
             self._fed = stop - 1
             self._predicted = stop

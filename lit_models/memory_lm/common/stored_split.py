@@ -16,11 +16,16 @@ class SplitsText(Protocol):
 class TextHistory:
     """Carries the record from a checkpoint, or from `init_from`, to a `TextDataModule`, which defines its content.
 
+    Args:
+        init_from: The model's initial weights, if there are any.
+        pipeline: The pipeline that those must belong to.
+
     Attributes:
         resumed_arguments: The data arguments of the module's own checkpoint, or None if it has loaded none.
     """
 
-    def __init__(self, init_from: str | Path | None) -> None:
+    def __init__(self, init_from: str | Path | None = None, pipeline: str = "") -> None:
+        self._pipeline = pipeline
         self._init_from = init_from
         self._record: dict[str, Any] = {}
         self.resumed_arguments: Mapping[str, Any] | None = None
@@ -29,30 +34,17 @@ class TextHistory:
     def record(self) -> dict[str, Any]:
         if self._init_from is not None:
             checkpoint = read_checkpoint(self._init_from, checksum=False)
-            check_header(checkpoint, "memory_lm", self._init_from)
-            self._record = _record_of(checkpoint)
+            check_header(checkpoint, self._pipeline, self._init_from)
+            self._record = checkpoint[KEY].get("split", {})
             self._init_from = None
         return self._record
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         self._init_from = None
-        self._record = _record_of(checkpoint)
+        self._record = checkpoint[KEY].get("split", {})
         self.resumed_arguments = checkpoint.get("datamodule_hyper_parameters")
 
     def add(self, datamodule: object) -> None:
         """Record the data that training is about to use."""
         if isinstance(datamodule, SplitsText):
             self._record = datamodule.split_to_store()
-
-
-def _record_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 0.2 stored no split. Its record holds what a data module needs to work that split out again."""
-    if "split" in checkpoint[KEY]:
-        return checkpoint[KEY]["split"]
-    arguments = checkpoint.get("datamodule_hyper_parameters", {})
-    if not arguments.get("path") or "val_fraction" not in arguments:
-        return {}
-    names = "path", "val_path", "val_fraction", "window", "max_train_windows"
-    released = {name: arguments.get(name) for name in names}
-    released["train_windows"] = checkpoint.get("TextDataModule", {}).get("items")
-    return {"released": released}

@@ -4,6 +4,7 @@ import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from operator import index, itemgetter
 from typing import Any
 
@@ -26,16 +27,16 @@ class Tokenizer:
 
     def __init__(self, name: str | None, special_tokens: bool = False) -> None:
         self.name = name
-        self.backend: Any
-        self.backend, self.stored_files = (None, {}) if name is None else load_tokenizer(name)
-        self.vocab_size = 256 if self.backend is None else self.backend.get_vocab_size()
+        self.backend: Any = None
+        self.stored_files: dict[str, str] = {}
+        self.vocab_size = 256
+        if name is not None:
+            self.backend, self.stored_files = load_tokenizer(name)
+            self.vocab_size = self.backend.get_vocab_size()
         self.prefix: list[int] = []
         self.suffix: list[int] = []
         if special_tokens and self.backend is not None:
-            whole = self.backend.encode("a 1")
-            own = [place for place, sequence in enumerate(whole.sequence_ids) if sequence is not None] or [len(whole)]
-            self.prefix = whole.ids[: own[0]]
-            self.suffix = whole.ids[own[-1] + 1 :]
+            self.prefix, self.suffix = _start_and_end_tokens(self.backend)
 
     def fingerprint(self) -> str:
         if self.backend is None:
@@ -43,7 +44,7 @@ class Tokenizer:
         return hashlib.sha256(f"{self.backend.to_str()}{self.prefix}{self.suffix}".encode()).hexdigest()[:32]
 
     def encode(self, text: str, split_special_tokens: bool = False) -> list[int]:
-        return [token for piece in self.encode_stream([text], split_special_tokens) for token in piece]
+        return list(chain.from_iterable(self.encode_stream([text], split_special_tokens)))
 
     def checked(
         self, text: str | Sequence[int], what: str, fewest: int, vocab_size: int, split_special_tokens: bool = False
@@ -51,9 +52,10 @@ class Tokenizer:
         """Return the validated token ids of a user's text or ids. `what` names the input in error messages."""
         try:
             if isinstance(text, str):
-                tokens = self.encode(text.encode().decode(), split_special_tokens)
+                text.encode()  # This refuses a lone surrogate.
+                tokens = self.encode(text, split_special_tokens)
             else:
-                tokens = [*map(index, text)]
+                tokens = [index(token) for token in text]
         except (TypeError, UnicodeError) as error:
             raise UserError(
                 f"The {what} must be valid text or token ids. Give several as separate arguments."
@@ -68,7 +70,8 @@ class Tokenizer:
         """Encode a text that arrives in parts, in bounded memory."""
         yield self.prefix
         for before, piece in _pieces(parts):
-            yield self._continuation(before, piece, split_special_tokens)[1]
+            _, tokens = self._continuation(before, piece, split_special_tokens)
+            yield tokens
         yield self.suffix
 
     def offsets(self, text: str, start: int, stop: int) -> list[tuple[int, int]]:
@@ -81,12 +84,14 @@ class Tokenizer:
             if ids and counted + len(ids) > start:
                 shift = position - len(context)
                 ranges = self._encoding(context + piece, True).offsets[-len(ids) :]
-                found += [(a + shift, b + shift) for a, b in ranges[max(0, start - counted) : stop - counted]]
+                wanted = ranges[max(0, start - counted) : stop - counted]
+                found += [(begin + shift, end + shift) for begin, end in wanted]
             counted += len(ids)
             position += len(piece)
             if counted >= stop:
                 break
-        return found + [(len(text), len(text))] * (stop - start - len(found))
+        end_tokens = stop - start - len(found)
+        return found + [(len(text), len(text))] * end_tokens
 
     def _continuation(self, before: str, text: str, split_special_tokens: bool) -> tuple[str, list[int]]:
         """Encode a later piece after some context, because SentencePiece prepends a space to every input.
@@ -110,7 +115,7 @@ class Tokenizer:
 
     def special_tokens_in(self, text: str) -> set[str]:
         """Return the special tokens that the text spells."""
-        return {token for token in self._added_tokens.values() if token is not None and token in text}
+        return {token for token in self._special_tokens if token in text}
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         if self.backend is None:
@@ -147,16 +152,33 @@ class Tokenizer:
         return [token for _, token in self._vocabulary[first:last]]
 
     @cached_property
-    def _added_tokens(self) -> dict[int, str | None]:
-        """The ids of the tokens that were added to the vocabulary, each with its text if it is a special token."""
-        added = {} if self.backend is None else self.backend.get_added_tokens_decoder()
-        return {number: token.content if token.special else None for number, token in added.items()}
+    def _added_tokens(self) -> dict[int, Any]:
+        """The tokens that were added to the vocabulary, by id."""
+        if self.backend is None:
+            return {}
+        return self.backend.get_added_tokens_decoder()
+
+    @cached_property
+    def _special_tokens(self) -> list[str]:
+        return [token.content for token in self._added_tokens.values() if token.special]
 
     @cached_property
     def _vocabulary(self) -> list[tuple[str, int]]:
         """The spellings and ids of the ordinary tokens, sorted. A token for a raw byte does not spell "<0x41>"."""
-        pairs = self.backend.get_vocab().items()
-        return sorted(pair for pair in pairs if pair[1] not in self._added_tokens and not pair[0].startswith("<0x"))
+        ordinary = []
+        for spelling, token in self.backend.get_vocab().items():
+            if token not in self._added_tokens and not spelling.startswith("<0x"):
+                ordinary.append((spelling, token))
+        return sorted(ordinary)
+
+
+def _start_and_end_tokens(backend: Any) -> tuple[list[int], list[int]]:
+    """Return the tokens that a tokenizer puts before every text, and those that it puts after."""
+    example = backend.encode("a 1")
+    text_places = [place for place, sequence in enumerate(example.sequence_ids) if sequence is not None]
+    if not text_places:
+        return example.ids, []
+    return example.ids[: text_places[0]], example.ids[text_places[-1] + 1 :]
 
 
 def _pieces(parts: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -169,7 +191,9 @@ def _pieces(parts: Iterable[str]) -> Iterator[tuple[str, str]]:
             if len(held) > PIECE_CHARACTERS:
                 cut = _word_boundary(held)
                 yield before, held[:cut]
-                before = held[max(0, cut - 16) : cut] if cut < len(held) else ""
+                before = ""
+                if cut < len(held):
+                    before = held[max(0, cut - 16) : cut]
                 held = held[cut:]
     yield before, held
 
@@ -177,8 +201,9 @@ def _pieces(parts: Iterable[str]) -> Iterator[tuple[str, str]]:
 def _word_boundary(text: str) -> int:
     """The last space between two words; failing that the last line break before one; failing that the end."""
     for gap in " \n":
-        at = len(text) - 1
-        while (at := text.rfind(gap, 1, at)) > 0:
+        at = text.rfind(gap, 1, len(text) - 1)
+        while at > 0:
             if not text[at - 1].isspace() and not text[at + 1].isspace():
                 return at
+            at = text.rfind(gap, 1, at)
     return len(text)

@@ -30,44 +30,71 @@ class Citation(NamedTuple):
     votes: float
 
 
+class _Quotation(NamedTuple):
+    """A document's text, and where in it the quotation begins, its contributing tokens begin, and both end."""
+
+    text: str
+    start: int
+    votes_start: int
+    stop: int
+
+
 def find_sources(store: Datastore, tokenizer: Tokenizer, votes: Sequence[dict[int, float]]) -> list[Citation]:
     """Group consecutive entries into passages. `votes` maps entries to probability shares for each generated token."""
     passages: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)
     for step, shares in enumerate(votes):
         for entry, share in shares.items():
-            passages[store.document_of(entry)[0].start, entry - step][entry] = share
+            document, _ = store.document_of(entry)
+            passages[document.start, entry - step][entry] = share
+    most_votes = max((sum(shares.values()) for shares in passages.values()), default=0)
+    least_votes = max(LEAST_VOTES, most_votes / 5)
+
     sources: dict[tuple[int, int], Citation] = {}
-    most = max((sum(shares.values()) for shares in passages.values()), default=0)
     for shares in sorted(passages.values(), key=lambda shares: -sum(shares.values())):
-        if len(sources) == MOST_SOURCES or (total := sum(shares.values())) < max(LEAST_VOTES, most / 5):
+        total = sum(shares.values())
+        if len(sources) == MOST_SOURCES or total < least_votes:
             break
         document, end = store.document_of(min(shares))
         voted = range(min(shares) - document.start, max(shares) + 1 - document.start)
         if document.text is None:
-            text, begins, votes_from, ends = _decoded(tokenizer, store.tokens[document.start : end].tolist(), voted)
+            quotation = _decoded(tokenizer, store.tokens[document.start : end].tolist(), voted)
         else:
-            text, begins, votes_from, ends = _located(tokenizer, document.text, voted)
-        if words := text[votes_from:ends].lstrip():
-            votes_from = ends - len(words)
-        line = 1 + text.count("\n", 0, votes_from)
-        source = Citation(document.name, line if document.has_lines else None, text[begins:ends].strip(), total)
-        sources.setdefault((document.start, line), source)
+            quotation = _located(tokenizer, document.text, voted)
+        line = _line_of(quotation)
+        shown_line = line if document.has_lines else None
+        text = quotation.text[quotation.start : quotation.stop].strip()
+        sources.setdefault((document.start, line), Citation(document.name, shown_line, text, total))
     return list(sources.values())
 
 
-def _located(tokenizer: Tokenizer, text: str, voted: range) -> tuple[str, int, int, int]:
-    """Return the text, and where in it the quotation begins, the `voted` tokens begin, and both end."""
+def _line_of(quotation: _Quotation) -> int:
+    """Return the line of the first contributing character that is not white space."""
+    position = quotation.votes_start
+    words = quotation.text[position : quotation.stop].lstrip()
+    if words:
+        position = quotation.stop - len(words)
+    return 1 + quotation.text.count("\n", 0, position)
+
+
+def _located(tokenizer: Tokenizer, text: str, voted: range) -> _Quotation:
+    """Find the `voted` tokens in a document's text."""
     offsets = tokenizer.offsets(text, max(0, voted.start - LEAD_TOKENS), voted.stop)
-    return text, offsets[0][0], offsets[-len(voted)][0], offsets[-1][1]
+    start, _ = offsets[0]
+    votes_start, _ = offsets[-len(voted)]
+    _, stop = offsets[-1]
+    return _Quotation(text, start, votes_start, stop)
 
 
-def _decoded(tokenizer: Tokenizer, tokens: list[int], voted: range) -> tuple[str, int, int, int]:
+def _decoded(tokenizer: Tokenizer, tokens: list[int], voted: range) -> _Quotation:
     """Like `_located`, for a document of which only the tokens are known. A token may hold part of a character."""
-    first = len(tokenizer.prefix) if tokens[: len(tokenizer.prefix)] == tokenizer.prefix else 0
+    first = 0
+    if tokens[: len(tokenizer.prefix)] == tokenizer.prefix:
+        first = len(tokenizer.prefix)
 
     def text_before(token: int) -> str:
         return tokenizer.decode(tokens[first : max(first, token)], skip_special_tokens=False)
 
-    begins = len(text_before(voted.start - LEAD_TOKENS).rstrip("\ufffd"))
-    votes_from = len(text_before(voted.start).rstrip("\ufffd"))
-    return text_before(len(tokens)), begins, votes_from, len(text_before(voted.stop))
+    start = len(text_before(voted.start - LEAD_TOKENS).rstrip("\ufffd"))
+    votes_start = len(text_before(voted.start).rstrip("\ufffd"))
+    stop = len(text_before(voted.stop))
+    return _Quotation(text_before(len(tokens)), start, votes_start, stop)

@@ -1,6 +1,5 @@
 """A kNN-LM's datastore: an entry for every token read, in reading order, so that it also holds the documents' text."""
 
-import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor
 from ...core.errors import UserError
 from ...core.io.checkpoint import read_safetensors, require_real_file, write_safetensors
 from ..common.documents import NO_FILE, Document, Files, shareable, token_digest
-from ..common.memory_files import damaged, json_tensor
+from ..common.memory_files import damaged, json_tensor, json_value
 from ..common.search import MASKED_SIMILARITY, largest
 from .key_index import HAS_INDEX, KeyIndex
 
@@ -52,7 +51,10 @@ class Datastore:
         self.exact = exact
         self.size = 0
         self.documents: list[StoredDocument] = []
-        self.keys = self.tokens = self.positions = self.log_probs = torch.empty(0)
+        self.keys = torch.empty(0)
+        self.tokens = torch.empty(0)
+        self.positions = torch.empty(0)
+        self.log_probs = torch.empty(0)
         self.index: KeyIndex | None = None
         self._digests: list[str] = []
         self._numbers: dict[str, int] = {}
@@ -68,17 +70,17 @@ class Datastore:
             )
 
     def to(self, device: torch.device) -> "Datastore":
-        for name in _FIELDS if self.keys.device != device else ():
-            setattr(self, name, getattr(self, name)[: self.size].to(device))
+        if self.keys.device != device:
+            for name in _FIELDS:
+                setattr(self, name, getattr(self, name)[: self.size].to(device))
         return self
 
     def begin_document(self, first_token: Tensor, width: int, document: Document | None = None) -> None:
         if document is None:
-            self.documents.append(StoredDocument(self.size, "", True))
+            stored = StoredDocument(self.size, "", True)
         else:
-            self.documents.append(
-                StoredDocument(self.size, document.name, document.has_lines, document.text, document.files)
-            )
+            stored = StoredDocument(self.size, document.name, document.has_lines, document.text, document.files)
+        self.documents.append(stored)
         zeros = torch.zeros(1, width, device=first_token.device)
         self.append(zeros, first_token.view(1), zeros[:, 0])
 
@@ -89,17 +91,27 @@ class Datastore:
         stop = self.size + len(tokens)
         first = self.documents[-1].start
         positions = torch.arange(start - first, stop - first, device=keys.device)
-        # A key that is not finite would spoil every later search.
-        new = keys.nan_to_num(0, 0, 0), tokens, positions, log_probs.nan_to_num(0)
-        for (name, dtype), values in zip(_FIELDS.items(), new, strict=True):
-            held = getattr(self, name)
-            if stop > len(held):
-                room = min(self.max_tokens, max(2 * stop, RESERVED * values.is_cpu))
-                setattr(self, name, values.new_empty(room, *values.shape[1:], dtype=dtype))
-                if start:
-                    getattr(self, name)[:start] = held[:start]
+        new = {
+            "keys": keys.nan_to_num(0, 0, 0),  # A key that is not finite would spoil every later search.
+            "tokens": tokens,
+            "positions": positions,
+            "log_probs": log_probs.nan_to_num(0),
+        }
+        for name, values in new.items():
+            if stop > len(getattr(self, name)):
+                self._grow(name, values, stop)
             getattr(self, name)[start:stop] = values
         self.size = stop
+
+    def _grow(self, name: str, like: Tensor, needed: int) -> None:
+        """Replace a field by a larger one, with the device and the width of `like`."""
+        room = 2 * needed
+        if like.is_cpu:
+            room = max(room, RESERVED)
+        grown = like.new_empty(min(self.max_tokens, room), *like.shape[1:], dtype=_FIELDS[name])
+        if self.size:
+            grown[: self.size] = getattr(self, name)[: self.size]
+        setattr(self, name, grown)
 
     def truncate(self, size: int) -> None:
         """Drop the documents from entry `size` on."""
@@ -107,7 +119,8 @@ class Datastore:
         for digest in self._digests[count:]:
             if self._numbers.get(digest, -1) >= count:
                 del self._numbers[digest]
-        del self.documents[count:], self._digests[count:]
+        del self.documents[count:]
+        del self._digests[count:]
         self.size = size
         if self.index is not None and len(self.index) > size:
             self.index = None
@@ -154,11 +167,14 @@ class Datastore:
     def set_files(self, digest: str, files: Files) -> None:
         """Record the files that hold a document, and cite the first."""
         number = self.numbers()[digest]
-        self.documents[number] = self.documents[number]._replace(name=next(iter(files.values())), files=files)
+        first_name = next(iter(files.values()))
+        self.documents[number] = self.documents[number]._replace(name=first_name, files=files)
 
     def entries_of(self, number: int) -> range:
-        is_last = number == len(self.documents) - 1
-        return range(self.documents[number].start, self.size if is_last else self.documents[number + 1].start)
+        start = self.documents[number].start
+        if number == len(self.documents) - 1:
+            return range(start, self.size)
+        return range(start, self.documents[number + 1].start)
 
     def document_of(self, entry: int) -> tuple[StoredDocument, int]:
         """Return the document that holds an entry, and the index one past that document's last entry."""
@@ -170,13 +186,18 @@ class Datastore:
 
         Each query sees the first `visible` entries. With `causal`, each sees one more than the one before it.
         """
-        found = []
+        found_cosines = []
+        found_entries = []
         first = 0
-        stop = visible + causal * (len(queries) - 1)
+        stop = visible
+        if causal:
+            stop += len(queries) - 1
         # Skip the index for single queries: building it takes longer than generating a text without it.
         if HAS_INDEX and queries.is_cpu and len(queries) > 1 and not self.exact and visible > EXACT_ENTRIES:
             self.index = KeyIndex.covering(self.keys[:visible], self.index)
-            found = [self.index.search(queries, self.keys, count)]
+            cosines, entries = self.index.search(queries, self.keys, count)
+            found_cosines.append(cosines)
+            found_entries.append(entries)
             first = len(self.index)
         for start in range(first, stop, BLOCK):
             end = min(start + BLOCK, stop)
@@ -184,11 +205,12 @@ class Datastore:
             if end > visible:
                 cosines += torch.full_like(cosines, MASKED_SIMILARITY).triu(visible - start)
             best, places = largest(cosines, count)
-            found.append((best, places + start))
-        cosines, entries = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
-        cosines, places = (cosines + MASKED_SIMILARITY * (self.positions[entries] == 0)).topk(
-            min(count, cosines.shape[1])
-        )
+            found_cosines.append(best)
+            found_entries.append(places + start)
+        entries = torch.cat(found_entries, dim=1)
+        has_no_key = self.positions[entries] == 0
+        cosines = torch.cat(found_cosines, dim=1) + MASKED_SIMILARITY * has_no_key
+        cosines, places = cosines.topk(min(count, cosines.shape[1]))
         return cosines, entries.gather(1, places)
 
     def save(self, path: Path, weights: Tensor) -> None:
@@ -200,39 +222,56 @@ class Datastore:
 
     def load(self, path: Path, weights: Tensor, vocab_size: int) -> None:
         """Read what `save` wrote into this empty datastore. The index is built again when it is needed."""
-        require_real_file(path)
-        try:
-            saved = read_safetensors(path)
-        except UserError as error:
-            raise damaged(path) from error
-        if "slots" in saved:
-            raise UserError(f"{path} is the memory of a MemoryLM. Give the checkpoint that it was made with.")
-        if int(saved.get("datastore_version", 0)) > FORMAT_VERSION:
-            raise UserError(f"{path} has a format that is newer than this litloom. Upgrade it.")
-        if not {"weights", "documents", *_FIELDS} <= saved.keys():
-            raise damaged(path)
-        if not torch.equal(saved["weights"], weights):
-            raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
+        saved = _read_saved(path, weights)
+        documents = _checked_documents(path, saved, vocab_size)
         size = len(saved["tokens"])
-        tokens = saved["tokens"]
-        try:
-            documents = [StoredDocument(*values) for values in json.loads(saved["documents"].numpy().tobytes())]
-        except (ValueError, TypeError) as error:
-            raise damaged(path) from error
-        starts = (saved["positions"] == 0).nonzero().flatten().tolist()
-        sound = all(len(saved[name]) == size for name in _FIELDS) and ((tokens >= 0) & (tokens < vocab_size)).all()
-        if not sound or starts != [document.start for document in documents]:
-            raise damaged(path)
         if size == 0:  # Keys that were never written have no width yet.
             return
         self.size = size
         self.documents = documents
         self.max_tokens = max(size, self.max_tokens)
+        room = min(self.max_tokens, max(size, RESERVED))
         for name, dtype in _FIELDS.items():
-            room = min(self.max_tokens, max(size, RESERVED))
-            setattr(self, name, torch.empty(room, *saved.pop(name).shape[1:], dtype=dtype))
+            entry_shape = saved.pop(name).shape[1:]
+            field = torch.empty(room, *entry_shape, dtype=dtype)
             # A mapped file's pages count as used memory until it is closed, so reopen it for each block.
             for start in range(0, size, BLOCK):
                 with safe_open(path, "pt") as file:
                     block = file.get_slice(name)[start : min(start + BLOCK, size)]
-                    getattr(self, name)[start : start + len(block)] = block
+                    field[start : start + len(block)] = block
+            setattr(self, name, field)
+
+
+def _read_saved(path: Path, weights: Tensor) -> dict[str, Tensor]:
+    """Map a saved datastore's tensors. Refuse any other file, and a datastore that other weights have made."""
+    require_real_file(path)
+    try:
+        saved = read_safetensors(path)
+    except UserError as error:
+        raise damaged(path) from error
+    if "slots" in saved:
+        raise UserError(f"{path} is the memory of a MemoryLM. Give the checkpoint that it was made with.")
+    if int(saved.get("datastore_version", 0)) > FORMAT_VERSION:
+        raise UserError(f"{path} has a format that is newer than this litloom. Upgrade it.")
+    if not {"weights", "documents", *_FIELDS} <= saved.keys():
+        raise damaged(path)
+    if not torch.equal(saved["weights"], weights):
+        raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
+    return saved
+
+
+def _checked_documents(path: Path, saved: dict[str, Tensor], vocab_size: int) -> list[StoredDocument]:
+    """Return a saved datastore's documents, after checking that its tensors agree with them and with each other."""
+    try:
+        documents = [StoredDocument(*values) for values in json_value(saved["documents"])]
+    except (ValueError, TypeError) as error:
+        raise damaged(path) from error
+    tokens = saved["tokens"]
+    if any(len(saved[name]) != len(tokens) for name in _FIELDS):
+        raise damaged(path)
+    if not ((tokens >= 0) & (tokens < vocab_size)).all():
+        raise damaged(path)
+    starts = (saved["positions"] == 0).nonzero().flatten().tolist()
+    if starts != [document.start for document in documents]:
+        raise damaged(path)
+    return documents

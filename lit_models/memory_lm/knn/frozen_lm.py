@@ -32,7 +32,8 @@ class FrozenLM(nn.Module):
         self.vocab_size, self.width = self.backbone.get_input_embeddings().weight.shape
         self.end_tokens = end_tokens(self.backbone)
         self._can_skip_logits = "logits_to_keep" in inspect.signature(self.backbone.forward).parameters
-        mlps_of(self.backbone, model_name)[-1].register_forward_pre_hook(self._keep_keys)
+        top_mlp = mlps_of(self.backbone, model_name)[-1]
+        top_mlp.register_forward_pre_hook(self._keep_keys)
 
     def _keep_keys(self, mlp: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._keys = inputs[0]
@@ -46,6 +47,10 @@ class FrozenLM(nn.Module):
         """Return the keys [n,D] (the top MLP's normalised inputs) and the logits [n,V], or only the last logits."""
         count = piece.stop - piece.start
         rows = count if all_logits else 1
-        options: dict[str, Any] = {"logits_to_keep": rows} if self._can_skip_logits else {}
-        logits = run_cached(self.backbone, piece.input_ids, piece.cache, use_cache=True, **options)
-        return F.normalize(vars(self).pop("_keys")[0, -count:].float(), dim=-1), logits[0, -rows:]
+        options: dict[str, Any] = {"use_cache": True}
+        if self._can_skip_logits:
+            options["logits_to_keep"] = rows
+        logits = run_cached(self.backbone, piece.input_ids, piece.cache, **options)
+        keys = F.normalize(self._keys[0, -count:].float(), dim=-1)
+        del self._keys
+        return keys, logits[0, -rows:]

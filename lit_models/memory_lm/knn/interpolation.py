@@ -33,7 +33,7 @@ DEFAULTS = {
     "in view": (-0.73, -0.73),
     "longest match": (3.0, 1.0),
 }
-"""Each feature's initial weight for a neighbour and for λ. docs/knn_lm.md says how they were found.
+"""Each feature's initial weight for a neighbour and for λ. docs/knn_lm.md names the texts that they come from.
 
 "Here" is the probability that the model gives the neighbour's token now, and "there" the one it gave when storing it.
 """
@@ -89,7 +89,8 @@ def describe(
     # Relative to the farthest neighbour, distances mean about the same in every model and at every size of memory.
     distance = (1 - cosines).clamp_min(1e-5).where(real, 1e-5)
     distance = distance / distance.amax(dim=1, keepdim=True)
-    here, there = (values.float().clamp_min(-20) for values in (log_probs.gather(1, tokens), store.log_probs[entries]))
+    here = log_probs.gather(1, tokens).float().clamp_min(-20)
+    there = store.log_probs[entries].float().clamp_min(-20)
     matches = match_lengths(store, entries, text, start).float() * real
     features = {
         "log distance": distance.log(),
@@ -103,7 +104,8 @@ def describe(
         "in view": (entries >= in_view).float(),
         "longest match": (matches >= matches.amax(dim=1, keepdim=True).clamp_min(MIN_EXACT_MATCH)).float(),
     }
-    return Neighbors(entries, tokens, torch.stack([features[name] for name in DEFAULTS], -1), real, log_probs.amax(-1))
+    stacked = torch.stack([features[name] for name in DEFAULTS], dim=-1)
+    return Neighbors(entries, tokens, stacked, found=real, confidence=log_probs.amax(-1))
 
 
 class Interpolation(nn.Module):
@@ -125,10 +127,15 @@ class Interpolation(nn.Module):
         confidence = neighbors.confidence
         weights = (features @ self.neighbor_weights).where(neighbors.found, LOG_ZERO).softmax(dim=-1)
         if mixture is None:
-            others = confidence.exp(), weights.square().sum(dim=-1).log() / 2, torch.ones_like(confidence)
-            logit = torch.cat([(weights[:, None] @ features)[:, 0], torch.stack(others, -1)], -1) @ self.mixture_weights
+            concentration = weights.square().sum(dim=-1).log() / 2
+            bias = torch.ones_like(confidence)
+            others = torch.stack([confidence.exp(), concentration, bias], dim=-1)
+            mean_features = (weights[:, None] @ features)[:, 0]
+            logit = torch.cat([mean_features, others], dim=-1) @ self.mixture_weights
+        elif mixture == 0:
+            logit = torch.full_like(confidence, LOG_ZERO)
         else:
-            logit = torch.full_like(confidence, math.log(mixture / (1 - mixture)) if mixture else LOG_ZERO)
+            logit = torch.full_like(confidence, math.log(mixture / (1 - mixture)))
         return weights, logit.where(neighbors.found.any(dim=-1), LOG_ZERO)
 
     def losses(self, log_probs: Tensor, neighbors: Neighbors, right: Tensor, mixture: float | None) -> Tensor:

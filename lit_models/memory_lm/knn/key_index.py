@@ -34,7 +34,8 @@ class KeyIndex:
         self.faiss.nprobe = PROBES
         self.faiss.cp.niter = 5
         self.faiss.cp.min_points_per_centroid = 1
-        self.faiss.train(keys[:: max(1, len(keys) // (TRAINING_KEYS_A_CLUSTER * clusters))].float().numpy())
+        stride = max(1, len(keys) // (TRAINING_KEYS_A_CLUSTER * clusters))
+        self.faiss.train(keys[::stride].float().numpy())
 
     def __len__(self) -> int:
         return self.size
@@ -54,12 +55,14 @@ class KeyIndex:
 
     def search(self, queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The cosines and entries [n,K] of the candidates, in no order."""
-        entries = torch.from_numpy(self.faiss.search(queries.numpy(), int(CANDIDATES * count))[1])
-        found = entries.clamp_min(0)
+        _, labels = self.faiss.search(queries.numpy(), int(CANDIDATES * count))
+        entries = torch.from_numpy(labels)
+        is_missing = entries < 0
+        entries = entries.clamp_min(0)
+        cosines = []
         # Take a few queries at a time, so that their candidates' keys stay in the CPU cache.
-        parts = zip(queries.split(4), found.split(4), strict=True)
-        # With the query as a row, the product is twice as fast as with it as a column.
-        cosines = [
-            q[:, None] @ keys.index_select(0, own.flatten()).unflatten(0, own.shape).float().mT for q, own in parts
-        ]
-        return torch.cat(cosines)[:, 0] + MASKED_SIMILARITY * (entries < 0), found
+        for some_queries, candidates in zip(queries.split(4), entries.split(4), strict=True):
+            candidate_keys = keys.index_select(0, candidates.flatten()).unflatten(0, candidates.shape)
+            # With the query as a row, the product is twice as fast as with it as a column.
+            cosines.append(some_queries[:, None] @ candidate_keys.float().mT)
+        return torch.cat(cosines)[:, 0] + MASKED_SIMILARITY * is_missing, entries

@@ -1,6 +1,6 @@
 """Running a document through a frozen model and writing it into a datastore."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -50,6 +50,26 @@ class DocumentReader:
                     in_view = self.first_entry + self.window.first_position
                     neighbors = describe(self.store, found, log_probs, text, piece.start, in_view)
             yield Predictions(own, neighbors)
+
+
+def read_document(
+    network: FrozenLM,
+    store: Datastore,
+    document: Document,
+    device: torch.device,
+    progress: Callable[[int], None] | None = None,
+) -> None:
+    """Store a whole document, or none of it. `progress` receives the number of tokens read since its last call."""
+    size = len(store)
+    tokens = torch.tensor(document.tokens, device=device)
+    try:
+        reader = DocumentReader(network, store, tokens[0], document)
+        for piece in reader.read(tokens[1:]):
+            if progress is not None:
+                progress(len(piece.log_probs))
+    except BaseException:  # After an interruption, reading the document again must not double its beginning.
+        store.truncate(size)
+        raise
 
 
 @torch.no_grad()

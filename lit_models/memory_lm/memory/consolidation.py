@@ -33,20 +33,25 @@ def merge_targets(entries: Entries, similarity: float) -> tuple[Tensor, Tensor]:
     places = torch.arange(len(order)).to(order)
 
     def alike(these: Tensor, those: Tensor) -> Tensor:
-        a = order[these]
-        b = order[those]
-        distances = (sketches.index_select(0, a) - sketches.index_select(0, b)).square().sum(dim=1)
-        near = distances <= SLACK * 2 * (1 - similarity) + 1e-8
-        pairs = zip(a[near].split(BLOCK), b[near].split(BLOCK), strict=True)
-        cosines = torch.cat([torch.linalg.vecdot(keys.index_select(0, x), keys.index_select(0, y)) for x, y in pairs])
-        return near.masked_scatter(near, cosines >= similarity)
+        """Return whether each pair of places in `order` holds keys that are similar enough to merge."""
+        left = order[these]
+        right = order[those]
+        differences = sketches.index_select(0, left) - sketches.index_select(0, right)
+        near = differences.square().sum(dim=1) <= SLACK * 2 * (1 - similarity) + 1e-8
+        cosines = []
+        for left_block, right_block in zip(left[near].split(BLOCK), right[near].split(BLOCK), strict=True):
+            cosines.append(torch.linalg.vecdot(keys.index_select(0, left_block), keys.index_select(0, right_block)))
+        return near.masked_scatter(near, torch.cat(cosines) >= similarity)
 
     parent = places.clone()
     for distance in range(1, NEIGHBOURS + 1):
-        alone = places[distance:][parent[distance:] == places[distance:]]
-        alone = alone[(tokens[alone] == tokens[alone - distance]) & (documents[alone] == documents[alone - distance])]
-        found = alone[alike(alone, alone - distance)]
+        unmerged = places[distance:][parent[distance:] == places[distance:]]
+        same_token = tokens[unmerged] == tokens[unmerged - distance]
+        same_document = documents[unmerged] == documents[unmerged - distance]
+        candidates = unmerged[same_token & same_document]
+        found = candidates[alike(candidates, candidates - distance)]
         parent[found] = found - distance
+    # Follow each chain to its end. Every round doubles the distance that is covered.
     for _ in range(len(order).bit_length()):
         parent = parent[parent]
     members = places[parent != places]

@@ -48,8 +48,17 @@ class Entries(NamedTuple):
 
     @staticmethod
     def blank(*shape: int, width: int, device: torch.device | None = None) -> "Entries":
-        vectors = (torch.zeros(*shape, width, device=device) for _ in range(2))
-        return Entries(*vectors, *(torch.full(shape, value, device=device) for value in (EMPTY, 0, 0)))  # type: ignore[call-arg,arg-type]
+        return Entries(
+            keys=torch.zeros(*shape, width, device=device),
+            values=torch.zeros(*shape, width, device=device),
+            tokens=torch.full(shape, EMPTY, device=device),
+            documents=torch.zeros(shape, dtype=torch.long, device=device),
+            positions=torch.zeros(shape, dtype=torch.long, device=device),
+        )
+
+    def select(self, index: Tensor | slice) -> "Entries":
+        """Index the first dimension of every field."""
+        return self.map(lambda field: field[index])
 
     @staticmethod
     def join(parts: Sequence["Entries"], dim: int = 0) -> "Entries":
@@ -58,4 +67,5 @@ class Entries(NamedTuple):
 
 def broadcastable_to(mask: Tensor, like: Tensor) -> Tensor:
     """`mask`, with trailing dimensions so that it broadcasts against `like`."""
-    return mask.view(*mask.shape, *[1] * (like.ndim - mask.ndim))
+    trailing = (1,) * (like.ndim - mask.ndim)
+    return mask.view(*mask.shape, *trailing)

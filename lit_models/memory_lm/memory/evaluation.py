@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.distributed.gathering import fsdp_units, keep_unsharded
-from ..common.batch import IGNORED, labelled, prepare_batch
+from ..common.batch import IGNORED, begins_documents, labelled, prepare_batch
 from ..common.sliding_window import SlidingWindow
 from .entries import EMPTY, Entries
 from .long_term import LongTermMemory
@@ -56,7 +56,7 @@ class Evaluator:
         rows = prepare_batch(batch, self.network.window)
         sums = self._with_memory(batch, rows)
         if self.with_baselines:
-            sums |= self._without_memory(batch, rows)
+            sums.update(self._without_memory(batch, rows))
             sums["loss_full_context"] = self._with_full_context(rows, sums["loss_no_memory"])
         return sums, labelled(rows).sum(dim=1)
 
@@ -67,33 +67,39 @@ class Evaluator:
     def _with_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
         """Score the window with the current memory, and then write it to the memory unless the document ends."""
         in_order = bool(batch.get("in_order", False))
-        scores = {}
         goes_on = not batch.get("last", not in_order)
-        if not self._reading or batch.get("first", not (in_order and rows["start"].any())):
-            self._use(copy.deepcopy(self._first_banks) if goes_on else self._first_banks)
+        if not self._reading or begins_documents(batch):
+            banks = self._first_banks
+            if goes_on:  # Only a document that goes on writes to the banks.
+                banks = copy.deepcopy(banks)
+            self._use(banks)
             self._windows = []
         self._reading = goes_on
+        control = {}
         if self.with_baselines and self.reader.options.shuffle_control:
-            scores = self._scored(rows, self._shuffled(rows), "_shuffled")
+            control = self._scored(rows, self._shuffled(rows), "_shuffled")
         if goes_on:
             output = self.reader.read_window(**rows)
         else:
             output = self.network(**rows, in_order=True)
-        return self._scored(rows, output, "") | scores
+        return self._scored(rows, output, "") | control
 
     def _shuffled(self, rows: dict[str, Tensor]) -> Any:
+        """Run the window on a copy of both memories, with their values shuffled."""
         generator = torch.Generator().manual_seed(0)
-        own = [layer.short_term_memory for layer in self.network.layers]
+        recent = [layer.short_term_memory.entries for layer in self.network.layers]
         with self.network.using(copy.deepcopy(self.network.banks)):
-            for layer, recent in zip(self.network.layers, own, strict=True):
-                layer.short_term_memory.entries = recent.entries and recent.entries.map(torch.clone)
-                for entries in filter(None, (layer.short_term_memory.entries, layer.long_term_memory.entries)):
-                    shuffle_values(entries, generator)
+            for layer, entries in zip(self.network.layers, recent, strict=True):
+                if entries is not None:
+                    layer.short_term_memory.entries = entries.map(torch.clone)
+                    shuffle_values(layer.short_term_memory.entries, generator)
+                shuffle_values(layer.long_term_memory.entries, generator)
             return self.network(**rows, in_order=True)
 
     def _scored(self, rows: dict[str, Tensor], output: Any, suffix: str) -> dict[str, Tensor]:
         """Return each row's summed loss and its number of correct predictions."""
-        right = (output["logits"][:, :-1].argmax(dim=-1) == rows["labels"][:, 1:]).sum(dim=1)
+        predicted = output["logits"][:, :-1].argmax(dim=-1)
+        right = (predicted == rows["labels"][:, 1:]).sum(dim=1)
         return {f"loss{suffix}": output["token_loss"].sum(dim=1), f"accuracy{suffix}": right}
 
     def _without_memory(self, batch: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -109,7 +115,9 @@ class Evaluator:
             ids = torch.cat([before, rows["input_ids"][:, : half + 1]], dim=1)
             labels = torch.cat([torch.full_like(before, IGNORED), rows["labels"][:, : half + 1]], dim=1)
             earlier = self.network(ids, labels, use_long_term_memory=False, return_logits=False)["token_loss"]
-            sums["loss_overlap"] = earlier[:, before.shape[1] :].sum(dim=1) + output["token_loss"][:, half:].sum(dim=1)
+            first_half = earlier[:, before.shape[1] :].sum(dim=1)
+            second_half = output["token_loss"][:, half:].sum(dim=1)
+            sums["loss_overlap"] = first_half + second_half
         return sums
 
     def _with_full_context(self, rows: dict[str, Tensor], whole_documents: Tensor) -> Tensor:
@@ -126,13 +134,13 @@ class Evaluator:
             if not (self._windows or self._reading):
                 return whole_documents
             if len(self._windows) != len(ids):
-                self._windows = [SlidingWindow(max(network.window, network.full_context), row[0]) for row in ids]
+                context = max(network.window, network.full_context)
+                self._windows = [SlidingWindow(context, row[0]) for row in ids]
             sums = torch.zeros_like(whole_documents)
-            for row, (window, length) in enumerate(
-                zip(self._windows, rows["attention_mask"].sum(dim=1).tolist(), strict=True)
-            ):
+            lengths = rows["attention_mask"].sum(dim=1).tolist()
+            for row, window in enumerate(self._windows):
                 labels = rows["labels"][row, 1:]
-                for piece in window.extend(ids[row, 1:length]):
+                for piece in window.extend(ids[row, 1 : lengths[row]]):
                     count = piece.stop - piece.start
                     logits = network(piece.input_ids, use_long_term_memory=False, cache=piece.cache)["logits"]
                     sums[row] += F.cross_entropy(logits[0, -count:].float(), labels[:count], reduction="sum")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.precision import no_autocast
-from ..common.search import MASKED_SIMILARITY, nearest
+from ..common.search import masked_cosines, nearest
 from .entries import EMPTY, Entries, MemorySettings
 from .long_term import LongTermMemory
 from .short_term import ShortTermMemory
@@ -80,8 +80,13 @@ class MemoryLayer(nn.Module):
         self.short_term_memory = ShortTermMemory(recent, width)
         self.long_term_memory = LongTermMemory(slots, width)
         self.sharpness = nn.Parameter(torch.zeros(1))
-        self.key_projection = nn.Parameter(torch.eye(width)) if projections else None
-        self.gate = nn.Parameter(torch.zeros(width, width) if projections else torch.zeros(1))
+        self.key_projection: nn.Parameter | None
+        if projections:
+            self.key_projection = nn.Parameter(torch.eye(width))
+            self.gate = nn.Parameter(torch.zeros(width, width))
+        else:
+            self.key_projection = None
+            self.gate = nn.Parameter(torch.zeros(1))
 
     def forward(self, inputs: Tensor, outputs: Tensor, state: RetrievalState) -> tuple[Tensor, Tensor]:
         """Add what is retrieved for the MLP's `inputs` to its `outputs` [B,T,D].
@@ -105,40 +110,64 @@ class MemoryLayer(nn.Module):
         return outputs + read.to(outputs.dtype), found.weights
 
     def _read(self, queries: Tensor, state: RetrievalState) -> tuple[Tensor, RetrievedEntries]:
+        """Return the weighted sum [B,T,D] of the nearest entries' values, and those entries."""
         settings = self.long_term_memory.settings
         recent = state.recent[self]
-        rows, _, width = queries.shape
-        bank = self.long_term_memory.entries.map(lambda field: field if state.long_term else field[:0])
-        slots = len(bank.tokens)
-        hidden = (bank.tokens == EMPTY).expand(rows, -1)
-        if state.document is not None:  # In a later epoch the bank already holds the targets, so mask them.
-            own = bank.documents == state.document[:, None]
-            hidden = hidden | own & (bank.positions >= state.start[:, None]) | ~own & settings.private_documents
-        far, far_slots = nearest(queries, bank.keys, hidden, settings.top_k)
-        near = (queries @ recent.keys.mT).add_(torch.where(recent.tokens == EMPTY, MASKED_SIMILARITY, 0.0)[:, None])
-        near, near_slots = near.topk(min(settings.top_k, near.shape[-1]))
-        similarity, chosen = torch.cat([far, near], dim=-1).sort(descending=True, stable=True)
-        similarity = similarity[..., : settings.top_k]
-        chosen = chosen[..., : settings.top_k]
-        index = torch.cat([far_slots, near_slots + slots], dim=-1).gather(-1, chosen)
+        bank = self.long_term_memory.entries
+        if not state.long_term:
+            bank = bank.select(slice(0))
+        similarity, index = _search(queries, bank, recent, state, settings)
 
-        seen = similarity > -2
+        readable = similarity > -2
         logits = log_kernel(similarity, settings)
-        logits = logits * (self.sharpness.float() * settings.adaptive).exp()
-        weights = logits.masked_fill(~seen, -1e9).softmax(dim=-1) * seen
+        logits = logits * _if_adaptive(self.sharpness.float(), settings).exp()
+        weights = logits.masked_fill(~readable, -1e9).softmax(dim=-1) * readable
+
+        slots = len(bank.tokens)
         in_bank = index < slots
-        first = torch.arange(rows, device=index.device)[:, None, None] * recent.tokens.shape[1]
+        rows, recent_size = recent.tokens.shape
+        row_offsets = torch.arange(rows, device=index.device)[:, None, None] * recent_size
+        recent_index = index - slots + row_offsets
         read = torch.zeros_like(queries)
         tokens = torch.zeros_like(index)
-        for entries, own, places in ((bank, in_bank, index), (recent, ~in_bank, index - slots + first)):
+        for entries, is_here, places in ((bank, in_bank, index), (recent, ~in_bank, recent_index)):
             if entries.tokens.numel():
-                places = places * own
-                shares = (weights * own).flatten(0, 1)
-                values = entries.values.reshape(-1, width)
+                places = places * is_here
+                shares = (weights * is_here).flatten(0, 1)
+                values = entries.values.flatten(0, -2)
                 bags = F.embedding_bag(places.flatten(0, 1), values, mode="sum", per_sample_weights=shares)
                 read = read + bags.view_as(read)
-                tokens = tokens + entries.tokens.flatten()[places] * own
-        return read, RetrievedEntries(weights, index.where(in_bank & seen, -1), tokens * seen, similarity[..., 0])
+                tokens = tokens + entries.tokens.flatten()[places] * is_here
+        bank_slots = index.where(in_bank & readable, -1)
+        return read, RetrievedEntries(weights, bank_slots, tokens * readable, similarity[..., 0])
+
+
+def _search(
+    queries: Tensor, bank: Entries, recent: Entries, state: RetrievalState, settings: MemorySettings
+) -> tuple[Tensor, Tensor]:
+    """Return the nearest entries' cosines and indices [B,T,K]. A row's recent entries are numbered after the bank's."""
+    hidden = (bank.tokens == EMPTY).expand(len(queries), -1)
+    if state.document is not None:  # In a later epoch the bank already holds the targets, so mask them.
+        same_document = bank.documents == state.document[:, None]
+        not_earlier = bank.positions >= state.start[:, None]
+        hidden = hidden | (same_document & not_earlier)
+        if settings.private_documents:
+            hidden = hidden | ~same_document
+    bank_cosines, bank_index = nearest(queries, bank.keys, hidden, settings.top_k)
+
+    recent_cosines = masked_cosines(queries, recent.keys, recent.tokens == EMPTY)
+    recent_cosines, recent_index = recent_cosines.topk(min(settings.top_k, recent_cosines.shape[-1]))
+
+    cosines, order = torch.cat([bank_cosines, recent_cosines], dim=-1).sort(descending=True, stable=True)
+    index = torch.cat([bank_index, recent_index + len(bank.tokens)], dim=-1)
+    return cosines[..., : settings.top_k], index.gather(-1, order[..., : settings.top_k])
+
+
+def _if_adaptive(learned: Tensor, settings: MemorySettings) -> Tensor:
+    """Return a learned term, or zeros that stay in the graph, so that its parameters always get a gradient."""
+    if settings.adaptive:
+        return learned
+    return learned * 0
 
 
 class OutputMixture(nn.Module):
@@ -157,12 +186,11 @@ class OutputMixture(nn.Module):
         with torch.no_grad():
             votes = (found.tokens[..., None] == found.tokens[..., None, :]) * found.weights[..., None, :]
             agreement = (found.weights * log_model.gather(-1, found.tokens).exp()).sum(-1)
-            signs = [
-                torch.ones_like(agreement),
-                -torch.log((1 - found.similarity).clamp(0, 1) + DISTANCE_EPS) - 1,
-                2 * votes.sum(-1).amax(-1) - 1,
-                torch.log(agreement + 1e-6) / 4 + 1,
-                log_model.amax(-1) + 1,
-            ]
-        shift = (torch.stack(signs, dim=-1) * self.weights.float()).sum(-1) * settings.adaptive
-        return math.log(settings.mixture / (1 - settings.mixture)) + shift
+            bias = torch.ones_like(agreement)
+            nearness = -torch.log((1 - found.similarity).clamp(0, 1) + DISTANCE_EPS) - 1
+            consensus = 2 * votes.sum(-1).amax(-1) - 1
+            log_agreement = torch.log(agreement + 1e-6) / 4 + 1
+            confidence = log_model.amax(-1) + 1
+            features = torch.stack([bias, nearness, consensus, log_agreement, confidence], dim=-1)
+        shift = (features * self.weights.float()).sum(-1)
+        return math.log(settings.mixture / (1 - settings.mixture)) + _if_adaptive(shift, settings)

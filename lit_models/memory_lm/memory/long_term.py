@@ -1,5 +1,7 @@
 """One layer's long-term memory bank, which all rows and all ranks share."""
 
+import math
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -66,7 +68,7 @@ class LongTermMemory(nn.Module):
         if needed <= len(self.credit):
             slots = len(self.credit)
         else:
-            slots = -(-needed // GROUP) * GROUP
+            slots = math.ceil(needed / GROUP) * GROUP
         bank = LongTermMemory(slots, self.memory_keys.shape[1], self.settings).to(self.credit.device)
         for name, buffer in self.named_buffers():
             bank.get_buffer(name)[: len(buffer)] = buffer
@@ -83,10 +85,8 @@ class LongTermMemory(nn.Module):
 
     def add_credit(self, slots: Tensor, shares: Tensor) -> None:
         if self._earned is None:
-            earned = torch.zeros_like(self.credit)
-        else:
-            earned = self._earned
-        self._earned = earned.index_add_(0, slots.flatten(), shares.flatten())
+            self._earned = torch.zeros_like(self.credit)
+        self._earned.index_add_(0, slots.flatten(), shares.flatten())
 
     @torch.no_grad()
     def commit(self, update_importance: bool = True, over_ranks: bool = False) -> None:
@@ -109,59 +109,75 @@ class LongTermMemory(nn.Module):
         self.clock[0] += 1
         if update_importance:
             ages = self.clock[0] - torch.maximum(self.born, self.clock[1])
-            self._set_scores(self.memory_importance.exp() * self.settings.importance_decay**ages + self.credit)
+            decayed = self.memory_importance.exp() * self.settings.importance_decay**ages
+            self._set_scores(decayed + self.credit)
             self.credit.zero_()
             self.clock[1] = self.clock[0]
         if queue:
-            self._write(Entries.join([entries for entries, _ in queue]), torch.cat([scores for _, scores in queue]))
+            new = Entries.join([entries for entries, _ in queue])
+            new_scores = torch.cat([scores for _, scores in queue])
+            self._write(new, new_scores)
 
     def _all_queues(self, queue: list[tuple[Entries, Tensor]]) -> list[tuple[Entries, Tensor]]:
         """All-gather the queues, batch by batch and in rank order. A rank with fewer batches sends empty ones."""
         count = torch.tensor(len(queue), device=self.credit.device)
         dist.all_reduce(count, dist.ReduceOp.MAX)
-        nothing = self.entries.map(lambda field: field[:0]), self.credit[:0]
-        gathered = (
-            gather_rows(*entries, scores) for entries, scores in [*queue, *[nothing] * (int(count) - len(queue))]
-        )
-        return [(Entries(*fields), scores) for *fields, scores in gathered]
+        nothing = self.entries.select(slice(0)), self.credit[:0]
+        missing = int(count) - len(queue)
+        gathered = []
+        for entries, scores in queue + [nothing] * missing:
+            *fields, all_scores = gather_rows(*entries, scores)
+            gathered.append((Entries(*fields), all_scores))
+        return gathered
 
     def _set_scores(self, scores: Tensor) -> None:
         self.memory_importance.copy_(scores.log().clamp_min(EMPTY_LOGIT).where(self.occupied, EMPTY_LOGIT))
 
     def _write(self, new: Entries, scores: Tensor) -> None:
-        """Write new entries without a host sync. Eviction by importance replaces at most half of the old entries."""
-        by_importance = self.settings.eviction == "importance"
+        """Write new entries without a host sync, so those that are not admitted are masked and not removed."""
+        slots = len(self.credit)
+        admitted = self._admitted(new, scores)
+        order = (~admitted).byte().argsort(stable=True)[:slots]
+        new = new.select(order)
+        scores = scores[order]
+        admitted = admitted[order]
+
+        victims = self._eviction_order()[: len(order)]
+        # Fill in slot order, so that a rounding error between two close scores does not swap two entries.
+        victims = victims[(victims + slots * ~admitted).argsort()]
+        writes = list(zip(self.entries, new, strict=True))
+        writes.append((self.memory_importance, scores.log().clamp_min(EMPTY_LOGIT)))
+        writes.append((self.credit, torch.zeros_like(scores)))
+        writes.append((self.born, self.clock[0].expand(len(order))))
+        for buffer, field in writes:
+            buffer[victims] = field.where(broadcastable_to(admitted, field), buffer[victims])
+
+    def _admitted(self, new: Entries, scores: Tensor) -> Tensor:
+        """Return which new entries are written. Eviction by importance replaces at most half of the old entries."""
         slots = len(self.credit)
         valid = new.tokens != EMPTY
-        if len(valid) > slots // 2:
-            if by_importance:
-                worth = scores
-            else:
-                worth = torch.arange(len(valid), device=valid.device)
-            room: Tensor | int
-            if by_importance:
-                room = ((~self.occupied).sum() + self.occupied.sum() // 2).clamp_min(1)
-            else:
-                room = slots
-            valid = valid & (worth.where(valid, -1).argsort(descending=True, stable=True).argsort() < room)
-        order = (~valid).byte().argsort(stable=True)[:slots]
-        new = new.map(lambda field: field[order])
-        scores = scores[order]
-        valid = valid[order]
-
-        ranking = self.memory_positions.argsort(stable=True)
-        ranking = ranking[self.born[ranking].argsort(stable=True)]
-        if by_importance:
-            worth = self.memory_importance.exp() + self.credit
+        if len(valid) <= slots // 2:
+            return valid
+        room: Tensor | int
+        if self.settings.eviction == "importance":
+            priority = scores
+            room = ((~self.occupied).sum() + self.occupied.sum() // 2).clamp_min(1)
         else:
-            worth = torch.zeros_like(self.credit)
-        victims = ranking[worth.where(self.occupied, -1)[ranking].argsort(stable=True)[: len(order)]]
-        # Fill in slot order, so that a rounding error between two close scores does not swap two entries.
-        victims = victims[(victims + slots * ~valid).argsort()]
-        buffers = *self.entries, self.memory_importance, self.credit, self.born
-        fields = *new, scores.log().clamp_min(EMPTY_LOGIT), torch.zeros_like(scores), self.clock[0].expand(len(order))
-        for buffer, field in zip(buffers, fields, strict=True):
-            buffer[victims] = field.where(broadcastable_to(valid, field), buffer[victims])
+            priority = torch.arange(len(valid), device=valid.device)
+            room = slots
+        ranks = priority.where(valid, -1).argsort(descending=True, stable=True).argsort()
+        return valid & (ranks < room)
+
+    def _eviction_order(self) -> Tensor:
+        """Return the slots: the empty ones first, then by score, and equal ones from the oldest to the newest."""
+        by_position = self.memory_positions.argsort(stable=True)
+        by_age = by_position[self.born[by_position].argsort(stable=True)]
+        if self.settings.eviction == "importance":
+            scores = self.memory_importance.exp() + self.credit
+        else:
+            scores = torch.zeros_like(self.credit)
+        scores = scores.where(self.occupied, -1)
+        return by_age[scores[by_age].argsort(stable=True)]
 
     @torch.no_grad()
     def free(self, slots: Tensor) -> None:
@@ -185,9 +201,8 @@ class LongTermMemory(nn.Module):
         scores = self.memory_importance.exp()
         members, targets = merge_targets(self.entries, self.settings.merge_similarity)
         kept, group = targets.unique(return_inverse=True)
-        sums = (self.memory_keys[kept] * scores[kept, None]).index_add_(
-            0, group, self.memory_keys[members] * scores[members, None]
-        )
+        sums = self.memory_keys[kept] * scores[kept, None]
+        sums.index_add_(0, group, self.memory_keys[members] * scores[members, None])
         self.memory_keys[kept] = F.normalize(sums, dim=1, eps=1e-30)
         for buffer in (self.memory_positions, self.born):
             buffer.scatter_reduce_(0, targets, buffer[members], "amax")
@@ -195,6 +210,7 @@ class LongTermMemory(nn.Module):
             buffer.index_add_(0, targets, buffer[members])
         self.memory_importance[kept] = scores[kept].log()
         merged = torch.zeros_like(self.occupied).index_fill_(0, members, True)
-        faded = self.occupied & ~merged & (scores + self.credit < (FADED_SCORE if free_faded else 0))
+        least_score = FADED_SCORE if free_faded else 0
+        faded = self.occupied & ~merged & (scores + self.credit < least_score)
         self.free(merged | faded)
         return {"merged": len(members), "faded": int(faded.sum()), "occupied": int(self.occupied.sum())}

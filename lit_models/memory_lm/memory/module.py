@@ -1,39 +1,38 @@
 """The LightningModule that trains a language model with short- and long-term memory."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...core.devices import to_device
-from ...core.distributed.ranks import gather_rows, several_ranks
+from ...core.distributed.ranks import several_ranks
 from ...core.errors import UserError, require_at_least, require_choice, warn
-from ...core.io.checkpoint import KEY
+from ...core.io.checkpoint_format import KEY
 from ...core.module import TrainingModule
 from ...core.networks import build_network
 from ...core.optimizer import OptimizerConfig, ParamGroup
 from ...core.training.schedules import Schedule
-from ...core.training.update import Update, mean_over_ranks
-from ..common.batch import TextBatch, labelled, prepare_batch
+from ...core.training.update import Update
+from ..common.batch import TextBatch, prepare_batch
 from ..common.documents import Document
 from ..common.generation import Sampling
 from ..common.scores import window_records, with_perplexities
 from ..common.stored_split import TextHistory
 from ..common.tokens import Tokenizer
-from ..knn.module import KNNLM
-from .entries import Entries, MemorySettings
+from .entries import MemorySettings
 from .evaluation import Evaluator
 from .long_term import LongTermMemory
 from .network import MemoryNetwork, Output
 from .reader import Reader
 from .replay import Reservoir
+from .row_memories import RowMemories
+from .statistics import layer_statistics
+from .training import MemoryTraining
 from .transformer import MemoryTransformer
-
-SHUFFLED_STORE_INTERVAL = 10
 
 
 class MemoryLM(TrainingModule):
@@ -120,8 +119,17 @@ class MemoryLM(TrainingModule):
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
         self.check_numbers(shares=("importance_decay", "merge_similarity"))
-        counts = ("top_k", "reading_slots", "replay_capacity", "total_steps", "max_memory_age")
-        require_at_least(1, **{k: v for k, v in self.hparams.items() if k in counts or k.endswith("_interval")})
+        require_at_least(
+            1,
+            top_k=top_k,
+            importance_interval=importance_interval,
+            store_interval=store_interval,
+            max_memory_age=max_memory_age,
+            memory_consolidation_interval=memory_consolidation_interval,
+            reading_slots=reading_slots,
+            replay_capacity=replay_capacity,
+            total_steps=total_steps,
+        )
         require_choice("kernel", kernel, ("softmax", "power"))
         require_choice("eviction", eviction, ("importance", "fifo"))
         if max(mixture, memory_sample_ratio) >= 1:
@@ -136,24 +144,23 @@ class MemoryLM(TrainingModule):
         if not isinstance(built, MemoryNetwork):
             raise UserError(f"{type(built).__name__} has no memory. Use MemoryTransformer or PretrainedWithMemory.")
         self.network = built
-        self.network.configure(MemorySettings(**{f.name: self.hparams[f.name] for f in fields(MemorySettings)}))
+        settings = {field.name: self.hparams[field.name] for field in fields(MemorySettings)}
+        self.network.configure(MemorySettings(**settings))
         self.tokenizer = Tokenizer(tokenizer or built.tokenizer_name, special_tokens=built.tokenizer_name is not None)
         self.stored_files = self.tokenizer.stored_files
         self.reader = Reader(self.network, self.tokenizer, self.hparams)
-        self.split = TextHistory(init_from)
+        self.split = TextHistory(init_from, self.pipeline)
         self._evaluator: Any = None
         self.reservoir = Reservoir(replay_capacity, self.network.window)
-        self._recent: dict[int, list[Entries | None]] = {}
-        """The short-term memories of each accumulated batch, since each has its own rows."""
-        self._saved_recent: list[Entries] = []
+        self._training = MemoryTraining(self.network, self.reservoir, self.hparams)
+        self._row_memories = RowMemories()
         self.loss_history: list[float] = []
         """Each update's loss, which checkpoints keep."""
 
     @classmethod
-    def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Any:
-        """Build the module. A `KNNLM` checkpoint, as from `memory_lm/book`, gives a `KNNLM`, with a similar API."""
-        if cls is MemoryLM and "interpolation.neighbor_weights" in checkpoint["state_dict"]:
-            return KNNLM.from_content(checkpoint, path)
+    def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
+        if checkpoint.get(KEY, {}).get("pipeline") == "knn_lm":
+            raise UserError(f"{path} is a knn_lm checkpoint. Load it with KNNLM.from_pretrained.")
         return super().from_content(checkpoint, path)
 
     @property
@@ -169,6 +176,32 @@ class MemoryLM(TrainingModule):
         `long_term_outputs`, which holds each layer's `retrieval_weights` and `retrieval_indices`.
         """
         return self.network(*args, **kwargs)
+
+    # What `TextDataModule` and `litloom generate` ask: see common/protocols.py.
+
+    @property
+    def vocab_size(self) -> int:
+        return self.network.vocab_size
+
+    def data_window(self, requested: int | None) -> int:
+        window = self.network.window
+        if requested is None:
+            return window
+        if requested > window:
+            raise UserError(f"data.window is {requested}, and the network takes {window}. Raise its window.")
+        return requested
+
+    def check_data(self, is_recall_task: bool = False, longest_test_document: int = 0) -> None:
+        """Any data will do: in evaluation a full bank evicts entries."""
+
+    def configure_memory(self, max_tokens: int | None, mixture: float | None) -> None:
+        if max_tokens is not None:
+            self.options.reading_slots = max_tokens
+        if mixture is not None:
+            self.network.configure(replace(self.network.settings, mixture=mixture, adaptive=False))
+
+    def require_capacity(self, tokens: int) -> None:
+        self.reader.require_room(tokens)
 
     # Remembering and generating.
 
@@ -238,47 +271,64 @@ class MemoryLM(TrainingModule):
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
         schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), 0.0)
-        memory = ParamGroup(self.network.memory_parameters(), hp.memory_lr_scale, False, hp.memory_clip_val)
-        settings = hp.lr, hp.muon_lr, hp.betas, hp.weight_decay, hp.gradient_clip_val
-        return [OptimizerConfig(self.network, schedule, *settings, groups=[memory])]
+        memory = ParamGroup(
+            self.network.memory_parameters(), lr_scale=hp.memory_lr_scale, decays=False, tensor_clip=hp.memory_clip_val
+        )
+        config = OptimizerConfig(
+            self.network,
+            schedule,
+            lr=hp.lr,
+            muon_lr=hp.muon_lr,
+            betas=hp.betas,
+            weight_decay=hp.weight_decay,
+            gradient_clip_val=hp.gradient_clip_val,
+            groups=[memory],
+        )
+        return [config]
 
     def on_train_start(self) -> None:
         super().on_train_start()
         self.split.add(self.trainer.datamodule)  # type: ignore[attr-defined]
 
+    def loss(self, batch: TextBatch) -> Tensor:
+        """Return the mean loss of the labelled tokens, replayed rows included, for a training loop of your own.
+
+        The batch reaches the banks and the replay buffer at the first call after a backward pass. With gradients
+        turned off, as in validation, this only reads the banks.
+        """
+        return self._training.loss_for_host(batch, self.seed)
+
     def training_step(self, batch: TextBatch, batch_idx: int) -> None:
-        hp = self.options
-        fresh = prepare_batch(batch, self.network.window)
+        rows = prepare_batch(batch, self.network.window)
         in_order = bool(batch.get("in_order", False))
-        size = len(fresh["start"])
-        batches = self.global_step * self.accumulate_grad_batches + self.pending_batches
-        first = (batches * self.trainer.world_size + self.global_rank) * size
-        rows = self.reservoir.join(fresh, hp.memory_sample_ratio, first, self.seed)
-        store = self.global_step % (hp.store_interval or (1 if in_order else SHUFFLED_STORE_INTERVAL)) == 0
+        batch_size = len(rows["start"])
+        batches_before = self.global_step * self.accumulate_grad_batches + self.pending_batches
+        first_row = (batches_before * self.trainer.world_size + self.global_rank) * batch_size
 
-        self._restore_short_term_memory(size, in_order)
-        output = self.network(**rows, store_long_term=store, in_order=in_order, fresh_rows=size, return_logits=False)
-        self._recent[self.pending_batches] = [layer.short_term_memory.entries for layer in self.layers]
-        self.reservoir.queue.append(fresh)
+        self._restore_short_term_memory(batch_size, in_order)
+        result = self._training.batch_loss(rows, in_order, self.global_step, first_row, self.seed)
+        self._row_memories.keep(self.layers, self.pending_batches)
 
-        weight = labelled(rows).sum() / self.network.window
-        self.add_gradients(output["loss"] * weight)
-        self.finish_batch({"loss": output["loss"], "stored_long_term": torch.full_like(weight, store)}, weight)
+        weight = result.labels / self.network.window
+        self.add_gradients(result.loss * weight)
+        stored = torch.full_like(weight, result.stored)
+        self.finish_batch({"loss": result.loss, "stored_long_term": stored}, weight)
+
+    def _restore_short_term_memory(self, batch_size: int, in_order: bool) -> None:
+        fits = self._row_memories.distribute_saved(
+            self.accumulate_grad_batches, self.trainer.world_size, self.global_rank, batch_size, self.device
+        )
+        if not fits and self.trainer.is_global_zero:
+            warn("An update has another number of rows than it had, so their short-term memories start empty.")
+        self._row_memories.restore(self.layers, self.pending_batches, in_order)
 
     def on_update(self, update: Update) -> None:
         """Commit what the update's batches queued, now that no backward pass needs the banks as they were."""
-        hp = self.options
         self.loss_history.append(update.metrics["loss"])
         if update.outcome in ("non-finite", "fp16 overflow"):
-            self.reservoir.queue.clear()
-            for bank in self.network.banks:
-                bank.discard()
-            return
-        self.reservoir.commit(self.seed)
-        for bank in self.network.banks:
-            bank.commit(self.global_step % hp.importance_interval == 0, several_ranks())
-            if self.network.keys_are_trained and hp.max_memory_age is not None:
-                bank.free(bank.born <= bank.clock[0] - hp.max_memory_age)
+            self._training.discard()
+        else:
+            self._training.commit(self.global_step, self.seed)
 
     def consolidate(self) -> dict[str, int]:
         """Merge near-duplicates and free low-scoring slots in every training bank. All ranks must call this.
@@ -286,40 +336,39 @@ class MemoryLM(TrainingModule):
         Return the numbers of slots that were `merged`, had `faded` and are still `occupied`.
         """
         reports = [bank.consolidate_memories() for bank in self.network.banks]
-        for bank in self.network.banks if several_ranks() else ():
-            for buffer in (bank.memory_keys, bank.memory_importance, bank.credit):
-                dist.broadcast(buffer, 0)  # A GPU adds in no fixed order, so the ranks' last bits could differ.
+        if several_ranks():  # A GPU adds in no fixed order, so the ranks' last bits could differ.
+            for bank in self.network.banks:
+                for buffer in (bank.memory_keys, bank.memory_importance, bank.credit):
+                    dist.broadcast(buffer, 0)
         return {key: sum(report[key] for report in reports) for key in reports[0]}
 
     def statistics(self) -> dict[str, Tensor]:
         values: dict[str, Tensor] = {}
         for number, layer in enumerate(self.layers):
-            bank = layer.long_term_memory
-            own = [recent[number] for recent in self._recent.values()]
-            keys = torch.cat([(layer.short_term_memory.memory if e is None else e.keys).to(self.device) for e in own])
-            mean, square = mean_over_ranks(torch.stack([keys.mean(), keys.square().mean()]))
-            held = bank.occupied.sum().clamp_min(1)
-            values |= {
-                f"layer_{layer.depth}_st_memory_mean": mean,
-                f"layer_{layer.depth}_st_memory_std": (square - mean**2).sqrt(),
-                f"layer_{layer.depth}_lt_keys_mean": bank.memory_keys.mean(dim=1).sum() / held,
-                f"layer_{layer.depth}_lt_importance_mean": (bank.memory_importance.sigmoid() * bank.occupied).sum()
-                / held,
-                f"layer_{layer.depth}_lt_active_count": bank.active_count(),
-            }
+            values.update(layer_statistics(layer, self._row_memories.of_layer(number)))
         return values
 
     # Evaluation.
 
     def _begin_evaluation(self) -> None:
-        self._evaluator = Evaluator(self.reader, self.stage in ("test", "predict"), with_baselines=self.trainer.testing)
+        empty_memory = self.stage in ("test", "predict")
+        self._evaluator = Evaluator(self.reader, empty_memory, with_baselines=self.trainer.testing)
 
     def _end_evaluation(self) -> None:
         self._evaluator.close()
         self._evaluator = None
 
-    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_evaluation
-    on_predict_end = _end_evaluation
+    def on_validation_epoch_start(self) -> None:
+        self._begin_evaluation()
+
+    def on_test_epoch_start(self) -> None:
+        self._begin_evaluation()
+
+    def on_predict_epoch_start(self) -> None:
+        self._begin_evaluation()
+
+    def on_predict_end(self) -> None:
+        self._end_evaluation()
 
     def on_validation_epoch_end(self) -> None:
         self._end_evaluation()
@@ -331,7 +380,9 @@ class MemoryLM(TrainingModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         sums, counts = self._evaluator.score(batch)
-        self.score(batch, {key: sums[key] / counts.clamp_min(1) for key in sorted(sums, key=len)}, counts)
+        keys = sorted(sums, key=len)  # The progress bar shows the first few, and the baselines have longer names.
+        means = {key: sums[key] / counts.clamp_min(1) for key in keys}
+        self.score(batch, means, counts)
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -344,38 +395,18 @@ class MemoryLM(TrainingModule):
     def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         return with_perplexities(means)
 
-    # Short-term memories belong to rows, so a checkpoint lists them by row, whichever rank and batch held each.
-
-    def _restore_short_term_memory(self, size: int, in_order: bool) -> None:
-        if self._saved_recent:
-            saved = self._saved_recent
-            self._saved_recent = []
-            shape = self.accumulate_grad_batches, self.trainer.world_size, size
-            if len(saved[0].tokens) == shape[0] * shape[1] * shape[2]:
-                for batch in range(shape[0]):
-                    first = (batch * shape[1] + self.global_rank) * size
-                    rows = slice(first, first + size)
-                    self._recent[batch] = [
-                        Entries(*(to_device(field[rows], self.device) for field in e)) for e in saved
-                    ]
-            elif self.trainer.is_global_zero:
-                warn("An update has another number of rows than it had, so their short-term memories start empty.")
-        held = self._recent.get(self.pending_batches) if in_order else None
-        for layer, entries in zip(self.layers, held or [None] * len(self.layers), strict=True):
-            layer.short_term_memory.entries = entries
+    # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        batches = [[Entries(*gather_rows(*e)) for e in recent if e] for _, recent in sorted(self._recent.items())]
-        layers = self._saved_recent or [Entries.join(parts) for parts in zip(*filter(None, batches), strict=True)]
         checkpoint[KEY]["split"] = self.split.record
         checkpoint["loss_history"] = torch.tensor(self.loss_history)
-        checkpoint["short_term_memory"] = [list(entries.map(Tensor.cpu)) for entries in layers]
+        checkpoint["short_term_memory"] = self._row_memories.to_checkpoint()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.split.load(checkpoint)
-        self._recent = {}
-        self._saved_recent = [Entries(*saved) for saved in checkpoint.get("short_term_memory", ())]
+        # An export has neither of these.
+        self._row_memories = RowMemories(checkpoint.get("short_term_memory", ()))
         self.loss_history = checkpoint.get("loss_history", torch.zeros(0)).tolist()
         self.forget()

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +34,13 @@ class Output(TypedDict):
     token_loss: Tensor
     logits: NotRequired[Tensor]
     long_term_outputs: list[dict[str, Tensor] | None]
+
+
+class _Mixture(NamedTuple):
+    """The top layer's retrieved entries, and the logit [B,T] of their weight λ in the output."""
+
+    found: RetrievedEntries
+    logit: Tensor
 
 
 class MemoryNetwork(nn.Module):
@@ -69,8 +76,11 @@ class MemoryNetwork(nn.Module):
         raise NotImplementedError
 
     def memory_parameters(self) -> list[nn.Parameter]:
-        owners = (module for module in self.modules() if isinstance(module, MemoryLayer | OutputMixture))
-        return [parameter for owner in owners for parameter in owner.parameters(recurse=False)]
+        parameters: list[nn.Parameter] = []
+        for module in self.modules():
+            if isinstance(module, MemoryLayer | OutputMixture):
+                parameters.extend(module.parameters(recurse=False))
+        return parameters
 
     @property
     def banks(self) -> list[LongTermMemory]:
@@ -82,8 +92,12 @@ class MemoryNetwork(nn.Module):
             bank.settings = settings
 
     def empty_banks(self, slots: int | None = None) -> list[LongTermMemory]:
-        shapes = ((bank.memory_keys.shape, bank.credit.device) for bank in self.banks)
-        return [LongTermMemory(slots or shape[0], shape[1], self.settings).to(device) for shape, device in shapes]
+        """Return an empty bank for each layer, by default of the size of the network's own."""
+        banks = []
+        for bank in self.banks:
+            own_slots, width = bank.memory_keys.shape
+            banks.append(LongTermMemory(slots or own_slots, width, self.settings).to(bank.credit.device))
+        return banks
 
     @contextmanager
     def using(self, banks: list[LongTermMemory]) -> Iterator[None]:
@@ -96,8 +110,9 @@ class MemoryNetwork(nn.Module):
         try:
             yield
         finally:
-            for layer, pair in zip(self.layers, own, strict=True):
-                layer.long_term_memory, layer.short_term_memory = pair
+            for layer, (bank, recent) in zip(self.layers, own, strict=True):
+                layer.long_term_memory = bank
+                layer.short_term_memory = recent
 
     def logits_processors(self, prompt_tokens: int, device: torch.device) -> list[Any]:
         """Functions of the tokens so far [1,T] and the next logits [1,V], which `generate` applies in order."""
@@ -149,35 +164,35 @@ class MemoryNetwork(nn.Module):
         logits = self.run(input_ids, state, cache)
         with no_autocast(input_ids.device):
             log_model = logits.float().log_softmax(dim=-1)
-            top = None if state is None else state.found[self.layers[-1]]
-            share = self._mixture_logit(top, log_model)
+            mixture = self._mixture(state, log_model)
             following = input_ids[:, 1:]
             targets = following if labels is None else labels[:, 1:]
             labelled = (targets != IGNORED) & real[:, 1:]
             targets = targets.where(labelled, following)
             log_target = log_model[:, :-1].gather(-1, targets[..., None])[..., 0]
-            if top is None or share is None:
+            if mixture is None:
                 losses = -log_target
             else:
-                losses = -_mixed(log_target, _votes(top, targets).sum(-1), share[:, :-1])
+                memory_chance = _votes(mixture.found, targets).sum(-1)
+                losses = -_mixed(log_target, memory_chance, mixture.logit[:, :-1])
             token_loss = losses * labelled
-            output = Output(
-                loss=None if labels is None else token_loss.sum() / labelled.sum().clamp_min(1),
-                token_loss=token_loss,
-                long_term_outputs=[_reported(state, layer) for layer in self.layers],
-            )
+            loss = None
+            if labels is not None:
+                loss = token_loss.sum() / labelled.sum().clamp_min(1)
+            retrieved = [_reported(state, layer) for layer in self.layers]
+            output = Output(loss=loss, token_loss=token_loss, long_term_outputs=retrieved)
             if return_logits:
-                if top is None or share is None:
-                    output["logits"] = logits
-                else:
-                    output["logits"] = _mixed_logits(logits, log_model, top, share)
-            if state is not None and cache is None and (store_long_term or in_order or self.training):
+                output["logits"] = _mixed_logits(logits, log_model, mixture)
+
+            earns_credit = store_long_term or self.training
+            if state is not None and cache is None and (earns_credit or in_order):
                 with torch.no_grad():
                     rows = slice(fresh_rows)
                     new = torch.arange(following.shape[1], device=following.device) >= context
-                    if store_long_term or self.training:
+                    if earns_credit and state.long_term:
                         self._add_credit(state, rows, targets, labelled & new, log_target.exp())
-                    window = self._window(following, real[:, 1:] & new & losses.isfinite(), document, start)
+                    usable = real[:, 1:] & new & losses.isfinite()
+                    window = self._window(following, usable, document, start)
                     self._write(state, rows, window, losses, in_order, store_long_term)
         return output
 
@@ -187,45 +202,52 @@ class MemoryNetwork(nn.Module):
         """Create the pass's `RetrievalState`, or return None if no memory is read."""
         if not (long_term or in_order):
             return None
-        width = self.banks[0].memory_keys.shape[1]
-        nothing = Entries.blank(len(document), 1, width=width, device=document.device)
-        recent = {
-            layer: layer.short_term_memory.before(document, start) if in_order else nothing for layer in self.layers
-        }
-        return RetrievalState(document if hide else None, start, long_term, recent)
+        if in_order:
+            recent = {layer: layer.short_term_memory.before(document, start) for layer in self.layers}
+        else:
+            width = self.banks[0].memory_keys.shape[1]
+            nothing = Entries.blank(len(document), 1, width=width, device=document.device)
+            recent = dict.fromkeys(self.layers, nothing)
+        masked_document = document if hide else None
+        return RetrievalState(masked_document, start, long_term, recent)
 
-    def _mixture_logit(self, top: RetrievedEntries | None, log_model: Tensor) -> Tensor | None:
-        if top is None or self.settings.mixture == 0:
+    def _mixture(self, state: RetrievalState | None, log_model: Tensor) -> _Mixture | None:
+        """Return what the top layer mixes into the output, or None if that is turned off."""
+        if state is None or self.settings.mixture == 0:
             return None
-        return self.output_mixture(top, log_model, self.settings).where(top.weights.sum(-1) > 0, LOG_ZERO)
+        found = state.found[self.layers[-1]]
+        logit = self.output_mixture(found, log_model, self.settings)
+        return _Mixture(found, logit.where(found.weights.sum(-1) > 0, LOG_ZERO))
 
     def _add_credit(
         self, state: RetrievalState, rows: slice, targets: Tensor, labelled: Tensor, model_chance: Tensor
     ) -> None:
         """Credit each slot with its share of what the model and the layer's entries gave the correct token."""
-        for layer in self.layers if state.long_term else ():
+        for layer in self.layers:
             found = state.found[layer]
             votes = _votes(found, targets)
             slots = found.slots[:, :-1]
-            shares = votes / (model_chance + votes.sum(-1) + 1e-12)[..., None] * (labelled[..., None] & (slots >= 0))
+            total_chance = model_chance + votes.sum(-1) + 1e-12
+            earns = labelled[..., None] & (slots >= 0)
+            shares = votes / total_chance[..., None] * earns
             layer.long_term_memory.add_credit(slots[rows].clamp_min(0), shares[rows].nan_to_num(0.0))
 
     def _window(self, following: Tensor, usable: Tensor, document: Tensor, start: Tensor) -> Entries:
         """Build the window's entries [B,T-1] with placeholder keys, since the real keys differ by layer."""
         values = F.normalize(self.embed(following).float(), dim=-1).where(usable[..., None], 0)
         positions = start[:, None] + torch.arange(following.shape[1], device=start.device)
-        return Entries(
-            values, values, following.where(usable, EMPTY), document[:, None].expand_as(positions), positions
-        )
+        tokens = following.where(usable, EMPTY)
+        documents = document[:, None].expand_as(positions)
+        return Entries(keys=values, values=values, tokens=tokens, documents=documents, positions=positions)
 
     def _write(
         self, state: RetrievalState, rows: slice, window: Entries, losses: Tensor, recent: bool, store: bool
     ) -> None:
         for layer in self.layers:
             keys = state.keys[layer][:, :-1].where((window.tokens != EMPTY)[..., None], 0)
-            entries = window._replace(keys=keys).map(lambda field: field[rows])
+            entries = window._replace(keys=keys).select(rows)
             if recent:
-                layer.short_term_memory.write(state.recent[layer].map(lambda field: field[rows]), entries)
+                layer.short_term_memory.write(state.recent[layer].select(rows), entries)
             if store:
                 layer.long_term_memory.enqueue(entries.map(lambda field: field.flatten(0, 1)), losses[rows].flatten())
 
@@ -241,13 +263,18 @@ def _mixed(log_model: Tensor, memory: Tensor, share: Tensor) -> Tensor:
     return torch.logaddexp(log_model + F.logsigmoid(-share), log_memory + F.logsigmoid(share))
 
 
-def _mixed_logits(logits: Tensor, log_model: Tensor, top: RetrievedEntries, share: Tensor) -> Tensor:
+def _mixed_logits(logits: Tensor, log_model: Tensor, mixture: _Mixture | None) -> Tensor:
     """Mix the memory into the logits. Only retrieved tokens change, so with none the logits are exactly the model's."""
-    same = top.tokens[..., None] == top.tokens[..., None, :]
-    votes = (same * top.weights[..., None, :]).sum(-1)
-    own = log_model.gather(-1, top.tokens)
-    gain = _mixed(own, votes, share[..., None]) - F.logsigmoid(-share)[..., None] - own
-    return logits.float().scatter_add(-1, top.tokens, gain / same.sum(-1))
+    if mixture is None:
+        return logits
+    tokens = mixture.found.tokens
+    share = mixture.logit
+    same_token = tokens[..., None] == tokens[..., None, :]
+    votes = (same_token * mixture.found.weights[..., None, :]).sum(-1)
+    log_retrieved = log_model.gather(-1, tokens)
+    gain = _mixed(log_retrieved, votes, share[..., None]) - F.logsigmoid(-share)[..., None] - log_retrieved
+    # Several entries may hold one token, and each then adds its part of the gain.
+    return logits.float().scatter_add(-1, tokens, gain / same_token.sum(-1))
 
 
 def _reported(state: RetrievalState | None, layer: nn.Module) -> dict[str, Tensor] | None:

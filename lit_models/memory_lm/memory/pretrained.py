@@ -57,14 +57,19 @@ class PretrainedWithMemory(MemoryNetwork):
             raise UserError(f"window is {window}, and {model_name} takes at most {longest} tokens.")
         mlps = mlps_of(self.backbone, model_name)
         self.full_context = context_length(self.backbone, MAX_CONTEXT)
-        step = max(1, len(mlps) // 6)
-        depths = sorted(set(memory_layers or range(len(mlps) - 1, -1, -step)[:MEMORY_LAYERS]))
+        if not memory_layers:
+            step = max(1, len(mlps) // 6)
+            from_the_top = range(len(mlps) - 1, -1, -step)
+            memory_layers = from_the_top[:MEMORY_LAYERS]
+        depths = sorted(set(memory_layers))
         if depths[0] < 0 or depths[-1] >= len(mlps):
             raise UserError(f"memory_layers is {depths}, and {model_name} has layers 0 to {len(mlps) - 1}.")
         self.end_tokens = end_tokens(self.backbone)
         self.vocab_size, width = self.backbone.get_input_embeddings().weight.shape
-        sizes = width, short_term_memory_size, long_term_memory_slots
-        self.layers = nn.ModuleList(MemoryLayer(depth, *sizes, projections=False) for depth in depths)
+        self.layers = nn.ModuleList()
+        for depth in depths:
+            layer = MemoryLayer(depth, width, short_term_memory_size, long_term_memory_slots, projections=False)
+            self.layers.append(layer)
         self._current: RetrievalState | None = None
         self.compiled_blocks = mlps  # Compiling whole layers would need one graph each, for the KV cache and memory.
         self._memory_of = {mlps[layer.depth]: layer for layer in self.layers}
@@ -75,7 +80,8 @@ class PretrainedWithMemory(MemoryNetwork):
     def _add_memory(self, mlp: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
         if self._current is None:
             return outputs
-        return self._memory_of[mlp](inputs[0], outputs, self._current)[0]
+        outputs, _ = self._memory_of[mlp](inputs[0], outputs, self._current)
+        return outputs
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

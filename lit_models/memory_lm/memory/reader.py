@@ -1,43 +1,25 @@
-"""Inference with a trained `MemoryLM`: reading documents into memory banks, saving the banks, and generating."""
+"""Inference with a trained `MemoryLM`: reading documents into memory banks, and generating."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...core.errors import UserError
-from ...core.io.checkpoint import (
-    check_header,
-    check_tensors,
-    fingerprint,
-    read_checkpoint,
-    read_safetensors,
-    require_real_file,
-    write_safetensors,
-)
-from ..common.documents import Document, Files, revised_files, unread, warn_of_replacing
+from ..common.documents import Document, revised_files, unread, warn_of_replacing
 from ..common.generation import Sampling
 from ..common.healing import heal, read_prompt
-from ..common.memory_files import damaged, json_tensor, memory_path, weights_digest
+from ..common.memory_files import memory_path
 from ..common.tokens import Tokenizer
 from .long_term import LongTermMemory
 from .network import MemoryNetwork, Output
+from .saved_banks import Remembered, load_banks, save_banks
 
-MEMORY_FORMAT_VERSION = 2
 MAX_BYTES = 2**32
 """Without `reading_slots`, the banks grow until their keys and values take this much."""
-
-
-class Remembered(NamedTuple):
-    """A document in the banks: the id that its entries have, its files, and the special tokens that it spells."""
-
-    number: int
-    files: Files
-    special_tokens: list[str]
 
 
 class Reader:
@@ -60,7 +42,8 @@ class Reader:
 
     @property
     def memory(self) -> list[LongTermMemory]:
-        self._remembered = self._remembered or self.network.empty_banks(self.options.reading_slots)
+        if self._remembered is None:
+            self._remembered = self.network.empty_banks(self.options.reading_slots)
         return [bank.to(self.device) for bank in self._remembered]
 
     def forget(self) -> None:
@@ -71,10 +54,10 @@ class Reader:
         """Score a document's next window against the banks in use, and then write it to them."""
         output = self.network(input_ids, store_long_term=True, in_order=True, **arguments)
         for bank in self.network.banks:
-            due = (bank.clock[0] % max(1, len(bank.credit) // 4 // self.network.window) == 0) & (
-                (~bank.occupied).sum() < input_ids.numel()
-            )
-            if self.options.consolidate_when_full and due:
+            windows_per_quarter = max(1, len(bank.credit) // 4 // self.network.window)
+            is_due = bank.clock[0] % windows_per_quarter == 0
+            is_full = (~bank.occupied).sum() < input_ids.numel()
+            if self.options.consolidate_when_full and is_due & is_full:
                 bank.consolidate_memories(free_faded=False)
             bank.commit()
         return output
@@ -103,7 +86,9 @@ class Reader:
 
     def require_room(self, entries: int) -> None:
         bytes_a_slot = sum(bank.memory_keys[0].nbytes + bank.memory_values[0].nbytes for bank in self.network.banks)
-        limit = self.options.reading_slots or max(MAX_BYTES // bytes_a_slot, len(self.memory[0].credit))
+        limit = self.options.reading_slots
+        if not limit:
+            limit = max(MAX_BYTES // bytes_a_slot, len(self.memory[0].credit))
         if entries > limit:
             raise UserError(
                 f"The memory would hold at least {entries:,} tokens, and its limit is {limit:,}. Read less, or raise "
@@ -143,16 +128,21 @@ class Reader:
 
     def _read(self, tokens: Sequence[int], start: int, length: int, document: Tensor, context: int = 0) -> None:
         ids = torch.tensor([tokens[start : start + length]], device=self.device)
-        place = {"document": document, "start": torch.full_like(document, start)}
         self.network(
-            ids, store_long_term=True, in_order=True, context=context, hide=False, return_logits=False, **place
+            ids,
+            store_long_term=True,
+            document=document,
+            start=torch.full_like(document, start),
+            in_order=True,
+            context=context,
+            hide=False,
+            return_logits=False,
         )
         for bank in self.network.banks:
             bank.commit()
 
     def generate(self, prompt: str, sampling: Sampling) -> str:
-        spelled = self.tokenizer.special_tokens_in(prompt) if isinstance(prompt, str) else ()
-        is_quotation = any(token in held.special_tokens for token in spelled for held in self._documents.values())
+        is_quotation = self._is_quotation(prompt)
         has_memory = bool(self.memory[-1].occupied.any())
         given, endings = read_prompt(prompt, self.tokenizer, self.network.vocab_size, has_memory, is_quotation)
         processors = self.network.logits_processors(len(given), self.device)
@@ -164,8 +154,16 @@ class Reader:
         tokens, first = heal(given, endings, logits_after, processors, sampling)
         with self._using_memory():
             logits = (values[: self.tokenizer.vocab_size] for values in self.next_logits(tokens))
-            list(sampling.extend(tokens, logits, processors, self.network.end_tokens, first))
+            for _ in sampling.extend(tokens, logits, processors, self.network.end_tokens, first):
+                pass  # Each step appends its token to `tokens`.
         return self.tokenizer.decode_after(tokens, given)
+
+    def _is_quotation(self, prompt: str) -> bool:
+        """Return whether the prompt spells a special token that a remembered document spells too."""
+        if not isinstance(prompt, str):
+            return False
+        spelled = self.tokenizer.special_tokens_in(prompt)
+        return any(spelled.intersection(document.special_tokens) for document in self._documents.values())
 
     def next_logits(self, tokens: list[int]) -> Iterator[Tensor]:
         """Yield the next token's logits [V], each time that the caller has appended a token to `tokens`.
@@ -176,19 +174,21 @@ class Reader:
         document = self._new_document()
         start = 0
         fed = 0
-        cache = dict[Any, Any]()
+        cache: dict[Any, Any] = {}
         while True:
             if len(tokens) - start > window:
                 for layer in self.network.layers:
                     layer.long_term_memory = layer.long_term_memory.copy_with_room(len(tokens) - start)
             while len(tokens) - start > window:
                 self._read(tokens, start, window // 2 + 1, document)
-                start = fed = start + window // 2
+                start += window // 2
+                fed = start
                 cache = {}
             ids = torch.tensor([tokens[fed:]], device=self.device)
             fed = len(tokens)
-            place = {"document": document, "start": torch.full_like(document, start)}
-            yield self.network(ids, in_order=True, hide=False, cache=cache, **place)["logits"][0, -1]
+            starts = torch.full_like(document, start)
+            output = self.network(ids, document=document, start=starts, in_order=True, hide=False, cache=cache)
+            yield output["logits"][0, -1]
 
     @contextmanager
     def _using_memory(self) -> Iterator[None]:
@@ -200,72 +200,8 @@ class Reader:
             self.network.train(training)
 
     def save_memory(self, path: str | Path) -> None:
-        path = memory_path(path)
-        banks = self.memory
-        used = max(
-            1,
-            *(int((bank.occupied * torch.arange(1, len(bank.credit) + 1, device=self.device)).max()) for bank in banks),
-        )
-        state = nn.ModuleList(banks).state_dict()
-        tensors = {key: (t if key.endswith("clock") else t[:used]).cpu().clone() for key, t in state.items()}
-        header = {"format_version": torch.tensor(MEMORY_FORMAT_VERSION), "weights": weights_digest(self.network)}
-        header["slots"] = torch.tensor(len(banks[0].credit))
-        header["documents"] = json_tensor(self._documents)
-        write_safetensors(path, tensors | header)
+        save_banks(memory_path(path), self.network, self.memory, self._documents)
 
     def load_memory(self, path: str | Path) -> None:
         path = Path(path).expanduser()
-        tensors, same = (_from_checkpoint if path.is_dir() or path.suffix == ".ckpt" else _from_file)(
-            self.network, path
-        )
-        if not same:
-            raise UserError(f"{path} was made with other weights, so its keys mean nothing here. Read the text again.")
-        saved = len(tensors["0.credit"])
-        slots = self.options.reading_slots or int(tensors.get("slots", saved))
-        tensors.pop("slots", None)
-        try:  # A checkpoint lists no documents, and nor does format 1.
-            listed = json.loads(tensors.pop("documents", json_tensor({})).numpy().tobytes())
-            documents = {digest: Remembered(*values) for digest, values in listed.items()}
-        except (ValueError, TypeError, AttributeError) as error:
-            raise damaged(path) from error
-        if slots < saved:
-            raise UserError(
-                f"{path} uses {saved:,} slots, so it does not fit {slots:,}. Raise reading_slots (--slots)."
-            )
-        loaded = nn.ModuleList(self.network.empty_banks(saved))
-        check_tensors(tensors, loaded.state_dict(), path, "Use another copy.")
-        self._remembered = self.network.empty_banks(slots)
-        self._documents = documents
-        for key, buffer in nn.ModuleList(self._remembered).state_dict().items():
-            buffer[: len(tensors[key])] = tensors[key]
-
-
-def _from_checkpoint(network: MemoryNetwork, path: Path) -> tuple[dict[str, Tensor], bool]:
-    """The training banks' tensors, and whether the checkpoint's weights are the network's."""
-    checkpoint = read_checkpoint(path)
-    check_header(checkpoint, "memory_lm", path)
-    state = {key: tensor for key, tensor in checkpoint["state_dict"].items() if key.startswith("network.")}
-    check_tensors(state, network.state_dict(prefix="network."), path)
-    parameters = {key: state[f"network.{key}"] for key, _ in network.named_parameters()}
-    names = {module: name for name, module in network.named_modules(prefix="network")}
-    banks = enumerate(network.banks)
-    tensors = {f"{n}.{key}": state[f"{names[bank]}.{key}"] for n, bank in banks for key in bank.state_dict()}
-    return tensors, fingerprint(parameters) == fingerprint(dict(network.named_parameters()))
-
-
-def _from_file(network: MemoryNetwork, path: Path) -> tuple[dict[str, Tensor], bool]:
-    """The tensors that `save_memory` wrote, and whether they belong to the network's weights."""
-    require_real_file(path)
-    try:
-        tensors = read_safetensors(path)
-    except UserError:
-        tensors = {}
-    if "datastore_version" in tensors:
-        raise UserError(f"{path} is the memory of a KNNLM. Give the model that it was made with.")
-    if not {"format_version", "weights", "slots", "0.credit"} <= tensors.keys():
-        raise damaged(path)
-    version = int(tensors.pop("format_version"))
-    if version > MEMORY_FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}, which is newer than this litloom. Upgrade it.")
-    same = torch.equal(tensors.pop("weights"), weights_digest(network))
-    return tensors, same
+        self._remembered, self._documents = load_banks(path, self.network, self.options.reading_slots)

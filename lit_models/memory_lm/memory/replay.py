@@ -14,7 +14,10 @@ _PADDING = {"input_ids": 0, "labels": IGNORED, "attention_mask": 0}
 
 
 def padded(rows: dict[str, Tensor], length: int) -> dict[str, Tensor]:
-    return rows | {key: F.pad(rows[key], (0, length - rows[key].shape[1]), value=pad) for key, pad in _PADDING.items()}
+    rows = dict(rows)
+    for key, value in _PADDING.items():
+        rows[key] = F.pad(rows[key], (0, length - rows[key].shape[1]), value=value)
+    return rows
 
 
 class Reservoir(nn.Module):
@@ -26,11 +29,11 @@ class Reservoir(nn.Module):
         super().__init__()
         self.capacity = capacity
         self.window = window
-        for key in _PADDING:
-            kind = torch.bool if key == "attention_mask" else torch.int32
-            self.register_buffer(key, torch.zeros(capacity, window, dtype=kind))
-        for key in ("document", "start"):
-            self.register_buffer(key, torch.zeros(capacity, dtype=torch.long))
+        self.register_buffer("input_ids", torch.zeros(capacity, window, dtype=torch.int32))
+        self.register_buffer("labels", torch.zeros(capacity, window, dtype=torch.int32))
+        self.register_buffer("attention_mask", torch.zeros(capacity, window, dtype=torch.bool))
+        self.register_buffer("document", torch.zeros(capacity, dtype=torch.long))
+        self.register_buffer("start", torch.zeros(capacity, dtype=torch.long))
         self.register_buffer("arrivals", torch.zeros((), dtype=torch.long))
         self.queue: list[dict[str, Tensor]] = []
         self.seen = 0
@@ -45,19 +48,27 @@ class Reservoir(nn.Module):
         queue = self.queue
         self.queue = []
         for rows in queue:
-            rows = dict(zip(rows, gather_rows(*padded(rows, self.window).values()), strict=True))
-            taken = {}
-            for row in range(len(rows["start"])):
-                if self.seen < self.capacity:
-                    slot = self.seen
-                else:
-                    slot = derive_seed(seed, "keep", self.seen) % (self.seen + 1)
-                self.seen += 1
-                if slot < self.capacity:
-                    taken[slot] = row
-            for key, field in rows.items() if taken else ():
-                getattr(self, key)[list(taken)] = field[list(taken.values())].to(getattr(self, key).dtype)
+            fields = gather_rows(*padded(rows, self.window).values())
+            self._add(dict(zip(rows, fields, strict=True)), seed)
         self.arrivals.fill_(self.seen)
+
+    def _add(self, rows: dict[str, Tensor], seed: int) -> None:
+        row_of_slot = {}
+        for row in range(len(rows["start"])):
+            if self.seen < self.capacity:
+                slot = self.seen
+            else:
+                slot = derive_seed(seed, "keep", self.seen) % (self.seen + 1)
+            self.seen += 1
+            if slot < self.capacity:
+                row_of_slot[slot] = row
+        if not row_of_slot:
+            return
+        slots = list(row_of_slot)
+        kept = list(row_of_slot.values())
+        for key, field in rows.items():
+            buffer = getattr(self, key)
+            buffer[slots] = field[kept].to(buffer.dtype)
 
     def join(self, rows: dict[str, Tensor], ratio: float, first: int, seed: int) -> dict[str, Tensor]:
         """Add replayed rows after the fresh ones, so that they are `ratio` of all rows.
@@ -66,13 +77,17 @@ class Reservoir(nn.Module):
         indices in the whole run, which start at `first`, so ranks and accumulated batches replay what one large batch
         would.
         """
-        each = ratio / (1 - ratio)
-        numbers = range(*(math.floor(each * row + 1e-9) for row in (first, first + len(rows["start"]))))
+        replays_per_row = ratio / (1 - ratio)
+        stop = first + len(rows["start"])
+        numbers = range(math.floor(replays_per_row * first + 1e-9), math.floor(replays_per_row * stop + 1e-9))
         if not numbers or not self.seen:
             return rows
-        slots = [derive_seed(seed, "replay", number) % min(self.seen, self.capacity) for number in numbers]
-        # Index with slices, since a list of indices would be copied to the device.
-        return {
-            key: torch.cat([field, *(getattr(self, key)[slot : slot + 1].to(field.dtype) for slot in slots)])
-            for key, field in padded(rows, self.window).items()
-        }
+        stored = min(self.seen, self.capacity)
+        slots = [derive_seed(seed, "replay", number) % stored for number in numbers]
+        joined = {}
+        for key, field in padded(rows, self.window).items():
+            buffer = getattr(self, key)
+            # Index with slices, since a list of indices would be copied to the device.
+            replayed = [buffer[slot : slot + 1].to(field.dtype) for slot in slots]
+            joined[key] = torch.cat([field, *replayed])
+        return joined

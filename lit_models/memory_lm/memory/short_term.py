@@ -31,13 +31,15 @@ class ShortTermMemory(nn.Module):
         if self.entries is None:
             return blank
         held = Entries.join([self.entries.map(lambda field: field.to(document.device)), blank])
-        held = held.map(lambda field: field[: len(document)])
+        held = held.select(slice(len(document)))
         continues = (held.documents == document[:, None]) & (held.positions < start[:, None])
         return held._replace(tokens=held.tokens.where(continues, EMPTY))
 
     def write(self, earlier: Entries, window: Entries) -> None:
         """Append the window's entries to each row's `earlier` ones, and keep the last `size`. Padding is skipped."""
         both = Entries.join([earlier, window], dim=1)
-        last = (both.tokens != EMPTY).byte().argsort(dim=1, stable=True)[:, both.tokens.shape[1] - self.size :]
+        empty_first = (both.tokens != EMPTY).byte().argsort(dim=1, stable=True)
+        last = empty_first[:, -self.size :]
         kept = both.map(lambda field: field.take_along_dim(broadcastable_to(last, field), dim=1))
-        self.entries = kept._replace(keys=kept.keys.where((kept.tokens != EMPTY)[..., None], 0))
+        occupied = kept.tokens != EMPTY
+        self.entries = kept._replace(keys=kept.keys.where(occupied[..., None], 0))

@@ -54,20 +54,24 @@ class MemoryBlock(nn.Module):
 
     def _attend(self, x: Tensor, cache: dict[Any, Any] | None) -> Tensor:
         q, k, v = self.to_qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        past = None if cache is None else cache.get(self)
-        first = 0 if past is None else past[0].shape[2]
-        mask = None
-        q = _rotate(q, first)
-        k = _rotate(k, first)
-        if past is not None:
-            k = torch.cat([past[0], k], dim=2)
-            v = torch.cat([past[1], v], dim=2)
+        past = None
+        if cache is not None:
+            past = cache.get(self)
+        if past is None:
+            q = _rotate(q, 0)
+            k = _rotate(k, 0)
+            mask = None
+        else:
+            past_k, past_v = past
+            first = past_k.shape[2]
+            q = _rotate(q, first)
+            k = torch.cat([past_k, _rotate(k, first)], dim=2)
+            v = torch.cat([past_v, v], dim=2)
             mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=x.device).tril(first)
         if cache is not None:
             cache[self] = k, v
-        return self.to_out(
-            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(2)
-        )
+        attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        return self.to_out(attended.transpose(1, 2).flatten(2))
 
 
 class MemoryTransformer(MemoryNetwork):
@@ -105,13 +109,16 @@ class MemoryTransformer(MemoryNetwork):
         self.window = window
         self.embedding = nn.Embedding(vocab_size, hidden_size)
         self.norm = nn.LayerNorm(hidden_size)
-        sizes = hidden_size, short_term_memory_size, long_term_memory_slots
-        memories = (MemoryLayer(depth, *sizes, projections=True) for depth in range(num_layers))
-        self.blocks = nn.ModuleList(MemoryBlock(num_heads, dropout, memory, hidden_size) for memory in memories)
+        self.blocks = nn.ModuleList()
+        for depth in range(num_layers):
+            memory = MemoryLayer(depth, hidden_size, short_term_memory_size, long_term_memory_slots, projections=True)
+            self.blocks.append(MemoryBlock(num_heads, dropout, memory, hidden_size))
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Linear | nn.Embedding):
-                last = name.endswith(("to_out", "mlp.2"))
-                nn.init.normal_(layer.weight, std=0.02 / (2 * num_layers) ** 0.5 if last else 0.02)
+                std = 0.02
+                if name.endswith(("to_out", "mlp.2")):  # GPT-2's scaling of the layers that add to the residual.
+                    std /= (2 * num_layers) ** 0.5
+                nn.init.normal_(layer.weight, std=std)
                 if isinstance(layer, nn.Linear) and layer.bias is not None:
                     nn.init.zeros_(layer.bias)
 

@@ -233,7 +233,12 @@ def test_it_learns_resumes_exactly_and_is_exported(refused):
     assert json.loads(Path("whole/test_metrics.json").read_text())["test/perplexity"] < 0.9 * untrained
     assert "limit is 250" in refused("test", *trained, "--model.max_tokens", 250)
     assert litloom("export", *trained[:2], "--out", "export") == 0
-    assert isinstance(MemoryLM.from_pretrained("export"), KNNLM)
+    assert_identical(dict(KNNLM.from_pretrained("export").state_dict()), weights("whole"))
+    assert litloom("generate", "--ckpt", "export", "--prompt", "dark", "--max-new-tokens", 1, "--sources") == 0
+    other = "--model.network", "FrozenLM", "--model.network.model_name", save_backbone("./hub")
+    other += "--trainer.max_steps", 1, "--trainer.default_root_dir", "refused"
+    assert "start from --config memory_lm/book" in refused("fit", "--model", "KNNLM", *other)
+    assert "See --config memory_lm/book" in refused("fit", "--model", "KNNLM", "--data", "VideoDataModule", *other)
 
 
 @pytest.mark.slow
