@@ -38,17 +38,23 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 def _site(text: str) -> Site | None:
     """Parse a host name, a host with a port, or a URL. Return None for anything else."""
-    if address := _address(text):
+    address = _address(text)
+    if address is not None:
         return Site(str(address), None)
+    if "://" not in text:
+        text = f"//{text}"
     try:
-        url = urlsplit(text if "://" in text else f"//{text}")
-        name = (url.hostname or "").removesuffix(".").encode("idna").decode()
+        url = urlsplit(text)
+        hostname = url.hostname or ""
+        name = hostname.removesuffix(".").encode("idna").decode()
         port = url.port
     except ValueError:
         return None
     if not re.fullmatch(r"[\w.-]+", name) and not _address(name):
         return None
-    return Site(name, None if port in _DEFAULT_PORTS else port)
+    if port in _DEFAULT_PORTS:
+        port = None
+    return Site(name, port)
 
 
 def _allowed_site(text: str) -> Site:
@@ -59,7 +65,10 @@ def _allowed_site(text: str) -> Site:
 
 
 def is_loopback(host: str) -> bool:
-    return host == "localhost" or bool((address := _address(host)) and address.is_loopback)
+    if host == "localhost":
+        return True
+    address = _address(host)
+    return address is not None and address.is_loopback
 
 
 class Access:
@@ -72,7 +81,9 @@ class Access:
 
     def __init__(self, host: str, names: Iterable[str] = ()) -> None:
         self.allowed = {_allowed_site(name) for name in names}
-        self.token = None if is_loopback(host) and not self.allowed else secrets.token_urlsafe(18)
+        self.token: str | None = None
+        if self.allowed or not is_loopback(host):
+            self.token = secrets.token_urlsafe(18)
         machine = socket.gethostname().lower()
         self.names = {host.lower(), machine, f"{machine}.local", *(site.name for site in self.allowed)}
         self._cookie = f"litloom_{secrets.token_hex(4)}"  # Servers on different ports share their cookies.
@@ -92,7 +103,12 @@ class Access:
         return _site(str(origin)) in self.allowed
 
     def _is_token(self, given: str | None) -> bool:
-        return bool(self.token and given and given.isascii() and secrets.compare_digest(given, self.token))
+        if not self.token or not given or not given.isascii():
+            return False
+        return secrets.compare_digest(given, self.token)
+
+    def _has_token(self, request: web.Request) -> bool:
+        return self._is_token(request.query.get("token")) or self._is_token(request.cookies.get(self._cookie))
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -103,7 +119,7 @@ class Access:
             raise web.HTTPForbidden(
                 text="Only this server's own page may use it. Behind a proxy, start it with --allow-host NAME:PORT."
             )
-        if self.token and not any(map(self._is_token, (request.query.get("token"), request.cookies.get(self._cookie)))):
+        if self.token and not self._has_token(request):
             raise web.HTTPForbidden(
                 text="Open the new address that `litloom play` printed, with its token, which changes at each start."
             )

@@ -48,8 +48,11 @@ class PlayerControls:
     def __init__(self, simulator: Simulator, names: Sequence[str] | None, starts: Sequence[Start]) -> None:
         reader = simulator.action_reader
         self.width = reader.width
-        self.camera = CameraKeys(reader.origin.labels) if reader.commands else None
-        self.keys = list(self.camera.keys) if self.camera else []
+        self.camera: CameraKeys | None = None
+        self.keys: list[Key] = []
+        if reader.commands:
+            self.camera = CameraKeys(reader.origin.labels)
+            self.keys += self.camera.keys
         self.game: GameKeys | None = None
         self.sliders: list[Slider] = []
         self._usual_values: list[float] = []
@@ -61,22 +64,41 @@ class PlayerControls:
     def _add_vector_controls(self, simulator: Simulator, names: Sequence[str] | None, starts: Sequence[Start]) -> None:
         if not names or len(names) != self.width:
             names = [f"action {column + 1}" for column in range(self.width)]
-        low, high = simulator.action_reader.range or (np.full(self.width, -1.0), np.ones(self.width))
+        if simulator.action_reader.range:
+            low, high = simulator.action_reader.range
+        else:
+            low = np.full(self.width, -1.0)
+            high = np.ones(self.width)
         normalizer = simulator.model.normalizer
         mean = normalizer.action_mean[-self.width :].float().numpy(force=True)
         std = normalizer.action_std[-self.width :].float().numpy(force=True)
         recorded = [start.actions for start in starts if start.actions is not None and len(start.actions)]
         if _is_binary(low, high, mean, std):
             exclusive, can_rest = _how_buttons_combine(mean, recorded)
-            taken = [code for key in self.keys for code in key.codes]
-            self.game = GameKeys(names, exclusive, can_rest, taken, np.flatnonzero(high == 0).tolist())
+            taken = []
+            for key in self.keys:
+                taken += key.codes
+            unused = np.flatnonzero(high == 0).tolist()
+            self.game = GameKeys(names, exclusive, can_rest, taken, unused)
             self.keys += self.game.keys
             return
         every_value = np.vstack([low, high, *recorded])
-        idle = _idle(high - low, simulator.model.origin.to_dict().get("action_travel"), recorded)
-        is_velocity = np.array([bool(_VELOCITY.search(name)) for name in names]) & (low < 0) & (high > 0)
-        columns = low, high, every_value.min(axis=0), every_value.max(axis=0), idle, is_velocity
-        self.sliders = [Slider(*fields) for fields in zip(names, *(column.tolist() for column in columns), strict=True)]
+        minimum = every_value.min(axis=0)
+        maximum = every_value.max(axis=0)
+        travel = simulator.model.origin.to_dict().get("action_travel")
+        idle = _idle(high - low, travel, recorded)
+        for column, name in enumerate(names):
+            has_both_signs = bool(low[column] < 0 < high[column])
+            slider = Slider(
+                name=name,
+                low=low[column].item(),
+                high=high[column].item(),
+                minimum=minimum[column].item(),
+                maximum=maximum[column].item(),
+                idle=idle[column].item(),
+                is_velocity=has_both_signs and _VELOCITY.search(name) is not None,
+            )
+            self.sliders.append(slider)
         self._usual_values = mean.clip(low, high).tolist()
 
     def first_values(self, start: Start | None) -> list[float]:
@@ -87,7 +109,11 @@ class PlayerControls:
 
     def at_rest(self, values: Sequence[float]) -> list[float]:
         """Return the values under which the robot stays where it is."""
-        return [0.0 if slider.is_velocity else value for slider, value in zip(self.sliders, values, strict=True)]
+        resting = list(values)
+        for column, slider in enumerate(self.sliders):
+            if slider.is_velocity:
+                resting[column] = 0.0
+        return resting
 
     def checked_keys(self, keys: Any) -> list[str]:
         known = [key.id for key in self.keys]
@@ -99,19 +125,21 @@ class PlayerControls:
         """Return `values` with the page's changes. `moved` has a number for each moved slider, and else None."""
         if not isinstance(moved, list) or len(moved) != len(self.sliders) or not all(map(_is_number_or_none, moved)):
             raise UserError(f"The values must be a list of {len(self.sliders)} finite numbers or nulls.")
-        return [
-            old if new is None else min(max(new, slider.minimum), slider.maximum)
-            for old, new, slider in zip(values, moved, self.sliders, strict=True)
-        ]
+        changed = list(values)
+        for column, slider in enumerate(self.sliders):
+            if moved[column] is not None:
+                changed[column] = min(max(moved[column], slider.minimum), slider.maximum)
+        return changed
 
     def action(self, held: Sequence[str], values: Sequence[float]) -> dict[str, Any] | None:
         """Return the action for `Simulator.step`, or None to wait if no key applies and there is no idle action."""
-        parts: dict[str, Any] = {"camera": self.camera.action(held)} if self.camera else {}
-        if self.width:
-            if self.game:
-                parts["action"] = self.game.action(held)
-            else:
-                parts["action"] = np.array(values, np.float32)
+        parts: dict[str, Any] = {}
+        if self.camera:
+            parts["camera"] = self.camera.action(held)
+        if self.game:
+            parts["action"] = self.game.action(held)
+        elif self.width:
+            parts["action"] = np.array(values, np.float32)
         if any(part is None for part in parts.values()):
             return None
         return parts
@@ -127,7 +155,9 @@ def _is_binary(low: np.ndarray, high: np.ndarray, mean: np.ndarray, std: np.ndar
     if not varies.any() or not np.isin([low, high], (0, 1)).all():
         return False
     varies &= (mean > 0) & (mean < 1)  # The statistics come from a sample of the rows, which can miss a rare action.
-    return bool(np.all(std[varies] ** 2 > 0.99 * mean[varies] * (1 - mean[varies])))
+    variance = std[varies] ** 2
+    p = mean[varies]
+    return bool(np.all(variance > 0.99 * p * (1 - p)))
 
 
 def _how_buttons_combine(mean: np.ndarray, recorded: Sequence[np.ndarray]) -> tuple[bool, bool]:
@@ -146,5 +176,6 @@ def _idle(widths: np.ndarray, travel: Any, recorded: Sequence[np.ndarray]) -> np
         travel = np.median([np.ptp(rows, axis=0) for rows in recorded], axis=0)
     if travel is None:
         return widths == 0
-    share = np.minimum(np.divide(travel, np.where(widths > 0, widths, np.inf)), 1)
+    divisors = np.where(widths > 0, widths, np.inf)
+    share = np.minimum(np.divide(travel, divisors), 1)
     return (widths == 0) | (share < IDLE_SHARE * share.max())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.world.geometry.cameras import ACTION_LABELS, command_label, label_name
+from ...lit_models.world.geometry.cameras import ACTION_LABELS, MOVES, TURNS, command_label, label_name
 
 
 class Key(NamedTuple):
@@ -21,8 +21,16 @@ class Key(NamedTuple):
 
 
 MOVE_KEYS = ("w", "a", "s", "d")
-_CAMERA_CODES = {word: f"Key{word.upper()}" for word in MOVE_KEYS}
-_CAMERA_CODES |= {way: f"Arrow{way.title()}" for way in ("left", "right", "up", "down")}
+_CAMERA_CODES = {
+    "w": "KeyW",
+    "a": "KeyA",
+    "s": "KeyS",
+    "d": "KeyD",
+    "left": "ArrowLeft",
+    "right": "ArrowRight",
+    "up": "ArrowUp",
+    "down": "ArrowDown",
+}
 _SPARE_ARROWS = {"w": "up", "s": "down"}
 """A camera that cannot turn up or down moves with those arrows."""
 _GAME_CODES = {
@@ -58,7 +66,9 @@ class CameraKeys:
     """
 
     def __init__(self, labels: Sequence[int] | None) -> None:
-        self.labels = set(range(ACTION_LABELS) if labels is None else labels)
+        if labels is None:
+            labels = range(ACTION_LABELS)
+        self.labels = set(labels)
         trained = [word for word in _CAMERA_CODES if any(_includes(label, word) for label in self.labels)]
         self.keys: list[Key] = []
         for word in trained:
@@ -81,9 +91,12 @@ class CameraKeys:
 
 
 def _includes(label: int, word: str) -> bool:
-    own = command_label(word)
-    code, part = (label // 9, own // 9) if own >= 9 else (label % 9, own)
-    return code == part or code in {1: (5, 6), 2: (7, 8), 3: (5, 7), 4: (6, 8)}[part]
+    """Return whether a command moves or turns as this key does, alone or as part of a diagonal."""
+    move, turn = divmod(label, len(TURNS))
+    key_move, key_turn = divmod(command_label(word), len(TURNS))
+    if word in MOVE_KEYS:
+        return MOVES[key_move] in MOVES[move].split()
+    return TURNS[key_turn] in TURNS[turn].split()
 
 
 def _plain(name: str) -> str:
@@ -92,7 +105,8 @@ def _plain(name: str) -> str:
 
 def _buttons_of(name: str, names: Collection[str]) -> list[str]:
     """Split the name of a discrete action into its buttons, as in `RIGHTFIRE`, `FORWARD+LEFT` and `right A`."""
-    if name and (atari := re.fullmatch(_ATARI_ACTION, name, re.IGNORECASE)):
+    atari = re.fullmatch(_ATARI_ACTION, name, re.IGNORECASE)
+    if name and atari:
         return [button for button in atari.groups() if button]
     joined = [part.strip() for part in name.split("+")]
     if len(joined) > 1 and all(joined):
@@ -125,7 +139,8 @@ class GameKeys:
         self.exclusive = exclusive
         self.width = len(names)
         columns = [column for column in range(len(names)) if column not in unused]
-        idle = [column for column in columns if re.fullmatch(_NO_OPERATION, _plain(names[column]))][:1]
+        no_operations = [column for column in columns if re.fullmatch(_NO_OPERATION, _plain(names[column]))]
+        idle = no_operations[:1]
         buttons = {column: [names[column]] for column in columns if column not in idle}
         if exclusive:
             buttons = {column: _buttons_of(names[column], names) for column in buttons}
@@ -138,8 +153,8 @@ class GameKeys:
             if len(own) == 1:
                 keys = [str(column)]
             else:
-                keys = [ids.setdefault(label, f"button {label}") for label in own]
-            labels |= dict(zip(keys, own, strict=True))
+                keys = [ids.get(label, f"button {label}") for label in own]
+            labels.update(zip(keys, own, strict=True))
             self._columns.setdefault(frozenset(keys), [column])
         if idle or can_rest:
             self._columns[frozenset()] = idle
@@ -166,7 +181,9 @@ class GameKeys:
         for keys in map(frozenset, _subsets(held)):
             if keys and keys in self._columns:
                 return self._columns[keys]
-        return self._columns[min((keys for keys in self._columns if held[-1] in keys), key=len)]
+        with_latest_key = [keys for keys in self._columns if held[-1] in keys]
+        simplest = min(with_latest_key, key=len)
+        return self._columns[simplest]
 
 
 def _bound(labels: dict[str, str], taken: Sequence[str]) -> list[Key]:
@@ -175,10 +192,13 @@ def _bound(labels: dict[str, str], taken: Sequence[str]) -> list[Key]:
     used = set(taken)
     for choice in range(2):
         for pattern, usual in _GAME_CODES.items():
+            if choice >= len(usual):
+                continue
+            code = usual[choice]
             for key in keys:
-                if re.fullmatch(pattern, _plain(key.label)) and choice < len(usual) and usual[choice] not in used:
-                    key.codes.append(usual[choice])
-                    used.add(usual[choice])
+                if code not in used and re.fullmatch(pattern, _plain(key.label)):
+                    key.codes.append(code)
+                    used.add(code)
     unbound = [key for key in keys if not key.codes]
     for key, code in zip(unbound, _SPARE_CODES, strict=False):
         key.codes.append(code)

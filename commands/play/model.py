@@ -69,12 +69,16 @@ class ServedModel:
                 self._read_cache(None)
             except UserError as error:
                 warn(f"There are no starting pictures, so upload one. {error}")
-        self.controls = PlayerControls(simulator, self.origin.action_names or action_names(self._source), self.starts)
+        names = self.origin.action_names or action_names(self._source)
+        self.controls = PlayerControls(simulator, names, self.starts)
         self.reads_text = bool(simulator.model.normalizer.inputs.text_dim)
         self.tasks = [task for task in simulator.model.encoders.tasks if task]
-        views = self.origin.views or []
-        self.views = views if len(views) > 1 else []
-        self.room = built_in_room(self._source) if self.origin.pose_steps else None
+        self.views: list[str] = []
+        if self.origin.views and len(self.origin.views) > 1:
+            self.views = self.origin.views
+        self.room = None
+        if self.origin.pose_steps:
+            self.room = built_in_room(self._source)
         self.usual_distance = usual_distance(self.origin, self.starts)
 
     def _read_cache(self, cache: str | None) -> None:
@@ -82,7 +86,8 @@ class ServedModel:
         store = open_store(self.origin, cache)
         self.origin = renumbered(self.origin, model.episode_history.own, store)
         self.starts, tasks = starts_and_tasks(store, self.origin, model.normalizer.inputs, model.codec())
-        model.encoders.tasks = {**model.encoders.tasks, **{clean_text(text): rows for text, rows in tasks.items()}}
+        embeddings = {clean_text(text): rows for text, rows in tasks.items()}
+        model.encoders.tasks = {**model.encoders.tasks, **embeddings}
         self._source = store.origin
 
     def default_prompt(self) -> str:
@@ -98,9 +103,11 @@ class ServedModel:
 
         A start holds only one kind of action, so a model that takes both vectors and camera commands cannot replay.
         """
-        both = self.controls.width and self.controls.camera
-        rows = 0 if start is None or start.actions is None or both else len(start.actions)
-        return rows >= self.simulator.rows_per_chunk
+        if start is None or start.actions is None:
+            return False
+        if self.controls.width and self.controls.camera:
+            return False
+        return len(start.actions) >= self.simulator.rows_per_chunk
 
     def truth(self, start: Start) -> Iterator[np.ndarray]:
         """Yield the episode's true frames from the export, or else from the source video, or else nothing."""
@@ -119,6 +126,7 @@ class ServedModel:
             {"image": _thumbnail(start.picture), "episode": start.episode, "held_out": self.is_held_out(start)}
             for start in self.starts
         ]
+        prompt_characters = PROMPT_CHARACTERS if self.reads_text else 0
         return {
             "name": "/".join(self.path.resolve().parts[-2:]),
             "size": self.simulator.size,
@@ -128,7 +136,7 @@ class ServedModel:
             "can_replay": any(map(self.can_replay, self.starts)),
             "views": self.views,
             "tasks": self.tasks[:LISTED_TASKS],
-            "prompt_characters": PROMPT_CHARACTERS if self.reads_text else 0,
+            "prompt_characters": prompt_characters,
             "upload_bytes": UPLOAD_BYTES,
             "too_many_bytes": TOO_MANY_BYTES,
         }

@@ -1,5 +1,6 @@
 """Recording a session's frames on disk until the user downloads them as an mp4."""
 
+import math
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from ...datamodules.formats.video_files import write_video
 
 RECORDING_BYTES = 256 * 2**20
 SMALLEST_SIDE = 256
+_LENGTH_BYTES = 4
 
 
 class Recording:
@@ -35,22 +37,27 @@ class Recording:
         self._file.close()
 
     def add(self, jpeg: bytes) -> None:
-        self.is_full |= self._bytes + len(jpeg) > RECORDING_BYTES
-        if not self.is_full:
-            with self._lock:
-                self._file.seek(self._bytes)
-                self._bytes += self._file.write(len(jpeg).to_bytes(4) + jpeg)
-                self.frames += 1
+        if self._bytes + len(jpeg) > RECORDING_BYTES:
+            self.is_full = True
+        if self.is_full:
+            return
+        entry = len(jpeg).to_bytes(_LENGTH_BYTES) + jpeg
+        with self._lock:
+            self._file.seek(self._bytes)
+            self._file.write(entry)
+            self._bytes += len(entry)
+            self.frames += 1
 
     def _pictures(self, frames: int) -> Iterator[np.ndarray]:
         place = 0
         for _ in range(frames):
             with self._lock:
                 self._file.seek(place)
-                jpeg = self._file.read(int.from_bytes(self._file.read(4)))
-            place += 4 + len(jpeg)
+                length = int.from_bytes(self._file.read(_LENGTH_BYTES))
+                jpeg = self._file.read(length)
+            place += _LENGTH_BYTES + len(jpeg)
             image = Image.fromarray(read_image(jpeg))
-            zoom = -(-SMALLEST_SIDE // min(image.size))
+            zoom = math.ceil(SMALLEST_SIDE / min(image.size))
             yield np.asarray(image.resize((zoom * image.width, zoom * image.height), Image.Resampling.BICUBIC))
 
     def mp4(self, frames: int, fps: float) -> bytes:

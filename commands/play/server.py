@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from importlib.resources import files
+from pathlib import Path
 from time import monotonic
 
 from aiohttp import WSCloseCode, web
@@ -10,13 +11,13 @@ from aiohttp import WSCloseCode, web
 from ...lit_models.core.errors import UserError
 from .access import Access
 from .model import ServedModel
+from .session import Session
 from .stream import MESSAGE_BYTES, ModelThread, PictureStream
 from .uploads import TOO_MANY_BYTES, UPLOAD_BYTES, read_upload
-from .world import Session
 
 _FILES = ("player.css", "player.js", "connection.js", "dom.js", "files.js", "keys.js", "screen.js", "sliders.js")
 PAGE = {"/": "index.html"} | {f"/{name}": name for name in _FILES}
-_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 FULL = 4000
 """The WebSocket close code that says that the server has too many tabs."""
 TAKEN_OVER = 4001
@@ -59,7 +60,7 @@ class Server:
     async def _page(self, request: web.Request) -> web.Response:
         name = PAGE[request.path]
         content = files(__package__).joinpath("page", name).read_bytes()
-        return web.Response(body=content, content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8")
+        return web.Response(body=content, content_type=_TYPES[Path(name).suffix], charset="utf-8")
 
     async def _check(self, _: web.Request) -> web.Response:
         """A browser hides why a WebSocket was refused. This request meets the same checks, and shows their answer."""
@@ -73,8 +74,9 @@ class Server:
             unreserved = [key for key, until in self.reserved_until.items() if until <= monotonic()]
             if not unreserved:
                 return None
-            del self.worlds[unreserved[0]]
-            del self.reserved_until[unreserved[0]]
+            evicted = unreserved[0]
+            del self.worlds[evicted]
+            del self.reserved_until[evicted]
         world = Session(self.model)
         self.worlds[world.id] = world
         return world

@@ -34,8 +34,9 @@ class Steering:
 
     @property
     def is_active(self) -> bool:
-        has_controls = self.controls.keys or self.controls.sliders
-        return bool(not has_controls or self.keys or self._holds_slider or self._seconds_left > 0)
+        if not self.controls.keys and not self.controls.sliders:  # A model without controls plays on by itself.
+            return True
+        return bool(self.keys) or self._holds_slider or self._seconds_left > 0
 
     def update(self, number: int, message: dict[str, Any]) -> tuple[bool, bool]:
         """Apply an input message. Return whether it steers at all, and whether it presses a new key."""
@@ -43,7 +44,8 @@ class Steering:
         if "values" in message:
             self.values = self.controls.moved_values(self.values, message["values"])
         pressed = [key for key in keys if key not in self._held]
-        self._tapped = pressed or self._tapped
+        if pressed:
+            self._tapped = pressed
         self._held = keys
         holds_slider = message.get("holding") is True
         if self._holds_slider and not holds_slider:

@@ -14,7 +14,7 @@ from typing import Any
 from aiohttp import WSMsgType, web
 
 from ...lit_models.core.errors import UserError
-from .world import Message, Session
+from .session import Message, Session
 
 MESSAGE_BYTES = 2**15
 UNACKNOWLEDGED = 6
@@ -53,13 +53,16 @@ class PictureStream:
         self.world = world
         self.model = model
         self.interval = 1 / fps if fps else 0.0
-        self.queue: deque[Message] = deque([world.latest] if world.latest else [])
+        self.queue: deque[Message] = deque()
+        if world.latest:
+            self.queue.append(world.latest)
         self.sent = 0
         self.acknowledged = 0
         self.due = 0.0
         self.client_close_code: int | None = None
         self._state: Message | None = None
-        self._wakers = asyncio.Event(), asyncio.Event()
+        self._step_waker = asyncio.Event()
+        self._send_waker = asyncio.Event()
 
     async def run(self) -> None:
         tasks = [asyncio.create_task(work()) for work in (self._receive, self._step, self._send)]
@@ -73,15 +76,19 @@ class PictureStream:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def wake(self) -> None:
-        for waker in self._wakers:
-            waker.set()
+        self._step_waker.set()
+        self._send_waker.set()
 
     async def _wait(self, waker: asyncio.Event, seconds_left: Callable[[], float]) -> None:
-        while (left := seconds_left()) > 0:
+        while True:
+            left = seconds_left()
+            if left <= 0:
+                return
+            timeout = None if left == math.inf else left
             waker.clear()
             with suppress(TimeoutError):
                 # Python 3.11's `wait_for` can swallow a cancellation, and so outlive the connection.
-                async with asyncio.timeout(None if left == math.inf else left):
+                async with asyncio.timeout(timeout):
                     await waker.wait()
 
     async def report(self, error: Any = None) -> None:
@@ -95,9 +102,16 @@ class PictureStream:
 
     async def _receive(self) -> None:
         await self.report()
-        while (received := await self.socket.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
+        while True:
+            received = await self.socket.receive()
+            if received.type == WSMsgType.TEXT:
+                text = received.data
+            elif received.type == WSMsgType.BINARY:
+                text = ""  # It is refused like any other message that is not JSON.
+            else:
+                break
             try:
-                await self._handle(received.data if received.type == WSMsgType.TEXT else "")
+                await self._handle(text)
                 await self.report()
             except UserError as error:
                 await self.report(error)
@@ -119,20 +133,22 @@ class PictureStream:
                 self.world.handle(message)
 
     async def _step(self) -> None:
-        seconds = 0.0
-        count = 1
+        step_seconds = 0.0
+        pictures_per_step = 1
 
         def seconds_left() -> float:
             """Return the time until the next step, which starts as late as possible to use the latest input."""
-            if not self.world.has_work() or (len(self.queue) > count and not self.world.urgent):
+            if not self.world.has_work():
                 return math.inf
-            needed_in = max(self.due - monotonic(), 0) + len(self.queue) * self.interval
             if self.world.urgent:
                 return 0
-            return needed_in - seconds
+            if len(self.queue) > pictures_per_step:
+                return math.inf
+            needed_in = max(self.due - monotonic(), 0) + len(self.queue) * self.interval
+            return needed_in - step_seconds
 
         while True:
-            await self._wait(self._wakers[0], seconds_left)
+            await self._wait(self._step_waker, seconds_left)
             began = monotonic()
             pictures: list[Message] = []
             error = None
@@ -144,11 +160,11 @@ class PictureStream:
                 traceback.print_exc()
                 error = f"The model failed ({type(fault).__name__}). The terminal has the details."
             if pictures:
-                seconds = monotonic() - began
-                count = len(pictures)
-            if pictures and (urgent or pictures[0].get("given")):
-                self.queue.clear()
-                self.due = 0
+                step_seconds = monotonic() - began
+                pictures_per_step = len(pictures)
+                if urgent or pictures[0].get("given"):
+                    self.queue.clear()
+                    self.due = 0
             self.queue.extend(pictures)
             await self.report(error)
             self.wake()
@@ -163,10 +179,13 @@ class PictureStream:
             return self.due - monotonic()
 
         while True:
-            await self._wait(self._wakers[1], seconds_left)
+            await self._wait(self._send_waker, seconds_left)
             self.sent += 1
             # A picture that is a little late does not delay those after it.
             late = monotonic() - self.due
-            self.due += self.interval + (late if late > self.interval else 0)
-            await self.socket.send_json(self.queue.popleft() | {"number": self.sent})
+            if late > self.interval:
+                self.due += late
+            self.due += self.interval
+            picture = self.queue.popleft()
+            await self.socket.send_json(picture | {"number": self.sent})
             self.wake()

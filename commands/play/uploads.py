@@ -33,5 +33,7 @@ def _pixel_count(content: bytes) -> int:
         with open_image(content, "The upload") as image:
             return image.width * image.height
     except Exception as error:
-        is_huge = isinstance(error.__cause__ or error, Image.DecompressionBombError | Image.DecompressionBombWarning)
-        raise UserError(_TOO_MANY_PIXELS if is_huge else _NOT_A_PICTURE) from error
+        cause = error.__cause__ or error
+        if isinstance(cause, Image.DecompressionBombError | Image.DecompressionBombWarning):
+            raise UserError(_TOO_MANY_PIXELS) from error
+        raise UserError(_NOT_A_PICTURE) from error

@@ -33,7 +33,8 @@ class Camera(NamedTuple):
     def at_start(cls, origin: DataMetadata, room: Room | None, start: Start | None) -> Self:
         if room is None or start is None:
             return cls(origin.steps, np.eye(4), in_room=False)
-        return cls(origin.steps, np.linalg.inv(room.path(start.episode).w2c()[0]), in_room=True)
+        first_w2c = room.path(start.episode).w2c()[0]
+        return cls(origin.steps, np.linalg.inv(first_w2c), in_room=True)
 
     def after(self, labels: Sequence[int]) -> Self:
         """Return the camera after one latent frame of each command."""
@@ -44,7 +45,8 @@ class Camera(NamedTuple):
         if not self.in_room:
             return False
         now = np.abs(self.c2w[:3, 3])
-        later = np.abs((self.c2w @ _path(labels, self.steps))[:, :3, 3])
+        poses = self.c2w @ _path(labels, self.steps)
+        later = np.abs(poses[:, :3, 3])
         return bool((later > np.maximum(now, REACH) + 1e-6).any())
 
     def is_beyond(self, distance: float) -> bool:

@@ -224,3 +224,9 @@ class Client:
             "POST", "/upload", params={"world": self.hello["world"]} | query, data=io.BytesIO(content)
         )
         return status, text.decode()
+
+
+def settle(tab):
+    """Wait until the server has read all that was sent."""
+    tab.send(type="?")
+    tab.next("error")

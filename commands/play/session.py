@@ -44,24 +44,28 @@ class Session:
         self._chunk_seconds = self.simulator.pictures_per_chunk / self.simulator.fps
         self._seeds = itertools.count()
         self._start: Beginning | None = None
-        self._chosen: Beginning | None = 0 if model.starts else None  # It becomes `_start` when its reset has run.
+        self._chosen: Beginning | None = None  # It becomes `_start` when its reset has run.
         self._views: dict[str, np.ndarray] = {}
         self._camera = Camera.at_start(model.origin, None, None)
-        self._prompt = next(iter(model.tasks), "")
+        self._prompt = model.tasks[0] if model.tasks else ""
         self._prompt_is_new = False
         self._replayed_rows: int | None = None
         self._truth: Iterator[np.ndarray] = iter(())
-        self._wanted: dict[str, Job] = {"reset": partial(self._reset, 0)} if model.starts else {}
+        self._wanted: dict[str, Job] = {}
+        if model.starts:
+            self._chosen = 0
+            self._wanted["reset"] = partial(self._reset, 0)
 
     def state(self) -> Message:
         walk = self.recordings.latest
+        start_index = self._start if isinstance(self._start, int) else None
         return {
             "type": "state",
             "input": self.steering.input,
             "paused": self.paused,
             "replaying": self._replayed_rows is not None,
             "can_replay": self.model.can_replay(self._episode),
-            "start": self._start if isinstance(self._start, int) else None,
+            "start": start_index,
             "uploaded_views": list(self._views),
             "prompt": self._prompt,
             "values": self.steering.values,
@@ -94,9 +98,8 @@ class Session:
                 self._want_reset(int(number))
             case {"type": "reset"} if "start" not in message and self._chosen is not None:
                 self._want_reset(self._chosen)
-            case {"type": "replay"} if self._chosen is not None and self.model.can_replay(
-                self._episode_of(self._chosen)
-            ):
+            case {"type": "replay"} if self._can_replay_chosen():
+                assert self._chosen is not None
                 self._want_reset(self._chosen, replay=True)
             case {"type": "prompt", "text": str(text)} if self.model.reads_text:
                 if len(text) > PROMPT_CHARACTERS:
@@ -104,6 +107,9 @@ class Session:
                 self._wanted["prompt"] = partial(self._set_prompt, text)
             case _:
                 raise UserError("The server did not understand a message, or this model cannot do that.")
+
+    def _can_replay_chosen(self) -> bool:
+        return self.model.can_replay(self._episode_of(self._chosen))
 
     def upload(self, picture: np.ndarray, view: str | None = None) -> None:
         """Start from a picture. One camera's picture waits until there is one of each camera."""
@@ -139,11 +145,14 @@ class Session:
 
     def _labels(self, label: int) -> list[int]:
         """Return the commands of the next step's latent frames."""
-        return [label] * (self.simulator.rows_per_step // self.model.origin.rows_per_latent)
+        latents = self.simulator.rows_per_step // self.model.origin.rows_per_latent
+        return [label] * latents
 
     def _is_at_wall(self) -> bool:
         camera_keys = self.model.controls.camera
-        label = camera_keys.action(self.steering.keys) if camera_keys else None
+        if camera_keys is None:
+            return False
+        label = camera_keys.action(self.steering.keys)
         return label is not None and self._camera.meets_wall(self._labels(label))
 
     def _action(self) -> dict[str, Any] | None:
@@ -156,29 +165,42 @@ class Session:
         return self.model.controls.action(keys, self.steering.values)
 
     def has_work(self) -> bool:
-        can_step = self.latest is not None and not self.paused
-        return bool(self._wanted) or (can_step and (self._replayed_rows is not None or self._action() is not None))
+        if self._wanted:
+            return True
+        if self.latest is None or self.paused:
+            return False
+        return self._replayed_rows is not None or self._action() is not None
 
     def next_job(self) -> Job:
         """Call this only when the model is free, so that the job has the latest input."""
         self.urgent = False
         if self._wanted:
-            return self._wanted.pop(next(iter(self._wanted)))
+            oldest = next(iter(self._wanted))
+            return self._wanted.pop(oldest)
         if self._replayed_rows is not None:
             return self._replay_job(self._replayed_rows)
-        action = self._action() or {}
-        labels = self._labels(action["camera"]) if "camera" in action else []
+        action = self._action()
+        labels = []
+        if not action:  # A model without controls has an empty action.
+            action = None
+        elif "camera" in action:
+            labels = self._labels(action["camera"])
         self.steering.stepped(self._chunk_seconds)
-        return partial(self._step, action or None, labels, self.steering.input, None)
+        return partial(self._step, action, labels, self.steering.input, None)
 
     def _replay_job(self, first: int) -> Job:
         recorded = self._recorded_actions()
         stop = first + self.simulator.rows_per_step
         rows = recorded[first:stop]
-        self._replayed_rows = stop if stop + self.simulator.rows_per_chunk <= len(recorded) else None
+        if stop + self.simulator.rows_per_chunk <= len(recorded):
+            self._replayed_rows = stop
+        else:
+            self._replayed_rows = None
         if self.model.controls.sliders:
             self.steering.values = rows[-1].tolist()
-        labels = latent_labels(rows, self.model.origin) if self.model.controls.camera else []
+        labels = []
+        if self.model.controls.camera:
+            labels = latent_labels(rows, self.model.origin)
         return partial(self._step, rows, labels, self.steering.input, first)
 
     def _recorded_actions(self) -> np.ndarray:
@@ -195,7 +217,8 @@ class Session:
             prompt = episode.prompt
         given = start if episode is None else episode.picture
         try:
-            prompt = prompt or self.model.default_prompt()
+            if not prompt:
+                prompt = self.model.default_prompt()
             picture = self.simulator.reset(given, prompt=prompt, seed=next(self._seeds))
         except Exception:
             self._chosen = self._start
@@ -204,16 +227,21 @@ class Session:
         self._camera = Camera.at_start(self.model.origin, self.model.room, episode)
         self._prompt = prompt
         self._prompt_is_new = False
-        self._replayed_rows = 0 if replay else None
-        self._truth = self.model.truth(episode) if replay and episode else iter(())
+        replayed_rows = 0 if replay else None
+        self._replayed_rows = replayed_rows
+        self._truth = iter(())
+        if replay and episode is not None:
+            self._truth = self.model.truth(episode)
         self.steering.values = self.model.controls.first_values(episode)
         self.recordings.restart()
-        message = self._shown(picture, self.steering.input, 0 if replay else None)
+        message = self._shown(picture, self.steering.input, replayed_rows)
         message["given"] = True
         return [message]
 
     def _set_prompt(self, text: str) -> list[Message]:
-        text = text.strip() or self.model.default_prompt()
+        text = text.strip()
+        if not text:
+            text = self.model.default_prompt()
         if text:
             self.simulator.model.embed([text])  # A missing text encoder is reported now, and not at the next step.
         self._prompt = text
@@ -222,8 +250,9 @@ class Session:
 
     def _step(self, action: Any, labels: list[int], input_id: int, replayed_rows: float | None) -> list[Message]:
         """Take a step. In a replay, `replayed_rows` is how many of the episode's actions came before it."""
+        new_prompt = self._prompt if self._prompt_is_new else None
         try:
-            pictures = self.simulator.step(action, self._prompt if self._prompt_is_new else None)
+            pictures = self.simulator.step(action, new_prompt)
         except Exception:
             self.paused = True  # The next step would fail in the same way.
             raise

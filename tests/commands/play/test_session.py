@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from litloom.commands.play.model import ServedModel
+from litloom.commands.play.session import Session
 from litloom.commands.play.walk import FAR_STEPS
-from litloom.commands.play.world import Session
 from litloom.datamodules.sources import built_in
 from litloom.datamodules.sources.room import REACH, advance
 from litloom.lit_models import Simulator
