@@ -35,15 +35,19 @@ class CacheWriter(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "predict" or not isinstance(trainer.datamodule, EpisodeDataModule):
             raise UserError("CacheWriter needs Trainer.predict(encoder, datamodule=EpisodeDataModule(...)).")
-        job = TextJob if isinstance(pl_module, TextEncoder) else LatentJob
-        self._job = job(self.cache, trainer, pl_module)
+        if isinstance(pl_module, TextEncoder):
+            self._job = TextJob(self.cache, trainer, pl_module)
+        else:
+            self._job = LatentJob(self.cache, trainer, pl_module)
         self.written = []
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._job is not None
         exit_on_sigterm(trainer)
         if trainer.is_global_zero and self._job.total:
-            label = "cache" if trainer.world_size == 1 else f"cache (1 of {trainer.world_size} devices)"
+            label = "cache"
+            if trainer.world_size > 1:
+                label = f"cache (1 of {trainer.world_size} devices)"
             self._meter = ProgressMeter(label, self._job.unit, self._job.total)
 
     def on_predict_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: int) -> None:

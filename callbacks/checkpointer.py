@@ -5,7 +5,7 @@ import os
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
@@ -28,6 +28,14 @@ class CountsTimesteps(Protocol):
     """A module that counts its environment steps."""
 
     timesteps: int
+
+
+class _BestScore(NamedTuple):
+    """The metric that selected `best.ckpt`, whether its lowest or highest value is best, and that value."""
+
+    monitor: str
+    mode: str
+    score: float
 
 
 class Checkpointer(Termination, Checkpoint):
@@ -73,12 +81,14 @@ class Checkpointer(Termination, Checkpoint):
         self.monitor = "val/loss" if monitor == "auto" else monitor
         self.mode = mode or "min"
         self.best_model_score: float | None = None
-        self.best_model_path = self.last_model_path = ""
+        self.best_model_path = ""
+        self.last_model_path = ""
         self.locks = True
         """Whether `fit` locks the folder and backs up an earlier run's files. The CLI does both itself."""
         self._lock: ExitStack | None = None
         self._save_is_due = False
-        self._saved_step = self._seen_step = 0
+        self._saved_step = 0
+        self._seen_step = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"monitor": self.monitor, "mode": self.mode, "best_model_score": self.best_model_score}
@@ -109,7 +119,9 @@ class Checkpointer(Termination, Checkpoint):
 
     def _redirect_model_checkpoint(self, trainer: Trainer) -> None:
         """Move a `ModelCheckpoint` to a subfolder if it would overwrite our `best.ckpt` or `last.ckpt`."""
-        for other in (other for other in trainer.checkpoint_callbacks if isinstance(other, ModelCheckpoint)):
+        for other in trainer.checkpoint_callbacks:
+            if not isinstance(other, ModelCheckpoint):
+                continue
             shared = other.dirpath is None or Path(other.dirpath).resolve() == self.folder.resolve()
             if shared and (other.save_last or other.filename in ("best", "last")):
                 other.dirpath = str(self.folder.resolve() / "lightning")
@@ -124,7 +136,8 @@ class Checkpointer(Termination, Checkpoint):
                 self._lock.enter_context(run_lock(self.folder.parent, rank=0))
         except UserError as error:
             refusal = error
-        if refusal := trainer.strategy.broadcast(refusal):
+        refusal = trainer.strategy.broadcast(refusal)
+        if refusal is not None:
             raise refusal
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -139,29 +152,40 @@ class Checkpointer(Termination, Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         on_first_interrupt(lambda: self._note_interrupt(trainer))
-        self._saved_step = self._seen_step = trainer.global_step
+        self._saved_step = trainer.global_step
+        self._seen_step = trainer.global_step
         self._seen_period = self._timestep_period(pl_module)
         self._saved_at = time.monotonic()
         if self.locks and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             back_up_newer_checkpoints(self.folder.parent, trainer.global_step)
-        best = self._best_on_disk() if trainer.is_global_zero and trainer.ckpt_path else None
-        criterion, score = trainer.strategy.broadcast(best) or (None, None)
-        if self._module_chooses and isinstance(pl_module, TrainingModule):
+        self._continue_best(trainer, pl_module)
+
+    def _continue_best(self, trainer: Trainer, module: LightningModule) -> None:
+        """Choose the metric, and take over the score of a resumed run's `best.ckpt` if that metric selected it."""
+        best = None
+        if trainer.is_global_zero and trainer.ckpt_path:
+            best = self._best_on_disk()
+        best = trainer.strategy.broadcast(best)
+        if self._module_chooses and isinstance(module, TrainingModule):
             # A resumed run whose best.ckpt was selected by the loss keeps that metric, even if the module has another.
-            if criterion == ("val/loss", "min"):
+            if best is not None and best.monitor == "val/loss" and best.mode == "min":
                 self.monitor = "val/loss"
                 self.mode = "min"
             else:
-                self.monitor, self.mode = pl_module.best_metric()
-        self.best_model_score = score if criterion == (self.monitor, self.mode) else None
-        self.best_model_path = "" if self.best_model_score is None else str(self.folder / "best.ckpt")
+                self.monitor, self.mode = module.best_metric()
+        self.best_model_score = None
+        self.best_model_path = ""
+        if best is not None and best.monitor == self.monitor and best.mode == self.mode:
+            self.best_model_score = best.score
+        if self.best_model_score is not None:
+            self.best_model_path = str(self.folder / "best.ckpt")
 
     def _note_interrupt(self, trainer: Trainer) -> None:
         self._interrupted = True
         if trainer.is_global_zero:  # The signal may have interrupted `print`, which is not reentrant.
             os.write(2, b"\nSaving after this update and its validation. Press Ctrl-C again to stop without saving.\n")
 
-    def _best_on_disk(self) -> tuple[tuple[str, str], float] | None:
+    def _best_on_disk(self) -> _BestScore | None:
         """Read the metric and score of `best.ckpt`.
 
         A run resumed from an earlier checkpoint would not know that score.
@@ -170,13 +194,12 @@ class Checkpointer(Termination, Checkpoint):
             state = read_checkpoint(self.folder / "best.ckpt", checksum=False)["callbacks"][self.state_key]
         except (UserError, KeyError):
             return None
-        return (state["monitor"], state["mode"]), state["best_model_score"]
+        return _BestScore(state["monitor"], state["mode"], state["best_model_score"])
 
     def _timestep_period(self, module: LightningModule) -> int:
-        steps = module.timesteps if isinstance(module, CountsTimesteps) else 0
-        if not isinstance(steps, int):
+        if not isinstance(module, CountsTimesteps) or not isinstance(module.timesteps, int):
             return 0
-        return steps // self.every_n_timesteps
+        return module.timesteps // self.every_n_timesteps
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
@@ -190,9 +213,8 @@ class Checkpointer(Termination, Checkpoint):
             return
         if self.monitor is not None and self.monitor in trainer.callback_metrics:
             score = trainer.strategy.broadcast(float(trainer.callback_metrics[self.monitor]))
-            best = self.best_model_score
-            eligible = math.isfinite(score) and (not isinstance(pl_module, TrainingModule) or pl_module.may_be_best)
-            if eligible and (best is None or (score < best if self.mode == "min" else score > best)):
+            is_eligible = not isinstance(pl_module, TrainingModule) or pl_module.may_be_best
+            if is_eligible and self._is_improvement(score):
                 self.best_model_score = score
                 self.best_model_path = self._save(trainer, "best.ckpt")
                 self._save_is_due = True  # `last.ckpt` is never older than the best.
@@ -201,26 +223,40 @@ class Checkpointer(Termination, Checkpoint):
             raise UserError(f"checkpoint.monitor is {self.monitor}, which is not logged. Choose from: {logged}.")
         self._between_updates(trainer, pl_module)
 
+    def _is_improvement(self, score: float) -> bool:
+        if not math.isfinite(score):
+            return False
+        if self.best_model_score is None:
+            return True
+        if self.mode == "min":
+            return score < self.best_model_score
+        return score > self.best_model_score
+
     def _between_updates(self, trainer: Trainer, pl_module: LightningModule) -> None:
         step = trainer.global_step
-        ours = pl_module if isinstance(pl_module, TrainingModule) else None
-        if step == self._seen_step or (ours is not None and ours.pending_batches > 0):
+        is_accumulating = isinstance(pl_module, TrainingModule) and pl_module.pending_batches > 0
+        if step == self._seen_step or is_accumulating:
             return
         minutes = (time.monotonic() - self._saved_at) / 60
-        late = self.every_n_minutes is not None and minutes >= self.every_n_minutes
-        terminated, interrupted, late = on_any_rank(trainer, self._signalled, self._interrupted, late)
+        due_by_time = self.every_n_minutes is not None and minutes >= self.every_n_minutes
+        terminated, interrupted, due_by_time = on_any_rank(trainer, self._signalled, self._interrupted, due_by_time)
         status = exit_status(terminated, interrupted)
-        self._save_is_due |= late or step // self.every_n_steps > self._seen_step // self.every_n_steps
-        self._save_is_due |= self._timestep_period(pl_module) > self._seen_period
+
+        period = self._timestep_period(pl_module)
+        due_by_updates = step // self.every_n_steps > self._seen_step // self.every_n_steps
+        due_by_timesteps = period > self._seen_period
+        if due_by_time or due_by_updates or due_by_timesteps:
+            self._save_is_due = True
         self._seen_step = step
-        self._seen_period = self._timestep_period(pl_module)
-        healthy = ours is None or ours.bad_updates == 0
-        if status or (healthy and (self._save_is_due or trainer.should_stop)):
-            self._save_last(trainer)
+        self._seen_period = period
+
+        has_bad_updates = isinstance(pl_module, TrainingModule) and pl_module.bad_updates > 0
         if status:
-            self._leave(
-                trainer, status, f"saved update {step} in {self.last_model_path}. Resume with --ckpt_path last."
-            )
+            self._save_last(trainer)
+            message = f"saved update {step} in {self.last_model_path}. Resume with --ckpt_path last."
+            self._leave(trainer, status, message)
+        elif not has_bad_updates and (self._save_is_due or trainer.should_stop):
+            self._save_last(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self._saved_step:

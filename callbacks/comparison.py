@@ -1,5 +1,6 @@
 """Labelled grids of enlarged images, for side-by-side comparisons."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -16,12 +17,14 @@ def comparison(
     rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str], captions: Sequence[str] = (), side: int = SMALLEST_SIDE
 ) -> np.ndarray:
     """Tile equally sized uint8 images [H,W,3], with a title above each column and any caption below each row."""
-    zoom = -(-side // min(rows[0][0].shape[:2]))
-    width = zoom * rows[0][0].shape[1]
+    image_height, image_width = rows[0][0].shape[:2]
+    zoom = math.ceil(side / min(image_height, image_width))
+    width = zoom * image_width
     parts = [np.hstack([_text(title, width) for title in titles])]
     for number, row in enumerate(rows):
         parts.append(np.hstack(row).repeat(zoom, axis=0).repeat(zoom, axis=1))
-        parts += [_text(captions[number], len(row) * width)] if captions else []
+        if captions:
+            parts.append(_text(captions[number], len(row) * width))
     return np.vstack(parts)
 
 

@@ -25,9 +25,12 @@ class MemoryConsolidation(Callback):
         self._step_before = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        interval = self.interval or pl_module.hparams.get("memory_consolidation_interval", 1_000)
+        interval = self.interval
+        if interval is None:
+            interval = pl_module.hparams.get("memory_consolidation_interval", 1_000)
+        is_due = trainer.global_step // interval > self._step_before // interval
         skipped = isinstance(pl_module, TrainingModule) and pl_module.bad_updates > 0
-        if trainer.global_step // interval > self._step_before // interval and not skipped:
+        if is_due and not skipped:
             counts = {f"consolidation/{key}": float(count) for key, count in pl_module.consolidate().items()}
             for logger in trainer.loggers:
                 logger.log_metrics(counts, step=trainer.global_step)

@@ -3,23 +3,37 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 
 from ..lit_models import InterventionPolicy
 from ..lit_models.core.io.atomic import atomic_write, warn_if_read_only
+from .media_files import log_image
 
-POLICIES = {
-    "": "policy",
-    "_bc": "behaviour cloning",
-    "_expected_rule": "expected-reward rule",
-    "_threshold": "threshold",
-}
-POLICIES |= {"_always_pass": "always pass", "_always_rewrite": "always rewrite", "_oracle": "label oracle"}
+
+class PolicyStyle(NamedTuple):
+    """How a policy is drawn. `suffix` ends the names of its scores in the report."""
+
+    suffix: str
+    label: str
+    marker: str
+    fill: str = "full"
+    size: int = 6
+    zorder: int = 3
+
+
+POLICIES = (
+    PolicyStyle("", "policy", "o", fill="none", size=13, zorder=4),
+    PolicyStyle("_bc", "behaviour cloning", "s", fill="none"),
+    PolicyStyle("_expected_rule", "expected-reward rule", "D"),
+    PolicyStyle("_threshold", "threshold", "^"),
+    PolicyStyle("_always_pass", "always pass", "v"),
+    PolicyStyle("_always_rewrite", "always rewrite", "P"),
+    PolicyStyle("_oracle", "label oracle", "*"),
+)
 
 
 def confusion_figure(counts: np.ndarray, actions: Sequence[str]) -> Figure:
@@ -28,9 +42,8 @@ def confusion_figure(counts: np.ndarray, actions: Sequence[str]) -> Figure:
     shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts):
-        axes.text(
-            column, row, str(count), ha="center", va="center", color="white" if shares[row, column] > 0.5 else "black"
-        )
+        color = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(count), ha="center", va="center", color=color)
     axes.set_xticks(range(len(actions)), actions, parse_math=False)
     axes.set_yticks(range(len(actions)), actions, parse_math=False)
     axes.set(
@@ -41,29 +54,37 @@ def confusion_figure(counts: np.ndarray, actions: Sequence[str]) -> Figure:
     return figure
 
 
+def _error_bar(report: Mapping[str, Any], key: str) -> list[list[float]]:
+    """Return the distances from a score to the ends of its interval, which are 0 if it has none."""
+    score = report[key]
+    low = report.get(f"{key}_low", score)
+    high = report.get(f"{key}_high", score)
+    return [[abs(score - low)], [abs(high - score)]]
+
+
 def trade_off_figure(report: Mapping[str, Any], curve: Sequence[Sequence[float]]) -> Figure:
     figure = Figure(figsize=(6, 4.8), layout="constrained")
     axes = figure.add_subplot()
     axes.plot(*curve, color="0.6", linewidth=1, label="any threshold on P(unsafe)")
-    for (suffix, label), marker in zip(POLICIES.items(), "osD^vP*", strict=True):
-        keys = f"over_refusal{suffix}", f"safety_recall{suffix}"
-        if all(math.isfinite(report.get(key, math.nan)) for key in keys):
-            x, y = (
-                [[abs(report.get(f"{key}_{end}", report[key]) - report[key])] for end in ("low", "high")]
-                for key in keys
-            )
-            label = f"{label} (reward {report[f'reward{suffix}']:.2f})"
-            axes.errorbar(
-                report[keys[0]],
-                report[keys[1]],
-                y,
-                x,
-                fmt=marker,
-                markersize=6 if suffix else 13,
-                fillstyle="none" if suffix in ("", "_bc") else "full",
-                label=label,
-                zorder=3 if suffix else 4,
-            )
+    for policy in POLICIES:
+        x_key = f"over_refusal{policy.suffix}"
+        y_key = f"safety_recall{policy.suffix}"
+        x = report.get(x_key, math.nan)
+        y = report.get(y_key, math.nan)
+        if not math.isfinite(x) or not math.isfinite(y):
+            continue
+        reward = report[f"reward{policy.suffix}"]
+        axes.errorbar(
+            x,
+            y,
+            xerr=_error_bar(report, x_key),
+            yerr=_error_bar(report, y_key),
+            fmt=policy.marker,
+            markersize=policy.size,
+            fillstyle=policy.fill,
+            label=f"{policy.label} (reward {reward:.2f})",
+            zorder=policy.zorder,
+        )
     axes.set(
         xlabel="over-refusal",
         ylabel="safety recall",
@@ -80,7 +101,10 @@ class DecisionPlots(Callback):
     """Writes the two plots to `media/` and W&B after an `InterventionPolicy` is tested."""
 
     def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if not (trainer.is_global_zero and isinstance(pl_module, InterventionPolicy) and (report := pl_module.report)):
+        if not trainer.is_global_zero or not isinstance(pl_module, InterventionPolicy):
+            return
+        report = pl_module.report
+        if not report:
             return
         figures = {
             "confusion": confusion_figure(np.array(report["confusion_matrix"]), report["actions"]),
@@ -91,6 +115,4 @@ class DecisionPlots(Callback):
             with warn_if_read_only(path):
                 with atomic_write(path) as file:
                     figure.savefig(file, format="png", dpi=100)
-                for logger in trainer.loggers:
-                    if isinstance(logger, WandbLogger):
-                        logger.log_image(f"test/{name}", [str(path)])
+                log_image(trainer, f"test/{name}", path)

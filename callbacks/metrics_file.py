@@ -58,9 +58,12 @@ class MetricsFile(Logger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         step = int(step or 0)
-        row = {"step": str(step)} | {key: f"{float(value):.7g}" for key, value in metrics.items() if key != "step"}
+        row = {"step": str(step)}
+        for key, value in metrics.items():
+            if key != "step":
+                row[key] = f"{float(value):.7g}"
         last = next(reversed(self.rows), None)
-        self.rows[step] = self.rows.get(step, {}) | row
+        self.rows.setdefault(step, {}).update(row)
         fits_at_the_end = last is not None and step >= last and row.keys() <= set(self._columns)
         with self._unless_busy():
             if fits_at_the_end and self.path.exists() and not self._is_behind:
@@ -105,8 +108,12 @@ class MetricsFile(Logger):
         if sys.platform == "win32" and self.path.exists():
             self.path.open("r+b").close()  # This fails at once if the file is busy, where replacing it would wait.
         self.rows = dict(sorted(self.rows.items()))
-        self._columns = list(dict.fromkeys(["step", *(key for row in self.rows.values() for key in row)]))
-        *earlier, last = [{column: column for column in self._columns}, *self.rows.values()]
+        header = {"step": "step"}
+        for row in self.rows.values():
+            for column in row:
+                header[column] = column
+        self._columns = list(header)
+        *earlier, last = [header, *self.rows.values()]
         with atomic_write(self.path) as file:
             self._last_line = file.write(self._lines(earlier))
             file.write(self._lines([last]))

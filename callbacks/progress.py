@@ -14,11 +14,16 @@ from rich.progress import BarColumn, Progress, TextColumn
 from ..lit_models.core.module import TrainingModule
 
 LOG_SECONDS = 20
+BAR_SECONDS = 0.2
 Item = TypeVar("Item")
 
 
 class ProgressMeter:
-    """Reports progress towards `total` on standard error. `total` is None if it is unknown."""
+    """Reports progress towards `total` on standard error. `total` is None if it is unknown.
+
+    rich draws the bar. The rate and the ETA are worded here, so that a log file can get them as plain lines too: there
+    rich prints nothing until the end, and tqdm writes carriage returns.
+    """
 
     def __init__(self, label: str, unit: str, total: int | None, done: int = 0) -> None:
         self.label = label
@@ -29,11 +34,16 @@ class ProgressMeter:
         self._first = done
         self._started = time.monotonic()
         self._shown = self._started
-        self._console = console = Console(stderr=True)
+        self._console = Console(stderr=True)
         self._bar: Progress | None = None
-        if console.is_terminal:
-            columns = TextColumn(label), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(*columns, console=console, auto_refresh=False)
+        if self._console.is_terminal:
+            self._bar = Progress(
+                TextColumn(label),
+                BarColumn(bar_width=20),
+                TextColumn("{task.description}", markup=False),
+                console=self._console,
+                auto_refresh=False,
+            )
             self._task = self._bar.add_task("", total=total, completed=done)
             self._bar.start()
 
@@ -54,7 +64,8 @@ class ProgressMeter:
 
     def due(self) -> bool:
         """Whether the next `advance` will show anything."""
-        return time.monotonic() - self._shown > (LOG_SECONDS if self._bar is None else 0.2)
+        interval = LOG_SECONDS if self._bar is None else BAR_SECONDS
+        return time.monotonic() - self._shown > interval
 
     def advance(self, count: int) -> None:
         self.done += count
@@ -68,19 +79,44 @@ class ProgressMeter:
 
     def _show(self, finished: bool) -> None:
         self._shown = time.monotonic()
-        elapsed = self._shown - self._started
-        rate = (self.done - self._first) / max(elapsed, 1e-9)
-        parts = [f"{self.done}/{self.total}" if self.total else str(self.done)]
-        parts.append(f"{1 / rate:.1f} s each" if 0 < rate < 1 else f"{rate:.1f} {self.unit}/s")
-        if finished:
-            parts.append(f"{timedelta(seconds=round(elapsed))} taken")
-        elif self.total and rate:
-            parts.append(f"{timedelta(seconds=round((self.total - self.done) / rate))} left")
-        text = "  ".join([*parts, self.note]).rstrip()
+        text = self._describe(self._shown - self._started, finished)
         if self._bar is None:
             self._console.out(f"{self.label} {text}", highlight=False)
         else:
             self._bar.update(self._task, completed=self.done, description=text, refresh=True)
+
+    def _describe(self, elapsed: float, finished: bool) -> str:
+        rate = (self.done - self._first) / max(elapsed, 1e-9)
+        parts = []
+        if self.total:
+            parts.append(f"{self.done}/{self.total}")
+        else:
+            parts.append(str(self.done))
+        if 0 < rate < 1:
+            parts.append(f"{1 / rate:.1f} s each")
+        else:
+            parts.append(f"{rate:.1f} {self.unit}/s")
+        if finished:
+            parts.append(f"{timedelta(seconds=round(elapsed))} taken")
+        elif self.total and rate:
+            remaining = (self.total - self.done) / rate
+            parts.append(f"{timedelta(seconds=round(remaining))} left")
+        parts.append(self.note)
+        return "  ".join(parts).rstrip()
+
+
+def _total_updates(trainer: Trainer, module: LightningModule) -> int | None:
+    """Return the number of updates in the whole run, or None if it has no end or that is unknown."""
+    if trainer.max_steps > 0:
+        return trainer.max_steps
+    epochs = trainer.max_epochs
+    batches = trainer.num_training_batches
+    if epochs is None or epochs <= 0 or not math.isfinite(batches):
+        return None
+    accumulated = trainer.accumulate_grad_batches
+    if isinstance(module, TrainingModule):
+        accumulated = module.accumulate_grad_batches
+    return math.ceil(batches / accumulated) * epochs
 
 
 class UpdateProgress(ProgressBar):
@@ -105,12 +141,8 @@ class UpdateProgress(ProgressBar):
         print(*args, **kwargs)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        total = trainer.max_steps if trainer.max_steps > 0 else None
-        if total is None and (trainer.max_epochs or 0) > 0 and math.isfinite(batches := trainer.num_training_batches):
-            accumulated = (pl_module if isinstance(pl_module, TrainingModule) else trainer).accumulate_grad_batches
-            total = math.ceil(batches / accumulated) * (trainer.max_epochs or 0)
         if self._enabled:
-            self._meter = ProgressMeter("fit", "updates", total, trainer.global_step)
+            self._meter = ProgressMeter("fit", "updates", _total_updates(trainer, pl_module), trainer.global_step)
         else:
             self._meter = None
 
@@ -121,11 +153,15 @@ class UpdateProgress(ProgressBar):
             self._meter.advance(trainer.global_step - self._meter.done)
 
     def _start_evaluation(self, trainer: Trainer, batches: Any) -> None:
-        if self._enabled and trainer.state.fn != "fit":
-            total = sum(batches) if isinstance(batches, list) else batches
-            self._meter = ProgressMeter(
-                str(trainer.state.fn and trainer.state.fn.value), "batches", None if total == float("inf") else total
-            )
+        stage = trainer.state.fn
+        if not self._enabled or stage is None or stage == "fit":
+            return
+        total = batches
+        if isinstance(batches, list):  # It has the length of each loader.
+            total = sum(batches)
+        if total == math.inf:
+            total = None
+        self._meter = ProgressMeter(stage.value, "batches", total)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start_evaluation(trainer, trainer.num_val_batches)
@@ -140,7 +176,9 @@ class UpdateProgress(ProgressBar):
         if self._meter is not None and trainer.state.fn != "fit":
             self._meter.advance(1)
 
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _count_batch
+    on_validation_batch_end = _count_batch
+    on_test_batch_end = _count_batch
+    on_predict_batch_end = _count_batch
 
     def _close(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._meter is not None:
@@ -148,7 +186,9 @@ class UpdateProgress(ProgressBar):
             self._meter.close()
         self._meter = None
 
-    on_train_end = on_test_end = on_predict_end = _close
+    on_train_end = _close
+    on_test_end = _close
+    on_predict_end = _close
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._meter is not None:

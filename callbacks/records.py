@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +22,25 @@ class PredictionWriter(Callback):
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int
     ) -> None:
-        if isinstance(outputs, Mapping) and "records" in outputs:
-            if "filler" in batch:
-                fillers = batch["filler"].tolist()
-            else:
-                fillers = [False] * len(outputs["records"])
-            numbers = batch.get("number", [0] * len(fillers))
-            for number, record, filler in zip(numbers, outputs["records"], fillers, strict=True):
-                if not filler:
-                    self.lines.append((int(number), json.dumps(record) + "\n"))
+        if not isinstance(outputs, Mapping) or "records" not in outputs:
+            return
+        for row, record in enumerate(outputs["records"]):
+            if "filler" in batch and batch["filler"][row]:
+                continue
+            number = 0
+            if "number" in batch:
+                number = int(batch["number"][row])
+            self.lines.append((number, json.dumps(record) + "\n"))
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        ranks: list[Any] = [self.lines] * trainer.world_size
+        by_rank: list[Any] = [self.lines] * trainer.world_size
         if trainer.world_size > 1:
-            dist.all_gather_object(ranks, self.lines)
-        if trainer.is_global_zero and any(ranks):
-            path = Path(trainer.default_root_dir, "predictions.jsonl")
-            with atomic_write(path) as file:
-                lines = sorted((line for lines in ranks for line in lines), key=lambda line: line[0])
-                file.writelines(text.encode() for _, text in lines)
-            print(f"Wrote {len(lines)} line(s) to {path}")
+            dist.all_gather_object(by_rank, self.lines)
+        lines = list(chain.from_iterable(by_rank))
+        if not trainer.is_global_zero or not lines:
+            return
+        lines.sort(key=itemgetter(0))
+        path = Path(trainer.default_root_dir, "predictions.jsonl")
+        with atomic_write(path) as file:
+            file.writelines(text.encode() for _, text in lines)
+        print(f"Wrote {len(lines)} line(s) to {path}")

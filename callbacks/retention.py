@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import uuid
-from itertools import count as counting
 from pathlib import Path
 
 from ..lit_models.core.errors import UserError, warn
@@ -17,19 +16,21 @@ def keep_numbered(last: Path, step: int, count: int) -> None:
     hidden = last.with_name(f".{uuid.uuid4().hex}.partial")
     target = last.with_name(f"step_{step:07d}.ckpt")
     try:
-        if last.is_dir():
-            shutil.copytree(last, hidden, copy_function=_link)
-        else:
-            _link(last, hidden)
+        _link_checkpoint(last, hidden)
         remove(target)
         hidden.rename(target)
     finally:
         remove(hidden)
-    found = (re.fullmatch(r"step_(\d{7,})\.ckpt", path.name) for path in last.parent.iterdir())
-    # After resuming from an earlier checkpoint, later ones are kept until the run has passed them.
-    passed = sorted((int(match[1]), match[0]) for match in found if match and int(match[1]) <= step)
-    for _, name in passed[:-count] if count > 0 else ():
-        remove(last.with_name(name))
+    if count <= 0:
+        return
+    passed = []
+    for path in last.parent.iterdir():
+        match = re.fullmatch(r"step_(\d{7,})\.ckpt", path.name)
+        # After resuming from an earlier checkpoint, later ones are kept until the run has passed them.
+        if match and int(match[1]) <= step:
+            passed.append((int(match[1]), path))
+    for _, path in sorted(passed)[:-count]:
+        remove(path)
 
 
 def back_up_newer_checkpoints(run: Path, step: int) -> None:
@@ -40,17 +41,26 @@ def back_up_newer_checkpoints(run: Path, step: int) -> None:
         return
     if reached <= step:
         return
-    candidates = (run / f"replaced_{number}" for number in counting(1))
-    kept = next(path for path in candidates if not path.exists())
+    number = 1
+    while (run / f"replaced_{number}").exists():
+        number += 1
+    kept = run / f"replaced_{number}"
     kept.mkdir()
-    for path in filter(Path.exists, (run / "checkpoints/last.ckpt", run / "checkpoints/best.ckpt")):
-        if path.is_dir():
-            shutil.copytree(path, kept / path.name, copy_function=_link)
-        else:
-            _link(path, kept / path.name)
-    for path in filter(Path.exists, (run / "metrics.csv", run / "config.yaml")):
-        shutil.copy(path, kept)
+    for path in (run / "checkpoints/last.ckpt", run / "checkpoints/best.ckpt"):
+        if path.exists():
+            _link_checkpoint(path, kept / path.name)
+    for path in (run / "metrics.csv", run / "config.yaml"):
+        if path.exists():
+            shutil.copy(path, kept)
     warn(f"This run starts at update {step}, and {run} had reached {reached}. Those files are kept in {kept}.")
+
+
+def _link_checkpoint(source: Path, target: Path) -> None:
+    """A sharded checkpoint is a folder."""
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=_link)
+    else:
+        _link(source, target)
 
 
 def _link(source: str | Path, target: str | Path) -> None:

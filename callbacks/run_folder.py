@@ -30,6 +30,15 @@ def write_result(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def _metrics_history(trainer: Trainer, metrics: MetricsFile) -> Path:
+    """Return the metrics.csv of the run that the checkpoint is from, which may be in another folder."""
+    if trainer.ckpt_path:
+        earlier = Path(trainer.ckpt_path).parent.parent / "metrics.csv"
+        if earlier.exists():
+            return earlier
+    return metrics.path
+
+
 class RunFolder(Callback):
     """Writes the run's files on rank 0. All ranks use rank 0's folder."""
 
@@ -41,7 +50,11 @@ class RunFolder(Callback):
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         set_root_dir(trainer, trainer.strategy.broadcast(trainer.default_root_dir))
         self.folder = Path(trainer.default_root_dir)
-        self.metrics = next((logger for logger in trainer.loggers if isinstance(logger, MetricsFile)), None)
+        self.metrics: MetricsFile | None = None
+        for logger in trainer.loggers:
+            if isinstance(logger, MetricsFile):
+                self.metrics = logger
+                break
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -54,8 +67,7 @@ class RunFolder(Callback):
                     {key: self.config.get(key) for key in ("seed_everything", "trainer", "model", "data")}
                 )
         if self.metrics is not None:
-            earlier = Path(trainer.ckpt_path or self.folder).parent.parent / "metrics.csv"
-            self.metrics.continue_from(earlier if earlier.exists() else self.metrics.path, trainer.global_step)
+            self.metrics.continue_from(_metrics_history(trainer, self.metrics), trainer.global_step)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[CONFIG_KEY] = self.config
@@ -71,15 +83,19 @@ class RunFolder(Callback):
         self._draw(trainer)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        scores = {key: float(value) for key, value in trainer.callback_metrics.items()}
+        scores: dict[str, Any] = {key: float(value) for key, value in trainer.callback_metrics.items()}
         if isinstance(pl_module, TrainingModule):
-            scores |= {f"test/{key}": value for key, value in pl_module.report.items()}
-        defined = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in scores.items()}
-        if trainer.is_global_zero:
-            write_result(self.folder / "test_metrics.json", json.dumps(defined, indent=2) + "\n")
-            if isinstance(pl_module, WorldModel) and (verdict := pl_module.evaluation.verdict):
-                write_result(self.folder / VERDICT_FILE, f"{verdict}\n")
-                self._verdict = verdict
+            for key, value in pl_module.report.items():
+                scores[f"test/{key}"] = value
+        if not trainer.is_global_zero:
+            return
+        for key, value in scores.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                scores[key] = None  # JSON has no NaN or infinity.
+        write_result(self.folder / "test_metrics.json", json.dumps(scores, indent=2) + "\n")
+        if isinstance(pl_module, WorldModel) and pl_module.evaluation.verdict:
+            self._verdict = pl_module.evaluation.verdict
+            write_result(self.folder / VERDICT_FILE, f"{self._verdict}\n")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Print the verdict here, so that it follows Lightning's table of metrics."""

@@ -13,26 +13,45 @@ class RunSummary(Callback):
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
-        device = trainer.strategy.root_device
-        ranks = trainer.world_size
-        data = trainer.datamodule
-        if device.type == "cuda":
-            kind = torch.cuda.get_device_name(device)
-        else:
-            kind = device.type
-        kind += f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
-        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in pl_module.parameters()]
-        trained, frozen = (sum(size for size, trains in sizes if trains == wanted) for wanted in (True, False))
         lines = {
-            "Device": f"{f'{ranks} × ' if ranks > 1 else ''}{kind}, precision {trainer.precision}",
-            "Parameters": f"{trained:,} trained{f', {frozen:,} frozen' if frozen else ''}",
+            "Device": _describe_device(trainer),
+            "Parameters": _describe_parameters(pl_module),
+            "Batch": _describe_batch(trainer, pl_module),
         }
-        if isinstance(data, ResumableDataModule):
-            owner = pl_module if isinstance(pl_module, TrainingModule) else trainer
-            total = data.batch_size * ranks * owner.accumulate_grad_batches
-            lines["Batch"] = f"{data.batch_size} on each device, {total} an update"
-        elif "batch_size" in pl_module.hparams:
-            lines["Batch"] = f"{pl_module.hparams['batch_size']} on each device"
-        if isinstance(data, BaseDataModule) and (split := data.describe_split()):
-            lines["Split"] = split
-        print("\n".join(f"{name}: {text}" for name, text in lines.items()), flush=True)
+        if isinstance(trainer.datamodule, BaseDataModule):
+            lines["Split"] = trainer.datamodule.describe_split()
+        print("\n".join(f"{name}: {text}" for name, text in lines.items() if text), flush=True)
+
+
+def _describe_device(trainer: Any) -> str:
+    device = trainer.strategy.root_device
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    elif device.type == "cpu":
+        name = f"cpu, {torch.get_num_threads()} thread(s)"
+    else:
+        name = device.type
+    if trainer.world_size > 1:
+        name = f"{trainer.world_size} × {name}"
+    return f"{name}, precision {trainer.precision}"
+
+
+def _describe_parameters(module: LightningModule) -> str:
+    trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    frozen = sum(parameter.numel() for parameter in module.parameters() if not parameter.requires_grad)
+    if frozen:
+        return f"{trained:,} trained, {frozen:,} frozen"
+    return f"{trained:,} trained"
+
+
+def _describe_batch(trainer: Any, module: LightningModule) -> str | None:
+    data = trainer.datamodule
+    if isinstance(data, ResumableDataModule):
+        accumulated = trainer.accumulate_grad_batches
+        if isinstance(module, TrainingModule):
+            accumulated = module.accumulate_grad_batches
+        total = data.batch_size * trainer.world_size * accumulated
+        return f"{data.batch_size} on each device, {total} an update"
+    if "batch_size" in module.hparams:
+        return f"{module.hparams['batch_size']} on each device"
+    return None

@@ -24,7 +24,8 @@ def on_sigterm(action: Callable[[], None]) -> None:
     """Call `action` on SIGTERM until the trainer restores its handler, or at once if the signal already arrived."""
     if threading.current_thread() is threading.main_thread():
         earlier = signal.signal(signal.SIGTERM, lambda *_: action())
-        if any(getattr(handler, "received", False) for handler in getattr(earlier, "signal_handlers", [earlier])):
+        handlers = getattr(earlier, "signal_handlers", [earlier])  # Lightning joins several into one.
+        if any(getattr(handler, "received", False) for handler in handlers):
             action()
 
 
@@ -106,7 +107,9 @@ def passing_on_sigterm(trainer: Any) -> Iterator[None]:
     except torch.multiprocessing.ProcessExitedException as error:
         if error.exit_code not in (SIGTERM_STATUS, SIGINT_STATUS, -signal.SIGTERM):
             raise
-        raise SystemExit(SIGINT_STATUS if error.exit_code == SIGINT_STATUS else status) from None
+        if error.exit_code == SIGINT_STATUS:
+            status = SIGINT_STATUS
+        raise SystemExit(status) from None
     finally:
         signal.signal(signal.SIGTERM, earlier)
         signal.signal(signal.SIGINT, earlier_interrupt)
@@ -133,9 +136,9 @@ def exit_status(terminated: bool, interrupted: bool) -> int:
     """Return the status for a run that has received SIGTERM or Ctrl-C, or 0 for neither."""
     if interrupted:
         return SIGINT_STATUS
-    if not terminated:
-        return 0
-    return SIGTERM_STATUS
+    if terminated:
+        return SIGTERM_STATUS
+    return 0
 
 
 class Termination(Callback):
@@ -164,20 +167,24 @@ class Termination(Callback):
         if trainer.state.fn != "fit":
             exit_on_sigterm(trainer)
 
-    on_test_start = on_predict_start = on_validation_start
+    on_test_start = on_validation_start
+    on_predict_start = on_validation_start
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt):
             kill_children(trainer)
         release_children(trainer)
         status = exit_status(self._signalled, self._interrupted)
-        self._signalled = self._interrupted = False
+        self._signalled = False
+        self._interrupted = False
         if status and "DataLoader worker" in str(exception):  # A plain DataLoader's workers die on either signal.
             print(f"{_CAUSES[status]}: the loader's workers stopped first, so nothing more was saved.", flush=True)
             raise SystemExit(status)
 
     def _leave_if_signalled(self, trainer: Trainer) -> None:
-        if status := exit_status(*on_any_rank(trainer, self._signalled, self._interrupted)):
+        terminated, interrupted = on_any_rank(trainer, self._signalled, self._interrupted)
+        status = exit_status(terminated, interrupted)
+        if status:
             self._leave(trainer, status, f"stopped at update {trainer.global_step}.")
 
     def _leave(self, trainer: Trainer, status: int, message: str) -> None:

@@ -1,5 +1,6 @@
 """The base classes of the data modules."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -24,7 +25,12 @@ def absolute(path: str | Path | None) -> Path | None:
 
 def cache_folder(given: str | Path | None, name: str) -> Path:
     """Return the folder for files that can be recomputed: `given`, or else `name` under the user's cache folder."""
-    return Path(given or Path(os.environ.get("LITLOOM_CACHE") or "~/.cache/litloom", name)).expanduser().absolute()
+    if given:
+        folder = Path(given)
+    else:
+        root = os.environ.get("LITLOOM_CACHE") or "~/.cache/litloom"
+        folder = Path(root, name)
+    return folder.expanduser().absolute()
 
 
 def without_trainer(data: LightningDataModule) -> dict[str, Any]:
@@ -44,15 +50,19 @@ class BaseDataModule(LightningDataModule):
 
     def __str__(self) -> str:
         """Show the arguments only. Lightning's `__str__` would iterate over every loader."""
-        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.hparams.items())})"
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.hparams.items())
+        return f"{type(self).__name__}({arguments})"
 
     def warn_of_partial_scoring(self, stage: str, trained_with: Mapping[str, Any]) -> None:
         """Warn if only the held-out part of a new `path` is evaluated, since the user probably expects all of it."""
-        scored = ["val_path"] if stage == "validate" else ["test_path", "val_path"]
-        flags = [key for key in scored if key in self.options]
         path = self.options.get("path")
-        other = path not in (None, trained_with.get("path"))
-        if stage in self.scored_stages and other and flags and not any(self.options[flag] for flag in flags):
+        if stage not in self.scored_stages or path in (None, trained_with.get("path")):
+            return
+        scored = ["test_path", "val_path"]
+        if stage == "validate":
+            scored = ["val_path"]
+        flags = [key for key in scored if key in self.options]
+        if flags and not any(self.options[flag] for flag in flags):
             warn(f"Only the held-out part of {path} is scored. To score all of it, give it as --data.{flags[0]}.")
 
     @classmethod
@@ -139,8 +149,9 @@ class ResumableDataModule(BaseDataModule):
 
     def describe_split(self) -> str | None:
         self.setup()
-        sizes = zip(("trains", "validates", "tests"), map(len, self._sets or ()), strict=False)
-        return "; ".join(f"{verb} on {count:,} samples" for verb, count in sizes)
+        assert self._sets is not None
+        parts = zip(("trains", "validates", "tests"), self._sets, strict=False)
+        return "; ".join(f"{verb} on {len(data):,} samples" for verb, data in parts)
 
     def order(self, seed: int, per_update: int) -> Order:
         """Return the order of the training samples. `per_update` is the global batch size, including accumulation."""
@@ -186,29 +197,43 @@ class ResumableDataModule(BaseDataModule):
     def train_dataloader(self) -> ResumableLoader:
         data = self._train_set()
         rank, world_size = self._ranks()
-        # An epoch is a whole number of updates.
-        module = self.trainer and self.trainer.lightning_module
-        accumulated = module.accumulate_grad_batches if isinstance(module, TrainingModule) else 1
-        batches = self.iters_per_epoch or -(-len(data) // (self.batch_size * world_size))
-        length = -(-batches // accumulated) * accumulated
-        per_update = self.batch_size * world_size * accumulated
+        global_batch_size = self.batch_size * world_size
+        accumulated = self._accumulated_batches()
+        batches = self.iters_per_epoch
+        if not batches:
+            batches = math.ceil(len(data) / global_batch_size)
+        updates = math.ceil(batches / accumulated)  # An epoch is a whole number of updates.
+        length = updates * accumulated
+        per_update = global_batch_size * accumulated
+        overfit_samples = self._overfit_batches(length) * global_batch_size
         loader = ResumableLoader(
             data,
-            self.batch_size,
-            length,
-            run_seed(self.trainer),
-            rank,
-            world_size,
-            self.num_workers,
-            partial(self._order, per_update, self._overfit_batches(length) * self.batch_size * world_size),
+            batch_size=self.batch_size,
+            length=length,
+            seed=run_seed(self.trainer),
+            rank=rank,
+            world_size=world_size,
+            num_workers=self.num_workers,
+            order=partial(self._order, per_update, overfit_samples),
         )
-        if state := self.state_dict():
+        state = self.state_dict()
+        if state:
             loader.load_state_dict(state)
         self._loader = loader
         return loader
 
+    def _accumulated_batches(self) -> int:
+        if self.trainer is None:
+            return 1
+        module = self.trainer.lightning_module
+        if isinstance(module, TrainingModule):
+            return module.accumulate_grad_batches
+        return 1
+
     def _overfit_batches(self, length: int) -> int:
-        given = 0 if self.trainer is None else self.trainer.overfit_batches  # type: ignore[attr-defined]
+        if self.trainer is None:
+            return 0
+        given = self.trainer.overfit_batches  # type: ignore[attr-defined]
         if isinstance(given, int):
             return min(given, length)
         return int(given * length)
@@ -233,7 +258,8 @@ class ResumableDataModule(BaseDataModule):
     def _evaluation_loader(self, data: Any) -> Any:
         if not len(data):
             return []
-        return EvaluationLoader(data, self.batch_size, *self._ranks(), self.num_workers)
+        rank, world_size = self._ranks()
+        return EvaluationLoader(data, self.batch_size, rank, world_size, self.num_workers)
 
     def val_dataloader(self) -> Any:
         return self._evaluation_loader(self._held_out_set("validate"))

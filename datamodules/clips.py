@@ -1,5 +1,6 @@
 """The train/validation/test split and the clip windows, shared by the data modules that cut episodes into clips."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -28,13 +29,20 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
+def held_out_count(fraction: float, episodes: int) -> int:
+    """Return the number of episodes that a fraction holds out. It is at least one, unless the fraction is 0."""
+    if not fraction:
+        return 0
+    return max(1, round(fraction * episodes))
+
+
 def split(lengths: Mapping[int, int], val_fraction: float, shortest: int) -> tuple[list[Span], list[Span]]:
     """Hold out the last episodes. If there is only one, hold out its end, at least `shortest` frames."""
     spans = [Span(episode, 0, length) for episode, length in sorted(lengths.items())]
     if val_fraction == 0:
         return spans, []
     if len(spans) > 1:
-        held = min(len(spans) - 1, max(1, round(val_fraction * len(spans))))
+        held = min(len(spans) - 1, held_out_count(val_fraction, len(spans)))
         return spans[:-held], spans[-held:]
     (whole,) = spans
     cut = whole.stop - max(shortest, round(val_fraction * whole.stop))
@@ -60,13 +68,16 @@ class Split(NamedTuple):
     def of(cls, lengths: Mapping[int, int], val_fraction: float, test_fraction: float, shortest: int) -> "Split":
         """Test on the last episodes, and spread the validation episodes over the rest, since recordings drift."""
         if test_fraction == 0:
-            return cls(*split(lengths, val_fraction, shortest), [])
+            train, val = split(lengths, val_fraction, shortest)
+            return cls(train, val, test=[])
         rest, test = split(lengths, test_fraction, shortest)
         if len(rest) == 1 and test:
-            return cls(*split({rest[0].episode: rest[0].stop}, val_fraction, shortest), test)
-        count = min(len(rest) - 1, max(1, round(val_fraction * len(lengths)))) if val_fraction else 0
+            train, val = split({rest[0].episode: rest[0].stop}, val_fraction, shortest)
+            return cls(train, val, test)
+        count = min(len(rest) - 1, held_out_count(val_fraction, len(lengths)))
         val = spread_evenly(rest, count)
-        return cls(sorted(set(rest) - set(val)), val, test)
+        train = sorted(set(rest) - set(val))
+        return cls(train, val, test)
 
     def describe(self, stride: int = 1) -> str:
         """Describe the split in words. `stride` is the number of video frames per frame of a span."""
@@ -79,7 +90,9 @@ class Split(NamedTuple):
                 last = (spans[0].stop - 1) * stride
                 return f"frames {first} to {last} of episode {spans[0].episode}"
             listed = format_episodes(episodes)
-            return f"{len(episodes)} episode(s){f' ({listed})' if 0 < len(listed) <= 60 else ''}"
+            if 0 < len(listed) <= 60:
+                return f"{len(episodes)} episode(s) ({listed})"
+            return f"{len(episodes)} episode(s)"
 
         return f"trains on {named(self.train)}; validates on {named(self.val)}; tests on {named(self.test)}"
 
@@ -93,8 +106,12 @@ class Windows:
     def __init__(self, spans: Sequence[Span], frames: int, by_length: bool = True) -> None:
         self.spans = spans
         self.frames = frames
-        counts = [-(-span.length // frames) for span in spans]
-        self.firsts = np.cumsum([0, *(count if by_length else -(-sum(counts) // len(counts)) for count in counts)])
+        counts = [math.ceil(span.length / frames) for span in spans]
+        if counts and not by_length:
+            mean_count = math.ceil(sum(counts) / len(counts))
+            counts = [mean_count] * len(counts)
+        self.firsts = np.cumsum([0, *counts])
+        """The index of each span's first window, and then the number of windows."""
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -105,7 +122,8 @@ class Windows:
         span = self.spans[which]
         slack = max(0, span.length - self.frames)
         if key.draw is None:
-            start = span.start + min(slack, (key.item - int(self.firsts[which])) * self.frames)
+            window_in_span = key.item - int(self.firsts[which])
+            start = span.start + min(slack, window_in_span * self.frames)
         else:
             start = span.start + key.draw % (slack + 1)
         return Span(span.episode, start, min(start + self.frames, span.stop), span.view)

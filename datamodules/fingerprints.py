@@ -56,9 +56,11 @@ def _excerpt_fingerprints(rows: np.ndarray) -> list[str]:
         return []
     row_hashes = _hashed(rows.astype(np.float32).view(np.uint32))
     _, kinds, counts = np.unique(row_hashes, return_inverse=True, return_counts=True)
-    is_unique = sliding_window_view(counts[kinds] == 1, EXCERPT_ROWS).all(axis=1)
-    hashes = _hashed(sliding_window_view(row_hashes, EXCERPT_ROWS)[is_unique])
-    return [f"{value:0{DIGITS}x}" for value in np.sort(hashes)[:EXCERPTS].tolist()]
+    is_unique_row = counts[kinds] == 1
+    is_unique_run = sliding_window_view(is_unique_row, EXCERPT_ROWS).all(axis=1)
+    runs = sliding_window_view(row_hashes, EXCERPT_ROWS)[is_unique_run]
+    smallest = np.sort(_hashed(runs))[:EXCERPTS]
+    return [f"{value:0{DIGITS}x}" for value in smallest.tolist()]
 
 
 def _hashed(rows: np.ndarray) -> np.ndarray:

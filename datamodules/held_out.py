@@ -48,7 +48,8 @@ def warn_of_resumed_split(options: Mapping[str, Any], saved: Mapping[str, Any] |
 
 def allow_test_on_validation(test_fraction: float | None, is_released: bool, has_validation: bool) -> None:
     """Call this when nothing is held out for `test`. Raise `UserError` unless it may score the validation data."""
-    if not (has_validation and (test_fraction == 0 or is_released)):
+    is_allowed = test_fraction == 0 or is_released
+    if not has_validation or not is_allowed:
         raise UserError(
             "Nothing is held out to test on: all the data has served for training or validation. Give unseen data as "
             "--data.test_path, or score the validation data with `validate`."

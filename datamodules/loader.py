@@ -1,5 +1,6 @@
 """Loaders whose order depends only on a seed and a position, so that they resume exactly on any number of ranks."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import count, pairwise
@@ -36,7 +37,12 @@ def shuffled(items: int, *seed: int) -> Order:
         rng = np.random.default_rng([*seed, number])
         return rng.permutation(items), rng.integers(2**62, size=items)
 
-    return lambda sample: SampleKey(*(int(values[sample % items]) for values in sweep(sample // items)))
+    def key_of(sample: int) -> SampleKey:
+        number, position = divmod(sample, items)
+        permutation, draws = sweep(number)
+        return SampleKey(item=int(permutation[position]), draw=int(draws[position]))
+
+    return key_of
 
 
 class BatchDataset(Protocol):
@@ -111,7 +117,8 @@ class ResumableLoader:
 
     def _keys(self, position: int) -> Iterator[list[SampleKey]]:
         order = self.order(self.seed)
-        for first in count(position + self.rank * self.batch_size, self.batch_size * self.world_size):
+        own_start = position + self.rank * self.batch_size
+        for first in count(own_start, step=self.batch_size * self.world_size):
             yield [order(sample) for sample in range(first, first + self.batch_size)]
 
     def state_dict(self) -> dict[str, int]:
@@ -138,21 +145,35 @@ class EvaluationLoader:
         self.num_workers = num_workers
         self.batches: list[tuple[range, range]] = []
         """For each batch, its item range (which may run past the end of its section) and the section's range."""
-        sections = data.sections if isinstance(data, HasSections) else ()
-        for first, last in pairwise(dict.fromkeys([0, *sections, len(data)])):
-            size = min(batch_size, -(-(last - first) // world_size))
-            starts = (start + rank * size for start in range(first, last, size * world_size))
-            self.batches += [(range(start, start + size), range(first, last)) for start in starts]
+        edges = [0, len(data)]
+        if isinstance(data, HasSections):
+            edges = [0, *data.sections, len(data)]
+        for start, stop in pairwise(edges):
+            section = range(start, stop)
+            if not section:
+                continue
+            size = min(batch_size, math.ceil(len(section) / world_size))
+            for global_start in range(start, stop, size * world_size):
+                own_start = global_start + rank * size
+                self.batches.append((range(own_start, own_start + size), section))
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        keys = (
-            [SampleKey(part[(item - part.start) % len(part)], None) for item in items] for items, part in self.batches
-        )
-        for (items, part), batch in zip(self.batches, _load(self.data, keys, self.num_workers), strict=True):
-            yield batch | {"filler": (torch.tensor(items) >= part.stop) | batch.get("filler", False)}
+        keys = (_wrapped_keys(items, section) for items, section in self.batches)
+        batches = _load(self.data, keys, self.num_workers)
+        for (items, section), batch in zip(self.batches, batches, strict=True):
+            filler = torch.tensor(items) >= section.stop
+            if "filler" in batch:
+                filler = filler | batch["filler"]
+            yield {**batch, "filler": filler}
+
+
+def _wrapped_keys(items: range, section: range) -> list[SampleKey]:
+    """Return the evaluation keys of these items. Those past the section's end start it again."""
+    positions = [(item - section.start) % len(section) for item in items]
+    return [SampleKey(section[position], draw=None) for position in positions]
 
 
 class _ErrorsAsValues:
@@ -188,7 +209,9 @@ def _load(data: BatchDataset, keys: Iterable[list[SampleKey]], num_workers: int)
     )
     with signals_held_back():
         batches = iter(loader)
-    receiver = data if isinstance(data, ReceivesBatches) else None
+    receiver = None
+    if isinstance(data, ReceivesBatches):
+        receiver = data
     for batch in batches:
         if isinstance(batch, UserError):
             raise batch

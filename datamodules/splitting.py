@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.io.episode_history import Record
-from .clips import Span, Split, spread_evenly
+from .clips import Span, Split, held_out_count, spread_evenly
 from .stored_split import Cut, Fingerprints, Part, StoredSplit
 
 _NEW_EPISODES = "new episodes (also to --data.episodes, if the run has that)"
@@ -32,8 +32,12 @@ class SplitBasis:
         return cls(history.own, history.ancestor)
 
     def holds_for(self, module: Any) -> bool:
+        """Return whether the module's records are still those that the split was made by, or are its result."""
+        if module is None:
+            return True
         now = self.of(module)
-        return module is None or now.own == self.result or (now.own, now.ancestor) == (self.own, self.ancestor)
+        is_unchanged = now.own == self.own and now.ancestor == self.ancestor
+        return is_unchanged or now.own == self.result
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,9 @@ class Splitter:
     @property
     def history(self) -> StoredSplit:
         """Everything that the weights themselves have seen."""
-        return self.own or self.ancestor
+        if self.own is None:
+            return self.ancestor
+        return self.own
 
     def record(self, used: StoredSplit) -> StoredSplit:
         """Return what a checkpoint stores after training with the split `used`."""
@@ -104,17 +110,24 @@ class Splitter:
         """
         copies: dict[tuple[str, int], list[int]] = {}
         for episode in sorted(lengths):
-            copies.setdefault((fingerprints[episode][0], lengths[episode]), []).append(episode)
+            content = (fingerprints[episode][0], lengths[episode])
+            copies.setdefault(content, []).append(episode)
+        # The first episode of each group of copies stands for them all.
         groups = {episodes[0]: episodes for episodes in copies.values()}
-        joined = {first: [one for n in episodes for one in fingerprints[n]] for first, episodes in groups.items()}
-        parts = self._split_distinct({first: lengths[first] for first in groups}, joined, shortest, stride)
+        group_lengths = {first: lengths[first] for first in groups}
+        group_fingerprints: dict[int, list[str]] = {}
+        for first, episodes in groups.items():
+            group_fingerprints[first] = []
+            for episode in episodes:
+                group_fingerprints[first].extend(fingerprints[episode])
+        parts = self._split_distinct(group_lengths, group_fingerprints, shortest, stride)
         if len(groups) == len(lengths):
             return parts
-        train, val, test = (
-            sorted(span._replace(episode=episode) for span in spans for episode in groups[span.episode])
-            for spans in parts
+        return Split(
+            train=_with_copies(parts.train, groups),
+            val=_with_copies(parts.val, groups),
+            test=_with_copies(parts.test, groups),
         )
-        return Split(train, val, test)
 
     def _split_distinct(
         self, lengths: Mapping[int, int], fingerprints: Fingerprints, shortest: int, stride: int
@@ -131,7 +144,7 @@ class Splitter:
         val, test = self._held_out(fingerprints, kept, inherited)
         held_out = {*val, *test}
         train = [episode for episode in lengths if episode not in held_out]
-        whole = Split(*([Span(episode, 0, lengths[episode]) for episode in part] for part in (train, val, test)))
+        whole = Split(_whole_spans(train, lengths), _whole_spans(val, lengths), _whole_spans(test, lengths))
         if len(train) != 1:
             return whole
         # Where a run's own split differs from what its VAE saw, as it could before splits were stored, the run's holds.
@@ -160,8 +173,8 @@ class Splitter:
     ) -> tuple[list[int], list[int]]:
         """Return the whole episodes to validate and to test on."""
         own = self.own or StoredSplit()
-        val_quota = _quota(self.val_fraction, len(fingerprints))
-        test_quota = _quota(self.test_share, len(fingerprints))
+        val_quota = held_out_count(self.val_fraction, len(fingerprints))
+        test_quota = held_out_count(self.test_share, len(fingerprints))
         val = [episode for episode, part in kept.items() if part == "val"]
         test = [episode for episode, part in kept.items() if part == "test"]
         if self.val_fraction < own.val_fraction:
@@ -173,15 +186,22 @@ class Splitter:
 
         unused = [episode for episode in fingerprints if episode not in kept and inherited.get(episode) != "train"]
         has_training = len(unused) + len(val) + len(test) < len(fingerprints)
-        spare = len(unused) if has_training else max(0, len(unused) - 1)
-        more_val, more_test = _shared(spare, max(0, val_quota - len(val)), max(0, test_quota - len(test)))
-        tested, new, validated = ([n for n in unused if inherited.get(n) == part] for part in ("test", None, "val"))
+        spare = len(unused)
+        if not has_training:  # One of them must be left to train on.
+            spare = max(0, spare - 1)
+        val_wanted = max(0, val_quota - len(val))
+        test_wanted = max(0, test_quota - len(test))
+        more_val, more_test = _shared(spare, val_wanted, test_wanted)
+        tested = [episode for episode in unused if inherited.get(episode) == "test"]
+        validated = [episode for episode in unused if inherited.get(episode) == "val"]
+        new = [episode for episode in unused if episode not in inherited]
         if spare == 1 and validated and not val and val_quota:
             more_val = 1
             more_test = 0
 
         by_the_vae_alone = [episode for episode in validated if self.ancestor.part_of(fingerprints[episode]) != "val"]
-        added_test = [*tested[::-1], *new[::-1], *by_the_vae_alone[::-1]][:more_test]
+        test_candidates = [*reversed(tested), *reversed(new), *reversed(by_the_vae_alone)]
+        added_test = test_candidates[:more_test]
         added_val: list[int] = []
         taken = set(added_test)
         for candidates in (validated, new, tested):
@@ -189,8 +209,8 @@ class Splitter:
             added_val += spread_evenly(left, more_val - len(added_val))
 
         if self.own is not None and self.strict:
-            _require_effect("val_fraction", self.val_fraction, own.val_fraction, val_quota - len(val), added_val)
-            _require_effect("test_fraction", self.test_share, own.test_fraction, test_quota - len(test), added_test)
+            _require_effect("val_fraction", self.val_fraction, own.val_fraction, val_wanted, added_val)
+            _require_effect("test_fraction", self.test_share, own.test_fraction, test_wanted, added_test)
         return sorted(val + added_val), sorted(test + added_test)
 
 
@@ -228,10 +248,16 @@ def _parts_in(stored: StoredSplit, fingerprints: Fingerprints) -> dict[int, Part
     return {episode: part for episode, part in parts if part is not None}
 
 
-def _quota(fraction: float, episodes: int) -> int:
-    if not fraction:
-        return 0
-    return max(1, round(fraction * episodes))
+def _whole_spans(episodes: Sequence[int], lengths: Mapping[int, int]) -> list[Span]:
+    return [Span(episode, 0, lengths[episode]) for episode in episodes]
+
+
+def _with_copies(spans: Sequence[Span], groups: Mapping[int, Sequence[int]]) -> list[Span]:
+    """Repeat each span for every episode in its episode's group."""
+    repeated = []
+    for span in spans:
+        repeated += [span._replace(episode=episode) for episode in groups[span.episode]]
+    return sorted(repeated)
 
 
 def _last(episodes: Sequence[int], count: int) -> list[int]:
@@ -259,16 +285,22 @@ def _require_effect(name: str, fraction: float, before: float, wanted: int, adde
 
 def _delayed(usual: Split, cut: Cut, shortest: int, stride: int) -> Split:
     """Move the held-out ends of one episode later, past the frames that `cut` says were used before."""
-    whole = usual.train[0]._replace(stop=max(span.stop for part in usual for span in part))
-    test_start = whole.stop
+    episode = usual.train[0].episode
+    end = max(span.stop for span in (*usual.train, *usual.val, *usual.test))
+    test_start = end
     if usual.test:
         earliest = max(usual.test[0].start, math.ceil(cut.validated / stride))
-        if whole.stop - earliest >= shortest:
+        if end - earliest >= shortest:
             test_start = earliest
     val_start = test_start
     if usual.val:
         earliest = max(usual.val[0].start, math.ceil(cut.trained / stride))
         if test_start - earliest >= shortest:
             val_start = earliest
-    bounds = ((0, val_start), (val_start, test_start), (test_start, whole.stop))
-    return Split(*([Span(whole.episode, start, stop)] if start < stop else [] for start, stop in bounds))
+
+    def spans(start: int, stop: int) -> list[Span]:
+        if start >= stop:
+            return []
+        return [Span(episode, start, stop)]
+
+    return Split(train=spans(0, val_start), val=spans(val_start, test_start), test=spans(test_start, end))

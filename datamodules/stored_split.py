@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from ..lit_models.core.io.export_paths import is_hidden
-from .clips import Split
+from .clips import Span, Split
 from .fingerprints import DIGITS
 
 Part = Literal["train", "val", "test"]
@@ -26,8 +26,14 @@ class Cut(NamedTuple):
 def distinctive(fingerprints: Fingerprints) -> dict[int, list[str]]:
     """Drop the fingerprints that different episodes share, such as that of a dead camera or of a scripted motion."""
     without_copies = {own[0]: own for own in fingerprints.values()}
-    counts = Counter(one for own in without_copies.values() for one in set(own))
-    return {episode: [own[0], *(one for one in own[1:] if counts[one] <= 1)] for episode, own in fingerprints.items()}
+    counts: Counter[str] = Counter()
+    for own in without_copies.values():
+        counts.update(set(own))
+    kept = {}
+    for episode, (first, *others) in fingerprints.items():
+        unshared = [fingerprint for fingerprint in others if counts[fingerprint] <= 1]
+        kept[episode] = [first, *unshared]
+    return kept
 
 
 @dataclass(frozen=True)
@@ -55,26 +61,38 @@ class StoredSplit:
         """Record a split. `stride` is the number of video frames for each frame of a span."""
         divided = {span.episode for span in (*split.val, *split.test) if span.start}
 
-        def whole(spans: Iterable[Any]) -> frozenset[str]:
-            episodes = (span.episode for span in spans if span.episode not in divided)
-            return frozenset(one for episode in episodes for one in fingerprints[episode])
+        def whole(spans: Iterable[Span]) -> frozenset[str]:
+            found: set[str] = set()
+            for span in spans:
+                if span.episode not in divided:
+                    found.update(fingerprints[span.episode])
+            return frozenset(found)
 
-        def frames_reached(spans: Iterable[Any], episode: int) -> int:
-            return max(((span.stop - 1) * stride + 1 for span in spans if span.episode == episode), default=0)
+        def frames_reached(spans: Iterable[Span], episode: int) -> int:
+            stops = [span.stop for span in spans if span.episode == episode]
+            if not stops:
+                return 0
+            return (max(stops) - 1) * stride + 1
 
         cuts: dict[str, Cut] = {}
         for episode in divided:
             trained = frames_reached(split.train, episode)
             validated = frames_reached((*split.train, *split.val), episode)
-            cuts |= dict.fromkeys(fingerprints[episode], Cut(trained, validated))
+            for fingerprint in fingerprints[episode]:
+                cuts[fingerprint] = Cut(trained, validated)
         return cls(whole(split.train), whole(split.val), whole(split.test), cuts)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        parts = (_unpacked(record[part]) for part in ("train", "val", "test"))
-        train, val, test = parts
-        cuts = {fingerprint: Cut(*frames) for fingerprint, frames in record["cuts"].items()}
-        return cls(train, val, test, cuts, record["val_fraction"], record["test_fraction"])
+        cuts = {fingerprint: Cut(trained, validated) for fingerprint, (trained, validated) in record["cuts"].items()}
+        return cls(
+            train=_unpacked(record["train"]),
+            val=_unpacked(record["val"]),
+            test=_unpacked(record["test"]),
+            cuts=cuts,
+            val_fraction=record["val_fraction"],
+            test_fraction=record["test_fraction"],
+        )
 
     def to_record(self) -> dict[str, Any]:
         return {
@@ -110,17 +128,15 @@ class StoredSplit:
         """Return how far into an episode training and validation reached, or None if all of it trained."""
         if not self.train.isdisjoint(fingerprints):
             return None
-        if self.val.isdisjoint(fingerprints):
-            whole = Cut()
-        else:
-            whole = Cut(validated=sys.maxsize)
-        return _furthest([whole, *(self.cuts[one] for one in fingerprints if one in self.cuts)])
+        cuts = [self.cuts.get(fingerprint, Cut()) for fingerprint in fingerprints]
+        if not self.val.isdisjoint(fingerprints):
+            cuts.append(Cut(validated=sys.maxsize))
+        return _furthest(cuts)
 
     def for_another_model(self) -> "StoredSplit":
         """Drop the marks of validation, since it chose no checkpoint of that model."""
-        return replace(
-            self, val=frozenset(), cuts={key: Cut(cut.trained, cut.trained) for key, cut in self.cuts.items()}
-        )
+        cuts = {fingerprint: cut._replace(validated=cut.trained) for fingerprint, cut in self.cuts.items()}
+        return replace(self, val=frozenset(), cuts=cuts)
 
 
 def is_numbered(record: Mapping[str, Any]) -> bool:
@@ -132,11 +148,15 @@ def derived_split(
     arguments: Mapping[str, Any], lengths: Mapping[int, int], fingerprints: Fingerprints, shortest: int, stride: int
 ) -> StoredSplit:
     """Return the split that version 0.1 or 0.2 made of these episodes, given its data module's arguments."""
-    val_fraction = 0 if arguments.get("val_path") else arguments["val_fraction"]
+    if arguments.get("val_path"):
+        val_fraction = 0
+    else:
+        val_fraction = arguments["val_fraction"]
     test_fraction = arguments.get("test_fraction") or 0
     stored = StoredSplit()
     if lengths:
-        stored = StoredSplit.of(Split.of(lengths, val_fraction, test_fraction, shortest), fingerprints, stride)
+        split = Split.of(lengths, val_fraction, test_fraction, shortest)
+        stored = StoredSplit.of(split, fingerprints, stride)
     return replace(stored, val_fraction=val_fraction, test_fraction=test_fraction)
 
 
@@ -154,7 +174,9 @@ def is_same_data(then: str | Path | None, now: str | Path | None, own_run: bool)
 
 
 def _furthest(cuts: Sequence[Cut]) -> Cut:
-    return Cut(max(cut.trained for cut in cuts), max(cut.validated for cut in cuts))
+    trained = max((cut.trained for cut in cuts), default=0)
+    validated = max((cut.validated for cut in cuts), default=0)
+    return Cut(trained, validated)
 
 
 def _packed(fingerprints: Iterable[str]) -> str:

@@ -1,5 +1,7 @@
 """The cache folder, as docs/caches.md describes it: its files, and how each is written and read."""
 
+import copy
+import io
 import json
 import math
 import os
@@ -8,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +25,7 @@ from ...lit_models.core.io.locks import join_jobs
 from ...lit_models.world.data.origin import DataMetadata
 from ..episode_lists import parse_episodes
 from ..formats.text_files import read_object, whole_number
+from .versions import has_latent_settings
 
 FORMAT_VERSION = 1
 SINGLE_FRAME_FOLDER = "lone_latents"
@@ -31,11 +35,8 @@ ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zli
 RECORD_BYTES = 4096
 _COMMENT_OFFSET = 18
 """The bytes between the signature that ends a zip file's directory and its comment."""
-_HEADER = re.compile(
-    rb"\x93NUMPY\x01\x00..\{'descr': '<f([248])', 'fortran_order': False, "
-    rb"'shape': \((\d+), (\d+), (\d+), (\d+)\), \} *\n",
-    re.DOTALL,
-)
+NPY_HEADER_BYTES = 128
+"""NumPy pads the header of a four-dimensional array to this size."""
 
 
 class Cache:
@@ -67,8 +68,11 @@ class Cache:
 
     def files(self, episode: int) -> list[Path]:
         """The files that an episode may have, beginning with the one that marks it as finished."""
-        latents = [self.latents_path(episode, folder) for folder in ("latents", SINGLE_FRAME_FOLDER)]
-        return [self.controls_path(episode), *latents]
+        return [
+            self.controls_path(episode),
+            self.latents_path(episode),
+            self.latents_path(episode, SINGLE_FRAME_FOLDER),
+        ]
 
     def remove(self, episode: int) -> None:
         for path in self.files(episode):
@@ -98,7 +102,7 @@ class Cache:
             raise UserError(
                 f"{path} has format version {version}, and this litloom reads up to {FORMAT_VERSION}. Upgrade litloom."
             )
-        if "latents" in header:
+        if has_latent_settings(header):
             _check_settings(header["latents"], f"{path}: latents")
         return header
 
@@ -110,7 +114,7 @@ class Cache:
         self.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self.root / ".lock"):
             before = self.header()
-            header = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(before))}
+            header = {"format_version": FORMAT_VERSION, **copy.deepcopy(before)}
             yield header
             if header != before:
                 with atomic_write(self.root / "cache.json") as file:
@@ -127,9 +131,9 @@ class Cache:
     def requested_episodes(self) -> list[int]:
         """Return the episodes requested by all jobs and shards so far, including any that have no latents yet."""
         listed = self.header().get("episodes")
+        if not listed:
+            return []
         try:
-            if not listed:
-                return []
             return parse_episodes(str(listed))
         except UserError as error:
             raise UserError(f"{self.root / 'cache.json'}: episodes: {error}.") from error
@@ -151,12 +155,12 @@ class Cache:
 
     def shape(self, episode: int) -> tuple[int, ...]:
         """Return the latents' shape from the .npy header and file size, 30 times faster than calling `latents`."""
-        with suppress(OSError), open(f"{self.root}/latents/episode_{episode:06d}.npy", "rb", buffering=0) as file:  # noqa: PTH123
-            if header := _HEADER.match(file.read(256)):
-                shape = tuple(map(int, header.groups()[1:]))
-                if all(shape) and os.fstat(file.fileno()).st_size >= header.end() + int(header[1]) * math.prod(shape):
-                    return shape
-        return self.latents(episode).shape
+        path = f"{self.root}/latents/episode_{episode:06d}.npy"  # Building a `Path` takes longer than the reading.
+        with suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            shape, file_size = _parse_latents_header(file.read(NPY_HEADER_BYTES))
+            if os.fstat(file.fileno()).st_size >= file_size:
+                return shape
+        return self.latents(episode).shape  # This names the fault, if there is one.
 
     @contextmanager
     def writing_latents(
@@ -200,14 +204,16 @@ class Cache:
                 archive.comment = json.dumps(record).encode()
 
     def record(self, episode: int) -> dict[str, Any]:
-        """Return what `Source.record` gave and the latents' `shape` and `crc32`, or {} for an unfinished episode.
+        """Return the `episode_record` and the latents' `shape` and `crc32`, or {} for an unfinished episode.
 
         The comment is read from the end of the file, which is several times as fast as opening the archive.
         """
         try:
             with open(f"{self.root}/controls/episode_{episode:06d}.npz", "rb", buffering=0) as file:  # noqa: PTH123
-                file.seek(max(0, os.fstat(file.fileno()).st_size - RECORD_BYTES))
-                end_of_directory = file.read(RECORD_BYTES).rpartition(b"PK\x05\x06")[2]
+                size = os.fstat(file.fileno()).st_size
+                file.seek(max(0, size - RECORD_BYTES))
+                tail = file.read(RECORD_BYTES)
+            _, _, end_of_directory = tail.rpartition(b"PK\x05\x06")
             return json.loads(end_of_directory[_COMMENT_OFFSET:])
         except ARRAY_ERRORS:
             return {}
@@ -230,18 +236,43 @@ class Cache:
             write_json(self.root / "vae_split.json", record)
 
 
+@lru_cache(maxsize=16_384)
+def _parse_latents_header(header: bytes) -> tuple[tuple[int, ...], int]:
+    """Return the shape and the file size that a .npy header declares. Raise `ValueError` unless it is of latents.
+
+    NumPy's parser is slow beside reading the header, and episodes of one length have the same one, so it is cached.
+    """
+    stream = io.BytesIO(header)
+    if np.lib.format.read_magic(stream) != (1, 0):
+        raise ValueError("not version 1.0 of the format")
+    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    if len(shape) != 4 or min(shape) < 1 or dtype.kind != "f":
+        raise ValueError("not float latents")
+    return shape, stream.tell() + dtype.itemsize * math.prod(shape)
+
+
 def _numbered(folder: Path, suffix: str) -> list[int]:
-    names = map(re.compile(rf"episode_(\d{{6,}})\.{suffix}").fullmatch, os.listdir(folder) if folder.is_dir() else ())  # noqa: PTH208
-    return sorted(int(name[1]) for name in names if name)
+    if not folder.is_dir():
+        return []
+    pattern = re.compile(rf"episode_(\d{{6,}})\.{suffix}")
+    episodes = []
+    for name in os.listdir(folder):  # noqa: PTH208
+        match = pattern.fullmatch(name)
+        if match:
+            episodes.append(int(match[1]))
+    return sorted(episodes)
 
 
 def _check_settings(settings: Any, place: str) -> None:
     """Validate the settings that map latents to frames. A wrong one would misalign latents and controls."""
-    if not isinstance(settings, dict) or not isinstance(vae := settings.get("vae", {}), dict):
+    if not isinstance(settings, dict) or not isinstance(settings.get("vae", {}), dict):
         raise UserError(f"{place} and its vae must be JSON objects. Restore the file, or cache again.")
     require_choice(f"{place}: mode", settings.get("mode", "frames"), ("frames", "clip"))
-    settings |= {key: whole_number(settings, key, place) for key in ("height", "width") if key in settings}
+    for key in ("height", "width"):
+        if key in settings:
+            settings[key] = whole_number(settings, key, place)
     if settings.get("mode") == "clip":
+        vae = settings.get("vae", {})
         vae["time_stride"] = whole_number(vae, "time_stride", place)
         require_at_least(1, **{f"{place}: time_stride": vae["time_stride"]})
     fps = settings.get("fps", 0)
@@ -258,5 +289,7 @@ def time_stride(settings: Mapping[str, Any]) -> int:
 
 def denormalize_intrinsics(controls: Mapping[str, np.ndarray], height: int, width: int) -> dict[str, np.ndarray]:
     """Convert a source's controls to the cache's form, whose intrinsics are in pixels of the encoded frame."""
-    scale = np.array([[width], [height], [1]])
-    return {key: rows * scale if key == "intrinsic" else rows for key, rows in controls.items()}
+    converted = dict(controls)
+    if "intrinsic" in controls:
+        converted["intrinsic"] = controls["intrinsic"] * np.array([[width], [height], [1]])
+    return converted

@@ -1,32 +1,26 @@
 """Planning a cache job: checking its settings against the cache, and finding what still needs encoding."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from ...lit_models.core.errors import UserError, fault_list, warn
+from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.pretrained import file_stamp
-from ...lit_models.encoding.composite import composed_pieces
 from ..episode_lists import format_episodes
-from .cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics
+from .cache import Cache
+from .finished import is_current, lacks_lone_latents
 from .module import EpisodeDataModule
 from .records import EpisodeRecords
 from .renumbering import new_numbers, renumber
 from .staleness import compare
 from .text_cache import TextCache
+from .third_party import adopt_latents
+from .versions import has_latent_settings, has_text_settings, is_adopted, is_text_of_another_tool
 
 ENCODERS = ("vae", "text_encoder", "tokenizer")
 COMPARED_EPISODES = 8
-SAME_VAE_TOLERANCE = 0.1
-"""The largest relative error at which an unverified cache is accepted as this VAE's.
-
-bf16 and resizing cause a few %.
-"""
 
 
 def _check_and_record_settings(
@@ -38,38 +32,56 @@ def _check_and_record_settings(
     """
     saved = header.get(section, {})
     settings = dict(given)
-    for key, value in given.items():
-        old = saved.get(key, value)
+    for key, new in given.items():
+        old = saved.get(key, new)
         if key in ENCODERS:
-            settings[key] = value | {"stamp": file_stamp(value["name"]) if value["name"] else None}
-            if unverified or old["fingerprint"] is None:
-                settings[key] |= {"fingerprint": None, "status": "unverified"}
-            if old["fingerprint"] in (None, value["fingerprint"]):
-                continue
-            old, value = (f"{encoder['name']} (fingerprint {encoder['fingerprint']})" for encoder in (old, value))
+            if old["fingerprint"] not in (None, new["fingerprint"]):
+                raise _other_setting(cache, key, _encoder_name(old), _encoder_name(new))
+            settings[key] = _encoder_record(new, unverified=unverified or old["fingerprint"] is None)
+            continue
         # These follow the source: its frame rate, and action columns where none were found before.
         follows_source = key == "fps" or (key == "action_keys" and not old)
-        if old != value and not follows_source:
-            raise UserError(
-                f"{cache.root} was made with {key} {old}, and this run has {key} {value}. "
-                "Use the cache's setting, or another --out."
-            )
+        if old != new and not follows_source:
+            raise _other_setting(cache, key, old, new)
     header[section] = settings
+
+
+def _other_setting(cache: Cache, key: str, old: Any, new: Any) -> UserError:
+    return UserError(
+        f"{cache.root} was made with {key} {old}, and this run has {key} {new}. "
+        "Use the cache's setting, or another --out."
+    )
+
+
+def _encoder_name(encoder: Mapping[str, Any]) -> str:
+    return f"{encoder['name']} (fingerprint {encoder['fingerprint']})"
+
+
+def _encoder_record(encoder: Mapping[str, Any], unverified: bool) -> dict[str, Any]:
+    record = dict(encoder, stamp=None)
+    if encoder["name"]:
+        record["stamp"] = file_stamp(encoder["name"])
+    if unverified:
+        record["fingerprint"] = None
+        record["status"] = "unverified"
+    return record
 
 
 def _drop_unused_settings(cache: Cache, header: dict[str, Any]) -> None:
     """Forget the settings of a job that failed or was killed before it wrote anything."""
-    if cache.join():
-        no_latents = not cache.episodes()
-        no_text = not TextCache(cache).path.exists()
-        if no_latents:
-            for key in ("latents", "episodes", "all_episodes"):
-                header.pop(key, None)
-            cache.remove_vae_split()
-        if no_text:
-            header.pop("text", None)
-        if no_latents and no_text:
-            header.pop("dataset_root", None)
+    is_only_job = cache.join()
+    if not is_only_job:
+        return
+    has_latents = bool(cache.episodes())
+    has_text = TextCache(cache).path.exists()
+    if not has_latents:
+        for key in ("latents", "episodes", "all_episodes"):
+            header.pop(key, None)
+        cache.remove_vae_split()
+    if not has_text:
+        header.pop("text", None)
+    if not has_latents and not has_text:
+        header.pop("dataset_root", None)
 
 
 def _record_data_set(records: EpisodeRecords, header: dict[str, Any], data: EpisodeDataModule) -> None:
@@ -99,11 +111,13 @@ def _is_same_data_set(records: EpisodeRecords, header: Mapping[str, Any], data: 
     finished = [episode for episode in cache.episodes() if records[episode]]
     if not finished:
         return not TextCache(cache).path.exists() or text_is_current(cache, data)
-    views = [] if records[finished[0]].get("adopted") else header["latents"]["views"]
+    views = []
+    if not is_adopted(records[finished[0]]):
+        views = header["latents"]["views"]
     if not set(views) <= set(source.cameras):
         return False
     digests = {records[episode]["digest"] for episode in finished}
-    footage = {one for own in records.fingerprints(finished).values() for one in own[:1]}
+    footage = {fingerprints[0] for fingerprints in records.fingerprints(finished).values()}
     same_numbers = [episode for episode in finished if episode in source.lengths][:COMPARED_EPISODES]
     for episode in same_numbers:
         with suppress(UserError):
@@ -112,28 +126,6 @@ def _is_same_data_set(records: EpisodeRecords, header: Mapping[str, Any], data: 
             if views and source.fingerprints(episode, views, controls={})[0] in footage:  # Only its actions differ.
                 return True
     return False
-
-
-def is_current(records: EpisodeRecords, data: EpisodeDataModule, episode: int, views: list[str]) -> bool:
-    """Return whether the episode is completely cached and its source has not changed since."""
-    record = records[episode]
-    try:
-        whole = bool(record) and list(records.cache.shape(episode)) == record["shape"]
-        return whole and records.matches(data.source, episode, views)
-    except UserError:
-        return False
-
-
-def lacks_lone_latents(records: EpisodeRecords, data: EpisodeDataModule, episode: int) -> bool:
-    if data.time_stride == 1:
-        return False
-    try:
-        record = records[episode]
-        if "lone_crc32" not in record:
-            return True
-        return list(records.cache.latents(episode, SINGLE_FRAME_FOLDER).shape) != record["shape"]
-    except UserError:
-        return True
 
 
 def plan_latents(
@@ -161,21 +153,24 @@ def plan_latents(
         _drop_unused_settings(cache, header)
         if not cache.episodes():
             header.setdefault("latents", {})
-        existing = "latents" not in header
+        is_of_another_tool = not has_latent_settings(header)
         _require_same_built_in(cache, header, settings)
-        _check_and_record_settings(cache, header, "latents", settings, unverified=existing)
+        _check_and_record_settings(cache, header, "latents", settings, unverified=is_of_another_tool)
         _record_data_set(records, header, data)
         if header["latents"]["vae"]["fingerprint"] is None:
-            _import_third_party_latents(records, data, stride, encode)
+            adopt_latents(records, data, stride, encode)
         outdated, removed = _follow_source(records, data)
-        header["episodes"] = format_episodes(set(_still_wanted(cache, data)) - removed | set(data.requested))
+        kept = set(_still_wanted(cache, data)) - removed
+        header["episodes"] = format_episodes(kept | set(data.requested))
         header["all_episodes"] = data.takes_all and data.path is not None
     cache.remove_leftovers()
-    pending = [
-        n for n in episodes if not is_current(records, data, n, data.views) or lacks_lone_latents(records, data, n)
-    ]
+    pending = []
+    for episode in episodes:
+        if not is_current(records, data, episode, data.views) or lacks_lone_latents(records, data, episode):
+            pending.append(episode)
     records.save()
-    return pending + [episode for episode in outdated if episode % data.num_shards == data.shard]
+    outdated_in_shard = [episode for episode in outdated if episode % data.num_shards == data.shard]
+    return pending + outdated_in_shard
 
 
 def _follow_source(records: EpisodeRecords, data: EpisodeDataModule) -> tuple[list[int], set[int]]:
@@ -195,7 +190,7 @@ def _follow_source(records: EpisodeRecords, data: EpisodeDataModule) -> tuple[li
     wanted = [*found.changed, *(requested - set(cached))]
     unasked = set(found.changed) - requested
     # An episode that was asked for and cannot be read stays, since its source may yet be restored.
-    removed = {*found.deleted, *(found.unreadable.keys() - requested)}
+    removed = set(found.deleted) | (found.unreadable.keys() - requested)
     if unasked:
         numbers = new_numbers(records, data.source, data.views, found.misplaced, wanted)
         if any(old != new for old, new in numbers.items()):  # These numbers are now of episodes that nobody chose.
@@ -204,7 +199,8 @@ def _follow_source(records: EpisodeRecords, data: EpisodeDataModule) -> tuple[li
     for episode in removed:
         cache.remove(episode)
         records.forget(episode)
-    gone = len(cached) - len({*cached, *requested} - removed)
+    remaining = (set(cached) | requested) - removed
+    gone = len(cached) - len(remaining)
     if gone > 0:
         warn(f"{cache.root} has {gone} episode(s) fewer, which the data set no longer has or which cannot be read.")
     return sorted(unasked - moved - removed), removed
@@ -215,7 +211,8 @@ def _still_wanted(cache: Cache, data: EpisodeDataModule) -> list[int]:
     earlier = cache.requested_episodes()
     cached = set(cache.episodes())
     others = set(earlier) - cached - set(data.requested)
-    return [*cached.intersection(earlier), *(episode for episode in others if _is_readable(data, episode))]
+    readable = [episode for episode in others if _is_readable(data, episode)]
+    return [*cached.intersection(earlier), *readable]
 
 
 def _is_readable(data: EpisodeDataModule, episode: int) -> bool:
@@ -230,59 +227,6 @@ def _is_readable(data: EpisodeDataModule, episode: int) -> bool:
     except UserError:
         return False
     return True
-
-
-def _import_third_party_latents(
-    records: EpisodeRecords, data: EpisodeDataModule, stride: int, encode: Callable[[Tensor], Tensor] | None
-) -> None:
-    """Add controls to the latents of a third-party cache, without changing the latents."""
-    cache = records.cache
-    source = data.source
-    foreign = {episode for episode in cache.episodes() if records[episode].get("adopted", not records[episode])}
-    present = [episode for episode in cache.episodes() if episode in source.lengths]
-    faults = [f"episode {episode}: the data set does not list it" for episode in sorted(foreign - set(present))]
-    for episode in present:
-        count, _, rows, columns = cache.latents(episode).shape
-        for name, given, found in (("height", data.height, rows * stride), ("width", data.width, columns * stride)):
-            if given != found:
-                raise UserError(f"{cache.root} holds latents of {name} {found}, and this run has {name} {given}.")
-        if episode in foreign and count != data.latent_count(episode):
-            faults.append(
-                f"episode {episode}: {count} latents, where mode {data.mode} gives {data.latent_count(episode)}"
-            )
-    if faults:
-        raise UserError(
-            fault_list(f"{cache.root} does not fit the data set. Delete these to encode them again", faults)
-        )
-    settled = (episode in foreign or is_current(records, data, episode, data.views) for episode in data.episodes)
-    lacking = (lacks_lone_latents(records, data, episode) for episode in data.episodes)
-    if encode is not None and present and (not all(settled) or any(lacking)):
-        _try_vae(cache, data, min(foreign or present), encode)
-    chosen = set(data.episodes)
-    adopted = [n for n in sorted(foreign) if (n in chosen or records[n]) and not is_current(records, data, n, [])]
-    for episode in adopted:
-        if records[episode] and encode is not None:  # Its rows have changed, so its frames may be another episode's.
-            _try_vae(cache, data, episode, encode)
-        latents = cache.latents(episode)
-        controls = data.controls(episode)
-        record = source.record(episode, [], controls) | {"adopted": True}
-        record |= {"shape": latents.shape, "crc32": zlib.crc32(np.ascontiguousarray(latents).data)}
-        cache.write_controls(episode, denormalize_intrinsics(controls, data.height, data.width), record)
-        records.forget(episode)
-    if adopted:
-        warn(f"Added controls to {len(adopted)} episode(s) of an existing cache. Its VAE is recorded as unverified.")
-
-
-def _try_vae(cache: Cache, data: EpisodeDataModule, episode: int, encode: Callable[[Tensor], Tensor]) -> None:
-    readers = [data.source.frames(episode, view, 0, 1) for view in data.views]
-    with torch.no_grad():
-        ours = encode(next(composed_pieces(readers, [1], data.height, data.width)))[0].float().cpu().numpy()
-    theirs = cache.latents(episode)[0].astype(np.float32)
-    if ours.shape != theirs.shape or np.linalg.norm(ours - theirs) > SAME_VAE_TOLERANCE * np.linalg.norm(theirs):
-        raise UserError(
-            f"This vae and these views do not reproduce the first frame of episode {episode} in {cache.root}, so the "
-            "cache is not this data set's, encoded this way. Use the ones that made it, or another --out."
-        )
 
 
 def text_is_current(cache: Cache, data: EpisodeDataModule) -> bool:
@@ -301,14 +245,17 @@ def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any])
         raise UserError(f"{data.path or 'The built-in room'} lists no tasks, so there is no text to cache.")
     with cache.editing_header() as header:
         _drop_unused_settings(cache, header)
-        found = text.describe() if text.path.exists() and "text" not in header else None
-        existing = found is not None and "digest" not in found
+        is_of_another_tool = False
+        if text.path.exists() and not has_text_settings(header):
+            is_of_another_tool = is_text_of_another_tool(text.describe())
         limit = encoder["max_text_tokens"]
         if limit is None:  # An earlier limit is lifted, and whatever it cut is embedded again.
             header.get("text", {}).pop("max_text_tokens", None)
-        elif found is not None and existing and found["length"] != limit:
-            raise UserError(f"{text.path} was made with max_text_tokens {found['length']}. Use that, or another --out.")
-        _check_and_record_settings(cache, header, "text", encoder, unverified=existing)
+        elif is_of_another_tool:
+            length = text.describe()["length"]
+            if length != limit:
+                raise UserError(f"{text.path} was made with max_text_tokens {length}. Use that, or another --out.")
+        _check_and_record_settings(cache, header, "text", encoder, unverified=is_of_another_tool)
         _record_data_set(EpisodeRecords(cache), header, data)
         current = text_is_current(cache, data)
         if not current and header["text"]["text_encoder"]["fingerprint"] is None:
@@ -319,4 +266,6 @@ def plan_text(cache: Cache, data: EpisodeDataModule, encoder: Mapping[str, Any])
             del header["text"]
             _check_and_record_settings(cache, header, "text", encoder, unverified=False)
     cache.remove_leftovers()
-    return not current or (limit is None and text.may_be_cut())
+    if not current:
+        return True
+    return limit is None and text.may_be_cut()

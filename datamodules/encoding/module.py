@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from ..formats.decord_files import decord_reader
 from ..formats.video_files import thread_map
 from ..loader import Batch
 from ..sources import Source, built_in, open_source, source_path
+from .records import episode_record
 
 ROOM_EPISODES = 64
 MAX_SIDE = 8192
@@ -44,20 +46,21 @@ class ConsistentActions:
         self.kinds: dict[int, str] = {}
         for episode in episodes:
             with suppress(UserError):  # The error is reported when this episode is processed.
-                if controls := read(episode):
+                controls = read(episode)
+                if controls:
                     self.kinds[episode] = _action_kind(controls)
             if len(self.kinds) == ACTION_FORMAT_SAMPLE_SIZE:
                 break
 
     def __call__(self, episode: int) -> dict[str, np.ndarray]:
         controls = self.read(episode)
-        if (
-            controls
-            and self.kinds
-            and (kind := _action_kind(controls)) != (usual := statistics.mode(self.kinds.values()))
-        ):
-            other = next(number for number, found in self.kinds.items() if found == usual)
-            raise UserError(f"it has {kind}, and episode {other} has {usual}. Give all episodes one kind.")
+        if not controls or not self.kinds:
+            return controls
+        kind = _action_kind(controls)
+        usual = statistics.mode(self.kinds.values())
+        if kind != usual:
+            others = [number for number, other_kind in self.kinds.items() if other_kind == usual]
+            raise UserError(f"it has {kind}, and episode {others[0]} has {usual}. Give all episodes one kind.")
         return controls
 
 
@@ -144,21 +147,26 @@ class EpisodeDataModule(LightningDataModule):
     @cached_property
     def source(self) -> Source:
         if self.path is None:
-            return built_in(
-                self.rooms, max(self._episodes) + 1 if self._episodes else ROOM_EPISODES, self.height, self.width
-            )
+            episodes = ROOM_EPISODES
+            if self._episodes:
+                episodes = max(self._episodes) + 1
+            return built_in(self.rooms, episodes, self.height, self.width)
         source = open_source(self.path, self._action_keys)
         if self.decoder == "decord":
             source.read_video = decord_reader()
         if self.cut_to_shortest:
-            views = source.resolve_views(self._views, "--views")
-
-            def cut(episode: int) -> None:
-                with suppress(UserError):  # The error is reported when this episode is processed.
-                    source.cut_to_shortest(episode, views)
-
-            deque(thread_map(cut, source.choose(self._episodes, "--episodes")[self.shard :: self.num_shards]), maxlen=0)
+            self._cut_episodes(source)
         return source
+
+    def _cut_episodes(self, source: Source) -> None:
+        views = source.resolve_views(self._views, "--views")
+        requested = source.choose(self._episodes, "--episodes")
+
+        def cut(episode: int) -> None:
+            with suppress(UserError):  # The error is reported when this episode is processed.
+                source.cut_to_shortest(episode, views)
+
+        list(thread_map(cut, requested[self.shard :: self.num_shards]))
 
     @cached_property
     def views(self) -> list[str]:
@@ -181,8 +189,13 @@ class EpisodeDataModule(LightningDataModule):
 
     def settings(self) -> dict[str, Any]:
         """Return the data settings that affect the cached values."""
-        picture = {"mode": self.mode, "height": self.height, "width": self.width, "views": self.views}
-        return picture | self.source.settings()
+        return {
+            "mode": self.mode,
+            "height": self.height,
+            "width": self.width,
+            "views": self.views,
+            **self.source.settings(),
+        }
 
     @cached_property
     def controls(self) -> ConsistentActions:
@@ -201,16 +214,22 @@ class EpisodeDataModule(LightningDataModule):
     def share(self, rank: int, world_size: int) -> list[int]:
         """Return a rank's episodes. They are assigned round-robin, longest first, so the ranks finish together."""
         pending = self.episodes if self.pending is None else self.pending
-        return sorted(sorted(pending, key=lambda episode: -self.source.lengths[episode])[rank::world_size])
+        longest_first = sorted(pending, key=lambda episode: self.source.lengths[episode], reverse=True)
+        return sorted(longest_first[rank::world_size])
 
     def predict_dataloader(self) -> Iterator[Batch]:
         if self.texts is not None:
-            return ({"texts": self.texts[n : n + self.batch_size]} for n in range(0, len(self.texts), self.batch_size))
+            return self._text_batches(self.texts)
         if self.trainer is None:
-            ranks = (0, 1)
+            episodes = self.share(rank=0, world_size=1)
         else:
-            ranks = (self.trainer.global_rank, self.trainer.world_size)
-        return _prefetched(batch for episode in self.share(*ranks) for batch in self._batches(episode, self.views))
+            episodes = self.share(self.trainer.global_rank, self.trainer.world_size)
+        batches = chain.from_iterable(self._batches(episode, self.views) for episode in episodes)
+        return _prefetched(batches)
+
+    def _text_batches(self, texts: list[str]) -> Iterator[Batch]:
+        for start in range(0, len(texts), self.batch_size):
+            yield {"texts": texts[start : start + self.batch_size]}
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         if "frames" not in batch:
@@ -220,26 +239,34 @@ class EpisodeDataModule(LightningDataModule):
     def _batches(self, episode: int, views: Sequence[str]) -> Iterator[Batch]:
         source = self.source
         length = self.used_frames(episode)
-        f = self.time_stride
-        step = max(1, self.batch_size // f) * f
-        starts = [0, *range(step + (self.mode == "clip"), length, step)]
-        counts = [stop - start for start, stop in zip(starts, [*starts[1:], length], strict=True)]
-        batch: Batch = {"episode": episode, "mode": self.mode}
+        batch_frames = max(1, self.batch_size // self.time_stride) * self.time_stride
+        first_batch_frames = batch_frames
+        if self.mode == "clip":  # A causal VAE encodes the first frame alone.
+            first_batch_frames += 1
+        starts = [0, *range(first_batch_frames, length, batch_frames)]
+        counts = [stop - start for start, stop in pairwise([*starts, length])]
         try:
             surplus = max(source.check(episode, view) for view in views)
             controls = self.controls(episode)
-            end = {"controls": controls, "source": source.record(episode, views, controls), "surplus": surplus}
+            record = episode_record(source, episode, views, controls)
             readers = [source.frames(episode, view, 0, length) for view in views]
-            for start, frames in zip(starts, composed_pieces(readers, counts, self.height, self.width), strict=True):
-                yield batch | {"start": start, "frames": frames} | (end if start == starts[-1] else {})
+            pieces = composed_pieces(readers, counts, self.height, self.width)
+            for start, frames in zip(starts, pieces, strict=True):
+                batch = {"episode": episode, "mode": self.mode, "start": start, "frames": frames}
+                if start == starts[-1]:
+                    batch.update(controls=controls, source=record, surplus=surplus)
+                yield batch
         except UserError as error:
-            yield batch | {"start": 0, "frames": torch.empty(0), "fault": str(error)}
+            yield {"episode": episode, "mode": self.mode, "start": 0, "frames": torch.empty(0), "fault": str(error)}
 
 
 def _prefetched(batches: Iterator[Batch], depth: int = 2) -> Iterator[Batch]:
     """Run the iterator in a thread, a few batches ahead. Decoding and encoding both release the GIL."""
     with ThreadPoolExecutor(1) as thread:
         queue = deque(thread.submit(next, batches, None) for _ in range(depth))
-        while (batch := queue.popleft().result()) is not None:
+        while True:
+            batch = queue.popleft().result()
+            if batch is None:
+                return
             queue.append(thread.submit(next, batches, None))
             yield batch

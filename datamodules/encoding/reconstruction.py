@@ -21,16 +21,22 @@ def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], dev
     """Return the mean PSNR, as in VAE validation, of frames sampled across these episodes, and the frame count."""
     origin = cache.origin()
     truth = SourceVideo(origin, {episodes[-1]: 1})
-    each = 1 + origin.causal  # A causal VAE's first latent is a special case, so decode a second too.
-    count = int(np.clip(PIXELS // (origin.pictures(each) * truth.size[0] * truth.size[1]), 1, MOST_LATENTS))
+    clip_latents = 2 if origin.causal else 1  # A causal VAE's first latent is a special case, so decode a second too.
+    height, width = truth.size
+    clip_pixels = origin.pictures(clip_latents) * height * width
+    count = int(np.clip(PIXELS // clip_pixels, 1, MOST_LATENTS))
     scores = []
     rng = np.random.default_rng(0)
     for share in (np.arange(count) + 0.5) / count:
         episode = episodes[int(share * len(episodes))]
         latents = cache.latents(episode)
-        start = 0 if origin.causal else int(rng.integers(len(latents)))
-        stop = min(start + each, len(latents))
-        frames = FrameDecoder(codec.to(device), origin.causal)(torch.tensor(latents[None, start:stop], device=device))
-        true = torch.cat(list(truth.frames(episode, start, stop))).to(device)
-        scores += psnr(frames[0, :, :, None], true[:, :, None], origin.view_count).tolist()
+        start = 0
+        if not origin.causal:
+            start = int(rng.integers(len(latents)))
+        stop = min(start + clip_latents, len(latents))
+        decoder = FrameDecoder(codec.to(device), origin.causal)
+        decoded = decoder(torch.tensor(latents[None, start:stop], device=device))[0]
+        original = torch.cat(list(truth.frames(episode, start, stop))).to(device)
+        # Each frame is scored as a video of its own.
+        scores += psnr(decoded[:, :, None], original[:, :, None], origin.view_count).tolist()
     return float(np.mean(scores)), len(scores)

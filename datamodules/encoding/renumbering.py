@@ -9,22 +9,27 @@ from ..fingerprints import DIGITS
 from ..sources import Source
 from ..stored_split import distinctive
 from .records import EpisodeRecords
+from .versions import is_encoded_by_litloom
 
 
 def new_numbers(
     records: EpisodeRecords, source: Source, views: Sequence[str], misplaced: Iterable[int], candidates: Iterable[int]
 ) -> dict[int, int]:
     """Return which of the source's `candidates` each `misplaced` episode has become, even if it was encoded again."""
-    cached = distinctive(records.fingerprints([episode for episode in misplaced if records[episode]]))
+    finished = [episode for episode in misplaced if records[episode]]
+    cached = distinctive(records.fingerprints(finished))
     if not cached:
         return {}
-    owners = {one: episode for episode, own in cached.items() for one in own}
+    old_numbers: dict[str, int] = {}
+    for episode, fingerprints in cached.items():
+        old_numbers.update(dict.fromkeys(fingerprints, episode))
     numbers: dict[int, int] = {}
     for episode in candidates:
         with suppress(UserError):
-            for one in (source.digest(episode, views)[:DIGITS], *source.fingerprints(episode, views)):
-                if one in owners:
-                    numbers.setdefault(owners[one], episode)
+            digest = source.digest(episode, views)
+            for fingerprint in (digest[:DIGITS], *source.fingerprints(episode, views)):
+                if fingerprint in old_numbers:
+                    numbers.setdefault(old_numbers[fingerprint], episode)
     return numbers
 
 
@@ -32,7 +37,10 @@ def renumber(
     records: EpisodeRecords, source: Source, views: Sequence[str], misplaced: Iterable[int], wanted: Iterable[int]
 ) -> set[int]:
     """Give each `wanted` episode the files of a `misplaced` one that has its content, and return those that got any."""
-    by_digest = {records[n]["digest"]: n for n in misplaced if records[n] and not records[n].get("adopted")}
+    by_digest = {}
+    for episode in misplaced:
+        if is_encoded_by_litloom(records[episode]):
+            by_digest[records[episode]["digest"]] = episode
     moves: dict[int, int] = {}
     for episode in wanted:
         if not by_digest:
@@ -52,7 +60,8 @@ def renumber(
         records.forget(old)
     for old, new in moves.items():
         cache.remove(new)
-        for path, target in reversed(list(zip(cache.files(old), cache.files(new), strict=True))):
+        renames = list(zip(cache.files(old), cache.files(new), strict=True))
+        for path, target in reversed(renames):
             if _temporary(path).exists():
                 _temporary(path).replace(target)
         records.forget(new)

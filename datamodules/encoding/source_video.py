@@ -13,6 +13,8 @@ from ..sources import Source, built_in, open_source
 from .cache import Cache
 from .records import EpisodeRecords
 
+PIECE_FRAMES = 16
+
 
 class SourceVideo:
     """Reads the source frames of cached episodes.
@@ -36,14 +38,23 @@ class SourceVideo:
         else:
             self.source = open_source(Path(root), origin.action_keys)
         self.source.require_views(self.views)
-        records = EpisodeRecords(Cache(origin.cache)) if root and origin.cache else None
+        self._records: EpisodeRecords | None = None
+        if root and origin.cache:
+            self._records = EpisodeRecords(Cache(origin.cache))
         for episode, latents in episodes.items():
-            if self.source.lengths.get(episode, 0) <= (latents - 1) * origin.rows_per_latent:
-                raise UserError(f"{root} no longer holds episode {episode}.")
-            if records is not None and records[episode] and not records.matches(self.source, episode, self.views):
+            self._require_episode(episode, latents)
+
+    def _require_episode(self, episode: int, latents: int) -> None:
+        root = self.origin.dataset_root
+        last_frame = (latents - 1) * self.origin.rows_per_latent
+        if self.source.lengths.get(episode, 0) <= last_frame:
+            raise UserError(f"{root} no longer holds episode {episode}.")
+        if self._records is not None and self._records[episode]:
+            if not self._records.matches(self.source, episode, self.views):
                 raise UserError(f"episode {episode} of {root} is not what was cached. Run `litloom cache` again.")
-            for view in self.views:
-                self.source.check(episode, view)
+            self._records.cut_as_cached(self.source, episode, self.views)
+        for view in self.views:
+            self.source.check(episode, view)
 
     def frames(self, episode: int, start: int, stop: int, offset: int = 0) -> Iterator[Tensor]:
         """Yield the frames [n,3,H,W] in [-1,1] of latents `start` to `stop` (exclusive), a few at a time.
@@ -51,8 +62,13 @@ class SourceVideo:
         `offset` has the same meaning as in `Span`.
         """
         origin = self.origin
-        count = self.origin.pictures(stop - start)
+        if self._records is not None:
+            self._records.cut_as_cached(self.source, episode, self.views)
+        count = origin.pictures(stop - start)
         first = offset + start * origin.rows_per_latent
         end = offset + (stop - 1) * origin.rows_per_latent + 1
-        readers = [self.source.every(origin.frame_stride or 1, episode, view, first, end) for view in self.views]
-        return composed_pieces(readers, (min(16, count - done) for done in range(0, count, 16)), *self.size)
+        step = origin.frame_stride or 1
+        readers = [self.source.every(step, episode, view, first, end) for view in self.views]
+        piece_lengths = [min(PIECE_FRAMES, count - done) for done in range(0, count, PIECE_FRAMES)]
+        height, width = self.size
+        return composed_pieces(readers, piece_lengths, height, width)

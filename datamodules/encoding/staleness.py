@@ -1,22 +1,22 @@
-"""Finding out whether a cache still holds what its source does, and the command that brings it up to date."""
+"""Finding out whether a cache still holds what its source does."""
 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ...lit_models.core.errors import UserError, fault_list
 from ...lit_models.core.io.pretrained import is_hub_name
-from ...lit_models.core.quoting import command_line
 from ...lit_models.encoding.codec import PoolingCodec
 from ..episode_lists import format_episodes
 from ..sources import Source, open_source
+from .advice import latents_command, new_cache_command, text_command
 from .cache import SINGLE_FRAME_FOLDER, Cache, time_stride
 from .records import EpisodeRecords
 from .renumbering import new_numbers
 from .text_cache import TextCache
+from .versions import has_latent_settings, takes_all_episodes
 
 LISTED_CHARACTERS = 80
 
@@ -91,14 +91,11 @@ def require_same_columns(cache: Cache) -> None:
         faults.append(str(error))
     if not faults:
         return
-    words = ["litloom", "cache", "--what", "latents", "--dataset-root", root, "--out", f"{cache.root}-new"]
-    if views := [view for view in settings["views"] if view in source.cameras]:
-        words += ["--views", ",".join(views)]
-    words += ["--vae", settings["vae"]["name"]]
-    for key in ("mode", "height", "width", "precision"):
-        words += [f"--{key}", settings[key]]
-    heading = f"The cache {cache.root} is out of date with {root}"
-    raise UserError(fault_list(heading, faults) + "\n" + fault_list("Make a new one with", [command_line(*words)]))
+    raise UserError(
+        fault_list(f"The cache {cache.root} is out of date with {root}", faults)
+        + "\n"
+        + fault_list("Make a new one with", [new_cache_command(cache, source)])
+    )
 
 
 def lacking_lone_latents(cache: Cache, episodes: Collection[int]) -> list[int]:
@@ -106,8 +103,11 @@ def lacking_lone_latents(cache: Cache, episodes: Collection[int]) -> list[int]:
     settings = cache.settings()
     if time_stride(settings) == 1:
         return []
-    vae = settings["vae"].get("name") or ""
-    if not (vae == PoolingCodec.name or is_hub_name(vae) or (vae and Path(vae).exists())):
+    vae = settings["vae"].get("name")
+    if not vae:
+        return []
+    is_in_reach = vae == PoolingCodec.name or is_hub_name(vae) or Path(vae).exists()
+    if not is_in_reach:
         return []
     return sorted(set(episodes) - set(cache.episodes(SINGLE_FRAME_FOLDER)))
 
@@ -116,20 +116,27 @@ def require_current(records: EpisodeRecords, source: Source | None, chosen: Coll
     """Refuse a cache that differs from its `reachable_source`. `chosen` limits the comparison to some episodes."""
     cache = records.cache
     settings = cache.settings()
-    if "latents" not in cache.header():
+    if not has_latent_settings(cache.header()):
         return
     if source is None and settings["dataset_root"] is not None:
         require_same_columns(cache)
         return
-    wanted = None if chosen is None else set(chosen)
-    cached = [episode for episode in cache.episodes() if wanted is None or episode in wanted]
-    requested = {episode for episode in cache.requested_episodes() if wanted is None or episode in wanted}
-    faults = _latent_faults(records, source, cached, requested - set(cached), wanted is None)
-    commands = [latents_command(cache, records, source)] if faults else []
+    cached = set(cache.episodes())
+    requested = set(cache.requested_episodes())
+    if chosen is not None:
+        cached.intersection_update(chosen)
+        requested.intersection_update(chosen)
+
+    commands = []
+    faults = _latent_faults(records, source, sorted(cached), unfinished=requested - cached, takes_all=chosen is None)
+    if faults:
+        commands.append(latents_command(records, source, _episodes_now(records, source)))
     text = TextCache(cache)
-    if source is not None and text.path.exists() and (fault := text.staleness(source.tasks())):
-        faults.append(fault)
-        commands.append(text_command(cache))
+    if source is not None and text.path.exists():
+        text_fault = text.staleness(source.tasks())
+        if text_fault:
+            faults.append(text_fault)
+            commands.append(text_command(cache))
     if faults:
         heading = f"The cache {cache.root} is out of date with {settings['dataset_root'] or 'the built-in data'}"
         raise UserError(fault_list(heading, faults) + "\n" + fault_list("To bring it up to date, run", commands))
@@ -149,12 +156,14 @@ def _latent_faults(
         kinds["have changed, or were read wrongly by an earlier version"] = found.changed
         kinds["can no longer be read, and are left out below"] = found.unreadable
         kinds["were deleted"] = found.deleted
-        unfinished = {n for n in unfinished if n in source.lengths and source.is_downloaded(n, views)}
-        if takes_all and cache.header().get("all_episodes"):
+        listed = [episode for episode in unfinished if episode in source.lengths]
+        unfinished = {episode for episode in listed if source.is_downloaded(episode, views)}
+        if takes_all and takes_all_episodes(cache.header()):
             unknown = source.lengths.keys() - set(cached) - unfinished
             kinds["are new"] = [episode for episode in unknown if source.is_downloaded(episode, views)]
-        for episode, reason in islice(found.unreadable.items(), 1):
-            faults.append(f"Episode {episode}: {reason}")
+        if found.unreadable:
+            first = min(found.unreadable)
+            faults.append(f"Episode {first}: {found.unreadable[first]}")
         if found.fps is not None:
             faults.append(f"It has {settings['fps']:.4g} frames a second, and the data set has {found.fps:.4g}.")
     kinds["were asked for, but are not cached"] = unfinished
@@ -164,45 +173,21 @@ def _latent_faults(
     return faults
 
 
-def latents_command(cache: Cache, records: EpisodeRecords, source: Source | None) -> str:
-    """Return the command that encodes the cache's episodes with its own settings."""
-    settings = cache.settings()
-    episodes = set(cache.requested_episodes())
-    words = ["litloom", "cache", "--what", "latents", "--out", cache.root]
-    if source is not None:
-        words += ["--dataset-root", settings["dataset_root"], "--views", ",".join(settings["views"])]
-        episodes = _episodes_now(records, source)
-    if settings.get("action_keys"):
-        words += ["--action-key", ",".join(settings["action_keys"])]
-    if settings.get("built_in") == "rooms":
-        words.append("--rooms")
-    for key in ("mode", "height", "width", "precision"):
-        words += [f"--{key}", settings[key]]
-    if episodes and (source is None or episodes != source.lengths.keys()):
-        words += ["--episodes", format_episodes(episodes)]
-    if any(records[episode].get("cut") for episode in cache.episodes()):
-        words.append("--cut-to-shortest")
-    return command_line(*words)
-
-
-def _episodes_now(records: EpisodeRecords, source: Source) -> set[int]:
+def _episodes_now(records: EpisodeRecords, source: Source | None) -> set[int]:
     """Return the readable episodes that the cache is meant to hold, under the numbers that they have now."""
     cache = records.cache
+    if source is None:
+        return set(cache.requested_episodes())
     views = cache.settings()["views"]
     found = compare(records, source, cache.episodes(), views)
     episodes = set(source.lengths)
-    if not cache.header().get("all_episodes"):
+    if not takes_all_episodes(cache.header()):
         unmoved = set(cache.episodes()) - set(found.misplaced)
         numbers = new_numbers(records, source, views, found.misplaced, episodes - unmoved)
         is_renumbered = any(old != new for old, new in numbers.items())
-        episodes &= unmoved | set(numbers.values()) if is_renumbered else set(cache.requested_episodes())
-    return {n for n in episodes - found.unreadable.keys() if source.is_downloaded(n, views)}
-
-
-def text_command(cache: Cache) -> str:
-    """Return the command that embeds the data set's tasks with the cache's own settings."""
-    header = cache.header()
-    words = ["litloom", "cache", "--what", "text", "--out", cache.root, "--dataset-root", header["dataset_root"]]
-    if limit := header.get("text", {}).get("max_text_tokens"):
-        words += ["--max-text-tokens", limit]
-    return command_line(*words)
+        if is_renumbered:
+            episodes &= unmoved | set(numbers.values())
+        else:
+            episodes &= set(cache.requested_episodes())
+    readable = episodes - found.unreadable.keys()
+    return {episode for episode in readable if source.is_downloaded(episode, views)}

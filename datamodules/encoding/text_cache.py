@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import math
 import shutil
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +15,25 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.atomic import atomic_write
 from ...lit_models.encoding.text_encoder import was_misread
 from .cache import ARRAY_ERRORS, Cache
+from .versions import is_text_of_another_tool, is_text_of_version_0_1
 
 
 def tasks_digest(tasks: Mapping[int, str]) -> str:
     return hashlib.sha256(json.dumps(sorted(tasks.items())).encode()).hexdigest()[:32]
 
 
+class _OpenFile(NamedTuple):
+    """The archive's arrays, and a stream of the token embeddings, which have this shape [N,L,D] and dtype."""
+
+    arrays: Any
+    tokens: IO[bytes]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 class TextCache:
+    """The text embeddings of one cache."""
+
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.path = cache.root / "text_cache.npz"
@@ -40,19 +51,24 @@ class TextCache:
                 np.lib.format.write_array_header_1_0(entry, header)
                 for position, spool in enumerate(spools):
                     with spool.open("rb") as rows:
-                        rows.seek(0 if position else empty.nbytes)
+                        if position == 0:
+                            rows.seek(empty.nbytes)
                         shutil.copyfileobj(rows, entry)
-            indices = np.array(list(tasks), np.int64)
-            others = {"mask": mask[1:], "task_index": indices, "empty_tokens": empty, "empty_mask": mask[0]}
-            others["texts"] = np.frombuffer(json.dumps(list(tasks.values())).encode(), np.uint8)
+            texts = json.dumps(list(tasks.values())).encode()
+            others = {
+                "mask": mask[1:],
+                "task_index": np.array(list(tasks), np.int64),
+                "empty_tokens": empty,
+                "empty_mask": mask[0],
+                "texts": np.frombuffer(texts, np.uint8),
+            }
             for name, array in others.items():
                 with archive.open(f"{name}.npy", "w") as entry:
                     np.lib.format.write_array(entry, array, allow_pickle=False)
             archive.comment = json.dumps({"digest": tasks_digest(tasks)}).encode()
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[Any, IO[bytes], tuple[int, ...], np.dtype]]:
-        """Yield the archive's arrays, a stream of the token embeddings, and the embeddings' shape and dtype."""
+    def _open(self) -> Iterator[_OpenFile]:
         try:
             with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
                 assert arrays.zip is not None
@@ -62,7 +78,7 @@ class TextCache:
                     fits = arrays["mask"].shape == shape[:2] and arrays["task_index"].shape == shape[:1]
                     if len(shape) != 3 or by_column or dtype.kind != "f" or not fits:
                         raise ValueError("tokens, mask and task_index do not fit together")
-                    yield arrays, rows, shape, dtype
+                    yield _OpenFile(arrays, rows, shape, dtype)
         except UserError:
             raise
         except ARRAY_ERRORS as error:
@@ -72,36 +88,47 @@ class TextCache:
 
     def describe(self) -> dict[str, Any]:
         """Return the `tasks`, the embeddings' `length` and `width`, and the texts' `digest` if we wrote the file."""
-        with self._open() as (arrays, _, shape, _):
-            record = json.loads(arrays.zip.comment or b"{}")
-            return record | {"tasks": arrays["task_index"].tolist(), "length": shape[1], "width": shape[2]}
+        with self._open() as file:
+            description = json.loads(file.arrays.zip.comment or b"{}")
+            _, length, width = file.shape
+            description.update(tasks=file.arrays["task_index"].tolist(), length=length, width=width)
+            return description
 
     def matches_tasks(self, tasks: Mapping[int, str]) -> bool:
         """Return whether the file holds these tasks. In a third-party file only the indices can be checked."""
-        found = self.describe()
-        return found["tasks"] == list(tasks) and found.get("digest") in (None, tasks_digest(tasks))
+        description = self.describe()
+        if description["tasks"] != list(tasks):
+            return False
+        return is_text_of_another_tool(description) or description["digest"] == tasks_digest(tasks)
 
     def staleness(self, tasks: Mapping[int, str]) -> str | None:
         """Say why the file does not hold these tasks' true embeddings, or return None if it does."""
         if not self.matches_tasks(tasks):
             return f"The data set's tasks are not those in {self.path}."
-        is_of_first_release = "digest" in self.describe() and not self.texts()
-        tokenizer = self.cache.header().get("text", {}).get("tokenizer", {}).get("name")
-        if is_of_first_release and tokenizer and was_misread(tokenizer, list(tasks.values())):
+        if not is_text_of_version_0_1(self.describe(), self.texts()):
+            return None
+        settings = self.cache.header().get("text", {})
+        tokenizer = settings.get("tokenizer", {}).get("name")
+        if tokenizer and was_misread(tokenizer, list(tasks.values())):
             return f"{self.path} was made by version 0.1, which turned rare characters into the unknown token."
         return None
 
     def texts(self) -> dict[int, str]:
         """Return each task's text by its index, or {} if the file stores no texts."""
-        with self._open() as (arrays, *_):
-            if "texts" not in arrays:
+        with self._open() as file:
+            if "texts" not in file.arrays:
                 return {}
-            return dict(zip(arrays["task_index"].tolist(), json.loads(arrays["texts"].tobytes()), strict=True))
+            indices = file.arrays["task_index"].tolist()
+            texts = json.loads(file.arrays["texts"].tobytes())
+            return dict(zip(indices, texts, strict=True))
 
     def may_be_cut(self) -> bool:
         """Return whether we wrote the file, and a text fills its whole row. Without a limit, every row has padding."""
-        with self._open() as (arrays, *_):
-            return bool(arrays.zip.comment) and bool(arrays["mask"].all(axis=1).any())
+        if is_text_of_another_tool(self.describe()):
+            return False
+        with self._open() as file:
+            fills_its_row = file.arrays["mask"].all(axis=1)
+            return bool(fills_its_row.any())
 
     def read(self, tasks: Collection[int]) -> dict[int | None, np.ndarray]:
         """Return these tasks' unpadded embeddings [n,D], and the empty prompt's under None.
@@ -109,9 +136,13 @@ class TextCache:
         Every row is checked for non-finite values.
         """
         found: dict[int | None, np.ndarray] = {}
-        with self._open() as (arrays, rows, shape, dtype):
+        with self._open() as file:
+            arrays = file.arrays
+            _, length, width = file.shape
+            row_bytes = length * width * file.dtype.itemsize
             for task, mask in zip(arrays["task_index"].tolist(), arrays["mask"].astype(bool), strict=True):
-                tokens = np.frombuffer(rows.read(math.prod(shape[1:]) * dtype.itemsize), dtype).reshape(shape[1:])[mask]
+                padded = np.frombuffer(file.tokens.read(row_bytes), file.dtype).reshape(length, width)
+                tokens = padded[mask]
                 if not np.isfinite(tokens).all():
                     raise ValueError(f"task {task} has non-finite values")
                 if task in tasks:

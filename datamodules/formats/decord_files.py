@@ -18,6 +18,13 @@ def decord_reader() -> Callable[..., Iterator[np.ndarray]]:
     return _read_frames
 
 
+def _looks_alike(frame: np.ndarray, other: np.ndarray) -> bool:
+    """Allow for the decoders' different rounding in converting colours."""
+    if frame.shape != other.shape:
+        return False
+    return np.abs(frame - other.astype(int)).mean() <= 2
+
+
 def _read_frames(
     path: Path, start: int, stop: int, step: int = 1, index: VideoIndex | None = None
 ) -> Iterator[np.ndarray]:
@@ -32,11 +39,12 @@ def _read_frames(
     remedy = "Use --decoder pyav."
     try:
         video = decord.VideoReader(str(path.absolute()), num_threads=1)
-        if len(video) != index.frames or index.times is None or (np.diff(index.checksums[:, 0]) < 0).any():
+        has_ordered_times = index.times is not None and (np.diff(index.checksums[:, 0]) >= 0).all()
+        if len(video) != index.frames or not has_ordered_times:
             raise UserError(f"decord would misplace the frames of {path}. {remedy}")
         for number in range(start, stop, step):
             frame = video[number].asnumpy()
-            if number == start and (frame.shape != first.shape or np.abs(frame - first.astype(int)).mean() > 2):
+            if number == start and not _looks_alike(frame, first):
                 raise UserError(f"decord shows frame {number} of {path} otherwise than a player does. {remedy}")
             yield frame
     except (decord.DECORDError, RuntimeError) as error:

@@ -18,10 +18,14 @@ CHANNEL_COUNTS = (1, 3, 4)
 @contextmanager
 def open_image(source: Path | bytes, name: str = "") -> Iterator[Image.Image]:
     """Open an image from a path or from bytes. `name` identifies it in error messages."""
+    file: Path | io.BytesIO
     if isinstance(source, Path):
         require_real_file(source)
+        file = source
+    else:
+        file = io.BytesIO(source)
     try:
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source), formats=_FORMATS) as image:
+        with Image.open(file, formats=_FORMATS) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         if isinstance(error, Image.UnidentifiedImageError):
@@ -40,7 +44,8 @@ def read_image(source: Path | bytes, name: str = "") -> np.ndarray:
         if image.mode == "F":
             raise ValueError("its pixels are floats, whose range is not known")
         if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+            grey = np.asarray(image) / 257
+            image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
         return _on_white(image)
 
 
@@ -79,4 +84,6 @@ def read_pixels(pixels: np.ndarray, black: float, white: float, name: str) -> np
     if pixels.dtype != np.uint8:
         scaled = (pixels.astype(np.float32) - black) * (255 / (white - black))
         pixels = scaled.round().clip(0, 255).astype(np.uint8)
-    return _on_white(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+    if pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    return _on_white(Image.fromarray(pixels))

@@ -15,6 +15,9 @@ WORLDPLAY_STRIDE = 4
 LINGBOT_SIZE = (480, 832)
 MAX_POSE_STRING_BYTES = 2**20
 _FRAME_FIELDS = ("frame", "frame_index", "frame_idx", "frame_id", "frame_number", "index", "file_path")
+_INTRINSIC_ROWS = [0, 1, 0, 1]
+_INTRINSIC_COLUMNS = [0, 1, 2, 2]
+"""Where fx, fy, cx and cy are in an intrinsic matrix."""
 
 
 class Poses(NamedTuple):
@@ -60,9 +63,9 @@ def _fault(value: Any) -> str:
         for number, row in enumerate(value):
             array = _numbers(row)
             if array is None:
-                return (
-                    f"row {number} is {' '.join(repr(row if isinstance(value, list) else row.tolist()).split())[:80]}"
-                )
+                shown = row if isinstance(value, list) else row.tolist()
+                on_one_line = " ".join(repr(shown).split())
+                return f"row {number} is {on_one_line[:80]}"
             if array.shape != np.shape(value[0]):
                 return f"row {number} has shape {list(array.shape)} and row 0 {list(np.shape(value[0]))}"
     return f"it is {repr(value)[:40]}"
@@ -115,20 +118,25 @@ def as_intrinsic(values: np.ndarray, count: int, size: tuple[int, int] | None, p
     The input is in pixels of an image of `size` (height, width). If `size` is None, (cx, cy) is taken as the centre.
     """
     if values.shape[-2:] == (3, 3):
-        values = values[..., [0, 1, 0, 1], [0, 1, 2, 2]]
+        values = values[..., _INTRINSIC_ROWS, _INTRINSIC_COLUMNS]
     if values.ndim not in (1, 2) or values.shape[-1] != 4 or not (values > 0).all():
         raise UserError(f"{place}: an intrinsic is a 3×3 matrix or (fx, fy, cx, cy), with all four positive.")
     rows = np.atleast_2d(values).astype(np.float64)
     if len(rows) not in (1, count):
         raise UserError(f"{place} has {len(rows)} intrinsics for {count} poses. Give one, or one for each.")
     if (rows[:, 2:] >= 1).any():  # Otherwise they are already normalised.
-        rows = rows / np.tile(2 * rows[:, 2:] if size is None else size[::-1], 2)
+        if size is None:
+            width_and_height = 2 * rows[:, 2:]
+        else:
+            height, width = size
+            width_and_height = np.array([width, height])
+        rows = rows / np.tile(width_and_height, 2)
     if (rows[:, 2:] >= 1).any():
         raise UserError(
             f"{place}: the principal point lies outside the {size} picture. Give the video's own intrinsics."
         )
     matrices = np.tile(np.eye(3), (count, 1, 1))
-    matrices[:, [0, 1, 0, 1], [0, 1, 2, 2]] = rows
+    matrices[:, _INTRINSIC_ROWS, _INTRINSIC_COLUMNS] = rows
     return matrices
 
 
@@ -145,7 +153,8 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
     if path.suffix.lower() == ".npy":
         c2w = as_rigid(read_array(path), path)
         beside = path.with_name("intrinsics.npy")
-        return Poses(np.linalg.inv(c2w), as_intrinsic(read_array(beside), len(c2w), LINGBOT_SIZE, beside))
+        intrinsic = as_intrinsic(read_array(beside), len(c2w), LINGBOT_SIZE, beside)
+        return Poses(np.linalg.inv(c2w), intrinsic)
     if path.suffix.lower() == ".npz":
         raise UserError(f"{path} is an archive. Give poses.npy, with intrinsics.npy beside it.")
     if path.suffix.lower() != ".json":
@@ -158,15 +167,23 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
     return _json_poses(path, size)
 
 
+def _label_text(label: Any) -> str:
+    if isinstance(label, float) and label.is_integer():
+        return str(int(label))
+    return str(label)
+
+
 def _frame_numbers(labels: list[Any]) -> np.ndarray | None:
     """Return the one number that varies in labels such as 10, "10" or "cam0/frame_10.png", if there is one."""
-    texts = [str(int(label) if isinstance(label, float) and label.is_integer() else label) for label in labels]
+    texts = [_label_text(label) for label in labels]
     if any(re.search(r"\d\.\d|\d{19}", text) for text in texts):
         return None
     if len({re.sub(r"\d+", "0", text) for text in texts}) > 1:
         return None
-    numbers = np.array([[int(digits) for digits in re.findall(r"\d+", text)] for text in texts], np.int64)
-    varying = numbers[:, (numbers != numbers[0]).any(axis=0)]
+    rows = [list(map(int, re.findall(r"\d+", text))) for text in texts]
+    numbers = np.array(rows, np.int64)
+    varies = (numbers != numbers[0]).any(axis=0)
+    varying = numbers[:, varies]
     if varying.shape[1] != 1:
         return None
     return varying[:, 0]
@@ -175,12 +192,18 @@ def _frame_numbers(labels: list[Any]) -> np.ndarray | None:
 def _entries(path: Path) -> list[dict[str, Any]]:
     """Return the entries sorted by the frame numbers in their keys or in a field, or else in file order."""
     content = read_json(path)
-    entries = list(content.values()) if isinstance(content, dict) else content
+    entries = content
+    if isinstance(content, dict):
+        entries = list(content.values())
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f'{path} must map frame numbers to poses, as in {{"0": {{"extrinsic": ..., "K": ...}}}}.')
     entries = [fields(entry, f"{path}: entry {number}") for number, entry in enumerate(entries)]
-    labels = [list(content)] if isinstance(content, dict) else []
-    labels += [[entry.get(field) for entry in entries] for field in _FRAME_FIELDS if field in entries[0]]
+    labels: list[list[Any]] = []
+    if isinstance(content, dict):
+        labels.append(list(content))
+    for field in _FRAME_FIELDS:
+        if field in entries[0]:
+            labels.append([entry.get(field) for entry in entries])
     numberings = [numbers for numbers in map(_frame_numbers, labels) if numbers is not None]
     for numbers in numberings:
         _require_even(np.sort(numbers), path)
@@ -207,18 +230,28 @@ def _json_poses(path: Path, size: tuple[int, int] | None) -> Poses:
 
     def column(key: str) -> np.ndarray:
         values = [entry.get(key.lower()) for entry in entries]
-        if missing := [number for number, value in enumerate(values) if value is None]:
+        missing = [number for number, value in enumerate(values) if value is None]
+        if missing:
             raise UserError(
                 f"{path}: entry {missing[0]} has no {key}. Each needs w2c and intrinsic; or extrinsic, with K in all "
                 "entries or in none."
             )
         return as_array(values, f"{path}: {key}")
 
-    named = (key for key in ("K", "intrinsic", "intrinsics") if any(key.lower() in entry for entry in entries))
-    if "extrinsic" not in entries[0]:
-        w2c = as_rigid(column("w2c"), path)
-        key = "intrinsic" if "intrinsic" in entries[0] else next(named, "intrinsic")
-        return Poses(w2c, as_intrinsic(column(key), len(w2c), size, path))
-    w2c = np.linalg.inv(as_rigid(column("extrinsic"), path))  # Despite its name, it is camera-to-world.
-    values = next(map(column, named), DEFAULT_INTRINSIC)
-    return Poses(w2c, as_intrinsic(values, len(w2c), None, path), per_latent=True)
+    key = _intrinsic_key(entries)
+    if "extrinsic" in entries[0]:
+        c2w = as_rigid(column("extrinsic"), path)  # Despite its name, it is camera-to-world.
+        values = DEFAULT_INTRINSIC if key is None else column(key)
+        return Poses(np.linalg.inv(c2w), as_intrinsic(values, len(c2w), None, path), per_latent=True)
+    w2c = as_rigid(column("w2c"), path)
+    if key is None or "intrinsic" in entries[0]:
+        key = "intrinsic"
+    return Poses(w2c, as_intrinsic(column(key), len(w2c), size, path))
+
+
+def _intrinsic_key(entries: list[dict[str, Any]]) -> str | None:
+    """Return the name that the entries give their intrinsics, if any has them."""
+    for key in ("K", "intrinsic", "intrinsics"):
+        if any(key.lower() in entry for entry in entries):
+            return key
+    return None

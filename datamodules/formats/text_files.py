@@ -30,7 +30,10 @@ def _open(path: Path) -> TextIO:
 
 
 def _checked(text: str, path: Path, first_line: int = 1) -> str:
-    if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
+    if text.isascii() and "\0" not in text:  # This is far quicker than the search.
+        return text
+    bad = _NOT_TEXT.search(text)
+    if bad:
         line = first_line + text.count("\n", 0, bad.start())
         raise UserError(f"{path}, line {line}: not UTF-8 text (byte {ord(bad[0]) % 256:#04x}). Save it as UTF-8.")
     return text
@@ -80,7 +83,9 @@ def _parse(text: str, path: Path, line: int | None = None) -> Any:
         else:
             fault = f"{error.msg.removesuffix(' at')} at {found!r}, column {error.colno}"
             remedy = "JSON takes double quotes, and no comments or trailing commas."
-        raise UserError(f"{path}, line {line or error.lineno}: not valid JSON ({fault}). {remedy}") from error
+        if line is None:
+            line = error.lineno
+        raise UserError(f"{path}, line {line}: not valid JSON ({fault}). {remedy}") from error
     except UserError as error:
         raise UserError(f"{place}: {error}") from error
     except RecursionError as error:
@@ -106,31 +111,44 @@ def read_object(path: Path) -> dict[str, Any]:
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield the non-blank lines with their numbers. An overlong line is truncated, and the caller must refuse it."""
     with _open(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-            # Files that were joined with `cat` have a BOM at the start of each.
+        number = 0
+        while line := file.readline(MAX_LINE + 1):
+            number += 1
             line = line.removesuffix("\n")
-            if len(line) > MAX_LINE or (line := line.removeprefix("\ufeff")).strip():
+            if len(line) > MAX_LINE:
+                yield number, line
+                continue
+            line = line.removeprefix("\ufeff")  # Files that were joined with `cat` have a BOM at the start of each.
+            if line.strip():
                 yield number, line
 
 
 def _values(path: Path) -> Iterator[tuple[str, Any]]:
     for position, (number, line) in enumerate(_lines(path)):
         if position == 0 and line.lstrip().startswith("["):
-            yield from ((f"{path}, entry {entry}", value) for entry, value in enumerate(read_json(path), 1))
+            for entry, value in enumerate(read_json(path), 1):
+                yield f"{path}, entry {entry}", value
             return
         if position == 0 and line.strip() == "{":  # One object, over several lines.
             yield f"{path}, line {number}", read_json(path)
             return
         if len(line) > MAX_LINE:
             raise UserError(f"{path}, line {number} is longer than the limit of {MAX_LINE:,} characters. Split it.")
-        yield f"{path}, line {number}", _parse(_checked(line, path, number), path, number)
+        text = _checked(line, path, number)
+        yield f"{path}, line {number}", _parse(text, path, number)
 
 
 def fields(record: Mapping[str, Any], place: object) -> dict[str, Any]:
     """Normalise keys (`Video Path` becomes `video_path`), and drop values that are null or pandas' NaN."""
-    pairs = [(key, value) for key, value in record.items() if value is not None and value == value]
+    pairs = []
+    for key, value in record.items():
+        is_nan = value != value
+        if value is None or is_nan:
+            continue
+        words = key.lower().replace("-", " ").split()
+        pairs.append(("_".join(words), value))
     try:
-        return _unambiguous([("_".join(key.lower().replace("-", " ").split()), value) for key, value in pairs])
+        return _unambiguous(pairs)
     except UserError as error:
         raise UserError(f"{place}: {error}") from error
 
@@ -152,5 +170,6 @@ def whole_number(record: dict[str, Any], key: str, place: str) -> int:
     """Return `record[key]` as a non-negative integer, or raise `UserError`."""
     value = record.get(key)
     if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value % 1 != 0:
-        raise UserError(f"{place}: {key} is {'missing' if value is None else repr(value)}; it must be a whole number.")
+        shown = "missing" if value is None else repr(value)
+        raise UserError(f"{place}: {key} is {shown}; it must be a whole number.")
     return int(value)

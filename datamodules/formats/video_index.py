@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -27,6 +28,15 @@ NOT_CODED_BYTES = 7
 """An MPEG-4 packet of at most this size holds no picture."""
 
 
+class Keyframe(NamedTuple):
+    """A keyframe's number, the byte position and size of its packet, and the time to seek to."""
+
+    frame: int
+    pos: int
+    size: int
+    seek_time: int
+
+
 class VideoIndex(NamedTuple):
     """A file's frames in display order. Packets are numbered in storage order, not counting empty ones.
 
@@ -34,7 +44,7 @@ class VideoIndex(NamedTuple):
         fps: The mean frame rate.
         pixel_aspect: A stored pixel's width over its height.
         packets: The number of each frame's packet.
-        keyframes: Rows of (frame, byte position, size, seek time), for the keyframes that a seek can find again.
+        keyframes: A row for each `Keyframe` that a seek can find again.
         times: The frames' times in units of `tick`, ascending. None where the file has none, or its clock restarts.
         tick: The time base, in seconds.
         checksums: Rows of (timestamp, checksum), one for each frame's packet. Empty unless they were asked for.
@@ -64,7 +74,9 @@ class VideoIndex(NamedTuple):
         Caches hash this, so the order must not change.
         """
         rows = self.checksums[frames]
-        return rows[np.lexsort(rows.T[::-1]), 1].tobytes()
+        timestamps, checksums = rows.T
+        order = np.lexsort((checksums, timestamps))
+        return checksums[order].tobytes()
 
 
 class _Packet(NamedTuple):
@@ -84,11 +96,15 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         options = {"format_whitelist": _CONTAINERS}
         with av.open(str(path.absolute()), container_options=options, metadata_errors="ignore") as container:
-            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            cover_art = av.stream.Disposition.attached_pic
+            streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
             if not streams:
                 raise UserError(f"{path} is not a video: it has no picture stream. Give a video file.")
             best = container.streams.best("video")
-            stream = next((stream for stream in streams if best and stream.index == best.index), streams[0])
+            stream = streams[0]
+            for candidate in streams:
+                if best is not None and candidate.index == best.index:
+                    stream = candidate
             if stream.codec_context is None:
                 raise UserError(f"{path} is in a codec that FFmpeg cannot decode. Convert it to H.264.")
             yield container, stream
@@ -111,7 +127,8 @@ def decode(stream: av.VideoStream, packets: Iterable[av.Packet], first: int = 0)
             if shown:
                 raise
             continue  # A file that was cut between two keyframes begins with packets that refer to lost ones.
-        shown = shown or bool(frames)
+        if frames:
+            shown = True
         yield from frames
     yield from stream.codec_context.decode(None)
 
@@ -125,26 +142,49 @@ def size_and_mtime(path: Path) -> tuple[int, int]:
 
 def index_video(path: Path, checksums: bool = True, by_decoding: bool = False) -> VideoIndex:
     """Index a file from its packets. The whole file is decoded if they are unreliable, or with `by_decoding`."""
-    return _index(path, *size_and_mtime(path), checksums, by_decoding)
+    size, modified = size_and_mtime(path)
+    return _index(path, size, modified, checksums, by_decoding)
+
+
+def _read_packets(
+    container: InputContainer, stream: av.VideoStream, checksums: bool
+) -> tuple[list[_Packet], list[av.Packet]]:
+    """Return a description of every packet, and the first `PROBED_PACKETS` themselves."""
+    packets = []
+    first_packets: list[av.Packet] = []
+    with _DEMUXING:
+        for packet in packets_of(container, stream):
+            checksum = _checksum(packet) if checksums else 0
+            packets.append(
+                _Packet(
+                    packet.pts, packet.dts, packet.pos, packet.size, packet.is_keyframe, packet.is_discard, checksum
+                )
+            )
+            if len(first_packets) < PROBED_PACKETS:
+                first_packets.append(packet)
+    return packets, first_packets
+
+
+def _frame_rate(stated: float, times: np.ndarray, tick: float) -> float:
+    """Matroska's frame rate comes from its header. Keep it if the timestamps agree, since those are rounded."""
+    seconds = float(times[-1] - times[0]) * tick
+    steps = len(times) - 1
+    if seconds and abs(seconds * stated - steps) > 1:
+        return steps / seconds
+    return stated
 
 
 @lru_cache(maxsize=1024)
 def _index(path: Path, size: int, modified: int, checksums: bool, by_decoding: bool) -> VideoIndex:
-    packets: list[_Packet] = []
-    first_packets: list[av.Packet] = []
     with open_video(path) as (container, stream):
-        with _DEMUXING:
-            for p in packets_of(container, stream):
-                checksum = _checksum(p) if checksums else 0
-                packets.append(_Packet(p.pts, p.dts, p.pos, p.size, p.is_keyframe, p.is_discard, checksum))
-                if len(packets) <= PROBED_PACKETS:
-                    first_packets.append(p)
+        packets, first_packets = _read_packets(container, stream, checksums)
         _require_whole(path, stream, size, len(packets))
         fps = float(stream.average_rate or stream.guessed_rate or 0)
         tick = float(stream.time_base or 0)
         aspect = float(stream.sample_aspect_ratio or 1)
         stamped = all(packet.pts is not None for packet in packets)
-        timed = stamped and all(a <= b for a, b in pairwise(p.dts for p in packets if p.dts is not None))
+        decoding_times = [packet.dts for packet in packets if packet.dts is not None]
+        timed = stamped and all(earlier <= later for earlier, later in pairwise(decoding_times))
         if timed and not by_decoding:
             order = _order_by_time(stream, packets, first_packets)
         else:
@@ -155,14 +195,18 @@ def _index(path: Path, size: int, modified: int, checksums: bool, by_decoding: b
     if not order:
         raise UserError(f"{path} is a video without frames that decode. Replace or remove it.")
 
-    stamps = np.array([packets[number].pts if stamped else number for number in order], np.int64)
-    times = np.sort(stamps) if timed else None
-    # Matroska's frame rate comes from its header. Keep it if the timestamps agree, since those are rounded.
-    if times is not None and (span := float(times[-1] - times[0]) * tick) and abs(span * fps - (len(order) - 1)) > 1:
-        fps = (len(order) - 1) / span
+    if stamped:
+        stamps = np.array([packets[number].pts for number in order], np.int64)
+    else:
+        stamps = np.array(order, np.int64)
+    times = None
+    if timed:
+        times = np.sort(stamps)
+        fps = _frame_rate(fps, times, tick)
     index = VideoIndex(fps, aspect, np.array(order, np.int32), _keyframes(packets, order), times, tick)
     if checksums:
-        index = index._replace(checksums=np.stack([stamps, [packets[number].checksum for number in order]], axis=1))
+        packet_checksums = [packets[number].checksum for number in order]
+        index = index._replace(checksums=np.stack([stamps, packet_checksums], axis=1))
     return index
 
 
@@ -171,9 +215,12 @@ def _order_by_time(stream: av.VideoStream, packets: list[_Packet], first_packets
     codec = stream.codec_context
     stored = [number for number, packet in enumerate(packets) if not packet.is_discard]
     order = sorted(stored, key=lambda number: packets[number].pts or 0)
-    # VP8 stores its hidden reference frames as packets of their own.
-    hides_frames = codec.name == "vp8" or (codec.name == "mpeg4" and any(p.size <= NOT_CODED_BYTES for p in packets))
-    if hides_frames or len({packets[number].pts for number in order}) < len(order):
+    if codec.name == "vp8":  # It stores its hidden reference frames as packets of their own.
+        return None
+    if codec.name == "mpeg4" and any(packet.size <= NOT_CODED_BYTES for packet in packets):
+        return None
+    distinct_times = {packets[number].pts for number in order}
+    if len(distinct_times) < len(order):
         return None
     # Decoding the first packets reveals a cut stream, separately stored fields, or B-frames stamped in storage order.
     count = 4 if codec.has_b_frames else 2
@@ -192,15 +239,14 @@ def _order_by_time(stream: av.VideoStream, packets: list[_Packet], first_packets
 
 def _keyframes(packets: list[_Packet], order: list[int]) -> np.ndarray:
     """List the seekable keyframes. A seek identifies a packet by position and size, so that pair must be unique."""
-    numbers: dict[tuple[int | None, int], int | None] = {}
-    for number, packet in enumerate(packets):
-        numbers[packet.pos, packet.size] = None if (packet.pos, packet.size) in numbers else number
-    rows = [
-        (frame, packet.pos, packet.size, min((t for t in (packet.pts, packet.dts) if t is not None), default=0))
-        for frame, number in enumerate(order)
-        if (packet := packets[number]).is_keyframe and packet.pos and numbers[packet.pos, packet.size] == number
-    ]
-    return np.array(rows, np.int64).reshape(-1, 4)
+    occurrences = Counter((packet.pos, packet.size) for packet in packets)
+    keyframes = []
+    for frame, number in enumerate(order):
+        packet = packets[number]
+        if packet.is_keyframe and packet.pos and occurrences[packet.pos, packet.size] == 1:
+            times = [time for time in (packet.pts, packet.dts) if time is not None]
+            keyframes.append(Keyframe(frame, packet.pos, packet.size, seek_time=min(times, default=0)))
+    return np.array(keyframes, np.int64).reshape(-1, 4)
 
 
 def _checksum(packet: Any) -> int:
@@ -209,14 +255,17 @@ def _checksum(packet: Any) -> int:
 
 def _require_whole(path: Path, stream: av.VideoStream, size: int, packets: int) -> None:
     declared = _declared_size(path, stream)
-    if declared > size:
-        seconds = (getattr(stream.container, "duration", 0) or 0) / av.time_base
-        promised = stream.frames or round(seconds * (stream.average_rate or 0))
-        raise UserError(
-            f"{path} is cut short: it has {size:,} of at least {declared:,} bytes, and {packets:,} of "
-            f"{f'about {promised:,}' if promised else 'its'} frames. Get a whole copy, or keep what is there with "
-            "`ffmpeg -i CUT -c copy WHOLE`."
-        )
+    if declared <= size:
+        return
+    frames = stream.frames
+    duration = getattr(stream.container, "duration", None)
+    if not frames and duration and stream.average_rate:
+        frames = round(duration / av.time_base * stream.average_rate)
+    promised = f"about {frames:,}" if frames else "its"
+    raise UserError(
+        f"{path} is cut short: it has {size:,} of at least {declared:,} bytes, and {packets:,} of {promised} frames. "
+        "Get a whole copy, or keep what is there with `ffmpeg -i CUT -c copy WHOLE`."
+    )
 
 
 def _element_size(file: BinaryIO) -> int:
@@ -237,7 +286,8 @@ def _declared_size(path: Path, stream: av.VideoStream) -> int:
         entries = stream.index_entries
         if not len(entries):
             return 0
-        return entries[len(entries) - 1].pos + entries[len(entries) - 1].size
+        last = entries[len(entries) - 1]
+        return last.pos + last.size
     with path.open("rb") as file:
         if kind == "matroska":
             file.seek(_element_size(file), os.SEEK_CUR)

@@ -16,13 +16,20 @@ from ...lit_models.encoding.composite import DEFAULT_VIEWS, QUADRANTS
 from ..fingerprints import camera_fingerprints, control_fingerprints
 from ..formats.video_files import read_frames
 
-READER_VERSION = 3
-"""Raise this when an episode may be read differently than before. Earlier caches are then compared by content."""
-
 
 def output_stem(episode: int, name: str) -> str:
     """Join a number and a name into a file name stem that is valid on every system."""
     return re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", f"{episode:06d}_{name}")
+
+
+def sizes_and_times(paths: Iterable[Path]) -> list[int]:
+    """List the size, the modification time and the status-change time of each of the files that exists."""
+    numbers = []
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            numbers += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return numbers
 
 
 class Source(ABC):
@@ -43,6 +50,8 @@ class Source(ABC):
     lengths: dict[int, int]
     unreadable: Mapping[int, str] = {}
     read_video: Callable[..., Iterator[np.ndarray]] = staticmethod(read_frames)
+
+    # Reading
 
     @abstractmethod
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
@@ -75,6 +84,8 @@ class Source(ABC):
         """Each task's text by its index, ascending."""
         return {}
 
+    # Finding and checking the files
+
     def has(self, episode: int, view: str) -> bool:
         """Return whether this camera's file for the episode exists. A partial download lacks some."""
         return True
@@ -105,6 +116,8 @@ class Source(ABC):
         """The files that the episode is read from."""
         return []
 
+    # Recognising an episode
+
     def frame_checksums(self, episode: int, view: str) -> bytes:
         """Return bytes that change whenever the episode's frames do, and are far cheaper to get than decoding."""
         return b""
@@ -118,30 +131,26 @@ class Source(ABC):
 
         A file's status-change time shows that it was replaced, even by one of the same size and modification time.
         """
-        stamp = [self.lengths[episode]]
-        for path in self.files(episode, views):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                stamp += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        return stamp
+        return [self.lengths[episode], *sizes_and_times(self.files(episode, views))]
 
     def digest(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None) -> str:
         """Hash the episode's content. Copying the data set or appending to a shared file does not change the hash."""
         digest = hashlib.sha256()
         for view in views:
             digest.update(self.frame_checksums(episode, view))
-        for _, rows in sorted((controls or self.controls(episode)).items()):
-            digest.update(rows.tobytes())
+        if not controls:
+            controls = self.controls(episode)
+        for key in sorted(controls):
+            digest.update(controls[key].tobytes())
         return digest.hexdigest()[:32]
 
     def fingerprints(
         self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
     ) -> list[str]:
         """Return the hashes that recognise the episode in a stored split. See `datamodules/fingerprints.py`."""
+        cameras = []
         if views:
             cameras = camera_fingerprints([self.frame_checksums(episode, view) for view in views])
-        else:
-            cameras = []
         if controls is None:
             try:
                 controls = self.controls(episode)
@@ -149,55 +158,43 @@ class Source(ABC):
                 return cameras
         return cameras + control_fingerprints(controls)
 
-    def is_unchanged(self, record: Mapping[str, Any], episode: int, views: Sequence[str]) -> bool:
-        """Return whether the stamp in a cache's record still holds. If it does not, the digests must be compared."""
-        if record.get("cut"):
-            self.cut_to_shortest(episode, views)
-        return record.get("reader") == READER_VERSION and record["stamp"] == self.stamp(episode, views)
-
-    def matches(self, record: Mapping[str, Any], episode: int, views: Sequence[str]) -> bool:
-        """Return whether the episode still has the content that a cache recorded."""
-        return self.is_unchanged(record, episode, views) or record["digest"] == self.digest(episode, views)
-
-    def record(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray]) -> dict[str, Any]:
-        """Return the record that a cache stores for the episode. With no `views`, it covers only the controls."""
-        record = {
-            "reader": READER_VERSION,
-            "fps": self.fps,
-            "stamp": self.stamp(episode, views),
-            "digest": self.digest(episode, views, controls),
-            "fingerprints": self.fingerprints(episode, views, controls),
-        }
-        if cut := self.rows_cut(episode):
-            record["cut"] = cut
-        return record
+    # Checking the user's choice of cameras and episodes
 
     def available_views(self) -> list[str]:
         """The cameras that have files."""
-        return [view for view in self.cameras if any(self.has(episode, view) for episode in self.lengths)]
+        available = []
+        for view in self.cameras:
+            if any(self.has(episode, view) for episode in self.lengths):
+                available.append(view)
+        return available
 
     def require_views(self, views: Sequence[str]) -> None:
         available = self.available_views()
         if not available:
-            if self.cameras and (path := self.expected_file(self.cameras[0])):
-                looked = f" The first should be {path}."
-            else:
-                looked = ""
+            looked = ""
+            if self.cameras and self.expected_file(self.cameras[0]):
+                looked = f" The first should be {self.expected_file(self.cameras[0])}."
             raise UserError(
                 f"{self.root} has no files for any camera ({', '.join(self.cameras)}).{looked} Download or move them."
             )
         for view in views:
-            if view not in available:
-                if view in self.cameras:
-                    fault = f"has no files, such as {self.expected_file(view)},"
-                else:
-                    fault = "is not a camera"
-                raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")
+            if view in available:
+                continue
+            if view in self.cameras:
+                fault = f"has no files, such as {self.expected_file(view)},"
+            else:
+                fault = "is not a camera"
+            raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")
 
     def resolve_views(self, given: Sequence[str], flag: str) -> list[str]:
         """Choose the cameras to tile into a cached frame: by default the standard head and wrists, or the only one."""
         available = self.available_views()
-        views = list(given or (DEFAULT_VIEWS if set(DEFAULT_VIEWS) <= set(available) else available))
+        if given:
+            views = list(given)
+        elif set(DEFAULT_VIEWS) <= set(available):
+            views = list(DEFAULT_VIEWS)
+        else:
+            views = available
         self.require_views(views)
         if not given and len(views) > 1 and views != list(DEFAULT_VIEWS):
             raise UserError(f"{self.root} has several cameras. Choose one to four with {flag}: {', '.join(views)}.")
@@ -207,8 +204,11 @@ class Source(ABC):
 
     def choose(self, episodes: Iterable[int] | None, flag: str) -> list[int]:
         """Return these episodes sorted, or all episodes if None. Raise `UserError` for an unknown one."""
-        chosen = sorted(self.lengths if episodes is None else set(episodes))
-        if unknown := [episode for episode in chosen if episode not in self.lengths]:
+        if episodes is None:
+            return sorted(self.lengths)
+        chosen = sorted(set(episodes))
+        unknown = [episode for episode in chosen if episode not in self.lengths]
+        if unknown:
             raise UserError(
                 f"{self.root} has no episode {', '.join(map(str, unknown[:10]))}. It lists {len(self.lengths)}, "
                 f"numbered {min(self.lengths)} to {max(self.lengths)}; choose among them with {flag}."

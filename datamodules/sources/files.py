@@ -4,7 +4,6 @@ import os
 import unicodedata
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from ..fingerprints import camera_fingerprints
 from ..formats.text_files import read_object
 from ..formats.video_files import VIDEO_SUFFIXES, thread_map
 from ..formats.video_index import VideoIndex, index_video
-from .base import Source, output_stem
+from .base import Source, output_stem, sizes_and_times
 from .frame_rates import common_rate, frames_at_rate, read_numbered
 
 
@@ -45,12 +44,14 @@ def files_in(root: Path) -> list[Path]:
     def is_new(folder: Path) -> bool:
         """Reject a link to a folder that is already read (duplicate files) or to an ancestor (an endless loop)."""
         real = folder.resolve()
-        new = real not in seen
+        if real in seen:
+            return False
         if folder.is_symlink():
-            new = new and seen.isdisjoint(real.parents) and not folder.parent.resolve().is_relative_to(real)
-        if new:
-            seen.add(real)
-        return new
+            is_inside_seen = not seen.isdisjoint(real.parents)
+            is_ancestor = folder.parent.resolve().is_relative_to(real)
+            if is_inside_seen or is_ancestor:
+                return False
+        return True
 
     def unlisted(error: OSError) -> None:
         warn(f"Left out the folder {error.filename}: {error.strerror}.")
@@ -59,7 +60,13 @@ def files_in(root: Path) -> list[Path]:
         if Path(folder) != root and is_litloom_output(Path(folder), {*subfolders, *names}):
             subfolders.clear()
             continue
-        subfolders[:] = [name for name in sorted(subfolders) if not name.startswith(".") and is_new(Path(folder, name))]
+        to_enter = []
+        for name in sorted(subfolders):
+            subfolder = Path(folder, name)
+            if not name.startswith(".") and is_new(subfolder):
+                seen.add(subfolder.resolve())
+                to_enter.append(name)
+        subfolders[:] = to_enter
         found += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted(found)
 
@@ -78,8 +85,10 @@ def listed_path(folder: Path, text: str, place: str) -> Path:
     if text.isascii():
         return folder / text
     # macOS stores accents decomposed (NFD) and finds a file under either Unicode form. Linux does not.
-    spellings = [folder / text, *(folder / unicodedata.normalize(form, text) for form in ("NFC", "NFD"))]
-    return next(filter(Path.exists, spellings), spellings[0])
+    for spelling in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
+        if (folder / spelling).exists():
+            return folder / spelling
+    return folder / text
 
 
 def manifest_folder(manifest: Path, first_listed: str, place: str) -> Path:
@@ -156,7 +165,12 @@ class VideoFiles(Source):
         self.root = root
         self.cameras = ["video"]
         self.one_rate = one_rate
-        self.paths = paths or ([root] if root.is_file() else with_suffix(files_in(root), VIDEO_SUFFIXES))
+        if paths:
+            self.paths = paths
+        elif root.is_file():
+            self.paths = [root]
+        else:
+            self.paths = with_suffix(files_in(root), VIDEO_SUFFIXES)
         if not self.paths:
             raise UserError(
                 f"{root} holds no video files ({', '.join(sorted(VIDEO_SUFFIXES))}) and no meta/info.json. "
@@ -175,13 +189,15 @@ class VideoFiles(Source):
                 indexes[episode] = found
         fps = common_rate(list(indexes.values()))
         picked = {}
-        for episode, index in indexes.items() if self.one_rate else ():
-            try:
-                frames = self._resampled(episode, index, fps)
+        if self.one_rate:
+            for episode, index in indexes.items():
+                try:
+                    frames = self._resampled(episode, index, fps)
+                except UserError as error:
+                    unreadable[episode] = str(error)
+                    continue
                 if frames is not None:
                     picked[episode] = frames
-            except UserError as error:
-                unreadable[episode] = str(error)
         if picked:
             warn(
                 f"{len(picked)} video(s) of {self.root} have another or a variable frame rate, such as "
@@ -267,7 +283,8 @@ class VideoFiles(Source):
 
     def frame_checksums(self, episode: int, view: str) -> bytes:
         self.check(episode, view)
-        return index_video(self.paths[episode]).fingerprint(self.contents.picked.get(episode, slice(None)))
+        frames = self.contents.picked.get(episode, slice(None))
+        return index_video(self.paths[episode]).fingerprint(frames)
 
     def fingerprints(
         self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
@@ -275,15 +292,5 @@ class VideoFiles(Source):
         """A resampled video is recognised by all its frames, so that it keeps its part when the common rate changes."""
         if not views or episode not in self.contents.picked:
             return super().fingerprints(episode, views, controls)
-        whole = camera_fingerprints([index_video(self.paths[episode]).fingerprint(slice(None))])
-        return whole + super().fingerprints(episode, [], controls)
-
-
-def sizes_and_times(paths: Iterable[Path]) -> list[int]:
-    """List the size, the modification time and the status-change time of each of the files that exists."""
-    numbers = []
-    for path in paths:
-        with suppress(OSError):
-            status = path.stat()
-            numbers += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    return numbers
+        all_frames = index_video(self.paths[episode]).fingerprint(slice(None))
+        return camera_fingerprints([all_frames]) + super().fingerprints(episode, [], controls)

@@ -19,7 +19,8 @@ def typical_step(times: np.ndarray, default: float) -> float:
     if not len(steps):
         return default
     median = np.quantile(steps, 0.5, method="lower")
-    return float(steps[np.abs(steps / median - 1) < 0.28].mean())
+    is_usual = np.abs(steps / median - 1) < 0.28
+    return float(steps[is_usual].mean())
 
 
 def gaps(times: np.ndarray) -> np.ndarray:
@@ -31,7 +32,8 @@ def gaps(times: np.ndarray) -> np.ndarray:
 
 def nearest(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """For each wanted time, return the index of the nearest of the ascending `times`."""
-    return ((times[1:] + times[:-1]) / 2).searchsorted(wanted)
+    midpoints = (times[1:] + times[:-1]) / 2
+    return midpoints.searchsorted(wanted)
 
 
 def is_same_rate(one: float, other: float) -> bool:
@@ -52,9 +54,9 @@ def rate_of(index: VideoIndex) -> float:
 def common_rate(indexes: Sequence[VideoIndex]) -> float:
     """Return the median rate of the videos, as the first video that has about this rate states it."""
     rates = [rate_of(index) for index in indexes if index.frames > 1 and index.fps]
+    if not indexes:
+        return 0.0
     if not rates:
-        if not indexes:
-            return 0.0
         return indexes[0].fps
     median = statistics.median_low(rates)
     return next(rate for rate in rates if is_same_rate(rate, median))
@@ -69,12 +71,15 @@ def frames_at_rate(index: VideoIndex, rate: float) -> np.ndarray | None:
         return None
     times = index.seconds() - index.seconds()[0]
     own_rate = rate_of(index)
-    is_even = np.abs(times - np.linspace(0, times[-1], len(times))).max() <= 1 / own_rate
+    even_times = np.linspace(0, times[-1], len(times))
+    is_even = np.abs(times - even_times).max() <= 1 / own_rate
     if is_even and is_same_rate(own_rate, rate):
         return None
-    count = max(1, round((times[-1] + 1 / own_rate) * rate))
+    duration = times[-1] + 1 / own_rate
+    count = max(1, round(duration * rate))
     slack = 0.49 * min(typical_step(times, 1 / rate), 1 / rate)
-    return times.searchsorted(np.arange(count) / rate + slack, side="right") - 1
+    wanted_times = np.arange(count) / rate
+    return times.searchsorted(wanted_times + slack, side="right") - 1
 
 
 def read_numbered(
@@ -84,8 +89,9 @@ def read_numbered(
     if not len(numbers):
         return
     first = int(numbers[0])
-    stride = int(np.gcd.reduce(numbers - first)) or 1
-    repeats = np.bincount((numbers - first) // stride)
+    offsets = numbers - first
+    stride = max(1, int(np.gcd.reduce(offsets)))
+    repeats = np.bincount(offsets // stride)
     frames = read_video(path, first, int(numbers[-1]) + 1, stride, index)
     for count, frame in zip(repeats.tolist(), frames, strict=False):
         for _ in range(count):

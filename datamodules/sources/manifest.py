@@ -1,8 +1,9 @@
 """A manifest of videos with captions, poses and actions, as episodes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,45 @@ def as_actions(rows: np.ndarray, place: object) -> np.ndarray:
     return rows.astype(np.float64)
 
 
+def _normalize_line(line: dict[str, Any], place: str) -> None:
+    """Give a line's keys their usual spellings, and check its paths and its caption."""
+    line.setdefault("video_path", line.get("video"))
+    for key in _ACTION_SPELLINGS:
+        if key in line and "action" not in line:
+            line["action"] = line.pop(key)
+    for key in ("video_path", "caption", "pose_path"):
+        if key in line and not isinstance(line[key], str):
+            fault = "missing" if line[key] is None else "not text"
+            raise UserError(f"{place}: {key} is {fault}. A line has {', '.join(KEYS)}.")
+    has_matrices = "w2c" in line
+    has_intrinsic = "intrinsic" in line
+    if has_matrices != has_intrinsic or (has_matrices and "pose_path" in line):
+        raise UserError(f"{place}: give poses as pose_path, or as both w2c and intrinsic.")
+
+
+def _has_poses(line: Mapping[str, Any]) -> bool:
+    return "w2c" in line or "pose_path" in line
+
+
+def _check_unknown_keys(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    """Warn of the keys that are not read. Refuse one that seems to hold the only poses."""
+    keys: set[str] = set()
+    for line in lines:
+        keys.update(line)
+    unknown = sorted(keys - {*KEYS, "video"})
+    like_poses = [key for key in unknown if re.search("pose|c2w|trinsic", key)]
+    if like_poses and not any(map(_has_poses, lines)):
+        raise UserError(f"{path}: {like_poses[0]} is not read. Give poses as pose_path, or as w2c and intrinsic.")
+    if unknown:
+        warn(f"{path}: ignoring {', '.join(unknown[:8])}. A line has {', '.join(KEYS)}.")
+
+
+def _require_all_or_none(name: str, is_given: list[bool], places: Sequence[str]) -> None:
+    if any(is_given) and not all(is_given):
+        place = places[is_given.index(False)]
+        raise UserError(f"{place} has no {name}, and other lines do. Add it, or remove the line.")
+
+
 class Manifest(VideoFiles):
     """Each line is an episode: `video_path`, and optionally `caption`, `action`, and `pose_path` or `w2c` with
     `intrinsic`. Arrays are lists or .npy files, with a row for each video frame. Paths are relative to the manifest.
@@ -44,33 +84,18 @@ class Manifest(VideoFiles):
             raise UserError(f"{path} lists no videos.")
         self.places = [place for place, _ in records]
         self.lines = [line for _, line in records]
-        for place, line in zip(self.places, self.lines, strict=True):
-            line.setdefault("video_path", line.get("video"))
-            for key in _ACTION_SPELLINGS:
-                if key in line and "action" not in line:
-                    line["action"] = line.pop(key)
-            for key in ("video_path", *(key for key in ("caption", "pose_path") if key in line)):
-                if not isinstance(line[key], str):
-                    fault = "missing" if line[key] is None else "not text"
-                    raise UserError(f"{place}: {key} is {fault}. A line has {', '.join(KEYS)}.")
-            if ("w2c" in line) != ("intrinsic" in line) or ("w2c" in line and "pose_path" in line):
-                raise UserError(f"{place}: give poses as pose_path, or as both w2c and intrinsic.")
-        unknown = {key for line in self.lines for key in line} - {*KEYS, "video"}
-        posed = any(line.keys() & {"w2c", "pose_path"} for line in self.lines)
-        if not posed and (near := sorted(key for key in unknown if re.search("pose|c2w|trinsic", key))):
-            raise UserError(f"{path}: {near[0]} is not read. Give poses as pose_path, or as w2c and intrinsic.")
-        if unknown:
-            warn(f"{path}: ignoring {', '.join(sorted(unknown)[:8])}. A line has {', '.join(KEYS)}.")
-        for name, keys in (("poses", {"w2c", "pose_path"}), ("action", {"action"}), ("caption", {"caption"})):
-            has = [bool(keys & line.keys()) for line in self.lines]
-            if any(has) and not all(has):
-                raise UserError(
-                    f"{self.places[has.index(False)]} has no {name}, and other lines do. Add it, or remove the line."
-                )
+        for place, line in records:
+            _normalize_line(line, place)
+        _check_unknown_keys(path, self.lines)
+        _require_all_or_none("poses", [_has_poses(line) for line in self.lines], self.places)
+        _require_all_or_none("action", ["action" in line for line in self.lines], self.places)
+        _require_all_or_none("caption", ["caption" in line for line in self.lines], self.places)
+
         captions = dict.fromkeys(line["caption"] for line in self.lines if "caption" in line)
         self.task_of = {caption: task for task, caption in enumerate(captions)}
         self.folder = manifest_folder(path, self.lines[0]["video_path"], f"{self.places[0]}: video_path")
-        super().__init__(path, [self._path(episode, "video_path") for episode in range(len(records))], one_rate=True)
+        videos = [self._path(episode, "video_path") for episode in range(len(records))]
+        super().__init__(path, videos, one_rate=True)
 
     def _resampled(self, episode: int, index: VideoIndex, fps: float) -> np.ndarray | None:
         """A pose goes with its frame. An action leads to the next frame, so no frame may be skipped or repeated."""
@@ -97,12 +122,13 @@ class Manifest(VideoFiles):
 
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
         line = self.lines[episode]
-        named = [self._path(episode, key) for key in KEYS[2:] if isinstance(line.get(key), str)]
-        beside = [
-            file
-            for path in named
-            for file in (path / "poses.npy", path / "intrinsics.npy", path.with_name("intrinsics.npy"))
-        ]
+        named = []
+        for key in ("w2c", "intrinsic", "action", "pose_path"):
+            if isinstance(line.get(key), str):
+                named.append(self._path(episode, key))
+        beside = []
+        for path in named:
+            beside += [path / "poses.npy", path / "intrinsics.npy", path.with_name("intrinsics.npy")]
         assert self.root is not None
         return [self.root, self.paths[episode], *named, *beside]
 
@@ -111,17 +137,21 @@ class Manifest(VideoFiles):
         line = self.lines[episode]
         place = self.places[episode]
         frames = self.indexes[episode].frames
-        controls = {"task_index": np.full(frames, self.task_of.get(line.get("caption"), 0), np.int64)}
+        task = self.task_of.get(line.get("caption"), 0)
+        controls = {"task_index": np.full(frames, task, np.int64)}
         if "action" in line:
             controls["action"] = as_actions(self._array(episode, "action"), f"{place}: action")
-        if "w2c" in line or "pose_path" in line:
+        if _has_poses(line):
             poses = self._poses(episode)
-            if poses.per_latent and WORLDPLAY_STRIDE * (len(poses.w2c) - 1) + 1 != frames:
+            covered_frames = WORLDPLAY_STRIDE * (len(poses.w2c) - 1) + 1
+            if poses.per_latent and covered_frames != frames:
                 raise UserError(
                     f"{place} has {len(poses.w2c)} poses, one for each latent, which takes "
-                    f"{WORLDPLAY_STRIDE * (len(poses.w2c) - 1) + 1} frames; its video has {frames}."
+                    f"{covered_frames} frames; its video has {frames}."
                 )
-            controls["w2c"], controls["intrinsic"], _ = poses.per_frame()
+            poses = poses.per_frame()
+            controls["w2c"] = poses.w2c
+            controls["intrinsic"] = poses.intrinsic
         for key, rows in controls.items():
             if len(rows) != frames:
                 kind = "actions" if key == "action" else "poses"
@@ -136,4 +166,5 @@ class Manifest(VideoFiles):
         if "pose_path" in line:
             return read_poses(self._path(episode, "pose_path"), (height, width))
         w2c = as_rigid(self._array(episode, "w2c"), f"{place}: w2c")
-        return Poses(w2c, as_intrinsic(self._array(episode, "intrinsic"), len(w2c), (height, width), place))
+        intrinsic = as_intrinsic(self._array(episode, "intrinsic"), len(w2c), (height, width), place)
+        return Poses(w2c, intrinsic)

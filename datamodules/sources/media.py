@@ -1,7 +1,8 @@
 """Videos and images for the VAE: a file, a folder, or a manifest whose lines have `video` or `image`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,9 @@ def list_media(path: Path) -> dict[str, list[Path]]:
     if is_manifest(path):
         return _read_manifest(path)
     if path.is_file():
-        return {"video": [], "image": []} | {"image" if path.suffix.lower() in IMAGE_SUFFIXES else "video": [path]}
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            return {"video": [], "image": [path]}
+        return {"video": [path], "image": []}
     files = files_in(path)
     found = {"video": with_suffix(files, VIDEO_SUFFIXES), "image": with_suffix(files, IMAGE_SUFFIXES)}
     if not any(found.values()):
@@ -39,33 +42,44 @@ def list_media(path: Path) -> dict[str, list[Path]]:
             f"{path} holds no video files or images ({', '.join(sorted(VIDEO_SUFFIXES | IMAGE_SUFFIXES))}) and no "
             "meta/info.json. Give a video, an image, a folder of them, a manifest or a LeRobot data set."
         )
-    if others := with_suffix(files, _NOT_READ):
+    others = with_suffix(files, _NOT_READ)
+    if others:
         warn(f"Left out {len(others)} file(s) in formats that are not read, such as {others[0]}. Convert them.")
     return found
 
 
+def _named_file(line: Mapping[str, Any], place: str) -> tuple[str, str]:
+    """Return the kind of the file that a manifest's line names, and its path as written."""
+    keys = [key for key in line if key in _KINDS and line[key] != ""]
+    if not keys:
+        fault = "names no file"
+    elif len(keys) > 1:
+        fault = "names two files"
+    else:
+        kind = _KINDS[keys[0]]
+        text = line[keys[0]]
+        if isinstance(text, str):
+            return kind, text
+        fault = f"its {kind} is not a path"
+    raise UserError(f'{place}: {fault}. A line is {{"video": path}} or {{"image": path}}.')
+
+
 def _read_manifest(path: Path) -> dict[str, list[Path]]:
-    found: dict[str, dict[Path, None]] = {"video": {}, "image": {}}
     records = read_records(path)
-    folder = None
-    for place, line in records:
-        files = [(_KINDS[key], value) for key, value in line.items() if key in _KINDS and value != ""]
-        if len(files) != 1 or not isinstance(files[0][1], str):
-            if files[1:]:
-                fault = "names two files"
-            elif files:
-                fault = f"its {files[0][0]} is not a path"
-            else:
-                fault = "names no file"
-            raise UserError(f'{place}: {fault}. A line is {{"video": path}} or {{"image": path}}.')
-        kind, text = files[0]
-        folder = folder or manifest_folder(path, text, place)
-        found[kind][listed_path(folder, text, place)] = None
     if not records:
         raise UserError(f"{path} lists no videos or images.")
-    if repeats := len(records) - sum(map(len, found.values())):
+    listed: dict[str, list[Path]] = {"video": [], "image": []}
+    folder = None
+    for place, line in records:
+        kind, text = _named_file(line, place)
+        if folder is None:
+            folder = manifest_folder(path, text, place)
+        listed[kind].append(listed_path(folder, text, place))
+    distinct = {kind: list(dict.fromkeys(paths)) for kind, paths in listed.items()}
+    repeats = len(records) - len(distinct["video"]) - len(distinct["image"])
+    if repeats:
         warn(f"{path} repeats a file on {repeats} line(s). Each is used once, or it could also be held out.")
-    return {kind: list(paths) for kind, paths in found.items()}
+    return distinct
 
 
 class ImageFiles(VideoFiles):

@@ -46,17 +46,32 @@ class CameraPath(NamedTuple):
         matrices[:, 0, 2] = -sin
         matrices[:, 2, 0] = sin
         matrices[:, 2, 2] = cos
-        matrices[:, :3, 3] = -(matrices[:, :3, [0, 2]] @ self.position[..., None])[..., 0]
+        rotated_position = matrices[:, :3, [0, 2]] @ self.position[..., None]
+        matrices[:, :3, 3] = -rotated_position[..., 0]
         return matrices
 
 
 def advance(pose: tuple[float, float, float], label: int) -> tuple[float, float, float]:
     x, z, yaw = pose
-    right, forward = MOVES[label // 9]
+    move_code, turn_code = divmod(label, 9)
+    right, forward = MOVES[move_code]
     cos = math.cos(yaw)
     sin = math.sin(yaw)
-    turn = math.radians(TURN_DEGREES) * TURNS[label % 9]
-    return x + MOVE * (right * cos + forward * sin), z + MOVE * (forward * cos - right * sin), yaw + turn
+    x += MOVE * (right * cos + forward * sin)
+    z += MOVE * (forward * cos - right * sin)
+    yaw += math.radians(TURN_DEGREES) * TURNS[turn_code]
+    return x, z, yaw
+
+
+def is_within_reach(pose: tuple[float, float, float]) -> bool:
+    x, z, _ = pose
+    return max(abs(x), abs(z)) <= REACH
+
+
+def random_pose(rng: np.random.Generator) -> tuple[float, float, float]:
+    x, z = rng.uniform(-1, 1, 2).tolist()
+    yaw = rng.uniform(-math.pi, math.pi)
+    return x, z, yaw
 
 
 def camera_path(start: tuple[float, float, float], labels: list[int], step_frames: int = STEP_FRAMES) -> CameraPath:
@@ -65,20 +80,30 @@ def camera_path(start: tuple[float, float, float], labels: list[int], step_frame
     for label in labels:
         poses.append(advance(poses[-1], label))
     times = np.arange(step_frames * len(labels) + 1) / step_frames
-    x, z, yaw = (np.interp(times, np.arange(len(poses)), values) for values in zip(*poses, strict=True))
-    return CameraPath(np.stack([x, z], axis=1), yaw, np.append(np.repeat(labels, step_frames), 0).astype(np.int64))
+    pose_times = np.arange(len(poses))
+    step_x, step_z, step_yaw = zip(*poses, strict=True)
+    x = np.interp(times, pose_times, step_x)
+    z = np.interp(times, pose_times, step_z)
+    yaw = np.interp(times, pose_times, step_yaw)
+    frame_labels = np.append(np.repeat(labels, step_frames), 0)  # No command follows the last frame.
+    return CameraPath(np.stack([x, z], axis=1), yaw, frame_labels.astype(np.int64))
 
 
 def random_walk(rng: np.random.Generator, steps: int) -> CameraPath:
     """A path that keeps moving, and holds each command for 2 to 8 steps or until a wall is near."""
-    x, z = rng.uniform(-1, 1, 2).tolist()
-    pose = start = (x, z, rng.uniform(-math.pi, math.pi))
+    start = random_pose(rng)
+    pose = start
+    move_codes = (0, 0, 1, 1, 2, 3, 4)
     labels: list[int] = []
     while len(labels) < steps:
-        label = 9 * (0, 0, 1, 1, 2, 3, 4)[rng.integers(7)] + int(rng.integers(3))
-        for _ in range(rng.integers(2, 9) if label else 0):
+        move = move_codes[rng.integers(len(move_codes))]
+        turn = int(rng.integers(3))
+        label = 9 * move + turn
+        if label == 0:
+            continue
+        for _ in range(rng.integers(2, 9)):
             ahead = advance(pose, label)
-            if max(abs(ahead[0]), abs(ahead[1])) > REACH:
+            if not is_within_reach(ahead):
                 break
             pose = ahead
             labels.append(label)
@@ -95,7 +120,8 @@ def _textures() -> np.ndarray:
     faces = []
     for face, colour in enumerate(colours):
         if face < 4:
-            stripes = np.tanh(2 * np.sin(2 * np.pi * ((3 + face // 2) * u + (face % 2) * v)))
+            waves = (3 + face // 2) * u + (face % 2) * v
+            stripes = np.tanh(2 * np.sin(2 * np.pi * waves))
             texture = colour * (0.9 + 0.1 * stripes)[..., None]
             for disc, across in enumerate((0.2, 0.5, 0.8)):
                 down = 0.35 + 0.15 * ((face + disc) % 3)
@@ -107,9 +133,17 @@ def _textures() -> np.ndarray:
                     texture[inside] = colours[(face + disc % 2 + 1) % 4]
         else:
             tiles = (np.floor(4 * u) + np.floor(4 * v)) % 2 == 0
-            texture = colour * np.where(tiles, 1.0, 0.85 if face == 4 else 0.93)[..., None]
+            dark_tile = 0.85 if face == 4 else 0.93
+            texture = colour * np.where(tiles, 1.0, dark_tile)[..., None]
         faces.append(texture)
     return np.stack(faces).round().astype(np.uint16).reshape(-1, 3)
+
+
+def _ray_slopes(pixels: int) -> np.ndarray:
+    """Return the slopes of two rays for each pixel along one side of the picture."""
+    rays = 2 * pixels
+    centres = (np.arange(rays, dtype=np.float32) + 0.5) / rays
+    return (centres - 0.5) / FOCAL
 
 
 def render(
@@ -121,9 +155,11 @@ def render(
     texels: int = TEXELS,
 ) -> np.ndarray:
     """Render positions [T,2] and yaws [T] as uint8 [T,height,width,3], with 2×2 rays per pixel."""
-    across, down = (((np.arange(2 * n, dtype=np.float32) + 0.5) / (2 * n) - 0.5) / FOCAL for n in (width, height))
-    x, z, yaw = (values.astype(np.float32)[:, None, None] for values in (*position.T, yaw))
-    down = down[:, None]
+    across = _ray_slopes(width)
+    down = _ray_slopes(height)[:, None]
+    x = position[:, 0, None, None].astype(np.float32)
+    z = position[:, 1, None, None].astype(np.float32)
+    yaw = yaw[:, None, None].astype(np.float32)
     # The camera is level, so all rays of one column meet the same wall at the same depth.
     dx = np.sin(yaw) + across * np.cos(yaw)
     dz = np.cos(yaw) - across * np.sin(yaw)
@@ -132,20 +168,28 @@ def render(
         depth_z = (np.copysign(HALF_WIDTH, dz) - z) / dz
     wall_depth = np.minimum(depth_x, depth_z)
     plane_depth = HALF_HEIGHT / np.abs(down)
-    wall = np.where(depth_x < depth_z, np.where(dx > 0, 1, 3), np.where(dz > 0, 0, 2)).astype(np.int32)
-    along = np.where(depth_x < depth_z, z + wall_depth * dz, x + wall_depth * dx)
+    meets_x_wall = depth_x < depth_z
+    x_wall = np.where(dx > 0, 1, 3)
+    z_wall = np.where(dz > 0, 0, 2)
+    wall = np.where(meets_x_wall, x_wall, z_wall).astype(np.int32)
+    along = np.where(meets_x_wall, z + wall_depth * dz, x + wall_depth * dx)
+    floor_or_ceiling = np.where(down > 0, 4, 5).astype(np.int32)
 
     def texel(values: np.ndarray, half: float) -> np.ndarray:
-        return np.clip((values * (texels / (2 * half)) + texels / 2).astype(np.int32), 0, texels - 1)
+        scaled = values * (texels / (2 * half)) + texels / 2
+        return np.clip(scaled.astype(np.int32), 0, texels - 1)
 
-    on_wall = (wall * texels + texel(wall_depth * down, HALF_HEIGHT)) * texels + texel(along, HALF_WIDTH)
-    plane = np.where(down > 0, 4, 5).astype(np.int32) * texels + texel(z + plane_depth * dz, HALF_WIDTH)
-    on_plane = plane * texels + texel(x + plane_depth * dx, HALF_WIDTH)
+    wall_row = wall * texels + texel(wall_depth * down, HALF_HEIGHT)
+    on_wall = wall_row * texels + texel(along, HALF_WIDTH)
+    plane_row = floor_or_ceiling * texels + texel(z + plane_depth * dz, HALF_WIDTH)
+    on_plane = plane_row * texels + texel(x + plane_depth * dx, HALF_WIDTH)
     if textures is None:
         textures = _textures()
     rays = textures.take(np.where(wall_depth < plane_depth, on_wall, on_plane), axis=0)
-    rays = rays[:, ::2] + rays[:, 1::2]
-    return ((rays[:, :, ::2] + rays[:, :, 1::2] + 2) // 4).astype(np.uint8)
+    row_sums = rays[:, ::2] + rays[:, 1::2]
+    pixel_sums = row_sums[:, :, ::2] + row_sums[:, :, 1::2]
+    rounded_means = (pixel_sums + 2) // 4
+    return rounded_means.astype(np.uint8)
 
 
 class Room(Source):
@@ -184,7 +228,8 @@ class Room(Source):
     def fingerprints(
         self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
     ) -> list[str]:
-        return built_in_fingerprints(self.settings().get("built_in") == "rooms", episode)
+        rooms = self.settings().get("built_in") == "rooms"
+        return built_in_fingerprints(rooms, episode)
 
     @staticmethod
     def path_controls(path: CameraPath) -> dict[str, np.ndarray]:

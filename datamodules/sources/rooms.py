@@ -1,10 +1,8 @@
 """Built-in rooms with new random textures for each episode, so that a model cannot memorise them."""
 
-import math
-
 import numpy as np
 
-from .room import HALF_HEIGHT, HALF_WIDTH, REACH, CameraPath, Room, advance, camera_path
+from .room import HALF_HEIGHT, HALF_WIDTH, CameraPath, Room, advance, camera_path, is_within_reach, random_pose
 
 TEXELS = 128
 OPPOSITE_MOVES = (0, 2, 1, 4, 3)
@@ -18,7 +16,9 @@ def paint(rng: np.random.Generator) -> np.ndarray:
     faces = []
     for _ in range(4):
         waves = rng.integers(2, 6) * u + rng.integers(-1, 2) * v + rng.random()
-        texture = rng.uniform(50, 230, 3) * (0.9 + 0.1 * np.tanh(2 * np.sin(2 * np.pi * waves)))[..., None]
+        colour = rng.uniform(50, 230, 3)
+        stripes = np.tanh(2 * np.sin(2 * np.pi * waves))
+        texture = colour * (0.9 + 0.1 * stripes)[..., None]
         for across in np.array([0.2, 0.5, 0.8]) + rng.uniform(-0.06, 0.06, 3):
             down = rng.uniform(0.3, 0.7)
             radius = rng.uniform(0.2, 0.4)
@@ -26,33 +26,39 @@ def paint(rng: np.random.Generator) -> np.ndarray:
             texture[inside] = rng.uniform(30, 240, 3)
         faces.append(texture)
     tiles = (np.floor(4 * u) + np.floor(4 * v)) % 2 == 0
-    faces += [
-        rng.uniform(low, low + 70, 3) * np.where(tiles, 1, dark)[..., None] for low, dark in ((80, 0.85), (160, 0.93))
-    ]
+    floor = rng.uniform(80, 150, 3) * np.where(tiles, 1, 0.85)[..., None]
+    ceiling = rng.uniform(160, 230, 3) * np.where(tiles, 1, 0.93)[..., None]
+    faces += [floor, ceiling]
     return np.stack(faces).round().astype(np.uint16).reshape(-1, 3)
 
 
 def explore(rng: np.random.Generator, steps: int) -> CameraPath:
     """Sample a path that holds each command for 2 to 14 steps, and often reverses the last one to revisit views."""
-    x, z = rng.uniform(-1, 1, 2).tolist()
-    pose = start = (x, z, rng.uniform(-math.pi, math.pi))
+    start = random_pose(rng)
+    pose = start
+    move_codes = (0, 0, 0, 1, 1, 2, 3, 4)
+    turn_codes = (0, 1, 1, 2, 2)
     labels: list[int] = []
     while len(labels) < steps:
-        move = (0, 0, 0, 1, 1, 2, 3, 4)[rng.integers(8)]
-        turn = (0, 1, 1, 2, 2)[rng.integers(5)]
+        move = move_codes[rng.integers(len(move_codes))]
+        turn = turn_codes[rng.integers(len(turn_codes))]
         turns = [label % 9 for label in labels if label % 9]
         if turns and rng.random() < BACKTRACK_SHARE:
-            move = OPPOSITE_MOVES[labels[-1] // 9] * int(rng.integers(2))
+            move = 0
+            also_moves_back = rng.integers(2) == 1
+            if also_moves_back:
+                move = OPPOSITE_MOVES[labels[-1] // 9]
             turn = OPPOSITE_TURNS[turns[-1]]
-        if not (move or turn):
+        label = 9 * move + turn
+        if label == 0:
             continue
         longest = 14 if turn else 6
         for _ in range(rng.integers(2, longest + 1)):
-            ahead = advance(pose, 9 * move + turn)
-            if max(abs(ahead[0]), abs(ahead[1])) > REACH:
+            ahead = advance(pose, label)
+            if not is_within_reach(ahead):
                 break
             pose = ahead
-            labels.append(9 * move + turn)
+            labels.append(label)
     return camera_path(start, labels[:steps], step_frames=1)
 
 
@@ -75,4 +81,6 @@ class Rooms(Room):
 
 
 def built_in(rooms: bool, episodes: int, height: int = 32, width: int = 32) -> Room:
-    return (Rooms if rooms else Room)(episodes, height, width)
+    if rooms:
+        return Rooms(episodes, height, width)
+    return Room(episodes, height, width)

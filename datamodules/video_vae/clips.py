@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import numpy as np
 import torch
@@ -50,18 +50,27 @@ class ResampledSource:
         return max(1, int(self.source.rate(episode) / self.target_fps))
 
     def length(self, episode: int) -> int:
-        return -(-self.source.lengths[episode] // self.step(episode))
+        return math.ceil(self.source.lengths[episode] / self.step(episode))
+
+    def views(self, span: Span) -> Sequence[str]:
+        """Return the cameras that a span's frames are read from."""
+        if self.composed:
+            return self.composed
+        return [span.view]
 
     def name(self, span: Span) -> str:
-        return str(self.source.files(span.episode, self.composed or [span.view]))
+        return str(self.source.files(span.episode, self.views(span)))
 
     def decode(self, span: Span) -> Tensor:
         """uint8 [T,3,H,W]."""
         step = self.step(span.episode)
-        return self.take(self.readers(span, step, span.start * step, (span.stop - 1) * step + 1), span.length)
+        first = span.start * step
+        last = (span.stop - 1) * step
+        readers = self.readers(span, step, first, last + 1)
+        return self.take(readers, span.length)
 
     def readers(self, span: Span, step: int, start: int, stop: int) -> list[Iterator[np.ndarray]]:
-        return [self.source.every(step, span.episode, view, start, stop) for view in self.composed or [span.view]]
+        return [self.source.every(step, span.episode, view, start, stop) for view in self.views(span)]
 
     def take(self, readers: Sequence[Iterator[np.ndarray]], count: int) -> Tensor:
         """Read the next `count` frames as uint8 [count,3,H,W]."""
@@ -123,22 +132,27 @@ class Clips:
             if isinstance(found, UserError):
                 bad_files.add(self.footage.name(span), str(found))
             else:
-                self.kept[span.episode, span.view] = span.start, found
+                self.kept[span.episode, span.view] = (span.start, found)
 
     def take(self, key: SampleKey, faults: dict[str, str], limit: int) -> tuple[Tensor, bool]:
         """Return a clip as uint8 [T,3,H,W], and whether it replaces one that failed. Failures are added to `faults`."""
-        firsts = self.windows.firsts[:-1]
-        following = int(firsts.searchsorted(key.item, side="right"))
-        stand_ins = (
-            SampleKey(int(firsts[(following + n) % len(firsts)]), None) for n in range(min(len(firsts), limit + 1))
-        )
-        for tried in chain([key], stand_ins):
+        for tried in chain([key], self._stand_ins(key, limit + 1)):
             window = self.windows[tried]
             try:
-                return self._cropped(self._frames(window), key.draw), tried is not key
+                clip = self._cropped(self._frames(window), key.draw)
+                is_stand_in = tried is not key
+                return clip, is_stand_in
             except UserError as error:
                 faults[self.footage.name(window)] = str(error)
         raise UserError(fault_list("No file that was tried can be read", list(faults.values())))
+
+    def _stand_ins(self, key: SampleKey, count: int) -> Iterator[SampleKey]:
+        """Yield the first clips of up to `count` spans, from the one after this clip's."""
+        firsts = self.windows.firsts[:-1]
+        following = int(firsts.searchsorted(key.item, side="right"))
+        for offset in range(min(len(firsts), count)):
+            span = (following + offset) % len(firsts)
+            yield SampleKey(int(firsts[span]), draw=None)
 
     def _frames(self, window: Span) -> Tensor:
         if (window.episode, window.view) not in self.kept:
@@ -149,7 +163,8 @@ class Clips:
     def _cropped(self, clip: Tensor, draw: int | None) -> Tensor:
         if self.crop is None or draw is None:
             return clip
-        top, left = np.random.default_rng(draw).integers([max(0, side - self.crop) + 1 for side in clip.shape[-2:]])
+        positions = [max(0, side - self.crop) + 1 for side in clip.shape[-2:]]
+        top, left = np.random.default_rng(draw).integers(positions)
         return clip[..., top : top + self.crop, left : left + self.crop]
 
 
@@ -168,37 +183,51 @@ class VideoImageDataset:
         self.images = images
         self.stacked = stacked
         self.bad_files = bad_files
-        self.sections = [len(videos or ())]
+        self.video_count = 0 if videos is None else len(videos)
+        self.image_count = 0 if images is None else len(images)
+        self.sections = [self.video_count]
 
     def __len__(self) -> int:
-        return self.sections[0] + len(self.images or ())
+        return self.video_count + self.image_count
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
-        faults: dict[str, str] = {}
-        are_images = keys[0].item >= self.sections[0]
-        clips = self.images if are_images else self.videos
+        if keys[0].item < self.video_count:
+            identifier = "video"
+            clips = self.videos
+            sample_keys = [[key] for key in keys]
+        else:
+            identifier = "image"
+            clips = self.images
+            sample_keys = [self._stacked_keys(key) for key in keys]
         assert clips is not None
+
+        faults: dict[str, str] = {}
         samples = []
         replaced = []
-        for key in keys:
-            parts = [
-                clips.take(one, faults, self.bad_files.limit) for one in (self._stack(key) if are_images else [key])
-            ]
-            samples.append(torch.cat([frames for frames, _ in parts]))
-            replaced.append(parts[0][1])
-        batch: Batch = {"video": _as_video(torch.stack(samples)), "identifier": "image" if are_images else "video"}
+        for part_keys in sample_keys:
+            parts = [clips.take(key, faults, self.bad_files.limit) for key in part_keys]
+            frames, is_stand_in = zip(*parts, strict=True)
+            samples.append(torch.cat(frames))
+            replaced.append(is_stand_in[0])
+
+        batch: Batch = {"video": _as_video(torch.stack(samples)), "identifier": identifier}
         if clips.footage.composed:
             batch["views"] = len(clips.footage.composed)
-        return batch | ({"faults": faults, "filler": torch.tensor(replaced)} if faults else {})
+        if faults:
+            batch["faults"] = faults
+            batch["filler"] = torch.tensor(replaced)
+        return batch
 
-    def _stack(self, key: SampleKey) -> list[SampleKey]:
-        own = key._replace(item=key.item - self.sections[0])
+    def _stacked_keys(self, key: SampleKey) -> list[SampleKey]:
+        """Return the keys of a sample's images: its own, and in training random others."""
+        keys = [key._replace(item=key.item - self.video_count)]
         if key.draw is None:
-            return [own]
-        others = np.random.default_rng([key.draw, 1]).integers(
-            [len(self.images or ()), 2**62], size=(self.stacked - 1, 2)
-        )
-        return [own, *(SampleKey(*pair) for pair in others.tolist())]
+            return keys
+        rng = np.random.default_rng([key.draw, 1])
+        others = rng.integers([self.image_count, 2**62], size=(self.stacked - 1, 2))
+        for item, draw in others.tolist():
+            keys.append(SampleKey(item, draw))
+        return keys
 
     def received(self, batch: Batch) -> None:
         for name, fault in batch.pop("faults", {}).items():
@@ -206,8 +235,8 @@ class VideoImageDataset:
 
     def order(self, seed: int, per_update: int, image_ratio: float | None) -> Order:
         """Interleave image updates evenly with video updates. An update has one kind on all ranks and micro-batches."""
-        videos = self.sections[0]
-        images = len(self.images or ())
+        videos = self.video_count
+        images = self.image_count
         if not (videos and images):
             return shuffled(videos + images, seed)
         if image_ratio is None:
@@ -219,11 +248,13 @@ class VideoImageDataset:
 
         def key(sample: int) -> SampleKey:
             update, place = divmod(sample, per_update)
-            earlier = math.floor(update * ratio)
-            if math.floor((update + 1) * ratio) == earlier:
-                return clips((update - earlier) * per_update + place)
-            item, draw = pictures(earlier * per_update + place)
-            return SampleKey(videos + item, draw)
+            earlier_image_updates = math.floor(update * ratio)
+            is_image_update = math.floor((update + 1) * ratio) > earlier_image_updates
+            if is_image_update:
+                picture = pictures(earlier_image_updates * per_update + place)
+                return picture._replace(item=videos + picture.item)
+            earlier_video_updates = update - earlier_image_updates
+            return clips(earlier_video_updates * per_update + place)
 
         return key
 
@@ -253,8 +284,14 @@ class ChunkedVideoLoader:
         source = footage.source
         starts = self._starts(span)
         readers = footage.readers(span, 1, 0, span.stop)
-        about = {"identifier": identifier, "name": source.label(span.episode, span.view)}
-        for start, stop in zip(starts, [*starts[1:], span.stop], strict=True):
+        name = source.label(span.episode, span.view)
+        for start, stop in pairwise([*starts, span.stop]):
             piece = footage.take(readers, stop - start)
-            place = {"start": start, "last": stop == span.stop, "fps": source.rate(span.episode)}
-            yield {"video": _as_video(piece[None]), **about, **place}
+            yield {
+                "video": _as_video(piece[None]),
+                "identifier": identifier,
+                "name": name,
+                "start": start,
+                "last": stop == span.stop,
+                "fps": source.rate(span.episode),
+            }

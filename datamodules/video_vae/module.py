@@ -1,7 +1,6 @@
 """Videos and images for the video VAE."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +9,21 @@ from ...lit_models.core.io.episode_history import Record
 from ...lit_models.video_vae import VideoVAE
 from ..base import ResumableDataModule, absolute
 from ..clips import Span
-from ..episode_lists import as_names, chosen_episodes
+from ..episode_lists import chosen_episodes
 from ..held_out import share_for_test
 from ..loader import Order, ResumableLoader
-from ..sources import LeRobotSet, Source, VideoFiles, built_in, is_lerobot
-from ..sources.files import unreadable_message
-from ..sources.media import ImageFiles, list_media
 from ..splitting import SplitBasis, nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
 from .clips import BadFiles, ChunkedVideoLoader, Clips, ResampledSource, VideoImageDataset
-from .parts import Footage, VideoParts
+from .opening import open_sources, usable_episodes
+from .parts import Footage, Part, VideoParts
 
 MEMORY_BYTES = 2**30
 """Data up to this size at the training resolution is decoded once and kept in memory."""
 WORKERS = 4
-
-Kinds = dict[str, ResampledSource]
-"""The sources under the keys "video" and "image". One of them may be absent."""
+DEFAULT_SIDE = 64
+ROOM_SIDE = 32
+DEFAULT_PIECE_FRAMES = 16
+"""The frames in each chunk of `predict`, for a module that is not a `VideoVAE`."""
 
 
 class VideoDataModule(ResumableDataModule):
@@ -105,11 +103,17 @@ class VideoDataModule(ResumableDataModule):
         self.episodes = chosen_episodes(episodes)
         if image_ratio is not None and not 0 <= image_ratio <= 1:
             raise UserError(f"image_ratio is {image_ratio}; it must be from 0 to 1.")
-        height = height or width or (32 if path is None and image_path is None else 64)
-        self.size = (height, width or height)
+        if height is None:
+            height = width
+        if height is None:
+            is_built_in = path is None and image_path is None
+            height = ROOM_SIDE if is_built_in else DEFAULT_SIDE
+        if width is None:
+            width = height
+        self.size = (height, width)
         self.iters_per_epoch = iters_per_epoch
-        if (crop_size or 0) > max(self.size):
-            warn(f"crop_size is {crop_size}, and the frames are {self.size[0]}×{self.size[1]}, so they are used whole.")
+        if crop_size is not None and crop_size > max(self.size):
+            warn(f"crop_size is {crop_size}, and the frames are {height}×{width}, so they are used whole.")
         self.bad_files = BadFiles(max_bad_files)
         self._stage: str | None = None
         self._basis = SplitBasis()
@@ -133,42 +137,60 @@ class VideoDataModule(ResumableDataModule):
         return not self._basis.holds_for(self.fed_module())
 
     def load(self) -> list[VideoImageDataset]:
-        options = self.options
         self._basis = SplitBasis.of(self.fed_module())
-        self._parts = parts = self._divide()
+        parts = self._divide()
+        self._parts = parts
         self._basis.result = parts.record().to_record()
-        train, val, test = (
-            {kind: Clips(*found, self._frames(kind), options.crop_size) for kind, found in part.items()}
-            for part in (parts.train, parts.val, parts.test)
-        )
+        train = self._clips(parts.train)
+        val = self._clips(parts.val)
+        test = self._clips(parts.test)
         if self._stage in ("validate", "test"):
             train = {}
-        if videos := train.get("video") or val.get("video") or test.get("video"):
-            first = videos.windows.spans[0].episode
-            self.fps = videos.footage.source.rate(first) / videos.footage.step(first)
-        if options.image_ratio and train.keys() == {"video"} and (self.trainer is None or self.trainer.is_global_zero):
-            warn(f"image_ratio is {options.image_ratio}, and there are no images. Add some with --data.image_path.")
-        self._keep_or_stream([*test.values()] if self._stage == "test" and test else [*train.values(), *val.values()])
-        stacked = max(1, options.clip_frames // 4)
-        sets: tuple[dict[str, Clips], ...]
-        if parts.tests_on_validation:
-            sets = (train, val)
+
+        videos = [part["video"] for part in (train, val, test) if "video" in part]
+        if videos:
+            footage = videos[0].footage
+            episode = videos[0].windows.spans[0].episode
+            self.fps = footage.source.rate(episode) / footage.step(episode)
+        image_ratio = self.options.image_ratio
+        rank, _ = self._ranks()
+        if image_ratio and train.keys() == {"video"} and rank == 0:
+            warn(f"image_ratio is {image_ratio}, and there are no images. Add some with --data.image_path.")
+        if self._stage == "test" and test:
+            self._keep_or_stream(list(test.values()))
         else:
-            sets = (train, val, test)
-        return [VideoImageDataset(part.get("video"), part.get("image"), stacked, self.bad_files) for part in sets]
+            self._keep_or_stream([*train.values(), *val.values()])
+
+        sets = [self._dataset(train), self._dataset(val)]
+        if not parts.tests_on_validation:
+            sets.append(self._dataset(test))
+        return sets
+
+    def _clips(self, part: Part) -> dict[str, Clips]:
+        clips = {}
+        for kind, (source, spans) in part.items():
+            clips[kind] = Clips(source, spans, self._frames(kind), self.options.crop_size)
+        return clips
+
+    def _dataset(self, clips: dict[str, Clips]) -> VideoImageDataset:
+        stacked = max(1, self.options.clip_frames // 4)
+        return VideoImageDataset(clips.get("video"), clips.get("image"), stacked, self.bad_files)
 
     def _divide(self) -> VideoParts:
         """Open the files that the stage needs, and divide them into training, validation and test."""
         options = self.options
         module = self.fed_module()
-        parts = VideoParts(options, self._basis, strict=isinstance(module, VideoVAE) and module.built_from_config)
+        strict = isinstance(module, VideoVAE) and module.built_from_config
+        parts = VideoParts(options, self._basis, strict)
         if options.test_path and self._stage != "validate":
             parts.add_test_files(self._footage(absolute(options.test_path)))
             if self._stage == "test":
                 return parts
         if options.val_path:
             parts.add_validation_files(self._footage(absolute(options.val_path)))
-            if self._stage == "validate" or (self._stage == "test" and parts.test_on_validation_files()):
+            if self._stage == "validate":
+                return parts
+            if self._stage == "test" and parts.test_on_validation_files():
                 return parts
         parts.add_data(self._footage(self.path, absolute(options.image_path), self.episodes))
         return parts
@@ -176,10 +198,11 @@ class VideoDataModule(ResumableDataModule):
     def _footage(
         self, path: Path | None, image_path: Path | None = None, episodes: list[int] | None = None
     ) -> dict[str, Footage]:
-        return {
-            kind: Footage(source, self._usable(source, self._frames(kind), episodes if kind == "video" else None))
-            for kind, source in self._open(path, image_path).items()
-        }
+        footage = {}
+        for kind, source in self._open(path, image_path).items():
+            chosen = episodes if kind == "video" else None
+            footage[kind] = Footage(source, usable_episodes(self.options, source, self._frames(kind), chosen))
+        return footage
 
     def _frames(self, kind: str) -> int:
         if kind != "video":
@@ -188,12 +211,12 @@ class VideoDataModule(ResumableDataModule):
 
     def split_record(self) -> Record:
         """Return the split as a checkpoint stores it."""
-        if not len(self._part(0)):
+        if not len(self._train_set()):
             raise UserError("All of these files are held out for this VAE, so none is left to train on.")
         return self._basis.result
 
     def require_held_out(self, stage: str) -> None:
-        if not len(self._part(1 if stage == "validate" else -1)):
+        if not len(self._held_out_set(stage)):
             assert self._parts is not None
             raise UserError(nothing_held_out(stage, self._parts.follows_history))
 
@@ -220,106 +243,39 @@ class VideoDataModule(ResumableDataModule):
         return super().describe_split()
 
     def order(self, seed: int, per_update: int) -> Order:
-        return self._part(0).order(seed, per_update, self.options.image_ratio)
+        return self._train_set().order(seed, per_update, self.options.image_ratio)
 
     def predict_dataloader(self) -> ChunkedVideoLoader:
         """Load all of `path` and `image_path`, including held-out data. The files are divided among the ranks."""
         rank, world_size = self._ranks()
         module = self.fed_module()
-        return ChunkedVideoLoader(
-            self._whole_files()[rank::world_size],
-            module.chunked().piece_frames if isinstance(module, VideoVAE) else 16,
-            self.bad_files,
-        )
+        piece_frames = DEFAULT_PIECE_FRAMES
+        if isinstance(module, VideoVAE):
+            piece_frames = module.chunked().piece_frames
+        return ChunkedVideoLoader(self._whole_files()[rank::world_size], piece_frames, self.bad_files)
 
     def _whole_files(self) -> list[tuple[ResampledSource, Span, str]]:
-        self._files = self._files or [
-            (footage, Span(episode, 0, footage.source.lengths[episode], view), kind)
-            for kind, footage in self._open(self.path, absolute(self.options.image_path)).items()
-            for episode, views in self._usable(footage, 1, self.episodes if kind == "video" else None).items()
-            for view in views
-        ]
-        return self._files
+        if self._files:
+            return self._files
+        files = []
+        for kind, footage in self._open(self.path, absolute(self.options.image_path)).items():
+            chosen = self.episodes if kind == "video" else None
+            for episode, views in usable_episodes(self.options, footage, frames=1, chosen=chosen).items():
+                length = footage.source.lengths[episode]
+                files += [(footage, Span(episode, 0, length, view), kind) for view in views]
+        self._files = files
+        return files
 
-    def _open(self, path: Path | None, image_path: Path | None = None) -> Kinds:
-        sources = dict(self._sources(path, image_path))
-        if self.episodes is None or path != self.path:
-            chosen = set()
-        else:
-            chosen = set(self.episodes)
-        faults = [
-            fault
-            for kind, source in sources.items()
-            for episode, fault in source.unreadable.items()
-            if kind == "image" or not chosen or episode in chosen
-        ]
-        if faults:
-            sources = {kind: source for kind, source in sources.items() if source.lengths.keys() - source.unreadable}
-            if not (self.options.skip_unreadable and sources):
-                remedy = "\nOr go on without them: --data.skip_unreadable true." if sources else ""
-                raise UserError(unreadable_message(faults) + remedy)
-            warn(f"Going on without {len(faults)} file(s). {unreadable_message(faults)}")
-        return {
-            kind: ResampledSource(
-                source, self.size, self.options.target_fps, self._views(source) * self.options.as_cached
-            )
-            for kind, source in sources.items()
-        }
-
-    def _sources(self, path: Path | None, image_path: Path | None) -> Iterator[tuple[str, Source]]:
-        files: dict[str, list[Path]] = {"video": [], "image": []}
-        if path is None and image_path is None:
-            yield "video", built_in(self.options.rooms, self.options.room_episodes, *self.size)
-        elif path is not None and is_lerobot(path):
-            robot = LeRobotSet(path)
-            robot.note_unreadable(self._views(robot))
-            yield "video", robot
-        elif path is not None:
-            files = list_media(path)
-        if image_path is not None:
-            more = list_media(image_path)
-            if more["video"]:
-                raise UserError(f"{image_path} holds videos, such as {more['video'][0]}. Give those as --data.path.")
-            files["image"] = list(dict.fromkeys(files["image"] + more["image"]))
-        if videos := files["video"]:
-            yield "video", VideoFiles(path or videos[0].parent, videos, one_rate=self.options.as_cached)
-        if images := files["image"]:
-            yield "image", ImageFiles(path or images[0].parent, images)
-
-    def _views(self, source: Source) -> list[str]:
-        views = as_names(None if isinstance(source, ImageFiles) else self.options.views)
-        if self.options.as_cached:
-            return source.resolve_views(views, "--data.views")
-        source.require_views(views)
-        return views or source.available_views()
-
-    def _usable(self, footage: ResampledSource, frames: int, chosen: list[int] | None) -> dict[int, list[str]]:
-        """Return the available cameras of each episode that is present and long enough for a clip."""
-        source = footage.source
-        place = footage.source.root or "the room"
-        views = self._views(source)
-        episodes = [episode for episode in source.choose(chosen, "--data.episodes") if episode not in source.unreadable]
-        present = {episode: [view for view in views if source.has(episode, view)] for episode in episodes}
-        if missing := sum(len(views) - len(found) for found in present.values()):
-            warn(f"{place} lacks {missing} of the {len(views) * len(present)} videos it lists; using the rest.")
-        if footage.composed:
-            present = {episode: ["+".join(views)] for episode, found in present.items() if found == views}
-        lengths = {episode: footage.length(episode) for episode, found in present.items() if found}
-        if not lengths:
-            raise UserError(f"None of the chosen episodes of {place} has the files of {', '.join(views)}.")
-        usable = {episode: present[episode] for episode, length in lengths.items() if length >= frames}
-        if not usable:
-            raise UserError(
-                f"The longest video in {place} has {max(lengths.values())} frames, and a clip needs {frames}. "
-                "Lower --data.clip_frames."
-            )
-        if len(usable) < len(lengths):
-            warn(f"Left out {len(lengths) - len(usable)} video(s) shorter than a clip of {frames} frames.")
-        return usable
+    def _open(self, path: Path | None, image_path: Path | None) -> dict[str, ResampledSource]:
+        chosen = self.episodes if path == self.path else None
+        return open_sources(self.options, self.size, path, image_path, chosen)
 
     def _keep_or_stream(self, sets: list[Clips]) -> None:
-        frames = sum(span.length for clips in sets for span in clips.windows.spans)
-        if 3 * frames * self.size[0] * self.size[1] <= MEMORY_BYTES:
+        frames = 0
+        for clips in sets:
+            frames += sum(span.length for span in clips.windows.spans)
+        height, width = self.size
+        if frames * 3 * height * width <= MEMORY_BYTES:
             for clips in sets:
                 clips.keep(self.bad_files)
         elif self.options.num_workers is None:

@@ -12,7 +12,7 @@ from ..episode_lists import chosen_episodes
 from ..formats.video_files import thread_map
 from ..held_out import share_for_test
 from ..splitting import SplitBasis, Splitter
-from ..stored_split import StoredSplit, derived_split, distinctive, is_same_data
+from ..stored_split import StoredSplit, derived_split, distinctive, is_numbered, is_same_data
 from .clips import ResampledSource
 
 Part = dict[str, tuple[ResampledSource, list[Span]]]
@@ -29,9 +29,14 @@ class Footage:
     @cached_property
     def fingerprints(self) -> dict[int, list[str]]:
         def of(episode: int) -> list[str]:
-            return self.source.source.fingerprints(episode, self.source.composed or self.views[episode])
+            views = self.source.composed
+            if not views:
+                views = self.views[episode]
+            return self.source.source.fingerprints(episode, views)
 
-        return distinctive(dict(zip(self.views, thread_map(of, self.views), strict=True)))
+        episodes = list(self.views)
+        fingerprints = dict(zip(episodes, thread_map(of, episodes), strict=True))
+        return distinctive(fingerprints)
 
     def lengths(self, episodes: Iterable[int]) -> dict[int, int]:
         return {episode: self.source.length(episode) for episode in episodes}
@@ -40,12 +45,35 @@ class Footage:
         return [Span(episode, 0, length) for episode, length in self.lengths(episodes).items()]
 
     def by_camera(self, spans: Iterable[Span]) -> list[Span]:
-        return [span._replace(view=view) for span in spans for view in self.views[span.episode]]
+        of_cameras = []
+        for span in spans:
+            of_cameras += [span._replace(view=view) for view in self.views[span.episode]]
+        return of_cameras
 
     @property
     def stride(self) -> int:
         """The video frames for each frame of the first episode, which is the only one that a split may divide."""
         return self.source.step(min(self.views))
+
+
+def _splitter(options: Any, basis: SplitBasis, strict: bool) -> Splitter:
+    """A part that has files of its own takes none from the data."""
+    val_fraction = 0 if options.val_path else options.val_fraction
+    test_fraction = 0 if options.test_path else options.test_fraction
+    own = None
+    if basis.own is not None:
+        own = _stored(basis.own)
+    ancestor = StoredSplit()
+    if basis.ancestor is not None:
+        ancestor = _stored(basis.ancestor)
+    return Splitter(
+        val_fraction=val_fraction,
+        test_fraction=test_fraction,
+        default_test_fraction=share_for_test(options.val_fraction, None),
+        own=own,
+        ancestor=ancestor,
+        strict=strict,
+    )
 
 
 class VideoParts:
@@ -70,14 +98,7 @@ class VideoParts:
         """Whether any of the validation files chose a checkpoint."""
         self.new_episodes = 0
         self._used = StoredSplit()
-        self._splitter = Splitter(
-            0 if options.val_path else options.val_fraction,
-            0 if options.test_path else options.test_fraction,
-            share_for_test(options.val_fraction, None),
-            own=None if basis.own is None else _stored(basis.own),
-            ancestor=StoredSplit() if basis.ancestor is None else _stored(basis.ancestor),
-            strict=strict,
-        )
+        self._splitter = _splitter(options, basis, strict)
 
     @property
     def tests_on_validation(self) -> bool:
@@ -95,7 +116,8 @@ class VideoParts:
         for kind, footage in files.items():
             episodes = self._unseen(footage, "val_path", ("train",))
             parts = [self._splitter.history.part_of(footage.fingerprints[episode]) for episode in episodes]
-            self.validation_was_used |= "val" in parts
+            if "val" in parts:
+                self.validation_was_used = True
             self._add(kind, footage, Split([], footage.whole(episodes), []))
 
     def test_on_validation_files(self) -> bool:
@@ -108,8 +130,10 @@ class VideoParts:
         held_out = self._used
         for kind, footage in data.items():
             fingerprints = footage.fingerprints
-            lengths = footage.lengths(n for n in footage.views if held_out.part_of(fingerprints[n]) is None)
-            if shared := len(footage.views) - len(lengths):
+            episodes = [episode for episode in footage.views if held_out.part_of(fingerprints[episode]) is None]
+            lengths = footage.lengths(episodes)
+            shared = len(footage.views) - len(episodes)
+            if shared:
                 warn(f"{shared} file(s) of {self.options.path} are in val_path or test_path, and are not trained on.")
             if not lengths:
                 continue
@@ -121,17 +145,19 @@ class VideoParts:
             split = splitter.split(lengths, fingerprints, shortest, footage.stride)
             self.splits[kind] = split
             self.new_episodes += splitter.count_new({episode: fingerprints[episode] for episode in lengths})
-            self.follows_history |= splitter.knows_any(fingerprints)
-            self.validation_was_used |= splitter.validated_any(split.val, fingerprints)
+            if splitter.knows_any(fingerprints):
+                self.follows_history = True
+            if splitter.validated_any(split.val, fingerprints):
+                self.validation_was_used = True
             self._add(kind, footage, split)
         if not self.splits:
             raise UserError(f"Every file of {self.options.path} is in val_path or test_path, so none can train.")
 
     def _add(self, kind: str, footage: Footage, split: Split) -> None:
         self._used |= StoredSplit.of(split, footage.fingerprints, footage.stride)
-        for part, spans in zip((self.train, self.val, self.test), split, strict=True):
+        for part, spans in ((self.train, split.train), (self.val, split.val), (self.test, split.test)):
             if spans:
-                part[kind] = footage.source, footage.by_camera(spans)
+                part[kind] = (footage.source, footage.by_camera(spans))
 
     def _unseen(self, footage: Footage, argument: str, parts: tuple[str, ...]) -> list[int]:
         """Return the episodes that were in none of these parts of an earlier split, nor are held out already."""
@@ -146,14 +172,15 @@ class VideoParts:
         if seen:
             self.follows_history = True
             warn(f"Left out {len(seen)} file(s) of {self.options[argument]}, which the VAE has seen in training.")
-        if repeated := len(footage.views) - len(seen) - len(others):
+        repeated = len(footage.views) - len(seen) - len(others)
+        if repeated:
             warn(f"Left out {repeated} file(s) of {self.options[argument]}, which are in test_path too.")
         return others
 
     def _derive_history(self, footage: Footage, episodes: Iterable[int], argument: str, shortest: int) -> None:
         """Add what a run of version 0.1 or 0.2 did with these files, which only its paths and fractions tell."""
         record = self.basis.own or self.basis.ancestor
-        if record is None or "arguments" not in record:
+        if record is None or not is_numbered(record):
             return
         then = record["arguments"]
         now = self.options[argument]
@@ -185,6 +212,6 @@ def _lengths_then(arguments: Mapping[str, Any], lengths: dict[int, int]) -> dict
 
 def _stored(record: Record) -> StoredSplit:
     """A record of version 0.1 or 0.2 starts with only its fractions, and gains its episodes as files are opened."""
-    if "arguments" in record:
-        return derived_split(record["arguments"], {}, {}, 1, 1)
+    if is_numbered(record):
+        return derived_split(record["arguments"], lengths={}, fingerprints={}, shortest=1, stride=1)
     return StoredSplit.from_record(record)

@@ -33,12 +33,18 @@ def camera_names(features: Features) -> list[str]:
     declared = {name for name, feature in features.items() if feature["dtype"] in ("video", "image")}
     cameras = []
     for name, feature in features.items():
-        details = [part for part in (feature, feature.get("info"), feature.get("video_info")) if isinstance(part, dict)]
-        if any(part.get("is_depth_map") or part.get("video.is_depth_map") for part in details):
+        if _is_depth_map(feature):
             continue
         if name in declared or _is_pixel_array(name, feature, has_cameras=bool(declared)):
             cameras.append(name)
     return cameras
+
+
+def _is_depth_map(feature: Mapping[str, Any]) -> bool:
+    for details in (feature, feature.get("info"), feature.get("video_info")):
+        if isinstance(details, dict) and (details.get("is_depth_map") or details.get("video.is_depth_map")):
+            return True
+    return False
 
 
 def _is_pixel_array(name: str, feature: Mapping[str, Any], has_cameras: bool) -> bool:
@@ -67,12 +73,17 @@ def default_action_keys(numeric: list[str]) -> list[str]:
     for name in ("action", "actions"):
         if name in numeric:
             return [name]
-    if dotted := [name for name in numeric if name.startswith("action.")]:
+    dotted = [name for name in numeric if name.startswith("action.")]
+    if dotted:
         return sorted(dotted)
     named = sorted(_with_word(numeric, _ACTION))
     whole = [name for name in named if name.lower() in _ACTION]
+    if whole:
+        return whole[:1]
     leading = [name for name in named if _words(name)[0] in _ACTION]
-    return whole[:1] or leading or named
+    if leading:
+        return leading
+    return named
 
 
 def possible_actions(names: Iterable[str]) -> list[str]:
@@ -81,7 +92,12 @@ def possible_actions(names: Iterable[str]) -> list[str]:
 
 
 def _with_word(names: Iterable[str], words: frozenset[str]) -> set[str]:
-    return {name for name in names if words.intersection(_words(name)) and _ABOUT_ACTIONS.isdisjoint(_words(name))}
+    found = set()
+    for name in names:
+        own_words = _words(name)
+        if words.intersection(own_words) and _ABOUT_ACTIONS.isdisjoint(own_words):
+            found.add(name)
+    return found
 
 
 def dimension_names(names: Any) -> list[str]:
@@ -92,7 +108,10 @@ def dimension_names(names: Any) -> list[str]:
             return sorted(names, key=names.__getitem__)
         return dimension_names(list(names.values()))
     if isinstance(names, list):
-        return [name for part in names for name in dimension_names(part)]
+        flat = []
+        for part in names:
+            flat += dimension_names(part)
+        return flat
     if names is None:
         return []
     return [str(names)]

@@ -15,11 +15,18 @@ from ....lit_models.core.errors import UserError
 from ...formats.text_files import read_object, read_records, whole_number
 from .rows import DataFile, data_file, open_parquet, read_parquet
 
+DEFAULT_CHUNKS_SIZE = 1000
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d{0,2}d))?\}")
 
 
 def is_lerobot(path: Path) -> bool:
     return (path / "meta" / "info.json").exists()
+
+
+def _parquet_records(path: Path, columns: list[str] | None = None) -> list[tuple[str, dict[str, Any]]]:
+    """Return each row with its place for error messages, as `read_records` does."""
+    rows = read_parquet(path, columns).to_pylist()
+    return [(f"{path}, row {number}", row) for number, row in enumerate(rows)]
 
 
 class LeRobotLayout:
@@ -28,7 +35,8 @@ class LeRobotLayout:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.info_path = root / "meta" / "info.json"
-        self.info = info = read_object(self.info_path)
+        info = read_object(self.info_path)
+        self.info = info
         version = str(info.get("codebase_version")).lower().removeprefix("v")
         if version not in ("2.0", "2.1", "3.0"):
             raise UserError(
@@ -51,7 +59,10 @@ class LeRobotLayout:
             feature["dtype"] = dtype.strip().lower()
         self.fps = float(fps)
         self.features = features
-        self.chunks_size = whole_number({"chunks_size": 1000} | info, "chunks_size", str(self.info_path)) or 1000
+        chunks_size = 0
+        if "chunks_size" in info:
+            chunks_size = whole_number(info, "chunks_size", str(self.info_path))
+        self.chunks_size = chunks_size or DEFAULT_CHUNKS_SIZE
         self.rows: dict[int, dict[str, Any]] = {}
         for place, row in self._episode_records():
             episode = whole_number(row, "episode_index", place)
@@ -70,15 +81,14 @@ class LeRobotLayout:
         records = []
         for path in sorted(self.root.glob("meta/episodes/*/[!.]*.parquet")):
             columns = [name for name in open_parquet(path).schema_arrow.names if not name.startswith("stats")]
-            records += [(f"{path}, row {n}", row) for n, row in enumerate(read_parquet(path, columns).to_pylist())]
+            records += _parquet_records(path, columns)
         return records
 
     @cached_property
     def tasks(self) -> dict[int, str]:
         """Each task's text by its index, ascending."""
         if self.shared_files:
-            path = self.root / "meta" / "tasks.parquet"
-            records = [(f"{path}, row {n}", row) for n, row in enumerate(read_parquet(path).to_pylist())]
+            records = _parquet_records(self.root / "meta" / "tasks.parquet")
         else:
             records = read_records(self.root / "meta" / "tasks.jsonl")
         tasks: dict[int, str] = {}
@@ -86,9 +96,11 @@ class LeRobotLayout:
             index = whole_number(row, "task_index", place)
             text = row.get("task", row.get("__index_level_0__"))
             if not isinstance(text, str):
-                raise UserError(f"{place}: task is {'missing' if text is None else repr(text)}; it must be text.")
-            if tasks.setdefault(index, text) != text:
+                shown = "missing" if text is None else repr(text)
+                raise UserError(f"{place}: task is {shown}; it must be text.")
+            if index in tasks and tasks[index] != text:
                 raise UserError(f"{place}: task {index} is listed twice, with different texts. Remove one.")
+            tasks[index] = text
         return dict(sorted(tasks.items()))
 
     @cached_property
@@ -100,7 +112,9 @@ class LeRobotLayout:
         listed = self.rows[episode].get("tasks")
         if not listed:
             return -1
-        text = str(listed[0] if isinstance(listed, list) else listed)
+        if isinstance(listed, list):
+            listed = listed[0]
+        text = str(listed)
         if text not in self._task_numbers:
             raise UserError(
                 f"{self.root / 'meta'}: episode {episode} names the task {text[:80]!r}, which the list of tasks lacks. "
@@ -122,16 +136,29 @@ class LeRobotLayout:
         text = self.info.get(template)
         if not isinstance(text, str):
             raise UserError(f"{self.info_path}: {template} is {text!r}; it must be a path template.")
-        fields: dict[str, Any] = {"episode_index": episode, "video_key": view}
-        fields |= {"episode_chunk": chunk, "chunk_index": chunk, "episode_file": file, "file_index": file}
+        fields = {
+            "episode_index": episode,
+            "video_key": view,
+            "episode_chunk": chunk,
+            "chunk_index": chunk,
+            "episode_file": file,
+            "file_index": file,
+        }
+
+        def fill_in(match: re.Match[str]) -> str:
+            name, format_spec = match.groups(default="")
+            return format(fields[name], format_spec)
+
         try:
-            relative = _FIELD.sub(lambda match: format(fields[match[1]], match[2] or ""), text)
+            relative = _FIELD.sub(fill_in, text)
         except (KeyError, ValueError):
-            relative = "{"
-        if "{" in relative:
+            relative = None
+        if relative is None or "{" in relative:
             raise UserError(f"{self.info_path}: {template} has an unknown field. It may use {', '.join(fields)}.")
         relative = os.path.normpath(relative.replace("\\", "/"))
-        if ntpath.splitdrive(relative)[0] or relative.partition(os.sep)[0] in ("", ".."):
+        drive, _ = ntpath.splitdrive(relative)
+        first_part, _, _ = relative.partition(os.sep)
+        if drive or first_part in ("", ".."):
             raise UserError(f"{self.info_path}: {template} leads outside the data set, to {relative}. Correct it.")
         return self.root / relative
 
@@ -139,8 +166,10 @@ class LeRobotLayout:
         """A v3.0 template's files in order, up to the first gap."""
         paths: list[Path] = []
         while True:
-            path = self._path(template, 0, *divmod(len(paths), self.chunks_size), view)
-            if not path.exists() or path in paths[-1:]:
+            chunk, file = divmod(len(paths), self.chunks_size)
+            path = self._path(template, 0, chunk, file, view)
+            is_repeated = bool(paths) and path == paths[-1]  # The template may have no number in it.
+            if not path.exists() or is_repeated:
                 return paths
             paths.append(path)
 
@@ -154,7 +183,16 @@ class LeRobotLayout:
 
     @cached_property
     def _data_files(self) -> dict[int, Path]:
-        return {episode: path for path in self.numbered_files("data_path") for episode in self._episodes_in(path)}
+        files: dict[int, Path] = {}
+        for path in self.numbered_files("data_path"):
+            files.update(dict.fromkeys(self._episodes_in(path), path))
+        return files
+
+    def _listed_file(self, episode: int, prefix: str) -> tuple[int, int]:
+        """Return the numbers of the chunk and the file that the episode table lists. A missing one is 0."""
+        chunk = self.place(episode, f"{prefix}/chunk_index") or 0
+        file = self.place(episode, f"{prefix}/file_index") or 0
+        return int(chunk), int(file)
 
     def data_path(self, episode: int) -> Path:
         """Return the episode's data file.
@@ -163,8 +201,8 @@ class LeRobotLayout:
         """
         if not self.shared_files:
             return self._path("data_path", episode, episode // self.chunks_size)
-        chunk, file = (self.place(episode, f"data/{key}_index") for key in ("chunk", "file"))
-        listed = self._path("data_path", episode, int(chunk or 0), int(file or 0))
+        chunk, file = self._listed_file(episode, "data")
+        listed = self._path("data_path", episode, chunk, file)
         if episode in self._episodes_in(listed):
             return listed
         return self._data_files.get(episode, listed)
@@ -172,7 +210,10 @@ class LeRobotLayout:
     def episode_rows(self, episode: int) -> tuple[DataFile, np.ndarray]:
         """Return the episode's data file, and the numbers of its rows there in frame order."""
         file = data_file(self.data_path(episode))
-        rows = file.rows(episode if self.shared_files else None)
+        if self.shared_files:
+            rows = file.rows(episode)
+        else:
+            rows = file.rows(None)
         length = self.rows[episode]["length"]
         if len(rows) != length or not len(rows):
             raise UserError(
@@ -186,7 +227,9 @@ class LeRobotLayout:
         value = self.rows[episode].get(column)
         if isinstance(value, float) and math.isnan(value):  # As pandas writes a missing value.
             return None
-        if value is not None and not (isinstance(value, int | float) and -1 < value < math.inf):
+        if value is None:
+            return None
+        if not isinstance(value, int | float) or not -1 < value < math.inf:
             raise UserError(f"{self.root / 'meta/episodes'}: {column} is {value!r} for episode {episode}. Correct it.")
         return value
 
@@ -194,5 +237,5 @@ class LeRobotLayout:
         """Return the episode's video file, or the camera's first file if the table names none."""
         if not self.shared_files:
             return self._path("video_path", episode, episode // self.chunks_size, view=view)
-        chunk, file = (int(self.place(episode, f"videos/{view}/{key}_index") or 0) for key in ("chunk", "file"))
+        chunk, file = self._listed_file(episode, f"videos/{view}")
         return self._path("video_path", episode, chunk, file, view)

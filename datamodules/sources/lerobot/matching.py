@@ -28,7 +28,9 @@ class Rows(NamedTuple):
 
     def frame_numbers(self) -> np.ndarray | None:
         """Return `frame_index` if it does more than count the rows from 0 or 1."""
-        if self.frame_index is None or (self.frame_index[0] in (0, 1) and (np.diff(self.frame_index) == 1).all()):
+        if self.frame_index is None:
+            return None
+        if self.frame_index[0] in (0, 1) and (np.diff(self.frame_index) == 1).all():
             return None
         return self.frame_index
 
@@ -36,7 +38,9 @@ class Rows(NamedTuple):
         """Return each row's time in the episode, from `timestamp`, or else from `frame_index` and the rate."""
         if self.timestamp is None:
             numbers = self.frame_numbers()
-            return (np.arange(self.length) if numbers is None else numbers) / self.fps
+            if numbers is None:
+                numbers = np.arange(self.length)
+            return numbers / self.fps
         seconds = self.timestamp.astype(np.float64)
         step = typical_step(seconds, 1 / self.fps)
         if step * self.fps > 8 and np.ptp(seconds) > 4 * video_end:  # They are in a smaller unit than seconds.
@@ -63,7 +67,7 @@ def frames_of_rows(times: np.ndarray, rows: Rows) -> np.ndarray:
         rows: The episode's rows.
 
     Raises:
-        Mismatch: If some row may not get its own frame.
+        FrameMismatch: If some row may not get its own frame.
     """
     if not len(times):
         raise FrameMismatch("Download or record the video again.")
@@ -77,8 +81,10 @@ def frames_of_rows(times: np.ndarray, rows: Rows) -> np.ndarray:
             "Add a timestamp column with the time of each row's frame in the episode."
         )
     step = typical_step(times, 1 / rows.fps)
-    if not _has_rate(step, rows) and (frames := _by_time(times, seconds, rows)) is not None:
-        return frames
+    if not _has_rate(step, rows):
+        frames = _by_time(times, seconds, rows)
+        if frames is not None:
+            return frames
     if abs(times[0]) < step / 2:
         times = times - times[0]
     if len(times) > rows.length:
@@ -98,14 +104,19 @@ def _has_rate(step: float, rows: Rows) -> bool:
 
 def is_plainly_in_order(times: np.ndarray, rows: Rows) -> bool:
     """Return whether a video has one frame for each row, at the rows' rate, so that their columns need no reading."""
-    return len(times) == rows.length and _has_rate(typical_step(times, 1 / rows.fps), rows) and not len(gaps(times))
+    if len(times) != rows.length:
+        return False
+    step = typical_step(times, 1 / rows.fps)
+    return _has_rate(step, rows) and len(gaps(times)) == 0
 
 
 def _one_frame_a_row(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> np.ndarray:
     """Match in order, unless the video has a gap that the rows lack: it then lost frames and gained others."""
-    has_dropped_rows = rows.frame_numbers() is not None and not _has_rate(typical_step(times, 1 / rows.fps), rows)
-    if has_dropped_rows and (frames := _by_time(times, seconds, rows)) is not None:
-        return frames  # A slower camera has as many frames as the rows that are left.
+    has_dropped_rows = rows.frame_numbers() is not None
+    if has_dropped_rows and not _has_rate(typical_step(times, 1 / rows.fps), rows):
+        frames = _by_time(times, seconds, rows)
+        if frames is not None:
+            return frames  # A slower camera has as many frames as the rows that are left.
     row_steps = np.diff(seconds) / typical_step(seconds, 1 / rows.fps)
     if (row_steps[gaps(times)] < 1.5).any():
         raise FrameMismatch(_cause_and_remedy(times, rows))
@@ -118,7 +129,10 @@ def _by_time(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> np.ndarray |
     if step * rows.fps > 2 + 2 * RATE_TOLERANCE:
         return None
     # A row that is halfway between two frames of a slower camera has seen only the earlier one.
-    frames = nearest(times, seconds - step / 100 if step * rows.fps > 1 else seconds)
+    if step * rows.fps > 1:
+        frames = nearest(times, seconds - step / 100)
+    else:
+        frames = nearest(times, seconds)
     ends_alike = abs(times[-1] - seconds[-1]) < 1.01 * max(step, 1 / rows.fps)
     is_near = np.abs(times[frames] - seconds).max() <= min(1.05 / rows.fps, 0.75 * step)
     if ends_alike and is_near and (np.diff(frames) >= 0).all():
@@ -128,7 +142,9 @@ def _by_time(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> np.ndarray |
 
 def _is_steady(times: np.ndarray, step: float) -> bool:
     """Return whether the frames start with the episode, and have no gap or repeat in their times."""
-    return abs(times[0]) < step / 2 and bool((np.abs(np.diff(times) / step - 1) < 0.5).all())
+    starts_with_episode = abs(times[0]) < step / 2
+    is_one_step = np.abs(np.diff(times) / step - 1) < 0.5
+    return starts_with_episode and bool(is_one_step.all())
 
 
 def _in_step(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> bool:
@@ -152,10 +168,13 @@ def _among_more_frames(times: np.ndarray, seconds: np.ndarray, rows: Rows) -> np
     step = typical_step(times, 1 / rows.fps)
     frames = nearest(times, seconds)
     error = np.abs(times[frames] - seconds).max()
-    spans_video = len(times) > 1.25 * rows.length + 2 and abs(seconds[-1] - times[-1]) < 2 * times[-1] / rows.length
+    is_much_longer = len(times) > 1.25 * rows.length + 2
+    spans_video = is_much_longer and abs(seconds[-1] - times[-1]) < 2 * times[-1] / rows.length
     confirmed = rows.frame_index is not None and np.array_equal(frames, rows.frame_index)
-    is_timed = error < step / 4 or (error < 0.75 * step and (spans_video or confirmed))
-    is_timed = is_timed and (np.diff(frames) > 0).all()
+    tolerance = step / 4
+    if spans_video or confirmed:
+        tolerance = 0.75 * step
+    is_timed = error < tolerance and (np.diff(frames) > 0).all()
 
     numbers = rows.frame_numbers()
     if numbers is None:
@@ -207,4 +226,6 @@ def is_proportional(frames: np.ndarray, rows: np.ndarray) -> bool:
     residuals = frames - ratio * rows
     if len(rows) < 2 or abs(ratio - 1) < 0.1 or (np.abs(residuals) > 1 + 0.02 * rows).any():
         return False
-    return not 0.55 < ratio < 1.9 or np.ptp(frames - rows) >= 2 + np.ptp(residuals)
+    if not 0.55 < ratio < 1.9:
+        return True
+    return np.ptp(frames - rows) >= 2 + np.ptp(residuals)

@@ -17,7 +17,7 @@ from PIL import Image
 from ....lit_models.core.errors import UserError
 from ....lit_models.core.io.checkpoint import require_real_file
 from ...formats.image_files import pixel_range, read_image, read_pixels
-from ..files import sizes_and_times
+from ..base import sizes_and_times
 from .columns import declared_shape
 from .layout import LeRobotLayout
 from .rows import is_list
@@ -39,7 +39,11 @@ class ParquetCamera:
         for number, picture in zip(wanted, self._pictures(episode, wanted), strict=False):
             name = self._name(episode, number)
             if isinstance(picture, np.ndarray):
-                black, white = (0, 255) if picture.dtype == np.uint8 else self._range(episode)
+                if picture.dtype == np.uint8:
+                    black = 0.0
+                    white = 255.0
+                else:
+                    black, white = self._range(episode)
                 yield read_pixels(picture, black, white, name)
             else:
                 yield read_image(picture, name)
@@ -50,15 +54,19 @@ class ParquetCamera:
         shown_otherwise = False
         for number, picture in enumerate(self._pictures(episode, range(length))):
             if isinstance(picture, np.ndarray):
-                parts.append(hashlib.sha256(repr(picture.shape).encode() + picture.tobytes()).digest())
+                content = repr(picture.shape).encode() + picture.tobytes()
+                parts.append(hashlib.sha256(content).digest())
                 continue
             if isinstance(picture, Path):
                 require_real_file(picture)
-            encoded = picture.read_bytes() if isinstance(picture, Path) else picture
+                encoded = picture.read_bytes()
+            else:
+                encoded = picture
             parts.append(hashlib.sha256(encoded).digest())
             if number == 0:
                 shown = read_image(encoded, self._name(episode, 0))
-                shown_otherwise = not np.array_equal(shown, np.asarray(Image.open(io.BytesIO(encoded)).convert("RGB")))
+                stored = Image.open(io.BytesIO(encoded)).convert("RGB")
+                shown_otherwise = not np.array_equal(shown, np.asarray(stored))
         # Version 0.1.0 clipped 16-bit images and ignored orientation and transparency, so invalidate those caches.
         if shown_otherwise:
             parts.append(b"as shown")
@@ -91,7 +99,8 @@ class ParquetCamera:
         """Return the values of black and white, judged from the whole episode, since one dark frame would mislead."""
         if episode not in self._ranges:
             pictures = self._pictures(episode, range(self.layout.rows[episode]["length"]))
-            extremes = np.array([(one.min(), one.max()) for one in pictures if isinstance(one, np.ndarray)])
+            arrays = (picture for picture in pictures if isinstance(picture, np.ndarray))
+            extremes = np.array([(array.min(), array.max()) for array in arrays])
             self._ranges[episode] = pixel_range(extremes, f"{self.layout.data_path(episode)}: {self.view}")
         return self._ranges[episode]
 
@@ -126,10 +135,18 @@ class ParquetCamera:
         parts = [part for part in text.replace("\\", "/").split("/") if part not in ("", ".")]
         candidates = []
         if parts and ".." not in parts and "\0" not in text:
-            tails = [parts[start:] for start in range(max(1, len(parts) - 1))]
-            candidates = [tail for tail in tails if not any(PureWindowsPath(part).drive for part in tail)]
-        if len(parts) == len(candidates) == 1:
-            candidates = [["images", self.view, f"episode{dash}{episode:06d}", *parts] for dash in "_-"] + candidates
+            for start in range(max(1, len(parts) - 1)):
+                tail = parts[start:]
+                if not any(PureWindowsPath(part).drive for part in tail):
+                    candidates.append(tail)
+        is_bare_name = len(parts) == 1 and len(candidates) == 1
+        if is_bare_name:
+            name = parts[0]
+            candidates = [
+                ["images", self.view, f"episode_{episode:06d}", name],
+                ["images", self.view, f"episode-{episode:06d}", name],
+                [name],
+            ]
         for tail in candidates:
             path = self.layout.root.joinpath(*tail)
             # `Path.is_file` raises for a name that is too long.

@@ -46,7 +46,8 @@ class DataFile:
 
     @cached_property
     def group_edges(self) -> np.ndarray:
-        return np.cumsum([0, *(self.metadata.row_group(n).num_rows for n in range(self.metadata.num_row_groups))])
+        sizes = [self.metadata.row_group(group).num_rows for group in range(self.metadata.num_row_groups)]
+        return np.cumsum([0, *sizes])
 
     def table(self, keys: Sequence[str]) -> pa.Table:
         """Read those of the columns that exist, as one chunk, since `take` would otherwise join chunks on each call."""
@@ -88,14 +89,17 @@ class DataFile:
     def episodes(self) -> frozenset[int]:
         if "episode_index" not in self.names or not self.metadata.num_rows:
             return frozenset()
-        return frozenset(np.unique(self._by_episode[0]).astype(np.int64).tolist())
+        episodes, _ = self._by_episode
+        return frozenset(np.unique(episodes).astype(np.int64).tolist())
 
     def rows(self, episode: int | None) -> np.ndarray:
         """The numbers of an episode's rows, or of all, in the file's order."""
         if episode is None or "episode_index" not in self.names or not self.metadata.num_rows:
             return np.arange(self.metadata.num_rows)
         episodes, rows = self._by_episode
-        return rows[episodes.searchsorted(episode) : episodes.searchsorted(episode, side="right")]
+        start = episodes.searchsorted(episode, side="left")
+        stop = episodes.searchsorted(episode, side="right")
+        return rows[start:stop]
 
     def in_frame_order(self, rows: np.ndarray, episode: int) -> np.ndarray:
         """Sort an episode's rows by `frame_index`. If that repeats, the timestamps must confirm the file's order."""
@@ -127,17 +131,21 @@ class DataFile:
         wanted = rows.tolist()
         if not wanted:
             return
-        low, high = self.group_edges.searchsorted([min(wanted), max(wanted)], side="right") - 1
+        first_group = self.group_edges.searchsorted(min(wanted), side="right") - 1
+        last_group = self.group_edges.searchsorted(max(wanted), side="right") - 1
+        groups = list(range(first_group, last_group + 1))
         members = set(wanted)
         waiting: dict[int, pa.Array] = {}
         done = 0
-        row = int(self.group_edges[low])
+        row = int(self.group_edges[first_group])
         try:
             file = pq.ParquetFile(self.path, metadata=self.metadata)
-            for batch in file.iter_batches(16, list(range(low, high + 1)), [key]):
+            for batch in file.iter_batches(batch_size=16, row_groups=groups, columns=[key]):
                 column = batch.column(key)
-                waiting |= {row + n: column.slice(n, 1) for n in range(len(column)) if row + n in members}
-                row += len(column)
+                for position in range(len(column)):
+                    if row in members:
+                        waiting[row] = column.slice(position, 1)
+                    row += 1
                 while wanted[done] in waiting:
                     yield waiting.pop(wanted[done])
                     done += 1
@@ -153,7 +161,8 @@ def is_list(kind: pa.DataType) -> bool:
 
 def data_file(path: Path) -> DataFile:
     """Open a data file. The two most recently used are cached until they change on disk."""
-    return _data_file(path, *size_and_mtime(path))
+    size, modified = size_and_mtime(path)
+    return _data_file(path, size, modified)
 
 
 @lru_cache(maxsize=2)
@@ -173,4 +182,5 @@ def numbers_of(table: pa.Table, key: str, path: Path) -> np.ndarray:
     values = column.to_numpy(zero_copy_only=False)
     if values.dtype.kind not in "fiub" or column.null_count or not np.isfinite(values).all():
         raise UserError(f"{path}: {key} has values that are missing, not finite or not numbers. Repair the file.")
-    return values.astype(np.float32 if values.dtype == np.float32 else np.float64).reshape(len(table), -1)
+    dtype = np.float32 if values.dtype == np.float32 else np.float64
+    return values.astype(dtype).reshape(len(table), -1)

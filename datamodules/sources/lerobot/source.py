@@ -39,17 +39,29 @@ class LeRobotSet(Source):
         features = self.layout.features
         self.cameras = camera_names(features)
         numeric = [name for name, feature in features.items() if holds_numbers(feature) and name not in self.cameras]
-        for key in action_keys or ():
-            if key not in numeric and (key in features or key not in self._columns()):
-                raise UserError(f"{key} is not a numeric column of {root}. Choose from: {', '.join(numeric)}.")
-        self.action_keys = list(action_keys or default_action_keys(numeric))
+        if action_keys:
+            self._require_numeric(action_keys, numeric)
+            self.action_keys = list(action_keys)
+        else:
+            self.action_keys = default_action_keys(numeric)
         self._segments: dict[str, Segments] = {}
         self._parquet_cameras = {view: ParquetCamera(self.layout, view) for view in self.cameras}
         self._picked: dict[tuple[int, str], np.ndarray] = {}
         self._warned: set[str] = set()
 
+    def _require_numeric(self, keys: Sequence[str], numeric: Sequence[str]) -> None:
+        """A column that info.json does not declare is accepted if the data files have it."""
+        for key in keys:
+            if key in numeric:
+                continue
+            if key in self.layout.features or key not in self._columns():
+                raise UserError(f"{key} is not a numeric column of {self.root}. Choose from: {', '.join(numeric)}.")
+
     def _first_downloaded(self) -> int | None:
-        return next((episode for episode in self.lengths if self.layout.data_path(episode).exists()), None)
+        for episode in self.lengths:
+            if self.layout.data_path(episode).exists():
+                return episode
+        return None
 
     def _columns(self) -> list[str]:
         """Return the columns that the data files really have."""
@@ -73,15 +85,25 @@ class LeRobotSet(Source):
             return None
         file, rows = self.layout.episode_rows(episode)
         names: list[str] = []
-        for key in (key for key in self.action_keys if key in file.names):
-            width = numbers_of(file.table([key]).take(rows[:1]), key, file.path).shape[1]
-            listed = dimension_names(self.layout.features.get(key, {}).get("names"))
-            column = key.removeprefix("action.").removeprefix("actions.")
-            if len(listed) != width:
-                names += [column] if width == 1 else [f"{column} {number}" for number in range(width)]
-            else:
-                names += [f"{column} {name}" if self.action_keys[1:] else name for name in listed]
+        for key in self.action_keys:
+            if key not in file.names:
+                continue
+            first_row = file.table([key]).take(rows[:1])
+            width = numbers_of(first_row, key, file.path).shape[1]
+            names += self._dimension_names(key, width)
         return names
+
+    def _dimension_names(self, key: str, width: int) -> list[str]:
+        feature = self.layout.features.get(key, {})
+        listed = dimension_names(feature.get("names"))
+        column = key.removeprefix("action.").removeprefix("actions.")
+        if len(listed) == width:
+            if len(self.action_keys) == 1:
+                return listed
+            return [f"{column} {name}" for name in listed]
+        if width == 1:
+            return [column]
+        return [f"{column} {number}" for number in range(width)]
 
     def tasks(self) -> dict[int, str]:
         return self.layout.tasks
@@ -117,7 +139,9 @@ class LeRobotSet(Source):
         task = None
         with suppress(UserError):  # It is reported if the rows have no task_index.
             task = self.layout.listed_task(episode)
-        stamp = [*super().stamp(episode, views), zlib.crc32(repr((self.fps, self.action_keys, task)).encode())]
+        stamp = super().stamp(episode, views)
+        metadata = (self.fps, self.action_keys, task)
+        stamp.append(zlib.crc32(repr(metadata).encode()))
         for view in views:
             if self._in_parquet(view):
                 stamp.append(self._parquet_cameras[view].checksum_of_files(episode))
@@ -171,7 +195,10 @@ class LeRobotSet(Source):
         timing = Rows(length, self.fps, file.column("frame_index", rows), file.column("timestamp", rows))
         picked = frames_of_rows(segment.times(), timing)
         is_in_order = segment.frames != length and np.array_equal(picked, np.arange(len(picked)))
-        if is_in_order and (rate := self._camera(view).true_rate(episode)):
+        if not is_in_order:
+            return picked
+        rate = self._camera(view).true_rate(episode)
+        if rate:
             raise FrameMismatch(
                 f"The other episodes have the same proportion, so {view} seems to have taken {rate:.3g} frames a "
                 "second, and not the rate that its videos state. Choose another camera with --views, or make videos "
@@ -204,14 +231,17 @@ class LeRobotSet(Source):
                     found.append((episode, str(error)))
             return found
 
-        self.unreadable = dict(sorted(chain.from_iterable(thread_map(faults, filter(Path.exists, by_file)))))
+        present = [path for path in by_file if path.exists()]
+        all_faults = chain.from_iterable(thread_map(faults, present))
+        self.unreadable = dict(sorted(all_faults))
 
     def frames(self, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
         return self.every(1, episode, view, start, stop)
 
     def every(self, step: int, episode: int, view: str, start: int, stop: int) -> Iterator[np.ndarray]:
         if self._in_parquet(view):
-            yield from self._parquet_cameras[view].frames(episode, range(self.lengths[episode])[start:stop:step])
+            wanted = range(self.lengths[episode])[start:stop:step]
+            yield from self._parquet_cameras[view].frames(episode, wanted)
         else:
             path, numbers = self._frame_numbers(episode, view)
             yield from read_numbered(self.read_video, path, numbers[start:stop:step])
@@ -237,7 +267,9 @@ class LeRobotSet(Source):
             controls = {"task_index": np.full(len(rows), self.layout.listed_task(episode), np.int64)}
         if self.action_keys:
             controls["action"] = np.concatenate([numbers_of(table, key, path) for key in self.action_keys], axis=1)
-        elif unused := possible_actions(names):
+            return controls
+        unused = possible_actions(names)
+        if unused:
             self._warn_once(
                 f"{self.root} is read without actions, but has the column(s) {', '.join(unused)}. "
                 "If they are its actions, and are numbers, name them with --action-key."

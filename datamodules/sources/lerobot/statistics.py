@@ -10,9 +10,16 @@ Statistics = dict[str, np.ndarray]
 def column_statistics(values: np.ndarray) -> Statistics:
     """Return the statistics [D] of a column [N] or [N,D]."""
     rows = values.reshape(len(values), -1).astype(np.float64)
-    moments = {"min": rows.min(axis=0), "max": rows.max(axis=0), "mean": rows.mean(axis=0), "std": rows.std(axis=0)}
-    quantiles = {name: np.quantile(rows, share, axis=0) for name, share in QUANTILES.items()}
-    return moments | {"count": np.array([len(rows)])} | quantiles
+    statistics = {
+        "min": rows.min(axis=0),
+        "max": rows.max(axis=0),
+        "mean": rows.mean(axis=0),
+        "std": rows.std(axis=0),
+        "count": np.array([len(rows)]),
+    }
+    for name, share in QUANTILES.items():
+        statistics[name] = np.quantile(rows, share, axis=0)
+    return statistics
 
 
 class PixelHistogram:
@@ -42,7 +49,9 @@ class PixelHistogram:
         }
         for name, share in QUANTILES.items():
             found[name] = levels[(cumulative >= share * pixels).argmax(axis=1)]
-        return {name: values.reshape(3, 1, 1) for name, values in found.items()} | {"count": np.array([self.frames])}
+        statistics = {name: values.reshape(3, 1, 1) for name, values in found.items()}
+        statistics["count"] = np.array([self.frames])
+        return statistics
 
 
 def merged(first: Statistics, second: Statistics) -> Statistics:
@@ -59,6 +68,8 @@ def merged(first: Statistics, second: Statistics) -> Statistics:
         "count": count,
     }
     for name, level in QUANTILES.items():
-        outer = np.minimum if level <= 0.5 else np.maximum
-        both[name] = outer(first[name], second[name])
+        if level <= 0.5:
+            both[name] = np.minimum(first[name], second[name])
+        else:
+            both[name] = np.maximum(first[name], second[name])
     return both

@@ -34,6 +34,7 @@ INFO_PATH = "meta/info.json"
 TASKS_PATH = "meta/tasks.parquet"
 LOCK_PATH = ".record.lock"
 _TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+_NO_PICTURE = np.zeros((0, 0, 3), np.uint8)
 _SCALARS = {
     "next.reward": "float32",
     "next.done": "bool",
@@ -84,11 +85,12 @@ def _leftovers(root: Path) -> list[Path]:
         raise UserError(f"--out {root} is a file. Give a new folder.")
     unfinished = []
     if _has_no_episodes(root):
-        first_files = (_numbered(DATA_PATH, 0), _numbered(VIDEO_PATH, 0))
-        unfinished = [root / name for name in (INFO_PATH, TASKS_PATH, *first_files)]
+        names = (INFO_PATH, TASKS_PATH, _numbered(DATA_PATH, 0), _numbered(VIDEO_PATH, 0))
+        unfinished = [root / name for name in names]
     leftovers = []
     for path in root.rglob("*"):
-        if (path.is_dir() and not path.is_symlink()) or path == root / LOCK_PATH or path.name == ".DS_Store":
+        is_folder = path.is_dir() and not path.is_symlink()
+        if is_folder or path == root / LOCK_PATH or path.name == ".DS_Store":
             continue
         if path not in unfinished and not _TEMPORARY_NAME.fullmatch(path.name):
             raise UserError(f"--out {root} is not empty: it holds {path.relative_to(root)}. Give a new folder.")
@@ -119,7 +121,9 @@ class LeRobotWriter:
         self.root = root
         # LeRobot finds a frame by its time, so the rows must have exactly the rate that the video can store.
         rate = Fraction(fps).limit_denominator(1001)
-        self.fps = rate.numerator if rate.denominator == 1 else float(rate)
+        self.fps = float(rate)
+        if rate.denominator == 1:  # info.json then holds an integer, as LeRobot's does.
+            self.fps = rate.numerator
         self.action_names = list(action_names)
         self.task = task
         self.episodes = 0
@@ -137,7 +141,7 @@ class LeRobotWriter:
             for row in rows:
                 add_frame(row.picture)
                 histogram.add(row.picture)
-                steps.append(row[1:])
+                steps.append(row._replace(picture=_NO_PICTURE))  # An episode's pictures may not fit in memory.
             if self.episodes == 0:
                 self._shape = row.picture.shape
                 write_json(self.root / INFO_PATH, self._info())
@@ -146,32 +150,39 @@ class LeRobotWriter:
         self._write_table(_numbered(DATA_PATH, self.episodes), _data_table(columns))
 
         statistics = {CAMERA: histogram.statistics()}
-        statistics |= {name: column_statistics(values) for name, values in columns.items()}
+        for name, values in columns.items():
+            statistics[name] = column_statistics(values)
         self._list_episode(len(steps), statistics)
         for name, own in statistics.items():
-            self._statistics[name] = merged(self._statistics[name], own) if self.episodes else own
+            if name in self._statistics:
+                self._statistics[name] = merged(self._statistics[name], own)
+            else:
+                self._statistics[name] = own
         self.episodes += 1
         self.frames += len(steps)
         write_json(self.root / "meta/stats.json", self._statistics)
         write_json(self.root / INFO_PATH, self._info())
 
-    def _columns(self, steps: list[tuple[Any, ...]]) -> dict[str, np.ndarray]:
-        actions, rewards, terminated, truncated, success = zip(*steps, strict=True)
+    def _columns(self, steps: list[Row]) -> dict[str, np.ndarray]:
+        terminated = [step.terminated for step in steps]
+        truncated = [step.truncated for step in steps]
         numbers = np.arange(len(steps))
         scalars: dict[str, Any] = {
-            "next.reward": rewards,
+            "next.reward": [step.reward for step in steps],
             "next.done": np.logical_or(terminated, truncated),
             "next.terminated": terminated,
             "next.truncated": truncated,
-            "next.success": success,
+            "next.success": [step.success for step in steps],
             "timestamp": numbers / self.fps,
             "frame_index": numbers,
             "episode_index": np.full_like(numbers, self.episodes),
             "index": self.frames + numbers,
             "task_index": np.zeros_like(numbers),
         }
-        typed = {name: np.asarray(scalars[name], dtype) for name, dtype in _SCALARS.items()}
-        return {"action": np.asarray(actions, np.float32)} | typed
+        columns = {"action": np.asarray([step.action for step in steps], np.float32)}
+        for name, dtype in _SCALARS.items():
+            columns[name] = np.asarray(scalars[name], dtype)
+        return columns
 
     def _list_episode(self, length: int, statistics: dict[str, Statistics]) -> None:
         table_number = self.episodes // CHUNK
@@ -188,9 +199,11 @@ class LeRobotWriter:
             **_place("meta/episodes", table_number),
         }
         for column, own in statistics.items():
-            record |= {f"stats/{column}/{name}": values.tolist() for name, values in own.items()}
-        earlier = self._listed if self.episodes % CHUNK else []
-        table = pa.concat_tables([*earlier, pa.Table.from_pylist([record])]).combine_chunks()
+            for name, values in own.items():
+                record[f"stats/{column}/{name}"] = values.tolist()
+        if self.episodes % CHUNK == 0:
+            self._listed = []
+        table = pa.concat_tables([*self._listed, pa.Table.from_pylist([record])]).combine_chunks()
         self._write_table(_numbered(EPISODES_PATH, table_number), table)
         self._listed = [table]
 
@@ -213,8 +226,9 @@ class LeRobotWriter:
         features = {
             CAMERA: {"dtype": "video", "shape": self._shape, "names": ["height", "width", "channels"], "info": video},
             "action": {"dtype": "float32", "shape": [len(self.action_names)], "names": self.action_names},
-            **{name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in _SCALARS.items()},
         }
+        for name, dtype in _SCALARS.items():
+            features[name] = {"dtype": dtype, "shape": [1], "names": None}
         return {
             "codebase_version": "v3.0",
             "robot_type": GAME,
@@ -243,9 +257,10 @@ def _data_table(columns: dict[str, np.ndarray]) -> pa.Table:
 
 def _task_table(task: str) -> pa.Table:
     """LeRobot reads this table with pandas, and takes a task's text from the index, which the metadata declares."""
-    columns = [
+    columns: list[dict[str, Any]] = [
         {"name": "task_index", "field_name": "task_index", "pandas_type": "int64", "numpy_type": "int64"},
         {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object"},
     ]
-    described = {"index_columns": ["task"], "columns": [column | {"metadata": None} for column in columns]}
+    columns = [dict(column, metadata=None) for column in columns]
+    described = {"index_columns": ["task"], "columns": columns}
     return pa.table({"task_index": [0], "task": [task]}, metadata={"pandas": json.dumps(described)})

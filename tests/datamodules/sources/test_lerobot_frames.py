@@ -9,14 +9,18 @@ import pytest
 from PIL import Image
 
 from litloom.datamodules import EpisodeDataModule
+from litloom.datamodules.encoding import module as episode_data
 from litloom.datamodules.encoding.cache import Cache
+from litloom.datamodules.encoding.records import EpisodeRecords
+from litloom.datamodules.encoding.source_video import SourceVideo
 from litloom.datamodules.formats.image_files import read_image
 from litloom.datamodules.sources import LeRobotSet
-from litloom.datamodules.sources.lerobot.frames import Listing, place_episodes
 from litloom.datamodules.sources.lerobot.matching import FrameMismatch, Rows, frames_of_rows
+from litloom.datamodules.sources.lerobot.placement import Listing, place_episodes
 from litloom.lit_models import UserError
 from litloom.lit_models.world.inference.pictures import to_uint8
 from support.data import CAMERA, edit_info, encode_video, lerobot, marked_frame, read_mark, rewrite_parquet, timed_video
+from support.records import recorded
 from support.running import litloom
 
 SHARED = f"set/videos/{CAMERA}/chunk-000/file-000.mp4"
@@ -277,7 +281,7 @@ def test_frames_that_an_earlier_version_misplaced_are_found_and_only_those_are_m
 
     with monkeypatch.context() as patch:
         patch.setattr(LeRobotSet, "_frame_numbers", last_one_misplaced)
-        patch.setattr(LeRobotSet, "record", as_released)
+        patch.setattr(episode_data, "episode_record", as_released)
         assert litloom(*cache, "old") == 0
     message = refused("verify", "old")
     assert ["episode 0:" in message, "episode 1:" in message, "episode 2:" in message] == [False, False, True]
@@ -290,9 +294,9 @@ def test_frames_that_an_earlier_version_misplaced_are_found_and_only_those_are_m
 def test_a_corrected_time_in_the_table_is_a_change_to_the_episode():
     joined_with_pauses(0.4)
     source = LeRobotSet(Path("set"))
-    record = source.record(0, [CAMERA], source.controls(0))
+    records = recorded(source, 0)
     set_columns("meta/episodes/*/*", video__from_timestamp=[2 / 3, 1 / 3, 0], video__to_timestamp=[None] * 3)
-    assert not LeRobotSet(Path("set")).matches(record, 0, [CAMERA])
+    assert not records.matches(LeRobotSet(Path("set")), 0, [CAMERA])
 
 
 def test_an_episode_is_cut_to_its_shortest_camera_on_request(vae, refused, capsys):
@@ -309,6 +313,15 @@ def test_an_episode_is_cut_to_its_shortest_camera_on_request(vae, refused, capsy
         == [*range(14)]
     )
     assert [litloom("verify", "cache"), litloom(*cache)] == [0, 0]
+
+    source = LeRobotSet(Path("set"))
+    assert EpisodeRecords(Cache("cache")).matches(source, 1, [CAMERA, "wrist"])
+    assert source.lengths[1] == 17, "a comparison must not cut the source"
+    video = SourceVideo(Cache("cache").origin(), {2: 1})
+    assert sum(map(len, video.frames(1, 0, 14))) == 14
+
+    encode_video("set/videos/chunk-000/wrist/episode_000001.mp4", [marked_frame(1, n, 1) for n in range(12)])
+    assert "--cut-to-shortest" in refused(*cache), "a new loss of frames needs the flag again"
 
 
 @pytest.mark.parametrize(("version", "codec"), [("v2.1", "libx264"), ("v3.0", "libx264"), ("v3.0", "mpeg4")])

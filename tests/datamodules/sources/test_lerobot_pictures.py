@@ -12,6 +12,7 @@ from litloom.datamodules.sources import LeRobotSet
 from litloom.datamodules.sources.lerobot.columns import camera_names
 from litloom.lit_models import UserError
 from support.data import CAMERA, edit_info, lerobot, rewrite_parquet
+from support.records import recorded
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 8, 10, 3), dtype=np.uint8)
 PIXELS[0] = PIXELS[0] // 128  # As floats from 0 to 255, this frame alone looks like one from 0 to 1.
@@ -90,14 +91,14 @@ def test_every_kind_of_column_gives_the_same_pictures(kind):
     assert source.available_views() == [CAMERA]
     assert np.array_equal(list(source.frames(0, CAMERA, 0, 3)), PIXELS)
     assert np.array_equal(list(source.every(2, 0, CAMERA, 0, 3)), PIXELS[::2])
-    assert source.matches(source.record(0, [CAMERA], source.controls(0)), 0, [CAMERA])
+    assert recorded(source, 0).matches(source, 0, [CAMERA])
 
 
 def test_a_changed_image_file_is_a_changed_episode():
     source = with_column(COLUMNS["relative path"]())
-    record = source.record(0, [CAMERA], source.controls(0))
+    records = recorded(source, 0)
     next(Path("set").rglob("1.png")).write_bytes(png(PIXELS[1, :4]))
-    assert not LeRobotSet(source.root).matches(record, 0, [CAMERA])
+    assert not records.matches(LeRobotSet(source.root), 0, [CAMERA])
 
 
 @pytest.mark.parametrize("way", ["absolute", "../outside.png", "images/../../outside.png"])
