@@ -17,7 +17,7 @@ from litloom.lit_models.memory_lm.common.batch import prepare_batch
 from litloom.lit_models.ppo.rollout import collect
 from litloom.lit_models.video_vae.losses import Posterior
 from litloom.lit_models.video_vae.stream import Stream
-from litloom.lit_models.world.context.chunks import backpropagate_chunks
+from litloom.lit_models.world.objectives.passes import ClipPass
 
 
 class Loop:
@@ -62,15 +62,15 @@ class Loop:
         return step
 
     def world(self, batch):
-        world, flow = self.module, self.module.flow
-        clean, controls = world.normalizer.standardize(batch["video"]), world.normalizer.controls(batch)
-        generate = batch["i2v_mask"].bool()
+        world = self.module
+
+        def draw(*shapes):
+            return [torch.randn(shape, device=batch["video"].device) for shape in shapes]
 
         def step():
-            level = torch.randn(generate.shape, device=clean.device)
-            errors = flow.errors(self.network, clean, controls, generate, level, torch.randn_like(clean))
-            context = flow.context(clean, controls, generate, level, None)
-            backpropagate_chunks(self.network, world.chunking, context, lambda *a: errors(*a).mean(), self.backward)
+            clip = world.criterion.noised(batch, world.normalizer, draw)
+            for errors in ClipPass(world.criterion, self.network, clip).errors_in_parts():
+                self.backward(errors.mean())
             self.update()
 
         return step

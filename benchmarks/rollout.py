@@ -18,18 +18,22 @@ import world_setup
 from measure import DEVICE, peak_bytes, seconds
 
 from litloom.cli import main as litloom
-from litloom.lit_models.world.batch import ReusedKVCache
-from litloom.lit_models.world.context.chunks import Context
-from litloom.lit_models.world.objectives.flow import sampling_sigmas
+from litloom.lit_models import Frames
+from litloom.lit_models.world.networks.kv_cached import ReusedKVCache
 
 FRAMES, REPEATS = 64, 5
 
 
 def rebuilt(world, video, controls, chunk, container=list):
-    size, first = world.chunking.size, max(0, chunk.start - world.chunking.size * world.chunking.window)
-    context, own = Context(video, video.new_zeros(video.shape[:2]), controls), controls.frames(chunk)
+    size = world.chunking.size
+    first = max(0, chunk.start - size * world.chunking.window)
+    clip = Frames(video, video.new_zeros(video.shape[:2]), controls)
     sizes = [size] * ((chunk.start - first) // size)
-    cache = container([context.encode(world.network, slice(first, chunk.start), (), sizes)] if sizes else [])
+    cache = container()
+    if sizes:
+        window = clip.select(slice(first, chunk.start))._replace(chunks=sizes)
+        cache = container(world.network.update(None, window))
+    own = controls.frames(chunk)
     return lambda x, timestep: world.network(x, timestep, own, cache)
 
 
@@ -43,7 +47,7 @@ def sample(world, batch, steps: int, denoiser_for) -> Iterator[torch.Tensor]:
     for chunk in world.chunking.cut(FRAMES):
         new, denoise = generate[:, chunk, None, None, None], denoiser_for(world, video, controls, chunk)
         x = torch.where(new, torch.randn_like(video[:, chunk]), video[:, chunk])
-        for sigma, lower in pairwise(sampling_sigmas(steps, 5.0)):
+        for sigma, lower in pairwise(world.sampler(steps).sigmas):
             x = x + (lower - sigma) * denoise(x, 1000 * sigma * generate[:, chunk]) * new
         video[:, chunk] = x
         yield x

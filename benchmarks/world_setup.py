@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from litloom.configs import presets
 from litloom.lit_models import WorldModel, WorldTransformer
 from litloom.lit_models.core.precision import no_autocast
 from litloom.lit_models.world.batch import InputSpec
-from litloom.lit_models.world.context.chunks import backpropagate_chunks
 from litloom.lit_models.world.data.summary import DataSummary
 from litloom.lit_models.world.geometry.cameras import Steps, parse_pose_string, poses_from_labels
+from litloom.lit_models.world.objectives.passes import ClipPass
 
 
 def clip(
@@ -70,10 +71,15 @@ def uncached(world: WorldModel, clean, noisy, timestep, controls, chunk: slice) 
 
 def steps(world: WorldModel, batch: dict, bf16: bool = False) -> dict[str, Callable[[], None]]:
     """The forward and backward passes of one batch, at the same noise, in each of the three ways."""
-    clean, controls, generate = batch["video"], world.normalizer.controls(batch), batch["i2v_mask"]
-    level = torch.zeros(generate.shape, device=clean.device)
-    denoise = world.flow.errors(world.network, clean, controls, generate, level, torch.randn_like(clean))
-    context = world.flow.context(clean, controls, generate, level, None)
+
+    def draw(*shapes: Any) -> list[torch.Tensor]:
+        """Give every sample the same noise level."""
+        level, *others = (torch.randn(shape, device=batch["video"].device) for shape in shapes)
+        return [torch.zeros_like(level), *others]
+
+    criterion = world.criterion.for_evaluation()
+    noised = criterion.noised(batch, world.normalizer, draw)
+    clean = noised.clean
 
     def backward(loss: torch.Tensor) -> None:
         with no_autocast(clean.device):
@@ -81,10 +87,17 @@ def steps(world: WorldModel, batch: dict, bf16: bool = False) -> dict[str, Calla
 
     def published() -> None:
         for chunk in world.chunking.cut(clean.shape[1]):
-            x, epsilon, sigma = clean[:, chunk], denoise.noise[:, chunk], (denoise.levels * generate)[:, chunk]
+            x = clean[:, chunk]
+            epsilon = noised.noise[:, chunk]
+            sigma = noised.sigma[:, chunk]
             noisy = torch.lerp(x, epsilon, sigma[..., None, None, None])
-            output = uncached(world, clean, noisy, 1000 * sigma, controls, chunk)
-            backward(((output - (epsilon - x)).square().mean(dim=(2, 3, 4)) * generate[:, chunk]).sum())
+            output = uncached(world, clean, noisy, 1000 * sigma, noised.context.controls, chunk)
+            errors = (output - (epsilon - x)).square().mean(dim=(2, 3, 4))
+            backward((errors * noised.generate[:, chunk]).sum())
+
+    def ours(layerwise: bool) -> None:
+        for errors in ClipPass(criterion, world.network, noised, layerwise).errors_in_parts():
+            backward(errors.sum())
 
     def in_precision(step: Callable[[], object]) -> Callable[[], None]:
         def run() -> None:
@@ -93,11 +106,5 @@ def steps(world: WorldModel, batch: dict, bf16: bool = False) -> dict[str, Calla
 
         return run
 
-    ways = {
-        "layerwise": lambda: backward(denoise.layerwise(context).sum()),
-        "chunked": lambda: backpropagate_chunks(
-            world.network, world.chunking, context, lambda *a: denoise(*a).sum(), backward
-        ),
-        "published": published,
-    }
+    ways = {"layerwise": partial(ours, True), "chunked": partial(ours, False), "published": published}
     return {name: in_precision(step) for name, step in ways.items()}

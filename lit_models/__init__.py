@@ -15,7 +15,18 @@ from .intervention import InterventionPolicy
 from .memory_lm import KNNLM, FrozenLM, MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
 from .ppo import PPO
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
-from .world import Simulator, WarpingNetwork, WorldBatch, WorldModel, WorldTransformer, WorldUNet
+from .world import (
+    Controls,
+    Frames,
+    InputSpec,
+    Simulator,
+    WarpingNetwork,
+    WorldBatch,
+    WorldModel,
+    WorldNetwork,
+    WorldTransformer,
+    WorldUNet,
+)
 
 if TYPE_CHECKING:
     from .world.inference.env import WorldEnv
@@ -24,9 +35,12 @@ __all__ = [
     "KNNLM",
     "PPO",
     "CausalAutoencoder",
+    "Controls",
     "DialogueBatch",
     "FSDP2Strategy",
+    "Frames",
     "FrozenLM",
+    "InputSpec",
     "InterventionPolicy",
     "LatentEncoder",
     "LightAutoencoder",
@@ -49,6 +63,7 @@ __all__ = [
     "WorldBatch",
     "WorldEnv",
     "WorldModel",
+    "WorldNetwork",
     "WorldTransformer",
     "WorldUNet",
     "build_network",

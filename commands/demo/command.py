@@ -9,6 +9,7 @@ import torch
 from ...callbacks.run_folder import VERDICT_FILE
 from ...datamodules.clips import Span
 from ...datamodules.sources import source_path
+from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.quoting import command_line, quote
 from ..cache import cache
@@ -16,7 +17,7 @@ from ..calling import command
 from ..export.command import export
 from ..flag_values import device_flag, episodes_flag, optional_path
 from ..rollout.command import rollout
-from ..rollout.source import Rollout
+from ..rollout.footage import Footage
 from ..train.command import fit, test
 from .folder import DemoFolder
 from .plan import make_plan
@@ -94,10 +95,10 @@ def demo(
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})
         _export(stages, folder)
 
-        model = Rollout(folder.model, folder.cache, device=preview_device)
+        footage = Footage(Simulator.from_pretrained(folder.model, preview_device), folder.cache)
         stages.run(rollout, ckpt=folder.model, out=out / "rollout.mp4", **recipe.rollout)
-        write_preview(model, out / "preview.gif", test_spans)
-        write_comparison(model, out / "comparison.mp4", test_spans)
+        write_preview(footage, out / "preview.gif", test_spans)
+        write_comparison(footage, out / "comparison.mp4", test_spans)
     _print_what_next(folder, recipe.is_tested, preset)
     return folder.model
 

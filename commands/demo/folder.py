@@ -24,7 +24,7 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
 from ...lit_models.encoding.loading import load_codec
 from ...lit_models.world.weights.bundle import VAE_FOLDER
-from ...lit_models.world.weights.starting import final_weights
+from ...lit_models.world.weights.lora import final_weights
 
 RECORD_FILE = "demo.json"
 PREVIOUS_FOLDER = "previous"

@@ -1,5 +1,6 @@
 """The demo's mp4 and GIF, which show rollouts of held-out episodes beside the ground truth."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -12,45 +13,49 @@ from ...datamodules.clips import Span
 from ...datamodules.formats.video_files import write_video
 from ...lit_models.core.io.atomic import atomic_write
 from ...lit_models.world.geometry.cameras import label_name
-from ..rollout.source import Rollout
+from ..rollout.footage import Footage
 
 EPISODES = 4
 MOST_PICTURES = 150
 VIDEO_SIDE = 288
 
 
-def _compared(model: Rollout, span: Span, side: int) -> Iterator[np.ndarray]:
+def _compared(footage: Footage, span: Span, side: int) -> Iterator[np.ndarray]:
     """Yield a rollout from one frame beside the ground truth, captioned with the time or the camera command."""
-    origin = model.model.origin
+    origin = footage.model.origin
     start = span.start * origin.rows_per_latent
-    beginning = model.episode(span.episode, start)
+    beginning = footage.episode(span.episode, start)
     latents = min(beginning.latents or 1, 1 + MOST_PICTURES // origin.time_stride)
     actions = beginning.batch.get("action")
-    pairs = zip(model.generate(beginning, latents), model.truth(span.episode, latents, start), strict=True)
-    for frame, pair in enumerate(pairs):
+    pictures = footage.simulator.video(beginning.batch, latents, beginning.picture)
+    truth = footage.truth(span.episode, latents, start)
+    for frame, pair in enumerate(zip(pictures, truth, strict=True)):
+        title = "generated" if frame > 0 else "given frame"
         caption = f"held-out episode {span.episode}, {frame / origin.picture_fps:.1f} s"
-        if frame and actions is not None and actions.ndim == 2:
-            caption = label_name(int(actions[0, -(-frame // origin.time_stride)]))
-        yield comparison([pair], ["generated" if frame else "given frame", "truth"], [caption], side)
+        if frame > 0 and actions is not None and actions.ndim == 2:
+            latent = math.ceil(frame / origin.time_stride)
+            caption = label_name(int(actions[0, latent]))
+        yield comparison([pair], [title, "truth"], [caption], side)
 
 
-def held_out(model: Rollout, spans: Sequence[Span]) -> list[Span]:
+def held_out(footage: Footage, spans: Sequence[Span]) -> list[Span]:
     """Pick a few evenly spaced test spans. If there are none, use the checkpoint's held-out episodes."""
     if not spans:
-        first = model.default_episode()
-        spans = [Span(episode, 0, 0) for episode in model.model.origin.held_out or [first]]
-    return list(spans[:: -(-len(spans) // EPISODES)])
+        first = footage.default_episode()
+        spans = [Span(episode, 0, 0) for episode in footage.model.origin.held_out or [first]]
+    stride = math.ceil(len(spans) / EPISODES)
+    return list(spans[::stride])
 
 
-def write_comparison(model: Rollout, path: Path, spans: Sequence[Span]) -> None:
-    frames = chain.from_iterable(_compared(model, span, VIDEO_SIDE) for span in held_out(model, spans))
-    write_video(path, frames, model.model.origin.picture_fps)
+def write_comparison(footage: Footage, path: Path, spans: Sequence[Span]) -> None:
+    frames = chain.from_iterable(_compared(footage, span, VIDEO_SIDE) for span in held_out(footage, spans))
+    write_video(path, frames, footage.model.origin.picture_fps)
 
 
-def write_preview(model: Rollout, path: Path, spans: Sequence[Span]) -> None:
+def write_preview(footage: Footage, path: Path, spans: Sequence[Span]) -> None:
     """Write the first held-out episode as a GIF."""
-    frames = _compared(model, held_out(model, spans)[0], SMALLEST_SIDE)
+    frames = _compared(footage, held_out(footage, spans)[0], SMALLEST_SIDE)
     pictures = [Image.fromarray(frame).quantize(128, dither=Image.Dither.NONE) for frame in frames]
     with atomic_write(path) as file:
-        duration = 1000 / model.model.origin.picture_fps
+        duration = 1000 / footage.model.origin.picture_fps
         pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=duration, loop=0)

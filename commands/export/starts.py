@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -30,15 +31,17 @@ def starts_and_tasks(
 ) -> tuple[list[bundle.Start], dict[str, Tensor]]:
     """Return the starts, held-out episodes first, and the tasks' embeddings. `trained` has the store's numbers."""
     trained.require_compatible(store.origin)
-    texts, tasks = training_tasks(store, trained) if inputs.text_dim else ({}, {})
+    texts: dict[int, str] = {}
+    tasks: dict[str, Tensor] = {}
+    if inputs.text_dim:
+        texts, tasks = training_tasks(store, trained)
     return _starts(store, trained, inputs, codec, texts), tasks
 
 
 def true_pictures(origin: DataMetadata, episode: int, latents: int) -> Iterator[np.ndarray]:
     """Return the source frames of the episode's first `latents` latents. Raise `UserError` if they are unavailable."""
-    return (
-        one for some in SourceVideo(origin, {episode: latents}).frames(episode, 0, latents) for one in to_uint8(some)
-    )
+    pieces = SourceVideo(origin, {episode: latents}).frames(episode, 0, latents)
+    return chain.from_iterable(map(to_uint8, pieces))
 
 
 def action_names(origin: DataMetadata) -> list[str] | None:
@@ -56,7 +59,9 @@ def _starts(
     present = set(store.episodes)
     starts = []
     unreachable = None
-    for episode in [n for n in dict.fromkeys([*(trained.held_out or ()), *store.episodes]) if n in present][:STARTS]:
+    held_out_first = dict.fromkeys([*(trained.held_out or ()), *store.episodes])
+    chosen = [episode for episode in held_out_first if episode in present]
+    for episode in chosen[:STARTS]:
         rows = store[episode]
         try:
             picture = next(SourceVideo(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
@@ -73,7 +78,9 @@ def _starts(
             actions = rows["action"][1:START_LATENTS].reshape(-1, inputs.action_dim // stride)
         elif inputs.action_labels:
             actions = rows["action"][1:START_LATENTS].repeat(stride)
-        prompt = texts.get(int(rows["task_index"][0])) if "task_index" in rows else None
+        prompt = None
+        if "task_index" in rows:
+            prompt = texts.get(int(rows["task_index"][0]))
         starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode))
     if unreachable:
         warn(f"The starting pictures are decoded latents, since the source video is out of reach: {unreachable}")
@@ -84,14 +91,17 @@ def training_tasks(store: LatentStore, trained: DataMetadata) -> tuple[dict[int,
     """The tasks' texts by their index, and their embeddings by their text. The most frequent come first."""
     if not isinstance(store, CachedLatents) or not store.text_cache.path.exists():
         return {}, {}
-    used = {*(trained.held_out or ()), *(trained.trained_on or ())} & set(store.episodes) or set(store.episodes)
+    used = {*(trained.held_out or ()), *(trained.trained_on or ())} & set(store.episodes)
+    if not used:
+        used = set(store.episodes)
     store.load_text(used)
     trained.require_compatible(store.origin)
     texts = store.text_cache.texts()
     if not texts and store.origin.dataset_root is not None:  # Older caches hold the embeddings alone.
         with suppress(UserError):
             listed = open_source(Path(store.origin.dataset_root)).tasks()
-            texts = listed if store.text_cache.matches_tasks(listed) else {}
+            if store.text_cache.matches_tasks(listed):
+                texts = listed
     if not texts:
         warn("The export holds no tasks, since their texts are only in the data set, which is gone or has changed.")
     if not texts or not store.text:

@@ -55,7 +55,7 @@ class _WorldExport:
         self.folder = folder
         self.cache = cache
         self.origin = bundle.stored_origin(checkpoint)
-        self.inputs = InputSpec(**checkpoint[KEY]["inputs"])
+        self.inputs = InputSpec.from_dict(checkpoint[KEY]["inputs"])
         self.settings = dict(checkpoint["hyper_parameters"])
         self.earlier = bundle.export_folder(checkpoint)
         self.tasks: dict[str, Tensor] = bundle.read_tasks(self.earlier)
@@ -88,7 +88,8 @@ class _WorldExport:
             if footage or self.cache is not None:
                 raise
             if inputs.text_dim:
-                warn(f"The export holds no tasks{f' of {name}' if name else ''}. {error}")
+                whose = f" of {name}" if name else ""
+                warn(f"The export holds no tasks{whose}. {error}")
 
     def _add_from_cache(self, name: str | None, inputs: InputSpec, footage: bool) -> None:
         trained = self.origin.of_dataset(name)
@@ -120,7 +121,8 @@ class _WorldExport:
             bundle.write_tasks(self.folder, self.tasks)
         if self.codec is not None:
             is_copied = self.codec.export(self.folder / bundle.VAE_FOLDER)
-            self.origin = self.origin.with_vae_at(bundle.VAE_FOLDER if is_copied else self.codec.name)
+            vae_name = bundle.VAE_FOLDER if is_copied else self.codec.name
+            self.origin = self.origin.with_vae_at(vae_name)
             self.settings["vae"] = None
         header = self.checkpoint[KEY] | {"origin": self.origin.to_dict()}
         header["episode_split"] = by_fingerprints(recorded_split(self.checkpoint), self.origin, self.cache)
@@ -139,7 +141,9 @@ class _WorldExport:
 
 def _write_videos(folder: Path, dataset: str | None, origin: DataMetadata, starts: Sequence[bundle.Start]) -> None:
     """Write the ground-truth videos that `litloom play` shows beside a replay. Built-in data is rendered on demand."""
-    for start in starts if origin.dataset_root is not None else ():
+    if origin.dataset_root is None:
+        return
+    for start in starts:
         if start.actions is not None:
             latents = 1 + min(len(start.actions) // origin.rows_per_latent, (VIDEO_PICTURES - 1) // origin.time_stride)
             with suppress(UserError):  # `starts_and_tasks` has already warned if the source is unavailable.

@@ -10,14 +10,14 @@ from ...callbacks.comparison import comparison
 from ...callbacks.progress import ProgressMeter
 from ...datamodules.formats.image_files import read_image
 from ...datamodules.formats.video_files import write_video
-from ...lit_models import WorldModel
+from ...lit_models import Simulator, WorldModel
 from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.world.data.prompts import default_prompt
 from ..calling import command
 from ..flag_values import device_flag, dtype_flag, optional_path, optional_text
 from ..flags import Precision
 from .controls import controls_from_flags
-from .source import Rollout, RolloutStart
+from .footage import Footage, RolloutStart
 
 _KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
 
@@ -95,19 +95,28 @@ def rollout(
     if image is not None and compare:
         raise UserError("--compare needs --episode: a picture has no true video.")
 
-    source = Rollout(ckpt, cache, vae, device, dtype_flag(precision), dataset)
-    model = source.model
-    if text_encoder:
-        model.hparams["text_encoder"] = text_encoder
-    if tokenizer:
-        model.hparams["tokenizer"] = tokenizer
+    simulator = Simulator.from_pretrained(
+        ckpt,
+        device=device,
+        dtype=dtype_flag(precision),
+        steps=steps,
+        guidance=guidance,
+        vae=vae,
+        text_encoder=text_encoder,
+        tokenizer=tokenizer,
+        dataset=dataset,
+    )
+    model = simulator.model
+    if model.feature_names:
+        raise UserError(f"The model needs the first values of {model.feature_names}. Step it with Simulator in Python.")
+    footage = Footage(simulator, cache)
 
     if image is not None:
-        beginning = source.image(read_image(image))
+        beginning = footage.image(read_image(image))
     else:
         if episode is None:
-            episode = source.default_episode()
-        beginning = source.episode(episode, start, given, frames)
+            episode = footage.default_episode()
+        beginning = footage.episode(episode, start, given, frames)
 
     controls, lengths = controls_from_flags(model, beginning.batch, optional_text(pose), optional_path(actions))
     from_episode = _needed_controls(model) - controls.keys()
@@ -119,10 +128,10 @@ def rollout(
     beginning = _with_prompt(model, beginning, prompt)
 
     origin = model.origin
-    pictures = source.generate(beginning, latents, steps=steps, guidance=guidance, seed=seed)
+    pictures = simulator.video(beginning.batch, latents, beginning.picture, seed)
     if compare:
         assert episode is not None
-        pictures = _beside_truth(pictures, source.truth(episode, latents, start), origin.pictures(given))
+        pictures = _beside_truth(pictures, footage.truth(episode, latents, start), origin.pictures(given))
     with ProgressMeter("rollout", "frames", origin.pictures(latents)) as meter:
         count = write_video(out, meter.over(pictures), origin.picture_fps)
 
@@ -137,7 +146,7 @@ def rollout(
 def _needed_controls(model: WorldModel) -> set[str]:
     inputs = model.normalizer.inputs
     needed = set()
-    if inputs.action_dim or inputs.action_labels:
+    if inputs.has_actions:
         needed.add("action")
     if inputs.cameras:
         needed.add("w2c")

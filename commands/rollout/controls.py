@@ -61,10 +61,12 @@ def controls_from_flags(
 
 
 def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
-    if re.search(r"/|\.[a-zA-Z]", pose) or (0 < len(pose) < 256 and Path(pose).exists()):
+    looks_like_path = re.search(r"/|\.[a-zA-Z]", pose) is not None
+    if looks_like_path or (0 < len(pose) < 256 and Path(pose).exists()):
         w2c, intrinsic, per_latent = read_poses(Path(pose), steps=steps)
         every = 1 if per_latent else stride
-        if left := (len(w2c) - 1) % every:
+        left = (len(w2c) - 1) % every
+        if left:
             warn(f"Left out the last {left} pose(s): a latent frame takes {every}.")
         rows = {"w2c": w2c[::every] @ np.linalg.inv(w2c[0]), "action": labels_from_poses(w2c[::every], LEAST_MOVE)}
         move = typical_steps([rows["w2c"]], steps).move
@@ -83,8 +85,12 @@ def _action_rows(path: Path, stride: int, width: int, labels: bool) -> dict[str,
     if not width and not labels:
         raise UserError("This model was trained without actions, so --actions would do nothing. Leave it out.")
     rows = as_actions(read_array(path), path)
-    if rows.shape[1:] != (() if labels else (width // stride,)) or len(rows) < stride:
-        wanted = "integer labels [N]" if labels else f"vectors [N,{width // stride}]"
+    row_shape: tuple[int, ...] = ()
+    wanted = "integer labels [N]"
+    if not labels:
+        row_shape = (width // stride,)
+        wanted = f"vectors [N,{width // stride}]"
+    if rows.shape[1:] != row_shape or len(rows) < stride:
         raise UserError(f"{path} has shape {list(rows.shape)}. This model takes {wanted}, with N at least {stride}.")
     if len(rows) % stride > 1:  # One extra row is normal: no frame follows an episode's last action.
         warn(f"Left out the last {len(rows) % stride} action(s): a latent frame takes {stride}.")

@@ -109,7 +109,7 @@ def mixed_summary(summaries: Mapping[str, DataSummary], shares: Mapping[str, flo
     records = {}
     for name, summary in summaries.items():
         records[name] = summary.origin.to_dict()
-        records[name]["inputs"] = dict(vars(summary.inputs))
+        records[name]["inputs"] = summary.inputs.to_dict()
     first = next(iter(summaries.values()))
     origin = DataMetadata(
         mode=first.origin.mode,
@@ -228,4 +228,5 @@ class MixedEvaluation:
                 if "return_trip" in batch:
                     trip = batch["return_trip"]
                     batch["return_trip"] = self.layout.widened(name, trip, trip["video"])
+                    batch["return_trip"][PLACE_KEY] = (name, number)
                 yield batch

@@ -352,7 +352,7 @@ class TrainingModule(LightningModule):
         self.seed = header["seed"]
         self.bad_updates = header["bad_updates"]
         self._tracker.epoch_sums = dict(header["epoch_sums"])
-        self._scales = LossScales(header.get("loss_scales", {}))
+        self._scales = LossScales(header["loss_scales"])
         self._restored = True
         self._init_from = None
         for state in checkpoint.get("optimizer_states", ()):
@@ -401,6 +401,12 @@ class TrainingModule(LightningModule):
             self.load_pending_weights()
 
     def configure_model(self) -> None:
+        self.prepare_networks()
+        if self.stage == "fit":
+            renew_weight_averages(self)
+
+    def prepare_networks(self) -> None:
+        """Compile and shard the networks as the settings say, and then load the queued weights."""
         if self.hparams.get("compile") and self.stage:
             for network in self.sharded_networks():
                 compile_blocks(network)
@@ -411,8 +417,6 @@ class TrainingModule(LightningModule):
             queued = self.queued_weights
             self.queued_weights = {}
             load_sharded(self, queued)
-        if self.stage == "fit":
-            renew_weight_averages(self)
 
     def configure_optimizers(self) -> Any:
         """Build an optimiser for each of `optimizer_configs`.

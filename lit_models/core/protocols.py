@@ -42,6 +42,13 @@ class HasCompiledMethods(Protocol):
 
 
 @runtime_checkable
+class HasForwardMethods(Protocol):
+    """A network that is run through these methods, around which FSDP2 then all-gathers as it does around `forward`."""
+
+    forward_methods: Sequence[str]
+
+
+@runtime_checkable
 class GathersInBf16(Protocol):
     """A network that says whether FSDP2 may all-gather its blocks' weights in bf16, under `bf16-mixed`."""
 

@@ -1,10 +1,22 @@
 """The autoregressive video world model."""
 
-from .batch import WorldBatch
+from .batch import Controls, Frames, InputSpec, WorldBatch
 from .inference.simulator import Simulator
 from .module import WorldModel
+from .networks.interface import WorldNetwork
 from .networks.transformer.network import WorldTransformer
 from .networks.unet import WorldUNet
 from .networks.warping import WarpingNetwork
 
-__all__ = ["Simulator", "WarpingNetwork", "WorldBatch", "WorldModel", "WorldTransformer", "WorldUNet"]
+__all__ = [
+    "Controls",
+    "Frames",
+    "InputSpec",
+    "Simulator",
+    "WarpingNetwork",
+    "WorldBatch",
+    "WorldModel",
+    "WorldNetwork",
+    "WorldTransformer",
+    "WorldUNet",
+]

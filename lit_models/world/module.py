@@ -1,6 +1,5 @@
 """The LightningModule that trains and samples the world model."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import UserError, require_at_least, warn
+from ..core.distributed.gathering import fsdp_units, keep_unsharded
+from ..core.errors import UserError, require_at_least
 from ..core.io.checkpoint import KEY, write_export
 from ..core.io.episode_history import EpisodeHistory
 from ..core.lightning.internals import shallow_copy
@@ -18,52 +18,60 @@ from ..core.module import TrainingModule
 from ..core.networks import build_network
 from ..core.optimizer import OptimizerConfig
 from ..core.randomness import derive_seed
-from ..core.training.blocks import checkpoint_activations
+from ..core.training.blocks import checkpoint_activations, compile_blocks
 from ..core.training.ema import update_ema
 from ..core.training.schedules import Schedule
 from ..core.training.update import Update
 from ..encoding import Codec
-from .batch import InputSpec, WorldBatch, given_frames
-from .context.chunks import Chunking
-from .context.retrieval import Retrieval
-from .data.datasets import DatasetNormalizer, normalizer_for
+from . import building
+from .batch import InputSpec, TrainingBatch, WorldBatch, given_frames
+from .data.datasets import DatasetNormalizer
 from .data.encoders import FrozenEncoders
 from .data.origin import DataMetadata
-from .data.prompts import default_prompt
+from .data.prompts import with_text
 from .data.seen_inputs import SeenInputs
-from .data.summary import Adaptable, DataSummary, HasSummary, first_batch, summarise_batch
+from .data.summary import DataSummary, HasSummary
+from .data.unread import UnreadKeys
 from .evaluation.scorer import Evaluation, RolloutScorer
 from .evaluation.validation import BatchEvaluator
 from .inference.decoding import Decoding
-from .inference.sampling import Sampler, SamplerState
+from .inference.sampling import Sampler
+from .networks.interface import WorldNetwork
+from .networks.kv_cached import as_world_network
 from .networks.transformer.network import WorldTransformer
-from .objectives.flow import Flow, Prediction
-from .objectives.noising import NoisedClip, Noising
-from .objectives.passes import TrainingPass
-from .options import check_options
+from .objectives.loss import Draw
+from .objectives.objective import Prediction
+from .objectives.passes import ClipPass
+from .options import check_options, guidance_of, loss_of, settings_for
 from .weights.bundle import bundled_vae, export_folder, read_tasks, stored_origin
-from .weights.starting import StartingWeights, add_lora, final_weights, read_if_ours
+from .weights.lora import final_weights
+from .weights.starting import read_if_ours
 
 
 class WorldModel(TrainingModule):
     """An autoregressive video world model, trained chunk by chunk with flow matching (WorldPlay, arXiv 2512.14614).
 
+    A network may decide `chunk_latent_num`, `memory_selection`, `recent_chunks`, `lone_first_frame` and `prediction`.
+    Their defaults below apply where it does not.
+
     Args:
-        network: The denoiser, by default a small `WorldTransformer`. docs/world_model.md describes the interface.
-        chunk_latent_num: The number of latent frames in a chunk.
+        network: A `WorldNetwork`, by default a small `WorldTransformer`.
+        chunk_latent_num: The number of latent frames in a chunk, by default 4.
         memory_window_size: The number of earlier chunks in the KV cache that a chunk attends to.
         select_window_out_flag: If false, `memory_window_size` is ignored and a chunk attends to all earlier ones.
-        memory_selection: What the KV cache holds: the sliding `window`, or frames retrieved by camera pose. `overlap`
-            takes the `recent_chunks` latest chunks, the first, and the older one whose view overlaps the new one most.
-            `coverage` takes the latest chunks and two early frames that together cover most of the new view.
-        recent_chunks: The number of latest chunks that `overlap` and `coverage` always keep.
+        memory_selection: What a chunk is predicted from: by default the sliding `window`, or else frames retrieved by
+            camera pose. `overlap` takes the `recent_chunks` latest chunks, the first, and the older one whose view
+            overlaps the new one most. `coverage` takes the latest chunks and two early frames that together cover most
+            of the new view.
+        recent_chunks: The number of latest chunks that `overlap` and `coverage` always keep, by default 3.
         overlap_radius: How far a camera sees, or for `coverage` the scene's typical depth, in units in which a typical
             camera step is 0.08.
         memory_noise: If given, each context chunk is noised to a level drawn between these two values.
-        lone_first_frame: Make the first frame a chunk of its own, which is always given and has no loss.
+        lone_first_frame: Make the first frame a chunk of its own, which is always given and has no loss. It is
+            off by default.
         clean_timestep: The timestep of conditioning frames and cached frames: 0 in Wan2.2, 14 in WorldPlay.
-        prediction: Whether the network predicts the velocity or the clean latents. Velocity fails if a token has more
-            values than the network has channels.
+        prediction: Whether the network predicts the velocity, as by default, or the clean latents. Velocity fails if a
+            token has more values than the network has channels.
         sigma_distribution: How noise levels are drawn: uniformly, logit-normally and then shifted, or always 1, for
             a model that samples in one step.
         sigma_shift: The timestep shift applied to logit-normal noise levels.
@@ -71,7 +79,7 @@ class WorldModel(TrainingModule):
         caption_dropout: The fraction of clips that are trained with the empty prompt, for classifier-free guidance.
         action_dropout: The fraction of clips that are trained without actions and cameras, also for guidance.
         flow_loss_weight: Weight of the loss.
-        sampling_steps: Euler steps for each chunk of a rollout.
+        sampling_steps: Euler steps for each chunk of a rollout. A network that is trained by regression takes one.
         sampling_shift: The timestep shift applied to the noise levels of those steps.
         guidance: The scale of classifier-free guidance in a rollout. 1 turns guidance off.
         ema_decay: If given, evaluation and rollouts use an EMA of the weights with this decay.
@@ -109,33 +117,36 @@ class WorldModel(TrainingModule):
         perceptual: The perceptual metrics that `validate` and `test` report beside PSNR and SSIM. `resnet` is a
             distance between ResNet-18 features, and `lpips` adds LPIPS to that. The networks are downloaded.
         layerwise: Run the whole clip through each block at once, instead of chunk by chunk. The gradients are the same.
-            It is faster but takes more GPU memory. Retrieval, self forcing and other networks still run by chunk.
+            It is faster but takes more GPU memory. Retrieval, self forcing, `WorldUNet` and `WarpingNetwork` still run
+            by chunk.
         max_memory_frames: The most frames that a rollout keeps to retrieve from. Beyond that it evicts the chunk whose
             view is most like an older one's. None keeps all frames, so each step costs more than the last.
         huber_delta: If given, training uses the pseudo-Huber loss of each latent pixel, which is linear beyond this
             error. Where the squared error would blend two colours, this loss picks the likelier one.
         latent_mode: How your own loader's latents were encoded: as a causal `clip`, which is the default and what
             `VideoVAE.encode` returns, or as single `frames`. A cache records its own mode.
+        features: The keys of further signals in your own loader's batches, such as a robot's state, a reward or a
+            second camera's latents. The model reads them in the given frames, and predicts them with the video.
     """
 
     pipeline = "world"
     can_be_pruned = True
     precisions = ("64-true", "bf16-true", "16-true")
-    fixed_arguments = ("prediction", "lora_rank", "lora_alpha")
+    fixed_arguments = ("prediction", "lora_rank", "lora_alpha", "features")
 
     def __init__(
         self,
         network: nn.Module | None = None,
-        chunk_latent_num: int = 4,
+        chunk_latent_num: int | None = None,
         memory_window_size: int = 8,
         select_window_out_flag: bool = True,
-        memory_selection: Literal["window", "overlap", "coverage"] = "window",
-        recent_chunks: int = 3,
+        memory_selection: Literal["window", "overlap", "coverage"] | None = None,
+        recent_chunks: int | None = None,
         overlap_radius: float = 8.0,
         memory_noise: tuple[float, float] | None = None,
-        lone_first_frame: bool = False,
+        lone_first_frame: bool | None = None,
         clean_timestep: float = 0.0,
-        prediction: Prediction = "velocity",
+        prediction: Prediction | None = None,
         sigma_distribution: Literal["uniform", "logit_normal", "pure_noise"] = "uniform",
         sigma_shift: float = 3.0,
         sigma_per_chunk: bool = False,
@@ -177,26 +188,19 @@ class WorldModel(TrainingModule):
         max_memory_frames: int | None = 1024,
         huber_delta: float | None = None,
         latent_mode: Literal["frames", "clip"] | None = None,
+        features: list[str] | None = None,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
         self.check_numbers(shares=("caption_dropout", "action_dropout", "ema_decay", "patch_loss_share"))
-        self.network: Any = WorldTransformer() if network is None else build_network(network, "network")
-        check_options(self.options, self.network, init_from is not None)
-        self._network_was_given = network is not None
-        retrieval = None
-        if memory_selection != "window":
-            retrieval = Retrieval(recent_chunks, overlap_radius, memory_selection, max_memory_frames)
-        window = memory_window_size if select_window_out_flag else None
-        self.chunking = Chunking(chunk_latent_num, window, lone_first_frame, retrieval)
-        noising = sigma_distribution, sigma_shift, sigma_per_chunk, memory_noise
-        self.flow = Flow(self.chunking, prediction, clean_timestep, *noising)
-        self.noising = Noising(
-            self.flow, caption_dropout, action_dropout, patch_loss_share, latent_jitter, latent_shift, huber_delta
-        )
-        self.training_pass = TrainingPass(
-            self.chunking, layerwise, flow_loss_weight, self_forcing_start, self_forcing_chunks
-        )
+        self.network_was_given = network is not None
+        if network is None:
+            network = WorldTransformer()
+        self.network: Any = build_network(network, "network")
+        self.hparams.update(settings_for(self.world_network, type(self.network).__name__, self.hparams))
+        check_options(self.options, init_from is not None)
+        self.criterion = loss_of(self.options, self.world_network)
+        self.chunking = self.criterion.chunking
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
         self.episode_history = EpisodeHistory(init_from, read_if_ours)
@@ -205,6 +209,16 @@ class WorldModel(TrainingModule):
         self.scorer = RolloutScorer()
         self.evaluation = Evaluation()
         self.seen_inputs = SeenInputs()
+        self._unread_keys = UnreadKeys()
+
+    @property
+    def world_network(self) -> WorldNetwork:
+        """The network, with the interface even if it has only a `forward`."""
+        return as_world_network(self.network)
+
+    @property
+    def feature_names(self) -> list[str]:
+        return list(self.options.features or ())
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
@@ -216,40 +230,36 @@ class WorldModel(TrainingModule):
     def sharded_networks(self) -> list[nn.Module]:
         return [network for network in (self.network, self.ema) if network is not None]
 
-    def configure_model(self) -> None:
+    def prepare_networks(self) -> None:
         if self.options.activation_checkpointing:
             checkpoint_activations(self.network)
-        super().configure_model()
+        super().prepare_networks()
 
     # Fitting the network to its data.
 
+    def build(self, example_batch: TrainingBatch) -> None:
+        """Size the model for batches like this one and load `init_from`, so that `loss` can be called.
+
+        The features are standardised with this batch's statistics. Call it before you create your optimiser.
+        """
+        device = self.device
+        summary = building.summarise(self, [example_batch])
+        building.fit_to_data(self, summary, self._init_from)
+        self._init_from = None
+        self.prepare_networks()
+        if self.options.compile:
+            compile_blocks(self.network)
+        self.to(device)
+
+    def adapt_to_data(self) -> None:
+        building.fit_to_trainers_data(self, self._init_from)
+        self._init_from = None
+        if self.stage in ("validate", "test") and self.names_vae():
+            self.scorer.load_distances(self.options.perceptual)
+
     def adapt(self, summary: DataSummary) -> None:
         """Build the network's data-dependent layers, or check that existing ones fit. Setup calls this for you."""
-        hp = self.options
-        self.origin.require_same_datasets(summary.origin)
-        if self.normalizer is None:
-            if isinstance(self.network, Adaptable):
-                inputs = self.network.adapt(summary.inputs)
-            else:
-                inputs = summary.inputs
-            if hp.latent_shift and inputs.cameras:
-                raise UserError("latent_shift would move the picture away from its camera poses. Set it to 0.")
-            overlap = hp.memory_selection != "window"
-            if overlap and not summary.inputs.cameras:
-                raise UserError(
-                    f"memory_selection: {hp.memory_selection} needs camera poses, and the data has none. Use window."
-                )
-            inputs = replace(inputs, cameras=inputs.cameras or overlap)
-            self.normalizer = normalizer_for(inputs, summary.statistics, summary.origin).to(self.device)
-            if hp.lora_rank:
-                add_lora(self.network, hp.lora_rank, hp.lora_alpha or hp.lora_rank)
-            if hp.ema_decay:
-                self.ema = copy.deepcopy(self.network).requires_grad_(False)
-        else:
-            self.normalizer.warn_of_unused(summary.inputs)
-        self.normalizer.check(summary.inputs)
-        self.origin.require_compatible(summary.origin)
-        self.origin = self.origin.updated(summary.origin).with_latent_mode(hp.latent_mode)
+        building.adapt(self, summary)
 
     def for_dataset(self, name: str | None) -> Self:
         """Return a model for rollouts on one of its data sets. It takes that set's actions, and shares the weights."""
@@ -260,54 +270,6 @@ class WorldModel(TrainingModule):
         model.origin = origin
         model.normalizer = DatasetNormalizer(self.normalizer, str(origin.dataset_name))
         return model
-
-    def adapt_to_data(self) -> None:
-        hp = self.options
-        trainer = self.trainer
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        summary = data.summary if isinstance(data, HasSummary) else None
-        if summary is None and self.normalizer is None:
-            batch = self.with_text(first_batch(trainer))
-            empty_text = self.embed([""])["text"][0, :1].cpu() if self.encoders.text_encoder else None
-            summary = summarise_batch(batch, trainer, empty_text)
-        if self._init_from is not None:
-            self._start_from(StartingWeights.read(self._init_from), summary)
-            self._init_from = None
-        elif summary is not None:
-            self.adapt(summary)
-        reads = self.normalizer.inputs.text_dim
-        if summary is not None and not summary.inputs.text_dim and trainer.state.fn == "fit":
-            remedy = "`litloom cache --what text` adds it to a cache."
-            if hp.text_encoder and not reads:
-                raise UserError(f"text_encoder is given, but the data has no text. {remedy}")
-            if reads:
-                self.origin = replace(self.origin, tasks=[""])
-            if (reads or hp.caption_dropout) and trainer.is_global_zero:
-                warn(f"The data has no text, so every clip gets the empty prompt. {remedy}")
-        self.sampler()  # Invalid guidance settings fail now, and not at the first validation.
-        if trainer.state.fn in ("validate", "test") and self.names_vae():
-            self.scorer.load_distances(hp.perceptual)
-
-    def _start_from(self, start: StartingWeights, summary: DataSummary | None) -> None:
-        """Resize the network to fit the initial weights, and queue them to be loaded after sharding."""
-        if summary is not None and self.options.latent_mode is None:
-            start.require_own_mode(summary.origin)
-        if self.trainer.is_global_zero:
-            start.warn_if_unsuited(self.options.prediction)
-        self.origin = self.origin.updated(start.origin)
-        if start.sizes and self.normalizer is None and type(self.network) is WorldTransformer:
-            differing = start.sizes_unlike(self.network)
-            if differing and self._network_was_given and not self.global_rank:
-                warn(f"{start.name} decides the network's sizes, so it has {', '.join(differing)}.")
-            self.network = start.resized(self.network)
-            self.origin = replace(self.origin, sized_by=str(start.name))
-        if summary is not None:
-            start.require_own_datasets(summary.origin)
-            self.adapt(summary)
-        owners = ("network",) if self.ema is None else ("network", "ema")
-        tensors = start.fitted_to(self.network)
-        self.queued_weights = {f"{owner}.{key}": tensor for owner in owners for key, tensor in tensors.items()}
-        start.restore_scales(self.normalizer)
 
     # The frozen encoders.
 
@@ -331,34 +293,90 @@ class WorldModel(TrainingModule):
         tokens, mask = stored or encoders.encode_text(captions, self.device)
         return {"text": tokens.to(self.device), "text_mask": mask.to(self.device)}
 
-    def with_text(self, batch: Any) -> Any:
-        """Return the batch with its captions, or else the default prompt, embedded if the network needs `text`."""
-        reads = self.normalizer is None or self.normalizer.inputs.text_dim
-        if not reads or not isinstance(batch, Mapping) or batch.get("text") is not None:
-            return batch
-        if batch.get("caption") is not None:
-            return {**batch, **self.embed(batch["caption"])}
-        is_fitting = self.stage == "fit" and not self.trainer.state.finished
-        if self.normalizer is None or is_fitting:
-            return batch
-        prompt = default_prompt(self, "the batch a caption, or its cache the tasks with `litloom cache --what text`")
-        if not prompt:
-            return batch
-        return {**batch, **self.embed([prompt] * len(batch["video"]))}
-
     # Training.
 
+    def loss(self, batch: TrainingBatch, step: int | None = None) -> Tensor:
+        """Return the mean loss over the batch's generated frames, for a training loop or a LightningModule of your own.
+
+        The noise comes from torch's global generator. In evaluation mode this is the validation loss: the squared
+        error, with no dropout, augmentation or self forcing.
+
+        Args:
+            batch: A `WorldBatch`.
+            step: The number of updates so far, for `self_forcing_start`. By default it is your `Trainer`'s.
+        """
+        if self.normalizer is None:
+            raise UserError("This model has not met any data yet. Call build(example_batch) before loss.")
+        if self.ema is not None:
+            raise UserError(
+                "Only the model's own training_step updates its EMA, which rollouts use. Leave ema_decay out, and give "
+                "any trained weights as init_from."
+            )
+
+        def draw(*shapes: Sequence[int]) -> list[Tensor]:
+            return [torch.randn(shape, device=batch["video"].device) for shape in shapes]
+
+        batch = with_text(self, batch, is_training=True)
+        if self.training:
+            position = int(torch.randint(2**31, (), device="cpu"))
+            clip_pass = self.training_pass(batch, draw, self._hosts_step(step), position)
+        else:
+            clip_pass = self.evaluation_pass(batch, draw)
+        frames = clip_pass.scored_frames().sum().clamp_min(1)
+        return self.options.flow_loss_weight * clip_pass.errors().sum() / frames
+
+    def _hosts_step(self, step: int | None) -> int:
+        if step is not None:
+            return step
+        if self.options.self_forcing_start and self.stage is None:
+            raise UserError("self_forcing_start needs the number of updates so far. Call loss(batch, step=...).")
+        return self.global_step
+
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
-        hp = self.options
-        clip = self.noised(self.network, batch, batch_idx, training=True)
+        """Backpropagate `loss` a part at a time, with noise that is set by the seed, the update and the sample."""
+        weight = self.options.flow_loss_weight
         step = self.global_step
         if self.origin.mode is None:
             self.seen_inputs.add(batch, self.normalizer.inputs)
-        seed = derive_seed(self.seed, "scored", step)
-        total, share = self.training_pass.backpropagate(self.network, clip, step, seed, self.add_gradients)
+        batch = with_text(self, batch, is_training=True)
+        clip_pass = self.training_pass(
+            batch, partial(self.noise, batch_idx), step, derive_seed(self.seed, "scored", step)
+        )
+        all_frames = clip_pass.clip.generate.numel()
+
+        total = clip_pass.clip.clean.new_zeros(())
+        # The backward pass first needs the FSDP2 units that the forward pass ran last, so keep those unsharded.
+        with keep_unsharded(fsdp_units(self.network)[-2:]):
+            for errors in clip_pass.errors_in_parts():
+                part = weight * errors.sum() / all_frames
+                self.add_gradients(part)
+                total = total + part.detach()
+
         # `finish_batch` divides by the fraction of frames scored on all ranks, so no chunk ever divides 0 by 0.
-        loss = total / share.clamp_min(1e-12)
-        self.finish_batch({"loss": loss, "flow_loss": loss / (hp.flow_loss_weight or 1)}, weight=share)
+        scored_share = clip_pass.scored_frames().sum().float() / all_frames
+        loss = total / scored_share.clamp_min(1e-12)
+        self.finish_batch({"loss": loss, "flow_loss": loss / (weight or 1)}, weight=scored_share)
+
+    def training_pass(self, batch: Mapping[str, Any], draw: Draw, step: int, position: int) -> ClipPass:
+        """Noise a batch for training. `position` is a random number that places the chunks that self forcing scores."""
+        hp = self.options
+        clip = self.criterion.noised(batch, self.normalizer, draw)
+        self._report_unread(batch)
+        clip_pass = ClipPass(self.criterion, self.world_network, clip, hp.layerwise)
+        if hp.self_forcing_start is None or step < hp.self_forcing_start:
+            return clip_pass
+        return replace(clip_pass, self_forced=clip_pass.consecutive_chunks(hp.self_forcing_chunks, position))
+
+    def evaluation_pass(self, batch: Mapping[str, Any], draw: Draw) -> ClipPass:
+        """Noise a batch for the validation loss. It uses the EMA if there is one."""
+        criterion = self.criterion.for_evaluation()
+        clip = criterion.noised(batch, self.normalizer, draw)
+        self._report_unread(batch)
+        return ClipPass(criterion, as_world_network(self.ema or self.network), clip, self.options.layerwise)
+
+    def _report_unread(self, batch: Mapping[str, Any]) -> None:
+        if self.global_rank == 0:
+            self._unread_keys.report(batch, self.normalizer.inputs, is_from_cache=self.origin.mode is not None)
 
     def on_update(self, update: Update) -> None:
         if update.outcome == "stepped" and self.ema is not None:
@@ -367,16 +385,15 @@ class WorldModel(TrainingModule):
     def on_train_end(self) -> None:
         self.origin = self.seen_inputs.recorded_in(self.origin)
 
-    def noised(self, network: nn.Module, batch: Mapping[str, Any], batch_idx: int, training: bool) -> NoisedClip:
-        noising = self.noising if training else Noising(self.flow)
-        return noising(network, self.normalizer, self.with_text(batch), partial(self.noise, batch_idx))
-
     # Sampling.
 
     def forward(self, batch: Mapping[str, Any], seed: int = 0) -> Tensor:
         """Generate latents shaped like the batch's `video` [B,T,C,H,W], from its controls and conditioning frames."""
-        video = batch["video"]
-        return torch.cat(list(self.rollout(video[:, : given_frames(batch)], video.shape[1], batch, seed=seed)), dim=1)
+        return self.generate(batch, seed)["video"]
+
+    def generate(self, batch: Mapping[str, Any], seed: int = 0) -> dict[str, Tensor]:
+        """Like `forward`, but return the latents under "video", and each of the `features` under its name."""
+        return self.sampler().clip(with_text(self, batch), given_frames(batch), seed)
 
     @torch.no_grad()
     def rollout(
@@ -393,23 +410,32 @@ class WorldModel(TrainingModule):
         Args:
             given: The clip's first latents [B,G,C,H,W], usually one frame.
             frames: The length of the whole clip, in latent frames.
-            controls: `action`, `w2c`, `caption` and the like for all `frames`, as in `WorldBatch`.
+            controls: `action`, `w2c`, `caption` and the like for all `frames`, as in `WorldBatch`, and any `features`
+                of the given frames.
             steps: Euler steps for each chunk, by default `sampling_steps`.
             guidance: The scale of classifier-free guidance, by default the model's.
             seed: The noise seed. Sample i of the batch uses `seed + i`.
         """
         sampler = self.sampler(steps, guidance)
-        require_at_least(1, frames=frames, **{"the number of given frames": given.shape[1]})
-        whole = given[:, :1].expand(-1, frames, -1, -1, -1)
-        normalized = self.normalizer.controls(self.with_text({**(controls or {}), "video": whole}))
-        state = SamplerState(tuple(range(seed, seed + len(given))))
-        yield from sampler.run(state, given, frames, normalized)
+        batch = with_text(self, {**(controls or {}), "video": given})
+        for chunk in sampler.run(batch, given.shape[1], frames, seed):
+            yield chunk["video"]
 
     def sampler(self, steps: int | None = None, guidance: float | None = None) -> Sampler:
         """Return a `Sampler` that generates one chunk at a time. It uses the EMA if there is one."""
         if self.normalizer is None:
             raise UserError("This model has not met any data yet. Train it, or use WorldModel.from_pretrained.")
-        return Sampler.of(self.ema or self.network, self.flow, self.normalizer, self.options, steps, guidance)
+        require_at_least(1, steps=steps)
+        objective = self.criterion.objective
+        return Sampler(
+            network=self.ema or self.network,
+            objective=objective,
+            chunking=self.chunking,
+            context_noise=self.criterion.context_noise,
+            normalizer=self.normalizer,
+            sigmas=objective.sampling_sigmas(steps or self.options.sampling_steps),
+            guidance=guidance_of(self.options, self.world_network, self.normalizer.inputs, guidance),
+        )
 
     def decoding(self, flag: str = "--model.vae") -> Decoding:
         """Return the `Decoding` that turns this model's latents into video frames."""
@@ -443,7 +469,9 @@ class WorldModel(TrainingModule):
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: WorldBatch, batch_idx: int) -> dict[str, Tensor]:
-        return {"latents": self(batch, BatchEvaluator(self, batch, batch_idx).seed)}
+        generated = self.generate(batch, BatchEvaluator(self, batch, batch_idx).seed)
+        generated["latents"] = generated.pop("video")
+        return generated
 
     def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self.evaluation = self.scorer.finish(means, self.origin)
@@ -465,16 +493,16 @@ class WorldModel(TrainingModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         self.origin = self.seen_inputs.recorded_in(self.origin)
-        inputs = {key: value for key, value in vars(self.normalizer.inputs).items() if key != "action_rows"}
+        inputs = self.normalizer.inputs.to_dict()
+        del inputs["action_rows"]
         checkpoint[KEY] |= {"inputs": inputs, "origin": self.origin.to_dict()}
         checkpoint[KEY]["episode_split"] = self.episode_history.record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = checkpoint.get(KEY, {})
         if self.normalizer is None and "inputs" in header:
-            self.adapt(
-                DataSummary(InputSpec(**header["inputs"]), {}, DataMetadata(datasets=header["origin"].get("datasets")))
-            )
+            origin = DataMetadata(datasets=header["origin"].get("datasets"))
+            self.adapt(DataSummary(InputSpec.from_dict(header["inputs"]), {}, origin))
         if "origin" in header:
             stored_origin(checkpoint).require_same_datasets(self.origin)
         if "inputs" in header and bool(checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].get("ema_decay")) != bool(self.ema):

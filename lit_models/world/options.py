@@ -1,24 +1,57 @@
-"""Validating `WorldModel`'s arguments before any data is read."""
+"""Completing and validating `WorldModel`'s arguments, and gathering them for its loss and its sampler."""
 
+from collections.abc import Mapping
 from typing import Any, get_args
 
-from torch import nn
-
 from ..core.errors import UserError, require_at_least, require_choice
-from .context.retrieval import COVERING_FRAMES
-from .networks.unet import WorldUNet
-from .networks.warping import WarpingNetwork
-from .objectives.flow import Prediction
+from .batch import InputSpec
+from .context.chunks import Chunking
+from .context.noise import ContextNoise
+from .context.retrieval import Retrieval
+from .data.unread import KNOWN_KEYS
+from .inference.sampling import Guidance
+from .networks.interface import WorldNetwork
+from .objectives.loss import WorldLoss
+from .objectives.objective import FlowMatching, Objective, Prediction, Regression, SigmaDistribution
+
+DEFAULTS = {
+    "chunk_latent_num": 4,
+    "lone_first_frame": False,
+    "prediction": "velocity",
+    "memory_selection": "window",
+    "recent_chunks": 3,
+}
+"""The values of the arguments that are None, where the network requires none."""
 
 
-def check_options(hp: Any, network: nn.Module, has_weights: bool) -> None:
+def settings_for(network: WorldNetwork, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values of the arguments that a network may decide, and refuse any that it cannot work with."""
+    required = network.required_settings()
+    if not network.samples:
+        required = {**required, "prediction": "clean"}
+    settings = {key: given[key] for key in DEFAULTS}
+    for key, default in DEFAULTS.items():
+        if settings[key] is None:
+            settings[key] = required.get(key, default)
+    chosen = {**given, **settings}
+    for key, value in required.items():
+        if key not in chosen:
+            raise UserError(f"{name} requires the setting {key}, which WorldModel does not have.")
+        if chosen[key] != value:
+            raise UserError(f"{name} needs {key}: {value}, and it is {chosen[key]}.")
+    if given["lora_rank"] and network.lora_targets is None:
+        raise UserError(f"{name} takes no LoRA. Leave lora_rank out.")
+    return settings
+
+
+def check_options(hp: Any, has_weights: bool) -> None:
     """`hp` holds the arguments as attributes, and `has_weights` says whether `init_from` is given."""
     counts = "chunk_latent_num", "memory_window_size", "recent_chunks", "sampling_steps", "total_steps"
-    require_at_least(1, **{name: getattr(hp, name) for name in (*counts, "self_forcing_chunks")})
+    require_at_least(1, **{name: hp[name] for name in (*counts, "self_forcing_chunks")})
     scales = "sigma_shift", "sampling_shift", "overlap_radius"
-    require_at_least(0.01, **{name: getattr(hp, name) for name in scales})
+    require_at_least(0.01, **{name: hp[name] for name in scales})
     require_choice("prediction", hp.prediction, get_args(Prediction))
-    require_choice("sigma_distribution", hp.sigma_distribution, ("uniform", "logit_normal", "pure_noise"))
+    require_choice("sigma_distribution", hp.sigma_distribution, get_args(SigmaDistribution))
     require_choice("memory_selection", hp.memory_selection, ("window", "overlap", "coverage"))
     require_choice("latent_mode", hp.latent_mode, (None, "frames", "clip"))
     require_at_least(1e-6, huber_delta=hp.huber_delta)
@@ -30,18 +63,53 @@ def check_options(hp: Any, network: nn.Module, has_weights: bool) -> None:
         raise UserError("LoRA would freeze a network of random weights. Give init_from, or leave lora_rank out.")
     if hp.patch_loss_share and hp.prediction != "clean":
         raise UserError("patch_loss_share compares pictures, so it needs prediction: clean.")
-    layout = hp.chunk_latent_num, hp.lone_first_frame, hp.prediction, hp.memory_selection
-    if isinstance(network, WorldUNet) and (hp.lora_rank or layout != (1, True, "clean", "window")):
-        raise UserError(
-            "WorldUNet needs chunk_latent_num: 1, lone_first_frame: true, prediction: clean and "
-            "memory_selection: window, and takes no LoRA. Start from --config world/robot."
-        )
-    if hp.memory_selection == "coverage" and layout[:2] != (1, True):
+    if hp.memory_selection == "coverage" and (hp.chunk_latent_num != 1 or not hp.lone_first_frame):
         raise UserError("memory_selection: coverage needs chunk_latent_num: 1 and lone_first_frame: true.")
-    if isinstance(network, WarpingNetwork):
-        recent = network.init_args["frames"] - COVERING_FRAMES
-        if hp.lora_rank or hp.action_dropout or (*layout[2:], hp.recent_chunks) != ("clean", "coverage", recent):
-            raise UserError(
-                f"WarpingNetwork needs prediction: clean, memory_selection: coverage and recent_chunks: {recent} (its "
-                "frames less 2), and takes no LoRA and no action_dropout. Start from --config world/rooms."
-            )
+    _check_feature_names(hp.features)
+
+
+def _check_feature_names(names: Any) -> None:
+    if names is None:
+        return
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise UserError(f"features is {names!r}. Give a list of the batch's keys, such as ['state'].")
+    for name in names:
+        if name in KNOWN_KEYS:
+            raise UserError(f"features has {name!r}, which means something else in a WorldBatch. Use another key.")
+    if len(set(names)) < len(names):
+        raise UserError(f"features is {list(names)}, which has a name twice.")
+
+
+def loss_of(hp: Any, network: WorldNetwork) -> WorldLoss:
+    objective: Objective = Regression()
+    if network.samples:
+        objective = FlowMatching(hp.prediction, hp.sigma_distribution, hp.sigma_shift, hp.sampling_shift)
+    retrieval = None
+    if hp.memory_selection != "window":
+        retrieval = Retrieval(hp.recent_chunks, hp.overlap_radius, hp.memory_selection, hp.max_memory_frames)
+    window = hp.memory_window_size if hp.select_window_out_flag else None
+    return WorldLoss(
+        objective=objective,
+        chunking=Chunking(hp.chunk_latent_num, window, hp.lone_first_frame, retrieval),
+        context_noise=ContextNoise(hp.clean_timestep, hp.memory_noise),
+        sigma_per_chunk=hp.sigma_per_chunk,
+        caption_dropout=hp.caption_dropout,
+        action_dropout=hp.action_dropout,
+        latent_jitter=hp.latent_jitter,
+        latent_shift=hp.latent_shift,
+        patch_loss_share=hp.patch_loss_share,
+        huber_delta=hp.huber_delta,
+    )
+
+
+def guidance_of(hp: Any, network: WorldNetwork, inputs: InputSpec, scale: float | None) -> Guidance:
+    """Return guidance at this scale, by default the model's. It drops the conditions that training dropped out."""
+    if scale is None:
+        scale = hp.guidance
+    require_at_least(0, guidance=scale)
+    knows_empty_prompt = hp.caption_dropout > 0 or network.knows_empty_prompt
+    drops_text = inputs.text_dim > 0 and knows_empty_prompt
+    drops_actions = hp.action_dropout > 0 and (inputs.has_actions or inputs.cameras)
+    if scale != 1 and not drops_text and not drops_actions:
+        raise UserError("Guidance needs a model that was trained with caption_dropout or action_dropout. Use 1.")
+    return Guidance(scale, drops_text, drops_actions)

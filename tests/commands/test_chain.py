@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from litloom.commands.rollout.source import Rollout
 from litloom.datamodules.sources import Room
 from litloom.lit_models import VideoVAE
 from support.data import decode_video, lerobot, read_mark
 from support.running import litloom
+from support.world import footage_of
 
 
 def chain(root, *choice):
@@ -84,8 +84,9 @@ def test_the_demo_fills_its_folder(demo):
 
 
 def test_a_rollout_starts_at_the_given_frame_and_follows_its_seed(demo, vae):
-    rollout = Rollout(demo / "world/checkpoints/last.ckpt")
-    first, again, other = (np.stack(list(rollout.generate(rollout.episode(2), 4, seed=seed))) for seed in (0, 0, 1))
+    rollout = footage_of(demo / "world/checkpoints/last.ckpt")
+    batch = rollout.episode(2).batch
+    first, again, other = (np.stack(list(rollout.simulator.video(batch, 4, seed=seed))) for seed in (0, 0, 1))
     assert np.array_equal(first, again)
     assert not np.array_equal(first[1:], other[1:])
     frame = torch.tensor(next(Room(3).frames(2, "camera", 0, 1))).permute(2, 0, 1)[None, :, None] / 127.5 - 1
@@ -104,7 +105,7 @@ def test_compare_puts_the_source_video_beside_it_and_moved_files_are_found_by_fl
 
     for name in ("set", "cache", "vae"):
         shutil.move(name, f"moved {name}")
-    assert "--cache" in refused(*rollout)
+    assert "--cache" in refused(*rollout, "--vae", "moved vae/checkpoints/last.ckpt")
     assert "--vae" in refused(*rollout, "--cache", "moved cache")
     assert "not the VAE that made the cache" in refused(*rollout, "--cache", "moved cache", "--vae", vae)
     assert litloom(*rollout, "--cache", "moved cache", "--vae", "moved vae/checkpoints/last.ckpt", "--compare") == 0

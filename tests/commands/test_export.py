@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from litloom.commands.rollout.source import Rollout
 from litloom.lit_models import KNNLM, InterventionPolicy, Simulator, UserError, VideoVAE
 from litloom.lit_models.core.io.export_paths import without_paths
 from support.hand import hand_frame
 from support.running import checkpoint, litloom
+from support.world import footage_of
 
 RELEASED = Path(__file__).parents[1] / "released/v1_0.2"
 
@@ -55,7 +55,7 @@ def test_the_demos_export_names_no_path_and_asks_for_its_data_once_it_has_moved(
     shutil.copytree(robot_demo / "model", "model")
     assert "Give it with --data.path" in refused("test", "--ckpt_path", "model")
     assert litloom("rollout", "--ckpt", "model", "--out", "a.mp4") == 0
-    torch.testing.assert_close(*(Rollout(path).episode(5).picture for path in ("model", robot_demo / "model")))
+    torch.testing.assert_close(*(footage_of(path).episode(5).picture for path in ("model", robot_demo / "model")))
 
 
 def test_what_only_looks_like_a_path_stays_and_what_a_class_of_the_users_needs_is_named():

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from litloom.callbacks import Checkpointer
-from litloom.commands.rollout.source import Rollout
 from litloom.datamodules import LatentDataModule, VideoDataModule
 from litloom.datamodules.stored_split import distinctive
 from litloom.datamodules.world.earlier_splits import model_split
@@ -17,6 +16,7 @@ from support.data import encode_video, lerobot, marked_frame, read_mark
 from support.hand import hand_actions, hand_frame
 from support.running import checkpoint, litloom, plain_trainer
 from support.takes import CACHE, cache_takes, record_takes, takes_in
+from support.world import footage_of
 
 RELEASED = Path(__file__).parents[1] / "released/v1_0.2/robot"
 LAST = "run/checkpoints/last.ckpt"
@@ -42,7 +42,7 @@ def test_the_split_survives_growth_deletion_and_renumbering(version, capsys):
     assert parts(WorldModel.from_pretrained(LAST)) == [{0, 1, 2, 3, 5, 6, 7, 8}, {4}, {9}]
     cache_takes([20, 9, 4, 21, 8, 7, 6, 5, 3], version)
     assert parts(WorldModel.from_pretrained(LAST))[1:] == parts(WorldModel(init_from=LAST))[1:] == [{4}, {9}]
-    assert Rollout(LAST).default_episode() == 1
+    assert footage_of(LAST).default_episode() == 1
     assert litloom("export", "--ckpt", LAST, "--out", "export", "--footage") == 0
     assert [start.actions[0, 0] for start in Simulator.from_pretrained("export").starts[:2]] == [9, 4]
 

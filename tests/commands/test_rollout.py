@@ -10,25 +10,26 @@ import torch
 from PIL import Image
 from torchmetrics.functional.image import structural_similarity_index_measure
 
-from litloom.commands.rollout.source import Rollout
 from litloom.datamodules.sources import Room
-from litloom.lit_models import VideoVAE, WorldModel
+from litloom.lit_models import Simulator, VideoVAE
 from support.data import actions, decode_video, lerobot
 from support.running import litloom
 from support.wan import save_text_encoder, wan_vae
+from support.world import footage_of
 
 
 @pytest.fixture
 def given(monkeypatch):
     """What the last rollout was asked for."""
-    asked, original = {}, WorldModel.rollout
+    asked = {}
+    original = Simulator.video
 
-    def record(self, first, frames, controls, *args, **kwargs):
+    def record(self, batch, latents, *args):
         asked.clear()
-        asked.update(controls, frames=frames)
-        return original(self, first, frames, controls, *args, **kwargs)
+        asked.update({key: values[:, :latents] for key, values in batch.items()}, frames=latents)
+        return original(self, batch, latents, *args)
 
-    monkeypatch.setattr(WorldModel, "rollout", record)
+    monkeypatch.setattr(Simulator, "video", record)
     return asked
 
 
@@ -114,7 +115,7 @@ def test_text_actions_and_guidance_through_wans_vae(given, refused):
 
 
 def test_a_short_rollout_reads_only_its_own_part_of_the_episode(demo):
-    rollout = Rollout(demo / "world/checkpoints/last.ckpt", device="cpu")
+    rollout = footage_of(demo / "world/checkpoints/last.ckpt")
     whole, part = rollout.episode(0), rollout.episode(0, latents=3)
     assert part.latents == whole.latents == 17
     assert torch.equal(part.batch["w2c"], whole.batch["w2c"][:, :3])
@@ -127,21 +128,23 @@ def test_an_exported_vae_is_the_same_vae(demo, vae, rollout):
 
 
 def test_the_scores_are_those_of_the_generated_pixels_and_say_what_the_truth_is(demo, monkeypatch):
-    runs, original = [], WorldModel.forward
+    runs = []
+    original = Simulator.generate
 
     def record(self, batch, seed=0):
-        runs.append((batch["action"], original(self, batch, seed)))
-        return runs[-1][1]
+        generated = original(self, batch, seed)
+        runs.append((batch["action"], generated["video"]))
+        return generated
 
-    monkeypatch.setattr(WorldModel, "forward", record)
+    monkeypatch.setattr(Simulator, "generate", record)
     test = "test", "--ckpt_path", demo / "world/checkpoints/last.ckpt", "--trainer.default_root_dir", "out"
     assert litloom(*test) == 0
     scores = json.loads(Path("out/test_metrics.json").read_text())
-    (own, right), (other, wrong) = runs
+    (own, right), (other, wrong), _ = runs  # The third is the return trip.
     assert [own[0, 1:].tolist(), other[0, 1:].tolist()] == [
         Room(8).controls(n)["action"][:-1:4].tolist() for n in (7, 0)
     ]
-    codec = Rollout(demo / "world/checkpoints/last.ckpt").codec.cpu()
+    codec = footage_of(demo / "world/checkpoints/last.ckpt").model.codec()
 
     def pixels(latents):
         return (torch.cat(list(codec.decode_episode([latents[0].cpu().clone()], "clip"))).clamp(-1, 1) + 1) / 2
@@ -150,11 +153,14 @@ def test_the_scores_are_those_of_the_generated_pixels_and_say_what_the_truth_is(
         return -10 * (video - truth)[1:].square().mean().log10().item()
 
     truth = torch.tensor(np.stack(list(Room(8).frames(7, "camera", 0, 65)))).permute(0, 3, 1, 2) / 255
+    _, ssim_map = structural_similarity_index_measure(
+        pixels(right)[1:], truth[1:], data_range=1.0, return_full_image=True
+    )
     expected = {
         "psnr": psnr(pixels(right), truth),
         "psnr_wrong_controls": psnr(pixels(wrong), truth),
         "psnr_repeat_first_frame": psnr(truth[:1], truth),
-        "ssim": structural_similarity_index_measure(pixels(right)[1:], truth[1:], data_range=1.0).item(),
+        "ssim": ssim_map[..., 5:-5, 5:-5].mean().item(),
         "truth_is_source_video": 1,
     }
     assert {key: scores[f"test/{key}"] for key in expected} == pytest.approx(expected, rel=1e-4)

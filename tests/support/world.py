@@ -3,10 +3,15 @@
 import torch
 import torch.nn.functional as F
 
-from litloom.lit_models import WorldModel, WorldTransformer
+from litloom.commands.rollout.footage import Footage
+from litloom.lit_models import Simulator, WorldModel, WorldTransformer
 from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.data.summary import DataSummary
 from litloom.lit_models.world.geometry.cameras import view_overlap
+
+
+def footage_of(path):
+    return Footage(Simulator.from_pretrained(path, "cpu"))
 
 
 def rigid(*shape, distance=1.0):
@@ -32,7 +37,7 @@ def random_batch(frames, size=2, labels=False):
 def random_model(batch, network=None, **settings):
     """No layer is left at zero, so that every path counts."""
     model = WorldModel(network or WorldTransformer(2, 2, 12, 16, freq_dim=8), **settings)
-    model.adapt(DataSummary(InputSpec.of(batch)))
+    model.adapt(DataSummary(InputSpec.of(batch, model.feature_names)))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))

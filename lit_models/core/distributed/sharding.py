@@ -1,6 +1,6 @@
 """FSDP2: sharding a network, and a strategy whose checkpoints load on any number of devices."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,14 +10,14 @@ from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..errors import UserError, require_at_least
 from ..io.checkpoint import AtomicCheckpointIO
 from ..io.shard_files import write_folder
 from ..lightning.internals import set_data_parallel_size
-from ..protocols import GathersInBf16
+from ..protocols import GathersInBf16, HasForwardMethods
 from ..training.blocks import repeated_blocks
 from .gathering import UNSHARDED_BYTES
 
@@ -74,10 +74,16 @@ def shard(networks: Iterable[Any], mesh: DeviceMesh, bf16: bool = False) -> None
         for block in blocks:
             fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         fully_shard(network, mesh=mesh, reshard_after_forward=True)
+        for name in _forward_methods(network):
+            register_fsdp_forward_method(network, name)
 
 
 def _gathers_in_bf16(network: object) -> bool:
     return isinstance(network, GathersInBf16) and network.gathers_in_bf16
+
+
+def _forward_methods(network: object) -> Sequence[str]:
+    return network.forward_methods if isinstance(network, HasForwardMethods) else ()
 
 
 def shard_for(trainer: Trainer, networks: Iterable[Any]) -> None:

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ...core.precision import no_autocast
 from ..batch import Controls
-from ..geometry.cameras import view_overlap
+from ..geometry.cameras import rigid_inverse, view_overlap
 from ..geometry.projection import covered
-from ..networks.transformer.positions import rigid_inverse
 
 COVERING_FRAMES = 2
 GRID = 8
@@ -65,16 +64,17 @@ class Retrieval(NamedTuple):
         latest = latest.expand(len(w2c), -1)
         if self.latest_only:
             return latest
-        cameras = w2c[:, :count], intrinsic[:, :count], w2c[:, count], intrinsic[:, count]
-        seen = covered(*cameras, self.radius, GRID)
+        seen = covered(w2c[:, :count], intrinsic[:, :count], w2c[:, count], intrinsic[:, count], self.radius, GRID)
         trust = torch.exp(-_distances(w2c)[:, :count] / self.radius)
         rows = torch.arange(len(w2c), device=w2c.device)
         chosen = list[Tensor]()
+        fallback: Tensor | int = count - 1
         for _ in range(COVERING_FRAMES):
             gains = seen.sum(dim=2) * trust
             best = gains.amax(dim=1, keepdim=True)
             oldest = (gains >= MIN_COVERAGE_RATIO * best).byte().argmax(dim=1)
-            chosen.append(torch.where(best[:, 0] > 0, oldest, chosen[-1] if chosen else count - 1))
+            chosen.append(torch.where(best[:, 0] > 0, oldest, fallback))
+            fallback = chosen[-1]
             seen = seen & ~seen[rows, oldest, None]
         return torch.cat([torch.stack(chosen, dim=1), latest[:, COVERING_FRAMES:]], dim=1)
 
@@ -89,9 +89,11 @@ class Retrieval(NamedTuple):
             views = torch.cat([c2w[..., :3, 3], c2w[..., :3, 3] + self.radius * c2w[..., :3, 2]], dim=-1)
             apart = torch.cdist(views, views, compute_mode="donot_use_mm_for_euclid_dist")
         later = torch.ones_like(apart[0], dtype=torch.bool).triu()
-        dropped = apart.masked_fill(later, torch.inf).amin(dim=2)[:, 1 : -self.recent - COVERING_FRAMES].argmin(dim=1)
+        to_nearest_older = apart.masked_fill(later, torch.inf).amin(dim=2)
+        evictable = to_nearest_older[:, 1 : -self.recent - COVERING_FRAMES]
+        first_evicted = chunks[1].start + size * evictable.argmin(dim=1, keepdim=True)
         numbers = torch.arange(frames - size, device=w2c.device)
-        return numbers + size * (numbers >= chunks[1].start + size * dropped[:, None])
+        return torch.where(numbers < first_evicted, numbers, numbers + size)
 
 
 def _distances(w2c: Tensor) -> Tensor:

@@ -23,11 +23,9 @@ PLACE_KEY = "dataset_batch"
 
 
 def place_of(batch: Any, batch_idx: int) -> tuple[str | None, int]:
-    if isinstance(batch, Mapping):
-        name, number = batch.get(PLACE_KEY, (None, batch_idx))
-    else:
-        name = None
-        number = batch_idx
+    if not isinstance(batch, Mapping) or PLACE_KEY not in batch:
+        return None, batch_idx
+    name, number = batch[PLACE_KEY]
     return name, number
 
 
@@ -39,14 +37,16 @@ class ActionLayout:
 
     @classmethod
     def of(cls, origin: DataMetadata) -> Self:
-        return cls({name: InputSpec(**record["inputs"]) for name, record in (origin.datasets or {}).items()})
+        return cls({name: InputSpec.from_dict(record["inputs"]) for name, record in (origin.datasets or {}).items()})
 
     def own_shape(self, name: str) -> tuple[int, int]:
         """Return the rows and columns of one latent frame's action in this data set."""
         own = self.sets[name]
         if own.action_dim:
             return own.action_rows, own.action_dim // own.action_rows
-        return 1, ACTION_LABELS if own.action_labels else 0
+        if own.action_labels:
+            return 1, ACTION_LABELS
+        return 1, 0
 
     @property
     def rows(self) -> int:
@@ -63,8 +63,17 @@ class ActionLayout:
         own = values.unflatten(-1, self.own_shape(name))
         own = torch.stack([own[..., row * own.shape[-2] // self.rows, :] for row in range(self.rows)], dim=-2)
         lead = own.shape[:-1]
-        parts = [own if other == name else own.new_zeros(*lead, self.own_shape(other)[1]) for other in self.sets]
-        parts += [own.new_full((*lead, 1), code * (other == name)) for other in self.sets]
+        actions = []
+        codes = []
+        for other in self.sets:
+            if other == name:
+                actions.append(own)
+                codes.append(own.new_full((*lead, 1), code))
+            else:
+                _, columns = self.own_shape(other)
+                actions.append(own.new_zeros(*lead, columns))
+                codes.append(own.new_zeros(*lead, 1))
+        parts = [*actions, *codes]
         return torch.cat(parts, dim=-1).flatten(-2)
 
     def widened(self, name: str, batch: Mapping[str, Any], like: Tensor) -> dict[str, Any]:
@@ -72,11 +81,10 @@ class ActionLayout:
         own = self.sets[name]
         if own.action_labels:
             action = batch["action"][..., None] == torch.arange(ACTION_LABELS, device=like.device)
+        elif own.action_dim:
+            action = batch["action"]
         else:
-            if own.action_dim:
-                action = batch["action"]
-            else:
-                action = like.new_zeros(*like.shape[:2], 0)
+            action = like.new_zeros(*like.shape[:2], 0)
         mask = batch.get("action_mask")
         if mask is None:
             mask = torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
@@ -85,9 +93,12 @@ class ActionLayout:
     def statistics(self, own: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """The wide vector's `action_mean` and `action_std`, from each data set's statistics."""
         vectors = [name for name, inputs in self.sets.items() if inputs.action_dim]
-        zeros = torch.zeros(self.inputs.action_dim)
-        keys = "action_mean", "action_std"  # `Normalizer` replaces a standard deviation of 0 with 1.
-        return {key: sum((self.placed(name, own[name][key], 0) for name in vectors), zeros) for key in keys}
+        wide = {}
+        for key in ("action_mean", "action_std"):  # `Normalizer` replaces a standard deviation of 0 with 1.
+            wide[key] = torch.zeros(self.inputs.action_dim)
+            for name in vectors:
+                wide[key] += self.placed(name, own[name][key], 0)
+        return wide
 
 
 class MixedNormalizer(Normalizer):
@@ -136,6 +147,8 @@ class DatasetNormalizer(Normalizer):
         self.name = name
 
     def controls(self, batch: Mapping[str, Any]) -> Controls:
+        if PLACE_KEY in batch:  # The data module has already widened its evaluation batches.
+            return self.whole.controls(batch)
         self.check(InputSpec.of(batch))
         return self.whole.controls(self.whole.layout.widened(self.name, batch, batch["video"]))
 

@@ -61,13 +61,15 @@ class FrozenEncoders:
             raise UserError(
                 "Captions need a text encoder, and none is recorded. Name one with text_encoder (--text-encoder)."
             )
-        tokenizer = tokenizer or (None if name else record.get("tokenizer", {}).get("name"))
+        if not tokenizer and not name:
+            tokenizer = record.get("tokenizer", {}).get("name")
         try:
             encoder = TextEncoder(chosen, tokenizer, record.get("max_text_tokens", max_tokens))
         except UserError as error:
             if name:
                 raise
-            known = "; ".join(repr(text[:60]) for text in list(filter(None, self.tasks))[:5])
+            tasks = [text for text in self.tasks if text]
+            known = "; ".join(repr(text[:60]) for text in tasks[:5])
             choices = f" These prompts need no encoder: {known}." if known else ""
             cause = f"{error} It is the model's text encoder, and may have moved."
             if is_hidden(chosen):

@@ -6,16 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.errors import UserError, warn
+from ...core.errors import UserError
 from ...core.precision import at_least_float32
 from ..batch import Controls, InputSpec
+from .features import Feature
+
+
+def statistic_name(name: str, statistic: str) -> str:
+    """Return the key of a signal's "mean" or "std", in a `DataSummary` and among the normaliser's buffers."""
+    if name == "video":
+        return f"latent_{statistic}"
+    if name == "action":
+        return f"action_{statistic}"
+    return f"feature_{name.replace('.', '/')}_{statistic}"  # A buffer's name cannot have a dot.
 
 
 class Normalizer(nn.Module):
-    """Standardises latents by channel and action vectors by dimension. Without statistics it changes nothing."""
+    """Standardises the latents, the action vectors and each feature, by channel. Without statistics it changes nothing.
 
-    latent_mean: Tensor
-    latent_std: Tensor
+    Attributes:
+        inputs: What the model reads.
+        signals: The description of each signal that is standardised, by its key in a batch.
+    """
+
     action_mean: Tensor
     action_std: Tensor
     camera_scale: Tensor
@@ -24,20 +37,23 @@ class Normalizer(nn.Module):
     def __init__(self, inputs: InputSpec, statistics: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.inputs = inputs
-        for name, size in (("latent", inputs.channels), ("action", inputs.action_dim)):
-            if size:
-                mean = statistics.get(f"{name}_mean", torch.zeros(size)).float()
-                std = statistics.get(f"{name}_std", torch.ones(size)).float()
-                self.register_buffer(f"{name}_mean", mean.clone())
-                # A dimension that was constant in training would otherwise blow up as soon as it changed.
-                self.register_buffer(f"{name}_std", torch.where(std > 1e-6, std, 1.0))
+        signals = [Feature("video", "latent", (inputs.channels,))]
+        if inputs.action_dim:
+            signals.append(Feature("action", "vector", (inputs.action_dim,)))
+        self.signals = {signal.name: signal for signal in (*signals, *inputs.features)}
+        for name, signal in self.signals.items():
+            mean = statistics.get(statistic_name(name, "mean"), torch.zeros(signal.shape)).float()
+            std = statistics.get(statistic_name(name, "std"), torch.ones(signal.shape)).float()
+            self.register_buffer(statistic_name(name, "mean"), mean.clone())
+            # A dimension that was constant in training would otherwise blow up as soon as it changed.
+            self.register_buffer(statistic_name(name, "std"), torch.where(std > 1e-6, std, 1.0))
         if inputs.cameras:
             # PRoPE's products grow with the distances between cameras, and large ones swamp the small ones in bf16.
-            self.register_buffer("camera_scale", statistics.get("camera_scale", torch.ones(())).float().clone())
+            camera_scale = statistics.get("camera_scale", torch.ones(()))
+            self.register_buffer("camera_scale", camera_scale.float().clone())
         if inputs.text_dim:
-            self.register_buffer(
-                "empty_text", statistics.get("empty_text", torch.zeros(1, inputs.text_dim)).float().clone()
-            )
+            empty_text = statistics.get("empty_text", torch.zeros(1, inputs.text_dim))
+            self.register_buffer("empty_text", empty_text.float().clone())
 
     def check(self, data: InputSpec) -> None:
         """Refuse data that lacks something that the network uses, or has it in another shape."""
@@ -56,54 +72,85 @@ class Normalizer(nn.Module):
             return
         raise UserError(f"The model takes {fault}. Use data of its kind, or train a new model on this data.")
 
-    def warn_of_unused(self, data: InputSpec) -> None:
-        ours = self.inputs
-        actions = (data.action_dim or data.action_labels) and not (ours.action_dim or ours.action_labels)
-        for name, unused in (("actions", actions), ("text", data.text_dim and not ours.text_dim)):
-            if unused:
-                warn(f"The model was built without {name}, so it ignores the data's.")
+    def standardize(self, name: str, values: Tensor) -> Tensor:
+        mean, std = self._mean_and_std(name)
+        return (at_least_float32(values) - mean) / std
 
-    def standardize(self, latents: Tensor) -> Tensor:
-        return (at_least_float32(latents) - self.latent_mean[:, None, None]) / self.latent_std[:, None, None]
+    def restore(self, name: str, values: Tensor) -> Tensor:
+        mean, std = self._mean_and_std(name)
+        return values * std + mean
 
-    def restore(self, latents: Tensor) -> Tensor:
-        return latents * self.latent_std[:, None, None] + self.latent_mean[:, None, None]
+    def _mean_and_std(self, name: str) -> tuple[Tensor, Tensor]:
+        mean = getattr(self, statistic_name(name, "mean"))
+        std = getattr(self, statistic_name(name, "std"))
+        if self.signals[name].kind == "latent":
+            return mean[:, None, None], std[:, None, None]
+        return mean, std
+
+    def observation(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Return what the model predicts of a batch, standardised: its `video` and its features."""
+        observation = {"video": self.standardize("video", batch["video"])}
+        for feature in self.inputs.features:
+            found = Feature.of(batch, feature.name)
+            if found != feature:
+                raise UserError(
+                    f"The model's {feature.name} is a {feature.kind} of shape {list(feature.shape)} in each frame, and "
+                    f"the batch's is a {found.kind} of shape {list(found.shape)}."
+                )
+            observation[feature.name] = self.standardize(feature.name, batch[feature.name])
+        return observation
 
     def controls(self, batch: Mapping[str, Any]) -> Controls:
-        """Check a `WorldBatch` and return its normalised controls. A missing action becomes the mean, or label 0."""
+        """Check a `WorldBatch` and return its normalised controls."""
         self.check(InputSpec.of(batch))
-        action: Any = None
-        if self.inputs.action_dim:
-            action = (batch["action"].to(self.action_mean.dtype) - self.action_mean) / self.action_std
-        elif self.inputs.action_labels:
-            action = batch["action"].long()
-        controls = Controls(action, frame_mask=None if batch.get("frame_mask") is None else batch["frame_mask"].bool())
-        if action is not None and batch.get("action_mask") is not None:
-            mask = batch["action_mask"].bool()
-            action = torch.where(mask if action.ndim == 2 else mask[..., None], action, 0)
-            controls = controls._replace(action=action, action_mask=mask)
+        controls = Controls()
+        if batch.get("frame_mask") is not None:
+            controls = controls._replace(frame_mask=batch["frame_mask"].bool())
+        if self.inputs.has_actions:
+            action, action_mask = self._action(batch)
+            controls = controls._replace(action=action, action_mask=action_mask)
         if self.inputs.cameras:
-            if batch["w2c"].element_size() < 4:
-                raise UserError(
-                    "Camera poses do not survive 16 bits. Give float32, and use a precision such as bf16-mixed."
-                )
-            w2c = at_least_float32(batch["w2c"]).clone()
-            w2c[..., :3, 3] *= self._camera_scale(batch)
+            w2c = self._w2c(batch)
             controls = controls._replace(w2c=w2c, intrinsic=batch["intrinsic"].to(w2c.dtype))
         if self.inputs.text_dim:
-            if batch.get("text") is None:
-                text = self.empty_text.expand(len(batch["video"]), -1, -1)
-            else:
-                text = batch["text"]
-            if batch.get("text_mask") is None:
-                mask = torch.ones_like(text[..., 0])
-            else:
-                mask = batch["text_mask"]
-            controls = controls._replace(text=text.to(self.empty_text.dtype), text_mask=mask.bool())
+            text, text_mask = self._text(batch)
+            controls = controls._replace(text=text, text_mask=text_mask)
         return controls
+
+    def _action(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Return the actions and their mask. A missing action becomes the mean, or label 0."""
+        if self.inputs.action_dim:
+            dtype = self.action_mean.dtype
+            action = self.standardize("action", batch["action"].to(dtype)).to(dtype)
+        else:
+            action = batch["action"].long()
+        if batch.get("action_mask") is None:
+            return action, None
+        mask = batch["action_mask"].bool()
+        if self.inputs.action_dim:
+            return torch.where(mask[..., None], action, 0), mask
+        return torch.where(mask, action, 0), mask
+
+    def _w2c(self, batch: Mapping[str, Any]) -> Tensor:
+        if batch["w2c"].element_size() < 4:
+            raise UserError(
+                "Camera poses do not survive 16 bits. Give float32, and use a precision such as bf16-mixed."
+            )
+        w2c = at_least_float32(batch["w2c"]).clone()
+        w2c[..., :3, 3] *= self._camera_scale(batch)
+        return w2c
 
     def _camera_scale(self, batch: Mapping[str, Any]) -> Tensor:
         return self.camera_scale
+
+    def _text(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        text = batch.get("text")
+        if text is None:
+            text = self.empty_text.expand(len(batch["video"]), -1, -1)
+        mask = batch.get("text_mask")
+        if mask is None:
+            mask = torch.ones_like(text[..., 0])
+        return text.to(self.empty_text.dtype), mask.bool()
 
     def without(self, controls: Controls, text: Tensor, steering: Tensor) -> Controls:
         """Give the samples marked in `text` [B] the empty prompt, and those in `steering` no actions or cameras."""

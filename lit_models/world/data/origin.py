@@ -30,6 +30,12 @@ class TextRecord(TypedDict, total=False):
     max_text_tokens: int | None
 
 
+def listed_datasets(datasets: Mapping[str, Any] | None) -> str:
+    if not datasets:
+        return "a single cache"
+    return f"[{', '.join(datasets)}]"
+
+
 @dataclass(frozen=True)
 class DataMetadata:
     """What a checkpoint records about its training data. Unknown fields are None, as with a user's own loader.
@@ -105,9 +111,12 @@ class DataMetadata:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the known fields as plain data. For built-in data, the paths are kept as an explicit None."""
-        places = _PLACES if self.mode is not None else ()
-        known = {key: value for key, value in vars(self).items() if value is not None or key in places}
-        return known.pop("other") | known
+        stored = dict(self.other)
+        for key, value in vars(self).items():
+            is_place = key in _PLACES and self.mode is not None
+            if key != "other" and (value is not None or is_place):
+                stored[key] = value
+        return stored
 
     def updated(self, newer: "DataMetadata") -> Self:
         """Return this record with each field that is known in `newer` overwritten."""
@@ -187,7 +196,9 @@ class DataMetadata:
 
     @property
     def steps(self) -> Steps:
-        return Steps(*self.pose_steps or ())
+        if not self.pose_steps:
+            return Steps()
+        return Steps(*self.pose_steps)
 
     def pictures(self, latents: int) -> int:
         """Return the number of frames that this many latents decode to."""
@@ -199,7 +210,7 @@ class DataMetadata:
         if self.mode is None or data.mode is None:
             return
         if ours.keys() != theirs.keys():
-            names = " and ".join(f"[{', '.join(sets)}]" if sets else "a single cache" for sets in (ours, theirs))
+            names = f"{listed_datasets(ours)} and {listed_datasets(theirs)}"
             raise UserError(
                 f"The model and the data differ in their data sets: {names}. Give path the model's, under their "
                 "names, as in {name: folder, other: folder}."
@@ -227,7 +238,8 @@ class DataMetadata:
                 f"The model and the data differ in fps: {self.fps:.4g} and {data.fps:.4g}. "
                 "Use data like the model's, or start a new run with init_from."
             )
-        for (kind, ours), theirs in zip(self._encoders().items(), data._encoders().values(), strict=True):
+        for kind, ours in self._encoders().items():
+            theirs = data._encoders()[kind]
             prints = {record.get("fingerprint") for record in (ours, theirs)}
             if None not in prints and len(prints) > 1:
                 cause = f"{ours['name']} and {theirs['name']} have different fingerprints"

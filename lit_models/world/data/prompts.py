@@ -1,16 +1,37 @@
-"""The prompt that a world model gets when it is given none."""
+"""A batch's text: its own captions, or the prompt that a world model gets when it is given none."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from ...core.errors import UserError
 from ...encoding import clean_text
-from ..networks.transformer.network import WorldTransformer
 
 if TYPE_CHECKING:
     from ..module import WorldModel
 
 RECORDED_TASKS = 5
 """A checkpoint records the texts of at most this many training tasks."""
+
+
+def with_text(model: "WorldModel", batch: Any, is_training: bool = False) -> Any:
+    """Return the batch with its captions embedded, if the network needs `text`.
+
+    A batch without captions gets the empty prompt in training and its validation, and otherwise the default prompt.
+    """
+    is_built = model.normalizer is not None
+    if is_built and not model.normalizer.inputs.text_dim:
+        return batch
+    if not isinstance(batch, Mapping) or batch.get("text") is not None:
+        return batch
+    if batch.get("caption") is not None:
+        return {**batch, **model.embed(batch["caption"])}
+    is_fitting = model.stage == "fit" and not model.trainer.state.finished
+    if not is_built or is_training or is_fitting:
+        return batch
+    prompt = default_prompt(model, "the batch a caption, or its cache the tasks with `litloom cache --what text`")
+    if not prompt:
+        return batch
+    return {**batch, **model.embed([prompt] * len(batch["video"]))}
 
 
 def default_prompt(model: "WorldModel", what_to_give: str = "a prompt") -> str:
@@ -29,8 +50,7 @@ def default_prompt(model: "WorldModel", what_to_give: str = "a prompt") -> str:
         return tasks[0]
     if not tasks and origin.text is None:
         cache_had_no_text = origin.mode is not None
-        is_wan = isinstance(model.network, WorldTransformer) and bool(model.network.text_tokens)
-        if cache_had_no_text or is_wan:
+        if cache_had_no_text or model.world_network.knows_empty_prompt:
             return ""
     examples = "; ".join(repr(task) for task in tasks[:RECORDED_TASKS])
     known = f" Its tasks include: {examples}." if tasks else ""

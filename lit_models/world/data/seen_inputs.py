@@ -36,8 +36,11 @@ class SeenInputs:
                 is_real = is_real & batch[key].bool()[..., None]
         low = torch.where(is_real, action, torch.inf).amin(dim=(0, 1))
         high = torch.where(is_real, action, -torch.inf).amax(dim=(0, 1))
-        self._low = low if self._low is None else torch.minimum(self._low, low)
-        self._high = high if self._high is None else torch.maximum(self._high, high)
+        if self._low is not None and self._high is not None:
+            low = torch.minimum(self._low, low)
+            high = torch.maximum(self._high, high)
+        self._low = low
+        self._high = high
 
     def recorded_in(self, origin: DataMetadata) -> DataMetadata:
         """Return `origin` with what was seen since the last call added to what it already records."""

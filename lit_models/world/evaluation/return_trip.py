@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...video_vae import psnr_from_mse
 from ..geometry.cameras import command_label
 from ..inference.decoding import Decoding
-from .scoring import to_psnr
 
 TURNS = 14
 MOVES = 2
@@ -25,14 +25,19 @@ Rollouts = Callable[[Mapping[str, Any]], dict[str, Tensor]]
 
 
 def trip_labels(to_the_right: bool) -> list[int]:
-    away, back = map(command_label, ("right", "left") if to_the_right else ("left", "right"))
+    away = command_label("right")
+    back = command_label("left")
+    if not to_the_right:
+        away, back = back, away
     return [away] * TURNS + [command_label("w")] * MOVES + [back] * TURNS + [away] * TURNS
 
 
 def _psnr(video: Tensor, truth: Tensor, share: Tensor | None = None) -> Tensor:
     """Return the PSNR of clips [B,T,3,H,W] in [-1,1], with each frame weighted by its `share` [B,T]."""
     errors = ((video.float().clamp(-1, 1) - truth.float().clamp(-1, 1)) / 2).square().mean(dim=(2, 3, 4))
-    return to_psnr(errors.mean(dim=1) if share is None else (errors * share).sum(dim=1))
+    if share is None:
+        return psnr_from_mse(errors.mean(dim=1))
+    return psnr_from_mse((errors * share).sum(dim=1))
 
 
 def _steps(video: Tensor) -> Tensor:
@@ -74,9 +79,12 @@ def revisit_metrics(
     scores = {"psnr_return_repeat": _psnr(first, back)}
     for suffix, latents in rollouts(batch["return_trip"]).items():
         video = _decoded(latents, batch, decoding)[:, :: decoding.origin.time_stride]
-        returned, visit, again = (video[:, list(numbers)] for numbers in (RETURN, FIRST_VISIT, SECOND_VISIT))
-        scores |= {f"psnr_return{suffix}": _psnr(returned, back), f"psnr_revisit{suffix}": _psnr(again, visit)}
+        returned = video[:, list(RETURN)]
+        first_visit = video[:, list(FIRST_VISIT)]
+        second_visit = video[:, list(SECOND_VISIT)]
+        scores[f"psnr_return{suffix}"] = _psnr(returned, back)
+        scores[f"psnr_revisit{suffix}"] = _psnr(second_visit, first_visit)
         if not suffix:
-            scores |= {"psnr_revisit_between": _psnr(returned[:, -1:], visit)}
-            scores |= dict(zip(("revisit_sharpness", "revisit_noise"), texture(visit, far), strict=True))
+            scores["psnr_revisit_between"] = _psnr(returned[:, -1:], first_visit)
+            scores["revisit_sharpness"], scores["revisit_noise"] = texture(first_visit, far)
     return scores, batch["pixel_mask"].any(dim=1)

@@ -1,5 +1,6 @@
 """Evaluating a world model's rollouts in `validate` and `test`: metrics, confidence intervals and a text summary."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +14,11 @@ from ...core.distributed.ranks import gather_rows
 from ...core.errors import UserError, warn
 from ...core.precision import no_autocast
 from ...core.training.update import mean_over_ranks
-from ...video_vae import Perceptual, mean_over_cameras
+from ...video_vae import Perceptual, mean_over_cameras, psnr_from_mse
 from ..batch import given_frames
 from ..data.origin import DataMetadata
 from ..inference.decoding import Decoding
-from .scoring import score_clip, to_psnr
+from .scoring import score_clip
 from .verdict import verdict
 
 BOOTSTRAP_SAMPLES = 1000
@@ -49,12 +50,16 @@ class Evaluation:
 
     def report(self) -> dict[str, Any]:
         """Return the entries that are written to test_metrics.json."""
-        if self.datasets:
-            return {f"{name}/{key}": v for name, own in self.datasets.items() for key, v in own.report().items()}
-        counts = {"clips": self.clips} | ({"episodes": self.episodes} if self.episodes else {})
-        if not self.clips:
-            return {}
-        return {"horizon_seconds": self.horizon_seconds} | counts | self.intervals
+        report: dict[str, Any] = {}
+        for name, evaluation in self.datasets.items():
+            report.update({f"{name}/{key}": value for key, value in evaluation.report().items()})
+        if self.clips:
+            report["horizon_seconds"] = self.horizon_seconds
+            report["clips"] = self.clips
+            if self.episodes:
+                report["episodes"] = self.episodes
+            report.update(self.intervals)
+        return report
 
 
 class RolloutScorer:
@@ -76,9 +81,13 @@ class RolloutScorer:
 
     def load_distances(self, perceptual: str) -> None:
         """Load the perceptual metrics. A failed download is a warning for the ResNet, and an error for LPIPS."""
-        self.distances = [Perceptual("lpips")] if perceptual == "lpips" else []
+        self.distances = []
+        if perceptual == "none":
+            return
+        if perceptual == "lpips":
+            self.distances.append(Perceptual("lpips"))
         try:
-            self.distances += [] if perceptual == "none" else [Perceptual("resnet")]
+            self.distances.append(Perceptual("resnet"))
         except UserError as error:
             warn(f"{error} The perceptual distance is not scored.")
 
@@ -94,38 +103,58 @@ class RolloutScorer:
             counted: Only this many clips at the start of the batch count.
             in_full: Also score the VAE's reconstruction, the mean training frame and the perceptual distances.
         """
-        given = given_frames(batch)
-        clips = []
-        views = decoding.origin.view_count
-        for row, latents in enumerate(batch["video"]):
-            pixels = batch["pixels"][row] if "pixels" in batch else None
-            if pixels is None:
-                truth = decoding.clip(latents, given, None)
-            else:
-                truth = pixels
-            videos = {key: decoding.clip(generated[row], given, pixels) for key, generated in rollouts.items()}
-            last_given = decoding.origin.pictures(given) - 1
-            videos["psnr_repeat_first_frame"] = truth[last_given].expand_as(truth)
-            if in_full and "mean_picture" in batch:
-                videos["psnr_mean_picture"] = batch["mean_picture"].expand_as(truth)
-            if in_full and pixels is not None:
-                videos["psnr_vae"] = decoding.clip(latents, given, pixels)
-
-            scored = (torch.arange(len(truth), device=truth.device) > last_given) & (row < counted)
-            scored &= batch["pixel_mask"][row] if "pixel_mask" in batch else True
-            scored &= ~batch["filler"][row] if "filler" in batch else True
-            scores, errors = score_clip(videos, truth, scored, views)
-            for distance in self.distances if in_full else ():
-                scores |= _distances(distance, videos, truth, scored, views)
-            for key, error in errors.items():
-                sums = torch.stack([error * scored, scored])[:, last_given + 1 :]
-                self._by_frame[key] = _padded_sum(self._by_frame.get(key, sums[:, :0]), sums)
-            clips.append(scores | {"scored": scored.any()})
-
+        rows = range(len(batch["video"]))
+        clips = [self._score_clip(batch, rollouts, decoding, row, row < counted, in_full) for row in rows]
         columns = {key: torch.stack([clip[key] for clip in clips]) for key in clips[0]}
-        self._batches.append(columns | ({"episode": batch["episode"]} if "episode" in batch else {}))
+        kept = dict(columns)
+        if "episode" in batch:
+            kept["episode"] = batch["episode"]
+        self._batches.append(kept)
         counts = columns.pop("scored")
-        return columns | {"truth_is_source_video": torch.full_like(columns["psnr"], "pixels" in batch)}, counts
+        columns["truth_is_source_video"] = torch.full_like(columns["psnr"], "pixels" in batch)
+        return columns, counts
+
+    def _score_clip(
+        self,
+        batch: Mapping[str, Any],
+        rollouts: Mapping[str, Tensor],
+        decoding: Decoding,
+        row: int,
+        counts: bool,
+        in_full: bool,
+    ) -> dict[str, Tensor]:
+        given = given_frames(batch)
+        last_given = decoding.origin.pictures(given) - 1
+        views = decoding.origin.view_count
+        latents = batch["video"][row]
+        if "pixels" in batch:
+            pixels = batch["pixels"][row]
+            truth = pixels
+        else:
+            pixels = None
+            truth = decoding.clip(latents, given, None)
+
+        videos = {key: decoding.clip(generated[row], given, pixels) for key, generated in rollouts.items()}
+        videos["psnr_repeat_first_frame"] = truth[last_given].expand_as(truth)
+        if in_full and "mean_picture" in batch:
+            videos["psnr_mean_picture"] = batch["mean_picture"].expand_as(truth)
+        if in_full and pixels is not None:
+            videos["psnr_vae"] = decoding.clip(latents, given, pixels)
+
+        scored = (torch.arange(len(truth), device=truth.device) > last_given) & counts
+        if "pixel_mask" in batch:
+            scored &= batch["pixel_mask"][row]
+        if "filler" in batch:
+            scored &= ~batch["filler"][row]
+        scores, errors = score_clip(videos, truth, scored, views)
+        if in_full:
+            for distance in self.distances:
+                scores.update(_distances(distance, videos, truth, scored, views))
+        for key, error in errors.items():
+            sums = torch.stack([error * scored, scored])[:, last_given + 1 :]
+            self._by_frame[key] = _padded_sum(self._by_frame.get(key, sums[:, :0]), sums)
+        scores["scored"] = scored.any()
+        return scores
 
     def finish(self, means: Mapping[str, Tensor], origin: DataMetadata) -> Evaluation:
         """Gather all ranks' clips into an `Evaluation`, and reset the scorer. `means` are the logged metrics."""
@@ -143,7 +172,7 @@ class RolloutScorer:
         if not batches:
             return Evaluation()
         sums = {key: mean_over_ranks(rows.clone()) for key, rows in sums.items()}
-        curves = {key: to_psnr(error / count).tolist() for key, (error, count) in sums.items()}
+        curves = {key: psnr_from_mse(error / count).tolist() for key, (error, count) in sums.items()}
         seconds = int((sums["psnr"][1] > 0).sum()) / origin.picture_fps
         gathered = gather_rows(*(torch.cat([batch[key] for batch in batches]).float() for key in batches[0]))
         columns = {key: values.cpu().double() for key, values in zip(batches[0], gathered, strict=True)}
@@ -176,11 +205,14 @@ def _distances(
         frames = scored.nonzero()[:, 0]
     else:
         frames = torch.zeros(1, dtype=torch.long, device=scored.device)
-    frames = frames.flip(0)[:: -(-len(frames) // PERCEPTUAL_FRAMES)]
+    stride = math.ceil(len(frames) / PERCEPTUAL_FRAMES)
+    last_to_first = frames.flip(0)[::stride]
     found: dict[str, Tensor] = {}
     with no_autocast(truth.device):
-        for control in ("", "_repeat_first_frame"):
-            ours, theirs = (video[frames, :, None].clamp(-1, 1) for video in (videos[f"psnr{control}"], truth))
-            each = mean_over_cameras(distance, ours, theirs, views)
-            found |= {f"{distance.metric}{control}": each.mean(), f"{distance.metric}_last_frame{control}": each[0]}
+        true_frames = truth[last_to_first, :, None].clamp(-1, 1)
+        for suffix in ("", "_repeat_first_frame"):
+            own_frames = videos[f"psnr{suffix}"][last_to_first, :, None].clamp(-1, 1)
+            each = mean_over_cameras(distance, own_frames, true_frames, views)
+            found[f"{distance.metric}{suffix}"] = each.mean()
+            found[f"{distance.metric}_last_frame{suffix}"] = each[0]
     return found

@@ -2,18 +2,10 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
-from torchmetrics.functional.image import structural_similarity_index_measure
 
 from ...core.precision import no_autocast
-from ...video_vae import camera_pixels, mean_over_cameras, shortest_side
-
-SSIM_PADDING = 5
-
-
-def to_psnr(squared_error: Tensor) -> Tensor:
-    return -10 * torch.log10(squared_error + 1e-8)
+from ...video_vae import SSIM_WINDOW, camera_pixels, psnr_from_mse, shortest_side, ssim
 
 
 def score_clip(
@@ -38,14 +30,7 @@ def score_clip(
         videos = {key: (video.float().clamp(-1, 1) + 1) / 2 for key, video in videos.items()}
         errors = {key: camera_pixels(video - truth, views).square().mean(dim=(1, 2)) for key, video in videos.items()}
         share = scored / scored.sum().clamp_min(1)
-        scores = {key: to_psnr((error * share).sum()) for key, error in errors.items()}
-        if shortest_side(truth, views) <= SSIM_PADDING:
-            return scores, errors
-        ssim = mean_over_cameras(_ssim, videos["psnr"], truth, views)
-        return scores | {"ssim": (ssim * share).sum()}, errors
-
-
-def _ssim(frames: Tensor, truth: Tensor) -> Tensor:
-    scores = structural_similarity_index_measure(frames, truth, data_range=1.0, reduction="none")
-    assert isinstance(scores, Tensor)
-    return scores
+        scores = {key: psnr_from_mse((error * share).sum()) for key, error in errors.items()}
+        if shortest_side(truth, views) >= SSIM_WINDOW:
+            scores["ssim"] = (ssim(videos["psnr"], truth, views) * share).sum()
+        return scores, errors

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from ...core.errors import UserError, warn
 from ...core.randomness import derive_seed
+from ..batch import given_frames
 from ..data.datasets import place_of
-from ..inference.decoding import Decoding
-from ..inference.sampling import SamplerState
+from ..data.prompts import with_text
+from ..inference.sampling import Observation
+from ..inference.simulator import Simulator
 from .return_trip import revisit_metrics
 
 if TYPE_CHECKING:
@@ -38,35 +41,73 @@ class BatchEvaluator:
         """Add the batch to the model's metrics. If it was rolled out, return the true and the generated latents."""
         model = self.model
         batch = self.batch
-        trainer = self.model.trainer
-        network = model.ema or model.network
-        clip = model.noised(network, batch, self.number, training=False)
-        frames = clip.generate.sum(dim=1)
-        self._add(batch, {"loss": model.training_pass.errors(network, clip) / frames.clamp_min(1)}, frames)
+        trainer = model.trainer
+        is_fitting = trainer.state.fn == "fit"
+        self._score_loss()
 
-        fitting = trainer.state.fn == "fit"
-        limit = model.options.val_rollout_clips
-        # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
-        due = self.number * trainer.world_size * self.size < limit
-        if fitting:
-            in_pixels = due and model.validates_in_pixels()
+        if is_fitting:
+            # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
+            is_due = self.number * trainer.world_size * self.size < model.options.val_rollout_clips
+            in_pixels = is_due and model.validates_in_pixels()
         else:
             in_pixels = model.names_vae()
-        if self.number > 0 and not (in_pixels and self._has_scored_frames()):
+        scores_features = bool(model.feature_names) and not is_fitting
+        if self.number > 0 and not scores_features and not (in_pixels and self._has_scored_frames()):
             return {}
-        rollouts = {"psnr": model(batch, self.seed)}
-        if in_pixels and not fitting and "wrong_controls" in batch:
-            rollouts["psnr_wrong_controls"] = model({**batch, **batch["wrong_controls"]}, self.seed)
+
         if in_pixels:
-            decoding = self._decoding()
-            counted = limit - self.first_sample if fitting else self.size
-            scorer = model.scorer.of_dataset(self.dataset)
-            self._add({}, *scorer.score(batch, rollouts, decoding, counted, in_full=not fitting))
-            if batch.keys() & {"return_trip", "return_mask"}:
-                self._add(batch, *revisit_metrics(batch, self._with_and_without_retrieval, decoding))
-        elif not fitting and trainer.is_global_zero:
-            warn("The data does not record its VAE, so only the loss is scored. Name it with --model.vae.")
-        return {"truth": batch["video"], "latents": rollouts["psnr"]}
+            simulator = self._simulator()
+            generated = simulator.generate(batch, self.seed)
+            self._score_pixels(simulator, generated["video"], is_fitting)
+        else:
+            generated = model.generate(batch, self.seed)
+            if not is_fitting and trainer.is_global_zero:
+                warn("The data does not record its VAE, so no pictures are scored. Name it with --model.vae.")
+        if scores_features:
+            self._score_features(generated)
+        return {"truth": batch["video"], "latents": generated["video"]}
+
+    def _score_loss(self) -> None:
+        model = self.model
+        clip_pass = model.evaluation_pass(with_text(model, self.batch), partial(model.noise, self.number))
+        frames = clip_pass.scored_frames()
+        self._add(self.batch, {"loss": clip_pass.errors() / frames.clamp_min(1)}, frames)
+
+    def _score_pixels(self, simulator: Simulator, latents: Tensor, is_fitting: bool) -> None:
+        batch = self.batch
+        rollouts = {"psnr": latents}
+        counted = self.size
+        if is_fitting:
+            counted = self.model.options.val_rollout_clips - self.first_sample
+        elif "wrong_controls" in batch:
+            wrongly_steered = {**batch, **batch["wrong_controls"]}
+            rollouts["psnr_wrong_controls"] = simulator.generate(wrongly_steered, self.seed)["video"]
+        scorer = self.model.scorer.of_dataset(self.dataset)
+        scores, counts = scorer.score(batch, rollouts, simulator.decoding, counted, in_full=not is_fitting)
+        self._add({}, scores, counts)
+        if "return_trip" in batch or "return_mask" in batch:
+            scores, counts = revisit_metrics(
+                batch, partial(self._with_and_without_retrieval, simulator), simulator.decoding
+            )
+            self._add(batch, scores, counts)
+
+    def _score_features(self, generated: Observation) -> None:
+        """Score each feature's mean absolute error in its own units, and that of holding its last given value."""
+        batch = self.batch
+        given = given_frames(batch)
+        scored = torch.ones_like(batch["video"][:, :, 0, 0, 0], dtype=torch.bool)
+        scored[:, :given] = False
+        if batch.get("frame_mask") is not None:
+            scored &= batch["frame_mask"].bool()
+        frames = scored.sum(dim=1)
+        errors = {}
+        for name in self.model.feature_names:
+            truth = batch[name].float()
+            guesses = {f"{name}_error": generated[name], f"{name}_error_held": truth[:, given - 1 : given]}
+            for key, guess in guesses.items():
+                by_frame = (guess - truth).abs().reshape(*scored.shape, -1).mean(dim=2)
+                errors[key] = torch.where(scored, by_frame, 0).sum(dim=1) / frames.clamp_min(1)
+        self._add(batch, errors, frames)
 
     def _has_scored_frames(self) -> bool:
         """Return whether any rank's batch has frames to score. With a causal VAE, only an episode's first clip has."""
@@ -75,10 +116,10 @@ class BatchEvaluator:
         found = bool(self.batch["pixel_mask"].any())
         return self.model.trainer.strategy.reduce_boolean_decision(found, all=False)
 
-    def _decoding(self) -> Decoding:
-        """Return how this batch's data set is decoded. The true frames of a user's own batch show its latents' mode."""
+    def _simulator(self) -> Simulator:
+        """Return the simulator of this batch's data set. A user's own true frames show the mode of the latents."""
         model = self.model
-        codec = model.codec()
+        model.codec()  # This records the VAE's strides.
         latents = self.batch["video"].shape[1]
         if model.origin.mode is None and "pixels" in self.batch:
             frames = self.batch["pixels"].shape[1]
@@ -89,23 +130,15 @@ class BatchEvaluator:
                     f"The batch's pixels have {frames} frames, and its {latents} latents decode to "
                     f"{model.origin.pictures(latents)}. Give the frames that were encoded, and check latent_mode."
                 )
-        if self.dataset:
-            origin = model.origin.of_dataset(self.dataset)
-        else:
-            origin = model.origin
-        return Decoding(codec, origin, model.options.keep_detail)
+        return Simulator(model, dataset=self.dataset)
 
     def _add(self, batch: Mapping[str, Any], values: dict[str, Tensor], weight: Tensor) -> None:
-        own = {f"{self.dataset}/{key}": value for key, value in values.items() if self.dataset}
-        self.model.score(batch, values | own, weight)
+        if self.dataset:
+            values = values | {f"{self.dataset}/{key}": value for key, value in values.items()}
+        self.model.score(batch, values, weight)
 
-    def _with_and_without_retrieval(self, clips: Mapping[str, Any]) -> dict[str, Tensor]:
-        model = self.model
-        video = clips["video"]
-        samplers = {"": model.sampler()}
-        if model.chunking.retrieval is not None:
-            samplers["_window"] = model.sampler().without_retrieval()
-        state = SamplerState(tuple(range(self.seed, self.seed + self.size)))
-        controls = model.normalizer.controls(clips)
-        chunks = {key: sampler.run(state, video[:, :1], video.shape[1], controls) for key, sampler in samplers.items()}
-        return {key: torch.cat(list(own), dim=1) for key, own in chunks.items()}
+    def _with_and_without_retrieval(self, simulator: Simulator, clips: Mapping[str, Any]) -> dict[str, Tensor]:
+        rollouts = {"": simulator.generate(clips, self.seed)["video"]}
+        if self.model.chunking.retrieval is not None:
+            rollouts["_window"] = simulator.generate(clips, self.seed, retrieval=False)["video"]
+        return rollouts

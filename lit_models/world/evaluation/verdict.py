@@ -19,7 +19,9 @@ def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False
     """Summarise the test's mean metrics, `scores`, whose keys have no `test/` prefix."""
     psnr = scores["psnr"]
     outcomes: dict[str, list[str]] = {"beats": [], "ties with": [], "loses to": []}
-    for key in filter(scores.__contains__, BASELINES):
+    for key in BASELINES:
+        if key not in scores:
+            continue
         margin = psnr - scores[key]
         if margin >= NOISE_DB:
             outcome = "beats"
@@ -33,9 +35,11 @@ def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False
     if "resnet_distance" in scores:
         ours = scores["resnet_distance"]
         still = scores["resnet_distance_repeat_first_frame"]
-        text += f" Its perceptual distance is {ours:.2f}, {'better' if ours < still else 'no better'} than the "
-        text += f"repeated frame's {still:.2f}."
-    return f"{text}{_returns(scores) if has_poses else ''} {_bound(scores)}"
+        comparison = "better" if ours < still else "no better"
+        text += f" Its perceptual distance is {ours:.2f}, {comparison} than the repeated frame's {still:.2f}."
+    if has_poses:
+        text += _returns(scores)
+    return f"{text} {_bound(scores)}"
 
 
 def _returns(scores: Mapping[str, float]) -> str:
@@ -54,7 +58,9 @@ def _returns(scores: Mapping[str, float]) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+    if len(names) == 1:
+        return names[0]
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def _bound(scores: Mapping[str, float]) -> str:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...core.errors import UserError
 from ...core.precision import at_least_float32, no_autocast
-from ..networks.transformer.positions import rigid_inverse
 
 MOVES = ("", "forward", "back", "right", "left", "forward right", "forward left", "back right", "back left")
 TURNS = ("", "right", "left", "up", "down", "right up", "right down", "left up", "left down")
@@ -22,6 +21,8 @@ ACTION_LABELS = len(MOVES) * len(TURNS)
 DEFAULT_INTRINSIC = np.array([[969.697 / 1920, 0, 0.5], [0, 969.697 / 1080, 0.5], [0, 0, 1]])
 """WorldPlay's camera intrinsics, divided by the image width and height."""
 MAX_POSE_STEPS = 1_000_000
+_SIGNS = ((0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1))
+"""Each code's signs along two axes: (forward, right) for a move, and (right, up) for a turn."""
 _MOVE_WORDS = {"w": 1, "s": 2, "d": 3, "a": 4, "wd": 5, "wa": 6, "sd": 7, "sa": 8}
 _TURN_WORDS = {"right": 1, "left": 2, "up": 3, "down": 4}
 
@@ -36,16 +37,20 @@ class Steps(NamedTuple):
 def label_name(label: int) -> str:
     move = MOVES[label // 9]
     turn = TURNS[label % 9]
-    return ", ".join(f"{verb} {way}" for verb, way in (("move", move), ("turn", turn)) if way) or "stand still"
-
-
-def _signs(code: int) -> tuple[int, int]:
-    """Decode a move or turn into signs along two axes: (forward, right) for a move, and (right, up) for a turn."""
-    return ((0, 0), (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1))[code]
+    parts = []
+    if move:
+        parts.append(f"move {move}")
+    if turn:
+        parts.append(f"turn {turn}")
+    return ", ".join(parts) or "stand still"
 
 
 def _code(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return sum(code * ((first == _signs(code)[0]) & (second == _signs(code)[1])) for code in range(9))  # type: ignore[return-value]
+    """Return the code of the move or the turn that has these signs."""
+    codes = np.zeros(np.shape(first), np.int64)
+    for code, (own_first, own_second) in enumerate(_SIGNS):
+        codes[(first == own_first) & (second == own_second)] = code
+    return codes
 
 
 def _motions(w2c: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -71,12 +76,23 @@ def labels_from_poses(w2c: np.ndarray, least_move: float = 0.01) -> np.ndarray:
 
 def typical_steps(paths: Sequence[np.ndarray], otherwise: Steps | None = None) -> Steps:
     """The median move and turn of these paths, counting only the steps that do move or turn."""
-    shift, yaw, pitch = (np.concatenate(parts) for parts in zip(*map(_motions, paths), strict=True))
-    sizes = np.linalg.norm(shift, axis=1), np.maximum(np.abs(yaw), np.abs(pitch))
-    found = [values[values > least] for values, least in zip(sizes, (0.01, 0.05), strict=True)]
-    return Steps(
-        *(float(np.median(v)) if len(v) else default for v, default in zip(found, otherwise or Steps(), strict=True))
-    )
+    otherwise = otherwise or Steps()
+    moves = []
+    turns = []
+    for path in paths:
+        shift, yaw, pitch = _motions(path)
+        moves.append(np.linalg.norm(shift, axis=1))
+        turns.append(np.maximum(np.abs(yaw), np.abs(pitch)))
+    move = _median_above(np.concatenate(moves), 0.01, otherwise.move)
+    turn = _median_above(np.concatenate(turns), 0.05, otherwise.turn_degrees)
+    return Steps(move, turn)
+
+
+def _median_above(values: np.ndarray, least: float, default: float) -> float:
+    values = values[values > least]
+    if len(values) == 0:
+        return default
+    return float(np.median(values))
 
 
 def poses_from_labels(labels: np.ndarray, steps: Steps) -> np.ndarray:
@@ -93,8 +109,8 @@ def _label_motions(steps: Steps) -> np.ndarray:
     """Return each label's motion [81,4,4], relative to the camera's previous pose."""
     table = np.tile(np.eye(4), (ACTION_LABELS, 1, 1))
     for label, step in enumerate(table):
-        forward, right = _signs(label // 9)
-        yaw, pitch = np.radians(steps.turn_degrees) * np.array(_signs(label % 9))
+        forward, right = _SIGNS[label // 9]
+        yaw, pitch = np.radians(steps.turn_degrees) * np.array(_SIGNS[label % 9])
         about_y = [[math.cos(yaw), 0, math.sin(yaw)], [0, 1, 0], [-math.sin(yaw), 0, math.cos(yaw)]]
         about_x = [[1, 0, 0], [0, math.cos(pitch), -math.sin(pitch)], [0, math.sin(pitch), math.cos(pitch)]]
         step[:3, :3] = np.array(about_y) @ about_x
@@ -104,26 +120,32 @@ def _label_motions(steps: Steps) -> np.ndarray:
 
 @lru_cache(maxsize=256)
 def _step_label(words: str) -> int:
-    signs = np.zeros((2, 2), int)
+    move = np.zeros(2, int)
+    turn = np.zeros(2, int)
     for word in map(str.strip, words.split("+")):
-        if word not in _MOVE_WORDS | _TURN_WORDS:
+        if word in _MOVE_WORDS:
+            signs = move
+            new = _SIGNS[_MOVE_WORDS[word]]
+        elif word in _TURN_WORDS:
+            signs = turn
+            new = _SIGNS[_TURN_WORDS[word]]
+        else:
             choices = ", ".join([*_MOVE_WORDS, *_TURN_WORDS])
             raise UserError(
                 f"{word[:40]!r} is not a word of a pose string. Choose from {choices}, or join them with +."
             )
-        kind = int(word in _TURN_WORDS)
-        new = np.array(_signs((_MOVE_WORDS | _TURN_WORDS)[word]))
-        if (signs[kind] * new).any():
+        if (signs * new).any():
             raise UserError(f"{words[:40]!r} gives one direction twice, or both ways. Leave out {word!r}.")
-        signs[kind] += new
-    return int(9 * _code(*signs[0]) + _code(*signs[1]))
+        signs += new
+    return 9 * _SIGNS.index(tuple(move)) + _SIGNS.index(tuple(turn))
 
 
 def command_label(command: str) -> int:
     """Parse one command such as `w+left` into its label. "" and `stay` mean no motion, and a number is a label."""
     words = str(command).strip().lower()
     if words.isdecimal():
-        return int(words.lstrip("0")[:9] or 0)
+        digits = words.lstrip("0") or "0"
+        return int(digits[:9])  # Any longer number is out of range too, and Python refuses to parse a huge one.
     if words in ("", "stay"):
         return 0
     return _step_label(words)
@@ -133,7 +155,10 @@ def parse_pose_string(text: str) -> np.ndarray:
     """The labels of a path such as `w-8, right-7, w+left-4`: a 0 for the first frame, then one for each step."""
     labels = [0]
     counts = [1]
-    for part in [part.strip() for part in re.split(r"[,\n]", text.lower()) if part.strip()] or [text]:
+    parts = [part.strip() for part in re.split(r"[,\n]", text.lower()) if part.strip()]
+    if not parts:
+        parts = [text]
+    for part in parts:
         match = re.fullmatch(r"([^-]+)-\s*([0-9]{1,9})", part)
         if not match or not int(match[2]):
             raise UserError(
@@ -144,6 +169,13 @@ def parse_pose_string(text: str) -> np.ndarray:
     if sum(counts) - 1 > MAX_POSE_STEPS:
         raise UserError(f"The pose string has {sum(counts) - 1:,} steps, and the limit is {MAX_POSE_STEPS:,}.")
     return np.repeat(labels, counts)
+
+
+def rigid_inverse(matrices: Tensor) -> Tensor:
+    """Invert rigid transforms [...,4,4]. `torch.linalg.inv` would synchronise with the host."""
+    rotation = matrices[..., :3, :3].mT
+    top = torch.cat([rotation, -rotation @ matrices[..., :3, 3:]], dim=-1)
+    return torch.cat([top, matrices[..., 3:, :]], dim=-2)
 
 
 def view_overlap(w2c: Tensor, intrinsic: Tensor, other_w2c: Tensor, other_intrinsic: Tensor, radius: float) -> Tensor:

@@ -5,10 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.precision import at_least_float32, no_autocast
-from ..networks.transformer.positions import rigid_inverse
+from .cameras import rigid_inverse
 from .resampling import Interpolation, grid_sample
 
 NEAREST = 1e-3
+
+
+def pixel_centres(height: int, width: int, like: Tensor) -> Tensor:
+    """Return each pixel's (x, y), [2,H,W]."""
+    y = (torch.arange(height, device=like.device, dtype=like.dtype) + 0.5) / height
+    x = (torch.arange(width, device=like.device, dtype=like.dtype) + 0.5) / width
+    return torch.stack(torch.broadcast_tensors(x, y[:, None]))
 
 
 def project(
@@ -28,21 +35,23 @@ def project(
     """
     with no_autocast(w2c.device):
         rho = at_least_float32(inverse_depth)
-        y, x = ((torch.arange(n, device=rho.device, dtype=rho.dtype) + 0.5) / n for n in rho.shape[1:])
-        pixels = torch.stack(torch.broadcast_tensors(x, y[:, None])).flatten(1)
+        pixels = pixel_centres(rho.shape[1], rho.shape[2], rho).flatten(1)
         lens = new_intrinsic.to(rho.dtype)
         rays = (pixels - lens[:, :2, 2:]) / lens.diagonal(dim1=1, dim2=2)[:, :2, None]
         points = torch.cat([F.pad(rays, (0, 0, 0, 1), value=1.0), rho.flatten(1)[:, None]], dim=1)
         relative = (w2c @ rigid_inverse(new_w2c)[:, None]).to(rho.dtype)  # Far from the origin, poses may need float64.
         seen = (intrinsic.to(rho.dtype) @ relative[..., :3, :] @ points[:, None]).mT.unflatten(2, rho.shape[1:])
         places = seen[..., :2] / seen[..., 2:].clamp_min(NEAREST)
-        return places, (seen[..., 2] > NEAREST) & ((places >= 0) & (places <= 1)).all(dim=-1)
+        in_front = seen[..., 2] > NEAREST
+        in_image = ((places >= 0) & (places <= 1)).all(dim=-1)
+        return places, in_front & in_image
 
 
 def covered(w2c: Tensor, intrinsic: Tensor, new_w2c: Tensor, new_intrinsic: Tensor, depth: float, side: int) -> Tensor:
     """Which points of a grid over the new view, all at this depth, each earlier camera sees: [B,N,side²]."""
     inverse_depth = w2c.new_full((len(w2c), side, side), 1 / depth)
-    return project(w2c, intrinsic, new_w2c, new_intrinsic, inverse_depth)[1].flatten(2)
+    _, visible = project(w2c, intrinsic, new_w2c, new_intrinsic, inverse_depth)
+    return visible.flatten(2)
 
 
 def resample(frames: Tensor, places: Tensor, mode: Interpolation) -> Tensor:

@@ -10,6 +10,7 @@ from ...core.errors import UserError, warn
 from ..data.normalizer import Normalizer
 from ..data.origin import DataMetadata
 from ..geometry.cameras import ACTION_LABELS, DEFAULT_INTRINSIC, command_label, label_name, poses_from_labels
+from .pictures import without_tensors
 
 OUTSIDE = 0.1
 FAR_OUTSIDE = 1.0
@@ -45,7 +46,9 @@ def align(controls: Mapping[str, np.ndarray], latents: int, stride: int) -> dict
 
 def as_tensor(values: np.ndarray) -> torch.Tensor:
     """Copy to a tensor, with floats in float32. Poses are accumulated in float64, which Apple's GPUs do not support."""
-    return torch.tensor(values, dtype=torch.float32 if values.dtype.kind == "f" else None)
+    if values.dtype.kind == "f":
+        return torch.tensor(values, dtype=torch.float32)
+    return torch.tensor(values)
 
 
 class ActionReader:
@@ -96,25 +99,42 @@ class ActionReader:
             if action is not None and as_array(action, name).size:
                 raise UserError(f"This model was trained without actions, so the {name} would do nothing. Give None.")
             return {}
-        given = action if isinstance(action, Mapping) else {wanted[0]: action}
+        given = self._by_key(action)
         if action is None or set(given) != set(wanted):
-            kinds = {"action": f"rows of {self.width} numbers", "camera": "a camera command such as 'w+left'"}
-            takes = " and ".join(f"{key!r}, {kinds[key]}" for key in wanted)
-            takes = f"a dictionary of {takes}" if wanted[1:] else kinds[wanted[0]]
-            found = f"has the keys {list(given)}" if isinstance(action, Mapping) else "is not that"
-            raise UserError(f"This model takes {takes}, and the {name} {'is None' if action is None else found}.")
-        read = {"action": self._vectors, "camera": self._labels}
-        parts = {key: read[key](as_array(given[key], name), lead, rows, name) for key in wanted}
+            raise self._wrong_kind(action, wanted, name)
+        parts = {}
+        if self.width:
+            parts["action"] = self._vectors(as_array(given["action"], name), lead, rows, name)
+        if self.commands:
+            parts["camera"] = self._labels(as_array(given["camera"], name), lead, rows, name)
         if len({values.shape[: len(lead)] for values in parts.values()}) > 1:
             raise UserError(f"The action and the camera of the {name} differ in their numbers of {' or '.join(lead)}.")
         return parts
 
+    def _by_key(self, action: Any) -> Mapping[str, Any]:
+        """Return an action as a dictionary of "action" and "camera", which a model of only one kind does not need."""
+        if isinstance(action, Mapping):
+            return action
+        if self.width:
+            return {"action": action}
+        return {"camera": action}
+
+    def _wrong_kind(self, action: Any, wanted: list[str], name: str) -> UserError:
+        kinds = {"action": f"rows of {self.width} numbers", "camera": "a camera command such as 'w+left'"}
+        takes = kinds[wanted[0]]
+        if len(wanted) > 1:
+            takes = "a dictionary of " + " and ".join(f"{key!r}, {kinds[key]}" for key in wanted)
+        if action is None:
+            found = "is None"
+        elif isinstance(action, Mapping):
+            found = f"has the keys {list(action)}"
+        else:
+            found = "is not that"
+        return UserError(f"This model takes {takes}, and the {name} {found}.")
+
     def read_sequences(self, sequences: Any, name: str) -> dict[str, np.ndarray]:
         """Validate N sequences of T rows, and return `action` [N,T,A] and `camera` [N,T], as the model takes them."""
-        if isinstance(sequences, Mapping):
-            given = sequences
-        else:
-            given = {"action" if self.width else "camera": sequences}
+        given = self._by_key(sequences)
         single_rows = {}
         for key, values in given.items():
             values = as_array(values, name)
@@ -133,36 +153,39 @@ class ActionReader:
 
     def lacks_row_axis(self, candidates: Any) -> bool:
         """Return whether valid candidates hold one vector or label a step, and so have the shape of sequences too."""
-        if isinstance(candidates, Mapping):
-            given = candidates
-        else:
-            given = {"action" if self.width else "camera": candidates}
+        given = self._by_key(candidates)
         axes = {"action": 3, "camera": 2}
         return all(as_array(values, "array of candidates").ndim == axes[key] for key, values in given.items())
 
     def no_rows(self) -> dict[str, np.ndarray]:
         """Return what `read` would for zero actions, as needed when a rollout starts from a single frame."""
-        vectors = {"action": np.zeros((0, self.width), np.float32)} if self.width else {}
-        return vectors | ({"camera": np.zeros(0, np.int64)} if self.commands else {})
+        rows: dict[str, np.ndarray] = {}
+        if self.width:
+            rows["action"] = np.zeros((0, self.width), np.float32)
+        if self.commands:
+            rows["camera"] = np.zeros(0, np.int64)
+        return rows
 
     def _vectors(self, values: np.ndarray, lead: tuple[str, ...], rows: int, name: str) -> np.ndarray:
         own = values.shape[len(lead) :]
         if values.dtype.kind not in "fiub":
             raise UserError(f"The {name} must be numbers: this model takes rows of {self.width}, not camera commands.")
         if own not in ((rows, self.width), (self.width,), (1, self.width)):
-            shapes = (", ".join(map(str, (*lead, *tail))) for tail in ((rows, self.width), (self.width,)))
-            if own and own[-1] != self.width:
+            all_rows = ", ".join([*lead, str(rows), str(self.width)])
+            one_row = ", ".join([*lead, str(self.width)])
+            if own == (self.width, rows):
+                cause = " Its last two axes are swapped."
+            elif own and own[-1] != self.width:
                 cause = f" A row has {self.width} numbers, not {own[-1]}."
             else:
                 cause = ""
-            if own == (self.width, rows):
-                cause = " Its last two axes are swapped."
             raise UserError(
-                "The {} has shape {}, and this model takes [{}], or [{}] to hold one row.{}".format(
-                    name, list(values.shape), *shapes, cause
-                )
+                f"The {name} has shape {list(values.shape)}, and this model takes [{all_rows}], or [{one_row}] to hold "
+                f"one row.{cause}"
             )
-        values = values.astype(np.float32).reshape(*values.shape[: len(lead)], own[0] if own[1:] else 1, self.width)
+        values = values.astype(np.float32)
+        if len(own) == 1:
+            values = values[..., None, :]
         if not np.isfinite(values).all():
             raise UserError(f"The {name} has values that are not finite.")
         self.warn_if_unlike_training(values)
@@ -178,9 +201,9 @@ class ActionReader:
         if values.dtype.kind not in "iu" or ((values < 0) | (values >= ACTION_LABELS)).any():
             raise UserError(f"The {name} must be a word such as 'w+left', or a whole number 9·move + turn up to 80.")
         self.warn_if_unlike_training(values)
-        return np.broadcast_to(
-            values.astype(np.int64) if own else values[..., None], (*values.shape[: len(lead)], rows)
-        )
+        if not own:
+            values = values[..., None]
+        return np.broadcast_to(values.astype(np.int64), (*values.shape[: len(lead)], rows))
 
     def warn_if_unlike_training(self, values: np.ndarray) -> None:
         """Warn once about action vectors [...,A] that seem to have other units, or labels not seen in training."""
@@ -192,7 +215,9 @@ class ActionReader:
                 message += "so they may not be obeyed."
         elif values.dtype.kind == "f" and self.range is not None and values.size:
             rows = values.reshape(-1, self.width)
-            if cause := _outside_range(rows, *self.range) or _like_radians(rows, *self.range, self._std):
+            low, high = self.range
+            cause = _outside_range(rows, low, high) or _like_radians(rows, low, high, self._std)
+            if cause:
                 message = f"{cause} Give raw actions, in the data set's units and order."
         if message and not self._has_warned:
             self._has_warned = True
@@ -206,7 +231,8 @@ class ActionReader:
             controls = {}
         if "camera" in rows:
             labels = align({"action": rows["camera"].astype(np.int64)}, 1 + latents, self.stride)
-            controls |= labels if self.inputs.action_labels else {}
+            if self.inputs.action_labels:
+                controls.update(labels)
             if self.inputs.cameras:
                 controls["w2c"] = poses_from_labels(labels["action"], self.origin.steps) @ w2c
                 controls["intrinsic"] = np.tile(self.origin.intrinsic or DEFAULT_INTRINSIC, (1 + latents, 1, 1))
@@ -256,14 +282,7 @@ def _like_radians(rows: np.ndarray, low: np.ndarray, high: np.ndarray, std: np.n
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
-    def plain(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return (value.float() if value.is_floating_point() else value).numpy(force=True)
-        if not isinstance(value, list | tuple):
-            return value
-        return list(map(plain, value))
-
     try:
-        return np.asarray(plain(values))
+        return np.asarray(without_tensors(values))
     except ValueError as error:
         raise UserError(f"The rows of the {name} differ in length.") from error

@@ -1,12 +1,12 @@
 """Choosing how many candidates `Simulator.imagine` rolls out at once."""
 
-import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..module import WorldModel
-from ..networks.transformer.network import WorldTransformer
+if TYPE_CHECKING:
+    from ..module import WorldModel
 
 BATCH_BYTES = 8 * 2**30
 """The estimated memory that a batch of candidates may take, in addition to the weights."""
@@ -16,7 +16,7 @@ BYTES_PER_PIXEL = 1024
 
 
 def default_batch_size(
-    model: WorldModel, latent: Tensor, space_stride: int, frames: int, guidance: float, dtype: torch.dtype | None
+    model: "WorldModel", latent: Tensor, space_stride: int, frames: int, guidance: float, dtype: torch.dtype | None
 ) -> int:
     """Return the number of rollouts that fit in `BATCH_BYTES`, and at least 1.
 
@@ -25,7 +25,7 @@ def default_batch_size(
         latent: A tensor that ends in a latent's height and width.
         space_stride: The VAE's spatial compression.
         frames: The length that the rollouts will reach, in latent frames.
-        guidance: The scale of classifier-free guidance. Unless it is 1, the KV cache is twice as large.
+        guidance: The scale of classifier-free guidance. Unless it is 1, the network's state is twice as large.
         dtype: The type that the network runs in, or None for float32.
     """
     chunking = model.chunking
@@ -33,14 +33,11 @@ def default_batch_size(
     pixels = chunking.size * model.origin.time_stride * height * width * space_stride**2
     size = pixels * BYTES_PER_PIXEL
 
-    network = model.network
-    if isinstance(network, WorldTransformer):
-        if chunking.retrieval is not None:
-            frames = min(frames, (chunking.retrieval.recent + 3) * chunking.size)
-        elif chunking.window is not None:
-            frames = min(frames, (chunking.window + 1) * chunking.size)
-        tokens = frames * math.ceil(height / network.patch_size) * math.ceil(width / network.patch_size)
-        keys_and_values = 2 * len(network.blocks) * tokens * network.width
-        copies = 1 if guidance == 1 else 2
-        size += copies * keys_and_values * (dtype or torch.float32).itemsize
+    if chunking.retrieval is not None:
+        frames = min(frames, (chunking.retrieval.recent + 3) * chunking.size)
+    elif chunking.window is not None:
+        frames = min(frames, (chunking.window + 1) * chunking.size)
+    copies = 1 if guidance == 1 else 2
+    itemsize = (dtype or torch.float32).itemsize
+    size += copies * model.world_network.state_numel(frames, height, width) * itemsize
     return max(1, min(MAX_BATCH_SIZE, BATCH_BYTES // size))

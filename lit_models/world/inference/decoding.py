@@ -77,7 +77,8 @@ class FrameDecoder:
             return value.repeat_interleave(count, dim=0)
 
         other = copy.copy(self)
-        other._state, other._detail = apply_to_collection((self._state, self._detail), (Tensor, Stream), repeat)
+        other._state = apply_to_collection(self._state, (Tensor, Stream), repeat)
+        other._detail = apply_to_collection(self._detail, Tensor, repeat)
         return other
 
 
@@ -92,10 +93,16 @@ class Decoding:
     def start(self, given: Tensor, last_picture: Tensor | None) -> tuple[Tensor, FrameDecoder]:
         """Decode the conditioning latents [B,G,C,h,w], and return their frames and a decoder for the later latents."""
         decoder = FrameDecoder(self.codec, self.origin.causal)
-        return decoder.start(given, last_picture if self.keep_detail else None), decoder
+        if not self.keep_detail:
+            last_picture = None
+        return decoder.start(given, last_picture), decoder
 
     def clip(self, latents: Tensor, given: int, pixels: Tensor | None) -> Tensor:
         """Decode one clip's latents [T,C,h,w]. Of the true `pixels`, only the last conditioning frame is read."""
-        picture = None if pixels is None else pixels[None, self.origin.pictures(given) - 1]
-        first, decoder = self.start(latents[None, :given], picture)
-        return torch.cat([first, *([decoder(latents[None, given:])] if len(latents) > given else [])], dim=1)[0]
+        picture = None
+        if pixels is not None:
+            picture = pixels[None, self.origin.pictures(given) - 1]
+        frames, decoder = self.start(latents[None, :given], picture)
+        if len(latents) > given:
+            frames = torch.cat([frames, decoder(latents[None, given:])], dim=1)
+        return frames[0]

@@ -58,12 +58,12 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
             raise UserError(f"sim is {type(sim).__name__}. For a path, give Simulator.from_pretrained(path).")
         require_at_least(1, max_episode_steps=max_episode_steps)
         require_choice("render_mode", render_mode, (None, "rgb_array"))
-        one = isinstance(starts, Start | Mapping) or getattr(starts, "ndim", None) == 3
         self.sim = sim.fork()
-        if one:
-            self.starts = [starts]
-        else:
-            self.starts = list(sim.starts if starts is None else starts)
+        if starts is None:
+            starts = sim.starts
+        elif _is_one_start(starts):
+            starts = [starts]
+        self.starts = list(starts)
         if not self.starts:
             raise UserError(
                 "There are no pictures to start from. Give starts=[picture], with a uint8 camera frame [H,W,3], or "
@@ -79,7 +79,9 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
 
         reader = sim.action_reader
         parts = dict[str, spaces.Space[Any]]()
-        self.labels = list(reader.origin.labels or range(ACTION_LABELS)) if reader.commands else []
+        self.labels: list[int] = []
+        if reader.commands:
+            self.labels = list(reader.origin.labels or range(ACTION_LABELS))
         if reader.width:
             low: np.ndarray | float
             high: np.ndarray | float
@@ -93,8 +95,10 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
             parts["camera"] = spaces.Discrete(len(self.labels))
         if len(parts) > 1:
             self.action_space = spaces.Dict(parts)
+        elif parts:
+            (self.action_space,) = parts.values()
         else:
-            self.action_space = next(iter(parts.values()), spaces.Discrete(1))
+            self.action_space = spaces.Discrete(1)
         self._picture: np.ndarray | None = None
         self._steps = 0
 
@@ -115,7 +119,9 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         pictures = self.sim.step(self._raw(action))
         self._picture = pictures[-1].copy()
         self._steps = self._steps + 1
-        reward = 0.0 if self.reward is None else float(self.reward(self._picture, action))
+        reward = 0.0
+        if self.reward is not None:
+            reward = float(self.reward(self._picture, action))
         terminated = self.terminated is not None and bool(self.terminated(self._picture))
         truncated = self.max_episode_steps is not None and self._steps >= self.max_episode_steps
         return self._picture.copy(), reward, terminated, truncated, {"pictures": pictures}
@@ -126,16 +132,18 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         return self._picture.copy()
 
     def _begin(self, start: Any, seed: int) -> np.ndarray:
-        if isinstance(start, Start):
-            return self.sim.reset(start.picture, prompt=start.prompt if self.prompt is None else self.prompt, seed=seed)
         return self.sim.reset(start, prompt=self.prompt, seed=seed)
 
     def _raw(self, action: Any) -> Any:
         """Convert an element of the action space into the form that the simulator takes."""
         width = self.sim.action_reader.width
         if isinstance(action, Mapping) and self.labels:
-            convert = {"action": self._vector, "camera": self._label}
-            return {key: convert[key](value) if key in convert else value for key, value in action.items()}
+            raw = dict(action)
+            if "action" in raw:
+                raw["action"] = self._vector(raw["action"])
+            if "camera" in raw:
+                raw["camera"] = self._label(raw["camera"])
+            return raw
         if width:
             return self._vector(action)
         if not self.labels:
@@ -157,6 +165,11 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         if choice not in range(len(self.labels)):
             raise UserError(f"The camera's action is {choice!r}; it must be from 0 to {len(self.labels) - 1}.")
         return self.labels[int(choice)]
+
+
+def _is_one_start(starts: Any) -> bool:
+    is_picture = getattr(starts, "ndim", None) == 3
+    return is_picture or isinstance(starts, Start | Mapping)
 
 
 def _widened(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,7 @@
 """Loading a world model for sampling: only its weights are read, and they go straight to the device."""
 
+import pkgutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,11 @@ from torch import nn
 
 from ...core.io.checkpoint import check_header, read_weights_of
 from ...core.io.saving import constructor_arguments
-from ...core.networks import build_network, class_path
+from ...core.networks import build_network
 from ...core.randomness import seeded
+from ...core.training.blocks import repeated_blocks
 from ..module import WorldModel
-from ..networks.transformer.network import WorldTransformer
+from ..networks.interface import WorldNetwork
 
 
 def load_for_sampling(
@@ -19,13 +22,14 @@ def load_for_sampling(
 ) -> tuple[WorldModel, dict[str, Any]]:
     """Return the model and its checkpoint. For a model of several data sets, `dataset` selects one.
 
-    A transformer is built on the meta device. Its blocks' linear layers are stored in `dtype`, to which autocast would
-    cast them at every use anyway. If there is an EMA, the network shares its tensors, since sampling uses only the EMA.
+    A network that `builds_on_meta` is never initialised. Its blocks' linear layers are stored in `dtype`, to which
+    autocast would cast them at every use anyway. If there is an EMA, the network shares its tensors, since sampling
+    uses only the EMA.
     """
     checkpoint = read_weights_of(path)
     check_header(checkpoint, WorldModel.pipeline, path)
     arguments = constructor_arguments(WorldModel, checkpoint)
-    if (arguments.get("network") or {}).get("class_path") != class_path(WorldTransformer):
+    if not _builds_on_meta(arguments["network"]):
         return WorldModel.from_content(checkpoint, path).for_dataset(dataset).to(device), checkpoint
     with seeded(0, torch.device("cpu")):
         with torch.device("meta"):
@@ -35,17 +39,34 @@ def load_for_sampling(
     model.origin.of_dataset(dataset)  # A wrong name is refused before the weights move.
     stored = model.queued_weights or checkpoint["state_dict"]
     model.queued_weights = {}
+    rounded = _linear_weights_of_blocks(model.network)
     state = {}
-    layers = model.network.blocks.named_modules(prefix="network.blocks")
-    if dtype:
-        rounded = {name for name, layer in layers if isinstance(layer, nn.Linear)}
-    else:
-        rounded = set()
-    for key, own in model.state_dict().items():
-        if not key.startswith("ema."):
-            average = f"ema.{key.removeprefix('network.')}"
-            kind = dtype if key.rpartition(".")[0] in rounded else own.dtype
-            state[key] = stored.get(average, stored[key]).to(device, kind, copy=True)
-            state |= {average: state[key]} if average in stored else {}
+    for key, own in model.state_dict(keep_vars=True).items():
+        if key.startswith("ema."):
+            continue
+        average = f"ema.{key.removeprefix('network.')}"
+        own_dtype = own.dtype
+        if dtype is not None and own in rounded:
+            own_dtype = dtype
+        state[key] = stored.get(average, stored[key]).to(device, own_dtype, copy=True)
+        if average in stored:
+            state[average] = state[key]
     model.load_state_dict(state, assign=True)
     return model.to(device).for_dataset(dataset).to(device).eval(), checkpoint
+
+
+def _builds_on_meta(description: Mapping[str, Any]) -> bool:
+    try:
+        cls = pkgutil.resolve_name(description["class_path"])
+    except (ImportError, AttributeError, ValueError):
+        return False  # `build_network` reports it.
+    return isinstance(cls, type) and issubclass(cls, WorldNetwork) and cls.builds_on_meta
+
+
+def _linear_weights_of_blocks(network: nn.Module) -> set[nn.Parameter]:
+    weights: set[nn.Parameter] = set()
+    for block in repeated_blocks(network):
+        for layer in block.modules():
+            if isinstance(layer, nn.Linear):
+                weights.update(layer.parameters())
+    return weights

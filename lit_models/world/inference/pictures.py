@@ -47,8 +47,9 @@ def read_frames(frames: Any, views: list[str] | None) -> list[np.ndarray]:
     """Check one frame or several, each a picture or a dictionary of cameras. Return uint8 [T,H,W,3] for each camera."""
     if isinstance(frames, list | tuple) and frames and all(isinstance(frame, Mapping) for frame in frames):
         named = set().union(*frames)
-        if lacking := [(place, view) for place, frame in enumerate(frames) for view in named - set(frame)]:
-            raise UserError("Frame {} lacks the camera {!r}. Give every camera in each frame.".format(*lacking[0]))
+        for place, frame in enumerate(frames):
+            if lacking := named - set(frame):
+                raise UserError(f"Frame {place} lacks the camera {min(lacking)!r}. Give every camera in each frame.")
         frames = {view: [frame[view] for frame in frames] for view in named}
     if not isinstance(frames, Mapping):
         return [_checked(frames, "The picture")]
@@ -64,14 +65,20 @@ def read_frames(frames: Any, views: list[str] | None) -> list[np.ndarray]:
     return cameras
 
 
-def _checked(frames: Any, name: str) -> np.ndarray:
-    def plain(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.numpy(force=True)
+def without_tensors(value: Any) -> Any:
+    """Convert a tensor, or the tensors in nested lists, to arrays. Floats become float32, since numpy has no bf16."""
+    if isinstance(value, list | tuple):
+        return [without_tensors(item) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    if value.is_floating_point():
+        value = value.float()
+    return value.numpy(force=True)
 
+
+def _checked(frames: Any, name: str) -> np.ndarray:
     try:
-        pixels = np.array(list(map(plain, frames)) if isinstance(frames, list | tuple) else plain(frames))
+        pixels = np.array(without_tensors(frames))
     except ValueError as error:
         raise UserError(f"{name} has frames of different sizes. Give them all in one.") from error
     if pixels.dtype.kind in "US":

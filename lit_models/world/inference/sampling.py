@@ -1,6 +1,6 @@
-"""Sampling a clip one chunk at a time, with the KV cache and the context in an explicit state."""
+"""Sampling a clip one chunk at a time, with all that the next chunk depends on in an explicit state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -10,13 +10,21 @@ from torch import Tensor, nn
 
 from ...core.devices import to_device
 from ...core.distributed.gathering import keep_unsharded, units_to_keep_unsharded
-from ...core.errors import UserError, require_at_least
+from ...core.errors import require_at_least
 from ...core.randomness import derive_seed, normal_rows
-from ..batch import Controls, KVCache, ReusedKVCache
-from ..context.chunks import Context
+from ..batch import Controls, Frames, per_frame
+from ..context.chunks import Chunking
+from ..context.noise import ContextNoise
+from ..data.features import pack, unpack, with_uniform_vectors
 from ..data.normalizer import Normalizer
-from ..networks.transformer.network import WorldTransformer
-from ..objectives.flow import Flow, per_frame, sampling_sigmas
+from ..networks.interface import WorldNetwork
+from ..networks.kv_cached import as_world_network
+from ..networks.state import State, map_state
+from ..objectives.loss import check_prediction
+from ..objectives.objective import Objective
+
+Observation = dict[str, Tensor]
+"""Latents [B,T,C,H,W] under "video", and each of the model's features [B,T,...] under its name."""
 
 
 class SamplerState(NamedTuple):
@@ -25,14 +33,14 @@ class SamplerState(NamedTuple):
     Attributes:
         seeds: One seed for each sample. A chunk's noise depends only on the seed and the chunk's position.
         position: The number of frames so far.
-        kv_cache: The KV cache that the latest chunk attended to.
-        context: The frames that the next KV cache is built from: the latest chunk, or with retrieval all kept frames.
+        network_state: The network's state before the latest chunk.
+        history: The frames that the next state is made from: the latest chunk, or with retrieval all kept frames.
     """
 
     seeds: tuple[int, ...]
     position: int = 0
-    kv_cache: Sequence[KVCache] = ()
-    context: Context | None = None
+    network_state: State | None = None
+    history: Frames | None = None
 
     def repeated(self, count: int) -> "SamplerState":
         """Repeat each sample and its seed `count` times, to continue it in several ways at once."""
@@ -40,126 +48,150 @@ class SamplerState(NamedTuple):
         def repeat(values: Tensor) -> Tensor:
             return values.repeat_interleave(count, dim=0)
 
-        kv_cache = tuple(KVCache(list(map(repeat, m.keys_values)), m.controls.apply(repeat)) for m in self.kv_cache)
-        context = self.context and Context(
-            repeat(self.context.latents), repeat(self.context.timestep), self.context.controls.apply(repeat)
-        )
-        return SamplerState(tuple(seed for seed in self.seeds for _ in range(count)), self.position, kv_cache, context)
+        seeds: list[int] = []
+        for seed in self.seeds:
+            seeds += [seed] * count
+        network_state = map_state(repeat, self.network_state)
+        history = map_state(repeat, self.history)
+        return SamplerState(tuple(seeds), self.position, network_state, history)
+
+
+class Guidance(NamedTuple):
+    """Classifier-free guidance: its scale, and which conditions the unconditional run goes without."""
+
+    scale: float = 1.0
+    drops_text: bool = False
+    drops_actions: bool = False
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Denoises each chunk by Euler's method. It takes and returns latents in the VAE's scale, not standardised.
+    """Denoises each chunk by Euler's method. It takes and returns observations in their own units, not standardised.
 
     Attributes:
         network: The denoiser.
-        flow: The chunking and noise settings that the network was trained with.
+        objective: What the network was trained to predict.
+        chunking: The chunks that it was trained with.
+        context_noise: The noise on the earlier frames that it was trained with.
         normalizer: The statistics of the training data.
         sigmas: The noise levels, from 1 to 0.
-        guidance: The scale of classifier-free guidance. Unless it is 1, the network runs every sample twice.
-        null_condition: Whether the unconditional run drops the text, and whether it drops actions and cameras.
+        guidance: Unless its scale is 1, the network runs every sample twice.
     """
 
     network: nn.Module
-    flow: Flow
+    objective: Objective
+    chunking: Chunking
+    context_noise: ContextNoise
     normalizer: Normalizer
     sigmas: Sequence[float]
-    guidance: float = 1.0
-    null_condition: tuple[bool, bool] = (False, False)
-
-    @classmethod
-    def of(
-        cls, network: nn.Module, flow: Flow, normalizer: Normalizer, hp: Any, steps: int | None, guidance: float | None
-    ) -> Self:
-        """Build a sampler from the model's hyperparameters `hp`, which `steps` and `guidance` override."""
-        inputs = normalizer.inputs
-        if guidance is None:
-            guidance = hp.guidance
-        require_at_least(1, steps=steps)
-        require_at_least(0, guidance=guidance)
-        # Wan's weights were already pretrained with the empty prompt.
-        is_wan = isinstance(network, WorldTransformer) and network.text_tokens
-        text = bool(inputs.text_dim and (hp.caption_dropout or is_wan))
-        actions = bool(hp.action_dropout and (inputs.action_dim or inputs.action_labels or inputs.cameras))
-        if guidance != 1 and not text and not actions:
-            raise UserError("Guidance needs a model that was trained with caption_dropout or action_dropout. Use 1.")
-        sigmas = sampling_sigmas(steps or hp.sampling_steps, hp.sampling_shift)
-        return cls(network, flow, normalizer, sigmas, guidance, (text, actions))
+    guidance: Guidance
 
     def without_retrieval(self) -> Self:
         """Return a copy that attends to the latest frames instead of the retrieved ones, as a baseline."""
-        chunking = self.flow.chunking
-        retrieval = chunking.retrieval and chunking.retrieval._replace(latest_only=True)
-        return replace(self, flow=replace(self.flow, chunking=replace(chunking, retrieval=retrieval)))
-
-    def run(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> Iterator[Tensor]:
-        """Yield each chunk of a clip of this many frames. FSDP2 all-gathers the weights only once, if they fit."""
-        with keep_unsharded(units_to_keep_unsharded(self.network)):
-            for chunk in self.flow.chunking.cut(frames):
-                latents, state = self.step(state, given[:, chunk], chunk.stop - chunk.start, controls.frames(chunk))
-                yield latents
+        if self.chunking.retrieval is None:
+            return self
+        retrieval = self.chunking.retrieval._replace(latest_only=True)
+        return replace(self, chunking=replace(self.chunking, retrieval=retrieval))
 
     @torch.no_grad()
-    def step(self, state: SamplerState, given: Tensor, frames: int, controls: Controls) -> tuple[Tensor, SamplerState]:
-        """The next chunk [B,frames,C,H,W], and the state after it.
+    def run(self, batch: Mapping[str, Any], given: int, frames: int, seed: int) -> Iterator[Observation]:
+        """Yield each chunk of a clip, starting with its given frames.
+
+        Args:
+            batch: A `WorldBatch` with controls for all `frames`. Of `video` and the features, only the given frames
+                are read.
+            given: The number of conditioning frames.
+            frames: The length of the whole clip.
+            seed: Sample i of the batch uses `seed + i`.
+        """
+        require_at_least(1, frames=frames, **{"the number of given frames": given})
+        video = batch["video"]
+        names = ["video", *(feature.name for feature in self.normalizer.inputs.features)]
+        known = {name: batch[name][:, :given] for name in names if name in batch}
+        placeholder = video[:, :1].expand(-1, frames, -1, -1, -1)
+        controls = self.normalizer.controls({**batch, "video": placeholder})
+        state = SamplerState(tuple(range(seed, seed + len(video))))
+        # FSDP2 all-gathers the weights only once, if they fit.
+        with keep_unsharded(units_to_keep_unsharded(self.network)):
+            for chunk in self.chunking.cut(frames):
+                own = {name: values[:, chunk] for name, values in known.items()}
+                observation, state = self.step(state, own, chunk.stop - chunk.start, controls.frames(chunk))
+                yield observation
+
+    def clip(self, batch: Mapping[str, Any], given: int, seed: int) -> Observation:
+        """Generate the batch's whole clip from its first `given` frames."""
+        chunks = list(self.run(batch, given, batch["video"].shape[1], seed))
+        return {name: torch.cat([chunk[name] for chunk in chunks], dim=1) for name in chunks[0]}
+
+    @torch.no_grad()
+    def step(
+        self, state: SamplerState, given: Observation, frames: int, controls: Controls
+    ) -> tuple[Observation, SamplerState]:
+        """Return the next chunk, and the state after it.
 
         Args:
             state: The state before the chunk.
-            given: The chunk's conditioning latents [B,G,C,H,W]. G may be anything from 0 to `frames`.
+            given: The chunk's conditioning frames, which may be any number from 0 to `frames`.
             frames: The chunk's length.
             controls: The chunk's normalised controls.
         """
-        flow = self.flow
-        known = given.shape[1]
-        given = self.normalizer.standardize(given)
-        generate = (torch.arange(frames, device=given.device) >= known).expand(len(given), -1)
-        controls = self._with_null_condition(controls, given)
-        chunks = flow.chunking.next_kv_cache(self.network, state.kv_cache, state.context, controls, frames)
-        if isinstance(state.kv_cache, ReusedKVCache):  # Free the scratch data. Only a forked state would use it again.
-            state.kv_cache.scratch = None
-        kv_cache = ReusedKVCache(chunks)
+        network = as_world_network(self.network)
+        features = self.normalizer.inputs.features
+        known = pack(self.normalizer.observation(given), features)
+        known_frames = known.shape[1]
+        generate = (torch.arange(frames, device=known.device) >= known_frames).expand(len(known), -1)
+        controls = self._with_null_condition(controls, known)
+        # A chunk is added to the state only when the next is requested, so a rollout's last chunk never is.
+        network_state = self.chunking.next_state(network, state.network_state, state.history, controls, frames)
+        network_state = network.prepare_for_sampling(network_state)
 
-        shape = torch.Size([frames, *given.shape[2:]])
+        x, noise_for_context = self._noise(state, known, frames)
+        x[:, :known_frames] = known
+        if known_frames < frames:
+            x = self._denoise(network, network_state, x, generate, controls)
+            x = with_uniform_vectors(x, features)
+
+        latents, timestep = self.context_noise.in_sampling(x, generate, noise_for_context)
+        latest = Frames(self._repeat_for_guidance(latents), self._repeat_for_guidance(timestep), controls)
+        history = self.chunking.extended(state.history, latest)
+        observation = {name: self.normalizer.restore(name, values) for name, values in unpack(x, features).items()}
+        return observation, SamplerState(state.seeds, state.position + frames, network_state, history)
+
+    def _noise(self, state: SamplerState, known: Tensor, frames: int) -> Sequence[Tensor]:
+        """Return the chunk's initial noise, and the noise that it gets as context."""
+        shape = torch.Size([frames, *known.shape[2:]])
         seeds = [derive_seed(seed, "rollout", state.position) for seed in state.seeds]
         # Each kind of device has its own generator, so a seed gives the same noise everywhere only from the CPU's.
-        noise = to_device(normal_rows(seeds, 2 * shape.numel(), torch.device("cpu")), given.device)
-        x, context_noise = noise.to(given.dtype).view(-1, 2, *shape).unbind(1)
-        x[:, :known] = given
-        for sigma, next_sigma in pairwise(self.sigmas if known < frames else ()):
-            timestep = flow.timestep(x.new_full(generate.shape, sigma), generate)
-            output = self.network(
-                self._repeat_for_guidance(x), self._repeat_for_guidance(timestep), controls, kv_cache
-            ).to(x.dtype)
-            if self.guidance != 1:
-                output = torch.lerp(output[len(x) :], output[: len(x)], self.guidance)
-            if flow.prediction == "velocity":
-                velocity = output
-            else:
-                velocity = (x - output) / sigma
-            x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
+        noise = to_device(normal_rows(seeds, 2 * shape.numel(), torch.device("cpu")), known.device)
+        return noise.to(known.dtype).view(-1, 2, *shape).unbind(1)
 
-        remembered = x
-        timestep = x.new_full(generate.shape, flow.clean_timestep)
-        if flow.memory_noise is not None:  # Context frames get the lowest noise level seen in training.
-            remembered = torch.where(per_frame(generate), torch.lerp(x, context_noise, flow.memory_noise[0]), x)
-            timestep[:, known:] = 1000 * flow.memory_noise[0]
-        # A chunk is added to the KV cache only when the next is requested, so a rollout's last chunk never is.
-        context = flow.chunking.extended(
-            state.context, Context(self._repeat_for_guidance(remembered), self._repeat_for_guidance(timestep), controls)
-        )
-        return self.normalizer.restore(x), SamplerState(state.seeds, state.position + frames, kv_cache, context)
+    def _denoise(
+        self, network: WorldNetwork, state: State | None, x: Tensor, generate: Tensor, controls: Controls
+    ) -> Tensor:
+        for sigma, next_sigma in pairwise(self.sigmas):
+            timestep = self.context_noise.timestep(x.new_full(generate.shape, sigma), generate)
+            noisy = Frames(self._repeat_for_guidance(x), self._repeat_for_guidance(timestep), controls)
+            output = network.predict(state, noisy)
+            check_prediction(output, noisy.latents)
+            output = output.to(x.dtype)
+            if self.guidance.scale != 1:
+                conditional, unconditional = output.chunk(2)
+                output = torch.lerp(unconditional, conditional, self.guidance.scale)
+            velocity = self.objective.velocity(output, x, sigma)
+            x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
+        return x
 
     def _repeat_for_guidance(self, values: Tensor) -> Tensor:
-        if self.guidance == 1:
+        if self.guidance.scale == 1:
             return values
         return torch.cat([values, values])
 
-    def _with_null_condition(self, controls: Controls, given: Tensor) -> Controls:
+    def _with_null_condition(self, controls: Controls, known: Tensor) -> Controls:
         """With guidance, double the batch, and drop from its second half the conditions that training dropped out."""
-        if self.guidance == 1:
+        if self.guidance.scale == 1:
             return controls
-        text, actions = self.null_condition
-        second_half = torch.arange(2 * len(given), device=given.device) >= len(given)
-        return self.normalizer.without(
-            controls.apply(self._repeat_for_guidance), second_half & text, second_half & actions
-        )
+        second_half = torch.arange(2 * len(known), device=known.device) >= len(known)
+        doubled = controls.apply(self._repeat_for_guidance)
+        without_text = second_half & self.guidance.drops_text
+        without_actions = second_half & self.guidance.drops_actions
+        return self.normalizer.without(doubled, without_text, without_actions)

@@ -1,10 +1,10 @@
 """A trained world model that is stepped like a simulator: it takes frames and raw actions, and returns frames."""
 
 import copy
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -12,16 +12,21 @@ from torch import Tensor
 
 from ...core.devices import default_device
 from ...core.errors import UserError, require_at_least, warn
+from ...core.module import TrainingModule
 from ...core.precision import autocast
-from ..data.prompts import default_prompt
-from ..module import WorldModel
+from ..batch import given_frames
+from ..data.origin import DataMetadata
+from ..data.prompts import default_prompt, with_text
 from ..weights.bundle import Start, export_folder, read_starts
 from .actions import ActionReader, as_tensor
 from .batch_size import default_batch_size
-from .decoding import FrameDecoder
-from .loading import load_for_sampling
+from .decoding import Decoding, FrameDecoder
+from .feature_values import read_features
 from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames
-from .sampling import SamplerState
+from .sampling import Observation, SamplerState
+
+if TYPE_CHECKING:
+    from ..module import WorldModel
 
 Rows = dict[str, np.ndarray]
 
@@ -33,25 +38,35 @@ class _EpisodeState:
     Attributes:
         sampler: The sampler's state.
         decoder: The VAE's state.
-        waiting: Conditioning latents [B,G,C,h,w] that do not fill a chunk, and so begin the next one.
+        waiting: The G conditioning frames that do not fill a chunk, and so begin the next one.
         waiting_controls: The controls of those latents, [B,G,...].
         w2c: Each rollout's current world-to-camera matrix, [B,4,4] in float64.
         text: The embedded prompt, with a batch size of 1.
+        features: Each feature's value [B,...] in the latest frame.
     """
 
     sampler: SamplerState
     decoder: FrameDecoder
-    waiting: Tensor
+    waiting: Observation
     waiting_controls: Rows
     w2c: np.ndarray
     text: dict[str, Tensor]
+    features: dict[str, Tensor]
+
+    @property
+    def waiting_frames(self) -> int:
+        return self.waiting["video"].shape[1]
 
     def repeated(self, count: int) -> "_EpisodeState":
-        controls = {key: values.repeat(count, axis=0) for key, values in self.waiting_controls.items()}
-        sampler = self.sampler if count == 1 else self.sampler.repeated(count)
-        waiting = self.waiting.repeat_interleave(count, dim=0)
-        w2c = self.w2c.repeat(count, axis=0)
-        return _EpisodeState(sampler, self.decoder.repeated(count), waiting, controls, w2c, self.text)
+        return _EpisodeState(
+            sampler=self.sampler if count == 1 else self.sampler.repeated(count),
+            decoder=self.decoder.repeated(count),
+            waiting={name: values.repeat_interleave(count, dim=0) for name, values in self.waiting.items()},
+            waiting_controls={key: values.repeat(count, axis=0) for key, values in self.waiting_controls.items()},
+            w2c=self.w2c.repeat(count, axis=0),
+            text=self.text,
+            features={name: values.repeat_interleave(count, dim=0) for name, values in self.features.items()},
+        )
 
 
 class Simulator:
@@ -71,20 +86,19 @@ class Simulator:
 
     def __init__(
         self,
-        model: WorldModel,
+        model: "WorldModel",
         steps: int | None = None,
         guidance: float | None = None,
         dtype: torch.dtype | None = None,
         dataset: str | None = None,
     ) -> None:
-        if not isinstance(model, WorldModel):
+        if not isinstance(model, TrainingModule) or model.pipeline != "world":
             raise UserError(f"The model is {type(model).__name__}. For a path, use Simulator.from_pretrained.")
         self._low_precision = _low_precision(dtype)
         model = model.for_dataset(dataset)
         self.model = model.eval()
         self._sampler = model.sampler(steps, guidance)
-        self._codec = model.codec("vae=")
-        self._origin = model.origin
+        self._codec = model.codec("vae= (--vae)")
         self.action_reader = ActionReader(model.normalizer, model.origin)
         self.starts: list[Start] = []
         self._size = picture_size(model.origin, self._codec)
@@ -109,6 +123,8 @@ class Simulator:
         The default device is that of `litloom rollout`: CUDA if it is available, and otherwise the CPU.
         `vae`, `text_encoder` and `tokenizer` give the paths of those components, if they have moved since training.
         """
+        from .loading import load_for_sampling  # `WorldModel` imports this file, to run its tests.
+
         if device is None:
             device = default_device()
         model, checkpoint = load_for_sampling(path, device, _low_precision(dtype), dataset)
@@ -117,6 +133,10 @@ class Simulator:
         simulator = cls(model, steps, guidance, dtype)
         simulator.starts = read_starts(export_folder(checkpoint), model.origin.dataset_name)
         return simulator
+
+    @property
+    def _origin(self) -> DataMetadata:
+        return self.model.origin
 
     @property
     def fps(self) -> float:
@@ -146,7 +166,19 @@ class Simulator:
         """The number of frames that a step returns for a full chunk."""
         return self.model.chunking.size * self._origin.time_stride
 
-    def reset(self, frames: Any, actions: Any = None, prompt: str | None = None, seed: int = 0) -> np.ndarray:
+    @property
+    def features(self) -> dict[str, np.ndarray]:
+        """The model's `features` in the latest frame, in their units: as given to `reset`, and then as predicted."""
+        return {name: values[0].float().cpu().numpy().copy() for name, values in self._started().features.items()}
+
+    def reset(
+        self,
+        frames: Any,
+        actions: Any = None,
+        prompt: str | None = None,
+        seed: int = 0,
+        features: Mapping[str, Any] | None = None,
+    ) -> np.ndarray:
         """Start an episode from a camera frame, and return that frame as the model sees it: uint8 [h,w,3].
 
         Args:
@@ -157,6 +189,8 @@ class Simulator:
             prompt: The prompt, for a model that takes text. The default is the empty prompt if the model trained with
                 that, or else its only task. Any other model needs a prompt.
             seed: The seed of the noise in all later steps.
+            features: For a model with `features`, the value of each by its name. With several frames, give one value
+                for each latent frame.
         """
         origin = self._origin
         model = self.model
@@ -174,7 +208,8 @@ class Simulator:
                 f"This model takes 1 + a multiple of {stride} frames, not {len(cameras[0])}. "
                 f"Leave out the first {extra}, and their actions."
             )
-        if not latents and actions is not None and (not isinstance(actions, Sized) or len(actions)):
+        is_empty = isinstance(actions, Sized) and len(actions) == 0
+        if latents == 0 and actions is not None and not is_empty:
             raise UserError("A single frame has no actions before it. Give the actions to step, and a seed as seed=.")
         reader = self.action_reader
         count = latents * origin.rows_per_latent
@@ -183,16 +218,17 @@ class Simulator:
         else:
             rows = reader.no_rows()
         controls = reader.controls(rows, latents, np.eye(4))
-        text = self._text(default_prompt(model, "prompt=") if prompt is None else prompt)
+        if prompt is None:
+            prompt = default_prompt(model, "prompt=")
+        text = self._text(prompt)
 
-        cameras = [camera[:: origin.frame_stride or 1] for camera in cameras]
-        size = self._size or own_size(cameras[0], self._codec)
-        pictures = preprocess_frames(cameras, origin.views, size).to(model.device)
-        given = encode(self._codec, pictures, origin.causal)
-        shown, decoder = model.decoding().start(given, pictures[-1:])
+        video, pictures = self.encode([camera[:: origin.frame_stride or 1] for camera in cameras])
+        given = {"video": video, **read_features(features, model.normalizer.inputs.features, video)}
+        shown, decoder = self.decoding.start(video, pictures[-1:])
         w2c = controls.get("w2c", np.eye(4)[None])[-1:]
-        waiting = {key: values[None] for key, values in controls.items()}
-        state = _EpisodeState(SamplerState((int(seed),)), decoder, given, waiting, w2c, text)
+        waiting_controls = {key: values[None] for key, values in controls.items()}
+        sampler = SamplerState((int(seed),))
+        state = _EpisodeState(sampler, decoder, given, waiting_controls, w2c, text, _latest_features(given))
         while self._new_latents(state) <= 0:
             _, state = self._sample(state, state.waiting_controls, model.chunking.size_at(state.sampler.position))
         self._world = state
@@ -219,7 +255,8 @@ class Simulator:
     def fork(self) -> Self:
         """Return an independent copy that shares the weights and will draw the same noise."""
         other = copy.copy(self)
-        other._world = self._world and self._world.repeated(1)
+        if self._world is not None:
+            other._world = self._world.repeated(1)
         return other
 
     def imagine(self, candidates: Any = None, *, rows: Any = None, batch_size: int | None = None) -> np.ndarray:
@@ -246,7 +283,8 @@ class Simulator:
             rows = self._rows_of_steps(candidates)
         else:
             rows = reader.read_sequences(rows, "array of rows")
-        total, length = next(iter(rows.values())).shape[:2]
+        some_rows = next(iter(rows.values()))
+        total, length = some_rows.shape[:2]
         latents, extra = divmod(length, reader.stride)
         if not total or not latents:
             raise UserError(
@@ -256,15 +294,72 @@ class Simulator:
             warn(f"Left out the last {extra} rows: a latent frame takes {reader.stride}.")
 
         if batch_size is None:
-            frames = state.sampler.position + state.waiting.shape[1] + latents
+            frames = state.sampler.position + state.waiting_frames + latents
             batch_size = default_batch_size(
-                self.model, state.waiting, self._codec.space_stride, frames, self._sampler.guidance, self._low_precision
+                self.model,
+                state.waiting["video"],
+                self._codec.space_stride,
+                frames,
+                self._sampler.guidance.scale,
+                self._low_precision,
             )
         futures = []
         for first in range(0, total, batch_size):
             own = {key: values[first : first + batch_size] for key, values in rows.items()}
             futures.append(self._roll_out(state.repeated(min(batch_size, total - first)), own, latents))
         return np.concatenate(futures)
+
+    # Whole clips whose controls are known in advance, as `rollout`, `test` and the demo run them.
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self._codec, self._origin, self.model.options.keep_detail)
+
+    def encode(self, cameras: list[np.ndarray], tiled: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the latents [1,t,C,h,w] of each camera's uint8 frames [T,H,W,3], and the VAE's input [T,3,H,W].
+
+        With `tiled`, one array holds all the cameras side by side, at any size.
+        """
+        size = self._size or own_size(cameras[0], self._codec)
+        views = None if tiled else self._origin.views
+        pictures = preprocess_frames(cameras, views, size).to(self.model.device)
+        return encode(self._codec, pictures, self._origin.causal), pictures
+
+    def generate(self, batch: Mapping[str, Any], seed: int = 0, retrieval: bool = True) -> Observation:
+        """Generate a `WorldBatch`'s latents and features. Without `retrieval`, only the latest frames are read."""
+        sampler = self._sampler if retrieval else self._sampler.without_retrieval()
+        with autocast(self.model.device, self._low_precision):
+            return sampler.clip(with_text(self.model, batch), given_frames(batch), seed)
+
+    @torch.no_grad()
+    def video(
+        self, batch: Mapping[str, Tensor], latents: int, picture: Tensor | None = None, seed: int = 0
+    ) -> Iterator[np.ndarray]:
+        """Yield one clip's frames as uint8 [h,w,3] as they are generated, starting with the given ones.
+
+        Args:
+            batch: A `WorldBatch` of one clip. Its `video` is the given latents, and its controls go on beyond them.
+            latents: The length of the clip, in latent frames.
+            picture: The last given frame as the VAE's input, [1,3,H,W], whose detail is kept.
+            seed: The seed of the noise.
+        """
+        device = self.model.device
+        on_device = {key: values.to(device) for key, values in batch.items()}
+        for key in on_device.keys() - {"video", "text", "text_mask"}:
+            on_device[key] = on_device[key][:, :latents]
+        if picture is not None:
+            picture = picture.to(device)
+        given = on_device["video"].shape[1]
+        frames, decoder = self.decoding.start(on_device["video"], picture)
+        yield from finite_uint8(frames[0])
+
+        chunks = self._sampler.run(with_text(self.model, on_device), given, latents, seed)
+        for frame_range in self.model.chunking.cut(latents):
+            with autocast(device, self._low_precision):  # The VAE stays in float32.
+                chunk = next(chunks)["video"]
+            if frame_range.stop > given:
+                already_shown = max(0, given - frame_range.start)
+                yield from finite_uint8(decoder(chunk[:, already_shown:])[0])
 
     def _rows_of_steps(self, candidates: Any) -> Rows:
         """Convert candidates [N,steps,...] to rows [N,T,...]."""
@@ -315,8 +410,10 @@ class Simulator:
         """How many latents the next chunk generates. Before a reset, how many it would after a single frame."""
         chunking = self.model.chunking
         if state is None:
-            return chunking.size_at(0) - 1 or chunking.size
-        return chunking.size_at(state.sampler.position) - state.waiting.shape[1]
+            if chunking.size_at(0) == 1:
+                return chunking.size
+            return chunking.size_at(0) - 1
+        return chunking.size_at(state.sampler.position) - state.waiting_frames
 
     def _advance(self, state: _EpisodeState, rows: Rows, count: int) -> tuple[np.ndarray, _EpisodeState]:
         """Advance each rollout by `count` latents, given its rows [B,rows,...]. Only a last chunk may be short."""
@@ -328,20 +425,29 @@ class Simulator:
         controls = {key: np.concatenate([old, new[key][:, 1:]], axis=1) for key, old in state.waiting_controls.items()}
         if "w2c" in new:
             state = replace(state, w2c=new["w2c"][:, -1])
-        latents, state = self._sample(state, controls, state.waiting.shape[1] + count)
-        return finite_uint8(state.decoder(latents[:, -count:])), state
+        chunk, state = self._sample(state, controls, state.waiting_frames + count)
+        pictures = finite_uint8(state.decoder(chunk["video"][:, -count:]))
+        return pictures, replace(state, features=_latest_features(chunk))
 
-    def _sample(self, state: _EpisodeState, controls: Rows, size: int) -> tuple[Tensor, _EpisodeState]:
+    def _sample(self, state: _EpisodeState, controls: Rows, size: int) -> tuple[Observation, _EpisodeState]:
         """Sample a chunk of `size` latents. It begins with `state.waiting`, and `controls` with those latents'."""
         model = self.model
         batch = {key: as_tensor(values[:, :size]).to(model.device) for key, values in controls.items()}
-        batch |= {key: values.expand(len(state.waiting), *values.shape[1:]) for key, values in state.text.items()}
-        batch["video"] = state.waiting.new_empty(()).expand(len(state.waiting), size, *state.waiting.shape[2:])
+        video = state.waiting["video"]
+        for key, values in state.text.items():
+            batch[key] = values.expand(len(video), *values.shape[1:])
+        batch["video"] = video.new_empty(()).expand(len(video), size, *video.shape[2:])
         normalized = model.normalizer.controls(batch)
+        given = {name: values[:, :size] for name, values in state.waiting.items()}
         with autocast(model.device, self._low_precision):
-            latents, sampler = self._sampler.step(state.sampler, state.waiting[:, :size], size, normalized)
-        left = {key: values[:, size:] for key, values in controls.items()}
-        return latents, replace(state, sampler=sampler, waiting=state.waiting[:, size:], waiting_controls=left)
+            chunk, sampler = self._sampler.step(state.sampler, given, size, normalized)
+        waiting = {name: values[:, size:] for name, values in state.waiting.items()}
+        waiting_controls = {key: values[:, size:] for key, values in controls.items()}
+        return chunk, replace(state, sampler=sampler, waiting=waiting, waiting_controls=waiting_controls)
+
+
+def _latest_features(observation: Observation) -> dict[str, Tensor]:
+    return {name: values[:, -1] for name, values in observation.items() if name != "video"}
 
 
 def _low_precision(dtype: Any) -> torch.dtype | None:

@@ -4,7 +4,6 @@ Learning depth from how well it warps one frame onto another is from Zhou et al.
 Inside its blocks, tensors are [B,h,w,C].
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +13,14 @@ from torch import Tensor, nn
 
 from ...core.errors import UserError, require_at_least
 from ...core.networks import init_arguments
-from ..batch import Controls, InputSpec, KVCache
+from ..batch import Controls, Frames, InputSpec
+from ..context.retrieval import COVERING_FRAMES
 from ..geometry.cameras import ACTION_LABELS
-from ..geometry.projection import project, resample
+from ..geometry.projection import pixel_centres, project, resample
 from ..geometry.resampling import Interpolation
-from .transformer.layers import sinusoid, zero_init
-from .unet import ConvBlock, fold, resized, unfold
+from .convolution import ConvBlock, fold, resized, unfold
+from .embeddings import sinusoid, zero_init
+from .interface import WorldNetwork
 
 TIME_FEATURES = 32
 HEAD_DIM = 32
@@ -56,15 +57,14 @@ class Stack(nn.Module):
         return self.last(F.layer_norm(x, x.shape[-1:]))
 
 
-class WarpingNetwork(nn.Module):
+class WarpingNetwork(WorldNetwork):
     """A small network that warps earlier frames into the new camera view. The `world/rooms` config uses it.
 
     One stack of blocks predicts the new view's depth, which is used to warp each context frame. A second stack mixes
     the warped frames with new content that it generates from the noisy frame.
 
-    It needs camera poses, `chunk_latent_num: 1`, `lone_first_frame`, `prediction: clean` and
-    `memory_selection: coverage`. It reads actions, but not text. The arguments that default to None are taken from the
-    data when training starts.
+    It needs camera poses, by which those frames are retrieved. It reads actions, but not text. The arguments that
+    default to None are taken from the data when training starts.
 
     Args:
         width: Channels of the mixing blocks.
@@ -73,7 +73,7 @@ class WarpingNetwork(nn.Module):
         depth_blocks: The number of blocks that predict the depth.
         patch_size: The side of a token, in latent pixels.
         condition_dim: Width of the embedding of the noise level and the action.
-        frames: The number of context frames, which must be two more than the model's `recent_chunks`.
+        frames: The number of context frames, of which two are retrieved and the rest are the latest.
         typical_depth: The initial depth estimate, in units in which a typical camera step is 0.08.
         in_channels: Channels of a latent.
         action_dim: Width of a step's action vector, or 0 for none.
@@ -104,6 +104,11 @@ class WarpingNetwork(nn.Module):
         if None not in self.init_args.values():
             self._build()
 
+    def required_settings(self) -> dict[str, Any]:
+        recent = self.init_args["frames"] - COVERING_FRAMES
+        own = {"memory_selection": "coverage", "recent_chunks": recent, "action_dropout": 0}
+        return {**super().required_settings(), **own}
+
     def adapt(self, data: InputSpec) -> InputSpec:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
         if not data.cameras:
@@ -132,60 +137,61 @@ class WarpingNetwork(nn.Module):
         self.to(self.condition_out.weight)
         self.is_built = True
 
-    def forward(
-        self,
-        latents: Tensor,
-        timestep: Tensor,
-        controls: Controls,
-        memory: Sequence[KVCache] = (),
-        remember: bool = False,
-        chunks: Sequence[int] = (),
-    ) -> Tensor | list[Tensor]:
-        """Like `WorldTransformer.forward`, for one-frame chunks. Its `KVCache` holds frames and their timesteps."""
+    def update(self, state: None, frames: Frames) -> Frames:
+        """The state is the retrieved frames themselves. They are cloned, because FSDP2's hooks cannot take views."""
+        latents = frames.latents.to(self.condition_out.weight.dtype).clone()
+        return Frames(latents, frames.timestep.clone(), frames.controls)
+
+    def predict(self, state: Frames, frames: Frames) -> Tensor:
         dtype = self.condition_out.weight.dtype
-        if remember:
-            return [latents.to(dtype).clone(), timestep.clone()]
-        frames, their_timesteps = memory[-1].keys_values
-        earlier = memory[-1].controls
-        noisy = latents[:, 0].to(dtype)
-        condition = self._condition(timestep, their_timesteps, controls)
-        cameras: Any = earlier.w2c, earlier.intrinsic, *(values[:, 0] for values in controls[1:3] if values is not None)
-        guess = torch.full_like(noisy[:, 0], 1 / self.init_args["typical_depth"])
-        height, width = noisy.shape[2:]
+        noisy = frames.latents[:, 0].to(dtype)
+        channels, height, width = noisy.shape[1:]
         patch = self.init_args["patch_size"]
+        condition = self._condition(frames.timestep, state.timestep, frames.controls)
 
-        def run(network: nn.Module, *parts: Tensor) -> Tensor:
+        def run(stack: Stack, *parts: Tensor) -> Tensor:
             padded = F.pad(torch.cat(parts, dim=1), (0, -width % patch, 0, -height % patch))
-            return network(fold(padded.movedim(1, 3), patch), condition)
+            return stack(fold(padded.movedim(1, 3), patch), condition)
 
-        coarse = run(self.depth, _warped(frames, cameras, guess, "bilinear")[1])
-        log_ratio = resized(coarse, [patch * side for side in coarse.shape[1:3]])[:, :height, :width, 0].to(dtype)
+        guess = torch.full_like(noisy[:, 0], 1 / self.init_args["typical_depth"])
+        _, features = _warped(state, frames.controls, guess, "bilinear")
+        coarse = run(self.depth, features)
+        fine = resized(coarse, [patch * side for side in coarse.shape[1:3]])
+        log_ratio = fine[:, :height, :width, 0].to(dtype)
         log_ratio = 3 * torch.tanh(log_ratio / 3)
+
         # Bilinear sampling would blur a frame a little more each time that it is copied.
-        warped, features = _warped(frames, cameras, guess * log_ratio.exp(), "bicubic")
-        out = unfold(run(self.mix, features, log_ratio[:, None], noisy), patch)[:, :height, :width].movedim(3, 1)
-        gates, new = out.to(dtype).split([frames.shape[1] + 2, noisy.shape[1]], dim=1)
+        warped, features = _warped(state, frames.controls, guess * log_ratio.exp(), "bicubic")
+        out = run(self.mix, features, log_ratio[:, None], noisy)
+        out = unfold(out, patch)[:, :height, :width].movedim(3, 1)
+        gates, new = out.to(dtype).split([state.length + 2, channels], dim=1)
         sources = torch.cat([warped, noisy[:, None], torch.zeros_like(noisy[:, None])], dim=1)
-        return ((gates.softmax(dim=1)[:, :, None] * sources).sum(dim=1) + new)[:, None].clone()
+        mixed = (gates.softmax(dim=1)[:, :, None] * sources).sum(dim=1)
+        return (mixed + new)[:, None].clone()
 
     def _condition(self, timestep: Tensor, their_timesteps: Tensor, controls: Controls) -> Tensor:
         parts = [sinusoid(timestep[:, 0] / 10, TIME_FEATURES), their_timesteps / 250]
         action = controls.action
-        if action is not None:
-            is_label = self.init_args["action_labels"]
-            parts.append(action == torch.arange(ACTION_LABELS, device=action.device) if is_label else action[:, 0])
+        if action is not None and self.init_args["action_labels"]:
+            parts.append(action == torch.arange(ACTION_LABELS, device=action.device))
+        elif action is not None:
+            parts.append(action[:, 0])
         features = torch.cat([part.to(self.condition_out.weight.dtype) for part in parts], dim=1)
         return F.silu(self.condition_out(F.silu(self.condition_in(features))))
 
 
-def _warped(
-    frames: Tensor, cameras: tuple[Tensor, Tensor, Tensor, Tensor], inverse_depth: Tensor, mode: Interpolation
-) -> tuple[Tensor, Tensor]:
+def _warped(earlier: Frames, new: Controls, inverse_depth: Tensor, mode: Interpolation) -> tuple[Tensor, Tensor]:
     """Return the warped frames [B,N,C,H,W], and features that stack them with their visibility and displacement."""
-    places, inside = project(*cameras, inverse_depth=inverse_depth)
+    frames = earlier.latents
+    old = earlier.controls
+    assert old.w2c is not None
+    assert old.intrinsic is not None
+    assert new.w2c is not None
+    assert new.intrinsic is not None
+    places, inside = project(old.w2c, old.intrinsic, new.w2c[:, 0], new.intrinsic[:, 0], inverse_depth)
     warped = resample(frames, places, mode).to(frames.dtype)
-    y, x = ((torch.arange(n, device=frames.device, dtype=places.dtype) + 0.5) / n for n in frames.shape[3:])
-    own = torch.stack(torch.broadcast_tensors(x, y[:, None]))
+    own = pixel_centres(frames.shape[3], frames.shape[4], places)
     moved = torch.tanh(2 * (places.detach().movedim(4, 2) - own))
     each = torch.cat([warped, inside[:, :, None], moved], dim=2).flatten(1, 2)
-    return warped, torch.cat([each, (4 * own - 2).expand(len(frames), -1, -1, -1)], dim=1).to(frames.dtype)
+    positions = (4 * own - 2).expand(len(frames), -1, -1, -1)
+    return warped, torch.cat([each, positions], dim=1).to(frames.dtype)

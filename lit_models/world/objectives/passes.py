@@ -1,61 +1,128 @@
-"""The three ways to run a training clip: layer by layer, chunk by chunk, and with self forcing."""
+"""The ways to take a network through a training clip: layer by layer, chunk by chunk, and on its own outputs."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from ...core.distributed.gathering import fsdp_units, keep_unsharded
-from ..batch import KVCache
-from ..context.chunks import Chunking, backpropagate_chunks, chunk_losses
-from .noising import NoisedClip
-from .self_forcing import scored_frames, self_forced_errors
+from ..batch import Frames, per_frame
+from ..context.noise import TIMESTEPS
+from ..data.features import with_uniform_vectors
+from ..networks.interface import ClipLayout, WorldNetwork
+from ..networks.state import State
+from .backward_sweep import states_last_to_first
+from .loss import NoisedClip, WorldLoss
 
 
 @dataclass(frozen=True)
-class TrainingPass:
-    """Runs a training clip. The fields after `chunking` are `WorldModel`'s arguments of the same names."""
+class ClipPass:
+    """One pass of a network through one clip. Errors are each sample's sum over its scored frames, [B].
 
-    chunking: Chunking
+    Attributes:
+        loss: The loss's settings.
+        network: The network.
+        clip: The clip and its noise.
+        layerwise: Whether to run the whole clip at once, if the network can.
+        self_forced: With self forcing, the frames that are scored. None conditions on the true frames.
+    """
+
+    loss: WorldLoss
+    network: WorldNetwork
+    clip: NoisedClip
     layerwise: bool = False
-    flow_loss_weight: float = 1.0
-    self_forcing_start: int | None = None
-    self_forcing_chunks: int | None = None
+    self_forced: slice | None = None
 
-    def goes_layerwise(self, network: nn.Module) -> bool:
-        """Return whether the clip runs in one pass. Retrieval rules that out, as it rebuilds each chunk's KV cache."""
-        able = "layout" in inspect.signature(type(network).forward).parameters
-        return self.layerwise and able and self.chunking.retrieval is None
+    def scored_frames(self) -> Tensor:
+        """Return how many frames of each sample are scored, [B]."""
+        if self.self_forced is None:
+            return self.clip.generate.sum(dim=1)
+        return self.clip.generate[:, self.self_forced].sum(dim=1)
 
-    def backpropagate(
-        self, network: nn.Module, clip: NoisedClip, update: int, seed: int, backward: Callable[[Tensor], None]
-    ) -> tuple[Tensor, Tensor]:
-        """Backpropagate. Return the loss, averaged over all of the batch's frames, and the fraction that was scored."""
-        scored = slice(None)
+    def errors(self) -> Tensor:
+        """Return the whole clip's errors, with one autograd graph."""
+        if self.self_forced is not None:
+            return self._self_forced_errors(self.self_forced)
+        if self._goes_layerwise():
+            return self._layerwise_errors()
+        total = self.clip.clean.new_zeros(len(self.clip.clean))
+        for errors in self._chunk_errors(self.loss.chunking.states(self.network, self.clip.context)):
+            total = total + errors
+        return total
 
-        def loss_of(errors: Tensor) -> Tensor:
-            return self.flow_loss_weight * errors.sum() / clip.generate.numel()
+    def errors_in_parts(self) -> Iterator[Tensor]:
+        """Yield errors that add up to `errors`, so that a long clip fits in memory.
 
-        def chunk_loss(frames: slice, kv_cache: Sequence[KVCache]) -> Tensor:
-            return loss_of(clip.denoise(frames, kv_cache))
+        The caller must backpropagate each part before it takes the next.
+        """
+        chunking = self.loss.chunking
+        if self.self_forced is not None or self._goes_layerwise():
+            yield self.errors()
+        elif chunking.retrieval is None:
+            yield from self._chunk_errors(states_last_to_first(self.network, chunking, self.clip.context))
+        else:  # A retrieved state is built anew for each chunk, so its graph is freed with that chunk's.
+            yield from self._chunk_errors(chunking.states(self.network, self.clip.context))
 
-        # The backward pass first needs the FSDP2 units that the forward pass ran last, so keep those unsharded.
-        with keep_unsharded(fsdp_units(network)[-2:]):
-            if self.self_forcing_start is not None and update >= self.self_forcing_start:
-                scored = scored_frames(clip, self.self_forcing_chunks, seed)
-                total = loss_of(self_forced_errors(network, clip, scored))
-                backward(total)
-            elif self.goes_layerwise(network):
-                total = loss_of(clip.denoise.layerwise(clip.context))
-                backward(total)
-            else:
-                total = backpropagate_chunks(network, self.chunking, clip.context, chunk_loss, backward)
-        return total.detach(), clip.generate[:, scored].float().sum() / clip.generate.numel()
+    def _chunk_errors(self, states: Iterator[tuple[slice, State | None]]) -> Iterator[Tensor]:
+        for chunk, state in states:
+            if self.clip.predicts(chunk):
+                errors = self.loss.errors(self.clip, chunk, partial(self.network.predict, state))[0]
+                del state  # The backward sweep frees each chunk's state and its gradients as it goes.
+                yield errors
 
-    def errors(self, network: nn.Module, clip: NoisedClip) -> Tensor:
-        """Return each sample's error summed over its generated frames, [B], with the true frames as context."""
-        if self.goes_layerwise(network):
-            return clip.denoise.layerwise(clip.context)
-        zeros = clip.context.latents.new_zeros(len(clip.generate))
-        return sum(chunk_losses(network, self.chunking, clip.context, clip.denoise), zeros)
+    def _goes_layerwise(self) -> bool:
+        return self.layerwise and self.network.runs_layerwise and self.loss.chunking.retrieval is None
+
+    def _predicted_chunks(self) -> list[slice]:
+        return [chunk for chunk in self.loss.chunking.cut(self.clip.context.length) if self.clip.predicts(chunk)]
+
+    def _layerwise_errors(self) -> Tensor:
+        chunking = self.loss.chunking
+        chunks = chunking.cut(self.clip.context.length)
+        first_noisy = len(chunks) - len(self._predicted_chunks())
+        layout = ClipLayout(chunks, first_noisy, chunking.window)
+        predict = partial(self.network.predict_clip, self.clip.context, layout=layout)
+        errors, _ = self.loss.errors(self.clip, layout.noisy, predict)
+        return errors
+
+    def consecutive_chunks(self, count: int | None, draw: int) -> slice:
+        """Return the frames of `count` consecutive predicted chunks, at a position set by `draw`. None takes all."""
+        predicted = self._predicted_chunks()
+        if count is None or count > len(predicted):
+            count = len(predicted)
+        first = draw % (len(predicted) - count + 1)
+        last = first + count - 1
+        return slice(predicted[first].start, predicted[last].stop)
+
+    def _self_forced_errors(self, scored: slice) -> Tensor:
+        """Condition each chunk on the predictions of the earlier ones, as in DIAMOND (arXiv 2405.12399).
+
+        The chunks before the `scored` frames run without gradients, as in Self Forcing (arXiv 2506.08009).
+        """
+        chunking = self.loss.chunking
+        state = None
+        history = None
+        errors = []
+        for chunk in chunking.cut(scored.stop):
+            frames = self.clip.context.select(chunk)
+            is_scored = chunk.start >= scored.start
+            with torch.set_grad_enabled(is_scored and torch.is_grad_enabled()):
+                state = chunking.next_state(self.network, state, history, frames.controls, frames.length)
+                if self.clip.predicts(chunk):
+                    chunk_errors, residual = self.loss.errors(self.clip, chunk, partial(self.network.predict, state))
+                    frames = self._as_predicted(frames, chunk, residual)
+                    if is_scored:
+                        errors.append(chunk_errors)
+            history = chunking.extended(history, frames)
+        return torch.stack(errors).sum(dim=0)
+
+    def _as_predicted(self, frames: Frames, chunk: slice, residual: Tensor) -> Frames:
+        """Replace true context frames by their prediction. They keep the noise that `memory_noise` gave them."""
+        clip = self.clip
+        deviation = self.loss.objective.clean_residual(residual, clip.sigma[:, chunk])
+        deviation = with_uniform_vectors(deviation, clip.features)
+        signal = clip.generate[:, chunk].to(deviation.dtype)
+        if self.loss.context_noise.levels:
+            signal = signal * (1 - frames.timestep / TIMESTEPS)
+        return frames._replace(latents=torch.addcmul(frames.latents, per_frame(signal), deviation))

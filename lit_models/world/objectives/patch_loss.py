@@ -22,13 +22,19 @@ def patch_errors(prediction: Tensor, truth: Tensor) -> Tensor:
     height, width = truth.shape[2:]
     offsets = 2 * RADIUS + 1
     padded = F.pad(prediction, (RADIUS,) * 4, mode="replicate")
-    rows, columns = (torch.arange(side, device=truth.device) for side in (height, width))
+    rows = torch.arange(height, device=truth.device)
+    columns = torch.arange(width, device=truth.device)
     with torch.no_grad(), no_autocast(truth.device):
         moved = padded.unfold(2, height, 1).unfold(3, width, 1)
         errors = (moved - truth[:, :, None, None]).square_().sum(dim=1).flatten(1, 2)
         # Products with band matrices sum over each patch several times as fast as pooling does on a CPU.
-        above, beside = (((places[:, None] - places).abs() <= PATCH // 2).to(errors) for places in (rows, columns))
-        best = (above @ errors @ beside).min(dim=1).indices
+        patch_sums = _band(rows).to(errors) @ errors @ _band(columns).to(errors)
+        best = patch_sums.min(dim=1).indices
         places = (rows[:, None] + best // offsets) * padded.shape[3] + columns + best % offsets
     matched = padded.flatten(2).gather(2, places.flatten(1)[:, None].expand(-1, truth.shape[1], -1))
     return (matched - truth.flatten(2)).square().mean(dim=(1, 2))
+
+
+def _band(positions: Tensor) -> Tensor:
+    """Return whether each pair of positions along an axis lies in one patch."""
+    return (positions[:, None] - positions).abs() <= PATCH // 2

@@ -83,7 +83,9 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 def _starts_file(folder: Path, dataset: str | None) -> Path:
-    return folder / (STARTS_FILE if dataset is None else f"{dataset}.{STARTS_FILE}")
+    if dataset is None:
+        return folder / STARTS_FILE
+    return folder / f"{dataset}.{STARTS_FILE}"
 
 
 def start_video(folder: Path, episode: int, dataset: str | None = None) -> Path:
@@ -100,7 +102,10 @@ def write_starts(folder: Path, starts: Sequence[Start], dataset: str | None = No
 
 
 def read_starts(folder: Path | None, dataset: str | None = None) -> list[Start]:
-    if folder is None or not (path := _starts_file(folder, dataset)).exists():
+    if folder is None:
+        return []
+    path = _starts_file(folder, dataset)
+    if not path.exists():
         return []
     arrays = {key: tensor.numpy().copy() for key, tensor in read_safetensors(path).items()}
     return [

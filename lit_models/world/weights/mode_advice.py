@@ -13,7 +13,9 @@ def clip_mode_message(weights: str | Path, data: DataMetadata) -> str:
         origins = [data.of_dataset(name) for name in data.datasets]
     else:
         origins = [data]
-    commands = "".join(f"\n  {command}" for origin in origins for command in _cache_commands(origin))
+    commands = ""
+    for origin in origins:
+        commands += "".join(f"\n  {command}" for command in _cache_commands(origin))
     if any((origin.frame_stride or 1) > 1 for origin in origins):
         stride = " and no --data.frame_stride"
     else:
@@ -61,4 +63,8 @@ def _ranges(episodes: list[int]) -> str:
 
 
 def _flags(values: Mapping[str, object]) -> list[str]:
-    return [word for flag, value in values.items() if value for word in (flag, str(value))]
+    words = []
+    for flag, value in values.items():
+        if value:
+            words += [flag, str(value)]
+    return words

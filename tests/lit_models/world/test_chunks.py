@@ -1,6 +1,7 @@
 """The fast chunked step and cached sampling, against uncached passes in float64."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -10,7 +11,6 @@ from torch.utils.data import DataLoader
 
 from litloom.lit_models import WorldTransformer
 from litloom.lit_models.core.randomness import derive_seed, normal_rows
-from litloom.lit_models.world.context.chunks import backpropagate_chunks
 from support.running import plain_trainer
 from support.world import chunk_numbers, predict_chunk, random_batch, random_model
 
@@ -207,10 +207,12 @@ def test_the_passes_never_wait_for_the_host_or_leave_the_device(labels):
     model = random_model(batch, WorldTransformer(label_embedding="sinusoid"), chunk_latent_num=2, **everything).to(
         "meta"
     )
-    model.noise = lambda _, *shapes: [torch.empty(shape, device="meta") for shape in shapes]
-    context, errors_of, _ = model.noised(
-        model.network, {key: value.to("meta") for key, value in batch.items()}, 0, True
-    )
-    backpropagate_chunks(model.network, model.chunking, context, lambda *a: errors_of(*a).sum(), torch.Tensor.backward)
-    errors_of.layerwise(context).sum().backward()
+
+    def draw(*shapes):
+        return [torch.empty(shape, device="meta") for shape in shapes]
+
+    clip_pass = model.training_pass({key: value.to("meta") for key, value in batch.items()}, draw, 0, 0)
+    for errors in clip_pass.errors_in_parts():
+        errors.sum().backward()
+    replace(clip_pass, layerwise=True).errors().sum().backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())

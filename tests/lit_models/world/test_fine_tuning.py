@@ -62,7 +62,7 @@ def test_before_training_a_chunk_equals_wans_own_output(wan, lora_rank):
     text = torch.nn.functional.pad(batch["text"] * batch["text_mask"][..., None], (0, 0, 0, 507))
     expected = wan(batch["video"].transpose(1, 2), timestep, text).sample.transpose(1, 2)
     with torch.no_grad():
-        latents, controls = model.normalizer.standardize(batch["video"]), model.normalizer.controls(batch)
+        latents, controls = model.normalizer.standardize("video", batch["video"]), model.normalizer.controls(batch)
         torch.testing.assert_close(
             model.network(latents, timestep[:, None].expand(2, 4), controls), expected, rtol=0, atol=1e-5
         )

@@ -80,7 +80,12 @@ def test_latents_of_single_frames_are_named_or_shown_by_their_pixels():
 def test_a_batch_with_no_frame_to_score_is_not_rolled_out(monkeypatch):
     model = trained([pooled_clip()], vae="pooling")
     rolled_out = []
-    monkeypatch.setattr(WorldModel, "forward", lambda _, batch, seed: rolled_out.append(batch["id"]) or batch["video"])
+
+    def generate(self, batch, seed):
+        rolled_out.append(batch["id"])
+        return batch
+
+    monkeypatch.setattr(Simulator, "generate", generate)
     scored = [True, False, True]
     batches = [pooled_clip(id=n, pixel_mask=torch.full((1, 9), counts)) for n, counts in enumerate(scored)]
     plain_trainer().test(model, DataLoader(batches, batch_size=None), verbose=False)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from litloom.datamodules.sources import built_in, room
-from litloom.lit_models.world.batch import Controls
-from litloom.lit_models.world.context.chunks import Chunking, Context
+from litloom.lit_models.world.batch import Controls, Frames
+from litloom.lit_models.world.context.chunks import Chunking
 from litloom.lit_models.world.context.retrieval import Retrieval
 from litloom.lit_models.world.geometry.projection import project, resample
 from support.player import bar, turning_simulator
@@ -70,7 +70,7 @@ def test_past_the_cap_repeated_views_are_forgotten_and_the_oldest_stay(size, sel
     degrees = [40 * (frame // size % 9) for frame in range(size - 1, 200 + size)]
     controls, numbers = turning(degrees), torch.arange(len(degrees)).float()[None]
     for frames in chunking.cut(len(degrees)):
-        context = chunking.extended(context, Context(numbers[:, frames], numbers[:, frames], controls.frames(frames)))
+        context = chunking.extended(context, Frames(numbers[:, frames], numbers[:, frames], controls.frames(frames)))
         assert context.latents.shape[1] <= 25
     kept = context.latents[0].long().tolist()
     assert kept[: 1 + 8 * size] == list(range(1 + 8 * size))
@@ -83,5 +83,5 @@ def test_a_long_walk_holds_no_more_frames_than_the_cap(rooms_model):
     simulator.reset(bar())
     for _ in range(120):
         picture = simulator.step("right")
-    assert simulator._world.sampler.context.latents.shape[1] == simulator.model.options.max_memory_frames
+    assert simulator._world.sampler.history.latents.shape[1] == simulator.model.options.max_memory_frames
     assert math.isfinite(picture.mean())

@@ -1,27 +1,29 @@
 """Training on the network's own outputs, and the network and augmentations of world/robot."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from litloom.lit_models import UserError, WorldModel, WorldUNet
+from litloom.lit_models import WorldUNet
 from litloom.lit_models.world.inference.decoding import with_detail
 from litloom.lit_models.world.networks.unet import warp
 from litloom.lit_models.world.objectives.augmentation import jittered, shifted
 from litloom.lit_models.world.objectives.patch_loss import patch_errors
-from litloom.lit_models.world.objectives.self_forcing import scored_frames, self_forced_errors
 from support.world import chunk_numbers, predict_chunk, random_batch, random_model
 
 FRAMEWISE = {"chunk_latent_num": 1, "memory_window_size": 1, "lone_first_frame": True, "prediction": "clean"}
 
 
-def noised(model, batch):
+def training_pass(model, batch, scored=None):
     generator = torch.Generator().manual_seed(1)
-    return model.noising(
-        model.network, model.normalizer, batch, lambda *shapes: [torch.randn(s, generator=generator) for s in shapes]
-    )
+
+    def draw(*shapes):
+        return [torch.randn(shape, generator=generator) for shape in shapes]
+
+    return replace(model.training_pass(batch, draw, 0, 0), self_forced=scored)
 
 
 def gradients(model, errors):
@@ -35,8 +37,11 @@ def gradients(model, errors):
 def test_the_loss_and_its_gradients_are_those_of_a_plain_loop(prediction, window):
     batch = random_batch(7)
     model = random_model(batch, chunk_latent_num=2, memory_window_size=window, prediction=prediction)
-    clip, chunk_of = noised(model, batch), chunk_numbers(model, 7)
-    clean, noise, sigma = batch["video"], clip.denoise.noise, clip.denoise.levels[:, :1] * batch["i2v_mask"]
+    clip_pass = training_pass(model, batch, slice(0, 7))
+    chunk_of = chunk_numbers(model, 7)
+    clean = batch["video"]
+    noise = clip_pass.clip.noise
+    sigma = clip_pass.clip.sigma
     level, scored = sigma[..., None, None, None], batch["i2v_mask"]
     noisy, own, expected = (1 - level) * clean + level * noise, clean, 0
     for chunk in range(4):
@@ -46,7 +51,7 @@ def test_the_loss_and_its_gradients_are_those_of_a_plain_loop(prediction, window
         guess = noisy[:, frames] - level[:, frames] * output if prediction == "velocity" else output
         own = own.clone()
         own[:, frames] = torch.where(scored[:, frames, None, None, None] > 0, guess, clean[:, frames])
-    errors = self_forced_errors(model.network, clip, scored_frames(clip, None, 0))
+    errors = clip_pass.errors()
     torch.testing.assert_close(errors, expected)
     torch.testing.assert_close(gradients(model, errors), gradients(model, expected))
 
@@ -57,30 +62,26 @@ def test_the_pseudo_huber_loss_is_the_square_for_small_errors_and_only_trains(de
     model = random_model(batch, WorldUNet(4, condition_dim=8), **FRAMEWISE, sampling_steps=1, huber_delta=delta)
     squares = (model(batch) - batch["video"])[:, 1].square().mean(dim=1)
     expected = squares if delta > 1 else 2 * delta**2 * ((1 + squares / delta**2).sqrt() - 1)
-    torch.testing.assert_close(
-        model.training_pass.errors(model.network, noised(model, batch)), expected.mean(dim=(1, 2))
-    )
-    model.noise = lambda _, *shapes: [torch.zeros(shape) for shape in shapes]
-    validated = model.training_pass.errors(model.network, model.noised(model.network, batch, 0, training=False))
-    torch.testing.assert_close(validated, squares.mean(dim=(1, 2)))
+    torch.testing.assert_close(training_pass(model, batch).errors(), expected.mean(dim=(1, 2)))
+    torch.testing.assert_close(model.eval().loss(batch), squares.mean())
 
 
 def test_the_scored_chunks_lie_anywhere_and_their_errors_are_those_of_a_rollout():
     batch = random_batch(7)
     model = random_model(batch, WorldUNet(4, condition_dim=8), **FRAMEWISE, sampling_steps=1)
-    clip = noised(model, batch)
-    places = {(frames.start, frames.stop) for frames in (scored_frames(clip, 2, draw) for draw in range(20))}
+    drawn = [training_pass(model, batch).consecutive_chunks(2, draw) for draw in range(20)]
+    places = {(frames.start, frames.stop) for frames in drawn}
     assert places == {(start, start + 2) for start in range(1, 6)}
     expected = (model(batch) - batch["video"]).square().mean(dim=(2, 3, 4))[:, 4:6].sum(dim=1)
-    torch.testing.assert_close(self_forced_errors(model.network, clip, slice(4, 6)), expected)
+    torch.testing.assert_close(training_pass(model, batch, slice(4, 6)).errors(), expected)
 
 
 def test_mixed_precision_keeps_the_gradients_after_steps_without_them():
     batch = {key: value.float() for key, value in random_batch(6).items()}
     model = random_model(batch, WorldUNet(4, condition_dim=8), **FRAMEWISE).float()
-    full = gradients(model, self_forced_errors(model.network, noised(model, batch), slice(3, 5)))
+    full = gradients(model, training_pass(model, batch, slice(3, 5)).errors())
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):  # As Lightning enters it.
-        errors = self_forced_errors(model.network, noised(model, batch), slice(3, 5))
+        errors = training_pass(model, batch, slice(3, 5)).errors()
     for ours, theirs in zip(gradients(model, errors), full, strict=True):
         assert (ours - theirs).norm() < 0.5 * theirs.norm()
 
@@ -134,8 +135,3 @@ def test_detail_stays_where_nothing_moved_and_fades_where_something_did():
     shown = with_detail(frame[:, None], picture, reconstruction)[:, 0]
     torch.testing.assert_close(shown[..., :4], picture[..., :4])
     torch.testing.assert_close(shown[..., 6:], frame[..., 6:])
-
-
-def test_the_unet_says_what_it_needs():
-    with pytest.raises(UserError, match="Start from --config world/robot"):
-        WorldModel(WorldUNet())

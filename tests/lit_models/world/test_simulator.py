@@ -21,6 +21,7 @@ from litloom.lit_models.world.inference import sampling
 from litloom.lit_models.world.inference import simulator as simulator_module
 from litloom.lit_models.world.inference.actions import ActionReader
 from litloom.lit_models.world.inference.batch_size import default_batch_size
+from litloom.lit_models.world.networks.state import activations
 from support.data import CAMERA
 from support.hand import hand_actions, hand_frame, hand_robot
 from support.pretend import DEVICE, pretending
@@ -182,7 +183,8 @@ def test_rows_play_at_the_datas_rate_however_the_batch_is_cut(sim):
     rows = np.stack([hand_actions(n, 13) for n in range(3)])
     expected = np.stack([stepped(sim.fork(), own, np.zeros((0, 24, 32, 3), np.uint8)) for own in rows])
     sizes = []
-    sim.model.sampler().network.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    first_layer = next(layer for layer in sim.model.network.modules() if isinstance(layer, torch.nn.Linear))
+    first_layer.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     assert_same_pictures(sim.imagine(rows=rows, batch_size=2), expected)
     assert set(sizes) == {1, 2}
     assert_same_pictures(sim.imagine(rows=rows), expected)
@@ -224,7 +226,7 @@ def test_the_noise_comes_from_the_cpus_generator_on_the_default_device(demo, mon
 def test_a_bounded_window_keeps_a_bounded_state(sim):
     def held():
         state = sim._world.sampler
-        return [tensor.shape for chunk in state.kv_cache for tensor in chunk.keys_values], state.context.latents.shape
+        return [tensor.shape for tensor in activations(state.network_state)], state.history.latents.shape
 
     sim.step([0, 0, 1])
     early = held()

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from litloom.lit_models import UserError, WorldModel, WorldTransformer
-from litloom.lit_models.world.batch import Controls, InputSpec, KVCache, ReusedKVCache
+from litloom.lit_models.world.batch import Controls, InputSpec, KVCache
 from litloom.lit_models.world.data.summary import DataSummary
+from litloom.lit_models.world.networks.kv_cached import ReusedKVCache
 from litloom.lit_models.world.networks.transformer import network as transformer
 from litloom.lit_models.world.networks.transformer.positions import Projections, transform
 from support.world import random_batch, random_model, rigid

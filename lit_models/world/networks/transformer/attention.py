@@ -22,7 +22,7 @@ class CameraBlocks(NamedTuple):
     @classmethod
     def of(cls, cameras: Projections, frames: int, width: int) -> Self:
         own = cameras.matrix[:, -frames:]
-        return cls(*(block_diagonal(matrices, width) for matrices in (cameras.inverse, own.mT, own)))
+        return cls(block_diagonal(cameras.inverse, width), block_diagonal(own.mT, width), block_diagonal(own, width))
 
 
 class ChunkAttention(NamedTuple):
@@ -43,14 +43,18 @@ class ChunkAttention(NamedTuple):
         return self.attend(q, self.encode_window(k, v, cached))
 
     def encode_window(self, k: Tensor, v: Tensor, cached: Cached) -> list[Tensor]:
-        return self.encode(*(torch.cat(chunks, dim=1) for chunks in zip(*cached, (k, v), strict=True)))
+        keys = [chunk_keys for chunk_keys, _ in cached]
+        values = [chunk_values for _, chunk_values in cached]
+        return self.encode(torch.cat([*keys, k], dim=1), torch.cat([*values, v], dim=1))
 
     def encode(self, k: Tensor, v: Tensor) -> list[Tensor]:
         """Apply position encodings to the window's last keys and values: RoPE, and with cameras also PRoPE."""
         rope = [rotate(k, self.rotations[-k.shape[1] :]), v]
         if self.cameras is None:
             return rope
-        blocks = self.cameras.keys[:, -(k.shape[1] * self.cameras.keys.shape[1] // len(self.rotations)) :]
+        tokens_per_frame = len(self.rotations) // self.cameras.keys.shape[1]
+        frames = k.shape[1] // tokens_per_frame
+        blocks = self.cameras.keys[:, -frames:]
         return [*rope, apply_blocks(k, blocks), apply_blocks(v, blocks)]
 
     def attend(self, q: Tensor, window: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:

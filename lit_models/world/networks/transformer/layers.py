@@ -1,6 +1,5 @@
 """The transformer's layers. Parameters are named as in diffusers' `WanTransformer3DModel`."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ....core.precision import at_least_float32, autocast
+from ..embeddings import zero_init
 from .attention import Cached, ChunkAttention, StaticAttention
 from .layerwise import ClipAttention
 from .positions import attend
@@ -31,29 +31,12 @@ class BlockInputs(NamedTuple):
     text_bias: Tensor | None
 
 
-def sinusoid(values: Tensor, width: int) -> Tensor:
-    """Embed values [...] sinusoidally as [...,width], with the cosines before the sines."""
-    half = width // 2
-    steps = torch.arange(half, device=values.device, dtype=values.dtype)
-    angles = values[..., None] * torch.exp(steps * (-math.log(10_000) / half))
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
-
-
-def zero_init(layer: nn.Linear) -> nn.Linear:
-    """Zero an output layer, so that a new branch does not change a pretrained network at first."""
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
 def embedder(inputs: int, width: int, activation: nn.Module, zero_output: bool = False) -> nn.Sequential:
     last = nn.Linear(width, width)
-    layers = {
-        "linear_1": nn.Linear(inputs, width),
-        "act": activation,
-        "linear_2": zero_init(last) if zero_output else last,
-    }
-    return nn.Sequential(OrderedDict(layers))
+    first = nn.Linear(inputs, width)
+    if zero_output:
+        zero_init(last)
+    return nn.Sequential(OrderedDict(linear_1=first, act=activation, linear_2=last))
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -81,7 +64,9 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int, eps: float) -> None:
         super().__init__()
         self.heads = heads
-        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
+        self.to_q = nn.Linear(width, width)
+        self.to_k = nn.Linear(width, width)
+        self.to_v = nn.Linear(width, width)
         self.norm_q = RMSNorm(width, eps)
         self.norm_k = RMSNorm(width, eps)
         self.to_out = nn.Sequential(nn.Linear(width, width))
@@ -110,14 +95,18 @@ class SelfAttention(Attention):
         if prope is None or self.to_out_prope is None:
             return self.to_out(rope)
         prope = self.to_out_prope(prope)
-        return self.to_out(rope) + (prope if steered is None else prope * steered)
+        if steered is not None:
+            prope = prope * steered
+        return self.to_out(rope) + prope
 
 
 class TextAttention(Attention):
     def forward(self, x: Tensor, text: Tensor | tuple[Tensor, Tensor], bias: Tensor) -> Tensor:
         """`text` is the embedded text, or its keys and values."""
         q = self.queries(x.flatten(1, 2))
-        k, v = self.keys_values(text) if isinstance(text, Tensor) else text
+        if isinstance(text, Tensor):
+            text = self.keys_values(text)
+        k, v = text
         return self.to_out(attend(q, k, v, bias.to(q.dtype)).reshape(x.shape))
 
 
@@ -144,7 +133,9 @@ class Block(nn.Module):
         `x` is [B,T,n,D], and `condition` [B,T,1,6,D].
         """
         weights = self.attn1.to_q.weight.dtype  # The weights may be in 16 bits after an all-gather or loading.
-        with autocast(x.device, None if weights == x.dtype else weights):
+        if weights == x.dtype:
+            return self._run(x, condition, cached, inputs)
+        with autocast(x.device, weights):
             return self._run(x, condition, cached, inputs)
 
     def _run(
@@ -157,12 +148,14 @@ class Block(nn.Module):
         attention = inputs.attention
         text = inputs.text
         if isinstance(attention, ClipAttention):
-            x, *later = (values[:, attention.queries] for values in (x, *later))
-            return self.after_attention(
-                x, later, attention(q, *keys_values), inputs.steered, text, inputs.text_bias
-            ), ()
+            x = x[:, attention.queries]
+            later = [values[:, attention.queries] for values in later]
+            attended = attention(q, *keys_values)
+            return self.after_attention(x, later, attended, inputs.steered, text, inputs.text_bias), ()
         if isinstance(attention, StaticAttention) and self.attn2 is not None:
-            text = attention.text = attention.text or self.attn2.keys_values(text)
+            if attention.text is None:
+                attention.text = self.attn2.keys_values(text)
+            text = attention.text
         attended = attention(q, *keys_values, cached)
         return self.after_attention(x, later, attended, inputs.steered, text, inputs.text_bias), keys_values
 
@@ -170,7 +163,10 @@ class Block(nn.Module):
         self, x: Tensor, shift: Tensor, scale: Tensor, queries: bool
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
         hidden = modulate(x, shift, scale, self.eps).to(x.dtype).flatten(1, 2)
-        return self.attn1.queries(hidden) if queries else None, self.attn1.keys_values(hidden)
+        q = None
+        if queries:
+            q = self.attn1.queries(hidden)
+        return q, self.attn1.keys_values(hidden)
 
     def after_attention(
         self,
@@ -185,4 +181,5 @@ class Block(nn.Module):
         x = torch.addcmul(x, self.attn1.output(*attended, steered).view_as(x), gate).to(x.dtype)
         if self.attn2 is not None and self.norm2 is not None:
             x = x + self.attn2(self.norm2(x), text, text_bias)
-        return torch.addcmul(x, self.ffn(modulate(x, shift, scale, self.eps).to(x.dtype)), ffn_gate).to(x.dtype)
+        hidden = modulate(x, shift, scale, self.eps).to(x.dtype)
+        return torch.addcmul(x, self.ffn(hidden), ffn_gate).to(x.dtype)

@@ -11,44 +11,8 @@ import torch
 from torch import Tensor
 
 from ...batch import Controls
+from ..interface import ClipLayout
 from .positions import Projections, attend, rotate, token_mask, transform, without_padding
-
-
-class ClipLayout(NamedTuple):
-    """The order of a pass's frames: every chunk but the last, clean, and then the chunks from `first_noisy` on, noisy.
-
-    Attributes:
-        chunks: The clip's chunks, as slices of frames.
-        first_noisy: The number of the first chunk that is predicted.
-        window: How many of the chunks before it a chunk sees, or None for all.
-    """
-
-    chunks: Sequence[slice]
-    first_noisy: int
-    window: int | None
-
-    @property
-    def clean(self) -> slice:
-        return slice(0, self.chunks[-1].start)
-
-    @property
-    def noisy(self) -> slice:
-        return slice(self.chunks[self.first_noisy].start, self.chunks[-1].stop)
-
-    def numbers(self) -> list[int]:
-        """Each chunk's number in the clip, in the pass's order."""
-        return [*range(len(self.chunks) - 1), *range(self.first_noisy, len(self.chunks))]
-
-    def earliest_seen(self, number: int) -> int:
-        if self.window is None:
-            return 0
-        return max(0, number - self.window)
-
-    def both(self, values: Tensor, dim: int = 1) -> Tensor:
-        """Rearrange a per-frame tensor of the clip into the pass's order: the clean frames, and then the noisy ones."""
-        return torch.cat(
-            [values.narrow(dim, part.start, part.stop - part.start) for part in (self.clean, self.noisy)], dim
-        )
 
 
 class ClipAttention(NamedTuple):
@@ -73,7 +37,8 @@ class ClipAttention(NamedTuple):
     @classmethod
     def of(cls, layout: ClipLayout, rotations: Tensor, controls: Controls, prope: bool) -> Self:
         """Build the attention from the whole clip's `rotations` [T,n,1,d/2] and `controls`."""
-        own = []
+        matrices = []
+        inverses = []
         remembered = []
         masks = []
         per_frame = rotations.shape[1]
@@ -86,18 +51,19 @@ class ClipAttention(NamedTuple):
                 seen = Projections.of(
                     controls.w2c[:, start : chunk.stop], controls.intrinsic[:, start : chunk.stop], cached
                 )
-                own.append([matrices[:, cached:] for matrices in seen])
+                matrices.append(seen.matrix[:, cached:])
+                inverses.append(seen.inverse[:, cached:])
                 remembered.append(seen.inverse[:, :cached])
-        if own:
-            cameras = Projections(*(layout.both(torch.cat(parts, 1)) for parts in zip(*own, strict=True)))
-        else:
-            cameras = None
+        cameras = None
+        if matrices:
+            cameras = Projections(layout.both(torch.cat(matrices, 1)), layout.both(torch.cat(inverses, 1)))
         return cls(layout, layout.both(rotations, dim=0).flatten(0, 1), cameras, remembered, masks)
 
     @property
     def queries(self) -> slice:
         """The frames of the pass that act as queries."""
-        return slice(self.layout.clean.stop if self.noisy_only else 0, None)
+        first = self.layout.clean.stop if self.noisy_only else 0
+        return slice(first, None)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the RoPE and PRoPE attention outputs [B,tokens,D], given all frames' q, k, v [B,tokens,heads,d]."""
@@ -132,12 +98,24 @@ class ClipAttention(NamedTuple):
         for number in sorted(set(numbers[first:])):
             places = [place for place in range(first, len(numbers)) if numbers[place] == number]
             # The order of keys does not matter, so a chunk's two copies share one tensor with the window between them.
-            parts = [own[places[0]], *window(number), *(own[place] for place in places[1:])]
+            first_copy, *second_copy = places
+            parts = [own[first_copy], *window(number), *(own[place] for place in second_copy)]
             shared = torch.cat([part.transpose(1, 2) for part in parts], dim=2).transpose(1, 2)
             mask = self.masks[number]
-            size = sizes[places[0]]
-            before = shared[:, :-size] if places[1:] else shared, None if mask is None else mask.roll(size, dims=-1)
-            for place, (seen, hidden) in zip(places, (before, (shared[:, size:], mask)), strict=False):
-                keys, values = seen.chunk(2, dim=2)
-                reads[place] = attend(queries[place], keys, values, hidden)
+            size = sizes[first_copy]
+            rolled_mask = None
+            if mask is not None:  # A mask has the chunk's own keys last, and the first copy has them first.
+                rolled_mask = mask.roll(size, dims=-1)
+            if second_copy:
+                before = shared[:, :-size]
+                after = shared[:, size:]
+                reads[first_copy] = _attend(queries[first_copy], before, rolled_mask)
+                reads[second_copy[0]] = _attend(queries[second_copy[0]], after, mask)
+            else:
+                reads[first_copy] = _attend(queries[first_copy], shared, rolled_mask)
         return torch.cat([reads[place] for place in sorted(reads)], dim=1)
+
+
+def _attend(q: Tensor, keys_and_values: Tensor, mask: Tensor | None) -> Tensor:
+    keys, values = keys_and_values.chunk(2, dim=2)
+    return attend(q, keys, values, mask)

@@ -1,7 +1,8 @@
 """Wan's diffusion transformer (arXiv 2503.20314), run one chunk at a time as in WorldPlay (arXiv 2512.14614)."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 from ....core.errors import UserError, require_at_least, require_choice
 from ....core.networks import init_arguments
 from ....core.precision import at_least_float32, no_autocast
-from ...batch import Controls, InputSpec, KVCache, ReusedKVCache
+from ...batch import Controls, InputSpec, KVCache
 from ...geometry.cameras import ACTION_LABELS
+from ..embeddings import sinusoid, zero_init
+from ..interface import ClipLayout
+from ..kv_cached import KVCachedNetwork, ReusedKVCache
 from .attention import CameraBlocks, ChunkAttention, StaticAttention
-from .layers import Block, BlockInputs, LayerNorm, TextAttention, embedder, modulate, sinusoid, zero_init
-from .layerwise import ClipAttention, ClipLayout
+from .layers import Block, BlockInputs, LayerNorm, TextAttention, embedder, modulate
+from .layerwise import ClipAttention
 from .positions import Projections, rope_angles, token_mask, without_padding
 
 EPS = 1e-6
@@ -22,7 +26,15 @@ MAX_STATIC_BYTES = 4 * 2**30
 """The size limit of a position-encoded copy of the KV cache. A larger cache is encoded again in each layer and step."""
 
 
-class WorldTransformer(nn.Module):
+class _Scratch(NamedTuple):
+    """The blocks' inputs for one chunk's denoising steps, and the controls and the setting that they are valid for."""
+
+    controls: Controls
+    setting: tuple[Any, ...]
+    inputs: list[BlockInputs]
+
+
+class WorldTransformer(KVCachedNetwork):
     """A diffusion transformer that denoises one chunk of latent frames, given the KV cache of earlier clean chunks.
 
     The arguments that default to None are taken from the data when training starts.
@@ -44,6 +56,7 @@ class WorldTransformer(nn.Module):
         text_dim: Width of a text embedding, or 0 for no text.
     """
 
+    builds_on_meta = True
     gathers_in_bf16 = True
     """Under FSDP2 and bf16-mixed, the blocks are all-gathered in bf16. The residual stream stays in float32."""
 
@@ -70,7 +83,8 @@ class WorldTransformer(nn.Module):
         require_choice("label_embedding", label_embedding, ("table", "sinusoid"))
         if attention_head_dim % 4 or freq_dim % 2 or freq_dim < 2:
             raise UserError("attention_head_dim must be a multiple of 4, and freq_dim a positive multiple of 2.")
-        self.width = width = num_attention_heads * attention_head_dim
+        width = num_attention_heads * attention_head_dim
+        self.width = width
         self.head_dim = attention_head_dim
         self.patch_size = patch_size
         self.freq_dim = freq_dim
@@ -85,8 +99,13 @@ class WorldTransformer(nn.Module):
 
     def adapt(self, data: InputSpec) -> InputSpec:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
-        found = {"in_channels": data.channels, "action_dim": data.action_dim, "action_labels": data.action_labels}
-        found |= {"prope": data.cameras, "text_dim": data.text_dim}
+        found = {
+            "in_channels": data.channels,
+            "action_dim": data.action_dim,
+            "action_labels": data.action_labels,
+            "prope": data.cameras,
+            "text_dim": data.text_dim,
+        }
         self.init_args.update({name: value for name, value in found.items() if self.init_args[name] is None})
         self._build()
         table = self.scale_shift_table
@@ -94,7 +113,19 @@ class WorldTransformer(nn.Module):
             self.to(dtype=table.dtype)
         else:
             self.to(table)
-        return InputSpec(*(self.init_args[name] for name in found))
+        args = self.init_args
+        return InputSpec(
+            args["in_channels"], args["action_dim"], args["action_labels"], args["prope"], args["text_dim"]
+        )
+
+    def state_numel(self, frames: int, height: int, width: int) -> int:
+        tokens = frames * math.ceil(height / self.patch_size) * math.ceil(width / self.patch_size)
+        return 2 * len(self.blocks) * tokens * self.width
+
+    @property
+    def knows_empty_prompt(self) -> bool:
+        """Only Wan's weights need `text_tokens`, and they do."""
+        return bool(self.text_tokens)
 
     def _build(self) -> None:
         """Build each data-dependent layer as soon as its size is known."""
@@ -107,8 +138,9 @@ class WorldTransformer(nn.Module):
             self.patch_embedding = nn.Conv3d(args["in_channels"], width, (1, patch, patch), (1, patch, patch))
             self.proj_out = zero_init(nn.Linear(width, args["in_channels"] * patch**2))
         if "action_labels" in new and args["label_embedding"] == "table":
-            self.condition_embedder["action_embedder"] = table = nn.Embedding(ACTION_LABELS, width)
+            table = nn.Embedding(ACTION_LABELS, width)
             nn.init.zeros_(table.weight)
+            self.condition_embedder["action_embedder"] = table
         elif new & {"action_labels", "action_dim"}:
             features = args["action_dim"] or self.freq_dim
             self.condition_embedder["action_embedder"] = embedder(features, width, nn.SiLU(), zero_output=True)
@@ -148,45 +180,70 @@ class WorldTransformer(nn.Module):
         Returns:
             The prediction [B,T,C,H,W], or the `keys_values` of a `KVCache`.
         """
-        b, t, c, height, width = latents.shape
-        p = self.patch_size
-        dtype = self.scale_shift_table.dtype
-        rows = -(-height // p)
-        columns = -(-width // p)
-        latents = F.pad(latents.to(dtype), (0, columns * p - width, 0, rows * p - height))
-        patches = latents.reshape(b, t, c, rows, p, columns, p).permute(0, 1, 3, 5, 2, 4, 6)
-        patches = patches.reshape(b, t, rows * columns, -1)
-        x = F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias).to(dtype)
+        height, width = latents.shape[3:]
+        grid = math.ceil(height / self.patch_size), math.ceil(width / self.patch_size)
+        x = self._to_tokens(latents, grid)
 
-        if layout is None or controls.action is None:
-            action = controls.action
-        else:
-            action = layout.both(controls.action)
+        action = controls.action
+        if layout is not None and action is not None:
+            action = layout.both(action)
         with no_autocast(x.device):  # As in Wan: bf16 cannot tell neighbouring timesteps apart.
             embedding = self._embed(timestep, action, controls.steered)[:, :, None]
             condition = self.condition_embedder["time_proj"](F.silu(embedding)).unflatten(-1, (6, -1))
+
         if layout is not None:
-            rotations = self._rotations(x, layout.chunks[-1].stop, (rows, columns)).unflatten(0, (-1, rows * columns))
-            clip = ClipAttention.of(layout, rotations, controls, bool(self.init_args["prope"]))
-            shared = self._shared_inputs(controls)
-            for block in self.blocks:
-                x, _ = block(x, condition, (), BlockInputs(clip._replace(noisy_only=block is self.blocks[-1]), *shared))
+            x = self._run_clip(x, condition, grid, controls, layout)
             embedding = embedding[:, layout.clean.stop :]
         else:
-            inputs = self._block_inputs(x, (rows, columns), controls, memory, chunks)
-            keys_values: list[Tensor] = []
-            for layer, block in enumerate(self.blocks):
-                last = remember and layer == len(self.blocks) - 1
-                earlier = [chunk.keys_values[2 * layer : 2 * layer + 2] for chunk in memory]
-                x, own = block(x, condition, earlier, None if last else inputs[layer])
-                keys_values += own
+            inputs: list[BlockInputs | None] = [*self._block_inputs(x, grid, controls, memory, chunks)]
+            if remember:  # Of the last block, only the keys and values are needed.
+                inputs[-1] = None
+            x, keys_values = self._run_chunk(x, condition, memory, inputs)
             if remember:
                 return keys_values
+        return self._to_latents(x, embedding, grid)[..., :height, :width].clone()
 
+    def _to_tokens(self, latents: Tensor, grid: tuple[int, int]) -> Tensor:
+        """Embed each patch, giving [B,T,n,D]."""
+        b, t, c, height, width = latents.shape
+        rows, columns = grid
+        p = self.patch_size
+        dtype = self.scale_shift_table.dtype
+        latents = F.pad(latents.to(dtype), (0, columns * p - width, 0, rows * p - height))
+        patches = latents.reshape(b, t, c, rows, p, columns, p).permute(0, 1, 3, 5, 2, 4, 6)
+        patches = patches.reshape(b, t, rows * columns, -1)
+        return F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias).to(dtype)
+
+    def _to_latents(self, x: Tensor, embedding: Tensor, grid: tuple[int, int]) -> Tensor:
+        b, t = x.shape[:2]
+        rows, columns = grid
+        p = self.patch_size
         shift, scale = (at_least_float32(self.scale_shift_table) + embedding[..., None, :]).unbind(3)
-        out = self.proj_out(modulate(x, shift, scale, EPS).to(dtype)).view(b, -1, rows, columns, p, p, c)
-        out = out.permute(0, 1, 6, 2, 4, 3, 5).reshape(b, -1, *latents.shape[2:])
-        return out[..., :height, :width].clone()
+        x = modulate(x, shift, scale, EPS).to(self.scale_shift_table.dtype)
+        patches = self.proj_out(x).view(b, t, rows, columns, p, p, -1)
+        return patches.permute(0, 1, 6, 2, 4, 3, 5).reshape(b, t, -1, rows * p, columns * p)
+
+    def _run_chunk(
+        self, x: Tensor, condition: Tensor, memory: Sequence[KVCache], inputs: Sequence[BlockInputs | None]
+    ) -> tuple[Tensor, list[Tensor]]:
+        keys_values: list[Tensor] = []
+        for layer, block in enumerate(self.blocks):
+            cached = [chunk.keys_values[2 * layer : 2 * layer + 2] for chunk in memory]
+            x, own = block(x, condition, cached, inputs[layer])
+            keys_values += own
+        return x, keys_values
+
+    def _run_clip(
+        self, x: Tensor, condition: Tensor, grid: tuple[int, int], controls: Controls, layout: ClipLayout
+    ) -> Tensor:
+        frames = layout.chunks[-1].stop
+        rotations = self._rotations(x, frames, grid).unflatten(0, (frames, -1))
+        attention = ClipAttention.of(layout, rotations, controls, bool(self.init_args["prope"]))
+        shared = self._shared_inputs(controls)
+        for block in self.blocks:
+            is_last = block is self.blocks[-1]
+            x, _ = block(x, condition, (), BlockInputs(attention._replace(noisy_only=is_last), *shared))
+        return x
 
     def _embed(self, timestep: Tensor, action: Tensor | None, steered: Tensor | None) -> Tensor:
         """Embed each frame's timestep and action, [B,T,D]."""
@@ -197,36 +254,45 @@ class WorldTransformer(nn.Module):
             return embedding
         layer = self.condition_embedder["action_embedder"]
         if not isinstance(layer, nn.Embedding):
-            action = (action if action.ndim == 3 else sinusoid(action.to(timestep.dtype), self.freq_dim)).to(dtype)
-        return embedding + (layer(action) if steered is None else layer(action) * steered[:, None, None])
+            if action.ndim == 2:
+                action = sinusoid(action.to(timestep.dtype), self.freq_dim)
+            action = action.to(dtype)
+        steering = layer(action)
+        if steered is not None:
+            steering = steering * steered[:, None, None]
+        return embedding + steering
 
     def _rotations(self, x: Tensor, frames: int, grid: tuple[int, int]) -> Tensor:
         angles = rope_angles((frames, *grid), self.head_dim, at_least_float32(x.new_empty(0)))
         return torch.complex(angles.cos(), angles.sin())
 
     def _shared_inputs(self, controls: Controls) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        return None if controls.steered is None else controls.steered[:, None, None], *self._text(controls)
+        text, text_bias = self._text(controls)
+        if controls.steered is None:
+            return None, text, text_bias
+        return controls.steered[:, None, None], text, text_bias
 
     def _block_inputs(
         self, x: Tensor, grid: tuple[int, int], controls: Controls, memory: Sequence[KVCache], chunks: Sequence[int]
     ) -> list[BlockInputs]:
         """Return each block's inputs. In sampling they are built once per chunk, and keep the encoded KV cache."""
-        if isinstance(memory, ReusedKVCache) and not (torch.is_grad_enabled() or chunks):
-            cache = memory
-        else:
-            cache = None
-        if cache is not None:
-            autocasts = x.is_meta or torch.is_autocast_enabled(x.device.type)
-            setting = id(self), x.shape, torch.is_inference_mode_enabled(), autocasts
-            if cache.scratch and cache.scratch[0] is controls and cache.scratch[1] == setting:
-                return cache.scratch[2]
+        if not isinstance(memory, ReusedKVCache) or torch.is_grad_enabled() or chunks:
+            attention = self._attention(x, grid, controls, memory, chunks)
+            return [BlockInputs(attention, *self._shared_inputs(controls))] * len(self.blocks)
+
+        autocasts = x.is_meta or torch.is_autocast_enabled(x.device.type)
+        setting = id(self), x.shape, torch.is_inference_mode_enabled(), autocasts
+        scratch = memory.scratch
+        if scratch is not None and scratch.controls is controls and scratch.setting == setting:
+            return scratch.inputs
         attention = self._attention(x, grid, controls, memory, chunks)
         shared = self._shared_inputs(controls)
         copies = 2 if attention.cameras else 1
-        if cache is None or copies * sum(t.nbytes for chunk in cache for t in chunk.keys_values) > MAX_STATIC_BYTES:
+        cache_bytes = sum(tensor.nbytes for chunk in memory for tensor in chunk.keys_values)
+        if copies * cache_bytes > MAX_STATIC_BYTES:
             return [BlockInputs(attention, *shared)] * len(self.blocks)
         inputs = [BlockInputs(StaticAttention(attention), *shared) for _ in self.blocks]
-        cache.scratch = controls, setting, inputs
+        memory.scratch = _Scratch(controls, setting, inputs)
         return inputs
 
     def _attention(
@@ -243,7 +309,8 @@ class WorldTransformer(nn.Module):
             cameras = CameraBlocks.of(Projections.of(w2c, intrinsic, centre=cached), frames, self.width)
         if len(chunks) > 1:
             numbers = torch.cat([torch.full((size,), n, device=x.device) for n, size in enumerate(chunks)])
-            mask = (numbers[:, None] >= numbers)[None] & (True if mask is None else mask)
+            block_causal = (numbers[:, None] >= numbers)[None]
+            mask = block_causal if mask is None else block_causal & mask
         return ChunkAttention(self._rotations(x, cached + frames, grid), cameras, token_mask(mask, cached, per_frame))
 
     def _text(self, controls: Controls) -> tuple[Tensor | None, Tensor | None]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....core.precision import at_least_float32, no_autocast
+from ...geometry.cameras import rigid_inverse
 
 
 def rope_angles(grid: tuple[int, int, int], head_dim: int, like: Tensor) -> Tensor:
@@ -53,13 +54,6 @@ def without_padding(real: Tensor | None) -> Tensor | None:
     if real is None:
         return None
     return real[:, None, :] | ~real[:, :, None]
-
-
-def rigid_inverse(matrices: Tensor) -> Tensor:
-    """Invert rigid transforms [...,4,4]. `torch.linalg.inv` would synchronise with the host."""
-    rotation = matrices[..., :3, :3].mT
-    top = torch.cat([rotation, -rotation @ matrices[..., :3, 3:]], dim=-1)
-    return torch.cat([top, matrices[..., 3:, :]], dim=-2)
 
 
 class Projections(NamedTuple):

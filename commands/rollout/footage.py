@@ -1,0 +1,191 @@
+"""The footage that a rollout starts from and is compared with: a cached episode, an export's start, or an image."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...datamodules.clips import Span
+from ...datamodules.encoding.source_video import SourceVideo
+from ...datamodules.world.clips import world_batch
+from ...datamodules.world.earlier_splits import renumbered
+from ...datamodules.world.store import LatentStore, open_store
+from ...lit_models import InputSpec, Simulator
+from ...lit_models.core.errors import UserError, warn
+from ...lit_models.core.io.export_paths import is_hidden
+from ...lit_models.world.data.summary import DataSummary
+from ...lit_models.world.inference.actions import as_tensor
+from ...lit_models.world.inference.decoding import FrameDecoder
+from ...lit_models.world.inference.pictures import encode, to_uint8
+
+LISTED_EPISODES = 12
+BLACK = 16
+"""The highest mean 8-bit level of a black quarter, with room for compression."""
+
+
+def _has_black_quarter(pixels: np.ndarray, views: int) -> bool:
+    """Return whether a picture [H,W,3] has the black quarter that two or three tiled cameras leave."""
+    height, width = pixels.shape[:2]
+    return views < 4 and pixels[height // 2 :, width // 2 :].mean() <= BLACK
+
+
+@dataclass(frozen=True)
+class RolloutStart:
+    """The inputs of a rollout.
+
+    Attributes:
+        batch: A `WorldBatch` whose `video` holds the conditioning latents, and whose controls extend beyond them.
+        latents: The number of latents that those controls cover, or None if there are no controls.
+        picture: The last conditioning frame as the VAE's input, [1,3,H,W], if it is available.
+    """
+
+    batch: dict[str, Tensor]
+    latents: int | None = None
+    picture: Tensor | None = None
+
+    def with_batch(self, batch: dict[str, Tensor]) -> "RolloutStart":
+        return replace(self, batch=batch)
+
+
+class Footage:
+    """The recordings of a simulator's model: its cache, or where that is unavailable, the starts in its export."""
+
+    def __init__(self, simulator: Simulator, cache: str | Path | None = None) -> None:
+        self.simulator = simulator
+        self.model = simulator.model
+        self._cache = cache
+        self._exported = {}
+        if not cache:
+            self._exported = {start.episode: start for start in simulator.starts}
+        self.starts = {}
+        if self._exported and not self._has_its_cache():
+            self.starts = self._exported
+
+    def _has_its_cache(self) -> bool:
+        """Return whether the cache opens and fits the model. Another run's cache may have replaced it."""
+        try:
+            return bool(self.store.episodes)
+        except UserError:
+            return False
+
+    @cached_property
+    def store(self) -> LatentStore:
+        store = open_store(self.model.origin, self._cache)
+        inputs = InputSpec.of(world_batch(store, [Span(store.episodes[0], 0, 1)], 1))
+        self.model.adapt(DataSummary(inputs, {}, store.origin))
+        self.model.origin = renumbered(self.model.origin, self.model.episode_history.own, store)
+        return store
+
+    def default_episode(self) -> int:
+        if not self.starts and self._cache is None and is_hidden(self.model.origin.cache):
+            raise UserError("The export holds no footage to start from. Give a picture with --image, or a --cache.")
+        episodes = list(self.starts) or self.store.episodes
+        for episode in self.model.origin.held_out or ():
+            if episode in episodes:
+                return episode
+        return episodes[0]
+
+    def episode(self, number: int, start: int = 0, given: int = 1, latents: int | None = None) -> RolloutStart:
+        """Start from `given` latents at the episode's video frame `start`, with its controls for `latents`, or all."""
+        is_first_frame = start == 0 and given == 1
+        if number in self.starts and is_first_frame:
+            return self._stored(number)
+        if self.starts:
+            raise UserError(
+                f"The export's cache is not beside it, and it holds only the first frames of episodes "
+                f"{', '.join(map(str, self.starts))}. Choose one of those, or pass --cache."
+            )
+        self._require_frames(number, start, given)
+        store = self.store
+        if self.model.normalizer.inputs.text_dim:
+            store.load_text([number])
+        length = len(store.from_frame(number, start)["video"])
+        used = length
+        if latents is not None:
+            used = min(length, max(latents, given))
+        batch = world_batch(store, [Span(number, 0, used, offset=start)], used)
+        batch["video"] = batch["video"][:, :given].clone()
+
+        if store.origin.causal and start > 0:
+            # A causal VAE encodes the first frame differently from the rest, so a later start is encoded again.
+            try:
+                pictures = self._source_frames(number, start, given)
+            except UserError as error:
+                raise UserError(f"--start needs the source video of a cache in clip mode, but {error}") from error
+            batch["video"] = encode(self.model.codec(), pictures.to(self.model.device), causal=True)
+            return RolloutStart(batch, length, pictures[-1:])
+        if self.model.options.keep_detail:
+            return RolloutStart(batch, length, self._last_given_picture(number, start, given))
+        return RolloutStart(batch, length)
+
+    def _require_frames(self, number: int, start: int, given: int) -> None:
+        store = self.store
+        episodes = store.episodes
+        if number not in episodes:
+            if len(episodes) <= LISTED_EPISODES:
+                listed = ", ".join(map(str, episodes))
+            else:
+                listed = f"{episodes[0]} to {episodes[-1]}"
+            raise UserError(f"The cache has no episode {number}. Choose --episode from: {listed}.")
+        needed = start + (given - 1) * store.origin.rows_per_latent
+        frames = store.frames(number)
+        if needed >= frames:
+            raise UserError(f"Episode {number} has {frames} frames, and --start with --given reaches frame {needed}.")
+
+    def _source_frames(self, number: int, start: int, latents: int) -> Tensor:
+        video = SourceVideo(self.store.origin, {number: latents})
+        return torch.cat(list(video.frames(number, 0, latents, start)))
+
+    def _last_given_picture(self, number: int, start: int, given: int) -> Tensor | None:
+        try:
+            return self._source_frames(number, start, given)[-1:]
+        except UserError as error:
+            if number in self._exported and start == 0 and given == 1:
+                return self.image(self._exported[number].picture).picture
+            warn(f"The given frame's detail is not kept, since the source video is out of reach: {error}")
+            return None
+
+    def image(self, pixels: np.ndarray) -> RolloutStart:
+        """Start from one image, resized as the training frames were."""
+        origin = self.model.origin
+        size = self.simulator.size or pixels.shape[:2]
+        if origin.view_count > 1 and pixels.shape[:2] != size and not _has_black_quarter(pixels, origin.view_count):
+            raise UserError(
+                f"This model sees the cameras {', '.join(origin.views or ())} in one picture, in the order top left, "
+                f"bottom left, top right, bottom right. Give --image such a picture, {size[1]} wide and {size[0]} high."
+            )
+        video, picture = self.simulator.encode([pixels[None]], tiled=True)
+        return RolloutStart({"video": video}, None, picture)
+
+    def _stored(self, number: int) -> RolloutStart:
+        start = self.starts[number]
+        reader = self.simulator.action_reader
+        beginning = self.image(start.picture)
+        batch = dict(beginning.batch)
+        if start.prompt:
+            batch.update(self.model.embed([start.prompt]))
+        if start.actions is None:
+            return beginning.with_batch(batch)
+        latents = len(start.actions) // reader.stride
+        kind = "action" if reader.width else "camera"
+        for key, values in reader.controls({kind: start.actions}, latents, np.eye(4)).items():
+            batch[key] = as_tensor(values)[None]
+        return replace(beginning, batch=batch, latents=1 + latents)
+
+    @torch.no_grad()
+    def truth(self, episode: int, latents: int, start: int = 0) -> Iterator[np.ndarray]:
+        """Yield the episode's source frames, or its decoded latents if the source is unavailable."""
+        store = self.store
+        try:
+            pieces = SourceVideo(store.origin, {episode: latents}).frames(episode, 0, latents, start)
+        except UserError as error:
+            warn(f"The truth shown is the decoded latents, since the source video is out of reach: {error}")
+            stored = torch.tensor(store.from_frame(episode, start)["video"][:latents]).split(16)
+            decode = FrameDecoder(self.model.codec(), store.origin.causal)
+            pieces = (decode(piece[None].to(self.model.device))[0] for piece in stored)
+        for frames in pieces:
+            yield from to_uint8(frames)
