@@ -61,7 +61,7 @@ def test_its_gradients_are_those_of_our_own_training_step(settings):
 
     def noise(batch_idx, *shapes):
         torch.manual_seed(0)
-        torch.randint(2, ())  # `loss` first draws the position of self forcing.
+        torch.randint(2**31, ())  # `loss` first draws the position of self forcing.
         return [torch.randn(shape, dtype=torch.float32) for shape in shapes]
 
     model.noise = noise
