@@ -15,13 +15,15 @@ from pathlib import Path
 
 import torch
 import world_setup
-from measure import DEVICE, peak_bytes, seconds
+from measure import DEVICE, peak_bytes, real_or_tiny, seconds
 
 from litloom.cli import main as litloom
 from litloom.lit_models import Frames
 from litloom.lit_models.world.networks.kv_cached import ReusedKVCache
 
-FRAMES, REPEATS = 64, 5
+FRAMES = real_or_tiny(64, 36)
+REPEATS = real_or_tiny(5, 1)
+ROLLOUT_FRAMES = real_or_tiny((300, 3000), (3, 30))
 
 
 def rebuilt(world, video, controls, chunk, container=list):
@@ -74,7 +76,7 @@ def main(work: Path) -> None:
 
     litloom(["demo", "--preset", "tiny", "--out", work])
     command = "rollout", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "long.mp4", "--pose"
-    short, long = (peak_bytes(litloom, (*command, f"right-{frames - 1}")) for frames in (300, 3000))
+    short, long = (peak_bytes(litloom, (*command, f"right-{frames - 1}")) for frames in ROLLOUT_FRAMES)
     figures |= {"seconds": fast, "peak_mib": long / 2**20, "memory_growth": long / short}
     print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in figures.items()}))
 

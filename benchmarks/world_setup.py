@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
-from measure import DEVICE
+from measure import DEVICE, real_or_tiny
 
 from litloom.configs import presets
 from litloom.lit_models import WorldModel, WorldTransformer
@@ -18,10 +18,11 @@ from litloom.lit_models.world.data.summary import DataSummary
 from litloom.lit_models.world.geometry.cameras import Steps, parse_pose_string, poses_from_labels
 from litloom.lit_models.world.objectives.passes import ClipPass
 
+GRID = real_or_tiny((10, 20), (2, 4))
+LAYERS = real_or_tiny(4, 1)
 
-def clip(
-    frames: int, batch: int = 1, grid: tuple[int, int] = (10, 20), text_dim: int = 0, device: Any = DEVICE
-) -> dict:
+
+def clip(frames: int, batch: int = 1, grid: tuple[int, int] = GRID, text_dim: int = 0, device: Any = DEVICE) -> dict:
     """Wan2.2's latents at the cache's default size, 48×10×20 or 50 tokens a frame, with labels and cameras."""
     labels = parse_pose_string(f"w+right-{frames - 1}")
     sample = {
@@ -32,14 +33,15 @@ def clip(
         "i2v_mask": torch.arange(frames) > 0,
     }
     if text_dim:
-        sample |= {"text": torch.randn(64, text_dim), "text_mask": torch.ones(64, dtype=torch.bool)}
+        sample["text"] = torch.randn(64, text_dim)
+        sample["text_mask"] = torch.ones(64, dtype=torch.bool)
     return {key: torch.stack([value] * batch).to(device) for key, value in sample.items()}
 
 
 def model() -> WorldModel:
     """Width 192 and four layers, with the published chunks of 4 and window of 8."""
     torch.manual_seed(0)
-    world = WorldModel(WorldTransformer(num_layers=4, num_attention_heads=4, attention_head_dim=48, ffn_dim=768))
+    world = WorldModel(WorldTransformer(num_layers=LAYERS, num_attention_heads=4, attention_head_dim=48, ffn_dim=768))
     world.adapt(DataSummary(InputSpec.of(clip(2))))
     for parameter in world.parameters():
         parameter.data.add_(0.02 * torch.randn_like(parameter))
@@ -54,15 +56,16 @@ def full_preset(sizes: dict[str, int], **changes: Any) -> tuple[WorldModel, dict
     parser = LightningArgumentParser()
     parser.add_class_arguments(WorldModel)
     arguments = dict(parser.instantiate(parser.parse_object(settings)))
-    world = WorldModel(**arguments | changes)
+    arguments.update(changes)
+    world = WorldModel(**arguments)
     world._init_from = None  # Nothing is downloaded.
     return world, config["data"]["init_args"]
 
 
 def uncached(world: WorldModel, clean, noisy, timestep, controls, chunk: slice) -> torch.Tensor:
     """Our rewriting of the published loop: one pass over a noisy chunk and its whole window of clean frames."""
-    size, window = world.chunking.size, world.chunking.window
-    first = max(0, chunk.start - size * window)
+    size = world.chunking.size
+    first = max(0, chunk.start - size * world.chunking.window)
     latents = torch.cat([clean[:, first : chunk.start], noisy], dim=1)
     timesteps = torch.nn.functional.pad(timestep, (chunk.start - first, 0))
     chunks = [size] * (latents.shape[1] // size)
