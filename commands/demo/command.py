@@ -17,7 +17,7 @@ from ..calling import command
 from ..export.command import export
 from ..flag_values import device_flag, episodes_flag, optional_path
 from ..rollout.command import rollout
-from ..rollout.footage import Footage
+from ..rollout.footage import ModelFootage
 from ..train.command import fit, test
 from .folder import DemoFolder
 from .plan import make_plan
@@ -95,7 +95,7 @@ def demo(
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})
         _export(stages, folder)
 
-        footage = Footage(Simulator.from_pretrained(folder.model, preview_device), folder.cache)
+        footage = ModelFootage(Simulator.from_pretrained(folder.model, preview_device), folder.cache)
         stages.run(rollout, ckpt=folder.model, out=out / "rollout.mp4", **recipe.rollout)
         write_preview(footage, out / "preview.gif", test_spans)
         write_comparison(footage, out / "comparison.mp4", test_spans)

@@ -13,14 +13,14 @@ from ...datamodules.clips import Span
 from ...datamodules.formats.video_files import write_video
 from ...lit_models.core.io.atomic import atomic_write
 from ...lit_models.world.geometry.cameras import label_name
-from ..rollout.footage import Footage
+from ..rollout.footage import ModelFootage
 
 EPISODES = 4
 MOST_PICTURES = 150
 VIDEO_SIDE = 288
 
 
-def _compared(footage: Footage, span: Span, side: int) -> Iterator[np.ndarray]:
+def _compared(footage: ModelFootage, span: Span, side: int) -> Iterator[np.ndarray]:
     """Yield a rollout from one frame beside the ground truth, captioned with the time or the camera command."""
     origin = footage.model.origin
     start = span.start * origin.rows_per_latent
@@ -38,7 +38,7 @@ def _compared(footage: Footage, span: Span, side: int) -> Iterator[np.ndarray]:
         yield comparison([pair], [title, "truth"], [caption], side)
 
 
-def held_out(footage: Footage, spans: Sequence[Span]) -> list[Span]:
+def held_out(footage: ModelFootage, spans: Sequence[Span]) -> list[Span]:
     """Pick a few evenly spaced test spans. If there are none, use the checkpoint's held-out episodes."""
     if not spans:
         first = footage.default_episode()
@@ -47,12 +47,12 @@ def held_out(footage: Footage, spans: Sequence[Span]) -> list[Span]:
     return list(spans[::stride])
 
 
-def write_comparison(footage: Footage, path: Path, spans: Sequence[Span]) -> None:
+def write_comparison(footage: ModelFootage, path: Path, spans: Sequence[Span]) -> None:
     frames = chain.from_iterable(_compared(footage, span, VIDEO_SIDE) for span in held_out(footage, spans))
     write_video(path, frames, footage.model.origin.picture_fps)
 
 
-def write_preview(footage: Footage, path: Path, spans: Sequence[Span]) -> None:
+def write_preview(footage: ModelFootage, path: Path, spans: Sequence[Span]) -> None:
     """Write the first held-out episode as a GIF."""
     frames = _compared(footage, held_out(footage, spans)[0], SMALLEST_SIDE)
     pictures = [Image.fromarray(frame).quantize(128, dither=Image.Dither.NONE) for frame in frames]

@@ -17,7 +17,7 @@ from ..calling import command
 from ..flag_values import device_flag, dtype_flag, optional_path, optional_text
 from ..flags import Precision
 from .controls import controls_from_flags
-from .footage import Footage, RolloutStart
+from .footage import ModelFootage, RolloutStart
 
 _KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
 
@@ -109,7 +109,7 @@ def rollout(
     model = simulator.model
     if model.feature_names:
         raise UserError(f"The model needs the first values of {model.feature_names}. Step it with Simulator in Python.")
-    footage = Footage(simulator, cache)
+    footage = ModelFootage(simulator, cache)
 
     if image is not None:
         beginning = footage.image(read_image(image))

@@ -51,7 +51,7 @@ class RolloutStart:
         return replace(self, batch=batch)
 
 
-class Footage:
+class ModelFootage:
     """The recordings of a simulator's model: its cache, or where that is unavailable, the starts in its export."""
 
     def __init__(self, simulator: Simulator, cache: str | Path | None = None) -> None:

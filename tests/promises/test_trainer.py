@@ -1,4 +1,4 @@
-"""Every argument of `Trainer` and every stock callback works or is refused by name, as docs/trainer.md lists them.
+"""Every argument of `Trainer` and every stock callback works or is refused by name, as docs/embedding.md lists them.
 
 `make test` tries each on one pipeline, and `make test-all` on all.
 """
@@ -20,7 +20,7 @@ from support.faults import Spy, using
 from support.pipelines import PIPELINES, STEPS
 from support.running import assert_identical, checkpoint, history, litloom, plain_trainer, weights
 
-MANUAL = (Path(__file__).parents[2] / "docs/trainer.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/embedding.md").read_text()
 NO_INTERVAL = {"val_check_interval": None, "check_val_every_n_epoch": 1}
 EPOCHS = {"limit_train_batches": 2, **NO_INTERVAL}
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from litloom.commands.rollout.footage import Footage
+from litloom.commands.rollout.footage import ModelFootage
 from litloom.lit_models import Simulator, WorldModel, WorldTransformer
 from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.data.summary import DataSummary
@@ -11,7 +11,7 @@ from litloom.lit_models.world.geometry.cameras import view_overlap
 
 
 def footage_of(path):
-    return Footage(Simulator.from_pretrained(path, "cpu"))
+    return ModelFootage(Simulator.from_pretrained(path, "cpu"))
 
 
 def rigid(*shape, distance=1.0):

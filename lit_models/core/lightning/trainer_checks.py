@@ -1,4 +1,4 @@
-"""The `Trainer` settings and stock callbacks that our modules refuse, as docs/trainer.md lists them."""
+"""The `Trainer` settings and stock callbacks that our modules refuse, as docs/embedding.md lists them."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
 """A trained world model that is stepped like a simulator: it takes frames and raw actions, and returns frames."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,55 +18,16 @@ from ..batch import given_frames
 from ..data.origin import DataMetadata
 from ..data.prompts import default_prompt, with_text
 from ..weights.bundle import Start, export_folder, read_starts
-from .actions import ActionReader, as_tensor
+from .actions import ActionReader
 from .batch_size import default_batch_size
-from .decoding import Decoding, FrameDecoder
+from .decoding import Decoding
+from .episodes import EpisodeState, EpisodeStepper, Rows
 from .feature_values import read_features
 from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames
-from .sampling import Observation, SamplerState
+from .sampling import Observation
 
 if TYPE_CHECKING:
     from ..module import WorldModel
-
-Rows = dict[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class _EpisodeState:
-    """The state of a batch of rollouts between two steps. Only the decoder is mutated in use.
-
-    Attributes:
-        sampler: The sampler's state.
-        decoder: The VAE's state.
-        waiting: The G conditioning frames that do not fill a chunk, and so begin the next one.
-        waiting_controls: The controls of those latents, [B,G,...].
-        w2c: Each rollout's current world-to-camera matrix, [B,4,4] in float64.
-        text: The embedded prompt, with a batch size of 1.
-        features: Each feature's value [B,...] in the latest frame.
-    """
-
-    sampler: SamplerState
-    decoder: FrameDecoder
-    waiting: Observation
-    waiting_controls: Rows
-    w2c: np.ndarray
-    text: dict[str, Tensor]
-    features: dict[str, Tensor]
-
-    @property
-    def waiting_frames(self) -> int:
-        return self.waiting["video"].shape[1]
-
-    def repeated(self, count: int) -> "_EpisodeState":
-        return _EpisodeState(
-            sampler=self.sampler if count == 1 else self.sampler.repeated(count),
-            decoder=self.decoder.repeated(count),
-            waiting={name: values.repeat_interleave(count, dim=0) for name, values in self.waiting.items()},
-            waiting_controls={key: values.repeat(count, axis=0) for key, values in self.waiting_controls.items()},
-            w2c=self.w2c.repeat(count, axis=0),
-            text=self.text,
-            features={name: values.repeat_interleave(count, dim=0) for name, values in self.features.items()},
-        )
 
 
 class Simulator:
@@ -100,9 +61,10 @@ class Simulator:
         self._sampler = model.sampler(steps, guidance)
         self._codec = model.codec("vae= (--vae)")
         self.action_reader = ActionReader(model.normalizer, model.origin)
+        self._stepper = EpisodeStepper(model, self._sampler, self.action_reader, self._low_precision)
         self.starts: list[Start] = []
         self._size = picture_size(model.origin, self._codec)
-        self._world: _EpisodeState | None = None
+        self._world: EpisodeState | None = None
         self._has_warned_of_repeats = False
 
     @classmethod
@@ -154,7 +116,7 @@ class Simulator:
 
         A model that trained on your own loader takes one row for each latent frame, as its batches had.
         """
-        return self._new_latents(self._world) * self._origin.rows_per_latent
+        return self._stepper.new_latents(self._world) * self._origin.rows_per_latent
 
     @property
     def rows_per_chunk(self) -> int:
@@ -225,13 +187,7 @@ class Simulator:
         video, pictures = self.encode([camera[:: origin.frame_stride or 1] for camera in cameras])
         given = {"video": video, **read_features(features, model.normalizer.inputs.features, video)}
         shown, decoder = self.decoding.start(video, pictures[-1:])
-        w2c = controls.get("w2c", np.eye(4)[None])[-1:]
-        waiting_controls = {key: values[None] for key, values in controls.items()}
-        sampler = SamplerState((int(seed),))
-        state = _EpisodeState(sampler, decoder, given, waiting_controls, w2c, text, _latest_features(given))
-        while self._new_latents(state) <= 0:
-            _, state = self._sample(state, state.waiting_controls, model.chunking.size_at(state.sampler.position))
-        self._world = state
+        self._world = self._stepper.start(given, controls, text, decoder, int(seed))
         return finite_uint8(shown[0, -1])
 
     def step(self, action: Any = None, prompt: str | None = None) -> np.ndarray:
@@ -249,7 +205,7 @@ class Simulator:
         if prompt is not None:
             state = replace(state, text=self._text(prompt))
         rows = {key: values[None] for key, values in rows.items()}
-        pictures, self._world = self._advance(state, rows, self._new_latents(state))
+        pictures, self._world = self._stepper.advance(state, rows, self._stepper.new_latents(state))
         return pictures[0]
 
     def fork(self) -> Self:
@@ -306,7 +262,7 @@ class Simulator:
         futures = []
         for first in range(0, total, batch_size):
             own = {key: values[first : first + batch_size] for key, values in rows.items()}
-            futures.append(self._roll_out(state.repeated(min(batch_size, total - first)), own, latents))
+            futures.append(self._stepper.roll_out(state.repeated(min(batch_size, total - first)), own, latents))
         return np.concatenate(futures)
 
     # Whole clips whose controls are known in advance, as `rollout`, `test` and the demo run them.
@@ -379,20 +335,7 @@ class Simulator:
             rows[key] = np.concatenate([flat[:, : self.rows_per_step], flat[:, count:]], axis=1)
         return rows
 
-    def _roll_out(self, state: _EpisodeState, rows: Rows, latents: int) -> np.ndarray:
-        """Generate this many latents of each rollout from its rows [B,T,...], and return their frames."""
-        stride = self._origin.rows_per_latent
-        futures = []
-        done = 0
-        while done < latents:
-            count = min(self._new_latents(state), latents - done)
-            own = {key: values[:, done * stride : (done + count) * stride] for key, values in rows.items()}
-            pictures, state = self._advance(state, own, count)
-            futures.append(pictures)
-            done += count
-        return np.concatenate(futures, axis=1)
-
-    def _started(self) -> _EpisodeState:
+    def _started(self) -> EpisodeState:
         if self._world is None:
             raise UserError("The simulator has no picture to start from. Call reset first.")
         return self._world
@@ -406,49 +349,6 @@ class Simulator:
             return {}
         return self.model.embed([prompt])
 
-    def _new_latents(self, state: _EpisodeState | None) -> int:
-        """How many latents the next chunk generates. Before a reset, how many it would after a single frame."""
-        chunking = self.model.chunking
-        if state is None:
-            if chunking.size_at(0) == 1:
-                return chunking.size
-            return chunking.size_at(0) - 1
-        return chunking.size_at(state.sampler.position) - state.waiting_frames
-
-    def _advance(self, state: _EpisodeState, rows: Rows, count: int) -> tuple[np.ndarray, _EpisodeState]:
-        """Advance each rollout by `count` latents, given its rows [B,rows,...]. Only a last chunk may be short."""
-        each = [
-            self.action_reader.controls({key: values[row] for key, values in rows.items()}, count, w2c)
-            for row, w2c in enumerate(state.w2c)
-        ]
-        new = _stacked(each)
-        controls = {key: np.concatenate([old, new[key][:, 1:]], axis=1) for key, old in state.waiting_controls.items()}
-        if "w2c" in new:
-            state = replace(state, w2c=new["w2c"][:, -1])
-        chunk, state = self._sample(state, controls, state.waiting_frames + count)
-        pictures = finite_uint8(state.decoder(chunk["video"][:, -count:]))
-        return pictures, replace(state, features=_latest_features(chunk))
-
-    def _sample(self, state: _EpisodeState, controls: Rows, size: int) -> tuple[Observation, _EpisodeState]:
-        """Sample a chunk of `size` latents. It begins with `state.waiting`, and `controls` with those latents'."""
-        model = self.model
-        batch = {key: as_tensor(values[:, :size]).to(model.device) for key, values in controls.items()}
-        video = state.waiting["video"]
-        for key, values in state.text.items():
-            batch[key] = values.expand(len(video), *values.shape[1:])
-        batch["video"] = video.new_empty(()).expand(len(video), size, *video.shape[2:])
-        normalized = model.normalizer.controls(batch)
-        given = {name: values[:, :size] for name, values in state.waiting.items()}
-        with autocast(model.device, self._low_precision):
-            chunk, sampler = self._sampler.step(state.sampler, given, size, normalized)
-        waiting = {name: values[:, size:] for name, values in state.waiting.items()}
-        waiting_controls = {key: values[:, size:] for key, values in controls.items()}
-        return chunk, replace(state, sampler=sampler, waiting=waiting, waiting_controls=waiting_controls)
-
-
-def _latest_features(observation: Observation) -> dict[str, Tensor]:
-    return {name: values[:, -1] for name, values in observation.items() if name != "video"}
-
 
 def _low_precision(dtype: Any) -> torch.dtype | None:
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
@@ -456,7 +356,3 @@ def _low_precision(dtype: Any) -> torch.dtype | None:
     if dtype == torch.float32:
         return None
     return dtype
-
-
-def _stacked(rows: Sequence[Mapping[str, np.ndarray]]) -> Rows:
-    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}

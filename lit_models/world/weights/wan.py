@@ -45,7 +45,7 @@ def read_wan(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     text_layer = tensors.get("condition_embedder.text_embedder.linear_1.weight")
     if text_layer is not None:  # The config omits the text width.
         text_dim = text_layer.shape[-1]
-    has_qk_norm = config.get("qk_norm", True)
+    qk_norm = "rms_norm_across_heads" if config.get("qk_norm", True) else False
     in_diffusers_terms = {
         "patch_size": [1, 2, 2],
         "text_dim": text_dim,
@@ -55,7 +55,7 @@ def read_wan(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "attention_head_dim": config["dim"] // config["num_heads"],
         "in_channels": config["in_dim"],
         "out_channels": config.get("out_dim"),
-        "qk_norm": "rms_norm_across_heads" if has_qk_norm else False,
+        "qk_norm": qk_norm,
     }
     arguments = wan_arguments(in_diffusers_terms, folder)
     arguments["text_tokens"] = config.get("text_len", WAN_TEXT_TOKENS)
