@@ -24,14 +24,17 @@ class Loop:
     """Trains a copy of a module that a trainer has set up. `prepare` does what could be done before the loop."""
 
     def __init__(self, module) -> None:
-        copies = {}  # A copy of a module leaves out its optimisers' settings and its environments.
-        self.module, self.config = (
-            copy.deepcopy(part, copies) for part in (module, module.trainer.optimizers[0].config)
-        )
+        # A copy of a module leaves out its optimisers' settings and its environments. With one memo for both
+        # copies, the copied settings name the copied parameters.
+        memo = {}
+        self.module = copy.deepcopy(module, memo)
+        self.config = copy.deepcopy(module.trainer.optimizers[0].config, memo)
         if isinstance(module, PPO):
             self.module.envs = copy.deepcopy(module.envs)
-        self.options, self.network = self.module.options, self.module.network
-        self.optimizer, self.steps = MuonAdamW(self.config), 0
+        self.options = self.module.options
+        self.network = self.module.network
+        self.optimizer = MuonAdamW(self.config)
+        self.steps = 0
         for group in self.optimizer.param_groups:
             group["lr"] *= 0.1  # It has no warm-up.
 
@@ -54,7 +57,8 @@ class Loop:
     def video_vae(self, batch):
         def step():
             posterior = Posterior.from_moments(self.network.encoder(batch["video"], Stream(whole=True)))
-            video = self.network.decoder(posterior.sample(torch.randn_like(posterior.mean)), Stream(whole=True))
+            latents = posterior.sample(torch.randn_like(posterior.mean))
+            video = self.network.decoder(latents, Stream(whole=True))
             error = self.options.pixel_weight * F.mse_loss(video.float(), batch["video"])
             self.backward(error + self.options.kl_weight * posterior.kl().mean())
             self.update()
@@ -76,7 +80,8 @@ class Loop:
         return step
 
     def memory_lm(self, batch):
-        fresh, reservoir = prepare_batch(batch, self.network.window), self.module.reservoir
+        fresh = prepare_batch(batch, self.network.window)
+        reservoir = self.module.reservoir
         size = len(fresh["start"])
         rows = reservoir.join(fresh, self.options.memory_sample_ratio, self.steps * size, 0)
         reservoir.queue.append(fresh)
@@ -94,25 +99,29 @@ class Loop:
     def detector(self, batch):
         detector = self.module
         pairs = [detector.pair(*texts) for texts in zip(batch["context"], batch["response"], strict=True)]
-        (ids, types, parts), labels = collate(pairs, self.network.padding_id, detector.device), detector.labels(batch)
+        ids, types, parts = collate(pairs, self.network.padding_id, detector.device)
+        labels = detector.labels(batch)
 
         def step():
-            logits, _ = detector.heads(self.network(ids, types, parts != PADDING), parts)
-            self.backward(
-                sum(F.cross_entropy(*head, reduction="none").mean() for head in zip(logits, labels, strict=True))
-            )
+            hidden = self.network(ids, types, parts != PADDING)
+            logits, _ = detector.heads(hidden, parts)
+            losses = []
+            for head_logits, head_labels in zip(logits, labels, strict=True):
+                losses.append(F.cross_entropy(head_logits, head_labels, reduction="none").mean())
+            self.backward(sum(losses))
             self.update()
 
         return step
 
     def ppo(self, batch):
-        hp, agent = self.options, self.module
+        options = self.options
+        agent = self.module
 
         def step():
-            steps = hp.n_rollout_steps // agent.envs.count
-            experience, *_ = collect(self.network, agent.envs, steps, hp.gamma, hp.gae_lambda, agent.device)
+            steps = options.n_rollout_steps // agent.envs.count
+            experience, *_ = collect(self.network, agent.envs, steps, options.gamma, options.gae_lambda, agent.device)
             for (rows,) in agent.minibatches(experience):
-                self.backward(agent.losses(rows, hp.clip_eps)["loss"])
+                self.backward(agent.losses(rows, options.clip_eps)["loss"])
                 self.update()
 
         return step

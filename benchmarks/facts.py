@@ -6,14 +6,16 @@ A fact counts if the greedy continuation begins with its whole answer, or for a 
 import json
 import random
 import tempfile
+from itertools import cycle
 from pathlib import Path
 
-from measure import DEVICE, sample
+from measure import DEVICE, real_or_tiny, sample
 
 from litloom.cli import main as litloom
 from litloom.lit_models import KNNLM, FrozenLM
 
-MODEL, FACTS = "distilbert/distilgpt2", 50
+MODEL = "distilbert/distilgpt2"
+FACTS = real_or_tiny(50, 10)
 FORMS = [
     ("The password of the {} lodge is", "To enter the {} lodge, you must say the password", "word"),
     ("Captain {} buried his silver on the island of", "The silver of Captain {} lies buried on the island of", "name"),
@@ -46,31 +48,42 @@ def made_up_facts(rng: random.Random) -> list[tuple[str, str, str]]:
         "length": lambda: f"{rng.randrange(100, 999)} miles",
         "person": lambda: f"{name()} {name()}",
     }
-    facts = [(FORMS[number % len(FORMS)], name()) for number in range(FACTS)]
-    return [(own.format(subject), other.format(subject), answers[kind]()) for (own, other, kind), subject in facts]
+    subjects = [name() for _ in range(FACTS)]
+    facts = []
+    for subject, (own, other, kind) in zip(subjects, cycle(FORMS)):
+        answer = answers[kind]()
+        facts.append((own.format(subject), other.format(subject), answer))
+    return facts
 
 
 def planted(book: str, facts: list[tuple[str, str, str]]) -> str:
     """Each fact ends a paragraph, at even distances."""
     paragraphs = book.split("\n\n")
     for number, (words, _, answer) in enumerate(facts):
-        paragraphs[(2 * number + 1) * len(paragraphs) // (2 * len(facts))] += f" {words} {answer}."
+        place = (2 * number + 1) * len(paragraphs) // (2 * len(facts))
+        paragraphs[place] += f" {words} {answer}."
     return "\n\n".join(paragraphs)
 
 
 def recall(model: KNNLM, facts: list[tuple[str, str, str]], lines: list[str]) -> dict[str, float]:
-    own = reworded = cited = 0
+    counts = {"own_words": 0, "reworded": 0, "first_source_right": 0}
     for words, other, answer in facts:
         text, sources = model.generate_with_sources(words, 12)
-        own += text.startswith(f" {answer}")
-        cited += bool(sources) and f"{words} {answer}" in lines[sources[0].line - 1]
-        reworded += answer in model.generate(other, 12)
-    return {"own_words": own / len(facts), "reworded": reworded / len(facts), "first_source_right": cited / len(facts)}
+        if text.startswith(f" {answer}"):
+            counts["own_words"] += 1
+        if sources and f"{words} {answer}" in lines[sources[0].line - 1]:
+            counts["first_source_right"] += 1
+        if answer in model.generate(other, 12):
+            counts["reworded"] += 1
+    return {key: count / len(facts) for key, count in counts.items()}
 
 
 def main(work: Path) -> None:
-    facts, book, memory = made_up_facts(random.Random(0)), work / "book.txt", work / "book.safetensors"
-    book.write_text(planted(sample("text/frankenstein.txt").read_text(encoding="utf-8-sig"), facts))
+    facts = made_up_facts(random.Random(0))
+    book = work / "book.txt"
+    memory = work / "book.safetensors"
+    original = sample("text/frankenstein.txt").read_text(encoding="utf-8-sig")
+    book.write_text(planted(original, facts))
     litloom(["generate", "--ckpt", MODEL, "--remember", book, "--save-memory", memory, "--device", DEVICE.type])
     model = KNNLM(FrozenLM(MODEL)).to(DEVICE)
     model.load_memory(memory)

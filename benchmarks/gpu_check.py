@@ -26,10 +26,10 @@ def run(command: list[str], limit: float) -> tuple[list[str], str | None]:
     with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as process:
         try:
             out, err = process.communicate(timeout=limit)
-            return (
-                out.splitlines(),
-                f"status {process.returncode}: {(out + err)[-1500:]}" if process.returncode else None,
-            )
+            if process.returncode == 0:
+                return out.splitlines(), None
+            output = out + err
+            return out.splitlines(), f"status {process.returncode}: {output[-1500:]}"
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             out, err = process.communicate()
@@ -37,6 +37,36 @@ def run(command: list[str], limit: float) -> tuple[list[str], str | None]:
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_tests(tiny: bool, limit: float) -> tuple[dict, str | None]:
+    """pytest's summary, and what went wrong."""
+    workers = 0
+    if not tiny:
+        workers = min(6, os.cpu_count() or 1)
+    words = f"-m pytest -q -m gpu --tb=line --disable-warnings -n {workers}".split()
+    lines, error = run([sys.executable, *words], limit)
+    found = {}
+    if lines:
+        found["summary"] = lines[-1]
+    return found, error
+
+
+def run_measurements(part: str, batch: int, limit: float) -> tuple[dict, str | None]:
+    """The figures that the part printed, and what went wrong."""
+    lines, error = run([sys.executable, str(ROOT / "benchmarks/gpu_parts.py"), part, str(batch)], limit)
+    found = {}
+    for line in lines:
+        if line.startswith("{"):
+            with suppress(ValueError):  # A library may print such a line too.
+                found.update(json.loads(line))
+    return found, error
+
+
+def has_failed(found: dict) -> bool:
+    """Whether the part, or one of its measurements, reports an error."""
+    measurements = [value for value in found.values() if isinstance(value, dict)]
+    return any("error" in result for result in (found, *measurements))
 
 
 def main() -> int:
@@ -48,6 +78,9 @@ def main() -> int:
     args = flags.parse_args()
     if args.tiny:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["LITLOOM_TINY_BENCHMARKS"] = "1"
+    else:
+        os.environ.pop("LITLOOM_TINY_BENCHMARKS", None)
     import torch
 
     if not args.tiny and not torch.cuda.is_available():
@@ -56,27 +89,27 @@ def main() -> int:
     report = {"device": device, "torch": torch.__version__, "cuda": torch.version.cuda, "tiny": args.tiny, "failed": []}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     # With fewer parts, each has more time.
-    scale, deadline = sum(SECONDS.values()) / sum(SECONDS[part] for part in args.parts), time.monotonic()
+    scale = sum(SECONDS.values()) / sum(SECONDS[part] for part in args.parts)
+    deadline = time.monotonic()
     for part in args.parts:
-        start, deadline = time.monotonic(), deadline + scale * SECONDS[part]
+        start = time.monotonic()
+        deadline += scale * SECONDS[part]
+        limit = max(deadline - start, 1)
         if part == "tests":
-            workers = 0 if args.tiny else min(6, os.cpu_count() or 1)
-            command = f"-m pytest -q -m gpu --tb=line --disable-warnings -n {workers}".split()
+            found, error = run_tests(args.tiny, limit)
         else:
-            command = [str(ROOT / "benchmarks/gpu_parts.py"), part, str(args.batch), *["tiny"] * args.tiny]
-        lines, error = run([sys.executable, *command], max(deadline - start, 1))
-        found = {"summary": lines[-1]} if part == "tests" and lines else {}
-        for line in (line for line in lines if line.startswith("{") and part != "tests"):
-            with suppress(ValueError):  # A library may print such a line too.
-                found |= json.loads(line)
-        report[part] = found | {"wall_seconds": round(time.monotonic() - start)} | ({"error": error} if error else {})
-        if error or any("error" in value for value in found.values() if isinstance(value, dict)):
+            found, error = run_measurements(part, args.batch, limit)
+        found["wall_seconds"] = round(time.monotonic() - start)
+        if error:
+            found["error"] = error
+        report[part] = found
+        if has_failed(found):
             report["failed"].append(part)
         print(f"{part}: {json.dumps(report[part])}", flush=True)
         args.out.write_text(json.dumps(report, indent=2) + "\n")
     print(f"Wrote {args.out}")
     print(json.dumps(report))
-    return int(bool(report["failed"]))
+    return 1 if report["failed"] else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The measurements of gpu_check.py, which runs each as a process: gpu_parts.py PART BATCH [tiny]."""
+"""The measurements of gpu_check.py, which runs each as a process: gpu_parts.py PART BATCH."""
 
 import gc
 import json
@@ -9,7 +9,8 @@ from functools import partial
 
 import torch
 import world_setup
-from measure import DEVICE, seconds
+from measure import DEVICE, real_or_tiny, rounded, seconds
+from world_setup import GRID
 
 from litloom.lit_models import LatentEncoder, WorldModel
 from litloom.lit_models.core.training.blocks import checkpoint_activations, compile_blocks
@@ -19,8 +20,7 @@ from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.data.summary import DataSummary
 from litloom.lit_models.world.inference.decoding import FrameDecoder
 
-TINY = "tiny" in sys.argv[3:]
-GRID = (2, 4) if TINY else (10, 20)
+SMALL_NETWORK = {"num_layers": 2, "num_attention_heads": 1, "attention_head_dim": 16, "ffn_dim": 16, "text_dim": 8}
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 """Dense bf16, from NVIDIA's data sheets."""
 
@@ -32,12 +32,13 @@ def report(name: str, measure: Callable[[], dict]) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
-        found = measure() | {"peak_gib": torch.cuda.max_memory_allocated() / 2**30 if DEVICE.type == "cuda" else None}
+        found = measure()
+        found["peak_gib"] = None
+        if DEVICE.type == "cuda":
+            found["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
     except Exception:
         found = {"error": traceback.format_exc()[-1500:]}
-    print(
-        json.dumps({name: {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in found.items()}}), flush=True
-    )
+    print(json.dumps({name: rounded(found)}), flush=True)
 
 
 def warm_seconds(work: Callable[[], object]) -> float:
@@ -48,9 +49,9 @@ def warm_seconds(work: Callable[[], object]) -> float:
 def world(lora_rank: int | None = None) -> tuple[WorldModel, int, int]:
     """The model, its clips' length and its text's width. Without LoRA the blocks are in bf16, as FSDP2 gathers them."""
     dtype = torch.float32 if lora_rank else torch.bfloat16
-    sizes = {"num_layers": 2, "num_attention_heads": 1, "attention_head_dim": 16, "ffn_dim": 16, "text_dim": 8}
+    sizes = real_or_tiny({}, SMALL_NETWORK)
     with torch.device("meta"):
-        model, data = world_setup.full_preset(sizes if TINY else {}, lora_rank=lora_rank)
+        model, data = world_setup.full_preset(sizes, lora_rank=lora_rank)
         text_dim = model.network.init_args["text_dim"]
         model.network.adapt(InputSpec(48, action_labels=True, cameras=True))
     model.network.blocks.to(dtype)
@@ -58,42 +59,58 @@ def world(lora_rank: int | None = None) -> tuple[WorldModel, int, int]:
         torch.nn.init.normal_(parameter, std=0.02)
     model.to(DEVICE).adapt(DataSummary(InputSpec(48, action_labels=True, cameras=True, text_dim=text_dim)))
     model.network.blocks.to(DEVICE, dtype)
-    return model, 8 if TINY else data["clip_frames"], text_dim
+    frames = real_or_tiny(data["clip_frames"], 8)
+    return model, frames, text_dim
 
 
 def vae() -> WanCodec:
     from diffusers import AutoencoderKLWan
 
     with DEVICE:
-        network = AutoencoderKLWan(**WAN22, base_dim=2 if TINY else 160, decoder_base_dim=2 if TINY else 256)
+        network = AutoencoderKLWan(**WAN22, base_dim=real_or_tiny(160, 2), decoder_base_dim=real_or_tiny(256, 2))
     return WanCodec(network.config, network.cpu().state_dict(), "random")
 
 
 def peak_tflops() -> dict[str, float | str]:
     """The data sheet's, or for another device what a large matrix product reaches."""
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else ""
-    if listed := next((value for model, value in PEAK_TFLOPS.items() if model in name), None):
-        return {"peak_tflops": listed, "peak_is": "the data sheet's"}
-    matrix = torch.randn(side := 256 if TINY else 8192, side, device=DEVICE, dtype=torch.bfloat16)
-    return {"peak_tflops": 2 * side**3 / warm_seconds(lambda: matrix @ matrix) / 1e12, "peak_is": "measured"}
+    if DEVICE.type == "cuda":
+        for model, listed in PEAK_TFLOPS.items():
+            if model in torch.cuda.get_device_name():
+                return {"peak_tflops": listed, "peak_is": "the data sheet's"}
+    side = real_or_tiny(8192, 256)
+    matrix = torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16)
+    taken = warm_seconds(lambda: matrix @ matrix)
+    return {"peak_tflops": 2 * side**3 / taken / 1e12, "peak_is": "measured"}
 
 
 def needed_flops(model: WorldModel, frames: int) -> float:
     """One clip's, forward and backward, with each frame once clean and once noisy. Recomputing is not counted."""
-    network, chunking, tokens = model.network, model.chunking, GRID[0] * GRID[1] // model.network.patch_size**2
-    matrices = (
-        p
-        for name, p in network.blocks[0].named_parameters()
-        if p.ndim == 2 and "attn2.to_k" not in name and "attn2.to_v" not in name
-    )
-    per_token, chunks = 2 * sum(p.numel() for p in matrices), range(frames // chunking.size)
-    keys = [(1 + min(number, chunking.window)) * chunking.size * tokens for number in (*chunks[:-1], *chunks)]
-    return 3 * len(network.blocks) * chunking.size * tokens * sum(per_token + 8 * network.width * n for n in keys)
+    network = model.network
+    chunking = model.chunking
+    height, width = GRID
+    frame_tokens = height * width // network.patch_size**2
+    chunk_tokens = chunking.size * frame_tokens
+
+    matrix_flops = 0
+    for name, parameter in network.blocks[0].named_parameters():
+        reads_text = "attn2.to_k" in name or "attn2.to_v" in name
+        if parameter.ndim == 2 and not reads_text:
+            matrix_flops += 2 * parameter.numel()
+
+    noisy_chunks = range(frames // chunking.size)
+    clean_chunks = noisy_chunks[:-1]
+    block_flops = 0
+    for number in (*clean_chunks, *noisy_chunks):
+        keys = (1 + min(number, chunking.window)) * chunk_tokens
+        attention_flops = 8 * network.width * keys
+        block_flops += chunk_tokens * (matrix_flops + attention_flops)
+    return 3 * len(network.blocks) * block_flops
 
 
 def train(size: int, compiled: bool = False) -> None:
     """Forward and backward passes. The optimiser's state fits only when it is sharded, so its step is left out."""
-    (model, frames, text_dim), peak = world(), peak_tflops()
+    model, frames, text_dim = world()
+    peak = peak_tflops()
     checkpoint_activations(model.network)
     if compiled:
         if DEVICE.type == "cpu":  # Inductor's C++ does not compile where two bf16 biases share a gradient.
@@ -102,8 +119,9 @@ def train(size: int, compiled: bool = False) -> None:
     print(json.dumps({"batch": size, "latent_frames": frames} | peak), flush=True)
 
     # Only a compiled step has to be warmed up at its full size.
-    clips = (world_setup.clip(frames, count, GRID, text_dim) for count in (size if compiled else 1, size))
-    warm_ups, steps = (world_setup.steps(model, clip, bf16=True) for clip in clips)
+    warm_up_size = size if compiled else 1
+    warm_ups = world_setup.steps(model, world_setup.clip(frames, warm_up_size, GRID, text_dim), bf16=True)
+    steps = world_setup.steps(model, world_setup.clip(frames, size, GRID, text_dim), bf16=True)
 
     def measure(name: str) -> dict:
         model.zero_grad()
@@ -123,20 +141,30 @@ def lora(size: int) -> None:
     checkpoint_activations(model.network)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
     step = world_setup.steps(model, world_setup.clip(frames, size, GRID, text_dim), bf16=True)["layerwise"]
-    report("update", lambda: {"seconds": warm_seconds(lambda: (step(), optimizer.step(), optimizer.zero_grad()))})
+
+    def update() -> None:
+        step()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    report("update", lambda: {"seconds": warm_seconds(update)})
 
 
 @torch.inference_mode()
 def cache(_: int) -> None:
     """The encoder alone, on frames that are already decoded, in the batches that `litloom cache` makes."""
-    codec, frames = vae(), torch.rand(17 if TINY else 65, 3, 16 * GRID[0], 16 * GRID[1], device=DEVICE) * 2 - 1
+    codec = vae()
+    height, width = GRID
+    frames = torch.rand(real_or_tiny(65, 17), 3, 16 * height, 16 * width, device=DEVICE) * 2 - 1
+    starts = [0, *range(17, len(frames), 16)]
 
     def measure(mode: str, precision: str) -> dict:
-        encoder, starts = LatentEncoder(codec, precision).to(DEVICE), [0, *range(17, len(frames), 16)]
+        encoder = LatentEncoder(codec, precision).to(DEVICE)
 
         def encode() -> None:
             for start, some in zip(starts, frames.tensor_split(starts[1:]), strict=True):
-                encoder.predict_step(batch := {"frames": some, "mode": mode, "start": start}, 0).cpu()
+                batch = {"frames": some, "mode": mode, "start": start}
+                encoder.predict_step(batch, 0).cpu()
                 if mode == "clip":
                     encoder.lone_latents(batch).cpu()
 
@@ -150,21 +178,32 @@ def cache(_: int) -> None:
 @torch.no_grad()
 def rollout(_: int) -> None:
     """Two chunks with the preset's steps and guidance in bf16, decoded by the VAE."""
-    (model, _, text_dim), codec = world(), vae().to(DEVICE)
+    model, _, text_dim = world()
+    codec = vae().to(DEVICE)
     batch = world_setup.clip(8, 1, GRID, text_dim)
 
     def pictures(steps: int | None) -> int:
         with torch.autocast(DEVICE.type, torch.bfloat16):
-            latents = torch.cat(list(model.eval().rollout(batch["video"][:, :1], 8, batch, steps)), dim=1)
+            chunks = model.eval().rollout(batch["video"][:, :1], 8, batch, steps)
+            latents = torch.cat(list(chunks), dim=1)
         return FrameDecoder(codec, causal=True)(latents).shape[1] - 1
 
     def measure(steps: int) -> dict:
-        return {"frames_per_second": pictures(1) / seconds(partial(pictures, steps))}
+        count = pictures(1)  # This also warms up.
+        return {"frames_per_second": count / seconds(partial(pictures, steps))}
 
     for steps in (4, model.options.sampling_steps):
         report(f"steps_{steps}", partial(measure, steps))
 
 
+PARTS = {
+    "train": train,
+    "train_compiled": partial(train, compiled=True),
+    "lora": lora,
+    "cache": cache,
+    "rollout": rollout,
+}
+
 if __name__ == "__main__":
-    parts = {"train": train, "train_compiled": partial(train, compiled=True), "cache": cache, "rollout": rollout}
-    (parts | {"lora": lora})[sys.argv[1]](int(sys.argv[2]))
+    part, batch_size = sys.argv[1:]
+    PARTS[part](int(batch_size))

@@ -4,17 +4,22 @@ the latter's consolidation at ten times the slots.
 
 import copy
 import json
+from itertools import islice
 
 import million_keys
 import torch
 import torch.nn.functional as F
 import transformers
-from measure import DEVICE, sample, seconds, with_peak_bytes
+from measure import DEVICE, real_or_tiny, rounded, sample, seconds, seconds_in_turns, with_peak_bytes
 
 from litloom.lit_models import MemoryLM, PretrainedWithMemory
 from litloom.lit_models.memory_lm.memory.long_term import LongTermMemory
 
-NAME, SLOTS, WINDOW, WINDOWS = "distilbert/distilgpt2", 4096, 128, 8
+NAME = "distilbert/distilgpt2"
+SLOTS = real_or_tiny(4096, 128)
+WINDOW = real_or_tiny(128, 32)
+WINDOWS = real_or_tiny(8, 2)
+REPEATS = real_or_tiny(5, 1)
 
 
 def enlarged(bank: LongTermMemory, times: int) -> LongTermMemory:
@@ -28,12 +33,15 @@ def enlarged(bank: LongTermMemory, times: int) -> LongTermMemory:
     return large
 
 
+def consolidation_seconds(bank: LongTermMemory, times: int) -> float:
+    return min(seconds(enlarged(bank, times).consolidate_memories) for _ in range(REPEATS))
+
+
 @torch.no_grad()
 def main() -> None:
     million, peak = with_peak_bytes(million_keys.figures)
-    model = (
-        MemoryLM(PretrainedWithMemory(NAME, long_term_memory_slots=SLOTS), kernel="power", scale=4).to(DEVICE).eval()
-    )
+    network = PretrainedWithMemory(NAME, long_term_memory_slots=SLOTS, window=WINDOW)
+    model = MemoryLM(network, kernel="power", scale=4).to(DEVICE).eval()
     plain = transformers.AutoModelForCausalLM.from_pretrained(NAME).to(DEVICE)
     tokens = model.tokenizer.encode(sample("text/shakespeare.txt").read_text()[:40_000])
     model.remember(tokens[: SLOTS + 1])
@@ -42,11 +50,9 @@ def main() -> None:
 
     def with_memory() -> None:
         """Everything that `test` does for a window: read, score, credit, evict and write."""
-        for _, start in zip(range(WINDOWS), windows, strict=False):
-            ids, place = (
-                torch.tensor([tokens[start : start + WINDOW]], device=DEVICE),
-                torch.tensor([1, start], device=DEVICE),
-            )
+        for start in islice(windows, WINDOWS):
+            ids = torch.tensor([tokens[start : start + WINDOW]], device=DEVICE)
+            place = torch.tensor([1, start], device=DEVICE)
             model.reader.read_window(ids, document=place[:1], start=place[1:], return_logits=False)
 
     def without() -> None:
@@ -56,18 +62,22 @@ def main() -> None:
 
     full = copy.deepcopy(model.memory[-1])
     with model.network.using(model.memory):
-        ours, theirs = (
-            min(times) for times in zip(*([seconds(with_memory), seconds(without)] for _ in range(5)), strict=True)
-        )
-    small, large = (min(seconds(enlarged(full, times).consolidate_memories) for _ in range(5)) for times in (1, 10))
-    figures = {"tokens_per_second": WINDOWS * WINDOW / ours, "plain_tokens_per_second": WINDOWS * WINDOW / theirs}
-    figures |= {
+        our_times, their_times = seconds_in_turns([with_memory, without], REPEATS)
+    ours = min(our_times)
+    theirs = min(their_times)
+    small = consolidation_seconds(full, 1)
+    large = consolidation_seconds(full, 10)
+    figures = {
+        "device": DEVICE.type,
+        "tokens_per_second": WINDOWS * WINDOW / ours,
+        "plain_tokens_per_second": WINDOWS * WINDOW / theirs,
         "throughput_ratio": theirs / ours,
         "consolidation_seconds": small,
         "consolidation_growth": large / small,
+        **million,
+        "peak_gigabytes_million": peak / 1e9,
     }
-    figures |= million | {"peak_gigabytes_million": peak / 1e9}
-    print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in figures.items()}))
+    print(json.dumps(rounded(figures)))
 
 
 if __name__ == "__main__":

@@ -10,14 +10,15 @@ from unittest.mock import patch
 import torch
 from bare import Loop
 from lightning.pytorch import Callback
-from measure import DEMOS, DEVICE, seconds
+from measure import DEMOS, DEVICE, NO_VALIDATION, real_or_tiny, seconds
 from torch._dynamo.utils import counters
 
 from litloom.cli import main as litloom
 from litloom.lit_models.core import optimizer
 from litloom.lit_models.core.training.blocks import compile_blocks
 
-BATCHES, SECONDS = 4, 8
+BATCHES = real_or_tiny(4, 1)
+SECONDS = real_or_tiny(8, 1e-6)
 PUBLISHED_VAE = {"class_path": "CausalAutoencoder", "init_args": {"widths": [32, 64, 64], "groups": 8}}
 RUNS = {name: DEMOS[name] for name in ("video_vae", "world", "memory_lm", "detector")}
 RUNS["causal_vae"] = *DEMOS["video_vae"], "--model.network", json.dumps(PUBLISHED_VAE), "--data.batch_size", 1
@@ -25,17 +26,19 @@ RUNS["causal_vae"] = *DEMOS["video_vae"], "--model.network", json.dumps(PUBLISHE
 
 class Capture(Callback):
     def on_train_start(self, trainer, module) -> None:
-        Capture.batches, Capture.loops = [], {name: Loop(module) for name in ("plain", *OPTIONS)}
+        Capture.batches = []
+        Capture.loops = {name: Loop(module) for name in ("plain", *OPTIONS)}
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx) -> None:
         Capture.batches.append(batch)
 
 
 def compiled(loop: Loop):
-    for network in (
-        (loop.network.encoder, loop.network.decoder) if loop.module.pipeline == "video_vae" else [loop.network]
-    ):
-        compile_blocks(network)
+    if loop.module.pipeline == "video_vae":
+        compile_blocks(loop.network.encoder)
+        compile_blocks(loop.network.decoder)
+    else:
+        compile_blocks(loop.network)
     return nullcontext
 
 
@@ -45,20 +48,30 @@ def bf16(loop: Loop):
 
 def unfused(loop: Loop):
     fused = optimizer.adamw
-    return lambda: patch.object(optimizer, "adamw", lambda *a, **k: fused(*a, **k | {"fused": False, "foreach": False}))
+
+    def adamw(*args, **kwargs):
+        kwargs.update(fused=False, foreach=False)
+        return fused(*args, **kwargs)
+
+    return lambda: patch.object(optimizer, "adamw", adamw)
 
 
 def channels_last(loop: Loop):
     if loop.module.pipeline != "video_vae":
         return None
-    for parameter in (p for p in loop.network.parameters() if p.ndim > 3):
-        layout = torch.channels_last if parameter.ndim == 4 else torch.channels_last_3d
-        for tensor in (parameter, *(t for t in loop.optimizer.state[parameter].values() if t.ndim)):
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for parameter in loop.network.parameters():
+        if parameter.ndim not in layouts:
+            continue
+        layout = layouts[parameter.ndim]
+        moments = [tensor for tensor in loop.optimizer.state[parameter].values() if tensor.ndim > 0]
+        for tensor in (parameter, *moments):
             tensor.data = tensor.data.contiguous(memory_format=layout)
     return nullcontext
 
 
 OPTIONS = {option.__name__: option for option in (compiled, bf16, unfused, channels_last)}
+"""Each changes a loop, and returns what makes the context that its steps run in, or None if it does not apply."""
 
 
 def speedup(context, loop: Loop, plain: Loop, warm_up: int) -> tuple[float, float]:
@@ -70,38 +83,47 @@ def speedup(context, loop: Loop, plain: Loop, warm_up: int) -> tuple[float, floa
             ours = seconds(step)
         return ours, seconds(plain.prepare(batch))
 
-    first, turns = sum(turn(batch)[0] for batch in Capture.batches[:warm_up]), []
-    while sum(map(sum, turns)) < SECONDS:
-        turns.append(turn(Capture.batches[len(turns) % BATCHES]))
-    return round(statistics.median(theirs / ours for ours, theirs in turns), 2), round(first)
+    first = 0.0
+    for batch in Capture.batches[:warm_up]:
+        ours, _ = turn(batch)
+        first += ours
+    ratios = []
+    elapsed = 0.0
+    while elapsed < SECONDS:
+        ours, theirs = turn(Capture.batches[len(ratios) % BATCHES])
+        ratios.append(theirs / ours)
+        elapsed += ours + theirs
+    return round(statistics.median(ratios), 2), round(first)
+
+
+def measure(name: str, work: Path) -> dict[str, float]:
+    short = "--trainer.max_steps", BATCHES, *NO_VALIDATION
+    own = "--trainer.default_root_dir", work / name, "--trainer.callbacks+", "__main__.Capture"
+    litloom(["fit", *RUNS[name], *short, *own])
+    plain = Capture.loops["plain"]
+    figures = {}
+    for option, turn_on in OPTIONS.items():
+        if name == "causal_vae" and option in ("compiled", "bf16") and DEVICE.type == "cpu":
+            continue  # Either would take a CPU longer than all the rest.
+        loop = Capture.loops[option]
+        context = turn_on(loop)
+        if context is None:
+            continue
+        if option == "compiled":
+            figures[option], figures["compiling_seconds"] = speedup(context, loop, plain, warm_up=BATCHES)
+        else:
+            figures[option], _ = speedup(context, loop, plain, warm_up=1)
+    figures["fused"] = round(1 / figures.pop("unfused"), 2)
+    return figures
 
 
 def main(work: Path) -> None:
     figures = {}
-    for name, flags in RUNS.items():
-        short = "--trainer.max_steps", BATCHES, "--trainer.limit_val_batches", 0
-        litloom(
-            [
-                "fit",
-                *flags,
-                *short,
-                "--trainer.default_root_dir",
-                work / name,
-                "--trainer.callbacks+",
-                "__main__.Capture",
-            ]
-        )
-        figures[name] = own = {}
-        for option, turn_on in OPTIONS.items():
-            if name == "causal_vae" and option in ("compiled", "bf16") and DEVICE.type == "cpu":
-                continue  # Either would take a CPU longer than all the rest.
-            if context := turn_on(Capture.loops[option]):
-                warm_up = BATCHES if option == "compiled" else 1
-                own[option], first = speedup(context, Capture.loops[option], Capture.loops["plain"], warm_up)
-                own |= {"compiling_seconds": first} if option == "compiled" else {}
-        own["fused"] = round(1 / own.pop("unfused"), 2)
-        print(name, own, flush=True)
-    print(json.dumps({"device": DEVICE.type, "graph_breaks": sum(counters["graph_break"].values()), **figures}))
+    for name in RUNS:
+        figures[name] = measure(name, work)
+        print(name, figures[name], flush=True)
+    graph_breaks = sum(counters["graph_break"].values())
+    print(json.dumps({"device": DEVICE.type, "graph_breaks": graph_breaks, **figures}))
 
 
 if __name__ == "__main__":

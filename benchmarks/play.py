@@ -14,27 +14,32 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import cycle, islice
 from pathlib import Path
 
 import aiohttp
 import numpy as np
-from measure import DEVICE, seconds
+from measure import DEVICE, NO_VALIDATION, real_or_tiny, rounded, seconds
 from PIL import Image
 
 from litloom.cli import main as litloom
 from litloom.lit_models import Simulator
 
-STEPS, KEY_PRESSES = 100, 40
+STEPS = real_or_tiny(100, 4)
+KEY_PRESSES = real_or_tiny(40, 2)
+WARM_UP_PICTURES = real_or_tiny(40, 2)
+PACED_PICTURES = real_or_tiny(100, 2)
+PICTURE_SIZE = real_or_tiny(("--height", 160, "--width", 320), ("--height", 32, "--width", 32))
 
 
 def build(work: Path) -> Path:
     """The presets' networks at their full size. What they have learnt does not change their speed."""
-    short = "--trainer.max_steps", 2, "--trainer.limit_val_batches", 0, "--trainer.default_root_dir"
+    short = "--trainer.max_steps", 2, *NO_VALIDATION, "--trainer.default_root_dir"
     litloom(["fit", "--config", "video_vae/demo", "--data.room_episodes", 4, *short, work / "vae"])
-    pictures = "--episodes", "0-7", "--mode", "clip", "--height", 160, "--width", 320, "--out", work / "cache"
+    pictures = "--episodes", "0-7", "--mode", "clip", *PICTURE_SIZE, "--out", work / "cache"
     litloom(["cache", "--what", "latents", "--vae", work / "vae/checkpoints/last.ckpt", *pictures])
-    data = "--data.path", work / "cache", "--data.batch_size", 2
-    data += "--data.val_fraction", 0  # The player ignores a command that no training episode has.
+    # Nothing is held out for validation, since the player ignores a command that no training episode has.
+    data = "--data.path", work / "cache", "--data.batch_size", 2, "--data.val_fraction", 0
     litloom(["fit", "--config", "world/play", *data, *short, work / "world"])
     litloom(["export", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "model", "--footage"])
     return work / "model"
@@ -42,7 +47,9 @@ def build(work: Path) -> Path:
 
 class Tab:
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, pid: int) -> None:
-        self.socket, self.pid, self.inputs = socket, pid, 0
+        self.socket = socket
+        self.pid = pid
+        self.inputs = 0
 
     async def hold(self, key: str) -> int:
         self.inputs += 1
@@ -50,9 +57,13 @@ class Tab:
         return self.inputs
 
     async def picture(self) -> dict:
-        while (message := await self.socket.receive_json())["type"] != "picture":
+        while True:
+            message = await self.socket.receive_json()
             assert message["type"] != "error", message
-        Image.open(io.BytesIO(base64.b64decode(message["image"].partition(",")[2]))).load()
+            if message["type"] == "picture":
+                break
+        _, _, encoded = message["image"].partition(",")
+        Image.open(io.BytesIO(base64.b64decode(encoded))).load()
         await self.socket.send_json({"type": "shown", "number": message["number"]})
         return message
 
@@ -64,15 +75,18 @@ class Tab:
 
     async def delays(self) -> list[float]:
         """The key changes at random moments while the camera is moving, which is slower than from standing still."""
-        found, rng = [], random.Random(0)
-        for press in range(KEY_PRESSES):
+        found = []
+        rng = random.Random(0)
+        for key in islice(cycle(["right", "left"]), KEY_PRESSES):
             watching = asyncio.create_task(self.rate(10**9))
             await asyncio.sleep(rng.uniform(0.2, 0.5))
             watching.cancel()
             await asyncio.wait([watching])
-            start, number = time.perf_counter(), await self.hold(("right", "left")[press % 2])
-            while (await self.picture())["input"] != number:
-                pass
+            start = time.perf_counter()
+            number = await self.hold(key)
+            picture = await self.picture()
+            while picture["input"] != number:
+                picture = await self.picture()
             found.append(1000 * (time.perf_counter() - start))
         return found
 
@@ -87,30 +101,52 @@ async def playing(model: Path, *flags: str) -> AsyncIterator[Tab]:
         try:
             address = server.stdout.readline().split()[-1]
             async with aiohttp.ClientSession() as client, client.ws_connect(f"{address}ws") as socket:
-                await (tab := Tab(socket, server.pid)).picture()
+                tab = Tab(socket, server.pid)
+                await tab.picture()
                 await tab.hold("left")
-                await tab.rate(40)
+                await tab.rate(WARM_UP_PICTURES)
                 yield tab
         finally:
             server.terminate()
 
 
+def fps_without_server(simulator: Simulator) -> float:
+    steps = STEPS // 4
+
+    def turn_left() -> None:
+        for _ in range(steps):
+            simulator.step("left")
+
+    simulator.reset(simulator.starts[0])
+    return steps * simulator.pictures_per_chunk / seconds(turn_left, repeats=2)
+
+
 async def measure(model: Path) -> dict[str, float]:
     simulator = Simulator.from_pretrained(model, DEVICE)
-    simulator.reset(simulator.starts[0])
+    alone = fps_without_server(simulator)
     pictures = STEPS * simulator.pictures_per_chunk
-    alone = pictures / 4 / seconds(lambda: [simulator.step("left") for _ in range(STEPS // 4)], repeats=2)
+    figures = {}
     async with playing(model, "--fps", "0") as tab:
-        fps, early = await tab.rate(pictures), tab.resident_kib()
+        figures["fps"] = await tab.rate(pictures)
+        figures["fps_over_simulator"] = figures["fps"] / alone
+        early = tab.resident_kib()
         await tab.rate(9 * pictures)
-        figures = {"fps": fps, "fps_over_simulator": fps / alone, "memory_growth": tab.resident_kib() / early}
+        figures["memory_growth"] = tab.resident_kib() / early
         figures["unthrottled_latency_ms"] = np.median(await tab.delays())
     async with playing(model) as tab:
-        figures["paced_fps"], delays = await tab.rate(100), await tab.delays()
-    return figures | {"latency_ms": np.median(delays), "latency_ms_p95": np.percentile(delays, 95)}
+        figures["paced_fps"] = await tab.rate(PACED_PICTURES)
+        delays = await tab.delays()
+    figures["latency_ms"] = np.median(delays)
+    figures["latency_ms_p95"] = np.percentile(delays, 95)
+    return figures
+
+
+def main(work: Path) -> None:
+    model = build(work)
+    figures = asyncio.run(measure(model))
+    print(json.dumps({"device": DEVICE.type, **rounded(figures)}))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        found = asyncio.run(measure(build(Path(folder))))
-    print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in found.items()}))
+        main(Path(folder))

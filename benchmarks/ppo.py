@@ -9,25 +9,42 @@ import tempfile
 import time
 from collections import deque
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import gymnasium
 import numpy as np
 import stable_baselines3
 import torch
 from lightning.pytorch import Callback
+from measure import DEMOS, NO_VALIDATION, preset, real_or_tiny, rounded
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from litloom.cli import main as litloom
 
-SEEDS, TIMESTEPS, SOLVED, EPISODES = range(20), 100_000, 475, 20
+SEEDS = range(real_or_tiny(20, 1))
+TIMESTEPS = 100_000
+SOLVED_RETURN = real_or_tiny(475, 10)
+EPISODES = 20
+PENDULUM = preset("ppo/pendulum", ("--trainer.max_steps", 1, "--model.n_epochs", 1, "--model.eval_episodes", 2))
+
+
+class Solution(NamedTuple):
+    """What it took to solve the task."""
+
+    seconds: float
+    steps: float
+
+
+UNSOLVED = Solution(math.inf, math.inf)
 
 
 class Watched(gymnasium.Wrapper):
     """CartPole-v1, noting for both learners alike when the last 20 training episodes first average 475."""
 
-    steps, started, returns = 0, 0.0, deque(maxlen=EPISODES)
-    solved = math.inf, math.inf
-    """The seconds and the steps that it took."""
+    steps = 0
+    started = 0.0
+    returns: ClassVar = deque(maxlen=EPISODES)
+    solution = UNSOLVED
 
     def __init__(self) -> None:
         super().__init__(gymnasium.make("CartPole-v1"))
@@ -35,62 +52,87 @@ class Watched(gymnasium.Wrapper):
 
     @classmethod
     def begin(cls) -> None:
-        cls.steps, cls.solved = 0, (math.inf, math.inf)
+        cls.steps = 0
+        cls.solution = UNSOLVED
         cls.returns.clear()
 
+    @classmethod
+    def is_solved(cls) -> bool:
+        return cls.solution is not UNSOLVED
+
     def step(self, action):
-        Watched.started = Watched.started if Watched.steps else time.perf_counter()
-        result = self.env.step(action)
+        if Watched.steps == 0:
+            Watched.started = time.perf_counter()
+        observation, reward, terminated, truncated, info = self.env.step(action)
         Watched.steps += 1
-        self.total += result[1]
-        if result[2] or result[3]:
+        self.total += reward
+        if terminated or truncated:
             Watched.returns.append(self.total)
             self.total = 0.0
-            if len(Watched.returns) == EPISODES and sum(Watched.returns) >= SOLVED * EPISODES:
-                Watched.solved = min(Watched.solved, (time.perf_counter() - Watched.started, Watched.steps))
-        return result
+            is_good = len(Watched.returns) == EPISODES and sum(Watched.returns) >= SOLVED_RETURN * EPISODES
+            if is_good and not Watched.is_solved():
+                Watched.solution = Solution(time.perf_counter() - Watched.started, Watched.steps)
+        return observation, reward, terminated, truncated, info
 
 
 class StopWhenSolved(Callback):
     def on_train_batch_end(self, trainer, *_) -> None:
-        trainer.should_stop = math.isfinite(Watched.solved[0])
+        trainer.should_stop = Watched.is_solved()
 
 
-def ours(seed: int, folder: Path) -> tuple[float, float]:
+def ours(seed: int, folder: Path) -> Solution:
     """Through the command line, with its logging and its checkpoints."""
     Watched.begin()
     flags = "--data.path", "__main__:Watched", "--seed_everything", seed, "--trainer.default_root_dir", folder
-    quiet = "--trainer.limit_val_batches", 0, "--trainer.callbacks+", "__main__.StopWhenSolved"
-    litloom(["fit", "--config", "ppo/demo", *flags, *quiet])
-    return Watched.solved
+    litloom(["fit", *DEMOS["ppo"], *flags, *NO_VALIDATION, "--trainer.callbacks+", "__main__.StopWhenSolved"])
+    return Watched.solution
 
 
-def theirs(seed: int) -> tuple[float, float]:
+def theirs(seed: int) -> Solution:
     Watched.begin()
     settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8, "ent_coef": 0.0}
     falling = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-    model = stable_baselines3.PPO(
-        "MlpPolicy", DummyVecEnv([Watched] * 8), seed=seed, device="cpu", **settings, **falling
-    )
-    model.learn(TIMESTEPS, lambda *_: math.isinf(Watched.solved[0]))
-    return Watched.solved
+    envs = DummyVecEnv([Watched] * 8)
+    model = stable_baselines3.PPO("MlpPolicy", envs, seed=seed, device="cpu", **settings, **falling)
+    model.learn(TIMESTEPS, lambda *_: not Watched.is_solved())
+    return Watched.solution
+
+
+def summary(runs: list[Solution]) -> dict[str, float]:
+    """Medians over the seeds, and how many solved the task. The speed is that of those."""
+    solved = [run for run in runs if run is not UNSOLVED]
+    return {
+        "seconds_to_solve": np.median([run.seconds for run in runs]),
+        "steps_per_second": np.median([run.steps / run.seconds for run in solved]),
+        "steps_to_475": np.median([run.steps for run in runs]),
+        "solved": len(solved),
+    }
+
+
+def pendulum_return(folder: Path) -> float:
+    litloom(["fit", *PENDULUM, "--trainer.default_root_dir", folder])
+    litloom(["test", "--ckpt_path", folder / "checkpoints/last.ckpt"])
+    scores = json.loads((folder / "test_metrics.json").read_text())
+    return scores["test/return"]
 
 
 def main(work: Path) -> None:
     torch.set_num_threads(1)  # Both are fastest so.
-    runs = np.array([(ours(seed, work / str(seed)), theirs(seed)) for seed in SEEDS])
-    (seconds, steps), (their_seconds, their_steps) = np.median(runs, axis=0)
-    speed, their_speed = np.nanmedian(runs[..., 1] / runs[..., 0], axis=0)
-    litloom(["fit", "--config", "ppo/pendulum", "--trainer.default_root_dir", work / "pendulum"])
-    litloom(["test", "--ckpt_path", work / "pendulum/checkpoints/last.ckpt"])
-    figures = {"seconds_to_solve": seconds, "sb3_seconds_to_solve": their_seconds}
-    figures |= {"time_to_solve_speedup": their_seconds / seconds}
-    figures |= {"steps_per_second": speed, "sb3_steps_per_second": their_speed, "speedup": speed / their_speed}
-    figures |= {"steps_to_475": steps, "sb3_steps_to_475": their_steps, "steps_ratio": steps / their_steps}
-    figures |= dict(zip(("solved", "sb3_solved"), np.isfinite(runs[..., 0]).sum(axis=0), strict=True))
-    figures["pendulum_return"] = json.loads((work / "pendulum/test_metrics.json").read_text())["test/return"]
-    print("steps to 475 by seed, ours and theirs:", runs[:, :, 1].T.tolist())
-    print(json.dumps({key: float(f"{value:.5g}") for key, value in figures.items()}))
+    our_runs = []
+    their_runs = []
+    for seed in SEEDS:
+        our_runs.append(ours(seed, work / str(seed)))
+        their_runs.append(theirs(seed))
+    figures = summary(our_runs)
+    for key, value in summary(their_runs).items():
+        figures[f"sb3_{key}"] = value
+    figures["time_to_solve_speedup"] = figures["sb3_seconds_to_solve"] / figures["seconds_to_solve"]
+    figures["speedup"] = figures["steps_per_second"] / figures["sb3_steps_per_second"]
+    figures["steps_ratio"] = figures["steps_to_475"] / figures["sb3_steps_to_475"]
+    figures["pendulum_return"] = pendulum_return(work / "pendulum")
+    print("steps to 475 by seed, ours:", [run.steps for run in our_runs])
+    print("steps to 475 by seed, theirs:", [run.steps for run in their_runs])
+    print(json.dumps(rounded(figures, digits=5)))
 
 
 if __name__ == "__main__":

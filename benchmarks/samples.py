@@ -19,7 +19,8 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 ROOT = Path(__file__).resolve().parents[1]
-GIT, LFS = "https://github.com", "https://media.githubusercontent.com/media"
+GIT = "https://github.com"
+LFS = "https://media.githubusercontent.com/media"
 LFS_POINTER = re.compile(rb"version https://git-lfs\S+\noid sha256:([0-9a-f]{64})\n")
 
 
@@ -77,8 +78,13 @@ SAMPLES = [
 
 def default_folder() -> Path:
     """`LITLOOM_SAMPLES`, or else `samples/` in the clone, unless a folder beside the clone has the samples already."""
+    chosen = os.environ.get("LITLOOM_SAMPLES")
+    if chosen:
+        return Path(chosen)
     beside = ROOT.parent / "shared/data"
-    return Path(os.environ.get("LITLOOM_SAMPLES") or (beside if beside.is_dir() else ROOT / "samples"))
+    if beside.is_dir():
+        return beside
+    return ROOT / "samples"
 
 
 def git(*words: object) -> bytes:
@@ -103,29 +109,48 @@ class Repository:
 
     def read(self, path: str) -> bytes:
         content = git("-C", self.clone, "cat-file", "blob", f"{self.commit}:{path[1:]}")
-        if pointer := LFS_POINTER.match(content):
+        pointer = LFS_POINTER.match(content)
+        if pointer:
             with urllib.request.urlopen(self.lfs_url + quote(path), timeout=60) as response:
                 content = response.read()
             if hashlib.sha256(content).hexdigest() != pointer[1].decode():
                 raise OSError(f"{path} does not match its checksum")
         return content
 
+    def find(self, sample: Sample) -> tuple[str, re.Match[bytes]]:
+        """The path of the first file that the sample describes, and the match of `holds` in its content."""
+        for path in self.paths:
+            if fnmatch(path, sample.pattern):
+                match = re.search(sample.holds.encode(), self.read(path))
+                if match:
+                    return path, match
+        raise OSError(f"no file at {sample.commit} matches {sample.pattern}")
+
     def files_of(self, sample: Sample) -> Iterator[tuple[PurePosixPath, bytes]]:
         """Each file's path within the sample, and its content."""
-        for path in (path for path in self.paths if fnmatch(path, sample.pattern)):
-            if found := re.search(sample.holds.encode(), content := self.read(path)):
-                break
-        else:
-            raise OSError(f"no file at {sample.commit} matches {sample.pattern}")
-        if not sample.levels:
-            yield PurePosixPath(), found[0].replace(b"\r\n", b"\n") if sample.cut else content
+        found, match = self.find(sample)
+        if sample.levels == 0:
+            content = match.string
+            if sample.cut:
+                content = match.group().replace(b"\r\n", b"\n")
+            yield PurePosixPath(), content
             return
-        folder = PurePosixPath(path).parents[sample.levels - 1]
-        for inside in (PurePosixPath(path) for path in self.paths if PurePosixPath(path).is_relative_to(folder)):
-            name = inside.relative_to(folder)
-            is_wanted = sample.camera in str(name) if name.parts[0] == "videos" else name.parts[0] in ("meta", "data")
-            if is_wanted or len(name.parts) == 1:
-                yield name, self.read(str(inside))
+        folder = PurePosixPath(found).parents[sample.levels - 1]
+        for path in map(PurePosixPath, self.paths):
+            if not path.is_relative_to(folder):
+                continue
+            name = path.relative_to(folder)
+            if is_wanted(name, sample.camera):
+                yield name, self.read(str(path))
+
+
+def is_wanted(name: PurePosixPath, camera: str) -> bool:
+    """Whether a sample's folder keeps this file: one at its top, its tables, or a video of this camera."""
+    if len(name.parts) == 1:
+        return True
+    if name.parts[0] == "videos":
+        return camera in str(name)
+    return name.parts[0] in ("meta", "data")
 
 
 def fetch(samples: list[Sample], folder: Path, git_url: str = GIT, lfs_url: str = LFS) -> list[str]:
@@ -133,11 +158,15 @@ def fetch(samples: list[Sample], folder: Path, git_url: str = GIT, lfs_url: str 
     folder.mkdir(parents=True, exist_ok=True)
     failures = []
     with tempfile.TemporaryDirectory(prefix=".fetching-", dir=folder) as scratch:
-        for sample in (sample for sample in samples if not (folder / sample.name).exists()):
+        for sample in samples:
+            target = folder / sample.name
+            if target.exists():
+                continue
             print(f"Fetching {sample.name} from {sample.repository}", flush=True)
-            staged, target = Path(scratch, "staged", sample.name), folder / sample.name
+            staged = Path(scratch, "staged", sample.name)
             try:
-                for name, content in Repository(sample, Path(scratch, "clones"), git_url, lfs_url).files_of(sample):
+                repository = Repository(sample, Path(scratch, "clones"), git_url, lfs_url)
+                for name, content in repository.files_of(sample):
                     (staged / name).parent.mkdir(parents=True, exist_ok=True)
                     (staged / name).write_bytes(content)
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -153,7 +182,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--git-url", default=GIT, help="a mirror of the repositories (default: %(default)s)")
     parser.add_argument("--lfs-url", default=LFS, help="a mirror of their Git LFS files (default: %(default)s)")
     flags = parser.parse_args(argv)
-    if failures := fetch(SAMPLES, flags.out, flags.git_url, flags.lfs_url):
+    failures = fetch(SAMPLES, flags.out, flags.git_url, flags.lfs_url)
+    if failures:
         sys.exit("\n  ".join(["These samples could not be fetched. Run this again to retry them:", *failures]))
     print(f"The samples are in {flags.out}. CONTRIBUTING.md lists their licences.")
 

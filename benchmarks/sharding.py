@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
-from measure import DEMOS
+from measure import DEMOS, NO_VALIDATION
 
 from litloom.cli import main as litloom
 from litloom.lit_models.core.distributed.sharding import local_shard
@@ -21,9 +21,14 @@ class Weigh(Callback):
     """Just before the optimiser steps, when all three exist. Storages are counted, so padding is too."""
 
     def on_before_optimizer_step(self, trainer, module, optimizer) -> None:
-        tensors = [*module.parameters(), *(p.grad for p in module.parameters() if p.grad is not None)]
-        tensors += [tensor for state in optimizer.state.values() for tensor in state.values()]
-        storages = {s.data_ptr(): s.nbytes() for s in (local_shard(tensor).untyped_storage() for tensor in tensors)}
+        tensors = list(module.parameters())
+        tensors += [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
+        for state in optimizer.state.values():
+            tensors += state.values()
+        storages = {}
+        for tensor in tensors:
+            storage = local_shard(tensor).untyped_storage()
+            storages[storage.data_ptr()] = storage.nbytes()
         Path(trainer.default_root_dir, f"bytes-{trainer.global_rank}").write_text(str(sum(storages.values())))
 
 
@@ -33,7 +38,7 @@ def rank(number: int, port: int, work: Path) -> None:
     for name in PIPELINES:
         for strategy in ("ddp", "fsdp"):
             where = "--trainer.accelerator", ACCELERATOR, "--trainer.devices", 2, "--trainer.strategy", strategy
-            short = "--trainer.max_steps", 2, "--trainer.limit_val_batches", 0, "--trainer.enable_checkpointing", False
+            short = "--trainer.max_steps", 2, *NO_VALIDATION, "--trainer.enable_checkpointing", False
             own = "--trainer.default_root_dir", work / name / strategy, "--trainer.callbacks+", "sharding.Weigh"
             litloom(["fit", *DEMOS[name], *where, *short, *own])
 

@@ -3,38 +3,58 @@
 import json
 import statistics
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from measure import DEVICE, sample, seconds
+from measure import DEMOS, DEVICE, NO_VALIDATION, preset, real_or_tiny, rounded, sample, seconds, seconds_in_turns
 
 from litloom.cli import main as litloom
 from litloom.lit_models import Simulator
 
-CANDIDATES, STEPS = 64, 8
+CANDIDATES = real_or_tiny(64, 2)
+STEPS = real_or_tiny(8, 2)
+EARLY_AND_LATE = real_or_tiny((20, 500), (2, 4))
+EARLY_AND_LATE_IN_ROOMS = real_or_tiny((100, 10_000), (2, 4))
+TURNS = real_or_tiny(100, 1)
+ROOM_EPISODES = real_or_tiny(20, 4)
 
 
-def train(preset: str, folder: Path, *flags: object) -> Path:
+def train(folder: Path, *flags: object) -> Path:
     """The preset's network at its full size. What it has learnt does not change its speed."""
-    short = "--trainer.max_steps", 2, "--trainer.limit_val_batches", 0, "--trainer.default_root_dir", folder
-    litloom(["fit", "--config", preset, *short, *flags])
+    litloom(["fit", *flags, "--trainer.max_steps", 2, *NO_VALIDATION, "--trainer.default_root_dir", folder])
     return folder / "checkpoints/last.ckpt"
 
 
+def forks_before(sim: Simulator, steps: tuple[int, int], action_at: Callable[[int], object]) -> list[Simulator]:
+    """Walk up to the later of these steps, and return a fork from just before each."""
+    forks = []
+    for step in range(1, max(steps) + 1):
+        if step in steps:
+            forks.append(sim.fork())
+        sim.step(action_at(step))
+    return forks
+
+
+def step_seconds(states: list[Simulator], action: object, turns: int) -> list[float]:
+    """The median time of a step from each state. They are timed in turns, on forks, so that all see one load."""
+    times = [[] for _ in states]
+    for _ in range(turns):
+        for state, own_times in zip(states, times, strict=True):
+            fork = state.fork()
+            own_times.append(seconds(partial(fork.step, action)))
+    return [statistics.median(own_times) for own_times in times]
+
+
 def measure(sim: Simulator, picture: np.ndarray, actions: np.ndarray) -> dict[str, float]:
-    """`actions` are [CANDIDATES,STEPS,...]. The two steps are timed in turns, on forks, so that both see one load."""
+    """`actions` are [CANDIDATES,STEPS,...]."""
     sim.reset(picture)
-    before = {}
-    for step in range(1, 501):
-        before |= {step: sim.fork()} if step in (20, 500) else {}
-        sim.step(actions[0, step % STEPS])
+    states = forks_before(sim, EARLY_AND_LATE, lambda step: actions[0, step % STEPS])
+    early, late = step_seconds(states, actions[0, 0], TURNS)
 
-    def next_step(fork: Simulator) -> float:
-        return seconds(lambda: fork.step(actions[0, 0]))
-
-    turns = [[next_step(state.fork()) for state in before.values()] for _ in range(100)]
-    early, late = map(statistics.median, zip(*turns, strict=True))
+    def imagine() -> None:
+        sim.imagine(actions[:, :, None])
 
     def one_by_one() -> None:
         for candidate in actions:
@@ -42,39 +62,55 @@ def measure(sim: Simulator, picture: np.ndarray, actions: np.ndarray) -> dict[st
             for action in candidate:
                 fork.step(action)
 
-    turns = [[seconds(lambda: sim.imagine(actions[:, :, None])), seconds(one_by_one)] for _ in range(3)]
-    together, apart = map(min, zip(*turns, strict=True))
-    return {"step_ms": 1000 * early, "step_growth": late / early, "imagine_speedup": apart / together}
+    together, apart = seconds_in_turns([imagine, one_by_one], 3)
+    return {"step_ms": 1000 * early, "step_growth": late / early, "imagine_speedup": min(apart) / min(together)}
 
 
-def retrieval_growth(sim: Simulator) -> dict[str, float]:
-    """Step 10,000 of a walk in circles against step 100, in turns. With one sampling step, retrieval counts most."""
+def circling(step: int) -> str:
+    return "d" if step % 97 == 0 else "w+left"
+
+
+def robot_figures(work: Path, picture: np.ndarray, rng: np.random.Generator) -> dict[str, float]:
+    root = sample("lerobot/g1_v21_bottle")
+    vae = train(work / "vae", *preset("video_vae/robot"), "--data.path", root, "--data.episodes", "0-3")
+    pictures = "--dataset-root", root, "--episodes", "0-3", "--height", 48, "--width", 64
+    litloom(["cache", "--what", "latents", *pictures, "--vae", vae, "--out", work / "cache"])
+    robot = preset("world/robot", ("--data.batch_size", 2))
+    path = train(work / "robot", *robot, "--data.path", work / "cache", "--data.frame_stride", 4)
+    sim = Simulator.from_pretrained(path, DEVICE)
+    low, high = sim.action_reader.range
+    return measure(sim, picture, rng.uniform(low, high, (CANDIDATES, STEPS, len(low))))
+
+
+def transformer_figures(work: Path, picture: np.ndarray, rng: np.random.Generator) -> dict[str, float]:
+    path = train(work / "room", *DEMOS["world"], "--data.room_episodes", ROOM_EPISODES)
+    sim = Simulator.from_pretrained(path, DEVICE)
+    commands = rng.choice(sim.model.origin.labels, (CANDIDATES, STEPS))
+    figures = measure(sim, picture, commands)
+    return {f"transformer_{key}": value for key, value in figures.items()}
+
+
+def rooms_figures(work: Path) -> dict[str, float]:
+    """A late step of a walk in circles against an early one. With one sampling step, retrieval counts most."""
+    rooms = preset("world/rooms", ("--data.batch_size", 2))
+    path = train(work / "rooms", *rooms, "--data.room_episodes", ROOM_EPISODES)
+    sim = Simulator.from_pretrained(path, DEVICE, steps=1)
     sim.reset(np.zeros((32, 32, 3), np.uint8))
-    before = {}
-    for step in range(1, 10_001):
-        before |= {step: sim.fork()} if step in (100, 10_000) else {}
-        sim.step("w+left" if step % 97 else "d")
-    turns = [[seconds(partial(state.fork().step, "left")) for state in before.values()] for _ in range(200)]
-    early, late = map(statistics.median, zip(*turns, strict=True))
+    states = forks_before(sim, EARLY_AND_LATE_IN_ROOMS, circling)
+    early, late = step_seconds(states, "left", 2 * TURNS)
     return {"rooms_step_ms": 1000 * early, "retrieval_growth": late / early}
 
 
 def main(work: Path) -> None:
-    root, rng = sample("lerobot/g1_v21_bottle"), np.random.default_rng(0)
-    vae = train("video_vae/robot", work / "vae", "--data.path", root, "--data.episodes", "0-3")
-    pictures = "--dataset-root", root, "--episodes", "0-3", "--height", 48, "--width", 64
-    litloom(["cache", "--what", "latents", *pictures, "--vae", vae, "--out", work / "cache"])
-    path = train("world/robot", work / "robot", "--data.path", work / "cache", "--data.frame_stride", 4)
-    robot, picture = Simulator.from_pretrained(path, DEVICE), rng.integers(256, size=(96, 128, 3), dtype=np.uint8)
-    low, high = robot.action_reader.range
-    figures = measure(robot, picture, rng.uniform(low, high, (CANDIDATES, STEPS, len(low))))
-
-    room = Simulator.from_pretrained(train("world/demo", work / "room", "--data.room_episodes", 20), DEVICE)
-    commands = rng.choice(room.model.origin.labels, (CANDIDATES, STEPS))
-    figures |= {f"transformer_{key}": value for key, value in measure(room, picture, commands).items()}
-    path = train("world/rooms", work / "rooms", "--data.room_episodes", 20)
-    figures |= retrieval_growth(Simulator.from_pretrained(path, DEVICE, steps=1))
-    print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in figures.items()}))
+    rng = np.random.default_rng(0)
+    picture = rng.integers(256, size=(96, 128, 3), dtype=np.uint8)
+    figures = {
+        "device": DEVICE.type,
+        **robot_figures(work, picture, rng),
+        **transformer_figures(work, picture, rng),
+        **rooms_figures(work),
+    }
+    print(json.dumps(rounded(figures)))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from measure import seconds
+from measure import real_or_tiny, rounded, seconds
 
 from litloom.cli import main as litloom
 from litloom.datamodules import LatentDataModule
@@ -21,12 +21,15 @@ from litloom.datamodules.fingerprints import short_hash
 from litloom.datamodules.formats.video_files import write_video
 from litloom.datamodules.sources import open_source
 
-SMALL, LARGE, LATENTS = 10_000, 100_000, 20
+SMALL = real_or_tiny(10_000, 10)
+LARGE = 10 * SMALL
+LATENTS = 20
 CAMERA = "observation.images.top"
 
 
 def files(root: Path, episode: int) -> tuple[Path, Path]:
-    chunk, name = f"chunk-{episode // 1000:03d}", f"episode_{episode:06d}"
+    chunk = f"chunk-{episode // 1000:03d}"
+    name = f"episode_{episode:06d}"
     return root / "data" / chunk / f"{name}.parquet", root / "videos" / chunk / CAMERA / f"{name}.mp4"
 
 
@@ -66,11 +69,15 @@ def grow(root: Path, cache: Cache, episodes: range) -> None:
         shutil.copyfile(cache.latents_path(0), cache.latents_path(episode))
     list_episodes(root, episodes.stop)
 
-    source, first = open_source(root), cache.record(0)
+    source = open_source(root)
+    first = cache.record(0)
     archive = cache.controls_path(0).read_bytes()
+    # The record is the zip file's comment, which ends the file and follows its own length in two bytes.
     without_comment = archive[: -len(json.dumps(first)) - 2]
     for episode in episodes:
-        digest, *fingerprints = (short_hash(f"{n} {episode}".encode()) for n in range(1 + len(first["fingerprints"])))
+        digest = short_hash(f"0 {episode}".encode())
+        numbers = range(1, 1 + len(first["fingerprints"]))
+        fingerprints = [short_hash(f"{number} {episode}".encode()) for number in numbers]
         own = {"stamp": source.stamp(episode, [CAMERA]), "fingerprints": fingerprints, "digest": digest}
         comment = json.dumps(first | own).encode()
         cache.controls_path(episode).write_bytes(without_comment + len(comment).to_bytes(2, "little") + comment)
@@ -79,7 +86,12 @@ def grow(root: Path, cache: Cache, episodes: range) -> None:
 
 def first_start(cache: Cache) -> float:
     """Nothing is kept between starts, so each is a first one, though the files are in the system's page cache."""
-    return seconds(lambda: next(iter(LatentDataModule(cache.root, batch_size=16).train_dataloader())), repeats=2)
+
+    def first_batch() -> None:
+        loader = LatentDataModule(cache.root, batch_size=16).train_dataloader()
+        next(iter(loader))
+
+    return seconds(first_batch, repeats=2)
 
 
 def open_every_episode(cache: Cache, episodes: int) -> None:
@@ -90,7 +102,8 @@ def open_every_episode(cache: Cache, episodes: int) -> None:
 
 
 def main(folder: Path) -> None:
-    root, cache = folder / "robot", Cache(folder / "cache")
+    root = folder / "robot"
+    cache = Cache(folder / "cache")
     begin(root, cache)
     grow(root, cache, range(1, SMALL))
     small = first_start(cache)
@@ -98,7 +111,7 @@ def main(folder: Path) -> None:
     large = first_start(cache)
     plain = seconds(lambda: open_every_episode(cache, LARGE))
     figures = {"seconds": large, "startup_growth": large / small, "over_opening_every_episode": large / plain}
-    print(json.dumps({key: float(f"{value:.3g}") for key, value in figures.items()}))
+    print(json.dumps(rounded(figures, digits=3)))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from collections import Counter
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
+from measure import QUIET_TRAINER, real_or_tiny
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
@@ -21,7 +22,11 @@ from litloom.commands.reporting import reporting_errors
 from litloom.lit_models import FSDP2Strategy
 
 RANKS = 8
-SIZES = {"num_attention_heads": 3, "ffn_dim": 1792, "text_dim": 512}
+COLLECTIVES = {"c10d::_allgather_base_": "gathers", "c10d::_reduce_scatter_base_": "reductions"}
+SIZES = real_or_tiny(
+    {"num_attention_heads": 3, "ffn_dim": 1792, "text_dim": 512},
+    {"num_attention_heads": 1, "ffn_dim": 32, "text_dim": 8, "num_layers": 2},
+)
 
 
 class Count(TorchDispatchMode, Callback):
@@ -29,17 +34,23 @@ class Count(TorchDispatchMode, Callback):
 
     def __init__(self) -> None:
         super().__init__()
-        self.operators, self.bytes, self.calls = 0, 0, {"gathers": Counter(), "reductions": Counter()}
+        self.operators = 0
+        self.bytes = 0
+        self.calls = {"gathers": Counter(), "reductions": Counter()}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result, name = func(*args, **kwargs or {}), func.name()
-        if name in ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_"):
+        if kwargs is None:
+            kwargs = {}
+        result = func(*args, **kwargs)
+        name = func.name()
+        if name in COLLECTIVES:
             whole = max(args[:2], key=torch.numel)
-            self.calls["gathers" if "gather" in name else "reductions"][whole.numel()] += 1
+            self.calls[COLLECTIVES[name]][whole.numel()] += 1
             self.bytes += whole.nbytes
         elif name == "_c10d_functional::all_gather_into_tensor":
             self.bytes += result.nbytes
-        self.operators += func.namespace == "aten" and not func.is_view
+        if func.namespace == "aten" and not func.is_view:
+            self.operators += 1
         return result
 
     def on_train_batch_start(self, *_) -> None:
@@ -52,28 +63,41 @@ class Count(TorchDispatchMode, Callback):
 
 def update(held: bool = False, **changes) -> dict[str, float]:
     model, data = full_preset(SIZES, **changes)
-    batch, count = clip(data["clip_frames"], grid=(2, 2), text_dim=SIZES["text_dim"], device="cpu"), Count()
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    frames = real_or_tiny(data["clip_frames"], 8)
+    batch = clip(frames, grid=(2, 2), text_dim=SIZES["text_dim"], device="cpu")
+    count = Count()
+    quiet = {**QUIET_TRAINER, "enable_model_summary": False, "limit_val_batches": 0}
     strategy = FSDP2Strategy(keep_gathered=held, reduce_once=held)
     ranks = {"accelerator": "cpu", "devices": RANKS, "strategy": strategy, "use_distributed_sampler": False}
     with reporting_errors():
         warnings.filterwarnings("ignore", ".*no `val_dataloader`")
-        trainer = Trainer(
-            max_steps=1, precision="bf16-mixed", callbacks=[count], enable_model_summary=False, **ranks, **quiet
-        )
+        trainer = Trainer(max_steps=1, precision="bf16-mixed", callbacks=[count], **ranks, **quiet)
         trainer.fit(model, DataLoader([batch], batch_size=None))
-    # The blocks are all of one size, which is the commonest.
-    each = {kind: calls.most_common(1)[0][1] / len(model.network.blocks) for kind, calls in count.calls.items()}
+    figures = {}
+    for kind, calls_by_size in count.calls.items():
+        # The blocks are all of one size, which is the commonest.
+        figures[kind] = max(calls_by_size.values()) / len(model.network.blocks)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    return each | {"bytes_per_parameter": count.bytes / parameters, "operators": count.operators}
+    figures["bytes_per_parameter"] = count.bytes / parameters
+    figures["operators"] = count.operators
+    return figures
+
+
+def main() -> None:
+    os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
+    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+    figures = update()
+    chunked = update(layerwise=False)
+    muon = update(muon_lr=1e-5)
+    figures["operator_ratio"] = figures["operators"] / chunked["operators"]
+    figures["muon_bytes_per_parameter"] = muon["bytes_per_parameter"] - figures["bytes_per_parameter"]
+    others = {"chunked": chunked, "chunked_held": update(held=True, layerwise=False), "lora": update(lora_rank=4)}
+    for name, own in others.items():
+        for key, value in own.items():
+            figures[f"{name}_{key}"] = value
+    figures = {key: round(value, 3) for key, value in figures.items()}
+    print(json.dumps({"ranks": RANKS, **figures}))
 
 
 if __name__ == "__main__":
-    os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
-    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
-    figures, chunked = update(), update(layerwise=False)
-    figures["operator_ratio"] = figures["operators"] / chunked["operators"]
-    figures["muon_bytes_per_parameter"] = update(muon_lr=1e-5)["bytes_per_parameter"] - figures["bytes_per_parameter"]
-    others = {"chunked": chunked, "chunked_held": update(held=True, layerwise=False), "lora": update(lora_rank=4)}
-    figures |= {f"{name}_{key}": value for name, own in others.items() for key, value in own.items()}
-    print(json.dumps({"ranks": RANKS} | {key: round(value, 3) for key, value in figures.items()}))
+    main()

@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from measure import DEVICE
+from measure import DEVICE, QUIET_TRAINER, real_or_tiny
 from torch.utils.data import DataLoader, IterableDataset
 
 from litloom.commands.reporting import reporting_errors
@@ -20,7 +20,9 @@ from litloom.datamodules.sources import room
 from litloom.lit_models import WorldModel, WorldTransformer
 from litloom.lit_models.world.geometry.cameras import labels_from_poses
 
-STEPS, BATCH, TEST_ROOMS = 800, 24, 256
+STEPS = real_or_tiny(800, 1)
+BATCH = real_or_tiny(24, 2)
+TEST_ROOMS = real_or_tiny(256, 2)
 PANELS = 4
 _ROWS = (np.arange(room.TEXELS) * PANELS // room.TEXELS).astype(np.intp)
 
@@ -38,13 +40,18 @@ class Panels:
 
 def wandering(rng: np.random.Generator) -> room.CameraPath:
     """Eight steps of 0.12 and 6°, as in the built-in room."""
-    return room.CameraPath(*(values[:: room.STEP_FRAMES] for values in room.random_walk(rng, 8)))
+    every_frame = room.random_walk(rng, 8)
+    every_step = {name: values[:: room.STEP_FRAMES] for name, values in every_frame._asdict().items()}
+    return room.CameraPath(**every_step)
 
 
 def away_and_back(rng: np.random.Generator) -> room.CameraPath:
     """Six steps of 30° one way, then six back. The last four frames see what only frames 0 to 3 saw."""
-    turns = np.cumsum([0, *[1] * 6, *[-1] * 6]) * rng.choice([-1, 1]) * math.radians(30)
-    return room.CameraPath(np.tile(rng.uniform(-1, 1, 2), (13, 1)), rng.uniform(0, 2 * math.pi) + turns, turns)
+    steps = np.cumsum([0] + [1] * 6 + [-1] * 6)
+    turns = steps * rng.choice([-1, 1]) * math.radians(30)
+    position = np.tile(rng.uniform(-1, 1, 2), (len(turns), 1))
+    yaw = rng.uniform(0, 2 * math.pi) + turns
+    return room.CameraPath(position, yaw, turns)
 
 
 def sample(paths, seed: tuple[int, int]) -> dict[str, torch.Tensor]:
@@ -69,7 +76,8 @@ class Rooms(IterableDataset):
 
 
 def psnr(video: torch.Tensor, truth: torch.Tensor) -> float:
-    return round(-10 * ((video - truth) / 2).square().mean(dim=(1, 2, 3, 4)).log10().mean().item(), 2)
+    errors = ((video - truth) / 2).square().mean(dim=(1, 2, 3, 4))
+    return round(-10 * errors.log10().mean().item(), 2)
 
 
 def score(paths, scored: slice, prope: bool, **memory) -> dict[str, float]:
@@ -87,20 +95,16 @@ def score(paths, scored: slice, prope: bool, **memory) -> dict[str, float]:
         total_steps=STEPS,
         **memory,
     )
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    Trainer(devices=1, max_steps=STEPS, limit_val_batches=0, **quiet).fit(model, DataLoader(Rooms(paths), BATCH))
+    trainer = Trainer(devices=1, max_steps=STEPS, limit_val_batches=0, enable_model_summary=False, **QUIET_TRAINER)
+    trainer.fit(model, DataLoader(Rooms(paths), BATCH))
     test = torch.utils.data.default_collate([sample(paths, (1, number)) for number in range(TEST_ROOMS)])
     truth = test["video"]
-    video = model.to(DEVICE)({key: value.to(DEVICE) for key, value in test.items()}).cpu()
+    model.to(DEVICE)
+    video = model({key: value.to(DEVICE) for key, value in test.items()}).cpu()
     return {"psnr": psnr(video[:, scored], truth[:, scored]), "repeat": psnr(truth[:, :1], truth[:, scored])}
 
 
-if __name__ == "__main__":
+def main() -> None:
     overlap = {"memory_selection": "overlap", "recent_chunks": 1}
     runs = {
         "labels_only": (wandering, slice(1, None), False, {"memory_window_size": 2}),
@@ -113,7 +117,12 @@ if __name__ == "__main__":
         with reporting_errors():
             found = score(paths, scored, prope, **memory)
         print(name, found, flush=True)
-        figures |= {f"psnr_{name}": found["psnr"], f"psnr_repeat_{paths.__name__}": found["repeat"]}
+        figures[f"psnr_{name}"] = found["psnr"]
+        figures[f"psnr_repeat_{paths.__name__}"] = found["repeat"]
     figures["prope_gain_db"] = round(figures["psnr_prope"] - figures["psnr_labels_only"], 2)
     figures["overlap_gain_db"] = round(figures["psnr_overlap"] - figures["psnr_window"], 2)
     print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

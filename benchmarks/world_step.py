@@ -9,9 +9,17 @@ from itertools import accumulate
 
 import torch
 import world_setup
-from measure import DEVICE, seconds
+from measure import DEVICE, real_or_tiny, rounded, seconds_in_turns
 
+from litloom.lit_models import WorldModel
 from litloom.lit_models.core.training.blocks import checkpoint_activations
+
+COMPARED_FRAMES = real_or_tiny(36, 8)
+"""Up to a window and a chunk, the three compute the same thing."""
+TIMED_FRAMES = real_or_tiny(64, 8)
+LONG_FRAMES = real_or_tiny(128, 8)
+REPEATS = real_or_tiny(4, 1)
+MIB = 2**20
 
 
 def extra_bytes(step: Callable[[], None]) -> int:
@@ -24,8 +32,9 @@ def extra_bytes(step: Callable[[], None]) -> int:
         return torch.cuda.max_memory_allocated() - before
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         step()
-    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
-    return max(accumulate(size for _, size in events))
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: (event.start_ns(), event.nbytes()))
+    return max(accumulate(event.nbytes() for event in events))
 
 
 def gradient(world: torch.nn.Module, step: Callable[[], None]) -> torch.Tensor:
@@ -34,19 +43,52 @@ def gradient(world: torch.nn.Module, step: Callable[[], None]) -> torch.Tensor:
     return torch.cat([parameter.grad.flatten() for parameter in world.parameters()])
 
 
-if __name__ == "__main__":
-    world = world_setup.model()
-    # Up to a window and a chunk, the three compute the same thing.
-    *ours, slow = (gradient(world, step) for step in world_setup.steps(world, world_setup.clip(36)).values())
-    figures = {"gradient_error": max(((fast - slow).norm() / slow.norm()).item() for fast in ours)}
-    ways = world_setup.steps(world, world_setup.clip(64)).values()
-    fast, chunked, slow = map(min, zip(*([seconds(step) for step in ways] for _ in range(4)), strict=True))
-    figures |= {"seconds": fast, "published_seconds": slow, "speedup": slow / fast, "chunked_speedup": slow / chunked}
-    long = world_setup.steps(world, world_setup.clip(128))
-    whole, small, large = map(extra_bytes, long.values())
-    figures |= {"mib": small / 2**20, "published_mib": large / 2**20, "memory_ratio": small / large}
-    figures |= {"layerwise_mib": whole / 2**20, "layerwise_memory_ratio": whole / large}
+def gradient_error(world: WorldModel) -> float:
+    steps = world_setup.steps(world, world_setup.clip(COMPARED_FRAMES))
+    gradients = {name: gradient(world, step) for name, step in steps.items()}
+    published = gradients.pop("published")
+    errors = [(ours - published).norm() / published.norm() for ours in gradients.values()]
+    return max(errors).item()
+
+
+def speed_figures(world: WorldModel) -> dict[str, float]:
+    steps = world_setup.steps(world, world_setup.clip(TIMED_FRAMES))
+    times = seconds_in_turns(list(steps.values()), REPEATS)
+    best = {name: min(own_times) for name, own_times in zip(steps, times, strict=True)}
+    return {
+        "seconds": best["layerwise"],
+        "published_seconds": best["published"],
+        "speedup": best["published"] / best["layerwise"],
+        "chunked_speedup": best["published"] / best["chunked"],
+    }
+
+
+def memory_figures(world: WorldModel) -> dict[str, float]:
+    """This leaves activation checkpointing on."""
+    steps = world_setup.steps(world, world_setup.clip(LONG_FRAMES))
+    mib = {name: extra_bytes(step) / MIB for name, step in steps.items()}
     checkpoint_activations(world.network)
-    whole, large = extra_bytes(long["layerwise"]), extra_bytes(long["published"])
-    figures |= {"checkpointed_layerwise_mib": whole / 2**20, "checkpointed_published_mib": large / 2**20}
-    print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in figures.items()}))
+    return {
+        "mib": mib["chunked"],
+        "published_mib": mib["published"],
+        "memory_ratio": mib["chunked"] / mib["published"],
+        "layerwise_mib": mib["layerwise"],
+        "layerwise_memory_ratio": mib["layerwise"] / mib["published"],
+        "checkpointed_layerwise_mib": extra_bytes(steps["layerwise"]) / MIB,
+        "checkpointed_published_mib": extra_bytes(steps["published"]) / MIB,
+    }
+
+
+def main() -> None:
+    world = world_setup.model()
+    figures = {
+        "device": DEVICE.type,
+        "gradient_error": gradient_error(world),
+        **speed_figures(world),
+        **memory_figures(world),
+    }
+    print(json.dumps(rounded(figures)))
+
+
+if __name__ == "__main__":
+    main()

@@ -14,7 +14,8 @@ SCRIPT = Path(__file__).parents[1] / "benchmarks/gpu_check.py"
 @pytest.fixture
 def gpu_check():
     spec = importlib.util.spec_from_file_location("gpu_check", SCRIPT)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
