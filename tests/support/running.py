@@ -137,6 +137,12 @@ def logged_main(args):
         main(args)
 
 
+def printing_main(args):
+    """Run a command, and add what it prints on standard output to `stdout.txt`."""
+    with Path("stdout.txt").open("a") as file, contextlib.redirect_stdout(file):
+        main(args)
+
+
 def offline_main(args):
     """Run a command with W&B's client kept off the network, and let it finish its files."""
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=os.getcwd())  # noqa: PTH109
