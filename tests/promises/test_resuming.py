@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.faults import using
-from support.pipelines import STEPS
+from support.pipelines import PIPELINES, STEPS
 from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
 
 
@@ -73,6 +73,20 @@ def test_a_save_that_fails_half_way_leaves_the_previous_checkpoint(pipeline, unb
     assert_identical(weights("run"), weights(unbroken))
     assert [row["step"] for row in history("run")] == list(range(1, STEPS + 1))
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+
+
+def test_a_kill_during_a_save_leaves_the_previous_checkpoint():
+    world = PIPELINES[1]
+    flags = "--ckpt_path", "last", "--trainer.max_steps", 4, "--trainer.limit_val_batches", 0
+    assert litloom(*world.fit("whole", *flags)) == 0
+    command = world.fit("run", *flags)
+    assert in_processes(1, *command, *using("DieInSave", step=4)) == [-signal.SIGKILL]
+    assert checkpoint("run")["global_step"] == 2
+    assert len(list(Path("run/checkpoints").glob(".*.partial"))) == 1
+    assert litloom(*command) == 0
+    assert_identical(weights("run"), weights("whole"))
+    assert history("run") == history("whole")
+    assert list(Path("run").rglob("*.partial")) == []
 
 
 def test_checkpoints_are_plain_data_with_a_version(pipeline, unbroken, refused):

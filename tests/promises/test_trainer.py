@@ -1,6 +1,6 @@
 """Every argument of `Trainer` and every stock callback works or is refused by name, as docs/embedding.md lists them.
 
-`make test` tries each on one pipeline, and `make test-all` on all.
+`make test` tries each but pruning on one pipeline, and `make test-all` on all.
 """
 
 import inspect
@@ -46,11 +46,15 @@ def column(key):
 
 
 def on_pipelines(names):
-    pairs = ((n, name, p, pipeline) for n, name in enumerate(names) for p, pipeline in enumerate(PIPELINES))
-    return [
-        pytest.param(name, pipeline, id=f"{name}-{pipeline.name}", marks=[pytest.mark.slow] * (n % len(PIPELINES) != p))
-        for n, name, p, pipeline in pairs
-    ]
+    """Each case is quick on one pipeline, and they take turns. Pruning is slow on all."""
+    cases = []
+    for number, name in enumerate(names):
+        quick_pipeline = PIPELINES[number % len(PIPELINES)]
+        for pipeline in PIPELINES:
+            is_quick = pipeline is quick_pipeline and name != "pruning"
+            marks = [] if is_quick else [pytest.mark.slow]
+            cases.append(pytest.param(name, pipeline, id=f"{name}-{pipeline.name}", marks=marks))
+    return cases
 
 
 def registry():
@@ -354,12 +358,17 @@ def test_a_run_that_ends_by_epochs_validates_its_final_weights():
     assert "val/loss" in history("run")[-1]
 
 
-def test_resuming_needs_the_averaging_again_and_works_with_pruning(refused):
-    world, more = PIPELINES[1], ("--ckpt_path", "last", "--trainer.max_steps", 3)
+def test_resuming_needs_the_averaging_again(refused):
+    world = PIPELINES[1]
     assert litloom(*world.fit("run", stock("EMAWeightAveraging"), "--trainer.max_steps", 2)) == 0
-    assert "trained with WeightAveraging" in refused(*world.fit("run", *more))
-    pruned = world.fit("pruned", stock("ModelPruning", pruning_fn="l1_unstructured", amount=0.1))
-    assert [litloom(*pruned, "--trainer.max_steps", 2), litloom(*pruned, *more)] == [0, 0]
+    assert "trained with WeightAveraging" in refused(*world.fit("run", "--ckpt_path", "last", "--trainer.max_steps", 3))
+
+
+@pytest.mark.slow
+def test_resuming_works_with_pruning():
+    command = PIPELINES[1].fit("run", stock("ModelPruning", pruning_fn="l1_unstructured", amount=0.1))
+    assert litloom(*command, "--trainer.max_steps", 2) == 0
+    assert litloom(*command, "--ckpt_path", "last", "--trainer.max_steps", 3) == 0
 
 
 def test_a_metric_that_early_stopping_cannot_find_is_a_mistake(refused):

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -70,6 +71,21 @@ class Die(Callback):
         if (trainer.global_step + 1, trainer.global_rank) == (self.step, self.rank):
             os.kill(multiprocessing.active_children()[0].pid if self.worker else os.getpid(), signal.SIGKILL)
             time.sleep(1)
+
+
+class DieInSave(Callback):
+    """SIGKILL once the checkpoint of update `step` is written, and before it is renamed into place."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step + 1 == self.step:
+            sys.addaudithook(self.kill_before_renaming)
+
+    def kill_before_renaming(self, event, args):
+        if event == "os.rename" and str(args[1]).endswith(".ckpt"):
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Poison(Callback):
