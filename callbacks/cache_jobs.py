@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..datamodules.encoding.cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics, time_stride
-from ..datamodules.encoding.cache_plan import is_current, plan_latents, plan_text
+from ..datamodules.encoding.cache_plan import plan_latents, plan_text
+from ..datamodules.encoding.finished import is_current
 from ..datamodules.encoding.module import EpisodeDataModule
 from ..datamodules.encoding.records import EpisodeRecords
 from ..datamodules.encoding.text_cache import TextCache
@@ -86,7 +87,10 @@ class LatentJob(Job):
     def prepare(self, batch: dict[str, Any]) -> None:
         """Mark the batch `lone_only` if its episode is already cached and lacks only the single-frame latents."""
         if batch.get("start") == 0:
-            self._lone_only = is_current(self.records, self.data, batch["episode"], self.data.views)
+            episode = batch["episode"]
+            self._lone_only = is_current(self.records, self.data, episode, self.data.views)
+            if self._lone_only:
+                self.records.cut_as_cached(self.data.source, episode, self.data.views)
         batch["lone_only"] = self._lone_only
 
     def add(self, outputs: Tensor, batch: dict[str, Any]) -> None:

@@ -13,12 +13,14 @@ import numpy as np
 
 from ..callbacks.progress import ProgressMeter
 from ..datamodules.encoding.cache import SINGLE_FRAME_FOLDER, Cache, time_stride
-from ..datamodules.encoding.cache_plan import is_current
+from ..datamodules.encoding.finished import is_current
 from ..datamodules.encoding.module import ConsistentActions, EpisodeDataModule
 from ..datamodules.encoding.records import EpisodeRecords
 from ..datamodules.encoding.staleness import lacking_lone_latents, require_same_columns
 from ..datamodules.encoding.text_cache import TextCache
+from ..datamodules.encoding.versions import has_latent_settings, has_lone_latents, has_text_settings, takes_all_episodes
 from ..datamodules.episode_lists import as_names
+from ..datamodules.sources.choosing import available_views, require_views
 from ..lit_models.core.errors import UserError, fault_list, warn
 from .calling import command
 from .flag_values import episodes_flag, optional_path
@@ -105,8 +107,8 @@ class DataSetCheck:
         self.source = data.source
         self.episodes = data.episodes
         self.controls = data.controls
-        self.views = views or self.source.available_views()
-        self.source.require_views(self.views)
+        self.views = views or available_views(self.source)
+        require_views(self.source, self.views)
         absent = [camera for camera in self.source.cameras if camera not in self.views]
         if absent and not views:
             warn(f"These cameras are declared but have no files: {', '.join(absent)}.")
@@ -167,7 +169,7 @@ class CacheCheck:
             recorded = self.header.get("dataset_root")
             if not recorded:
                 return None
-            if "latents" in self.header:
+            if has_latent_settings(self.header):
                 require_same_columns(self.cache)
             if not Path(recorded).exists():
                 warn(
@@ -183,9 +185,9 @@ class CacheCheck:
         return data
 
     def _expected_episodes(self, present: list[int]) -> list[int]:
-        if "latents" in self.header:
+        if has_latent_settings(self.header):
             expected = self.cache.requested_episodes()
-            if self.data is not None and self.header.get("all_episodes"):
+            if self.data is not None and takes_all_episodes(self.header):
                 source = self.data.source
                 expected += [n for n in source.lengths if source.is_downloaded(n, self.settings["views"])]
             return expected
@@ -214,7 +216,7 @@ class CacheCheck:
                 "Run `litloom cache` again."
             )
         if not self.text.path.exists():
-            if "text" in self.header:
+            if has_text_settings(self.header):
                 raise UserError(f"{self.text.path} is missing. Run `litloom cache --what text` again.")
             return
         self.text.read(())
@@ -238,7 +240,7 @@ class CacheCheck:
         record = cache.record(episode)
         self._check_latents(path, latents, record)
         self._check_single_frames(episode, record)
-        if "latents" in self.header and not record:
+        if has_latent_settings(self.header) and not record:
             controls_path = cache.controls_path(episode)
             raise UserError(f"{controls_path} is missing, or was not written with these latents. {_AGAIN}")
         if self.tasks is not None:
@@ -251,10 +253,13 @@ class CacheCheck:
             return
         if episode not in self.data.source.lengths:
             raise UserError(f"{self.data.path} does not list it. {_AGAIN}")
-        if record and not is_current(self.records, self.data, episode, self.settings["views"]):
-            raise UserError(
-                f"its source has changed, cannot be read, or was read wrongly by an earlier version. {_AGAIN}"
-            )
+        if record:
+            views = self.settings["views"]
+            if not is_current(self.records, self.data, episode, views):
+                raise UserError(
+                    f"its source has changed, cannot be read, or was read wrongly by an earlier version. {_AGAIN}"
+                )
+            self.records.cut_as_cached(self.data.source, episode, views)
         if len(latents) != self.data.latent_count(episode):
             raise UserError(f"{path} has {len(latents)} latents, not {self.data.latent_count(episode)}. {_DELETE}")
 
@@ -279,7 +284,7 @@ class CacheCheck:
     def _check_single_frames(self, episode: int, record: Mapping[str, Any]) -> None:
         if episode in self.without_lone_latents:
             raise UserError(f"it has no single-frame latents, which a clip must begin with. {_AGAIN}")
-        if "lone_crc32" not in record:
+        if not has_lone_latents(record):
             return
         path = self.cache.latents_path(episode, SINGLE_FRAME_FOLDER)
         if not path.exists():

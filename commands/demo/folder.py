@@ -19,6 +19,7 @@ from ...datamodules.encoding.records import EpisodeRecords
 from ...datamodules.encoding.staleness import Differences, compare
 from ...datamodules.formats.text_files import read_object
 from ...datamodules.sources import is_lerobot, open_source
+from ...datamodules.sources.choosing import require_views
 from ...lit_models import VideoVAE, WorldModel
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
@@ -135,7 +136,7 @@ class DemoFolder:
             return not self.has_begun("world")
         try:
             source = open_source(Path(dataset_root), settings.get("action_keys"))
-            source.require_views(settings["views"])
+            require_views(source, settings["views"])
             if compare(EpisodeRecords(cache), source, cache.episodes(), settings["views"]) != Differences():
                 return False
             if not self.has_begun("world"):

@@ -13,6 +13,8 @@ from ...datamodules.episode_lists import as_names, format_episodes
 from ...datamodules.fingerprints import short_hash
 from ...datamodules.formats.text_files import read_object
 from ...datamodules.sources import Source, is_lerobot, open_source
+from ...datamodules.sources.choosing import available_views, choose_episodes, require_views, resolve_views
+from ...datamodules.sources.hashing import episode_digest, episode_fingerprints
 from ...datamodules.sources.lerobot.writer import GAME
 from ...datamodules.splitting import Splitter
 from ...datamodules.stored_split import distinctive
@@ -61,7 +63,7 @@ class Plan:
 
     def describe(self) -> str:
         cameras = ", ".join(self.views)
-        others = [view for view in self.source.available_views() if view not in self.views]
+        others = [view for view in available_views(self.source) if view not in self.views]
         if others:
             cameras += f" (--views can also choose {', '.join(others)})"
 
@@ -106,9 +108,9 @@ def make_plan(
 ) -> Plan:
     """Choose the settings, and report any problem with the data before minutes are spent training the VAE."""
     source = open_source(root, as_names(action_keys))
-    source.require_views([])
+    require_views(source, [])
     cameras = _cameras(source, as_names(views))
-    chosen = _usable_episodes(source, cameras, source.choose(episodes, "--episodes"))
+    chosen = _usable_episodes(source, cameras, choose_episodes(source, episodes, "--episodes"))
 
     if is_lerobot(root) and read_object(root / "meta/info.json").get("robot_type") == GAME:
         kind = "game"
@@ -117,7 +119,7 @@ def make_plan(
     typical_length = int(statistics.median(source.lengths[episode] for episode in chosen))
     stride = frame_stride(source.fps, typical_length, kind)
     lengths = _lengths_in_steps(source, chosen, stride)
-    fingerprints = {episode: source.fingerprints(episode, cameras, controls={}) for episode in lengths}
+    fingerprints = {episode: episode_fingerprints(source, episode, cameras, controls={}) for episode in lengths}
     split = None
     if lengths:
         splitter = Splitter(VAL_FRACTION, TEST_FRACTION, TEST_FRACTION)
@@ -129,7 +131,7 @@ def make_plan(
     first_frame = next(source.frames(first, cameras[0], 0, 1))
     height, width = first_frame.shape[:2]
     size = picture_size(height, width, PIXELS[preset])
-    control_digests = [source.digest(episode, []) for episode in lengths]
+    control_digests = [episode_digest(source, episode, []) for episode in lengths]
     return Plan(
         source=source,
         views=cameras,
@@ -147,11 +149,11 @@ def make_plan(
 
 def _cameras(source: Source, views: list[str]) -> list[str]:
     """Return the named cameras, or else head and wrists, or else the first."""
-    available = source.available_views()
+    available = available_views(source)
     has_default_views = set(DEFAULT_VIEWS) <= set(available)
     if not views and not has_default_views:
         views = available[:1]
-    return source.resolve_views(views, "--views")
+    return resolve_views(source, views, "--views")
 
 
 def _lengths_in_steps(source: Source, episodes: list[int], stride: int) -> dict[int, int]:

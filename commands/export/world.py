@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...datamodules.formats.video_files import write_video
 from ...datamodules.world.earlier_splits import by_fingerprints, renumbered
-from ...datamodules.world.store import open_store
+from ...datamodules.world.opening import open_store
 from ...lit_models import WorldModel
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.checkpoint import KEY

@@ -13,7 +13,7 @@ from PIL import Image
 from ...datamodules.formats.video_files import read_frames
 from ...datamodules.formats.video_index import index_video
 from ...datamodules.world.earlier_splits import renumbered
-from ...datamodules.world.store import open_store
+from ...datamodules.world.opening import open_store
 from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.encoding import clean_text

@@ -13,7 +13,8 @@ from ...datamodules.clips import Span
 from ...datamodules.encoding.source_video import SourceVideo
 from ...datamodules.world.clips import world_batch
 from ...datamodules.world.earlier_splits import renumbered
-from ...datamodules.world.store import LatentStore, open_store
+from ...datamodules.world.opening import open_store
+from ...datamodules.world.store import LatentStore
 from ...lit_models import InputSpec, Simulator
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.export_paths import is_hidden

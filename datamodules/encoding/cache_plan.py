@@ -9,6 +9,7 @@ from torch import Tensor
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.pretrained import file_stamp
 from ..episode_lists import format_episodes
+from ..sources.hashing import episode_digest, episode_fingerprints
 from .cache import Cache
 from .finished import is_current, lacks_lone_latents
 from .module import EpisodeDataModule
@@ -121,9 +122,12 @@ def _is_same_data_set(records: EpisodeRecords, header: Mapping[str, Any], data: 
     same_numbers = [episode for episode in finished if episode in source.lengths][:COMPARED_EPISODES]
     for episode in same_numbers:
         with suppress(UserError):
-            if records.matches(source, episode, views) or source.digest(episode, views) in digests:
+            if records.matches(source, episode, views) or episode_digest(source, episode, views) in digests:
                 return True
-            if views and source.fingerprints(episode, views, controls={})[0] in footage:  # Only its actions differ.
+            if not views:
+                continue
+            all_cameras, *_ = episode_fingerprints(source, episode, views, controls={})
+            if all_cameras in footage:  # Only its actions differ.
                 return True
     return False
 
@@ -166,7 +170,11 @@ def plan_latents(
     cache.remove_leftovers()
     pending = []
     for episode in episodes:
-        if not is_current(records, data, episode, data.views) or lacks_lone_latents(records, data, episode):
+        if not is_current(records, data, episode, data.views):
+            pending.append(episode)
+            continue
+        records.cut_as_cached(data.source, episode, data.views)
+        if lacks_lone_latents(records, data, episode):
             pending.append(episode)
     records.save()
     outdated_in_shard = [episode for episode in outdated if episode % data.num_shards == data.shard]

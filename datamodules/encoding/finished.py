@@ -8,21 +8,15 @@ from .versions import has_lone_latents
 
 
 def is_current(records: EpisodeRecords, data: EpisodeDataModule, episode: int, views: list[str]) -> bool:
-    """Return whether the episode is completely cached and its source has not changed since.
-
-    If it is, and was cached with `--cut-to-shortest`, `data` then reads it at its cached length.
-    """
+    """Return whether the episode is completely cached and its source has not changed since."""
     record = records[episode]
     if not record:
         return False
     try:
         is_whole = list(records.cache.shape(episode)) == record["shape"]
-        if not is_whole or not records.matches(data.source, episode, views):
-            return False
-        records.cut_as_cached(data.source, episode, views)
+        return is_whole and records.matches(data.source, episode, views)
     except UserError:
         return False
-    return True
 
 
 def lacks_lone_latents(records: EpisodeRecords, data: EpisodeDataModule, episode: int) -> bool:

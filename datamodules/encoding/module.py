@@ -22,6 +22,7 @@ from ..formats.decord_files import decord_reader
 from ..formats.video_files import thread_map
 from ..loader import Batch
 from ..sources import Source, built_in, open_source, source_path
+from ..sources.choosing import choose_episodes, resolve_views
 from .records import episode_record
 
 ROOM_EPISODES = 64
@@ -159,8 +160,8 @@ class EpisodeDataModule(LightningDataModule):
         return source
 
     def _cut_episodes(self, source: Source) -> None:
-        views = source.resolve_views(self._views, "--views")
-        requested = source.choose(self._episodes, "--episodes")
+        views = resolve_views(source, self._views, "--views")
+        requested = choose_episodes(source, self._episodes, "--episodes")
 
         def cut(episode: int) -> None:
             with suppress(UserError):  # The error is reported when this episode is processed.
@@ -170,12 +171,12 @@ class EpisodeDataModule(LightningDataModule):
 
     @cached_property
     def views(self) -> list[str]:
-        return self.source.resolve_views(self._views, "--views")
+        return resolve_views(self.source, self._views, "--views")
 
     @cached_property
     def requested(self) -> list[int]:
         """The episodes of all shards."""
-        return self.source.choose(self._episodes, "--episodes")
+        return choose_episodes(self.source, self._episodes, "--episodes")
 
     @property
     def takes_all(self) -> bool:

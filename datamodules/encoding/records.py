@@ -14,6 +14,7 @@ from ..fingerprints import DIGITS, built_in_fingerprints, control_fingerprints, 
 from ..formats.text_files import read_object
 from ..formats.video_files import thread_map
 from ..sources import Source
+from ..sources.hashing import episode_digest, episode_fingerprints
 from .cache import Cache
 from .versions import READER_VERSION, has_fingerprints, is_adopted, is_encoded_by_litloom, is_of_this_reader
 
@@ -33,8 +34,8 @@ def episode_record(
         "reader": READER_VERSION,
         "fps": source.fps,
         "stamp": source.stamp(episode, views),
-        "digest": source.digest(episode, views, controls),
-        "fingerprints": source.fingerprints(episode, views, controls),
+        "digest": episode_digest(source, episode, views, controls),
+        "fingerprints": episode_fingerprints(source, episode, views, controls),
     }
     rows_cut = source.rows_cut(episode)
     if rows_cut:
@@ -96,7 +97,7 @@ class EpisodeRecords:
             source = _cut_copy(source, episode, views)
         if is_of_this_reader(record) and record["stamp"] == source.stamp(episode, views):
             return True
-        if record["digest"] != source.digest(episode, views):
+        if record["digest"] != episode_digest(source, episode, views):
             return False
         renewed = episode_record(source, episode, views, source.controls(episode))
         record.update(renewed)

@@ -7,6 +7,7 @@ from pathlib import Path
 from ...lit_models.core.errors import UserError
 from ..fingerprints import DIGITS
 from ..sources import Source
+from ..sources.hashing import episode_digest, episode_fingerprints
 from ..stored_split import distinctive
 from .records import EpisodeRecords
 from .versions import is_encoded_by_litloom
@@ -26,8 +27,8 @@ def new_numbers(
     numbers: dict[int, int] = {}
     for episode in candidates:
         with suppress(UserError):
-            digest = source.digest(episode, views)
-            for fingerprint in (digest[:DIGITS], *source.fingerprints(episode, views)):
+            digest = episode_digest(source, episode, views)
+            for fingerprint in (digest[:DIGITS], *episode_fingerprints(source, episode, views)):
                 if fingerprint in old_numbers:
                     numbers.setdefault(old_numbers[fingerprint], episode)
     return numbers
@@ -46,7 +47,7 @@ def renumber(
         if not by_digest:
             break
         with suppress(UserError):  # The error is reported when the episode is encoded.
-            old = by_digest.pop(source.digest(episode, views), None)
+            old = by_digest.pop(episode_digest(source, episode, views), None)
             if old is not None:
                 moves[old] = episode
 

@@ -10,6 +10,7 @@ from ...lit_models.core.io.export_paths import is_hidden
 from ...lit_models.encoding.composite import composed_pieces
 from ...lit_models.world.data.origin import DataMetadata
 from ..sources import Source, built_in, open_source
+from ..sources.choosing import require_views
 from .cache import Cache
 from .records import EpisodeRecords
 
@@ -37,7 +38,7 @@ class SourceVideo:
             self.source = built_in(origin.built_in == "rooms", max(episodes) + 1, *self.size)
         else:
             self.source = open_source(Path(root), origin.action_keys)
-        self.source.require_views(self.views)
+        require_views(self.source, self.views)
         self._records: EpisodeRecords | None = None
         if root and origin.cache:
             self._records = EpisodeRecords(Cache(origin.cache))

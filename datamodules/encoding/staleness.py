@@ -11,6 +11,7 @@ from ...lit_models.core.io.pretrained import is_hub_name
 from ...lit_models.encoding.codec import PoolingCodec
 from ..episode_lists import format_episodes
 from ..sources import Source, open_source
+from ..sources.choosing import require_views
 from .advice import latents_command, new_cache_command, text_command
 from .cache import SINGLE_FRAME_FOLDER, Cache, time_stride
 from .records import EpisodeRecords
@@ -70,7 +71,7 @@ def reachable_source(settings: dict[str, Any]) -> Source | None:
         return None
     try:
         source = open_source(Path(settings["dataset_root"]), settings.get("action_keys"))
-        source.require_views(settings.get("views", []))
+        require_views(source, settings.get("views", []))
     except UserError:
         return None
     return source

@@ -33,6 +33,8 @@ def adopt_latents(
     _require_fit(cache, data, space_stride, listed, foreign)
     if encode is not None and listed and _will_encode(records, data, foreign):
         sample = min(foreign, default=listed[0])
+        if sample not in foreign and is_current(records, data, sample, data.views):
+            records.cut_as_cached(data.source, sample, data.views)
         _require_same_vae(cache, data, sample, encode)
 
     chosen = set(data.episodes)

@@ -1,6 +1,5 @@
 """The interface of a source of episodes."""
 
-import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,9 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from ...lit_models.core.errors import UserError
-from ...lit_models.encoding.composite import DEFAULT_VIEWS, QUADRANTS
-from ..fingerprints import camera_fingerprints, control_fingerprints
 from ..formats.video_files import read_frames
 
 
@@ -122,95 +118,17 @@ class Source(ABC):
         """Return bytes that change whenever the episode's frames do, and are far cheaper to get than decoding."""
         return b""
 
+    def recorded_checksums(self, episode: int, view: str) -> bytes:
+        """Like `frame_checksums`, but of all the recorded frames, even if the episode is read at a lower rate."""
+        return self.frame_checksums(episode, view)
+
     def settings(self) -> dict[str, Any]:
         """Return what a cache records about the source, besides its path."""
         return {"fps": self.fps}
 
     def stamp(self, episode: int, views: Sequence[str]) -> list[int]:
-        """Return the length, and the files' sizes and times. While these stay the same, so does the `digest`.
+        """Return the length, and the files' sizes and times. While these stay the same, so does the content.
 
         A file's status-change time shows that it was replaced, even by one of the same size and modification time.
         """
         return [self.lengths[episode], *sizes_and_times(self.files(episode, views))]
-
-    def digest(self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None) -> str:
-        """Hash the episode's content. Copying the data set or appending to a shared file does not change the hash."""
-        digest = hashlib.sha256()
-        for view in views:
-            digest.update(self.frame_checksums(episode, view))
-        if not controls:
-            controls = self.controls(episode)
-        for key in sorted(controls):
-            digest.update(controls[key].tobytes())
-        return digest.hexdigest()[:32]
-
-    def fingerprints(
-        self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
-    ) -> list[str]:
-        """Return the hashes that recognise the episode in a stored split. See `datamodules/fingerprints.py`."""
-        cameras = []
-        if views:
-            cameras = camera_fingerprints([self.frame_checksums(episode, view) for view in views])
-        if controls is None:
-            try:
-                controls = self.controls(episode)
-            except UserError:  # A VAE trains without them.
-                return cameras
-        return cameras + control_fingerprints(controls)
-
-    # Checking the user's choice of cameras and episodes
-
-    def available_views(self) -> list[str]:
-        """The cameras that have files."""
-        available = []
-        for view in self.cameras:
-            if any(self.has(episode, view) for episode in self.lengths):
-                available.append(view)
-        return available
-
-    def require_views(self, views: Sequence[str]) -> None:
-        available = self.available_views()
-        if not available:
-            looked = ""
-            if self.cameras and self.expected_file(self.cameras[0]):
-                looked = f" The first should be {self.expected_file(self.cameras[0])}."
-            raise UserError(
-                f"{self.root} has no files for any camera ({', '.join(self.cameras)}).{looked} Download or move them."
-            )
-        for view in views:
-            if view in available:
-                continue
-            if view in self.cameras:
-                fault = f"has no files, such as {self.expected_file(view)},"
-            else:
-                fault = "is not a camera"
-            raise UserError(f"{view} {fault} in {self.root or 'the room'}. Choose from: {', '.join(available)}.")
-
-    def resolve_views(self, given: Sequence[str], flag: str) -> list[str]:
-        """Choose the cameras to tile into a cached frame: by default the standard head and wrists, or the only one."""
-        available = self.available_views()
-        if given:
-            views = list(given)
-        elif set(DEFAULT_VIEWS) <= set(available):
-            views = list(DEFAULT_VIEWS)
-        else:
-            views = available
-        self.require_views(views)
-        if not given and len(views) > 1 and views != list(DEFAULT_VIEWS):
-            raise UserError(f"{self.root} has several cameras. Choose one to four with {flag}: {', '.join(views)}.")
-        if len(views) > len(QUADRANTS) or len(set(views)) < len(views):
-            raise UserError(f"{flag} takes one to four different cameras, not {', '.join(views)}.")
-        return views
-
-    def choose(self, episodes: Iterable[int] | None, flag: str) -> list[int]:
-        """Return these episodes sorted, or all episodes if None. Raise `UserError` for an unknown one."""
-        if episodes is None:
-            return sorted(self.lengths)
-        chosen = sorted(set(episodes))
-        unknown = [episode for episode in chosen if episode not in self.lengths]
-        if unknown:
-            raise UserError(
-                f"{self.root} has no episode {', '.join(map(str, unknown[:10]))}. It lists {len(self.lengths)}, "
-                f"numbered {min(self.lengths)} to {max(self.lengths)}; choose among them with {flag}."
-            )
-        return chosen

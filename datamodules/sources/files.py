@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ..fingerprints import camera_fingerprints
 from ..formats.text_files import read_object
 from ..formats.video_files import VIDEO_SUFFIXES, thread_map
 from ..formats.video_index import VideoIndex, index_video
@@ -286,11 +285,7 @@ class VideoFiles(Source):
         frames = self.contents.picked.get(episode, slice(None))
         return index_video(self.paths[episode]).fingerprint(frames)
 
-    def fingerprints(
-        self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
-    ) -> list[str]:
-        """A resampled video is recognised by all its frames, so that it keeps its part when the common rate changes."""
-        if not views or episode not in self.contents.picked:
-            return super().fingerprints(episode, views, controls)
-        all_frames = index_video(self.paths[episode]).fingerprint(slice(None))
-        return camera_fingerprints([all_frames]) + super().fingerprints(episode, [], controls)
+    def recorded_checksums(self, episode: int, view: str) -> bytes:
+        if episode not in self.contents.picked:
+            return self.frame_checksums(episode, view)
+        return index_video(self.paths[episode]).fingerprint(slice(None))

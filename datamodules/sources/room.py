@@ -4,13 +4,12 @@ Axes are OpenCV's: x right, y down, z forward. The room spans ±2 in x and z, an
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ..fingerprints import built_in_fingerprints
 from .base import Source
 
 HALF_WIDTH = 2.0
@@ -224,12 +223,6 @@ class Room(Source):
         for first in range(start, stop, 16):
             some = slice(first, min(first + 16, stop))
             yield from render(path.position[some], path.yaw[some], self.height, self.width, textures, self.TEXELS)
-
-    def fingerprints(
-        self, episode: int, views: Sequence[str], controls: dict[str, np.ndarray] | None = None
-    ) -> list[str]:
-        rooms = self.settings().get("built_in") == "rooms"
-        return built_in_fingerprints(rooms, episode)
 
     @staticmethod
     def path_controls(path: CameraPath) -> dict[str, np.ndarray]:

@@ -10,6 +10,7 @@ from typing import Any
 from ...lit_models.core.errors import UserError, warn
 from ..episode_lists import as_names
 from ..sources import LeRobotSet, Source, VideoFiles, built_in, is_lerobot
+from ..sources.choosing import available_views, choose_episodes, require_views, resolve_views
 from ..sources.files import unreadable_message
 from ..sources.media import ImageFiles, list_media
 from .clips import ResampledSource
@@ -86,11 +87,11 @@ def _views(options: Any, source: Source) -> list[str]:
     if not isinstance(source, ImageFiles):
         given = as_names(options.views)
     if options.as_cached:
-        return source.resolve_views(given, "--data.views")
-    source.require_views(given)
+        return resolve_views(source, given, "--data.views")
+    require_views(source, given)
     if given:
         return given
-    return source.available_views()
+    return available_views(source)
 
 
 def usable_episodes(
@@ -101,7 +102,7 @@ def usable_episodes(
     place = source.root or "the room"
     views = _views(options, source)
     present = {}
-    for episode in source.choose(chosen, "--data.episodes"):
+    for episode in choose_episodes(source, chosen, "--data.episodes"):
         if episode not in source.unreadable:
             present[episode] = [view for view in views if source.has(episode, view)]
     listed = len(views) * len(present)

@@ -11,6 +11,7 @@ from ..clips import Span, Split
 from ..episode_lists import chosen_episodes
 from ..formats.video_files import thread_map
 from ..held_out import share_for_test
+from ..sources.hashing import episode_fingerprints
 from ..splitting import SplitBasis, Splitter
 from ..stored_split import StoredSplit, derived_split, distinctive, is_numbered, is_same_data
 from .clips import ResampledSource
@@ -32,7 +33,7 @@ class Footage:
             views = self.source.composed
             if not views:
                 views = self.views[episode]
-            return self.source.source.fingerprints(episode, views)
+            return episode_fingerprints(self.source.source, episode, views)
 
         episodes = list(self.views)
         fingerprints = dict(zip(episodes, thread_map(of, episodes), strict=True))

@@ -15,7 +15,8 @@ from ..encoding.records import EpisodeRecords
 from ..episode_lists import chosen_episodes
 from ..fingerprints import built_in_fingerprints, short_hash
 from ..stored_split import Fingerprints, StoredSplit, derived_split, distinctive, is_numbered, is_same_data
-from .store import CachedLatents, LatentStore, open_store
+from .opening import open_store
+from .store import CachedLatents, LatentStore
 
 SHORTEST_SPAN = 2
 """A clip needs a given latent and one to predict."""

@@ -21,7 +21,8 @@ from .dataset import ClipOptions, LatentDataset, open_episodes
 from .earlier_splits import model_split, vae_split
 from .evaluation_clips import EvaluationClips
 from .mixing import MixedClips, MixedEvaluation, mixed_summary, named_paths, per_dataset, shares_of
-from .store import CachedLatents, LatentStore, RoomLatents
+from .room_latents import RoomLatents
+from .store import CachedLatents, LatentStore
 
 VAL_CLIP_FRAMES = 17
 

@@ -1,4 +1,4 @@
-"""Episodes of latents with one row of controls per latent, from a cache or from the built-in room."""
+"""Episodes of latents with one row of controls per latent, and reading them from a cache."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -9,24 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...lit_models.core.errors import UserError, warn
-from ...lit_models.core.io.export_paths import is_hidden
 from ...lit_models.encoding import clean_text
-from ...lit_models.encoding.codec import PoolingCodec
-from ...lit_models.encoding.composite import compose, read_resized
 from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.data.prompts import RECORDED_TASKS
 from ...lit_models.world.geometry.cameras import ACTION_LABELS, labels_from_poses
 from ...lit_models.world.inference.actions import align
-from ..encoding.cache import SINGLE_FRAME_FOLDER, Cache, denormalize_intrinsics
+from ..encoding.cache import SINGLE_FRAME_FOLDER, Cache
 from ..encoding.records import EpisodeRecords
 from ..encoding.staleness import reachable_source, require_current
 from ..encoding.text_cache import TextCache
 from ..episode_lists import format_episodes
 from ..formats.video_files import thread_map
-from ..sources import Source, built_in
+from ..sources import Source
 
 Episode = dict[str, np.ndarray]
 """A `WorldBatch` of one whole episode without the batch axis, and with poses in float64."""
@@ -312,55 +308,3 @@ class CachedLatents(LatentStore):
                     f"{len(latents)} latents of episode {episode}. Delete both files and run `litloom cache` again."
                 )
         return latents, controls
-
-
-class RoomLatents(LatentStore):
-    """The room, or with `rooms` a new one for each episode, at 32×32 and pooled to latents of 3×8×8."""
-
-    def __init__(self, episodes: int, rooms: bool = False) -> None:
-        super().__init__()
-        self.room = built_in(rooms, episodes)
-        self.episodes = list(range(episodes))
-        vae = {"name": "pooling", "fingerprint": "pooling", "time_stride": 4, "space_stride": 4}
-        mode = "frames" if rooms else "clip"
-        self.origin = DataMetadata.from_dict(
-            {
-                "mode": mode,
-                "vae": vae,
-                "height": self.room.height,
-                "width": self.room.width,
-                "views": self.room.cameras,
-                **self.room.settings(),
-            }
-        )
-
-    def fingerprints(self, episodes: Sequence[int]) -> dict[int, list[str]]:
-        return {episode: self.room.fingerprints(episode, []) for episode in episodes}
-
-    def read(self, episode: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        room = self.room
-        length = room.lengths[episode]
-        frames = room.frames(episode, "camera", 0, length)
-        video = compose([read_resized(frames, length, room.height, room.width)])
-        if self.origin.causal:
-            channels_first = video.transpose(0, 1)
-            encoded = PoolingCodec().encode_piece(channels_first[None], {})
-            latents = encoded[0].transpose(0, 1)
-        else:
-            latents = PoolingCodec().encode_frames(video)
-        controls = denormalize_intrinsics(room.controls(episode), room.height, room.width)
-        return latents.to(torch.float16).numpy(), controls
-
-
-def open_store(trained: DataMetadata, moved_to: str | Path | None) -> LatentStore:
-    """Open the cache that a model was trained on, or the one at `moved_to` (the --cache flag)."""
-    if moved_to is None and trained.mode is None:
-        raise UserError("The checkpoint was not trained on a cache, so it names none. Give one with --cache.")
-    path = moved_to or trained.cache
-    if path is None:
-        return RoomLatents(trained.episodes or 1, trained.built_in == "rooms")
-    if is_hidden(path):
-        raise UserError("An export does not record where its cache is. If you have that, name it with --cache.")
-    if moved_to is None and not Path(path).exists():
-        raise UserError(f"The checkpoint's cache, {path}, does not exist. If it has moved, pass --cache.")
-    return CachedLatents(Path(path).expanduser(), trained.frame_stride or 1)

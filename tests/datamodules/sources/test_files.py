@@ -8,6 +8,7 @@ import pytest
 
 from litloom.datamodules.sources import VideoFiles, open_source, source_path
 from litloom.datamodules.sources.files import files_in
+from litloom.datamodules.sources.hashing import episode_digest, episode_fingerprints
 from litloom.datamodules.sources.media import list_media
 from litloom.lit_models import UserError
 from litloom.lit_models.core.errors import LitloomWarning
@@ -29,7 +30,7 @@ def shown(source, episode, step=1, start=0):
 
 
 def digest(source, episode):
-    return source.digest(episode, ["video"])
+    return episode_digest(source, episode, ["video"])
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_videos_of_several_rates_are_read_at_the_median_rate():
         source.check(6, "video")
     as_recorded = VideoFiles(Path("set"))
     assert [digest(source, n) == digest(as_recorded, n) for n in range(6)] == [False, True, True, False, False, True]
-    assert source.fingerprints(0, ["video"]) == as_recorded.fingerprints(0, ["video"])
+    assert episode_fingerprints(source, 0, ["video"]) == episode_fingerprints(as_recorded, 0, ["video"])
 
 
 @pytest.mark.filterwarnings("ignore:.*variable frame rate")

@@ -11,10 +11,12 @@ from PIL import Image
 from litloom.datamodules import EpisodeDataModule
 from litloom.datamodules.encoding import module as episode_data
 from litloom.datamodules.encoding.cache import Cache
+from litloom.datamodules.encoding.finished import is_current
 from litloom.datamodules.encoding.records import EpisodeRecords
 from litloom.datamodules.encoding.source_video import SourceVideo
 from litloom.datamodules.formats.image_files import read_image
 from litloom.datamodules.sources import LeRobotSet
+from litloom.datamodules.sources.hashing import episode_digest
 from litloom.datamodules.sources.lerobot.matching import FrameMismatch, Rows, frames_of_rows
 from litloom.datamodules.sources.lerobot.placement import Listing, place_episodes
 from litloom.lit_models import UserError
@@ -277,7 +279,7 @@ def test_frames_that_an_earlier_version_misplaced_are_found_and_only_those_are_m
         return Path(SHARED), [0, 10, 19][episode] + np.arange(10)
 
     def as_released(source, episode, views, controls):
-        return {"stamp": source.stamp(episode, views), "digest": source.digest(episode, views, controls)}
+        return {"stamp": source.stamp(episode, views), "digest": episode_digest(source, episode, views, controls)}
 
     with monkeypatch.context() as patch:
         patch.setattr(LeRobotSet, "_frame_numbers", last_one_misplaced)
@@ -317,6 +319,9 @@ def test_an_episode_is_cut_to_its_shortest_camera_on_request(vae, refused, capsy
     source = LeRobotSet(Path("set"))
     assert EpisodeRecords(Cache("cache")).matches(source, 1, [CAMERA, "wrist"])
     assert source.lengths[1] == 17, "a comparison must not cut the source"
+    data = EpisodeDataModule("set")
+    assert is_current(EpisodeRecords(Cache("cache")), data, 1, [CAMERA, "wrist"])
+    assert data.source.lengths[1] == 17
     video = SourceVideo(Cache("cache").origin(), {2: 1})
     assert sum(map(len, video.frames(1, 0, 14))) == 14
 

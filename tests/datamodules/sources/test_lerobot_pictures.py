@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from litloom.datamodules.sources import LeRobotSet
+from litloom.datamodules.sources.choosing import available_views
 from litloom.datamodules.sources.lerobot.columns import camera_names
 from litloom.lit_models import UserError
 from support.data import CAMERA, edit_info, lerobot, rewrite_parquet
@@ -88,7 +89,7 @@ def with_column(column, dtype="image"):
 @pytest.mark.parametrize("kind", COLUMNS)
 def test_every_kind_of_column_gives_the_same_pictures(kind):
     source = with_column(COLUMNS[kind](), "uint8" if "lists" in kind else "image")
-    assert source.available_views() == [CAMERA]
+    assert available_views(source) == [CAMERA]
     assert np.array_equal(list(source.frames(0, CAMERA, 0, 3)), PIXELS)
     assert np.array_equal(list(source.every(2, 0, CAMERA, 0, 3)), PIXELS[::2])
     assert recorded(source, 0).matches(source, 0, [CAMERA])
