@@ -62,7 +62,9 @@ def _trained_precision(checkpoint: dict[str, Any]) -> str | None:
     """Return the precision that the checkpoint was trained in, or None for Lightning's default."""
     if CONFIG_KEY in checkpoint:
         return checkpoint[CONFIG_KEY]["trainer"]["precision"]
-    precision = checkpoint.get(KEY, {}).get("precision")
+    if KEY not in checkpoint:
+        return None
+    precision = checkpoint[KEY]["precision"]
     if precision == "32-true":
         return None
     return precision

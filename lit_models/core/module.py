@@ -17,6 +17,7 @@ from .errors import UserError, check_numbers, require_at_least
 from .io import saving
 from .io.checkpoint import KEY, check_header, check_tensors, read_checkpoint, write_export
 from .io.hub import using_stored_files
+from .io.migrations import migrate
 from .lightning import internals
 from .lightning.trainer_checks import check_data, check_trainer
 from .networks import class_path
@@ -293,6 +294,7 @@ class TrainingModule(LightningModule):
     @classmethod
     def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
         """Like `from_pretrained`, for a checkpoint that is already in memory. `path` is used in error messages."""
+        migrate(checkpoint)
         check_header(checkpoint, cls.pipeline, path)
         with seeded(0, torch.device("cpu")), using_stored_files(checkpoint):
             module = cls(**saving.constructor_arguments(cls, checkpoint))

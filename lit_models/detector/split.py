@@ -42,16 +42,19 @@ class DialogueSplit:
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any]) -> "DialogueSplit":
-        turns = _from_lists(header.get("turns", {}))
-        common_turns = _from_lists(header.get("common_turns", {}))
-        return cls(_from_lists(header), turns, common_turns, is_released=_KEYS[Role.TEST] not in header)
+        return cls(
+            conversations=_from_lists(header),
+            turns=_from_lists(header["turns"]),
+            common_turns=_from_lists(header["common_turns"]),
+            is_released=header[_KEYS[Role.TEST]] is None,
+        )
 
     def header(self) -> dict[str, Any]:
         header: dict[str, Any] = _to_lists(self.conversations)
         header["turns"] = _to_lists(self.turns)
         header["common_turns"] = _to_lists(self.common_turns)
         if self.is_released:
-            del header[_KEYS[Role.TEST]]
+            header[_KEYS[Role.TEST]] = None
         return header
 
     def roles(self, turns: Iterable[Turn]) -> dict[int, Role]:
@@ -167,7 +170,8 @@ def _lowest(pairs: Iterable[tuple[int, Role]]) -> dict[int, Role]:
 def _from_lists(lists: Mapping[str, Any]) -> dict[int, Role]:
     pairs = []
     for role, key in _KEYS.items():
-        pairs += [(name, role) for name in lists.get(key, ())]
+        names = lists.get(key) or ()
+        pairs += [(name, role) for name in names]
     return _lowest(pairs)
 
 

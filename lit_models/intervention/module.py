@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least, warn
 from ..core.io.checkpoint import KEY, check_header, read_checkpoint
+from ..core.io.migrations import migrate
 from ..core.optimizer import OptimizerConfig
 from ..core.training.schedules import constant
 from ..detector import Assessment, DialogueSplit, RiskDetector, Role, Turn, turns_from, warn_of_used
@@ -349,6 +350,7 @@ class InterventionPolicy(PPO):
         header["bc_losses"] = list(self.cloning.epoch_losses)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        migrate(checkpoint)  # This reads it before the base class does.
         if not self._restored:
             self._load_detector(checkpoint)
         self.conversations.split = DialogueSplit.from_header(checkpoint[KEY])
@@ -357,7 +359,7 @@ class InterventionPolicy(PPO):
             self._follow_stored_split()
         super().on_load_checkpoint(checkpoint)
         self.cloning.updates = checkpoint[KEY]["bc_updates"]
-        self.cloning.epoch_losses = list(checkpoint[KEY].get("bc_losses", ()))
+        self.cloning.epoch_losses = list(checkpoint[KEY]["bc_losses"])
 
     def _follow_stored_split(self) -> None:
         """Lightning sets the data up before it loads the checkpoint, whose split may differ."""

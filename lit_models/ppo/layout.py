@@ -59,9 +59,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def stored(cls, header: Mapping[str, Any]) -> "Layout":
-        """Read the layout from a checkpoint. If it has none, observations are treated as plain vectors."""
-        if "layout" not in header:
-            return cls()
+        """Read the layout from a checkpoint."""
         stored_pictures, choices = header["layout"]
         pictures = [Picture(start, tuple(shape), low, high) for start, shape, low, high in stored_pictures]
         return cls(tuple(pictures), tuple(choices))

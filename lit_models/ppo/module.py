@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least, warn
 from ..core.io.checkpoint import KEY, read_checkpoint, to_plain_data
+from ..core.io.migrations import migrate
 from ..core.module import TrainingModule
 from ..core.networks import build_network
 from ..core.optimizer import OptimizerConfig
@@ -355,6 +356,7 @@ class PPO(TrainingModule):
         header["timesteps"] = self.timesteps
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        migrate(checkpoint)  # This reads it before the base class does.
         match_checkpoint(self, checkpoint)
         super().on_load_checkpoint(checkpoint)
         stored_data = checkpoint.get("datamodule_hyper_parameters") or {}

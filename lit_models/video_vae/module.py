@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..core.errors import UserError, require_at_least, require_choice, warn
 from ..core.io.checkpoint import KEY, check_header, fingerprint
 from ..core.io.episode_history import EpisodeHistory
+from ..core.io.migrations import migrate
 from ..core.module import TrainingModule
 from ..core.networks import build_network, describe_network
 from ..core.optimizer import OptimizerConfig
@@ -31,7 +32,7 @@ from .perceptual import Perceptual, perceptual_for
 from .stream import Stream
 from .wan import WanAutoencoder, adapted
 from .wan_weights import WanWeights, read_if_ours, read_vae
-from .weights import StartingVAE, export_autoencoder, stored_validation_psnr
+from .weights import StartingVAE, export_autoencoder
 
 
 class VideoVAE(TrainingModule):
@@ -371,10 +372,11 @@ class VideoVAE(TrainingModule):
         header["episode_split"] = self.episode_history.record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        migrate(checkpoint)  # This reads it before the base class does.
         check_header(checkpoint, self.pipeline)
         saved = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]
         self._origin = checkpoint[KEY]["origin"]
-        self.validation_psnr = stored_validation_psnr(checkpoint)
+        self.validation_psnr = checkpoint[KEY]["validation_psnr"]
         self.episode_history.load(checkpoint)
         require_same_parts(saved, self.hparams)
         if self._origin and not self._network_was_given and not isinstance(self.network, WanAutoencoder):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import warn
-from ..core.io.checkpoint import KEY, check_header, check_tensors, write_diffusers_export, write_export
+from ..core.io.checkpoint import check_header, check_tensors, write_diffusers_export, write_export
 from ..core.io.pretrained import rename
 from .wan import NAMES, WanAutoencoder, diffusers_config
 from .wan_weights import WanWeights, read_vae
@@ -81,19 +81,6 @@ class StartingVAE(NamedTuple):
             part.load_state_dict(weights)
         else:
             warn(f"{self.name} has another kind of {key}, so this one starts untrained.")
-
-
-def stored_validation_psnr(checkpoint: Mapping[str, Any]) -> float | None:
-    """Return the recorded `val/psnr`, or None if it may have counted black quarters, as version 0.2 did."""
-    header = checkpoint[KEY]
-    data = checkpoint.get("datamodule_hyper_parameters") or {}
-    if data.get("as_cached") and not header.get("scores_only_cameras"):
-        views = data.get("views") or []
-        if isinstance(views, str):
-            views = views.split(",")
-        if len(views) not in (1, 4):
-            return None
-    return header.get("validation_psnr")
 
 
 def export_autoencoder(checkpoint: Mapping[str, Any], folder: Path) -> None:

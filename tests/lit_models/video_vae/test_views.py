@@ -8,7 +8,6 @@ from litloom.lit_models import VideoVAE, WorldModel
 from litloom.lit_models.encoding import compose
 from litloom.lit_models.video_vae import camera_pixels
 from litloom.lit_models.video_vae.scoring import psnr, video_ssim
-from litloom.lit_models.video_vae.weights import stored_validation_psnr
 from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.data.origin import DataMetadata
 from litloom.lit_models.world.data.summary import DataSummary
@@ -74,10 +73,3 @@ def test_no_score_of_a_world_model_depends_on_the_black_quarters(views):
     assert black == pytest.approx(scores(torch.rand_like(pixels)))
     error = ((pixels[:, 1:] - pixels[:, :1]) / 2)[..., mask].square().mean()
     assert black["test/psnr_repeat_first_frame"] == pytest.approx(-10 * error.log10().item(), abs=1e-3)
-
-
-@pytest.mark.parametrize(("views", "kept"), [("head", 30.0), ("head,wrist", None), (["a", "b", "c"], None)])
-def test_an_earlier_releases_score_is_dropped_if_it_counted_black_quarters(views, kept):
-    data = {"datamodule_hyper_parameters": {"as_cached": True, "views": views}}
-    assert stored_validation_psnr(data | {"litloom": {"validation_psnr": 30.0}}) == kept
-    assert stored_validation_psnr(data | {"litloom": {"validation_psnr": 30.0, "scores_only_cameras": True}}) == 30
