@@ -13,7 +13,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from litloom.datamodules import LatentDataModule
 from litloom.datamodules.encoding.cache import Cache
-from litloom.datamodules.sources import Source
 from litloom.lit_models import UserError
 from support.data import edit_info, encode_video, lerobot, marked_frame, write_lines
 from support.running import litloom
@@ -161,7 +160,7 @@ def test_a_copied_source_is_compared_by_content_once_and_one_out_of_reach_is_not
     cache_takes(range(3))
     record_takes(range(3))
     assert all_takes() == {0, 1, 2}
-    monkeypatch.setattr(Source, "digest", None)
+    monkeypatch.setattr("litloom.datamodules.encoding.records.episode_digest", None)
     assert all_takes() == {0, 1, 2}
     shutil.rmtree("set")
     assert all_takes() == {0, 1, 2}
