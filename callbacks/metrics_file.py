@@ -48,7 +48,7 @@ class MetricsFile(Logger):
         self.rows = {}
         if step and history.exists():
             # A kill can cut the last line short.
-            whole_lines = history.read_text(encoding="utf-8-sig").rpartition("\n")[0]
+            whole_lines, _, _ = history.read_text(encoding="utf-8-sig").rpartition("\n")
             for row in csv.DictReader(io.StringIO(whole_lines)):
                 if row.get("step", "").isdigit() and int(row["step"]) <= step:
                     self.rows[int(row["step"])] = {key: value for key, value in row.items() if key and value}

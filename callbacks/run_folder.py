@@ -63,9 +63,8 @@ class RunFolder(Callback):
                 file.write(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True).encode())
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):  # Lightning sends only the modules' own arguments.
-                logger.log_hyperparams(
-                    {key: self.config.get(key) for key in ("seed_everything", "trainer", "model", "data")}
-                )
+                sections = {key: self.config.get(key) for key in ("seed_everything", "trainer", "model", "data")}
+                logger.log_hyperparams(sections)
         if self.metrics is not None:
             self.metrics.continue_from(_metrics_history(trainer, self.metrics), trainer.global_step)
 

@@ -59,7 +59,8 @@ def kill_children(trainer: Trainer) -> None:
 
 def release_children(trainer: Trainer) -> None:
     """Stop Lightning from watching the child ranks. It would treat their exit as a crash, and SIGKILL this process."""
-    getattr(trainer.strategy.launcher, "procs", []).clear()
+    children = getattr(trainer.strategy.launcher, "procs", [])
+    children.clear()
 
 
 def exit_on_sigterm(trainer: Trainer) -> None:
@@ -126,10 +127,12 @@ def _leave_with_parent(parent: int) -> None:
 
 
 def on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
+    """Return, for each flag, whether some rank has set it."""
     if trainer.world_size == 1:
         return list(flags)
     votes = torch.tensor(flags, dtype=torch.float32, device=trainer.strategy.root_device)
-    return [count > 0 for count in trainer.strategy.reduce(votes, reduce_op="sum").tolist()]
+    counts = trainer.strategy.reduce(votes, reduce_op="sum")
+    return [count > 0 for count in counts.tolist()]
 
 
 def exit_status(terminated: bool, interrupted: bool) -> int:

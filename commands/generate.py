@@ -17,7 +17,8 @@ from ..lit_models import KNNLM, FrozenLM, MemoryLM
 from ..lit_models.core.errors import UserError, require_at_least, warn
 from ..lit_models.core.io.atomic import scratch_file
 from ..lit_models.core.io.checkpoint import KEY, is_litloom_checkpoint, read_checkpoint
-from ..lit_models.core.io.pretrained import file_stamp, is_hub_name
+from ..lit_models.core.io.hub_names import is_hub_name
+from ..lit_models.core.io.pretrained import file_stamp
 from ..lit_models.memory_lm.common.documents import Document
 from ..lit_models.memory_lm.common.memory_files import memory_path
 from ..lit_models.memory_lm.common.protocols import CitesSources, RemembersText

@@ -16,11 +16,13 @@ class Brightness(LightningModule):
     def __init__(self, vae: str) -> None:
         super().__init__()
         self.vae = VideoVAE.from_pretrained(vae).requires_grad_(False)
-        self.head = nn.Linear(self.vae.encode(torch.zeros(1, 3, 1, 32, 32)).shape[1], 1)
+        latents = self.vae.encode(torch.zeros(1, 3, 1, 32, 32))
+        self.head = nn.Linear(latents.shape[1], 1)
 
     def training_step(self, video: torch.Tensor) -> torch.Tensor:
         features = self.vae.encode(video).mean(dim=(2, 3, 4))
-        loss = nn.functional.mse_loss(self.head(features)[:, 0], video.mean(dim=(1, 2, 3, 4)))
+        brightness = video.mean(dim=(1, 2, 3, 4))
+        loss = nn.functional.mse_loss(self.head(features)[:, 0], brightness)
         self.log("loss", loss, prog_bar=True)
         return loss
 

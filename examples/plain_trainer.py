@@ -16,7 +16,8 @@ def clip(frames: int = 4, side: int = 4) -> WorldBatch:
 
 
 model = WorldModel(chunk_latent_num=2, prediction="clean", lr=3e-3, warmup_steps=5, sampling_steps=4)
-loader, held_out = (DataLoader([clip() for _ in range(count)], batch_size=16) for count in (512, 32))
+loader = DataLoader([clip() for _ in range(512)], batch_size=16)
+held_out = DataLoader([clip() for _ in range(32)], batch_size=16)
 trainer = Trainer(max_steps=40, logger=False, enable_checkpointing=False)
 (before,) = trainer.validate(model, held_out, verbose=False)
 trainer.fit(model, loader)

@@ -22,19 +22,32 @@ class Replay:
 
     def __call__(self, picture: np.ndarray, rows: int) -> np.ndarray | None:
         """The next raw actions [rows,A], or None when it is done."""
-        actions, self.actions = self.actions[:rows], self.actions[rows:]
-        return actions if len(actions) == rows else None
+        if len(self.actions) < rows:
+            return None
+        actions = self.actions[:rows]
+        self.actions = self.actions[rows:]
+        return actions
 
 
-sim = Simulator.from_pretrained(sys.argv[1] if sys.argv[1:] else sys.exit(__doc__))
+def enlarged(picture: np.ndarray) -> Image.Image:
+    return Image.fromarray(picture.repeat(ZOOM, axis=0).repeat(ZOOM, axis=1))
+
+
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
+out = sys.argv[2] if len(sys.argv) > 2 else "policy.gif"
+sim = Simulator.from_pretrained(sys.argv[1])
 if not sim.starts or sim.starts[0].actions is None:
     sys.exit(f"{sys.argv[1]} holds no recorded actions to replay. Export the model with --footage.")
 pictures = [sim.reset(sim.starts[0])]
 policy = Replay(sim, pictures[0])
-while (actions := policy(pictures[-1], sim.rows_per_step)) is not None:
+while True:
+    actions = policy(pictures[-1], sim.rows_per_step)
+    if actions is None:
+        break
     pictures.extend(sim.step(actions))
 
-out = sys.argv[2] if sys.argv[2:] else "policy.gif"
-first, *later = (Image.fromarray(picture.repeat(ZOOM, 0).repeat(ZOOM, 1)) for picture in pictures)
+first = enlarged(pictures[0])
+later = [enlarged(picture) for picture in pictures[1:]]
 first.save(out, save_all=True, append_images=later, duration=1000 / sim.fps, loop=0)
 print(f"Wrote {len(later) / sim.fps:.1f} simulated seconds to {out}")

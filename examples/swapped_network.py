@@ -18,18 +18,20 @@ class Encoder(nn.Conv3d):
 class Decoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.last_layer = nn.ConvTranspose3d(8, 3, (1, 4, 4), (1, 4, 4))
+        self.last_layer = nn.ConvTranspose3d(8, 3, kernel_size=(1, 4, 4), stride=(1, 4, 4))
 
     def forward(self, latents: torch.Tensor, stream: object) -> torch.Tensor:
         return self.last_layer(latents)
 
 
 class Patches(nn.Module):
-    time_stride, space_stride = 1, 4
+    time_stride = 1
+    space_stride = 4
 
     def __init__(self) -> None:
         super().__init__()
-        self.encoder, self.decoder = Encoder(3, 8, (1, 4, 4), (1, 4, 4)), Decoder()
+        self.encoder = Encoder(3, 8, kernel_size=(1, 4, 4), stride=(1, 4, 4))
+        self.decoder = Decoder()
 
 
 model = VideoVAE(Patches(), disc_weight=0, lr=0.02, warmup_steps=1)

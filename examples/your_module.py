@@ -6,7 +6,7 @@ python -m litloom fit --model your_module.Regression --data your_module.Line --t
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 
 class Regression(LightningModule):
@@ -16,12 +16,14 @@ class Regression(LightningModule):
         self.layer = nn.Linear(1, 1)
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        loss = nn.functional.mse_loss(self.layer(batch[0]), batch[1])
+        x, y = batch
+        loss = nn.functional.mse_loss(self.layer(x), y)
         self.log("loss", loss)
         return loss
 
     def validation_step(self, batch: list[torch.Tensor]) -> None:
-        self.log("val/loss", nn.functional.mse_loss(self.layer(batch[0]), batch[1]))
+        x, y = batch
+        self.log("val/loss", nn.functional.mse_loss(self.layer(x), y))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), self.hparams["lr"])
@@ -29,7 +31,9 @@ class Regression(LightningModule):
 
 class Line(LightningDataModule):
     def train_dataloader(self) -> DataLoader:
-        return DataLoader([(x, 3 * x + 1) for x in torch.linspace(-1, 1, 400)[:, None]], batch_size=8, shuffle=True)
+        x = torch.linspace(-1, 1, 400)[:, None]
+        return DataLoader(TensorDataset(x, 3 * x + 1), batch_size=8, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader([(x, 3 * x + 1) for x in torch.linspace(-2, 2, 8)[:, None]], batch_size=8)
+        x = torch.linspace(-2, 2, 8)[:, None]
+        return DataLoader(TensorDataset(x, 3 * x + 1), batch_size=8)

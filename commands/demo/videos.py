@@ -42,7 +42,10 @@ def held_out(footage: ModelFootage, spans: Sequence[Span]) -> list[Span]:
     """Pick a few evenly spaced test spans. If there are none, use the checkpoint's held-out episodes."""
     if not spans:
         first = footage.default_episode()
-        spans = [Span(episode, 0, 0) for episode in footage.model.origin.held_out or [first]]
+        episodes = footage.model.origin.held_out
+        if not episodes:
+            episodes = [first]
+        spans = [Span(episode, 0, 0) for episode in episodes]
     stride = math.ceil(len(spans) / EPISODES)
     return list(spans[::stride])
 
@@ -54,7 +57,8 @@ def write_comparison(footage: ModelFootage, path: Path, spans: Sequence[Span]) -
 
 def write_preview(footage: ModelFootage, path: Path, spans: Sequence[Span]) -> None:
     """Write the first held-out episode as a GIF."""
-    frames = _compared(footage, held_out(footage, spans)[0], SMALLEST_SIDE)
+    first_span = held_out(footage, spans)[0]
+    frames = _compared(footage, first_span, SMALLEST_SIDE)
     pictures = [Image.fromarray(frame).quantize(128, dither=Image.Dither.NONE) for frame in frames]
     with atomic_write(path) as file:
         duration = 1000 / footage.model.origin.picture_fps

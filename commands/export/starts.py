@@ -1,6 +1,6 @@
 """What an export and the player need from a world model's data: start frames, tasks and action names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -57,21 +57,19 @@ def _starts(
 ) -> list[bundle.Start]:
     """Choose the starts, held-out episodes first. Each frame comes from the source video, or else is decoded."""
     present = set(store.episodes)
-    starts = []
-    unreachable = None
     held_out_first = dict.fromkeys([*(trained.held_out or ()), *store.episodes])
     chosen = [episode for episode in held_out_first if episode in present]
+    starts = []
+    unreachable = None
     for episode in chosen[:STARTS]:
         rows = store[episode]
         try:
-            picture = next(SourceVideo(store.origin, {episode: 1}).frames(episode, 0, 1))[0]
+            picture = _first_source_frame(store.origin, episode)
         except UserError as error:
             if codec is None:
                 raise
             unreachable = error
-            device = next((parameter.device for parameter in codec.parameters()), torch.device("cpu"))
-            first = torch.tensor(rows["video"][None, :1], device=device)
-            picture = FrameDecoder(codec, store.origin.causal)(first)[0, 0]
+            picture = _first_decoded_frame(codec, rows["video"], store.origin.causal)
         actions: np.ndarray | None = None
         stride = store.origin.rows_per_latent
         if inputs.action_dim:
@@ -87,11 +85,28 @@ def _starts(
     return starts
 
 
+def _first_source_frame(origin: DataMetadata, episode: int) -> Tensor:
+    video = SourceVideo(origin, {episode: 1})
+    frames = next(video.frames(episode, 0, 1))
+    return frames[0]
+
+
+def _first_decoded_frame(codec: Codec, latents: np.ndarray, causal: bool) -> Tensor:
+    parameters = list(codec.parameters())
+    device = torch.device("cpu")
+    if parameters:
+        device = parameters[0].device
+    first_latent = torch.tensor(latents[None, :1], device=device)
+    frames = FrameDecoder(codec, causal)(first_latent)
+    return frames[0, 0]
+
+
 def training_tasks(store: LatentStore, trained: DataMetadata) -> tuple[dict[int, str], dict[str, Tensor]]:
     """The tasks' texts by their index, and their embeddings by their text. The most frequent come first."""
     if not isinstance(store, CachedLatents) or not store.text_cache.path.exists():
         return {}, {}
-    used = {*(trained.held_out or ()), *(trained.trained_on or ())} & set(store.episodes)
+    recorded = {*(trained.held_out or ()), *(trained.trained_on or ())}
+    used = recorded.intersection(store.episodes)
     if not used:
         used = set(store.episodes)
     store.load_text(used)
@@ -106,9 +121,19 @@ def training_tasks(store: LatentStore, trained: DataMetadata) -> tuple[dict[int,
         warn("The export holds no tasks, since their texts are only in the data set, which is gone or has changed.")
     if not texts or not store.text:
         return {}, {}
-    indices, counts = np.unique(np.concatenate([np.unique(store[n]["task_index"]) for n in used]), return_counts=True)
-    order = indices[np.argsort(-counts, kind="stable")]
-    kept = order[np.cumsum([store.text[task].nbytes for task in order]) <= TASK_BYTES].tolist()
+    kept = _most_frequent_tasks(store, used)
+    kept_texts = {task: texts[task] for task in kept}
+    embeddings = {texts[task]: torch.tensor(store.text[task]) for task in kept}
+    return kept_texts, embeddings
+
+
+def _most_frequent_tasks(store: LatentStore, episodes: Iterable[int]) -> list[int]:
+    """Order the tasks by how many episodes have them, and keep as many as fit in `TASK_BYTES`."""
+    tasks_by_episode = [np.unique(store[episode]["task_index"]) for episode in episodes]
+    tasks, counts = np.unique(np.concatenate(tasks_by_episode), return_counts=True)
+    order = tasks[np.argsort(-counts, kind="stable")]
+    bytes_so_far = np.cumsum([store.text[task].nbytes for task in order])
+    kept = order[bytes_so_far <= TASK_BYTES].tolist()
     if len(kept) < len(order):
         warn(f"Left out the {len(order) - len(kept)} rarest of {len(order)} tasks, at {TASK_BYTES // 2**20} MiB.")
-    return {task: texts[task] for task in kept}, {texts[task]: torch.tensor(store.text[task]) for task in kept}
+    return kept

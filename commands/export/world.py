@@ -17,7 +17,7 @@ from ...lit_models import WorldModel
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.checkpoint import KEY
 from ...lit_models.core.io.episode_history import recorded_split
-from ...lit_models.core.io.pretrained import is_hub_name
+from ...lit_models.core.io.hub_names import is_hub_name
 from ...lit_models.encoding import Codec, load_recorded_codec
 from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.data.datasets import ActionLayout
@@ -40,7 +40,9 @@ def export_world(
     if cache is not None and export.origin.datasets:
         raise UserError("--cache names one cache, and the model has several. Export where they are, or without it.")
     export.load_codec(vae, device)
-    datasets: Mapping[Any, InputSpec] = ActionLayout.of(export.origin).sets or {None: export.inputs}
+    datasets: Mapping[Any, InputSpec] = ActionLayout.of(export.origin).sets
+    if not datasets:
+        datasets = {None: export.inputs}
     for name, inputs in datasets.items():
         export.add_dataset(name, replace(inputs, text_dim=export.inputs.text_dim), footage)
     export.finish()
@@ -102,7 +104,7 @@ class _WorldExport:
             _write_videos(self.folder, name, store.origin, self.starts[name])
         elif inputs.text_dim:
             _, tasks = training_tasks(store, trained)
-        self.tasks |= tasks
+        self.tasks.update(tasks)
         names = action_names(store.origin) or trained.action_names
         self.origin = self.origin.with_dataset(
             name, action_names=names, held_out=trained.held_out, trained_on=trained.trained_on
@@ -110,7 +112,9 @@ class _WorldExport:
 
     def finish(self) -> None:
         """Write the remaining files. The config comes last, and marks the export as complete."""
-        encoder = self.settings["text_encoder"] or (self.origin.text or {}).get("text_encoder", {}).get("name")
+        encoder = self.settings["text_encoder"]
+        if not encoder and self.origin.text:
+            encoder = self.origin.text.get("text_encoder", {}).get("name")
         if self.inputs.text_dim and encoder and not is_hub_name(encoder):
             warn(
                 "The text encoder is not copied. Without it (--text-encoder), only the training tasks work as prompts."
@@ -124,7 +128,8 @@ class _WorldExport:
             vae_name = bundle.VAE_FOLDER if is_copied else self.codec.name
             self.origin = self.origin.with_vae_at(vae_name)
             self.settings["vae"] = None
-        header = self.checkpoint[KEY] | {"origin": self.origin.to_dict()}
+        header = dict(self.checkpoint[KEY])
+        header["origin"] = self.origin.to_dict()
         header["episode_split"] = by_fingerprints(recorded_split(self.checkpoint), self.origin, self.cache)
         WorldModel.export({**self.checkpoint, KEY: header, "hyper_parameters": self.settings}, self.folder)
 
@@ -134,7 +139,8 @@ class _WorldExport:
             parts.append("the VAE")
         if self.tasks:
             parts.append(f"the texts of {len(self.tasks)} task(s)")
-        if episodes := sum(map(len, self.starts.values())):
+        episodes = sum(len(starts) for starts in self.starts.values())
+        if episodes:
             return f"{', '.join(parts)}, and footage: the pictures and actions of {episodes} of your episodes."
         return f"{', '.join(parts)}, and no footage. --footage adds a few episodes to start from."
 
@@ -144,8 +150,11 @@ def _write_videos(folder: Path, dataset: str | None, origin: DataMetadata, start
     if origin.dataset_root is None:
         return
     for start in starts:
-        if start.actions is not None:
-            latents = 1 + min(len(start.actions) // origin.rows_per_latent, (VIDEO_PICTURES - 1) // origin.time_stride)
-            with suppress(UserError):  # `starts_and_tasks` has already warned if the source is unavailable.
-                pictures = true_pictures(origin, start.episode, latents)
-                write_video(bundle.start_video(folder, start.episode, dataset), pictures, origin.picture_fps)
+        if start.actions is None:
+            continue
+        recorded_steps = len(start.actions) // origin.rows_per_latent
+        most_steps = (VIDEO_PICTURES - 1) // origin.time_stride
+        latents = 1 + min(recorded_steps, most_steps)
+        with suppress(UserError):  # `starts_and_tasks` has already warned if the source is unavailable.
+            pictures = true_pictures(origin, start.episode, latents)
+            write_video(bundle.start_video(folder, start.episode, dataset), pictures, origin.picture_fps)

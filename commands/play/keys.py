@@ -141,20 +141,26 @@ class GameKeys:
         columns = [column for column in range(len(names)) if column not in unused]
         no_operations = [column for column in columns if re.fullmatch(_NO_OPERATION, _plain(names[column]))]
         idle = no_operations[:1]
-        buttons = {column: [names[column]] for column in columns if column not in idle}
-        if exclusive:
-            buttons = {column: _buttons_of(names[column], names) for column in buttons}
+        buttons_of_column = {}
+        for column in columns:
+            if column in idle:
+                continue
+            if exclusive:
+                buttons_of_column[column] = _buttons_of(names[column], names)
+            else:
+                buttons_of_column[column] = [names[column]]
 
         # A key's id is the dimension that it sets alone. A button that occurs only in combinations has none.
-        labels = {str(column): own[0] for column, own in buttons.items() if len(own) == 1}
-        ids = {label: key for key, label in labels.items()}
+        labels = {str(column): buttons[0] for column, buttons in buttons_of_column.items() if len(buttons) == 1}
+        id_of_label = {label: key for key, label in labels.items()}
         self._columns: dict[frozenset[str], list[int]] = {}
-        for column, own in buttons.items():
-            if len(own) == 1:
+        """The dimensions that each set of held keys turns on."""
+        for column, buttons in buttons_of_column.items():
+            if len(buttons) == 1:
                 keys = [str(column)]
             else:
-                keys = [ids.get(label, f"button {label}") for label in own]
-            labels.update(zip(keys, own, strict=True))
+                keys = [id_of_label.get(label, f"button {label}") for label in buttons]
+            labels.update(zip(keys, buttons, strict=True))
             self._columns.setdefault(frozenset(keys), [column])
         if idle or can_rest:
             self._columns[frozenset()] = idle

@@ -44,7 +44,7 @@ def controls_from_flags(
         if not inputs.action_labels:
             del rows["action"]
     if actions is not None:
-        rows |= _action_rows(actions, stride, inputs.action_dim, inputs.action_labels)
+        rows.update(_action_rows(actions, stride, inputs.action_dim, inputs.action_labels))
         lengths["--actions"] = len(rows["action"])
         if inputs.action_labels and pose is None:
             rows["w2c"] = poses_from_labels(rows["action"], steps)
@@ -61,23 +61,32 @@ def controls_from_flags(
 
 
 def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
+    """Read --pose, which is a file or a string of commands."""
     looks_like_path = re.search(r"/|\.[a-zA-Z]", pose) is not None
-    if looks_like_path or (0 < len(pose) < 256 and Path(pose).exists()):
-        w2c, intrinsic, per_latent = read_poses(Path(pose), steps=steps)
-        every = 1 if per_latent else stride
-        left = (len(w2c) - 1) % every
-        if left:
-            warn(f"Left out the last {left} pose(s): a latent frame takes {every}.")
-        rows = {"w2c": w2c[::every] @ np.linalg.inv(w2c[0]), "action": labels_from_poses(w2c[::every], LEAST_MOVE)}
-        move = typical_steps([rows["w2c"]], steps).move
-        if not 0.5 <= move / steps.move <= 2:  # Paths from structure-from-motion have an arbitrary scale.
-            warn(f"Scaled the path from a typical step of {move:.3g} to the training data's {steps.move:.3g}.")
-            rows["w2c"][:, :3, 3] *= steps.move / move
-        if np.allclose(intrinsic, DEFAULT_INTRINSIC):
-            return rows
-        return rows | {"intrinsic": intrinsic[::every]}
+    could_be_file_name = 0 < len(pose) < 256
+    if looks_like_path or (could_be_file_name and Path(pose).exists()):
+        return _pose_file_rows(Path(pose), stride, steps)
     labels = parse_pose_string(pose)
     return {"w2c": poses_from_labels(labels, steps), "action": labels}
+
+
+def _pose_file_rows(path: Path, stride: int, steps: Steps) -> dict[str, np.ndarray]:
+    w2c, intrinsic, per_latent = read_poses(path, steps=steps)
+    every = 1 if per_latent else stride
+    left = (len(w2c) - 1) % every
+    if left:
+        warn(f"Left out the last {left} pose(s): a latent frame takes {every}.")
+    w2c = w2c[::every]
+    relative_w2c = w2c @ np.linalg.inv(w2c[0])
+    labels = labels_from_poses(w2c, LEAST_MOVE)
+    move = typical_steps([relative_w2c], steps).move
+    if not 0.5 <= move / steps.move <= 2:  # Paths from structure-from-motion have an arbitrary scale.
+        warn(f"Scaled the path from a typical step of {move:.3g} to the training data's {steps.move:.3g}.")
+        relative_w2c[:, :3, 3] *= steps.move / move
+    rows = {"w2c": relative_w2c, "action": labels}
+    if not np.allclose(intrinsic, DEFAULT_INTRINSIC):
+        rows["intrinsic"] = intrinsic[::every]
+    return rows
 
 
 def _action_rows(path: Path, stride: int, width: int, labels: bool) -> dict[str, np.ndarray]:

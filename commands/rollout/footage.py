@@ -76,7 +76,8 @@ class ModelFootage:
     @cached_property
     def store(self) -> LatentStore:
         store = open_store(self.model.origin, self._cache)
-        inputs = InputSpec.of(world_batch(store, [Span(store.episodes[0], 0, 1)], 1))
+        first_latent = Span(store.episodes[0], 0, 1)
+        inputs = InputSpec.of(world_batch(store, [first_latent], 1))
         self.model.adapt(DataSummary(inputs, {}, store.origin))
         self.model.origin = renumbered(self.model.origin, self.model.episode_history.own, store)
         return store
@@ -84,7 +85,10 @@ class ModelFootage:
     def default_episode(self) -> int:
         if not self.starts and self._cache is None and is_hidden(self.model.origin.cache):
             raise UserError("The export holds no footage to start from. Give a picture with --image, or a --cache.")
-        episodes = list(self.starts) or self.store.episodes
+        if self.starts:
+            episodes = list(self.starts)
+        else:
+            episodes = self.store.episodes
         for episode in self.model.origin.held_out or ():
             if episode in episodes:
                 return episode
@@ -185,7 +189,8 @@ class ModelFootage:
             pieces = SourceVideo(store.origin, {episode: latents}).frames(episode, 0, latents, start)
         except UserError as error:
             warn(f"The truth shown is the decoded latents, since the source video is out of reach: {error}")
-            stored = torch.tensor(store.from_frame(episode, start)["video"][:latents]).split(16)
+            video = store.from_frame(episode, start)["video"]
+            stored = torch.tensor(video[:latents]).split(16)
             decode = FrameDecoder(self.model.codec(), store.origin.causal)
             pieces = (decode(piece[None].to(self.model.device))[0] for piece in stored)
         for frames in pieces:

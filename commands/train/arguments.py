@@ -163,7 +163,8 @@ def read_argument(flag: str, value: str | None) -> Argument:
     if not is_text(key, value) and value.startswith("{") and "*" not in value:
         with suppress(yaml.YAMLError, ValueError, RecursionError):  # LightningCLI's parser reports the error.
             given = yaml.safe_load(value)
-    return Argument(flag, value, [Setting(name, leaf, "--") for name, leaf in flatten(given, key).items()])
+    settings = [Setting(name, leaf, "--") for name, leaf in flatten(given, key).items()]
+    return Argument(flag, value, settings)
 
 
 def _config_settings(path: Path, section: str | None = None) -> list[Setting]:
@@ -204,4 +205,6 @@ def effective_settings(arguments: Iterable[Argument], *names: str) -> dict[str, 
             by_flags.update(own)
         elif own:
             by_config = own
-    return by_flags or by_config
+    if by_flags:
+        return by_flags
+    return by_config

@@ -182,7 +182,11 @@ class LitloomCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init.trainer
         kwargs["callbacks"] = self._callbacks()
-        kwargs["logger"] = self._loggers() or False
+        loggers = self._loggers()
+        if loggers:
+            kwargs["logger"] = loggers
+        else:
+            kwargs["logger"] = False
         if config.accelerator == "auto" and not _chooses_its_devices(config.strategy):
             kwargs["accelerator"] = default_device().type
         if config.strategy == "fsdp":
@@ -265,14 +269,11 @@ class LitloomCLI(LightningCLI):
             raise UserError(
                 f"{path} holds only weights, so it cannot be resumed. Start from it with --model.init_from."
             )
-        for flag, given, saved in (
-            ("--seed_everything", self.dump["seed_everything"], checkpoint[KEY]["seed"]),
-            ("--model.init_from", model.settings().get("init_from"), checkpoint["hyper_parameters"].get("init_from")),
-        ):
-            if given not in (None, False) and not is_same_setting(saved, given) and "optimizer_states" in checkpoint:
-                raise UserError(
-                    f"{flag} {given} cannot take effect, since {path} was trained with {saved}. Leave it out."
-                )
+        if "optimizer_states" not in checkpoint:
+            return
+        _refuse_change("--seed_everything", self.dump["seed_everything"], checkpoint[KEY]["seed"], path)
+        saved_init_from = checkpoint["hyper_parameters"].get("init_from")
+        _refuse_change("--model.init_from", model.settings().get("init_from"), saved_init_from, path)
 
     def run_command(self) -> None:
         """Run the trainer's stage. Checkpoints are always loaded with `weights_only=True`."""
@@ -285,6 +286,12 @@ class LitloomCLI(LightningCLI):
         stage = getattr(self.trainer, self.command)
         with passing_on_sigterm(self.trainer):
             stage(self.model, datamodule=self.datamodule, ckpt_path=self.run.ckpt_path, weights_only=True, **options)
+
+
+def _refuse_change(flag: str, given: Any, saved: Any, ckpt_path: Path | None) -> None:
+    """Refuse another value for a setting that only has an effect when a run begins."""
+    if given not in (None, False) and not is_same_setting(saved, given):
+        raise UserError(f"{flag} {given} cannot take effect, since {ckpt_path} was trained with {saved}. Leave it out.")
 
 
 def _as_list(value: Any) -> list[Any]:

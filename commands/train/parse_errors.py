@@ -41,8 +41,7 @@ def explain(parser: LightningArgumentParser, arguments: Sequence[Argument], erro
     if culprit is None:
         return str(error)
     accepted = texts[:culprit]
-    # A class comes before its arguments.
-    settings = sorted(arguments[culprit].settings, key=lambda setting: not setting.key.endswith("class_path"))
+    settings = _classes_first(arguments[culprit].settings)
     flags = [setting.as_flag() for setting in settings]
     place = _first_refused(parser, accepted, flags)
     if place is None:
@@ -55,7 +54,16 @@ def explain(parser: LightningArgumentParser, arguments: Sequence[Argument], erro
     return fault
 
 
+def _classes_first(settings: Sequence[Setting]) -> list[Setting]:
+    """The parser must know a class before it is given that class's arguments."""
+    classes = [setting for setting in settings if setting.key.endswith("class_path")]
+    others = [setting for setting in settings if not setting.key.endswith("class_path")]
+    return classes + others
+
+
 def _first_refused(parser: LightningArgumentParser, before: list[str], flags: list[str]) -> int | None:
+    """Return the index of the first flag that the parser refuses, by bisection, or None if it takes them all."""
+
     def refused(last: int) -> bool:
         try:
             parser.parse_args([*before, *flags[: last + 1]])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...lit_models.core.errors import UserError, fault_list
-from ...lit_models.core.io.pretrained import is_hub_name
+from ...lit_models.core.io.hub_names import is_hub_name
 from ...lit_models.encoding.codec import PoolingCodec
 from ..episode_lists import format_episodes
 from ..sources import Source, open_source

@@ -8,18 +8,20 @@ from torch import Tensor
 
 def bootstrap_counts(groups: Tensor, count: int) -> Iterator[Tensor]:
     """Yield how often each row [N] is drawn when whole groups are resampled with replacement. The seed is fixed."""
-    names, own = groups.cpu().unique(return_inverse=True)
+    names, group_of_row = groups.cpu().unique(return_inverse=True)
     generator = torch.Generator().manual_seed(0)
     for _ in range(count):
         drawn = torch.randint(len(names), (len(names),), generator=generator)
-        yield drawn.bincount(minlength=len(names))[own]
+        times_drawn = drawn.bincount(minlength=len(names))
+        yield times_drawn[group_of_row]
 
 
 def confidence_intervals(names: Sequence[str], drawn: Sequence[Tensor]) -> dict[str, float]:
     """Return each metric's 95% interval as `<name>_low` and `<name>_high`, ignoring resamples in which it is NaN."""
     if not drawn:
         return {}
-    ends = torch.stack(list(drawn)).double().nanquantile(torch.tensor([0.025, 0.975], dtype=torch.float64), dim=0)
+    quantiles = torch.tensor([0.025, 0.975], dtype=torch.float64)
+    ends = torch.stack(list(drawn)).double().nanquantile(quantiles, dim=0)
     intervals = {}
     for name, (low, high) in zip(names, ends.T.tolist(), strict=True):
         intervals[f"{name}_low"] = low

@@ -10,7 +10,9 @@ BLOCKING = ("cpu", "mps")
 
 def default_device() -> torch.device:
     """Return CUDA if it is available, and otherwise the CPU. Apple's MPS is untested, so it is used only on request."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("cpu")
 
 
 def trainer_arguments(device: torch.device) -> dict[str, Any]:

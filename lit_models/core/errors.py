@@ -33,8 +33,9 @@ def require_at_least(minimum: float, /, **settings: float | None) -> None:
 def check_numbers(hparams: Mapping[str, Any], shares: Sequence[str] = (), signed: Sequence[str] = ()) -> None:
     """Refuse negative numbers (except those in `signed`), fractions (`shares`) above 1, and invalid AdamW betas."""
     for name in shares:
-        if (hparams[name] or 0) > 1:
-            raise UserError(f"{name} is {hparams[name]}; it must be at most 1.")
+        share = hparams[name]
+        if share is not None and share > 1:
+            raise UserError(f"{name} is {share}; it must be at most 1.")
     numbers = {key: value for key, value in hparams.items() if isinstance(value, int | float)}
     require_at_least(0, **{key: value for key, value in numbers.items() if key not in signed})
     if not all(0 <= beta < 1 for beta in hparams.get("betas", ())):

@@ -1,7 +1,7 @@
 """The base class of every training module."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from .distributed import spawn
-from .distributed.gathering import hold_for_batch, reduce_gradients
+from .distributed.gathering import reduce_gradients
 from .distributed.sharding import FSDP2Strategy, load_sharded, shard_for
 from .errors import UserError, check_numbers, require_at_least
 from .io import saving
@@ -24,14 +24,15 @@ from .networks import class_path
 from .optimizer import TENSOR_ORDER, MuonAdamW, OptimizerConfig
 from .precision import no_autocast
 from .randomness import derive_seed, run_seed, sample_noise, seeded
+from .training.batch_scope import BatchScope
 from .training.blocks import compile_blocks
 from .training.ema import copy_buffers_to_weight_averages, renew_weight_averages
 from .training.loss_scales import LossScales
-from .training.metrics import MetricTracker
+from .training.metrics import MetricTracker, log_scores
 from .training.multi_step import MultiStepUpdate
 from .training.optimizers import OptimizersContainer
 from .training.schedules import schedule_length
-from .training.update import OptimizerStep, Update, apply_update, report_non_finite
+from .training.update import Update, apply_update, report_non_finite
 
 
 class TrainingModule(LightningModule):
@@ -102,8 +103,7 @@ class TrainingModule(LightningModule):
         self._scales = LossScales()
         self._logging_step = 0
         self._epoch_of_last_batch = -1
-        self._batch_scope = ExitStack()
-        self._fsdp_scope: ExitStack | None = None
+        self._batch_scope = BatchScope()
 
     @property
     def options(self) -> Any:
@@ -138,7 +138,9 @@ class TrainingModule(LightningModule):
     def sharded_networks(self) -> list[nn.Module]:
         """Return the networks to shard. The steps must call their `forward`, where FSDP2 all-gathers the weights."""
         networks = [config.network for config in self.optimizer_configs()]
-        return networks or [child for child in self.children() if list(child.parameters())]
+        if networks:
+            return networks
+        return [child for child in self.children() if list(child.parameters())]
 
     def adapt_to_data(self) -> None:
         """Override this to build layers that depend on the data. It runs before weights are loaded or sharded."""
@@ -185,7 +187,8 @@ class TrainingModule(LightningModule):
         else:
             update = -1
             batch = batch_idx
-        return sample_noise(self.seed, update, batch * self.trainer.world_size + self.global_rank, shapes, self.device)
+        batch_among_ranks = batch * self.trainer.world_size + self.global_rank
+        return sample_noise(self.seed, update, batch_among_ranks, shapes, self.device)
 
     def add_gradients(self, loss: Tensor, optimizer_idx: int = 0) -> None:
         """Backpropagate `loss`. Call it any number of times in a batch, through any part of the networks.
@@ -228,7 +231,7 @@ class TrainingModule(LightningModule):
             weight = torch.ones((), device=self.device)
         self._tracker.add_batch(metrics, weight.float())
         self.pending_batches += 1
-        self._close_fsdp_scope()
+        self._batch_scope.reshard()
         if self.pending_batches < self.accumulate_grad_batches and not internals.epoch_ends(self.trainer):
             return
         self.pending_batches = 0
@@ -237,18 +240,18 @@ class TrainingModule(LightningModule):
                 reduce_gradients(network)
         sums, total_weight = self._tracker.pop_batches()
         with no_autocast(self.device):
-            steps = [OptimizerStep(self, *self._optimizer(index)) for index in self._optimizers.taking_part(stepping)]
+            steps = self._optimizers.steps(stepping)
             update = apply_update(steps, sums, total_weight)
         self._optimizers.zero_grad()
         self.finish_update(update)
 
     def multi_step_update(self, optimizer_idx: int = 0) -> MultiStepUpdate:
         """Begin an update of many small steps, in place of `finish_batch`. Its result goes to `finish_update`."""
-        return MultiStepUpdate(self, *self._optimizer(optimizer_idx))
+        return self._optimizers.multi_step_update(optimizer_idx)
 
     def finish_update(self, update: Update) -> None:
         """Count and log an update, and stop the run after too many non-finite ones. `finish_batch` calls it."""
-        if self._fsdp_scope is not None:
+        if self._batch_scope.keeps_unsharded:
             raise UserError("keep_gathered and reduce_once need a training step that ends with finish_batch.")
         internals.count_update(self.trainer)
         self._optimizers.step_schedulers()
@@ -274,15 +277,6 @@ class TrainingModule(LightningModule):
     def schedule_length(self, total_steps: int | None) -> int:
         """Return `total_steps`, or if that is None, the number of updates that the trainer will make."""
         return schedule_length(self.trainer, total_steps, self.accumulate_grad_batches, self._epochs_given)
-
-    def _optimizer(self, index: int) -> tuple[OptimizerConfig, torch.optim.Optimizer, Any]:
-        scaler = self._scales.scaler(self.trainer, index)
-        return self._optimizers.configs[index], self._optimizers.optimizers[index], scaler
-
-    def _close_fsdp_scope(self) -> None:
-        if self._fsdp_scope is not None:
-            self._fsdp_scope.close()
-        self._fsdp_scope = None
 
     # Saving and loading.
 
@@ -311,7 +305,8 @@ class TrainingModule(LightningModule):
     @classmethod
     def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
         """Write the parts of a checkpoint that inference needs."""
-        write_export(folder, checkpoint, checkpoint["state_dict"], checkpoint["hyper_parameters"] | {"init_from": None})
+        settings = dict(checkpoint["hyper_parameters"], init_from=None)
+        write_export(folder, checkpoint, checkpoint["state_dict"], settings)
 
     def load_initial_weights(self, name: str | Path) -> None:
         """Start from another run's weights."""
@@ -332,19 +327,28 @@ class TrainingModule(LightningModule):
 
     def header(self) -> dict[str, Any]:
         """Return the part of the checkpoint's `litloom` entry that does not need a trainer."""
-        counts = {"seed": self.seed, "bad_updates": self.bad_updates, "pending_batches": self.pending_batches}
-        sums = {"epoch_sums": dict(self._tracker.epoch_sums), "loss_scales": self._scales.state_dict()}
-        return saving.header_of(self) | {"keywords": self._keywords} | counts | sums
+        header = saving.header_of(self)
+        header["keywords"] = self._keywords
+        header["seed"] = self.seed
+        header["bad_updates"] = self.bad_updates
+        header["pending_batches"] = self.pending_batches
+        header["epoch_sums"] = dict(self._tracker.epoch_sums)
+        header["loss_scales"] = self._scales.state_dict()
+        return header
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
         if "loops" in checkpoint:
-            saving.fix_epoch_progress(checkpoint["loops"]["fit_loop"], self.current_epoch == self._epoch_of_last_batch)
+            is_inside_epoch = self.current_epoch == self._epoch_of_last_batch
+            saving.fix_epoch_progress(checkpoint["loops"]["fit_loop"], is_inside_epoch)
         checkpoint["hyper_parameters"] = self.settings()
-        checkpoint[KEY] = self.header() | {"world_size": self.trainer.world_size, "precision": self.trainer.precision}
-        checkpoint[KEY]["data_class_path"] = None
+        header = self.header()
+        header["world_size"] = self.trainer.world_size
+        header["precision"] = self.trainer.precision
+        header["data_class_path"] = None
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
         if data is not None:
-            checkpoint[KEY]["data_class_path"] = class_path(type(data))
+            header["data_class_path"] = class_path(type(data))
+        checkpoint[KEY] = header
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saving.check_loadable(self, checkpoint)
@@ -374,7 +378,9 @@ class TrainingModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Do not pickle the optimisers. Their schedules may be local functions, and each `fit` rebuilds them."""
-        return {key: value for key, value in super().__getstate__().items() if key != "_optimizers"}
+        state = dict(super().__getstate__())
+        state.pop("_optimizers", None)
+        return state
 
     # Lightning's hooks.
 
@@ -436,28 +442,24 @@ class TrainingModule(LightningModule):
         internals.log_against_updates(self.trainer)
         self._tracker.batch_sums = {}
         self.pending_batches = 0
-        self._optimizers = OptimizersContainer(self, self.optimizer_configs)
+        self._optimizers = OptimizersContainer(self, self.optimizer_configs, self._scales)
         self._optimizers.set_rates()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        # Seed the global generators for each batch, so that dropout in a user's network also resumes exactly.
-        seed = derive_seed(self.seed, "global", self.global_step, self.pending_batches, self.global_rank)
-        self._batch_scope = ExitStack()
         self._epoch_of_last_batch = self.current_epoch
-        self._batch_scope.enter_context(seeded(seed, self.device))
-        fsdp = self.trainer.strategy
-        if isinstance(fsdp, FSDP2Strategy) and (fsdp.keep_gathered or fsdp.reduce_once):
-            self._fsdp_scope = hold_for_batch(self.sharded_networks(), fsdp.keep_gathered, fsdp.reduce_once)
+        self._batch_scope.open(self)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._close_fsdp_scope()
         self._batch_scope.close()
 
     def on_validation_model_zero_grad(self) -> None:
         """Keep the gradients: validation can fall in the middle of an accumulation."""
 
     def on_validation_epoch_end(self) -> None:
-        self._log_scores("val")
+        means = self._tracker.pop_scores()
+        log_scores(self, "val", self.metrics_from_means(means))
+        if self.stage == "fit":  # Validation may have calibrated the module.
+            copy_buffers_to_weight_averages(self)
         # Make Lightning log these at `global_step`. A metric named "step" would also appear in checkpoint names.
         self._logging_step = internals.set_logging_step(self.trainer, self.global_step)
 
@@ -465,10 +467,5 @@ class TrainingModule(LightningModule):
         internals.set_logging_step(self.trainer, self._logging_step)
 
     def on_test_epoch_end(self) -> None:
-        self._log_scores("test")
-
-    def _log_scores(self, stage: str) -> None:
-        for position, (key, value) in enumerate(self.metrics_from_means(self._tracker.pop_scores()).items()):
-            self.log(f"{stage}/{key}", value, prog_bar=position < 3, sync_dist=True)
-        if self.stage == "fit":  # Validation may have calibrated the module.
-            copy_buffers_to_weight_averages(self)
+        means = self._tracker.pop_scores()
+        log_scores(self, "test", self.metrics_from_means(means))

@@ -48,7 +48,8 @@ def drop_unknown_config_keys(description: Any) -> Any:
     if not str(path).startswith("diffusers.") or not description.get("init_args"):
         return description
     taken = inspect.signature(pkgutil.resolve_name(str(path))).parameters
-    return {**description, "init_args": {key: value for key, value in description["init_args"].items() if key in taken}}
+    init_args = {key: value for key, value in description["init_args"].items() if key in taken}
+    return {**description, "init_args": init_args}
 
 
 def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.Module:
@@ -71,4 +72,5 @@ def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.M
         raise UserError(f"The {argument} {path} cannot be imported ({error}). {remedy}") from error
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise UserError(f"The {argument} {path} is not a torch.nn.Module.")
-    return cls(**drop_unknown_config_keys(network).get("init_args", {}))
+    accepted_args = drop_unknown_config_keys(network).get("init_args", {})
+    return cls(**accepted_args)

@@ -1,7 +1,7 @@
 """AdamW, with Muon for the matrices of a network's repeated blocks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,16 +39,30 @@ class ParamGroup:
 
 def scaled_groups(network: nn.Module, scales: Mapping[str, float] | None, argument: str) -> list[ParamGroup]:
     """Make a group for each named part of the network, such as `decoder.last_layer`. The longest match wins."""
+    if not scales:
+        return []
     named = dict(network.named_parameters())
+    shortest_first = sorted(scales, key=lambda part: (len(part), part))
     groups = []
-    for part, scale in sorted((scales or {}).items(), key=lambda item: (len(item[0]), item[0])):
+    for part in shortest_first:
+        scale = scales[part]
         require_at_least(0, **{f"{argument} of {part}": scale})
         members = [parameter for name, parameter in named.items() if f"{name}.".startswith(f"{part}.")]
         if not members:
-            parts = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in named))
+            parts = ", ".join(_top_parts(named))
             raise UserError(f"{argument} names {part}, which is no part of the network. It has {parts}.")
         groups.append(ParamGroup(members, scale))
     return groups
+
+
+def _top_parts(parameter_names: Iterable[str]) -> list[str]:
+    """Return the first two levels of these dotted names, each once."""
+    parts = []
+    for name in parameter_names:
+        part = ".".join(name.split(".")[:2])
+        if part not in parts:
+            parts.append(part)
+    return parts
 
 
 @dataclass(frozen=True)
@@ -169,14 +183,16 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def __init__(self, config: OptimizerConfig, names: Mapping[nn.Parameter, str] | None = None) -> None:
         """`names` maps each parameter to its name in a checkpoint, which is used to match its saved state."""
-        names = {p: name for name, p in config.network.named_parameters()} | dict(names or {})
+        name_of = {p: name for name, p in config.network.named_parameters()}
+        if names is not None:
+            name_of.update(names)
         defaults = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps, "muon": False}
         super().__init__(_param_groups(config), defaults)
         self.config = config
         for group in self.param_groups:
             group["peak_lr"] = group["lr"]
             group["lr"] = group["peak_lr"] * group["lr_scale"]
-            group["param_names"] = [names[p] for p in group["params"]]
+            group["param_names"] = [name_of[p] for p in group["params"]]
             for p in group["params"]:
                 self.state[p]["exp_avg"] = torch.zeros_like(p)
                 if not group["muon"]:
@@ -206,8 +222,9 @@ class MuonAdamW(torch.optim.Optimizer):
             keys.append(found)
         for found, group in zip(keys, self.param_groups, strict=True):
             for p, parameter_name in zip(group["params"], group["param_names"], strict=True):
+                saved_state = state_dict["state"][found[parameter_name]]
                 for name, tensor in self.state[p].items():
-                    tensor.copy_(shard_like(state_dict["state"][found[parameter_name]][name], tensor))
+                    tensor.copy_(shard_like(saved_state[name], tensor))
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -244,18 +261,25 @@ class MuonAdamW(torch.optim.Optimizer):
         for p in params:
             by_shape[p.shape].append(p)
         for shape, alike in by_shape.items():
-            rows = shape[0]
-            columns = shape[1:].numel()
             count = max(1, self._MAX_STACK // shape.numel())
             for start in range(0, len(alike), count):
-                some = alike[start : start + count]
-                grads = [p.grad for p in some]
-                momenta = [self.state[p]["exp_avg"] for p in some]
-                foreach_lerp_([local_shard(m) for m in momenta], [local_shard(g) for g in grads], 1 - MUON_MOMENTUM)
-                nesterov = [gather(torch.lerp(g, m, MUON_MOMENTUM)) for g, m in zip(grads, momenta, strict=True)]
-                whole = orthogonalize(torch.stack(nesterov).flatten(2)).reshape(-1, *shape)
-                updates = [local_shard(shard_like(update, p)) for update, p in zip(whole, some, strict=True)]
-                weights = [local_shard(p) for p in some]
-                if group["weight_decay"]:
-                    foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                foreach_add_(weights, updates, alpha=-group["lr"] * 0.2 * max(rows, columns) ** 0.5)
+                self._muon_stack(alike[start : start + count], group)
+
+    def _muon_stack(self, params: list[Any], group: dict[str, Any]) -> None:
+        """Update parameters of one shape, each of which is treated as a matrix [shape[0], the rest]."""
+        shape = params[0].shape
+        grads = [p.grad for p in params]
+        momenta = [self.state[p]["exp_avg"] for p in params]
+        foreach_lerp_([local_shard(m) for m in momenta], [local_shard(g) for g in grads], 1 - MUON_MOMENTUM)
+        nesterov = [gather(torch.lerp(g, m, MUON_MOMENTUM)) for g, m in zip(grads, momenta, strict=True)]
+
+        matrices = torch.stack(nesterov).flatten(2)
+        _, rows, columns = matrices.shape
+        orthogonal = orthogonalize(matrices).reshape(-1, *shape)
+        updates = [local_shard(shard_like(update, p)) for update, p in zip(orthogonal, params, strict=True)]
+
+        weights = [local_shard(p) for p in params]
+        if group["weight_decay"]:
+            foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        step_size = group["lr"] * 0.2 * max(rows, columns) ** 0.5
+        foreach_add_(weights, updates, alpha=-step_size)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 def derive_seed(*parts: int | str) -> int:
     """Mix the parts into a 63-bit seed that is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
 
 
 def run_seed(trainer: Trainer | None) -> int:

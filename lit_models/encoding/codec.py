@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.io.checkpoint import read_checkpoint
-from ..core.io.pretrained import is_hub_name, locate
+from ..core.io.hub_names import is_hub_name
+from ..core.io.pretrained import locate
 from ..video_vae import ChunkedAutoencoder, Stream, VideoVAE
 
 

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, require_at_least
 from ..core.io.checkpoint import check_tensors, fingerprint, read_model_config
-from ..core.io.pretrained import is_hub_name, locate, model_kind, read_weights, recorded_name, rename
+from ..core.io.hub_names import is_hub_name
+from ..core.io.pretrained import locate, model_kind, read_weights, recorded_name, rename
 from ..core.precision import no_autocast
 
 UMT5_TOKENIZER = "google/umt5-xxl"

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError
 from ..core.io.checkpoint import DIFFUSERS_WEIGHTS, check_tensors, fingerprint, write_json, write_safetensors
-from ..core.io.pretrained import is_hub_name, rename
+from ..core.io.hub_names import is_hub_name
+from ..core.io.pretrained import rename
 from ..video_vae import ORIGINAL_NAMES, from_patches, to_patches
 from .codec import Codec
 from .wan_fold import fold_encoder

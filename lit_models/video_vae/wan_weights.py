@@ -18,7 +18,8 @@ from ..core.io.checkpoint import (
     read_model_config,
     read_torch_file,
 )
-from ..core.io.pretrained import is_hub_name, locate, model_kind, read_weights, rename, unwrap
+from ..core.io.hub_names import is_hub_name
+from ..core.io.pretrained import locate, model_kind, read_weights, rename, unwrap
 from ..core.networks import drop_unknown_config_keys
 
 # fmt: off

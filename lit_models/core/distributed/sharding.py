@@ -93,7 +93,10 @@ def shard_for(trainer: Trainer, networks: Iterable[Any]) -> None:
 def load_sharded(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Replace the module's tensors, which may be on the meta device, with copies of this rank's shards of `weights`."""
     ours = module.state_dict()
-    parts = {key: shard_like(tensor, ours[key]).to(ours[key].dtype, copy=True) for key, tensor in weights.items()}
+    parts = {}
+    for key, tensor in weights.items():
+        part = shard_like(tensor, ours[key])
+        parts[key] = part.to(ours[key].dtype, copy=True)
     module.load_state_dict(parts, strict=False, assign=True)
 
 

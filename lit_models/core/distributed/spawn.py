@@ -27,14 +27,15 @@ def pack(module: Any) -> torch.Tensor:
 def unpack(module: Any, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Rebuild the worker's layers and state in the module, and return the weights."""
     weights = {key: tensor for key, tensor in state.items() if key != WORKER_STATE_KEY}
-    checkpoint = torch.load(
-        io.BytesIO(state[WORKER_STATE_KEY].numpy().tobytes()), map_location="cpu", weights_only=True
-    )
+    file = io.BytesIO(state[WORKER_STATE_KEY].numpy().tobytes())
+    checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     checkpoint["state_dict"] = weights
     try:
         module.on_load_checkpoint(checkpoint)
     except UserError:  # `init_from` has replaced a network by one of other sizes.
         trainer = module.trainer
-        vars(module).update(vars(type(module).from_content(checkpoint, "The workers' result")))
-        module.train().trainer = trainer
+        rebuilt = type(module).from_content(checkpoint, "The workers' result")
+        vars(module).update(vars(rebuilt))
+        module.train()
+        module.trainer = trainer
     return weights

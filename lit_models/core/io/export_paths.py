@@ -31,7 +31,8 @@ def without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     is_foreign = not config[KEY]["class_path"].startswith("litloom.")
     hidden = {}
     for key, value in config.items():
-        hidden[key] = hider.hide(value, key, is_foreign and key == "hyper_parameters")
+        are_foreign_arguments = is_foreign and key == "hyper_parameters"
+        hidden[key] = hider.hide(value, key, are_foreign_arguments)
     if hider.kept:
         warn(f"The export names {', '.join(sorted(hider.kept))}, since a class of your own may need it to be built.")
     return hidden

@@ -62,7 +62,8 @@ def join_jobs(path: Path) -> tuple[BinaryIO, bool]:
 
 def _launched_rank() -> int | None:
     """Return a number unique to this rank (0 for the first), or None if the first rank launched this process."""
-    if os.environ.get("LITLOOM_LAUNCHER", str(os.getpid())) != str(os.getpid()):
+    launcher = os.environ.get("LITLOOM_LAUNCHER")
+    if launcher is not None and launcher != str(os.getpid()):
         return None
     rank = 0
     for variable in _RANK_VARIABLES:

@@ -12,8 +12,7 @@ from torch import Tensor
 from ..errors import UserError
 from .checkpoint import read_model_config, read_safetensors, read_torch_file
 from .export_paths import is_hidden
-from .hub_names import WEIGHT_SUFFIXES
-from .hub_names import is_hub_name as is_hub_name
+from .hub_names import WEIGHT_SUFFIXES, is_hub_name
 
 _WRAPPERS = ("state_dict", "model", "module")
 WAN_REPOSITORY = "WanModel"
@@ -138,7 +137,9 @@ def _weights_files(folder: Path) -> list[Path]:
         raise UserError(f"{folder} holds no weights (*.safetensors). Download them.")
     # A name with a second dot, such as model.fp16.safetensors, is another copy of the same weights.
     main_copy = [file for file in files if "." not in file.stem]
-    return main_copy or files
+    if main_copy:
+        return main_copy
+    return files
 
 
 def rename(key: str, table: Mapping[str, str], back: bool = False) -> str:

@@ -41,7 +41,8 @@ def check_trainer(trainer: Any, module: Any, stage: str) -> None:
     if trainer.gradient_clip_val:
         raise _belongs_to_module("gradient_clip_val", name, module.clipping_argument)
     for callback in trainer.callbacks:
-        if reason := _reason_to_refuse(callback, strategy, module):
+        reason = _reason_to_refuse(callback, strategy, module)
+        if reason is not None:
             raise UserError(f"{type(callback).__name__} does not work with {name}: {reason}.")
 
 

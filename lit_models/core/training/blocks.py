@@ -69,7 +69,9 @@ class _Method:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self.function
         # A block that mutates its state cannot be recomputed, because the second run would see the changed state.
-        if not any(isinstance(value, BlockState) and value.is_mutated for value in (*args, *kwargs.values())):
+        arguments = (*args, *kwargs.values())
+        mutates_state = any(isinstance(value, BlockState) and value.is_mutated for value in arguments)
+        if not mutates_state:
             if self.compiled_in is not None and self.compiled_in.training:
                 function = _compiled(function)
             if self.recomputed and torch.is_grad_enabled():

@@ -13,7 +13,7 @@ class LossScales:
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         self._saved = dict(saved or {})
-        self._own = dict[int, Any]()
+        self._own: dict[int, Any] = {}
 
     def scaler(self, trainer: Trainer, optimizer_idx: int) -> Any:
         shared = getattr(trainer.precision_plugin, "scaler", None)
@@ -30,10 +30,14 @@ class LossScales:
             return loss
         if optimizer_idx not in self._own:
             self._own[optimizer_idx] = copy.deepcopy(shared)
-            if state := self._saved.pop(str(optimizer_idx), None):
+            state = self._saved.pop(str(optimizer_idx), None)
+            if state:
                 self._own[optimizer_idx].load_state_dict(state)
         one = loss.new_ones(()).float()
         return loss * (self._own[optimizer_idx].scale(one) / shared.scale(one))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved | {str(optimizer_idx): scaler.state_dict() for optimizer_idx, scaler in self._own.items()}
+        state = dict(self._saved)
+        for optimizer_idx, scaler in self._own.items():
+            state[str(optimizer_idx)] = scaler.state_dict()
+        return state

@@ -5,10 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from ..lightning.internals import epoch_ends
 from .update import Update, mean_over_ranks
+
+SCORES_ON_BAR = 3
+"""How many of an evaluation's metrics the progress bar shows."""
+_WEIGHT = ""
+"""The key under which the batches' weights are summed beside their metrics."""
 
 
 class MetricTracker:
@@ -22,7 +28,7 @@ class MetricTracker:
     def add_batch(self, metrics: Mapping[str, Tensor], weight: Tensor) -> None:
         with torch.no_grad():
             weighted = torch.stack([torch.ones_like(weight), *metrics.values()]).float() * weight
-        for key, value in zip(["", *metrics], weighted.unbind(), strict=True):
+        for key, value in zip([_WEIGHT, *metrics], weighted.unbind(), strict=True):
             if key in self.batch_sums:
                 self.batch_sums[key] = self.batch_sums[key] + value
             else:
@@ -32,7 +38,8 @@ class MetricTracker:
         """Each metric's weighted sum since the last update, and the sum of the weights."""
         sums = self.batch_sums
         self.batch_sums = {}
-        return sums, sums.pop("")
+        total_weight = sums.pop(_WEIGHT)
+        return sums, total_weight
 
     def add_scores(self, values: Mapping[str, Tensor], weight: Tensor | None, filler: Tensor | None) -> None:
         for key, value in values.items():
@@ -61,26 +68,39 @@ class MetricTracker:
         metrics = update.metrics
         every = trainer.log_every_n_steps
         if epoch_means and update.outcome == "stepped":
-            for key, value in metrics.items():
-                if not math.isfinite(value):
-                    continue
-                total, count = self.epoch_sums.get(key, (0.0, 0))
-                self.epoch_sums[key] = total + value, count + 1
+            self._add_to_epoch(metrics)
         means = {}
         if epoch_ends(trainer):
-            means = {f"{key}_epoch": total / count for key, (total, count) in self.epoch_sums.items()}
-            self.epoch_sums = {}
+            means = self._pop_epoch_means()
         headline = next(iter(metrics))
         trainer.progress_bar_metrics[headline] = metrics[headline]
-        due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
-        if due:
+        is_due = every > 0 and (step == 1 or step % every == 0 or step == trainer.max_steps)
+        if is_due:
             metrics = metrics | _to_floats(statistics())
+        row = metrics | means
         # `self.log` would copy every value to the device at each call, which costs about 5% of a small update.
-        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in (metrics | means).items()})
-        if due:
-            log_row(trainer, metrics | means)
+        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in row.items()})
+        if is_due:
+            log_row(trainer, row)
         else:
             log_row(trainer, means)
+
+    def _add_to_epoch(self, metrics: Mapping[str, float]) -> None:
+        for key, value in metrics.items():
+            if math.isfinite(value):
+                total, count = self.epoch_sums.get(key, (0.0, 0))
+                self.epoch_sums[key] = (total + value, count + 1)
+
+    def _pop_epoch_means(self) -> dict[str, float]:
+        means = {f"{key}_epoch": total / count for key, (total, count) in self.epoch_sums.items()}
+        self.epoch_sums = {}
+        return means
+
+
+def log_scores(module: LightningModule, prefix: str, scores: Mapping[str, Tensor]) -> None:
+    """Log an evaluation's metrics as `<prefix>/<key>`."""
+    for position, (key, value) in enumerate(scores.items()):
+        module.log(f"{prefix}/{key}", value, prog_bar=position < SCORES_ON_BAR, sync_dist=True)
 
 
 def _to_floats(scalars: Mapping[str, Tensor]) -> dict[str, float]:

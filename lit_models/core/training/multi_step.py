@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -57,10 +57,10 @@ class MultiStepUpdate:
                     loss = step.scaler.scale(loss)
                 gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
                 pieces = [gradient.reshape(-1) for gradient in gradients]
-                if number:
-                    self.flat.add_(torch.cat(pieces))
-                else:
+                if number == 0:
                     torch.cat(pieces, out=self.flat)
+                else:
+                    self.flat.add_(torch.cat(pieces))
             totals.append(torch.stack(list(values.values())).detach())
         with torch.no_grad(), self.no_autocast():
             norm = step.prepare()
@@ -69,22 +69,25 @@ class MultiStepUpdate:
                 norm = torch.zeros_like(norm)
             else:
                 step.apply(norm)
-            self.history.append(torch.cat([sum(totals[1:], totals[0]), norm[None]]))
+            summed = reduce(torch.add, totals)
+            self.history.append(torch.cat([summed, norm[None]]))
 
     def last(self, name: str) -> float:
         """Return a metric of the latest step, averaged over the ranks so that all make the same decision."""
-        return float(mean_over_ranks(self.history[-1][self.names.index(name)].clone()))
+        latest = self.history[-1]
+        value = latest[self.names.index(name)]
+        return float(mean_over_ranks(value.clone()))
 
     @torch.no_grad()
     def finish(self, extra: Mapping[str, float]) -> Update:
         """Average the metrics over steps and ranks. If any is not finite, restore the weights and the optimiser."""
         step = self.optimizer_step
-        prefix = self.optimizer_step.config.prefix
+        prefix = step.config.prefix
         means = mean_over_ranks(torch.stack(self.history).mean(dim=0))
         zero_if_finite = mean_over_ranks(torch.stack(foreach_norm(self.parameters)).sum() * 0)
-        *values, check = torch.cat([means, zero_if_finite[None]]).tolist()
+        *values, weight_check = torch.cat([means, zero_if_finite[None]]).tolist()
         metrics = dict(zip([*self.names, f"{prefix}grad_norm"], values, strict=True))
-        finite = all(map(math.isfinite, [*values, check]))
+        finite = all(map(math.isfinite, [*values, weight_check]))
         if not finite:
             foreach_copy_(self.state, self.state_before)
             for parameter in self.without_state:

@@ -11,6 +11,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..errors import UserError
 from ..lightning.internals import epoch_ends
 from ..optimizer import MuonAdamW, OptimizerConfig
+from .loss_scales import LossScales
+from .multi_step import MultiStepUpdate
+from .update import OptimizerStep
 
 
 class OptimizersContainer:
@@ -23,9 +26,14 @@ class OptimizersContainer:
         module: The module being trained.
         declared_configs: Returns the module's own configs. An optimiser that a subclass built takes its clipping and
             its prefix for logging from the config in the same position.
+        scales: The module's fp16 loss scales.
     """
 
-    def __init__(self, module: LightningModule, declared_configs: Callable[[], list[OptimizerConfig]]) -> None:
+    def __init__(
+        self, module: LightningModule, declared_configs: Callable[[], list[OptimizerConfig]], scales: LossScales
+    ) -> None:
+        self.module = module
+        self.scales = scales
         self.trainer = module.trainer
         self.optimizers = list(module.trainer.optimizers)
         self.schedulers = list(module.trainer.lr_scheduler_configs)
@@ -33,11 +41,20 @@ class OptimizersContainer:
         if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in self.schedulers):
             raise UserError("Lightning gives ReduceLROnPlateau no metric under manual optimisation. Use another.")
 
-    def taking_part(self, stepping: Iterable[bool] | None) -> list[int]:
-        """Return the indices of the optimisers that `stepping` marks, or of all."""
+    def steps(self, stepping: Iterable[bool] | None) -> list[OptimizerStep]:
+        """Return a step for each optimiser that `stepping` marks, or for all."""
         if stepping is None:
-            return list(range(len(self.optimizers)))
-        return [index for index, steps in enumerate(stepping) if steps]
+            stepping = [True for _ in self.optimizers]
+        steps = []
+        for index, takes_part in enumerate(stepping):
+            if takes_part:
+                scaler = self.scales.scaler(self.trainer, index)
+                steps.append(OptimizerStep(self.module, self.configs[index], self.optimizers[index], scaler))
+        return steps
+
+    def multi_step_update(self, index: int) -> MultiStepUpdate:
+        scaler = self.scales.scaler(self.trainer, index)
+        return MultiStepUpdate(self.module, self.configs[index], self.optimizers[index], scaler)
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:

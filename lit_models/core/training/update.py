@@ -1,7 +1,7 @@
 """One update: average over ranks, unscale, normalise, check, clip and step, with one host synchronisation."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -71,11 +71,22 @@ def _norm(gradients: Sequence[Tensor]) -> Tensor:
     """Return the total norm. torch's `get_total_norm` rounds differently, so earlier runs would not resume exactly."""
     if len(gradients) == 1 and not isinstance(gradients[0], DTensor):
         return torch.linalg.vector_norm(gradients[0]).float()
-    squares = torch.stack(foreach_norm([local_shard(g) for g in gradients])).float().square().sum()
+    shards = [local_shard(gradient) for gradient in gradients]
+    squares = torch.stack(foreach_norm(shards)).float().square().sum()
     if isinstance(gradients[0], DTensor):
         mesh = gradients[0].device_mesh
         dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))  # Sum over the shards, but not over replicas.
     return squares.sqrt()
+
+
+def _overridden_hooks(trainer: Any) -> list[Callable[..., None]]:
+    """Return the callbacks' own `on_before_optimizer_step`. Empty ones would be a noticeable part of PPO's steps."""
+    hooks = []
+    for callback in trainer.callbacks:
+        hook = callback.on_before_optimizer_step
+        if getattr(hook, "__func__", None) is not Callback.on_before_optimizer_step:
+            hooks.append(hook)
+    return hooks
 
 
 class OptimizerStep:
@@ -102,12 +113,12 @@ class OptimizerStep:
         self.config = config
         self.optimizer = optimizer
         self.scaler = scaler
-        self.gradients = gradients or _gradients(optimizer)
+        if gradients is None:
+            gradients = _gradients(optimizer)
+        self.gradients = gradients
         self._shards = [local_shard(gradient) for gradient in self.gradients]
         self._needs_averaging = self.trainer.world_size > 1 and not isinstance(self.gradients[0], DTensor)
-        # Calling hooks that do nothing would be a noticeable part of PPO's small steps.
-        hooks = (callback.on_before_optimizer_step for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
-        self._hooks = [h for h in hooks if getattr(h, "__func__", None) is not Callback.on_before_optimizer_step]
+        self._hooks = _overridden_hooks(self.trainer)
         self.loss_scale = 1.0
         """The fp16 loss scale of the latest gradients, as recorded by `update_scales`."""
 
@@ -164,13 +175,16 @@ def apply_update(steps: Sequence[OptimizerStep], sums: Mapping[str, Tensor], wei
         weight: The sum of those weights. Gradients and metrics are divided by its mean over the ranks.
     """
     totals = mean_over_ranks(torch.stack([weight, *sums.values()]))
-    divisor = torch.where(totals[0] > 0, totals[0], 1.0)
-    on_device = mean_over_ranks(torch.stack([step.prepare(divisor) for step in steps]))
-    total_weight, *values = torch.cat([totals[:1], totals[1:] / divisor, on_device]).tolist()
+    mean_weight = totals[0]
+    divisor = torch.where(mean_weight > 0, mean_weight, 1.0)
+    metric_means = totals[1:] / divisor
+    gradient_norms = mean_over_ranks(torch.stack([step.prepare(divisor) for step in steps]))
+    # Everything goes to the host in one transfer.
+    total_weight, *values = torch.cat([mean_weight[None], metric_means, gradient_norms]).tolist()
     update_scales(steps)
 
-    norms = dict(zip(steps, values[len(sums) :], strict=True))
     metrics = dict(zip(sums, values[: len(sums)], strict=True))
+    norms = dict(zip(steps, values[len(sums) :], strict=True))
     metrics.update(_optimizer_metrics(norms))
 
     losses_are_finite = all(math.isfinite(value) for key, value in metrics.items() if key.endswith("loss"))
