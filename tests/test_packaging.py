@@ -82,6 +82,7 @@ print(litloom.cli.__file__)
     assert checkpoint("host/run")["global_step"] == 2
 
 
+@pytest.mark.slow
 def test_the_three_ways_to_start_it_are_one_even_beside_a_clone(clone):
     starts = [
         [Path(sys.executable).with_name("litloom")],

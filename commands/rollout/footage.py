@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ...datamodules.clips import Span
 from ...datamodules.encoding.source_video import SourceVideo
+from ...datamodules.formats.video_files import read_frames
+from ...datamodules.formats.video_index import index_video
 from ...datamodules.world.clips import world_batch
 from ...datamodules.world.earlier_splits import renumbered
 from ...datamodules.world.opening import open_store
@@ -22,6 +24,8 @@ from ...lit_models.world.data.summary import DataSummary
 from ...lit_models.world.inference.actions import as_tensor
 from ...lit_models.world.inference.decoding import FrameDecoder
 from ...lit_models.world.inference.pictures import encode, to_uint8
+from ...lit_models.world.weights.bundle import start_video
+from ..export.starts import true_pictures
 
 LISTED_EPISODES = 12
 BLACK = 16
@@ -184,6 +188,9 @@ class ModelFootage:
     @torch.no_grad()
     def truth(self, episode: int, latents: int, start: int = 0) -> Iterator[np.ndarray]:
         """Yield the episode's source frames, or its decoded latents if the source is unavailable."""
+        if episode in self.starts:
+            yield from self._exported_truth(episode, latents)
+            return
         store = self.store
         try:
             pieces = SourceVideo(store.origin, {episode: latents}).frames(episode, 0, latents, start)
@@ -195,3 +202,20 @@ class ModelFootage:
             pieces = (decode(piece[None].to(self.model.device))[0] for piece in stored)
         for frames in pieces:
             yield from to_uint8(frames)
+
+    def _exported_truth(self, episode: int, latents: int) -> Iterator[np.ndarray]:
+        origin = self.model.origin
+        pictures = origin.pictures(latents)
+        if origin.dataset_root is None:  # Built-in data is rendered on demand.
+            return true_pictures(origin, episode, latents)
+        assert self.simulator.export is not None
+        path = start_video(self.simulator.export, episode, origin.dataset_name)
+        if not path.exists():
+            raise UserError(f"The export has no true video of episode {episode} to compare with. Give --cache.")
+        stored = index_video(path).frames
+        if stored < pictures:
+            raise UserError(
+                f"The export has only the first {stored} true frames of episode {episode}, not {pictures}. Lower "
+                "--frames, or give --cache."
+            )
+        return read_frames(path, 0, pictures)

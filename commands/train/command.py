@@ -165,7 +165,7 @@ def _call(name: str, **keywords: Any) -> RunResult:
     ckpt_path = cli.run.ckpt_path
     if name == "fit":
         ckpt_path = cli.run.folder / "checkpoints/last.ckpt"
-        if not ckpt_path.exists():
+        if not cli.trainer.checkpoint_callbacks or not ckpt_path.exists():
             ckpt_path = None
     metrics = {key: float(value) for key, value in cli.trainer.callback_metrics.items()}
     return RunResult(cli.run.folder, ckpt_path, metrics)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer, __version__
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
@@ -15,6 +15,7 @@ from .distributed.gathering import reduce_gradients
 from .distributed.sharding import FSDP2Strategy, load_sharded, shard_for
 from .errors import UserError, check_numbers, require_at_least
 from .io import saving
+from .io.atomic import save_torch_file
 from .io.checkpoint import KEY, check_header, check_tensors, read_checkpoint, write_export
 from .io.hub import using_stored_files
 from .io.migrations import migrate
@@ -124,12 +125,8 @@ class TrainingModule(LightningModule):
         """Return one `OptimizerConfig` for each optimiser. A subclass overrides this or `configure_optimizers`."""
         return []
 
-    def loss(self, batch: Any) -> Tensor:
-        """Return a batch's training loss as a scalar, for a training loop or a LightningModule of your own."""
-        raise UserError(f"{type(self).__name__} has no loss that is one number. Train it with a Trainer's fit.")
-
     def build(self, example_batch: Any) -> None:
-        """Prepare the module for `loss`: build the layers that depend on the data, and load `init_from`.
+        """Prepare for training inside another module: build the data-dependent layers, and load `init_from`.
 
         Call it before you create your optimiser. A `Trainer` that is given this module itself does not need it.
         """
@@ -302,6 +299,16 @@ class TrainingModule(LightningModule):
         with using_stored_files(saving.read_if_local(checkpoint_path)):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
+    def save_checkpoint(self, path: str | Path) -> None:
+        """Save a module that your own loop or module has trained, for `from_pretrained`, `export` and any --ckpt flag.
+
+        The file holds no optimiser, so a run can start from it with `init_from`, but cannot resume from it.
+        """
+        weights = {key: tensor.cpu() for key, tensor in self.state_dict().items()}
+        checkpoint = {"state_dict": weights, "global_step": self.global_step, "pytorch-lightning_version": __version__}
+        self.on_save_checkpoint(checkpoint)
+        save_torch_file(checkpoint, Path(path).expanduser())
+
     @classmethod
     def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
         """Write the parts of a checkpoint that inference needs."""
@@ -342,13 +349,16 @@ class TrainingModule(LightningModule):
             saving.fix_epoch_progress(checkpoint["loops"]["fit_loop"], is_inside_epoch)
         checkpoint["hyper_parameters"] = self.settings()
         header = self.header()
-        header["world_size"] = self.trainer.world_size
-        header["precision"] = self.trainer.precision
-        header["data_class_path"] = None
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        checkpoint[KEY] = header
+        header.update(world_size=1, precision=None, data_class_path=None)
+        trainer = internals.attached_trainer(self)
+        if trainer is None or trainer.lightning_module is not self:
+            return
+        header["world_size"] = trainer.world_size
+        header["precision"] = trainer.precision
+        data = trainer.datamodule  # type: ignore[attr-defined]
         if data is not None:
             header["data_class_path"] = class_path(type(data))
-        checkpoint[KEY] = header
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saving.check_loadable(self, checkpoint)

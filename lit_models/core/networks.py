@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from .errors import UserError
+from .errors import IMPORT_HINT, UserError
 from .protocols import HasInitArgs, WrapsNetwork
 
 
@@ -63,13 +63,19 @@ def build_network(network: nn.Module | Mapping[str, Any], argument: str) -> nn.M
         return network
     path = network["class_path"]
     init_args = network.get("init_args", {})
-    remedy = f"Pass the network itself: load_from_checkpoint(..., {argument}=...)."
+    remedy = f"For a .ckpt file, you can pass the network itself: load_from_checkpoint(..., {argument}=...)."
     if init_args is None:
-        raise UserError(f"The checkpoint does not record the arguments of its {argument}, {path}. {remedy}")
+        raise UserError(
+            f"The checkpoint does not record the arguments of its {argument}, {path}. A network's constructor must "
+            f"keep them in the dictionary self.init_args. {remedy}"
+        )
     try:
         cls = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"The {argument} {path} cannot be imported ({error}). {remedy}") from error
+        cause = IMPORT_HINT
+        if path.startswith("__main__."):
+            cause = "It was defined in the training script. Keep it in a module that can be imported."
+        raise UserError(f"The {argument} {path} cannot be imported ({error}). {cause} {remedy}") from error
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise UserError(f"The {argument} {path} is not a torch.nn.Module.")
     accepted_args = drop_unknown_config_keys(network).get("init_args", {})

@@ -101,7 +101,8 @@ def _build_layers(model: "WorldModel", summary: DataSummary) -> None:
 def _start_from(model: "WorldModel", start: StartingWeights, summary: DataSummary | None) -> None:
     """Resize the network to fit the initial weights, and queue them to be loaded after sharding."""
     is_first_rank = model.global_rank == 0
-    start.require_own_features(model.feature_names)
+    if summary is not None:
+        start.require_own_features(summary.inputs.features)
     if summary is not None and model.options.latent_mode is None:
         start.require_own_mode(summary.origin)
     if is_first_rank:

@@ -13,6 +13,7 @@ from ..core.distributed.gathering import fsdp_units, keep_unsharded
 from ..core.errors import UserError, require_at_least
 from ..core.io.checkpoint import KEY, write_export
 from ..core.io.episode_history import EpisodeHistory
+from ..core.io.migrations import migrate
 from ..core.lightning.internals import shallow_copy
 from ..core.module import TrainingModule
 from ..core.networks import build_network
@@ -42,7 +43,7 @@ from .networks.transformer.network import WorldTransformer
 from .objectives.loss import Draw
 from .objectives.objective import Prediction
 from .objectives.passes import ClipPass
-from .options import check_options, guidance_of, loss_of, settings_for
+from .options import check_feature_names, check_options, guidance_of, loss_of, settings_for
 from .weights.bundle import bundled_vae, export_folder, read_tasks, stored_origin
 from .weights.lora import final_weights
 from .weights.starting import read_if_ours
@@ -70,8 +71,8 @@ class WorldModel(TrainingModule):
         lone_first_frame: Make the first frame a chunk of its own, which is always given and has no loss. It is
             off by default.
         clean_timestep: The timestep of conditioning frames and cached frames: 0 in Wan2.2, 14 in WorldPlay.
-        prediction: Whether the network predicts the velocity, as by default, or the clean latents. Velocity fails if a
-            token has more values than the network has channels.
+        prediction: Whether the network predicts the velocity or the clean latents. Velocity fails if a token has more
+            values than the network has channels. It is the default, unless there are `features`.
         sigma_distribution: How noise levels are drawn: uniformly, logit-normally and then shifted, or always 1, for
             a model that samples in one step.
         sigma_shift: The timestep shift applied to logit-normal noise levels.
@@ -197,8 +198,10 @@ class WorldModel(TrainingModule):
         if network is None:
             network = WorldTransformer()
         self.network: Any = build_network(network, "network")
-        self.hparams.update(settings_for(self.world_network, type(self.network).__name__, self.hparams))
+        self.hparams.update(settings_for(self.world_network, type(self.network).__name__, self.hparams, bool(features)))
         check_options(self.options, init_from is not None)
+        check_feature_names(features)
+        self.feature_names = list(features or ())
         self.criterion = loss_of(self.options, self.world_network)
         self.chunking = self.criterion.chunking
         self.normalizer: Any = None
@@ -215,10 +218,6 @@ class WorldModel(TrainingModule):
     def world_network(self) -> WorldNetwork:
         """The network, with the interface even if it has only a `forward`."""
         return as_world_network(self.network)
-
-    @property
-    def feature_names(self) -> list[str]:
-        return list(self.options.features or ())
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
@@ -307,21 +306,21 @@ class WorldModel(TrainingModule):
         """
         if self.normalizer is None:
             raise UserError("This model has not met any data yet. Call build(example_batch) before loss.")
-        if self.ema is not None:
+        trains_itself = self.stage is not None and self.trainer.lightning_module is self
+        if self.ema is not None and not trains_itself:
             raise UserError(
-                "Only the model's own training_step updates its EMA, which rollouts use. Leave ema_decay out, and give "
-                "any trained weights as init_from."
+                "Only a Trainer that is given the model itself updates its EMA, which rollouts use. Leave ema_decay "
+                "out, and give any trained weights as init_from."
             )
 
         def draw(*shapes: Sequence[int]) -> list[Tensor]:
             return [torch.randn(shape, device=batch["video"].device) for shape in shapes]
 
-        batch = with_text(self, batch, is_training=True)
         if self.training:
             position = int(torch.randint(2**31, (), device="cpu"))
             clip_pass = self.training_pass(batch, draw, self._hosts_step(step), position)
         else:
-            clip_pass = self.evaluation_pass(batch, draw)
+            clip_pass = self.evaluation_pass(with_text(self, batch, is_training=True), draw)
         frames = clip_pass.scored_frames().sum().clamp_min(1)
         return self.options.flow_loss_weight * clip_pass.errors().sum() / frames
 
@@ -336,9 +335,6 @@ class WorldModel(TrainingModule):
         """Backpropagate `loss` a part at a time, with noise that is set by the seed, the update and the sample."""
         weight = self.options.flow_loss_weight
         step = self.global_step
-        if self.origin.mode is None:
-            self.seen_inputs.add(batch, self.normalizer.inputs)
-        batch = with_text(self, batch, is_training=True)
         clip_pass = self.training_pass(
             batch, partial(self.noise, batch_idx), step, derive_seed(self.seed, "scored", step)
         )
@@ -360,8 +356,10 @@ class WorldModel(TrainingModule):
     def training_pass(self, batch: Mapping[str, Any], draw: Draw, step: int, position: int) -> ClipPass:
         """Noise a batch for training. `position` is a random number that places the chunks that self forcing scores."""
         hp = self.options
-        clip = self.criterion.noised(batch, self.normalizer, draw)
+        clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         self._report_unread(batch)
+        if self.origin.mode is None:
+            self.seen_inputs.add(batch, self.normalizer.inputs)
         clip_pass = ClipPass(self.criterion, self.world_network, clip, hp.layerwise)
         if hp.self_forcing_start is None or step < hp.self_forcing_start:
             return clip_pass
@@ -378,12 +376,16 @@ class WorldModel(TrainingModule):
         if self.global_rank == 0:
             self._unread_keys.report(batch, self.normalizer.inputs, is_from_cache=self.origin.mode is not None)
 
+    def record_seen_inputs(self) -> None:
+        """Add the range of the actions, and the captions, that training has seen to the record of the data."""
+        self.origin = self.seen_inputs.recorded_in(self.origin)
+
     def on_update(self, update: Update) -> None:
         if update.outcome == "stepped" and self.ema is not None:
             update_ema(self.ema, self.network, self.options.ema_decay, self.global_step)
 
     def on_train_end(self) -> None:
-        self.origin = self.seen_inputs.recorded_in(self.origin)
+        self.record_seen_inputs()
 
     # Sampling.
 
@@ -492,13 +494,13 @@ class WorldModel(TrainingModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        self.origin = self.seen_inputs.recorded_in(self.origin)
-        inputs = self.normalizer.inputs.to_dict()
-        del inputs["action_rows"]
-        checkpoint[KEY] |= {"inputs": inputs, "origin": self.origin.to_dict()}
+        self.record_seen_inputs()
+        checkpoint[KEY]["inputs"] = self.normalizer.inputs.to_dict()
+        checkpoint[KEY]["origin"] = self.origin.to_dict()
         checkpoint[KEY]["episode_split"] = self.episode_history.record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        migrate(checkpoint)
         header = checkpoint.get(KEY, {})
         if self.normalizer is None and "inputs" in header:
             origin = DataMetadata(datasets=header["origin"].get("datasets"))

@@ -24,13 +24,17 @@ DEFAULTS = {
 """The values of the arguments that are None, where the network requires none."""
 
 
-def settings_for(network: WorldNetwork, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def settings_for(network: WorldNetwork, name: str, given: Mapping[str, Any], has_features: bool) -> dict[str, Any]:
     """Return the values of the arguments that a network may decide, and refuse any that it cannot work with."""
+    _require_forward_is_called(network)
     required = network.required_settings()
     if not network.samples:
         required = {**required, "prediction": "clean"}
-    settings = {key: given[key] for key in DEFAULTS}
-    for key, default in DEFAULTS.items():
+    defaults = dict(DEFAULTS)
+    if has_features:  # Their channels would soon give a token more noise than a network can pass through.
+        defaults["prediction"] = "clean"
+    settings = {key: given[key] for key in defaults}
+    for key, default in defaults.items():
         if settings[key] is None:
             settings[key] = required.get(key, default)
     chosen = {**given, **settings}
@@ -38,10 +42,24 @@ def settings_for(network: WorldNetwork, name: str, given: Mapping[str, Any]) -> 
         if key not in chosen:
             raise UserError(f"{name} requires the setting {key}, which WorldModel does not have.")
         if chosen[key] != value:
-            raise UserError(f"{name} needs {key}: {value}, and it is {chosen[key]}.")
+            raise UserError(
+                f"{name} needs {key}: {value}, and it is {chosen[key]}. Leave it out, or if a preset sets it, give "
+                f"--model.{key} {value}."
+            )
     if given["lora_rank"] and network.lora_targets is None:
         raise UserError(f"{name} takes no LoRA. Leave lora_rank out.")
     return settings
+
+
+def _require_forward_is_called(network: WorldNetwork) -> None:
+    """Refuse a subclass whose only change is a `forward` that neither `update` nor `predict` knows of."""
+    if not network.forward_methods:
+        return
+    for cls in type(network).__mro__:
+        if "update" in vars(cls) or "predict" in vars(cls):
+            return
+        if "forward" in vars(cls):
+            raise UserError(f"{cls.__name__} defines forward, which is never called. Override update or predict.")
 
 
 def check_options(hp: Any, has_weights: bool) -> None:
@@ -65,10 +83,9 @@ def check_options(hp: Any, has_weights: bool) -> None:
         raise UserError("patch_loss_share compares pictures, so it needs prediction: clean.")
     if hp.memory_selection == "coverage" and (hp.chunk_latent_num != 1 or not hp.lone_first_frame):
         raise UserError("memory_selection: coverage needs chunk_latent_num: 1 and lone_first_frame: true.")
-    _check_feature_names(hp.features)
 
 
-def _check_feature_names(names: Any) -> None:
+def check_feature_names(names: Any) -> None:
     if names is None:
         return
     if isinstance(names, str) or not all(isinstance(name, str) for name in names):

@@ -164,6 +164,7 @@ def test_generate_returns_what_it_prints(capsys):
     assert {source.name for source in result.sources} == {"notes.txt"}
 
 
+@pytest.mark.slow
 def test_the_command_lines_that_the_demo_prints_make_what_it_made(capsys, monkeypatch):
     videos = []  # The frames are compared, since the video encoder need not give the same bytes twice.
     monkeypatch.setattr(rollout_command, "write_video", lambda _, frames, fps: videos.append(np.stack(list(frames))))

@@ -74,6 +74,7 @@ def test_adding_to_a_shared_v3_file_leaves_the_earlier_episodes_alone(cache):
     assert (len(inodes()), inodes()[0]) == (4, before[0])
 
 
+@pytest.mark.slow
 def test_shards_devices_and_overlapping_jobs_all_make_the_same_cache(cache, refused):
     assert litloom(*cache, "--out", "whole") == 0
     assert litloom(*cache, "--episodes", "3,0,2", "--shard", 1, "--num-shards", 2) == 0

@@ -54,8 +54,20 @@ def test_the_demos_export_names_no_path_and_asks_for_its_data_once_it_has_moved(
     assert str(robot_demo.parent) not in configs(robot_demo / "model")
     shutil.copytree(robot_demo / "model", "model")
     assert "Give it with --data.path" in refused("test", "--ckpt_path", "model")
-    assert litloom("rollout", "--ckpt", "model", "--out", "a.mp4") == 0
+    assert litloom("rollout", "--ckpt", "model", "--out", "a.mp4", "--compare") == 0
     torch.testing.assert_close(*(footage_of(path).episode(5).picture for path in ("model", robot_demo / "model")))
+
+
+def test_the_rooms_export_compares_without_its_cache(demo):
+    shutil.copytree(demo / "model", "model")
+    assert litloom("rollout", "--ckpt", "model", "--out", "a.mp4", "--compare", "--frames", 3) == 0
+
+
+def test_a_robots_run_resumes_under_its_own_config_file(robot_demo, capsys):
+    run = robot_demo / "world"
+    flags = "--config", run / "config.yaml", "--ckpt_path", run / "checkpoints/last.ckpt", "--trainer.max_steps", 21
+    assert litloom("fit", *flags, "--trainer.default_root_dir", "more") == 0
+    assert "memory_selection" not in capsys.readouterr().err
 
 
 def test_what_only_looks_like_a_path_stays_and_what_a_class_of_the_users_needs_is_named():

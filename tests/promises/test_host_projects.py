@@ -32,6 +32,16 @@ def test_it_learns_under_a_plain_trainer_and_loads_again(pipeline):
     assert after["val/loss"] < 0.95 * before["val/loss"]
 
 
+@pytest.mark.supervised
+def test_it_is_built_and_saved_without_a_trainer(pipeline):
+    settings = {"disc_weight": 0} if pipeline.name == "video_vae" else {}
+    module = pipeline.module(**settings)
+    batch = next(iter(DataLoader([pipeline.sample()])))
+    module.build(batch)
+    module.save_checkpoint("saved.ckpt")
+    assert_identical(type(module).from_pretrained("saved.ckpt").state_dict(), module.state_dict())
+
+
 def test_it_builds_with_no_arguments(pipeline):
     module = type(example := pipeline.module())()
     if pipeline.name == "intervention":  # It never makes up a detector.

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..distributed.spawn import WORKER_STATE_KEY
-from ..errors import UserError
+from ..errors import UserError, warn
 from .atomic import atomic_write, close_on_windows
 from .checkpoint_format import CHECKSUMS_KEY, FOLDER_KEY, FORMAT_VERSION, KEY, to_plain_data
 from .export_paths import without_paths
@@ -28,6 +28,7 @@ from .shard_files import INDEX, read_folder, remove, write_file
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 SIDECAR = "litloom.json"
 CHECKED_WHOLE_BYTES = 2**30
+_HOSTED_HINT = "If the model was a part of your own module, save it with its save_checkpoint method."
 
 
 def require_real_file(path: Path) -> None:
@@ -157,8 +158,20 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_export(folder: Path, checkpoint: Mapping[str, Any], weights: Mapping[str, Tensor], settings: Any) -> None:
     """Write an export. The config is written last, so a folder that has one is complete."""
+    _warn_of_unbuildable_networks(settings)
     write_safetensors(folder / "model.safetensors", weights)
     write_json(folder / "config.json", _export_config(folder, checkpoint, settings))
+
+
+def _warn_of_unbuildable_networks(settings: Mapping[str, Any]) -> None:
+    for network in settings.values():
+        if not isinstance(network, Mapping) or "class_path" not in network:
+            continue
+        name = network["class_path"]
+        if network.get("init_args", {}) is None:
+            warn(f"from_pretrained cannot build {name}, since it did not keep its arguments in self.init_args.")
+        elif name.startswith("__main__."):
+            warn(f"Only a script that defines {name} can open the export. Keep the class in a module of its own.")
 
 
 def write_diffusers_export(
@@ -247,7 +260,7 @@ def check_header(checkpoint: Mapping[str, Any], pipeline: str, name: object = "T
     """Refuse a checkpoint of another pipeline, or of a format newer than this code."""
     header = checkpoint.get(KEY)
     if header is None:
-        raise UserError(f"{name} was not written by a litloom module. Give a {pipeline} checkpoint.")
+        raise UserError(f"{name} was not written by a litloom module. Give a {pipeline} checkpoint. {_HOSTED_HINT}")
     if header["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{name} has format version {header['format_version']}, and this litloom reads up to {FORMAT_VERSION}. "

@@ -23,6 +23,7 @@ def migrate(checkpoint: dict[str, Any]) -> None:
     _add_precision(checkpoint)
     _rename_knn_lm_pipeline(checkpoint)
     _add_episode_split(checkpoint)
+    _add_action_rows(checkpoint)
     _add_text_split(checkpoint)
     _complete_dialogue_split(checkpoint)
     _add_agent_layout(checkpoint)
@@ -61,6 +62,16 @@ def _add_episode_split(checkpoint: dict[str, Any]) -> None:
     if had_episodes and "episode_split" not in header:
         arguments = {key: value for key, value in arguments.items() if not key.startswith("_")}
         header["episode_split"] = to_plain_data({"arguments": arguments, "origin": header.get("origin", {})})
+
+
+def _add_action_rows(checkpoint: dict[str, Any]) -> None:
+    """Versions 0.1 and 0.2 stored a world model's number of action rows only among its network's arguments."""
+    inputs = checkpoint[KEY].get("inputs")
+    if not isinstance(inputs, dict) or "action_rows" in inputs:
+        return
+    network = checkpoint.get("hyper_parameters", {}).get("network") or {}
+    init_args = network.get("init_args") or {}
+    inputs["action_rows"] = init_args.get("action_rows") or 1
 
 
 def _add_text_split(checkpoint: dict[str, Any]) -> None:

@@ -32,6 +32,7 @@ def check_trainer(trainer: Any, module: Any, stage: str) -> None:
         raise UserError(f"{name} does not run at precision {trainer.precision}. Use 32, bf16-mixed or 16-mixed.")
     if stage != "fit":
         return
+    _require_loss_is_trained(type(module))
     if model_registry(trainer) and not any(type(c).__module__.startswith("litmodels") for c in trainer.callbacks):
         raise UserError("model_registry needs the checkpoint callback of litmodels. Upload `litloom export`'s folder.")
     if trainer.gradient_clip_algorithm == "value":
@@ -44,6 +45,22 @@ def check_trainer(trainer: Any, module: Any, stage: str) -> None:
         reason = _reason_to_refuse(callback, strategy, module)
         if reason is not None:
             raise UserError(f"{type(callback).__name__} does not work with {name}: {reason}.")
+
+
+def _require_loss_is_trained(cls: type) -> None:
+    """litloom's training steps do more than backpropagate `loss`, so they would pass over a subclass's."""
+    overrides_loss = False
+    for base in cls.__mro__:
+        is_ours = base.__module__.startswith("litloom.")
+        if "training_step" in vars(base):
+            if overrides_loss and is_ours and "loss" in vars(base):
+                raise UserError(
+                    f"{cls.__name__} overrides loss, which the training_step of {base.__name__} does not call. "
+                    "Override training_step too: give your loss to add_gradients, and end with finish_batch."
+                )
+            return
+        if "loss" in vars(base) and not is_ours:
+            overrides_loss = True
 
 
 def _belongs_to_module(key: str, module_name: str, argument: str) -> UserError:

@@ -39,6 +39,8 @@ class Chunking:
 
     def slide(self, network: WorldNetwork, state: State | None, chunk: Frames) -> State:
         """Add a chunk to the state, and drop what leaves the window."""
+        if isinstance(state, dict | list):  # A network that assigns to its items must not change the earlier state.
+            state = state.copy()
         state = network.update(state, chunk)
         if self.window is None:
             return state

@@ -87,3 +87,17 @@ def unpack(frames: Tensor, features: Sequence[Feature]) -> dict[str, Tensor]:
 def with_uniform_vectors(frames: Tensor, features: Sequence[Feature]) -> Tensor:
     """Make each vector in predicted frames the same at every position, as it is in true frames."""
     return pack(unpack(frames, features), features)
+
+
+def with_uniform_noise(noise: Tensor, features: Sequence[Feature]) -> Tensor:
+    """Give each vector the same noise at every position. Independent noise would average out, and reveal the vector."""
+    if not features:
+        return noise
+    sizes = [feature.channels for feature in features]
+    video, *parts = noise.split([noise.shape[2] - sum(sizes), *sizes], dim=2)
+    signals = {"video": video}
+    for feature, values in zip(features, parts, strict=True):
+        if feature.kind == "vector":
+            values = values[..., 0, 0]
+        signals[feature.name] = values
+    return pack(signals, features)

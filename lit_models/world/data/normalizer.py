@@ -97,7 +97,11 @@ class Normalizer(nn.Module):
                     f"The model's {feature.name} is a {feature.kind} of shape {list(feature.shape)} in each frame, and "
                     f"the batch's is a {found.kind} of shape {list(found.shape)}."
                 )
-            observation[feature.name] = self.standardize(feature.name, batch[feature.name])
+            values = self.standardize(feature.name, batch[feature.name])
+            if batch.get("frame_mask") is not None:  # Padding may be NaN.
+                is_real = batch["frame_mask"].bool().view(*values.shape[:2], *[1] * (values.ndim - 2))
+                values = torch.where(is_real, values, 0)
+            observation[feature.name] = values
         return observation
 
     def controls(self, batch: Mapping[str, Any]) -> Controls:

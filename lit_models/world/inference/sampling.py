@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ...core.devices import to_device
 from ...core.distributed.gathering import keep_unsharded, units_to_keep_unsharded
-from ...core.errors import require_at_least
+from ...core.errors import UserError, require_at_least
 from ...core.randomness import derive_seed, normal_rows
 from ..batch import Controls, Frames, per_frame
 from ..context.chunks import Chunking
 from ..context.noise import ContextNoise
-from ..data.features import pack, unpack, with_uniform_vectors
+from ..data.features import pack, unpack, with_uniform_noise, with_uniform_vectors
 from ..data.normalizer import Normalizer
 from ..networks.interface import WorldNetwork
 from ..networks.kv_cached import as_world_network
@@ -44,8 +44,16 @@ class SamplerState(NamedTuple):
 
     def repeated(self, count: int) -> "SamplerState":
         """Repeat each sample and its seed `count` times, to continue it in several ways at once."""
+        rows = 0
+        if self.history is not None:
+            rows = len(self.history.latents)  # Guidance doubles them.
 
         def repeat(values: Tensor) -> Tensor:
+            if values.ndim == 0 or len(values) != rows:
+                raise UserError(
+                    f"The network's state has a tensor {list(values.shape)} for a batch of {rows}. Each must have the "
+                    "batch as its first axis."
+                )
             return values.repeat_interleave(count, dim=0)
 
         seeds: list[int] = []
@@ -149,7 +157,6 @@ class Sampler:
         x[:, :known_frames] = known
         if known_frames < frames:
             x = self._denoise(network, network_state, x, generate, controls)
-            x = with_uniform_vectors(x, features)
 
         latents, timestep = self.context_noise.in_sampling(x, generate, noise_for_context)
         latest = Frames(self._repeat_for_guidance(latents), self._repeat_for_guidance(timestep), controls)
@@ -163,7 +170,8 @@ class Sampler:
         seeds = [derive_seed(seed, "rollout", state.position) for seed in state.seeds]
         # Each kind of device has its own generator, so a seed gives the same noise everywhere only from the CPU's.
         noise = to_device(normal_rows(seeds, 2 * shape.numel(), torch.device("cpu")), known.device)
-        return noise.to(known.dtype).view(-1, 2, *shape).unbind(1)
+        both = noise.to(known.dtype).view(-1, 2, *shape).unbind(1)
+        return [with_uniform_noise(one, self.normalizer.inputs.features) for one in both]
 
     def _denoise(
         self, network: WorldNetwork, state: State | None, x: Tensor, generate: Tensor, controls: Controls
@@ -173,7 +181,7 @@ class Sampler:
             noisy = Frames(self._repeat_for_guidance(x), self._repeat_for_guidance(timestep), controls)
             output = network.predict(state, noisy)
             check_prediction(output, noisy.latents)
-            output = output.to(x.dtype)
+            output = with_uniform_vectors(output.to(x.dtype), self.normalizer.inputs.features)
             if self.guidance.scale != 1:
                 conditional, unconditional = output.chunk(2)
                 output = torch.lerp(unconditional, conditional, self.guidance.scale)

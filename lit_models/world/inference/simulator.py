@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...core.devices import default_device
 from ...core.errors import UserError, require_at_least, warn
-from ...core.module import TrainingModule
 from ...core.precision import autocast
 from ..batch import given_frames
 from ..data.origin import DataMetadata
@@ -43,6 +42,7 @@ class Simulator:
     Attributes:
         starts: The beginnings of a few recorded episodes, if loaded from an export that holds footage. Each has a
             first frame `picture`, the raw `actions` that followed it, a `prompt` and an `episode` index.
+        export: The export's folder, if the model was loaded from one.
     """
 
     def __init__(
@@ -53,9 +53,12 @@ class Simulator:
         dtype: torch.dtype | None = None,
         dataset: str | None = None,
     ) -> None:
-        if not isinstance(model, TrainingModule) or model.pipeline != "world":
+        from ..module import WorldModel  # `WorldModel` imports this file, to evaluate itself.
+
+        if not isinstance(model, WorldModel):
             raise UserError(f"The model is {type(model).__name__}. For a path, use Simulator.from_pretrained.")
         self._low_precision = _low_precision(dtype)
+        model.record_seen_inputs()
         model = model.for_dataset(dataset)
         self.model = model.eval()
         self._sampler = model.sampler(steps, guidance)
@@ -63,6 +66,7 @@ class Simulator:
         self.action_reader = ActionReader(model.normalizer, model.origin)
         self._stepper = EpisodeStepper(model, self._sampler, self.action_reader, self._low_precision)
         self.starts: list[Start] = []
+        self.export: Path | None = None
         self._size = picture_size(model.origin, self._codec)
         self._world: EpisodeState | None = None
         self._has_warned_of_repeats = False
@@ -85,7 +89,7 @@ class Simulator:
         The default device is that of `litloom rollout`: CUDA if it is available, and otherwise the CPU.
         `vae`, `text_encoder` and `tokenizer` give the paths of those components, if they have moved since training.
         """
-        from .loading import load_for_sampling  # `WorldModel` imports this file, to run its tests.
+        from .loading import load_for_sampling
 
         if device is None:
             device = default_device()
@@ -93,7 +97,8 @@ class Simulator:
         moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
         model.hparams.update({key: value for key, value in moved.items() if value is not None})
         simulator = cls(model, steps, guidance, dtype)
-        simulator.starts = read_starts(export_folder(checkpoint), model.origin.dataset_name)
+        simulator.export = export_folder(checkpoint)
+        simulator.starts = read_starts(simulator.export, model.origin.dataset_name)
         return simulator
 
     @property
@@ -185,7 +190,7 @@ class Simulator:
         text = self._text(prompt)
 
         video, pictures = self.encode([camera[:: origin.frame_stride or 1] for camera in cameras])
-        given = {"video": video, **read_features(features, model.normalizer.inputs.features, video)}
+        given = {"video": video, **read_features(features, model.normalizer, video)}
         shown, decoder = self.decoding.start(video, pictures[-1:])
         self._world = self._stepper.start(given, controls, text, decoder, int(seed))
         return finite_uint8(shown[0, -1])

@@ -88,14 +88,18 @@ class WorldNetwork(nn.Module):
         return data
 
     def update(self, state: State | None, frames: Frames) -> State:
-        """Return the state after these frames, which are true or were predicted. It is None before the first."""
+        """Return the state after these frames, which are true or were predicted. It is None before the first.
+
+        Training may call this twice for the same frames, so it should have no side effect. The new state may share
+        tensors with the old one.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define update(state, frames).")
 
     def predict(self, state: State, frames: Frames) -> Tensor:
         """Return the next frames [B,T,C,H,W], or their velocity under `prediction: velocity`.
 
         `frames` holds their controls, and their latents mixed with noise. Unless the network `samples`, those latents
-        are pure noise.
+        are pure noise. Without `lone_first_frame`, the first chunk has the given frames, and its state is None.
         """
         raise NotImplementedError(f"{type(self).__name__} must define predict(state, frames).")
 

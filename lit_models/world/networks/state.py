@@ -47,7 +47,7 @@ def map_activations(function: Callable[[Tensor], Tensor], state: State) -> State
     """Apply a function to the tensors of a state that gradients can flow through, which leaves out the controls."""
 
     def apply(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() or tensor.is_complex():
             return function(tensor)
         return tensor
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...core.precision import no_autocast
+from ...core.randomness import derive_seed, seeded
 from ..batch import Frames
 from ..context.chunks import Chunking
 from ..networks.interface import WorldNetwork
@@ -27,9 +28,12 @@ def states_last_to_first(
     """Yield each chunk and the state before it. The caller must backpropagate its loss before it takes the next."""
     chunks = chunking.cut(clip.length)
     states: list[State | None] = [None]
+    seed = int(torch.randint(2**31, (), device="cpu"))
 
     def update(index: int) -> State:
-        return chunking.slide(network, states[index], clip.select(chunks[index]))
+        # A recomputed update must draw the same dropout masks as it did the first time.
+        with seeded(derive_seed(seed, index), clip.latents.device):
+            return chunking.slide(network, states[index], clip.select(chunks[index]))
 
     # The backward sweep needs the last updates first, so they keep their graphs and run only once.
     graphs = {}

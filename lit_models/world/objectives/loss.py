@@ -11,7 +11,7 @@ from ...core.errors import UserError
 from ..batch import Frames, per_frame
 from ..context.chunks import Chunking
 from ..context.noise import ContextNoise, first_of_each_chunk
-from ..data.features import Feature, channels_of, pack
+from ..data.features import Feature, channels_of, pack, unpack, with_uniform_noise
 from ..data.normalizer import Normalizer
 from .augmentation import jittered, shifted
 from .objective import Objective
@@ -83,15 +83,24 @@ class WorldLoss:
         output = output.to(clean.dtype)
         residual = output - self.objective.target(clean, noise)
 
+        residuals = unpack(residual, clip.features)
+        errors = self._video_errors(residuals.pop("video"), output, clean)
+        for values in residuals.values():  # Each feature counts as much as the video, however many numbers it has.
+            errors = errors + values.square().reshape(*errors.shape, -1).mean(dim=2)
+        return (errors * generate).sum(dim=1), residual
+
+    def _video_errors(self, residual: Tensor, output: Tensor, clean: Tensor) -> Tensor:
+        """Return each frame's error [B,T] in the video's channels, which are the only ones that `residual` has."""
         if self.huber_delta is None:
             errors = residual.square().mean(dim=(2, 3, 4))
         else:
             errors = _pseudo_huber(residual, self.huber_delta)
         # Frames that run without gradients are only context for the scored frames.
-        if self.patch_loss_share and torch.is_grad_enabled():
-            patches = patch_errors(output.flatten(0, 1), clean.flatten(0, 1)).view_as(errors)
-            errors = torch.lerp(errors, patches, self.patch_loss_share)
-        return (errors * generate).sum(dim=1), residual
+        if not self.patch_loss_share or not torch.is_grad_enabled():
+            return errors
+        video = slice(residual.shape[2])
+        patches = patch_errors(output[:, :, video].flatten(0, 1), clean[:, :, video].flatten(0, 1))
+        return torch.lerp(errors, patches.view_as(errors), self.patch_loss_share)
 
     def noised(self, batch: Mapping[str, Any], normalizer: Normalizer, draw: Draw) -> NoisedClip:
         """Standardise and augment a batch, and draw its noise."""
@@ -152,8 +161,12 @@ class WorldLoss:
             shapes["jitter"] = (size, 2, channels)
         if self.latent_shift:
             shapes["shift"] = (size, 2)
-        drawn = draw(*shapes.values())
-        return {name: values.to(video.dtype) for name, values in zip(shapes, drawn, strict=True)}
+        draws = {}
+        for name, values in zip(shapes, draw(*shapes.values()), strict=True):
+            if name in ("noise", "memory_noise"):
+                values = with_uniform_noise(values, features)
+            draws[name] = values.to(video.dtype)
+        return draws
 
 
 def check_prediction(output: Any, frames: Tensor) -> None:

@@ -14,6 +14,7 @@ from ...core.io.pretrained import locate
 from ...core.networks import class_path
 from ..batch import InputSpec
 from ..data.datasets import ActionLayout
+from ..data.features import Feature
 from ..data.normalizer import Normalizer, statistic_name
 from ..data.origin import DataMetadata, listed_datasets
 from ..networks.kv_cached import as_world_network
@@ -48,7 +49,7 @@ class StartingWeights:
         prediction: What they were trained to output.
         origin: The frozen encoders that they were trained with, and the mode of their latents.
         datasets: Each data set's inputs by its name, if they had several. None if they take no actions yet.
-        features: The names of the signals that they predict beside the video.
+        features: The signals that they predict beside the video.
     """
 
     name: str | Path
@@ -58,7 +59,7 @@ class StartingWeights:
     prediction: str
     origin: DataMetadata
     datasets: Mapping[str, InputSpec] | None = None
-    features: tuple[str, ...] = ()
+    features: tuple[Feature, ...] = ()
 
     @classmethod
     def read(cls, name: str | Path) -> Self:
@@ -81,12 +82,15 @@ class StartingWeights:
         datasets = None
         if inputs.has_actions:
             datasets = ActionLayout.of(origin).sets
-        features = tuple(feature.name for feature in inputs.features)
-        return cls(name, tensors, network["class_path"], sizes, settings["prediction"], encoders, datasets, features)
+        return cls(
+            name, tensors, network["class_path"], sizes, settings["prediction"], encoders, datasets, inputs.features
+        )
 
-    def require_own_features(self, names: Sequence[str]) -> None:
-        if self.features != tuple(names):
-            raise UserError(f"{self.name} has the features {list(self.features)}, not {list(names)}. Give the same.")
+    def require_own_features(self, features: Sequence[Feature]) -> None:
+        if self.features != tuple(features):
+            ours = {feature.name: list(feature.shape) for feature in self.features}
+            theirs = {feature.name: list(feature.shape) for feature in features}
+            raise UserError(f"{self.name} has the features {ours}, and the data has {theirs}. Give the same.")
 
     def require_own_datasets(self, data: DataMetadata) -> None:
         """Refuse other data sets, because the action layer and the statistics have fixed columns for each one."""

@@ -60,6 +60,7 @@ def change_frames():
 
 
 @pytest.mark.usefixtures("copied")
+@pytest.mark.slow
 def test_in_another_place_it_continues_and_follows_a_vae_that_trained_on(robot_demo):
     before = Path("out/model/model.safetensors").stat().st_ino
     assert litloom(*DEMO) == 0

@@ -55,9 +55,9 @@ class MeanError:
 
 @pytest.mark.parametrize("views", [2, 3])
 def test_no_score_of_a_world_model_depends_on_the_black_quarters(views):
-    mask = filled(views, 16, 16)
-    pixels = 2 * torch.rand(1, 5, 3, 16, 16) - 1
-    batch = {"video": torch.rand(1, 2, 3, 4, 4), "mean_picture": torch.zeros(3, 16, 16), "wrong_controls": {}}
+    mask = filled(views, 24, 24)
+    pixels = 2 * torch.rand(1, 5, 3, 24, 24) - 1
+    batch = {"video": torch.rand(1, 2, 3, 6, 6), "mean_picture": torch.zeros(3, 24, 24), "wrong_controls": {}}
     origin = DataMetadata(mode="clip", views=list("abc"[:views]), vae={"name": "pooling", "time_stride": 4})
     model = WorldModel(sampling_steps=1)
     model.adapt(DataSummary(InputSpec.of(batch), {}, origin))

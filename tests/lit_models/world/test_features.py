@@ -104,3 +104,19 @@ def test_a_feature_that_does_not_suit_is_refused(features, change, message):
 
 def test_a_cache_has_no_features_and_says_so(refused):
     assert "A cache holds none" in refused("fit", "--config", "world/tiny", "--model.features", "[state]")
+
+
+def test_a_vector_has_one_noise_and_counts_as_much_as_the_video_however_wide_it_is():
+    batch = {"video": torch.full((2, 3, 1, 4, 4), 2.0), "state": torch.randn(2, 3, 28)}
+    model = WorldModel(features=["state"])
+    model.build(batch)
+    state = model.normalizer.standardize("state", batch["state"])
+    assert model.loss(batch).item() == pytest.approx(4 + state.square().mean().item())  # It predicts zeros at first.
+    noise = model.training_pass(batch, lambda *shapes: [torch.randn(shape) for shape in shapes], 0, 0).clip.noise
+    assert (noise.std(dim=(3, 4)) > 0.01).all(dim=(0, 1)).tolist() == [True] + [False] * 28
+
+
+def test_the_padding_of_a_feature_may_be_nan():
+    batch = with_features(random_batch(3)) | {"frame_mask": torch.tensor([[1, 1, 1], [1, 1, 0]])}
+    batch["reward"][1, 2] = torch.nan
+    assert random_model(batch, features=NAMES).loss(batch).isfinite()

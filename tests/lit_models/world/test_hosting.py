@@ -1,12 +1,13 @@
 """`WorldModel.loss` inside someone else's module."""
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
 from torch.utils.data import DataLoader
 
-from litloom.lit_models import UserError, WorldModel, WorldTransformer, WorldUNet
-from support.running import plain_trainer
+from litloom.lit_models import Simulator, UserError, WorldModel, WorldTransformer, WorldUNet
+from support.running import litloom, plain_trainer
 from support.world import random_batch, random_model
 
 
@@ -39,6 +40,17 @@ def test_a_host_trains_it_under_its_own_optimizer(settings):
     before = held_out_loss()
     plain_trainer(max_steps=40).fit(host.train(), DataLoader([still_clips() for _ in range(40)], batch_size=None))
     assert held_out_loss() < 0.8 * before
+
+
+def test_what_a_host_trained_is_saved_with_the_range_of_its_actions():
+    batch = {"video": torch.randn(2, 3, 3, 4, 4), "action": torch.arange(6.0).view(2, 3, 1)}
+    host = Host(WorldModel(WorldUNet(4), vae="pooling"), batch)
+    plain_trainer(max_steps=2).fit(host, DataLoader([batch], batch_size=None))
+    host.world.save_checkpoint("world.ckpt")
+    assert litloom("export", "--ckpt", "world.ckpt", "--out", "export") == 0
+    sim = Simulator.from_pretrained("export")
+    assert torch.equal(sim.model(batch), host.world(batch))
+    assert np.concatenate(sim.action_reader.range).tolist() == [0, 5]
 
 
 class Gradients(Callback):

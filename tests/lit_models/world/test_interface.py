@@ -159,3 +159,47 @@ def test_a_prediction_of_the_wrong_shape_is_refused_and_not_broadcast():
     batch = random_batch(3)
     with pytest.raises(UserError, match=r"predicted \[2, 3, 3, 4\] for frames \[2, 1, 3, 3, 4\]"):
         random_model(batch, NoTimeAxis()).loss(batch)
+
+
+def test_a_recomputed_update_draws_the_same_dropout_and_may_assign_to_its_state():
+    masks = {}
+
+    class WithDropout(Recurrent):
+        def update(self, state, frames):
+            state = state or {"hidden": torch.view_as_complex(frames.latents.new_zeros(2, 3, 3, 4, 2))}
+            mask = nn.functional.dropout(torch.ones_like(frames.latents[:, 0]))
+            assert torch.equal(masks.setdefault(frames.latents.sum().item(), mask), mask)
+            read = self.read(torch.cat([mask, frames.latents[:, 0]], 1))
+            state["hidden"] = 1j * state["hidden"] + read
+            return state
+
+        def predict(self, state, frames):
+            return state["hidden"].real[:, None]
+
+    batch = random_batch(8)
+    model = random_model(batch, WithDropout())
+    plain_trainer(max_steps=1, precision="64-true").fit(model, DataLoader([batch], batch_size=None))
+    assert len({mask.numpy().tobytes() for mask in masks.values()}) == 7
+
+
+def test_a_state_without_the_batch_first_is_named_when_it_is_copied():
+    batch = random_batch(2)
+    model = random_model(batch, Recurrent())
+    _, state = model.sampler().step(SamplerState((0, 1)), batch, 2, model.normalizer.controls(batch))
+    with pytest.raises(UserError, match=r"tensor \[1, 2, 5\] for a batch of 2"):
+        state._replace(network_state=torch.zeros(1, 2, 5)).repeated(3)
+
+
+def test_an_override_that_would_never_run_is_refused():
+    class OwnForward(WorldUNet):
+        def forward(self, *args):
+            return args
+
+    class OwnLoss(WorldModel):
+        def loss(self, batch):
+            return 2 * super().loss(batch)
+
+    with pytest.raises(UserError, match="OwnForward defines forward, which is never called"):
+        WorldModel(OwnForward())
+    with pytest.raises(UserError, match="Override training_step too"):
+        plain_trainer(max_steps=1).fit(OwnLoss(), DataLoader([float_batch(3)], batch_size=None))
