@@ -45,11 +45,15 @@ def uncached(world, video, controls, chunk):
 
 @torch.no_grad()
 def sample(world, batch, steps: int, denoiser_for) -> Iterator[torch.Tensor]:
-    video, controls, generate = batch["video"].clone(), world.normalizer.controls(batch), batch["i2v_mask"]
+    video = batch["video"].clone()
+    controls = world.normalizer.controls(batch)
+    generate = batch["i2v_mask"]
+    sigmas = world.sampler(steps).sigmas
     for chunk in world.chunking.cut(FRAMES):
-        new, denoise = generate[:, chunk, None, None, None], denoiser_for(world, video, controls, chunk)
+        new = generate[:, chunk, None, None, None]
+        denoise = denoiser_for(world, video, controls, chunk)
         x = torch.where(new, torch.randn_like(video[:, chunk]), video[:, chunk])
-        for sigma, lower in pairwise(world.sampler(steps).sigmas):
+        for sigma, lower in pairwise(sigmas):
             x = x + (lower - sigma) * denoise(x, 1000 * sigma * generate[:, chunk]) * new
         video[:, chunk] = x
         yield x
@@ -66,18 +70,27 @@ def chunk_seconds(world, batch, steps: int, peers: list, repeats: int) -> torch.
 
 
 def main(work: Path) -> None:
-    world, batch = world_setup.model(), world_setup.clip(FRAMES)
+    world = world_setup.model()
+    batch = world_setup.clip(FRAMES)
+    figures = {}
+
     times = chunk_seconds(world, batch, 4, [rebuilt, partial(rebuilt, container=ReusedKVCache)], REPEATS)
-    (fast, plain, static), late = times.sum(0).tolist(), times[world.chunking.window :].sum(0).tolist()
-    figures = {"speedup_rebuilt": plain / fast, "speedup_rebuilt_static": static / fast}
-    figures["speedup_rebuilt_full_window"] = late[1] / late[0]
+    ours, plain, static = times.sum(0).tolist()
+    figures["seconds"] = ours
+    figures["speedup_rebuilt"] = plain / ours
+    figures["speedup_rebuilt_static"] = static / ours
+    ours, plain, _ = times[world.chunking.window :].sum(0).tolist()
+    figures["speedup_rebuilt_full_window"] = plain / ours
+
     ours, plain, slow = chunk_seconds(world, batch, 8, [rebuilt, uncached], 1).sum(0).tolist()
-    figures |= {"speedup_rebuilt_8_steps": plain / ours, "speedup": slow / ours}
+    figures["speedup_rebuilt_8_steps"] = plain / ours
+    figures["speedup"] = slow / ours
 
     litloom(["demo", "--preset", "tiny", "--out", work])
     command = "rollout", "--ckpt", work / "world/checkpoints/last.ckpt", "--out", work / "long.mp4", "--pose"
-    short, long = (peak_bytes(litloom, (*command, f"right-{frames - 1}")) for frames in ROLLOUT_FRAMES)
-    figures |= {"seconds": fast, "peak_mib": long / 2**20, "memory_growth": long / short}
+    peaks = [peak_bytes(litloom, (*command, f"right-{frames - 1}")) for frames in ROLLOUT_FRAMES]
+    figures["peak_mib"] = peaks[1] / 2**20
+    figures["memory_growth"] = peaks[1] / peaks[0]
     print(json.dumps({"device": DEVICE.type} | {key: float(f"{value:.4g}") for key, value in figures.items()}))
 
 

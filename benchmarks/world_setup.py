@@ -1,7 +1,6 @@
 """The networks, the clips and the training steps that the world model's benchmarks share."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -77,8 +76,9 @@ def steps(world: WorldModel, batch: dict, bf16: bool = False) -> dict[str, Calla
 
     def draw(*shapes: Any) -> list[torch.Tensor]:
         """Give every sample the same noise level."""
-        level, *others = (torch.randn(shape, device=batch["video"].device) for shape in shapes)
-        return [torch.zeros_like(level), *others]
+        draws = [torch.randn(shape, device=batch["video"].device) for shape in shapes]
+        draws[0].zero_()
+        return draws
 
     criterion = world.criterion.for_evaluation()
     noised = criterion.noised(batch, world.normalizer, draw)
@@ -104,7 +104,7 @@ def steps(world: WorldModel, batch: dict, bf16: bool = False) -> dict[str, Calla
 
     def in_precision(step: Callable[[], object]) -> Callable[[], None]:
         def run() -> None:
-            with torch.autocast(clean.device.type, torch.bfloat16) if bf16 else nullcontext():
+            with torch.autocast(clean.device.type, torch.bfloat16, enabled=bf16):
                 step()
 
         return run
