@@ -15,6 +15,8 @@ from ..datamodules.encoding.cache import Cache, time_stride
 from ..datamodules.encoding.cache_plan import plan_latents, plan_text
 from ..datamodules.encoding.module import EpisodeDataModule
 from ..datamodules.encoding.reconstruction import reconstruction_psnr
+from ..datamodules.episode_lists import as_names
+from ..datamodules.sources.hub import local_dataset
 from ..lit_models import LatentEncoder, TextEncoder
 from ..lit_models.core.errors import UserError, warn
 from ..lit_models.core.io.pretrained import file_stamp, recorded_name
@@ -59,7 +61,8 @@ def cache(
 
     Args:
         what: Encode the frames (with their actions and poses), or the task texts.
-        dataset_root: A LeRobot data set, a video, a folder of videos or a manifest. Default: the built-in room.
+        dataset_root: A LeRobot data set or its Hub name, a video, a folder of videos or a manifest. Default: the
+            built-in room.
         out: The cache's folder. A second run adds only what is new or changed.
         batch: The number of frames or texts to encode at once.
         devices: The number of devices, a list such as 0,2, or auto.
@@ -88,6 +91,10 @@ def cache(
     Returns:
         The cache's folder.
     """
+    if dataset_root is not None and what == "text":
+        dataset_root = local_dataset(dataset_root, episodes=[])
+    elif dataset_root is not None:
+        dataset_root = local_dataset(dataset_root, as_names(views), episodes_flag(episodes))
     data = EpisodeDataModule(
         dataset_root,
         views=_names(views),

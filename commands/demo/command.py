@@ -8,14 +8,16 @@ import torch
 
 from ...callbacks.run_folder import VERDICT_FILE
 from ...datamodules.clips import Span
+from ...datamodules.episode_lists import as_names
 from ...datamodules.sources import source_path
+from ...datamodules.sources.hub import local_dataset
 from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.quoting import command_line, quote
 from ..cache import cache
 from ..calling import command
 from ..export.command import export
-from ..flag_values import device_flag, episodes_flag, optional_path
+from ..flag_values import device_flag, episodes_flag
 from ..rollout.command import rollout
 from ..rollout.footage import ModelFootage
 from ..train.command import fit, test
@@ -46,7 +48,7 @@ def demo(
     Args:
         out: The folder for the exported model, the videos and each stage's files.
         preset: demo learns in minutes; tiny is a smoke test that takes seconds.
-        dataset_root: A LeRobot data set, a video or a folder of videos. Default: a built-in room.
+        dataset_root: A LeRobot data set or its Hub name, a video or a folder of videos. Default: a built-in room.
         views: Up to four cameras, comma-separated, to tile into one frame. Default: head and wrists, or the first.
         episodes: The episodes to use, such as 0,3,10-19. Default: all.
         action_key: The action columns, comma-separated. Default: action or actions, or else all action.*.
@@ -57,14 +59,16 @@ def demo(
         The folder of the exported model, which `Simulator.from_pretrained` opens.
     """
     out = Path(out)
-    root = optional_path(dataset_root)
     preview_device = device_flag(device)
-    if root is None and (views or episodes or action_key):
+    if dataset_root is None and (views or episodes or action_key):
         raise UserError("--views, --episodes and --action-key choose from a data set. Give one with --dataset-root.")
-    if rooms and root is not None:
+    if rooms and dataset_root is not None:
         raise UserError("--rooms is built-in data. Leave it out, or leave out --dataset-root.")
     if action_key is not None and not isinstance(action_key, str):
         action_key = ",".join(action_key)
+    root = None
+    if dataset_root is not None:
+        root = local_dataset(dataset_root, as_names(views), episodes_flag(episodes))
     folder = DemoFolder(out)
     folder.require_usable(root)
 

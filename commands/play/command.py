@@ -51,7 +51,7 @@ def play(
     It prints the page's address, and returns after Ctrl-C.
 
     Args:
-        ckpt: A WorldModel export or checkpoint.
+        ckpt: A WorldModel checkpoint or export, or the export's Hub name.
         fps: Frames per second; 0 is unlimited. Default: the training data's rate.
         steps: Euler steps per chunk. Default: the checkpoint's sampling_steps.
         guidance: The classifier-free guidance scale; 1 disables it. Default: the checkpoint's.
@@ -71,7 +71,6 @@ def play(
         text_encoder: The text encoder, for prompts.
         tokenizer: The text encoder's tokenizer.
     """
-    ckpt = Path(ckpt)
     device = device_flag(device)
     require_at_least(1, **{"--max-tabs": max_tabs, "--steps": steps})
     if fps is not None and not 0 <= fps < math.inf:
@@ -94,7 +93,7 @@ def play(
             tokenizer=tokenizer,
             dataset=dataset,
         )
-        model = ServedModel(simulator, ckpt, optional_text(cache))
+        model = ServedModel(simulator, simulator.export or Path(ckpt), optional_text(cache))
         if fps is None:
             fps = simulator.fps
         try:

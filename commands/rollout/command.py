@@ -50,7 +50,7 @@ def rollout(
     """Generate a video from a first frame and controls, chunk by chunk.
 
     Args:
-        ckpt: A WorldModel checkpoint or export.
+        ckpt: A WorldModel checkpoint or export, or the export's Hub name.
         out: The mp4 to write.
         episode: Start from this episode of the cache. Default: the first held-out one.
         image: Start from this image file.

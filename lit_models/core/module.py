@@ -18,6 +18,7 @@ from .io import saving
 from .io.atomic import save_torch_file
 from .io.checkpoint import KEY, check_header, check_tensors, read_checkpoint, write_export
 from .io.hub import using_stored_files
+from .io.hub_downloads import local_export
 from .io.migrations import migrate
 from .lightning import internals
 from .lightning.trainer_checks import check_data, check_trainer
@@ -279,8 +280,8 @@ class TrainingModule(LightningModule):
 
     @classmethod
     def from_pretrained(cls, path: str | Path) -> Self:
-        """Load a checkpoint or an exported folder on the CPU, in evaluation mode. A corrupt file is refused."""
-        return cls.from_content(read_checkpoint(path), path)
+        """Load a checkpoint, an export or its Hub name on the CPU, in evaluation mode. A corrupt file is refused."""
+        return cls.from_content(read_checkpoint(local_export(path)), path)
 
     @classmethod
     def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:

@@ -1,9 +1,7 @@
 """Finding and reading third-party weights: a file, a diffusers or transformers folder, or a Hub name."""
 
 import re
-import sys
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch import Tensor
 from ..errors import UserError
 from .checkpoint import read_model_config, read_safetensors, read_torch_file
 from .export_paths import is_hidden
+from .hub_downloads import progress_bars
 from .hub_names import WEIGHT_SUFFIXES, is_hub_name
 
 _WRAPPERS = ("state_dict", "model", "module")
@@ -64,16 +63,11 @@ def _wan_part(folder: Path, part: str) -> Path:
 def _fetch(name: str, *patterns: str) -> Path:
     """Download the files that match the patterns. Only weights get a progress bar, and only on a terminal."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     # In Hugging Face's patterns * also matches /, so subfolders are excluded to fetch only the root's files.
     ignored = None if "/" in patterns[0] else "*/*"
     has_weights = any(pattern.endswith(WEIGHT_SUFFIXES) for pattern in patterns)
-    shows_progress = has_weights and sys.stderr.isatty()
-    with ExitStack() as stack:
-        if not shows_progress and not are_progress_bars_disabled():
-            disable_progress_bars()
-            stack.callback(enable_progress_bars)
+    with progress_bars(shown=has_weights):
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=ignored))
 
 

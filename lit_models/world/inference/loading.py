@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ...core.io.checkpoint import check_header, read_weights_of
+from ...core.io.hub_downloads import local_export
 from ...core.io.saving import constructor_arguments
 from ...core.networks import build_network
 from ...core.randomness import seeded
@@ -26,7 +27,7 @@ def load_for_sampling(
     autocast would cast them at every use anyway. If there is an EMA, the network shares its tensors, since sampling
     uses only the EMA.
     """
-    checkpoint = read_weights_of(path)
+    checkpoint = read_weights_of(local_export(path))
     check_header(checkpoint, WorldModel.pipeline, path)
     arguments = constructor_arguments(WorldModel, checkpoint)
     if not _builds_on_meta(arguments["network"]):

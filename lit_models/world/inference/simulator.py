@@ -84,7 +84,7 @@ class Simulator:
         tokenizer: str | Path | None = None,
         dataset: str | None = None,
     ) -> Self:
-        """Load an export or a checkpoint straight to the device, with a transformer's blocks stored in `dtype`.
+        """Load a checkpoint, an export or its Hub name to the device, with a transformer's blocks stored in `dtype`.
 
         The default device is that of `litloom rollout`: CUDA if it is available, and otherwise the CPU.
         `vae`, `text_encoder` and `tokenizer` give the paths of those components, if they have moved since training.

@@ -1,0 +1,45 @@
+"""A data set that is given by its name on the Hugging Face Hub."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.hub_downloads import HubRepository, repository_named
+from ..formats.video_files import VIDEO_SUFFIXES
+from .lerobot.layout import LeRobotLayout, is_lerobot
+
+
+def local_dataset(name: str | Path, views: Sequence[str] = (), episodes: Sequence[int] | None = None) -> Path:
+    """Return a path as it is, or download the data set that a Hub name stands for and return its folder.
+
+    Videos are most of a LeRobot set, so only those of these `views` and `episodes` are downloaded, by default all.
+    """
+    repository_name = repository_named(name, "dataset")
+    if repository_name is None:
+        return Path(name)
+    repository = HubRepository(repository_name, "dataset")
+    if not views and episodes is None:
+        return repository.download()
+    root = repository.download(["meta/*"])
+    if not is_lerobot(root):
+        return repository.download()
+    videos = _chosen_videos(LeRobotLayout(root), repository_name, views, episodes)
+    repository.download(ignored=[f"*{suffix}" for suffix in VIDEO_SUFFIXES])
+    repository.download_files(videos)
+    return root
+
+
+def _chosen_videos(layout: LeRobotLayout, name: str, views: Sequence[str], episodes: Sequence[int] | None) -> list[str]:
+    """Return the names of the video files that hold these cameras and episodes."""
+    cameras = [key for key, feature in layout.features.items() if feature["dtype"] in ("video", "image")]
+    for view in views:
+        if view not in layout.features:
+            raise UserError(f"{view} is not a camera in {name}. Choose from: {', '.join(cameras)}.")
+    listed = set(layout.rows)
+    if episodes is not None:
+        listed &= set(episodes)
+    paths: set[Path] = set()
+    for view in views or cameras:
+        if layout.features[view]["dtype"] == "video":
+            paths.update(layout.video_path(episode, view) for episode in listed)
+    return sorted(path.relative_to(layout.root).as_posix() for path in paths)
