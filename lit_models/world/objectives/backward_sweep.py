@@ -28,11 +28,11 @@ def states_last_to_first(
     """Yield each chunk and the state before it. The caller must backpropagate its loss before it takes the next."""
     chunks = chunking.cut(clip.length)
     states: list[State | None] = [None]
-    seed = int(torch.randint(2**31, (), device="cpu"))
+    batch_seed = torch.initial_seed()  # `TrainingModule` seeds the global generators for each batch.
 
     def update(index: int) -> State:
         # A recomputed update must draw the same dropout masks as it did the first time.
-        with seeded(derive_seed(seed, index), clip.latents.device):
+        with seeded(derive_seed(batch_seed, "update", index), clip.latents.device):
             return chunking.slide(network, states[index], clip.select(chunks[index]))
 
     # The backward sweep needs the last updates first, so they keep their graphs and run only once.
