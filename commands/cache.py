@@ -56,6 +56,7 @@ def cache(
     decoder: Literal["pyav", "decord"] = "pyav",
     rooms: bool = False,
     device: str | torch.device | None = None,
+    layout: Literal["composite", "separate"] = "composite",
 ) -> Path:
     """Encode a data set's frames, controls and task texts into a cache, which `fit --config world/...` trains on.
 
@@ -70,7 +71,8 @@ def cache(
 
     Args: For latents
         vae: A VideoVAE checkpoint, or Wan's VAE as a .pth file, a folder or a Hub name. Default: the cache's VAE.
-        views: One camera, or up to four, comma-separated, to tile into one frame.
+        views: One camera, or up to four, comma-separated.
+        layout: Tile several cameras into one frame, or encode each separately at the full height and width.
         episodes: The episodes to use, such as 0,3,10-19. Default: all.
         action_key: The action columns, comma-separated. Default: action or actions, or else all action.*.
         mode: Encode each frame independently, or each episode as a causal clip.
@@ -109,6 +111,7 @@ def cache(
         cut_to_shortest=cut_to_shortest,
         decoder=decoder,
         rooms=rooms,
+        layout=layout,
     )
     writer = CacheWriter(out)
     trainer = _trainer(writer, device, devices)
@@ -195,7 +198,7 @@ def _report_reconstruction(codec: Codec, cache: Cache, episodes: list[int], devi
         warn(
             f"The VAE scores {drop:.1f} dB less on these pictures than on its own, and that will bound the "
             "world model. Train it on them: --config video_vae/robot, or --data.as_cached true, with this "
-            "--data.views, --data.height and --data.width."
+            "--data.views, --data.layout, --data.height and --data.width."
         )
 
 

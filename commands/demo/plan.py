@@ -19,7 +19,7 @@ from ...datamodules.sources.lerobot.writer import GAME
 from ...datamodules.splitting import Splitter
 from ...datamodules.stored_split import distinctive
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ...lit_models.encoding.composite import DEFAULT_VIEWS
+from ...lit_models.encoding.layouts import DEFAULT_VIEWS
 
 PIXELS = {"demo": 48 * 64, "tiny": 24 * 32}
 SIDE_MULTIPLE = 8

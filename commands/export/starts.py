@@ -69,7 +69,7 @@ def _starts(
             if codec is None:
                 raise
             unreachable = error
-            picture = _first_decoded_frame(codec, rows["video"], store.origin.causal)
+            picture = _first_decoded_frame(codec, rows["video"], store.origin)
         actions: np.ndarray | None = None
         stride = store.origin.rows_per_latent
         if inputs.action_dim:
@@ -91,13 +91,14 @@ def _first_source_frame(origin: DataMetadata, episode: int) -> Tensor:
     return frames[0]
 
 
-def _first_decoded_frame(codec: Codec, latents: np.ndarray, causal: bool) -> Tensor:
+def _first_decoded_frame(codec: Codec, latents: np.ndarray, origin: DataMetadata) -> Tensor:
     parameters = list(codec.parameters())
     device = torch.device("cpu")
     if parameters:
         device = parameters[0].device
     first_latent = torch.tensor(latents[None, :1], device=device)
-    frames = FrameDecoder(codec, causal)(first_latent)
+    decoder = FrameDecoder(codec.for_views(origin.cameras.separate_views), origin.causal)
+    frames = decoder(first_latent)
     return frames[0, 0]
 
 

@@ -1,5 +1,6 @@
 """The footage that a rollout starts from and is compared with: a cached episode, an export's start, or an image."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from ...datamodules.world.store import LatentStore
 from ...lit_models import InputSpec, Simulator
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.export_paths import is_hidden
+from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.data.summary import DataSummary
 from ...lit_models.world.inference.actions import as_tensor
 from ...lit_models.world.inference.decoding import FrameDecoder
@@ -30,12 +32,33 @@ from ..export.starts import true_pictures
 LISTED_EPISODES = 12
 BLACK = 16
 """The highest mean 8-bit level of a black quarter, with room for compression."""
+ASPECT_TOLERANCE = 0.15
+"""It allows for the rounding of a model's sides, and still tells three cameras side by side from four."""
 
 
 def _has_black_quarter(pixels: np.ndarray, views: int) -> bool:
     """Return whether a picture [H,W,3] has the black quarter that two or three tiled cameras leave."""
     height, width = pixels.shape[:2]
     return views < 4 and pixels[height // 2 :, width // 2 :].mean() <= BLACK
+
+
+def _require_all_cameras(pixels: np.ndarray, origin: DataMetadata, size: tuple[int, int]) -> None:
+    """Refuse a picture [H,W,3] that does not seem to hold all the cameras of a model of this size."""
+    cameras = origin.cameras
+    height, width = pixels.shape[:2]
+    if cameras.count == 1 or (height, width) == size:
+        return
+    if cameras.kind == "separate":
+        seems_whole = math.isclose(width / height, size[1] / size[0], rel_tol=ASPECT_TOLERANCE)
+        order = "side by side from left to right"
+    else:
+        seems_whole = _has_black_quarter(pixels, cameras.count)
+        order = "in the order top left, bottom left, top right, bottom right"
+    if not seems_whole:
+        raise UserError(
+            f"This model sees the cameras {', '.join(origin.views or ())} in one picture, {order}. Give --image such "
+            f"a picture, {size[1]} wide and {size[0]} high."
+        )
 
 
 @dataclass(frozen=True)
@@ -160,13 +183,8 @@ class ModelFootage:
 
     def image(self, pixels: np.ndarray) -> RolloutStart:
         """Start from one image, resized as the training frames were."""
-        origin = self.model.origin
-        size = self.simulator.size or pixels.shape[:2]
-        if origin.view_count > 1 and pixels.shape[:2] != size and not _has_black_quarter(pixels, origin.view_count):
-            raise UserError(
-                f"This model sees the cameras {', '.join(origin.views or ())} in one picture, in the order top left, "
-                f"bottom left, top right, bottom right. Give --image such a picture, {size[1]} wide and {size[0]} high."
-            )
+        if self.simulator.size is not None:
+            _require_all_cameras(pixels, self.model.origin, self.simulator.size)
         video, picture = self.simulator.encode([pixels[None]], tiled=True)
         return RolloutStart({"video": video}, None, picture)
 

@@ -14,6 +14,8 @@ def _encoding_flags(settings: Mapping[str, Any]) -> list[Any]:
     words = []
     for key in ("mode", "height", "width", "precision"):
         words += [f"--{key}", settings[key]]
+    if "layout" in settings:
+        words += ["--layout", settings["layout"]]
     return words
 
 

@@ -22,12 +22,14 @@ from ...lit_models.core.errors import UserError, require_at_least, require_choic
 from ...lit_models.core.io.atomic import atomic_write, remove_leftovers
 from ...lit_models.core.io.checkpoint import write_json
 from ...lit_models.core.io.locks import join_jobs
+from ...lit_models.encoding.layouts import LAYOUTS
 from ...lit_models.world.data.origin import DataMetadata
 from ..episode_lists import parse_episodes
 from ..formats.text_files import read_object, whole_number
 from .versions import has_latent_settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only a cache in the `separate` layout is written as version 2, so that earlier releases open every other one."""
 SINGLE_FRAME_FOLDER = "lone_latents"
 """The folder of single-frame latents: each causal latent's last frame encoded alone, like a rollout's first frame."""
 ARRAY_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError)
@@ -114,8 +116,10 @@ class Cache:
         self.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self.root / ".lock"):
             before = self.header()
-            header = {"format_version": FORMAT_VERSION, **copy.deepcopy(before)}
+            header = {"format_version": 1, **copy.deepcopy(before)}
             yield header
+            is_separate = header.get("latents", {}).get("layout") == "separate"
+            header["format_version"] = FORMAT_VERSION if is_separate else 1
             if header != before:
                 with atomic_write(self.root / "cache.json") as file:
                     file.write(json.dumps(header, indent=2).encode() + b"\n")
@@ -268,6 +272,7 @@ def _check_settings(settings: Any, place: str) -> None:
     if not isinstance(settings, dict) or not isinstance(settings.get("vae", {}), dict):
         raise UserError(f"{place} and its vae must be JSON objects. Restore the file, or cache again.")
     require_choice(f"{place}: mode", settings.get("mode", "frames"), ("frames", "clip"))
+    _check_cameras(settings, place)
     for key in ("height", "width"):
         if key in settings:
             settings[key] = whole_number(settings, key, place)
@@ -278,6 +283,27 @@ def _check_settings(settings: Any, place: str) -> None:
     fps = settings.get("fps", 0)
     if not isinstance(fps, int | float) or not 0 <= fps < math.inf:
         raise UserError(f"{place}: fps is {fps!r}; it must be a number.")
+
+
+def _check_cameras(settings: Mapping[str, Any], place: str) -> None:
+    layout = settings.get("layout", "composite")
+    require_choice(f"{place}: layout", layout, LAYOUTS)
+    views = settings.get("views")
+    count = len(views) if isinstance(views, list) else 0
+    if layout == "separate" and count < 2:
+        raise UserError(f"{place}: the separate layout needs two or more views. Restore the file, or cache again.")
+    sizes = settings.get("camera_sizes")
+    if sizes is None:
+        return
+    if not isinstance(sizes, list) or len(sizes) != count or not all(map(_is_size, sizes)):
+        raise UserError(
+            f"{place}: camera_sizes is {sizes!r}; it must be a [height, width] for each of the views. Delete it, and "
+            "run `litloom cache` again."
+        )
+
+
+def _is_size(size: Any) -> bool:
+    return isinstance(size, list) and len(size) == 2 and all(isinstance(side, int) and side > 0 for side in size)
 
 
 def time_stride(settings: Mapping[str, Any]) -> int:

@@ -44,7 +44,32 @@ def _check_and_record_settings(
         follows_source = key == "fps" or (key == "action_keys" and not old)
         if old != new and not follows_source:
             raise _other_setting(cache, key, old, new)
+    if "camera_sizes" in saved:  # They describe the source, and are no setting.
+        settings["camera_sizes"] = saved["camera_sizes"]
     header[section] = settings
+
+
+def _require_same_layout(cache: Cache, header: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """A cache that records no layout has the composite, and so has another tool's."""
+    new = settings.get("layout", "composite")
+    if not has_latent_settings(header) and new != "composite":
+        raise UserError(
+            f"{cache.root} holds another tool's latents, which --layout {new} cannot add to. Use another --out."
+        )
+    saved = header.get("latents", {})
+    old = saved.get("layout", "composite")
+    if saved.get("views") == settings["views"] and old != new:
+        raise _other_setting(cache, "layout", old, new)
+
+
+def _record_camera_sizes(cache: Cache, data: EpisodeDataModule, pending: list[int]) -> None:
+    """Read the sizes again only if the source has changed, or if an earlier version did not record them."""
+    if not pending and "camera_sizes" in cache.settings():
+        return
+    sizes = data.camera_sizes(data.requested)
+    if sizes is not None:
+        with cache.editing_header() as header:
+            header["latents"]["camera_sizes"] = sizes
 
 
 def _other_setting(cache: Cache, key: str, old: Any, new: Any) -> UserError:
@@ -159,6 +184,7 @@ def plan_latents(
             header.setdefault("latents", {})
         is_of_another_tool = not has_latent_settings(header)
         _require_same_built_in(cache, header, settings)
+        _require_same_layout(cache, header, settings)
         _check_and_record_settings(cache, header, "latents", settings, unverified=is_of_another_tool)
         _record_data_set(records, header, data)
         if header["latents"]["vae"]["fingerprint"] is None:
@@ -177,6 +203,7 @@ def plan_latents(
         if lacks_lone_latents(records, data, episode):
             pending.append(episode)
     records.save()
+    _record_camera_sizes(cache, data, pending)
     outdated_in_shard = [episode for episode in outdated if episode % data.num_shards == data.shard]
     return pending + outdated_in_shard
 

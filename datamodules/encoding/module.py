@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from ...lit_models.core.errors import UserError, require_at_least, require_choice
-from ...lit_models.encoding.composite import composed_pieces
+from ...lit_models.encoding.layouts import LAYOUTS, CameraLayout, LayoutName
 from ..base import without_trainer
 from ..episode_lists import as_names, parse_episodes
 from ..formats.decord_files import decord_reader
@@ -69,13 +69,14 @@ class EpisodeDataModule(LightningDataModule):
     """Streams episodes to `LatentEncoder` in bounded memory, decoding ahead while it encodes.
 
     A batch holds `frames` [N,3,H,W] in [-1,1], their `episode`, the index `start` of the first frame, and the `mode`.
-    An episode's last batch also has its `controls` and a record of its `source`. An unreadable episode ends with an
-    empty batch whose `fault` is the error message. For a `TextEncoder`, batches hold the task descriptions as `texts`.
+    Its `separate_views` counts the pictures that lie side by side in a frame, each to be encoded alone. An episode's
+    last batch also has its `controls` and a record of its `source`. An unreadable episode ends with an empty batch
+    whose `fault` is the error message. For a `TextEncoder`, batches hold the task descriptions as `texts`.
 
     Args:
         path: A LeRobot data set, a video file, a folder of videos or a manifest. None uses the built-in synthetic room.
-        views: One camera, or two to four to tile into one frame. The default is the standard head and wrist cameras if
-            the data has them, or else the only camera that has files.
+        views: One to four cameras. The default is the standard head and wrist cameras if the data has them, or else the
+            only camera that has files.
         episodes: The episodes to encode, as a list or a string such as `0,3,10-19`. The default is all.
         height: The height that frames are resized to before encoding.
         width: The width that frames are resized to before encoding.
@@ -88,6 +89,8 @@ class EpisodeDataModule(LightningDataModule):
         cut_to_shortest: Drop the last rows of an episode whose video ends early, instead of refusing it.
         decoder: The video decoding library. `decord` needs the extra of that name, and cannot read AV1.
         rooms: Without a `path`, render each episode in a different synthetic room.
+        layout: With several cameras, `composite` tiles them into one picture of `height` × `width`. `separate` encodes
+            each alone at that size, and concatenates their latents along the channels.
     """
 
     def __init__(
@@ -105,12 +108,14 @@ class EpisodeDataModule(LightningDataModule):
         cut_to_shortest: bool = False,
         decoder: Literal["pyav", "decord"] = "pyav",
         rooms: bool = False,
+        layout: LayoutName = "composite",
     ) -> None:
         super().__init__()
         if rooms and path is not None:
             raise UserError("--rooms is built-in data. Leave it out, or leave out --dataset-root.")
         require_at_least(1, height=height, width=width, batch_size=batch_size, num_shards=num_shards)
         require_choice("mode", mode, ("frames", "clip"))
+        require_choice("layout", layout, LAYOUTS)
         require_choice("decoder", decoder, ("pyav", "decord"))
         if max(height, width) > MAX_SIDE:
             raise UserError(f"{height}×{width} is too large: height and width are limited to {MAX_SIDE}.")
@@ -135,6 +140,7 @@ class EpisodeDataModule(LightningDataModule):
         self.cut_to_shortest = cut_to_shortest
         self.decoder = decoder
         self.rooms = rooms
+        self.layout = layout
         self.time_stride = 1
         """Video frames per latent after the first. `CacheWriter` sets it from the encoder."""
         self.pending: list[int] | None = None
@@ -173,6 +179,18 @@ class EpisodeDataModule(LightningDataModule):
     def views(self) -> list[str]:
         return resolve_views(self.source, self._views, "--views")
 
+    @property
+    def cameras(self) -> CameraLayout:
+        return CameraLayout(len(self.views), self.layout)
+
+    def camera_sizes(self, episodes: Iterable[int]) -> list[list[int]] | None:
+        """Return each camera's own height and width in the first of these episodes that can be read, if any can."""
+        for episode in episodes:
+            if self.source.lengths[episode] and self.source.is_downloaded(episode, self.views):
+                with suppress(UserError):  # The error is reported when this episode is processed.
+                    return [list(self.source.frame_size(episode, view)) for view in self.views]
+        return None
+
     @cached_property
     def requested(self) -> list[int]:
         """The episodes of all shards."""
@@ -190,13 +208,16 @@ class EpisodeDataModule(LightningDataModule):
 
     def settings(self) -> dict[str, Any]:
         """Return the data settings that affect the cached values."""
-        return {
+        settings = {
             "mode": self.mode,
             "height": self.height,
             "width": self.width,
             "views": self.views,
             **self.source.settings(),
         }
+        if self.cameras.separate_views > 1:
+            settings["layout"] = self.layout
+        return settings
 
     @cached_property
     def controls(self) -> ConsistentActions:
@@ -251,9 +272,10 @@ class EpisodeDataModule(LightningDataModule):
             controls = self.controls(episode)
             record = episode_record(source, episode, views, controls)
             readers = [source.frames(episode, view, 0, length) for view in views]
-            pieces = composed_pieces(readers, counts, self.height, self.width)
+            pieces = self.cameras.read_pieces(readers, counts, self.height, self.width)
             for start, frames in zip(starts, pieces, strict=True):
                 batch = {"episode": episode, "mode": self.mode, "start": start, "frames": frames}
+                batch["separate_views"] = self.cameras.separate_views
                 if start == starts[-1]:
                     batch.update(controls=controls, source=record, surplus=surplus)
                 yield batch

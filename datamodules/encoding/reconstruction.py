@@ -20,6 +20,8 @@ MOST_LATENTS = 32
 def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], device: torch.device) -> tuple[float, int]:
     """Return the mean PSNR, as in VAE validation, of frames sampled across these episodes, and the frame count."""
     origin = cache.origin()
+    cameras = origin.cameras
+    codec = codec.to(device).for_views(cameras.separate_views)
     truth = SourceVideo(origin, {episodes[-1]: 1})
     clip_latents = 2 if origin.causal else 1  # A causal VAE's first latent is a special case, so decode a second too.
     height, width = truth.size
@@ -34,9 +36,11 @@ def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], dev
         if not origin.causal:
             start = int(rng.integers(len(latents)))
         stop = min(start + clip_latents, len(latents))
-        decoder = FrameDecoder(codec.to(device), origin.causal)
+        decoder = FrameDecoder(codec, origin.causal)
         decoded = decoder(torch.tensor(latents[None, start:stop], device=device))[0]
         original = torch.cat(list(truth.frames(episode, start, stop))).to(device)
-        # Each frame is scored as a video of its own.
-        scores += psnr(decoded[:, :, None], original[:, :, None], origin.view_count).tolist()
+        # Each frame is scored as a video, whose frames are the pictures that the VAE encoded alone.
+        ours = torch.stack(decoded.chunk(cameras.separate_views, dim=-1), dim=2)
+        theirs = torch.stack(original.chunk(cameras.separate_views, dim=-1), dim=2)
+        scores += psnr(ours, theirs, cameras.tiled_views).tolist()
     return float(np.mean(scores)), len(scores)

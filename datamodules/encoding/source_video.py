@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.export_paths import is_hidden
-from ...lit_models.encoding.composite import composed_pieces
 from ...lit_models.world.data.origin import DataMetadata
 from ..sources import Source, built_in, open_source
 from ..sources.choosing import require_views
@@ -31,11 +30,13 @@ class SourceVideo:
             raise UserError("an export does not record where its data set is.")
         self.origin = origin
         self.views = origin.views
-        self.size = (origin.height, origin.width)
+        self._resized = (origin.height, origin.width)
+        self.size = origin.cameras.picture_size(*self._resized)
+        """The height and width of the model's picture, which holds all the cameras."""
         root = origin.dataset_root
         self.source: Source
         if root is None:
-            self.source = built_in(origin.built_in == "rooms", max(episodes) + 1, *self.size)
+            self.source = built_in(origin.built_in == "rooms", max(episodes) + 1, *self._resized)
         else:
             self.source = open_source(Path(root), origin.action_keys)
         require_views(self.source, self.views)
@@ -71,5 +72,4 @@ class SourceVideo:
         step = origin.frame_stride or 1
         readers = [self.source.every(step, episode, view, first, end) for view in self.views]
         piece_lengths = [min(PIECE_FRAMES, count - done) for done in range(0, count, PIECE_FRAMES)]
-        height, width = self.size
-        return composed_pieces(readers, piece_lengths, height, width)
+        return origin.cameras.read_pieces(readers, piece_lengths, *self._resized)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ...lit_models.encoding.composite import composed_pieces
 from .cache import Cache, denormalize_intrinsics
 from .finished import is_current, lacks_lone_latents
 from .module import EpisodeDataModule
@@ -87,7 +86,7 @@ def _will_encode(records: EpisodeRecords, data: EpisodeDataModule, foreign: set[
 def _require_same_vae(cache: Cache, data: EpisodeDataModule, episode: int, encode: Callable[[Tensor], Tensor]) -> None:
     readers = [data.source.frames(episode, view, 0, 1) for view in data.views]
     with torch.no_grad():
-        first_frame = next(composed_pieces(readers, [1], data.height, data.width))
+        first_frame = next(data.cameras.read_pieces(readers, [1], data.height, data.width))
         ours = encode(first_frame)[0].float().cpu().numpy()
     theirs = cache.latents(episode)[0].astype(np.float32)
     if ours.shape != theirs.shape or np.linalg.norm(ours - theirs) > SAME_VAE_TOLERANCE * np.linalg.norm(theirs):

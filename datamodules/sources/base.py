@@ -57,6 +57,11 @@ class Source(ABC):
         """Like `frames`, but yield only every `step`-th frame."""
         return islice(self.frames(episode, view, start, stop), 0, None, step)
 
+    def frame_size(self, episode: int, view: str) -> tuple[int, int]:
+        """Return the height and width of the camera's first frame in this episode."""
+        height, width, _ = next(self.frames(episode, view, 0, 1)).shape
+        return height, width
+
     def rate(self, episode: int) -> float:
         """Return this episode's frame rate."""
         return self.fps

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.encoding.composite import DEFAULT_VIEWS, QUADRANTS
+from ...lit_models.encoding.layouts import DEFAULT_VIEWS, QUADRANTS
 from .base import Source
 
 

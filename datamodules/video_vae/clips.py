@@ -36,12 +36,14 @@ def _as_video(frames: Tensor) -> Tensor:
 class ResampledSource:
     """A source resampled to the training size and frame rate. Its spans count frames after subsampling.
 
-    With `composed`, those cameras' uncropped frames are tiled into one, as in a cache, and a span's `view` is ignored.
+    With `as_cached`, frames are resized without cropping. With `composed` too, those cameras' frames are tiled into
+    one, and a span's `view` is ignored.
     """
 
     source: Source
     size: tuple[int, int]
     target_fps: float | None
+    as_cached: bool = False
     composed: Sequence[str] = ()
 
     def step(self, episode: int) -> int:
@@ -74,7 +76,7 @@ class ResampledSource:
 
     def take(self, readers: Sequence[Iterator[np.ndarray]], count: int) -> Tensor:
         """Read the next `count` frames as uint8 [count,3,H,W]."""
-        if not self.composed:
+        if not self.as_cached:
             return torch.stack([resize_to_cover(frame, *self.size) for frame in islice(readers[0], count)])
         pictures = compose([read_resized(frames, count, *self.size) for frames in readers])
         return ((pictures + 1) * 127.5).round().byte()

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ...lit_models.core.errors import UserError, require_at_least, warn
+from ...lit_models.core.errors import UserError, require_at_least, require_choice, warn
 from ...lit_models.core.io.episode_history import Record
+from ...lit_models.encoding.layouts import LAYOUTS, LayoutName
 from ...lit_models.video_vae import VideoVAE
 from ..base import ResumableDataModule, absolute
 from ..clips import Span
@@ -53,13 +54,15 @@ class VideoDataModule(ResumableDataModule):
             memory.
         room_episodes: The number of episodes of the built-in room.
         as_cached: Preprocess frames as `litloom cache` does: resize each to `height` × `width` without cropping, and
-            tile several `views` into one frame.
+            give several `views` the `layout`.
         episodes: The episodes or videos to use, including the held-out ones, such as `0,3,10-19`.
         test_fraction: The fraction of episodes to hold out for `test`, from the end. The validation episodes are
             spread evenly over the rest. The default is `val_fraction`. At 0, the last episodes validate, and
             `test` scores them too.
         rooms: Without a `path`, render each episode in a different synthetic room.
         test_path: Test files, in any form that `path` accepts. None holds out `test_fraction` of the data.
+        layout: With `as_cached`, the cache's layout. `composite` tiles the `views` into one frame. With `separate`,
+            each camera's frames are samples of their own.
     """
 
     pipeline = "video_vae"
@@ -90,6 +93,7 @@ class VideoDataModule(ResumableDataModule):
         test_fraction: float | None = None,
         rooms: bool = False,
         test_path: str | Path | None = None,
+        layout: LayoutName = "composite",
     ) -> None:
         super().__init__(path, batch_size, val_fraction, num_workers or 0)
         self.save_hyperparameters(logger=False)
@@ -97,6 +101,7 @@ class VideoDataModule(ResumableDataModule):
         require_at_least(1, clip_frames=clip_frames, height=height, width=width, crop_size=crop_size)
         require_at_least(1, room_episodes=room_episodes, iters_per_epoch=iters_per_epoch, target_fps=target_fps)
         require_at_least(0, max_bad_files=max_bad_files)
+        require_choice("layout", layout, LAYOUTS)
         share_for_test(val_fraction, test_fraction)
         if test_fraction and test_path:
             raise UserError("test_path is what `test` scores, so test_fraction would do nothing. Leave it out.")

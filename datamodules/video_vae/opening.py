@@ -34,10 +34,10 @@ def open_sources(
     resampled = {}
     for kind, source in sources.items():
         views = _views(options, source)
-        if options.as_cached:
-            resampled[kind] = ResampledSource(source, size, options.target_fps, composed=views)
-        else:
-            resampled[kind] = ResampledSource(source, size, options.target_fps)
+        composed = []
+        if options.as_cached and options.layout == "composite":
+            composed = views
+        resampled[kind] = ResampledSource(source, size, options.target_fps, options.as_cached, composed)
     return resampled
 
 
@@ -109,8 +109,10 @@ def usable_episodes(
     missing = listed - sum(map(len, present.values()))
     if missing:
         warn(f"{place} lacks {missing} of the {listed} videos it lists; using the rest.")
+    if footage.as_cached:  # A cache holds only the episodes that have every camera.
+        present = {episode: found for episode, found in present.items() if found == views}
     if footage.composed:
-        present = {episode: ["+".join(views)] for episode, found in present.items() if found == views}
+        present = {episode: ["+".join(views)] for episode in present}
 
     lengths = {episode: footage.length(episode) for episode, found in present.items() if found}
     if not lengths:

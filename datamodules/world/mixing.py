@@ -89,7 +89,20 @@ def _describe_setting(summary: DataSummary, key: str) -> Any:
     return f"{record.get('name')} (fingerprint {value})"
 
 
+def _require_same_views(summaries: Mapping[str, DataSummary]) -> None:
+    for first, second in pairwise(summaries):
+        first_views = summaries[first].inputs.views
+        second_views = summaries[second].inputs.views
+        if first_views != second_views:
+            raise UserError(
+                f"The caches {first} and {second} encode {first_views} and {second_views} picture(s) of each frame "
+                "separately, so their latents differ in their channels. Give each as many --views with --layout "
+                "separate, or give all --layout composite."
+            )
+
+
 def _require_fit(summaries: Mapping[str, DataSummary]) -> None:
+    _require_same_views(summaries)
     settings = {name: _must_agree(summary) for name, summary in summaries.items()}
     for key in next(iter(settings.values())):
         recorded_by = [name for name in settings if settings[name][key] is not None]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ...lit_models.encoding.codec import PoolingCodec
-from ...lit_models.encoding.composite import compose, read_resized
+from ...lit_models.encoding.layouts import compose, read_resized
 from ...lit_models.world.data.origin import DataMetadata
 from ..encoding.cache import denormalize_intrinsics
 from ..sources import built_in

@@ -45,7 +45,8 @@ def summarize_store(store: LatentStore, split: Split) -> DataSummary:
     spans = described_spans(split)
     sampled = evenly_spaced(spans)
     example_batch = world_batch(store, [spans[0]._replace(stop=2)], frames=2)
-    inputs = replace(InputSpec.of(example_batch), action_rows=store.origin.rows_per_latent)
+    views = store.origin.cameras.separate_views
+    inputs = replace(InputSpec.of(example_batch), action_rows=store.origin.rows_per_latent, views=views)
     origin = _metadata(store, split, inputs)
 
     latent_mean, latent_std = mean_and_std(_sampled_latents(store, sampled, inputs.channels))

@@ -20,6 +20,8 @@ class Codec(nn.Module):
     name: str
     time_stride: int
     space_stride: int
+    views = 1
+    """The number of cameras that lie side by side in a frame, and are each encoded alone."""
     dtype = torch.float32
     """The dtype that the encoder computes in."""
     validation_psnr: float | None = None
@@ -43,6 +45,12 @@ class Codec(nn.Module):
         """Write a copy that `load_codec` can open, and return True. Return False if the name works on any machine."""
         return False
 
+    def for_views(self, views: int) -> "Codec":
+        """Return this VAE as the codec of frames in which this many cameras lie side by side."""
+        if views == 1:
+            return self
+        return PerCameraCodec(self, views)
+
     def decode_pieces(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
         """Decode consecutive pieces of one clip."""
         state: dict[str, Any] = {}
@@ -65,6 +73,54 @@ class Codec(nn.Module):
         for piece in pieces:
             for latents in piece.split(16):
                 yield self.decode_piece(latents[:, :, None], {})[:, :, 0]
+
+
+class PerCameraCodec(Codec):
+    """Encodes each of V cameras alone. Video is [B,3,T,H,V·W], and latents are [B,V·C,t,h,w], camera by camera.
+
+    The VAE gets a batch of V·B clips, also camera by camera. Repeating each row of its state, as a fork does, thus
+    gives the state of a batch in which each clip is repeated.
+    """
+
+    def __init__(self, codec: Codec, views: int) -> None:
+        super().__init__()
+        self.codec = codec
+        self.views = views
+        self.name = codec.name
+        self.time_stride = codec.time_stride
+        self.space_stride = codec.space_stride
+        self.validation_psnr = codec.validation_psnr
+        self.episode_split = codec.episode_split
+
+    def for_views(self, views: int) -> Codec:
+        return self.codec.for_views(views)
+
+    def fingerprint(self) -> str:
+        return self.codec.fingerprint()
+
+    def channels(self) -> int:
+        return self.views * self.codec.channels()
+
+    def encode_frames(self, frames: Tensor) -> Tensor:
+        latents = self.codec.encode_frames(self._into_batch(frames, dim=-1))
+        return self._out_of_batch(latents, dim=1)
+
+    def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
+        latents = self.codec.encode_piece(self._into_batch(video, dim=-1), state)
+        return self._out_of_batch(latents, dim=1)
+
+    def decode_piece(self, latents: Tensor, state: dict[str, Any]) -> Tensor:
+        video = self.codec.decode_piece(self._into_batch(latents, dim=1), state)
+        return self._out_of_batch(video, dim=-1)
+
+    def export(self, folder: Path) -> bool:
+        return self.codec.export(folder)
+
+    def _into_batch(self, values: Tensor, dim: int) -> Tensor:
+        return torch.cat(values.chunk(self.views, dim=dim))
+
+    def _out_of_batch(self, values: Tensor, dim: int) -> Tensor:
+        return torch.cat(values.chunk(self.views), dim=dim)
 
 
 class TrainedCodec(Codec):

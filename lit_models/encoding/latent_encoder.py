@@ -56,13 +56,14 @@ class LatentEncoder(LightningModule):
         frames = batch["frames"]
         if not len(frames) or batch.get("lone_only"):
             return frames[:0]
+        codec = self._codec_for(batch)
         with _without_tf32(frames):
             if batch["mode"] == "frames":
-                return self.codec.encode_frames(frames)
+                return codec.encode_frames(frames)
             if batch["start"] == 0:
                 self._state = {}
             video = frames.transpose(0, 1)[None]
-            (latents,) = self.codec.encode_piece(video, self._state)
+            (latents,) = codec.encode_piece(video, self._state)
             return latents.transpose(0, 1)
 
     def lone_latents(self, batch: dict[str, Any]) -> Tensor:
@@ -71,7 +72,10 @@ class LatentEncoder(LightningModule):
         first = -batch["start"] % stride
         frames = batch["frames"][first::stride]
         with _without_tf32(frames):
-            return self.codec.encode_frames(frames)
+            return self._codec_for(batch).encode_frames(frames)
+
+    def _codec_for(self, batch: dict[str, Any]) -> Codec:
+        return self.codec.for_views(batch.get("separate_views", 1))
 
 
 def _without_tf32(frames: Tensor) -> AbstractContextManager[Any]:

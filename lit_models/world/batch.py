@@ -186,6 +186,8 @@ class InputSpec:
         text_dim: The width of a text embedding, or 0 for no text.
         action_rows: The number of the data set's action rows that are concatenated into one action vector.
         features: The `name`, `kind` and `shape` of each further signal.
+        views: The number of cameras that were encoded separately. Each has an equal share of the channels, in their
+            order. It is 1 for the composite layout, and wherever there are features.
     """
 
     channels: int
@@ -195,6 +197,7 @@ class InputSpec:
     text_dim: int = 0
     action_rows: int = 1
     features: tuple[Feature, ...] = ()
+    views: int = 1
 
     @property
     def has_actions(self) -> bool:
@@ -227,6 +230,8 @@ class InputSpec:
         stored = asdict(self)
         if not self.features:
             del stored["features"]
+        if self.views == 1:
+            del stored["views"]
         return stored
 
     @classmethod

@@ -54,6 +54,7 @@ def fit_to_data(model: "WorldModel", summary: DataSummary | None, init_from: str
 def adapt(model: "WorldModel", summary: DataSummary) -> None:
     """Build the model's data-dependent parts, or check that existing ones fit."""
     model.origin.require_same_datasets(summary.origin)
+    model.origin.require_same_layout(summary.origin)
     _require_features(model.feature_names, summary.inputs)
     if model.normalizer is None:
         _build_layers(model, summary)
@@ -81,7 +82,7 @@ def _build_layers(model: "WorldModel", summary: DataSummary) -> None:
     inputs = network.adapt(replace(data, channels=data.channels + feature_channels))
     if not isinstance(inputs, InputSpec):
         raise UserError(f"{type(model.network).__name__}.adapt must return the inputs that it reads, such as `data`.")
-    inputs = replace(inputs, channels=inputs.channels - feature_channels, features=data.features)
+    inputs = replace(inputs, channels=inputs.channels - feature_channels, features=data.features, views=data.views)
 
     if hp.latent_shift and inputs.cameras:
         raise UserError("latent_shift would move the picture away from its camera poses. Set it to 0.")
@@ -103,6 +104,7 @@ def _start_from(model: "WorldModel", start: StartingWeights, summary: DataSummar
     is_first_rank = model.global_rank == 0
     if summary is not None:
         start.require_own_features(summary.inputs.features)
+        start.require_own_views(summary.inputs.views)
     if summary is not None and model.options.latent_mode is None:
         start.require_own_mode(summary.origin)
     if is_first_rank:

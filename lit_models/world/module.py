@@ -277,7 +277,7 @@ class WorldModel(TrainingModule):
         codec = self.encoders.codec(self.origin, self.normalizer.inputs.channels, self.options.vae, flag)
         if self.origin.mode is None:  # No cache has recorded the VAE's strides.
             self.origin = self.origin.with_strides(codec.name, codec.time_stride, codec.space_stride)
-        return codec.to(self.device)
+        return codec.to(self.device).for_views(self.normalizer.inputs.views)
 
     def embed(self, captions: Sequence[str]) -> dict[str, Tensor]:
         """A batch's `text` and `text_mask` for these captions, from the export's tasks or the frozen text encoder."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypedDict
 
 from ...core.errors import UserError
+from ...encoding import CameraLayout, LayoutName
 from ..geometry.cameras import Steps
 
 DEFAULT_FPS = 16.0
@@ -46,9 +47,11 @@ class DataMetadata:
         built_in: `rooms` for the built-in data that has a new room in each episode.
         mode: Whether the VAE encoded each frame alone, or each episode causally.
         height: The height of the frames that were encoded.
-        width: The width of the frames that were encoded.
+        width: The width of the frames that were encoded. In the `separate` layout it is each camera's.
         grid: A latent's height and width.
-        views: The names of the cameras that are tiled into each frame.
+        views: The names of the cameras.
+        layout: `separate` if there are several cameras and each was encoded alone. None is the composite.
+        camera_sizes: Each camera's own height and width in the data set, in the order of `views`.
         fps: The data set's frame rate.
         frame_stride: The model sees every n-th frame of the data set.
         vae: The VAE that made the latents.
@@ -81,6 +84,8 @@ class DataMetadata:
     width: int | None = None
     grid: list[int] | None = None
     views: list[str] | None = None
+    layout: LayoutName | None = None
+    camera_sizes: list[list[int]] | None = None
     fps: float | None = None
     frame_stride: int | None = None
     vae: EncoderRecord | None = None
@@ -183,11 +188,11 @@ class DataMetadata:
         return self.frames_per_latent
 
     @property
-    def view_count(self) -> int:
-        """The number of cameras that are tiled into each frame."""
+    def cameras(self) -> CameraLayout:
+        """Where each of the `views` lies in the model's picture."""
         if not self.views:
-            return 1
-        return len(self.views)
+            return CameraLayout()
+        return CameraLayout(len(self.views), self.layout or "composite")
 
     @property
     def picture_fps(self) -> float:
@@ -223,8 +228,24 @@ class DataMetadata:
             if ours[name]["inputs"] != theirs[name]["inputs"]:
                 raise UserError(f"Data set {name} has actions of another shape than the model's. Use its own cache.")
 
+    def require_same_layout(self, data: "DataMetadata") -> None:
+        """Refuse data whose latents divide their channels among the cameras in another way than the model's."""
+        if not self.views or not data.views or self.cameras.separate_views == data.cameras.separate_views:
+            return
+        raise UserError(
+            f"The model and the data differ in their cameras' layout: {self._describe_layout()}, and "
+            f"{data._describe_layout()}. Use a cache with the model's --views and --layout, or train a new model."
+        )
+
+    def _describe_layout(self) -> str:
+        names = ",".join(self.views or ())
+        if self.cameras.count == 1:
+            return f"{names} alone"
+        return f"{names} in the {self.cameras.kind} layout"
+
     def require_compatible(self, data: "DataMetadata") -> None:
         """Refuse data whose pictures, actions, latents or text are of another kind than the model's."""
+        self.require_same_layout(data)
         for key in _MEANING:
             ours = vars(self)[key]
             theirs = vars(data)[key]

@@ -1,6 +1,5 @@
 """Evaluating a world model's rollouts in `validate` and `test`: metrics, confidence intervals and a text summary."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,18 +11,15 @@ from torch import Tensor
 from ...core.bootstrap import bootstrap_counts, confidence_intervals
 from ...core.distributed.ranks import gather_rows
 from ...core.errors import UserError, warn
-from ...core.precision import no_autocast
 from ...core.training.update import mean_over_ranks
-from ...video_vae import Perceptual, mean_over_cameras, psnr_from_mse
+from ...video_vae import Perceptual, psnr_from_mse
 from ..batch import given_frames
 from ..data.origin import DataMetadata
 from ..inference.decoding import Decoding
-from .scoring import score_clip
+from .scoring import DecodedClip
 from .verdict import verdict
 
 BOOTSTRAP_SAMPLES = 1000
-PERCEPTUAL_FRAMES = 16
-"""A perceptual distance is the mean over at most this many frames of a clip, evenly spaced up to its last."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +97,8 @@ class RolloutScorer:
             rollouts: Generated latents: the rollout under "psnr", and any baseline that runs the network under its key.
             decoding: Decodes the latents of the batch's data set to frames.
             counted: Only this many clips at the start of the batch count.
-            in_full: Also score the VAE's reconstruction, the mean training frame and the perceptual distances.
+            in_full: Also score the VAE's reconstruction, the mean training frame, the perceptual distances, and each
+                of several cameras on its own.
         """
         rows = range(len(batch["video"]))
         clips = [self._score_clip(batch, rollouts, decoding, row, row < counted, in_full) for row in rows]
@@ -124,8 +121,8 @@ class RolloutScorer:
         in_full: bool,
     ) -> dict[str, Tensor]:
         given = given_frames(batch)
-        last_given = decoding.origin.pictures(given) - 1
-        views = decoding.origin.view_count
+        origin = decoding.origin
+        last_given = origin.pictures(given) - 1
         latents = batch["video"][row]
         if "pixels" in batch:
             pixels = batch["pixels"][row]
@@ -146,11 +143,12 @@ class RolloutScorer:
             scored &= batch["pixel_mask"][row]
         if "filler" in batch:
             scored &= ~batch["filler"][row]
-        scores, errors = score_clip(videos, truth, scored, views)
+        clip = DecodedClip(videos, truth, scored, origin.cameras)
         if in_full:
-            for distance in self.distances:
-                scores.update(_distances(distance, videos, truth, scored, views))
-        for key, error in errors.items():
+            scores = clip.scores(self.distances, origin.views or ())
+        else:
+            scores = clip.scores(distances=())
+        for key, error in clip.errors().items():
             sums = torch.stack([error * scored, scored])[:, last_given + 1 :]
             self._by_frame[key] = _padded_sum(self._by_frame.get(key, sums[:, :0]), sums)
         scores["scored"] = scored.any()
@@ -187,7 +185,8 @@ class RolloutScorer:
             table = torch.stack(list(columns.values()), dim=1)[scored]
             drawn = [times.double() @ table / times.sum() for times in bootstrap_counts(episodes, BOOTSTRAP_SAMPLES)]
             found = confidence_intervals(list(columns), drawn)
-        words = verdict({key: value.item() for key, value in means.items()}, seconds, bool(origin.pose_steps))
+        scores = {key: value.item() for key, value in means.items()}
+        words = verdict(scores, seconds, bool(origin.pose_steps), origin.views or ())
         return Evaluation(curves, seconds, found, count or None, int(scored.sum()), words)
 
 
@@ -195,24 +194,3 @@ def _padded_sum(first: Tensor, second: Tensor) -> Tensor:
     """Add two tensors after padding them to the same length, since a user's batches may differ in length."""
     length = max(first.shape[1], second.shape[1])
     return F.pad(first, (0, length - first.shape[1])) + F.pad(second, (0, length - second.shape[1]))
-
-
-def _distances(
-    distance: Perceptual, videos: Mapping[str, Tensor], truth: Tensor, scored: Tensor, views: int
-) -> dict[str, Tensor]:
-    """Return the perceptual distance of the rollout and the repeated-frame baseline: the mean, and the last frame's."""
-    if scored.any():
-        frames = scored.nonzero()[:, 0]
-    else:
-        frames = torch.zeros(1, dtype=torch.long, device=scored.device)
-    stride = math.ceil(len(frames) / PERCEPTUAL_FRAMES)
-    last_to_first = frames.flip(0)[::stride]
-    found: dict[str, Tensor] = {}
-    with no_autocast(truth.device):
-        true_frames = truth[last_to_first, :, None].clamp(-1, 1)
-        for suffix in ("", "_repeat_first_frame"):
-            own_frames = videos[f"psnr{suffix}"][last_to_first, :, None].clamp(-1, 1)
-            each = mean_over_cameras(distance, own_frames, true_frames, views)
-            found[f"{distance.metric}{suffix}"] = each.mean()
-            found[f"{distance.metric}_last_frame{suffix}"] = each[0]
-    return found

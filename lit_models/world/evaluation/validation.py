@@ -16,6 +16,7 @@ from ..data.prompts import with_text
 from ..inference.sampling import Observation
 from ..inference.simulator import Simulator
 from .return_trip import revisit_metrics
+from .scoring import is_camera_key
 
 if TYPE_CHECKING:
     from ..module import WorldModel
@@ -84,7 +85,10 @@ class BatchEvaluator:
             rollouts["psnr_wrong_controls"] = simulator.generate(wrongly_steered, self.seed)["video"]
         scorer = self.model.scorer.of_dataset(self.dataset)
         scores, counts = scorer.score(batch, rollouts, simulator.decoding, counted, in_full=not is_fitting)
-        self._add({}, scores, counts)
+        of_cameras = {key: value for key, value in scores.items() if is_camera_key(key)}
+        overall = {key: value for key, value in scores.items() if key not in of_cameras}
+        self._add({}, overall, counts)
+        self._add_to_dataset({}, of_cameras, counts)  # Two robots' cameras may share a name, and nothing else.
         if "return_trip" in batch or "return_mask" in batch:
             scores, counts = revisit_metrics(
                 batch, partial(self._with_and_without_retrieval, simulator), simulator.decoding
@@ -133,8 +137,14 @@ class BatchEvaluator:
         return Simulator(model, dataset=self.dataset)
 
     def _add(self, batch: Mapping[str, Any], values: dict[str, Tensor], weight: Tensor) -> None:
+        """Add to the means of the batch's data set, and to those of all data sets together."""
         if self.dataset:
-            values = values | {f"{self.dataset}/{key}": value for key, value in values.items()}
+            self.model.score(batch, values, weight)
+        self._add_to_dataset(batch, values, weight)
+
+    def _add_to_dataset(self, batch: Mapping[str, Any], values: dict[str, Tensor], weight: Tensor) -> None:
+        if self.dataset:
+            values = {f"{self.dataset}/{key}": value for key, value in values.items()}
         self.model.score(batch, values, weight)
 
     def _with_and_without_retrieval(self, simulator: Simulator, clips: Mapping[str, Any]) -> dict[str, Tensor]:

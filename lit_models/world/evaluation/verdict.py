@@ -1,12 +1,15 @@
 """A test's metrics in words: whether the model beats each baseline, what limits it, and what to change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from .scoring import camera_key
 
 BASELINES = {
     "psnr_repeat_first_frame": "repeating the first frame",
     "psnr_mean_picture": "the mean training picture",
     "psnr_wrong_controls": "its own rollout under wrong controls",
 }
+STILL_PICTURES = ("psnr_repeat_first_frame", "psnr_mean_picture")
 NOISE_DB = 0.3
 """Two runs of the same config differ by about this much, so a smaller margin counts as a tie."""
 NEAR_CEILING_DB = 3.0
@@ -15,7 +18,7 @@ STILL_DB = 35.0
 """If repeating the first frame reaches this PSNR, the clip has almost no motion."""
 
 
-def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False) -> str:
+def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False, views: Sequence[str] = ()) -> str:
     """Summarise the test's mean metrics, `scores`, whose keys have no `test/` prefix."""
     psnr = scores["psnr"]
     outcomes: dict[str, list[str]] = {"beats": [], "ties with": [], "loses to": []}
@@ -37,9 +40,34 @@ def verdict(scores: Mapping[str, float], seconds: float, has_poses: bool = False
         still = scores["resnet_distance_repeat_first_frame"]
         comparison = "better" if ours < still else "no better"
         text += f" Its perceptual distance is {ours:.2f}, {comparison} than the repeated frame's {still:.2f}."
+    text += _cameras(scores, views)
     if has_poses:
         text += _returns(scores)
     return f"{text} {_bound(scores)}"
+
+
+def _best_still(scores: Mapping[str, float], keys: Sequence[str] = STILL_PICTURES) -> float:
+    return max(scores[key] for key in keys if key in scores)
+
+
+def _cameras(scores: Mapping[str, float], views: Sequence[str]) -> str:
+    """Compare each camera that was scored on its own with the better of its two still pictures."""
+    results = []
+    unbeaten = []
+    for view in views:
+        if camera_key(view, "psnr") not in scores:
+            continue
+        psnr = scores[camera_key(view, "psnr")]
+        still = _best_still(scores, [camera_key(view, key) for key in STILL_PICTURES])
+        results.append(f"{view} {psnr:.1f} dB against {still:.1f}")
+        if psnr - still < NOISE_DB:
+            unbeaten.append(view)
+    if not results:
+        return ""
+    text = f" Each camera beside its best still picture: {'; '.join(results)}."
+    if unbeaten:
+        text += f" It does not beat a still picture of {_listed(unbeaten)}."
+    return text
 
 
 def _returns(scores: Mapping[str, float]) -> str:
@@ -67,10 +95,10 @@ def _bound(scores: Mapping[str, float]) -> str:
     psnr = scores["psnr"]
     repeated = scores["psnr_repeat_first_frame"]
     ceiling = scores.get("psnr_vae", float("inf"))
-    still = max(repeated, scores.get("psnr_mean_picture", repeated))
+    still = _best_still(scores)
     better_vae = (
-        "train the VAE on the cache's pictures (--config video_vae/robot, with the cache's --data.views, --data.height "
-        "and --data.width) or for more --trainer.max_steps, and cache again"
+        "train the VAE on the cache's pictures (--config video_vae/robot, with the cache's --data.views, "
+        "--data.layout, --data.height and --data.width) or for more --trainer.max_steps, and cache again"
     )
     more_motion = "raise --data.horizon_seconds, and train with a larger --data.frame_stride"
     if ceiling < still + NOISE_DB:

@@ -31,7 +31,7 @@ def default_batch_size(
     chunking = model.chunking
     height, width = latent.shape[-2:]
     pixels = chunking.size * model.origin.time_stride * height * width * space_stride**2
-    size = pixels * BYTES_PER_PIXEL
+    size = model.origin.cameras.separate_views * pixels * BYTES_PER_PIXEL
 
     if chunking.retrieval is not None:
         frames = min(frames, (chunking.retrieval.recent + 3) * chunking.size)

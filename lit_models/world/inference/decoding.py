@@ -21,14 +21,22 @@ CPU_PIXELS_AT_ONCE = 2**15
 """Independent latents are decoded in batches of about this many pixels. A CPU is fastest when they fit its cache."""
 
 
-def with_detail(frames: Tensor, picture: Tensor, reconstruction: Tensor) -> Tensor:
-    """Add the detail that the VAE lost from `picture` [B,3,H,W] to the static regions of later frames [B,T,3,H,W]."""
+def with_detail(frames: Tensor, picture: Tensor, reconstruction: Tensor, views: int = 1) -> Tensor:
+    """Add the detail that the VAE lost from `picture` [B,3,H,W] to the static regions of later frames [B,T,3,H,W].
+
+    With several `views` side by side, what moves in one takes no detail from its neighbour.
+    """
     change = (frames - reconstruction[:, None]).square().mean(dim=2)
-    # On a CPU, pooling is vectorised only in the channels-last memory format.
-    as_channels = change.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
-    pooled = F.avg_pool2d(as_channels, DETAIL_WINDOW, 1, DETAIL_WINDOW // 2, count_include_pad=False)
-    change = pooled.contiguous().view(change.shape)
+    change = torch.cat([_local_mean(own) for own in change.chunk(views, dim=-1)], dim=-1)
     return torch.addcmul(frames, (picture - reconstruction)[:, None], torch.exp(-change / DETAIL_TOLERANCE)[:, :, None])
+
+
+def _local_mean(values: Tensor) -> Tensor:
+    """Average [B,T,H,W] over the `DETAIL_WINDOW` around each pixel."""
+    # On a CPU, pooling is vectorised only in the channels-last memory format.
+    as_channels = values.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
+    pooled = F.avg_pool2d(as_channels, DETAIL_WINDOW, 1, DETAIL_WINDOW // 2, count_include_pad=False)
+    return pooled.contiguous().view(values.shape)
 
 
 class FrameDecoder:
@@ -51,7 +59,7 @@ class FrameDecoder:
         if last_picture is None:
             return frames
         self._detail = last_picture, frames[:, -1]
-        return with_detail(frames, *self._detail)
+        return with_detail(frames, *self._detail, self.codec.views)
 
     @torch.no_grad()
     def __call__(self, latents: Tensor) -> Tensor:
@@ -61,12 +69,13 @@ class FrameDecoder:
             frames = self.codec.decode_piece(latents.transpose(1, 2), self._state).transpose(1, 2)
         else:
             pixels = CPU_PIXELS_AT_ONCE if latents.is_cpu else PIXELS_AT_ONCE
-            count = max(1, pixels // (latents.shape[3:].numel() * self.codec.space_stride**2))
+            frame_pixels = self.codec.views * latents.shape[3:].numel() * self.codec.space_stride**2
+            count = max(1, pixels // frame_pixels)
             parts = [self.codec.decode_piece(some[:, :, None], {}) for some in latents.flatten(0, 1).split(count)]
             frames = torch.cat(parts)[:, :, 0].unflatten(0, latents.shape[:2])
         if self._detail is None:
             return frames.float()
-        return with_detail(frames.float(), *self._detail)
+        return with_detail(frames.float(), *self._detail, self.codec.views)
 
     def repeated(self, count: int) -> "FrameDecoder":
         """Return an independent copy in which each clip is repeated `count` times."""

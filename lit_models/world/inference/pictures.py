@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import UserError
-from ...encoding import Codec, compose, read_resized
+from ...encoding import CameraLayout, Codec, read_resized
 from ..data.origin import DataMetadata
 
 
@@ -26,7 +26,7 @@ def finite_uint8(frames: Tensor) -> np.ndarray:
 
 def picture_size(origin: DataMetadata, codec: Codec) -> tuple[int, int] | None:
     if origin.height is not None and origin.width is not None:
-        return origin.height, origin.width
+        return origin.cameras.picture_size(origin.height, origin.width)
     if origin.grid is None:
         return None
     return (origin.grid[0] * codec.space_stride, origin.grid[1] * codec.space_stride)
@@ -91,15 +91,30 @@ def _checked(frames: Any, name: str) -> np.ndarray:
     return pixels.reshape(-1, *pixels.shape[-3:])
 
 
-def preprocess_frames(cameras: list[np.ndarray], views: list[str] | None, size: tuple[int, int]) -> Tensor:
-    """Resize and tile the cameras' frames as they are for a latent cache, giving [T,3,H,W] in [-1,1]."""
-    # An image of exactly the model's size is assumed to be tiled already, such as the model's own output.
-    if len(cameras) < len(views or ()) and cameras[0].shape[1:3] != size:
-        raise UserError(
-            f"This model sees the cameras {', '.join(views or ())} in one picture. Give a dictionary with a frame of "
-            f"each, or their composite at {size[0]}×{size[1]}."
-        )
-    return compose([read_resized(iter(frames), len(frames), *size) for frames in cameras])
+def require_every_camera(cameras: list[np.ndarray], origin: DataMetadata, size: tuple[int, int]) -> None:
+    """Refuse one camera's frames for a model of several. An image of exactly the model's size is taken to hold all."""
+    if len(cameras) == origin.cameras.count or cameras[0].shape[1:3] == size:
+        return
+    if origin.cameras.kind == "separate":
+        together = "all of them side by side"
+    else:
+        together = "their composite"
+    raise UserError(
+        f"This model sees the cameras {', '.join(origin.views or ())} in one picture. Give a dictionary with a frame "
+        f"of each, or {together} at {size[0]}×{size[1]}."
+    )
+
+
+def preprocess_frames(cameras: list[np.ndarray], layout: CameraLayout, size: tuple[int, int]) -> Tensor:
+    """Resize and join the cameras' frames as they are for a latent cache, giving [T,3,*size] in [-1,1].
+
+    One array may hold all the cameras, laid out as in the model's own output.
+    """
+    if len(cameras) == 1:  # Cameras that lie side by side are resized one by one, so that none bleeds into the next.
+        cameras = np.array_split(cameras[0], layout.separate_views, axis=2)
+    height = size[0]
+    width = size[1] // layout.separate_views
+    return layout.join([read_resized(iter(frames), len(frames), height, width) for frames in cameras])
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from .batch_size import default_batch_size
 from .decoding import Decoding
 from .episodes import EpisodeState, EpisodeStepper, Rows
 from .feature_values import read_features
-from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames
+from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames, require_every_camera
 from .sampling import Observation
 
 if TYPE_CHECKING:
@@ -112,7 +112,10 @@ class Simulator:
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """The height and width of the frames. If the checkpoint lacks them, this is None and frames are not resized."""
+        """The height and width of the frames, which hold all the cameras.
+
+        If the checkpoint lacks them, this is None and frames are not resized.
+        """
         return self._size
 
     @property
@@ -279,11 +282,12 @@ class Simulator:
     def encode(self, cameras: list[np.ndarray], tiled: bool = False) -> tuple[Tensor, Tensor]:
         """Return the latents [1,t,C,h,w] of each camera's uint8 frames [T,H,W,3], and the VAE's input [T,3,H,W].
 
-        With `tiled`, one array holds all the cameras side by side, at any size.
+        With `tiled`, one array holds all the cameras, laid out as in the model's own frames, at any size.
         """
         size = self._size or own_size(cameras[0], self._codec)
-        views = None if tiled else self._origin.views
-        pictures = preprocess_frames(cameras, views, size).to(self.model.device)
+        if not tiled:
+            require_every_camera(cameras, self._origin, size)
+        pictures = preprocess_frames(cameras, self._origin.cameras, size).to(self.model.device)
         return encode(self._codec, pictures, self._origin.causal), pictures
 
     def generate(self, batch: Mapping[str, Any], seed: int = 0, retrieval: bool = True) -> Observation:

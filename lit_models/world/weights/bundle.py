@@ -70,11 +70,12 @@ def _is_cache_of(cache: Path, origin: DataMetadata) -> bool:
     """Return whether this is the model's cache. An export has no paths, and the demo keeps its cache beside it."""
     try:
         settings = json.loads((cache / "cache.json").read_bytes())["latents"]
-        found = settings["vae"]["fingerprint"], settings["views"]
+        found = settings["vae"]["fingerprint"], settings["views"], settings.get("layout")
     except (OSError, ValueError, KeyError, TypeError):
         return False
     episodes = sum(1 for _ in cache.glob("latents/episode_*.npy"))
-    return found == ((origin.vae or {}).get("fingerprint"), origin.views) and episodes == origin.episodes
+    expected = (origin.vae or {}).get("fingerprint"), origin.views, origin.layout
+    return found == expected and episodes == origin.episodes
 
 
 def _as_tensor(value: Any) -> Tensor:

@@ -39,6 +39,7 @@ def _cache_commands(origin: DataMetadata) -> list[str]:
         "--vae": (origin.vae or {}).get("name", "VAE"),
         "--episodes": _ranges([*(origin.trained_on or ()), *(origin.held_out or ())]),
         "--views": ",".join(origin.views or ()),
+        "--layout": origin.layout,
         "--height": origin.height,
         "--width": origin.width,
         "--action-key": ",".join(origin.action_keys or ()),

@@ -50,6 +50,7 @@ class StartingWeights:
         origin: The frozen encoders that they were trained with, and the mode of their latents.
         datasets: Each data set's inputs by its name, if they had several. None if they take no actions yet.
         features: The signals that they predict beside the video.
+        views: The number of separately encoded cameras whose channels they take.
     """
 
     name: str | Path
@@ -60,6 +61,7 @@ class StartingWeights:
     origin: DataMetadata
     datasets: Mapping[str, InputSpec] | None = None
     features: tuple[Feature, ...] = ()
+    views: int = 1
 
     @classmethod
     def read(cls, name: str | Path) -> Self:
@@ -83,7 +85,15 @@ class StartingWeights:
         if inputs.has_actions:
             datasets = ActionLayout.of(origin).sets
         return cls(
-            name, tensors, network["class_path"], sizes, settings["prediction"], encoders, datasets, inputs.features
+            name=name,
+            tensors=tensors,
+            network_class=network["class_path"],
+            sizes=sizes,
+            prediction=settings["prediction"],
+            origin=encoders,
+            datasets=datasets,
+            features=inputs.features,
+            views=inputs.views,
         )
 
     def require_own_features(self, features: Sequence[Feature]) -> None:
@@ -91,6 +101,18 @@ class StartingWeights:
             ours = {feature.name: list(feature.shape) for feature in self.features}
             theirs = {feature.name: list(feature.shape) for feature in features}
             raise UserError(f"{self.name} has the features {ours}, and the data has {theirs}. Give the same.")
+
+    def require_own_views(self, views: int) -> None:
+        if views == self.views:
+            return
+        if self.views == 1:
+            remedy = "Cache the data with --layout composite"
+        else:
+            remedy = f"Cache {self.views} cameras with --layout separate"
+        raise UserError(
+            f"{self.name} takes the latents of {self.views} separately encoded picture(s) in each frame, and the data "
+            f"has {views}. {remedy}, or leave out init_from."
+        )
 
     def require_own_datasets(self, data: DataMetadata) -> None:
         """Refuse other data sets, because the action layer and the statistics have fixed columns for each one."""

@@ -111,6 +111,7 @@ def test_the_presets_train_on_any_shape(preset, controls):
         "action_labels": False,
         "cameras": False,
         "text_dim": 0,
+        "action_rows": 1,
     }
 
 
@@ -137,7 +138,7 @@ def test_poses_far_from_the_origin_keep_their_small_steps(demo):
         (lambda cache: cache.controls_path(1).write_text("junk"), "000001.npz is damaged"),
         (lambda cache: cache.controls_path(1).unlink(), "action is missing in episode 1"),
         (lambda cache: cache.write_controls(1, {"action": actions(1, 3)}, {}), "3 rows of action.*4 latents"),
-        (lambda cache: (cache.root / "cache.json").write_text('{"format_version": 2}'), "format version 2"),
+        (lambda cache: (cache.root / "cache.json").write_text('{"format_version": 3}'), "format version 3"),
     ],
 )
 def test_a_damaged_cache_is_named_before_training(damage, message):

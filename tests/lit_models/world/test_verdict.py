@@ -48,7 +48,7 @@ def test_the_scores_and_their_intervals_are_those_of_stepping_each_episode(robot
 
     source, sim = open_source(root), Simulator.from_pretrained(robot_demo / "model")
     frames = [np.stack(list(source.frames(episode, CAMERA, 0, 25)))[::4] for episode in range(8)]
-    truth = [to_uint8(preprocess_frames([each], None, sim.size)) / 255 for each in frames]
+    truth = [to_uint8(preprocess_frames([each], sim.model.origin.cameras, sim.size)) / 255 for each in frames]
     mean, each = (
         np.mean([truth[episode] for episode in sim.model.origin.trained_on], axis=(0, 1)),
         {"psnr": [], "psnr_repeat_first_frame": [], "psnr_mean_picture": []},
