@@ -44,6 +44,8 @@ class BaseDataModule(LightningDataModule):
     module: Any = None
     scored_stages: tuple[str, ...] = ("validate", "test")
     """The stages that evaluate only the held-out part of `path`."""
+    tests_on_validation = False
+    """Whether `test` scores the validation data. It is known once the test's loader has been made."""
 
     def __getstate__(self) -> dict[str, Any]:
         return without_trainer(self)
@@ -266,7 +268,8 @@ class ResumableDataModule(BaseDataModule):
 
     def test_dataloader(self) -> Any:
         data = self._held_out_set("test")
-        if data is self._held_out_set("validate"):
+        self.tests_on_validation = data is self._held_out_set("validate")
+        if self.tests_on_validation:
             return self.val_dataloader()
         return self._evaluation_loader(data)
 

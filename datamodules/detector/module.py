@@ -198,6 +198,7 @@ class DialogueDataModule(ResumableDataModule):
         if stage == "test" and "test" not in self._standalone_sets:
             if self._part(-1) is self._part(1):
                 allow_test_on_validation(self.options.test_fraction, self._stored.is_released, len(self._part(1)) > 0)
+                self.tests_on_validation = True
             self._standalone_sets["test"] = self._part(-1)
 
     def _has_validated(self, path: str) -> bool:

@@ -136,6 +136,7 @@ class InterventionDataModule(OnlineDataModule):
         if stage == "test" and "test" not in self.turns:
             allow_test_on_validation(options.test_fraction, self._stored.is_released, bool(self.turns["val"]))
             self.turns["test"] = self.turns["val"]
+            self.tests_on_validation = True
 
     def _has_validated(self, path: str) -> bool:
         turns = turns_at(path, self.options.synthetic_conversations, self._policy.detector.taxonomy)

@@ -298,6 +298,7 @@ class TextDataModule(ResumableDataModule):
         held_out = self._part(-1)
         if held_out is self._part(1):
             allow_test_on_validation(options.test_fraction, "released" in self._stored, len(held_out) > 0)
+            self.tests_on_validation = True
         self._test = held_out
         return held_out
 

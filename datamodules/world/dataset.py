@@ -46,6 +46,7 @@ class LatentDataset:
         new_episodes: How many of the episodes a resumed run did not have.
         follows_history: Whether an earlier split limited this one.
         tests_on_validation: Whether `test` scores episodes that helped to choose a checkpoint.
+        tests_on_new_episodes: Whether `test` scores episodes that the checkpoint's own data did not have.
         summary: The shapes, statistics and metadata of the data.
         train_clips: The clips to train on.
         val_clips: The clips to validate on.
@@ -64,6 +65,8 @@ class LatentDataset:
         self.new_episodes = splitter.count_new(fingerprints)
         self.follows_history = splitter.knows_any(fingerprints)
         self.tests_on_validation = not splitter.test_share and splitter.validated_any(self.split.val, fingerprints)
+        tested = {span.episode: fingerprints[span.episode] for span in self.split.test or self.split.val}
+        self.tests_on_new_episodes = splitter.own is None or splitter.count_new(tested) > 0
         self.summary = summarize_store(store, self.split)
 
         if options.max_frame_skip and not self.summary.inputs.cameras:

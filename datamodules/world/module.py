@@ -135,6 +135,11 @@ class LatentDataModule(ResumableDataModule):
     def _is_mixture(self) -> bool:
         return isinstance(self.options.path, dict)
 
+    @property
+    def tests_on_new_episodes(self) -> bool:
+        """Whether `test` scores any episode that the checkpoint's own data did not have."""
+        return any(dataset.tests_on_new_episodes for dataset in self._datasets.values())
+
     def load(self) -> Sequence[Any]:
         self._basis = SplitBasis.of(self.fed_module())
         self._datasets = {}
@@ -263,7 +268,8 @@ class LatentDataModule(ResumableDataModule):
 
     def test_dataloader(self) -> Any:
         self.require_held_out("test")
-        if any(dataset.tests_on_validation for dataset in self._datasets.values()):
+        self.tests_on_validation = any(dataset.tests_on_validation for dataset in self._datasets.values())
+        if self.tests_on_validation:
             warn_of_testing_on_validation()
         return self._held_out_loader("test")
 
