@@ -30,6 +30,18 @@ def write_result(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def scores_of_test(trainer: Trainer, module: LightningModule) -> dict[str, Any]:
+    """Return the logged metrics and the module's report, as test_metrics.json holds them."""
+    scores: dict[str, Any] = {key: float(value) for key, value in trainer.callback_metrics.items()}
+    if isinstance(module, TrainingModule):
+        for key, value in module.report.items():
+            scores[f"test/{key}"] = value
+    for key, value in scores.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            scores[key] = None  # JSON has no NaN or infinity.
+    return scores
+
+
 def _metrics_history(trainer: Trainer, metrics: MetricsFile) -> Path:
     """Return the metrics.csv of the run that the checkpoint is from, which may be in another folder."""
     if trainer.ckpt_path:
@@ -82,15 +94,9 @@ class RunFolder(Callback):
         self._draw(trainer)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        scores: dict[str, Any] = {key: float(value) for key, value in trainer.callback_metrics.items()}
-        if isinstance(pl_module, TrainingModule):
-            for key, value in pl_module.report.items():
-                scores[f"test/{key}"] = value
+        scores = scores_of_test(trainer, pl_module)
         if not trainer.is_global_zero:
             return
-        for key, value in scores.items():
-            if isinstance(value, float) and not math.isfinite(value):
-                scores[key] = None  # JSON has no NaN or infinity.
         write_result(self.folder / "test_metrics.json", json.dumps(scores, indent=2) + "\n")
         if isinstance(pl_module, WorldModel) and pl_module.evaluation.verdict:
             self._verdict = pl_module.evaluation.verdict

@@ -27,6 +27,7 @@ from ...callbacks.progress import UpdateProgress
 from ...callbacks.records import PredictionWriter
 from ...callbacks.run_folder import WANDB_KEY, RunFolder
 from ...callbacks.run_summary import RunSummary
+from ...callbacks.score_record import ScoreRecorder
 from ...callbacks.termination import Termination, passing_on_sigterm
 from ...datamodules.base import BaseDataModule
 from ...lit_models import FSDP2Strategy, MemoryLM
@@ -41,6 +42,7 @@ from ...lit_models.core.lightning.trainer_checks import check_trainer, starting_
 from ...lit_models.core.module import TrainingModule
 from ...lit_models.core.protocols import HasInitArgs
 from .arguments import Argument, effective_settings, texts_of
+from .changed_settings import changed_settings
 from .construction import construct
 from .parse_errors import explain
 from .run_arguments import parse_run
@@ -211,6 +213,8 @@ class LitloomCLI(LightningCLI):
         ]
         if isinstance(self.model, MemoryLM) and not _includes(callbacks, MemoryConsolidation):
             callbacks.insert(0, MemoryConsolidation())
+        if self.command == "test" and isinstance(self.model, TrainingModule) and self.run.checkpoint is not None:
+            callbacks.append(ScoreRecorder(changed_settings(self.run, self.model, self.datamodule)))
         if config.enable_progress_bar is not False and not _includes(callbacks, ProgressBar):
             callbacks.append(UpdateProgress())
         checkpointer = self.config_init.checkpoint

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.io.checkpoint import read_checkpoint
+from ..core.io.checkpoint import fingerprint, read_checkpoint
 from ..core.io.hub_names import is_hub_name
 from ..core.io.pretrained import locate
 from ..video_vae import ChunkedAutoencoder, Stream, VideoVAE
@@ -32,6 +32,10 @@ class Codec(nn.Module):
     def fingerprint(self) -> str:
         """Return a hash of everything that determines the latents."""
         raise NotImplementedError
+
+    def fingerprint_with_decoder(self) -> str:
+        """Return a hash that also changes when only the decoder is tuned, which changes pictures and no latents."""
+        return self.fingerprint()
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
         """Encode a clip's next frames. Give 1+k·f frames with an empty `state`, and then k·f with the same `state`."""
@@ -137,6 +141,9 @@ class TrainedCodec(Codec):
 
     def fingerprint(self) -> str:
         return self.vae.fingerprint()
+
+    def fingerprint_with_decoder(self) -> str:
+        return fingerprint(self.vae.autoencoder.state_dict())
 
     def encode_piece(self, video: Tensor, state: dict[str, Any]) -> Tensor:
         stream = state.setdefault("stream", Stream())

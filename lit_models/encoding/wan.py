@@ -78,6 +78,9 @@ class WanCodec(Codec):
     def fingerprint(self) -> str:
         return fingerprint({**self._tensors("encoder", self.weights), "mean": self.mean, "std": self.std})
 
+    def fingerprint_with_decoder(self) -> str:
+        return fingerprint({**self.weights, "mean": self.mean, "std": self.std})
+
     def channels(self) -> int:
         return len(self.mean)
 

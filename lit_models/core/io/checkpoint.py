@@ -16,6 +16,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ..distributed.spawn import WORKER_STATE_KEY
 from ..errors import UserError, warn
@@ -296,11 +297,17 @@ def check_tensors(
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
-    """Hash the tensors' names, shapes and values, independently of their file format, dtype and device."""
+    """Hash the tensors' names, shapes and values, independently of their file format, dtype and device.
+
+    Sharded tensors are gathered one at a time, so for those every rank must call this.
+    """
     digest = hashlib.sha256()
     for key, tensor in sorted(weights.items()):
         digest.update(f"{key}{tuple(tensor.shape)}".encode())
-        for part in tensor.detach().reshape(-1).split(2**22):
+        whole = tensor.detach()
+        if isinstance(whole, DTensor):
+            whole = whole.full_tensor()
+        for part in whole.reshape(-1).split(2**22):
             digest.update(part.float().cpu().numpy().data)
     return digest.hexdigest()[:32]
 

@@ -37,6 +37,12 @@ class FrozenEncoders:
                 self._codec = load_recorded_codec(origin.vae or {}, channels, moved_to or self.bundled_vae, flag)
         return self._codec
 
+    def fingerprint_with_decoder(self) -> str | None:
+        """Return the hash of the whole VAE, or None if it has not been used."""
+        if self._codec is None:
+            return None
+        return self._codec.fingerprint_with_decoder()
+
     def leave_device(self) -> None:
         """Move the VAE to the CPU until its next use."""
         if self._codec is not None:
