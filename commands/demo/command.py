@@ -16,6 +16,7 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.core.quoting import command_line, quote
 from ..cache import cache
 from ..calling import command
+from ..export.card.writing import write_card
 from ..export.command import export
 from ..flag_values import device_flag, episodes_flag
 from ..rollout.command import rollout
@@ -121,6 +122,7 @@ def _fit(stages: Stages, folder: DemoFolder, stage: str, arguments: FitArguments
 def _export(stages: Stages, folder: DemoFolder) -> None:
     if folder.export_is_current():
         stages.announce(f"{folder.model} holds these weights already.")
+        write_card(folder.model)  # An export that was stopped at its last step has none.
         return
     folder.set_aside("model", "that export is of other weights, of an earlier version, or unfinished")
     stages.run(export, ckpt=folder.best, cache=folder.cache, vae=folder.vae, out=folder.model, footage=True)

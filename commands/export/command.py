@@ -1,17 +1,24 @@
 """Write a checkpoint's weights as safetensors with a JSON config, for `from_pretrained` and any --ckpt flag."""
 
 import pkgutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from ...callbacks.score_record import ScoreRecord
 from ...lit_models import KNNLM, PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
-from ...lit_models.core.errors import IMPORT_HINT, UserError
-from ...lit_models.core.io.checkpoint import KEY, check_header, read_checkpoint
+from ...lit_models.core.errors import IMPORT_HINT, UserError, warn
+from ...lit_models.core.io.checkpoint import KEY, check_header, fingerprint, read_checkpoint
 from ...lit_models.core.module import TrainingModule
+from ...lit_models.core.quoting import command_line
 from ..calling import command
 from ..flag_values import device_flag, optional_text
-from .world import export_world
+from .card.writing import CARD_FILE, has_edited_card, write_card
+from .footage import describe_footage
+from .scores import find_scores, store_scores, unless_other_vae
+from .world import describe_parts, export_world
 
 PIPELINES: dict[str, type[TrainingModule]] = {
     module.pipeline: module for module in (InterventionPolicy, PPO, RiskDetector, KNNLM, MemoryLM, VideoVAE, WorldModel)
@@ -38,10 +45,12 @@ def export(
     vae: str | Path | None = None,
     device: str | torch.device | None = None,
     footage: bool = False,
+    scores: str | Path | None = None,
 ) -> Path:
     """Write a checkpoint's weights as safetensors with a JSON config, for `from_pretrained` and any --ckpt flag.
 
-    A world model's export also holds its VAE and the embeddings of its tasks, so that it runs on its own.
+    Its README.md is a model card, which has scores if `litloom test` measured them on these very weights. A world
+    model's export also holds its VAE and the embeddings of its tasks, so that it runs on its own.
 
     Args:
         ckpt: The checkpoint. Its EMA weights are used if it has any, and LoRA is merged.
@@ -49,6 +58,8 @@ def export(
         device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
         footage: Add the first frames, the actions and the videos of up to 8 of your episodes, for a world model to
             start from. Default: none, since an export is what people hand on.
+        scores: The folder that `litloom test` wrote to, for the scores on the model card. Default: the checkpoint's
+            own run, or the export that is exported again.
 
     Args: Files that have moved since a world model was trained
         cache: The cache to take start frames and task embeddings from.
@@ -66,16 +77,47 @@ def export(
     module = PIPELINES.get(header["pipeline"])
     if module is None:
         module = _own_class(header["class_path"], ckpt)
-
-    if module is WorldModel:
-        contents = export_world(checkpoint, out, optional_text(cache), optional_text(vae), footage, device_flag(device))
-        print(f"Wrote {out}, which holds {contents}")
-        return out
-    if cache or vae or footage:
+    if module is not WorldModel and (cache or vae or footage):
         raise UserError(
             f"--cache, --vae and --footage are for a world model, and {ckpt} is a {module.pipeline} checkpoint."
         )
-    device_flag(device)  # Nothing runs on it, but a device that does not exist is refused by every command.
-    module.export(checkpoint, out)
-    print(f"Wrote {out}")
+    chosen_device = device_flag(device)  # Even where nothing runs on it, every command refuses one that does not exist.
+    record = find_scores(checkpoint, Path(ckpt), scores)
+
+    if module is WorldModel:
+        codec = export_world(checkpoint, out, optional_text(cache), optional_text(vae), footage, chosen_device)
+        record = unless_other_vae(record, codec)
+        print(f"Wrote {out}, with {describe_parts(out)}. {describe_footage(out)}")
+        if not footage:
+            print("--footage adds a few episodes to start from.")
+    else:
+        module.export(checkpoint, out)
+        print(f"Wrote {out}")
+    if module in PIPELINES.values() or _holds_same_weights(out, checkpoint):
+        _add_card(out, record, Path(ckpt))
     return out
+
+
+def _holds_same_weights(folder: Path, checkpoint: Mapping[str, Any]) -> bool:
+    """The `export` of a user's class may write anything, and a card can describe only a plain copy of the weights."""
+    try:
+        exported = read_checkpoint(folder, checksum=False)
+    except UserError:
+        return False
+    return fingerprint(exported["state_dict"]) == fingerprint(checkpoint["state_dict"])
+
+
+def _add_card(folder: Path, record: ScoreRecord | None, ckpt: Path) -> None:
+    if record is not None:
+        store_scores(record, folder)
+    write_card(folder)
+    if record is None:
+        testing = command_line("litloom", "test", "--ckpt_path", ckpt)
+        print(
+            f"Its model card has no scores. For them, export again with --scores and the folder of this test: {testing}"
+        )
+    if has_edited_card(ckpt):
+        warn(
+            f"{ckpt / CARD_FILE} is not the card that litloom writes for it. {folder} has a new card, which describes "
+            "its own files, so copy over any text of yours that you want to hand on."
+        )

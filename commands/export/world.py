@@ -23,6 +23,7 @@ from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.data.datasets import ActionLayout
 from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.weights import bundle
+from .provenance import PROVENANCE_KEY, provenance_of
 from .starts import action_names, starts_and_tasks, training_tasks, true_pictures
 
 VIDEO_PICTURES = 512
@@ -31,8 +32,8 @@ VIDEO_PICTURES = 512
 
 def export_world(
     checkpoint: Mapping[str, Any], folder: Path, cache: str | None, vae: str | None, footage: bool, device: torch.device
-) -> str:
-    """Write the export, and return a sentence on what it holds.
+) -> Codec | None:
+    """Write the export, and return the VAE that it holds or names.
 
     A part that is out of reach is left out with a warning, unless a flag named its place.
     """
@@ -46,7 +47,7 @@ def export_world(
     for name, inputs in datasets.items():
         export.add_dataset(name, replace(inputs, text_dim=export.inputs.text_dim), footage)
     export.finish()
-    return export.describe()
+    return export.codec
 
 
 class _WorldExport:
@@ -129,20 +130,21 @@ class _WorldExport:
             self.origin = self.origin.with_vae_at(vae_name)
             self.settings["vae"] = None
         header = dict(self.checkpoint[KEY])
+        header[PROVENANCE_KEY] = provenance_of(self.checkpoint)
         header["origin"] = self.origin.to_dict()
         header["episode_split"] = by_fingerprints(recorded_split(self.checkpoint), self.origin, self.cache)
         WorldModel.export({**self.checkpoint, KEY: header, "hyper_parameters": self.settings}, self.folder)
 
-    def describe(self) -> str:
-        parts = ["the weights"]
-        if (self.folder / bundle.VAE_FOLDER).is_dir():
-            parts.append("the VAE")
-        if self.tasks:
-            parts.append(f"the texts of {len(self.tasks)} task(s)")
-        episodes = sum(len(starts) for starts in self.starts.values())
-        if episodes:
-            return f"{', '.join(parts)}, and footage: the pictures and actions of {episodes} of your episodes."
-        return f"{', '.join(parts)}, and no footage. --footage adds a few episodes to start from."
+
+def describe_parts(folder: Path) -> str:
+    """List what the export holds besides footage."""
+    parts = ["the weights"]
+    if (folder / bundle.VAE_FOLDER).is_dir():
+        parts.append("the VAE")
+    tasks = bundle.read_tasks(folder)
+    if tasks:
+        parts.append(f"the texts of {len(tasks)} task(s)")
+    return " and ".join(parts)
 
 
 def _write_videos(folder: Path, dataset: str | None, origin: DataMetadata, starts: Sequence[bundle.Start]) -> None:

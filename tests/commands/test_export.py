@@ -18,22 +18,22 @@ RELEASED = Path(__file__).parents[1] / "released/v1_0.2"
 
 
 def configs(folder):
-    return "".join(path.read_text() for path in Path(folder).rglob("*.json"))
+    return "".join(path.read_text() for path in Path(folder).rglob("*") if path.suffix in (".json", ".md"))
 
 
 def test_footage_goes_in_only_on_request(robot_demo, refused, capsys):
     for number, ckpt in enumerate([robot_demo / "world/checkpoints/best.ckpt", robot_demo / "model"]):
         assert litloom("export", "--ckpt", ckpt, "--out", f"shared/{number}") == 0
-        assert "and no footage" in capsys.readouterr().out
+        assert "holds no footage" in capsys.readouterr().out
         files = {path.name for path in Path(f"shared/{number}").rglob("*")}
-        assert files == {"config.json", "model.safetensors", "vae"}
+        assert files == {"README.md", "config.json", "model.safetensors", "test_record.json", "vae"}
     sim = Simulator.from_pretrained("shared/0")
     assert sim.starts == []
     assert sim.reset(hand_frame(0, 0)).shape == (24, 32, 3)
     assert "--cache" in refused("rollout", "--ckpt", "shared/0", "--out", "a.mp4")
     assert "--cache" in refused("export", "--ckpt", "shared/0", "--out", "lacking", "--footage")
     assert litloom("export", "--ckpt", robot_demo / "model", "--out", "whole", "--footage") == 0
-    assert "the pictures and actions of 6 of your episodes" in capsys.readouterr().out
+    assert "the first picture and the recorded actions of 6 episodes" in capsys.readouterr().out
     assert len(list(Path("whole/videos").iterdir())) == len(Simulator.from_pretrained("whole").starts) == 6
 
 

@@ -82,3 +82,4 @@ def test_the_demo_runs_from_a_hub_name(hub, robot_demo):
     hub.repositories["dataset", "lab/robot"] = robot_demo.parent / "set"
     assert litloom("demo", "--preset", "tiny", "--dataset-root", "hf://datasets/lab/robot", "--out", "out") == 0
     assert_identical(*(WorldModel.from_pretrained(out / "model").state_dict() for out in (Path("out"), robot_demo)))
+    assert "datasets:\n- lab/robot\n" in Path("out/model/README.md").read_text()

@@ -61,6 +61,8 @@ def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, stra
         history("whole")[-1][key], rel=1e-4
     )
     assert math.isfinite(json.loads(Path("whole/test_metrics.json").read_text())[f"test/{pipeline.score}"])
+    assert litloom("export", "--ckpt", "whole/checkpoints/last.ckpt", "--scores", "whole", "--out", "export") == 0
+    assert "measured these scores" in Path("export/README.md").read_text()
 
 
 @pytest.mark.slow

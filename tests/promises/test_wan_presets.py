@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from litloom.lit_models import Simulator, VideoVAE
+from support.cards import card_of, run_card_program
 from support.faults import using
 from support.pretend import DETERMINISTIC, in_passes, pretending
 from support.running import assert_identical, checkpoint, history, in_processes, litloom, weights
@@ -50,6 +51,8 @@ def test_the_world_preset_resumes_tests_exports_and_rolls_out(narrow_wan, cache,
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.perceptual", "none") == 0
     assert math.isfinite(json.loads(Path("run/test_metrics.json").read_text())["test/psnr"])
     assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export", "--footage") == 0
+    assert "on exactly these weights. It scored" in card_of("export").replace("**", "")
+    assert run_card_program("export")["frames"].shape[1:] == (32, 32, 3)
     assert litloom("rollout", "--ckpt", "export", "--out", "a.mp4", "--frames", 3, "--precision", "bf16") == 0
     sim = Simulator.from_pretrained("export", dtype=torch.bfloat16)
     sim.reset(sim.starts[0])

@@ -83,7 +83,7 @@ def _as_tensor(value: Any) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
-def _starts_file(folder: Path, dataset: str | None) -> Path:
+def starts_file(folder: Path, dataset: str | None) -> Path:
     if dataset is None:
         return folder / STARTS_FILE
     return folder / f"{dataset}.{STARTS_FILE}"
@@ -99,13 +99,13 @@ def write_starts(folder: Path, starts: Sequence[Start], dataset: str | None = No
         tensors[f"{start.episode}.picture"] = torch.tensor(start.picture)
         if start.actions is not None:
             tensors[f"{start.episode}.actions"] = torch.tensor(start.actions)
-    write_safetensors(_starts_file(folder, dataset), tensors)
+    write_safetensors(starts_file(folder, dataset), tensors)
 
 
 def read_starts(folder: Path | None, dataset: str | None = None) -> list[Start]:
     if folder is None:
         return []
-    path = _starts_file(folder, dataset)
+    path = starts_file(folder, dataset)
     if not path.exists():
         return []
     arrays = {key: tensor.numpy().copy() for key, tensor in read_safetensors(path).items()}

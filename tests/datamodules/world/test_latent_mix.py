@@ -11,6 +11,7 @@ import torch
 
 from litloom.datamodules import LatentDataModule
 from litloom.lit_models import Simulator, UserError, WorldModel
+from support.cards import run_card_program
 from support.data import decode_video, lerobot
 from support.faults import using
 from support.running import assert_identical, in_processes, litloom, weights
@@ -78,6 +79,7 @@ def test_one_model_learns_two_robots_that_answer_oppositely(caches, refused, cap
     for name, action, sign in (("arm", [80, 0], 1), ("hand", [0.008, 0, 0, 0, 0], -1)):
         assert scores[f"test/{name}/psnr"] > scores[f"test/{name}/psnr_wrong_controls"] + 5
         assert scores[f"test/{name}/clips"] == 2
+        assert f"### Scores of `{name}`\n\nThe model generated 2 clips" in Path("export/README.md").read_text()
         assert f"{name}: Over" in Path("run/test_verdict.txt").read_text()
         assert {f"test_{name}.mp4", f"test_{name}_horizon.png"} <= {path.name for path in Path("run/media").iterdir()}
         sim = Simulator.from_pretrained("export", dataset=name)
@@ -86,6 +88,7 @@ def test_one_model_learns_two_robots_that_answer_oppositely(caches, refused, cap
         assert sign * (sim.step(action).mean() - 128) > 40
         assert litloom("rollout", "--ckpt", "export", "--dataset", name, "--out", "a.mp4") == 0
         assert len(decode_video("a.mp4")) == 30
+    assert run_card_program("export")["frames"].shape[1:] == (16, 16, 3)
     assert "from: arm, hand" in refused("rollout", "--ckpt", "export", "--out", "a.mp4")
     with pytest.raises(UserError, match="no data set leg"):
         Simulator.from_pretrained("export", dataset="leg")

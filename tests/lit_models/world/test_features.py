@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 from litloom.lit_models import Simulator, UserError, VideoVAE, WarpingNetwork, WorldModel, WorldTransformer, WorldUNet
 from litloom.lit_models.world.data.features import Feature, pack, unpack
+from support.cards import run_card_program
 from support.running import litloom, plain_trainer
 from support.world import random_batch, random_model
 
@@ -63,6 +64,7 @@ def test_a_state_is_learnt_scored_stored_and_stepped_in_its_own_units():
 
     trainer.save_checkpoint("world.ckpt")
     assert litloom("export", "--ckpt", "world.ckpt", "--out", "export") == 0
+    assert run_card_program("export")["sim"].features.keys() == {"state"}
     sim = Simulator.from_pretrained("export")
     picture = np.zeros((16, 16, 3), np.uint8)
     sim.reset(picture, features={"state": [500]})

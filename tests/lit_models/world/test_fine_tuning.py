@@ -87,6 +87,8 @@ def test_lora_trains_only_itself_and_the_new_layers_resumes_and_exports_merged(w
     torch.testing.assert_close(merged, adapted, rtol=0, atol=1e-4)
     assert litloom("rollout", "--ckpt", "export", "--out", "a.mp4", "--frames", 3, "--guidance", 2) == 0
     assert litloom("test", "--ckpt_path", "export", "--trainer.default_root_dir", "tested") == 0
+    assert litloom("export", "--ckpt", "export", "--scores", "tested", "--out", "scored") == 0
+    assert "started from another model's weights" in Path("scored/README.md").read_text()
 
 
 @pytest.mark.parametrize("flags", [("--trainer.max_steps", 4), LORA], ids=["in full", "LoRA"])

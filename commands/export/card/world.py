@@ -1,0 +1,210 @@
+"""A world model's card: what it is, how to step it, its data, its scores, its limits and its footage."""
+
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ....callbacks.score_record import ScoreRecord
+from ....lit_models.core.io.checkpoint import KEY
+from ....lit_models.core.io.export_paths import is_hidden
+from ....lit_models.world.batch import InputSpec
+from ....lit_models.world.data.datasets import ActionLayout
+from ....lit_models.world.data.origin import DataMetadata
+from ....lit_models.world.data.prompts import RECORDED_TASKS
+from ....lit_models.world.evaluation.verdict import NOISE_DB
+from ....lit_models.world.weights import bundle
+from ..footage import describe_footage
+from ..provenance import DatasetProvenance, provenance_of
+from .markdown import bullets, code, codes, counted, fenced
+from .scores import groups_of, scores_section
+from .usage import WHERE, action_width, usage_program
+
+TASK_CHARACTERS = 200
+FAILURES = {
+    "psnr_repeat_first_frame": "was no better than repeating the first frame",
+    "psnr_mean_picture": "was no better than showing the mean training picture",
+    "psnr_wrong_controls": "did no better with the true controls than with wrong ones, so it may not follow yours",
+}
+"""What it means for a user if the model does not beat each baseline."""
+
+
+def world_sections(folder: Path, export: Mapping[str, Any], record: ScoreRecord | None) -> list[str]:
+    """Return the card's headings and paragraphs."""
+    card = _WorldCard(folder, export)
+    return [
+        "# A video world model",
+        card.introduction(),
+        "## Use",
+        *card.usage(),
+        "## Data",
+        *card.data(),
+        *scores_section(record),
+        "## Limits",
+        bullets([*_measured_limits(record), *card.limits()]),
+        "## Footage",
+        describe_footage(folder),
+        card.other_traces(),
+    ]
+
+
+class _WorldCard:
+    def __init__(self, folder: Path, export: Mapping[str, Any]) -> None:
+        self.folder = folder
+        self.export = export
+        self.origin = DataMetadata.from_dict(export[KEY]["origin"])
+        self.inputs = InputSpec.from_dict(export[KEY]["inputs"])
+        self.provenance = provenance_of(export)
+        self.tasks = list(bundle.read_tasks(folder))
+        vae_name = (self.origin.vae or {}).get("name")
+        self.has_vae = vae_name is not None and not is_hidden(vae_name)
+
+    def _inputs_of(self, dataset: str | None) -> InputSpec:
+        if dataset is None:
+            return self.inputs
+        return ActionLayout.of(self.origin).sets[dataset]
+
+    def _is_steered(self) -> bool:
+        each = [self._inputs_of(dataset["dataset"]) for dataset in self.provenance["datasets"]]
+        return any(inputs.has_actions or inputs.cameras for inputs in each)
+
+    def introduction(self) -> str:
+        if self._is_steered():
+            text = "Given a camera's picture and the actions that follow, this model draws what the camera sees next."
+        else:
+            text = "Given a camera's picture, this model draws how the video goes on."
+        network = self.export["hyper_parameters"]["network"]["class_path"]
+        values = sum(tensor.numel() for key, tensor in self.export["state_dict"].items() if key.startswith("network."))
+        updates = counted(self.export.get("global_step", 0), "update")
+        text += f" Its network is {code(network)}, with {values:,} weights. It was exported by litloom after {updates}."
+        if not network.startswith("litloom."):
+            text += " That class is not a part of litloom, so you also need its module."
+        return text
+
+    def usage(self) -> list[str]:
+        name = self.provenance["datasets"][0]["dataset"]
+        origin = self.origin.of_dataset(name)
+        own_tasks = origin.tasks or self.tasks
+        task = next(iter(own_tasks), "Describe the task here.")
+        blocks = [WHERE, fenced("python", usage_program(origin, self._inputs_of(name), self.has_vae, task))]
+        if bundle.starts_file(self.folder, name).exists():
+            playing = "litloom play --ckpt MODEL"
+            if name is not None:
+                playing += f" --dataset {name}"
+            blocks.append(
+                f"`sim.reset(sim.starts[0])` starts from a recorded episode instead, and {code(playing)} lets you try "
+                "the model in a browser."
+            )
+        return blocks
+
+    def data(self) -> list[str]:
+        blocks = []
+        if self.provenance["is_fine_tuned"]:
+            blocks.append("Training started from another model's weights, whose data this card does not describe.")
+        for dataset in self.provenance["datasets"]:
+            name = dataset["dataset"]
+            if name is not None:
+                blocks.append(f"### The data set {code(name)}")
+            origin = self.origin.of_dataset(name)
+            blocks.append(bullets(_data_facts(dataset, origin, self._inputs_of(name))))
+        return blocks
+
+    def limits(self) -> list[str]:
+        limits = []
+        if self.origin.height and self.origin.width:
+            size = f"{self.origin.height}×{self.origin.width}"
+            limits.append(f"It predicts pictures of {size} pixels, and so knows nothing of finer detail.")
+        limits.append("It knows only the cameras and the kinds of scene in its data. It will draw others wrongly.")
+        if self._is_steered():
+            limits.append("It has seen only the recorded actions. Others may give a plausible picture that is wrong.")
+        else:
+            limits.append("Its data had no actions, so it cannot be steered by any, and only guesses what comes next.")
+        limits.append("It must guess whatever the first picture does not show, and its errors build up step by step.")
+        limits.append("What succeeds in its pictures may fail, or be unsafe, in the real world.")
+        if not self.has_vae:
+            limits.append("The export lacks its VAE. It draws nothing until you give the one that encoded its data.")
+        if self.inputs.text_dim:
+            limits.append("The export holds no text encoder, which every prompt needs that is not one of its tasks.")
+        return limits
+
+    def other_traces(self) -> str:
+        """Say what the export reveals of its data besides footage."""
+        text = (
+            "The weights may reproduce scenes that they were trained on. `config.json` holds what litloom recorded "
+            "of the data, such as the range of its actions and a hash of each episode."
+        )
+        if self.tasks:
+            text += f" `{bundle.TASKS_FILE}` holds the text and the embedding of {counted(len(self.tasks), 'task')}."
+        return text
+
+
+def _data_facts(dataset: DatasetProvenance, origin: DataMetadata, inputs: InputSpec) -> list[str]:
+    facts = [f"**Source:** {_source(dataset['hub_name'], origin)}."]
+    if dataset["trained_on"] or dataset["held_out"]:
+        facts.append(f"**Episodes:** {_episodes(dataset['trained_on'], dataset['held_out'])}.")
+    if origin.views:
+        facts.append(f"**Cameras:** {codes(origin.views)}.")
+    if origin.height and origin.width:
+        facts.append(f"**Picture size:** {origin.height} pixels high and {origin.width} wide, as the model sees it.")
+    if origin.fps:
+        facts.append(f"**Rate:** {origin.fps:.4g} frames a second, of which the model draws {origin.picture_fps:.3g}.")
+    facts.append(f"**Actions:** {_actions(origin, inputs)}.")
+    if inputs.cameras:
+        facts.append('**Camera poses:** each frame has one, and a command such as `"w+left"` moves the camera.')
+    if inputs.features:
+        facts.append(f"**Further signals:** {codes(feature.name for feature in inputs.features)}.")
+    tasks = [textwrap.shorten(task, TASK_CHARACTERS) for task in origin.tasks or () if task]
+    if inputs.text_dim and tasks:
+        facts.append(f"**Tasks** include {codes(tasks[:RECORDED_TASKS])}.")
+    return facts
+
+
+def _source(hub_name: str | None, origin: DataMetadata) -> str:
+    if hub_name is not None:
+        return f"[{code(hub_name)}](https://huggingface.co/datasets/{hub_name}) on the Hugging Face Hub"
+    if origin.mode is None:
+        return "a data loader of the author's own, of which litloom knows only the shapes"
+    if origin.dataset_root is None and (origin.views or origin.cache is None):
+        return "litloom's built-in synthetic rooms"
+    return "local files, which the export does not name"
+
+
+def _episodes(trained_on: int, held_out: int) -> str:
+    if not trained_on:
+        return f"{held_out:,} in all. The model trained on the beginning of one, and the rest was held out"
+    return f"{trained_on:,} trained on, and {held_out:,} held out for validation or testing"
+
+
+def _actions(origin: DataMetadata, inputs: InputSpec) -> str:
+    width = action_width(origin, inputs)
+    if width:
+        text = f"each is {counted(width, 'number')}"
+    elif inputs.action_labels:
+        text = "each is a label, a whole number"
+    else:
+        return "none"
+    if origin.action_keys:
+        text += f", from {codes(origin.action_keys)}"
+    if width and origin.action_names:
+        text += f". In order, they are {codes(origin.action_names)}"
+    return text
+
+
+def _measured_limits(record: ScoreRecord | None) -> list[str]:
+    if record is None or not record.verdict:
+        return ["Nothing has measured whether its pictures are better than a frozen frame."]
+    scores = record.scores
+    limits = []
+    for prefix in groups_of(scores):
+        where = "In the test"
+        if prefix:
+            where += f" of {code(prefix.removesuffix('/'))}"
+        psnr = scores[f"{prefix}psnr"]
+        for key, failure in FAILURES.items():
+            baseline = scores.get(f"{prefix}{key}")
+            if psnr is not None and baseline is not None and psnr < baseline + NOISE_DB:
+                limits.append(f"**{where} it {failure}.**")
+    horizons = [seconds for key, seconds in scores.items() if key.rpartition("/")[2] == "horizon_seconds"]
+    if horizons:
+        limits.append(f"The scores cover at most {max(horizons):.3g} s, and say nothing of longer rollouts.")
+    return limits

@@ -1,0 +1,38 @@
+"""Saying what footage a world model's export holds. Its card and the `export` command both use these words."""
+
+from pathlib import Path
+
+from ...lit_models.core.io.checkpoint import KEY, read_model_config
+from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.weights import bundle
+from .card.markdown import counted
+from .provenance import dataset_names
+
+
+def describe_footage(folder: Path) -> str:
+    """Describe the files that are in the folder, so that the words are true whichever flags made it."""
+    origin = DataMetadata.from_dict(read_model_config(folder)[KEY]["origin"])
+    parts = [*_starts(folder, origin), *_videos(folder)]
+    if not parts:
+        return "The export holds no footage: no picture, video or recorded action of any episode."
+    return f"The export holds footage of its data: {'; '.join(parts)}."
+
+
+def _starts(folder: Path, origin: DataMetadata) -> list[str]:
+    parts = []
+    for name in dataset_names(origin):
+        starts = bundle.read_starts(folder, name)
+        if not starts:
+            continue
+        content = "the first picture"
+        if any(start.actions is not None for start in starts):
+            content += " and the recorded actions"
+        parts.append(f"{content} of {counted(len(starts), 'episode')}, in `{bundle.starts_file(folder, name).name}`")
+    return parts
+
+
+def _videos(folder: Path) -> list[str]:
+    videos = list((folder / bundle.VIDEO_FOLDER).glob("*.mp4"))
+    if not videos:
+        return []
+    return [f"the true video of {counted(len(videos), 'episode')} at the model's size, in `{bundle.VIDEO_FOLDER}/`"]
