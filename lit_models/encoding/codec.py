@@ -102,6 +102,9 @@ class PerCameraCodec(Codec):
     def fingerprint(self) -> str:
         return self.codec.fingerprint()
 
+    def fingerprint_with_decoder(self) -> str:
+        return self.codec.fingerprint_with_decoder()
+
     def channels(self) -> int:
         return self.views * self.codec.channels()
 

@@ -160,7 +160,8 @@ class Rendered(HTMLParser):
 def card_with_names(name):
     """The card of `model`, with this name for a camera, a column, an action, a task and a further score."""
     config = json.loads(Path("model/config.json").read_text())
-    config["litloom"]["origin"].update(views=[name, "b"], action_keys=[name], action_names=[name], tasks=[name])
+    config["litloom"]["origin"].update(views=[name, "b"], camera_sizes=[[48, 64]] * 2)
+    config["litloom"]["origin"].update(action_keys=[name], action_names=[name], tasks=[name])
     config["litloom"]["inputs"]["text_dim"] = 8
     Path("model/config.json").write_text(json.dumps(config))
     own = {"psnr": 20.0, "psnr_low": 19.0, "psnr_high": 21.0, "psnr_repeat_first_frame": 25.0, "new": 0.5}

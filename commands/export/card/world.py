@@ -143,9 +143,10 @@ def _data_facts(dataset: DatasetProvenance, origin: DataMetadata, inputs: InputS
     if dataset["trained_on"] or dataset["held_out"]:
         facts.append(f"**Episodes:** {_episodes(dataset['trained_on'], dataset['held_out'])}.")
     if origin.views:
-        facts.append(f"**Cameras:** {codes(origin.views)}.")
+        facts.append(f"**Cameras:** {_cameras(origin.views, origin.camera_sizes)}.")
     if origin.height and origin.width:
-        facts.append(f"**Picture size:** {origin.height} pixels high and {origin.width} wide, as the model sees it.")
+        size = f"{origin.height} pixels high and {origin.width} wide"
+        facts.append(f"**The model's picture:** {size}{_whose_picture(origin)}.")
     if origin.fps:
         facts.append(f"**Rate:** {origin.fps:.4g} frames a second, of which the model draws {origin.picture_fps:.3g}.")
     facts.append(f"**Actions:** {_actions(origin, inputs)}.")
@@ -157,6 +158,20 @@ def _data_facts(dataset: DatasetProvenance, origin: DataMetadata, inputs: InputS
     if inputs.text_dim and tasks:
         facts.append(f"**Tasks** include {codes(tasks[:RECORDED_TASKS])}.")
     return facts
+
+
+def _cameras(views: list[str], sizes: list[list[int]] | None) -> str:
+    if sizes is None:
+        return codes(views)
+    return ", ".join(f"{code(view)} ({height}×{width})" for view, (height, width) in zip(views, sizes, strict=True))
+
+
+def _whose_picture(origin: DataMetadata) -> str:
+    if origin.cameras.count == 1:
+        return ""
+    if origin.cameras.kind == "separate":
+        return ", for each camera. `step` returns them side by side"
+    return ", in which each camera has a quarter"
 
 
 def _source(hub_name: str | None, origin: DataMetadata) -> str:
@@ -195,16 +210,20 @@ def _measured_limits(record: ScoreRecord | None) -> list[str]:
         return ["Nothing has measured whether its pictures are better than a frozen frame."]
     scores = record.scores
     limits = []
-    for prefix in groups_of(scores):
-        where = "In the test"
-        if prefix:
-            where += f" of {code(prefix.removesuffix('/'))}"
-        psnr = scores[f"{prefix}psnr"]
-        for key, failure in FAILURES.items():
-            baseline = scores.get(f"{prefix}{key}")
-            if psnr is not None and baseline is not None and psnr < baseline + NOISE_DB:
-                limits.append(f"**{where} it {failure}.**")
+    groups = groups_of(scores)
+    for baseline, failure in FAILURES.items():
+        failed = [prefix for prefix in groups if _fails_to_beat(scores, prefix, baseline)]
+        if "" in failed:
+            limits.append(f"**In the test it {failure}.**")
+        elif failed:
+            limits.append(f"**In the test of {codes(prefix.removesuffix('/') for prefix in failed)} it {failure}.**")
     horizons = [seconds for key, seconds in scores.items() if key.rpartition("/")[2] == "horizon_seconds"]
     if horizons:
         limits.append(f"The scores cover at most {max(horizons):.3g} s, and say nothing of longer rollouts.")
     return limits
+
+
+def _fails_to_beat(scores: Mapping[str, Any], prefix: str, baseline: str) -> bool:
+    ours = scores[f"{prefix}psnr"]
+    theirs = scores.get(f"{prefix}{baseline}")
+    return ours is not None and theirs is not None and ours < theirs + NOISE_DB

@@ -14,6 +14,7 @@ from litloom.datamodules import EpisodeDataModule, LatentDataModule, VideoDataMo
 from litloom.datamodules.clips import Split
 from litloom.lit_models import Simulator, WorldModel
 from litloom.lit_models.world.inference.pictures import to_uint8
+from support.cards import card_of, run_card_program
 from support.data import decode_video, encode_video, lerobot, read_mark, rewrite_parquet
 from support.hand import hand_frame, hand_robot
 from support.running import checkpoint, history, litloom, plain_trainer
@@ -56,6 +57,11 @@ def test_it_says_what_it_picked_and_takes_a_partial_download(capsys):
     assert "Left out 1 episode(s) whose files are not downloaded (1)" in warned
     for line in ("Cameras: b, a", "Size: 24×32, from the camera's 48×64", "Stride: 3,", "from observation.state"):
         assert line in said
+    assert "### Scores of `b`" in card_of("out/model")
+    assert (
+        run_card_program("out/model")["frames"].shape[1:]
+        == Simulator.from_pretrained("out/model").starts[0].picture.shape
+    )
     assert said.count("trains on 2 episode(s) (0,3); validates on 1 episode(s) (2); tests on 1 episode(s) (4)") == 3
     assert all(said.count(f"\n{name}: ") == 2 for name in ("Device", "Parameters", "Batch"))
 
