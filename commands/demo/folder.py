@@ -36,6 +36,7 @@ INPUTS_OF = {
         "preset": "--preset has changed",
         "rooms": "--rooms has changed",
         "views": "the cameras have changed",
+        "layout": "each camera is now a picture of its own",
         "episodes": "the episodes have changed",
         "size": "the pictures' size has changed",
         "frame_stride": "the frame rate has changed",
@@ -107,26 +108,45 @@ class DemoFolder:
     def follow_inputs(self, inputs: Mapping[str, Any]) -> None:
         """Set aside the stages that were made from other inputs, and record these."""
         path = self.out / RECORD_FILE
-        inputs = json.loads(json.dumps(inputs))
         if not path.exists():
             self.set_aside("vae", "it does not record what it was made from")
-        else:
-            self._set_aside_changed(read_object(path), inputs)
+        elif change := self._first_change(inputs):
+            self.set_aside(*change)
         write_json(path, inputs)
 
-    def _set_aside_changed(self, saved: dict[str, Any], inputs: Mapping[str, Any]) -> None:
-        """Set aside the first stage whose inputs have changed, and those after it."""
+    def composite_views(self) -> list[str] | None:
+        """Return the folder's cameras if version 0.2 began it, which knew only the composite and recorded no layout."""
+        path = self.out / RECORD_FILE
+        if not path.exists() or not self.has_begun("vae"):
+            return None
+        saved = read_object(path)
+        if saved.get("layout") == "separate":
+            return None
+        return saved.get("views")
+
+    def keeps_vae(self, inputs: Mapping[str, Any]) -> bool:
+        """Return whether the recorded VAE follows from these inputs."""
+        change = self._first_change(inputs)
+        return change is None or change[0] != "vae"
+
+    def _first_change(self, inputs: Mapping[str, Any]) -> tuple[str, str] | None:
+        """Return the first stage whose inputs are not the recorded ones, and the reason."""
+        saved = read_object(self.out / RECORD_FILE)
+        inputs = json.loads(json.dumps(inputs))
         root = inputs["dataset_root"]
         lacks_digests = saved.get("dataset_root") is not None and "frames" not in saved
         if lacks_digests and root is not None and self._was_made_from(root):  # Version 0.2 recorded none.
             for key in ("kind", "frames", "controls"):
                 saved[key] = inputs[key]
         saved.setdefault("rooms", False)
+        saved.setdefault("layout", "composite")
+        if len(inputs.get("views", ())) < 2:  # The layouts are then the same.
+            saved["layout"] = inputs.get("layout")
         for stage, reasons in INPUTS_OF.items():
             for key, reason in reasons.items():
                 if saved.get(key) != inputs.get(key):
-                    self.set_aside(stage, reason)
-                    return
+                    return stage, reason
+        return None
 
     def _was_made_from(self, dataset_root: str) -> bool:
         """Return whether the cache holds this data set as it is now, and the world model began on that cache."""

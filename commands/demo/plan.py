@@ -19,7 +19,9 @@ from ...datamodules.sources.lerobot.writer import GAME
 from ...datamodules.splitting import Splitter
 from ...datamodules.stored_split import distinctive
 from ...lit_models.core.errors import UserError, fault_list, warn
-from ...lit_models.encoding.layouts import DEFAULT_VIEWS
+from ...lit_models.encoding import LayoutName
+from .cameras import CameraChoice, choose_cameras, earlier_default
+from .folder import DemoFolder
 
 PIXELS = {"demo": 48 * 64, "tiny": 24 * 32}
 SIDE_MULTIPLE = 8
@@ -37,8 +39,12 @@ class Plan:
 
     source: Source
     views: list[str]
+    left_out: dict[str, str]
+    """The reason why each camera was left out, if the demo chose them."""
+    layout: LayoutName
+    """It is `composite` only for a folder that version 0.2 began, whatever the number of cameras."""
     episodes: list[int]
-    camera_size: tuple[int, int]
+    camera_sizes: list[tuple[int, int]]
     size: tuple[int, int]
     stride: int
     actions: str
@@ -52,6 +58,7 @@ class Plan:
         """Return all that the demo's stages are made from, for a later run to compare with."""
         return {
             "views": self.views,
+            "layout": self.layout,
             "episodes": format_episodes(self.episodes),
             "action_keys": self.source.settings().get("action_keys"),
             "size": self.size,
@@ -62,26 +69,39 @@ class Plan:
         }
 
     def describe(self) -> str:
-        cameras = ", ".join(self.views)
-        others = [view for view in available_views(self.source) if view not in self.views]
-        if others:
-            cameras += f" (--views can also choose {', '.join(others)})"
-
-        height, width = self.size
-        camera_height, camera_width = self.camera_size
-        size = f"{height}×{width}, from the camera's {camera_height}×{camera_width} (height × width)"
-        if len(self.views) > 1:
-            size += f". Each camera gets a quarter, {height // 2}×{width // 2}"
-
         fps = self.source.fps
         lines = [
-            f"Cameras: {cameras}",
-            f"Size: {size}",
+            *self._describe_cameras(),
+            f"Size: {self._describe_size()}",
             f"Stride: {self.stride}, so {fps / self.stride:.3g} steps a second from the camera's {fps:.4g} frames",
             f"Actions: {self.actions}",
             f"Split: {self.split.describe(self.stride)}",
         ]
         return "\n".join(lines)
+
+    def _describe_cameras(self) -> list[str]:
+        heading = f"Cameras: {', '.join(self.views)}"
+        available = available_views(self.source)
+        others = [view for view in available if view not in self.views]
+        if others:
+            heading += f" (--views can also choose {', '.join(others)})"
+        lines = [heading]
+        for view, reason in self.left_out.items():
+            lines.append(f"  Left out {view}, since {reason}.")
+        if self.layout == "composite" and len(available) > 1:
+            lines.append(
+                "  It goes on as an earlier version began it. In another --out, each camera is its own picture."
+            )
+        return lines
+
+    def _describe_size(self) -> str:
+        height, width = self.size
+        own = ", ".join(dict.fromkeys(f"{rows}×{columns}" for rows, columns in self.camera_sizes))
+        if len(self.views) == 1:
+            return f"{height}×{width}, from the camera's {own} (height × width)"
+        if self.layout == "separate":
+            return f"{height}×{width} for each camera, from their {own} (height × width)"
+        return f"{height}×{width}, of which each camera gets a quarter, from their {own} (height × width)"
 
 
 def picture_size(height: int, width: int, pixels: int) -> tuple[int, int]:
@@ -104,13 +124,42 @@ def frame_stride(fps: float, typical_length: int, kind: str = "robot") -> int:
 
 
 def make_plan(
-    root: Path, preset: str, views: str | Sequence[str] | None, episodes: list[int] | None, action_keys: str | None
+    root: Path,
+    preset: str,
+    views: str | Sequence[str] | None,
+    episodes: list[int] | None,
+    action_keys: str | None,
+    folder: DemoFolder | None = None,
 ) -> Plan:
-    """Choose the settings, and report any problem with the data before minutes are spent training the VAE."""
+    """Choose the settings, and report any problem with the data before minutes are spent training the VAE.
+
+    If version 0.2 began the `folder` with the same command and data, its cameras and its composite are kept.
+    """
     source = open_source(root, as_names(action_keys))
     require_views(source, [])
-    cameras = _cameras(source, as_names(views))
-    chosen = _usable_episodes(source, cameras, choose_episodes(source, episodes, "--episodes"))
+    named = as_names(views)
+    if named:
+        named = resolve_views(source, named, "--views")
+    requested = choose_episodes(source, episodes, "--episodes")
+
+    earlier_views = named or earlier_default(source)
+    if folder is not None and folder.composite_views() == earlier_views:
+        plan = _plan_for(source, root, preset, CameraChoice(earlier_views), "composite", requested)
+        inputs = {"preset": preset, "rooms": False, "dataset_root": str(root), **plan.inputs()}
+        if folder.keeps_vae(inputs):
+            return plan
+    if named:
+        choice = CameraChoice(named)
+    else:
+        choice = choose_cameras(source, requested)
+    return _plan_for(source, root, preset, choice, "separate", requested)
+
+
+def _plan_for(
+    source: Source, root: Path, preset: str, choice: CameraChoice, layout: LayoutName, requested: list[int]
+) -> Plan:
+    cameras = choice.views
+    chosen = _usable_episodes(source, cameras, requested)
 
     if is_lerobot(root) and read_object(root / "meta/info.json").get("robot_type") == GAME:
         kind = "game"
@@ -128,15 +177,20 @@ def make_plan(
         raise UserError(f"{root} has too few frames to train on some and test on others. Give a longer recording.")
 
     first = next(iter(lengths))
-    first_frame = next(source.frames(first, cameras[0], 0, 1))
-    height, width = first_frame.shape[:2]
+    camera_sizes = [source.frame_size(first, view) for view in cameras]
+    if layout == "separate":
+        height, width = _typical_size(camera_sizes)
+    else:
+        height, width = camera_sizes[0]
     size = picture_size(height, width, PIXELS[preset])
     control_digests = [episode_digest(source, episode, []) for episode in lengths]
     return Plan(
         source=source,
         views=cameras,
+        left_out=choice.left_out,
+        layout=layout,
         episodes=list(lengths),
-        camera_size=(height, width),
+        camera_sizes=camera_sizes,
         size=size,
         stride=stride,
         actions=_actions(source, first),
@@ -147,13 +201,10 @@ def make_plan(
     )
 
 
-def _cameras(source: Source, views: list[str]) -> list[str]:
-    """Return the named cameras, or else head and wrists, or else the first."""
-    available = available_views(source)
-    has_default_views = set(DEFAULT_VIEWS) <= set(available)
-    if not views and not has_default_views:
-        views = available[:1]
-    return resolve_views(source, views, "--views")
+def _typical_size(sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """Return the size with the median aspect ratio. All cameras are resized alike, so the others are stretched."""
+    by_aspect = sorted(sizes, key=lambda size: size[1] / size[0])
+    return by_aspect[len(sizes) // 2]
 
 
 def _lengths_in_steps(source: Source, episodes: list[int], stride: int) -> dict[int, int]:

@@ -83,6 +83,9 @@ def dataset_recipe(preset: str, root: Path, plan: Plan, action_key: str | None) 
         "height": height,
         "width": width,
     }
+    if len(plan.views) > 1:
+        vae.data["layout"] = plan.layout
+        cache["layout"] = plan.layout
     if action_key:
         cache["action_key"] = action_key
 

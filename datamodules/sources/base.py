@@ -62,6 +62,10 @@ class Source(ABC):
         height, width, _ = next(self.frames(episode, view, 0, 1)).shape
         return height, width
 
+    def seems_colour(self, view: str) -> bool:
+        """Return False if the camera's name or description marks it as a depth map, a mask or the like."""
+        return True
+
     def rate(self, episode: int) -> float:
         """Return this episode's frame rate."""
         return self.fps

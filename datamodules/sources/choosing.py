@@ -6,6 +6,15 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.encoding.layouts import DEFAULT_VIEWS, QUADRANTS
 from .base import Source
 
+MOST_VIEWS = len(QUADRANTS)
+
+
+def by_preference(cameras: Sequence[str]) -> list[str]:
+    """Put the standard head and wrist cameras first, and keep the order of the others."""
+    standard = [view for view in DEFAULT_VIEWS if view in cameras]
+    others = [view for view in cameras if view not in DEFAULT_VIEWS]
+    return standard + others
+
 
 def available_views(source: Source) -> list[str]:
     """Return the cameras that have files."""
@@ -37,7 +46,7 @@ def require_views(source: Source, views: Sequence[str]) -> None:
 
 
 def resolve_views(source: Source, given: Sequence[str], flag: str) -> list[str]:
-    """Choose the cameras to tile into a cached frame: by default the standard head and wrists, or the only one."""
+    """Choose the cameras of a cache: by default the standard head and wrists, or the only one."""
     available = available_views(source)
     if given:
         views = list(given)
@@ -48,7 +57,7 @@ def resolve_views(source: Source, given: Sequence[str], flag: str) -> list[str]:
     require_views(source, views)
     if not given and len(views) > 1 and views != list(DEFAULT_VIEWS):
         raise UserError(f"{source.root} has several cameras. Choose one to four with {flag}: {', '.join(views)}.")
-    if len(views) > len(QUADRANTS) or len(set(views)) < len(views):
+    if len(views) > MOST_VIEWS or len(set(views)) < len(views):
         raise UserError(f"{flag} takes one to four different cameras, not {', '.join(views)}.")
     return views
 

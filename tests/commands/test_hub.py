@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from litloom.datamodules.sources.hub import local_dataset
 from litloom.lit_models import Simulator, UserError, WorldModel
 from support.data import CAMERA, lerobot
 from support.hub import local_hub
@@ -44,6 +45,12 @@ def test_a_cache_from_the_hub_equals_a_local_one_and_fetches_only_its_videos(hub
     (video,) = [name for name in hub.sent if name.endswith(".mp4")]
     assert CAMERA in video
     assert litloom("verify", "from_hub") == 0
+
+
+def test_without_views_only_four_colour_cameras_are_fetched(hub):
+    hub.repositories["dataset", "lab/robot"] = lerobot("set", lengths=(2,), cameras=("a_depth", *"abcde"))
+    local_dataset("lab/robot")
+    assert {Path(name).parent.name for name in hub.sent if name.endswith(".mp4")} == set("abcd")
 
 
 def test_the_text_is_cached_without_any_video(hub):

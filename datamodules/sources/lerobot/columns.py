@@ -17,6 +17,7 @@ _ABOUT_ACTIONS = frozenset(
 """Words that mark a column as something other than the action taken at its row."""
 _PICTURE = frozenset({"image", "images", "img", "rgb", "pixels", "camera", "cam", "video", "frame"})
 _NOT_COLOUR = frozenset({"depth", "mask", "masks", "seg", "segmentation", "flow", "normal", "normals", "xyz", "points"})
+_COLOUR = frozenset({"rgb", "color", "colour"})
 _SMALLEST_SIDE = 8
 
 
@@ -38,6 +39,16 @@ def camera_names(features: Features) -> list[str]:
         if name in declared or _is_pixel_array(name, feature, has_cameras=bool(declared)):
             cameras.append(name)
     return cameras
+
+
+def seems_colour(name: str, feature: Mapping[str, Any]) -> bool:
+    """Depth maps and masks are often stored as plain videos, which only their name or their one channel gives away."""
+    words = _words(name)
+    if _NOT_COLOUR.intersection(words) and _COLOUR.isdisjoint(words):
+        return False
+    shape = declared_shape(feature)
+    has_one_channel = len(shape) == 2 or (len(shape) == 3 and 1 in shape)
+    return not has_one_channel
 
 
 def _is_depth_map(feature: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from ...formats.video_files import thread_map
 from ...formats.video_index import index_video
 from ..base import Source
 from ..frame_rates import read_numbered
-from .columns import camera_names, default_action_keys, dimension_names, holds_numbers, possible_actions
+from .columns import camera_names, default_action_keys, dimension_names, holds_numbers, possible_actions, seems_colour
 from .frames import Segment, Segments
 from .layout import LeRobotLayout
 from .matching import FrameMismatch, Rows, frames_of_rows, is_plainly_in_order
@@ -107,6 +107,9 @@ class LeRobotSet(Source):
 
     def tasks(self) -> dict[int, str]:
         return self.layout.tasks
+
+    def seems_colour(self, view: str) -> bool:
+        return seems_colour(view, self.layout.features[view])
 
     def _in_parquet(self, view: str) -> bool:
         return self.layout.features[view]["dtype"] != "video"

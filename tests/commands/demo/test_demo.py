@@ -55,7 +55,12 @@ def test_it_says_what_it_picked_and_takes_a_partial_download(capsys):
     assert litloom(*command) == 0
     said, warned = capsys.readouterr()
     assert "Left out 1 episode(s) whose files are not downloaded (1)" in warned
-    for line in ("Cameras: b, a", "Size: 24×32, from the camera's 48×64", "Stride: 3,", "from observation.state"):
+    for line in (
+        "Cameras: b, a",
+        "Size: 24×32 for each camera, from their 48×64",
+        "Stride: 3,",
+        "from observation.state",
+    ):
         assert line in said
     assert "### Scores of `b`" in card_of("out/model")
     assert (
@@ -64,6 +69,9 @@ def test_it_says_what_it_picked_and_takes_a_partial_download(capsys):
     )
     assert said.count("trains on 2 episode(s) (0,3); validates on 1 episode(s) (2); tests on 1 episode(s) (4)") == 3
     assert all(said.count(f"\n{name}: ") == 2 for name in ("Device", "Parameters", "Batch"))
+    assert "Each camera beside its best still picture: b " in said
+    assert checkpoint("out/vae")["datamodule_hyper_parameters"]["layout"] == "separate"
+    assert Simulator.from_pretrained("out/model").size == (24, 64)
 
 
 def test_it_takes_one_video_without_actions():
