@@ -50,7 +50,7 @@ def demo(
         out: The folder for the exported model, the videos and each stage's files.
         preset: demo learns in minutes; tiny is a smoke test that takes seconds.
         dataset_root: A LeRobot data set or its Hub name, a video or a folder of videos. Default: a built-in room.
-        views: Up to four cameras, comma-separated, to tile into one frame. Default: head and wrists, or the first.
+        views: Up to four cameras, comma-separated. Default: all colour cameras, up to four.
         episodes: The episodes to use, such as 0,3,10-19. Default: all.
         action_key: The action columns, comma-separated. Default: action or actions, or else all action.*.
         rooms: Use a different built-in room for each episode, and train a model that remembers what it has seen.
@@ -76,7 +76,7 @@ def demo(
     inputs: dict[str, Any] = {"preset": preset, "rooms": rooms, "dataset_root": None}
     test_spans: Sequence[Span] = []
     if root is not None:
-        plan = make_plan(root, preset, views, episodes_flag(episodes), action_key)
+        plan = make_plan(root, preset, views, episodes_flag(episodes), action_key, folder)
         inputs["dataset_root"] = str(source_path(root))
         inputs.update(plan.inputs())
         test_spans = plan.split.test
