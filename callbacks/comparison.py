@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 SMALLEST_SIDE = 128
 """Smaller images are enlarged to at least this side, so that video compression does not blur the model's output."""
+WIDEST_BESIDE = 2.5
 BAND = 24
 """The height of a line of text, in pixels."""
 
@@ -26,6 +27,19 @@ def comparison(
         if captions:
             parts.append(_text(captions[number], len(row) * width))
     return np.vstack(parts)
+
+
+def pair_comparison(
+    generated: np.ndarray, truth: np.ndarray, title: str, caption: str | None = None, side: int = SMALLEST_SIDE
+) -> np.ndarray:
+    """Put the truth to the right of a generated image, or below it if that is a wide row of cameras."""
+    captions = [] if caption is None else [caption]
+    height, width = generated.shape[:2]
+    if width <= WIDEST_BESIDE * height:
+        return comparison([(generated, truth)], [title, "truth"], captions, side)
+    above = comparison([[generated]], [title], side=side)
+    below = comparison([[truth]], ["truth"], captions, side)
+    return np.vstack([above, below])
 
 
 @lru_cache(maxsize=64)

@@ -8,34 +8,37 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ...callbacks.comparison import SMALLEST_SIDE, comparison
+from ...callbacks.comparison import SMALLEST_SIDE, pair_comparison
 from ...datamodules.clips import Span
 from ...datamodules.formats.video_files import write_video
 from ...lit_models.core.io.atomic import atomic_write
 from ...lit_models.world.geometry.cameras import label_name
+from ..rollout.drawing import DrawnRollouts, paired
 from ..rollout.footage import ModelFootage
 
 EPISODES = 4
 MOST_PICTURES = 150
-VIDEO_SIDE = 288
+VIDEO_SIDE = 192
+PREVIEW_AREA = 192 * 256
+"""The GIF's cameras are drawn with at most this many pixels, to keep the file small."""
 
 
-def _compared(footage: ModelFootage, span: Span, side: int) -> Iterator[np.ndarray]:
+def _compared(footage: ModelFootage, drawn: DrawnRollouts, span: Span, side: int) -> Iterator[np.ndarray]:
     """Yield a rollout from one frame beside the ground truth, captioned with the time or the camera command."""
     origin = footage.model.origin
     start = span.start * origin.rows_per_latent
     beginning = footage.episode(span.episode, start)
     latents = min(beginning.latents or 1, 1 + MOST_PICTURES // origin.time_stride)
     actions = beginning.batch.get("action")
-    pictures = footage.simulator.video(beginning.batch, latents, beginning.picture)
+    pictures = drawn.pictures(beginning, latents)
     truth = footage.truth(span.episode, latents, start)
-    for frame, pair in enumerate(zip(pictures, truth, strict=True)):
+    for frame, pair in enumerate(paired(pictures, truth)):
         title = "generated" if frame > 0 else "given frame"
         caption = f"held-out episode {span.episode}, {frame / origin.picture_fps:.1f} s"
         if frame > 0 and actions is not None and actions.ndim == 2:
             latent = math.ceil(frame / origin.time_stride)
             caption = label_name(int(actions[0, latent]))
-        yield comparison([pair], [title, "truth"], [caption], side)
+        yield pair_comparison(*pair, title, caption, side)
 
 
 def held_out(footage: ModelFootage, spans: Sequence[Span]) -> list[Span]:
@@ -51,15 +54,18 @@ def held_out(footage: ModelFootage, spans: Sequence[Span]) -> list[Span]:
 
 
 def write_comparison(footage: ModelFootage, path: Path, spans: Sequence[Span]) -> None:
-    frames = chain.from_iterable(_compared(footage, span, VIDEO_SIDE) for span in held_out(footage, spans))
+    drawn = DrawnRollouts(footage.simulator)
+    frames = chain.from_iterable(_compared(footage, drawn, span, VIDEO_SIDE) for span in held_out(footage, spans))
     write_video(path, frames, footage.model.origin.picture_fps)
+    for line in drawn.describe():
+        print(f"{path}: {line}")
 
 
 def write_preview(footage: ModelFootage, path: Path, spans: Sequence[Span]) -> None:
     """Write the first held-out episode as a GIF."""
     first_span = held_out(footage, spans)[0]
-    frames = _compared(footage, first_span, SMALLEST_SIDE)
-    pictures = [Image.fromarray(frame).quantize(128, dither=Image.Dither.NONE) for frame in frames]
+    frames = _compared(footage, DrawnRollouts(footage.simulator, PREVIEW_AREA), first_span, SMALLEST_SIDE)
+    pictures = [Image.fromarray(frame).quantize(256, dither=Image.Dither.NONE) for frame in frames]
     with atomic_write(path) as file:
         duration = 1000 / footage.model.origin.picture_fps
         pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=duration, loop=0)

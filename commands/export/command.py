@@ -57,7 +57,8 @@ def export(
         out: A new or empty folder.
         device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
         footage: Add the first frames, the actions and the videos of up to 8 of your episodes, for a world model to
-            start from. Default: none, since an export is what people hand on.
+            start from, and the training frames from which it draws sharp pictures. Default: none, since an export is
+            what people hand on.
         scores: The folder that `litloom test` wrote to, for the scores on the model card. Default: the checkpoint's
             own run, or the export that is exported again.
 
@@ -89,7 +90,7 @@ def export(
         record = unless_other_vae(record, codec)
         print(f"Wrote {out}, with {describe_parts(out)}. {describe_footage(out)}")
         if not footage:
-            print("--footage adds a few episodes to start from.")
+            print("--footage adds a few episodes to start from, and the frames for drawing sharp pictures.")
     else:
         module.export(checkpoint, out)
         print(f"Wrote {out}")

@@ -12,7 +12,7 @@ from .provenance import dataset_names
 def describe_footage(folder: Path) -> str:
     """Describe the files that are in the folder, so that the words are true whichever flags made it."""
     origin = DataMetadata.from_dict(read_model_config(folder)[KEY]["origin"])
-    parts = [*_starts(folder, origin), *_videos(folder)]
+    parts = [*_starts(folder, origin), *_videos(folder), *_references(folder, origin)]
     if not parts:
         return "The export holds no footage: no picture, video or recorded action of any episode."
     return f"The export holds footage of its data: {'; '.join(parts)}."
@@ -35,4 +35,15 @@ def _videos(folder: Path) -> list[str]:
     videos = list((folder / bundle.VIDEO_FOLDER).glob("*.mp4"))
     if not videos:
         return []
-    return [f"the true video of {counted(len(videos), 'episode')} at the model's size, in `{bundle.VIDEO_FOLDER}/`"]
+    return [f"the true video of {counted(len(videos), 'episode')}, in `{bundle.VIDEO_FOLDER}/`"]
+
+
+def _references(folder: Path, origin: DataMetadata) -> list[str]:
+    parts = []
+    for name in dataset_names(origin):
+        count = sum(len(frames) for frames in bundle.read_references(folder, name).values())
+        if count:
+            path = bundle.references_file(folder, name)
+            megabytes = path.stat().st_size / 1e6
+            parts.append(f"{counted(count, 'picture')} of training episodes, in `{path.name}` ({megabytes:.3g} MB)")
+    return parts

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...datamodules.encoding.source_video import SourceVideo
+from ...datamodules.formats.video_files import read_frames
 from ...datamodules.sources import open_source
 from ...datamodules.world.store import CachedLatents, LatentStore
 from ...lit_models.core.errors import UserError, warn
@@ -18,6 +18,8 @@ from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.inference.decoding import FrameDecoder
 from ...lit_models.world.inference.pictures import to_uint8
+from ...lit_models.world.rendering.images import size_of
+from ...lit_models.world.rendering.renderer import split_cameras, tiled, tiled_for_video
 from ...lit_models.world.weights import bundle
 
 STARTS = 8
@@ -38,10 +40,21 @@ def starts_and_tasks(
     return _starts(store, trained, inputs, codec, texts), tasks
 
 
-def true_pictures(origin: DataMetadata, episode: int, latents: int) -> Iterator[np.ndarray]:
-    """Return the source frames of the episode's first `latents` latents. Raise `UserError` if they are unavailable."""
-    pieces = SourceVideo(origin, {episode: latents}).frames(episode, 0, latents)
-    return chain.from_iterable(map(to_uint8, pieces))
+def true_pictures(origin: DataMetadata, episode: int, latents: int, start: int = 0) -> Iterator[np.ndarray]:
+    """Return the source's pictures of `latents` latents from the video frame `start`, with the cameras tiled.
+
+    Raise `UserError` if they are unavailable.
+    """
+    return map(tiled_for_video, SourceVideo(origin, {episode: latents}).cameras(episode, 0, latents, start))
+
+
+def stored_pictures(path: Path, origin: DataMetadata, count: int) -> Iterator[np.ndarray]:
+    """Like `true_pictures`, but from an export's video. Those of versions 0.1 and 0.2 hold the model's own frames."""
+    for pixels in read_frames(path, 0, count):
+        if origin.cameras.tiled_views > 1 and size_of(pixels) == (origin.height, origin.width):
+            yield tiled(split_cameras(pixels, origin.cameras))
+        else:
+            yield pixels
 
 
 def action_names(origin: DataMetadata) -> list[str] | None:
@@ -63,8 +76,9 @@ def _starts(
     unreachable = None
     for episode in chosen[:STARTS]:
         rows = store[episode]
+        cameras = None
         try:
-            picture = _first_source_frame(store.origin, episode)
+            picture, cameras = _first_source_frame(store.origin, episode)
         except UserError as error:
             if codec is None:
                 raise
@@ -79,16 +93,18 @@ def _starts(
         prompt = None
         if "task_index" in rows:
             prompt = texts.get(int(rows["task_index"][0]))
-        starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode))
+        starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode, cameras))
     if unreachable:
         warn(f"The starting pictures are decoded latents, since the source video is out of reach: {unreachable}")
     return starts
 
 
-def _first_source_frame(origin: DataMetadata, episode: int) -> Tensor:
+def _first_source_frame(origin: DataMetadata, episode: int) -> tuple[Tensor, dict[str, np.ndarray]]:
+    """Return the model's picture, and each camera's own."""
     video = SourceVideo(origin, {episode: 1})
     frames = next(video.frames(episode, 0, 1))
-    return frames[0]
+    cameras = next(video.cameras(episode, 0, 1))
+    return frames[0], dict(zip(video.views, cameras, strict=True))
 
 
 def _first_decoded_frame(codec: Codec, latents: np.ndarray, origin: DataMetadata) -> Tensor:

@@ -22,8 +22,10 @@ from ...lit_models.encoding import Codec, load_recorded_codec
 from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.data.datasets import ActionLayout
 from ...lit_models.world.data.origin import DataMetadata
+from ...lit_models.world.rendering.references import ReferenceFrames
 from ...lit_models.world.weights import bundle
 from .provenance import PROVENANCE_KEY, provenance_of
+from .references import reference_frames
 from .starts import action_names, starts_and_tasks, training_tasks, true_pictures
 
 VIDEO_PICTURES = 512
@@ -81,6 +83,7 @@ class _WorldExport:
                 return
             if starts:
                 self.starts[name] = starts
+                self._write_references(bundle.read_references(self.earlier, name), name)
                 videos = self.earlier / bundle.VIDEO_FOLDER
                 if videos.is_dir():
                     shutil.copytree(videos, self.folder / bundle.VIDEO_FOLDER, dirs_exist_ok=True)
@@ -103,13 +106,22 @@ class _WorldExport:
         if footage:
             self.starts[name], tasks = starts_and_tasks(store, trained, inputs, self.codec)
             _write_videos(self.folder, name, store.origin, self.starts[name])
+            self._write_references(reference_frames(store, trained, recorded_split(self.checkpoint)), name)
         elif inputs.text_dim:
             _, tasks = training_tasks(store, trained)
         self.tasks.update(tasks)
         names = action_names(store.origin) or trained.action_names
         self.origin = self.origin.with_dataset(
-            name, action_names=names, held_out=trained.held_out, trained_on=trained.trained_on
+            name,
+            action_names=names,
+            held_out=trained.held_out,
+            trained_on=trained.trained_on,
+            camera_sizes=trained.camera_sizes or _camera_sizes(store.origin, self.starts.get(name, ())),
         )
+
+    def _write_references(self, references: Mapping[str, ReferenceFrames], dataset: str | None) -> None:
+        if references:
+            bundle.write_references(self.folder, references, dataset)
 
     def finish(self) -> None:
         """Write the remaining files. The config comes last, and marks the export as complete."""
@@ -134,6 +146,14 @@ class _WorldExport:
         header["origin"] = self.origin.to_dict()
         header["episode_split"] = by_fingerprints(recorded_split(self.checkpoint), self.origin, self.cache)
         WorldModel.export({**self.checkpoint, KEY: header, "hyper_parameters": self.settings}, self.folder)
+
+
+def _camera_sizes(cached: DataMetadata, starts: Sequence[bundle.Start]) -> list[list[int]] | None:
+    """Return the cameras' sizes for a checkpoint of version 0.1 or 0.2, which recorded none."""
+    for start in starts:
+        if start.cameras is not None:
+            return [list(pixels.shape[:2]) for pixels in start.cameras.values()]
+    return cached.camera_sizes
 
 
 def describe_parts(folder: Path) -> str:

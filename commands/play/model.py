@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ...datamodules.formats.video_files import read_frames
 from ...datamodules.formats.video_index import index_video
 from ...datamodules.world.earlier_splits import renumbered
 from ...datamodules.world.opening import open_store
@@ -18,8 +17,9 @@ from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.encoding import clean_text
 from ...lit_models.world.data.prompts import default_prompt
+from ...lit_models.world.rendering.renderer import tiled
 from ...lit_models.world.weights.bundle import Start, start_video
-from ..export.starts import action_names, starts_and_tasks, true_pictures
+from ..export.starts import action_names, starts_and_tasks, stored_pictures, true_pictures
 from .controls import PlayerControls
 from .uploads import TOO_MANY_BYTES, UPLOAD_BYTES
 from .walk import built_in_room, usual_distance
@@ -39,7 +39,10 @@ def data_url(jpeg: bytes) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
 
 
-def _thumbnail(picture: np.ndarray) -> str:
+def _thumbnail(start: Start, names: list[str]) -> str:
+    picture = start.picture
+    if start.cameras is not None:
+        picture = tiled([start.cameras[name] for name in names])
     image = Image.fromarray(picture)
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     return data_url(to_jpeg(np.asarray(image)))
@@ -69,6 +72,8 @@ class ServedModel:
                 self._read_cache(None)
             except UserError as error:
                 warn(f"There are no starting pictures, so upload one. {error}")
+        if self.starts:
+            self._say_what_pictures_lack(self.starts[0])
         names = self.origin.action_names or action_names(self._source)
         self.controls = PlayerControls(simulator, names, self.starts)
         self.reads_text = bool(simulator.model.normalizer.inputs.text_dim)
@@ -89,6 +94,13 @@ class ServedModel:
         embeddings = {clean_text(text): rows for text, rows in tasks.items()}
         model.encoders.tasks = {**model.encoders.tasks, **embeddings}
         self._source = store.origin
+
+    def _say_what_pictures_lack(self, start: Start) -> None:
+        renderer = self.simulator.renderer
+        if start.cameras is not None:
+            pictures = [start.cameras[name] for name in self.origin.camera_names]
+            renderer = renderer.starting_from(pictures, start.picture)
+        self.simulator.warn_if_without_references(renderer, start.picture)
 
     def default_prompt(self) -> str:
         """Return what an empty prompt box stands for. Raise `UserError` if the model needs a task's text."""
@@ -116,16 +128,16 @@ class ServedModel:
         latents = 1 + len(start.actions) // self.origin.rows_per_latent
         with suppress(UserError):
             if self._exported and path.exists():
-                yield from read_frames(path, 0, index_video(path).frames)
+                yield from stored_pictures(path, self.origin, index_video(path).frames)
             else:
                 yield from true_pictures(self._source, start.episode, latents)
 
     def describe(self) -> dict[str, Any]:
         """Return the description that the web page builds its interface from."""
-        starts = [
-            {"image": _thumbnail(start.picture), "episode": start.episode, "held_out": self.is_held_out(start)}
-            for start in self.starts
-        ]
+        starts = []
+        for start in self.starts:
+            image = _thumbnail(start, self.origin.camera_names)
+            starts.append({"image": image, "episode": start.episode, "held_out": self.is_held_out(start)})
         prompt_characters = PROMPT_CHARACTERS if self.reads_text else 0
         return {
             "name": "/".join(self.path.resolve().parts[-2:]),

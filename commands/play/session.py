@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from ...lit_models.core.errors import UserError
+from ...lit_models.world.rendering.images import resized_pixels, size_of
 from ...lit_models.world.weights.bundle import Start
 from .keys import MOVE_KEYS
 from .model import PROMPT_CHARACTERS, ServedModel, data_url, to_jpeg
 from .recording import Recordings
 from .steering import Steering
 from .walk import Camera, latent_labels
+
+SHOWN_AREA = 360 * 480
+"""All cameras together are drawn with at most this many pixels, so that a laptop keeps up with the robot's rate."""
 
 Message = dict[str, Any]
 Job = Callable[[], list[Message]]
@@ -215,7 +219,7 @@ class Session:
         prompt = self._prompt
         if episode is not None and episode.prompt is not None and (replay or episode is not self._episode):
             prompt = episode.prompt
-        given = start if episode is None else episode.picture
+        given = start if episode is None else episode
         try:
             if not prompt:
                 prompt = self.model.default_prompt()
@@ -265,7 +269,9 @@ class Session:
             messages.append(self._shown(picture, input_id, replayed_rows))
         return messages
 
-    def _shown(self, picture: np.ndarray, input_id: int, replayed_rows: float | None) -> Message:
+    def _shown(self, frame: np.ndarray, input_id: int, replayed_rows: float | None) -> Message:
+        renderer = self.simulator.renderer
+        picture, _ = renderer.video_frame(frame, SHOWN_AREA // len(renderer.cameras))
         jpeg = to_jpeg(picture)
         self.recordings.current.add(jpeg)
         message: Message = {"type": "picture", "image": data_url(jpeg), "input": input_id}
@@ -277,6 +283,6 @@ class Session:
             }
             truth = next(self._truth, None)
             if truth is not None:
-                message["truth"] = data_url(to_jpeg(truth))
+                message["truth"] = data_url(to_jpeg(resized_pixels(truth, size_of(picture))))
         self.latest = message
         return message

@@ -1,12 +1,12 @@
 """Generate a video from a first frame and controls, chunk by chunk."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from ...callbacks.comparison import comparison
+from ...callbacks.comparison import pair_comparison
 from ...callbacks.progress import ProgressMeter
 from ...datamodules.formats.image_files import read_image
 from ...datamodules.formats.video_files import write_video
@@ -17,6 +17,7 @@ from ..calling import command
 from ..flag_values import device_flag, dtype_flag, optional_path, optional_text
 from ..flags import Precision
 from .controls import controls_from_flags
+from .drawing import DrawnRollouts, paired
 from .footage import ModelFootage, RolloutStart
 
 _KEYS_OF = {"action": ("action", "action_mask"), "w2c": ("w2c", "intrinsic")}
@@ -61,7 +62,7 @@ def rollout(
         steps: Euler steps per chunk. Default: the checkpoint's sampling_steps.
         guidance: The classifier-free guidance scale; 1 disables it. Default: the checkpoint's.
         seed: The random seed for the noise.
-        compare: Show the ground-truth video on the right, enlarged and labelled.
+        compare: Show the ground-truth video too, enlarged and labelled.
         device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
 
     Args: Files that have moved since training
@@ -128,7 +129,8 @@ def rollout(
     beginning = _with_prompt(model, beginning, prompt)
 
     origin = model.origin
-    pictures = simulator.video(beginning.batch, latents, beginning.picture, seed)
+    drawn = DrawnRollouts(simulator)
+    pictures = drawn.pictures(beginning, latents, seed)
     if compare:
         assert episode is not None
         pictures = _beside_truth(pictures, footage.truth(episode, latents, start), origin.pictures(given))
@@ -140,6 +142,8 @@ def rollout(
     else:
         print(f"Wrote {count} frames from episode {episode} to {out}")
         _say_if_trained_on(model, episode)
+    for line in drawn.describe():
+        print(line)
     return out
 
 
@@ -209,10 +213,10 @@ def _with_prompt(model: WorldModel, beginning: RolloutStart, prompt: str | None)
     return beginning.with_batch(beginning.batch | model.embed([prompt]))
 
 
-def _beside_truth(pictures: Iterable[np.ndarray], truth: Iterable[np.ndarray], given: int) -> Iterator[np.ndarray]:
-    for number, pair in enumerate(zip(pictures, truth, strict=True)):
+def _beside_truth(pictures: Iterator[np.ndarray], truth: Iterator[np.ndarray], given: int) -> Iterator[np.ndarray]:
+    for number, pair in enumerate(paired(pictures, truth)):
         label = "given" if number < given else "generated"
-        yield comparison([pair], [label, "truth"])
+        yield pair_comparison(*pair, label)
 
 
 def _say_if_trained_on(model: WorldModel, episode: int) -> None:

@@ -1,7 +1,7 @@
 """The footage that a rollout starts from and is compared with: a cached episode, an export's start, or an image."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...datamodules.clips import Span
 from ...datamodules.encoding.source_video import SourceVideo
-from ...datamodules.formats.video_files import read_frames
 from ...datamodules.formats.video_index import index_video
 from ...datamodules.world.clips import world_batch
 from ...datamodules.world.earlier_splits import renumbered
@@ -26,8 +25,9 @@ from ...lit_models.world.data.summary import DataSummary
 from ...lit_models.world.inference.actions import as_tensor
 from ...lit_models.world.inference.decoding import FrameDecoder
 from ...lit_models.world.inference.pictures import encode, to_uint8
+from ...lit_models.world.rendering.renderer import split_cameras, tiled
 from ...lit_models.world.weights.bundle import start_video
-from ..export.starts import true_pictures
+from ..export.starts import stored_pictures, true_pictures
 
 LISTED_EPISODES = 12
 BLACK = 16
@@ -69,11 +69,13 @@ class RolloutStart:
         batch: A `WorldBatch` whose `video` holds the conditioning latents, and whose controls extend beyond them.
         latents: The number of latents that those controls cover, or None if there are no controls.
         picture: The last conditioning frame as the VAE's input, [1,3,H,W], if it is available.
+        cameras: Each camera's picture of that frame at its own size, if they are available.
     """
 
     batch: dict[str, Tensor]
     latents: int | None = None
     picture: Tensor | None = None
+    cameras: Sequence[np.ndarray] | None = None
 
     def with_batch(self, batch: dict[str, Tensor]) -> "RolloutStart":
         return replace(self, batch=batch)
@@ -142,6 +144,7 @@ class ModelFootage:
         batch = world_batch(store, [Span(number, 0, used, offset=start)], used)
         batch["video"] = batch["video"][:, :given].clone()
 
+        cameras = self._last_given_cameras(number, start, given)
         if store.origin.causal and start > 0:
             # A causal VAE encodes the first frame differently from the rest, so a later start is encoded again.
             try:
@@ -149,10 +152,10 @@ class ModelFootage:
             except UserError as error:
                 raise UserError(f"--start needs the source video of a cache in clip mode, but {error}") from error
             batch["video"] = encode(self.model.codec(), pictures.to(self.model.device), causal=True)
-            return RolloutStart(batch, length, pictures[-1:])
+            return RolloutStart(batch, length, pictures[-1:], cameras)
         if self.model.options.keep_detail:
-            return RolloutStart(batch, length, self._last_given_picture(number, start, given))
-        return RolloutStart(batch, length)
+            return RolloutStart(batch, length, self._last_given_picture(number, start, given), cameras)
+        return RolloutStart(batch, length, None, cameras)
 
     def _require_frames(self, number: int, start: int, given: int) -> None:
         store = self.store
@@ -181,17 +184,32 @@ class ModelFootage:
             warn(f"The given frame's detail is not kept, since the source video is out of reach: {error}")
             return None
 
+    def _last_given_cameras(self, number: int, start: int, given: int) -> Sequence[np.ndarray] | None:
+        try:
+            video = SourceVideo(self.store.origin, {number: given})
+            return next(video.cameras(number, given - 1, given, start))
+        except UserError:
+            if number in self._exported and start == 0 and given == 1:
+                return self._exported_cameras(number)
+            return None
+
+    def _exported_cameras(self, number: int) -> Sequence[np.ndarray] | None:
+        cameras = self._exported[number].cameras
+        if cameras is None:
+            return None
+        return [cameras[name] for name in self.model.origin.camera_names]
+
     def image(self, pixels: np.ndarray) -> RolloutStart:
         """Start from one image, resized as the training frames were."""
         if self.simulator.size is not None:
             _require_all_cameras(pixels, self.model.origin, self.simulator.size)
         video, picture = self.simulator.encode([pixels[None]], tiled=True)
-        return RolloutStart({"video": video}, None, picture)
+        return RolloutStart({"video": video}, None, picture, split_cameras(pixels, self.model.origin.cameras))
 
     def _stored(self, number: int) -> RolloutStart:
         start = self.starts[number]
         reader = self.simulator.action_reader
-        beginning = self.image(start.picture)
+        beginning = replace(self.image(start.picture), cameras=self._exported_cameras(number))
         batch = dict(beginning.batch)
         if start.prompt:
             batch.update(self.model.embed([start.prompt]))
@@ -205,21 +223,24 @@ class ModelFootage:
 
     @torch.no_grad()
     def truth(self, episode: int, latents: int, start: int = 0) -> Iterator[np.ndarray]:
-        """Yield the episode's source frames, or its decoded latents if the source is unavailable."""
+        """Yield the episode's source frames, or else its decoded latents, with the cameras tiled as in a video."""
         if episode in self.starts:
             yield from self._exported_truth(episode, latents)
             return
-        store = self.store
         try:
-            pieces = SourceVideo(store.origin, {episode: latents}).frames(episode, 0, latents, start)
+            pictures = true_pictures(self.store.origin, episode, latents, start)
         except UserError as error:
             warn(f"The truth shown is the decoded latents, since the source video is out of reach: {error}")
-            video = store.from_frame(episode, start)["video"]
-            stored = torch.tensor(video[:latents]).split(16)
-            decode = FrameDecoder(self.model.codec(), store.origin.causal)
-            pieces = (decode(piece[None].to(self.model.device))[0] for piece in stored)
-        for frames in pieces:
-            yield from to_uint8(frames)
+            pictures = self._decoded_truth(episode, latents, start)
+        yield from pictures
+
+    def _decoded_truth(self, episode: int, latents: int, start: int) -> Iterator[np.ndarray]:
+        origin = self.store.origin
+        video = self.store.from_frame(episode, start)["video"]
+        decode = FrameDecoder(self.model.codec(), origin.causal)
+        for piece in torch.tensor(video[:latents]).split(16):
+            for frame in to_uint8(decode(piece[None].to(self.model.device))[0]):
+                yield tiled(split_cameras(frame, origin.cameras))
 
     def _exported_truth(self, episode: int, latents: int) -> Iterator[np.ndarray]:
         origin = self.model.origin
@@ -236,4 +257,4 @@ class ModelFootage:
                 f"The export has only the first {stored} true frames of episode {episode}, not {pictures}. Lower "
                 "--frames, or give --cache."
             )
-        return read_frames(path, 0, pictures)
+        return stored_pictures(path, origin, pictures)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from ...lit_models.core.errors import UserError
@@ -63,13 +64,21 @@ class SourceVideo:
 
         `offset` has the same meaning as in `Span`.
         """
+        count = self.origin.pictures(stop - start)
+        readers = [self.camera_frames(view, episode, start, stop, offset) for view in self.views]
+        piece_lengths = [min(PIECE_FRAMES, count - done) for done in range(0, count, PIECE_FRAMES)]
+        return self.origin.cameras.read_pieces(readers, piece_lengths, *self._resized)
+
+    def camera_frames(self, view: str, episode: int, start: int, stop: int, offset: int = 0) -> Iterator[np.ndarray]:
+        """Like `frames`, but yield one camera's frames at their own size, as uint8 [H,W,3]."""
         origin = self.origin
         if self._records is not None:
             self._records.cut_as_cached(self.source, episode, self.views)
-        count = origin.pictures(stop - start)
         first = offset + start * origin.rows_per_latent
         end = offset + (stop - 1) * origin.rows_per_latent + 1
-        step = origin.frame_stride or 1
-        readers = [self.source.every(step, episode, view, first, end) for view in self.views]
-        piece_lengths = [min(PIECE_FRAMES, count - done) for done in range(0, count, PIECE_FRAMES)]
-        return origin.cameras.read_pieces(readers, piece_lengths, *self._resized)
+        return self.source.every(origin.frame_stride or 1, episode, view, first, end)
+
+    def cameras(self, episode: int, start: int, stop: int, offset: int = 0) -> Iterator[tuple[np.ndarray, ...]]:
+        """Yield every camera's picture of each frame."""
+        readers = [self.camera_frames(view, episode, start, stop, offset) for view in self.views]
+        return zip(*readers, strict=True)

@@ -64,6 +64,7 @@ def _step(origin: DataMetadata, inputs: InputSpec) -> list[str]:
     else:
         action = ""
     lines.append(f"frames = sim.step({action})  # uint8 [n, height, width, 3]. Call it again to go on.")
+    lines.append("pictures = sim.observe()  # Each camera's picture of the last frame, by its name.")
     return lines
 
 

@@ -13,6 +13,7 @@ from ....lit_models.world.data.datasets import ActionLayout
 from ....lit_models.world.data.origin import DataMetadata
 from ....lit_models.world.data.prompts import RECORDED_TASKS
 from ....lit_models.world.evaluation.verdict import NOISE_DB
+from ....lit_models.world.rendering.renderer import gains_from_references
 from ....lit_models.world.weights import bundle
 from ..footage import describe_footage
 from ..provenance import DatasetProvenance, provenance_of
@@ -114,6 +115,7 @@ class _WorldCard:
         if self.origin.height and self.origin.width:
             size = f"{self.origin.height}×{self.origin.width}"
             limits.append(f"It predicts pictures of {size} pixels, and so knows nothing of finer detail.")
+        limits += self._limits_of_drawing()
         limits.append("It knows only the cameras and the kinds of scene in its data. It will draw others wrongly.")
         if self._is_steered():
             limits.append("It has seen only the recorded actions. Others may give a plausible picture that is wrong.")
@@ -126,6 +128,16 @@ class _WorldCard:
         if self.inputs.text_dim:
             limits.append("The export holds no text encoder, which every prompt needs that is not one of its tasks.")
         return limits
+
+    def _limits_of_drawing(self) -> list[str]:
+        for dataset in self.provenance["datasets"]:
+            name = dataset["dataset"]
+            origin = self.origin.of_dataset(name)
+            if bundle.references_file(self.folder, name).exists():
+                return ["The fine detail of `observe` is copied from training frames, and is not predicted."]
+            if any(gains_from_references(origin, size) for size in origin.camera_sizes or ()):
+                return ["The export holds no reference frames, so `observe` draws whatever moves blurred."]
+        return []
 
     def other_traces(self) -> str:
         """Say what the export reveals of its data besides footage."""

@@ -10,6 +10,7 @@ from ...encoding import CameraLayout, LayoutName
 from ..geometry.cameras import Steps
 
 DEFAULT_FPS = 16.0
+UNNAMED_CAMERA = "image"
 SAME_RATE_TOLERANCE = 0.1
 _MEANING = ("mode", "height", "width", "views", "action_keys", "frame_stride")
 """The latent cache's settings that must match between a trained model and its data."""
@@ -186,6 +187,11 @@ class DataMetadata:
         if self.mode is None:
             return 1
         return self.frames_per_latent
+
+    @property
+    def camera_names(self) -> list[str]:
+        """The keys of the cameras' pictures. Data that names no camera has one, called `image`."""
+        return self.views or [UNNAMED_CAMERA]
 
     @property
     def cameras(self) -> CameraLayout:

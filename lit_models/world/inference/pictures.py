@@ -43,7 +43,7 @@ def own_size(frames: np.ndarray, codec: Codec) -> tuple[int, int]:
     return height, width
 
 
-def read_frames(frames: Any, views: list[str] | None) -> list[np.ndarray]:
+def read_frames(frames: Any, views: list[str]) -> list[np.ndarray]:
     """Check one frame or several, each a picture or a dictionary of cameras. Return uint8 [T,H,W,3] for each camera."""
     if isinstance(frames, list | tuple) and frames and all(isinstance(frame, Mapping) for frame in frames):
         named = set().union(*frames)
@@ -53,8 +53,6 @@ def read_frames(frames: Any, views: list[str] | None) -> list[np.ndarray]:
         frames = {view: [frame[view] for frame in frames] for view in named}
     if not isinstance(frames, Mapping):
         return [_checked(frames, "The picture")]
-    if views is None:
-        raise UserError("The checkpoint does not record the names of its cameras. Give the picture itself.")
     if set(frames) != set(views):
         faults = [f"has {view!r}, which is no camera of the model" for view in frames if view not in views]
         faults += [f"lacks {view!r}" for view in views if view not in frames]

@@ -16,7 +16,8 @@ from ...core.precision import autocast
 from ..batch import given_frames
 from ..data.origin import DataMetadata
 from ..data.prompts import default_prompt, with_text
-from ..weights.bundle import Start, export_folder, read_starts
+from ..rendering.renderer import Renderer, split_cameras
+from ..weights.bundle import Start, export_folder, read_references, read_starts
 from .actions import ActionReader
 from .batch_size import default_batch_size
 from .decoding import Decoding
@@ -41,7 +42,10 @@ class Simulator:
 
     Attributes:
         starts: The beginnings of a few recorded episodes, if loaded from an export that holds footage. Each has a
-            first frame `picture`, the raw `actions` that followed it, a `prompt` and an `episode` index.
+            first frame `picture`, the raw `actions` that followed it, a `prompt`, an `episode` index, and the
+            `cameras`' first pictures at their own size.
+        renderer: What `observe` draws with. Its `render(frame)` draws any frame of `step` or `imagine` since the
+            last `reset`.
         export: The export's folder, if the model was loaded from one.
     """
 
@@ -69,7 +73,10 @@ class Simulator:
         self.export: Path | None = None
         self._size = picture_size(model.origin, self._codec)
         self._world: EpisodeState | None = None
+        self._frame: np.ndarray | None = None
+        self.renderer = Renderer.of(model.origin, {})
         self._has_warned_of_repeats = False
+        self._has_warned_of_references = False
 
     @classmethod
     def from_pretrained(
@@ -99,6 +106,8 @@ class Simulator:
         simulator = cls(model, steps, guidance, dtype)
         simulator.export = export_folder(checkpoint)
         simulator.starts = read_starts(simulator.export, model.origin.dataset_name)
+        references = read_references(simulator.export, model.origin.dataset_name)
+        simulator.renderer = Renderer.of(model.origin, references)
         return simulator
 
     @property
@@ -165,13 +174,15 @@ class Simulator:
         origin = self._origin
         model = self.model
         stride = self._origin.frames_per_latent
+        full_size = None
         if isinstance(frames, Start):
             if prompt is None:
                 prompt = frames.prompt
+            full_size = frames.cameras
             frames = frames.picture
         if not isinstance(seed, int | np.integer):
             raise UserError(f"The seed is {seed!r}; it must be a whole number.")
-        cameras = read_frames(frames, origin.views)
+        cameras = read_frames(frames, origin.camera_names)
         latents, extra = divmod(len(cameras[0]) - 1, stride)
         if extra:
             raise UserError(
@@ -196,7 +207,18 @@ class Simulator:
         given = {"video": video, **read_features(features, model.normalizer, video)}
         shown, decoder = self.decoding.start(video, pictures[-1:])
         self._world = self._stepper.start(given, controls, text, decoder, int(seed))
-        return finite_uint8(shown[0, -1])
+        frame = finite_uint8(shown[0, -1])
+        self._frame = frame.copy()
+        if full_size is not None:
+            cameras = read_frames(full_size, origin.camera_names)
+        self.renderer = self.renderer.starting_from(self._last_pictures(cameras), frame)
+        return frame
+
+    def _last_pictures(self, cameras: list[np.ndarray]) -> list[np.ndarray]:
+        """Return each camera's last picture. One array may hold all the cameras, laid out as in the model's frames."""
+        if len(cameras) == self._origin.cameras.count:
+            return [frames[-1] for frames in cameras]
+        return split_cameras(cameras[0][-1], self._origin.cameras)
 
     def step(self, action: Any = None, prompt: str | None = None) -> np.ndarray:
         """Advance by one chunk, and return its frames in order: uint8 [n,h,w,3].
@@ -214,7 +236,32 @@ class Simulator:
             state = replace(state, text=self._text(prompt))
         rows = {key: values[None] for key, values in rows.items()}
         pictures, self._world = self._stepper.advance(state, rows, self._stepper.new_latents(state))
+        self._frame = pictures[0, -1].copy()
         return pictures[0]
+
+    def observe(self, size: tuple[int, int] | None = None) -> dict[str, np.ndarray]:
+        """Return each camera's picture of the latest frame, as uint8 [H,W,3] under the data set's key for it.
+
+        Looking changes nothing, so the future and its pictures are the same however often you look.
+
+        Args:
+            size: The pictures' height and width. By default each camera has its own size in the data set.
+        """
+        self._started()
+        assert self._frame is not None
+        pictures = self.renderer.render(self._frame, size).pictures
+        self.warn_if_without_references(self.renderer, self._frame)
+        return pictures
+
+    def warn_if_without_references(self, renderer: Renderer, frame: np.ndarray) -> None:
+        """Say once what the pictures lack, if reference frames would make them sharper."""
+        if self._has_warned_of_references or not renderer.lacks_references(frame):
+            return
+        self._has_warned_of_references = True
+        warn(
+            "This model has no reference frames, so whatever moves is only enlarged, and looks blurred. An export "
+            "has them if it is made with `litloom export --footage` where the data set is."
+        )
 
     def fork(self) -> Self:
         """Return an independent copy that shares the weights and will draw the same noise."""

@@ -1,10 +1,10 @@
-"""The extra files that make a world model's export self-contained: the VAE, start frames and task embeddings."""
+"""The extra files that make a world model's export self-contained: the VAE, footage and task embeddings."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +14,14 @@ from ...core.io.checkpoint import FOLDER_KEY, KEY, read_safetensors, write_safet
 from ...core.io.export_paths import is_hidden
 from ...encoding import clean_text
 from ..data.origin import DataMetadata
+from ..rendering.references import ReferenceFrames
+
+Value = TypeVar("Value")
 
 VAE_FOLDER = "vae"
 VIDEO_FOLDER = "videos"
 STARTS_FILE = "starts.safetensors"
+REFERENCES_FILE = "reference_frames.safetensors"
 TASKS_FILE = "tasks.safetensors"
 CACHE_FOLDER = "cache"
 
@@ -30,12 +34,14 @@ class Start(NamedTuple):
         actions: The raw actions from that frame on, as vectors [N,A] or labels [N]. None if the data has no actions.
         prompt: The episode's task, for a model that takes text.
         episode: The episode's index in the data set.
+        cameras: Each camera's first picture at its own size, by name. None if the export has only `picture`.
     """
 
     picture: np.ndarray
     actions: np.ndarray | None
     prompt: str | None
     episode: int
+    cameras: dict[str, np.ndarray] | None = None
 
 
 def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
@@ -99,6 +105,8 @@ def write_starts(folder: Path, starts: Sequence[Start], dataset: str | None = No
         tensors[f"{start.episode}.picture"] = torch.tensor(start.picture)
         if start.actions is not None:
             tensors[f"{start.episode}.actions"] = torch.tensor(start.actions)
+        for name, pixels in (start.cameras or {}).items():
+            tensors[f"{start.episode}.cameras.{name}"] = torch.tensor(pixels)
     write_safetensors(starts_file(folder, dataset), tensors)
 
 
@@ -109,10 +117,38 @@ def read_starts(folder: Path | None, dataset: str | None = None) -> list[Start]:
     if not path.exists():
         return []
     arrays = {key: tensor.numpy().copy() for key, tensor in read_safetensors(path).items()}
-    return [
-        Start(arrays[f"{episode}.picture"], arrays.get(f"{episode}.actions"), prompt, episode)
-        for episode, prompt in json.loads(arrays["episodes_and_prompts"].tobytes())
-    ]
+    starts = []
+    for episode, prompt in json.loads(arrays["episodes_and_prompts"].tobytes()):
+        cameras = _under(f"{episode}.cameras.", arrays)
+        actions = arrays.get(f"{episode}.actions")
+        starts.append(Start(arrays[f"{episode}.picture"], actions, prompt, episode, cameras or None))
+    return starts
+
+
+def _under(prefix: str, values: Mapping[str, Value]) -> dict[str, Value]:
+    return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+
+
+def references_file(folder: Path, dataset: str | None) -> Path:
+    if dataset is None:
+        return folder / REFERENCES_FILE
+    return folder / f"{dataset}.{REFERENCES_FILE}"
+
+
+def write_references(folder: Path, references: Mapping[str, ReferenceFrames], dataset: str | None = None) -> None:
+    tensors = {"cameras": _as_tensor(list(references))}
+    for number, frames in enumerate(references.values()):
+        tensors.update({f"{number}.{key}": tensor for key, tensor in frames.tensors().items()})
+    write_safetensors(references_file(folder, dataset), tensors, copy=False)
+
+
+def read_references(folder: Path | None, dataset: str | None = None) -> dict[str, ReferenceFrames]:
+    """Return the reference frames of each camera that has any, by its name."""
+    if folder is None or not references_file(folder, dataset).exists():
+        return {}
+    tensors = read_safetensors(references_file(folder, dataset))
+    names = json.loads(tensors["cameras"].numpy().tobytes())
+    return {name: ReferenceFrames(**_under(f"{number}.", tensors)) for number, name in enumerate(names)}
 
 
 def write_tasks(folder: Path, tasks: Mapping[str, Tensor]) -> None:

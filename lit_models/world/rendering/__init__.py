@@ -1,0 +1,1 @@
+"""Drawing a model's small, blurred predictions at the cameras' own size, from real pictures."""

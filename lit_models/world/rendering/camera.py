@@ -1,0 +1,158 @@
+"""Drawing one camera's prediction from real pictures, by image-based rendering after Hays and Efros (2007).
+
+The sources are the episode's first picture and the reference frames that resemble the prediction. Each is warped onto
+the prediction, and every region is taken from the source that fits it best, or else from the enlarged prediction.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .alignment import Box, align, warp
+from .images import Size, blurred, resized_pixels, size_of, to_image
+from .references import ReferenceFrames
+
+Source = Callable[[Size], Tensor]
+"""Returns a picture as an image of the given size. Most sources are never needed at the full size."""
+
+LARGEST_PREDICTION = 128 * 192
+"""A prediction with more pixels is only enlarged. The method has been tried only on small ones."""
+
+# Lengths are in pixels of the prediction, and colours run from -1 to 1.
+SOURCE_SIGMA = 0.8
+"""The sources are blurred by this much before they are compared, since a prediction is blurred too."""
+REGION_SIGMA = 3.0
+"""The size of the regions over which errors are averaged, and within which colours are corrected."""
+FORGIVEN_COLOUR = 0.8
+"""The share of a region's mean error that does not count against a source, since it is corrected afterwards."""
+NOISE_FLOOR = 1e-3
+"""Squared errors below this are all as good as each other."""
+UNCHANGED_FLOOR = 3e-4
+"""The unwarped first picture has a lower floor, so that a region in which nothing changed stays exactly as it was."""
+LARGEST_ERROR = 0.02
+"""Where every source has a larger squared error than this, the enlarged prediction is shown."""
+FIRST_PICTURE_BONUS = 0.3
+"""This is taken off the first picture's log error, since it alone shows this very scene."""
+SHARPNESS = 8.0
+"""The inverse temperature of the softmax over the sources' log errors."""
+LEAST_WEIGHT = 0.03
+"""A source is left out where its weight is lower, so that most of it need not be warped at the full size."""
+
+
+class FirstPicture:
+    """The picture that an episode began with, and the model's own small frame of it. Both are uint8 [·,·,3]."""
+
+    def __init__(self, pixels: np.ndarray, shown: np.ndarray) -> None:
+        self.pixels = pixels.copy()  # A camera's driver may write its next picture into the same array.
+        self.shown = shown
+
+    def __getstate__(self) -> dict[str, np.ndarray]:
+        return {"pixels": self.pixels, "shown": self.shown}
+
+    @cached_property
+    def image(self) -> Source:
+        return lru_cache(4)(partial(to_image, self.pixels))
+
+
+@dataclass(frozen=True)
+class CameraRenderer:
+    """Draws one camera. The picture depends only on the prediction and on these fields.
+
+    Attributes:
+        references: Frames of the training episodes, if the model has any.
+        first: The episode's first picture, if it is larger than the predictions.
+    """
+
+    references: ReferenceFrames | None = None
+    first: FirstPicture | None = None
+
+    def draw(self, pixels: np.ndarray, size: Size) -> tuple[np.ndarray, float]:
+        """Draw a prediction, uint8 [h,w,3], at this size. Also return the share that is only the prediction."""
+        own_size = size_of(pixels)
+        if not self._can_improve(own_size, size):
+            return resized_pixels(pixels, size).copy(), 1.0
+        prediction = to_image(pixels, own_size)
+        sources = self._sources(pixels)
+        small = blurred(torch.stack([source(own_size) for source in sources]), SOURCE_SIGMA)
+        flows = align(small, prediction)
+        errors = prediction - warp(small, flows)
+        if self.first is not None:  # It is also offered unwarped, for the regions in which the model changed nothing.
+            change = prediction - to_image(self.first.shown, own_size)
+            sources = [self.first.image, *sources]
+            flows = torch.cat([torch.zeros_like(flows[:1]), flows])
+            errors = torch.cat([change[None], errors])
+
+        weights = self._weights(errors)
+        source_weights = weights[:-1]
+        enlarged_weight = weights[-1]
+        colour_correction = blurred((source_weights[:, None] * errors).sum(dim=0), REGION_SIGMA)
+        picture = _enlarged(colour_correction, size, "bilinear")
+        if enlarged_weight.any():
+            picture += _enlarged(enlarged_weight[None], size, "bilinear") * _enlarged(prediction, size, "bicubic")
+        for source, flow, weight in zip(sources, flows, source_weights, strict=True):
+            if weight.any():
+                _add_source(picture, source(size), flow, weight)
+        drawn = picture.add_(1).mul_(127.5).round_().clamp_(0, 255).byte()
+        return drawn.permute(1, 2, 0).contiguous().numpy(), enlarged_weight.mean().item()
+
+    def _can_improve(self, own_size: Size, size: Size) -> bool:
+        """References sharpen what moves at any size. The first picture alone only adds detail to a larger picture."""
+        own_area = math.prod(own_size)
+        if own_area > LARGEST_PREDICTION:
+            return False
+        if self.references is not None:
+            return True
+        return self.first is not None and math.prod(size) > own_area
+
+    def _sources(self, pixels: np.ndarray) -> list[Source]:
+        sources = []
+        if self.first is not None:
+            sources.append(self.first.image)
+        if self.references is not None:
+            sources += [partial(self.references.image, index) for index in self.references.nearest(pixels)]
+        return sources
+
+    def _weights(self, errors: Tensor) -> Tensor:
+        """Turn the sources' errors [N,3,h,w] into weights [N+1,h,w], the last of which is the enlarged prediction's."""
+        in_detail = errors - FORGIVEN_COLOUR * blurred(errors, REGION_SIGMA)
+        squared = blurred(in_detail.square().mean(dim=1), REGION_SIGMA)
+        costs = torch.log(squared + NOISE_FLOOR)
+        if self.first is not None:
+            costs[0] = torch.log(squared[0] + UNCHANGED_FLOOR)
+            costs[:2] -= FIRST_PICTURE_BONUS
+        costs = torch.cat([costs, torch.full_like(costs[:1], math.log(LARGEST_ERROR))])
+        weights = torch.softmax(-SHARPNESS * costs, dim=0)
+        weights = (weights - LEAST_WEIGHT).clamp_min(0)  # A plain threshold would make a source appear abruptly.
+        return weights / weights.sum(dim=0)
+
+
+def _enlarged(image: Tensor, size: Size, mode: str) -> Tensor:
+    return F.interpolate(image[None], size, mode=mode)[0]
+
+
+def _add_source(picture: Tensor, image: Tensor, flow: Tensor, small_weight: Tensor) -> None:
+    """Add a weighted, warped image to the picture, within the box outside which its weight is 0."""
+    weight = _enlarged(small_weight[None], (picture.shape[1], picture.shape[2]), "bilinear")[0]
+    box = _bounding_box(weight)
+    if box is None:
+        return
+    rows, columns = box
+    if flow.any():
+        part = warp(image[None], flow[None], "bicubic", box)[0]
+    else:
+        part = image[:, rows, columns]
+    picture[:, rows, columns].addcmul_(part, weight[rows, columns])
+
+
+def _bounding_box(weight: Tensor) -> Box | None:
+    rows = weight.sum(dim=1).nonzero()
+    columns = weight.sum(dim=0).nonzero()
+    if not len(rows):
+        return None
+    return slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)

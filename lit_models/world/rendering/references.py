@@ -1,0 +1,123 @@
+"""One camera's reference frames: compressed training frames, and the search for those that resemble a prediction."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from .images import Size, blurred, resized_pixels, scaled_to_area, size_of, to_image
+
+LARGEST_AREA = 480 * 640
+"""A larger frame is shrunk to about this many pixels."""
+JPEG_QUALITY = 90
+THUMBNAIL = (12, 16)
+"""Frames are searched by thumbnails of this size, whatever their shape."""
+WINDOWS = (2, 3)
+WINDOW_SIGMA = 1.5
+"""Parts of the thumbnail are also searched alone, since no one frame may show both arms as they were predicted. Each
+has an edge that is blurred by this many pixels."""
+NEAREST_IN_ALL = 4
+NEAREST_IN_WINDOW = 1
+CACHED_IMAGES = 64
+
+
+class CompressedFrame(NamedTuple):
+    jpeg: bytes
+    thumbnail: Tensor
+
+
+def compress(pixels: np.ndarray) -> CompressedFrame:
+    """Compress a frame, uint8 [H,W,3], as it is stored."""
+    stored = resized_pixels(pixels, scaled_to_area(size_of(pixels), LARGEST_AREA))
+    file = io.BytesIO()
+    Image.fromarray(stored).save(file, "JPEG", quality=JPEG_QUALITY)
+    return CompressedFrame(file.getvalue(), _thumbnail(pixels))
+
+
+def _thumbnail(pixels: np.ndarray) -> Tensor:
+    return torch.tensor(resized_pixels(pixels, THUMBNAIL))
+
+
+class ReferenceFrames:
+    """Frames of one camera.
+
+    Args:
+        jpegs: The frames' JPEG files, one after another, as uint8 [bytes].
+        ends: Where each of those ends, [N].
+        thumbnails: uint8 [N,*THUMBNAIL,3].
+    """
+
+    def __init__(self, jpegs: Tensor, ends: Tensor, thumbnails: Tensor) -> None:
+        self.jpegs = jpegs
+        self.ends = ends
+        self.thumbnails = thumbnails
+
+    @classmethod
+    def of(cls, frames: Sequence[CompressedFrame]) -> Self:
+        jpegs = bytearray().join(frame.jpeg for frame in frames)
+        ends = torch.tensor([len(frame.jpeg) for frame in frames]).cumsum(dim=0)
+        thumbnails = torch.stack([frame.thumbnail for frame in frames])
+        return cls(torch.frombuffer(jpegs, dtype=torch.uint8), ends, thumbnails)
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return {"jpegs": self.jpegs, "ends": self.ends, "thumbnails": self.thumbnails}
+
+    def __getstate__(self) -> Mapping[str, Any]:
+        return dict(self.tensors())
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def pixels(self, index: int) -> np.ndarray:
+        """Return a frame as uint8 [H,W,3]."""
+        start = int(self.ends[index - 1]) if index else 0
+        file = io.BytesIO(self.jpegs[start : int(self.ends[index])].numpy().tobytes())
+        return np.asarray(Image.open(file, formats=["JPEG"]))
+
+    @cached_property
+    def image(self) -> Callable[[int, Size], Tensor]:
+        """A function that returns a frame as an image of a given size. Consecutive predictions share most of theirs."""
+
+        @lru_cache(CACHED_IMAGES)
+        def image(index: int, size: Size) -> Tensor:
+            return to_image(self.pixels(index), size)
+
+        return image
+
+    def nearest(self, pixels: np.ndarray) -> list[int]:
+        """Return the frames that are most like uint8 [h,w,3], as a whole or in one of its parts."""
+        keys, squared_lengths = self._index
+        query = _search_key(_thumbnail(pixels)[None])[0]
+        weights = _window_weights()
+        distances = squared_lengths - 2 * (weights * query) @ keys.T  # The query's own length changes no order.
+        in_all = distances[0].topk(min(NEAREST_IN_ALL, len(self)), largest=False).indices
+        in_windows = distances[1:].topk(min(NEAREST_IN_WINDOW, len(self)), largest=False).indices
+        return torch.cat([in_all, in_windows.flatten()]).unique().tolist()
+
+    @cached_property
+    def _index(self) -> tuple[Tensor, Tensor]:
+        """The frames' keys [N,D], and their squared lengths under each window's weights, [windows,N]."""
+        keys = _search_key(self.thumbnails)
+        return keys, _window_weights() @ keys.square().T
+
+
+def _search_key(thumbnails: Tensor) -> Tensor:
+    """Flatten thumbnails to [N,D], without their mean colours, which follow the camera's exposure."""
+    images = thumbnails.movedim(3, 1) / 127.5
+    return (images - images.mean(dim=(2, 3), keepdim=True)).flatten(1)
+
+
+@lru_cache(maxsize=1)
+def _window_weights() -> Tensor:
+    """Return the weights [windows,D] of a key's numbers. The first window is the whole thumbnail."""
+    count = WINDOWS[0] * WINDOWS[1]
+    one_each = torch.eye(count, dtype=torch.float32, device="cpu").view(count, 1, *WINDOWS)
+    parts = blurred(F.interpolate(one_each, THUMBNAIL), WINDOW_SIGMA)
+    windows = torch.cat([torch.ones_like(parts[:1]), parts])
+    return windows.expand(-1, 3, -1, -1).flatten(1)
