@@ -1,6 +1,9 @@
 """Run the whole pipeline, from videos to an interactive world model: train a VAE, cache latents, train, export."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,9 +25,12 @@ from ..flag_values import device_flag, episodes_flag
 from ..rollout.command import rollout
 from ..rollout.footage import ModelFootage
 from ..train.command import fit, test
+from .budget import check_minutes
 from .folder import DemoFolder
 from .plan import make_plan
 from .recipes import FitArguments, dataset_recipe, room_recipe, rooms_recipe
+from .sizes import SizeChoice
+from .sizing import Sizing
 from .stages import Stages
 from .videos import write_comparison, write_preview
 
@@ -40,6 +46,9 @@ def demo(
     action_key: str | Sequence[str] | None = None,
     rooms: bool = False,
     device: str | torch.device | None = None,
+    minutes: float | None = None,
+    height: int | None = None,
+    width: int | None = None,
 ) -> Path:
     """Run the whole pipeline, from videos to an interactive world model: train a VAE, cache latents, train the world
     model, and export it.
@@ -55,12 +64,21 @@ def demo(
         action_key: The action columns, comma-separated. Default: action or actions, or else all action.*.
         rooms: Use a different built-in room for each episode, and train a model that remembers what it has seen.
         device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
+        minutes: About how long the whole demo may take. More time buys more updates, and then a larger network.
+            Default: for a data set at most 15, and half as much again for each further camera.
+        height: The height at which the model predicts each camera. Default: about 48, or about 96 on a GPU.
+        width: The width. If only one side is given, the other follows the camera's aspect ratio.
 
     Returns:
         The folder of the exported model, which `Simulator.from_pretrained` opens.
     """
+    began = time.monotonic()
     out = Path(out)
     preview_device = device_flag(device)
+    check_minutes(minutes)
+    size_choice = SizeChoice(preset, height, width, on_gpu=preview_device.type == "cuda")
+    if dataset_root is None and (height or width):
+        raise UserError("--height and --width size a data set's pictures. Give one with --dataset-root.")
     if dataset_root is None and (views or episodes or action_key):
         raise UserError("--views, --episodes and --action-key choose from a data set. Give one with --dataset-root.")
     if rooms and dataset_root is not None:
@@ -73,10 +91,12 @@ def demo(
     folder = DemoFolder(out)
     folder.require_usable(root)
 
-    inputs: dict[str, Any] = {"preset": preset, "rooms": rooms, "dataset_root": None}
+    inputs: dict[str, Any] = {"preset": preset, "rooms": rooms, "minutes": minutes, "dataset_root": None}
     test_spans: Sequence[Span] = []
+    plan = None
     if root is not None:
-        plan = make_plan(root, preset, views, episodes_flag(episodes), action_key, folder)
+        size_choice = replace(size_choice, earlier=folder.recorded_size())
+        plan = make_plan(root, preset, views, episodes_flag(episodes), action_key, folder, size_choice)
         inputs["dataset_root"] = str(source_path(root))
         inputs.update(plan.inputs())
         test_spans = plan.split.test
@@ -87,15 +107,18 @@ def demo(
     else:
         recipe = room_recipe(preset)
 
+    sizing = Sizing.of(recipe, plan, preset, minutes, began)
     stage_count = 6 if recipe.is_tested else 5
-    stages = Stages(stage_count, device)
+    stages = Stages(stage_count, device, sizing.budget)
     with folder.locked():
         folder.follow_inputs(inputs)
         # Every path is given anew, since those in the checkpoints are wrong once the folder has been moved or copied.
-        _fit(stages, folder, "vae", recipe.vae, root)
+        _fit(stages, folder, "vae", sizing.vae, root)
         folder.follow_vae()
+        caching_began = time.monotonic()
         stages.run(cache, what="latents", **recipe.cache, vae=folder.vae, out=folder.cache)
-        _fit(stages, folder, "world", recipe.world, folder.cache)
+        caching_seconds = time.monotonic() - caching_began
+        _fit(stages, folder, "world", partial(sizing.world, folder.cache, device, caching_seconds), folder.cache)
         if recipe.is_tested:
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})
         _export(stages, folder)
@@ -108,9 +131,13 @@ def demo(
     return folder.model
 
 
-def _fit(stages: Stages, folder: DemoFolder, stage: str, arguments: FitArguments, data_path: Path | None) -> None:
+def _fit(
+    stages: Stages, folder: DemoFolder, stage: str, choose: Callable[[], FitArguments], data_path: Path | None
+) -> None:
     if folder.has_begun(stage):  # It goes on with its own settings, which the user may have changed since.
         arguments = FitArguments()
+    else:
+        arguments = choose()
     data = dict(arguments.data)
     if data_path is not None:
         data["path"] = data_path
@@ -134,11 +161,11 @@ def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str) -> None:
     print(f"\n{out / 'comparison.mp4'} and {out / 'preview.gif'} show held-out episodes beside the truth.")
     print(f"Step the model with litloom.lit_models.Simulator.from_pretrained({model!r}).")
     sharing = command_line("litloom", "export", "--ckpt", model, "--out", out / "to_share")
-    print(f"{model} holds footage of a few episodes. For a copy without it, to share: {sharing}")
+    print(f"{model} holds footage of your episodes. For a copy without it, to share: {sharing}")
     if is_tested:
         verdict = (out / "world" / VERDICT_FILE).read_text(encoding="utf-8")
         print(f"Verdict: {verdict.strip()}")
-        print("To train longer, run a fit command above with a larger --trainer.max_steps, and then the demo again.")
+        print("To train longer, give --minutes, or run a fit above with more --trainer.max_steps and then the demo.")
     if preset == "tiny":
         print("The tiny preset only shows that every part runs, so expect a blur. --preset demo learns.")
     print(f"Play it in a browser: litloom play --ckpt {quote(model)}")

@@ -44,7 +44,7 @@ INPUTS_OF = {
         "kind": "the kind of data has changed",
     },
     "cache": {"action_keys": "the action columns have changed"},
-    "world": {"controls": "the actions have changed"},
+    "world": {"controls": "the actions have changed", "minutes": "--minutes has changed"},
 }
 """The inputs that each stage is the first to depend on, with the words for a change in each."""
 
@@ -113,6 +113,17 @@ class DemoFolder:
         elif change := self._first_change(inputs):
             self.set_aside(*change)
         write_json(path, inputs)
+
+    def recorded_size(self) -> tuple[int, int] | None:
+        """Return the size of the pictures of the run that is in the folder, if that is of a data set."""
+        path = self.out / RECORD_FILE
+        if not path.exists():
+            return None
+        match read_object(path).get("size"):
+            case [int(height), int(width)]:
+                return height, width
+            case _:
+                return None
 
     def composite_views(self) -> list[str] | None:
         """Return the folder's cameras if version 0.2 began it, which knew only the composite and recorded no layout."""

@@ -22,10 +22,8 @@ from ...lit_models.core.errors import UserError, fault_list, warn
 from ...lit_models.encoding import LayoutName
 from .cameras import CameraChoice, choose_cameras, earlier_default
 from .folder import DemoFolder
+from .sizes import SizeChoice
 
-PIXELS = {"demo": 48 * 64, "tiny": 24 * 32}
-SIDE_MULTIPLE = 8
-WIDEST = 4
 STEPS_A_SECOND = {"robot": 7.5, "game": 17.5}
 """The maximum model steps per second, which sets the frame stride. At higher rates too little moves in one step."""
 SHORTEST_EPISODE_STEPS = 4
@@ -50,7 +48,7 @@ class Plan:
     actions: str
     split: Split
     kind: str
-    """The world model's preset: `robot` or `game`."""
+    """`robot` or `game`, which chooses the world model's preset."""
     frames_digest: str
     controls_digest: str
 
@@ -104,18 +102,6 @@ class Plan:
         return f"{height}×{width}, of which each camera gets a quarter, from their {own} (height × width)"
 
 
-def picture_size(height: int, width: int, pixels: int) -> tuple[int, int]:
-    """Return a size with about `pixels` pixels and about the camera's aspect ratio."""
-    aspect = min(max(width / height, 1 / WIDEST), WIDEST)
-    rows = math.sqrt(pixels * (1 / aspect))
-    columns = math.sqrt(pixels * aspect)
-    return _nearest_side(rows), _nearest_side(columns)
-
-
-def _nearest_side(length: float) -> int:
-    return SIDE_MULTIPLE * round(length / SIDE_MULTIPLE)
-
-
 def frame_stride(fps: float, typical_length: int, kind: str = "robot") -> int:
     """Return the stride for `STEPS_A_SECOND`, reduced if needed so that short episodes still have a few steps."""
     by_rate = math.ceil(fps / STEPS_A_SECOND[kind] - 0.05)
@@ -129,7 +115,8 @@ def make_plan(
     views: str | Sequence[str] | None,
     episodes: list[int] | None,
     action_keys: str | None,
-    folder: DemoFolder | None = None,
+    folder: DemoFolder,
+    size_choice: SizeChoice,
 ) -> Plan:
     """Choose the settings, and report any problem with the data before minutes are spent training the VAE.
 
@@ -143,20 +130,20 @@ def make_plan(
     requested = choose_episodes(source, episodes, "--episodes")
 
     earlier_views = named or earlier_default(source)
-    if folder is not None and folder.composite_views() == earlier_views:
-        plan = _plan_for(source, root, preset, CameraChoice(earlier_views), "composite", requested)
-        inputs = {"preset": preset, "rooms": False, "dataset_root": str(root), **plan.inputs()}
+    if folder.composite_views() == earlier_views:
+        plan = _plan_for(source, root, size_choice, CameraChoice(earlier_views), "composite", requested)
+        inputs = {"preset": preset, "rooms": False, "minutes": None, "dataset_root": str(root), **plan.inputs()}
         if folder.keeps_vae(inputs):
             return plan
     if named:
         choice = CameraChoice(named)
     else:
         choice = choose_cameras(source, requested)
-    return _plan_for(source, root, preset, choice, "separate", requested)
+    return _plan_for(source, root, size_choice, choice, "separate", requested)
 
 
 def _plan_for(
-    source: Source, root: Path, preset: str, choice: CameraChoice, layout: LayoutName, requested: list[int]
+    source: Source, root: Path, size_choice: SizeChoice, choice: CameraChoice, layout: LayoutName, requested: list[int]
 ) -> Plan:
     cameras = choice.views
     chosen = _usable_episodes(source, cameras, requested)
@@ -182,7 +169,7 @@ def _plan_for(
         height, width = _typical_size(camera_sizes)
     else:
         height, width = camera_sizes[0]
-    size = picture_size(height, width, PIXELS[preset])
+    size = size_choice.for_camera(height, width)
     control_digests = [episode_digest(source, episode, []) for episode in lengths]
     return Plan(
         source=source,

@@ -1,5 +1,6 @@
 """The arguments of the demo's stages, for the built-in room, the built-in rooms, and a data set."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ ROLLOUT_STEPS = 240
 """The most steps in rollout.mp4, which is about half a minute of a robot."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class FitArguments:
     """A preset, and the settings that the demo changes in it."""
 
@@ -22,10 +23,10 @@ class FitArguments:
     model: dict[str, Any] = field(default_factory=dict)
     trainer: dict[str, Any] = field(default_factory=dict)
 
-    def update(self, changes: "FitArguments") -> None:
-        self.data.update(changes.data)
-        self.model.update(changes.model)
-        self.trainer.update(changes.trainer)
+    def changed(self, changes: "FitArguments") -> "FitArguments":
+        return FitArguments(
+            self.config, self.data | changes.data, self.model | changes.model, self.trainer | changes.trainer
+        )
 
 
 TINY = {
@@ -33,17 +34,28 @@ TINY = {
     "world": FitArguments(model={"network.width": 8}, trainer={"max_steps": 20, "val_check_interval": 10}),
 }
 """What `--preset tiny` changes in the presets for robots, games and rooms."""
+LARGER_NETWORKS = (
+    FitArguments(model={"network.width": 48}, data={"batch_size": 12}),
+    FitArguments(model={"network.width": 64}, data={"batch_size": 16}),
+    FitArguments(model={"network.width": 96}, data={"batch_size": 32}),
+)
+"""The changes that more time, or a faster machine, can buy for a data set's world model."""
+WORLD_PRESETS = {"robot": "world/simulator", "game": "world/game"}
 
 
 @dataclass(frozen=True)
 class StageArguments:
-    """The arguments of the stages that depend on the data. `is_tested` is whether `test` gives a verdict."""
+    """The arguments of the stages that depend on the data.
+
+    `is_tested` is whether `test` gives a verdict, and `larger_worlds` are alternatives to `world` that take more time.
+    """
 
     vae: FitArguments
     cache: dict[str, Any]
     world: FitArguments
     is_tested: bool
     rollout: dict[str, Any] = field(default_factory=dict)
+    larger_worlds: Sequence[FitArguments] = ()
 
 
 def room_recipe(preset: str) -> StageArguments:
@@ -64,9 +76,9 @@ def rooms_recipe(preset: str) -> StageArguments:
     cache = {"rooms": True, "episodes": episodes, "batch": 64, "height": 32, "width": 32}
     world = FitArguments("world/rooms")
     if preset == "tiny":
-        vae.update(TINY["vae"])
+        vae = vae.changed(TINY["vae"])
         vae.data["room_episodes"] = 8
-        world.update(TINY["world"])
+        world = world.changed(TINY["world"])
     return StageArguments(vae, cache, world, is_tested=True)
 
 
@@ -90,11 +102,13 @@ def dataset_recipe(preset: str, root: Path, plan: Plan, action_key: str | None) 
         cache["action_key"] = action_key
 
     world_data = {"frame_stride": plan.stride, "val_fraction": VAL_FRACTION, "test_fraction": TEST_FRACTION}
-    world = FitArguments(f"world/{plan.kind}", data=world_data)
+    world = FitArguments(WORLD_PRESETS[plan.kind], data=world_data)
+    larger_worlds = [world.changed(larger) for larger in LARGER_NETWORKS]
     if preset == "tiny":
-        vae.update(TINY["vae"])
-        world.update(TINY["world"])
-    return StageArguments(vae, cache, world, is_tested=True, rollout=_rollout_arguments(plan))
+        vae = vae.changed(TINY["vae"])
+        world = world.changed(TINY["world"])
+        larger_worlds = []
+    return StageArguments(vae, cache, world, True, _rollout_arguments(plan), larger_worlds)
 
 
 def _vae_split(plan: Plan) -> dict[str, Any]:

@@ -12,12 +12,14 @@ from ...lit_models.core.quoting import command_line
 from ..flags import flag_of
 from ..train.arguments import training_flags
 from ..train.command import fit, test
+from .budget import Budget
 
 
 class Stages:
-    """Numbers the stages, and gives each one the device that the user chose."""
+    """Numbers the stages, says how much time is left, and gives each one the device that the user chose."""
 
-    def __init__(self, total: int, device: str | torch.device | None) -> None:
+    def __init__(self, total: int, device: str | torch.device | None, budget: Budget | None) -> None:
+        self.budget = budget
         self.total = total
         self.device = device
         self.number = 0
@@ -40,6 +42,8 @@ class Stages:
     def announce(self, text: str) -> None:
         self.number += 1
         print(f"\n[{self.number}/{self.total}] {text}", flush=True)
+        if self.budget is not None:
+            print(f"Time: {self.budget.describe()}", flush=True)
 
 
 def _without_leading_hyphens(value: Any) -> Any:

@@ -19,8 +19,9 @@ from ..rollout.footage import ModelFootage
 EPISODES = 4
 MOST_PICTURES = 150
 VIDEO_SIDE = 192
+COMPARED_AREA = 288 * 384
 PREVIEW_AREA = 192 * 256
-"""The GIF's cameras are drawn with at most this many pixels, to keep the file small."""
+"""The most pixels of each camera in the mp4 and in the GIF."""
 
 
 def _compared(footage: ModelFootage, drawn: DrawnRollouts, span: Span, side: int) -> Iterator[np.ndarray]:
@@ -54,7 +55,7 @@ def held_out(footage: ModelFootage, spans: Sequence[Span]) -> list[Span]:
 
 
 def write_comparison(footage: ModelFootage, path: Path, spans: Sequence[Span]) -> None:
-    drawn = DrawnRollouts(footage.simulator)
+    drawn = DrawnRollouts(footage.simulator, COMPARED_AREA)
     frames = chain.from_iterable(_compared(footage, drawn, span, VIDEO_SIDE) for span in held_out(footage, spans))
     write_video(path, frames, footage.model.origin.picture_fps)
     for line in drawn.describe():

@@ -208,6 +208,10 @@ def _from_keyframe(frames: Iterator[av.VideoFrame], expected: list[int], skips: 
     return chain([keyframe], following, frames)
 
 
+QUICKLY_ENCODED_AREA = 256 * 384
+"""Larger frames get a faster preset of the encoder, since the default would take longer than drawing them."""
+
+
 @contextmanager
 def writing_video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that appends an RGB uint8 frame [H,W,3] to an H.264 mp4 that browsers can play."""
@@ -225,6 +229,8 @@ def writing_video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], Non
             even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
             if not stream.codec_context.is_open:
                 stream.height, stream.width = even.shape[:2]
+                if height * width > QUICKLY_ENCODED_AREA:
+                    stream.options = {**stream.options, "preset": "veryfast"}
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(even), format="rgb24")
             yuv = reformatter.reformat(frame, format="yuv420p", threads=1)
             container.mux(stream.encode(yuv))

@@ -16,6 +16,7 @@ from ...lit_models.world.data.summary import DataSummary
 from ...lit_models.world.geometry.cameras import Steps, typical_steps
 from ..clips import Span, Split
 from .clips import world_batch
+from .rest import velocity_dimensions
 from .store import LatentStore
 
 Item = TypeVar("Item")
@@ -55,11 +56,25 @@ def summarize_store(store: LatentStore, split: Split) -> DataSummary:
         action_mean, action_std = mean_and_std(_actions(store, span) for span in sampled)
         statistics["action_mean"] = action_mean
         statistics["action_std"] = action_std
+        inputs = replace(inputs, rest_action=_rest_action(store, sampled, action_mean, action_std))
     if inputs.cameras:
         statistics["camera_scale"] = torch.tensor(Steps().move / origin.steps.move)
     if None in store.text:
         statistics["empty_text"] = torch.tensor(store.text[None][:1])
     return DataSummary(inputs, statistics, origin)
+
+
+def _rest_action(
+    store: LatentStore, spans: Sequence[Span], mean: Tensor, std: Tensor
+) -> tuple[float | None, ...] | None:
+    is_velocity = velocity_dimensions(store, spans)
+    if is_velocity is None:
+        return None
+    standardized_zero = (-mean / std).tolist()
+    rest: list[float | None] = [None] * len(is_velocity)
+    for dimension in np.flatnonzero(is_velocity):
+        rest[dimension] = standardized_zero[dimension]
+    return tuple(rest)
 
 
 def mean_and_std(parts: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The world model's inputs: a batch and its shapes, and the frames and controls that a network takes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import torch
@@ -188,6 +188,8 @@ class InputSpec:
         features: The `name`, `kind` and `shape` of each further signal.
         views: The number of cameras that were encoded separately. Each has an equal share of the channels, in their
             order. It is 1 for the composite layout, and wherever there are features.
+        rest_action: For each number of the action vector, its standardised value at rest if it is a velocity, and None
+            if it is a position, which is at rest while it does not change. It is None if the data does not show this.
     """
 
     channels: int
@@ -198,6 +200,7 @@ class InputSpec:
     action_rows: int = 1
     features: tuple[Feature, ...] = ()
     views: int = 1
+    rest_action: tuple[float | None, ...] | None = field(default=None, compare=False)
 
     @property
     def has_actions(self) -> bool:
@@ -228,6 +231,7 @@ class InputSpec:
 
     def to_dict(self) -> dict[str, Any]:
         stored = asdict(self)
+        del stored["rest_action"]  # A network that reads it keeps it among its weights.
         if not self.features:
             del stored["features"]
         if self.views == 1:

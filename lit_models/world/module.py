@@ -128,6 +128,8 @@ class WorldModel(TrainingModule):
             `VideoVAE.encode` returns, or as single `frames`. A cache records its own mode.
         features: The keys of further signals in your own loader's batches, such as a robot's state, a reward or a
             second camera's latents. The model reads them in the given frames, and predicts them with the video.
+        cauchy_delta: If given, each camera's error in each frame goes through the Cauchy loss, which is logarithmic
+            beyond this root mean square error. As in PSNR, a calm view then counts as much as a busy one.
     """
 
     pipeline = "world"
@@ -190,6 +192,7 @@ class WorldModel(TrainingModule):
         huber_delta: float | None = None,
         latent_mode: Literal["frames", "clip"] | None = None,
         features: list[str] | None = None,
+        cauchy_delta: float | None = None,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)

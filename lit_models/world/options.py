@@ -72,7 +72,7 @@ def check_options(hp: Any, has_weights: bool) -> None:
     require_choice("sigma_distribution", hp.sigma_distribution, get_args(SigmaDistribution))
     require_choice("memory_selection", hp.memory_selection, ("window", "overlap", "coverage"))
     require_choice("latent_mode", hp.latent_mode, (None, "frames", "clip"))
-    require_at_least(1e-6, huber_delta=hp.huber_delta)
+    require_at_least(1e-6, huber_delta=hp.huber_delta, cauchy_delta=hp.cauchy_delta)
     require_at_least((hp.recent_chunks + 3) * hp.chunk_latent_num, max_memory_frames=hp.max_memory_frames)
     require_choice("perceptual", hp.perceptual, ("resnet", "lpips", "none"))
     if hp.memory_noise is not None and not 0 <= hp.memory_noise[0] <= hp.memory_noise[1] <= 1:
@@ -116,6 +116,7 @@ def loss_of(hp: Any, network: WorldNetwork) -> WorldLoss:
         latent_shift=hp.latent_shift,
         patch_loss_share=hp.patch_loss_share,
         huber_delta=hp.huber_delta,
+        cauchy_delta=hp.cauchy_delta,
     )
 
 

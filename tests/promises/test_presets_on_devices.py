@@ -43,6 +43,7 @@ SMALL = {
     "world/game": ROBOT,
     "world/play": ROOM,
     "world/robot": ROBOT,
+    "world/simulator": ROBOT,
     "world/rooms": (*SMALL_ROOMS[2:], *WORLD),
     "memory_lm/book": (*BOOK, "--model.network.model_name", "./backbone", "--data.window", 200),
     "memory_lm/demo": ("--data.batch_size", 2, "--data.recall_documents", 3),
@@ -62,7 +63,7 @@ SMALL = {
 """The flags that make each preset small. test_devices.py has the tiny ones, and test_wan_presets.py has Wan's."""
 OTHER_NETWORKS = (
     "video_vae/full",
-    "world/robot",
+    "world/simulator",
     "memory_lm/book",
     "memory_lm/distilgpt2",
     "detector/demo",

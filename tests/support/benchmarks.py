@@ -60,6 +60,7 @@ def write_stand_ins(folder):
     for episode, name in enumerate(["intel_bottle-detection.mp4", "intel_book.mkv", "intel_walk.mkv"]):
         encode_video(samples / "video" / name, [hand_frame(episode, frame) for frame in range(60)])
     hand_robot(samples / "lerobot/g1_v21_bottle", lengths=(60,) * 4)
+    hand_robot(samples / "lerobot/cr5_v21_wrist", lengths=(30,) * 4)
     write_three_cameras(samples / "lerobot/internvla_v21_av1_3cam")
     for name in ("distilbert/distilgpt2", "openai-community/gpt2"):
         save_backbone(folder / name)

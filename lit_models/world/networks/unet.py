@@ -20,6 +20,7 @@ from ..batch import Controls, Frames, InputSpec
 from ..context.noise import TIMESTEPS
 from ..geometry.cameras import ACTION_LABELS
 from ..geometry.resampling import grid_sample
+from .activity import ActionActivity
 from .convolution import ConvBlock, fold, resized, unfold
 from .embeddings import zero_init
 from .interface import WorldNetwork
@@ -44,6 +45,7 @@ class UNetState(NamedTuple):
         timestep: The latest frame's timestep, [B,1].
         acted: [B,1], 1 where the action that led to the latest frame is known.
         controls: The latest frame's controls.
+        activity: With `holds_still`, how far each action dimension has lately been from rest, [B,A].
     """
 
     latest: Tensor
@@ -52,11 +54,17 @@ class UNetState(NamedTuple):
     timestep: Tensor
     acted: Tensor
     controls: Controls
+    activity: Tensor | None = None
 
 
 def _pixel_centres(count: int, like: Tensor) -> Tensor:
     """Return the coordinates of a row of pixels whose outer edges are ±1."""
     return (2 * torch.arange(count, device=like.device, dtype=like.dtype) + 1) / count - 1
+
+
+def _by_camera(values: Tensor, views: int) -> Tensor:
+    """Move the cameras from the channels into the batch: [B,views·C,...] to [B·views,C,...]."""
+    return values.unflatten(1, (views, -1)).flatten(0, 1)
 
 
 def warp(frame: Tensor, flow: Tensor, affine: Tensor) -> Tensor:
@@ -75,10 +83,11 @@ def warp(frame: Tensor, flow: Tensor, affine: Tensor) -> Tensor:
 
 
 class WorldUNet(WorldNetwork):
-    """A small U-Net that predicts the next latent frame. The `world/robot` config uses it.
+    """A small U-Net that predicts the next latent frame. The presets for robots and games use it.
 
     Each latent pixel is a weighted mix of the previous frame warped by a predicted optical flow, the clip's first
-    frame, and new content.
+    frame, and new content. Cameras that were encoded separately share the weights, and each has its own motion. They
+    exchange a pooled embedding of what they see.
 
     It is trained by regression, so it takes one step for a frame and predicts the same future for every seed. It reads
     actions and text, but not camera poses.
@@ -96,6 +105,9 @@ class WorldUNet(WorldNetwork):
         text_dim: Width of a text embedding, or 0 for no text.
         flow_scale: The displacement that a flow output of 1 stands for, in units of half the frame's side. Raise it if
             the whole image moves far in one step.
+        holds_still: Let a frame change only as far as the recent actions were not at rest, so that a robot that is told
+            to hold still does so for any time. It applies if the data shows which actions are at rest.
+        views: The number of cameras whose channels make up a latent. It is 1 if all the other sizes are given.
     """
 
     samples = False
@@ -112,11 +124,13 @@ class WorldUNet(WorldNetwork):
         action_labels: bool | None = None,
         text_dim: int | None = None,
         flow_scale: float = 0.03,
+        holds_still: bool = False,
+        views: int | None = None,
     ) -> None:
         super().__init__()
         self.init_args = init_arguments(locals())
         require_at_least(1, width=width, blocks=blocks, patch_size=patch_size, condition_dim=condition_dim)
-        require_at_least(1, in_channels=in_channels, action_rows=action_rows)
+        require_at_least(1, in_channels=in_channels, action_rows=action_rows, views=views)
         widths = [width * (level + 1) for level in range(LEVELS)]
 
         def level(channels: int) -> nn.ModuleList:
@@ -132,8 +146,10 @@ class WorldUNet(WorldNetwork):
         self.scene_in = nn.Linear(widths[-1], condition_dim)
         self.flow_out = zero_init(nn.Linear(width, 2))
         self.affine_out = zero_init(nn.Linear(condition_dim, 6))
+        self.activity: ActionActivity | None = None
         self.is_built = False
-        if None not in self.init_args.values():
+        if None not in (in_channels, action_dim, action_rows, action_labels, text_dim):
+            self.init_args["views"] = views or 1
             self._build()
 
     def required_settings(self) -> dict[str, Any]:
@@ -146,6 +162,8 @@ class WorldUNet(WorldNetwork):
         if not self.is_built:
             args.update({name: found[name] for name, value in args.items() if value is None})
             self._build()
+        if self.activity is not None:
+            self.activity.set_rest(data.rest_action)
         own = {name: args[name] for name in ("action_dim", "action_labels", "text_dim")}
         return replace(data, channels=args["in_channels"], cameras=False, **own)
 
@@ -155,54 +173,99 @@ class WorldUNet(WorldNetwork):
             raise UserError(
                 f"action_rows is {args['action_rows']}, which does not divide {args['action_dim']} numbers."
             )
+        views = args["views"]
+        if args["in_channels"] % views:
+            raise UserError(f"views is {views}, which does not divide {args['in_channels']} channels.")
         cell = args["patch_size"] ** 2
-        channels = args["in_channels"]
+        channels = args["in_channels"] // views
         action_width = ACTION_LABELS if args["action_labels"] else args["action_dim"]
         self.condition_in = nn.Linear(2 * action_width + args["text_dim"] + 2, args["condition_dim"])
         self.frames_in = nn.Linear(3 * channels * cell, args["width"])
-        self.frame_out = zero_init(nn.Linear(args["width"], (len(GATE_BIAS) + channels) * cell))
+        outputs = len(GATE_BIAS) + channels
+        if args["holds_still"] and args["action_dim"]:
+            self.activity = ActionActivity(args["action_dim"])
+            outputs += 1
+        self.frame_out = zero_init(nn.Linear(args["width"], outputs * cell))
         with torch.no_grad():
             for gate, bias in enumerate(GATE_BIAS):
                 self.frame_out.bias.view(cell, -1)[:, gate] = bias
-        self.to(self.positions)
+        if views > 1:
+            self._build_for_views(views)
+        self.to(self.condition_out.weight)
         self.is_built = True
+
+    def _build_for_views(self, views: int) -> None:
+        """Give each camera its own positions and its own reading of the action and of what all the cameras see."""
+        width = self.init_args["width"]
+        condition_dim = self.init_args["condition_dim"]
+        like = self.positions
+        self.positions = nn.Parameter(0.1 * torch.randn(views, *POSITIONS, width).to(like))
+        self.condition_out = nn.Linear(condition_dim, views * condition_dim).to(like)
+        self.scene_in = nn.Linear(views * LEVELS * width, views * condition_dim)
 
     def update(self, state: UNetState | None, frames: Frames) -> UNetState:
         # Everything is cloned, because FSDP2's hooks need outputs that are not views.
         latest = frames.latents[:, 0].to(self.positions.dtype).clone()
         timestep = frames.timestep.clone()
+        controls = frames.controls
+        activity = self._activity(state, controls)
         if state is None:  # A simulator does not know the action that led to its first frame.
-            return UNetState(
-                latest, latest.clone(), latest.clone(), timestep, torch.zeros_like(timestep), frames.controls
-            )
+            not_acted = torch.zeros_like(timestep)
+            return UNetState(latest, latest.clone(), latest.clone(), timestep, not_acted, controls, activity)
         acted = torch.ones_like(timestep)
-        if frames.controls.action_mask is not None:
-            acted = acted * frames.controls.action_mask
-        return UNetState(latest, state.latest.clone(), state.first.clone(), timestep, acted, frames.controls)
+        if controls.action_mask is not None:
+            acted = acted * controls.action_mask
+        return UNetState(latest, state.latest.clone(), state.first.clone(), timestep, acted, controls, activity)
 
     def predict(self, state: UNetState, frames: Frames) -> Tensor:
-        height, width = state.latest.shape[2:]
+        views = self.init_args["views"]
         patch = self.init_args["patch_size"]
-        condition = self._condition(state, frames.controls)
-        inputs = torch.cat([state.latest, state.first, state.latest - state.before], dim=1)
+        height, width = state.latest.shape[2:]
+        latest = _by_camera(state.latest, views)
+        first = _by_camera(state.first, views)
+        before = _by_camera(state.before, views)
+        condition = _by_camera(self._condition(state, frames.controls), views)
+
+        inputs = torch.cat([latest, first, latest - before], dim=1)
         multiple = patch * 2 ** (LEVELS - 1)
         inputs = F.pad(inputs, (0, -width % multiple, 0, -height % multiple)).movedim(1, 3)
         x = self.frames_in(fold(inputs, patch))
-        x = x + resized(self.positions, x.shape[1:3])
+        x = (x.unflatten(0, (-1, views)) + resized(self.positions, x.shape[1:3])).flatten(0, 1)
         x, condition = self._levels(x, condition)
 
         out = unfold(self.frame_out(x), patch)[:, :height, :width]
-        out = out.movedim(3, 1).to(state.latest.dtype).contiguous()
+        out = out.movedim(3, 1).to(latest.dtype).contiguous()
         flow = resized(self.flow_out(x), inputs.shape[1:3])[:, :height, :width]
         scale = self.init_args["flow_scale"]
-        moved = warp(state.latest, scale * flow, scale * self.affine_out(condition).view(-1, 3, 2))
+        moved = warp(latest, scale * flow, scale * self.affine_out(condition).view(-1, 3, 2))
         gates = out[:, : len(GATE_BIAS)].softmax(dim=1)
-        new = out[:, len(GATE_BIAS) :]
-        frame = gates[:, :1] * moved + gates[:, 1:2] * state.first + gates[:, 2:] * new
-        return frame[:, None].clone()
+        new = out[:, len(GATE_BIAS) : len(GATE_BIAS) + latest.shape[1]]
+        frame = gates[:, :1] * moved + gates[:, 1:2] * first + gates[:, 2:] * new
+
+        if self.activity is not None:
+            activity = self.activity.total(self._activity(state, frames.controls))
+            activity = activity[:, None].expand(-1, views).reshape(-1, 1, 1, 1)
+            response = F.softplus(out[:, -1:] + 1)
+            kept = torch.exp(-activity * response)
+            frame = torch.lerp(frame, latest.to(frame.dtype), kept.to(frame.dtype))
+        return frame.reshape(state.latest.shape)[:, None].clone()
+
+    def _activity(self, state: UNetState | None, controls: Controls) -> Tensor | None:
+        """Return the activity after the action in `controls`, if the network holds still."""
+        if self.activity is None or controls.action is None:
+            return None
+        action = controls.action[:, 0]
+        if state is None or state.activity is None or state.controls.action is None:
+            return self.activity.first(action)
+        are_known = state.acted > 0
+        if controls.action_mask is not None:
+            are_known = are_known & controls.action_mask
+        if controls.steered is not None:
+            are_known = are_known & controls.steered[:, None]
+        return self.activity.following(state.activity, action, state.controls.action[:, 0], are_known)
 
     def _condition(self, state: UNetState, controls: Controls) -> Tensor:
-        """The embedding [B,D] of the action, its change since the step before, the text, and the context's noise."""
+        """The embedding [B,views·D] of the action, its change since the last step, the text and the context's noise."""
         parts = []
         if controls.action is not None and state.controls.action is not None:
             steering = self._steering(controls.action[:, 0], state.controls.action[:, 0], state.acted)
@@ -240,7 +303,9 @@ class WorldUNet(WorldNetwork):
                 x = self.downsample[level - 1](fold(x, 2))
             for block in blocks:
                 x = block(x, condition)
-        scene = self.scene_in(F.layer_norm(x, x.shape[-1:]).mean(dim=(1, 2)))
+        views = self.init_args["views"]
+        pooled = F.layer_norm(x, x.shape[-1:]).mean(dim=(1, 2))
+        scene = _by_camera(self.scene_in(pooled.reshape(-1, views * x.shape[-1])), views)
         condition = F.silu(embedding + self.scene_out(F.silu(embedding + scene)))
         for level in reversed(range(LEVELS)):
             for block in self.up_blocks[level]:

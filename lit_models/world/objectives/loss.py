@@ -32,6 +32,7 @@ class NoisedClip(NamedTuple):
         sigma: Each frame's noise level [B,T], which is 0 unless it is generated.
         noise: Standard normal noise, shaped like `clean`.
         features: The signals in the last channels of the frames.
+        views: The number of cameras among which the other channels are divided.
     """
 
     clean: Tensor
@@ -41,6 +42,7 @@ class NoisedClip(NamedTuple):
     sigma: Tensor
     noise: Tensor
     features: Sequence[Feature]
+    views: int = 1
 
     def predicts(self, chunk: slice) -> bool:
         return chunk.stop > self.given
@@ -60,6 +62,7 @@ class WorldLoss:
     latent_shift: int = 0
     patch_loss_share: float = 0.0
     huber_delta: float | None = None
+    cauchy_delta: float | None = None
 
     def for_evaluation(self) -> "WorldLoss":
         """Return the plain squared error, with no dropout and no augmentation."""
@@ -84,23 +87,29 @@ class WorldLoss:
         residual = output - self.objective.target(clean, noise)
 
         residuals = unpack(residual, clip.features)
-        errors = self._video_errors(residuals.pop("video"), output, clean)
+        errors = self._video_errors(residuals.pop("video"), output, clean, clip.views)
         for values in residuals.values():  # Each feature counts as much as the video, however many numbers it has.
             errors = errors + values.square().reshape(*errors.shape, -1).mean(dim=2)
         return (errors * generate).sum(dim=1), residual
 
-    def _video_errors(self, residual: Tensor, output: Tensor, clean: Tensor) -> Tensor:
+    def _video_errors(self, residual: Tensor, output: Tensor, clean: Tensor, views: int) -> Tensor:
         """Return each frame's error [B,T] in the video's channels, which are the only ones that `residual` has."""
+        size, frames, channels = residual.shape[:3]
+
+        def by_camera(values: Tensor) -> Tensor:
+            return values[:, :, :channels].reshape(size, frames * views, channels // views, *values.shape[3:])
+
         if self.huber_delta is None:
-            errors = residual.square().mean(dim=(2, 3, 4))
+            errors = by_camera(residual).square().mean(dim=(2, 3, 4))
         else:
-            errors = _pseudo_huber(residual, self.huber_delta)
+            errors = _pseudo_huber(by_camera(residual), self.huber_delta)
         # Frames that run without gradients are only context for the scored frames.
-        if not self.patch_loss_share or not torch.is_grad_enabled():
-            return errors
-        video = slice(residual.shape[2])
-        patches = patch_errors(output[:, :, video].flatten(0, 1), clean[:, :, video].flatten(0, 1))
-        return torch.lerp(errors, patches.view_as(errors), self.patch_loss_share)
+        if self.patch_loss_share and torch.is_grad_enabled():
+            patches = patch_errors(by_camera(output).flatten(0, 1), by_camera(clean).flatten(0, 1))
+            errors = torch.lerp(errors, patches.view_as(errors), self.patch_loss_share)
+        if self.cauchy_delta is not None:
+            errors = self.cauchy_delta**2 * torch.log1p(errors / self.cauchy_delta**2)
+        return errors.view(size, frames, views).mean(dim=2)
 
     def noised(self, batch: Mapping[str, Any], normalizer: Normalizer, draw: Draw) -> NoisedClip:
         """Standardise and augment a batch, and draw its noise."""
@@ -133,7 +142,8 @@ class WorldLoss:
         else:
             levels = levels[:, :1]
         context = Frames(latents, timestep, controls)
-        return NoisedClip(clean, context, generate, given, levels * generate, draws["noise"], features)
+        sigma = levels * generate
+        return NoisedClip(clean, context, generate, given, sigma, draws["noise"], features, normalizer.inputs.views)
 
     def _given_frames(self, batch: Mapping[str, Any]) -> int:
         frames = batch["video"].shape[1]

@@ -16,7 +16,7 @@ from .images import Size, blurred, scaled_to_area
 GRID = (7, 9)
 FITTED_PIXELS = 24 * 32
 """The images are shrunk to about this many pixels for the fit."""
-SMOOTHNESS = 3.0
+SMOOTHNESS = 5.0
 """The weight of the squared differences between neighbouring offsets."""
 DAMPING = 0.02
 """The weight of the squared offsets, which keeps an image without texture in its place."""

@@ -25,17 +25,21 @@ LARGEST_PREDICTION = 128 * 192
 """A prediction with more pixels is only enlarged. The method has been tried only on small ones."""
 
 # Lengths are in pixels of the prediction, and colours run from -1 to 1.
-SOURCE_SIGMA = 0.8
+SOURCE_SIGMA = 1.2
 """The sources are blurred by this much before they are compared, since a prediction is blurred too."""
-REGION_SIGMA = 3.0
-"""The size of the regions over which errors are averaged, and within which colours are corrected."""
-FORGIVEN_COLOUR = 0.8
+REGION_SIGMA = 3.5
+"""The size of the regions over which errors are averaged."""
+COLOUR_SIGMA = 6.0
+"""The sources take the prediction's colours over regions of this size. Smaller ones would bring back its blur."""
+FORGIVEN_COLOUR = 0.5
 """The share of a region's mean error that does not count against a source, since it is corrected afterwards."""
 NOISE_FLOOR = 1e-3
 """Squared errors below this are all as good as each other."""
 UNCHANGED_FLOOR = 3e-4
-"""The unwarped first picture has a lower floor, so that a region in which nothing changed stays exactly as it was."""
-LARGEST_ERROR = 0.02
+UNCHANGED_SIGMA = 1.2
+"""The unwarped first picture has a lower floor and smaller regions, so that whatever the model did not change stays
+exactly as it was, even beside something that moves."""
+LARGEST_ERROR = 0.025
 """Where every source has a larger squared error than this, the enlarged prediction is shown."""
 FIRST_PICTURE_BONUS = 0.3
 """This is taken off the first picture's log error, since it alone shows this very scene."""
@@ -91,7 +95,7 @@ class CameraRenderer:
         weights = self._weights(errors)
         source_weights = weights[:-1]
         enlarged_weight = weights[-1]
-        colour_correction = blurred((source_weights[:, None] * errors).sum(dim=0), REGION_SIGMA)
+        colour_correction = blurred((source_weights[:, None] * errors).sum(dim=0), COLOUR_SIGMA)
         picture = _enlarged(colour_correction, size, "bilinear")
         if enlarged_weight.any():
             picture += _enlarged(enlarged_weight[None], size, "bilinear") * _enlarged(prediction, size, "bicubic")
@@ -124,7 +128,7 @@ class CameraRenderer:
         squared = blurred(in_detail.square().mean(dim=1), REGION_SIGMA)
         costs = torch.log(squared + NOISE_FLOOR)
         if self.first is not None:
-            costs[0] = torch.log(squared[0] + UNCHANGED_FLOOR)
+            costs[0] = torch.log(blurred(errors[0].square().mean(dim=0), UNCHANGED_SIGMA) + UNCHANGED_FLOOR)
             costs[:2] -= FIRST_PICTURE_BONUS
         costs = torch.cat([costs, torch.full_like(costs[:1], math.log(LARGEST_ERROR))])
         weights = torch.softmax(-SHARPNESS * costs, dim=0)

@@ -24,7 +24,7 @@ WINDOW_SIGMA = 1.5
 has an edge that is blurred by this many pixels."""
 NEAREST_IN_ALL = 4
 NEAREST_IN_WINDOW = 1
-CACHED_IMAGES = 64
+CACHED_FRAMES = 24
 
 
 class CompressedFrame(NamedTuple):
@@ -84,9 +84,11 @@ class ReferenceFrames:
     def image(self) -> Callable[[int, Size], Tensor]:
         """A function that returns a frame as an image of a given size. Consecutive predictions share most of theirs."""
 
-        @lru_cache(CACHED_IMAGES)
+        pixels = lru_cache(CACHED_FRAMES)(self.pixels)
+
+        @lru_cache(2 * CACHED_FRAMES)
         def image(index: int, size: Size) -> Tensor:
-            return to_image(self.pixels(index), size)
+            return to_image(pixels(index), size)
 
         return image
 
@@ -95,16 +97,16 @@ class ReferenceFrames:
         keys, squared_lengths = self._index
         query = _search_key(_thumbnail(pixels)[None])[0]
         weights = _window_weights()
-        distances = squared_lengths - 2 * (weights * query) @ keys.T  # The query's own length changes no order.
+        distances = squared_lengths - 2 * (weights * query) @ keys  # The query's own length changes no order.
         in_all = distances[0].topk(min(NEAREST_IN_ALL, len(self)), largest=False).indices
         in_windows = distances[1:].topk(min(NEAREST_IN_WINDOW, len(self)), largest=False).indices
         return torch.cat([in_all, in_windows.flatten()]).unique().tolist()
 
     @cached_property
     def _index(self) -> tuple[Tensor, Tensor]:
-        """The frames' keys [N,D], and their squared lengths under each window's weights, [windows,N]."""
-        keys = _search_key(self.thumbnails)
-        return keys, _window_weights() @ keys.square().T
+        """The frames' keys [D,N], and their squared lengths under each window's weights, [windows,N]."""
+        keys = _search_key(self.thumbnails).T.contiguous()
+        return keys, _window_weights() @ keys.square()
 
 
 def _search_key(thumbnails: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import pytest
 from litloom.commands.demo.folder import DemoFolder
 from litloom.commands.demo.plan import make_plan
 from litloom.commands.demo.recipes import dataset_recipe
+from litloom.commands.demo.sizes import SizeChoice
 from litloom.lit_models import UserError
 from litloom.lit_models.encoding.layouts import DEFAULT_VIEWS
 from support.data import lerobot
@@ -26,7 +27,7 @@ def video(camera, episode):
 
 
 def plan(views=None, episodes=None, preset="tiny"):
-    return make_plan(ROOT, preset, views, episodes, None, DemoFolder(Path("out")))
+    return make_plan(ROOT, preset, views, episodes, None, DemoFolder(Path("out")), SizeChoice(preset))
 
 
 def test_it_takes_four_colour_cameras_and_loses_no_episode_to_another():

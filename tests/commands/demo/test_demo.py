@@ -9,7 +9,8 @@ import pyarrow as pa
 import pytest
 
 from litloom.callbacks import Checkpointer
-from litloom.commands.demo.plan import frame_stride, picture_size
+from litloom.commands.demo.plan import frame_stride
+from litloom.commands.demo.sizes import picture_size
 from litloom.datamodules import EpisodeDataModule, LatentDataModule, VideoDataModule
 from litloom.datamodules.clips import Split
 from litloom.lit_models import Simulator, WorldModel

@@ -12,6 +12,7 @@ from litloom.commands.demo import recipes
 from litloom.commands.demo.folder import OUTPUTS, DemoFolder
 from litloom.commands.demo.plan import make_plan
 from litloom.commands.demo.recipes import FitArguments
+from litloom.commands.demo.sizes import SizeChoice
 from litloom.lit_models import Simulator
 from support.data import decode_video, encode_video, rewrite_parquet
 from support.hand import hand_frame
@@ -42,7 +43,8 @@ def moved_aside():
 
 def follow_inputs(preset="tiny", episodes=None, action_key=None):
     inputs = {"preset": preset, "rooms": False, "dataset_root": str(Path("set").resolve())}
-    DemoFolder(Path("out")).follow_inputs(inputs | make_plan(Path("set"), preset, None, episodes, action_key).inputs())
+    plan = make_plan(Path("set"), preset, None, episodes, action_key, DemoFolder(Path("new")), SizeChoice(preset))
+    DemoFolder(Path("out")).follow_inputs(inputs | plan.inputs())
     return moved_aside()
 
 
@@ -143,7 +145,8 @@ def test_it_never_reads_its_own_videos_and_rolls_out_for_a_bounded_time(monkeypa
     command = "demo", "--preset", "tiny", "--dataset-root", "clips", "--out"
     assert litloom(*command, "clips/runs/demo") == 0
     assert len(decode_video("clips/runs/demo/rollout.mp4")) == 3
-    assert make_plan(Path("clips"), "tiny", None, None, None).episodes == [0]
+    plan = make_plan(Path("clips"), "tiny", None, None, None, DemoFolder(Path("new")), SizeChoice("tiny"))
+    assert plan.episodes == [0]
     assert "read as data" in refused(*command, "clips")
     assert "read as data" in refused("demo", "--dataset-root", "clips/runs/demo", "--out", "other")
 

@@ -1,0 +1,69 @@
+"""The arguments of the demo's two training stages, sized to its time budget if it has one."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+import yaml
+
+from ..train.config_files import config_path
+from .budget import Budget, default_minutes, with_updates
+from .plan import Plan
+from .recipes import FitArguments, StageArguments
+from .timing import time_update
+
+TIMED_SHARE = 0.01
+LONGEST_TIMING_SECONDS = 15
+"""Updates are timed for this share of the budget, and at most for this long."""
+UPDATES_PER_FRAME = 2
+LEAST_UPDATE_LIMIT = 1000
+"""Without --minutes, a small data set gets at most this many updates for each training frame, or else this limit."""
+LATER_UPDATES = 500
+"""Validating, testing and making the videos take about as long as this many updates of the smallest network."""
+STARTING_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """Without a `budget`, the stages run as their presets say. `most_updates` limits the world model's."""
+
+    recipe: StageArguments
+    budget: Budget | None = None
+    most_updates: int | None = None
+
+    @classmethod
+    def of(cls, recipe: StageArguments, plan: Plan | None, preset: str, minutes: float | None, began: float) -> Self:
+        if minutes is not None:
+            return cls(recipe, Budget(minutes, began))
+        if plan is None or preset == "tiny":
+            return cls(recipe)
+        frames = sum(span.length for span in plan.split.train)
+        most_updates = max(LEAST_UPDATE_LIMIT, UPDATES_PER_FRAME * frames)
+        return cls(recipe, Budget(default_minutes(len(plan.views)), began), most_updates)
+
+    def vae(self) -> FitArguments:
+        arguments = self.recipe.vae
+        if self.budget is None or "max_steps" in arguments.trainer:
+            return arguments
+        assert arguments.config is not None
+        preset = yaml.safe_load(config_path(arguments.config).read_text(encoding="utf-8"))
+        return with_updates(arguments, self.budget.vae_updates(preset["trainer"]["max_steps"]), validations=1)
+
+    def world(self, cache: Path, device: str | torch.device | None, caching_seconds: float) -> FitArguments:
+        """Time a few updates, and size the world model to the time that is left.
+
+        The export decodes the data set again, for which `caching_seconds` is the estimate.
+        """
+        if self.budget is None:
+            return self.recipe.world
+        print("\nTiming a few updates, to see how many fit in the time that is left.", flush=True)
+        seconds = min(TIMED_SHARE * 60 * self.budget.minutes, LONGEST_TIMING_SECONDS)
+        return self.budget.world_arguments(
+            sizes=[self.recipe.world, *self.recipe.larger_worlds],
+            time_update=partial(time_update, cache=cache, device=device, seconds=seconds),
+            reserved_seconds=STARTING_SECONDS + caching_seconds,
+            reserved_updates=LATER_UPDATES,
+            most_updates=self.most_updates,
+        )

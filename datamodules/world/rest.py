@@ -1,0 +1,109 @@
+"""Finding out from the recordings which actions leave a robot at rest.
+
+A position target is at rest while it stays the same, and a velocity while it is 0. A data set does not say which its
+actions are, so each reading is compared with how much the pictures move.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..clips import Span
+from .store import LatentStore
+
+MOST_EPISODES = 64
+MOST_VALUES = 2**24
+"""The limits on the episodes that are read, and on their latents' numbers together."""
+FEWEST_STEPS = 32
+MOVING_SHARE = 0.05
+"""A step's motion is the mean of this share of its largest changes, so that a small hand stands out from the noise."""
+OFTEN_ZERO = 0.3
+"""A dimension of both signs that is exactly 0 in this share of the steps is a velocity, whatever the others are."""
+LEAST_CORRELATION = 0.1
+VELOCITY_PREFERENCE = 1.3
+"""A velocity that is read as a position would freeze a moving robot, so that reading must be clearly the better one."""
+SETTLING_STEPS = 4
+QUIET = 0.1
+"""The actions are at rest once their activity has been below this share of its mean for `SETTLING_STEPS`."""
+MOST_MOVING_AT_REST = 0.15
+"""A reading is rejected if the picture moves in more than this share of the steps that it takes to be at rest."""
+
+
+class _Episode(NamedTuple):
+    """Each step's actions [T,A], and how much the picture moved in it [T]."""
+
+    actions: np.ndarray
+    motion: np.ndarray
+
+
+def velocity_dimensions(store: LatentStore, spans: Sequence[Span]) -> np.ndarray | None:
+    """Return which numbers [A] of a latent's action are velocities. The others are taken to be positions.
+
+    Return None if the picture does not rest with the actions, as with a conveyor belt or torques, or if too little was
+    recorded to tell.
+    """
+    episodes = list(_read(store, spans))
+    if sum(len(episode.motion) for episode in episodes) < FEWEST_STEPS:
+        return None
+    actions = np.concatenate([episode.actions for episode in episodes])
+    motion = np.concatenate([episode.motion[1:] for episode in episodes])
+    has_both_signs = (actions < 0).any(axis=0) & (actions > 0).any(axis=0)
+    is_switch = np.ptp(np.abs(actions), axis=0) == 0  # A gripper may be commanded by -1 and 1.
+    could_be_velocity = has_both_signs & ~is_switch
+    surely_velocity = could_be_velocity & ((actions == 0).mean(axis=0) >= OFTEN_ZERO)
+    deviations = actions.std(axis=0)
+    deviations[deviations < 1e-6] = 1
+
+    least_correlation = max(LEAST_CORRELATION, 3 / np.sqrt(len(motion)))  # A smaller one may be chance.
+    best = None
+    best_score = 0.0
+    for is_velocity, preference in ((surely_velocity, 1.0), (could_be_velocity, VELOCITY_PREFERENCE)):
+        activities = [_activity(episode.actions / deviations, is_velocity) for episode in episodes]
+        correlation = _rank_correlation(np.concatenate(activities), motion)
+        score = preference * correlation
+        if correlation >= least_correlation and score > best_score and _rests_with(activities, motion):
+            best = is_velocity
+            best_score = score
+    return best
+
+
+def _read(store: LatentStore, spans: Sequence[Span]) -> Iterator[_Episode]:
+    values_left = MOST_VALUES
+    for span in spans[:: 1 + len(spans) // MOST_EPISODES]:
+        episode = store[span.episode]
+        stop = min(span.stop, span.start + values_left // episode["video"][0].size)
+        if stop - span.start < 3:
+            continue
+        latents = episode["video"][span.start : stop].astype(np.float32).reshape(stop - span.start, -1)
+        values_left -= latents.size
+        changes = np.abs(np.diff(latents, axis=0))
+        rank = int((1 - MOVING_SHARE) * changes.shape[1])
+        motion = np.partition(changes, rank, axis=1)[:, rank:].mean(axis=1)
+        yield _Episode(episode["action"][span.start + 1 : stop].astype(np.float64), motion)
+
+
+def _activity(actions: np.ndarray, is_velocity: np.ndarray) -> np.ndarray:
+    """Return how far the actions [T,A] are from rest in each step but the first."""
+    changes = np.diff(actions, axis=0)
+    return np.abs(np.where(is_velocity, actions[1:], changes)).mean(axis=1)
+
+
+def _rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Return Spearman's correlation, or 0 if either is constant."""
+    if not np.ptp(first) > 0 or not np.ptp(second) > 0:
+        return 0.0
+    ranks = [np.searchsorted(np.sort(values), values) for values in (first, second)]
+    return float(np.corrcoef(ranks)[0, 1])
+
+
+def _rests_with(activities: Sequence[np.ndarray], motion: np.ndarray) -> bool:
+    """Return whether the picture is mostly still wherever the actions have been at rest for a while."""
+    quiet_level = QUIET * np.concatenate(activities).mean()
+    settled = []
+    for activity in activities:
+        quiet_steps = np.convolve(activity <= quiet_level, np.ones(SETTLING_STEPS))[: len(activity)]
+        settled.append(quiet_steps == SETTLING_STEPS)
+    at_rest = np.concatenate(settled)
+    is_moving = motion > np.percentile(motion, [10, 90]).mean()
+    return bool((is_moving & at_rest).sum() <= MOST_MOVING_AT_REST * at_rest.sum())

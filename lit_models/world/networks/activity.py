@@ -1,0 +1,58 @@
+"""How far a robot's recent actions have been from rest. A network that changes a frame only by as much holds still."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+DECAY = 0.6
+"""The share of the activity that is left a step later, in which time the robot and what it moved come to rest."""
+CHANGE_GAIN = 30.0
+VELOCITY_GAIN = 3.0
+"""The gains on standardised actions that make the activity about 3 in a typical motion."""
+UNKNOWN = 2.0
+"""The activity where the earlier actions are not known, as in an episode's first step."""
+WEIGHT_GAIN = 3.0
+
+
+class ActionActivity(nn.Module):
+    """A decaying sum of each action dimension's changes and, for a velocity, of its size.
+
+    It has no bias, so it falls to 0 geometrically when the actions are at rest, whatever has been learned.
+
+    Args:
+        action_dim: The width of a step's action vector.
+    """
+
+    is_known: Tensor
+    is_velocity: Tensor
+    rest: Tensor
+
+    def __init__(self, action_dim: int) -> None:
+        super().__init__()
+        self.log_weights = nn.Parameter(torch.zeros(action_dim))
+        self.register_buffer("is_known", torch.zeros((), dtype=torch.bool))
+        self.register_buffer("is_velocity", torch.zeros(action_dim, dtype=torch.bool))
+        self.register_buffer("rest", torch.zeros(action_dim))
+
+    def set_rest(self, rest_action: Sequence[float | None] | None) -> None:
+        """Take an `InputSpec.rest_action`. If it is None, the actions never count as being at rest."""
+        if rest_action is None or len(rest_action) != len(self.rest):
+            return
+        self.is_known.fill_(True)
+        self.is_velocity.copy_(torch.tensor([value is not None for value in rest_action]))
+        self.rest.copy_(torch.tensor([value or 0.0 for value in rest_action]))
+
+    def first(self, action: Tensor) -> Tensor:
+        """Return each dimension's activity [B,A] at an episode's first frame."""
+        return torch.full_like(action, UNKNOWN)
+
+    def following(self, activity: Tensor, action: Tensor, previous: Tensor, are_known: Tensor) -> Tensor:
+        """Return the activity [B,A] after `action`. `are_known` [B,1] says whether it and the previous one are real."""
+        change = CHANGE_GAIN * (action - previous).abs()
+        speed = VELOCITY_GAIN * (action - self.rest).abs() * self.is_velocity
+        return torch.where(are_known & self.is_known, DECAY * activity + change + speed, UNKNOWN)
+
+    def total(self, activity: Tensor) -> Tensor:
+        """Return the weighted mean [B] of the dimensions."""
+        return (activity * torch.exp(WEIGHT_GAIN * self.log_weights)).mean(dim=1)

@@ -1,0 +1,101 @@
+"""Sizing the demo to a number of minutes, and to a height and a width."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from litloom.commands.demo import budget as budgets
+from litloom.commands.demo.budget import Budget, default_minutes
+from litloom.commands.demo.recipes import FitArguments
+from litloom.commands.demo.sizes import SizeChoice
+from litloom.lit_models import Simulator
+from litloom.lit_models.core.errors import LitloomWarning
+from support.hand import hand_robot
+from support.running import checkpoint, litloom
+
+SIZES = [FitArguments(model={"width": width}) for width in (1, 2, 4)]
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """Size a run on a clock that moves only while updates are timed. An update takes 0.1 s for each unit of width."""
+    clock = [0.0]
+    monkeypatch.setattr(budgets.time, "monotonic", lambda: clock[0])
+
+    def time_update(arguments):
+        clock[0] += 10
+        return 0.1 * arguments.model["width"]
+
+    def run(minutes, most_updates=None):
+        chosen = Budget(minutes, 0.0).world_arguments(SIZES, time_update, 30, 200, most_updates)
+        updates = chosen.trainer["max_steps"]
+        assert updates % chosen.trainer["val_check_interval"] == 0
+        return chosen.model["width"], updates, clock[0] + 30 + 20 + 0.1 * chosen.model["width"] * updates
+
+    return run
+
+
+@pytest.mark.parametrize(("minutes", "width"), [(2, 1), (15, 1), (25, 2), (60, 4), (600, 4)])
+def test_more_time_buys_updates_and_then_a_larger_network_and_all_of_it_is_used(plan, minutes, width):
+    chosen, _, seconds = plan(minutes)
+    assert chosen == width
+    assert 60 * minutes - 2 < seconds <= 60 * minutes
+
+
+def test_a_small_data_set_gets_a_short_run_by_default(plan):
+    assert plan(600, most_updates=1000)[:2] == (1, 1000)
+    assert [default_minutes(cameras) / default_minutes(1) for cameras in (2, 4)] == [1.5, 2.5]
+
+
+def test_too_little_time_is_said_and_the_demo_still_ends_with_a_model(plan):
+    with pytest.warns(LitloomWarning, match="no time to train"):
+        assert plan(0.5)[1] == budgets.FEWEST_UPDATES
+
+
+@pytest.mark.parametrize(
+    ("choice", "camera", "size"),
+    [
+        ({}, (480, 640), (48, 64)),
+        ({"on_gpu": True}, (480, 640), (96, 128)),
+        ({"on_gpu": True}, (64, 64), (64, 64)),
+        ({"on_gpu": True, "earlier": (48, 64)}, (480, 640), (48, 64)),
+        ({"earlier": (96, 128)}, (480, 640), (96, 128)),
+        ({"earlier": (72, 96)}, (480, 640), (48, 64)),
+        ({"height": 72}, (480, 640), (72, 96)),
+        ({"width": 128}, (360, 640), (72, 128)),
+        ({"height": 30, "width": 50, "on_gpu": True}, (480, 640), (30, 50)),
+    ],
+)
+def test_the_size_follows_the_flags_the_device_and_the_folder(choice, camera, size):
+    assert SizeChoice("demo", **choice).for_camera(*camera) == size
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--minutes", 0), "above 0"),
+        (("--minutes", "nan"), "above 0"),
+        (("--minutes", "inf"), "at most"),
+        (("--height", 48), "--dataset-root"),
+        (("--dataset-root", "set", "--height", 47), "even number"),
+        (("--dataset-root", "set", "--width", 4096), "from 16 to 512"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_anything_is_written(refused, flags, message):
+    assert message in refused("demo", "--out", "out", *flags)
+    assert not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_the_flags_size_a_real_run_and_more_minutes_keep_the_vae(capsys):
+    hand_robot("set")
+    command = "demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out", "--height", 16, "--width", 20
+    assert litloom(*command, "--minutes", 0.01) == 0
+    assert "Time: 0:00:" in capsys.readouterr().out
+    assert Simulator.from_pretrained("out/model").size == (16, 20)
+    assert checkpoint("out/world")["global_step"] == budgets.FEWEST_UPDATES
+    assert litloom(*command, "--minutes", 0.02) == 0
+    assert "since --minutes has changed" in capsys.readouterr().out
+    assert not Path("out/previous/1/vae").exists()
+    assert json.loads(Path("out/demo.json").read_text())["minutes"] == 0.02
