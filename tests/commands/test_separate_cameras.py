@@ -169,7 +169,7 @@ def test_rollout_takes_an_image_of_all_cameras_at_any_size(trained, refused):
     assert "side by side from left to right" in refused(*command, "one.png")
     assert litloom(*command, "both.png") == 0
     frames, height, width, _ = decode_video("out.mp4").shape
-    assert (frames, width) == (5, 4 * height)
+    assert (frames, height, width) == (5, 48, 32 + 64)  # Each camera has its own size.
 
 
 @pytest.mark.parametrize("kind", ["trained", pytest.param("wan", marks=pytest.mark.slow)])

@@ -41,6 +41,12 @@ UNCHANGED_SIGMA = 1.2
 exactly as it was, even beside something that moves."""
 LARGEST_ERROR = 0.025
 """Where every source has a larger squared error than this, the enlarged prediction is shown."""
+OBJECT_SIGMA = 1.5
+LARGEST_BRIGHTNESS_ERROR = 0.3
+LARGEST_COLOUR_ERROR = 0.07
+WRONG_OBJECT_COST = 12.0
+"""No blur explains larger errors than these over a patch of this size. There the source shows an object that was not
+predicted, or lacks one that was, which adds this much to its log error."""
 FIRST_PICTURE_BONUS = 0.3
 """This is taken off the first picture's log error, since it alone shows this very scene."""
 SHARPNESS = 8.0
@@ -130,10 +136,22 @@ class CameraRenderer:
         if self.first is not None:
             costs[0] = torch.log(blurred(errors[0].square().mean(dim=0), UNCHANGED_SIGMA) + UNCHANGED_FLOOR)
             costs[:2] -= FIRST_PICTURE_BONUS
+        costs += WRONG_OBJECT_COST * _wrong_objects(errors)
         costs = torch.cat([costs, torch.full_like(costs[:1], math.log(LARGEST_ERROR))])
         weights = torch.softmax(-SHARPNESS * costs, dim=0)
         weights = (weights - LEAST_WEIGHT).clamp_min(0)  # A plain threshold would make a source appear abruptly.
         return weights / weights.sum(dim=0)
+
+
+def _wrong_objects(errors: Tensor) -> Tensor:
+    """Return how far each source's errors [N,3,h,w] exceed the limits on a patch, spread a little, as [N,h,w]."""
+    patches = blurred(errors, OBJECT_SIGMA)
+    exposure = patches[..., ::4, ::4].flatten(2).median(dim=2).values
+    patches = patches - exposure[..., None, None]
+    brightness = patches.mean(dim=1)
+    squared_colour = (patches - brightness[:, None]).square().mean(dim=1)
+    relative = (brightness.square() / LARGEST_BRIGHTNESS_ERROR**2 + squared_colour / LARGEST_COLOUR_ERROR**2).sqrt()
+    return blurred((relative - 1).clamp_min(0), OBJECT_SIGMA)
 
 
 def _enlarged(image: Tensor, size: Size, mode: str) -> Tensor:

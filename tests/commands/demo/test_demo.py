@@ -17,7 +17,7 @@ from litloom.lit_models import Simulator, WorldModel
 from litloom.lit_models.world.inference.pictures import to_uint8
 from support.cards import card_of, run_card_program
 from support.data import decode_video, encode_video, lerobot, read_mark, rewrite_parquet
-from support.hand import hand_frame, hand_robot
+from support.hand import hand_actions, hand_frame, hand_robot
 from support.running import checkpoint, history, litloom, plain_trainer
 
 
@@ -34,8 +34,8 @@ def test_it_ends_with_a_model_a_verdict_and_a_labelled_video(robot_demo):
     origin = Simulator.from_pretrained(robot_demo / "model").model.origin
     assert (origin.trained_on, origin.held_out) == ([0, 1, 3, 4], [5, 2])
     video = decode_video(robot_demo / "comparison.mp4")
-    assert video.shape == (7, 288 + 2 * 24, 2 * 384, 3)
-    assert np.abs(video[3, 24:-24:6, 384::6].astype(int) - hand_frame(5, 12)).mean() < 8
+    assert video.shape == (7, 192 + 2 * 24, 2 * 256, 3)
+    assert np.abs(video[3, 24:-24:4, 256::4].astype(int) - hand_frame(5, 12)).mean() < 8
     assert video[0, :24].min() < 100 < np.median(video[0, :24])
 
 
@@ -205,17 +205,29 @@ def test_a_training_clip_has_its_own_actions_and_given_frames_from_before_it(rob
     assert offsets == {0, 1, 2, 3}
 
 
-def test_the_robot_preset_learns_to_follow_its_actions(robot_demo):
+@pytest.mark.parametrize("preset", ["world/simulator", pytest.param("world/robot", marks=pytest.mark.slow)])
+def test_the_robot_preset_learns_to_follow_its_actions(robot_demo, preset):
     hand_robot("set", (81,) * 12)
     pictures = "--height", 24, "--width", 32, "--vae", robot_demo / "model/vae"
     assert litloom("cache", "--what", "latents", "--dataset-root", "set", *pictures, "--out", "cache") == 0
     shutil.rmtree("set")  # The truth is then the decoded latents, so the short training of the VAE does not count.
     data = "--data.path", "cache", "--data.frame_stride", 4, "--data.clip_frames", 3, "--data.horizon_seconds", 0.6
     short = "--trainer.max_steps", 150, "--model.network.width", 16, "--trainer.default_root_dir", "run"
-    assert litloom("fit", "--config", "world/robot", *data, *short, "--model.perceptual", "none") == 0
+    assert litloom("fit", "--config", preset, *data, *short, "--model.perceptual", "none") == 0
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
     scores = json.loads(Path("run/test_metrics.json").read_text())
     assert scores["test/psnr"] > 2 + max(scores["test/psnr_repeat_first_frame"], scores["test/psnr_wrong_controls"])
+    if preset == "world/simulator":
+        assert_holds_still(Simulator.from_pretrained("run/checkpoints/last.ckpt"))
+
+
+def assert_holds_still(sim):
+    sim.reset(hand_frame(11, 0))
+    for rows in hand_actions(11, 12).reshape(3, 4, -1):
+        sim.step(rows)
+    held = [sim.step(rows[-1]).astype(int) for _ in range(60)]
+    assert np.abs(held[-1] - held[15]).max() <= 1
+    assert held[-1][..., 0].max() > 200  # The red hand is still there.
 
 
 @pytest.mark.realdata

@@ -6,7 +6,6 @@ import time
 import aiohttp
 import numpy as np
 import pytest
-from PIL import Image
 
 from litloom.commands.play.stream import MESSAGE_BYTES, UNACKNOWLEDGED
 from litloom.lit_models import Simulator
@@ -196,7 +195,7 @@ def test_a_robot_replays_beside_the_truth_until_a_slider_moves(robot_demo, actio
             assert message["replay"] == pytest.approx(
                 {"seconds": step * rows / 30, "duration": len(start.actions) / 30}
             )
-            true = [Image.fromarray(hand_frame(start.episode, row)).resize((32, 24)) for row in range(0, 20, rows)]
+            true = [hand_frame(start.episode, row) for row in range(0, 20, rows)]
             assert np.abs(pixels(message["truth"]).astype(int) - true).mean(axis=(1, 2, 3)).argmin() == step
             assert np.abs(pixels(message["truth"]).astype(int) - stored[step]).mean() < 4
         np.testing.assert_array_equal(np.concatenate(actions[:2]), start.actions[: 2 * rows])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
+from litloom.lit_models.world.rendering.renderer import Renderer, tiled
 from support.player import Client, bar, png, serving, settle, turning_simulator
 from support.running import wait_until
 
@@ -57,11 +58,13 @@ def test_an_upload_that_is_cut_off_prints_nothing(server, tab, caplog, monkeypat
 
 def test_a_model_of_several_cameras_starts_from_a_picture_of_each(rooms_model):
     simulator = turning_simulator(rooms_model)
-    simulator.model.origin = replace(simulator.model.origin, views=["top", "wrist"])
+    simulator.model.origin = replace(simulator.model.origin, views=["top", "wrist"], camera_sizes=None)
+    simulator.starts = [start._replace(cameras=None) for start in simulator.starts]
+    simulator.renderer = Renderer.of(simulator.model.origin, {})
     white = np.full((48, 64, 3), 255, np.uint8)
     with serving(simulator, rooms_model) as server, Client(server) as tab:
         tab.connect().picture()
         assert tab.upload(png(white)) == (400, "This model sees 2 cameras, so upload a picture for each of them.")
         assert tab.upload(png(white), view="side")[0] == 400
         assert tab.upload(png(white), view="wrist")[0] == tab.upload(png(bar()), view="top")[0] == 202
-        assert np.abs(tab.picture().astype(int) - simulator.reset({"top": bar(), "wrist": white})).mean() < 3
+        assert np.abs(tab.picture().astype(int) - tiled([bar(), white])).mean() < 3

@@ -131,6 +131,14 @@ def test_an_object_that_every_reference_has_is_not_pasted_in(frames):
     assert drawn[..., 0].max() < 160
 
 
+@pytest.mark.parametrize("colour", [(105, 110, 60), (30, 40, 50)], ids=["of another hue", "darker"])
+def test_a_faint_object_that_has_gone_leaves_no_ghost(colour):
+    first = scene((30, 40, colour))
+    drawn, _ = renderer_from(first).draw(small(scene()), FULL)
+    box = np.s_[8:15, 10:18]
+    assert error(small(drawn)[box], small(scene())[box]) < 0.15 * error(small(first)[box], small(scene())[box])
+
+
 def test_without_references_still_parts_keep_their_detail():
     first = scene((4, 4, RED))
     drawn, _ = renderer_from(first).draw(small(scene((4, 48, RED))), FULL)

@@ -22,6 +22,7 @@ from litloom.lit_models.world.inference import simulator as simulator_module
 from litloom.lit_models.world.inference.actions import ActionReader
 from litloom.lit_models.world.inference.batch_size import default_batch_size
 from litloom.lit_models.world.networks.state import activations
+from litloom.lit_models.world.rendering.renderer import Renderer
 from support.data import CAMERA
 from support.hand import hand_actions, hand_frame, hand_robot
 from support.pretend import DEVICE, pretending
@@ -33,7 +34,8 @@ RELEASED = Path(__file__).parents[2] / "released/v1"
 
 @pytest.fixture
 def rolled_out(monkeypatch):
-    """Run `litloom rollout`, and return its frames before the video codec touches them."""
+    """Run `litloom rollout`, and return its frames before the renderer and the video codec touch them."""
+    monkeypatch.setattr(Renderer, "video_frame", lambda _, frame, area: (frame, 1.0))
 
     def run(*flags):
         frames = []
