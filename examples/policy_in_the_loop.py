@@ -10,8 +10,6 @@ from PIL import Image
 
 from litloom.lit_models import Simulator
 
-ZOOM = 4
-
 
 class Replay:
     """It stands in for a learnt policy, and replays the recorded episode whose start looks most like its own."""
@@ -20,8 +18,8 @@ class Replay:
         nearest = min(sim.starts, key=lambda start: np.square(start.picture - picture.astype(float)).mean())
         self.actions = nearest.actions
 
-    def __call__(self, picture: np.ndarray, rows: int) -> np.ndarray | None:
-        """The next raw actions [rows,A], or None when it is done."""
+    def __call__(self, cameras: dict[str, np.ndarray], rows: int) -> np.ndarray | None:
+        """The next raw actions [rows,A] for each camera's picture, or None when it is done."""
         if len(self.actions) < rows:
             return None
         actions = self.actions[:rows]
@@ -29,8 +27,8 @@ class Replay:
         return actions
 
 
-def enlarged(picture: np.ndarray) -> Image.Image:
-    return Image.fromarray(picture.repeat(ZOOM, axis=0).repeat(ZOOM, axis=1))
+def first_camera(cameras: dict[str, np.ndarray]) -> Image.Image:
+    return Image.fromarray(next(iter(cameras.values())))
 
 
 if len(sys.argv) < 2:
@@ -39,15 +37,16 @@ out = sys.argv[2] if len(sys.argv) > 2 else "policy.gif"
 sim = Simulator.from_pretrained(sys.argv[1])
 if not sim.starts or sim.starts[0].actions is None:
     sys.exit(f"{sys.argv[1]} holds no recorded actions to replay. Export the model with --footage.")
-pictures = [sim.reset(sim.starts[0])]
-policy = Replay(sim, pictures[0])
+policy = Replay(sim, sim.reset(sim.starts[0]))
+observations = [sim.observe()]
 while True:
-    actions = policy(pictures[-1], sim.rows_per_step)
+    actions = policy(observations[-1], sim.rows_per_step)
     if actions is None:
         break
-    pictures.extend(sim.step(actions))
+    sim.step(actions)
+    observations.append(sim.observe())
 
-first = enlarged(pictures[0])
-later = [enlarged(picture) for picture in pictures[1:]]
-first.save(out, save_all=True, append_images=later, duration=1000 / sim.fps, loop=0)
-print(f"Wrote {len(later) / sim.fps:.1f} simulated seconds to {out}")
+first, *later = map(first_camera, observations)
+step_seconds = sim.pictures_per_chunk / sim.fps
+first.save(out, save_all=True, append_images=later, duration=1000 * step_seconds, loop=0)
+print(f"Wrote {len(later) * step_seconds:.1f} simulated seconds to {out}")

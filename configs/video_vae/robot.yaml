@@ -1,4 +1,4 @@
-# The VAE for world/robot. It encodes single frames, preprocessed as `litloom cache` does, so give both commands the
+# The VAE for world/simulator. It encodes single frames, preprocessed as `litloom cache` does, so give both commands the
 # same views, height and width. It downsamples only 2×, so that warping the latents moves the image without blur.
 model:
   class_path: VideoVAE

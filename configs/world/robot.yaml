@@ -1,3 +1,4 @@
+# The recipe of version 0.2, which world/simulator improves on.
 # A simulator of a robot, on a cache made with video_vae/robot. It generates one frame per step by warping its
 # conditioning frames, and trains on its own outputs (self-forcing).
 # Set --data.frame_stride to give 5 to 7.5 steps per second, as `litloom demo` does.

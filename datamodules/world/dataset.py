@@ -70,7 +70,9 @@ class LatentDataset:
         self.summary = summarize_store(store, self.split)
 
         if options.max_frame_skip and not self.summary.inputs.cameras:
-            raise UserError("max_frame_skip needs camera poses, and the data has none. For a robot, use world/robot.")
+            raise UserError(
+                "max_frame_skip needs camera poses, and the data has none. For a robot, use world/simulator."
+            )
         self.train_clips = LatentClips(
             store,
             self.split.train,

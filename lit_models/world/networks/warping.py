@@ -112,7 +112,9 @@ class WarpingNetwork(WorldNetwork):
     def adapt(self, data: InputSpec) -> InputSpec:
         """Take the arguments that are still None from the data. Return the inputs that the network uses."""
         if not data.cameras:
-            raise UserError("WarpingNetwork needs camera poses, and the data has none. For a robot, use world/robot.")
+            raise UserError(
+                "WarpingNetwork needs camera poses, and the data has none. For a robot, use world/simulator."
+            )
         args = self.init_args
         found = vars(data) | {"in_channels": data.channels}
         if not self.is_built:

@@ -26,7 +26,9 @@ def patch_errors(prediction: Tensor, truth: Tensor) -> Tensor:
     columns = torch.arange(width, device=truth.device)
     with torch.no_grad(), no_autocast(truth.device):
         moved = padded.unfold(2, height, 1).unfold(3, width, 1)
-        errors = (moved - truth[:, :, None, None]).square_().sum(dim=1).flatten(1, 2)
+        differences = moved.new_empty(moved.shape)  # Left to choose the layout, torch loops over the offsets innermost.
+        torch.sub(moved, truth[:, :, None, None], out=differences)
+        errors = differences.square_().sum(dim=1).flatten(1, 2)
         # Products with band matrices sum over each patch several times as fast as pooling does on a CPU.
         patch_sums = _band(rows).to(errors) @ errors @ _band(columns).to(errors)
         best = patch_sums.min(dim=1).indices
