@@ -45,7 +45,7 @@ def test_a_swapped_network_learns_and_loads_again(run):
 
 
 def test_a_policy_steps_a_robots_model(run, robot_demo):
-    assert len(run("policy_in_the_loop.py", robot_demo / "model")["pictures"]) == 7
+    assert len(run("policy_in_the_loop.py", robot_demo / "model")["observations"]) == 7
     assert Path("policy.gif").read_bytes().startswith(b"GIF")
 
 

@@ -94,7 +94,7 @@ def _rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
     if not np.ptp(first) > 0 or not np.ptp(second) > 0:
         return 0.0
     ranks = [np.searchsorted(np.sort(values), values) for values in (first, second)]
-    return float(np.corrcoef(ranks)[0, 1])
+    return float(np.corrcoef(np.stack(ranks))[0, 1])
 
 
 def _rests_with(activities: Sequence[np.ndarray], motion: np.ndarray) -> bool:

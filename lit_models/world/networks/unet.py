@@ -242,9 +242,9 @@ class WorldUNet(WorldNetwork):
         new = out[:, len(GATE_BIAS) : len(GATE_BIAS) + latest.shape[1]]
         frame = gates[:, :1] * moved + gates[:, 1:2] * first + gates[:, 2:] * new
 
-        if self.activity is not None:
-            activity = self.activity.total(self._activity(state, frames.controls))
-            activity = activity[:, None].expand(-1, views).reshape(-1, 1, 1, 1)
+        by_dimension = self._activity(state, frames.controls)
+        if self.activity is not None and by_dimension is not None:
+            activity = self.activity.total(by_dimension)[:, None].expand(-1, views).reshape(-1, 1, 1, 1)
             response = F.softplus(out[:, -1:] + 1)
             kept = torch.exp(-activity * response)
             frame = torch.lerp(frame, latest.to(frame.dtype), kept.to(frame.dtype))
