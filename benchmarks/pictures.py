@@ -31,7 +31,7 @@ HOLD_SECONDS = real_or_tiny(60, 1)
 PRESET = real_or_tiny("demo", "tiny")
 RESNET = "timm/resnet50.a1_in1k"
 BASELINE_UPDATES = real_or_tiny(2000, 2)
-OUR_UPDATES = real_or_tiny((1000, 1500, 2250, 3400, 5000, 7500), (2,))
+OUR_UPDATES = real_or_tiny((1200, 1600, 2100, 2800, 3700), (2,))
 """Today's recipe is trained afresh for each of these lengths, until one reaches the baseline's score."""
 
 

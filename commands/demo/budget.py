@@ -16,7 +16,7 @@ FULL_VAE_MINUTES = 20
 LEAST_VAE_SHARE = 0.1
 """The VAE gets its preset's updates in a run of `FULL_VAE_MINUTES`, and in proportion in a shorter one."""
 FEWEST_UPDATES = 20
-ENOUGH_UPDATES = 6000
+ENOUGH_UPDATES = 4000
 """A larger network is chosen only if it still gets this many updates."""
 VALIDATIONS = 4
 

@@ -35,9 +35,9 @@ TINY = {
 }
 """What `--preset tiny` changes in the presets for robots, games and rooms."""
 LARGER_NETWORKS = (
-    FitArguments(model={"network.width": 48}, data={"batch_size": 12}),
-    FitArguments(model={"network.width": 64}, data={"batch_size": 16}),
-    FitArguments(model={"network.width": 96}, data={"batch_size": 32}),
+    FitArguments(model={"network.width": 48}, data={"batch_size": 24}),
+    FitArguments(model={"network.width": 64}, data={"batch_size": 32}),
+    FitArguments(model={"network.width": 96}, data={"batch_size": 48}),
 )
 """The changes that more time, or a faster machine, can buy for a data set's world model."""
 WORLD_PRESETS = {"robot": "world/simulator", "game": "world/game"}
@@ -107,6 +107,7 @@ def dataset_recipe(preset: str, root: Path, plan: Plan, action_key: str | None) 
     if preset == "tiny":
         vae = vae.changed(TINY["vae"])
         world = world.changed(TINY["world"])
+        world.data["batch_size"] = 8
         larger_worlds = []
     return StageArguments(vae, cache, world, True, _rollout_arguments(plan), larger_worlds)
 

@@ -17,10 +17,9 @@ from .timing import time_update
 TIMED_SHARE = 0.01
 LONGEST_TIMING_SECONDS = 15
 """Updates are timed for this share of the budget, and at most for this long."""
-UPDATES_PER_FRAME = 2
 LEAST_UPDATE_LIMIT = 1000
-"""Without --minutes, a small data set gets at most this many updates for each training frame, or else this limit."""
-LATER_UPDATES = 500
+"""Without --minutes, a small data set gets one update for each training frame, and at least this many."""
+LATER_UPDATES = 400
 """Validating, testing and making the videos take about as long as this many updates of the smallest network."""
 STARTING_SECONDS = 10
 
@@ -40,7 +39,7 @@ class Sizing:
         if plan is None or preset == "tiny":
             return cls(recipe)
         frames = sum(span.length for span in plan.split.train)
-        most_updates = max(LEAST_UPDATE_LIMIT, UPDATES_PER_FRAME * frames)
+        most_updates = max(LEAST_UPDATE_LIMIT, frames)
         return cls(recipe, Budget(default_minutes(len(plan.views)), began), most_updates)
 
     def vae(self) -> FitArguments:

@@ -11,12 +11,13 @@ model:
     self_forcing_start: 0
     self_forcing_chunks: 3
     patch_loss_share: 0.5
-    cauchy_delta: 0.1
+    cauchy_delta: 0.2
     latent_jitter: 0.1
-    latent_shift: 1
+    latent_shift: 2
     keep_detail: true
     lr: 2e-3
-    muon_lr: 6e-3
+    muon_lr: 5e-3
+    weight_decay: 0.05
     betas: [0.9, 0.95]
     warmup_steps: 20
     total_steps: null
@@ -24,15 +25,15 @@ model:
 data:
   class_path: LatentDataModule
   init_args:
-    clip_frames: 13
+    clip_frames: 11
     first_frame_gap: 48
     random_offset: true
-    batch_size: 8
+    batch_size: 20
     horizon_seconds: 2
     val_fraction: 0.05
     test_fraction: 0.1
 trainer:
-  max_steps: 4000
+  max_steps: 3000
   val_check_interval: 1000
   check_val_every_n_epoch: null
   log_every_n_steps: 20

@@ -4,6 +4,7 @@ A position target is at rest while it stays the same, and a velocity while it is
 actions are, so each reading is compared with how much the pictures move.
 """
 
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -94,7 +95,7 @@ def _rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
     if not np.ptp(first) > 0 or not np.ptp(second) > 0:
         return 0.0
     ranks = [np.searchsorted(np.sort(values), values) for values in (first, second)]
-    return float(np.corrcoef(np.stack(ranks))[0, 1])
+    return statistics.correlation(ranks[0].tolist(), ranks[1].tolist())
 
 
 def _rests_with(activities: Sequence[np.ndarray], motion: np.ndarray) -> bool:

@@ -43,14 +43,14 @@ def align(images: Tensor, target: Tensor) -> Tensor:
     return _refined(flows, images, target)
 
 
-def warp(images: Tensor, flows: Tensor, mode: str = "bilinear", box: Box = WHOLE) -> Tensor:
+def warp(images: Tensor, flows: Tensor, box: Box = WHOLE) -> Tensor:
     """Warp images [N,3,H,W] of any size, and return the part of the result that lies in `box`."""
     height, width = images.shape[2:]
     rows, columns = box
     offsets = _interpolation(height, GRID[0])[rows] @ flows @ _interpolation(width, GRID[1])[columns].T
     offsets[:, 0] += _pixel_centres(width)[columns]
     offsets[:, 1] += _pixel_centres(height)[rows, None]
-    return F.grid_sample(images, offsets.movedim(1, 3), mode, "border", align_corners=False)
+    return F.grid_sample(images, offsets.movedim(1, 3), "bilinear", "border", align_corners=False)
 
 
 def _refined(flows: Tensor, images: Tensor, target: Tensor) -> Tensor:

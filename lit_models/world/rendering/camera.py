@@ -49,7 +49,7 @@ WRONG_OBJECT_COST = 12.0
 predicted, or lacks one that was, which adds this much to its log error."""
 FIRST_PICTURE_BONUS = 0.3
 """This is taken off the first picture's log error, since it alone shows this very scene."""
-SHARPNESS = 8.0
+SHARPNESS = 6.0
 """The inverse temperature of the softmax over the sources' log errors."""
 LEAST_WEIGHT = 0.03
 """A source is left out where its weight is lower, so that most of it need not be warped at the full size."""
@@ -166,7 +166,7 @@ def _add_source(picture: Tensor, image: Tensor, flow: Tensor, small_weight: Tens
         return
     rows, columns = box
     if flow.any():
-        part = warp(image[None], flow[None], "bicubic", box)[0]
+        part = warp(image[None], flow[None], box)[0]
     else:
         part = image[:, rows, columns]
     picture[:, rows, columns].addcmul_(part, weight[rows, columns])

@@ -11,19 +11,19 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from .images import Size, blurred, resized_pixels, scaled_to_area, size_of, to_image
+from .images import Size, resized_pixels, scaled_to_area, size_of, to_image
 
 LARGEST_AREA = 480 * 640
 """A larger frame is shrunk to about this many pixels."""
 JPEG_QUALITY = 90
 THUMBNAIL = (12, 16)
 """Frames are searched by thumbnails of this size, whatever their shape."""
-WINDOWS = (2, 3)
-WINDOW_SIGMA = 1.5
-"""Parts of the thumbnail are also searched alone, since no one frame may show both arms as they were predicted. Each
-has an edge that is blurred by this many pixels."""
+CELL = 4
+"""Distances are summed within square cells of this many pixels of the thumbnail."""
+WINDOW_CELLS = 2
+"""Every square of this many cells a side is also searched alone, since no one frame may show both of a robot's arms as
+they were predicted."""
 NEAREST_IN_ALL = 4
-NEAREST_IN_WINDOW = 1
 CACHED_FRAMES = 24
 
 
@@ -95,31 +95,22 @@ class ReferenceFrames:
     def nearest(self, pixels: np.ndarray) -> list[int]:
         """Return the frames that are most like uint8 [h,w,3], as a whole or in one of its parts."""
         keys, squared_lengths = self._index
-        query = _search_key(_thumbnail(pixels)[None])[0]
-        weights = _window_weights()
-        distances = squared_lengths - 2 * (weights * query) @ keys  # The query's own length changes no order.
-        in_all = distances[0].topk(min(NEAREST_IN_ALL, len(self)), largest=False).indices
-        in_windows = distances[1:].topk(min(NEAREST_IN_WINDOW, len(self)), largest=False).indices
-        return torch.cat([in_all, in_windows.flatten()]).unique().tolist()
+        query = _search_keys(_thumbnail(pixels)[None])
+        by_cell = torch.baddbmm(squared_lengths, query.mT, keys, alpha=-2)  # The query's own length changes no order.
+        by_cell = by_cell.view(THUMBNAIL[0] // CELL, THUMBNAIL[1] // CELL, len(self))
+        by_window = by_cell.unfold(0, WINDOW_CELLS, 1).sum(dim=-1).unfold(1, WINDOW_CELLS, 1).sum(dim=-1)
+        in_all = by_cell.sum(dim=(0, 1)).topk(min(NEAREST_IN_ALL, len(self)), largest=False).indices
+        return torch.cat([in_all, by_window.argmin(dim=2).flatten()]).unique().tolist()
 
     @cached_property
     def _index(self) -> tuple[Tensor, Tensor]:
-        """The frames' keys [D,N], and their squared lengths under each window's weights, [windows,N]."""
-        keys = _search_key(self.thumbnails).T.contiguous()
-        return keys, _window_weights() @ keys.square()
+        """The frames' keys [cells,D,N], and their squared lengths [cells,1,N]."""
+        keys = _search_keys(self.thumbnails)
+        return keys, keys.square().sum(dim=1, keepdim=True)
 
 
-def _search_key(thumbnails: Tensor) -> Tensor:
-    """Flatten thumbnails to [N,D], without their mean colours, which follow the camera's exposure."""
+def _search_keys(thumbnails: Tensor) -> Tensor:
+    """Cut N thumbnails into cells [cells,D,N], without their mean colours, which follow the camera's exposure."""
     images = thumbnails.movedim(3, 1) / 127.5
-    return (images - images.mean(dim=(2, 3), keepdim=True)).flatten(1)
-
-
-@lru_cache(maxsize=1)
-def _window_weights() -> Tensor:
-    """Return the weights [windows,D] of a key's numbers. The first window is the whole thumbnail."""
-    count = WINDOWS[0] * WINDOWS[1]
-    one_each = torch.eye(count, dtype=torch.float32, device="cpu").view(count, 1, *WINDOWS)
-    parts = blurred(F.interpolate(one_each, THUMBNAIL), WINDOW_SIGMA)
-    windows = torch.cat([torch.ones_like(parts[:1]), parts])
-    return windows.expand(-1, 3, -1, -1).flatten(1)
+    images = images - images.mean(dim=(2, 3), keepdim=True)
+    return F.unfold(images, CELL, stride=CELL).permute(2, 1, 0).contiguous()

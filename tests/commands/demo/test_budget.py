@@ -36,7 +36,7 @@ def plan(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("minutes", "width"), [(2, 1), (15, 1), (25, 2), (60, 4), (600, 4)])
+@pytest.mark.parametrize(("minutes", "width"), [(2, 1), (12, 1), (20, 2), (60, 4), (600, 4)])
 def test_more_time_buys_updates_and_then_a_larger_network_and_all_of_it_is_used(plan, minutes, width):
     chosen, _, seconds = plan(minutes)
     assert chosen == width

@@ -212,6 +212,7 @@ def test_the_robot_preset_learns_to_follow_its_actions(robot_demo, preset):
     assert litloom("cache", "--what", "latents", "--dataset-root", "set", *pictures, "--out", "cache") == 0
     shutil.rmtree("set")  # The truth is then the decoded latents, so the short training of the VAE does not count.
     data = "--data.path", "cache", "--data.frame_stride", 4, "--data.clip_frames", 3, "--data.horizon_seconds", 0.6
+    data += "--data.batch_size", 16
     short = "--trainer.max_steps", 150, "--model.network.width", 16, "--trainer.default_root_dir", "run"
     assert litloom("fit", "--config", preset, *data, *short, "--model.perceptual", "none") == 0
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt") == 0

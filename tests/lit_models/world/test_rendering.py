@@ -92,11 +92,12 @@ def test_alignment_recovers_a_shift_whatever_the_exposure(seed):
 def test_the_search_finds_what_comparing_every_thumbnail_does(seed):
     rng = np.random.default_rng(seed)
     pictures = rng.integers(256, size=(31, *references.THUMBNAIL, 3), dtype=np.uint8)
-    centred = (pictures - pictures.mean(axis=(1, 2), keepdims=True)).transpose(0, 3, 1, 2).reshape(31, -1)
-    expected = set()
-    for number, weights in enumerate(references._window_weights().numpy()):
-        order = np.argsort([(weights * (other - centred[30]) ** 2).sum() for other in centred[:30]])
-        expected.update(order[: references.NEAREST_IN_WINDOW if number else references.NEAREST_IN_ALL])
+    centred = pictures - pictures.mean(axis=(1, 2), keepdims=True)
+    squared = np.square(centred[:30] - centred[30]).sum(axis=3)
+    expected = set(np.argsort(squared.sum(axis=(1, 2)))[: references.NEAREST_IN_ALL])
+    for top in (0, 4):
+        for left in (0, 4, 8):
+            expected.add(squared[:, top : top + 8, left : left + 8].sum(axis=(1, 2)).argmin())
     frames = ReferenceFrames.of([compress(pixels) for pixels in pictures[:30]])
     assert frames.nearest(pictures[30]) == sorted(expected)
 
