@@ -13,7 +13,7 @@ MINUTES = 15.0
 """The default for a data set of one camera. Each further camera adds half as much."""
 LONGEST_MINUTES = 30 * 24 * 60
 FULL_VAE_MINUTES = 20
-LEAST_VAE_SHARE = 0.1
+LEAST_VAE_SHARE = 0.25
 """The VAE gets its preset's updates in a run of `FULL_VAE_MINUTES`, and in proportion in a shorter one."""
 FEWEST_UPDATES = 20
 ENOUGH_UPDATES = 4000

@@ -108,6 +108,8 @@ class DemoFolder:
     def follow_inputs(self, inputs: Mapping[str, Any]) -> None:
         """Set aside the stages that were made from other inputs, and record these."""
         path = self.out / RECORD_FILE
+        if path.exists() and inputs.get("minutes") is None and self.has_begun("world"):
+            inputs = {**inputs, "minutes": read_object(path).get("minutes")}  # Leaving it out asks for no new model.
         if not path.exists():
             self.set_aside("vae", "it does not record what it was made from")
         elif change := self._first_change(inputs):

@@ -20,6 +20,7 @@ from ...datamodules.splitting import Splitter
 from ...datamodules.stored_split import distinctive
 from ...lit_models.core.errors import UserError, fault_list, warn
 from ...lit_models.encoding import LayoutName
+from ...lit_models.world.rendering.camera import LARGEST_PREDICTION
 from .cameras import CameraChoice, choose_cameras, earlier_default
 from .folder import DemoFolder
 from .sizes import SizeChoice
@@ -170,6 +171,8 @@ def _plan_for(
     else:
         height, width = camera_sizes[0]
     size = size_choice.for_camera(height, width)
+    if math.prod(size) > LARGEST_PREDICTION:
+        warn(f"Pictures of {size[0]}×{size[1]} are too large to redraw from real frames, and are only enlarged.")
     control_digests = [episode_digest(source, episode, []) for episode in lengths]
     return Plan(
         source=source,

@@ -93,7 +93,7 @@ def _starts(
         prompt = None
         if "task_index" in rows:
             prompt = texts.get(int(rows["task_index"][0]))
-        starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode, cameras))
+        starts.append(bundle.Start(to_uint8(picture), actions, prompt, episode).with_cameras(cameras))
     if unreachable:
         warn(f"The starting pictures are decoded latents, since the source video is out of reach: {unreachable}")
     return starts

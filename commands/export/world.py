@@ -84,6 +84,8 @@ class _WorldExport:
             if starts:
                 self.starts[name] = starts
                 self._write_references(bundle.read_references(self.earlier, name), name)
+                if starts[0].cameras is None and self.origin.of_dataset(name).dataset_root is not None:
+                    warn("That export has only small pictures. For sharp ones, export its checkpoint, or give --cache.")
                 videos = self.earlier / bundle.VIDEO_FOLDER
                 if videos.is_dir():
                     shutil.copytree(videos, self.folder / bundle.VIDEO_FOLDER, dirs_exist_ok=True)

@@ -21,7 +21,13 @@ MOVING_SHARE = 0.05
 """A step's motion is the mean of this share of its largest changes, so that a small hand stands out from the noise."""
 OFTEN_ZERO = 0.3
 """A dimension of both signs that is exactly 0 in this share of the steps is a velocity, whatever the others are."""
+SOMETIMES_ZERO = 0.05
+"""A dimension of one sign that is exactly 0 this often may be a throttle or a button, and not a gripper."""
+LEAST_FLUCTUATION = 0.08
+"""A velocity changes in a step by at least this share of its size, unless it is switched on and off."""
 LEAST_CORRELATION = 0.1
+LEAST_VELOCITY_CORRELATION = 0.3
+"""A slow position may correlate with the motion by chance when it is read as a velocity, so that needs more."""
 VELOCITY_PREFERENCE = 1.3
 """A velocity that is read as a position would freeze a moving robot, so that reading must be clearly the better one."""
 SETTLING_STEPS = 4
@@ -49,24 +55,36 @@ def velocity_dimensions(store: LatentStore, spans: Sequence[Span]) -> np.ndarray
         return None
     actions = np.concatenate([episode.actions for episode in episodes])
     motion = np.concatenate([episode.motion[1:] for episode in episodes])
-    has_both_signs = (actions < 0).any(axis=0) & (actions > 0).any(axis=0)
-    is_switch = np.ptp(np.abs(actions), axis=0) == 0  # A gripper may be commanded by -1 and 1.
-    could_be_velocity = has_both_signs & ~is_switch
-    surely_velocity = could_be_velocity & ((actions == 0).mean(axis=0) >= OFTEN_ZERO)
     deviations = actions.std(axis=0)
     deviations[deviations < 1e-6] = 1
 
-    least_correlation = max(LEAST_CORRELATION, 3 / np.sqrt(len(motion)))  # A smaller one may be chance.
+    by_chance = 3 / np.sqrt(len(motion))
     best = None
     best_score = 0.0
-    for is_velocity, preference in ((surely_velocity, 1.0), (could_be_velocity, VELOCITY_PREFERENCE)):
+    for is_velocity, preference in _readings(actions):
         activities = [_activity(episode.actions / deviations, is_velocity) for episode in episodes]
         correlation = _rank_correlation(np.concatenate(activities), motion)
         score = preference * correlation
+        least_correlation = max(by_chance, LEAST_CORRELATION)
+        if is_velocity.any():
+            least_correlation = max(by_chance, LEAST_VELOCITY_CORRELATION)
         if correlation >= least_correlation and score > best_score and _rests_with(activities, motion):
             best = is_velocity
             best_score = score
     return best
+
+
+def _readings(actions: np.ndarray) -> list[tuple[np.ndarray, float]]:
+    """Return the sets of dimensions that may be the velocities among actions [T,A], each with its preference."""
+    has_both_signs = (actions < 0).any(axis=0) & (actions > 0).any(axis=0)
+    is_switch = np.ptp(np.abs(actions), axis=0) == 0  # A gripper may be commanded by -1 and 1.
+    is_centred = np.abs(actions.mean(axis=0)) < actions.std(axis=0)
+    zero_share = (actions == 0).mean(axis=0)
+    fluctuates = np.abs(np.diff(actions, axis=0)).mean(axis=0) >= LEAST_FLUCTUATION * np.abs(actions).mean(axis=0)
+    signed = has_both_signs & is_centred & ~is_switch & (fluctuates | (zero_share >= SOMETIMES_ZERO))
+    surely = signed & (zero_share >= OFTEN_ZERO)
+    like_a_throttle = ~has_both_signs & ~is_switch & (zero_share >= SOMETIMES_ZERO)
+    return [(surely, 1.0), (signed, VELOCITY_PREFERENCE), (signed | like_a_throttle, VELOCITY_PREFERENCE)]
 
 
 def _read(store: LatentStore, spans: Sequence[Span]) -> Iterator[_Episode]:

@@ -53,6 +53,14 @@ def test_it_gives_the_cameras_own_picture_and_looking_changes_nothing(robot_demo
     assert sim.reset(sim.observe()).shape == (24, 32, 3)
 
 
+def test_a_start_is_four_values_and_an_edited_one_shows_the_edit(robot_demo):
+    sim = Simulator.from_pretrained(robot_demo / "model")
+    picture, _, _, episode = sim.starts[0]
+    assert episode == 5
+    sim.reset(sim.starts[0]._replace(picture=255 - picture))
+    assert np.abs(sim.observe()[CAMERA].astype(int) - hand_frame(5, 0)).mean() > 50
+
+
 def test_rollout_draws_what_observe_does(robot_demo, monkeypatch, capsys):
     written = []
     monkeypatch.setattr("litloom.commands.rollout.command.write_video", lambda _, frames, __: written.extend(frames))

@@ -250,17 +250,19 @@ class Simulator:
         self._started()
         assert self._frame is not None
         pictures = self.renderer.render(self._frame, size).pictures
-        self.warn_if_without_references(self.renderer, self._frame)
+        self.warn_if_without_references(self.renderer, self._frame, size)
         return pictures
 
-    def warn_if_without_references(self, renderer: Renderer, frame: np.ndarray) -> None:
+    def warn_if_without_references(
+        self, renderer: Renderer, frame: np.ndarray, size: tuple[int, int] | None = None
+    ) -> None:
         """Say once what the pictures lack, if reference frames would make them sharper."""
-        if self._has_warned_of_references or not renderer.lacks_references(frame):
+        if self._has_warned_of_references or not renderer.lacks_references(frame, size):
             return
         self._has_warned_of_references = True
         warn(
             "This model has no reference frames, so whatever moves is only enlarged, and looks blurred. An export "
-            "has them if it is made with `litloom export --footage` where the data set is."
+            "has them if it is made from the checkpoint with `litloom export --footage`, where the data set is."
         )
 
     def fork(self) -> Self:

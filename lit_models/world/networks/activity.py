@@ -1,6 +1,7 @@
 """How far a robot's recent actions have been from rest. A network that changes a frame only by as much holds still."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,17 @@ VELOCITY_GAIN = 3.0
 UNKNOWN = 2.0
 """The activity where the earlier actions are not known, as in an episode's first step."""
 WEIGHT_GAIN = 3.0
+BACKLASH = 0.04
+DEAD_BAND = 0.01
+"""A policy that holds still trembles. An action counts as changed only beyond `BACKLASH` from where it last counted,
+so that a slow ramp still adds up, and a velocity counts only beyond `DEAD_BAND`. Both are in standard deviations."""
+
+
+class Activity(NamedTuple):
+    """Each dimension's activity, and the action from which its next change is measured. Both are [B,A]."""
+
+    level: Tensor
+    anchor: Tensor
 
 
 class ActionActivity(nn.Module):
@@ -43,16 +55,18 @@ class ActionActivity(nn.Module):
         self.is_velocity.copy_(torch.tensor([value is not None for value in rest_action]))
         self.rest.copy_(torch.tensor([value or 0.0 for value in rest_action]))
 
-    def first(self, action: Tensor) -> Tensor:
-        """Return each dimension's activity [B,A] at an episode's first frame."""
-        return torch.full_like(action, UNKNOWN)
+    def first(self, action: Tensor) -> Activity:
+        """Return the activity at an episode's first frame."""
+        return Activity(torch.full_like(action, UNKNOWN), action.clone())
 
-    def following(self, activity: Tensor, action: Tensor, previous: Tensor, are_known: Tensor) -> Tensor:
-        """Return the activity [B,A] after `action`. `are_known` [B,1] says whether it and the previous one are real."""
-        change = CHANGE_GAIN * (action - previous).abs()
-        speed = VELOCITY_GAIN * (action - self.rest).abs() * self.is_velocity
-        return torch.where(are_known & self.is_known, DECAY * activity + change + speed, UNKNOWN)
+    def following(self, activity: Activity, action: Tensor, are_known: Tensor) -> Activity:
+        """Return the activity after `action`. `are_known` [B,1] says whether it and the previous one are real."""
+        anchor = activity.anchor.clamp(action - BACKLASH, action + BACKLASH)
+        change = CHANGE_GAIN * (anchor - activity.anchor).abs()
+        speed = VELOCITY_GAIN * ((action - self.rest).abs() - DEAD_BAND).clamp_min(0) * self.is_velocity
+        level = torch.where(are_known & self.is_known, DECAY * activity.level + change + speed, UNKNOWN)
+        return Activity(level, torch.where(are_known, anchor, action))
 
-    def total(self, activity: Tensor) -> Tensor:
+    def total(self, activity: Activity) -> Tensor:
         """Return the weighted mean [B] of the dimensions."""
-        return (activity * torch.exp(WEIGHT_GAIN * self.log_weights)).mean(dim=1)
+        return (activity.level * torch.exp(WEIGHT_GAIN * self.log_weights)).mean(dim=1)

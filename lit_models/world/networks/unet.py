@@ -20,7 +20,7 @@ from ..batch import Controls, Frames, InputSpec
 from ..context.noise import TIMESTEPS
 from ..geometry.cameras import ACTION_LABELS
 from ..geometry.resampling import grid_sample
-from .activity import ActionActivity
+from .activity import ActionActivity, Activity
 from .convolution import ConvBlock, fold, resized, unfold
 from .embeddings import zero_init
 from .interface import WorldNetwork
@@ -45,7 +45,7 @@ class UNetState(NamedTuple):
         timestep: The latest frame's timestep, [B,1].
         acted: [B,1], 1 where the action that led to the latest frame is known.
         controls: The latest frame's controls.
-        activity: With `holds_still`, how far each action dimension has lately been from rest, [B,A].
+        activity: With `holds_still`, how far each action dimension has lately been from rest.
     """
 
     latest: Tensor
@@ -54,7 +54,7 @@ class UNetState(NamedTuple):
     timestep: Tensor
     acted: Tensor
     controls: Controls
-    activity: Tensor | None = None
+    activity: Activity | None = None
 
 
 def _pixel_centres(count: int, like: Tensor) -> Tensor:
@@ -250,19 +250,19 @@ class WorldUNet(WorldNetwork):
             frame = torch.lerp(frame, latest.to(frame.dtype), kept.to(frame.dtype))
         return frame.reshape(state.latest.shape)[:, None].clone()
 
-    def _activity(self, state: UNetState | None, controls: Controls) -> Tensor | None:
+    def _activity(self, state: UNetState | None, controls: Controls) -> Activity | None:
         """Return the activity after the action in `controls`, if the network holds still."""
         if self.activity is None or controls.action is None:
             return None
         action = controls.action[:, 0]
-        if state is None or state.activity is None or state.controls.action is None:
+        if state is None or state.activity is None:
             return self.activity.first(action)
         are_known = state.acted > 0
         if controls.action_mask is not None:
             are_known = are_known & controls.action_mask
         if controls.steered is not None:
             are_known = are_known & controls.steered[:, None]
-        return self.activity.following(state.activity, action, state.controls.action[:, 0], are_known)
+        return self.activity.following(state.activity, action, are_known)
 
     def _condition(self, state: UNetState, controls: Controls) -> Tensor:
         """The embedding [B,views·D] of the action, its change since the last step, the text and the context's noise."""

@@ -43,9 +43,9 @@ def align(images: Tensor, target: Tensor) -> Tensor:
     return _refined(flows, images, target)
 
 
-def warp(images: Tensor, flows: Tensor, box: Box = WHOLE) -> Tensor:
-    """Warp images [N,3,H,W] of any size, and return the part of the result that lies in `box`."""
-    height, width = images.shape[2:]
+def warp(images: Tensor, flows: Tensor, box: Box = WHOLE, size: Size | None = None) -> Tensor:
+    """Warp images [N,3,H,W] to `size`, by default their own, and return the part of the result that lies in `box`."""
+    height, width = size or images.shape[2:]
     rows, columns = box
     offsets = _interpolation(height, GRID[0])[rows] @ flows @ _interpolation(width, GRID[1])[columns].T
     offsets[:, 0] += _pixel_centres(width)[columns]

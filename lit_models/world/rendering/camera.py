@@ -160,13 +160,14 @@ def _enlarged(image: Tensor, size: Size, mode: str) -> Tensor:
 
 def _add_source(picture: Tensor, image: Tensor, flow: Tensor, small_weight: Tensor) -> None:
     """Add a weighted, warped image to the picture, within the box outside which its weight is 0."""
-    weight = _enlarged(small_weight[None], (picture.shape[1], picture.shape[2]), "bilinear")[0]
+    size = picture.shape[1], picture.shape[2]
+    weight = _enlarged(small_weight[None], size, "bilinear")[0]
     box = _bounding_box(weight)
     if box is None:
         return
     rows, columns = box
-    if flow.any():
-        part = warp(image[None], flow[None], box)[0]
+    if flow.any() or image.shape != picture.shape:
+        part = warp(image[None], flow[None], box, size)[0]
     else:
         part = image[:, rows, columns]
     picture[:, rows, columns].addcmul_(part, weight[rows, columns])

@@ -82,13 +82,16 @@ class ReferenceFrames:
 
     @cached_property
     def image(self) -> Callable[[int, Size], Tensor]:
-        """A function that returns a frame as an image of a given size. Consecutive predictions share most of theirs."""
+        """A function that returns a frame as an image of a given size, but no larger than frames are stored.
+
+        It keeps the latest, since consecutive predictions share most of theirs.
+        """
 
         pixels = lru_cache(CACHED_FRAMES)(self.pixels)
 
         @lru_cache(2 * CACHED_FRAMES)
         def image(index: int, size: Size) -> Tensor:
-            return to_image(pixels(index), size)
+            return to_image(pixels(index), scaled_to_area(size, LARGEST_AREA))
 
         return image
 

@@ -30,7 +30,7 @@ class Rendering(NamedTuple):
 
 def split_cameras(pixels: np.ndarray, layout: CameraLayout) -> list[np.ndarray]:
     """Return each camera's part of uint8 [H,W,3] that is laid out like a model's frame."""
-    parts = layout.split(torch.tensor(pixels).movedim(2, 0))
+    parts = layout.split(torch.from_numpy(pixels.copy()).movedim(2, 0))
     return [part.movedim(0, 2).contiguous().numpy() for part in parts]
 
 
@@ -97,9 +97,8 @@ class Renderer:
 
     def render(self, frame: np.ndarray, size: Size | None = None) -> Rendering:
         """Draw a frame, uint8 [h,w,3], with each camera at this height and width, or by default at its own."""
-        if size is None:
-            return self._render(frame, self._own_sizes(frame))
-        return self._render(frame, [_checked(size)] * len(self.cameras))
+        self._require_frame(frame)
+        return self._render(frame, self._sizes(frame, size))
 
     def video_frame(self, frame: np.ndarray, area: int = VIDEO_AREA) -> tuple[np.ndarray, float]:
         """Draw the cameras as one picture, each with at most `area` pixels. Also return the mean enlarged share."""
@@ -107,10 +106,10 @@ class Renderer:
         pictures, shares = self._render(frame, sizes)
         return tiled(list(pictures.values())), sum(shares.values()) / len(shares)
 
-    def lacks_references(self, frame: np.ndarray) -> bool:
+    def lacks_references(self, frame: np.ndarray, size: Size | None = None) -> bool:
         """Return whether a camera has no reference frames, and would be drawn better with them."""
-        for camera, size in zip(self.cameras.values(), self._own_sizes(frame), strict=True):
-            if camera.references is None and gains_from_references(self.origin, size):
+        for camera, drawn_size in zip(self.cameras.values(), self._sizes(frame, size), strict=True):
+            if camera.references is None and gains_from_references(self.origin, drawn_size):
                 return True
         return False
 
@@ -122,6 +121,21 @@ class Renderer:
             for (name, camera), pixels, size in zip(self.cameras.items(), predictions, sizes, strict=True):
                 rendering.pictures[name], rendering.enlarged_shares[name] = camera.draw(pixels, size)
         return rendering
+
+    def _require_frame(self, frame: Any) -> None:
+        origin = self.origin
+        if not isinstance(frame, np.ndarray) or frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
+            raise UserError("render takes one frame, a uint8 array [h,w,3], such as sim.step(actions)[-1].")
+        if origin.height is None or origin.width is None:
+            return
+        height, width = origin.cameras.picture_size(origin.height, origin.width)
+        if size_of(frame) != (height, width):
+            raise UserError(f"The frame is {frame.shape[0]}×{frame.shape[1]}. Give the model's own, {height}×{width}.")
+
+    def _sizes(self, frame: np.ndarray, size: Size | None) -> list[Size]:
+        if size is None:
+            return self._own_sizes(frame)
+        return [_checked(size)] * len(self.cameras)
 
     def _own_sizes(self, frame: np.ndarray) -> list[Size]:
         """Return the cameras' sizes in the data set. If those were not recorded, the first pictures show them."""

@@ -26,7 +26,14 @@ TASKS_FILE = "tasks.safetensors"
 CACHE_FOLDER = "cache"
 
 
-class Start(NamedTuple):
+class _StartFields(NamedTuple):
+    picture: np.ndarray
+    actions: np.ndarray | None
+    prompt: str | None
+    episode: int
+
+
+class Start(_StartFields):
     """The beginning of a recorded episode.
 
     Attributes:
@@ -34,14 +41,16 @@ class Start(NamedTuple):
         actions: The raw actions from that frame on, as vectors [N,A] or labels [N]. None if the data has no actions.
         prompt: The episode's task, for a model that takes text.
         episode: The episode's index in the data set.
-        cameras: Each camera's first picture at its own size, by name. None if the export has only `picture`.
+        cameras: Each camera's first picture at its own size, by name, or None if the export has only `picture`. It is
+            no part of the tuple, so a copy with another `picture` does not keep it.
     """
 
-    picture: np.ndarray
-    actions: np.ndarray | None
-    prompt: str | None
-    episode: int
     cameras: dict[str, np.ndarray] | None = None
+
+    def with_cameras(self, cameras: dict[str, np.ndarray] | None) -> "Start":
+        start = Start(*self)
+        start.cameras = cameras
+        return start
 
 
 def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
@@ -121,7 +130,7 @@ def read_starts(folder: Path | None, dataset: str | None = None) -> list[Start]:
     for episode, prompt in json.loads(arrays["episodes_and_prompts"].tobytes()):
         cameras = _under(f"{episode}.cameras.", arrays)
         actions = arrays.get(f"{episode}.actions")
-        starts.append(Start(arrays[f"{episode}.picture"], actions, prompt, episode, cameras or None))
+        starts.append(Start(arrays[f"{episode}.picture"], actions, prompt, episode).with_cameras(cameras or None))
     return starts
 
 

@@ -98,4 +98,6 @@ def test_the_flags_size_a_real_run_and_more_minutes_keep_the_vae(capsys):
     assert litloom(*command, "--minutes", 0.02) == 0
     assert "since --minutes has changed" in capsys.readouterr().out
     assert not Path("out/previous/1/vae").exists()
+    assert litloom(*command) == 0
+    assert not Path("out/previous/2").exists()
     assert json.loads(Path("out/demo.json").read_text())["minutes"] == 0.02

@@ -59,7 +59,7 @@ def test_an_upload_that_is_cut_off_prints_nothing(server, tab, caplog, monkeypat
 def test_a_model_of_several_cameras_starts_from_a_picture_of_each(rooms_model):
     simulator = turning_simulator(rooms_model)
     simulator.model.origin = replace(simulator.model.origin, views=["top", "wrist"], camera_sizes=None)
-    simulator.starts = [start._replace(cameras=None) for start in simulator.starts]
+    simulator.starts = [start.with_cameras(None) for start in simulator.starts]
     simulator.renderer = Renderer.of(simulator.model.origin, {})
     white = np.full((48, 64, 3), 255, np.uint8)
     with serving(simulator, rooms_model) as server, Client(server) as tab:

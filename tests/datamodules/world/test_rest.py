@@ -55,3 +55,17 @@ def test_a_scene_that_moves_by_itself_is_never_at_rest(seed):
 
 def test_a_few_steps_decide_nothing():
     assert found(0, lambda position, *_: position, steps=5) is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_speed_of_one_sign_is_a_velocity(seed):
+    assert found(seed, lambda _, velocity, __: np.round(np.abs(velocity), 2)) == [True, True, False]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_position_beside_velocities_may_cross_zero(seed):
+    def actions_of(position, velocity, _):
+        offset = position[:, :1] - position[:, :1].min() - 0.001
+        return np.hstack([velocity, offset])
+
+    assert found(seed, actions_of) == [True, True, False, False]

@@ -173,7 +173,7 @@ def test_each_camera_gets_its_own_part_at_its_own_size(layout, count):
     assert {pixels.shape for pixels in renderer.render(frame, (7, 9)).pictures.values()} == {(7, 9, 3)}
 
 
-@pytest.mark.parametrize("size", [(1, 1), (3, 200), (24, 32), (97, 131)])
+@pytest.mark.parametrize("size", [(1, 1), (3, 200), (24, 32), (97, 131), (600, 800)])
 def test_any_size_is_drawn(frames, size):
     truth = scene((40, 72, RED))
     drawn, _ = renderer_from(scene((4, 4, RED)), frames).draw(small(truth), size)
@@ -184,6 +184,20 @@ def test_any_size_is_drawn(frames, size):
 def test_a_bad_size_is_refused(size):
     with pytest.raises(UserError, match=r"Give \(height, width\)"):
         Renderer.of(origin_of(["a"]), {}).render(small(scene()), size)
+
+
+@pytest.mark.parametrize("frame", [small(scene())[None], small(scene()) / 255, scene(), None])
+def test_what_is_no_frame_of_the_model_is_refused(frame):
+    with pytest.raises(UserError, match=r"one frame|the model's own"):
+        Renderer.of(origin_of(["a"]), {}).render(frame)
+
+
+def test_a_model_that_records_no_camera_size_lacks_references_once_it_is_enlarged():
+    renderer = Renderer.of(origin_of(["a"]), {})
+    frame = small(scene())[..., ::-1]
+    assert np.array_equal(renderer.render(frame).pictures["a"], frame)
+    assert not renderer.lacks_references(frame)
+    assert renderer.lacks_references(frame, FULL)
 
 
 def test_a_used_renderer_pickles_and_ignores_the_callers_precision(frames):

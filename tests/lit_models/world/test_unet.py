@@ -20,10 +20,11 @@ def model_of(views=1, rest=None, **settings):
     return model.eval()
 
 
-def last_change(model, action, steps=60):
+def last_change(model, action, steps=60, tremor=0.0, ramp=0.0):
     """Return how much the model changes a picture that it is given after 35 steps of this action."""
     actions = torch.randn(1, steps, 2)
     actions[:, 5:] = torch.tensor(action)
+    actions[0, :, 0] += tremor * (-1) ** torch.arange(steps) + ramp * torch.arange(steps)
     sampler = model.sampler()
     batch = {"video": torch.randn(1, steps, 3, 8, 8), "action": actions}
     frames = sampler.clip(batch, given=40, seed=0)["video"]
@@ -34,6 +35,11 @@ def test_any_weights_hold_still_when_the_actions_rest_and_only_then():
     assert last_change(model_of(rest=REST), [3.0, 0.5]) < 1e-3
     assert last_change(model_of(rest=REST), [3.0, 0.0]) > 0.1
     assert last_change(model_of(rest=None), [3.0, 0.5]) > 0.1
+
+
+def test_a_tremor_is_rest_and_a_slow_ramp_is_not():
+    assert last_change(model_of(rest=REST), [3.0, 0.505], tremor=0.03) < 1e-3
+    assert last_change(model_of(rest=REST), [3.0, 0.5], ramp=0.01) > 0.1
 
 
 def test_what_rests_travels_with_the_weights():
