@@ -49,6 +49,7 @@ def test_a_policy_steps_a_robots_model(run, robot_demo):
     assert Path("policy.gif").read_bytes().startswith(b"GIF")
 
 
+@pytest.mark.slow
 def test_planning_arrives_where_the_model_is_right(run, demo):
     """The tiny demo has learnt too little, so after one run the true room takes the model's place."""
     found = run("plan_to_goal.py", demo / "model", 1)

@@ -98,8 +98,8 @@ def test_compare_puts_the_source_video_beside_it_and_moved_files_are_found_by_fl
     rollout = chain(lerobot(tmp_path / "set", "v3.0"))
     assert litloom(*rollout, "--episode", 1, "--compare") == 0
     video = decode_video("out.mp4")
-    assert video.shape == (17, 24 + 128, 2 * 128, 3)
-    assert [read_mark(frame[24:, 128:]) for frame in video] == [(1, frame, 0) for frame in range(17)]
+    assert video.shape == (17, 24 + 128, 2 * 192, 3)
+    assert [read_mark(frame[24:, 192:]) for frame in video] == [(1, frame, 0) for frame in range(17)]
     assert "0, 1, 2" in refused(*rollout, "--episode", 3)
     assert "controls for 10" in refused(*rollout, "--frames", 11)
 

@@ -126,7 +126,8 @@ def test_the_three_perplexities_are_of_the_same_tokens(tmp_path):
         assert scores[f"test/perplexity{suffix}"] == pytest.approx(math.exp(total / 106), rel=1e-4)
 
 
-@pytest.mark.parametrize("frozen", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [True, False])
 def test_a_pretrained_model_shards_and_scores_uneven_documents_as_one_process_does(frozen):
     backbone = save_backbone("./backbone", "llama")
     Path("val.jsonl").write_text("".join(json.dumps({"text": "storm " * n}) + "\n" for n in (20, 1, 2, 7)))

@@ -29,6 +29,7 @@ def test_a_layerwise_update_gathers_in_bf16_and_reduces_once_and_a_rollout_gathe
     assert counts["validate"] == {f"gather {BF16}": 2 * 3, f"gather {FLOAT32}": 2}  # The loss, and the rollout.
 
 
+@pytest.mark.slow
 def test_the_chunked_pass_can_gather_once_a_batch_and_reduce_once_an_update():
     held = "--trainer.strategy.keep_gathered", True, "--trainer.strategy.reduce_once", True
     counts = traffic("--model.layerwise", False, "--model.accumulate_grad_batches", 2, *held)

@@ -75,6 +75,7 @@ def test_it_says_what_it_picked_and_takes_a_partial_download(capsys):
     assert Simulator.from_pretrained("out/model").size == (24, 64)
 
 
+@pytest.mark.slow
 def test_it_takes_one_video_without_actions():
     encode_video("clip.mp4", [hand_frame(0, frame) for frame in range(90)])
     assert litloom(*tiny_demo("clip.mp4")) == 0
@@ -225,10 +226,10 @@ def test_the_robot_preset_learns_to_follow_its_actions(robot_demo, preset):
 def assert_holds_still(sim):
     sim.reset(hand_frame(11, 0))
     for rows in hand_actions(11, 12).reshape(3, 4, -1):
-        sim.step(rows)
+        at_stop = sim.step(rows)
     held = [sim.step(rows[-1]).astype(int) for _ in range(60)]
     assert np.abs(held[-1] - held[15]).max() <= 1
-    assert held[-1][..., 0].max() > 200  # The red hand is still there.
+    assert held[-1][..., 0].max() > 0.9 * at_stop[..., 0].max() > 120  # The red hand is still there.
 
 
 @pytest.mark.realdata

@@ -166,6 +166,7 @@ def test_a_second_demo_in_the_folder_is_refused(refused):
 
 
 @pytest.mark.usefixtures("copied")
+@pytest.mark.slow
 def test_a_copy_of_the_data_with_corrected_actions_keeps_the_vae():
     for path in Path("set").glob("data/*/*.parquet"):
         rewrite_parquet("set", f"data/*/{path.name}", doubled)

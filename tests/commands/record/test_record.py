@@ -80,6 +80,7 @@ def test_a_factory_in_the_working_folder_is_found(monkeypatch):
     assert open_source(Path("set")).action_names() == ["LEFT", "NOOP", "RIGHT"]
 
 
+@pytest.mark.slow
 def test_a_recording_trains_and_is_played_with_keys_of_its_names(capsys):
     assert litloom(*record("discrete", "--out", "set", "--action-names", "left,noop,right", "--hold", 0.2)) == 0
     assert litloom("demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out") == 0

@@ -62,7 +62,7 @@ def test_diffusers_class_is_a_network_on_the_command_line_and_exports_a_folder_t
     assert of_export["test/psnr"] == pytest.approx(of_run["test/psnr"], rel=1e-5)
 
 
-@pytest.mark.parametrize("start", ["folder", "file", "ours"])
+@pytest.mark.parametrize("start", ["folder", pytest.param("file", marks=pytest.mark.slow), "ours"])
 def test_tuning_the_decoder_keeps_a_cache_valid(start, vae, capsys):
     name = {"folder": "wan", "file": "wan.pth", "ours": "first/checkpoints/last.ckpt"}[start]
     if start == "folder":
@@ -106,6 +106,7 @@ def test_init_from_needs_no_trainer_and_lets_the_discriminator_change(vae, capsy
     assert "tile_size is 30" in refused(*fit("tiled", "--model.tile_size", 30, "--trainer.limit_val_batches", 0))
 
 
+@pytest.mark.slow
 def test_ranks_may_differ_in_kind_and_every_option_shards():
     for strategy in ("ddp", "fsdp"):
         assert in_processes(2, strategy, target=scenes.videos_on_one_rank_and_images_on_the_other) == [0, 0]
