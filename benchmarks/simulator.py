@@ -75,7 +75,7 @@ def robot_figures(work: Path, picture: np.ndarray, rng: np.random.Generator) -> 
     vae = train(work / "vae", *preset("video_vae/robot"), "--data.path", root, "--data.episodes", "0-3")
     pictures = "--dataset-root", root, "--episodes", "0-3", "--height", 48, "--width", 64
     litloom(["cache", "--what", "latents", *pictures, "--vae", vae, "--out", work / "cache"])
-    robot = preset("world/simulator", ("--data.batch_size", 2))
+    robot = preset("world/robot", ("--data.batch_size", 2))
     path = train(work / "robot", *robot, "--data.path", work / "cache", "--data.frame_stride", 4)
     sim = Simulator.from_pretrained(path, DEVICE)
     low, high = sim.action_reader.range

@@ -9,10 +9,14 @@ from support.pretend import DETERMINISTIC, in_passes, pretending
 from support.running import assert_identical, history, in_processes, litloom, weights
 
 
-@pytest.fixture(scope="module", params=["robot", *(pytest.param(n, marks=pytest.mark.slow) for n in ("tiny", "rooms"))])
+@pytest.fixture(
+    scope="module", params=["simulator", *(pytest.param(n, marks=pytest.mark.slow) for n in ("robot", "tiny", "rooms"))]
+)
 def fit(request, robot_demo):
+    robot = "--data.path", robot_demo / "cache", "--data.frame_stride", 4, "--model.network.width", 8
     own = {
-        "robot": ("--data.path", robot_demo / "cache", "--data.frame_stride", 4, "--model.network.width", 8),
+        "simulator": robot,
+        "robot": robot,
         "tiny": ("--data.room_episodes", 6, "--model.self_forcing_start", 1, "--model.self_forcing_chunks", 2),
         "rooms": (*SMALL_ROOMS[2:], "--model.sampling_steps", 2),
     }[request.param]
