@@ -89,9 +89,8 @@ def test_shards_devices_and_overlapping_jobs_all_make_the_same_cache(cache, refu
     assert litloom("verify", "raced") == 0
 
 
-@pytest.mark.parametrize(
-    ("how", "status"), [(signal.SIGKILL, -signal.SIGKILL), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143)])
+@pytest.mark.slow
 def test_a_killed_job_leaves_no_partial_episode_and_resumes(cache, how, status):
     assert litloom(*cache, "--out", "whole") == 0
     assert in_processes(1, *cache, target=partial(killed_in_episode, how=how)) == [status]

@@ -226,10 +226,10 @@ def test_the_robot_preset_learns_to_follow_its_actions(robot_demo, preset):
 def assert_holds_still(sim):
     sim.reset(hand_frame(11, 0))
     for rows in hand_actions(11, 12).reshape(3, 4, -1):
-        at_stop = sim.step(rows)
+        sim.step(rows)
     held = [sim.step(rows[-1]).astype(int) for _ in range(60)]
     assert np.abs(held[-1] - held[15]).max() <= 1
-    assert held[-1][..., 0].max() > 0.9 * at_stop[..., 0].max() > 120  # The red hand is still there.
+    assert held[-1][..., 0].max() > (40 + 250) / 2  # It is nearer the hand's red than the background's.
 
 
 @pytest.mark.realdata

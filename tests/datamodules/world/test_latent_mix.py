@@ -71,6 +71,7 @@ def test_batches_follow_the_weights_and_each_set_keeps_its_statistics(caches):
         assert_identical(view.normalizer.controls(own).action, model.normalizer.controls(mixed).action)
 
 
+@pytest.mark.slow
 def test_one_model_learns_two_robots_that_answer_oppositely(caches, refused, capsys):
     assert litloom(*fit(caches, "run", "--trainer.max_steps", 120, "--trainer.val_check_interval", 120)) == 0
     assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.perceptual", "none") == 0

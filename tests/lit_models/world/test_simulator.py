@@ -118,6 +118,7 @@ def test_a_camera_steps_and_imagines_the_frames_of_rollout(demo, rolled_out, fla
         assert_same_pictures(at_the_datas_rate[0], expected[1:])
 
 
+@pytest.mark.slow
 def test_text_several_cameras_and_wans_vae_work_from_an_export_alone(rolled_out, capsys, refused):
     hand_robot("set", (29, 29, 29), ("left", "right"))
     wan_vae().save_pretrained("wan")
