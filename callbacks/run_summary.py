@@ -20,6 +20,7 @@ class RunSummary(Callback):
         }
         if isinstance(trainer.datamodule, BaseDataModule):
             lines["Split"] = trainer.datamodule.describe_split()
+            lines["Actions"] = trainer.datamodule.describe_actions()
         print("\n".join(f"{name}: {text}" for name, text in lines.items() if text), flush=True)
 
 

@@ -75,6 +75,10 @@ class BaseDataModule(LightningDataModule):
         """Describe the training and held-out splits in words. Call this after `setup`."""
         return None
 
+    def describe_actions(self) -> str | None:
+        """Describe what was inferred about the data's actions, if anything. Call this after `setup`."""
+        return None
+
     @property
     def options(self) -> Any:
         """The saved constructor arguments, as attributes."""

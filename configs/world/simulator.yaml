@@ -6,7 +6,7 @@ model:
   init_args:
     network:
       class_path: WorldUNet
-      init_args: {width: 32, flow_scale: 0.06, holds_still: true}
+      init_args: {width: 32, flow_scale: 0.06, holds_still: true, reads_direction: true}
     memory_window_size: 1
     self_forcing_start: 0
     self_forcing_chunks: 3
@@ -28,6 +28,7 @@ data:
     clip_frames: 11
     first_frame_gap: 48
     random_offset: true
+    time_reversal: 0.4
     batch_size: 20
     horizon_seconds: 2
     val_fraction: 0.05

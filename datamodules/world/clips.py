@@ -1,6 +1,7 @@
 """Building `WorldBatch`es from windows of a `LatentStore`'s episodes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,12 +9,20 @@ import torch
 from ...lit_models.core.errors import UserError
 from ..clips import Span, Windows
 from ..loader import Batch, SampleKey
+from .reversal import TimeReversal
 from .store import LatentStore
 
 NO_GAP_PROBABILITY = 0.3
 """With `first_frame_gap`, the fraction of clips that still have no gap, like the start of a rollout."""
 UNSKIPPED_SHARE = 0.25
 """With `max_frame_skip`, the fraction of a clip's steps that skip no frames, as in a rollout."""
+
+
+class Backwards(NamedTuple):
+    """Which clips [B] of a batch are played backwards, and how."""
+
+    clips: np.ndarray
+    reversal: TimeReversal
 
 
 def world_batch(
@@ -23,11 +32,13 @@ def world_batch(
     masked: bool = False,
     earlier: np.ndarray | None = None,
     picks: np.ndarray | None = None,
+    backwards: Backwards | None = None,
 ) -> Batch:
     """Stack windows into a `WorldBatch`, with the first frame as the conditioning frame and with any text embeddings.
 
     A short window repeats its last row. `earlier` [B,K] prepends those frames of each episode as more conditioning
-    frames. `picks` [B,frames] selects frames within each window; the default is the first `frames`.
+    frames. `picks` [B,frames] selects frames within each window; the default is the first `frames`. For a clip that is
+    played `backwards`, both are mirrored about the middle of its window.
     """
     if earlier is None:
         earlier = np.zeros((len(windows), 0), int)
@@ -37,8 +48,13 @@ def world_batch(
     stops = np.array([[window.stop] for window in windows])
     within_window = np.minimum(starts + picks, stops - 1)
     latent_indices = np.hstack([earlier, within_window])
+    if backwards is not None:
+        mirrored = starts + stops - 1 - latent_indices
+        latent_indices = np.where(backwards.clips[:, None], mirrored, latent_indices)
 
     arrays = _gather(store, windows, latent_indices)
+    if backwards is not None:
+        _reverse_actions(arrays, store, windows, latent_indices, backwards)
     _begin_with_lone_latents(arrays, store, windows, latent_indices)
     _require_finite(arrays, store, windows)
     if "w2c" in arrays:
@@ -66,6 +82,20 @@ def _gather(store: LatentStore, windows: Sequence[Span], latent_indices: np.ndar
         clips = [episode[key][indices] for episode, indices in zip(episodes, latent_indices, strict=True)]
         arrays[key] = np.stack(clips, dtype=dtype)
     return arrays
+
+
+def _reverse_actions(
+    arrays: dict[str, np.ndarray],
+    store: LatentStore,
+    windows: Sequence[Span],
+    latent_indices: np.ndarray,
+    backwards: Backwards,
+) -> None:
+    arrays["backwards"] = backwards.clips
+    for row in np.flatnonzero(backwards.clips):
+        recorded = store.from_frame(windows[row].episode, windows[row].offset)["action"]
+        arrays["action"][row] = backwards.reversal.actions(recorded, latent_indices[row])
+        arrays["action_mask"][row] = latent_indices[row] < len(recorded) - 1
 
 
 def _begin_with_lone_latents(
@@ -111,7 +141,7 @@ def _padded_text(store: LatentStore, windows: Sequence[Span], tasks: Sequence[in
 
 
 class LatentClips:
-    """A data set of `WorldBatch`es from spans of a store. See `LatentDataModule` for the last three arguments."""
+    """A data set of `WorldBatch`es from spans of a store. See `LatentDataModule` for the last four arguments."""
 
     def __init__(
         self,
@@ -122,11 +152,13 @@ class LatentClips:
         random_offset: bool = False,
         first_frame_gap: int = 0,
         max_frame_skip: int = 0,
+        reversal: TimeReversal | None = None,
     ) -> None:
+        self.reversal = reversal
         self.max_frame_skip = max_frame_skip
         self.spans: dict[int, Span] = {}
-        """The span of each episode, which frame skipping must stay within."""
-        if max_frame_skip:
+        """The span of each episode, which skipped and reversed clips must stay within."""
+        if max_frame_skip or reversal is not None:
             self.spans = {span.episode: span for span in spans}
         self.store = store
         self.windows = Windows(spans, frames, by_length)
@@ -145,30 +177,45 @@ class LatentClips:
         picks = None
         if self.max_frame_skip:
             windows, picks = self._skip_frames(windows, keys)
+        backwards = None
+        if self.reversal is not None:
+            chosen = [key.draw is not None and self.reversal.chooses(key.draw) for key in keys]
+            backwards = Backwards(np.array(chosen), self.reversal)
         if self.offsets == 1 and not self.first_frame_gap:
-            return world_batch(self.store, windows, frames, masked, picks=picks)
+            return world_batch(self.store, windows, frames, masked, picks=picks, backwards=backwards)
 
         draws = np.array([np.random.default_rng(key.draw).random(3) for key in keys])
         offset_draws, no_gap_draws, gap_draws = draws.T
         for row, draw in enumerate(offset_draws):
             windows[row] = self._with_offset(windows[row], int(draw * self.offsets))
         if not self.first_frame_gap:
-            return world_batch(self.store, windows, frames, masked, picks=picks)
+            return world_batch(self.store, windows, frames, masked, picks=picks, backwards=backwards)
 
         starts = np.array([window.start for window in windows])
         gaps = 1 + (gap_draws * self.first_frame_gap).astype(int)
         gaps[no_gap_draws < NO_GAP_PROBABILITY] = 0
-        gaps = np.minimum(gaps, starts)
+        gaps = np.minimum(gaps, self._frames_before(windows, backwards))
         rollout_first = starts - gaps
         just_before = starts - np.minimum(gaps, 1)
         earlier = np.stack([rollout_first, just_before], axis=1)
-        batch = world_batch(self.store, windows, frames, masked, earlier, picks)
+        batch = world_batch(self.store, windows, frames, masked, earlier, picks, backwards)
         if "action_mask" in batch:  # No action precedes the rollout's first frame, or a copy of it.
             batch["action_mask"][:, 0] = False
             batch["action_mask"][:, 1] &= torch.from_numpy(just_before > rollout_first)
             batch["action_mask"][:, 2] &= torch.from_numpy(starts > rollout_first)
         batch["given_frames"] = 3
         return batch
+
+    def _frames_before(self, windows: Sequence[Span], backwards: Backwards | None) -> np.ndarray:
+        """Return how many frames precede each window in the direction in which it is played."""
+        counts = np.array([window.start for window in windows])
+        if backwards is None:
+            return counts
+        for row in np.flatnonzero(backwards.clips):
+            window = windows[row]
+            recorded = len(self.store.from_frame(window.episode, window.offset)["video"])
+            counts[row] = min(recorded, self.spans[window.episode].stop) - window.stop
+        return counts
 
     def _skip_frames(self, windows: Sequence[Span], keys: Sequence[SampleKey]) -> tuple[list[Span], np.ndarray]:
         """Widen each window within its span. Return the windows and the indices [B,T] of the frames to keep."""

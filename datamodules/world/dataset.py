@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...lit_models.core.errors import UserError, warn
 from ..clips import Span
 from ..episode_lists import format_episodes
@@ -10,6 +12,7 @@ from ..splitting import Splitter
 from ..stored_split import StoredSplit, distinctive
 from .clips import LatentClips
 from .earlier_splits import SHORTEST_SPAN
+from .reversal import TimeReversal
 from .store import LatentStore
 from .summary import described_spans, evenly_spaced, summarize_store
 
@@ -29,6 +32,8 @@ class ClipOptions:
     val_clip_frames: int
     horizon_seconds: float | None
     from_episode_start: bool
+    time_reversal: float
+    velocity_actions: Sequence[int] | None
 
 
 class LatentDataset:
@@ -67,7 +72,7 @@ class LatentDataset:
         self.tests_on_validation = not splitter.test_share and splitter.validated_any(self.split.val, fingerprints)
         tested = {span.episode: fingerprints[span.episode] for span in self.split.test or self.split.val}
         self.tests_on_new_episodes = splitter.own is None or splitter.count_new(tested) > 0
-        self.summary = summarize_store(store, self.split)
+        self.summary = summarize_store(store, self.split, options.velocity_actions)
 
         if options.max_frame_skip and not self.summary.inputs.cameras:
             raise UserError(
@@ -81,6 +86,7 @@ class LatentDataset:
             random_offset=options.random_offset,
             first_frame_gap=options.first_frame_gap,
             max_frame_skip=options.max_frame_skip,
+            reversal=self._time_reversal(),
         )
         self.val_clips = self._held_out_clips(self.split.val)
         self.test_clips = self.val_clips
@@ -96,6 +102,32 @@ class LatentDataset:
 
     def describe_split(self) -> str:
         return self.split.describe(self.store.origin.rows_per_latent)
+
+    def describe_rest(self) -> str | None:
+        """Say which of the data set's actions are read as velocities, if it has action vectors."""
+        inputs = self.summary.inputs
+        if not inputs.action_dim:
+            return None
+        if inputs.rest_action is None:
+            return "none are known to leave the picture at rest; --data.velocity_actions says which do"
+        one_row = inputs.rest_action[: inputs.action_dim // inputs.action_rows]
+        velocities = [number for number, rest in enumerate(one_row) if rest is not None]
+        reading = f"{velocities} are velocities, and any others are position targets"
+        if not velocities:
+            reading = "all are position targets"
+        if self.options.velocity_actions is None:
+            return f"{reading}, judging by the pictures; --data.velocity_actions corrects that"
+        return reading
+
+    def _time_reversal(self) -> TimeReversal | None:
+        """Causal latents cannot be reordered, and a moving camera is steered by its poses."""
+        inputs = self.summary.inputs
+        if not self.options.time_reversal or not inputs.action_dim or inputs.cameras or self.store.origin.causal:
+            return None
+        is_velocity = np.zeros(inputs.action_dim, bool)
+        if inputs.rest_action is not None:
+            is_velocity = np.array([rest is not None for rest in inputs.rest_action])
+        return TimeReversal(self.options.time_reversal, inputs.action_rows, is_velocity)
 
     def _held_out_clips(self, spans: Sequence[Span]) -> LatentClips:
         origin = self.store.origin

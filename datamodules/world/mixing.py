@@ -208,6 +208,9 @@ class MixedClips:
         if any("frame_mask" in batch for batch in batches):
             for batch in batches:
                 batch.setdefault("frame_mask", torch.ones(batch["video"].shape[:2], dtype=torch.bool))
+        if any(clips.reversal is not None for clips in self.parts.values()):
+            for batch in batches:
+                batch.setdefault("backwards", torch.zeros(len(batch["video"]), dtype=torch.bool))
 
         grouped_order = np.argsort(owners, kind="stable")
         original_order = torch.from_numpy(np.argsort(grouped_order))

@@ -60,6 +60,11 @@ class LatentDataModule(ResumableDataModule):
         rooms: Without a `path`, render each episode in a different synthetic room.
         max_frame_skip: Skip up to this many latents between consecutive frames of a training clip, so that much of each
             view is new. The data must have camera poses, since only they tell the model how far it moved.
+        time_reversal: The fraction of training clips that are played backwards, which teaches that an object follows
+            the gripper and not the arm's path. The network must read `Controls.backwards`. It applies to a cache in
+            `frames` mode that has action vectors and no camera poses.
+        velocity_actions: Which numbers of an action are velocities, counted from 0. The others are position targets,
+            so `[]` says that all are. By default this is judged from the motion in the pictures.
     """
 
     pipeline = "world"
@@ -84,6 +89,8 @@ class LatentDataModule(ResumableDataModule):
         weights: list[float] | dict[str, float] | None = None,
         rooms: bool = False,
         max_frame_skip: int = 0,
+        time_reversal: float = 0.0,
+        velocity_actions: list[int] | None = None,
     ) -> None:
         caches = named_paths(path)
         single_path: Any = None if caches else path
@@ -97,6 +104,8 @@ class LatentDataModule(ResumableDataModule):
         if caches:
             if episodes is not None:
                 raise UserError("episodes chooses within one cache. With several, choose with `litloom cache`.")
+            if velocity_actions is not None:
+                raise UserError("velocity_actions describes one cache. With several, leave it out.")
             strides = per_dataset("frame_stride", frame_stride, list(caches))
             if weights is not None:
                 weights = per_dataset("weights", weights, list(caches))
@@ -113,6 +122,8 @@ class LatentDataModule(ResumableDataModule):
         require_at_least(1, room_episodes=room_episodes, frame_stride=frame_stride)
         require_at_least(0, first_frame_gap=first_frame_gap, max_frame_skip=max_frame_skip)
         share_for_test(val_fraction, test_fraction)
+        if not 0 <= time_reversal < 1:
+            raise UserError(f"time_reversal is {time_reversal}; it must be at least 0, and below 1.")
         if horizon_seconds is not None and not 0 < horizon_seconds < math.inf:
             raise UserError(f"horizon_seconds is {horizon_seconds}; it must be above 0.")
         if horizon_seconds is not None and val_clip_frames != VAL_CLIP_FRAMES:
@@ -185,6 +196,8 @@ class LatentDataModule(ResumableDataModule):
             val_clip_frames=self.val_clip_frames,
             horizon_seconds=self.options.horizon_seconds,
             from_episode_start=self.options.from_episode_start,
+            time_reversal=self.options.time_reversal,
+            velocity_actions=self.options.velocity_actions,
         )
 
     def _splitter(self, store: LatentStore, name: str | None, of_other_datasets: StoredSplit) -> Splitter:
@@ -249,6 +262,14 @@ class LatentDataModule(ResumableDataModule):
         for name, dataset in self._datasets.items():
             lines.append(f"{name}, {shares[name]:.0%} of the clips: {dataset.describe_split()}")
         return "\n  ".join(lines)
+
+    def describe_actions(self) -> str | None:
+        """Say how the actions are read, if that matters to this run."""
+        model = self.fed_module()
+        holds_still = isinstance(model, WorldModel) and model.world_network.holds_still
+        if self._is_mixture or not (holds_still or self.options.time_reversal):
+            return None
+        return self._datasets[None].describe_rest()
 
     def order(self, seed: int, per_update: int) -> Order:
         if self._is_mixture:

@@ -42,7 +42,7 @@ def described_spans(split: Split) -> list[Span]:
     return [*split.val, *split.test]
 
 
-def summarize_store(store: LatentStore, split: Split) -> DataSummary:
+def summarize_store(store: LatentStore, split: Split, velocity_actions: Sequence[int] | None = None) -> DataSummary:
     spans = described_spans(split)
     sampled = evenly_spaced(spans)
     example_batch = world_batch(store, [spans[0]._replace(stop=2)], frames=2)
@@ -56,7 +56,14 @@ def summarize_store(store: LatentStore, split: Split) -> DataSummary:
         action_mean, action_std = mean_and_std(_actions(store, span) for span in sampled)
         statistics["action_mean"] = action_mean
         statistics["action_std"] = action_std
-        inputs = replace(inputs, rest_action=_rest_action(store, sampled, action_mean, action_std))
+        if velocity_actions is None:
+            is_velocity = velocity_dimensions(store, sampled)
+        else:
+            is_velocity = _named_velocities(velocity_actions, inputs)
+        if is_velocity is not None:
+            inputs = replace(inputs, rest_action=_rest_action(is_velocity, action_mean, action_std))
+    elif velocity_actions is not None:
+        raise UserError("velocity_actions is given, and the data has no action vectors. Leave it out.")
     if inputs.cameras:
         statistics["camera_scale"] = torch.tensor(Steps().move / origin.steps.move)
     if None in store.text:
@@ -64,12 +71,16 @@ def summarize_store(store: LatentStore, split: Split) -> DataSummary:
     return DataSummary(inputs, statistics, origin)
 
 
-def _rest_action(
-    store: LatentStore, spans: Sequence[Span], mean: Tensor, std: Tensor
-) -> tuple[float | None, ...] | None:
-    is_velocity = velocity_dimensions(store, spans)
-    if is_velocity is None:
-        return None
+def _named_velocities(numbers: Sequence[int], inputs: InputSpec) -> np.ndarray:
+    """Return which numbers [A] of a latent's action are velocities, given their places in a row of the data set."""
+    width = inputs.action_dim // inputs.action_rows
+    if not all(number in range(width) for number in numbers):
+        raise UserError(f"velocity_actions is {list(numbers)}, and an action's numbers are 0 to {width - 1}.")
+    return np.tile(np.isin(np.arange(width), numbers), inputs.action_rows)
+
+
+def _rest_action(is_velocity: np.ndarray, mean: Tensor, std: Tensor) -> tuple[float | None, ...]:
+    std = torch.where(std > 1e-6, std, 1.0)  # As the normaliser does for a constant.
     standardized_zero = (-mean / std).tolist()
     rest: list[float | None] = [None] * len(is_velocity)
     for dimension in np.flatnonzero(is_velocity):

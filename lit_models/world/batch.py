@@ -27,6 +27,7 @@ class TrainingBatch(TypedDict):
     text_mask: NotRequired[Tensor]
     caption: NotRequired[list[str]]
     given_frames: NotRequired[int]
+    backwards: NotRequired[Tensor]
 
 
 class WorldBatch(TrainingBatch):
@@ -48,6 +49,7 @@ class WorldBatch(TrainingBatch):
         text_mask: [B,L], False for padding.
         caption: Strings, which the frozen text encoder embeds where there is no `text`.
         given_frames: The number of conditioning frames that start every clip. Training skips predicting them.
+        backwards: [B], True for a training clip that is played backwards in time.
         pixels: The true frames [B,F,3,H,W] in [-1,1]. By default `video` is decoded.
         pixel_mask: [B,F], False for a frame that is not to be scored.
         wrong_controls: Another clip's controls under the keys above, for a baseline.
@@ -103,6 +105,7 @@ class Controls(NamedTuple):
         text_mask: [B,L], False for padding.
         steered: [B], False for a sample whose actions and poses the network must ignore, under `action_dropout`.
         action_mask: [B,T], False for a frame that no action led to. Its action is 0.
+        backwards: [B], True for a training clip that is played backwards in time.
     """
 
     action: Tensor | None = None
@@ -113,6 +116,7 @@ class Controls(NamedTuple):
     text_mask: Tensor | None = None
     steered: Tensor | None = None
     action_mask: Tensor | None = None
+    backwards: Tensor | None = None
 
     def _by_frame(self) -> dict[str, Tensor]:
         found = self._asdict()

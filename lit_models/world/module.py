@@ -359,6 +359,11 @@ class WorldModel(TrainingModule):
     def training_pass(self, batch: Mapping[str, Any], draw: Draw, step: int, position: int) -> ClipPass:
         """Noise a batch for training. `position` is a random number that places the chunks that self forcing scores."""
         hp = self.options
+        if batch.get("backwards") is not None and not self.world_network.reads_direction:
+            raise UserError(
+                "Some clips are played backwards, and the network is not told which, so it would learn wrong physics. "
+                "Give --data.time_reversal 0, or a new WorldUNet with reads_direction: true."
+            )
         clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         self._report_unread(batch)
         if self.origin.mode is None:

@@ -110,6 +110,8 @@ class Normalizer(nn.Module):
         controls = Controls()
         if batch.get("frame_mask") is not None:
             controls = controls._replace(frame_mask=batch["frame_mask"].bool())
+        if batch.get("backwards") is not None:
+            controls = controls._replace(backwards=batch["backwards"].bool())
         if self.inputs.has_actions:
             action, action_mask = self._action(batch)
             controls = controls._replace(action=action, action_mask=action_mask)

@@ -121,6 +121,16 @@ class WorldNetwork(nn.Module):
         return False
 
     @property
+    def reads_direction(self) -> bool:
+        """Whether the network reads `Controls.backwards`. Only then may it train on clips that are played backwards."""
+        return False
+
+    @property
+    def holds_still(self) -> bool:
+        """Whether the network uses `InputSpec.rest_action`, so that `fit` should print how the actions were read."""
+        return False
+
+    @property
     def runs_layerwise(self) -> bool:
         """Whether the network has `predict_clip`."""
         return False

@@ -108,6 +108,7 @@ class WorldUNet(WorldNetwork):
         holds_still: Let a frame change only as far as the recent actions were not at rest, so that a robot that is told
             to hold still does so for any time. It applies if the data shows which actions are at rest.
         views: The number of cameras whose channels make up a latent. It is 1 if all the other sizes are given.
+        reads_direction: Also read whether a clip is played backwards, as the data's `time_reversal` needs.
     """
 
     samples = False
@@ -126,6 +127,7 @@ class WorldUNet(WorldNetwork):
         flow_scale: float = 0.03,
         holds_still: bool = False,
         views: int | None = None,
+        reads_direction: bool = False,
     ) -> None:
         super().__init__()
         self.init_args = init_arguments(locals())
@@ -151,6 +153,14 @@ class WorldUNet(WorldNetwork):
         if None not in (in_channels, action_dim, action_rows, action_labels, text_dim):
             self.init_args["views"] = views or 1
             self._build()
+
+    @property
+    def reads_direction(self) -> bool:
+        return self.init_args["reads_direction"]
+
+    @property
+    def holds_still(self) -> bool:
+        return self.init_args["holds_still"]
 
     def required_settings(self) -> dict[str, Any]:
         return {**super().required_settings(), "memory_selection": "window"}
@@ -179,7 +189,8 @@ class WorldUNet(WorldNetwork):
         cell = args["patch_size"] ** 2
         channels = args["in_channels"] // views
         action_width = ACTION_LABELS if args["action_labels"] else args["action_dim"]
-        self.condition_in = nn.Linear(2 * action_width + args["text_dim"] + 2, args["condition_dim"])
+        scalars = 3 if args["reads_direction"] else 2
+        self.condition_in = nn.Linear(2 * action_width + args["text_dim"] + scalars, args["condition_dim"])
         self.frames_in = nn.Linear(3 * channels * cell, args["width"])
         outputs = len(GATE_BIAS) + channels
         if args["holds_still"] and args["action_dim"]:
@@ -276,6 +287,11 @@ class WorldUNet(WorldNetwork):
             mask = controls.text_mask[..., None]
             mean_token = torch.where(mask, controls.text, 0).sum(dim=1) / mask.sum(dim=1).clamp_min(1)
             parts.append(mean_token)
+        if self.reads_direction:
+            direction = torch.zeros_like(state.acted)
+            if controls.backwards is not None:
+                direction = controls.backwards[:, None].to(direction.dtype)
+            parts.append(direction)
         features = torch.cat([*parts, state.acted, state.timestep / TIMESTEPS], dim=1).to(self.positions.dtype)
         return self.condition_out(F.silu(self.condition_in(features)))
 
