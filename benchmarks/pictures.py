@@ -33,6 +33,8 @@ RESNET = "timm/resnet50.a1_in1k"
 BASELINE_UPDATES = real_or_tiny(2000, 2)
 OUR_UPDATES = real_or_tiny((1200, 1600, 2100, 2800, 3700), (2,))
 """Today's recipe is trained afresh for each of these lengths, until one reaches the baseline's score."""
+RIGHT_HAND = slice(20, 26)
+"""The humanoid's fingers among its actions. Higher values open them."""
 
 
 class Clip(NamedTuple):
@@ -153,11 +155,48 @@ def held_psnr(sim: Simulator, clips: list[Clip], velocities: int) -> float:
     return statistics.mean(scores)
 
 
+def is_yellow(pixels: np.ndarray) -> np.ndarray:
+    return pixels[..., :2].mean(axis=2) - pixels[..., 2] > 50
+
+
+def can_stays(sim: Simulator, first: np.ndarray, actions: np.ndarray) -> bool:
+    """Return whether the yellow can still covers half of its first place in the picture drawn after these actions."""
+    (view,) = sim.model.origin.views
+    sim.reset({view: first})
+    frame = sim.imagine(rows=actions[None])[0, -1]
+    drawn = sim.renderer.render(frame, SIZE).pictures[view]
+    place = is_yellow(resized_pixels(first, SIZE))
+    return bool((is_yellow(drawn) & place).sum() > place.sum() / 2)
+
+
+def grasp_figures(folder: Path, root: Path) -> dict[str, float]:
+    """Replay the humanoid's test episodes as recorded, and with its fingers held as wide as they ever were in each."""
+    sim = Simulator.from_pretrained(folder / "model", DEVICE)
+    source = open_source(root)
+    (view,) = sim.model.origin.views
+    as_recorded = []
+    held_open = []
+    for episode in tested_episodes(sim, folder):
+        (first,) = source.every(1, episode, view, 0, 1)
+        actions = source.controls(episode)["action"]
+        opened = actions.copy()
+        opened[:, RIGHT_HAND] = actions[:, RIGHT_HAND].max(axis=0)
+        as_recorded.append(can_stays(sim, first, actions))
+        held_open.append(can_stays(sim, first, opened))
+    return {"can_stays_as_recorded": statistics.mean(as_recorded), "can_stays_open_hand": statistics.mean(held_open)}
+
+
+def tested_episodes(sim: Simulator, folder: Path) -> list[int]:
+    """The list of held-out episodes has the test episodes first."""
+    metrics = json.loads((folder / "world/test_metrics.json").read_text())
+    return sim.model.origin.held_out[: metrics["test/episodes"]]
+
+
 def score_demo(folder: Path, root: Path, velocities: int) -> dict[str, float]:
-    """Score a finished demo on its test episodes, which its list of held-out episodes has first."""
+    """Score a finished demo on its test episodes."""
     metrics = json.loads((folder / "world/test_metrics.json").read_text())
     sim = Simulator.from_pretrained(folder / "model", DEVICE)
-    clips = list(held_out_clips(sim, root, sim.model.origin.held_out[: metrics["test/episodes"]]))
+    clips = list(held_out_clips(sim, root, tested_episodes(sim, folder)))
     best_still = max(metrics["test/psnr_repeat_first_frame"], metrics["test/psnr_mean_picture"])
     return {
         **score_pictures(sim, clips),
@@ -203,6 +242,7 @@ def training_figures(demo_folder: Path) -> dict[str, float]:
 
 def main(work: Path) -> None:
     figures = demo_figures(robot("g1_v21_bottle"), work / "g1", velocities=0)
+    figures.update(grasp_figures(work / "g1", robot("g1_v21_bottle")))
     wrist = demo_figures(robot("cr5_v21_wrist"), work / "cr5", velocities=real_or_tiny(6, 0))
     figures.update({f"wrist_{key}": value for key, value in wrist.items()})
     figures.update(training_figures(work / "g1"))

@@ -51,7 +51,7 @@ class Budget:
         taken = timedelta(seconds=round(time.monotonic() - self.began))
         left = self.seconds_left()
         if left <= 0:
-            return f"{taken} taken, of the {self.minutes:g} minutes that were planned."
+            return f"{taken} taken, of the planned {timedelta(seconds=round(60 * self.minutes))}."
         return f"{taken} taken, and at most about {timedelta(seconds=round(left))} left."
 
     def vae_updates(self, preset_updates: int) -> int:
@@ -96,7 +96,7 @@ class Budget:
         updates = updates_at(seconds)
         if updates < FEWEST_UPDATES:
             warn(
-                f"{self.minutes:g} minutes leave no time to train on this machine, so the world model gets only "
+                f"--minutes {self.minutes:g} leaves no time to train on this machine, so the world model gets only "
                 f"{FEWEST_UPDATES} updates, and the demo will take longer. Give more --minutes, or fewer --episodes."
             )
             updates = FEWEST_UPDATES

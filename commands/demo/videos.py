@@ -66,7 +66,7 @@ def write_preview(footage: ModelFootage, path: Path, spans: Sequence[Span]) -> N
     """Write the first held-out episode as a GIF."""
     first_span = held_out(footage, spans)[0]
     frames = _compared(footage, DrawnRollouts(footage.simulator, PREVIEW_AREA), first_span, SMALLEST_SIDE)
-    pictures = [Image.fromarray(frame).quantize(256, dither=Image.Dither.NONE) for frame in frames]
+    pictures = [Image.fromarray(frame).quantize(method=Image.Quantize.MAXCOVERAGE) for frame in frames]
     with atomic_write(path) as file:
         duration = 1000 / footage.model.origin.picture_fps
         pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=duration, loop=0)

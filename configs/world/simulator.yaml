@@ -14,6 +14,8 @@ model:
     cauchy_delta: 0.2
     latent_jitter: 0.1
     latent_shift: 2
+    latent_zoom: 0.12
+    latent_distractors: 3
     keep_detail: true
     lr: 2e-3
     muon_lr: 5e-3
@@ -28,7 +30,7 @@ data:
     clip_frames: 11
     first_frame_gap: 48
     random_offset: true
-    time_reversal: 0.4
+    time_reversal: 0.3
     batch_size: 20
     horizon_seconds: 2
     val_fraction: 0.05

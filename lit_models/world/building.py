@@ -84,8 +84,9 @@ def _build_layers(model: "WorldModel", summary: DataSummary) -> None:
         raise UserError(f"{type(model.network).__name__}.adapt must return the inputs that it reads, such as `data`.")
     inputs = replace(inputs, channels=inputs.channels - feature_channels, features=data.features, views=data.views)
 
-    if hp.latent_shift and inputs.cameras:
-        raise UserError("latent_shift would move the picture away from its camera poses. Set it to 0.")
+    for name in ("latent_shift", "latent_zoom"):
+        if hp[name] and inputs.cameras:
+            raise UserError(f"{name} would move the picture away from its camera poses. Set it to 0.")
     if hp.memory_selection != "window":
         if not data.cameras:
             raise UserError(

@@ -130,6 +130,10 @@ class WorldModel(TrainingModule):
             second camera's latents. The model reads them in the given frames, and predicts them with the video.
         cauchy_delta: If given, each camera's error in each frame goes through the Cauchy loss, which is logarithmic
             beyond this root mean square error. As in PSNR, a calm view then counts as much as a busy one.
+        latent_zoom: In training, a fixed camera's clip is zoomed by up to this fraction, and turned by up to as many
+            radians.
+        latent_distractors: In training, this many patches of a fixed camera's picture are pasted over other places at
+            which nothing moves, so that the network cannot memorise the background.
     """
 
     pipeline = "world"
@@ -193,6 +197,8 @@ class WorldModel(TrainingModule):
         latent_mode: Literal["frames", "clip"] | None = None,
         features: list[str] | None = None,
         cauchy_delta: float | None = None,
+        latent_zoom: float = 0.0,
+        latent_distractors: int = 0,
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)

@@ -72,6 +72,7 @@ def check_options(hp: Any, has_weights: bool) -> None:
     require_choice("sigma_distribution", hp.sigma_distribution, get_args(SigmaDistribution))
     require_choice("memory_selection", hp.memory_selection, ("window", "overlap", "coverage"))
     require_choice("latent_mode", hp.latent_mode, (None, "frames", "clip"))
+    require_at_least(0, latent_zoom=hp.latent_zoom, latent_distractors=hp.latent_distractors)
     require_at_least(1e-6, huber_delta=hp.huber_delta, cauchy_delta=hp.cauchy_delta)
     require_at_least((hp.recent_chunks + 3) * hp.chunk_latent_num, max_memory_frames=hp.max_memory_frames)
     require_choice("perceptual", hp.perceptual, ("resnet", "lpips", "none"))
@@ -117,6 +118,8 @@ def loss_of(hp: Any, network: WorldNetwork) -> WorldLoss:
         patch_loss_share=hp.patch_loss_share,
         huber_delta=hp.huber_delta,
         cauchy_delta=hp.cauchy_delta,
+        latent_zoom=hp.latent_zoom,
+        latent_distractors=hp.latent_distractors,
     )
 
 

@@ -89,10 +89,7 @@ def test_three_ranks_score_each_sample_once(pipeline, unbroken):
     assert three == pytest.approx(one, rel=1e-4, nan_ok=True)
 
 
-@pytest.mark.parametrize(
-    "trained",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p is not WORLD)) for p in PIPELINES if p.supervised],
-)
+@pytest.mark.parametrize("trained", [pytest.param(p, id=p.name) for p in PIPELINES if p.supervised])
 @pytest.mark.slow
 def test_a_sharded_checkpoint_survives_a_full_disk_and_serves_wherever_a_file_does(trained, refused):
     fsdp, path = trained.on(2, "fsdp"), Path("run/checkpoints/last.ckpt")

@@ -24,7 +24,6 @@ def migrate(checkpoint: dict[str, Any]) -> None:
     _rename_knn_lm_pipeline(checkpoint)
     _add_episode_split(checkpoint)
     _add_action_rows(checkpoint)
-    _add_unet_switches(checkpoint)
     _add_text_split(checkpoint)
     _complete_dialogue_split(checkpoint)
     _add_agent_layout(checkpoint)
@@ -73,14 +72,6 @@ def _add_action_rows(checkpoint: dict[str, Any]) -> None:
     network = checkpoint.get("hyper_parameters", {}).get("network") or {}
     init_args = network.get("init_args") or {}
     inputs["action_rows"] = init_args.get("action_rows") or 1
-
-
-def _add_unet_switches(checkpoint: dict[str, Any]) -> None:
-    """Version 0.2's U-Net had neither of these. They change its weights' shapes, so `init_from` keeps them off."""
-    network = checkpoint.get("hyper_parameters", {}).get("network")
-    if isinstance(network, dict) and network.get("class_path", "").endswith(".WorldUNet"):
-        network["init_args"].setdefault("holds_still", False)
-        network["init_args"].setdefault("reads_direction", False)
 
 
 def _add_text_split(checkpoint: dict[str, Any]) -> None:

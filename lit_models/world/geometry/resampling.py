@@ -14,6 +14,11 @@ CUBIC_A = -0.75
 """The parameter of the cubic convolution kernel (Keys, 1981), as torch sets it."""
 
 
+def pixel_centres(count: int, like: Tensor) -> Tensor:
+    """Return the coordinates of a row of pixels whose outer edges are ±1."""
+    return (2 * torch.arange(count, device=like.device, dtype=like.dtype) + 1) / count - 1
+
+
 def grid_sample(frames: Tensor, grid: Tensor, mode: Interpolation) -> Tensor:
     """Sample frames [N,C,H,W] at the (x, y) of `grid` [N,h,w,2], where ±1 are the outer edges. The border repeats."""
     # On CUDA, torch's backward pass sums in no fixed order, so deterministic mode refuses it.

@@ -19,7 +19,7 @@ from ...core.precision import at_least_float32, no_autocast
 from ..batch import Controls, Frames, InputSpec
 from ..context.noise import TIMESTEPS
 from ..geometry.cameras import ACTION_LABELS
-from ..geometry.resampling import grid_sample
+from ..geometry.resampling import grid_sample, pixel_centres
 from .activity import ActionActivity, Activity
 from .convolution import ConvBlock, fold, resized, unfold
 from .embeddings import zero_init
@@ -57,11 +57,6 @@ class UNetState(NamedTuple):
     activity: Activity | None = None
 
 
-def _pixel_centres(count: int, like: Tensor) -> Tensor:
-    """Return the coordinates of a row of pixels whose outer edges are ±1."""
-    return (2 * torch.arange(count, device=like.device, dtype=like.dtype) + 1) / count - 1
-
-
 def _by_camera(values: Tensor, views: int) -> Tensor:
     """Move the cameras from the channels into the batch: [B,views·C,...] to [B·views,C,...]."""
     return values.unflatten(1, (views, -1)).flatten(0, 1)
@@ -74,8 +69,8 @@ def warp(frame: Tensor, flow: Tensor, affine: Tensor) -> Tensor:
     """
     with no_autocast(frame.device):
         frame = at_least_float32(frame)
-        y = _pixel_centres(frame.shape[2], frame)
-        x = _pixel_centres(frame.shape[3], frame)
+        y = pixel_centres(frame.shape[2], frame)
+        x = pixel_centres(frame.shape[3], frame)
         places = torch.stack(torch.broadcast_tensors(x, y[:, None], x.new_ones(())), dim=-1)
         whole = (places.flatten(0, 1) @ affine.to(frame.dtype)).view(flow.shape)
         # Bilinear sampling would blur the frame a little more at every step.

@@ -13,7 +13,7 @@ from ..context.chunks import Chunking
 from ..context.noise import ContextNoise, first_of_each_chunk
 from ..data.features import Feature, channels_of, pack, unpack, with_uniform_noise
 from ..data.normalizer import Normalizer
-from .augmentation import jittered, shifted
+from .augmentation import Stillness, jittered, shifted, with_distractors, zoomed
 from .objective import Objective
 from .patch_loss import patch_errors
 
@@ -63,6 +63,8 @@ class WorldLoss:
     patch_loss_share: float = 0.0
     huber_delta: float | None = None
     cauchy_delta: float | None = None
+    latent_zoom: float = 0.0
+    latent_distractors: int = 0
 
     def for_evaluation(self) -> "WorldLoss":
         """Return the plain squared error, with no dropout and no augmentation."""
@@ -119,8 +121,10 @@ class WorldLoss:
         video = observation["video"]
         given = self._given_frames(batch)
         generate = _frames_to_generate(batch, given)
-        draws = self._draws(video, features, draw)
+        draws = self._draws(video, features, normalizer.inputs.views, draw)
 
+        if self.latent_distractors or self.latent_zoom:
+            video = self._with_other_scenery(video, normalizer.inputs.views, given, draws)
         if self.latent_jitter:
             video = jittered(video, self.latent_jitter, torch.special.ndtr(draws["jitter"]))
         clean = pack({**observation, "video": video}, features)
@@ -145,6 +149,19 @@ class WorldLoss:
         sigma = levels * generate
         return NoisedClip(clean, context, generate, given, sigma, draws["noise"], features, normalizer.inputs.views)
 
+    def _with_other_scenery(self, video: Tensor, views: int, given: int, draws: Mapping[str, Tensor]) -> Tensor:
+        """Add distractors to each fixed camera's clip, and zoom it."""
+        clips = video.unflatten(2, (views, -1)).movedim(2, 1).flatten(0, 1)
+        latest_given = max(0, given - 1)
+        stillness = Stillness.of(clips[:, latest_given:])
+        if self.latent_distractors:
+            uniform = torch.special.ndtr(draws["distractors"]).flatten(0, 1)
+            clips = with_distractors(clips, clips[:, latest_given], stillness, uniform)
+        if self.latent_zoom:
+            uniform = torch.special.ndtr(draws["zoom"]).flatten(0, 1)
+            clips = zoomed(clips, self.latent_zoom, stillness, uniform)
+        return clips.unflatten(0, (-1, views)).movedim(1, 2).flatten(2, 3)
+
     def _given_frames(self, batch: Mapping[str, Any]) -> int:
         frames = batch["video"].shape[1]
         given = int(batch.get("given_frames", 0))
@@ -156,7 +173,7 @@ class WorldLoss:
             return max(given, 1)
         return given
 
-    def _draws(self, video: Tensor, features: Sequence[Feature], draw: Draw) -> dict[str, Tensor]:
+    def _draws(self, video: Tensor, features: Sequence[Feature], views: int, draw: Draw) -> dict[str, Tensor]:
         """The order of the draws is fixed and unneeded ones are skipped, so runs of earlier releases resume exactly."""
         size, frames, channels, height, width = video.shape
         packed = (size, frames, channels + channels_of(features), height, width)
@@ -171,6 +188,10 @@ class WorldLoss:
             shapes["jitter"] = (size, 2, channels)
         if self.latent_shift:
             shapes["shift"] = (size, 2)
+        if self.latent_distractors:
+            shapes["distractors"] = (size, views, self.latent_distractors, 6)
+        if self.latent_zoom:
+            shapes["zoom"] = (size, views, 4)
         draws = {}
         for name, values in zip(shapes, draw(*shapes.values()), strict=True):
             if name in ("noise", "memory_noise"):

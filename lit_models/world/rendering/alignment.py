@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .images import Size, blurred, scaled_to_area
+from .images import WHOLE, Box, Size, blurred, scaled_to_area
 
 GRID = (7, 9)
 FITTED_PIXELS = 24 * 32
@@ -25,10 +25,6 @@ LARGEST_RESIDUAL = 0.15
 COARSE_SIGMA = 1.2
 STEPS = 2
 """This many steps are taken on images blurred by `COARSE_SIGMA` pixels, and as many again on the images themselves."""
-
-Box = tuple[slice, slice]
-"""The rows and the columns of a part of an image."""
-WHOLE: Box = (slice(None), slice(None))
 
 
 def align(images: Tensor, target: Tensor) -> Tensor:
@@ -55,24 +51,35 @@ def warp(images: Tensor, flows: Tensor, box: Box = WHOLE, size: Size | None = No
 
 def _refined(flows: Tensor, images: Tensor, target: Tensor) -> Tensor:
     height, width = target.shape[1:]
-    basis = _basis((height, width))
+    by_row = _interpolation(height, GRID[0])
+    by_column = _interpolation(width, GRID[1])
     pixel_weight = GRID[0] * GRID[1] / (height * width)
     down, across = torch.gradient(target, dim=(1, 2), spacing=(2 / height, 2 / width))
-    gradients = torch.stack([across, down]).flatten(2)
+    gradients = torch.stack([across, down])
 
-    structure_tensor = (gradients[:, None] * gradients).sum(dim=2)
-    blocks = (basis.T * structure_tensor[:, :, None]) @ basis
-    hessian = pixel_weight * blocks.transpose(1, 2).flatten(2).flatten(0, 1) + _regulariser()
+    hessian = pixel_weight * _gauss_newton_matrix(gradients) + _regulariser()
     cholesky = torch.linalg.cholesky(hessian)
 
     for _ in range(STEPS):
         residuals = target - warp(images, flows)
         residuals = residuals - residuals.mean(dim=(2, 3), keepdim=True)  # The exposure may differ.
-        residuals = residuals.clamp(-LARGEST_RESIDUAL, LARGEST_RESIDUAL).flatten(2)
-        pull = (residuals[:, None] * gradients).sum(dim=2) @ basis
+        residuals = residuals.clamp(-LARGEST_RESIDUAL, LARGEST_RESIDUAL)
+        pull = by_row.T @ (residuals[:, None] * gradients).sum(dim=2) @ by_column
         descent = pixel_weight * pull.flatten(1) - flows.flatten(1) @ _regulariser()
         flows = flows + torch.cholesky_solve(descent.T, cholesky).T.reshape(flows.shape)
     return flows
+
+
+def _gauss_newton_matrix(gradients: Tensor) -> Tensor:
+    """Return JᵀJ, where J is the derivative of an image with these gradients [2,3,h,w] by a flattened flow.
+
+    A point's weight at a pixel is that of its row times that of its column, so the sum runs over one axis at a time.
+    """
+    height, width = gradients.shape[2:]
+    structure_tensor = (gradients[:, None] * gradients).sum(dim=2)
+    sums = _pairs(height, GRID[0]).T @ structure_tensor @ _pairs(width, GRID[1])
+    by_point = sums.view(2, 2, GRID[0], GRID[0], GRID[1], GRID[1]).permute(0, 2, 4, 1, 3, 5)
+    return by_point.flatten(3).flatten(0, 2)
 
 
 @lru_cache(maxsize=64)
@@ -90,9 +97,10 @@ def _interpolation(length: int, points: int) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _basis(size: Size) -> Tensor:
-    """Return each pixel's weights for the grid's points, [pixels,points]."""
-    return torch.kron(_interpolation(size[0], GRID[0]), _interpolation(size[1], GRID[1]))
+def _pairs(length: int, points: int) -> Tensor:
+    """Return the products [length,points²] of each pixel's weights for every two points."""
+    weights = _interpolation(length, points)
+    return (weights[:, :, None] * weights[:, None]).flatten(1)
 
 
 @lru_cache(maxsize=1)

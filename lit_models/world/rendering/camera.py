@@ -1,7 +1,8 @@
 """Drawing one camera's prediction from real pictures, by image-based rendering after Hays and Efros (2007).
 
-The sources are the episode's first picture and the reference frames that resemble the prediction. Each is warped onto
-the prediction, and every region is taken from the source that fits it best, or else from the enlarged prediction.
+The sources are the episode's first picture, that picture as a moved camera would see it, and the reference frames that
+resemble the prediction. Each is warped onto the prediction, and every region is taken from the source that fits it
+best, or else from the enlarged prediction.
 """
 
 import math
@@ -11,12 +12,12 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .alignment import Box, align, warp
-from .images import Size, blurred, resized_pixels, size_of, to_image
+from .alignment import align, warp
+from .images import Size, blurred, bounding_box, interpolated, resized_pixels, size_of, to_image
 from .references import ReferenceFrames
+from .registration import Registration, distance_outside, transformed
 
 Source = Callable[[Size], Tensor]
 """Returns a picture as an image of the given size. Most sources are never needed at the full size."""
@@ -27,7 +28,11 @@ LARGEST_PREDICTION = 128 * 192
 # Lengths are in pixels of the prediction, and colours run from -1 to 1.
 SOURCE_SIGMA = 1.2
 """The sources are blurred by this much before they are compared, since a prediction is blurred too."""
-REGION_SIGMA = 3.5
+FURTHER_SIGMA = 1.5
+CHOICE_SIGMA = 2.0
+"""What has moved far is predicted with more blur. A source gets this much more, in any region of that size where it
+then fits better."""
+REGION_SIGMA = 5.0
 """The size of the regions over which errors are averaged."""
 COLOUR_SIGMA = 6.0
 """The sources take the prediction's colours over regions of this size. Smaller ones would bring back its blur."""
@@ -49,10 +54,14 @@ WRONG_OBJECT_COST = 12.0
 predicted, or lacks one that was, which adds this much to its log error."""
 FIRST_PICTURE_BONUS = 0.3
 """This is taken off the first picture's log error, since it alone shows this very scene."""
-SHARPNESS = 6.0
+OUTSIDE_SLOPE = 12.0
+"""Beyond the edges of the moved first picture, its log error rises at this rate by up to 1."""
+SHARPNESS = 3.5
 """The inverse temperature of the softmax over the sources' log errors."""
 LEAST_WEIGHT = 0.03
 """A source is left out where its weight is lower, so that most of it need not be warped at the full size."""
+LEAST_LEAD = 0.8
+"""A source is left out altogether unless its weight somewhere exceeds this share of the best source's."""
 
 
 class FirstPicture:
@@ -68,6 +77,15 @@ class FirstPicture:
     @cached_property
     def image(self) -> Source:
         return lru_cache(4)(partial(to_image, self.pixels))
+
+    @cached_property
+    def registration(self) -> Registration:
+        height, width = size_of(self.pixels)
+        return Registration(self.image(size_of(self.shown)), height / width)
+
+    def moved(self, matrix: Tensor, size: Size) -> Tensor:
+        """Return the picture under a transform of its `registration`."""
+        return transformed(self.image(size), matrix, size)
 
 
 @dataclass(frozen=True)
@@ -89,27 +107,36 @@ class CameraRenderer:
             return resized_pixels(pixels, size).copy(), 1.0
         prediction = to_image(pixels, own_size)
         sources = self._sources(pixels)
+        matrix = None
+        if self.first is not None:
+            matrix = self.first.registration.best(prediction)
+            if matrix is not None:
+                sources.append(partial(self.first.moved, matrix))
         small = blurred(torch.stack([source(own_size) for source in sources]), SOURCE_SIGMA)
         flows = align(small, prediction)
-        errors = prediction - warp(small, flows)
+        errors = _errors(prediction, warp(small, flows))
         if self.first is not None:  # It is also offered unwarped, for the regions in which the model changed nothing.
             change = prediction - to_image(self.first.shown, own_size)
             sources = [self.first.image, *sources]
             flows = torch.cat([torch.zeros_like(flows[:1]), flows])
             errors = torch.cat([change[None], errors])
 
-        weights = self._weights(errors)
+        costs = self._costs(errors)
+        if matrix is not None:
+            costs[-1] += (OUTSIDE_SLOPE * distance_outside(matrix, own_size)).clamp_max(1)
+        weights = _weights(costs)
         source_weights = weights[:-1]
         enlarged_weight = weights[-1]
         colour_correction = blurred((source_weights[:, None] * errors).sum(dim=0), COLOUR_SIGMA)
-        picture = _enlarged(colour_correction, size, "bilinear")
-        if enlarged_weight.any():
-            picture += _enlarged(enlarged_weight[None], size, "bilinear") * _enlarged(prediction, size, "bicubic")
+        picture = interpolated(colour_correction, size, "bilinear")
+        box = bounding_box(enlarged_weight, size)
+        if box is not None:
+            part = interpolated(prediction, size, "bicubic", box)
+            picture[:, *box].addcmul_(part, interpolated(enlarged_weight, size, "bilinear", box))
         for source, flow, weight in zip(sources, flows, source_weights, strict=True):
-            if weight.any():
-                _add_source(picture, source(size), flow, weight)
+            _add_source(picture, source, flow, weight)
         drawn = picture.add_(1).mul_(127.5).round_().clamp_(0, 255).byte()
-        return drawn.permute(1, 2, 0).contiguous().numpy(), enlarged_weight.mean().item()
+        return np.stack(drawn.numpy(), axis=2), enlarged_weight.mean().item()
 
     def _can_improve(self, own_size: Size, size: Size) -> bool:
         """References sharpen what moves at any size. The first picture alone only adds detail to a larger picture."""
@@ -128,19 +155,33 @@ class CameraRenderer:
             sources += [partial(self.references.image, index) for index in self.references.nearest(pixels)]
         return sources
 
-    def _weights(self, errors: Tensor) -> Tensor:
-        """Turn the sources' errors [N,3,h,w] into weights [N+1,h,w], the last of which is the enlarged prediction's."""
+    def _costs(self, errors: Tensor) -> Tensor:
+        """Turn the sources' errors [N,3,h,w] into log errors [N,h,w]."""
         in_detail = errors - FORGIVEN_COLOUR * blurred(errors, REGION_SIGMA)
         squared = blurred(in_detail.square().mean(dim=1), REGION_SIGMA)
         costs = torch.log(squared + NOISE_FLOOR)
         if self.first is not None:
             costs[0] = torch.log(blurred(errors[0].square().mean(dim=0), UNCHANGED_SIGMA) + UNCHANGED_FLOOR)
             costs[:2] -= FIRST_PICTURE_BONUS
-        costs += WRONG_OBJECT_COST * _wrong_objects(errors)
-        costs = torch.cat([costs, torch.full_like(costs[:1], math.log(LARGEST_ERROR))])
-        weights = torch.softmax(-SHARPNESS * costs, dim=0)
-        weights = (weights - LEAST_WEIGHT).clamp_min(0)  # A plain threshold would make a source appear abruptly.
-        return weights / weights.sum(dim=0)
+        return costs + WRONG_OBJECT_COST * _wrong_objects(errors)
+
+
+def _errors(prediction: Tensor, sources: Tensor) -> Tensor:
+    """Return the prediction less each source [N,3,h,w], which is blurred further wherever that fits better."""
+    errors = prediction - sources
+    with_more_blur = prediction - blurred(sources, FURTHER_SIGMA)
+    gain = blurred((errors.square() - with_more_blur.square()).mean(dim=1, keepdim=True), CHOICE_SIGMA)
+    return torch.where(gain > 0, with_more_blur, errors)
+
+
+def _weights(costs: Tensor) -> Tensor:
+    """Turn the sources' costs [N,h,w] into weights [N+1,h,w], the last of which is the enlarged prediction's."""
+    costs = torch.cat([costs, torch.full_like(costs[:1], math.log(LARGEST_ERROR))])
+    weights = torch.softmax(-SHARPNESS * costs, dim=0)
+    weights = (weights - LEAST_WEIGHT).clamp_min(0)  # A plain threshold would make a source appear abruptly.
+    lead = (weights / weights.amax(dim=0)).amax(dim=(1, 2), keepdim=True)
+    weights = weights * (lead - LEAST_LEAD).clamp_min(0)
+    return weights / weights.sum(dim=0)
 
 
 def _wrong_objects(errors: Tensor) -> Tensor:
@@ -154,28 +195,15 @@ def _wrong_objects(errors: Tensor) -> Tensor:
     return blurred((relative - 1).clamp_min(0), OBJECT_SIGMA)
 
 
-def _enlarged(image: Tensor, size: Size, mode: str) -> Tensor:
-    return F.interpolate(image[None], size, mode=mode)[0]
-
-
-def _add_source(picture: Tensor, image: Tensor, flow: Tensor, small_weight: Tensor) -> None:
-    """Add a weighted, warped image to the picture, within the box outside which its weight is 0."""
+def _add_source(picture: Tensor, source: Source, flow: Tensor, small_weight: Tensor) -> None:
+    """Add a weighted, warped source to the picture, within the box outside which its weight is 0."""
     size = picture.shape[1], picture.shape[2]
-    weight = _enlarged(small_weight[None], size, "bilinear")[0]
-    box = _bounding_box(weight)
+    box = bounding_box(small_weight, size)
     if box is None:
         return
-    rows, columns = box
+    image = source(size)
     if flow.any() or image.shape != picture.shape:
         part = warp(image[None], flow[None], box, size)[0]
     else:
-        part = image[:, rows, columns]
-    picture[:, rows, columns].addcmul_(part, weight[rows, columns])
-
-
-def _bounding_box(weight: Tensor) -> Box | None:
-    rows = weight.sum(dim=1).nonzero()
-    columns = weight.sum(dim=0).nonzero()
-    if not len(rows):
-        return None
-    return slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)
+        part = image[:, *box]
+    picture[:, *box].addcmul_(part, interpolated(small_weight, size, "bilinear", box))

@@ -117,7 +117,7 @@ class Renderer:
         rendering = Rendering({}, {})
         predictions = split_cameras(frame, self.origin.cameras)
         # A caller's mixed precision would round the least-squares fit.
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             for (name, camera), pixels, size in zip(self.cameras.items(), predictions, sizes, strict=True):
                 rendering.pictures[name], rendering.enlarged_shares[name] = camera.draw(pixels, size)
         return rendering

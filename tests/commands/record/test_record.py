@@ -27,7 +27,8 @@ class Lamp(gymnasium.Env):
     """Its brightness is its last action, and it reuses its array."""
 
     def __init__(self, actions="discrete"):
-        self.action_space, self.observation_space = SPACES[actions], spaces.Box(0, 255, (16, 24, 3), np.uint8)
+        self.action_space = SPACES[actions]
+        self.observation_space = spaces.Box(0, 255, (16, 24, 3), np.uint8)
         self.picture = np.zeros((16, 24, 3), np.uint8)
 
     def reset(self, *, seed=None, options=None):

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 from litloom.lit_models import UserError
 from litloom.lit_models.world.data.origin import DataMetadata
-from litloom.lit_models.world.rendering import alignment, references
+from litloom.lit_models.world.rendering import alignment, references, registration
 from litloom.lit_models.world.rendering.camera import CameraRenderer, FirstPicture
-from litloom.lit_models.world.rendering.images import blurred, resized_pixels
+from litloom.lit_models.world.rendering.images import blurred, bounding_box, interpolated, resized_pixels
 from litloom.lit_models.world.rendering.references import ReferenceFrames, compress
 from litloom.lit_models.world.rendering.renderer import Renderer, gains_from_references, tiled
 
@@ -66,6 +66,32 @@ def test_the_blur_is_a_gaussian_that_is_normalised_at_the_edges():
     torch.testing.assert_close(blurred(images, 1.5), (sums / weights).view_as(images))
 
 
+@pytest.mark.parametrize("size", [(31, 50), (5, 4)])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_interpolation_by_matrices_is_torchs(mode, size):
+    images = torch.randn(3, 9, 12)
+    expected = F.interpolate(images[None], size, mode=mode)[0]
+    torch.testing.assert_close(interpolated(images, size, mode), expected)
+    torch.testing.assert_close(interpolated(images, size, mode, np.s_[1:4, 2:3]), expected[:, 1:4, 2:3])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_bounding_box_is_the_enlarged_weights(seed):
+    torch.manual_seed(seed)
+    weight = torch.zeros(9, 12)
+    assert bounding_box(weight, (31, 50)) is None
+    weight.view(-1)[torch.randint(108, (2,))] = 0.1
+    rows, columns = F.interpolate(weight[None, None], (31, 50), mode="bilinear")[0, 0].nonzero().T
+    assert bounding_box(weight, (31, 50)) == np.s_[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+
+
+def test_the_gauss_newton_matrix_is_the_jacobians_square():
+    gradients = torch.randn(2, 3, 10, 13)
+    basis = torch.kron(alignment._interpolation(10, alignment.GRID[0]), alignment._interpolation(13, alignment.GRID[1]))
+    jacobian = torch.cat([(own.flatten(1)[..., None] * basis).flatten(0, 1) for own in gradients], dim=1)
+    torch.testing.assert_close(alignment._gauss_newton_matrix(gradients), jacobian.T @ jacobian)
+
+
 def test_a_warp_is_grid_sample_at_the_interpolated_offsets_and_a_box_is_its_crop():
     images = torch.randn(2, 3, 20, 28)
     flows = 0.1 * torch.randn(2, 2, *alignment.GRID)
@@ -100,6 +126,31 @@ def test_the_search_finds_what_comparing_every_thumbnail_does(seed):
             expected.add(squared[:, top : top + 8, left : left + 8].sum(axis=(1, 2)).argmin())
     frames = ReferenceFrames.of([compress(pixels) for pixels in pictures[:30]])
     assert frames.nearest(pictures[30]) == sorted(expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_registration_recovers_a_zoom_a_turn_and_a_shift(seed):
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    image = 8 * blurred(torch.randn(3, 48, 64), 4.0)
+    scale = rng.choice(registration.SCALES[2:7])
+    angle = rng.choice(registration.ANGLES)
+    in_pixels = scale * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    linear = np.diag([1 / 64, 1 / 48]) @ in_pixels @ np.diag([64, 48])
+    shift = rng.choice([-2, -1, 1, 2], 2) / [8, 6]
+    matrix = torch.tensor(np.column_stack([linear, linear @ shift]), dtype=torch.float32)
+    search = registration.Registration(image, 48 / 64)
+    torch.testing.assert_close(search.best(registration.transformed(image, matrix, (48, 64))), matrix)
+    assert search.best(image) is None
+
+
+def test_a_camera_that_has_moved_far_still_shows_the_first_pictures_detail():
+    first = scene((30, 8, RED), (50, 48, GREEN))
+    truth = np.pad(first[:, :-32], [(0, 0), (32, 0), (0, 0)], mode="edge")
+    drawn, _ = renderer_from(first).draw(small(truth), FULL)
+    box = np.s_[34:58, 44:68]
+    assert detail(drawn[box]) > 0.6 * detail(truth[box])
+    assert error(small(drawn), small(truth)) < 3
 
 
 def test_what_moved_is_as_sharp_as_the_camera_and_where_it_was_predicted(frames):
