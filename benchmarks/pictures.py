@@ -31,7 +31,7 @@ HOLD_SECONDS = real_or_tiny(60, 1)
 PRESET = real_or_tiny("demo", "tiny")
 RESNET = "timm/resnet50.a1_in1k"
 BASELINE_UPDATES = real_or_tiny(2000, 2)
-OUR_UPDATES = real_or_tiny((1200, 1600, 2100, 2800, 3700), (2,))
+OUR_UPDATES = real_or_tiny((1400, 2000, 2800, 4000), (2,))
 """Today's recipe is trained afresh for each of these lengths, until one reaches the baseline's score."""
 RIGHT_HAND = slice(20, 26)
 """The humanoid's fingers among its actions. Higher values open them."""
@@ -229,15 +229,21 @@ def timed_fit(config: str, updates: int, demo_folder: Path) -> tuple[float, floa
 
 
 def training_figures(demo_folder: Path) -> dict[str, float]:
-    """If no run reaches the baseline's score, the speed-up is 0."""
+    """The time to the baseline's score is interpolated between the runs on either side of it.
+
+    If no run reaches that score, the speed-up is 0.
+    """
     baseline_seconds, baseline_psnr = timed_fit("world/robot", BASELINE_UPDATES, demo_folder)
+    runs = []
     speedup = 0.0
     for updates in OUR_UPDATES:
         seconds, val_psnr = timed_fit("world/simulator", updates, demo_folder)
+        runs.append((seconds, val_psnr))
         if val_psnr >= baseline_psnr:
-            speedup = baseline_seconds / seconds
+            times, scores = zip(*runs[-2:], strict=True)
+            speedup = baseline_seconds / float(np.interp(baseline_psnr, scores, times))
             break
-    return {"training_speedup": speedup, "baseline_val_psnr": baseline_psnr, "val_psnr": val_psnr, "updates": updates}
+    return {"training_speedup": speedup, "baseline_seconds": baseline_seconds, "baseline_val_psnr": baseline_psnr}
 
 
 def main(work: Path) -> None:

@@ -27,7 +27,7 @@ model:
 data:
   class_path: LatentDataModule
   init_args:
-    clip_frames: 11
+    clip_frames: 9
     first_frame_gap: 48
     random_offset: true
     time_reversal: 0.3
