@@ -15,8 +15,10 @@ from ..geometry.resampling import grid_sample, pixel_centres
 GAIN_PER_OFFSET = 0.6
 STILL_CHANGE = 0.1
 """A pixel of standardised latents is still if its squared change stays well below this."""
-LEAST_STILL_EDGES = 0.1
-"""A camera is fixed if this share of its edges is still. A head camera has about 0.35, and one on a wrist 0.002."""
+CELLS = (3, 4)
+LEAST_STILL_EDGES = 0.08
+"""A camera is fixed if this share of the edges is still in half of the picture's cells. In the median cell a head
+camera has about 0.5, and one on a wrist under 0.03, even if it sees its own gripper."""
 DISTRACTOR_RADIUS = 0.23
 """A distractor's typical radius, as a share of the frame's side."""
 DISTRACTOR_EDGE_SLOPE = 3.0
@@ -61,9 +63,11 @@ class Stillness(NamedTuple):
         largest_change = (clips - first[:, None]).square().mean(dim=2).amax(dim=1, keepdim=True)
         pixels = torch.exp(-(_box_blurred(largest_change) / STILL_CHANGE).square())
         edges = (first - _box_blurred(first)).square().mean(dim=1, keepdim=True)
-        still_edges = (edges * pixels).sum(dim=(1, 2, 3), keepdim=True)
-        all_edges = edges.sum(dim=(1, 2, 3), keepdim=True)
-        return cls(pixels, still_edges > LEAST_STILL_EDGES * all_edges)
+        cell = math.ceil(first.shape[2] / CELLS[0]), math.ceil(first.shape[3] / CELLS[1])
+        still_edges = F.avg_pool2d(edges * pixels, cell, ceil_mode=True)
+        all_edges = F.avg_pool2d(edges, cell, ceil_mode=True)
+        is_still = still_edges >= LEAST_STILL_EDGES * all_edges
+        return cls(pixels, is_still.float().mean(dim=(2, 3), keepdim=True) >= 0.5)
 
 
 def _box_blurred(images: Tensor) -> Tensor:
@@ -74,6 +78,8 @@ def with_distractors(clips: Tensor, source: Tensor, stillness: Stillness, unifor
     """Paste ellipses from anywhere in `source` [N,C,H,W] over the still parts of a fixed camera's clips [N,T,C,H,W].
 
     It is CutMix (Yun et al., 2019, arXiv 1905.04899) within one clip. `uniform` [N,ellipses,6] is in [0,1].
+    An ellipse is cut away wherever something will move, which hints at the future as no rollout does. Held-out scores
+    rise all the same.
     """
     height, width = source.shape[2:]
     rows = torch.arange(height, device=source.device)

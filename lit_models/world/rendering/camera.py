@@ -9,12 +9,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .alignment import align, warp
+from .alignment import GRID, align, warp
 from .images import Size, blurred, bounding_box, interpolated, resized_pixels, size_of, to_image
 from .references import ReferenceFrames
 from .registration import Registration, distance_outside, transformed
@@ -88,6 +89,15 @@ class FirstPicture:
         return transformed(self.image(size), matrix, size)
 
 
+class _Candidates(NamedTuple):
+    """N sources, their flows [N,2,*GRID], the prediction less each of them [N,3,h,w], and their log errors [N,h,w]."""
+
+    sources: list[Source]
+    flows: Tensor
+    errors: Tensor
+    costs: Tensor
+
+
 @dataclass(frozen=True)
 class CameraRenderer:
     """Draws one camera. The picture depends only on the prediction and on these fields.
@@ -106,25 +116,11 @@ class CameraRenderer:
         if not self._can_improve(own_size, size):
             return resized_pixels(pixels, size).copy(), 1.0
         prediction = to_image(pixels, own_size)
-        sources = self._sources(pixels)
-        matrix = None
+        candidates = self._aligned(pixels, prediction)
         if self.first is not None:
-            matrix = self.first.registration.best(prediction)
-            if matrix is not None:
-                sources.append(partial(self.first.moved, matrix))
-        small = blurred(torch.stack([source(own_size) for source in sources]), SOURCE_SIGMA)
-        flows = align(small, prediction)
-        errors = _errors(prediction, warp(small, flows))
-        if self.first is not None:  # It is also offered unwarped, for the regions in which the model changed nothing.
-            change = prediction - to_image(self.first.shown, own_size)
-            sources = [self.first.image, *sources]
-            flows = torch.cat([torch.zeros_like(flows[:1]), flows])
-            errors = torch.cat([change[None], errors])
-
-        costs = self._costs(errors)
-        if matrix is not None:
-            costs[-1] += (OUTSIDE_SLOPE * distance_outside(matrix, own_size)).clamp_max(1)
-        weights = _weights(costs)
+            candidates = _joined(_unchanged(self.first, prediction), candidates)
+        sources, flows, errors, costs = candidates
+        weights = _weights(costs + WRONG_OBJECT_COST * _wrong_objects(errors))
         source_weights = weights[:-1]
         enlarged_weight = weights[-1]
         colour_correction = blurred((source_weights[:, None] * errors).sum(dim=0), COLOUR_SIGMA)
@@ -147,23 +143,46 @@ class CameraRenderer:
             return True
         return self.first is not None and math.prod(size) > own_area
 
-    def _sources(self, pixels: np.ndarray) -> list[Source]:
-        sources = []
+    def _aligned(self, pixels: np.ndarray, prediction: Tensor) -> _Candidates:
+        """Warp the first picture, its moved copy and the nearest reference frames onto the prediction."""
+        size = size_of(pixels)
+        sources: list[Source] = []
+        penalties = []
         if self.first is not None:
             sources.append(self.first.image)
+            penalties.append(prediction.new_full(size, -FIRST_PICTURE_BONUS))
+            matrix = self.first.registration.best(prediction)
+            if matrix is not None:
+                sources.append(partial(self.first.moved, matrix))
+                penalties.append((OUTSIDE_SLOPE * distance_outside(matrix, size)).clamp_max(1))
         if self.references is not None:
-            sources += [partial(self.references.image, index) for index in self.references.nearest(pixels)]
-        return sources
+            for index in self.references.nearest(pixels):
+                sources.append(partial(self.references.image, index))
+                penalties.append(prediction.new_zeros(size))
 
-    def _costs(self, errors: Tensor) -> Tensor:
-        """Turn the sources' errors [N,3,h,w] into log errors [N,h,w]."""
+        small = blurred(torch.stack([source(size) for source in sources]), SOURCE_SIGMA)
+        flows = align(small, prediction)
+        errors = _errors(prediction, warp(small, flows))
         in_detail = errors - FORGIVEN_COLOUR * blurred(errors, REGION_SIGMA)
         squared = blurred(in_detail.square().mean(dim=1), REGION_SIGMA)
-        costs = torch.log(squared + NOISE_FLOOR)
-        if self.first is not None:
-            costs[0] = torch.log(blurred(errors[0].square().mean(dim=0), UNCHANGED_SIGMA) + UNCHANGED_FLOOR)
-            costs[:2] -= FIRST_PICTURE_BONUS
-        return costs + WRONG_OBJECT_COST * _wrong_objects(errors)
+        return _Candidates(sources, flows, errors, torch.log(squared + NOISE_FLOOR) + torch.stack(penalties))
+
+
+def _unchanged(first: FirstPicture, prediction: Tensor) -> _Candidates:
+    """Offer the first picture unwarped, for the regions in which the model changed nothing."""
+    change = prediction[None] - to_image(first.shown, size_of(first.shown))
+    squared = blurred(change.square().mean(dim=1), UNCHANGED_SIGMA)
+    costs = torch.log(squared + UNCHANGED_FLOOR) - FIRST_PICTURE_BONUS
+    return _Candidates([first.image], prediction.new_zeros(1, 2, *GRID), change, costs)
+
+
+def _joined(first: _Candidates, second: _Candidates) -> _Candidates:
+    return _Candidates(
+        sources=first.sources + second.sources,
+        flows=torch.cat([first.flows, second.flows]),
+        errors=torch.cat([first.errors, second.errors]),
+        costs=torch.cat([first.costs, second.costs]),
+    )
 
 
 def _errors(prediction: Tensor, sources: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def resized_pixels(pixels: np.ndarray, size: Size) -> np.ndarray:
         return pixels
     shrinks = size[0] <= pixels.shape[0] and size[1] <= pixels.shape[1]
     mode = "bilinear" if shrinks else "bicubic"
-    channels_first = torch.tensor(pixels).permute(2, 0, 1)
+    channels_first = torch.tensor(pixels, device="cpu").permute(2, 0, 1)
     resized = F.interpolate(channels_first[None], size, mode=mode, antialias=True)
     return resized[0].permute(1, 2, 0).contiguous().numpy()
 

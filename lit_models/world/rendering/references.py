@@ -41,7 +41,7 @@ def compress(pixels: np.ndarray) -> CompressedFrame:
 
 
 def _thumbnail(pixels: np.ndarray) -> Tensor:
-    return torch.tensor(resized_pixels(pixels, THUMBNAIL))
+    return torch.tensor(resized_pixels(pixels, THUMBNAIL), device="cpu")
 
 
 class ReferenceFrames:
@@ -114,6 +114,6 @@ class ReferenceFrames:
 
 def _search_keys(thumbnails: Tensor) -> Tensor:
     """Cut N thumbnails into cells [cells,D,N], without their mean colours, which follow the camera's exposure."""
-    images = thumbnails.movedim(3, 1) / 127.5
+    images = thumbnails.movedim(3, 1).float() / 127.5
     images = images - images.mean(dim=(2, 3), keepdim=True)
     return F.unfold(images, CELL, stride=CELL).permute(2, 1, 0).contiguous()

@@ -22,10 +22,12 @@ def fixed_camera():
 
 
 def moving_camera():
-    """The camera pans over one textured object on a plain table, so that most pixels never change."""
-    picture = torch.zeros(2, 24, 32)
+    """The camera pans over a faint table with one object, and sees its own gripper, which has most of the edges."""
+    picture = 0.4 * torch.randn(2, 24, 32)
     picture[:, 4:10, 2:8] = 3 * torch.randn(2, 6, 6)
-    return torch.stack([picture.roll(3 * frame, dims=2) for frame in range(FRAMES)])
+    clip = torch.stack([picture.roll(3 * frame, dims=2) for frame in range(FRAMES)])
+    clip[:, :, 16:, 8:24] = 4 * torch.randn(2, 8, 16)
+    return clip
 
 
 def test_distractors_stand_still_and_cover_nothing_that_moves():
