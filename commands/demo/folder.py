@@ -109,7 +109,9 @@ class DemoFolder:
         """Set aside the stages that were made from other inputs, and record these."""
         path = self.out / RECORD_FILE
         if path.exists() and inputs.get("minutes") is None and self.has_begun("world"):
-            inputs = {**inputs, "minutes": read_object(path).get("minutes")}  # Leaving it out asks for no new model.
+            with_earlier_minutes = {**inputs, "minutes": read_object(path).get("minutes")}
+            if self._first_change(with_earlier_minutes) is None:  # Leaving --minutes out asks for no new model.
+                inputs = with_earlier_minutes
         if not path.exists():
             self.set_aside("vae", "it does not record what it was made from")
         elif change := self._first_change(inputs):

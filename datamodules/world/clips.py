@@ -92,7 +92,7 @@ def _reverse_actions(
     backwards: Backwards,
 ) -> None:
     arrays["backwards"] = backwards.clips
-    for row in np.flatnonzero(backwards.clips):
+    for row in np.flatnonzero(backwards.clips).tolist():
         recorded = store.from_frame(windows[row].episode, windows[row].offset)["action"]
         arrays["action"][row] = backwards.reversal.actions(recorded, latent_indices[row])
         arrays["action_mask"][row] = latent_indices[row] < len(recorded) - 1
@@ -211,7 +211,7 @@ class LatentClips:
         counts = np.array([window.start for window in windows])
         if backwards is None:
             return counts
-        for row in np.flatnonzero(backwards.clips):
+        for row in np.flatnonzero(backwards.clips).tolist():
             window = windows[row]
             recorded = len(self.store.from_frame(window.episode, window.offset)["video"])
             counts[row] = min(recorded, self.spans[window.episode].stop) - window.stop

@@ -109,7 +109,10 @@ class LatentDataset:
         if not inputs.action_dim:
             return None
         if inputs.rest_action is None:
-            return "none are known to leave the picture at rest; --data.velocity_actions says which do"
+            return (
+                "the pictures do not show whether they are positions or velocities, so the model will not hold still, "
+                "and no clip is played backwards; if only the robot moves things, give --data.velocity_actions"
+            )
         one_row = inputs.rest_action[: inputs.action_dim // inputs.action_rows]
         velocities = [number for number, rest in enumerate(one_row) if rest is not None]
         reading = f"{velocities} are velocities, and any others are position targets"
@@ -122,11 +125,9 @@ class LatentDataset:
     def _time_reversal(self) -> TimeReversal | None:
         """Causal latents cannot be reordered, and a moving camera is steered by its poses."""
         inputs = self.summary.inputs
-        if not self.options.time_reversal or not inputs.action_dim or inputs.cameras or self.store.origin.causal:
+        if not self.options.time_reversal or inputs.rest_action is None or inputs.cameras or self.store.origin.causal:
             return None
-        is_velocity = np.zeros(inputs.action_dim, bool)
-        if inputs.rest_action is not None:
-            is_velocity = np.array([rest is not None for rest in inputs.rest_action])
+        is_velocity = np.array([rest is not None for rest in inputs.rest_action])
         return TimeReversal(self.options.time_reversal, inputs.action_rows, is_velocity)
 
     def _held_out_clips(self, spans: Sequence[Span]) -> LatentClips:

@@ -61,8 +61,8 @@ class LatentDataModule(ResumableDataModule):
         max_frame_skip: Skip up to this many latents between consecutive frames of a training clip, so that much of each
             view is new. The data must have camera poses, since only they tell the model how far it moved.
         time_reversal: The fraction of training clips that are played backwards, which teaches that an object follows
-            the gripper and not the arm's path. The network must read `Controls.backwards`. It applies to a cache in
-            `frames` mode that has action vectors and no camera poses.
+            the gripper and not the arm's path. It applies if the network `reads_direction`, to a cache in `frames` mode
+            that has no camera poses and whose actions are known to be positions or velocities.
         velocity_actions: Which numbers of an action are velocities, counted from 0. The others are position targets,
             so `[]` says that all are. By default this is judged from the motion in the pictures.
     """
@@ -196,9 +196,15 @@ class LatentDataModule(ResumableDataModule):
             val_clip_frames=self.val_clip_frames,
             horizon_seconds=self.options.horizon_seconds,
             from_episode_start=self.options.from_episode_start,
-            time_reversal=self.options.time_reversal,
+            time_reversal=self._time_reversal(),
             velocity_actions=self.options.velocity_actions,
         )
+
+    def _time_reversal(self) -> float:
+        model = self.fed_module()
+        if isinstance(model, WorldModel) and not model.world_network.reads_direction:
+            return 0.0
+        return self.options.time_reversal
 
     def _splitter(self, store: LatentStore, name: str | None, of_other_datasets: StoredSplit) -> Splitter:
         """An episode that another of the data sets also holds follows that one's split, as it follows the VAE's."""
@@ -267,7 +273,7 @@ class LatentDataModule(ResumableDataModule):
         """Say how the actions are read, if that matters to this run."""
         model = self.fed_module()
         holds_still = isinstance(model, WorldModel) and model.world_network.holds_still
-        if self._is_mixture or not (holds_still or self.options.time_reversal):
+        if self._is_mixture or not (holds_still or self._time_reversal()):
             return None
         return self._datasets[None].describe_rest()
 

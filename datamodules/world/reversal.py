@@ -32,7 +32,8 @@ class TimeReversal:
         """Return the actions [T,A] that lead to each of `frames` from the frame after it.
 
         `recorded` [N,A] holds the action that led to each frame of the episode, of which the first has none. A frame
-        keeps the position targets that it had reached, and takes the opposite of the velocities that left it.
+        keeps the position targets that it had reached, and takes the opposite of the velocities that left it. Its
+        rows are reversed too, so the last target lies a little beyond the frame, as it does for a robot that lags.
         """
         reaching = recorded[frames.clip(min=1)]
         leaving = recorded[(frames + 1).clip(max=len(recorded) - 1)]

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from ..core.errors import UserError, warn
 from .batch import InputSpec
 from .data.datasets import normalizer_for
@@ -13,6 +15,7 @@ from .data.features import channels_of
 from .data.prompts import with_text
 from .data.summary import CLIPS_FOR_STATISTICS, DataSummary, HasSummary, first_batches, summarise_batches
 from .data.unread import warn_of_unused
+from .networks.kv_cached import as_world_network
 from .weights.lora import add_lora
 from .weights.starting import StartingWeights
 
@@ -63,6 +66,21 @@ def adapt(model: "WorldModel", summary: DataSummary) -> None:
     model.normalizer.check(summary.inputs)
     model.origin.require_compatible(summary.origin)
     model.origin = model.origin.updated(summary.origin).with_latent_mode(model.options.latent_mode)
+
+
+def follow_rest_action(model: "WorldModel", data: InputSpec) -> None:
+    """Give the network the data's reading of the actions, in place of the one that came with its weights."""
+    if not model.world_network.holds_still or model.origin.datasets:
+        return
+    rest_action = None
+    if data.rest_action is not None and model.normalizer.inputs.action_dim:
+        # Loaded weights keep the statistics that they were trained with, which need not be this data's.
+        zeros = torch.zeros_like(model.normalizer.action_mean)
+        standardized_zero = model.normalizer.standardize("action", zeros).tolist()
+        pairs = zip(data.rest_action, standardized_zero, strict=True)
+        rest_action = [None if rest is None else zero for rest, zero in pairs]
+    for network in model.sharded_networks():
+        as_world_network(network).set_rest_action(rest_action)
 
 
 def _require_features(names: list[str], data: InputSpec) -> None:

@@ -368,7 +368,7 @@ class WorldModel(TrainingModule):
         if batch.get("backwards") is not None and not self.world_network.reads_direction:
             raise UserError(
                 "Some clips are played backwards, and the network is not told which, so it would learn wrong physics. "
-                "Give --data.time_reversal 0, or a new WorldUNet with reads_direction: true."
+                "Set the data's time_reversal to 0, or use a network that reads_direction."
             )
         clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         self._report_unread(batch)
@@ -505,6 +505,7 @@ class WorldModel(TrainingModule):
         self.episode_history.begin_training(data)
         if isinstance(data, HasSummary) and data.summary is not None:
             self.origin = self.origin.updated(data.summary.origin)  # A checkpoint may have changed the split.
+            building.follow_rest_action(self, data.summary.inputs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

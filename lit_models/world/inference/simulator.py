@@ -261,7 +261,7 @@ class Simulator:
             return
         self._has_warned_of_references = True
         warn(
-            "This model has no reference frames, so whatever moves is only enlarged, and looks blurred. An export "
+            "This model has no reference frames, so most of what moves is only enlarged, and looks blurred. An export "
             "has them if it is made from the checkpoint with `litloom export --footage`, where the data set is."
         )
 

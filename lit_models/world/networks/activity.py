@@ -50,6 +50,7 @@ class ActionActivity(nn.Module):
     def set_rest(self, rest_action: Sequence[float | None] | None) -> None:
         """Take an `InputSpec.rest_action`. If it is None, the actions never count as being at rest."""
         if rest_action is None or len(rest_action) != len(self.rest):
+            self.is_known.fill_(False)
             return
         self.is_known.fill_(True)
         self.is_velocity.copy_(torch.tensor([value is not None for value in rest_action]))

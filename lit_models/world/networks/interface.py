@@ -67,6 +67,10 @@ class WorldNetwork(nn.Module):
     """A regular expression for the names of the linear layers that take LoRA."""
     forward_methods: ClassVar[Sequence[str]] = ("update", "predict")
     """The methods around which FSDP2 all-gathers the weights."""
+    reads_direction: bool = False
+    """Whether the network reads `Controls.backwards`. Only then does it train on clips that are played backwards."""
+    holds_still: bool = False
+    """Whether the network needs to know which actions are at rest."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -120,15 +124,8 @@ class WorldNetwork(nn.Module):
         """Whether the weights were pretrained with the empty prompt, which guidance needs."""
         return False
 
-    @property
-    def reads_direction(self) -> bool:
-        """Whether the network reads `Controls.backwards`. Only then may it train on clips that are played backwards."""
-        return False
-
-    @property
-    def holds_still(self) -> bool:
-        """Whether the network uses `InputSpec.rest_action`, so that `fit` should print how the actions were read."""
-        return False
+    def set_rest_action(self, rest_action: Sequence[float | None] | None) -> None:
+        """Take the data's `InputSpec.rest_action` when training starts or resumes, if the network `holds_still`."""
 
     @property
     def runs_layerwise(self) -> bool:

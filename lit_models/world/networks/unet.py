@@ -5,6 +5,7 @@ frame, which restores what an arm had covered, from Ebert et al. (2017, arXiv 17
 Inside, tensors are [B,h,w,C].
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -144,18 +145,12 @@ class WorldUNet(WorldNetwork):
         self.flow_out = zero_init(nn.Linear(width, 2))
         self.affine_out = zero_init(nn.Linear(condition_dim, 6))
         self.activity: ActionActivity | None = None
+        self.reads_direction = reads_direction
+        self.holds_still = holds_still
         self.is_built = False
         if None not in (in_channels, action_dim, action_rows, action_labels, text_dim):
             self.init_args["views"] = views or 1
             self._build()
-
-    @property
-    def reads_direction(self) -> bool:
-        return self.init_args["reads_direction"]
-
-    @property
-    def holds_still(self) -> bool:
-        return self.init_args["holds_still"]
 
     def required_settings(self) -> dict[str, Any]:
         return {**super().required_settings(), "memory_selection": "window"}
@@ -167,10 +162,13 @@ class WorldUNet(WorldNetwork):
         if not self.is_built:
             args.update({name: found[name] for name, value in args.items() if value is None})
             self._build()
-        if self.activity is not None:
-            self.activity.set_rest(data.rest_action)
+        self.set_rest_action(data.rest_action)
         own = {name: args[name] for name in ("action_dim", "action_labels", "text_dim")}
         return replace(data, channels=args["in_channels"], cameras=False, **own)
+
+    def set_rest_action(self, rest_action: Sequence[float | None] | None) -> None:
+        if self.activity is not None:
+            self.activity.set_rest(rest_action)
 
     def _build(self) -> None:
         args = self.init_args

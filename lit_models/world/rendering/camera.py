@@ -132,7 +132,7 @@ class CameraRenderer:
         for source, flow, weight in zip(sources, flows, source_weights, strict=True):
             _add_source(picture, source, flow, weight)
         drawn = picture.add_(1).mul_(127.5).round_().clamp_(0, 255).byte()
-        return np.stack(drawn.numpy(), axis=2), enlarged_weight.mean().item()
+        return np.stack(list(drawn.numpy()), axis=2), enlarged_weight.mean().item()
 
     def _can_improve(self, own_size: Size, size: Size) -> bool:
         """References sharpen what moves at any size. The first picture alone only adds detail to a larger picture."""

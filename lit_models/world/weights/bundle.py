@@ -52,6 +52,12 @@ class Start(_StartFields):
         start.cameras = cameras
         return start
 
+    def _replace(self, /, **fields: Any) -> "Start":  # type: ignore[misc]
+        start = super()._replace(**fields)
+        if "picture" in fields:
+            return start
+        return start.with_cameras(self.cameras)
+
 
 def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
     """Return the folder that the checkpoint was read from if it is an export, and otherwise None."""

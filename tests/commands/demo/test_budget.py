@@ -101,3 +101,5 @@ def test_the_flags_size_a_real_run_and_more_minutes_keep_the_vae(capsys):
     assert litloom(*command) == 0
     assert not Path("out/previous/2").exists()
     assert json.loads(Path("out/demo.json").read_text())["minutes"] == 0.02
+    assert litloom(*command, "--episodes", "0-4") == 0
+    assert json.loads(Path("out/demo.json").read_text())["minutes"] is None

@@ -9,8 +9,11 @@ import torch
 
 from litloom.datamodules import LatentDataModule
 from litloom.datamodules.encoding.cache import Cache
+from litloom.datamodules.world import summary
 from litloom.lit_models import UserError, WorldModel, WorldUNet
 from support.running import litloom
+
+KNOWN = {"velocity_actions": [1]}
 
 
 def walk_cache(lengths, folder="cache", mode="frames"):
@@ -55,7 +58,7 @@ def test_the_actions_of_a_clip_lead_to_its_frames_in_either_direction(stride, se
 
 
 def test_a_clip_that_is_played_backwards_begins_before_the_held_out_end():
-    data = LatentDataModule(walk_cache([40]), 4, time_reversal=0.9, first_frame_gap=30, val_fraction=0.25)
+    data = LatentDataModule(walk_cache([40]), 4, time_reversal=0.9, first_frame_gap=30, val_fraction=0.25, **KNOWN)
     unreversed = LatentDataModule("cache", 4, val_fraction=0.25)
     assert max(batch["video"].max() for batch in batches(data)) == max(
         batch["video"].max() for batch in batches(unreversed, epochs=60)
@@ -63,11 +66,18 @@ def test_a_clip_that_is_played_backwards_begins_before_the_held_out_end():
 
 
 def test_causal_latents_keep_their_order():
-    data = LatentDataModule(walk_cache([20, 20], mode="clip"), 4, time_reversal=0.9)
+    data = LatentDataModule(walk_cache([20, 20], mode="clip"), 4, time_reversal=0.9, **KNOWN)
     assert all(batch["video"].diff(dim=1).gt(0).all() for batch in batches(data, epochs=2))
 
 
-def test_a_mixture_marks_every_clip():
+def test_actions_of_an_unknown_kind_are_not_reversed():
+    data = LatentDataModule(walk_cache([9, 9]), 4, time_reversal=0.9)
+    assert not any("backwards" in batch for batch in batches(data, epochs=1))
+    assert "no clip is played backwards" in data.describe_actions()
+
+
+def test_a_mixture_marks_every_clip(monkeypatch):
+    monkeypatch.setattr(summary, "velocity_dimensions", lambda *_: np.array([False, True]))
     walk_cache([20, 20, 20], "steered")
     walk_cache([21, 21, 21], "watched")
     for path in Path("watched/controls").iterdir():
@@ -76,6 +86,7 @@ def test_a_mixture_marks_every_clip():
     for batch in batches(data, epochs=3):
         values = batch["video"][:, :, 0, 0, 0]
         assert torch.equal(batch["backwards"], values[:, 1] < values[:, 0])
+    assert any(batch["backwards"].any() for batch in batches(data, epochs=3))
 
 
 def test_only_a_network_that_reads_the_direction_trains_on_them():
@@ -83,8 +94,12 @@ def test_only_a_network_that_reads_the_direction_trains_on_them():
     marked = {**batch, "backwards": torch.tensor([True, False])}
     blind = WorldModel(WorldUNet(width=8))
     blind.build(batch)
-    with pytest.raises(UserError, match="time_reversal 0"):
+    with pytest.raises(UserError, match="time_reversal to 0"):
         blind.loss(marked)
+
+    data = LatentDataModule(walk_cache([9, 9]), 4, time_reversal=0.9, **KNOWN)
+    data.module = blind
+    assert not any("backwards" in batch for batch in batches(data, epochs=1))
 
     model = WorldModel(WorldUNet(width=8, reads_direction=True))
     model.build(batch)
@@ -101,5 +116,13 @@ def test_fit_prints_how_it_read_the_actions_and_takes_a_correction(capsys, refus
     assert "an action's numbers are 0 to 1" in refused(*fit, "--data.velocity_actions", "[2]")
     assert litloom(*fit, "--data.velocity_actions", "[1]", "--trainer.default_root_dir", "run") == 0
     assert "Actions: [1] are velocities, and any others are position targets\n" in capsys.readouterr().out
-    activity = WorldModel.from_pretrained("run/checkpoints/last.ckpt").network.activity
-    assert activity.is_velocity.tolist() == [False, True]
+    assert velocities_of("run") == [False, True]
+
+    corrected = "--data.velocity_actions", "[0]", "--trainer.max_steps", 2, "--trainer.default_root_dir"
+    assert litloom(*fit, *corrected, "tuned", "--model.init_from", "run/checkpoints/last.ckpt") == 0
+    assert litloom(*fit, *corrected, "run", "--ckpt_path", "last") == 0
+    assert velocities_of("tuned") == velocities_of("run") == [True, False]
+
+
+def velocities_of(run):
+    return WorldModel.from_pretrained(f"{run}/checkpoints/last.ckpt").network.activity.is_velocity.tolist()
