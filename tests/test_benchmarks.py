@@ -25,7 +25,7 @@ KEYS = {
     "overhead": "worst_ratio worst_data_wait ppo_ratio intervention_ratio ratios data_wait ms",
     "pictures": "distance_ratio enlarged_distance_ratio psnr enlarged_psnr frozen_psnr enlarged_share change_ratio "
     "realtime_factor held_psnr small_psnr small_gain_db demo_minutes demo_gigabytes wrist_distance_ratio "
-    "training_speedup",
+    "can_stays_as_recorded can_stays_open_hand training_speedup",
     "play": "fps fps_over_simulator memory_growth paced_fps latency_ms latency_ms_p95",
     "ppo": "seconds_to_solve time_to_solve_speedup speedup steps_ratio solved sb3_solved pendulum_return",
     "ppo_pixels": "caught sb3_caught seconds sb3_seconds",

@@ -170,7 +170,7 @@ class CameraRenderer:
 
 def _unchanged(first: FirstPicture, prediction: Tensor) -> _Candidates:
     """Offer the first picture unwarped, for the regions in which the model changed nothing."""
-    change = prediction[None] - to_image(first.shown, size_of(first.shown))
+    change = prediction[None] - to_image(first.shown, (prediction.shape[1], prediction.shape[2]))
     squared = blurred(change.square().mean(dim=1), UNCHANGED_SIGMA)
     costs = torch.log(squared + UNCHANGED_FLOOR) - FIRST_PICTURE_BONUS
     return _Candidates([first.image], prediction.new_zeros(1, 2, *GRID), change, costs)
