@@ -19,9 +19,8 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/litloom demo --out $(DEMO_OUT)
 
-# A third worker uses the time in which the others wait for a browser or a subprocess.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
 
 test-all: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
