@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..geometry.resampling import pixel_centres
 from .images import WHOLE, Box, Size, blurred, scaled_to_area
 
 GRID = (7, 9)
@@ -84,8 +85,7 @@ def _gauss_newton_matrix(gradients: Tensor) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _pixel_centres(length: int) -> Tensor:
-    """Return the coordinates of a row of pixels whose outer edges are ±1."""
-    return (2 * torch.arange(length, dtype=torch.float32, device="cpu") + 1) / length - 1
+    return pixel_centres(length, like=torch.empty(0, dtype=torch.float32, device="cpu"))
 
 
 @lru_cache(maxsize=64)

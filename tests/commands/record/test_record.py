@@ -32,7 +32,8 @@ class Lamp(gymnasium.Env):
         self.picture = np.zeros((16, 24, 3), np.uint8)
 
     def reset(self, *, seed=None, options=None):
-        self.steps, self.picture[:] = 0, 128
+        self.steps = 0
+        self.picture[:] = 128
         return self.picture, {}
 
     def step(self, action):
