@@ -31,7 +31,7 @@ HOLD_SECONDS = real_or_tiny(60, 1)
 PRESET = real_or_tiny("demo", "tiny")
 RESNET = "timm/resnet50.a1_in1k"
 BASELINE_UPDATES = real_or_tiny(2000, 2)
-OUR_UPDATES = real_or_tiny((1400, 2000, 2800, 4000), (2,))
+OUR_UPDATES = real_or_tiny((900, 1300, 2000, 3000), (2,))
 """Today's recipe is trained afresh for each of these lengths, until one reaches the baseline's score."""
 RIGHT_HAND = slice(20, 26)
 """The humanoid's fingers among its actions. Higher values open them."""

@@ -16,9 +16,11 @@ model:
     latent_shift: 2
     latent_zoom: 0.12
     latent_distractors: 3
+    augmented_share: 0.6
     keep_detail: true
     lr: 2e-3
     muon_lr: 5e-3
+    muon_layers: hidden
     weight_decay: 0.05
     betas: [0.9, 0.95]
     warmup_steps: 20

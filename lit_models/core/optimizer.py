@@ -1,9 +1,9 @@
-"""AdamW, with Muon for the matrices of a network's repeated blocks."""
+"""AdamW, with Muon for the weight matrices of a network's linear and convolutional layers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,11 @@ from torch.optim.adamw import adamw
 from .distributed.sharding import gather, local_shard, shard_like
 from .errors import UserError, require_at_least
 from .lightning.internals import foreach_add_, foreach_lerp_, foreach_mul_
+from .protocols import HasHiddenLayers
 from .training.blocks import repeated_blocks
 from .training.schedules import constant
+
+MuonLayers = Literal["blocks", "hidden"]
 
 MUON_MOMENTUM = 0.95
 TENSOR_ORDER = "tensor_order"
@@ -73,13 +76,15 @@ class OptimizerConfig:
         network: The module whose trainable parameters this optimiser trains.
         schedule: A function from the update's number to a learning-rate multiplier, such as a `Schedule`.
         lr: AdamW's peak learning rate.
-        muon_lr: Muon's peak learning rate, for the matrices of the network's repeated blocks. None uses only AdamW.
+        muon_lr: Muon's peak learning rate, for the matrices of the `muon_layers`. None uses only AdamW.
         betas: AdamW's betas.
         weight_decay: Decoupled weight decay, which applies only to parameters of two or more dimensions.
         gradient_clip_val: Gradients are clipped to this norm. None disables clipping.
         prefix: A prefix for this optimiser's logged keys, such as `lr` and `grad_norm`.
         groups: Parameters with settings of their own. If two groups hold a parameter, the later one applies.
         eps: AdamW's epsilon.
+        muon_layers: Muon trains the linear and convolutional layers in the repeated `blocks`. With `hidden`, it also
+            trains those that the network lists as its `hidden_layers`.
     """
 
     network: nn.Module
@@ -92,6 +97,7 @@ class OptimizerConfig:
     prefix: str = ""
     groups: Sequence[ParamGroup] = ()
     eps: float = 1e-8
+    muon_layers: MuonLayers = "blocks"
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -133,12 +139,15 @@ def _saved_keys(saved: Mapping[str, Any], own: Mapping[str, Any], order: Sequenc
 
 
 def _muon_matrices(config: OptimizerConfig) -> set[Tensor]:
-    """Return the weights that Muon trains: those of the linear and convolutional layers in repeated blocks."""
+    """Return the weights that Muon trains: those of linear and convolutional layers."""
     matrices: set[Tensor] = set()
     if config.muon_lr is None:
         return matrices
-    for block in repeated_blocks(config.network):
-        for layer in block.modules():
+    parts = list(repeated_blocks(config.network))
+    if config.muon_layers == "hidden" and isinstance(config.network, HasHiddenLayers):
+        parts += config.network.hidden_layers
+    for part in parts:
+        for layer in part.modules():
             if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
                 matrices.add(layer.weight)
     return matrices

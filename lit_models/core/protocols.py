@@ -42,6 +42,14 @@ class HasCompiledMethods(Protocol):
 
 
 @runtime_checkable
+class HasHiddenLayers(Protocol):
+    """A network that lists the layers outside its repeated blocks that Muon may train, without its output layers."""
+
+    @property
+    def hidden_layers(self) -> Sequence[nn.Module]: ...
+
+
+@runtime_checkable
 class HasForwardMethods(Protocol):
     """A network that is run through these methods, around which FSDP2 then all-gathers as it does around `forward`."""
 

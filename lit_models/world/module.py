@@ -1,5 +1,6 @@
 """The LightningModule that trains and samples the world model."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,28 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from ..core.distributed.gathering import fsdp_units, keep_unsharded
-from ..core.errors import UserError, require_at_least
-from ..core.io.checkpoint import KEY, write_export
+from ..core.errors import UserError
+from ..core.io.checkpoint import write_export
 from ..core.io.episode_history import EpisodeHistory
 from ..core.io.migrations import migrate
 from ..core.lightning.internals import shallow_copy
 from ..core.module import TrainingModule
 from ..core.networks import build_network
-from ..core.optimizer import OptimizerConfig
+from ..core.optimizer import MuonLayers, OptimizerConfig
 from ..core.randomness import derive_seed
 from ..core.training.blocks import checkpoint_activations, compile_blocks
 from ..core.training.ema import update_ema
-from ..core.training.schedules import Schedule
 from ..core.training.update import Update
 from ..encoding import Codec
 from . import building
-from .batch import InputSpec, TrainingBatch, WorldBatch, given_frames
+from .batch import TrainingBatch, WorldBatch, given_frames
 from .data.datasets import DatasetNormalizer
 from .data.encoders import FrozenEncoders
 from .data.origin import DataMetadata
-from .data.prompts import with_text
+from .data.prompts import embed_captions, with_text
 from .data.seen_inputs import SeenInputs
-from .data.summary import DataSummary, HasSummary
+from .data.summary import DataSummary
 from .data.unread import UnreadKeys
 from .evaluation.scorer import Evaluation, RolloutScorer
 from .evaluation.validation import BatchEvaluator
@@ -43,8 +43,8 @@ from .networks.transformer.network import WorldTransformer
 from .objectives.loss import Draw
 from .objectives.objective import Prediction
 from .objectives.passes import ClipPass
-from .options import check_feature_names, check_options, guidance_of, loss_of, settings_for
-from .weights.bundle import bundled_vae, export_folder, read_tasks, stored_origin
+from .options import check_feature_names, check_options, loss_of, optimizer_config_of, sampler_of, settings_for
+from .weights import data_record
 from .weights.lora import final_weights
 from .weights.starting import read_if_ours
 
@@ -85,7 +85,7 @@ class WorldModel(TrainingModule):
         guidance: The scale of classifier-free guidance in a rollout. 1 turns guidance off.
         ema_decay: If given, evaluation and rollouts use an EMA of the weights with this decay.
         lr: AdamW's peak learning rate.
-        muon_lr: If given, Muon trains the blocks' weight matrices with this peak learning rate.
+        muon_lr: If given, Muon trains the weight matrices of the `muon_layers` with this peak learning rate.
         betas: AdamW's betas.
         weight_decay: Weight decay, applied only to parameters with two or more dimensions.
         warmup_steps: The number of updates of linear learning-rate warm-up.
@@ -134,6 +134,10 @@ class WorldModel(TrainingModule):
             radians.
         latent_distractors: In training, this many patches of a fixed camera's picture are pasted over other places at
             which nothing moves, so that the network cannot memorise the background.
+        augmented_share: `latent_jitter`, `latent_zoom` and `latent_distractors` stop after this share of the learning
+            rate's schedule, so that training ends on pictures like the real ones. A loop of your own keeps them on.
+        muon_layers: Muon trains the network's repeated `blocks`. With `hidden`, it also trains the layers that the
+            network lists as its `hidden_layers`, such as those with which `WorldUNet` reads the actions.
     """
 
     pipeline = "world"
@@ -199,10 +203,13 @@ class WorldModel(TrainingModule):
         cauchy_delta: float | None = None,
         latent_zoom: float = 0.0,
         latent_distractors: int = 0,
+        augmented_share: float = 1.0,
+        muon_layers: MuonLayers = "blocks",
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
-        self.check_numbers(shares=("caption_dropout", "action_dropout", "ema_decay", "patch_loss_share"))
+        shares = "caption_dropout", "action_dropout", "ema_decay", "patch_loss_share", "augmented_share"
+        self.check_numbers(shares)
         self.network_was_given = network is not None
         if network is None:
             network = WorldTransformer()
@@ -222,6 +229,7 @@ class WorldModel(TrainingModule):
         self.evaluation = Evaluation()
         self.seen_inputs = SeenInputs()
         self._unread_keys = UnreadKeys()
+        self._augmented_updates = math.inf
 
     @property
     def world_network(self) -> WorldNetwork:
@@ -229,11 +237,7 @@ class WorldModel(TrainingModule):
         return as_world_network(self.network)
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
-        hp = self.options
-        schedule = Schedule("linear", hp.warmup_steps, self.schedule_length(hp.total_steps), hp.min_lr_ratio)
-        return [
-            OptimizerConfig(self.network, schedule, hp.lr, hp.muon_lr, hp.betas, hp.weight_decay, hp.gradient_clip_val)
-        ]
+        return [optimizer_config_of(self.options, self.network, self.schedule_length(self.options.total_steps))]
 
     def sharded_networks(self) -> list[nn.Module]:
         return [network for network in (self.network, self.ema) if network is not None]
@@ -290,16 +294,7 @@ class WorldModel(TrainingModule):
 
     def embed(self, captions: Sequence[str]) -> dict[str, Tensor]:
         """A batch's `text` and `text_mask` for these captions, from the export's tasks or the frozen text encoder."""
-        hp = self.options
-        encoders = self.encoders
-        if isinstance(captions, str):
-            captions = [captions]
-        stored = encoders.stored_text(captions)
-        if stored is None and encoders.text_encoder is None:
-            record = encoders.load_text_encoder(self.origin, hp.text_encoder, hp.tokenizer, hp.max_text_tokens)
-            self.origin = replace(self.origin, text=record)
-        tokens, mask = stored or encoders.encode_text(captions, self.device)
-        return {"text": tokens.to(self.device), "text_mask": mask.to(self.device)}
+        return embed_captions(self, captions)
 
     # Training.
 
@@ -344,9 +339,9 @@ class WorldModel(TrainingModule):
         """Backpropagate `loss` a part at a time, with noise that is set by the seed, the update and the sample."""
         weight = self.options.flow_loss_weight
         step = self.global_step
-        clip_pass = self.training_pass(
-            batch, partial(self.noise, batch_idx), step, derive_seed(self.seed, "scored", step)
-        )
+        draw = partial(self.noise, batch_idx)
+        position = derive_seed(self.seed, "scored", step)
+        clip_pass = self.training_pass(batch, draw, step, position, true_scenery=step >= self._augmented_updates)
         all_frames = clip_pass.clip.generate.numel()
 
         total = clip_pass.clip.clean.new_zeros(())
@@ -362,7 +357,9 @@ class WorldModel(TrainingModule):
         loss = total / scored_share.clamp_min(1e-12)
         self.finish_batch({"loss": loss, "flow_loss": loss / (weight or 1)}, weight=scored_share)
 
-    def training_pass(self, batch: Mapping[str, Any], draw: Draw, step: int, position: int) -> ClipPass:
+    def training_pass(
+        self, batch: Mapping[str, Any], draw: Draw, step: int, position: int, true_scenery: bool = False
+    ) -> ClipPass:
         """Noise a batch for training. `position` is a random number that places the chunks that self forcing scores."""
         hp = self.options
         if batch.get("backwards") is not None and not self.world_network.reads_direction:
@@ -370,11 +367,14 @@ class WorldModel(TrainingModule):
                 "Some clips are played backwards, and the network is not told which, so it would learn wrong physics. "
                 "Set the data's time_reversal to 0, or use a network that reads_direction."
             )
-        clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
+        criterion = self.criterion
+        if true_scenery:
+            criterion = criterion.with_true_scenery()
+        clip = criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         self._report_unread(batch)
         if self.origin.mode is None:
             self.seen_inputs.add(batch, self.normalizer.inputs)
-        clip_pass = ClipPass(self.criterion, self.world_network, clip, hp.layerwise)
+        clip_pass = ClipPass(criterion, self.world_network, clip, hp.layerwise)
         if hp.self_forcing_start is None or step < hp.self_forcing_start:
             return clip_pass
         return replace(clip_pass, self_forced=clip_pass.consecutive_chunks(hp.self_forcing_chunks, position))
@@ -441,17 +441,7 @@ class WorldModel(TrainingModule):
         """Return a `Sampler` that generates one chunk at a time. It uses the EMA if there is one."""
         if self.normalizer is None:
             raise UserError("This model has not met any data yet. Train it, or use WorldModel.from_pretrained.")
-        require_at_least(1, steps=steps)
-        objective = self.criterion.objective
-        return Sampler(
-            network=self.ema or self.network,
-            objective=objective,
-            chunking=self.chunking,
-            context_noise=self.criterion.context_noise,
-            normalizer=self.normalizer,
-            sigmas=objective.sampling_sigmas(steps or self.options.sampling_steps),
-            guidance=guidance_of(self.options, self.world_network, self.normalizer.inputs, guidance),
-        )
+        return sampler_of(self.options, self.criterion, self.ema or self.network, self.normalizer, steps, guidance)
 
     def decoding(self, flag: str = "--model.vae") -> Decoding:
         """Return the `Decoding` that turns this model's latents into video frames."""
@@ -501,36 +491,19 @@ class WorldModel(TrainingModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        self.episode_history.begin_training(data)
-        if isinstance(data, HasSummary) and data.summary is not None:
-            self.origin = self.origin.updated(data.summary.origin)  # A checkpoint may have changed the split.
-            building.follow_rest_action(self, data.summary.inputs)
+        if self.options.augmented_share < 1:
+            self._augmented_updates = self.options.augmented_share * self.schedule_length(self.options.total_steps)
+        data_record.begin_training(self)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        self.record_seen_inputs()
-        checkpoint[KEY]["inputs"] = self.normalizer.inputs.to_dict()
-        checkpoint[KEY]["origin"] = self.origin.to_dict()
-        checkpoint[KEY]["episode_split"] = self.episode_history.record()
+        data_record.save(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         migrate(checkpoint)
-        header = checkpoint.get(KEY, {})
-        if self.normalizer is None and "inputs" in header:
-            origin = DataMetadata(datasets=header["origin"].get("datasets"))
-            self.adapt(DataSummary(InputSpec.from_dict(header["inputs"]), {}, origin))
-        if "origin" in header:
-            stored_origin(checkpoint).require_same_datasets(self.origin)
-        if "inputs" in header and bool(checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].get("ema_decay")) != bool(self.ema):
-            raise UserError("ema_decay cannot be turned on or off in a trained model. Start a new run with init_from.")
+        data_record.prepare_to_load(self, checkpoint)
         super().on_load_checkpoint(checkpoint)
-        trained = stored_origin(checkpoint)
-        self.episode_history.load(checkpoint)
-        self.origin.require_compatible(trained)
-        self.origin = trained.updated(self.origin)
-        self.encoders.bundled_vae = bundled_vae(checkpoint)
-        self.encoders.tasks = read_tasks(export_folder(checkpoint))
+        data_record.load(self, checkpoint)
 
     @classmethod
     def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:

@@ -1,16 +1,22 @@
-"""Completing and validating `WorldModel`'s arguments, and gathering them for its loss and its sampler."""
+"""Completing and validating `WorldModel`'s arguments, and gathering them for its loss, optimiser and sampler."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
 
+from torch import nn
+
 from ..core.errors import UserError, require_at_least, require_choice
+from ..core.optimizer import MuonLayers, OptimizerConfig
+from ..core.training.schedules import Schedule
 from .batch import InputSpec
 from .context.chunks import Chunking
 from .context.noise import ContextNoise
 from .context.retrieval import Retrieval
+from .data.normalizer import Normalizer
 from .data.unread import KNOWN_KEYS
-from .inference.sampling import Guidance
+from .inference.sampling import Guidance, Sampler
 from .networks.interface import WorldNetwork
+from .networks.kv_cached import as_world_network
 from .objectives.loss import WorldLoss
 from .objectives.objective import FlowMatching, Objective, Prediction, Regression, SigmaDistribution
 
@@ -71,6 +77,7 @@ def check_options(hp: Any, has_weights: bool) -> None:
     require_choice("prediction", hp.prediction, get_args(Prediction))
     require_choice("sigma_distribution", hp.sigma_distribution, get_args(SigmaDistribution))
     require_choice("memory_selection", hp.memory_selection, ("window", "overlap", "coverage"))
+    require_choice("muon_layers", hp.muon_layers, get_args(MuonLayers))
     require_choice("latent_mode", hp.latent_mode, (None, "frames", "clip"))
     require_at_least(0, latent_zoom=hp.latent_zoom, latent_distractors=hp.latent_distractors)
     require_at_least(1e-6, huber_delta=hp.huber_delta, cauchy_delta=hp.cauchy_delta)
@@ -120,6 +127,35 @@ def loss_of(hp: Any, network: WorldNetwork) -> WorldLoss:
         cauchy_delta=hp.cauchy_delta,
         latent_zoom=hp.latent_zoom,
         latent_distractors=hp.latent_distractors,
+    )
+
+
+def optimizer_config_of(hp: Any, network: nn.Module, total_steps: int) -> OptimizerConfig:
+    return OptimizerConfig(
+        network=network,
+        schedule=Schedule("linear", hp.warmup_steps, total_steps, hp.min_lr_ratio),
+        lr=hp.lr,
+        muon_lr=hp.muon_lr,
+        betas=hp.betas,
+        weight_decay=hp.weight_decay,
+        gradient_clip_val=hp.gradient_clip_val,
+        muon_layers=hp.muon_layers,
+    )
+
+
+def sampler_of(
+    hp: Any, loss: WorldLoss, network: nn.Module, normalizer: Normalizer, steps: int | None, guidance: float | None
+) -> Sampler:
+    """`steps` and `guidance` default to the model's."""
+    require_at_least(1, steps=steps)
+    return Sampler(
+        network=network,
+        objective=loss.objective,
+        chunking=loss.chunking,
+        context_noise=loss.context_noise,
+        normalizer=normalizer,
+        sigmas=loss.objective.sampling_sigmas(steps or hp.sampling_steps),
+        guidance=guidance_of(hp, as_world_network(network), normalizer.inputs, guidance),
     )
 
 

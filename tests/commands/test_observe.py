@@ -53,6 +53,13 @@ def test_it_gives_the_cameras_own_picture_and_looking_changes_nothing(robot_demo
     assert sim.reset(sim.observe()).shape == (24, 32, 3)
 
 
+def test_a_start_with_other_actions_keeps_its_full_size_pictures(robot_demo):
+    sim = Simulator.from_pretrained(robot_demo / "model")
+    start = sim.starts[0]
+    sim.reset(start._replace(actions=start.actions[::-1]))
+    assert np.array_equal(sim.observe()[CAMERA], start.cameras[CAMERA])
+
+
 def test_a_start_is_four_values_and_an_edited_one_shows_the_edit(robot_demo):
     sim = Simulator.from_pretrained(robot_demo / "model")
     picture, _, _, episode = sim.starts[0]

@@ -1,7 +1,10 @@
 """A batch's text: its own captions, or the prompt that a world model gets when it is given none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from ...core.errors import UserError
 from ...encoding import clean_text
@@ -11,6 +14,20 @@ if TYPE_CHECKING:
 
 RECORDED_TASKS = 5
 """A checkpoint records the texts of at most this many training tasks."""
+
+
+def embed_captions(model: "WorldModel", captions: Sequence[str]) -> dict[str, Tensor]:
+    """The text encoder is loaded only for a caption whose embedding the model's export does not hold."""
+    hp = model.options
+    encoders = model.encoders
+    if isinstance(captions, str):
+        captions = [captions]
+    stored = encoders.stored_text(captions)
+    if stored is None and encoders.text_encoder is None:
+        record = encoders.load_text_encoder(model.origin, hp.text_encoder, hp.tokenizer, hp.max_text_tokens)
+        model.origin = replace(model.origin, text=record)
+    tokens, mask = stored or encoders.encode_text(captions, model.device)
+    return {"text": tokens.to(model.device), "text_mask": mask.to(model.device)}
 
 
 def with_text(model: "WorldModel", batch: Any, is_training: bool = False) -> Any:

@@ -152,6 +152,10 @@ class WorldUNet(WorldNetwork):
             self.init_args["views"] = views or 1
             self._build()
 
+    @property
+    def hidden_layers(self) -> list[nn.Module]:
+        return [self.frames_in, self.condition_in, self.condition_out, self.scene_in, self.scene_out]
+
     def required_settings(self) -> dict[str, Any]:
         return {**super().required_settings(), "memory_selection": "window"}
 

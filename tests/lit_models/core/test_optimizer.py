@@ -50,6 +50,20 @@ def test_it_equals_torchs_adamw_and_muon_written_out(muon_lr):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=2e-6)
 
 
+@pytest.mark.parametrize(
+    ("muon_layers", "lists_them", "expected"),
+    [("blocks", True, ["blocks.0"]), ("hidden", True, ["stem", "blocks.0"]), ("hidden", False, ["blocks.0"])],
+)
+def test_muon_takes_the_hidden_layers_only_if_it_is_asked_and_the_network_lists_them(muon_layers, lists_them, expected):
+    layers = {"stem": nn.Linear(3, 4), "blocks": nn.ModuleList([nn.Linear(4, 4)]), "head": nn.Linear(4, 2)}
+    network = nn.ModuleDict(layers)
+    if lists_them:
+        network.hidden_layers = [network["stem"]]
+    optimizer = MuonAdamW(OptimizerConfig(network, muon_lr=0.01, muon_layers=muon_layers))
+    (group,) = (group for group in optimizer.param_groups if group["muon"])
+    assert group["param_names"] == [f"{name}.weight" for name in expected]
+
+
 def test_the_schedules_follow_their_formulas_and_never_start_at_zero():
     linear, cosine = Schedule("linear", 1000, 100_000, 0.1), Schedule("cosine", 2000, 202_000, 0.1)
     assert [linear(step) for step in (0, 999, 1000, 50_500, 95_000, 10**6)] == pytest.approx(

@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 
 from litloom.lit_models import InputSpec, WorldModel, WorldUNet
 from litloom.lit_models.world.data.summary import DataSummary
 from litloom.lit_models.world.objectives.augmentation import Stillness, with_distractors, zoomed
+from support.running import plain_trainer
 
 FRAMES = 4
 
@@ -74,3 +76,27 @@ def test_of_two_cameras_only_the_fixed_one_changes_and_only_in_training(setting)
     assert difference[:, :, :2].max() < 1e-4
     assert difference[:, :, 2:].amax(dim=(1, 2, 3, 4)).min() > 0.5
     assert torch.equal(model.evaluation_pass({"video": video}, draw).clip.clean, video)
+
+
+class Watched(WorldUNet):
+    """Keeps the first frame that it is given in each update."""
+
+    def __init__(self):
+        super().__init__(width=8)
+        self.first_frames = []
+
+    def update(self, state, frames):
+        if state is None:
+            self.first_frames.append(frames.latents[:, 0])
+        return super().update(state, frames)
+
+
+@pytest.mark.parametrize("setting", [{"latent_zoom": 0.2}, {"latent_distractors": 4}, {"latent_jitter": 0.3}])
+def test_training_ends_on_true_pictures_and_a_loop_of_your_own_does_not(setting):
+    batch = {"video": fixed_camera()[None]}
+    model = WorldModel(Watched(), augmented_share=0.6, total_steps=None, self_forcing_start=0, **setting)
+    plain_trainer(max_steps=5).fit(model, DataLoader([batch] * 5, batch_size=None))
+    model.train().loss(batch)
+    true_frame = model.normalizer.standardize("video", batch["video"])[:, 0]
+    are_true = [torch.equal(frame, true_frame) for frame in model.network.first_frames]
+    assert are_true == [False, False, False, True, True, False]
