@@ -37,8 +37,11 @@ class Lamp(gymnasium.Env):
         return self.picture, {}
 
     def step(self, action):
-        self.steps, self.picture[:] = self.steps + 1, 128 + 100 * float(np.ravel(action)[0])
-        return self.picture, 1.0, self.steps == 39, False, {"is_success": self.steps >= 38}
+        self.steps += 1
+        self.picture[:] = 128 + 100 * float(np.ravel(action)[0])
+        terminated = self.steps == 39
+        info = {"is_success": self.steps >= 38}
+        return self.picture, 1.0, terminated, False, info
 
 
 gymnasium.register("Lamp-v0", Lamp)
