@@ -36,6 +36,7 @@ _NOISE = (
     "The number of training batches .* is smaller than the logging interval",
     "Total length of `list` across ranks is zero",  # That is how a data module says it has no validation.
     "Found .* in eval mode at the start of training",  # Frozen backbones are in eval mode on purpose.
+    r"Be aware .* callbacks: \['Timer'\]",  # A resumed run does not inherit --trainer.max_time.
     ".*LeafSpec.*",  # Lightning itself uses this deprecated torch class.
 )
 _STATUSES = {UserError: EXIT_USER_ERROR, MisconfigurationException: EXIT_USER_ERROR, DivergenceError: EXIT_FAILURE}

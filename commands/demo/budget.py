@@ -9,7 +9,7 @@ from datetime import timedelta
 from ...lit_models.core.errors import UserError, warn
 from .recipes import FitArguments
 
-MINUTES = 15.0
+MINUTES = 18.0
 """The default for a data set of one camera. Each further camera adds half as much."""
 LONGEST_MINUTES = 30 * 24 * 60
 FULL_VAE_MINUTES = 20
@@ -19,6 +19,11 @@ FEWEST_UPDATES = 20
 ENOUGH_UPDATES = 4000
 """A larger network is chosen only if it still gets this many updates."""
 VALIDATIONS = 4
+FIRST_PART = 0.4
+"""Training pauses after this share of its time, and the rest is sized anew. A few seconds of timing can be off by a
+third, as when a laptop slows down once it is hot."""
+SHORTEST_PART_SECONDS = 30
+"""A shorter run has no pause, since starting again would cost more time than it can save."""
 
 
 def check_minutes(minutes: float | None) -> None:
@@ -37,12 +42,23 @@ def with_updates(arguments: FitArguments, updates: int, validations: int) -> Fit
     return arguments.changed(FitArguments(trainer=trainer))
 
 
+def _as_max_time(seconds: int) -> str:
+    """Return the time as Lightning's DD:HH:MM:SS."""
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{days:02}:{hours:02}:{minutes:02}:{seconds:02}"
+
+
 @dataclass
 class Budget:
     """The time that the whole demo may take, counted from `began` on the monotonic clock."""
 
     minutes: float
     began: float = field(default_factory=time.monotonic)
+    most_updates: int | None = None
+    """A limit on the world model's updates, if more would not help."""
+    _reserved_seconds: float = field(default=0.0, init=False)
 
     def seconds_left(self) -> float:
         return 60 * self.minutes - (time.monotonic() - self.began)
@@ -58,46 +74,57 @@ class Budget:
         share = min(1, max(LEAST_VAE_SHARE, self.minutes / FULL_VAE_MINUTES))
         return math.ceil(share * preset_updates)
 
-    def world_arguments(
+    def first_part(
         self,
         sizes: Sequence[FitArguments],
         time_update: Callable[[FitArguments], float],
         reserved_seconds: float,
         reserved_updates: int,
-        most_updates: int | None = None,
     ) -> FitArguments:
-        """Choose among the world model's sizes, and give it the updates that fit in the time that is left.
+        """Choose among the world model's sizes, give it the updates that fit in the time that is left, and a pause.
 
         Args:
             sizes: The arguments of `fit` for each size, from the smallest.
             time_update: Measures the seconds that one update takes with given arguments.
             reserved_seconds: The time to keep for the later stages.
             reserved_updates: More time to keep for them, counted in updates of the smallest size.
-            most_updates: A limit on the updates, if more would not help.
         """
-
         chosen = sizes[0]
         seconds = time_update(chosen)
-        reserved_seconds += reserved_updates * seconds
-
-        def updates_at(seconds: float) -> int:
-            updates = int((self.seconds_left() - reserved_seconds) / seconds)
-            return min(updates, most_updates or updates)
+        self._reserved_seconds = reserved_seconds + reserved_updates * seconds
 
         for larger in sizes[1:]:
-            if updates_at(seconds) < ENOUGH_UPDATES:
+            if self._total_updates(seconds) < ENOUGH_UPDATES:
                 break
             larger_seconds = time_update(larger)
-            if updates_at(larger_seconds) < ENOUGH_UPDATES:
+            if self._total_updates(larger_seconds) < ENOUGH_UPDATES:
                 break
             chosen = larger
             seconds = larger_seconds
 
-        updates = updates_at(seconds)
+        updates = self._total_updates(seconds)
         if updates < FEWEST_UPDATES:
             warn(
                 f"--minutes {self.minutes:g} leaves no time to train on this machine, so the world model gets only "
                 f"{FEWEST_UPDATES} updates, and the demo will take longer. Give more --minutes, or fewer --episodes."
             )
-            updates = FEWEST_UPDATES
-        return with_updates(chosen, updates, VALIDATIONS)
+            return with_updates(chosen, FEWEST_UPDATES, VALIDATIONS)
+        arguments = with_updates(chosen, updates, VALIDATIONS)
+        pause = round(FIRST_PART * self._training_seconds())
+        if pause < SHORTEST_PART_SECONDS:
+            return arguments
+        return arguments.changed(FitArguments(trainer={"max_time": _as_max_time(pause)}))
+
+    def second_part(self, done: int, seconds: float) -> FitArguments | None:
+        """Size the rest of a run that has made `done` updates in this time. Return None if no more are needed."""
+        if self.most_updates is not None and done + VALIDATIONS > self.most_updates:
+            return None
+        updates = self._total_updates(seconds / done, done)
+        return with_updates(FitArguments(), max(updates, done + VALIDATIONS), VALIDATIONS)
+
+    def _training_seconds(self) -> float:
+        return self.seconds_left() - self._reserved_seconds
+
+    def _total_updates(self, seconds_per_update: float, done: int = 0) -> int:
+        updates = done + int(self._training_seconds() / seconds_per_update)
+        return min(updates, self.most_updates or updates)

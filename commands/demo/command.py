@@ -1,9 +1,8 @@
 """Run the whole pipeline, from videos to an interactive world model: train a VAE, cache latents, train, export."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,7 +64,7 @@ def demo(
         rooms: Use a different built-in room for each episode, and train a model that remembers what it has seen.
         device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
         minutes: About how long the whole demo may take. More time buys more updates, and then a larger network.
-            Default: for a data set at most 15, and half as much again for each further camera.
+            Default: for a data set about 18 at most, and half as much again for each further camera.
         height: The height at which the model predicts each camera. Default: about 48, or about 96 on a GPU.
         width: The width. If only one side is given, the other follows the camera's aspect ratio.
 
@@ -113,12 +112,12 @@ def demo(
     with folder.locked():
         folder.follow_inputs(inputs)
         # Every path is given anew, since those in the checkpoints are wrong once the folder has been moved or copied.
-        _fit(stages, folder, "vae", sizing.vae, root)
+        _fit_vae(stages, folder, sizing, root)
         folder.follow_vae()
         caching_began = time.monotonic()
         stages.run(cache, what="latents", **recipe.cache, vae=folder.vae, out=folder.cache)
         caching_seconds = time.monotonic() - caching_began
-        _fit(stages, folder, "world", partial(sizing.world, folder.cache, device, caching_seconds), folder.cache)
+        _fit_world(stages, folder, sizing, caching_seconds)
         if recipe.is_tested:
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})
         _export(stages, folder)
@@ -131,19 +130,35 @@ def demo(
     return folder.model
 
 
-def _fit(
-    stages: Stages, folder: DemoFolder, stage: str, choose: Callable[[], FitArguments], data_path: Path | None
-) -> None:
-    if folder.has_begun(stage):  # It goes on with its own settings, which the user may have changed since.
-        arguments = FitArguments()
-    else:
-        arguments = choose()
+def _fit_vae(stages: Stages, folder: DemoFolder, sizing: Sizing, root: Path | None) -> None:
+    arguments = FitArguments()  # A stage that has begun goes on with its own settings, which the user may have changed.
+    if not folder.has_begun("vae"):
+        arguments = sizing.vae()
+    stages.run(fit, **_fit_keywords(arguments, folder.out / "vae", root))
+
+
+def _fit_world(stages: Stages, folder: DemoFolder, sizing: Sizing, caching_seconds: float) -> None:
+    """Train the world model. If it pauses, its pace so far decides how many more updates it gets."""
+    run_folder = folder.out / "world"
+    arguments = FitArguments()
+    if not folder.has_begun("world"):
+        arguments = sizing.world(folder.cache, stages.device, caching_seconds)
+    began = time.monotonic()
+    stages.run(fit, **_fit_keywords(arguments, run_folder, folder.cache))
+    if sizing.budget is None or "max_time" not in arguments.trainer:
+        return
+    rest = sizing.budget.second_part(folder.world_updates(), time.monotonic() - began)
+    if rest is not None:
+        stages.run_again(fit, **_fit_keywords(rest, run_folder, folder.cache))
+
+
+def _fit_keywords(arguments: FitArguments, run_folder: Path, data_path: Path | None) -> dict[str, Any]:
     data = dict(arguments.data)
     if data_path is not None:
         data["path"] = data_path
     trainer = dict(arguments.trainer)
-    trainer["default_root_dir"] = folder.out / stage
-    stages.run(fit, config=arguments.config, data=data, model=arguments.model, trainer=trainer, ckpt_path="last")
+    trainer["default_root_dir"] = run_folder
+    return {"config": arguments.config, "data": data, "model": arguments.model, "trainer": trainer, "ckpt_path": "last"}
 
 
 def _export(stages: Stages, folder: DemoFolder) -> None:
@@ -165,7 +180,7 @@ def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str) -> None:
     if is_tested:
         verdict = (out / "world" / VERDICT_FILE).read_text(encoding="utf-8")
         print(f"Verdict: {verdict.strip()}")
-        print("To train longer, give --minutes, or run a fit above with more --trainer.max_steps and then the demo.")
+        print("To train longer, give --minutes, or run the last fit with more --trainer.max_steps and then the demo.")
     if preset == "tiny":
         print("The tiny preset only shows that every part runs, so expect a blur. --preset demo learns.")
     print(f"Play it in a browser: litloom play --ckpt {quote(model)}")

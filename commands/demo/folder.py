@@ -70,6 +70,9 @@ class DemoFolder:
             return best
         return best.with_name("last.ckpt")
 
+    def world_updates(self) -> int:
+        return read_checkpoint(self.out / "world/checkpoints/last.ckpt", checksum=False)["global_step"]
+
     def require_usable(self, dataset_root: Path | None) -> None:
         """Refuse a folder in which the demo would replace the user's files, or would read its own as data."""
         if self.out.is_file():

@@ -26,11 +26,10 @@ STARTING_SECONDS = 10
 
 @dataclass(frozen=True)
 class Sizing:
-    """Without a `budget`, the stages run as their presets say. `most_updates` limits the world model's."""
+    """Without a `budget`, the stages run as their presets say."""
 
     recipe: StageArguments
     budget: Budget | None = None
-    most_updates: int | None = None
 
     @classmethod
     def of(cls, recipe: StageArguments, plan: Plan | None, preset: str, minutes: float | None, began: float) -> Self:
@@ -40,7 +39,7 @@ class Sizing:
             return cls(recipe)
         frames = sum(span.length for span in plan.split.train)
         most_updates = max(LEAST_UPDATE_LIMIT, frames)
-        return cls(recipe, Budget(default_minutes(len(plan.views)), began), most_updates)
+        return cls(recipe, Budget(default_minutes(len(plan.views)), began, most_updates))
 
     def vae(self) -> FitArguments:
         arguments = self.recipe.vae
@@ -59,10 +58,9 @@ class Sizing:
             return self.recipe.world
         print("\nTiming a few updates, to see how many fit in the time that is left.", flush=True)
         seconds = min(TIMED_SHARE * 60 * self.budget.minutes, LONGEST_TIMING_SECONDS)
-        return self.budget.world_arguments(
+        return self.budget.first_part(
             sizes=[self.recipe.world, *self.recipe.larger_worlds],
             time_update=partial(time_update, cache=cache, device=device, seconds=seconds),
             reserved_seconds=STARTING_SECONDS + caching_seconds,
             reserved_updates=LATER_UPDATES,
-            most_updates=self.most_updates,
         )

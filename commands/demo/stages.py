@@ -39,6 +39,11 @@ class Stages:
             raise
         gc.collect()  # The stage's trainer and its decoded frames are in a reference cycle.
 
+    def run_again(self, function: Callable[..., object], **arguments: Any) -> None:
+        """Run a further part of the latest stage."""
+        self.number -= 1
+        self.run(function, **arguments)
+
     def announce(self, text: str) -> None:
         self.number += 1
         print(f"\n[{self.number}/{self.total}] {text}", flush=True)

@@ -1,10 +1,13 @@
 """Sizing the demo to a number of minutes, and to a height and a width."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import Timer
 
+from litloom.callbacks.run_folder import CONFIG_KEY
 from litloom.commands.demo import budget as budgets
 from litloom.commands.demo.budget import Budget, default_minutes
 from litloom.commands.demo.recipes import FitArguments
@@ -19,7 +22,10 @@ SIZES = [FitArguments(model={"width": width}) for width in (1, 2, 4)]
 
 @pytest.fixture
 def plan(monkeypatch):
-    """Size a run on a clock that moves only while updates are timed. An update takes 0.1 s for each unit of width."""
+    """Size a run on a made-up clock. When it is timed, an update takes 0.1 s for each unit of width.
+
+    In training it takes `slowdown` times as long. The later stages take 50 s.
+    """
     clock = [0.0]
     monkeypatch.setattr(budgets.time, "monotonic", lambda: clock[0])
 
@@ -27,11 +33,22 @@ def plan(monkeypatch):
         clock[0] += 10
         return 0.1 * arguments.model["width"]
 
-    def run(minutes, most_updates=None):
-        chosen = Budget(minutes, 0.0).world_arguments(SIZES, time_update, 30, 200, most_updates)
-        updates = chosen.trainer["max_steps"]
-        assert updates % chosen.trainer["val_check_interval"] == 0
-        return chosen.model["width"], updates, clock[0] + 30 + 20 + 0.1 * chosen.model["width"] * updates
+    def run(minutes, most_updates=None, slowdown=1):
+        budget = Budget(minutes, 0.0, most_updates)
+        last_part = first_part = budget.first_part(SIZES, time_update, 30, 200)
+        width = first_part.model["width"]
+        seconds = 0.1 * width * slowdown
+        done = first_part.trainer["max_steps"]
+        if "max_time" in first_part.trainer:
+            pause = Timer(first_part.trainer["max_time"]).time_remaining()
+            done = min(done, math.ceil(pause / seconds))
+            clock[0] += done * seconds
+            last_part = budget.second_part(done, done * seconds) or first_part
+            clock[0] -= done * seconds
+        updates = last_part.trainer["max_steps"]
+        assert updates >= done
+        assert updates % last_part.trainer["val_check_interval"] == 0
+        return width, updates, clock[0] + seconds * updates + 50
 
     return run
 
@@ -41,6 +58,18 @@ def test_more_time_buys_updates_and_then_a_larger_network_and_all_of_it_is_used(
     chosen, _, seconds = plan(minutes)
     assert chosen == width
     assert 60 * minutes - 2 < seconds <= 60 * minutes
+
+
+@pytest.mark.parametrize("slowdown", [0.3, 0.7, 1.5, 4])
+@pytest.mark.parametrize("minutes", [12, 5000])
+def test_a_machine_that_changes_its_speed_after_the_timing_still_ends_on_time(plan, minutes, slowdown):
+    _, _, seconds = plan(minutes, slowdown=slowdown)
+    assert 60 * minutes - 7 < seconds <= 60 * minutes
+
+
+@pytest.mark.parametrize(("slowdown", "updates"), [(0.2, 1000), (1, 1000), (3, 600)])
+def test_the_second_part_keeps_both_the_limit_on_updates_and_the_time(plan, slowdown, updates):
+    assert plan(4, most_updates=1003, slowdown=slowdown)[1] == pytest.approx(updates, abs=4)
 
 
 def test_a_small_data_set_gets_a_short_run_by_default(plan):
@@ -103,3 +132,18 @@ def test_the_flags_size_a_real_run_and_more_minutes_keep_the_vae(capsys):
     assert json.loads(Path("out/demo.json").read_text())["minutes"] == 0.02
     assert litloom(*command, "--episodes", "0-4") == 0
     assert json.loads(Path("out/demo.json").read_text())["minutes"] is None
+
+
+@pytest.mark.slow
+def test_a_paused_run_goes_on_to_the_end_of_its_schedule_and_is_then_complete(monkeypatch, capsys, recwarn):
+    hand_robot("set")
+    sized = budgets.with_updates(FitArguments(), 1000, 4).changed(FitArguments(trainer={"max_time": "00:00:00:01"}))
+    monkeypatch.setattr(Budget, "first_part", lambda self, sizes, **_: sizes[0].changed(sized))
+    command = "demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out", "--minutes", 0.01
+    assert litloom(*command) == 0
+    assert capsys.readouterr().out.count("[3/6] litloom fit") == 2
+    assert not [warning for warning in recwarn if "Timer" in str(warning.message)]
+    last = checkpoint("out/world")
+    assert last["global_step"] == last[CONFIG_KEY]["trainer"]["max_steps"] < 1000
+    assert litloom(*command) == 0
+    assert "holds these weights already" in capsys.readouterr().out
