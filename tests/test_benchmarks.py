@@ -21,6 +21,7 @@ KEYS = {
     "full_memory": "video_vae memory_lm detector world world_chunked world_lora",
     "memory_lm": "throughput_ratio consolidation_growth throughput_ratio_million recall_at_32 perplexity_over_exact "
     "index_seconds peak_gigabytes_million",
+    "minutes": "by_minutes",
     "options": "graph_breaks video_vae world memory_lm detector causal_vae",
     "overhead": "worst_ratio worst_data_wait ppo_ratio intervention_ratio ratios data_wait ms",
     "pictures": "distance_ratio enlarged_distance_ratio psnr enlarged_psnr frozen_psnr enlarged_share change_ratio "
