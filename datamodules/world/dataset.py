@@ -104,7 +104,7 @@ class LatentDataset:
         return self.split.describe(self.store.origin.rows_per_latent)
 
     def describe_rest(self) -> str | None:
-        """Say which of the data set's actions are read as velocities, if it has action vectors."""
+        """Say which of the data set's actions are read as velocities and which as idle, if it has action vectors."""
         inputs = self.summary.inputs
         if not inputs.action_dim:
             return None
@@ -119,7 +119,10 @@ class LatentDataset:
         if not velocities:
             reading = "all are position targets"
         if self.options.velocity_actions is None:
-            return f"{reading}, judging by the pictures; --data.velocity_actions corrects that"
+            reading += ", judging by the pictures; --data.velocity_actions corrects that"
+        idle = [number for number in inputs.idle_actions if number < len(one_row)]
+        if idle:
+            reading += f". {idle} hardly move in an episode, so the model cannot learn what they do"
         return reading
 
     def _time_reversal(self) -> TimeReversal | None:

@@ -5,7 +5,7 @@ actions are, so each reading is compared with how much the pictures move.
 """
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,9 @@ QUIET = 0.1
 """The actions are at rest once their activity has been below this share of its mean for `SETTLING_STEPS`."""
 MOST_MOVING_AT_REST = 0.15
 """A reading is rejected if the picture moves in more than this share of the steps that it takes to be at rest."""
+IDLE_VARIANCE = 0.1
+"""A position is idle if at most this share of its variance lies within episodes. A robot's unused arm has about 0.01,
+and a working one 0.8."""
 
 
 class _Episode(NamedTuple):
@@ -72,6 +75,20 @@ def velocity_dimensions(store: LatentStore, spans: Sequence[Span]) -> np.ndarray
             best = is_velocity
             best_score = score
     return best
+
+
+def idle_dimensions(episodes: Iterable[np.ndarray], std: np.ndarray, is_velocity: np.ndarray) -> np.ndarray:
+    """Return which numbers [A] are positions that hardly move in the episodes' actions [T,A], as an unused arm's.
+
+    `std` [A] is the standard deviation over all the episodes together.
+    """
+    squares = np.zeros(len(std))
+    steps = 0
+    for actions in episodes:
+        if len(actions):
+            squares += len(actions) * actions.var(axis=0, dtype=np.float64)
+            steps += len(actions)
+    return ~is_velocity & (squares <= IDLE_VARIANCE * steps * np.square(std))
 
 
 def _readings(actions: np.ndarray) -> list[tuple[np.ndarray, float]]:

@@ -16,7 +16,7 @@ from ...lit_models.world.data.summary import DataSummary
 from ...lit_models.world.geometry.cameras import Steps, typical_steps
 from ..clips import Span, Split
 from .clips import world_batch
-from .rest import velocity_dimensions
+from .rest import idle_dimensions, velocity_dimensions
 from .store import LatentStore
 
 Item = TypeVar("Item")
@@ -61,7 +61,9 @@ def summarize_store(store: LatentStore, split: Split, velocity_actions: Sequence
         else:
             is_velocity = _named_velocities(velocity_actions, inputs)
         if is_velocity is not None:
-            inputs = replace(inputs, rest_action=_rest_action(is_velocity, action_mean, action_std))
+            rest_action = _rest_action(is_velocity, action_mean, action_std)
+            is_idle = idle_dimensions((_actions(store, span) for span in sampled), action_std.numpy(), is_velocity)
+            inputs = replace(inputs, rest_action=rest_action, idle_actions=tuple(np.flatnonzero(is_idle).tolist()))
     elif velocity_actions is not None:
         raise UserError("velocity_actions is given, and the data has no action vectors. Leave it out.")
     if inputs.cameras:

@@ -194,6 +194,7 @@ class InputSpec:
             order. It is 1 for the composite layout, and wherever there are features.
         rest_action: For each number of the action vector, its standardised value at rest if it is a velocity, and None
             if it is a position, which is at rest while it does not change. It is None if the data does not show this.
+        idle_actions: The places in the action vector of the positions that hardly move within an episode.
     """
 
     channels: int
@@ -205,6 +206,7 @@ class InputSpec:
     features: tuple[Feature, ...] = ()
     views: int = 1
     rest_action: tuple[float | None, ...] | None = field(default=None, compare=False)
+    idle_actions: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def has_actions(self) -> bool:
@@ -235,7 +237,8 @@ class InputSpec:
 
     def to_dict(self) -> dict[str, Any]:
         stored = asdict(self)
-        del stored["rest_action"]  # A network that reads it keeps it among its weights.
+        del stored["rest_action"]  # A network that reads these two keeps them among its weights.
+        del stored["idle_actions"]
         if not self.features:
             del stored["features"]
         if self.views == 1:

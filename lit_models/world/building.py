@@ -80,7 +80,7 @@ def follow_rest_action(model: "WorldModel", data: InputSpec) -> None:
         pairs = zip(data.rest_action, standardized_zero, strict=True)
         rest_action = [None if rest is None else zero for rest, zero in pairs]
     for network in model.sharded_networks():
-        as_world_network(network).set_rest_action(rest_action)
+        as_world_network(network).set_rest_action(rest_action, data.idle_actions)
 
 
 def _require_features(names: list[str], data: InputSpec) -> None:

@@ -134,8 +134,8 @@ class WorldModel(TrainingModule):
             radians.
         latent_distractors: In training, this many patches of a fixed camera's picture are pasted over other places at
             which nothing moves, so that the network cannot memorise the background.
-        augmented_share: `latent_jitter`, `latent_zoom` and `latent_distractors` stop after this share of the learning
-            rate's schedule, so that training ends on pictures like the real ones. A loop of your own keeps them on.
+        augmented_share: `latent_jitter` and `latent_zoom` stop after this share of the learning rate's schedule, so
+            that training ends on pictures with true colours and sizes. A loop of your own keeps them on.
         muon_layers: Muon trains the network's repeated `blocks`. With `hidden`, it also trains the layers that the
             network lists as its `hidden_layers`, such as those with which `WorldUNet` reads the actions.
     """
@@ -341,7 +341,7 @@ class WorldModel(TrainingModule):
         step = self.global_step
         draw = partial(self.noise, batch_idx)
         position = derive_seed(self.seed, "scored", step)
-        clip_pass = self.training_pass(batch, draw, step, position, true_scenery=step >= self._augmented_updates)
+        clip_pass = self.training_pass(batch, draw, step, position, undistorted=step >= self._augmented_updates)
         all_frames = clip_pass.clip.generate.numel()
 
         total = clip_pass.clip.clean.new_zeros(())
@@ -358,7 +358,7 @@ class WorldModel(TrainingModule):
         self.finish_batch({"loss": loss, "flow_loss": loss / (weight or 1)}, weight=scored_share)
 
     def training_pass(
-        self, batch: Mapping[str, Any], draw: Draw, step: int, position: int, true_scenery: bool = False
+        self, batch: Mapping[str, Any], draw: Draw, step: int, position: int, undistorted: bool = False
     ) -> ClipPass:
         """Noise a batch for training. `position` is a random number that places the chunks that self forcing scores."""
         hp = self.options
@@ -368,8 +368,8 @@ class WorldModel(TrainingModule):
                 "Set the data's time_reversal to 0, or use a network that reads_direction."
             )
         criterion = self.criterion
-        if true_scenery:
-            criterion = criterion.with_true_scenery()
+        if undistorted:
+            criterion = criterion.without_distortion()
         clip = criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         self._report_unread(batch)
         if self.origin.mode is None:

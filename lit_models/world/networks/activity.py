@@ -38,6 +38,7 @@ class ActionActivity(nn.Module):
 
     is_known: Tensor
     is_velocity: Tensor
+    is_idle: Tensor
     rest: Tensor
 
     def __init__(self, action_dim: int) -> None:
@@ -45,14 +46,17 @@ class ActionActivity(nn.Module):
         self.log_weights = nn.Parameter(torch.zeros(action_dim))
         self.register_buffer("is_known", torch.zeros((), dtype=torch.bool))
         self.register_buffer("is_velocity", torch.zeros(action_dim, dtype=torch.bool))
+        self.register_buffer("is_idle", torch.zeros(action_dim, dtype=torch.bool))
         self.register_buffer("rest", torch.zeros(action_dim))
 
-    def set_rest(self, rest_action: Sequence[float | None] | None) -> None:
-        """Take an `InputSpec.rest_action`. If it is None, the actions never count as being at rest."""
+    def set_rest(self, rest_action: Sequence[float | None] | None, idle_actions: Sequence[int]) -> None:
+        """Take these fields of an `InputSpec`. If `rest_action` is None, the actions never count as being at rest."""
+        self.is_idle.fill_(False)
         if rest_action is None or len(rest_action) != len(self.rest):
             self.is_known.fill_(False)
             return
         self.is_known.fill_(True)
+        self.is_idle[list(idle_actions)] = True
         self.is_velocity.copy_(torch.tensor([value is not None for value in rest_action]))
         self.rest.copy_(torch.tensor([value or 0.0 for value in rest_action]))
 

@@ -124,8 +124,8 @@ class WorldNetwork(nn.Module):
         """Whether the weights were pretrained with the empty prompt, which guidance needs."""
         return False
 
-    def set_rest_action(self, rest_action: Sequence[float | None] | None) -> None:
-        """Take the data's `InputSpec.rest_action` when training starts or resumes, if the network `holds_still`."""
+    def set_rest_action(self, rest_action: Sequence[float | None] | None, idle_actions: Sequence[int]) -> None:
+        """Take these fields of the data's `InputSpec` when training starts or resumes, if the network `holds_still`."""
 
     @property
     def runs_layerwise(self) -> bool:

@@ -102,7 +102,8 @@ class WorldUNet(WorldNetwork):
         flow_scale: The displacement that a flow output of 1 stands for, in units of half the frame's side. Raise it if
             the whole image moves far in one step.
         holds_still: Let a frame change only as far as the recent actions were not at rest, so that a robot that is told
-            to hold still does so for any time. It applies if the data shows which actions are at rest.
+            to hold still does so for any time. Of a position that is idle in the data, such as an unused arm's, the
+            network then reads only the changes. Both apply if the data shows which actions are at rest.
         views: The number of cameras whose channels make up a latent. It is 1 if all the other sizes are given.
         reads_direction: Also read whether a clip is played backwards, as the data's `time_reversal` needs.
     """
@@ -166,13 +167,13 @@ class WorldUNet(WorldNetwork):
         if not self.is_built:
             args.update({name: found[name] for name, value in args.items() if value is None})
             self._build()
-        self.set_rest_action(data.rest_action)
+        self.set_rest_action(data.rest_action, data.idle_actions)
         own = {name: args[name] for name in ("action_dim", "action_labels", "text_dim")}
         return replace(data, channels=args["in_channels"], cameras=False, **own)
 
-    def set_rest_action(self, rest_action: Sequence[float | None] | None) -> None:
+    def set_rest_action(self, rest_action: Sequence[float | None] | None, idle_actions: Sequence[int]) -> None:
         if self.activity is not None:
-            self.activity.set_rest(rest_action)
+            self.activity.set_rest(rest_action, idle_actions)
 
     def _build(self) -> None:
         args = self.init_args
@@ -301,7 +302,11 @@ class WorldUNet(WorldNetwork):
         else:
             rows = action.unflatten(1, (self.init_args["action_rows"], -1))
             last_row = rows[:, -1:]
-            now = torch.cat([last_row, ROW_GAIN * (rows[:, :-1] - last_row)], dim=1).flatten(1)
+            within_step = ROW_GAIN * (rows[:, :-1] - last_row)
+            if self.activity is not None:
+                # An idle joint's value tells the episodes apart, which would let the network memorise their scenes.
+                last_row = last_row.masked_fill(self.activity.is_idle[-rows.shape[2] :], 0)
+            now = torch.cat([last_row, within_step], dim=1).flatten(1)
             now = 2 * torch.asinh(now / 2)  # A joint that seldom moves gives standardised values of 30 and more.
             change = torch.asinh(STEP_GAIN * (action - previous))
         return torch.cat([now.to(self.positions.dtype), change * acted], dim=1)

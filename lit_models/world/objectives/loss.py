@@ -70,9 +70,9 @@ class WorldLoss:
         """Return the plain squared error, with no dropout and no augmentation."""
         return WorldLoss(self.objective, self.chunking, self.context_noise, self.sigma_per_chunk)
 
-    def with_true_scenery(self) -> "WorldLoss":
-        """Return the loss without the augmentations that change how a scene looks. The shift stays."""
-        return replace(self, latent_jitter=0.0, latent_zoom=0.0, latent_distractors=0)
+    def without_distortion(self) -> "WorldLoss":
+        """Return the loss without the augmentations that change a picture's colours and scale."""
+        return replace(self, latent_jitter=0.0, latent_zoom=0.0)
 
     def errors(self, clip: NoisedClip, frames: slice, predict: Callable[[Frames], Tensor]) -> tuple[Tensor, Tensor]:
         """Noise these frames of the clip, predict them, and compare the output with its target.

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from litloom.datamodules.clips import Span
-from litloom.datamodules.world.rest import velocity_dimensions
+from litloom.datamodules.world.rest import idle_dimensions, velocity_dimensions
+from litloom.datamodules.world.summary import mean_and_std
 
 STEPS = 120
 
@@ -69,3 +70,19 @@ def test_a_position_beside_velocities_may_cross_zero(seed):
         return np.hstack([velocity, offset])
 
     assert found(seed, actions_of) == [True, True, False, False]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_only_a_position_that_hardly_moves_within_episodes_is_idle(seed):
+    rng = np.random.default_rng(seed)
+    episodes = []
+    for number in range(20):
+        working = rng.normal(size=STEPS) + rng.normal(0, 0.5)
+        unused = rng.normal(0, 0.01, STEPS) + rng.normal(0, 0.1)
+        seldom_used = unused + (number == 0) * np.linspace(0, 2, STEPS)
+        constant = np.full(STEPS, 0.3)
+        steady_speed = np.full(STEPS, rng.normal())
+        episodes.append(np.stack([working, unused, seldom_used, constant, steady_speed], axis=1).astype(np.float32))
+    _, std = mean_and_std(episodes)
+    is_idle = idle_dimensions(episodes, std.numpy(), is_velocity=np.arange(5) == 4)
+    assert is_idle.tolist() == [False, True, False, True, False]

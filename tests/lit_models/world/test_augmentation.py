@@ -91,12 +91,15 @@ class Watched(WorldUNet):
         return super().update(state, frames)
 
 
-@pytest.mark.parametrize("setting", [{"latent_zoom": 0.2}, {"latent_distractors": 4}, {"latent_jitter": 0.3}])
-def test_training_ends_on_true_pictures_and_a_loop_of_your_own_does_not(setting):
+@pytest.mark.parametrize(
+    ("setting", "stops"),
+    [({"latent_zoom": 0.2}, True), ({"latent_jitter": 0.3}, True), ({"latent_distractors": 4}, False)],
+)
+def test_training_ends_on_undistorted_pictures_and_a_loop_of_your_own_does_not(setting, stops):
     batch = {"video": fixed_camera()[None]}
     model = WorldModel(Watched(), augmented_share=0.6, total_steps=None, self_forcing_start=0, **setting)
     plain_trainer(max_steps=5).fit(model, DataLoader([batch] * 5, batch_size=None))
     model.train().loss(batch)
     true_frame = model.normalizer.standardize("video", batch["video"])[:, 0]
     are_true = [torch.equal(frame, true_frame) for frame in model.network.first_frames]
-    assert are_true == [False, False, False, True, True, False]
+    assert are_true == [False, False, False, stops, stops, False]

@@ -11,10 +11,10 @@ REST = (None, 0.5)
 """A position, and a velocity whose standardised 0 is 0.5."""
 
 
-def model_of(views=1, rest=None, **settings):
+def model_of(views=1, rest=None, idle=(), **settings):
     """The weights are random, so the network would change any picture."""
     model = WorldModel(WorldUNet(width=8, condition_dim=8, holds_still=True), **settings)
-    model.adapt(DataSummary(InputSpec(3 * views, action_dim=2, views=views, rest_action=rest)))
+    model.adapt(DataSummary(InputSpec(3 * views, action_dim=2, views=views, rest_action=rest, idle_actions=idle)))
     for parameter in model.parameters():
         parameter.data.normal_(std=0.2)
     return model.eval()
@@ -47,6 +47,19 @@ def test_what_rests_travels_with_the_weights():
     other.load_state_dict(model_of(rest=REST).state_dict())
     assert last_change(other, [3.0, 0.0]) > 0.1
     assert last_change(other, [3.0, 0.5]) < 1e-3
+
+
+def test_an_idle_position_counts_only_by_its_changes_also_in_loaded_weights():
+    model = model_of(rest=(None, None))
+    model.load_state_dict(model_of(rest=(None, None), idle=(1,)).state_dict())
+    batch = {"video": torch.randn(1, 3, 3, 8, 8), "action": torch.randn(1, 3, 2)}
+
+    def effect(offset):
+        return (model({**batch, "action": batch["action"] + torch.tensor(offset)}) - model(batch))[:, 1:].abs().max()
+
+    assert effect([0.0, 3.0]) < 1e-4
+    assert effect([3.0, 0.0]) > 1e-2
+    assert effect([[0.0, 0.0], [0.0, 0.0], [0.0, 3.0]]) > 1e-2
 
 
 def test_cameras_meet_only_in_the_scenes_embedding_and_samples_never():
