@@ -21,7 +21,7 @@ model:
     lr: 2e-3
     muon_lr: 5e-3
     muon_layers: hidden
-    weight_decay: 0.05
+    weight_decay: 0.3
     betas: [0.9, 0.95]
     warmup_steps: 20
     total_steps: null
