@@ -28,6 +28,7 @@ def figures_at(minutes: float, root: Path, out: Path) -> dict[str, float]:
     return {
         "taken_minutes": seconds / 60,
         "updates": read_checkpoint(out / "world/checkpoints/last.ckpt")["global_step"],
+        "scored_update": read_checkpoint(out / "world/checkpoints/best.ckpt")["global_step"],
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
         **{key: scores[key] for key in SCORES},
     }

@@ -22,6 +22,8 @@ VALIDATIONS = 4
 FIRST_PART = 0.4
 """Training pauses after this share of its time, and the rest is sized anew. A few seconds of timing can be off by a
 third, as when a laptop slows down once it is hot."""
+LEAST_SECOND_PART = 0.25
+"""Even with no time left, as after a stall, the learning rate gets this share of the first part's updates to decay."""
 SHORTEST_PART_SECONDS = 30
 """A shorter run has no pause, since starting again would cost more time than it can save."""
 
@@ -59,6 +61,7 @@ class Budget:
     most_updates: int | None = None
     """A limit on the world model's updates, if more would not help."""
     _reserved_seconds: float = field(default=0.0, init=False)
+    """The time that `first_part` has set aside for the later stages."""
 
     def seconds_left(self) -> float:
         return 60 * self.minutes - (time.monotonic() - self.began)
@@ -111,20 +114,25 @@ class Budget:
             return with_updates(chosen, FEWEST_UPDATES, VALIDATIONS)
         arguments = with_updates(chosen, updates, VALIDATIONS)
         pause = round(FIRST_PART * self._training_seconds())
-        if pause < SHORTEST_PART_SECONDS:
+        if pause < SHORTEST_PART_SECONDS or updates * seconds <= pause:
             return arguments
         return arguments.changed(FitArguments(trainer={"max_time": _as_max_time(pause)}))
 
-    def second_part(self, done: int, seconds: float) -> FitArguments | None:
-        """Size the rest of a run that has made `done` updates in this time. Return None if no more are needed."""
+    def second_part(self, done: int, seconds: float) -> FitArguments:
+        """Size the rest of a `first_part` that has made `done` updates in this time."""
         if self.most_updates is not None and done + VALIDATIONS > self.most_updates:
-            return None
-        updates = self._total_updates(seconds / done, done)
-        return with_updates(FitArguments(), max(updates, done + VALIDATIONS), VALIDATIONS)
+            return FitArguments()
+        fewest = self._limited(done + max(VALIDATIONS, round(LEAST_SECOND_PART * done)))
+        updates = max(fewest, self._total_updates(seconds / done, done))
+        return with_updates(FitArguments(), updates, VALIDATIONS)
 
     def _training_seconds(self) -> float:
         return self.seconds_left() - self._reserved_seconds
 
     def _total_updates(self, seconds_per_update: float, done: int = 0) -> int:
-        updates = done + int(self._training_seconds() / seconds_per_update)
-        return min(updates, self.most_updates or updates)
+        return self._limited(done + int(self._training_seconds() / seconds_per_update))
+
+    def _limited(self, updates: int) -> int:
+        if self.most_updates is None:
+            return updates
+        return min(updates, self.most_updates)

@@ -64,7 +64,7 @@ def demo(
         rooms: Use a different built-in room for each episode, and train a model that remembers what it has seen.
         device: The device to compute on, such as cpu, cuda:1 or mps. Default: cuda if available, or else cpu.
         minutes: About how long the whole demo may take. More time buys more updates, and then a larger network.
-            Default: for a data set about 18 at most, and half as much again for each further camera.
+            Default: 18 for one camera, and half as much again for each further one. A small data set takes less.
         height: The height at which the model predicts each camera. Default: about 48, or about 96 on a GPU.
         width: The width. If only one side is given, the other follows the camera's aspect ratio.
 
@@ -106,17 +106,17 @@ def demo(
     else:
         recipe = room_recipe(preset)
 
-    sizing = Sizing.of(recipe, plan, preset, minutes, began)
     stage_count = 6 if recipe.is_tested else 5
-    stages = Stages(stage_count, device, sizing.budget)
     with folder.locked():
         folder.follow_inputs(inputs)
+        sizing = Sizing.of(recipe, plan, preset, folder.recorded_minutes(), began)
+        stages = Stages(stage_count, device, sizing.budget)
         # Every path is given anew, since those in the checkpoints are wrong once the folder has been moved or copied.
         _fit_vae(stages, folder, sizing, root)
         folder.follow_vae()
         caching_began = time.monotonic()
         stages.run(cache, what="latents", **recipe.cache, vae=folder.vae, out=folder.cache)
-        caching_seconds = time.monotonic() - caching_began
+        caching_seconds = folder.record_caching(time.monotonic() - caching_began)
         _fit_world(stages, folder, sizing, caching_seconds)
         if recipe.is_tested:
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})
@@ -148,8 +148,8 @@ def _fit_world(stages: Stages, folder: DemoFolder, sizing: Sizing, caching_secon
     if sizing.budget is None or "max_time" not in arguments.trainer:
         return
     rest = sizing.budget.second_part(folder.world_updates(), time.monotonic() - began)
-    if rest is not None:
-        stages.run_again(fit, **_fit_keywords(rest, run_folder, folder.cache))
+    print("\nTraining has paused, so that its pace so far can decide how many more updates fit in the time.")
+    stages.run_again(fit, **_fit_keywords(rest, run_folder, folder.cache))
 
 
 def _fit_keywords(arguments: FitArguments, run_folder: Path, data_path: Path | None) -> dict[str, Any]:

@@ -119,7 +119,20 @@ class DemoFolder:
             self.set_aside("vae", "it does not record what it was made from")
         elif change := self._first_change(inputs):
             self.set_aside(*change)
+        if path.exists() and Cache(self.cache).episodes():
+            inputs = {**inputs, "caching_seconds": read_object(path).get("caching_seconds", 0)}
         write_json(path, inputs)
+
+    def recorded_minutes(self) -> float | None:
+        return read_object(self.out / RECORD_FILE)["minutes"]
+
+    def record_caching(self, seconds: float) -> float:
+        """Return the longest that making this cache has taken. A run that keeps it takes almost no time."""
+        path = self.out / RECORD_FILE
+        record = read_object(path)
+        record["caching_seconds"] = max(seconds, record.get("caching_seconds", 0))
+        write_json(path, record)
+        return record["caching_seconds"]
 
     def recorded_size(self) -> tuple[int, int] | None:
         """Return the size of the pictures of the run that is in the folder, if that is of a data set."""

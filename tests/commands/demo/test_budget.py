@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,7 @@ def plan(monkeypatch):
             pause = Timer(first_part.trainer["max_time"]).time_remaining()
             done = min(done, math.ceil(pause / seconds))
             clock[0] += done * seconds
-            last_part = budget.second_part(done, done * seconds) or first_part
+            last_part = first_part.changed(budget.second_part(done, done * seconds))
             clock[0] -= done * seconds
         updates = last_part.trainer["max_steps"]
         assert updates >= done
@@ -70,6 +71,11 @@ def test_a_machine_that_changes_its_speed_after_the_timing_still_ends_on_time(pl
 @pytest.mark.parametrize(("slowdown", "updates"), [(0.2, 1000), (1, 1000), (3, 600)])
 def test_the_second_part_keeps_both_the_limit_on_updates_and_the_time(plan, slowdown, updates):
     assert plan(4, most_updates=1003, slowdown=slowdown)[1] == pytest.approx(updates, abs=4)
+
+
+def test_after_a_stall_the_learning_rate_still_gets_updates_in_which_to_decay():
+    out_of_time = Budget(10, time.monotonic() - 3600)
+    assert out_of_time.second_part(800, 3600).trainer["max_steps"] == 1000
 
 
 def test_a_small_data_set_gets_a_short_run_by_default(plan):
@@ -127,9 +133,13 @@ def test_the_flags_size_a_real_run_and_more_minutes_keep_the_vae(capsys):
     assert litloom(*command, "--minutes", 0.02) == 0
     assert "since --minutes has changed" in capsys.readouterr().out
     assert not Path("out/previous/1/vae").exists()
+    caching_seconds = json.loads(Path("out/demo.json").read_text())["caching_seconds"]
     assert litloom(*command) == 0
+    assert "of the planned 0:00:01" in capsys.readouterr().out
     assert not Path("out/previous/2").exists()
-    assert json.loads(Path("out/demo.json").read_text())["minutes"] == 0.02
+    record = json.loads(Path("out/demo.json").read_text())
+    assert record["minutes"] == 0.02
+    assert record["caching_seconds"] >= caching_seconds > 0
     assert litloom(*command, "--episodes", "0-4") == 0
     assert json.loads(Path("out/demo.json").read_text())["minutes"] is None
 
