@@ -34,6 +34,7 @@ class ClipOptions:
     from_episode_start: bool
     time_reversal: float
     velocity_actions: Sequence[int] | None
+    idle_actions: Sequence[int] | None
 
 
 class LatentDataset:
@@ -72,7 +73,7 @@ class LatentDataset:
         self.tests_on_validation = not splitter.test_share and splitter.validated_any(self.split.val, fingerprints)
         tested = {span.episode: fingerprints[span.episode] for span in self.split.test or self.split.val}
         self.tests_on_new_episodes = splitter.own is None or splitter.count_new(tested) > 0
-        self.summary = summarize_store(store, self.split, options.velocity_actions)
+        self.summary = summarize_store(store, self.split, options.velocity_actions, options.idle_actions)
 
         if options.max_frame_skip and not self.summary.inputs.cameras:
             raise UserError(
@@ -104,7 +105,7 @@ class LatentDataset:
         return self.split.describe(self.store.origin.rows_per_latent)
 
     def describe_rest(self) -> str | None:
-        """Say which of the data set's actions are read as velocities and which as idle, if it has action vectors."""
+        """Say which of the data set's actions are read as velocities, if it has action vectors."""
         inputs = self.summary.inputs
         if not inputs.action_dim:
             return None
@@ -120,10 +121,14 @@ class LatentDataset:
             reading = "all are position targets"
         if self.options.velocity_actions is None:
             reading += ", judging by the pictures; --data.velocity_actions corrects that"
-        idle = [number for number in inputs.idle_actions if number < len(one_row)]
-        if idle:
-            reading += f". {idle} hardly move in an episode, so the model cannot learn what they do"
         return reading
+
+    def describe_idle(self) -> str | None:
+        inputs = self.summary.inputs
+        idle = [number for number in inputs.idle_actions if number < inputs.action_dim // inputs.action_rows]
+        if not idle or self.options.idle_actions is not None:
+            return None
+        return f"{idle} hardly move in an episode, so only their changes count; --data.idle_actions corrects that"
 
     def _time_reversal(self) -> TimeReversal | None:
         """Causal latents cannot be reordered, and a moving camera is steered by its poses."""

@@ -65,6 +65,8 @@ class LatentDataModule(ResumableDataModule):
             that has no camera poses and whose actions are known to be positions or velocities.
         velocity_actions: Which numbers of an action are velocities, counted from 0. The others are position targets,
             so `[]` says that all are. By default this is judged from the motion in the pictures.
+        idle_actions: Which position targets hardly move in an episode, so that a network that `holds_still` reads only
+            their changes. `[]` says that none is idle. By default they are found in the data.
     """
 
     pipeline = "world"
@@ -91,6 +93,7 @@ class LatentDataModule(ResumableDataModule):
         max_frame_skip: int = 0,
         time_reversal: float = 0.0,
         velocity_actions: list[int] | None = None,
+        idle_actions: list[int] | None = None,
     ) -> None:
         caches = named_paths(path)
         single_path: Any = None if caches else path
@@ -104,8 +107,8 @@ class LatentDataModule(ResumableDataModule):
         if caches:
             if episodes is not None:
                 raise UserError("episodes chooses within one cache. With several, choose with `litloom cache`.")
-            if velocity_actions is not None:
-                raise UserError("velocity_actions describes one cache. With several, leave it out.")
+            if velocity_actions is not None or idle_actions is not None:
+                raise UserError("velocity_actions and idle_actions describe one cache. With several, leave them out.")
             strides = per_dataset("frame_stride", frame_stride, list(caches))
             if weights is not None:
                 weights = per_dataset("weights", weights, list(caches))
@@ -198,6 +201,7 @@ class LatentDataModule(ResumableDataModule):
             from_episode_start=self.options.from_episode_start,
             time_reversal=self._time_reversal(),
             velocity_actions=self.options.velocity_actions,
+            idle_actions=self.options.idle_actions,
         )
 
     def _time_reversal(self) -> float:
@@ -275,7 +279,12 @@ class LatentDataModule(ResumableDataModule):
         holds_still = isinstance(model, WorldModel) and model.world_network.holds_still
         if self._is_mixture or not (holds_still or self._time_reversal()):
             return None
-        return self._datasets[None].describe_rest()
+        dataset = self._datasets[None]
+        rest = dataset.describe_rest()
+        idle = dataset.describe_idle()
+        if idle is None or not holds_still:
+            return rest
+        return f"{rest}. {idle}"
 
     def order(self, seed: int, per_update: int) -> Order:
         if self._is_mixture:

@@ -88,7 +88,10 @@ def idle_dimensions(episodes: Iterable[np.ndarray], std: np.ndarray, is_velocity
         if len(actions):
             squares += len(actions) * actions.var(axis=0, dtype=np.float64)
             steps += len(actions)
-    return ~is_velocity & (squares <= IDLE_VARIANCE * steps * np.square(std))
+    is_idle = ~is_velocity & (squares <= IDLE_VARIANCE * steps * np.square(std))
+    if is_idle.all():  # The episodes are short, or lie far apart.
+        return np.zeros_like(is_idle)
+    return is_idle
 
 
 def _readings(actions: np.ndarray) -> list[tuple[np.ndarray, float]]:

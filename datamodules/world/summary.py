@@ -42,7 +42,12 @@ def described_spans(split: Split) -> list[Span]:
     return [*split.val, *split.test]
 
 
-def summarize_store(store: LatentStore, split: Split, velocity_actions: Sequence[int] | None = None) -> DataSummary:
+def summarize_store(
+    store: LatentStore,
+    split: Split,
+    velocity_actions: Sequence[int] | None = None,
+    idle_actions: Sequence[int] | None = None,
+) -> DataSummary:
     spans = described_spans(split)
     sampled = evenly_spaced(spans)
     example_batch = world_batch(store, [spans[0]._replace(stop=2)], frames=2)
@@ -59,13 +64,13 @@ def summarize_store(store: LatentStore, split: Split, velocity_actions: Sequence
         if velocity_actions is None:
             is_velocity = velocity_dimensions(store, sampled)
         else:
-            is_velocity = _named_velocities(velocity_actions, inputs)
+            is_velocity = _named_dimensions("velocity_actions", velocity_actions, inputs)
         if is_velocity is not None:
-            rest_action = _rest_action(is_velocity, action_mean, action_std)
-            is_idle = idle_dimensions((_actions(store, span) for span in sampled), action_std.numpy(), is_velocity)
-            inputs = replace(inputs, rest_action=rest_action, idle_actions=tuple(np.flatnonzero(is_idle).tolist()))
-    elif velocity_actions is not None:
-        raise UserError("velocity_actions is given, and the data has no action vectors. Leave it out.")
+            inputs = replace(inputs, rest_action=_rest_action(is_velocity, action_mean, action_std))
+        is_idle = _idle(store, sampled, inputs, action_std, is_velocity, idle_actions)
+        inputs = replace(inputs, idle_actions=tuple(np.flatnonzero(is_idle).tolist()))
+    elif velocity_actions is not None or idle_actions is not None:
+        raise UserError("velocity_actions or idle_actions is given, and the data has no action vectors. Leave it out.")
     if inputs.cameras:
         statistics["camera_scale"] = torch.tensor(Steps().move / origin.steps.move)
     if None in store.text:
@@ -73,11 +78,34 @@ def summarize_store(store: LatentStore, split: Split, velocity_actions: Sequence
     return DataSummary(inputs, statistics, origin)
 
 
-def _named_velocities(numbers: Sequence[int], inputs: InputSpec) -> np.ndarray:
-    """Return which numbers [A] of a latent's action are velocities, given their places in a row of the data set."""
+def _idle(
+    store: LatentStore,
+    spans: Sequence[Span],
+    inputs: InputSpec,
+    std: Tensor,
+    is_velocity: np.ndarray | None,
+    named: Sequence[int] | None,
+) -> np.ndarray:
+    """Return which numbers [A] of a latent's action are idle. They are the same in each of its rows."""
+    if is_velocity is None:
+        if named:
+            raise UserError("idle_actions names positions, and the pictures show none. Give velocity_actions too.")
+        return np.zeros(inputs.action_dim, dtype=bool)
+    if named is None:
+        is_idle = idle_dimensions((_actions(store, span) for span in spans), std.numpy(), is_velocity)
+        in_every_row = is_idle.reshape(inputs.action_rows, -1).all(axis=0)
+        return np.tile(in_every_row, inputs.action_rows)
+    is_idle = _named_dimensions("idle_actions", named, inputs)
+    if (is_idle & is_velocity).any():
+        raise UserError(f"idle_actions is {list(named)}, which includes a velocity. Only a position can be idle.")
+    return is_idle
+
+
+def _named_dimensions(option: str, numbers: Sequence[int], inputs: InputSpec) -> np.ndarray:
+    """Return which numbers [A] of a latent's action an option names by their places in a row of the data set."""
     width = inputs.action_dim // inputs.action_rows
     if not all(number in range(width) for number in numbers):
-        raise UserError(f"velocity_actions is {list(numbers)}, and an action's numbers are 0 to {width - 1}.")
+        raise UserError(f"{option} is {list(numbers)}, and an action's numbers are 0 to {width - 1}.")
     return np.tile(np.isin(np.arange(width), numbers), inputs.action_rows)
 
 

@@ -49,16 +49,18 @@ class ActionActivity(nn.Module):
         self.register_buffer("is_idle", torch.zeros(action_dim, dtype=torch.bool))
         self.register_buffer("rest", torch.zeros(action_dim))
 
-    def set_rest(self, rest_action: Sequence[float | None] | None, idle_actions: Sequence[int]) -> None:
-        """Take these fields of an `InputSpec`. If `rest_action` is None, the actions never count as being at rest."""
-        self.is_idle.fill_(False)
+    def set_rest(self, rest_action: Sequence[float | None] | None) -> None:
+        """Take an `InputSpec.rest_action`. If it is None, the actions never count as being at rest."""
         if rest_action is None or len(rest_action) != len(self.rest):
             self.is_known.fill_(False)
             return
         self.is_known.fill_(True)
-        self.is_idle[list(idle_actions)] = True
         self.is_velocity.copy_(torch.tensor([value is not None for value in rest_action]))
         self.rest.copy_(torch.tensor([value or 0.0 for value in rest_action]))
+
+    def idle_mask(self, idle_actions: Sequence[int]) -> Tensor:
+        """Return an `InputSpec.idle_actions` in the form of `is_idle`."""
+        return self.is_idle.new_tensor([dimension in idle_actions for dimension in range(len(self.is_idle))])
 
     def first(self, action: Tensor) -> Activity:
         """Return the activity at an episode's first frame."""

@@ -167,13 +167,17 @@ class WorldUNet(WorldNetwork):
         if not self.is_built:
             args.update({name: found[name] for name, value in args.items() if value is None})
             self._build()
-        self.set_rest_action(data.rest_action, data.idle_actions)
+        if self.activity is not None:
+            self.activity.set_rest(data.rest_action)
+            self.activity.is_idle.copy_(self.activity.idle_mask(data.idle_actions))
         own = {name: args[name] for name in ("action_dim", "action_labels", "text_dim")}
         return replace(data, channels=args["in_channels"], cameras=False, **own)
 
     def set_rest_action(self, rest_action: Sequence[float | None] | None, idle_actions: Sequence[int]) -> None:
         if self.activity is not None:
-            self.activity.set_rest(rest_action, idle_actions)
+            self.activity.set_rest(rest_action)
+            # What trained weights have learnt to read stays in use, even if the new data leaves it idle.
+            self.activity.is_idle.logical_and_(self.activity.idle_mask(idle_actions))
 
     def _build(self) -> None:
         args = self.init_args
@@ -305,7 +309,8 @@ class WorldUNet(WorldNetwork):
             within_step = ROW_GAIN * (rows[:, :-1] - last_row)
             if self.activity is not None:
                 # An idle joint's value tells the episodes apart, which would let the network memorise their scenes.
-                last_row = last_row.masked_fill(self.activity.is_idle[-rows.shape[2] :], 0)
+                is_idle = self.activity.is_idle.view(rows.shape[1:])
+                last_row = last_row.masked_fill(is_idle[-1], 0)
             now = torch.cat([last_row, within_step], dim=1).flatten(1)
             now = 2 * torch.asinh(now / 2)  # A joint that seldom moves gives standardised values of 30 and more.
             change = torch.asinh(STEP_GAIN * (action - previous))

@@ -126,3 +126,35 @@ def test_fit_prints_how_it_read_the_actions_and_takes_a_correction(capsys, refus
 
 def velocities_of(run):
     return WorldModel.from_pretrained(f"{run}/checkpoints/last.ckpt").network.activity.is_velocity.tolist()
+
+
+def parked_cache(folder, parked):
+    """The actions at the places `parked` keep one value in each episode."""
+    walk_cache([14] * 4, folder)
+    for episode, path in enumerate(sorted(Path(folder, "controls").iterdir())):
+        controls = dict(np.load(path))
+        controls["action"][:, parked] = episode
+        np.savez(path, **controls)
+    return folder
+
+
+def test_fit_finds_idle_actions_and_further_training_only_takes_them_into_use(capsys, refused):
+    def fit(folder, cache, *flags):
+        settings = "--data.batch_size", 2, "--model.network.width", 8, "--data.velocity_actions", "[]"
+        run = "--data.path", cache, "--trainer.max_steps", 1, "--trainer.default_root_dir", folder
+        return "fit", "--config", "world/simulator", *settings, *run, *flags
+
+    def idle_after(folder, *arguments):
+        assert litloom(*fit(folder, *arguments)) == 0
+        return WorldModel.from_pretrained(f"{folder}/checkpoints/last.ckpt").network.activity.is_idle.tolist()
+
+    first_parked = parked_cache("first_parked", [0])
+    assert idle_after("run", first_parked) == [True, False]
+    assert "[0] hardly move in an episode" in capsys.readouterr().out
+    assert idle_after("off", first_parked, "--data.idle_actions", "[]") == [False, False]
+    assert idle_after("all", parked_cache("both_parked", [0, 1])) == [False, False]
+    start = "--model.init_from", "run/checkpoints/last.ckpt"
+    assert idle_after("same", first_parked, *start) == [True, False]
+    assert idle_after("tuned", parked_cache("second_parked", [1]), *start) == [False, False]
+    of_a_velocity = "--data.idle_actions", "[0]", "--data.velocity_actions", "[0]"
+    assert "includes a velocity" in refused(*fit("bad", first_parked, *of_a_velocity))
