@@ -116,15 +116,15 @@ def test_compare_puts_the_source_video_beside_it_and_moved_files_are_found_by_fl
 @pytest.mark.slow
 @pytest.mark.realdata
 @pytest.mark.parametrize(
-    ("name", "view", "episode", "frames", "action_width"),
+    ("name", "view", "episode", "frames", "size", "action_width"),
     [
-        ("gr00t_v20_h264", "observation.images.ego_view", 4, 328, 44),
-        ("internvla_v21_av1_3cam", "video.ego_view", 2, 398, 61),
-        ("droid_v30_h264", "observation.image.exterior_image_2_left", 0, 722, 2),
+        ("gr00t_v20_h264", "observation.images.ego_view", 4, 328, (256, 256), 44),
+        ("internvla_v21_av1_3cam", "video.ego_view", 2, 398, (480, 640), 61),
+        ("droid_v30_h264", "observation.image.exterior_image_2_left", 0, 722, (360, 640), 2),
     ],
 )
-def test_the_chain_runs_on_real_robot_video(samples, name, view, episode, frames, action_width):
+def test_the_chain_runs_on_real_robot_video(samples, name, view, episode, frames, size, action_width):
     rollout = chain(samples / "lerobot" / name, "--views", view, "--episodes", episode)
     assert litloom(*rollout, "--episode", episode) == 0
-    assert decode_video("out.mp4").shape == (frames, 32, 32, 3)
+    assert decode_video("out.mp4").shape == (frames, *size, 3)
     assert np.load(Path(f"cache/controls/episode_{episode:06d}.npz"))["action"].shape == (frames, action_width)
