@@ -12,8 +12,8 @@ from ...lit_models.world.weights.bundle import Start
 from .keys import CameraKeys, GameKeys, Key
 
 WAIT = Key("wait", "let time pass", ["KeyX"])
-IDLE_SHARE = 1 / 3
-"""A slider is idle if an episode covers less of its range than this share of what it covers of the busiest one's."""
+LITTLE_TRAVEL = 1 / 3
+"""A slider moves little if an episode covers less of its range than this share of what it covers of the busiest's."""
 _VELOCITY = re.compile(r"(?<![a-z])(vel|velocity|velocities|speed|delta)(?![a-z])", re.IGNORECASE)
 
 
@@ -26,7 +26,7 @@ class Slider(NamedTuple):
         high: Its highest value in training.
         minimum: The slider's left end, which is below `low` if a start's recorded actions are.
         maximum: The slider's right end.
-        idle: Whether it hardly changes within an episode, as the joints of an unused arm do.
+        moves_little: Whether it changes far less than others within an episode. That only puts it last on the page.
         is_velocity: Whether 0 stands still, so that it returns to 0 when it is let go.
     """
 
@@ -35,7 +35,7 @@ class Slider(NamedTuple):
     high: float
     minimum: float
     maximum: float
-    idle: bool
+    moves_little: bool
     is_velocity: bool
 
 
@@ -86,7 +86,7 @@ class PlayerControls:
         minimum = every_value.min(axis=0)
         maximum = every_value.max(axis=0)
         travel = simulator.model.origin.to_dict().get("action_travel")
-        idle = _idle(high - low, travel, recorded)
+        moves_little = _moves_little(high - low, travel, recorded)
         for column, name in enumerate(names):
             has_both_signs = bool(low[column] < 0 < high[column])
             slider = Slider(
@@ -95,7 +95,7 @@ class PlayerControls:
                 high=high[column].item(),
                 minimum=minimum[column].item(),
                 maximum=maximum[column].item(),
-                idle=idle[column].item(),
+                moves_little=moves_little[column].item(),
                 is_velocity=has_both_signs and _VELOCITY.search(name) is not None,
             )
             self.sliders.append(slider)
@@ -170,12 +170,12 @@ def _how_buttons_combine(mean: np.ndarray, recorded: Sequence[np.ndarray]) -> tu
     return bool(pressed.max() <= 1), bool(pressed.min() == 0)
 
 
-def _idle(widths: np.ndarray, travel: Any, recorded: Sequence[np.ndarray]) -> np.ndarray:
-    """Mark the idle dimensions. `travel` is each one's median range within an episode, if training recorded that."""
+def _moves_little(widths: np.ndarray, travel: Any, recorded: Sequence[np.ndarray]) -> np.ndarray:
+    """`travel` is each dimension's median range within an episode, if training recorded that."""
     if travel is None and recorded:
         travel = np.median([np.ptp(rows, axis=0) for rows in recorded], axis=0)
     if travel is None:
         return widths == 0
     divisors = np.where(widths > 0, widths, np.inf)
     share = np.minimum(np.divide(travel, divisors), 1)
-    return (widths == 0) | (share < IDLE_SHARE * share.max())
+    return (widths == 0) | (share < LITTLE_TRAVEL * share.max())

@@ -128,7 +128,10 @@ class LatentDataset:
         idle = [number for number in inputs.idle_actions if number < inputs.action_dim // inputs.action_rows]
         if not idle or self.options.idle_actions is not None:
             return None
-        return f"{idle} hardly move in an episode, so only their changes count; --data.idle_actions corrects that"
+        return (
+            f"{idle} hardly move in an episode, so only their changes count, unless the starting weights already read "
+            "their values; --data.idle_actions corrects that"
+        )
 
     def _time_reversal(self) -> TimeReversal | None:
         """Causal latents cannot be reordered, and a moving camera is steered by its poses."""

@@ -143,6 +143,19 @@ def test_a_data_set_is_named_only_by_its_name_on_the_hub(run):
     assert exported("export", out="again") == card
 
 
+def test_the_limits_name_the_actions_whose_values_the_network_ignores(run):
+    saved = checkpoint(run, "best")
+    is_idle = saved["state_dict"]["network.activity.is_idle"].view(-1, 3)
+    is_idle[:] = False
+    torch.save(saved, BEST)
+    assert "only the changes" not in exported(BEST)
+    is_idle[:, 1] = True
+    torch.save(saved, BEST)
+    card = exported(BEST, out="idle")
+    names = Simulator.from_pretrained("idle").model.origin.action_names
+    assert f"only the changes of `{names[1]}`, which" in card
+
+
 class Rendered(HTMLParser):
     def __init__(self, card):
         super().__init__()

@@ -22,6 +22,7 @@ from .scores import groups_of, scores_section
 from .usage import WHERE, action_width, usage_program
 
 TASK_CHARACTERS = 200
+IDLE_MASK = "network.activity.is_idle"
 FAILURES = {
     "psnr_repeat_first_frame": "was no better than repeating the first frame",
     "psnr_mean_picture": "was no better than showing the mean training picture",
@@ -119,6 +120,7 @@ class _WorldCard:
         limits.append("It knows only the cameras and the kinds of scene in its data. It will draw others wrongly.")
         if self._is_steered():
             limits.append("It has seen only the recorded actions. Others may give a plausible picture that is wrong.")
+            limits += self._limits_of_idle_actions()
         else:
             limits.append("Its data had no actions, so it cannot be steered by any, and only guesses what comes next.")
         limits.append("It must guess whatever the first picture does not show, and its errors build up step by step.")
@@ -128,6 +130,15 @@ class _WorldCard:
         if self.inputs.text_dim:
             limits.append("The export holds no text encoder, which every prompt needs that is not one of its tasks.")
         return limits
+
+    def _limits_of_idle_actions(self) -> list[str]:
+        is_idle = self.export["state_dict"].get(IDLE_MASK)
+        if is_idle is None or not is_idle.any():
+            return []
+        width = action_width(self.origin, self.inputs)
+        names = self.origin.action_names or [f"action[{number}]" for number in range(width)]
+        idle = [name for name, flag in zip(names, is_idle[-width:].tolist(), strict=True) if flag]
+        return [f"It reads only the changes of {codes(idle)}, which hardly moved in any episode, and not their values."]
 
     def _limits_of_drawing(self) -> list[str]:
         for dataset in self.provenance["datasets"]:

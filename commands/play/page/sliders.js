@@ -133,10 +133,10 @@ export class Sliders {
       moved.editedAt = this.onChange(this.#sliders.map((slider) => (slider === moved ? slider.value : null)));
     };
     this.#sliders = descriptions.map((description) => new Slider(description, onMove, () => this.onChange()));
-    const rows = (idle) => this.#sliders.filter((slider) => slider.description.idle === idle).map((slider) => slider.row);
-    const idleRows = rows(true);
-    if (idleRows.length) idleRows.unshift(element("h3", {}, "These move little within an episode"));
-    $("sliders").replaceChildren(...rows(false), ...idleRows);
+    const busy = this.#sliders.filter((slider) => !slider.description.moves_little).map((slider) => slider.row);
+    const calm = this.#sliders.filter((slider) => slider.description.moves_little).map((slider) => slider.row);
+    if (calm.length) calm.unshift(element("h3", {}, "These move little within an episode"));
+    $("sliders").replaceChildren(...busy, ...calm);
     $("actions").hidden = !descriptions.length;
   }
 

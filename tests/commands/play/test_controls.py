@@ -111,7 +111,8 @@ def test_a_game_is_known_by_its_statistics_without_any_recorded_episode():
 def test_an_idle_arm_is_known_by_how_little_it_moves_within_an_episode():
     episodes = [[[place, 0, 5], [place + 0.01, 1, 5]] for place in (0, 1, 2)]
     for known in ({"recorded": episodes}, {"action_travel": [0.01, 1, 0]}):
-        assert [slider.idle for slider in controls_of(np.vstack(episodes), **known).sliders] == [True, False, True]
+        sliders = controls_of(np.vstack(episodes), **known).sliders
+        assert [slider.moves_little for slider in sliders] == [True, False, True]
 
 
 def test_a_slider_reaches_the_recorded_actions_and_moves_alone():
