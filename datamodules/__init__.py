@@ -6,6 +6,7 @@ from .encoding.module import EpisodeDataModule
 from .intervention.module import InterventionDataModule
 from .memory_lm.module import TextDataModule
 from .ppo.module import GymDataModule
+from .state.module import StateDataModule
 from .video_vae.module import VideoDataModule
 from .world.module import LatentDataModule
 
@@ -16,6 +17,7 @@ __all__ = [
     "InterventionDataModule",
     "LatentDataModule",
     "ResumableDataModule",
+    "StateDataModule",
     "TextDataModule",
     "VideoDataModule",
 ]

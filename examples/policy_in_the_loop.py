@@ -18,8 +18,8 @@ class Replay:
         nearest = min(sim.starts, key=lambda start: np.square(start.picture - picture.astype(float)).mean())
         self.actions = nearest.actions
 
-    def __call__(self, cameras: dict[str, np.ndarray], rows: int) -> np.ndarray | None:
-        """The next raw actions [rows,A] for each camera's picture, or None when it is done."""
+    def __call__(self, observation: dict[str, np.ndarray], rows: int) -> np.ndarray | None:
+        """The next raw actions [rows,A] for the cameras' pictures and the robot's state, or None when it is done."""
         if len(self.actions) < rows:
             return None
         actions = self.actions[:rows]
@@ -27,8 +27,8 @@ class Replay:
         return actions
 
 
-def first_camera(cameras: dict[str, np.ndarray]) -> Image.Image:
-    return Image.fromarray(next(iter(cameras.values())))
+def first_camera(observation: dict[str, np.ndarray]) -> Image.Image:
+    return Image.fromarray(next(iter(observation.values())))
 
 
 if len(sys.argv) < 2:

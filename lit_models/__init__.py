@@ -14,6 +14,7 @@ from .encoding import LatentEncoder, TextEncoder
 from .intervention import InterventionPolicy
 from .memory_lm import KNNLM, FrozenLM, MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
 from .ppo import PPO
+from .state import StateBatch, StateModel
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
 from .world import (
     Controls,
@@ -53,6 +54,8 @@ __all__ = [
     "RiskDetector",
     "Schedule",
     "Simulator",
+    "StateBatch",
+    "StateModel",
     "TextBatch",
     "TextEncoder",
     "TrainingModule",

@@ -108,7 +108,7 @@ class BareStep(Callback):
         Path("trained").write_text(str(any(not torch.equal(*pair) for pair in pairs)))
 
 
-@pytest.mark.parametrize("pipeline", [one for one in PIPELINES if not one.config], ids=lambda one: one.name)
+@pytest.mark.parametrize("pipeline", [one for one in PIPELINES if one.is_released], ids=lambda one: one.name)
 def test_the_bare_loop_trains_its_own_copy(pipeline, monkeypatch):
     monkeypatch.setattr("support.faults.BareStep", BareStep, raising=False)
     monkeypatch.setattr(BareStep, "__module__", "support.faults")

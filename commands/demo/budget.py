@@ -12,13 +12,15 @@ from .recipes import FitArguments
 MINUTES = 18.0
 """The default for a data set of one camera. Each further camera adds half as much."""
 LONGEST_MINUTES = 30 * 24 * 60
-FULL_VAE_MINUTES = 20
-LEAST_VAE_SHARE = 0.25
-"""The VAE gets its preset's updates in a run of `FULL_VAE_MINUTES`, and in proportion in a shorter one."""
+FULL_PRESET_MINUTES = 20
+LEAST_PRESET_SHARE = 0.25
+"""The VAE and the state model get their presets' updates in a run this long, and in proportion in a shorter one."""
 FEWEST_UPDATES = 20
 ENOUGH_UPDATES = 4000
 """A larger network is chosen only if it still gets this many updates."""
 VALIDATIONS = 4
+MOST_RESERVED = 1 / 3
+"""The time for the later stages is only estimated, so that estimate takes at most this share of the time left."""
 FIRST_PART = 0.4
 """Training pauses after this share of its time, and the rest is sized anew. A few seconds of timing can be off by a
 third, as when a laptop slows down once it is hot."""
@@ -73,9 +75,9 @@ class Budget:
             return f"{taken} taken, of the planned {timedelta(seconds=round(60 * self.minutes))}."
         return f"{taken} taken, and at most about {timedelta(seconds=round(left))} left."
 
-    def vae_updates(self, preset_updates: int) -> int:
-        share = min(1, max(LEAST_VAE_SHARE, self.minutes / FULL_VAE_MINUTES))
-        return math.ceil(share * preset_updates)
+    def preset_updates(self, in_full: int) -> int:
+        share = min(1, max(LEAST_PRESET_SHARE, self.minutes / FULL_PRESET_MINUTES))
+        return math.ceil(share * in_full)
 
     def first_part(
         self,
@@ -94,7 +96,7 @@ class Budget:
         """
         chosen = sizes[0]
         seconds = time_update(chosen)
-        self._reserved_seconds = reserved_seconds + reserved_updates * seconds
+        self._reserved_seconds = reserved_seconds + min(reserved_updates * seconds, MOST_RESERVED * self.seconds_left())
 
         for larger in sizes[1:]:
             if self._total_updates(seconds) < ENOUGH_UPDATES:
@@ -109,7 +111,7 @@ class Budget:
         if updates < FEWEST_UPDATES:
             warn(
                 f"--minutes {self.minutes:g} leaves no time to train on this machine, so the world model gets only "
-                f"{FEWEST_UPDATES} updates, and the demo will take longer. Give more --minutes, or fewer --episodes."
+                f"{FEWEST_UPDATES} updates, and the demo will take longer. Give more --minutes."
             )
             return with_updates(chosen, FEWEST_UPDATES, VALIDATIONS)
         arguments = with_updates(chosen, updates, VALIDATIONS)

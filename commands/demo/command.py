@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from ...callbacks.run_folder import VERDICT_FILE
+from ...callbacks.score_record import ScoreRecord
 from ...datamodules.clips import Span
 from ...datamodules.episode_lists import as_names
 from ...datamodules.sources import source_path
@@ -18,6 +19,7 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.core.quoting import command_line, quote
 from ..cache import cache
 from ..calling import command
+from ..export.card.state import describe_state_scores
 from ..export.card.writing import write_card
 from ..export.command import export
 from ..flag_values import device_flag, episodes_flag
@@ -48,6 +50,7 @@ def demo(
     minutes: float | None = None,
     height: int | None = None,
     width: int | None = None,
+    state_key: str | Sequence[str] | None = None,
 ) -> Path:
     """Run the whole pipeline, from videos to an interactive world model: train a VAE, cache latents, train the world
     model, and export it.
@@ -67,6 +70,8 @@ def demo(
             Default: 18 for one camera, and half as much again for each further one. A small data set takes less.
         height: The height at which the model predicts each camera. Default: about 48, or about 96 on a GPU.
         width: The width. If only one side is given, the other follows the camera's aspect ratio.
+        state_key: The columns of the robot's state, comma-separated, or none. Default: observation.state or state, or
+            else all the columns under one of those names.
 
     Returns:
         The folder of the exported model, which `Simulator.from_pretrained` opens.
@@ -78,8 +83,10 @@ def demo(
     size_choice = SizeChoice(preset, height, width, on_gpu=preview_device.type == "cuda")
     if dataset_root is None and (height or width):
         raise UserError("--height and --width size a data set's pictures. Give one with --dataset-root.")
-    if dataset_root is None and (views or episodes or action_key):
-        raise UserError("--views, --episodes and --action-key choose from a data set. Give one with --dataset-root.")
+    if dataset_root is None and (views or episodes or action_key or state_key):
+        raise UserError(
+            "--views, --episodes, --action-key and --state-key choose from a data set. Give one with --dataset-root."
+        )
     if rooms and dataset_root is not None:
         raise UserError("--rooms is built-in data. Leave it out, or leave out --dataset-root.")
     if action_key is not None and not isinstance(action_key, str):
@@ -95,7 +102,8 @@ def demo(
     plan = None
     if root is not None:
         size_choice = replace(size_choice, earlier=folder.recorded_size())
-        plan = make_plan(root, preset, views, episodes_flag(episodes), action_key, folder, size_choice)
+        chosen = episodes_flag(episodes)
+        plan = make_plan(root, preset, views, chosen, action_key, folder, size_choice, as_names(state_key))
         inputs["dataset_root"] = str(source_path(root))
         inputs.update(plan.inputs())
         test_spans = plan.split.test
@@ -107,6 +115,8 @@ def demo(
         recipe = room_recipe(preset)
 
     stage_count = 6 if recipe.is_tested else 5
+    if recipe.state is not None:
+        stage_count += 2
     with folder.locked():
         folder.follow_inputs(inputs)
         sizing = Sizing.of(recipe, plan, preset, folder.recorded_minutes(), began)
@@ -117,6 +127,8 @@ def demo(
         caching_began = time.monotonic()
         stages.run(cache, what="latents", **recipe.cache, vae=folder.vae, out=folder.cache)
         caching_seconds = folder.record_caching(time.monotonic() - caching_began)
+        if recipe.state is not None:
+            _fit_and_test_state(stages, folder, sizing, root)
         _fit_world(stages, folder, sizing, caching_seconds)
         if recipe.is_tested:
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})
@@ -135,6 +147,14 @@ def _fit_vae(stages: Stages, folder: DemoFolder, sizing: Sizing, root: Path | No
     if not folder.has_begun("vae"):
         arguments = sizing.vae()
     stages.run(fit, **_fit_keywords(arguments, folder.out / "vae", root))
+
+
+def _fit_and_test_state(stages: Stages, folder: DemoFolder, sizing: Sizing, root: Path | None) -> None:
+    arguments = FitArguments()
+    if not folder.has_begun("state"):
+        arguments = sizing.state()
+    stages.run(fit, **_fit_keywords(arguments, folder.out / "state", root))
+    stages.run(test, ckpt_path=folder.state_model, data={"path": root})
 
 
 def _fit_world(stages: Stages, folder: DemoFolder, sizing: Sizing, caching_seconds: float) -> None:
@@ -167,7 +187,15 @@ def _export(stages: Stages, folder: DemoFolder) -> None:
         write_card(folder.model)  # An export that was stopped at its last step has none.
         return
     folder.set_aside("model", "that export is of other weights, of an earlier version, or unfinished")
-    stages.run(export, ckpt=folder.best, cache=folder.cache, vae=folder.vae, out=folder.model, footage=True)
+    stages.run(
+        export,
+        ckpt=folder.best,
+        cache=folder.cache,
+        vae=folder.vae,
+        state_model=folder.state_model,
+        out=folder.model,
+        footage=True,
+    )
 
 
 def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str) -> None:
@@ -177,6 +205,9 @@ def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str) -> None:
     print(f"Step the model with litloom.lit_models.Simulator.from_pretrained({model!r}).")
     sharing = command_line("litloom", "export", "--ckpt", model, "--out", out / "to_share")
     print(f"{model} holds footage of your episodes. For a copy without it, to share: {sharing}")
+    state_record = ScoreRecord.read(out / "state")
+    if state_record is not None:
+        print(f"State: {describe_state_scores(state_record.scores)}")
     if is_tested:
         verdict = (out / "world" / VERDICT_FILE).read_text(encoding="utf-8")
         print(f"Verdict: {verdict.strip()}")

@@ -24,13 +24,13 @@ from ...lit_models import VideoVAE, WorldModel
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
 from ...lit_models.encoding.loading import load_codec
-from ...lit_models.world.weights.bundle import VAE_FOLDER
+from ...lit_models.world.weights.bundle import VAE_FOLDER, bundled_state_model
 from ...lit_models.world.weights.lora import final_weights
 
 RECORD_FILE = "demo.json"
 PREVIOUS_FOLDER = "previous"
-OUTPUTS = ("vae", "cache", "world", "model", "rollout.mp4", "comparison.mp4", "preview.gif")
-"""What the demo writes. Each depends on those before it."""
+OUTPUTS = ("vae", "cache", "world", "state", "model", "rollout.mp4", "comparison.mp4", "preview.gif")
+"""What the demo writes. When one is out of date, it and all those after it are made again."""
 INPUTS_OF = {
     "vae": {
         "preset": "--preset has changed",
@@ -45,6 +45,7 @@ INPUTS_OF = {
     },
     "cache": {"action_keys": "the action columns have changed"},
     "world": {"controls": "the actions have changed", "minutes": "--minutes has changed"},
+    "state": {"state_keys": "the state's columns have changed", "states": "the recorded states have changed"},
 }
 """The inputs that each stage is the first to depend on, with the words for a change in each."""
 
@@ -64,11 +65,20 @@ class DemoFolder:
 
     @property
     def best(self) -> Path:
-        """The world model's best checkpoint, or its last if it had nothing to validate on."""
-        best = self.out / "world/checkpoints/best.ckpt"
+        return self.best_of("world")
+
+    def best_of(self, stage: str) -> Path:
+        """Return the stage's best checkpoint, or its last if it had nothing to validate on."""
+        best = self.out / stage / "checkpoints/best.ckpt"
         if best.exists():
             return best
         return best.with_name("last.ckpt")
+
+    @property
+    def state_model(self) -> Path | None:
+        if not self.has_begun("state"):
+            return None
+        return self.best_of("state")
 
     def world_updates(self) -> int:
         return read_checkpoint(self.out / "world/checkpoints/last.ckpt", checksum=False)["global_step"]
@@ -113,7 +123,8 @@ class DemoFolder:
         path = self.out / RECORD_FILE
         if path.exists() and inputs.get("minutes") is None and self.has_begun("world"):
             with_earlier_minutes = {**inputs, "minutes": read_object(path).get("minutes")}
-            if self._first_change(with_earlier_minutes) is None:  # Leaving --minutes out asks for no new model.
+            change = self._first_change(with_earlier_minutes)
+            if change is None or change[0] == "state":  # Leaving --minutes out asks for no new world model.
                 inputs = with_earlier_minutes
         if not path.exists():
             self.set_aside("vae", "it does not record what it was made from")
@@ -174,6 +185,8 @@ class DemoFolder:
         if len(inputs.get("views", ())) < 2:  # The layouts are then the same.
             saved["layout"] = inputs.get("layout")
         for stage, reasons in INPUTS_OF.items():
+            if stage == "state" and not self.has_begun(stage):  # Nothing was made from the earlier states.
+                continue
             for key, reason in reasons.items():
                 if saved.get(key) != inputs.get(key):
                     return stage, reason
@@ -222,11 +235,14 @@ class DemoFolder:
                 self.set_aside("world", "the VAE has changed")
 
     def export_is_current(self) -> bool:
-        """Return whether `model/` is whole, and holds the weights of the best checkpoint and of the VAE."""
+        """Return whether `model/` is whole, and holds the weights of the best checkpoints and of the VAE."""
         try:
             export = read_checkpoint(self.model)
             exported_vae = VideoVAE.from_pretrained(self.model / VAE_FOLDER)
+            exported_state = _weights_fingerprint(bundled_state_model(self.model))
         except UserError:
+            return False
+        if exported_state != _weights_fingerprint(self.state_model):
             return False
         best = read_checkpoint(self.best)
         vae = VideoVAE.from_pretrained(self.vae)
@@ -255,6 +271,12 @@ class DemoFolder:
     def _present(self, names: Sequence[str]) -> list[str]:
         """Return the names that hold anything. An empty folder, or a link to one, is a place to write to."""
         return [name for name in names if _holds_anything(self.out / name)]
+
+
+def _weights_fingerprint(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    return fingerprint(read_checkpoint(path)["state_dict"])
 
 
 def _first_free_number(parent: Path) -> Path:

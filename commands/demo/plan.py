@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from ...lit_models.world.rendering.camera import LARGEST_PREDICTION
 from .cameras import CameraChoice, choose_cameras, earlier_default
 from .folder import DemoFolder
 from .sizes import SizeChoice
+from .state import StateChoice, choose_state
 
 STEPS_A_SECOND = {"robot": 7.5, "game": 17.5}
 """The maximum model steps per second, which sets the frame stride. At higher rates too little moves in one step."""
@@ -52,10 +53,11 @@ class Plan:
     """`robot` or `game`, which chooses the world model's preset."""
     frames_digest: str
     controls_digest: str
+    state: StateChoice | None = None
 
     def inputs(self) -> dict[str, Any]:
         """Return all that the demo's stages are made from, for a later run to compare with."""
-        return {
+        inputs = {
             "views": self.views,
             "layout": self.layout,
             "episodes": format_episodes(self.episodes),
@@ -66,6 +68,9 @@ class Plan:
             "frames": self.frames_digest,
             "controls": self.controls_digest,
         }
+        if self.state is None:
+            return inputs
+        return {**inputs, "state_keys": self.state.keys, "states": self.state.digest}
 
     def describe(self) -> str:
         fps = self.source.fps
@@ -74,6 +79,7 @@ class Plan:
             f"Size: {self._describe_size()}",
             f"Stride: {self.stride}, so {fps / self.stride:.3g} steps a second from the camera's {fps:.4g} frames",
             f"Actions: {self.actions}",
+            f"State: {self._describe_state()}",
             f"Split: {self.split.describe(self.stride)}",
         ]
         return "\n".join(lines)
@@ -92,6 +98,11 @@ class Plan:
                 "  It goes on as an earlier version began it. In another --out, each camera is its own picture."
             )
         return lines
+
+    def _describe_state(self) -> str:
+        if self.state is None:
+            return "none"
+        return f"{self.state.width} numbers a frame, from {', '.join(self.state.keys)}"
 
     def _describe_size(self) -> str:
         height, width = self.size
@@ -118,6 +129,7 @@ def make_plan(
     action_keys: str | None,
     folder: DemoFolder,
     size_choice: SizeChoice,
+    state_keys: Sequence[str] = (),
 ) -> Plan:
     """Choose the settings, and report any problem with the data before minutes are spent training the VAE.
 
@@ -135,12 +147,17 @@ def make_plan(
         plan = _plan_for(source, root, size_choice, CameraChoice(earlier_views), "composite", requested)
         inputs = {"preset": preset, "rooms": False, "minutes": None, "dataset_root": str(root), **plan.inputs()}
         if folder.keeps_vae(inputs):
-            return plan
+            return _with_state(plan, state_keys)
     if named:
         choice = CameraChoice(named)
     else:
         choice = choose_cameras(source, requested)
-    return _plan_for(source, root, size_choice, choice, "separate", requested)
+    plan = _plan_for(source, root, size_choice, choice, "separate", requested)
+    return _with_state(plan, state_keys)
+
+
+def _with_state(plan: Plan, state_keys: Sequence[str]) -> Plan:
+    return replace(plan, state=choose_state(plan.source, state_keys, plan.episodes))
 
 
 def _plan_for(

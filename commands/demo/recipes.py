@@ -31,6 +31,7 @@ class FitArguments:
 
 TINY = {
     "vae": FitArguments(trainer={"max_steps": 30, "val_check_interval": 30}),
+    "state": FitArguments(trainer={"max_steps": 2, "val_check_interval": 2}),
     "world": FitArguments(model={"network.width": 8}, trainer={"max_steps": 20, "val_check_interval": 10}),
 }
 """What `--preset tiny` changes in the presets for robots, games and rooms."""
@@ -56,6 +57,7 @@ class StageArguments:
     is_tested: bool
     rollout: dict[str, Any] = field(default_factory=dict)
     larger_worlds: Sequence[FitArguments] = ()
+    state: FitArguments | None = None
 
 
 def room_recipe(preset: str) -> StageArguments:
@@ -109,7 +111,25 @@ def dataset_recipe(preset: str, root: Path, plan: Plan, action_key: str | None) 
         world = world.changed(TINY["world"])
         world.data["batch_size"] = 8
         larger_worlds = []
-    return StageArguments(vae, cache, world, True, _rollout_arguments(plan), larger_worlds)
+    state = _state_arguments(preset, plan, action_key)
+    return StageArguments(vae, cache, world, True, _rollout_arguments(plan), larger_worlds, state)
+
+
+def _state_arguments(preset: str, plan: Plan, action_key: str | None) -> FitArguments | None:
+    if plan.state is None:
+        return None
+    data = {
+        "state_keys": ",".join(plan.state.keys),
+        "episodes": format_episodes(plan.episodes),
+        "val_fraction": VAL_FRACTION,
+        "test_fraction": TEST_FRACTION,
+    }
+    if action_key:
+        data["action_keys"] = action_key
+    state = FitArguments("state/robot", data=data)
+    if preset == "tiny":
+        return state.changed(TINY["state"])
+    return state
 
 
 def _vae_split(plan: Plan) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The arguments of the demo's two training stages, sized to its time budget if it has one."""
+"""The arguments of the demo's training stages, sized to its time budget if it has one."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ LEAST_UPDATE_LIMIT = 1000
 LATER_UPDATES = 400
 """Validating, testing and making the videos take about as long as this many updates of the smallest network."""
 STARTING_SECONDS = 10
+STATE_VALIDATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,19 @@ class Sizing:
         return cls(recipe, Budget(default_minutes(len(plan.views)), began, most_updates))
 
     def vae(self) -> FitArguments:
-        arguments = self.recipe.vae
+        return self._shortened(self.recipe.vae, validations=1)
+
+    def state(self) -> FitArguments:
+        assert self.recipe.state is not None
+        return self._shortened(self.recipe.state, STATE_VALIDATIONS)
+
+    def _shortened(self, arguments: FitArguments, validations: int) -> FitArguments:
+        """Give a stage the share of its preset's updates that the budget allows."""
         if self.budget is None or "max_steps" in arguments.trainer:
             return arguments
         assert arguments.config is not None
         preset = yaml.safe_load(config_path(arguments.config).read_text(encoding="utf-8"))
-        return with_updates(arguments, self.budget.vae_updates(preset["trainer"]["max_steps"]), validations=1)
+        return with_updates(arguments, self.budget.preset_updates(preset["trainer"]["max_steps"]), validations)
 
     def world(self, cache: Path, device: str | torch.device | None, caching_seconds: float) -> FitArguments:
         """Time a few updates, and size the world model to the time that is left.

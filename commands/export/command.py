@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...callbacks.score_record import ScoreRecord
-from ...lit_models import KNNLM, PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
+from ...lit_models import KNNLM, PPO, InterventionPolicy, MemoryLM, RiskDetector, StateModel, VideoVAE, WorldModel
 from ...lit_models.core.errors import IMPORT_HINT, UserError, warn
 from ...lit_models.core.io.checkpoint import KEY, check_header, fingerprint, read_checkpoint
 from ...lit_models.core.module import TrainingModule
@@ -21,7 +21,8 @@ from .scores import find_scores, store_scores, unless_other_vae
 from .world import describe_parts, export_world
 
 PIPELINES: dict[str, type[TrainingModule]] = {
-    module.pipeline: module for module in (InterventionPolicy, PPO, RiskDetector, KNNLM, MemoryLM, VideoVAE, WorldModel)
+    module.pipeline: module
+    for module in (InterventionPolicy, PPO, RiskDetector, KNNLM, MemoryLM, StateModel, VideoVAE, WorldModel)
 }
 
 
@@ -46,6 +47,7 @@ def export(
     device: str | torch.device | None = None,
     footage: bool = False,
     scores: str | Path | None = None,
+    state_model: str | Path | None = None,
 ) -> Path:
     """Write a checkpoint's weights as safetensors with a JSON config, for `from_pretrained` and any --ckpt flag.
 
@@ -61,6 +63,8 @@ def export(
             what people hand on.
         scores: The folder that `litloom test` wrote to, for the scores on the model card. Default: the checkpoint's
             own run, or the export that is exported again.
+        state_model: A StateModel's checkpoint, with which a world model's export also predicts the robot's state.
+            Default: none, or that of the export that is exported again.
 
     Args: Files that have moved since a world model was trained
         cache: The cache to take start frames and task embeddings from.
@@ -78,15 +82,24 @@ def export(
     module = PIPELINES.get(header["pipeline"])
     if module is None:
         module = _own_class(header["class_path"], ckpt)
-    if module is not WorldModel and (cache or vae or footage):
+    if module is not WorldModel and (cache or vae or footage or state_model):
         raise UserError(
-            f"--cache, --vae and --footage are for a world model, and {ckpt} is a {module.pipeline} checkpoint."
+            f"--cache, --vae, --footage and --state-model are for a world model, and {ckpt} is a {module.pipeline} "
+            "checkpoint."
         )
     chosen_device = device_flag(device)  # Even where nothing runs on it, every command refuses one that does not exist.
     record = find_scores(checkpoint, Path(ckpt), scores)
 
     if module is WorldModel:
-        codec = export_world(checkpoint, out, optional_text(cache), optional_text(vae), footage, chosen_device)
+        codec = export_world(
+            checkpoint,
+            out,
+            cache=optional_text(cache),
+            vae=optional_text(vae),
+            state_model=optional_text(state_model),
+            footage=footage,
+            device=chosen_device,
+        )
         record = unless_other_vae(record, codec)
         print(f"Wrote {out}, with {describe_parts(out)}. {describe_footage(out)}")
         if not footage:

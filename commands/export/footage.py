@@ -25,6 +25,8 @@ def _starts(folder: Path, origin: DataMetadata) -> list[str]:
         if not starts:
             continue
         content = "the first picture"
+        if any(start.state is not None for start in starts):
+            content += ", the first state"
         if any(start.actions is not None for start in starts):
             content += " and the recorded actions"
         parts.append(f"{content} of {counted(len(starts), 'episode')}, in `{bundle.starts_file(folder, name).name}`")

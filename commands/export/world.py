@@ -1,4 +1,4 @@
-"""Exporting a world model with its VAE and task embeddings, and on request with footage to start from."""
+"""Exporting a world model with its VAE, state model and task embeddings, and on request with footage to start from."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,7 @@ from ...lit_models import WorldModel
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.checkpoint import KEY
 from ...lit_models.core.io.episode_history import recorded_split
+from ...lit_models.core.io.export_paths import is_hidden
 from ...lit_models.core.io.hub_names import is_hub_name
 from ...lit_models.encoding import Codec, load_recorded_codec
 from ...lit_models.world.batch import InputSpec
@@ -27,13 +28,20 @@ from ...lit_models.world.weights import bundle
 from .provenance import PROVENANCE_KEY, provenance_of
 from .references import reference_frames
 from .starts import action_names, starts_and_tasks, training_tasks, true_pictures
+from .state import StateExport
 
 VIDEO_PICTURES = 512
 """The maximum number of frames in the ground-truth video stored for each start."""
 
 
 def export_world(
-    checkpoint: Mapping[str, Any], folder: Path, cache: str | None, vae: str | None, footage: bool, device: torch.device
+    checkpoint: Mapping[str, Any],
+    folder: Path,
+    cache: str | None,
+    vae: str | None,
+    state_model: str | None,
+    footage: bool,
+    device: torch.device,
 ) -> Codec | None:
     """Write the export, and return the VAE that it holds or names.
 
@@ -42,6 +50,7 @@ def export_world(
     export = _WorldExport(checkpoint, folder, cache)
     if cache is not None and export.origin.datasets:
         raise UserError("--cache names one cache, and the model has several. Export where they are, or without it.")
+    export.load_state_model(state_model)
     export.load_codec(vae, device)
     datasets: Mapping[Any, InputSpec] = ActionLayout.of(export.origin).sets
     if not datasets:
@@ -66,6 +75,17 @@ class _WorldExport:
         self.tasks: dict[str, Tensor] = bundle.read_tasks(self.earlier)
         self.starts: dict[str | None, list[bundle.Start]] = {}
         self.codec: Codec | None = None
+        self.state: StateExport | None = None
+        self.has_new_state_model = False
+
+    def load_state_model(self, given: str | None) -> None:
+        path = bundle.bundled_state_model(self.earlier)
+        if given is not None:
+            path = Path(given)
+            self.has_new_state_model = True
+        if path is not None:
+            self.state = StateExport(path, self.origin, self.inputs)
+            self.state.warn_if_trained_on_held_out(self.checkpoint)
 
     def load_codec(self, vae: str | None, device: torch.device) -> None:
         moved_to = vae or self.settings["vae"]
@@ -81,7 +101,11 @@ class _WorldExport:
             starts = bundle.read_starts(self.earlier, name)
             if not footage:
                 return
-            if starts:
+            # Another state model may have other columns, so its starts come from the cache if that is in reach.
+            needs_states = self.state is not None and self.has_new_state_model
+            if starts and (not needs_states or is_hidden(self.origin.cache)):
+                if self.state is not None and needs_states:
+                    starts = self.state.with_states(starts, self.origin)
                 self.starts[name] = starts
                 self._write_references(bundle.read_references(self.earlier, name), name)
                 if starts[0].cameras is None and self.origin.of_dataset(name).dataset_root is not None:
@@ -107,6 +131,8 @@ class _WorldExport:
         tasks: dict[str, Tensor] = {}
         if footage:
             self.starts[name], tasks = starts_and_tasks(store, trained, inputs, self.codec)
+            if self.state is not None:
+                self.starts[name] = self.state.with_states(self.starts[name], store.origin)
             _write_videos(self.folder, name, store.origin, self.starts[name])
             self._write_references(reference_frames(store, trained, recorded_split(self.checkpoint)), name)
         elif inputs.text_dim:
@@ -138,6 +164,8 @@ class _WorldExport:
             bundle.write_starts(self.folder, starts, name)
         if self.tasks:
             bundle.write_tasks(self.folder, self.tasks)
+        if self.state is not None:
+            self.state.write(self.folder)
         if self.codec is not None:
             is_copied = self.codec.export(self.folder / bundle.VAE_FOLDER)
             vae_name = bundle.VAE_FOLDER if is_copied else self.codec.name
@@ -163,6 +191,8 @@ def describe_parts(folder: Path) -> str:
     parts = ["the weights"]
     if (folder / bundle.VAE_FOLDER).is_dir():
         parts.append("the VAE")
+    if bundle.bundled_state_model(folder) is not None:
+        parts.append("the state model")
     tasks = bundle.read_tasks(folder)
     if tasks:
         parts.append(f"the texts of {len(tasks)} task(s)")

@@ -39,7 +39,7 @@ class DrawnRollouts:
         if all(camera.references is None for camera in self.simulator.renderer.cameras.values()):
             return []
         share = np.mean(self._enlarged_shares)
-        return [f"No real picture fitted {share:.1%} of the pixels, which show the model's own frames enlarged."]
+        return [f"{share:.1%} of the pixels show the model's own frames enlarged, where no real picture fitted."]
 
 
 def paired(pictures: Iterator[np.ndarray], truth: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

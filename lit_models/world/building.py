@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..core.errors import UserError, warn
+from ..core.lightning.first_batches import first_batches
 from .batch import InputSpec
 from .data.datasets import normalizer_for
 from .data.features import channels_of
 from .data.prompts import with_text
-from .data.summary import CLIPS_FOR_STATISTICS, DataSummary, HasSummary, first_batches, summarise_batches
+from .data.summary import CLIPS_FOR_STATISTICS, DataSummary, HasSummary, count_clips, summarise_batches
 from .data.unread import warn_of_unused
 from .networks.kv_cached import as_world_network
 from .weights.lora import add_lora
@@ -30,7 +31,7 @@ def fit_to_trainers_data(model: "WorldModel", init_from: str | Path | None) -> N
     summary = data.summary if isinstance(data, HasSummary) else None
     if summary is None and model.normalizer is None:
         clips = CLIPS_FOR_STATISTICS if model.feature_names else 1
-        summary = summarise(model, first_batches(trainer, clips))
+        summary = summarise(model, first_batches(trainer, clips, count_clips))
         summary = trainer.strategy.broadcast(summary)
     fit_to_data(model, summary, init_from)
     if summary is not None and not summary.inputs.text_dim and trainer.state.fn == "fit":

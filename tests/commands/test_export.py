@@ -26,14 +26,14 @@ def test_footage_goes_in_only_on_request(robot_demo, refused, capsys):
         assert litloom("export", "--ckpt", ckpt, "--out", f"shared/{number}") == 0
         assert "holds no footage" in capsys.readouterr().out
         files = {path.name for path in Path(f"shared/{number}").rglob("*")}
-        assert files == {"README.md", "config.json", "model.safetensors", "test_record.json", "vae"}
+        assert files - {"state"} == {"README.md", "config.json", "model.safetensors", "test_record.json", "vae"}
     sim = Simulator.from_pretrained("shared/0")
     assert sim.starts == []
     assert sim.reset(hand_frame(0, 0)).shape == (24, 32, 3)
     assert "--cache" in refused("rollout", "--ckpt", "shared/0", "--out", "a.mp4")
     assert "--cache" in refused("export", "--ckpt", "shared/0", "--out", "lacking", "--footage")
     assert litloom("export", "--ckpt", robot_demo / "model", "--out", "whole", "--footage") == 0
-    assert "the first picture and the recorded actions of 6 episodes" in capsys.readouterr().out
+    assert "the first picture, the first state and the recorded actions of 6 episodes" in capsys.readouterr().out
     assert len(list(Path("whole/videos").iterdir())) == len(Simulator.from_pretrained("whole").starts) == 6
 
 

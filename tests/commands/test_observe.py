@@ -72,7 +72,7 @@ def test_rollout_draws_what_observe_does(robot_demo, monkeypatch, capsys):
     written = []
     monkeypatch.setattr("litloom.commands.rollout.command.write_video", lambda _, frames, __: written.extend(frames))
     assert litloom("rollout", "--ckpt", robot_demo / "model", "--frames", 4, "--out", "a.mp4") == 0
-    assert "No real picture fitted" in capsys.readouterr().out
+    assert "where no real picture fitted" in capsys.readouterr().out
     sim = Simulator.from_pretrained(robot_demo / "model")
     sim.reset(sim.starts[0])
     for rows, expected in zip(steps_of(sim.starts[0]), written[1:], strict=True):

@@ -32,7 +32,7 @@ def _interruptible():
 def applies(item):
     if item.get_closest_marker("supervised") and not item.callspec.params["pipeline"].supervised:
         return False
-    return not (item.get_closest_marker("shipped") and item.callspec.params["pipeline"].config)
+    return not item.get_closest_marker("shipped") or item.callspec.params["pipeline"].is_released
 
 
 def pytest_collection_modifyitems(items):

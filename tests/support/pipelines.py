@@ -9,7 +9,7 @@ from new_pipeline import PointFlow
 from torch.utils.data import DataLoader
 
 from litloom.datamodules.detector.synthetic import synthetic_records
-from litloom.lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, VideoVAE, WorldModel
+from litloom.lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, StateModel, VideoVAE, WorldModel
 from litloom.lit_models.detector import Taxonomy
 from support.running import plain_trainer
 
@@ -38,6 +38,7 @@ class Pipeline:
     """What validation and test log."""
     config: Path | None = None
     """In place of the tiny preset, for a pipeline that litloom does not ship."""
+    is_released: bool = True
 
     @property
     def tiny(self):
@@ -166,6 +167,18 @@ PIPELINES = [
         size="width",
         rates=("lr",),
         config=Path(__file__).parents[2] / "examples/new_pipeline.yaml",
+        is_released=False,
+    ),
+    Pipeline(
+        "state",
+        lambda **settings: StateModel(warmup_steps=1, total_steps=1_000, **settings),
+        lambda: {"state": torch.randn(9, 2), "action": torch.randn(8, 3)},
+        ("--data.episodes", "0-3", "--data.horizon_seconds", 0.4, "--model.lr", 1e-3),
+        "loss",
+        "state",
+        size="width",
+        rates=("lr",),
+        is_released=False,
     ),
 ]
 

@@ -7,7 +7,7 @@ WHERE = "With litloom installed, replace `MODEL` with this folder's path, or wit
 ANY_SIZE = (480, 640)
 
 
-def usage_program(origin: DataMetadata, inputs: InputSpec, has_vae: bool, task: str) -> list[str]:
+def usage_program(origin: DataMetadata, inputs: InputSpec, has_vae: bool, task: str, state_width: int) -> list[str]:
     """Return the program's lines. The user's own names go in by `repr`, which keeps each on its line."""
     loading = ['"MODEL"']
     if origin.dataset_name is not None:
@@ -19,12 +19,12 @@ def usage_program(origin: DataMetadata, inputs: InputSpec, has_vae: bool, task: 
         "from litloom.lit_models import Simulator",
         "",
         f"sim = Simulator.from_pretrained({', '.join(loading)})",
-        *_reset(origin, inputs, task),
+        *_reset(origin, inputs, task, state_width),
         *_step(origin, inputs),
     ]
 
 
-def _reset(origin: DataMetadata, inputs: InputSpec, task: str) -> list[str]:
+def _reset(origin: DataMetadata, inputs: InputSpec, task: str, state_width: int) -> list[str]:
     height = origin.height or ANY_SIZE[0]
     width = origin.width or ANY_SIZE[1]
     lines = [f"picture = np.zeros(({height}, {width}, 3), np.uint8)  # Replace it with an RGB picture from the camera."]
@@ -34,6 +34,9 @@ def _reset(origin: DataMetadata, inputs: InputSpec, task: str) -> list[str]:
         arguments = ["{camera: picture for camera in cameras}"]
     if inputs.text_dim:
         arguments.append(f"prompt={task!r}")
+    if state_width:
+        lines.append(f"state = np.zeros({state_width})  # Replace it with the robot's state at that picture.")
+        arguments.append("state=state")
     if inputs.features:
         lines.append("features = {}  # Replace the zeros with the values at that picture.")
         arguments.append("features=features")

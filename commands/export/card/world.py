@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ....callbacks.score_record import ScoreRecord
-from ....lit_models.core.io.checkpoint import KEY
+from ....lit_models.core.io.checkpoint import KEY, read_model_config
 from ....lit_models.core.io.export_paths import is_hidden
 from ....lit_models.world.batch import InputSpec
 from ....lit_models.world.data.datasets import ActionLayout
@@ -19,6 +19,7 @@ from ..footage import describe_footage
 from ..provenance import DatasetProvenance, provenance_of
 from .markdown import bullets, code, codes, counted, fenced
 from .scores import groups_of, scores_section
+from .state import describe_state_scores
 from .usage import WHERE, action_width, usage_program
 
 TASK_CHARACTERS = 200
@@ -42,6 +43,7 @@ def world_sections(folder: Path, export: Mapping[str, Any], record: ScoreRecord 
         "## Data",
         *card.data(),
         *scores_section(record),
+        *card.state(),
         "## Limits",
         bullets([*_measured_limits(record), *card.limits()]),
         "## Footage",
@@ -88,7 +90,8 @@ class _WorldCard:
         origin = self.origin.of_dataset(name)
         own_tasks = origin.tasks or self.tasks
         task = next(iter(own_tasks), "Describe the task here.")
-        blocks = [WHERE, fenced("python", usage_program(origin, self._inputs_of(name), self.has_vae, task))]
+        program = usage_program(origin, self._inputs_of(name), self.has_vae, task, self._state_width())
+        blocks = [WHERE, fenced("python", program)]
         if bundle.starts_file(self.folder, name).exists():
             playing = "litloom play --ckpt MODEL"
             if name is not None:
@@ -110,6 +113,31 @@ class _WorldCard:
             origin = self.origin.of_dataset(name)
             blocks.append(bullets(_data_facts(dataset, origin, self._inputs_of(name))))
         return blocks
+
+    def _state_width(self) -> int:
+        folder = bundle.bundled_state_model(self.folder)
+        if folder is None:
+            return 0
+        width, _ = read_model_config(folder)[KEY]["widths"]
+        return width
+
+    def state(self) -> list[str]:
+        folder = bundle.bundled_state_model(self.folder)
+        if folder is None:
+            return []
+        header = read_model_config(folder)[KEY]
+        numbers = counted(self._state_width(), "number")
+        if header["columns"]["state_keys"]:
+            numbers += f", from {codes(header['columns']['state_keys'])}"
+        use = (
+            f"Give `reset` the robot's state as `state=` ({numbers}), and `observe` returns its prediction under "
+            "`observation.state`. It is predicted from the actions alone, and does not react to the pictures."
+        )
+        record = ScoreRecord.read(folder)
+        scores = "It is untested." if record is None else describe_state_scores(record.scores)
+        if record is not None and record.on_validation:
+            scores += " Those clips also chose the checkpoint, so the score is optimistic."
+        return ["## The robot's state", f"{use} {scores}"]
 
     def limits(self) -> list[str]:
         limits = []

@@ -24,6 +24,7 @@ KINDS = {
     "knn_lm": "a language model that retrieves from the documents that it is given (kNN-LM)",
     "detector": "a detector of risk in the turns of a conversation",
     "intervention": "a policy that chooses how to intervene in a conversation, together with its risk detector",
+    "state": "a model that predicts a robot's state from its actions",
     "ppo": "an agent that was trained with PPO",
 }
 

@@ -1,4 +1,4 @@
-"""Telling which of a LeRobot data set's features are cameras, and which are actions."""
+"""Telling which of a LeRobot data set's features are cameras, which are actions, and which are the state."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,6 +15,7 @@ _ABOUT_ACTIONS = frozenset(
     | {"time", "timestamp", "timestamps", "source", "config", "text", "description"}
 )
 """Words that mark a column as something other than the action taken at its row."""
+_STATE = ("observation.state", "state")
 _PICTURE = frozenset({"image", "images", "img", "rgb", "pixels", "camera", "cam", "video", "frame"})
 _NOT_COLOUR = frozenset({"depth", "mask", "masks", "seg", "segmentation", "flow", "normal", "normals", "xyz", "points"})
 _COLOUR = frozenset({"rgb", "color", "colour"})
@@ -95,6 +96,18 @@ def default_action_keys(numeric: list[str]) -> list[str]:
     if leading:
         return leading
     return named
+
+
+def default_state_keys(numeric: list[str]) -> list[str]:
+    """Return the column `observation.state` or `state`, or else all the columns under one of those names, sorted."""
+    for name in _STATE:
+        if name in numeric:
+            return [name]
+    for name in _STATE:
+        dotted = [column for column in numeric if column.startswith(f"{name}.")]
+        if dotted:
+            return sorted(dotted)
+    return []
 
 
 def possible_actions(names: Iterable[str]) -> list[str]:

@@ -14,7 +14,15 @@ from ...formats.video_files import thread_map
 from ...formats.video_index import index_video
 from ..base import Source
 from ..frame_rates import read_numbered
-from .columns import camera_names, default_action_keys, dimension_names, holds_numbers, possible_actions, seems_colour
+from .columns import (
+    camera_names,
+    default_action_keys,
+    default_state_keys,
+    dimension_names,
+    holds_numbers,
+    possible_actions,
+    seems_colour,
+)
 from .frames import Segment, Segments
 from .layout import LeRobotLayout
 from .matching import FrameMismatch, Rows, frames_of_rows, is_plainly_in_order
@@ -38,24 +46,34 @@ class LeRobotSet(Source):
         self.lengths = {episode: row["length"] for episode, row in self.layout.rows.items()}
         features = self.layout.features
         self.cameras = camera_names(features)
-        numeric = [name for name, feature in features.items() if holds_numbers(feature) and name not in self.cameras]
+        self.numeric_columns = [
+            name for name, feature in features.items() if holds_numbers(feature) and name not in self.cameras
+        ]
         if action_keys:
-            self._require_numeric(action_keys, numeric)
+            self._require_numeric(action_keys)
             self.action_keys = list(action_keys)
         else:
-            self.action_keys = default_action_keys(numeric)
+            self.action_keys = default_action_keys(self.numeric_columns)
         self._segments: dict[str, Segments] = {}
         self._parquet_cameras = {view: ParquetCamera(self.layout, view) for view in self.cameras}
         self._picked: dict[tuple[int, str], np.ndarray] = {}
         self._warned: set[str] = set()
 
-    def _require_numeric(self, keys: Sequence[str], numeric: Sequence[str]) -> None:
+    def _require_numeric(self, keys: Sequence[str]) -> None:
         """A column that info.json does not declare is accepted if the data files have it."""
+        numeric = self.numeric_columns
         for key in keys:
             if key in numeric:
                 continue
             if key in self.layout.features or key not in self._columns():
                 raise UserError(f"{key} is not a numeric column of {self.root}. Choose from: {', '.join(numeric)}.")
+
+    def state_keys(self, named: Sequence[str] = ()) -> list[str]:
+        """Return the columns that make the robot's state: the named ones, or else those named like a state, if any."""
+        if not named:
+            return default_state_keys(self.numeric_columns)
+        self._require_numeric(named)
+        return list(named)
 
     def _first_downloaded(self) -> int | None:
         for episode in self.lengths:
@@ -254,6 +272,15 @@ class LeRobotSet(Source):
             return self._parquet_cameras[view].checksums(episode, self.lengths[episode])
         path, numbers = self._frame_numbers(episode, view)
         return index_video(path).fingerprint(numbers)
+
+    def numbers(self, episode: int, keys: Sequence[str]) -> np.ndarray:
+        """Return the episode's rows of these columns side by side, [N,D]."""
+        file, rows = self.layout.episode_rows(episode)
+        for key in keys:
+            if key not in file.names:
+                raise UserError(f"{file.path} has no column {key}. Choose among those that it has.")
+        table = file.table(keys).take(rows[: self.lengths[episode]])
+        return np.concatenate([numbers_of(table, key, file.path) for key in keys], axis=1)
 
     def controls(self, episode: int) -> dict[str, np.ndarray]:
         file, rows = self.layout.episode_rows(episode)

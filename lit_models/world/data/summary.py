@@ -1,16 +1,13 @@
 """The shapes and statistics that a world model needs before training, from a data module or from the first batch."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from ...core.errors import UserError
-from ...core.lightning.internals import stage_loader
 from ..batch import InputSpec
 from ..geometry.cameras import ACTION_LABELS, Steps, typical_steps
 from .features import Feature
@@ -44,22 +41,10 @@ class HasSummary(Protocol):
     summary: DataSummary | None
 
 
-def first_batches(trainer: Trainer, clips: int) -> list[Any]:
-    """Return as many of the first batches of the stage's loader as hold this many clips, and at least one."""
-    loader = stage_loader(trainer)
-    if isinstance(loader, Iterator):
-        raise UserError("The shapes come from a first batch, which an iterator would lose. Pass a DataLoader.")
-    batches = []
-    with isolate_rng():
-        for batch in loader:
-            InputSpec.of(batch)
-            batches.append(batch)
-            clips -= len(batch["video"])
-            if clips <= 0:
-                break
-    if not batches:
-        raise UserError("The loader has no batches.")
-    return batches
+def count_clips(batch: Any) -> int:
+    """Check a user's own batch, and return its number of clips."""
+    InputSpec.of(batch)
+    return len(batch["video"])
 
 
 def summarise_batches(batches: Sequence[Mapping[str, Any]], feature_names: Sequence[str]) -> DataSummary:

@@ -13,17 +13,19 @@ from torch import Tensor
 from ...core.devices import default_device
 from ...core.errors import UserError, require_at_least, warn
 from ...core.precision import autocast
+from ...state import StateModel
 from ..batch import given_frames
 from ..data.origin import DataMetadata
 from ..data.prompts import default_prompt, with_text
 from ..rendering.renderer import Renderer, split_cameras
-from ..weights.bundle import Start, export_folder, read_references, read_starts
+from ..weights.bundle import Start, bundled_state_model, export_folder, read_references, read_starts
 from .actions import ActionReader
 from .batch_size import default_batch_size
 from .decoding import Decoding
 from .episodes import EpisodeState, EpisodeStepper, Rows
 from .feature_values import read_features
 from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames, require_every_camera
+from .robot_state import STATE_KEY, RobotState, require_same_robot, without_state
 from .sampling import Observation
 
 if TYPE_CHECKING:
@@ -39,11 +41,12 @@ class Simulator:
         guidance: The scale of classifier-free guidance, by default the model's.
         dtype: bfloat16 or float16 runs the network in mixed precision. The stored weights and the VAE are unchanged.
         dataset: For a model that was trained on several data sets, the name of the one whose robot to simulate.
+        state_model: A trained `StateModel` of the same robot, which predicts its state. It is moved to the CPU.
 
     Attributes:
         starts: The beginnings of a few recorded episodes, if loaded from an export that holds footage. Each has a
-            first frame `picture`, the raw `actions` that followed it, a `prompt`, an `episode` index, and the
-            `cameras`' first pictures at their own size.
+            first frame `picture`, the raw `actions` that followed it, a `prompt`, an `episode` index, the
+            `cameras`' first pictures at their own size, and the robot's `state` if the model has one.
         renderer: What `observe` draws with. Its `render(frame)` draws any frame of `step` or `imagine` since the
             last `reset`.
         export: The export's folder, if the model was loaded from one.
@@ -56,6 +59,7 @@ class Simulator:
         guidance: float | None = None,
         dtype: torch.dtype | None = None,
         dataset: str | None = None,
+        state_model: StateModel | None = None,
     ) -> None:
         from ..module import WorldModel  # `WorldModel` imports this file, to evaluate itself.
 
@@ -69,6 +73,11 @@ class Simulator:
         self._codec = model.codec("vae= (--vae)")
         self.action_reader = ActionReader(model.normalizer, model.origin)
         self._stepper = EpisodeStepper(model, self._sampler, self.action_reader, self._low_precision)
+        if state_model is not None:
+            require_same_robot(state_model, model.origin, self.action_reader.width)
+            state_model = state_model.cpu()
+        self.state_model = state_model
+        self._robot_state: RobotState | None = None
         self.starts: list[Start] = []
         self.export: Path | None = None
         self._size = picture_size(model.origin, self._codec)
@@ -103,8 +112,11 @@ class Simulator:
         model, checkpoint = load_for_sampling(path, device, _low_precision(dtype), dataset)
         moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
         model.hparams.update({key: value for key, value in moved.items() if value is not None})
-        simulator = cls(model, steps, guidance, dtype)
-        simulator.export = export_folder(checkpoint)
+        export = export_folder(checkpoint)
+        state_folder = bundled_state_model(export)
+        state_model = None if state_folder is None else StateModel.from_pretrained(state_folder)
+        simulator = cls(model, steps, guidance, dtype, state_model=state_model)
+        simulator.export = export
         simulator.starts = read_starts(simulator.export, model.origin.dataset_name)
         references = read_references(simulator.export, model.origin.dataset_name)
         simulator.renderer = Renderer.of(model.origin, references)
@@ -157,19 +169,22 @@ class Simulator:
         prompt: str | None = None,
         seed: int = 0,
         features: Mapping[str, Any] | None = None,
+        state: Any = None,
     ) -> np.ndarray:
         """Start an episode from a camera frame, and return that frame as the model sees it: uint8 [h,w,3].
 
         Args:
             frames: A uint8 frame [H,W,3] of any size, or for several cameras a dictionary of frames by camera name.
                 Consecutive frames [T,H,W,3] at the data set's frame rate also show the model how things are moving. An
-                item of `starts` supplies both a frame and a prompt.
+                item of `starts` supplies a frame, a prompt and a state, and what `observe` returns a frame and a state.
             actions: With several frames, the rows of actions between them: T − 1 for a data set.
             prompt: The prompt, for a model that takes text. The default is the empty prompt if the model trained with
                 that, or else its only task. Any other model needs a prompt.
             seed: The seed of the noise in all later steps.
             features: For a model with `features`, the value of each by its name. With several frames, give one value
                 for each latent frame.
+            state: The robot's state [S] at the last frame, in the data set's units, or [T,S] with one for each frame.
+                `observe` returns its prediction. Without one, `observe` returns only the cameras.
         """
         origin = self._origin
         model = self.model
@@ -179,7 +194,12 @@ class Simulator:
             if prompt is None:
                 prompt = frames.prompt
             full_size = frames.cameras
+            own_state = None if self.state_model is None else frames.state
             frames = frames.picture
+        else:
+            frames, own_state = without_state(frames)
+        if state is None:
+            state = own_state
         if not isinstance(seed, int | np.integer):
             raise UserError(f"The seed is {seed!r}; it must be a whole number.")
         cameras = read_frames(frames, origin.camera_names)
@@ -199,6 +219,9 @@ class Simulator:
         else:
             rows = reader.no_rows()
         controls = reader.controls(rows, latents, np.eye(4))
+        robot_state = None
+        if state is not None:
+            robot_state = RobotState.start(self.state_model, state, len(cameras[0]), rows.get("action"))
         if prompt is None:
             prompt = default_prompt(model, "prompt=")
         text = self._text(prompt)
@@ -207,6 +230,7 @@ class Simulator:
         given = {"video": video, **read_features(features, model.normalizer, video)}
         shown, decoder = self.decoding.start(video, pictures[-1:])
         self._world = self._stepper.start(given, controls, text, decoder, int(seed))
+        self._robot_state = robot_state
         frame = finite_uint8(shown[0, -1])
         self._frame = frame.copy()
         if full_size is not None:
@@ -237,11 +261,14 @@ class Simulator:
         rows = {key: values[None] for key, values in rows.items()}
         pictures, self._world = self._stepper.advance(state, rows, self._stepper.new_latents(state))
         self._frame = pictures[0, -1].copy()
+        if self._robot_state is not None:
+            self._robot_state = self._robot_state.after(rows["action"][0])
         return pictures[0]
 
     def observe(self, size: tuple[int, int] | None = None) -> dict[str, np.ndarray]:
         """Return each camera's picture of the latest frame, as uint8 [H,W,3] under the data set's key for it.
 
+        If `reset` had a state, its prediction at that frame is under "observation.state", as float32 [S].
         Looking changes nothing, so the future and its pictures are the same however often you look.
 
         Args:
@@ -249,9 +276,11 @@ class Simulator:
         """
         self._started()
         assert self._frame is not None
-        pictures = self.renderer.render(self._frame, size).pictures
+        observation = self.renderer.render(self._frame, size).pictures
         self.warn_if_without_references(self.renderer, self._frame, size)
-        return pictures
+        if self._robot_state is not None:
+            observation[STATE_KEY] = self._robot_state.values
+        return observation
 
     def warn_if_without_references(
         self, renderer: Renderer, frame: np.ndarray, size: tuple[int, int] | None = None

@@ -1,5 +1,6 @@
-"""The extra files that make a world model's export self-contained: the VAE, footage and task embeddings."""
+"""The extra files that make a world model's export self-contained: the VAE, a state model, footage and tasks."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from ..rendering.references import ReferenceFrames
 Value = TypeVar("Value")
 
 VAE_FOLDER = "vae"
+STATE_FOLDER = "state"
 VIDEO_FOLDER = "videos"
 STARTS_FILE = "starts.safetensors"
 REFERENCES_FILE = "reference_frames.safetensors"
@@ -43,20 +45,28 @@ class Start(_StartFields):
         episode: The episode's index in the data set.
         cameras: Each camera's first picture at its own size, by name, or None if the export has only `picture`. It is
             no part of the tuple, so a copy with another `picture` does not keep it.
+        state: The robot's state at that picture, float32 [S], or None if the export has none. It is no part of the
+            tuple either.
     """
 
     cameras: dict[str, np.ndarray] | None = None
+    state: np.ndarray | None = None
 
     def with_cameras(self, cameras: dict[str, np.ndarray] | None) -> "Start":
-        start = Start(*self)
+        start = copy.copy(self)
         start.cameras = cameras
+        return start
+
+    def with_state(self, state: np.ndarray | None) -> "Start":
+        start = copy.copy(self)
+        start.state = state
         return start
 
     def _replace(self, /, **fields: Any) -> "Start":  # type: ignore[misc]
         start = super()._replace(**fields)
         if "picture" in fields:
             return start
-        return start.with_cameras(self.cameras)
+        return start.with_cameras(self.cameras).with_state(self.state)
 
 
 def export_folder(checkpoint: Mapping[str, Any]) -> Path | None:
@@ -73,6 +83,13 @@ def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
     if folder is not None and record.get("name") == VAE_FOLDER:
         return folder / VAE_FOLDER
     return None
+
+
+def bundled_state_model(folder: Path | None) -> Path | None:
+    """Return the folder of the export's state model, if it has one."""
+    if folder is None or not (folder / STATE_FOLDER).is_dir():
+        return None
+    return folder / STATE_FOLDER
 
 
 def stored_origin(checkpoint: Mapping[str, Any]) -> DataMetadata:
@@ -120,6 +137,8 @@ def write_starts(folder: Path, starts: Sequence[Start], dataset: str | None = No
         tensors[f"{start.episode}.picture"] = torch.tensor(start.picture)
         if start.actions is not None:
             tensors[f"{start.episode}.actions"] = torch.tensor(start.actions)
+        if start.state is not None:
+            tensors[f"{start.episode}.state"] = torch.tensor(start.state)
         for name, pixels in (start.cameras or {}).items():
             tensors[f"{start.episode}.cameras.{name}"] = torch.tensor(pixels)
     write_safetensors(starts_file(folder, dataset), tensors)
@@ -136,7 +155,8 @@ def read_starts(folder: Path | None, dataset: str | None = None) -> list[Start]:
     for episode, prompt in json.loads(arrays["episodes_and_prompts"].tobytes()):
         cameras = _under(f"{episode}.cameras.", arrays)
         actions = arrays.get(f"{episode}.actions")
-        starts.append(Start(arrays[f"{episode}.picture"], actions, prompt, episode).with_cameras(cameras or None))
+        start = Start(arrays[f"{episode}.picture"], actions, prompt, episode)
+        starts.append(start.with_cameras(cameras or None).with_state(arrays.get(f"{episode}.state")))
     return starts
 
 

@@ -83,6 +83,11 @@ def test_a_small_data_set_gets_a_short_run_by_default(plan):
     assert [default_minutes(cameras) / default_minutes(1) for cameras in (2, 4)] == [1.5, 2.5]
 
 
+def test_slow_updates_do_not_leave_all_the_time_to_the_later_stages():
+    arguments = Budget(4).first_part(SIZES[:1], lambda _: 0.7, reserved_seconds=30, reserved_updates=400)
+    assert arguments.trainer["max_steps"] == pytest.approx((240 - 30 - 80) / 0.7, abs=5)
+
+
 def test_too_little_time_is_said_and_the_demo_still_ends_with_a_model(plan):
     with pytest.warns(LitloomWarning, match="no time to train"):
         assert plan(0.5)[1] == budgets.FEWEST_UPDATES
@@ -151,7 +156,7 @@ def test_a_paused_run_goes_on_to_the_end_of_its_schedule_and_is_then_complete(mo
     monkeypatch.setattr(Budget, "first_part", lambda self, sizes, **_: sizes[0].changed(sized))
     command = "demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out", "--minutes", 0.01
     assert litloom(*command) == 0
-    assert capsys.readouterr().out.count("[3/6] litloom fit") == 2
+    assert capsys.readouterr().out.count("[5/8] litloom fit") == 2
     assert not [warning for warning in recwarn if "Timer" in str(warning.message)]
     last = checkpoint("out/world")
     assert last["global_step"] == last[CONFIG_KEY]["trainer"]["max_steps"] < 1000

@@ -60,7 +60,8 @@ def test_it_says_what_it_picked_and_takes_a_partial_download(capsys):
         "Cameras: b, a",
         "Size: 24×32 for each camera, from their 48×64",
         "Stride: 3,",
-        "from observation.state",
+        "Actions: 3 numbers a frame, from observation.state",
+        "State: 3 numbers a frame, from observation.state",
     ):
         assert line in said
     assert "### Scores of `b`" in card_of("out/model")
@@ -68,8 +69,8 @@ def test_it_says_what_it_picked_and_takes_a_partial_download(capsys):
         run_card_program("out/model")["frames"].shape[1:]
         == Simulator.from_pretrained("out/model").starts[0].picture.shape
     )
-    assert said.count("trains on 2 episode(s) (0,3); validates on 1 episode(s) (2); tests on 1 episode(s) (4)") == 3
-    assert all(said.count(f"\n{name}: ") == 2 for name in ("Device", "Parameters", "Batch"))
+    assert said.count("trains on 2 episode(s) (0,3); validates on 1 episode(s) (2); tests on 1 episode(s) (4)") == 4
+    assert all(said.count(f"\n{name}: ") == 3 for name in ("Device", "Parameters", "Batch"))
     assert "Each camera beside its best still picture: b " in said
     assert checkpoint("out/vae")["datamodule_hyper_parameters"]["layout"] == "separate"
     assert Simulator.from_pretrained("out/model").size == (24, 64)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -26,7 +27,8 @@ DEMO = "demo", "--preset", "tiny", "--dataset-root", "set", "--out", "out"
 def _short(monkeypatch):
     steps = {"max_steps": 1, "val_check_interval": 1}
     world = FitArguments(model={"network.width": 8, "perceptual": "none"}, trainer=steps)
-    monkeypatch.setattr(recipes, "TINY", {"vae": FitArguments(trainer=steps), "world": world})
+    short = FitArguments(trainer=steps)
+    monkeypatch.setattr(recipes, "TINY", {"vae": short, "state": short, "world": world})
 
 
 @pytest.fixture
@@ -48,13 +50,17 @@ def follow_inputs(preset="tiny", episodes=None, action_key=None):
     return moved_aside()
 
 
-def doubled(table):
-    column = pa.array([[2 * value for value in row] for row in table["action"].to_pylist()])
-    return table.set_column(table.column_names.index("action"), "action", column)
+def doubled(table, key="action"):
+    column = pa.array([[2 * value for value in row] for row in table[key].to_pylist()])
+    return table.set_column(table.column_names.index(key), key, column)
 
 
 def change_actions():
     rewrite_parquet("set", "data/*/episode_000003.parquet", doubled)
+
+
+def change_states():
+    rewrite_parquet("set", "data/*/episode_000003.parquet", partial(doubled, key="observation.state"))
 
 
 def change_frames():
@@ -86,6 +92,7 @@ def test_in_another_place_it_continues_and_follows_a_vae_that_trained_on(robot_d
         (None, {"preset": "demo"}, "vae"),
         (None, {"action_key": "observation.state"}, "cache"),
         (change_actions, {}, "world"),
+        (change_states, {}, "state"),
     ],
 )
 def test_a_changed_input_sets_aside_just_what_depends_on_it(change, settings, first):

@@ -1,0 +1,200 @@
+"""Clips of a robot's states and actions, for `StateModel`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.episode_history import Record
+from ...lit_models.state import StateColumns, StateModel
+from ...lit_models.state.fitting import Trajectory
+from ..base import ResumableDataModule
+from ..clips import Span, Split, Windows
+from ..episode_lists import as_names, chosen_episodes
+from ..held_out import share_for_test
+from ..loader import Batch, ResumableLoader, SampleKey
+from ..splitting import SplitBasis, Splitter, nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
+from ..stored_split import StoredSplit, distinctive
+from .episodes import (
+    ARM_COLUMNS,
+    ARM_EPISODES,
+    StateEpisode,
+    arm_episode,
+    columns_of,
+    downloaded_episodes,
+    open_robot,
+    read_episodes,
+)
+
+SHORTEST_SPAN = 2
+MOST_TRAINING_STEPS = 100
+ROWS_FOR_FIT = 100_000
+"""The linear model is fitted to evenly spaced training episodes with about this many rows."""
+
+
+class StateClips:
+    """A data set of `StateBatch`es of `steps` actions. A shorter span repeats its last row, under a mask."""
+
+    def __init__(self, episodes: Mapping[int, StateEpisode], spans: Sequence[Span], steps: int) -> None:
+        self.episodes = episodes
+        longest = max((span.length for span in spans), default=SHORTEST_SPAN)
+        self.windows = Windows(spans, min(1 + steps, longest))
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
+        states = []
+        actions = []
+        masks = []
+        for key in keys:
+            window = self.windows[key]
+            episode = self.episodes[window.episode]
+            rows = window.start + np.arange(self.windows.frames)
+            recorded = rows.clip(max=window.stop - 1)
+            states.append(episode.state[recorded])
+            actions.append(episode.action[recorded[:-1]])
+            masks.append(rows[1:] < window.stop)
+        arrays = {"state": states, "action": actions, "mask": masks}
+        return {key: torch.from_numpy(np.stack(clips)) for key, clips in arrays.items()}
+
+
+class StateDataModule(ResumableDataModule):
+    """Clips of states and actions from a LeRobot data set. It reads no video, and keeps all the rows in memory.
+
+    Args:
+        path: A LeRobot data set. None uses a built-in arm with a gripper.
+        state_keys: The columns to concatenate into the state. The default is `observation.state` or `state`, or else
+            every `observation.state.*` or `state.*` column.
+        action_keys: The columns to concatenate into the action. The default is `action`, or other columns of that name.
+        episodes: The episodes to use, including the held-out ones, such as `0,3,10-19`. The default is all.
+        horizon_seconds: The length of a clip. A training clip has at most 100 actions, which bounds an update's time.
+        batch_size: Clips per batch on each device.
+        val_fraction: The fraction of episodes to validate on, spread evenly over those that do not test.
+        test_fraction: The fraction of episodes to hold out for `test`, from the end. The default is `val_fraction`.
+        num_workers: Data loader worker processes per device.
+    """
+
+    pipeline = "state"
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        state_keys: list[str] | str | None = None,
+        action_keys: list[str] | str | None = None,
+        episodes: list[int] | int | str | None = None,
+        horizon_seconds: float = 2.0,
+        batch_size: int = 32,
+        val_fraction: float = 0.1,
+        test_fraction: float | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__(path, batch_size, val_fraction, num_workers)
+        self.save_hyperparameters(logger=False)
+        self.keep_plain_hyperparameters()
+        share_for_test(val_fraction, test_fraction)
+        if not 0 < horizon_seconds < math.inf:
+            raise UserError(f"horizon_seconds is {horizon_seconds}; it must be above 0.")
+        if path is None and (state_keys or action_keys):
+            raise UserError("state_keys and action_keys choose a data set's columns. Give one as --data.path.")
+        self.episodes = chosen_episodes(episodes)
+        self.columns = StateColumns()
+        self._episodes: dict[int, StateEpisode] = {}
+        self._basis = SplitBasis()
+        self._split = Split([], [], [])
+        self._new_episodes = 0
+        self._follows_history = False
+
+    def load(self) -> list[StateClips]:
+        if not self._episodes:
+            self._read()
+        self._basis = SplitBasis.of(self.fed_module())
+        splitter = self._splitter()
+        lengths = {number: len(episode.state) for number, episode in self._episodes.items()}
+        fingerprints = distinctive({number: episode.fingerprints() for number, episode in self._episodes.items()})
+        self._split = splitter.split(lengths, fingerprints, SHORTEST_SPAN)
+        self._basis.result = splitter.record(StoredSplit.of(self._split, fingerprints)).to_record()
+        self._new_episodes = splitter.count_new(fingerprints)
+        self._follows_history = splitter.knows_any(fingerprints)
+
+        assert self.columns.fps is not None
+        steps = max(1, round(self.options.horizon_seconds * self.columns.fps))
+        sets = [
+            StateClips(self._episodes, self._split.train, min(steps, MOST_TRAINING_STEPS)),
+            StateClips(self._episodes, self._split.val, steps),
+        ]
+        if splitter.test_share:
+            sets.append(StateClips(self._episodes, self._split.test, steps))
+        return sets
+
+    def _read(self) -> None:
+        if self.path is None:
+            self.columns = ARM_COLUMNS
+            self._episodes = {episode: arm_episode(episode) for episode in self.episodes or range(ARM_EPISODES)}
+            return
+        source = open_robot(self.path, as_names(self.options.action_keys))
+        self.columns = columns_of(source, as_names(self.options.state_keys))
+        assert self.columns.state_keys is not None
+        self._episodes = read_episodes(source, self.columns.state_keys, downloaded_episodes(source, self.episodes))
+
+    def _splitter(self) -> Splitter:
+        own = None
+        if self._basis.own is not None:
+            own = StoredSplit.from_record(self._basis.own)
+        ancestor = StoredSplit()
+        if self._basis.ancestor is not None:
+            ancestor = StoredSplit.from_record(self._basis.ancestor)
+        module = self.fed_module()
+        return Splitter(
+            val_fraction=self.val_fraction,
+            test_fraction=self.options.test_fraction,
+            default_test_fraction=share_for_test(self.val_fraction, None),
+            own=own,
+            ancestor=ancestor,
+            strict=isinstance(module, StateModel) and module.built_from_config,
+        )
+
+    def is_outdated(self) -> bool:
+        return not self._basis.holds_for(self.fed_module())
+
+    def trajectories(self) -> list[Trajectory]:
+        self.split_record()
+        spans = self._split.train
+        step = math.ceil(sum(span.length for span in spans) / ROWS_FOR_FIT)
+        trajectories = []
+        for span in spans[::step]:
+            episode = self._episodes[span.episode]
+            state = torch.from_numpy(episode.state[span.start : span.stop])
+            action = torch.from_numpy(episode.action[span.start : span.stop - 1])
+            trajectories.append(Trajectory(state, action))
+        return trajectories
+
+    def split_record(self) -> Record:
+        """Return the split as a checkpoint stores it."""
+        if not len(self._train_set()):
+            raise UserError("All of these episodes are held out for this model, so none is left to train on.")
+        return self._basis.result
+
+    def describe_split(self) -> str:
+        self.setup()
+        return self._split.describe()
+
+    def require_held_out(self, stage: str) -> None:
+        if not len(self._held_out_set(stage)):
+            raise UserError(nothing_held_out(stage, self._follows_history))
+
+    def train_dataloader(self) -> ResumableLoader:
+        self.split_record()
+        warn_of_new_episodes(self._new_episodes)
+        return super().train_dataloader()
+
+    def test_dataloader(self) -> Any:
+        self.require_held_out("test")
+        loader = super().test_dataloader()
+        if self.tests_on_validation:
+            warn_of_testing_on_validation()
+        return loader
