@@ -21,6 +21,9 @@ CONSTANT = 1e-6
 """A number whose standard deviation is below this does not vary."""
 CLIPS = 128
 CLIP_STEPS = 60
+SINGLE_ACTION_WEIGHTS = 5
+ROWS_PER_WEIGHT = 10
+"""A candidate that reads the whole action needs this many rows for each weight, or it would fit their noise."""
 LONGEST_LAG = 200
 """A fit with a longer time constant, in rows, is an integrator that leaks. It would move a robot that should rest."""
 OTHER_ACTION_PENALTY = 1.2
@@ -85,12 +88,14 @@ def fit_linear(model: LinearDynamics, trajectories: Sequence[Trajectory]) -> Non
     clips = _clips(trajectories)
     state_dim = changes.shape[1]
     takes_targets = _takes_targets(raw)
+    most_weights = max(SINGLE_ACTION_WEIGHTS, len(changes) // ROWS_PER_WEIGHT)
     for number in range(state_dim):
         own = [number, state_dim + number, *range(2 * state_dim, len(covariance))]
         weights, penalties = _candidates(model, number, covariance[own][:, own], with_changes[own, number])
         if takes_targets:
             weights[0] = _following(model, number)
         errors = penalties * _clip_errors(model, number, weights, clips)
+        errors[weights.count_nonzero(dim=1) > most_weights] = math.inf
         best = weights[errors.argmin()]
         if takes_targets and _ignores_target(model, number, best) and errors[0] <= PARKED_TOLERANCE * errors.min():
             best = weights[0]

@@ -103,6 +103,12 @@ def test_a_joint_that_several_actions_move_reads_them_all():
     torch.testing.assert_close(predicted, other["state"][:, 1:], rtol=0, atol=1e-3)
 
 
+def test_a_few_rows_of_noise_are_not_fitted_exactly():
+    linear = built({"state": torch.randn(1, 9, 2), "action": torch.randn(1, 8, 3)}).network.linear
+    assert linear.action_weight.count_nonzero(dim=0).max() <= 2
+    assert linear.residual_std.min() > 0.01
+
+
 def test_recordings_that_grow_give_no_model_that_explodes():
     batch = clips(lambda state, _, action: 1.1 * state + 0.01 * action[:, :1], 1)
     model = with_random_corrections(built(batch))
