@@ -33,9 +33,10 @@ def _compared(footage: ModelFootage, drawn: DrawnRollouts, span: Span, side: int
     actions = beginning.batch.get("action")
     pictures = drawn.pictures(beginning, latents)
     truth = footage.truth(span.episode, latents, start)
+    name = "held-out end of episode" if span.start else "held-out episode"
     for frame, pair in enumerate(paired(pictures, truth)):
         title = "generated" if frame > 0 else "given frame"
-        caption = f"held-out episode {span.episode}, {frame / origin.picture_fps:.1f} s"
+        caption = f"{name} {span.episode}, {frame / origin.picture_fps:.1f} s"
         if frame > 0 and actions is not None and actions.ndim == 2:
             latent = math.ceil(frame / origin.time_stride)
             caption = label_name(int(actions[0, latent]))
