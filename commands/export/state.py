@@ -13,7 +13,6 @@ from ...lit_models import StateModel
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.checkpoint import read_checkpoint
 from ...lit_models.core.io.episode_history import recorded_split
-from ...lit_models.core.io.export_paths import is_hidden
 from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.inference.robot_state import require_same_robot
@@ -56,9 +55,8 @@ class StateExport:
         keys = self.model.columns.state_keys
         if keys is None:
             raise UserError("The state model does not record its columns.")
-        if origin.dataset_root is None or is_hidden(origin.dataset_root):
-            raise UserError("The data set is out of reach. --cache names the cache that was made from it.")
-        if any(start.cameras is None for start in starts):  # Only pictures from the source were checked against it.
+        was_checked = all(start.cameras is not None for start in starts)  # Only then was the source compared.
+        if origin.dataset_root is None or not was_checked:
             raise UserError("The data set has changed since it was cached, or is out of reach.")
         source = open_robot(Path(origin.dataset_root), origin.action_keys or [])
         states = [source.numbers(start.episode, keys)[0].astype(np.float32) for start in starts]

@@ -102,10 +102,11 @@ class _WorldExport:
             if not footage:
                 return
             # Another state model may have other columns, so its starts come from the cache if that is in reach.
-            needs_states = self.state is not None and self.has_new_state_model
-            if starts and (not needs_states or is_hidden(self.origin.cache)):
-                if self.state is not None and needs_states:
-                    starts = self.state.with_states(starts, self.origin)
+            remakes_starts = self.has_new_state_model and not is_hidden(self.origin.cache)
+            if starts and not remakes_starts:
+                if self.has_new_state_model:
+                    warn("The export's starts have no state, since the data is out of reach. --cache names its cache.")
+                    starts = [start.with_state(None) for start in starts]
                 self.starts[name] = starts
                 self._write_references(bundle.read_references(self.earlier, name), name)
                 if starts[0].cameras is None and self.origin.of_dataset(name).dataset_root is not None:
