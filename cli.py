@@ -28,6 +28,7 @@ COMMANDS = {
     "verify": Command("verify", "check a cache or a data set, and list every fault"),
     "rollout": Command("rollout.command", "generate a video from a first frame and controls"),
     "play": Command("play.command", "steer a world model live, in a browser"),
+    "evaluate": Command("evaluate.command", "run policies in a simulator, and rank them"),
     "record": Command("record.command", "play a gymnasium environment, and write it as a data set"),
     "generate": Command("generate", "continue a prompt, after reading documents into the model's memory"),
     "export": Command("export.command", "write a checkpoint as safetensors weights and a JSON config"),

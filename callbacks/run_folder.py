@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from ..lit_models import WorldModel
+from ..lit_models import ObjectModel, WorldModel
 from ..lit_models.core.io.atomic import atomic_write, warn_if_read_only
 from ..lit_models.core.lightning.internals import set_root_dir
 from ..lit_models.core.module import TrainingModule
@@ -23,6 +23,15 @@ CONFIG_KEY = "litloom_config"
 WANDB_KEY = "wandb_id"
 VERDICT_FILE = "test_verdict.txt"
 CURVES_SECONDS = 60
+
+
+def verdict_of(module: LightningModule) -> str:
+    """Return the last test in words, for the modules that have them."""
+    if isinstance(module, WorldModel):
+        return module.evaluation.verdict
+    if isinstance(module, ObjectModel):
+        return module.verdict
+    return ""
 
 
 def write_result(path: Path, text: str) -> None:
@@ -98,8 +107,8 @@ class RunFolder(Callback):
         if not trainer.is_global_zero:
             return
         write_result(self.folder / "test_metrics.json", json.dumps(scores, indent=2) + "\n")
-        if isinstance(pl_module, WorldModel) and pl_module.evaluation.verdict:
-            self._verdict = pl_module.evaluation.verdict
+        self._verdict = verdict_of(pl_module)
+        if self._verdict:
             write_result(self.folder / VERDICT_FILE, f"{self._verdict}\n")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -14,7 +14,7 @@ from ..datamodules.base import BaseDataModule
 from ..lit_models import WorldModel
 from ..lit_models.core.errors import UserError
 from ..lit_models.core.io.checkpoint import fingerprint
-from .run_folder import scores_of_test, write_result
+from .run_folder import scores_of_test, verdict_of, write_result
 
 SCORE_RECORD_FILE = "test_record.json"
 
@@ -27,7 +27,7 @@ class ScoreRecord:
         weights: The fingerprint of the tested weights. In an export it is that of their exported form.
         vae: For a world model, the fingerprint of the VAE that drew the scored pictures, with its decoder.
         scores: The entries of test_metrics.json, without their prefix `test/`.
-        verdict: A world model's verdict.
+        verdict: A world model's or an object model's verdict.
         on_validation: Whether the validation data was scored.
         on_new_episodes: Whether any scored episode is not in the checkpoint's own data. None if that is unknown.
         changed_settings: The flags that made the test differ from the checkpoint's settings, with their values. A
@@ -73,10 +73,8 @@ class ScoreRecorder(Callback):
             return
         scores = {key.removeprefix("test/"): value for key, value in scores_of_test(trainer, pl_module).items()}
         vae = None
-        verdict = ""
         if isinstance(pl_module, WorldModel):
             vae = pl_module.encoders.fingerprint_with_decoder()
-            verdict = pl_module.evaluation.verdict
         data = trainer.datamodule
         on_new_episodes = None
         if isinstance(data, LatentDataModule):
@@ -85,7 +83,7 @@ class ScoreRecorder(Callback):
             weights=self._weights,
             vae=vae,
             scores=scores,
-            verdict=verdict,
+            verdict=verdict_of(pl_module),
             on_validation=isinstance(data, BaseDataModule) and data.tests_on_validation,
             on_new_episodes=on_new_episodes,
             changed_settings=self.changed_settings,

@@ -2,6 +2,7 @@
 
 from .cache import cache
 from .demo.command import demo
+from .evaluate.command import evaluate
 from .export.command import export
 from .generate import Continuation, generate
 from .play.command import play
@@ -15,6 +16,7 @@ __all__ = [
     "RunResult",
     "cache",
     "demo",
+    "evaluate",
     "export",
     "fit",
     "generate",

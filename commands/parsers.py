@@ -61,6 +61,8 @@ def _value_options(parameter: Parameter) -> dict[str, Any]:
         return {"type": float}
     if annotation == "Sequence[str | Path]":
         return {"nargs": "+", "action": "extend", "type": expand_home, "metavar": "FILE"}
+    if annotation == "Sequence[str | Callable[..., Any]]":
+        return {"action": "append", "metavar": "POLICY"}
     if annotation == "Sequence[str]":
         return {"action": "append", "metavar": "NAME"}
     if annotation.startswith("Literal["):

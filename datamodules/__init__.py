@@ -5,6 +5,7 @@ from .detector.module import DialogueDataModule
 from .encoding.module import EpisodeDataModule
 from .intervention.module import InterventionDataModule
 from .memory_lm.module import TextDataModule
+from .objects.module import ObjectDataModule
 from .ppo.module import GymDataModule
 from .state.module import StateDataModule
 from .video_vae.module import VideoDataModule
@@ -16,6 +17,7 @@ __all__ = [
     "GymDataModule",
     "InterventionDataModule",
     "LatentDataModule",
+    "ObjectDataModule",
     "ResumableDataModule",
     "StateDataModule",
     "TextDataModule",

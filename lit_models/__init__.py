@@ -1,5 +1,6 @@
 """The LightningModules, and the networks that they take as arguments."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .core.distributed.sharding import FSDP2Strategy
@@ -13,6 +14,7 @@ from .detector import DialogueBatch, RiskDetector
 from .encoding import LatentEncoder, TextEncoder
 from .intervention import InterventionPolicy
 from .memory_lm import KNNLM, FrozenLM, MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
+from .objects import ObjectBatch, ObjectModel, Recording, Scene
 from .ppo import PPO
 from .state import StateBatch, StateModel
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
@@ -31,6 +33,7 @@ from .world import (
 
 if TYPE_CHECKING:
     from .world.inference.env import WorldEnv
+    from .world.inference.robot_env import RobotEnv, RobotVectorEnv
 
 __all__ = [
     "KNNLM",
@@ -47,11 +50,17 @@ __all__ = [
     "LightAutoencoder",
     "MemoryLM",
     "MemoryTransformer",
+    "ObjectBatch",
+    "ObjectModel",
     "OptimizerConfig",
     "ParamGroup",
     "PatchDiscriminator",
     "PretrainedWithMemory",
+    "Recording",
     "RiskDetector",
+    "RobotEnv",
+    "RobotVectorEnv",
+    "Scene",
     "Schedule",
     "Simulator",
     "StateBatch",
@@ -72,12 +81,11 @@ __all__ = [
     "build_network",
     "update_ema",
 ]
+_ENVIRONMENTS = {"WorldEnv": "env", "RobotEnv": "robot_env", "RobotVectorEnv": "robot_env"}
 
 
 def __getattr__(name: str) -> Any:
-    """Import `WorldEnv` lazily, because it is the only export that needs gymnasium at import time."""
-    if name != "WorldEnv":
+    """Import the environments lazily, because only they need gymnasium at import time."""
+    if name not in _ENVIRONMENTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .world.inference.env import WorldEnv
-
-    return WorldEnv
+    return getattr(import_module(f".world.inference.{_ENVIRONMENTS[name]}", __name__), name)

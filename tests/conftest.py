@@ -1,8 +1,10 @@
 import gc
 import os
+import shutil
 
 import pytest
 import torch
+from playwright.sync_api import sync_playwright
 from samples import default_folder
 
 from litloom.callbacks.run_folder import RunFolder
@@ -10,6 +12,7 @@ from support.data import lerobot
 from support.hand import hand_robot
 from support.player import rooms_export
 from support.running import litloom
+from support.table import table_export
 from support.wan import save_diffusers_repository, save_original_repository
 
 # The tests run side by side, and some start two ranks.
@@ -102,3 +105,19 @@ def narrow_wan(tmp_path_factory):
 def rooms_model(tmp_path_factory):
     """An export of `world/rooms`, narrow and all but untrained."""
     return rooms_export(tmp_path_factory.mktemp("rooms"))
+
+
+@pytest.fixture(scope="session")
+def table_models(tmp_path_factory):
+    """The folder of `table_export`. Its tests are in one group, so that only one worker trains it."""
+    return table_export(tmp_path_factory.mktemp("table"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("google-chrome")
+    if path is None and "LITLOOM_REQUIRE_BROWSER" not in os.environ:
+        pytest.skip("needs chromium on the PATH")
+    quiet = "--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=quiet) as browser:
+        yield browser

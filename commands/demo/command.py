@@ -17,6 +17,8 @@ from ...datamodules.sources.hub import local_dataset
 from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.quoting import command_line, quote
+from ...lit_models.objects.dynamics import NothingMoves
+from ...lit_models.objects.verdict import faults
 from ..cache import cache
 from ..calling import command
 from ..export.card.state import describe_state_scores
@@ -25,15 +27,16 @@ from ..export.command import export
 from ..flag_values import device_flag, episodes_flag
 from ..rollout.command import rollout
 from ..rollout.footage import ModelFootage
-from ..train.command import fit, test
+from ..train.command import fit, test, validate
 from .budget import check_minutes
 from .folder import DemoFolder
-from .plan import make_plan
-from .recipes import FitArguments, dataset_recipe, room_recipe, rooms_recipe
+from .objects import startable, why_unsuited
+from .plan import Plan, make_plan
+from .recipes import FitArguments, StageArguments, dataset_recipe, room_recipe, rooms_recipe
 from .sizes import SizeChoice
 from .sizing import Sizing
 from .stages import Stages
-from .videos import write_comparison, write_preview
+from .videos import write_comparison, write_object_videos, write_preview
 
 
 @command
@@ -51,6 +54,7 @@ def demo(
     height: int | None = None,
     width: int | None = None,
     state_key: str | Sequence[str] | None = None,
+    seed: int | None = None,
 ) -> Path:
     """Run the whole pipeline, from videos to an interactive world model: train a VAE, cache latents, train the world
     model, and export it.
@@ -72,6 +76,7 @@ def demo(
         width: The width. If only one side is given, the other follows the camera's aspect ratio.
         state_key: The columns of the robot's state, comma-separated, or none. Default: observation.state or state, or
             else all the columns under one of those names.
+        seed: The random seed of the object model, for seeing how much a ranking depends on it. Default: its preset's.
 
     Returns:
         The folder of the exported model, which `Simulator.from_pretrained` opens.
@@ -98,6 +103,8 @@ def demo(
     folder.require_usable(root)
 
     inputs: dict[str, Any] = {"preset": preset, "rooms": rooms, "minutes": minutes, "dataset_root": None}
+    if seed is not None:
+        inputs["seed"] = seed
     test_spans: Sequence[Span] = []
     plan = None
     if root is not None:
@@ -120,6 +127,9 @@ def demo(
     with folder.locked():
         folder.follow_inputs(inputs)
         sizing = Sizing.of(recipe, plan, preset, folder.recorded_minutes(), began)
+        tries_objects = root is not None and _suits_objects(recipe, folder, root)
+        if tries_objects:
+            stage_count += 3
         stages = Stages(stage_count, device, sizing.budget)
         # Every path is given anew, since those in the checkpoints are wrong once the folder has been moved or copied.
         _fit_vae(stages, folder, sizing, root)
@@ -129,16 +139,20 @@ def demo(
         caching_seconds = folder.record_caching(time.monotonic() - caching_began)
         if recipe.state is not None:
             _fit_and_test_state(stages, folder, sizing, root)
+        object_model = None
+        if tries_objects:
+            object_model = _choose_objects(stages, folder, sizing, root, seed)
+        if object_model is not None:
+            sizing = sizing.beside_object_model()
         _fit_world(stages, folder, sizing, caching_seconds)
         if recipe.is_tested:
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})
-        _export(stages, folder)
+        _export(stages, folder, object_model)
 
-        footage = ModelFootage(Simulator.from_pretrained(folder.model, preview_device), folder.cache)
+        simulator = Simulator.from_pretrained(folder.model, preview_device)
         stages.run(rollout, ckpt=folder.model, out=out / "rollout.mp4", **recipe.rollout)
-        write_preview(footage, out / "preview.gif", test_spans)
-        write_comparison(footage, out / "comparison.mp4", test_spans)
-    _print_what_next(folder, recipe.is_tested, preset)
+        _write_videos(simulator, folder, plan, test_spans)
+    _print_what_next(folder, recipe.is_tested, preset, object_model is not None)
     return folder.model
 
 
@@ -155,6 +169,56 @@ def _fit_and_test_state(stages: Stages, folder: DemoFolder, sizing: Sizing, root
         arguments = sizing.state()
     stages.run(fit, **_fit_keywords(arguments, folder.out / "state", root))
     stages.run(test, ckpt_path=folder.state_model, data={"path": root})
+
+
+def _suits_objects(recipe: StageArguments, folder: DemoFolder, root: Path) -> bool:
+    if recipe.objects is None:
+        return False
+    if folder.has_begun("objects"):
+        return True
+    reason = why_unsuited(recipe.objects, root)
+    print("Objects: found" if reason is None else f"Objects: none, so the world model is the simulator. {reason}")
+    return reason is None
+
+
+def _choose_objects(
+    stages: Stages, folder: DemoFolder, sizing: Sizing, root: Path | None, seed: int | None
+) -> Path | None:
+    """Train the object model, and return its checkpoint if it passes the controls on the validation episodes."""
+    arguments = FitArguments()
+    if not folder.has_begun("objects"):
+        arguments = sizing.objects()
+    keywords = _fit_keywords(arguments, folder.out / "objects", root)
+    if seed is not None and arguments.config is not None:
+        keywords["seed_everything"] = seed
+    try:
+        stages.run(fit, **keywords)
+    except NothingMoves as error:
+        print(f"The world model is the simulator. {error}")
+        stages.total -= 2
+        return None
+    checkpoint = folder.best_of("objects")
+    result = stages.run(validate, ckpt_path=checkpoint, data={"path": root})
+    found = faults({key.removeprefix("val/"): value for key, value in result.metrics.items()})
+    if found:
+        print(f"The world model is the simulator. The object model cannot judge policies: {'; '.join(found)}.")
+        stages.total -= 1
+        return None
+    print("The object model passes the controls on the validation episodes, so it is the simulator.")
+    stages.run(test, ckpt_path=checkpoint, data={"path": root})
+    return checkpoint
+
+
+def _write_videos(simulator: Simulator, folder: DemoFolder, plan: Plan | None, spans: Sequence[Span]) -> None:
+    mp4 = folder.out / "comparison.mp4"
+    gif = folder.out / "preview.gif"
+    model = simulator.object_model
+    if model is not None and plan is not None and (shown := startable(model, plan.source, spans)):
+        write_object_videos(model, plan.source, shown, mp4, gif)
+        return
+    footage = ModelFootage(simulator, folder.cache)
+    write_preview(footage, gif, spans)
+    write_comparison(footage, mp4, spans)
 
 
 def _fit_world(stages: Stages, folder: DemoFolder, sizing: Sizing, caching_seconds: float) -> None:
@@ -181,8 +245,8 @@ def _fit_keywords(arguments: FitArguments, run_folder: Path, data_path: Path | N
     return {"config": arguments.config, "data": data, "model": arguments.model, "trainer": trainer, "ckpt_path": "last"}
 
 
-def _export(stages: Stages, folder: DemoFolder) -> None:
-    if folder.export_is_current():
+def _export(stages: Stages, folder: DemoFolder, object_model: Path | None) -> None:
+    if folder.export_is_current(object_model):
         stages.announce(f"{folder.model} holds these weights already.")
         write_card(folder.model)  # An export that was stopped at its last step has none.
         return
@@ -193,12 +257,13 @@ def _export(stages: Stages, folder: DemoFolder) -> None:
         cache=folder.cache,
         vae=folder.vae,
         state_model=folder.state_model,
+        object_model=object_model,
         out=folder.model,
         footage=True,
     )
 
 
-def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str) -> None:
+def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str, has_objects: bool) -> None:
     out = folder.out
     model = str(folder.model)
     print(f"\n{out / 'comparison.mp4'} and {out / 'preview.gif'} show held-out episodes beside the truth.")
@@ -206,9 +271,12 @@ def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str) -> None:
     sharing = command_line("litloom", "export", "--ckpt", model, "--out", out / "to_share")
     print(f"{model} holds footage of your episodes. For a copy without it, to share: {sharing}")
     state_record = ScoreRecord.read(out / "state")
-    if state_record is not None:
+    if state_record is not None and not has_objects:
         print(f"State: {describe_state_scores(state_record.scores)}")
-    if is_tested:
+    if has_objects:
+        print(f"Verdict: {(out / 'objects' / VERDICT_FILE).read_text(encoding='utf-8').strip()}")
+        print(f"Rank your policies: litloom evaluate --ckpt {quote(model)} --policy A --policy B")
+    elif is_tested:
         verdict = (out / "world" / VERDICT_FILE).read_text(encoding="utf-8")
         print(f"Verdict: {verdict.strip()}")
         print("To train longer, give --minutes, or run the last fit with more --trainer.max_steps and then the demo.")

@@ -24,12 +24,12 @@ from ...lit_models import VideoVAE, WorldModel
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
 from ...lit_models.encoding.loading import load_codec
-from ...lit_models.world.weights.bundle import VAE_FOLDER, bundled_state_model
+from ...lit_models.world.weights.bundle import VAE_FOLDER, bundled_object_model, bundled_state_model
 from ...lit_models.world.weights.lora import final_weights
 
 RECORD_FILE = "demo.json"
 PREVIOUS_FOLDER = "previous"
-OUTPUTS = ("vae", "cache", "world", "state", "model", "rollout.mp4", "comparison.mp4", "preview.gif")
+OUTPUTS = ("vae", "cache", "world", "state", "objects", "model", "rollout.mp4", "comparison.mp4", "preview.gif")
 """What the demo writes. When one is out of date, it and all those after it are made again."""
 INPUTS_OF = {
     "vae": {
@@ -46,8 +46,10 @@ INPUTS_OF = {
     "cache": {"action_keys": "the action columns have changed"},
     "world": {"controls": "the actions have changed", "minutes": "--minutes has changed"},
     "state": {"state_keys": "the state's columns have changed", "states": "the recorded states have changed"},
+    "objects": {"labels": "the rewards or successes have changed", "seed": "--seed has changed"},
 }
 """The inputs that each stage is the first to depend on, with the words for a change in each."""
+OPTIONAL_STAGES = ("state", "objects")
 
 
 class DemoFolder:
@@ -124,7 +126,7 @@ class DemoFolder:
         if path.exists() and inputs.get("minutes") is None and self.has_begun("world"):
             with_earlier_minutes = {**inputs, "minutes": read_object(path).get("minutes")}
             change = self._first_change(with_earlier_minutes)
-            if change is None or change[0] == "state":  # Leaving --minutes out asks for no new world model.
+            if change is None or change[0] in OPTIONAL_STAGES:  # Leaving --minutes out asks for no new world model.
                 inputs = with_earlier_minutes
         if not path.exists():
             self.set_aside("vae", "it does not record what it was made from")
@@ -185,7 +187,7 @@ class DemoFolder:
         if len(inputs.get("views", ())) < 2:  # The layouts are then the same.
             saved["layout"] = inputs.get("layout")
         for stage, reasons in INPUTS_OF.items():
-            if stage == "state" and not self.has_begun(stage):  # Nothing was made from the earlier states.
+            if stage in OPTIONAL_STAGES and not self.has_begun(stage):  # Nothing was made from their inputs.
                 continue
             for key, reason in reasons.items():
                 if saved.get(key) != inputs.get(key):
@@ -234,13 +236,16 @@ class DemoFolder:
             if origin.get("vae", {}).get("fingerprint") != ours:
                 self.set_aside("world", "the VAE has changed")
 
-    def export_is_current(self) -> bool:
+    def export_is_current(self, object_model: Path | None) -> bool:
         """Return whether `model/` is whole, and holds the weights of the best checkpoints and of the VAE."""
         try:
             export = read_checkpoint(self.model)
             exported_vae = VideoVAE.from_pretrained(self.model / VAE_FOLDER)
             exported_state = _weights_fingerprint(bundled_state_model(self.model))
+            exported_objects = _weights_fingerprint(bundled_object_model(self.model))
         except UserError:
+            return False
+        if exported_objects != _weights_fingerprint(object_model):
             return False
         if exported_state != _weights_fingerprint(self.state_model):
             return False

@@ -70,7 +70,12 @@ class Plan:
         }
         if self.state is None:
             return inputs
-        return {**inputs, "state_keys": self.state.keys, "states": self.state.digest}
+        return {
+            **inputs,
+            "state_keys": self.state.keys,
+            "states": self.state.digest,
+            "labels": self.state.labels_digest,
+        }
 
     def describe(self) -> str:
         fps = self.source.fps

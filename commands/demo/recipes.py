@@ -58,6 +58,7 @@ class StageArguments:
     rollout: dict[str, Any] = field(default_factory=dict)
     larger_worlds: Sequence[FitArguments] = ()
     state: FitArguments | None = None
+    objects: FitArguments | None = None
 
 
 def room_recipe(preset: str) -> StageArguments:
@@ -112,7 +113,10 @@ def dataset_recipe(preset: str, root: Path, plan: Plan, action_key: str | None) 
         world.data["batch_size"] = 8
         larger_worlds = []
     state = _state_arguments(preset, plan, action_key)
-    return StageArguments(vae, cache, world, True, _rollout_arguments(plan), larger_worlds, state)
+    objects = None
+    if state is not None and len(plan.views) == 1 and preset != "tiny":
+        objects = FitArguments("objects/robot", data={**state.data, "view": views})
+    return StageArguments(vae, cache, world, True, _rollout_arguments(plan), larger_worlds, state, objects)
 
 
 def _state_arguments(preset: str, plan: Plan, action_key: str | None) -> FitArguments | None:

@@ -1,6 +1,6 @@
 """The arguments of the demo's training stages, sized to its time budget if it has one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -23,6 +23,8 @@ LATER_UPDATES = 400
 """Validating, testing and making the videos take about as long as this many updates of the smallest network."""
 STARTING_SECONDS = 10
 STATE_VALIDATIONS = 8
+OBJECT_VALIDATIONS = 4
+UPDATES_BESIDE_OBJECTS = 400
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,16 @@ class Sizing:
     def state(self) -> FitArguments:
         assert self.recipe.state is not None
         return self._shortened(self.recipe.state, STATE_VALIDATIONS)
+
+    def objects(self) -> FitArguments:
+        assert self.recipe.objects is not None
+        return self._shortened(self.recipe.objects, OBJECT_VALIDATIONS)
+
+    def beside_object_model(self) -> Self:
+        """Without --minutes, give the world model little time, since it then runs only episodes without a state."""
+        if self.budget is None or self.budget.most_updates is None:
+            return self
+        return replace(self, budget=replace(self.budget, most_updates=UPDATES_BESIDE_OBJECTS))
 
     def _shortened(self, arguments: FitArguments, validations: int) -> FitArguments:
         """Give a stage the share of its preset's updates that the budget allows."""

@@ -11,7 +11,7 @@ import torch
 from ...lit_models.core.quoting import command_line
 from ..flags import flag_of
 from ..train.arguments import training_flags
-from ..train.command import fit, test
+from ..train.command import fit, test, validate
 from .budget import Budget
 
 
@@ -24,20 +24,21 @@ class Stages:
         self.device = device
         self.number = 0
 
-    def run(self, function: Callable[..., object], **arguments: Any) -> None:
+    def run(self, function: Callable[..., object], **arguments: Any) -> Any:
         arguments["device"] = self.device
         arguments = _without_leading_hyphens(arguments)
-        if function in (fit, test):
+        if function in (fit, validate, test):
             words = _training_words(arguments)
         else:
             words = _words(arguments)
         self.announce(command_line("litloom", function.__name__, *words))
         try:
-            function(**arguments)
+            result = function(**arguments)
         except (SystemExit, KeyboardInterrupt):
             print("The demo has stopped. The same command continues it.", file=sys.stderr)
             raise
         gc.collect()  # The stage's trainer and its decoded frames are in a reference cycle.
+        return result
 
     def run_again(self, function: Callable[..., object], **arguments: Any) -> None:
         """Run a further part of the latest stage."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,17 @@ from PIL import Image
 from ...callbacks.comparison import SMALLEST_SIDE, pair_comparison
 from ...datamodules.clips import Span
 from ...datamodules.formats.video_files import write_video
+from ...datamodules.sources import Source
+from ...lit_models import ObjectModel
 from ...lit_models.core.io.atomic import atomic_write
 from ...lit_models.world.geometry.cameras import label_name
 from ..rollout.drawing import DrawnRollouts, paired
 from ..rollout.footage import ModelFootage
+from .objects import compared_episode
 
 EPISODES = 4
 MOST_PICTURES = 150
+MOST_GIF_FPS = 10
 VIDEO_SIDE = 192
 COMPARED_AREA = 288 * 384
 PREVIEW_AREA = 192 * 256
@@ -67,7 +71,20 @@ def write_preview(footage: ModelFootage, path: Path, spans: Sequence[Span]) -> N
     """Write the first held-out episode as a GIF."""
     first_span = held_out(footage, spans)[0]
     frames = _compared(footage, DrawnRollouts(footage.simulator, PREVIEW_AREA), first_span, SMALLEST_SIDE)
+    _write_gif(path, frames, footage.model.origin.picture_fps)
+
+
+def write_object_videos(model: ObjectModel, source: Source, spans: Sequence[Span], mp4: Path, gif: Path) -> None:
+    """Write the same two files for an object model."""
+    shown = spans[:: math.ceil(len(spans) / EPISODES)]
+    episodes = (compared_episode(model, source, span, COMPARED_AREA, VIDEO_SIDE) for span in shown)
+    write_video(mp4, chain.from_iterable(episodes), source.fps)
+    step = math.ceil(source.fps / MOST_GIF_FPS)
+    frames = compared_episode(model, source, shown[0], PREVIEW_AREA, SMALLEST_SIDE)
+    _write_gif(gif, islice(frames, 0, None, step), source.fps / step)
+
+
+def _write_gif(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
     pictures = [Image.fromarray(frame).quantize(method=Image.Quantize.MAXCOVERAGE) for frame in frames]
     with atomic_write(path) as file:
-        duration = 1000 / footage.model.origin.picture_fps
-        pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=duration, loop=0)
+        pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=1000 / fps, loop=0)

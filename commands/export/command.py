@@ -8,7 +8,17 @@ from typing import Any
 import torch
 
 from ...callbacks.score_record import ScoreRecord
-from ...lit_models import KNNLM, PPO, InterventionPolicy, MemoryLM, RiskDetector, StateModel, VideoVAE, WorldModel
+from ...lit_models import (
+    KNNLM,
+    PPO,
+    InterventionPolicy,
+    MemoryLM,
+    ObjectModel,
+    RiskDetector,
+    StateModel,
+    VideoVAE,
+    WorldModel,
+)
 from ...lit_models.core.errors import IMPORT_HINT, UserError, warn
 from ...lit_models.core.io.checkpoint import KEY, check_header, fingerprint, read_checkpoint
 from ...lit_models.core.module import TrainingModule
@@ -22,7 +32,17 @@ from .world import describe_parts, export_world
 
 PIPELINES: dict[str, type[TrainingModule]] = {
     module.pipeline: module
-    for module in (InterventionPolicy, PPO, RiskDetector, KNNLM, MemoryLM, StateModel, VideoVAE, WorldModel)
+    for module in (
+        InterventionPolicy,
+        PPO,
+        RiskDetector,
+        KNNLM,
+        MemoryLM,
+        ObjectModel,
+        StateModel,
+        VideoVAE,
+        WorldModel,
+    )
 }
 
 
@@ -48,6 +68,7 @@ def export(
     footage: bool = False,
     scores: str | Path | None = None,
     state_model: str | Path | None = None,
+    object_model: str | Path | None = None,
 ) -> Path:
     """Write a checkpoint's weights as safetensors with a JSON config, for `from_pretrained` and any --ckpt flag.
 
@@ -65,6 +86,8 @@ def export(
             own run, or the export that is exported again.
         state_model: A StateModel's checkpoint, with which a world model's export also predicts the robot's state.
             Default: none, or that of the export that is exported again.
+        object_model: An ObjectModel's checkpoint, which then runs every episode that starts with a state. It needs a
+            state model. Default: none, or that of the export that is exported again.
 
     Args: Files that have moved since a world model was trained
         cache: The cache to take start frames and task embeddings from.
@@ -82,10 +105,10 @@ def export(
     module = PIPELINES.get(header["pipeline"])
     if module is None:
         module = _own_class(header["class_path"], ckpt)
-    if module is not WorldModel and (cache or vae or footage or state_model):
+    if module is not WorldModel and (cache or vae or footage or state_model or object_model):
         raise UserError(
-            f"--cache, --vae, --footage and --state-model are for a world model, and {ckpt} is a {module.pipeline} "
-            "checkpoint."
+            f"--cache, --vae, --footage, --state-model and --object-model are for a world model, and {ckpt} is a "
+            f"{module.pipeline} checkpoint."
         )
     chosen_device = device_flag(device)  # Even where nothing runs on it, every command refuses one that does not exist.
     record = find_scores(checkpoint, Path(ckpt), scores)
@@ -97,6 +120,7 @@ def export(
             cache=optional_text(cache),
             vae=optional_text(vae),
             state_model=optional_text(state_model),
+            object_model=optional_text(object_model),
             footage=footage,
             device=chosen_device,
         )

@@ -1,4 +1,4 @@
-"""Exporting a world model with its VAE, state model and task embeddings, and on request with footage to start from."""
+"""Exporting a world model with its VAE, further models and tasks, and on request with footage to start from."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,9 @@ from ...lit_models.world.data.datasets import ActionLayout
 from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.rendering.references import ReferenceFrames
 from ...lit_models.world.weights import bundle
+from ...lit_models.world.weights.evaluation_starts import EvaluationStart, read_evaluation_starts
+from .evaluation import held_out_starts, write_for_policies
+from .objects import ObjectExport
 from .provenance import PROVENANCE_KEY, provenance_of
 from .references import reference_frames
 from .starts import action_names, starts_and_tasks, training_tasks, true_pictures
@@ -40,6 +43,7 @@ def export_world(
     cache: str | None,
     vae: str | None,
     state_model: str | None,
+    object_model: str | None,
     footage: bool,
     device: torch.device,
 ) -> Codec | None:
@@ -51,6 +55,7 @@ def export_world(
     if cache is not None and export.origin.datasets:
         raise UserError("--cache names one cache, and the model has several. Export where they are, or without it.")
     export.load_state_model(state_model)
+    export.load_object_model(object_model)
     export.load_codec(vae, device)
     datasets: Mapping[Any, InputSpec] = ActionLayout.of(export.origin).sets
     if not datasets:
@@ -77,6 +82,8 @@ class _WorldExport:
         self.codec: Codec | None = None
         self.state: StateExport | None = None
         self.has_new_state_model = False
+        self.objects: ObjectExport | None = None
+        self.evaluation_starts: list[EvaluationStart] = []
 
     def load_state_model(self, given: str | None) -> None:
         path = bundle.bundled_state_model(self.earlier)
@@ -86,6 +93,11 @@ class _WorldExport:
         if path is not None:
             self.state = StateExport(path, self.origin, self.inputs)
             self.state.warn_if_trained_on_held_out(self.checkpoint)
+
+    def load_object_model(self, given: str | None) -> None:
+        path = bundle.bundled_object_model(self.earlier) if given is None else Path(given)
+        if path is not None:
+            self.objects = ObjectExport(path, self.state, self.origin)
 
     def load_codec(self, vae: str | None, device: torch.device) -> None:
         moved_to = vae or self.settings["vae"]
@@ -107,6 +119,8 @@ class _WorldExport:
                 if self.has_new_state_model:
                     warn("The export's starts have no state, since the data is out of reach. --cache names its cache.")
                     starts = [start.with_state(None) for start in starts]
+                else:
+                    self.evaluation_starts = read_evaluation_starts(self.earlier)
                 self.starts[name] = starts
                 self._write_references(bundle.read_references(self.earlier, name), name)
                 if starts[0].cameras is None and self.origin.of_dataset(name).dataset_root is not None:
@@ -134,6 +148,9 @@ class _WorldExport:
             self.starts[name], tasks = starts_and_tasks(store, trained, inputs, self.codec)
             if self.state is not None:
                 self.starts[name] = self.state.with_states(self.starts[name], store.origin)
+            if name is None and all(start.cameras is not None for start in self.starts[name]):
+                state_keys = None if self.state is None else self.state.model.columns.state_keys
+                self.evaluation_starts = held_out_starts(store.origin, trained, state_keys)
             _write_videos(self.folder, name, store.origin, self.starts[name])
             self._write_references(reference_frames(store, trained, recorded_split(self.checkpoint)), name)
         elif inputs.text_dim:
@@ -167,6 +184,9 @@ class _WorldExport:
             bundle.write_tasks(self.folder, self.tasks)
         if self.state is not None:
             self.state.write(self.folder)
+        if self.objects is not None:
+            self.objects.write(self.folder)
+        write_for_policies(self.folder, self.evaluation_starts)
         if self.codec is not None:
             is_copied = self.codec.export(self.folder / bundle.VAE_FOLDER)
             vae_name = bundle.VAE_FOLDER if is_copied else self.codec.name
@@ -194,6 +214,8 @@ def describe_parts(folder: Path) -> str:
         parts.append("the VAE")
     if bundle.bundled_state_model(folder) is not None:
         parts.append("the state model")
+    if bundle.bundled_object_model(folder) is not None:
+        parts.append("the object model")
     tasks = bundle.read_tasks(folder)
     if tasks:
         parts.append(f"the texts of {len(tasks)} task(s)")

@@ -11,7 +11,7 @@ from jsonargparse import get_loader, set_loader
 from ..flags import expand_home
 
 _PATHS = ("path", "dirpath", "init_from", "vae", "text_encoder", "tokenizer", "detector", "model_name")
-_NAMES = ("views", "action_keys", "state_keys", "monitor", "crisis_action", "name", "project", "filename")
+_NAMES = ("view", "views", "action_keys", "state_keys", "monitor", "crisis_action", "name", "project", "filename")
 
 
 def _last_part(setting: str) -> str:

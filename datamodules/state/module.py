@@ -10,15 +10,14 @@ import torch
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.episode_history import Record
-from ...lit_models.state import StateColumns, StateModel
+from ...lit_models.state import StateColumns
 from ...lit_models.state.fitting import Trajectory
 from ..base import ResumableDataModule
-from ..clips import Span, Split, Windows
+from ..clips import Span, Windows
 from ..episode_lists import as_names, chosen_episodes
 from ..held_out import share_for_test
 from ..loader import Batch, ResumableLoader, SampleKey
-from ..splitting import SplitBasis, Splitter, nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
-from ..stored_split import StoredSplit, distinctive
+from ..splitting import nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
 from .episodes import (
     ARM_COLUMNS,
     ARM_EPISODES,
@@ -29,8 +28,8 @@ from .episodes import (
     open_robot,
     read_episodes,
 )
+from .split import SHORTEST_SPAN, RowSplit
 
-SHORTEST_SPAN = 2
 MOST_TRAINING_STEPS = 100
 ROWS_FOR_FIT = 100_000
 """The linear model is fitted to evenly spaced training episodes with about this many rows."""
@@ -104,31 +103,21 @@ class StateDataModule(ResumableDataModule):
         self.episodes = chosen_episodes(episodes)
         self.columns = StateColumns()
         self._episodes: dict[int, StateEpisode] = {}
-        self._basis = SplitBasis()
-        self._split = Split([], [], [])
-        self._new_episodes = 0
-        self._follows_history = False
+        self._split = RowSplit()
 
     def load(self) -> list[StateClips]:
         if not self._episodes:
             self._read()
-        self._basis = SplitBasis.of(self.fed_module())
-        splitter = self._splitter()
-        lengths = {number: len(episode.state) for number, episode in self._episodes.items()}
-        fingerprints = distinctive({number: episode.fingerprints() for number, episode in self._episodes.items()})
-        self._split = splitter.split(lengths, fingerprints, SHORTEST_SPAN)
-        self._basis.result = splitter.record(StoredSplit.of(self._split, fingerprints)).to_record()
-        self._new_episodes = splitter.count_new(fingerprints)
-        self._follows_history = splitter.knows_any(fingerprints)
+        self._split = RowSplit.of(self._episodes, self.fed_module(), self.val_fraction, self.options.test_fraction)
 
         assert self.columns.fps is not None
         steps = max(1, round(self.options.horizon_seconds * self.columns.fps))
         sets = [
-            StateClips(self._episodes, self._split.train, min(steps, MOST_TRAINING_STEPS)),
-            StateClips(self._episodes, self._split.val, steps),
+            StateClips(self._episodes, self._split.spans.train, min(steps, MOST_TRAINING_STEPS)),
+            StateClips(self._episodes, self._split.spans.val, steps),
         ]
-        if splitter.test_share:
-            sets.append(StateClips(self._episodes, self._split.test, steps))
+        if self._split.has_test_part:
+            sets.append(StateClips(self._episodes, self._split.spans.test, steps))
         return sets
 
     def _read(self) -> None:
@@ -141,29 +130,12 @@ class StateDataModule(ResumableDataModule):
         assert self.columns.state_keys is not None
         self._episodes = read_episodes(source, self.columns.state_keys, downloaded_episodes(source, self.episodes))
 
-    def _splitter(self) -> Splitter:
-        own = None
-        if self._basis.own is not None:
-            own = StoredSplit.from_record(self._basis.own)
-        ancestor = StoredSplit()
-        if self._basis.ancestor is not None:
-            ancestor = StoredSplit.from_record(self._basis.ancestor)
-        module = self.fed_module()
-        return Splitter(
-            val_fraction=self.val_fraction,
-            test_fraction=self.options.test_fraction,
-            default_test_fraction=share_for_test(self.val_fraction, None),
-            own=own,
-            ancestor=ancestor,
-            strict=isinstance(module, StateModel) and module.built_from_config,
-        )
-
     def is_outdated(self) -> bool:
-        return not self._basis.holds_for(self.fed_module())
+        return not self._split.basis.holds_for(self.fed_module())
 
     def trajectories(self) -> list[Trajectory]:
         self.split_record()
-        spans = self._split.train
+        spans = self._split.spans.train
         step = math.ceil(sum(span.length for span in spans) / ROWS_FOR_FIT)
         trajectories = []
         for span in spans[::step]:
@@ -177,19 +149,19 @@ class StateDataModule(ResumableDataModule):
         """Return the split as a checkpoint stores it."""
         if not len(self._train_set()):
             raise UserError("All of these episodes are held out for this model, so none is left to train on.")
-        return self._basis.result
+        return self._split.basis.result
 
     def describe_split(self) -> str:
         self.setup()
-        return self._split.describe()
+        return self._split.spans.describe()
 
     def require_held_out(self, stage: str) -> None:
         if not len(self._held_out_set(stage)):
-            raise UserError(nothing_held_out(stage, self._follows_history))
+            raise UserError(nothing_held_out(stage, self._split.follows_history))
 
     def train_dataloader(self) -> ResumableLoader:
         self.split_record()
-        warn_of_new_episodes(self._new_episodes)
+        warn_of_new_episodes(self._split.new_episodes)
         return super().train_dataloader()
 
     def test_dataloader(self) -> Any:

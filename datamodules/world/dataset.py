@@ -1,16 +1,18 @@
 """One of the data sets that a `LatentDataModule` reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from ...lit_models.core.errors import UserError, warn
-from ..clips import Span
+from ..clips import Span, spread_evenly
 from ..episode_lists import format_episodes
+from ..loader import Batch
 from ..splitting import Splitter
 from ..stored_split import StoredSplit, distinctive
-from .clips import LatentClips
+from .clips import LatentClips, world_batch
 from .earlier_splits import SHORTEST_SPAN
 from .reversal import TimeReversal
 from .store import LatentStore
@@ -18,6 +20,10 @@ from .summary import described_spans, evenly_spaced, summarize_store
 
 BATCH_VALUES = 150_000
 """The number of values in a batch whose size is chosen from the data."""
+
+CONTROL_EPISODES = 6
+CONTROL_SECONDS = 20
+FEWEST_CONTROL_LATENTS = 4
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,18 @@ class LatentDataset:
         latent = self.store[episode]["video"][0]
         clip_values = self.options.clip_frames * latent.size
         return max(1, BATCH_VALUES // clip_values)
+
+    def whole_test_episodes(self) -> Iterator[tuple[Batch, Tensor]]:
+        """Yield a few test episodes from their starts, each with the next one's actions. Two are needed."""
+        spans = [span for span in self.split.test or self.split.val if span.length >= FEWEST_CONTROL_LATENTS]
+        chosen = spread_evenly(spans, CONTROL_EPISODES)
+        if len(chosen) < 2:
+            return
+        origin = self.store.origin
+        most = max(FEWEST_CONTROL_LATENTS, round(CONTROL_SECONDS * origin.picture_fps / origin.time_stride))
+        for span, other in zip(chosen, [*chosen[1:], chosen[0]], strict=True):
+            latents = min(span.length, most)
+            yield world_batch(self.store, [span], latents), world_batch(self.store, [other], latents)["action"]
 
     def describe_split(self) -> str:
         return self.split.describe(self.store.origin.rows_per_latent)

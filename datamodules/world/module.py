@@ -1,7 +1,7 @@
 """Clips of latents and controls for the world model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -308,6 +308,10 @@ class LatentDataModule(ResumableDataModule):
         if self.tests_on_validation:
             warn_of_testing_on_validation()
         return self._held_out_loader("test")
+
+    def whole_test_episodes(self) -> Iterator[tuple[dict[str, Any], Any]]:
+        """Yield the episodes that a world model's controls run on. Every rank gets them all."""
+        return self._datasets[None].whole_test_episodes()
 
     def _held_out_loader(self, stage: Literal["validate", "test"]) -> Any:
         if not len(self._held_out_set(stage)):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..core.precision import no_autocast
 
 LEAST_SCALE = 0.03
+HOLDING_RIDGE = 1e-5
 
 
 class Transition(NamedTuple):
@@ -62,6 +63,19 @@ class LinearDynamics(nn.Module):
             action=(raw.action - self.action_mean) / self.action_std,
             action_change=raw.action_change / self.action_change_std,
         )
+
+    def holding_action(self, state: Tensor) -> Tensor:
+        """Return the action [N,A] under which a robot at rest in this state [N,S] moves least.
+
+        That is the position target of the state, or a velocity of 0. A number that moves nothing keeps its mean.
+        """
+        action_dim = len(self.action_mean)
+        weights = self.action_weight[:action_dim] / self.state_change_std
+        drift = (self.bias + self.state_weight * (state - self.state_mean) / self.state_std) / self.state_change_std
+        with no_autocast(state.device):
+            gram = weights @ weights.T + HOLDING_RIDGE * torch.eye(action_dim, device=state.device)
+            standardized, _ = torch.linalg.solve_ex(gram, -weights @ drift.T)
+        return self.action_mean + self.action_std * standardized.T
 
     def forward(self, standardized: Transition) -> Tensor:
         """Return the next change of the state [N,S], in its own units."""

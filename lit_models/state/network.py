@@ -48,11 +48,14 @@ class StateNetwork(nn.Module):
         self.widths: tuple[int, int] | None = None
         """The numbers in a state and in an action, once `build` has been called."""
 
-    def build(self, state_dim: int, action_dim: int) -> None:
-        """Make the layers whose sizes depend on the data, on the CPU. At first the MLP corrects nothing."""
+    def build(self, state_dim: int, action_dim: int, context_dim: int = 0) -> None:
+        """Make the layers whose sizes depend on the data, on the CPU. At first the MLP corrects nothing.
+
+        With a `context_dim`, each `step` takes that many more inputs, such as where the objects are.
+        """
         width = self.hidden.in_features
         self.linear = LinearDynamics(state_dim, action_dim)
-        self.inputs = nn.Linear(3 * state_dim + 2 * action_dim, width)
+        self.inputs = nn.Linear(3 * state_dim + 2 * action_dim + context_dim, width)
         self.outputs = nn.Linear(width, 2 * state_dim)
         nn.init.zeros_(self.outputs.weight)
         nn.init.zeros_(self.outputs.bias)
@@ -62,11 +65,11 @@ class StateNetwork(nn.Module):
         """Return the state after each of the actions [B,T,A], as [B,T,S], and the history after the last."""
         states = []
         for action in actions.unbind(dim=1):
-            history = self._step(history, action)
+            history = self.step(history, action)
             states.append(history.state)
         return torch.stack(states, dim=1), history
 
-    def _step(self, history: StateHistory, action: Tensor) -> StateHistory:
+    def step(self, history: StateHistory, action: Tensor, *context: Tensor) -> StateHistory:
         linear = self.linear
         previous_action = action if history.action is None else history.action
         transition = Transition(history.state, history.state_change, action, action - previous_action)
@@ -74,7 +77,7 @@ class StateNetwork(nn.Module):
         linear_change = linear(standardized)
         speed = linear_change / linear.state_change_std
 
-        x = torch.cat([*standardized, speed], dim=1)
+        x = torch.cat([*standardized, speed, *context], dim=1)
         x = x / (1 + x.abs() / INPUT_LIMIT)
         x = self.inputs(x).tanh()
         x = self.hidden(x).tanh()

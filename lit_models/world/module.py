@@ -33,6 +33,7 @@ from .data.prompts import embed_captions, with_text
 from .data.seen_inputs import SeenInputs
 from .data.summary import DataSummary
 from .data.unread import UnreadKeys
+from .evaluation.controls import run_controls
 from .evaluation.scorer import Evaluation, RolloutScorer
 from .evaluation.validation import BatchEvaluator
 from .inference.decoding import Decoding
@@ -482,6 +483,7 @@ class WorldModel(TrainingModule):
     def metrics_from_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         self.evaluation = self.scorer.finish(means, self.origin)
         if self.trainer.testing:
+            self.evaluation = self.evaluation.with_controls(run_controls(self))
             self.report = self.evaluation.report()
         if self.trainer.state.fn == "fit":
             self.encoders.leave_device()  # Free the VAE's GPU memory for training.

@@ -9,9 +9,19 @@ from new_pipeline import PointFlow
 from torch.utils.data import DataLoader
 
 from litloom.datamodules.detector.synthetic import synthetic_records
-from litloom.lit_models import PPO, InterventionPolicy, MemoryLM, RiskDetector, StateModel, VideoVAE, WorldModel
+from litloom.lit_models import (
+    PPO,
+    InterventionPolicy,
+    MemoryLM,
+    ObjectModel,
+    RiskDetector,
+    StateModel,
+    VideoVAE,
+    WorldModel,
+)
 from litloom.lit_models.detector import Taxonomy
 from support.running import plain_trainer
+from support.table import table_sample, table_scene
 
 STEPS = 8
 
@@ -177,6 +187,18 @@ PIPELINES = [
         "loss",
         "state",
         size="width",
+        rates=("lr",),
+        is_released=False,
+    ),
+    Pipeline(
+        "objects",
+        lambda **settings: ObjectModel(32, 16, warmup_steps=1, total_steps=1_000, **settings).use(table_scene()),
+        table_sample,
+        ("--model.lr", 1e-3),
+        "loss",
+        "state",
+        size="width",
+        top_rate=2,
         rates=("lr",),
         is_released=False,
     ),

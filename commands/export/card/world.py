@@ -44,6 +44,7 @@ def world_sections(folder: Path, export: Mapping[str, Any], record: ScoreRecord 
         *card.data(),
         *scores_section(record),
         *card.state(),
+        *card.objects(),
         "## Limits",
         bullets([*_measured_limits(record), *card.limits()]),
         "## Footage",
@@ -138,6 +139,18 @@ class _WorldCard:
         if record is not None and record.on_validation:
             scores += " Those clips also chose the checkpoint, so the score is optimistic."
         return ["## The robot's state", f"{use} {scores}"]
+
+    def objects(self) -> list[str]:
+        folder = bundle.bundled_object_model(self.folder)
+        if folder is None:
+            return []
+        record = ScoreRecord.read(folder)
+        use = (
+            "An episode that starts with a state runs in the object model, which moves and draws each rigid object. "
+            "It then predicts the state too. The scores above are those of the world model, which runs any other "
+            "episode. `litloom evaluate` ranks policies in the object model."
+        )
+        return ["## The object model", use, "It is untested." if record is None else record.verdict]
 
     def limits(self) -> list[str]:
         limits = []

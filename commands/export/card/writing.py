@@ -25,6 +25,7 @@ KINDS = {
     "detector": "a detector of risk in the turns of a conversation",
     "intervention": "a policy that chooses how to intervene in a conversation, together with its risk detector",
     "state": "a model that predicts a robot's state from its actions",
+    "objects": "a model of a robot and its objects, which holds a picture of each and of their background",
     "ppo": "an agent that was trained with PPO",
 }
 

@@ -1,7 +1,7 @@
 """Evaluating a world model's rollouts in `validate` and `test`: metrics, confidence intervals and a text summary."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ...video_vae import Perceptual, psnr_from_mse
 from ..batch import given_frames
 from ..data.origin import DataMetadata
 from ..inference.decoding import Decoding
+from .controls import describe_controls
 from .scoring import DecodedClip
 from .verdict import verdict
 
@@ -34,6 +35,7 @@ class Evaluation:
         clips: How many clips were scored.
         verdict: A summary of the metrics in words.
         datasets: With several data sets, each one's own evaluation, by name.
+        controls: In a robot's `test`, the scores of the controls for judging policies.
     """
 
     psnr_by_frame: dict[str, list[float]] = field(default_factory=dict)
@@ -43,10 +45,16 @@ class Evaluation:
     clips: int = 0
     verdict: str = ""
     datasets: dict[str, "Evaluation"] = field(default_factory=dict)
+    controls: dict[str, float] = field(default_factory=dict)
+
+    def with_controls(self, scores: dict[str, float]) -> "Evaluation":
+        if not scores:
+            return self
+        return replace(self, controls=scores, verdict=f"{self.verdict} {describe_controls(scores)}".strip())
 
     def report(self) -> dict[str, Any]:
         """Return the entries that are written to test_metrics.json."""
-        report: dict[str, Any] = {}
+        report: dict[str, Any] = dict(self.controls)
         for name, evaluation in self.datasets.items():
             report.update({f"{name}/{key}": value for key, value in evaluation.report().items()})
         if self.clips:

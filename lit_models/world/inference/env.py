@@ -10,7 +10,7 @@ from gymnasium import spaces
 from ...core.errors import UserError, require_at_least, require_choice
 from ..geometry.cameras import ACTION_LABELS
 from ..weights.bundle import Start
-from .actions import as_array
+from .actions import ActionReader, as_array
 from .simulator import Simulator
 
 CONSTANT_MARGIN = 1e-3
@@ -83,14 +83,7 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         if reader.commands:
             self.labels = list(reader.origin.labels or range(ACTION_LABELS))
         if reader.width:
-            low: np.ndarray | float
-            high: np.ndarray | float
-            if reader.range is None:
-                low = -np.inf
-                high = np.inf
-            else:
-                low, high = _widened(*reader.range)
-            parts["action"] = spaces.Box(low, high, (reader.width,), np.float32)
+            parts["action"] = action_box(reader)
         if reader.commands:
             parts["camera"] = spaces.Discrete(len(self.labels))
         if len(parts) > 1:
@@ -165,6 +158,13 @@ class WorldEnv(gymnasium.Env[np.ndarray, Any]):
         if choice not in range(len(self.labels)):
             raise UserError(f"The camera's action is {choice!r}; it must be from 0 to {len(self.labels) - 1}.")
         return self.labels[int(choice)]
+
+
+def action_box(reader: ActionReader) -> spaces.Box:
+    """Return the space of one row of actions: each dimension's range in training."""
+    if reader.range is None:
+        return spaces.Box(-np.inf, np.inf, (reader.width,), np.float32)
+    return spaces.Box(*_widened(*reader.range), (reader.width,), np.float32)
 
 
 def _is_one_start(starts: Any) -> bool:

@@ -13,17 +13,27 @@ from torch import Tensor
 from ...core.devices import default_device
 from ...core.errors import UserError, require_at_least, warn
 from ...core.precision import autocast
+from ...objects import ObjectModel, ObjectWorlds
 from ...state import StateModel
 from ..batch import given_frames
 from ..data.origin import DataMetadata
 from ..data.prompts import default_prompt, with_text
-from ..rendering.renderer import Renderer, split_cameras
-from ..weights.bundle import Start, bundled_state_model, export_folder, read_references, read_starts
+from ..rendering.images import size_of
+from ..rendering.renderer import Renderer, checked_size, split_cameras
+from ..weights.bundle import (
+    Start,
+    bundled_object_model,
+    bundled_state_model,
+    export_folder,
+    read_references,
+    read_starts,
+)
 from .actions import ActionReader
 from .batch_size import default_batch_size
 from .decoding import Decoding
 from .episodes import EpisodeState, EpisodeStepper, Rows
 from .feature_values import read_features
+from .object_episodes import require_same_scene, roll_out
 from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames, require_every_camera
 from .robot_state import STATE_KEY, RobotState, require_same_robot, without_state
 from .sampling import Observation
@@ -42,6 +52,8 @@ class Simulator:
         dtype: bfloat16 or float16 runs the network in mixed precision. The stored weights and the VAE are unchanged.
         dataset: For a model that was trained on several data sets, the name of the one whose robot to simulate.
         state_model: A trained `StateModel` of the same robot, which predicts its state. It is moved to the CPU.
+        object_model: A trained `ObjectModel` of the same robot and camera, beside a `state_model`. It runs every
+            episode that `reset` gives a state, in place of the world model. It is moved to the CPU.
 
     Attributes:
         starts: The beginnings of a few recorded episodes, if loaded from an export that holds footage. Each has a
@@ -60,6 +72,7 @@ class Simulator:
         dtype: torch.dtype | None = None,
         dataset: str | None = None,
         state_model: StateModel | None = None,
+        object_model: ObjectModel | None = None,
     ) -> None:
         from ..module import WorldModel  # `WorldModel` imports this file, to evaluate itself.
 
@@ -77,6 +90,11 @@ class Simulator:
             require_same_robot(state_model, model.origin, self.action_reader.width)
             state_model = state_model.cpu()
         self.state_model = state_model
+        if object_model is not None:
+            require_same_scene(object_model, state_model, model.origin)
+            object_model = object_model.cpu().eval()
+        self.object_model = object_model
+        self._objects: ObjectWorlds | None = None
         self._robot_state: RobotState | None = None
         self.starts: list[Start] = []
         self.export: Path | None = None
@@ -115,7 +133,9 @@ class Simulator:
         export = export_folder(checkpoint)
         state_folder = bundled_state_model(export)
         state_model = None if state_folder is None else StateModel.from_pretrained(state_folder)
-        simulator = cls(model, steps, guidance, dtype, state_model=state_model)
+        object_folder = bundled_object_model(export)
+        object_model = None if object_folder is None else ObjectModel.from_pretrained(object_folder)
+        simulator = cls(model, steps, guidance, dtype, state_model=state_model, object_model=object_model)
         simulator.export = export
         simulator.starts = read_starts(simulator.export, model.origin.dataset_name)
         references = read_references(simulator.export, model.origin.dataset_name)
@@ -132,6 +152,11 @@ class Simulator:
         return self._origin.picture_fps
 
     @property
+    def rows_per_second(self) -> float:
+        """The rate of the actions, which is the data set's frame rate."""
+        return self.fps * self.rows_per_chunk / self.pictures_per_chunk
+
+    @property
     def size(self) -> tuple[int, int] | None:
         """The height and width of the frames, which hold all the cameras.
 
@@ -145,6 +170,8 @@ class Simulator:
 
         A model that trained on your own loader takes one row for each latent frame, as its batches had.
         """
+        if self._objects is not None:
+            return self.rows_per_chunk
         return self._stepper.new_latents(self._world) * self._origin.rows_per_latent
 
     @property
@@ -229,14 +256,30 @@ class Simulator:
         video, pictures = self.encode([camera[:: origin.frame_stride or 1] for camera in cameras])
         given = {"video": video, **read_features(features, model.normalizer, video)}
         shown, decoder = self.decoding.start(video, pictures[-1:])
-        self._world = self._stepper.start(given, controls, text, decoder, int(seed))
-        self._robot_state = robot_state
         frame = finite_uint8(shown[0, -1])
-        self._frame = frame.copy()
         if full_size is not None:
             cameras = read_frames(full_size, origin.camera_names)
+        self._objects = self._start_objects(cameras[0][-1], robot_state)
+        self._world = self._stepper.start(given, controls, text, decoder, int(seed))
+        self._robot_state = robot_state
+        self._frame = frame.copy()
         self.renderer = self.renderer.starting_from(self._last_pictures(cameras), frame)
         return frame
+
+    def _start_objects(self, picture: np.ndarray, robot: RobotState | None) -> ObjectWorlds | None:
+        if self.object_model is None:
+            return None
+        if robot is None:
+            warn("Without state=, the world model runs this episode, and not the object model that obeys the actions.")
+            return None
+        worlds = ObjectWorlds.start(self.object_model, [picture], robot.values[None])
+        if robot.history.action is None:
+            return worlds
+        return replace(worlds, history=robot.history)
+
+    def _roll_out_objects(self, worlds: ObjectWorlds, rows: np.ndarray) -> tuple[np.ndarray, ObjectWorlds]:
+        assert self._frame is not None
+        return roll_out(worlds, rows, self.rows_per_chunk // self.pictures_per_chunk, size_of(self._frame))
 
     def _last_pictures(self, cameras: list[np.ndarray]) -> list[np.ndarray]:
         """Return each camera's last picture. One array may hold all the cameras, laid out as in the model's frames."""
@@ -259,10 +302,13 @@ class Simulator:
         if prompt is not None:
             state = replace(state, text=self._text(prompt))
         rows = {key: values[None] for key, values in rows.items()}
-        pictures, self._world = self._stepper.advance(state, rows, self._stepper.new_latents(state))
+        if self._objects is not None:
+            pictures, self._objects = self._roll_out_objects(self._objects, rows["action"])
+        else:
+            pictures, self._world = self._stepper.advance(state, rows, self._stepper.new_latents(state))
+            if self._robot_state is not None:
+                self._robot_state = self._robot_state.after(rows["action"][0])
         self._frame = pictures[0, -1].copy()
-        if self._robot_state is not None:
-            self._robot_state = self._robot_state.after(rows["action"][0])
         return pictures[0]
 
     def observe(self, size: tuple[int, int] | None = None) -> dict[str, np.ndarray]:
@@ -276,6 +322,10 @@ class Simulator:
         """
         self._started()
         assert self._frame is not None
+        if self._objects is not None:
+            (view,) = self._origin.camera_names
+            pictures = self._objects.pictures(None if size is None else checked_size(size))
+            return {view: pictures[0], STATE_KEY: self._objects.states[0]}
         observation = self.renderer.render(self._frame, size).pictures
         self.warn_if_without_references(self.renderer, self._frame, size)
         if self._robot_state is not None:
@@ -335,6 +385,10 @@ class Simulator:
         if extra > 1:  # One extra row is normal: no frame follows an episode's last action.
             warn(f"Left out the last {extra} rows: a latent frame takes {reader.stride}.")
 
+        if self._objects is not None:
+            copies = ObjectWorlds.joined([self._objects] * total)
+            imagined, _ = self._roll_out_objects(copies, rows["action"][:, : latents * reader.stride])
+            return imagined
         if batch_size is None:
             frames = state.sampler.position + state.waiting_frames + latents
             batch_size = default_batch_size(

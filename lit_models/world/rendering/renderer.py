@@ -135,7 +135,7 @@ class Renderer:
     def _sizes(self, frame: np.ndarray, size: Size | None) -> list[Size]:
         if size is None:
             return self._own_sizes(frame)
-        return [_checked(size)] * len(self.cameras)
+        return [checked_size(size)] * len(self.cameras)
 
     def _own_sizes(self, frame: np.ndarray) -> list[Size]:
         """Return the cameras' sizes in the data set. If those were not recorded, the first pictures show them."""
@@ -151,7 +151,7 @@ class Renderer:
         return sizes
 
 
-def _checked(size: Any) -> Size:
+def checked_size(size: Any) -> Size:
     is_pair = isinstance(size, Sequence | np.ndarray) and len(size) == 2
     if not is_pair or not all(isinstance(side, int | np.integer) and 0 < side <= LARGEST_SIDE for side in size):
         raise UserError(f"size is {size!r}. Give (height, width), as whole numbers from 1 to {LARGEST_SIDE}.")

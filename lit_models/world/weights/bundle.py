@@ -1,4 +1,4 @@
-"""The extra files that make a world model's export self-contained: the VAE, a state model, footage and tasks."""
+"""The extra files that make a world model's export self-contained: the VAE, further models, footage and tasks."""
 
 import copy
 import json
@@ -21,6 +21,7 @@ Value = TypeVar("Value")
 
 VAE_FOLDER = "vae"
 STATE_FOLDER = "state"
+OBJECTS_FOLDER = "objects"
 VIDEO_FOLDER = "videos"
 STARTS_FILE = "starts.safetensors"
 REFERENCES_FILE = "reference_frames.safetensors"
@@ -92,6 +93,13 @@ def bundled_state_model(folder: Path | None) -> Path | None:
     return folder / STATE_FOLDER
 
 
+def bundled_object_model(folder: Path | None) -> Path | None:
+    """Return the folder of the export's object model, if it has one."""
+    if folder is None or not (folder / OBJECTS_FOLDER).is_dir():
+        return None
+    return folder / OBJECTS_FOLDER
+
+
 def stored_origin(checkpoint: Mapping[str, Any]) -> DataMetadata:
     """Return the checkpoint's record of its data, with the places of what lies in or beside an export."""
     origin = DataMetadata.from_dict(checkpoint[KEY]["origin"])
@@ -116,7 +124,7 @@ def _is_cache_of(cache: Path, origin: DataMetadata) -> bool:
     return found == expected and episodes == origin.episodes
 
 
-def _as_tensor(value: Any) -> Tensor:
+def json_tensor(value: Any) -> Tensor:
     """Encode a value as JSON in a byte tensor, because a safetensors header has a size limit."""
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
@@ -132,7 +140,7 @@ def start_video(folder: Path, episode: int, dataset: str | None = None) -> Path:
 
 
 def write_starts(folder: Path, starts: Sequence[Start], dataset: str | None = None) -> None:
-    tensors = {"episodes_and_prompts": _as_tensor([(start.episode, start.prompt) for start in starts])}
+    tensors = {"episodes_and_prompts": json_tensor([(start.episode, start.prompt) for start in starts])}
     for start in starts:
         tensors[f"{start.episode}.picture"] = torch.tensor(start.picture)
         if start.actions is not None:
@@ -171,7 +179,7 @@ def references_file(folder: Path, dataset: str | None) -> Path:
 
 
 def write_references(folder: Path, references: Mapping[str, ReferenceFrames], dataset: str | None = None) -> None:
-    tensors = {"cameras": _as_tensor(list(references))}
+    tensors = {"cameras": json_tensor(list(references))}
     for number, frames in enumerate(references.values()):
         tensors.update({f"{number}.{key}": tensor for key, tensor in frames.tensors().items()})
     write_safetensors(references_file(folder, dataset), tensors, copy=False)
@@ -189,7 +197,7 @@ def read_references(folder: Path | None, dataset: str | None = None) -> dict[str
 def write_tasks(folder: Path, tasks: Mapping[str, Tensor]) -> None:
     """Write each task's text embedding [n,D], without padding."""
     tensors = {str(number): tokens for number, tokens in enumerate(tasks.values())}
-    write_safetensors(folder / TASKS_FILE, tensors | {"texts": _as_tensor(list(map(clean_text, tasks)))})
+    write_safetensors(folder / TASKS_FILE, tensors | {"texts": json_tensor(list(map(clean_text, tasks)))})
 
 
 def read_tasks(folder: Path | None) -> dict[str, Tensor]:

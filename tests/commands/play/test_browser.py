@@ -1,13 +1,12 @@
 """The player's page, in Chromium."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from litloom.commands.play.access import Access
 from litloom.lit_models import Simulator
@@ -27,7 +26,6 @@ from support.player import (
 )
 from support.running import litloom
 
-QUIET = "--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"
 PHONE = {"viewport": {"width": 390, "height": 720}, "has_touch": True, "is_mobile": True}
 PHONE_SIZES = (390, 720), (320, 568), (720, 390), (568, 320)
 OUT_OF_VIEW = """() => [...document.querySelectorAll(".buttons button, #keys button, #picture, #status, #error button")]
@@ -67,15 +65,6 @@ def text_server(narrow_wan):
     assert litloom("fit", "--config", "world/tiny", "--data.path", narrow_wan / "vectors", *short) == 0
     with serving(Simulator.from_pretrained(path := "run/checkpoints/last.ckpt"), path) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("google-chrome")
-    if path is None and "LITLOOM_REQUIRE_BROWSER" not in os.environ:
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=QUIET) as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""`litloom evaluate`, and the environment that an export offers to LeRobot."""

@@ -1,0 +1,117 @@
+"""What scores an episode, and whether the model's own test lets it judge policies at all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from ...callbacks.score_record import ScoreRecord
+from ...lit_models import Simulator
+from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.checkpoint import read_checkpoint
+from ...lit_models.objects import verdict as objects
+from ...lit_models.world.evaluation import controls
+from ...lit_models.world.weights.bundle import bundled_object_model
+from ..export.scores import find_scores
+from ..own_modules import find_in_working_folder
+from .policies import ATTRIBUTE
+from .policy_server import load_attribute
+
+Kind = Literal["success", "reward", "function", "none"]
+MEANINGS: dict[Kind, str] = {
+    "success": "The score is the share of episodes that the model's judge calls a success.",
+    "reward": "The score is an episode's highest reward, as the model's judge sees it.",
+    "function": "The score is the highest value of your function in an episode.",
+    "none": f"There are no scores, since this model has no judge that passed its test. {objects.WHAT_TO_LABEL}",
+}
+UNTESTED = "it has no record of passing the controls, which `litloom test` runs and `litloom export` keeps"
+UNPROVEN = (
+    "This is a world model of pictures. Only an object model has been shown to rank policies as a true simulator "
+    "does, so check in the videos that the objects obey the actions."
+)
+
+
+@dataclass(frozen=True)
+class Judging:
+    """How episodes are scored.
+
+    Attributes:
+        kind: Where a score comes from.
+        function: The user's function of an observation, if that is the kind.
+        faults: The reasons why the model cannot judge policies, if any.
+        verdict: The model's own test in words.
+        caution: What a user should know of a model that has no faults.
+    """
+
+    kind: Kind
+    function: Callable[..., Any] | None
+    faults: list[str]
+    verdict: str
+    caution: str
+
+    @classmethod
+    def of(cls, sim: Simulator, ckpt: Path, success: str | Callable[..., Any] | None) -> Self:
+        function = load_function(success) if isinstance(success, str) else success
+        record = _test_record(sim, ckpt)
+        kind: Kind = "none"
+        if record is None:
+            faults = [UNTESTED]
+        elif sim.object_model is None:
+            faults = controls.faults(record.scores) if controls.were_run(record.scores) else [UNTESTED]
+        else:
+            faults = objects.faults(record.scores)
+
+        labels = [] if sim.object_model is None else sim.object_model.labels
+        if function is not None:
+            kind = "function"
+        elif "success" in labels and (record is None or objects.judges_success(record.scores)):
+            kind = "success"
+        elif "reward" in labels and (record is None or objects.judges_reward(record.scores)):
+            kind = "reward"
+        return cls(
+            kind,
+            function,
+            faults,
+            "" if record is None else record.verdict,
+            UNPROVEN if sim.object_model is None else "",
+        )
+
+    def value(self, judged: Callable[[], dict[str, np.ndarray]], observe: Callable[[], Any]) -> tuple[float, bool]:
+        """Return the score of the present moment, and whether the task is done."""
+        if self.function is not None:
+            return self._call(self.function, observe())
+        if self.kind == "none":
+            return 0.0, False
+        value = judged()[self.kind][0]
+        return float(value), self.kind == "success" and bool(value)
+
+    @staticmethod
+    def _call(function: Callable[..., Any], observation: dict[str, Any]) -> tuple[float, bool]:
+        try:
+            value = np.asarray(function(observation))
+        except Exception as error:
+            raise UserError(f"The function of --success raised {type(error).__name__}: {error}") from error
+        if value.size != 1 or value.dtype.kind not in "fiub" or not np.isfinite(value).all():
+            raise UserError(f"The function of --success returned {value!r:.80}. It must return a bool or a number.")
+        return float(value.item()), value.dtype.kind == "b" and bool(value)
+
+
+def _test_record(sim: Simulator, ckpt: Path) -> ScoreRecord | None:
+    path = bundled_object_model(sim.export) or sim.export or ckpt
+    return find_scores(read_checkpoint(path), path, given=None)
+
+
+def load_function(text: str) -> Callable[..., Any]:
+    attribute = ATTRIBUTE.fullmatch(text)
+    if attribute is None or attribute["argument"] is not None:
+        raise UserError(f"--success {text} names no function. Give FILE.py:NAME or MODULE:NAME.")
+    find_in_working_folder(text)
+    try:
+        function = load_attribute(attribute["source"], attribute["name"])
+    except Exception as error:
+        raise UserError(f"--success {text} cannot be loaded: {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise UserError(f"--success {text} is {type(function).__name__}. Give a function of an observation.")
+    return function

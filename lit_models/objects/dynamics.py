@@ -1,0 +1,185 @@
+"""How the robot's state and the objects' poses follow an action.
+
+Three things hold by construction, whatever the actions. An object is rigid, it moves only while the robot is within
+its reach, and it moves only while the robot does. The recordings teach the rest.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import UserError
+from ..state import StateHistory, StateNetwork, Trajectory, fit_linear
+from .layers import mlp
+from .scene import Scene
+from .sprites import rotated
+
+STATE_WIDTH = 64
+MOVE = 0.5
+"""An object whose texels go this many pixels in a row has clearly moved."""
+MOVING_EPISODES = 0.1
+"""An object that leaves its place in fewer of the episodes, such as a goal, is fixed."""
+REACH_QUANTILE = 0.98
+REACH_MARGIN = 1.25
+"""An object's reach is that margin beyond nearly all the distances at which the robot has set it moving."""
+
+
+class NothingMoves(UserError):
+    """The recordings show objects, and the robot moves none of them."""
+
+
+class Rollout(NamedTuple):
+    """States [B,T,S] and poses [B,T,K,3] after each action, and the logits [B,T,M] that each movable object moved."""
+
+    states: Tensor
+    poses: Tensor
+    gates: Tensor
+    history: StateHistory
+
+
+def pose_scales(scene: Scene) -> Tensor:
+    """Return [K,3], by which to multiply a change of pose for the distance that the object's texels go."""
+    return torch.tensor([[1, 1, sprite.radius * sprite.turns] for sprite in scene.sprites])
+
+
+def movable_objects(scene: Scene, tracks: Sequence[Tensor]) -> list[int]:
+    """Return the objects that leave their first place, by more than their own radius, in enough of the tracks."""
+    scales = pose_scales(scene)
+    farthest = torch.stack([((poses - poses[0]) * scales).norm(dim=2).amax(dim=0) for poses in tracks])
+    radii = torch.tensor([sprite.radius for sprite in scene.sprites])
+    shares = (farthest > radii).float().mean(dim=0)
+    return (shares >= MOVING_EPISODES).nonzero()[:, 0].tolist()
+
+
+class ObjectDynamics(nn.Module):
+    """Steps the robot as a `StateNetwork` does, and each movable object by an MLP of the robot's path in its frame.
+
+    Args:
+        scene: The scene. The dynamics keep a copy of what they need of it.
+        action_dim: The numbers in an action.
+        movable: The objects that can move.
+        width: The width of each object's MLP.
+    """
+
+    projection: Tensor
+    scales: Tensor
+    radii: Tensor
+    reach: Tensor
+    robot_speed: Tensor
+    action_low: Tensor
+    action_high: Tensor
+    centre: Tensor
+
+    def __init__(self, scene: Scene, action_dim: int, movable: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.movable = list(movable)
+        self.robot = StateNetwork(STATE_WIDTH)
+        self.robot.build(scene.state_dim, action_dim, context_dim=2 * len(movable))
+        self.context_dim = 2 * scene.state_dim + action_dim + 2
+        self.objects = nn.ModuleList(mlp(8 + self.context_dim, width, 5) for _ in movable)
+        self.register_buffer("projection", scene.projection.cpu().clone())
+        self.register_buffer("scales", torch.ones(len(scene.turns), 3))
+        self.register_buffer("radii", torch.ones(len(scene.turns)))
+        self.register_buffer("reach", torch.ones(len(scene.turns)))
+        self.register_buffer("robot_speed", torch.ones(()))
+        self.register_buffer("action_low", torch.zeros(action_dim))
+        self.register_buffer("action_high", torch.zeros(action_dim))
+        self.register_buffer("centre", torch.tensor(scene.size[::-1]) / 2)
+
+    def fit_statistics(self, scene: Scene, trajectories: Sequence[Trajectory], tracks: Sequence[Tensor]) -> None:
+        """Fit all that is not learnt by gradients. `tracks` are the poses [T+1,K,3] of each trajectory."""
+        fit_linear(self.robot.linear, trajectories)
+        actions = torch.cat([trajectory.action for trajectory in trajectories])
+        self.action_low.copy_(actions.amin(dim=0))
+        self.action_high.copy_(actions.amax(dim=0))
+        self.scales.copy_(pose_scales(scene))
+        self.radii.copy_(torch.tensor([sprite.radius for sprite in scene.sprites]))
+        paths = [self.place(trajectory.state) for trajectory in trajectories]
+        speeds = torch.cat([path.diff(dim=0).norm(dim=1) for path in paths])
+        self.robot_speed.copy_(speeds.mean().clamp_min(1e-3))
+
+        for number in self.movable:
+            distances = []
+            for path, poses in zip(paths, tracks, strict=True):
+                own = poses[:, number]
+                moves = (own.diff(dim=0) * self.scales[number]).norm(dim=1) > MOVE
+                begins = moves & ~torch.cat([moves.new_zeros(1), moves[:-1]])
+                ends = torch.stack([path[:-1], path[1:]])
+                distances.append((ends - own[:-1, :2]).norm(dim=2).amin(dim=0)[begins])
+            at_contact = torch.cat(distances)
+            self.reach[number] = 4 * self.radii[number]
+            if len(at_contact):
+                self.reach[number] = (REACH_MARGIN * at_contact.quantile(REACH_QUANTILE)).clamp_min(1)
+
+    def place(self, state: Tensor) -> Tensor:
+        """Return the robot's x and y."""
+        return (state[..., None] * self.projection[:-1]).sum(dim=-2) + self.projection[-1]
+
+    def standardized(self, state: Tensor) -> Tensor:
+        linear = self.robot.linear
+        return (state - linear.state_mean) / linear.state_scale()
+
+    def holding_action(self, state: Tensor) -> Tensor:
+        """Return the action [B,A] that keeps the robot where it is."""
+        return self.robot.linear.holding_action(state).clamp(self.action_low, self.action_high)
+
+    def forward(self, history: StateHistory, poses: Tensor, actions: Tensor, noise: Tensor | None = None) -> Rollout:
+        """Take actions [B,T,A] from poses [B,K,3]. In training, `noise` [B,T,context_dim] blurs the context."""
+        steps = []
+        for row, action in enumerate(actions.unbind(dim=1)):
+            history, poses, gates = self._step(history, poses, action, None if noise is None else noise[:, row])
+            steps.append((history.state, poses, gates))
+        states, tracks, gates = (torch.stack(values, dim=1) for values in zip(*steps, strict=True))
+        return Rollout(states, tracks, gates, history)
+
+    def _step(
+        self, history: StateHistory, poses: Tensor, action: Tensor, noise: Tensor | None
+    ) -> tuple[StateHistory, Tensor, Tensor]:
+        linear = self.robot.linear
+        place = self.place(history.state)
+        nearby = []
+        for number in self.movable:  # Fingers stop on an object, so the robot's step sees where each one is.
+            offset = (place - poses[:, number, :2]) / self.reach[number]
+            nearby.append(4 * offset / offset.norm(dim=1, keepdim=True).clamp_min(1))
+        after = self.robot.step(history, action, *nearby)
+
+        path = torch.stack([place, self.place(after.state)], dim=1)
+        state_change = after.state_change / linear.state_change_std
+        robot = [self.standardized(history.state), state_change, (action - linear.action_mean) / linear.action_std]
+        new_poses = list(poses.unbind(dim=1))
+        gates = []
+        for number, network in zip(self.movable, self.objects, strict=True):
+            pose = poses[:, number]
+            context = torch.cat([*robot, 2 * pose[:, :2] / self.centre - 2], dim=1)
+            if noise is not None:
+                context = context + noise
+            move, gate = self._move(number, network, pose, path, state_change, context)
+            new_poses[number] = pose + move
+            gates.append(gate)
+        return after, torch.stack(new_poses, dim=1), torch.stack(gates, dim=1)
+
+    def _move(
+        self, number: int, network: nn.Module, pose: Tensor, path: Tensor, state_change: Tensor, context: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return an object's change of pose [B,3] as the robot goes along a path [B,2,2], and its gate's logit [B]."""
+        radius = self.radii[number]
+        path = rotated(path - pose[:, None, :2], -pose[:, 2:])
+        distances = (path.square().sum(dim=2) + 1e-6).sqrt()
+        velocity = path[:, 1] - path[:, 0]
+        squared_speed = velocity.square().sum(dim=1, keepdim=True)
+        speed = (squared_speed + 1e-4).sqrt()
+        slow = 0.3 * self.robot_speed
+        geometry = [2 * path.flatten(1) / radius, 2 * velocity / (speed + slow), speed / self.robot_speed]
+        outputs = network(torch.cat([*geometry, distances[:, 1:] / radius, context], dim=1)).float()
+        push, turn, carry, gate = outputs.split([2, 1, 1, 1], dim=1)
+
+        # A gripper that closes can move an object without moving in the picture, so the whole state's change counts.
+        effort = (squared_speed + slow.square() * state_change.square().mean(dim=1, keepdim=True) + 1e-12).sqrt()
+        shift = rotated(carry * velocity + effort * push, pose[:, 2])
+        turn = effort * turn * self.scales[number, 2] / radius.square()
+        gate = 3 * gate
+        share = (1.2 * gate.sigmoid() - 0.1).clamp(0, 1)  # It reaches exactly 0, so that nothing creeps.
+        is_in_reach = distances.amin(dim=1, keepdim=True) < self.reach[number]
+        return share * is_in_reach * torch.cat([shift, turn], dim=1), gate[:, 0]

@@ -1,0 +1,47 @@
+"""Finding where in the picture a robot is, as a linear function of its state."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .sprites import pixel_grid
+
+NOISE = 0.03
+"""A pixel that changes by less than this between two frames has not moved."""
+WINDOWS = torch.logspace(0.2, -1.3, 16).tolist()
+"""The widths of the Gaussian window in successive rounds, as shares of the picture's longer side."""
+RIDGE = 0.1
+
+
+def fit_projection(before: Tensor, after: Tensor, states: Tensor) -> Tensor:
+    """Return the weights [S+1,2] that take a state and a 1 to the robot's x and y in pixels.
+
+    `before` and `after` are uint8 pictures [N,H,W,3] a moment apart, and `states` [N,S] lie between them. Each round
+    takes the centre of the motion within a window around the last estimate, and regresses it on the state. The window
+    shrinks, as in mean shift, so the estimate ends on the part that follows the state best, and not on an object.
+    """
+    pairs = zip(before.split(64), after.split(64), strict=True)
+    motion = torch.cat([_motion(first, second) for first, second in pairs])
+    places = 2 * pixel_grid(*motion.shape[1:]).flatten(0, 1) + 0.5
+    motion = motion.flatten(1)
+    mean = states.mean(dim=0)
+    std = states.std(dim=0, correction=0).clamp_min(1e-6)
+    inputs = F.pad((states - mean) / std, (0, 1), value=1)
+
+    estimates = places.mean(dim=0).expand(len(states), 2)
+    for window in WINDOWS:
+        distances = torch.cdist(estimates, places) / (window * max(before.shape[1:3]))
+        weights = motion * (-distances.square() / 2).exp()
+        totals = weights.sum(dim=1, keepdim=True) + 1e-9
+        centres = weights @ places / totals
+        weighted = (inputs * totals / (totals + 0.3 * totals.mean())).T
+        solution = torch.linalg.solve(weighted @ inputs + RIDGE * torch.eye(len(weighted)), weighted @ centres)
+        estimates = inputs @ solution
+    slopes = solution[:-1] / std[:, None]
+    return torch.cat([slopes, solution[-1:] - mean @ slopes])
+
+
+def _motion(before: Tensor, after: Tensor) -> Tensor:
+    """Return how much each block of 2×2 pixels has changed, [N,H/2,W/2]."""
+    change = (before.float() - after).abs().mean(dim=3) / 255
+    return F.avg_pool2d((change - NOISE).relu(), 2)

@@ -1,0 +1,69 @@
+"""An object model's held-out scores in words, and whether they let it judge policies."""
+
+from collections.abc import Mapping
+
+LEAST_GAIN_DB = 8.0
+"""The pictures must beat the empty background by this much, which explains 84% of what differs from it."""
+MOST_ERROR_RATIO = 0.5
+LEAST_MARGIN = 0.25
+"""The recorded actions must make this much more progress than each control."""
+LEAST_SUCCESS_ACCURACY = 0.8
+LEAST_REWARD_R2 = 0.7
+WHAT_TO_LABEL = (
+    "Record episodes that fail as well as ones that succeed, and label them with next.success, next.reward or each "
+    "episode's success. Or give `litloom evaluate` a function of your own with --success."
+)
+CONTROLS = {"progress_idle": "an idle robot", "progress_wrong": "another episode's actions"}
+
+
+def faults(scores: Mapping[str, float]) -> list[str]:
+    """Return the reasons why a model with these scores, whose keys have no prefix, cannot judge policies."""
+    found = []
+    if scores["psnr"] < scores["psnr_background"] + LEAST_GAIN_DB:
+        found.append("its pictures miss too much of what the camera sees")
+    if scores["object_error_ratio"] > MOST_ERROR_RATIO:
+        found.append("its objects do not follow the actions closely enough")
+    for key, name in CONTROLS.items():
+        if key in scores and scores["progress_recorded"] < max(0, scores[key]) + LEAST_MARGIN:
+            found.append(f"the recorded actions do little better in it than {name}")
+    return found
+
+
+def judges_success(scores: Mapping[str, float]) -> bool:
+    return scores.get("success_balanced_accuracy", 0) >= LEAST_SUCCESS_ACCURACY
+
+
+def judges_reward(scores: Mapping[str, float]) -> bool:
+    return scores.get("reward_r2", 0) >= LEAST_REWARD_R2
+
+
+def describe_judge(scores: Mapping[str, float]) -> str:
+    parts = []
+    if "success_balanced_accuracy" in scores:
+        parts.append(
+            f"tells success from failure in {scores['success_balanced_accuracy']:.0%} of the held-out frames (both "
+            f"weighted alike) and {scores['episode_success_accuracy']:.0%} of the episodes"
+        )
+    if "reward_r2" in scores:
+        parts.append(f"explains {max(0, scores['reward_r2']):.0%} of the held-out reward's variance")
+    if not parts:
+        return f"The data cannot teach it what success is. {WHAT_TO_LABEL}"
+    text = f"Its judge {', and '.join(parts)}."
+    if not judges_success(scores) and not judges_reward(scores):
+        text += f" That is too little to score policies by. {WHAT_TO_LABEL}"
+    return text
+
+
+def verdict(scores: Mapping[str, float], seconds: float | None) -> str:
+    after = "At the end of a clip" if seconds is None else f"After {seconds:.3g} s"
+    controls = [f"{scores[key]:.0%} under {name}" for key, name in CONTROLS.items() if key in scores]
+    text = (
+        f"The pictures score {scores['psnr']:.1f} dB, against {scores['psnr_background']:.1f} dB for the background. "
+        f"{after} an object is {scores['object_error']:.2g} pixels off, against {scores['object_error_held']:.2g} if "
+        f"it were held still. Over whole episodes the objects go {scores['progress_recorded']:.0%} of the way to "
+        f"where they really ended, against {' and '.join(controls)}."
+    )
+    found = faults(scores)
+    if found:
+        return f"{text} It cannot judge policies: {'; '.join(found)}."
+    return f"{text} It passes the controls for judging policies. {describe_judge(scores)}"

@@ -1,0 +1,35 @@
+"""An object model in a simulator: checking that it fits the world model, and stepping it by that model's chunks."""
+
+import numpy as np
+
+from ...core.errors import UserError
+from ...objects import ObjectModel, ObjectWorlds
+from ...state import StateModel
+from ..data.origin import DataMetadata
+
+
+def require_same_scene(model: ObjectModel, state_model: StateModel | None, origin: DataMetadata) -> None:
+    """Refuse an object model of another camera or robot. The state model has been checked against the world model."""
+    if state_model is None:
+        raise UserError("An object model needs the robot's state model beside it. Give both.")
+    scene, networks = model.parts
+    difference = model.data.columns.difference(state_model.columns)
+    widths = scene.state_dim, len(networks.dynamics.action_low)
+    if difference is None and widths != state_model.widths:
+        difference = f"the numbers in a state and in an action: {widths} and {state_model.widths}"
+    views = origin.camera_names
+    if difference is None and (len(views) > 1 or model.data.view not in (None, *views)):
+        difference = f"their cameras: {model.data.view} and {', '.join(views)}"
+    if difference is not None:
+        raise UserError(f"The object model and the other models differ in {difference}. Train all on the same data.")
+
+
+def roll_out(
+    worlds: ObjectWorlds, rows: np.ndarray, rows_per_frame: int, size: tuple[int, int]
+) -> tuple[np.ndarray, ObjectWorlds]:
+    """Take the rows [N,T,A], and return a frame after each `rows_per_frame` of them, uint8 [N,n,h,w,3]."""
+    frames = []
+    for first in range(0, rows.shape[1], rows_per_frame):
+        worlds = worlds.after(rows[:, first : first + rows_per_frame])
+        frames.append(worlds.pictures(size))
+    return np.stack(frames, axis=1), worlds

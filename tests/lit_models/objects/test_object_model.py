@@ -1,0 +1,142 @@
+"""An object model that has learnt the built-in table, against the table itself."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from litloom.datamodules.objects.table import PUCK, Table
+from litloom.lit_models import ObjectModel, Simulator, UserError
+from litloom.lit_models.core.errors import LitloomWarning
+from litloom.lit_models.objects import ObjectWorlds
+from litloom.lit_models.objects.sprites import pixel_grid
+from litloom.lit_models.objects.verdict import faults, verdict
+from litloom.lit_models.state import StateHistory
+from support.cards import card_of
+from support.running import litloom
+from support.table import CAMERA, STATE, centre_of, observation_of
+
+pytestmark = pytest.mark.xdist_group("table")
+SCENE = Table(np.array([5.0, 20]), np.array([15.0, 20]), np.array([31.0, 21]))
+
+
+@pytest.fixture(scope="module")
+def sim(table_models):
+    return Simulator.from_pretrained(table_models / "model")
+
+
+@pytest.fixture(scope="module")
+def scores(table_models):
+    metrics = json.loads((table_models / "objects/test_metrics.json").read_text())
+    return {key.removeprefix("test/"): value for key, value in metrics.items()}
+
+
+def started(sim):
+    return ObjectWorlds.start(sim.object_model, [SCENE.picture()], SCENE.hand[None])
+
+
+def test_it_learns_and_passes_its_controls_on_held_out_episodes(table_models, scores):
+    assert scores["object_error_ratio"] < 0.3
+    assert scores["progress_recorded"] > 0.7
+    assert scores["idle_drift"] == scores["progress_idle"] == 0
+    assert scores["success_balanced_accuracy"] > 0.85
+    assert scores["reward_r2"] > 0.9
+    assert "passes the controls" in (table_models / "objects/test_verdict.txt").read_text()
+    assert "passes the controls" in card_of(table_models / "model")
+
+
+@pytest.mark.parametrize(
+    "change", [{"psnr": 0}, {"object_error_ratio": 0.9}, {"progress_wrong": 0.9}, {"progress_idle": 0.9}]
+)
+def test_a_model_that_fails_one_control_says_that_it_cannot_judge_policies(scores, change):
+    assert len(faults(scores | change)) == 1
+    assert "It cannot judge policies" in verdict(scores | change, 2.0)
+
+
+def test_without_labels_the_verdict_says_what_to_record(scores):
+    unlabelled = {key: value for key, value in scores.items() if "success" not in key and "reward" not in key}
+    assert "Record episodes that fail" in verdict(unlabelled, None)
+
+
+def test_a_pushed_puck_moves_as_the_true_one_and_a_missed_one_stays(sim):
+    truth = SCENE
+    for _ in range(14):
+        truth = truth.after(np.array([1.0, 0]))
+    pushed = started(sim).after(np.tile([1.0, 0], (1, 14, 1)))
+    assert np.linalg.norm(centre_of(pushed.pictures()[0], PUCK) - truth.puck) < 2.5
+    assert pushed.judged()["success"].tolist() == [True]
+
+    around = np.array([[0, 1.0]] * 9 + [[1.0, 0]] * 14)
+    missed = started(sim).after(around[None])
+    assert torch.equal(missed.poses, started(sim).poses)
+    assert missed.judged()["success"].tolist() == [False]
+
+
+def test_whatever_the_weights_nothing_moves_out_of_reach_or_beside_a_robot_at_rest(table_models):
+    _, networks = ObjectModel.from_pretrained(table_models / "model/objects").parts
+    dynamics = networks.dynamics
+    with torch.no_grad():
+        dynamics.objects[0][-1].bias.fill_(3)
+        poses = torch.tensor([[[20.0, 20, 0], [30, 30, 0]]])
+        near = torch.tensor([[15.0, 20]])
+        resting = dynamics(StateHistory.at_rest(near), poses, dynamics.holding_action(near).expand(1, 200, 2))
+        assert (resting.poses - poses).abs().max() < 0.1
+        far = near - dynamics.reach[0]
+        wandering = dynamics(StateHistory.at_rest(far), poses, -torch.rand(1, 200, 2))
+        assert (wandering.poses == poses).all()
+        assert (dynamics(StateHistory.at_rest(near), poses, torch.ones(1, 1, 2)).poses != poses).any()
+
+
+def test_drawing_the_robot_only_where_it_is_gives_the_picture_of_every_pixel(sim):
+    _, networks = sim.object_model.parts
+    state = 3 + 34 * torch.rand(16, 2)
+    poses = torch.cat([40 * torch.rand(16, 2, 2), torch.zeros(16, 2, 1)], dim=2)
+    inputs = networks.dynamics.standardized(state), networks.dynamics.place(state), poses
+    with torch.no_grad():
+        every, _ = networks.renderer(*inputs, pixel_grid(40, 40).flatten(0, 1).expand(16, -1, -1))
+        fast = networks.renderer.pictures(*inputs)
+    assert (fast.flatten(1, 2) - every).abs().max() < 0.02
+
+
+def test_an_episode_with_a_state_runs_in_the_object_model(sim):
+    sim = sim.fork()
+    sim.reset(observation_of(SCENE))
+    assert np.array_equal(sim.observe()[CAMERA], SCENE.picture())
+    rows = np.tile([1.0, 0.1], (6 * sim.rows_per_step, 1))
+    imagined = sim.imagine(rows=np.stack([rows, 0 * rows]))
+    fork = sim.fork()
+    frames = np.concatenate([sim.step(some) for some in np.split(rows, 6)])
+    assert frames.shape == (6, *sim.size, 3)
+    assert np.abs(imagined[0].astype(int) - frames).max() <= 1
+    expected = started(sim).after(rows[None])
+    assert np.array_equal(sim.observe()[CAMERA], expected.pictures()[0])
+    assert np.array_equal(sim.observe()[STATE], expected.states[0])
+    assert sim.observe((64, 80))[CAMERA].shape == (64, 80, 3)
+    assert np.array_equal(fork.observe()[STATE], SCENE.hand)
+
+
+def test_without_a_state_the_world_model_runs_and_says_so(sim):
+    sim = sim.fork()
+    with pytest.warns(LitloomWarning, match="Without state=, the world model runs"):
+        sim.reset(SCENE.picture())
+    sim.step([0.5, 0])
+    assert list(sim.observe()) == [CAMERA]
+
+
+def test_a_picture_without_an_object_is_refused_and_the_episode_goes_on(sim):
+    sim = sim.fork()
+    sim.reset(observation_of(SCENE))
+    with pytest.raises(UserError, match="Object 1 of the model's 2 is not in the picture"):
+        sim.reset(observation_of(SCENE._replace(puck=np.array([-20.0, 0]))))
+    assert np.array_equal(sim.observe()[CAMERA], SCENE.picture())
+
+
+def test_an_export_keeps_its_object_model_and_refuses_one_of_another_robot(table_models, robot_demo, refused, capsys):
+    assert litloom("export", "--ckpt", table_models / "model", "--out", "shared") == 0
+    assert "a picture of the background and of each object" in capsys.readouterr().out
+    assert Simulator.from_pretrained("shared").object_model is not None
+    objects = "--object-model", table_models / "model/objects"
+    assert "differ in" in refused("export", "--ckpt", robot_demo / "model", *objects, "--out", "other")
+    world = table_models / "demo/world/checkpoints/best.ckpt"
+    assert "needs the robot's state model" in refused("export", "--ckpt", world, *objects, "--out", "other")
