@@ -1,7 +1,7 @@
 # This needs a POSIX shell. docs/machines.md says how to install on Windows.
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= overhead options sharding cache startup world_step traffic rollout simulator pictures minutes play video_vae memory_lm facts ppo ppo_pixels forgetting world_ablation full_memory
+BENCHMARKS ?= overhead options sharding cache startup world_step traffic rollout simulator ranking pictures minutes play video_vae memory_lm facts ppo ppo_pixels forgetting world_ablation full_memory
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: setup demo test test-all gpu-check samples bench docs lint format
@@ -34,6 +34,7 @@ samples:
 
 # One that fails does not stop the others.
 bench: setup
+	$(BIN)/pip install --constraint constraints.txt --editable '.[benchmarks]'
 	@status=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 docs: setup

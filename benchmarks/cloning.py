@@ -119,9 +119,16 @@ def clone(episodes: Sequence[Episode], recipe: Recipe) -> Iterator[tuple[int, Po
 
 
 @torch.no_grad()
-def validation_error(policy: Policy, episodes: Sequence[Episode]) -> float:
-    """Return the mean absolute error of the predicted actions, in the held-out actions' standard deviations."""
+def validation_errors(policy: Policy, episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return the errors that a user might rank by, in the held-out actions' standard deviations."""
     pictures, states, actions = examples(episodes)
     predicted = torch.cat([policy(*batch) for batch in zip(pictures.split(256), states.split(256), strict=True)])
-    errors = predicted * policy.action_std + policy.action_mean - actions
-    return float((errors.abs() / actions.std(dim=(0, 1)).clamp_min(1e-3)).mean())
+    differences = predicted * policy.action_std + policy.action_mean - actions
+    differences = differences / actions.std(dim=(0, 1)).clamp_min(1e-3)
+    parts = {"all": differences, "played": differences[:, : policy.arguments["chunk"]], "first": differences[:, :1]}
+    errors = {}
+    for name, part in parts.items():
+        for kind, error in (("absolute", part.abs().mean()), ("squared", part.square().mean())):
+            errors[f"{kind} error of {name} actions"] = float(error)
+            errors[f"log {kind} error of {name} actions"] = float(error.log())
+    return errors

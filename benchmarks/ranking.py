@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from cloning import Recipe, clone, validation_error
+from cloning import Policy, Recipe, clone, validation_errors
 from measure import real_or_tiny, rounded, sample, with_peak_bytes
 from recordings import Episode, read_episodes, record, write_episodes
 from true_tasks import STATE, BuiltInTable, MetaWorldPush, PushT, Task, require_simulators, true_score
@@ -87,24 +87,41 @@ def write_datasets(name: str, task: Task, work: Path) -> None:
     write_episodes(work / name / "starts", starts, task.fps, "")
 
 
+def split_demonstrations(name: str, work: Path) -> tuple[list[Episode], list[Episode]]:
+    """Return the demonstrations that policies are cloned from, and the last tenth, which validates them."""
+    demonstrations = read_episodes(dataset_of(name if name == "pusht" else f"{name}_successes", work))
+    cut = round(0.9 * len(demonstrations))
+    return demonstrations[:cut], demonstrations[cut:]
+
+
+def baseline_figures(name: str, work: Path, true: Sequence[float]) -> dict[str, float]:
+    """Rank by twelve kinds of validation error, and give the best figure that any of them reaches."""
+    _, held_out = split_demonstrations(name, work)
+    files = [work / name / own["file"] for own in true_results(name, work).values()]
+    errors = [validation_errors(Policy.load(file), held_out) for file in files]
+    rankings = [[-own[kind] for own in errors] for kind in errors[0]]
+    return {
+        "pearson_validation_error": max(pearson(ranking, true) for ranking in rankings),
+        "mmrv_validation_error": min(mmrv(ranking, true) for ranking in rankings),
+    }
+
+
 def true_results(name: str, work: Path) -> dict[str, dict[str, Any]]:
-    """Train the task's policies, and return each one's validation error and its true score from each start."""
+    """Train the task's policies, and return each one's file and its true score from each start."""
     path = work / name / "truth.json"
     if path.exists():
         return json.loads(path.read_text())
     task = TASKS[name]()
     write_datasets(name, task, work)
-    demonstrations = read_episodes(dataset_of(name if name == "pusht" else f"{name}_successes", work))
-    cut = round(0.9 * len(demonstrations))
+    demonstrations, _ = split_demonstrations(name, work)
     results = {}
     for recipe in real_or_tiny(RECIPES[name], TINY_RECIPES):
-        for updates, policy in clone(demonstrations[:cut], recipe):
+        for updates, policy in clone(demonstrations, recipe):
             label = f"{recipe.demonstrations} demos, {updates} updates, width {recipe.width}, chunk {recipe.chunk}"
             file = f"policy_{recipe.seed}_{updates}.pt"
             policy.save(work / name / file)
             scores = [true_score(task, policy.act, FIRST_START + number) for number in range(STARTS[name])]
-            error = validation_error(policy, demonstrations[cut:])
-            results[label] = {"file": file, "validation_error": error, "scores": scores}
+            results[label] = {"file": file, "scores": scores}
             print(f"{name}: {label}: true score {statistics.mean(scores):.3f}", flush=True)
     task.close()
     path.write_text(json.dumps(results))
@@ -134,8 +151,12 @@ def model_results(name: str, seed: int, work: Path) -> dict[str, Any]:
         success=real_or_tiny(None, lambda observation: observation[STATE][0]),  # A tiny model has no judge.
         out=tempfile.mkdtemp(prefix=f"evaluation_{seed}_", dir=work / name),
     )
-    scores = {policy["name"]: policy["scores"] for policy in results["policies"]}
-    kept = {"scores": scores, "can_judge": results["can_judge"], "seconds": seconds, "peak_bytes": peak_bytes}
+    if results["failed"]:
+        raise RuntimeError(f"Policies failed: {results['failed']}")
+    starts = results["episodes"]
+    kept = {key: results[key] for key in ("can_judge", "score", "episodes")}
+    kept |= {"seconds": seconds, "peak_bytes": peak_bytes}
+    kept["scores"] = {policy["name"]: policy.get("scores", [0.0] * len(starts)) for policy in results["policies"]}
     path.write_text(json.dumps(kept))
     return kept
 
@@ -166,15 +187,15 @@ def figures_of(name: str, work: Path) -> dict[str, Any]:
         by_seed[str(seed)] = {
             "pearson": pearson(ours, true),
             "mmrv": mmrv(ours, true),
-            "episode_pearson": pearson(episodes.ravel().tolist(), true_episodes.ravel().tolist()),
+            "episode_pearson": pearson(episodes.ravel().tolist(), true_episodes[:, run["episodes"]].ravel().tolist()),
             "bias": statistics.mean(ours) - statistics.mean(true),
             "idle": statistics.mean(run["scores"]["idle"]),
             "can_judge": float(run["can_judge"]),
+            "scores_success": float(run["score"] == "success"),
+            "starts": len(run["episodes"]),
         }
-    by_error = [-own["validation_error"] for own in truth.values()]
     figures = {key: statistics.mean(own[key] for own in by_seed.values()) for key in by_seed[str(SEEDS[0])]}
-    figures["pearson_validation_error"] = pearson(by_error, true)
-    figures["mmrv_validation_error"] = mmrv(by_error, true)
+    figures.update(baseline_figures(MODELS[name], work, true))
     figures["demo_minutes"] = runs[0]["seconds"] / 60
     figures["demo_gigabytes"] = max(run["peak_bytes"] for run in runs) / 1e9
     figures["by_seed"] = {seed: rounded(own, 3) for seed, own in by_seed.items()}

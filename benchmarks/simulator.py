@@ -1,4 +1,4 @@
-"""A late step of a `Simulator` against an early one, and `imagine` against stepping its candidates one by one."""
+"""A `Simulator`'s late step against an early one, `imagine` against single steps, and its worlds against MuJoCo."""
 
 import json
 import statistics
@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from against_mujoco import mujoco_figures
 from measure import DEMOS, DEVICE, NO_VALIDATION, preset, real_or_tiny, rounded, sample, seconds, seconds_in_turns
 
 from litloom.cli import main as litloom
@@ -109,6 +110,7 @@ def main(work: Path) -> None:
         **robot_figures(work, picture, rng),
         **transformer_figures(work, picture, rng),
         **rooms_figures(work),
+        **mujoco_figures(work / "mujoco"),  # It comes last, since it keeps the process on one core.
     }
     print(json.dumps(rounded(figures)))
 

@@ -30,11 +30,13 @@ KEYS = {
     "play": "fps fps_over_simulator memory_growth paced_fps latency_ms latency_ms_p95",
     "ppo": "seconds_to_solve time_to_solve_speedup speedup steps_ratio solved sb3_solved pendulum_return",
     "ppo_pixels": "caught sb3_caught seconds sb3_seconds",
+    "ranking": "pusht_pearson pusht_mmrv pusht_pearson_validation_error metaworld_pearson metaworld_mmrv "
+    "metaworld_pearson_validation_error metaworld_successes_pearson metaworld_successes_mmrv",
     "rollout": "speedup speedup_rebuilt speedup_rebuilt_full_window speedup_rebuilt_static speedup_rebuilt_8_steps "
     "memory_growth",
     "sharding": "state_ratio ratios",
     "simulator": "step_ms step_growth imagine_speedup transformer_step_ms transformer_imagine_speedup rooms_step_ms "
-    "retrieval_growth",
+    "retrieval_growth steps_per_second mujoco_steps_per_second speedup_over_mujoco",
     "startup": "seconds startup_growth over_opening_every_episode",
     "traffic": "gathers reductions bytes_per_parameter operator_ratio muon_bytes_per_parameter chunked_gathers "
     "chunked_held_gathers lora_bytes_per_parameter",

@@ -128,6 +128,8 @@ def demo(
         folder.follow_inputs(inputs)
         sizing = Sizing.of(recipe, plan, preset, folder.recorded_minutes(), began)
         tries_objects = root is not None and _suits_objects(recipe, folder, root)
+        if plan is not None and plan.state is not None and len(plan.views) > 1:
+            print("Objects: none with several cameras. For an object model, give --views one fixed camera.")
         if tries_objects:
             stage_count += 3
         stages = Stages(stage_count, device, sizing.budget)
@@ -142,6 +144,7 @@ def demo(
         object_model = None
         if tries_objects:
             object_model = _choose_objects(stages, folder, sizing, root, seed)
+        folder.follow_objects(object_model is not None)
         if object_model is not None:
             sizing = sizing.beside_object_model()
         _fit_world(stages, folder, sizing, caching_seconds)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from ...callbacks.score_record import ScoreRecord
 from ...datamodules import LatentDataModule
 from ...datamodules.encoding.cache import Cache
 from ...datamodules.encoding.records import EpisodeRecords
@@ -24,10 +25,12 @@ from ...lit_models import VideoVAE, WorldModel
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
 from ...lit_models.encoding.loading import load_codec
+from ...lit_models.world.evaluation.controls import were_run
 from ...lit_models.world.weights.bundle import VAE_FOLDER, bundled_object_model, bundled_state_model
 from ...lit_models.world.weights.lora import final_weights
 
 RECORD_FILE = "demo.json"
+BRIEF_NOTE = "trained_briefly.txt"
 PREVIOUS_FOLDER = "previous"
 OUTPUTS = ("vae", "cache", "world", "state", "objects", "model", "rollout.mp4", "comparison.mp4", "preview.gif")
 """What the demo writes. When one is out of date, it and all those after it are made again."""
@@ -236,6 +239,15 @@ class DemoFolder:
             if origin.get("vae", {}).get("fingerprint") != ours:
                 self.set_aside("world", "the VAE has changed")
 
+    def follow_objects(self, has_object_model: bool) -> None:
+        """Set aside a world model that was trained briefly beside an object model, if it must now do without."""
+        note = self.out / "world" / BRIEF_NOTE
+        if has_object_model and not self.has_begun("world"):
+            note.parent.mkdir(exist_ok=True)
+            note.write_text("The object model is the simulator, so by default this model is trained only briefly.\n")
+        elif not has_object_model and note.exists():
+            self.set_aside("world", "it was trained briefly, beside an object model", kept=OPTIONAL_STAGES)
+
     def export_is_current(self, object_model: Path | None) -> bool:
         """Return whether `model/` is whole, and holds the weights of the best checkpoints and of the VAE."""
         try:
@@ -249,6 +261,8 @@ class DemoFolder:
             return False
         if exported_state != _weights_fingerprint(self.state_model):
             return False
+        if _records_controls(self.model) != _records_controls(self.out / "world"):
+            return False
         best = read_checkpoint(self.best)
         vae = VideoVAE.from_pretrained(self.vae)
         if CHECKSUMS_KEY not in export:
@@ -258,9 +272,9 @@ class DemoFolder:
             return False
         return fingerprint(exported_vae.autoencoder.state_dict()) == fingerprint(vae.autoencoder.state_dict())
 
-    def set_aside(self, first: str, reason: str) -> None:
+    def set_aside(self, first: str, reason: str, kept: Sequence[str] = ()) -> None:
         """Move an output, and all that depend on it, to the folder of this run's earlier results."""
-        outdated = OUTPUTS[OUTPUTS.index(first) :]
+        outdated = [name for name in OUTPUTS[OUTPUTS.index(first) :] if name not in kept]
         names = self._present(outdated)
         if not names:
             return
@@ -282,6 +296,11 @@ def _weights_fingerprint(path: Path | None) -> str | None:
     if path is None:
         return None
     return fingerprint(read_checkpoint(path)["state_dict"])
+
+
+def _records_controls(folder: Path) -> bool:
+    record = ScoreRecord.read(folder)
+    return record is not None and were_run(record.scores)
 
 
 def _first_free_number(parent: Path) -> Path:

@@ -13,9 +13,9 @@ import torch
 from ...callbacks.progress import ProgressMeter
 from ...datamodules.sources.hub import local_dataset
 from ...lit_models import Simulator
-from ...lit_models.core.errors import UserError, require_at_least, warn
+from ...lit_models.core.errors import UserError, require_at_least
 from ...lit_models.core.io.atomic import atomic_write
-from ...lit_models.world.inference.worlds import as_starts, default_steps, open_worlds
+from ...lit_models.world.inference.worlds import as_starts, default_steps, open_worlds, with_every_object
 from ...lit_models.world.weights.evaluation_starts import EvaluationStart, read_evaluation_starts
 from ..calling import command
 from ..flag_values import device_flag, episodes_flag
@@ -144,19 +144,7 @@ def _starts(sim: Simulator, root: str | Path | None, episodes: Sequence[int] | N
         starts = [start for start in starts if episodes is None or start.episode in episodes]
     if len(starts) > MOST_STARTS:
         raise UserError(f"There are {len(starts)} starts, and the limit is {MOST_STARTS}. Choose with --episodes.")
-    return as_starts(sim, _with_every_object(sim, starts))
-
-
-def _with_every_object(sim: Simulator, starts: list[EvaluationStart]) -> list[EvaluationStart]:
-    if sim.object_model is None:
-        return starts
-    (view,) = sim.model.origin.camera_names
-    usable = [start for start in starts if sim.object_model.can_start_from(start.observation[view])]
-    if not usable:
-        raise UserError("No start shows all of the model's objects. Give episodes of the scene that it trained on.")
-    if len(usable) < len(starts):
-        warn(f"Left out {len(starts) - len(usable)} of {len(starts)} starts, in which an object is not in view.")
-    return usable
+    return as_starts(sim, with_every_object(sim, starts))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from ...lit_models import RobotEnv, Simulator
 from ...lit_models.core.errors import UserError
-from .judging import load_function
+from .judging import Judging, load_function
 from .policy_server import decode, encode, take_standard_streams
 
 
@@ -19,14 +19,25 @@ def _described(space: spaces.Space[Any]) -> dict[str, Any]:
     return {"low": space.low, "high": space.high}
 
 
+def _say_what_success_is_worth(sim: Simulator, success: str | None) -> None:
+    assert sim.export is not None
+    judging = Judging.of(sim, sim.export, success)
+    if judging.warning:
+        print(f"litloom: {judging.warning}", file=sys.stderr)
+    if judging.kind not in ("success", "function"):
+        print(
+            "litloom: This model has no judge of success that passed its test. Ignore the successes.", file=sys.stderr
+        )
+
+
 def _answer(sim: Simulator, envs: dict[int, RobotEnv], request: dict[str, Any]) -> Any:
     number = request["env"]
     if request["call"] == "open":
         success = None if request["success"] is None else load_function(request["success"])
         env = RobotEnv(sim, success=success, max_episode_steps=request["max_episode_steps"], render_mode="rgb_array")
         envs[number] = env
-        if success is None and not (sim.object_model and "success" in sim.object_model.labels):
-            print("This model has not learnt what success is, so no episode will succeed.", file=sys.stderr)
+        if number == 0:
+            _say_what_success_is_worth(sim, request["success"])
         return {
             "observation_space": _described(env.observation_space),
             "action_space": _described(env.action_space),

@@ -24,8 +24,12 @@ MEANINGS: dict[Kind, str] = {
     "success": "The score is the share of episodes that the model's judge calls a success.",
     "reward": "The score is an episode's highest reward, as the model's judge sees it.",
     "function": "The score is the highest value of your function in an episode.",
-    "none": f"There are no scores, since this model has no judge that passed its test. {objects.WHAT_TO_LABEL}",
+    "none": "There are no scores, since this model has no judge that passed its test.",
 }
+NO_JUDGE = (
+    "Give a function of your own with --success. A judge is learnt only by an object model, from the recordings of "
+    "one fixed camera, with failures among them, that are labelled with next.success, next.reward or success."
+)
 UNTESTED = "it has no record of passing the controls, which `litloom test` runs and `litloom export` keeps"
 UNPROVEN = (
     "This is a world model of pictures. Only an object model has been shown to rank policies as a true simulator "
@@ -42,14 +46,14 @@ class Judging:
         function: The user's function of an observation, if that is the kind.
         faults: The reasons why the model cannot judge policies, if any.
         verdict: The model's own test in words.
-        caution: What a user should know of a model that has no faults.
+        has_objects: Whether the model is an object model.
     """
 
     kind: Kind
     function: Callable[..., Any] | None
     faults: list[str]
     verdict: str
-    caution: str
+    has_objects: bool
 
     @classmethod
     def of(cls, sim: Simulator, ckpt: Path, success: str | Callable[..., Any] | None) -> Self:
@@ -75,8 +79,20 @@ class Judging:
             function,
             faults,
             "" if record is None else record.verdict,
-            UNPROVEN if sim.object_model is None else "",
+            sim.object_model is not None,
         )
+
+    @property
+    def meaning(self) -> str:
+        if self.kind != "none":
+            return MEANINGS[self.kind]
+        return f"{MEANINGS['none']} {objects.WHAT_TO_LABEL if self.has_objects else NO_JUDGE}"
+
+    @property
+    def warning(self) -> str:
+        if self.faults:
+            return f"This model cannot judge policies: {'; '.join(self.faults)}. Do not choose one by its results."
+        return "" if self.has_objects else UNPROVEN
 
     def value(self, judged: Callable[[], dict[str, np.ndarray]], observe: Callable[[], Any]) -> tuple[float, bool]:
         """Return the score of the present moment, and whether the task is done."""

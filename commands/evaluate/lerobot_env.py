@@ -3,6 +3,8 @@
     export LITLOOM_PYTHON=/path/to/litloom/.venv/bin/python
     lerobot-eval --env.type=envhub --env.hub_path=THIS_FOLDER --env.trust_remote_code=true --policy.path=POLICY
 
+Each of LeRobot's workers loads the model, so add --eval.use_async_envs=false to load it only once.
+
 LeRobot and litloom need different versions of some packages. This file therefore needs only numpy and gymnasium, and
 the model runs in a second process, in the Python that LITLOOM_PYTHON names.
 """
@@ -14,7 +16,7 @@ import os
 import subprocess
 import sys
 import threading
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,10 +64,14 @@ class Server:
         return reply["result"]
 
 
-@cache
-def _server_of(process_id: int) -> Server:
-    """All of a process's environments share one server. A forked process gets its own."""
-    return Server()
+class _Servers(dict[int, Server]):
+    """One server for each process, by its id. LeRobot pickles this file's globals for its workers."""
+
+    def __reduce__(self) -> Any:
+        return dict, ()
+
+
+SERVERS: dict[int, Server] = _Servers()
 
 
 def _space(described: dict[str, Any]) -> gymnasium.Space[Any]:
@@ -78,7 +84,9 @@ class RemoteEnv(gymnasium.Env[Any, np.ndarray]):
     """A litloom `RobotEnv` in the server. `success` names a function of an observation, as FILE.py:NAME."""
 
     def __init__(self, max_episode_steps: int | None = None, success: str | None = None) -> None:
-        server = _server_of(os.getpid())
+        if os.getpid() not in SERVERS:
+            SERVERS[os.getpid()] = Server()
+        server = SERVERS[os.getpid()]
         self._ask = partial(server.ask, env=next(server.numbers))
         opened = self._ask(call="open", max_episode_steps=max_episode_steps, success=success)
         self.observation_space = _space(opened["observation_space"])
@@ -110,7 +118,7 @@ class RemoteEnv(gymnasium.Env[Any, np.ndarray]):
 def make_env(
     n_envs: int = 1, use_async_envs: bool = False, max_episode_steps: int | None = None, success: str | None = None
 ) -> gymnasium.vector.VectorEnv:
-    """The worlds share one server, so processes of their own would gain nothing."""
+    """LeRobot makes its own vector from these factories, in workers or not."""
     return gymnasium.vector.SyncVectorEnv([partial(RemoteEnv, max_episode_steps, success)] * n_envs)
 
 

@@ -30,6 +30,8 @@ RANDOM_SECONDS = 0.5
 LOADING_TIMEOUTS = 10
 """Loading a policy may take this many times as long as a call."""
 LONGEST_MESSAGE = 500
+MOST_NAME_PARTS = 4
+"""A policy without a label is named by as few last parts of its paths as tell the policies apart."""
 ATTRIBUTE = re.compile(r"(?P<source>.+?\.py|[\w.]+):(?P<name>[A-Za-z_][\w.]*)(?::(?P<argument>.*))?", re.DOTALL)
 _NAMED = re.compile(r"(?P<label>[^=:/\\]+)=(?P<rest>.+)", re.DOTALL)
 
@@ -38,8 +40,13 @@ class PolicyFailure(Exception):
     """A policy crashed, hung, or returned something that is no action."""
 
     def __init__(self, reason: str, traceback: str = "") -> None:
-        super().__init__(reason)
-        self.traceback = traceback
+        super().__init__(_without_home(reason))
+        self.traceback = _without_home(traceback)
+
+
+def _without_home(text: str) -> str:
+    """The results are made to be handed on."""
+    return text.replace(f"{Path.home()}{os.sep}", f"~{os.sep}")
 
 
 class Policy(Protocol):
@@ -59,7 +66,12 @@ class PolicySpec(NamedTuple):
 
 def policy_specs(given: Sequence[str | Callable[..., Any]], lerobot_python: str | None) -> list[PolicySpec]:
     """Check what can be checked without loading a policy, and give each a name of its own."""
-    specs = [_from_text(one, lerobot_python) if isinstance(one, str) else _from_callable(one) for one in given]
+    for parts in range(1, MOST_NAME_PARTS + 1):
+        specs = [
+            _from_text(one, lerobot_python, parts) if isinstance(one, str) else _from_callable(one) for one in given
+        ]
+        if len({spec.name for spec in specs}) >= len({one if isinstance(one, str) else id(one) for one in given}):
+            break
     counts = Counter([IDLE, RANDOM, *(spec.name for spec in specs)])
     return [
         spec if counts[spec.name] == 1 else spec._replace(name=f"{spec.name} (policy {number})")
@@ -80,15 +92,17 @@ def _from_callable(policy: Callable[..., Any]) -> PolicySpec:
     return PolicySpec(name, sys.executable, {"pickled": pickled, "import_path": _import_path()})
 
 
-def _from_text(text: str, lerobot_python: str | None) -> PolicySpec:
-    name = text
+def _from_text(text: str, lerobot_python: str | None, parts: int) -> PolicySpec:
+    label = None
     named = _NAMED.fullmatch(text)
     if named is not None and not os.path.isdir(expand_home(text)):  # noqa: PTH112 (A long text makes Path raise.)
-        name, text = named["label"], named["rest"]
+        label = named["label"]
+        text = named["rest"]
     text = expand_home(text)
     if os.path.isdir(text):  # noqa: PTH112
         for folder in (Path(text), Path(text, "pretrained_model")):
             if (folder / "config.json").is_file():
+                name = label or _last_parts(str(folder).removesuffix("pretrained_model"), parts)
                 return PolicySpec(name, lerobot_python or sys.executable, {"lerobot": str(folder.resolve())})
         raise UserError(f"--policy {text} has no config.json. Give a LeRobot checkpoint, such as checkpoints/last.")
     attribute = ATTRIBUTE.fullmatch(text)
@@ -99,7 +113,12 @@ def _from_text(text: str, lerobot_python: str | None) -> PolicySpec:
         )
     if attribute["source"].endswith(".py") and not Path(attribute["source"]).is_file():
         raise UserError(f"--policy {text} names the file {attribute['source']}, which does not exist.")
+    name = label or ":".join(_last_parts(piece, parts) for piece in attribute.groups() if piece is not None)
     return PolicySpec(name, sys.executable, {**attribute.groupdict(), "import_path": _import_path()})
+
+
+def _last_parts(path: str, count: int) -> str:
+    return "/".join(re.split(r"[/\\]", path.strip("/\\"))[-count:])
 
 
 class PolicyProcess:
@@ -112,7 +131,7 @@ class PolicyProcess:
     def __enter__(self) -> Self:
         # The policy and the simulator take turns, so a waiting thread of one must not spin on the other's core.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
-        command = [self.spec.python, policy_server.__file__]
+        command = [self.spec.python, "-u", policy_server.__file__]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
         )

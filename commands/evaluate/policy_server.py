@@ -69,16 +69,24 @@ class LeRobotPolicy:
 
     def __init__(self, folder: str) -> None:
         import torch
+        from lerobot import processor
         from lerobot.configs.policies import PreTrainedConfig
         from lerobot.policies.factory import get_policy_class, make_pre_post_processors
+        from lerobot.utils.import_utils import register_third_party_plugins
 
+        if Path(folder, "adapter_config.json").exists():
+            raise ValueError("this is a PEFT adapter. Merge it into its base policy, or load it in a function")
+        register_third_party_plugins()
         config = PreTrainedConfig.from_pretrained(folder)
         self.torch = torch
+        self.processor = processor
+        self.inputs = {key for key in config.input_features if "empty_camera" not in key}
         self.policy = get_policy_class(config.type).from_pretrained(folder, config=config).eval()
         on_device = {"device_processor": {"device": str(config.device)}}
         self.before, self.after = make_pre_post_processors(
             policy_cfg=config, pretrained_path=folder, preprocessor_overrides=on_device
         )
+        processor.bind_relative_anchor(self.policy, self.before)
 
     def reset(self) -> None:
         for part in (self.policy, self.before, self.after):
@@ -89,8 +97,12 @@ class LeRobotPolicy:
         for key, values in observation.items():
             tensor = self.torch.from_numpy(values)[None]
             batch[key] = tensor.permute(0, 3, 1, 2) / 255 if values.dtype == np.uint8 else tensor
+        batch = self.before(batch)
+        if missing := self.inputs - batch.keys():  # Some policies would act without a camera, and say nothing.
+            raise KeyError(f"the policy reads {', '.join(sorted(missing))}, which this model does not simulate")
         with self.torch.inference_mode():
-            return self.after(self.policy.select_action(self.before(batch)))[0]
+            output = self.processor.policy_output_to_transition(self.policy.select_action(batch))
+            return self.after(self.processor.transition_to_policy_action(output))[0]
 
 
 def _load(request: dict[str, Any]) -> Any:
@@ -115,8 +127,9 @@ def _reset(policy: Any, seed: int) -> None:
     np.random.seed(seed)
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
-    if hasattr(policy, "reset"):
-        policy.reset()
+    owner = getattr(policy, "__self__", policy)  # A method's memory lies in its object.
+    if hasattr(owner, "reset"):
+        owner.reset()
 
 
 def _as_array(action: Any) -> np.ndarray:

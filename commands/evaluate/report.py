@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from string import Template
 
-from .results import Results, places, unclear_rivals
+from .results import TRUST_THE_ORDER, Results, places, unclear_rivals
 from .trials import Outcome
 
 PAGE = Path(__file__).parent / "page"
@@ -43,8 +43,8 @@ def _headline(results: Results) -> str:
         return "No policy has a result"
     best, *others = results["ranking"]
     rivals = unclear_rivals(results, best)
-    if any(policy["is_control"] and policy["mean"] > _mean(results, best) for policy in results["policies"]):
-        return "No policy beats the idle and the random one"
+    if any(policy["is_control"] and policy["mean"] >= _mean(results, best) for policy in results["policies"]):
+        return "No policy scores above both the idle and the random one"
     if rivals:
         return f"{best} scores highest, and is too close to call against {', '.join(rivals)}"
     return f"{best} is the best" if others else f"{best} beats the idle and the random policy"
@@ -73,9 +73,11 @@ def _scores(results: Results) -> str:
         rows.append(f'<tr class="{"control" if policy["is_control"] else "policy"}">{"".join(cells)}</tr>')
     titles = "Place", "Policy", "Score", "95% interval", "", "Too close to call"
     head = "".join(f'<th scope="col">{title}</th>' for title in titles)
+    advice = "The intervals cover the choice of starts, and not the model's own errors."
+    if results["can_judge"]:
+        advice = f"{TRUST_THE_ORDER} {advice}"
     return (
-        "<h2>Scores</h2><p>Trust the order more than the scores, which are not the rates that the robot would reach. "
-        "The intervals cover the choice of starts, and not the model's own errors.</p>"
+        f"<h2>Scores</h2><p>{advice}</p>"
         f'<div class="wide"><table id="scores"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody>'
         "</table></div>"
     )
@@ -99,7 +101,8 @@ def _differences(results: Results) -> str:
     head = "".join(f'<th scope="col">{escape(name)}</th>' for name in ["", *names[1:]])
     return (
         "<h2>Differences</h2><p>Each cell is the row's score less the column's on the same starts, with its 95% "
-        "interval. A difference that is marked ≈ is too small to call.</p>"
+        "interval. A difference that is marked ≈ is too small to call. Each pair is tested on its own, so about one "
+        "in twenty pairs of equal policies is called different.</p>"
         f'<div class="wide"><table id="differences"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody>'
         "</table></div>"
     )

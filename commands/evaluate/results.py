@@ -8,10 +8,12 @@ import numpy as np
 
 from ...lit_models.world.weights.evaluation_starts import EvaluationStart
 from .intervals import interval, paired_difference
-from .judging import MEANINGS, Judging
+from .judging import Judging
 from .trials import Outcome
 
 OFTEN_OUT_OF_RANGE = 0.2
+FEWEST_STARTS = 6
+TRUST_THE_ORDER = "Trust the order more than the scores, which are not the rates that the robot would reach."
 Results = dict[str, Any]
 
 
@@ -32,7 +34,7 @@ def summarize(
         "can_judge": can_judge,
         "ranking": [policy["name"] for policy in policies if can_judge and not policy["is_control"]],
         "score": judging.kind,
-        "score_meaning": MEANINGS[judging.kind],
+        "score_meaning": judging.meaning,
         "warnings": _warnings(judging, policies, comparisons),
         "model_verdict": judging.verdict,
         "steps": steps,
@@ -61,12 +63,10 @@ def _compared(better: Outcome, worse: Outcome) -> dict[str, Any]:
 
 def _warnings(judging: Judging, policies: Sequence[Results], comparisons: Sequence[Results]) -> list[str]:
     warnings = []
-    if judging.faults:
-        warnings.append(
-            f"This model cannot judge policies: {'; '.join(judging.faults)}. Do not choose a policy by these results."
-        )
-    elif judging.caution:
-        warnings.append(judging.caution)
+    if judging.warning:
+        warnings.append(judging.warning)
+    if comparisons and len(policies[0]["scores"]) < FEWEST_STARTS:
+        warnings.append(f"With fewer than {FEWEST_STARTS} starts, no difference can be called and no interval holds.")
     own = [policy for policy in policies if not policy["is_control"]]
     controls = {policy["name"] for policy in policies if policy["is_control"]}
     clear = {(pair["better"], pair["worse"]) for pair in comparisons if pair["is_clear"]}
@@ -86,8 +86,9 @@ def _warnings(judging: Judging, policies: Sequence[Results], comparisons: Sequen
 
 
 def unclear_rivals(results: Results, name: str) -> list[str]:
-    """Return the policies below this one from which it differs too little to call."""
-    return [pair["worse"] for pair in results["comparisons"] if pair["better"] == name and not pair["is_clear"]]
+    """Return the policies from which this one differs too little to call."""
+    pairs = [(pair["better"], pair["worse"]) for pair in results["comparisons"] if not pair["is_clear"]]
+    return [worse if better == name else better for better, worse in pairs if name in (better, worse)]
 
 
 def places(results: Results) -> dict[str, int]:
@@ -109,7 +110,7 @@ def as_text(results: Results) -> str:
                 f"{place:>2}  {policy['name']:<{width}}  {policy['mean']:6.3f}  {bounds:<16}  {rivals}".rstrip()
             )
     if results["can_judge"]:
-        lines += ["", "Trust the order more than the scores, which are not the rates that the robot would reach."]
+        lines += ["", TRUST_THE_ORDER]
     lines += [f"\n{failed['name']} failed: {failed['reason']}." for failed in results["failed"]]
     lines += [f"\n{warning}" for warning in results["warnings"]]
     return "\n".join(lines)

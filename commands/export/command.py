@@ -87,7 +87,7 @@ def export(
         state_model: A StateModel's checkpoint, with which a world model's export also predicts the robot's state.
             Default: none, or that of the export that is exported again.
         object_model: An ObjectModel's checkpoint, which then runs every episode that starts with a state. It needs a
-            state model. Default: none, or that of the export that is exported again.
+            state model. Default: none, or with `footage` that of the export that is exported again.
 
     Args: Files that have moved since a world model was trained
         cache: The cache to take start frames and task embeddings from.

@@ -20,6 +20,18 @@ from ...lit_models.world.weights import bundle
 from .scores import find_scores, store_scores
 
 
+def warn_if_trained_on_held_out(name: str, checkpoint: Mapping[str, Any], world_checkpoint: Mapping[str, Any]) -> None:
+    ours = recorded_split(checkpoint)
+    theirs = recorded_split(world_checkpoint)
+    if ours is None or theirs is None or is_numbered(theirs):
+        return
+    if not StoredSplit.from_record(ours).train.isdisjoint(StoredSplit.from_record(theirs).test):
+        warn(
+            f"The {name} trained on episodes that the world model holds out for testing, so its predictions "
+            "from those starts are optimistic. Train it with the world model's episodes and fractions."
+        )
+
+
 class StateExport:
     """A state model that has been checked against the world model, before anything is written."""
 
@@ -30,17 +42,6 @@ class StateExport:
         self.model = StateModel.from_content(dict(self.checkpoint), path)
         require_same_robot(self.model, origin, inputs.action_dim // origin.rows_per_latent)
         self.record: ScoreRecord | None = find_scores(self.checkpoint, path, given=None)
-
-    def warn_if_trained_on_held_out(self, world_checkpoint: Mapping[str, Any]) -> None:
-        ours = recorded_split(self.checkpoint)
-        theirs = recorded_split(world_checkpoint)
-        if ours is None or theirs is None or is_numbered(theirs):
-            return
-        if not StoredSplit.from_record(ours).train.isdisjoint(StoredSplit.from_record(theirs).test):
-            warn(
-                "The state model trained on episodes that the world model holds out for testing, so its predictions "
-                "from those starts are optimistic. Train it with the world model's episodes and fractions."
-            )
 
     def with_states(self, starts: Sequence[bundle.Start], origin: DataMetadata) -> list[bundle.Start]:
         """Add each episode's first state from the data set, or else warn that the starts have none."""

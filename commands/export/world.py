@@ -19,6 +19,7 @@ from ...lit_models.core.io.checkpoint import KEY
 from ...lit_models.core.io.episode_history import recorded_split
 from ...lit_models.core.io.export_paths import is_hidden
 from ...lit_models.core.io.hub_names import is_hub_name
+from ...lit_models.core.quoting import quote
 from ...lit_models.encoding import Codec, load_recorded_codec
 from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.data.datasets import ActionLayout
@@ -31,7 +32,7 @@ from .objects import ObjectExport
 from .provenance import PROVENANCE_KEY, provenance_of
 from .references import reference_frames
 from .starts import action_names, starts_and_tasks, training_tasks, true_pictures
-from .state import StateExport
+from .state import StateExport, warn_if_trained_on_held_out
 
 VIDEO_PICTURES = 512
 """The maximum number of frames in the ground-truth video stored for each start."""
@@ -55,7 +56,7 @@ def export_world(
     if cache is not None and export.origin.datasets:
         raise UserError("--cache names one cache, and the model has several. Export where they are, or without it.")
     export.load_state_model(state_model)
-    export.load_object_model(object_model)
+    export.load_object_model(object_model, footage)
     export.load_codec(vae, device)
     datasets: Mapping[Any, InputSpec] = ActionLayout.of(export.origin).sets
     if not datasets:
@@ -92,12 +93,22 @@ class _WorldExport:
             self.has_new_state_model = True
         if path is not None:
             self.state = StateExport(path, self.origin, self.inputs)
-            self.state.warn_if_trained_on_held_out(self.checkpoint)
+            warn_if_trained_on_held_out("state model", self.state.checkpoint, self.checkpoint)
 
-    def load_object_model(self, given: str | None) -> None:
-        path = bundle.bundled_object_model(self.earlier) if given is None else Path(given)
+    def load_object_model(self, given: str | None, footage: bool) -> None:
+        """An object model holds a picture of the scene, so a copy without footage gets one only if it is named."""
+        path = bundle.bundled_object_model(self.earlier)
+        if given is not None:
+            path = Path(given)
+        elif path is not None and not footage:
+            warn(
+                "The object model is left out, since it holds a picture of the background and of each object. "
+                f"Without it the copy cannot rank policies. To keep it, add --object-model {quote(str(path))}"
+            )
+            return
         if path is not None:
             self.objects = ObjectExport(path, self.state, self.origin)
+            warn_if_trained_on_held_out("object model", self.objects.checkpoint, self.checkpoint)
 
     def load_codec(self, vae: str | None, device: torch.device) -> None:
         moved_to = vae or self.settings["vae"]

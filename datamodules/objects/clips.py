@@ -11,6 +11,7 @@ from ..loader import Batch, SampleKey
 from .episodes import TrackedEpisode
 
 SCORED_PICTURES = 8
+RARE_SUCCESS = 0.05
 
 
 class TrackedSpans:
@@ -28,28 +29,43 @@ class TrackedSpans:
     def episodes(self) -> list[TrackedEpisode]:
         return self._track()
 
-    def clip(self, number: int, start: int, steps: int, picture_rows: Tensor) -> dict[str, Tensor]:
-        """Return one sample of an `ObjectBatch`. Past the episode's end its last row repeats, under the mask."""
-        episode = self.episodes[number]
-        length = len(episode.action)
-        rows = start + torch.arange(steps + 1)
-        actions = rows[:-1].clamp(max=length - 1)
-        before = max(0, start - 1)
+    @cached_property
+    def _rows(self) -> dict[str, Tensor]:
+        """All episodes' rows one after another. Each has a state more than it has actions, so its last is repeated."""
+        parts = []
+        for episode in self.episodes:
+            of_actions = {"action": episode.action, **{name: episode.labels[name] for name in self.labels}}
+            padded = {key: torch.cat([values, values[-1:]]) for key, values in of_actions.items()}
+            parts.append({"state": episode.state, "poses": episode.poses, **padded})
+        return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+    @cached_property
+    def _lengths(self) -> Tensor:
+        return torch.tensor([span.length for span in self.spans])
+
+    def clips(self, numbers: Sequence[int], starts: Sequence[int], steps: int, picture_rows: list[list[int]]) -> Batch:
+        """Return an `ObjectBatch` of clips of these episodes. Past an end the last row repeats, under the mask."""
+        last = self._lengths[list(numbers), None] - 1
+        first = self._lengths.cumsum(dim=0)[list(numbers), None] - last - 1
+        start = torch.tensor(starts)[:, None]
+        within = start + torch.arange(steps + 1)
+        rows = first + within.minimum(last)
+        before = (first + (start - 1).clamp_min(0))[:, 0]
+        pictures = []
+        for number, own in zip(numbers, picture_rows, strict=True):
+            pictures += [self.episodes[number].pictures[row // self.picture_step] for row in own]
         return {
-            "state": episode.state[rows.clamp(max=length)],
-            "action": episode.action[actions],
-            "poses": episode.poses[rows.clamp(max=length)],
-            "pictures": episode.pictures[picture_rows // self.picture_step],
-            "picture_rows": picture_rows - start,
-            "mask": rows[:-1] < length,
-            "previous_state": episode.state[before],
-            "previous_action": episode.action[before],
-            **{name: episode.labels[name][actions] for name in self.labels},
+            **{key: self._rows[key][rows] for key in ("state", "poses")},
+            **{key: self._rows[key][rows[:, :-1]] for key in ("action", *self.labels)},
+            "pictures": torch.stack(pictures).unflatten(0, (len(numbers), -1)),
+            "picture_rows": torch.tensor(picture_rows) - start,
+            "mask": within[:, :-1] < last,
+            "previous_state": self._rows["state"][before],
+            "previous_action": self._rows["action"][before],
         }
 
     def whole(self, number: int) -> Batch:
-        steps = len(self.episodes[number].action)
-        return _stacked([self.clip(number, 0, steps, torch.zeros(1, dtype=torch.long))])
+        return self.clips([number], [0], self.spans[number].length - 1, [[0]])
 
 
 class TrainingClips:
@@ -64,40 +80,66 @@ class TrainingClips:
         return len(self.windows)
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
-        clips = []
-        for key in keys:
-            window = self.windows[key]
+        windows = [self._window(key) for key in keys]
+        picture_rows = []
+        for key, window in zip(keys, windows, strict=True):
             kept = [row for row in range(window.start, window.stop) if row % self.tracked.picture_step == 0]
-            row = kept[(key.draw or 0) // 2**16 % len(kept)]  # The draw's low bits have chosen the window.
-            clips.append(self.tracked.clip(window.episode, window.start, self.steps, torch.tensor([row])))
-        return _stacked(clips)
+            draw = (key.draw or 0) // 2**16  # The rest of the draw has chosen the window.
+            picture_rows.append([kept[draw % len(kept)]])
+        numbers = [window.episode for window in windows]
+        return self.tracked.clips(numbers, [window.start for window in windows], self.steps, picture_rows)
+
+    def _window(self, key: SampleKey) -> Span:
+        """Only one window holds an episode's last row. If success shows only there, draw that one more often."""
+        window = self.windows[key]
+        if key.draw is None or not self._successes_are_rare:
+            return window
+        length = self.tracked.spans[window.episode].length
+        start = min(key.draw % length, length - window.length)
+        return window._replace(start=start, stop=start + window.length)
+
+    @cached_property
+    def _successes_are_rare(self) -> bool:
+        if "success" not in self.tracked.labels:
+            return False
+        labels = torch.cat([episode.labels["success"] for episode in self.tracked.episodes])
+        return bool((labels == 1).float().mean() < RARE_SUCCESS)
 
 
 class ScoredEpisodes:
-    """Whole episodes, each with the actions of the other one whose objects start farthest from its own."""
+    """Whole episodes, each with the actions of the other one whose objects start farthest from its own.
 
-    def __init__(self, tracked: TrackedSpans) -> None:
+    A lone episode gets the `spare_actions` of a training episode. All are padded to the longest, since under FSDP2
+    every rank must call the networks equally often.
+    """
+
+    def __init__(self, tracked: TrackedSpans, spare_actions: Tensor | None) -> None:
         self.tracked = tracked
+        self.spare_actions = spare_actions
 
     def __len__(self) -> int:
         return len(self.tracked.spans)
 
     def __getitem__(self, keys: Sequence[SampleKey]) -> Batch:
         episodes = self.tracked.episodes
-        steps = max(len(episodes[key.item].action) for key in keys)
+        steps = max(len(episode.action) for episode in episodes)
+        numbers = [key.item for key in keys]
+        picture_rows = []
+        for number in numbers:
+            kept = torch.linspace(0, len(episodes[number].pictures) - 1, SCORED_PICTURES).long()
+            picture_rows.append((kept * self.tracked.picture_step).tolist())
+        batch = self.tracked.clips(numbers, [0] * len(numbers), steps, picture_rows)
+        if len(episodes) > 1 or self.spare_actions is not None:
+            others = [self._other_actions(number) for number in numbers]
+            batch["wrong_action"] = torch.stack([own[torch.arange(steps).clamp(max=len(own) - 1)] for own in others])
+        return batch
+
+    def _other_actions(self, number: int) -> Tensor:
+        episodes = self.tracked.episodes
+        if len(episodes) == 1:
+            assert self.spare_actions is not None
+            return self.spare_actions
         first_places = torch.stack([episode.poses[0, :, :2] for episode in episodes])
-        clips = []
-        for key in keys:
-            kept = torch.linspace(0, len(episodes[key.item].pictures) - 1, SCORED_PICTURES).long()
-            clip = self.tracked.clip(key.item, 0, steps, kept * self.tracked.picture_step)
-            if len(episodes) > 1:
-                distances = (first_places - first_places[key.item]).norm(dim=2).sum(dim=1)
-                distances[key.item] = -1
-                other = episodes[int(distances.argmax())].action
-                clip["wrong_action"] = other[torch.arange(steps).clamp(max=len(other) - 1)]
-            clips.append(clip)
-        return _stacked(clips)
-
-
-def _stacked(clips: Sequence[dict[str, Tensor]]) -> Batch:
-    return {key: torch.stack([clip[key] for clip in clips]) for key in clips[0]}
+        distances = (first_places - first_places[number]).norm(dim=2).sum(dim=1)
+        distances[number] = -1
+        return episodes[int(distances.argmax())].action

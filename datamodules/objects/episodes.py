@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...lit_models.core.errors import UserError
+from ...lit_models.core.errors import UserError, warn
 from ...lit_models.objects import ObjectData, Recording, Scene
 from ...lit_models.objects.worlds import to_scene_size
 from ..clips import Span, spread_evenly
@@ -79,7 +79,12 @@ class Episodes:
         rows = read_episodes(source, columns.state_keys, numbers)
         size = list(source.frame_size(min(rows), view))
         description = ObjectData(columns.state_keys, columns.action_keys, columns.fps, view, size)
-        return cls(description, rows, read_labels(source, list(rows)), partial(_camera_frames, source, view))
+        try:
+            labels = read_labels(source, list(rows))
+        except UserError as error:
+            warn(f"No reward or success is learnt. {error}")
+            labels = {episode: {} for episode in rows}
+        return cls(description, rows, labels, partial(_camera_frames, source, view))
 
     def recording(self, span: Span, size: Sequence[int]) -> Recording:
         frames = self.frames(span.episode, span.start, span.stop)

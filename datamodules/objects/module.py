@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.core.io.episode_history import Record
 from ...lit_models.objects import ObjectData, ObjectModel, Scene
@@ -80,9 +82,10 @@ class ObjectDataModule(ResumableDataModule):
         train, val, test = self._split.spans
         labels = self._labels(episodes, train)
         sets: list[Any] = [TrainingClips(self._tracked(train, MOST_TRAINING_ROWS, labels), self.options.clip_rows)]
-        sets.append(ScoredEpisodes(self._tracked(val, MOST_HELD_OUT_ROWS, labels)))
+        other_actions = torch.from_numpy(episodes.rows[train[0].episode].action) if train else None
+        sets.append(ScoredEpisodes(self._tracked(val, MOST_HELD_OUT_ROWS, labels), other_actions))
         if self._split.has_test_part:
-            sets.append(ScoredEpisodes(self._tracked(test, MOST_HELD_OUT_ROWS, labels)))
+            sets.append(ScoredEpisodes(self._tracked(test, MOST_HELD_OUT_ROWS, labels), other_actions))
         return sets
 
     def _read(self) -> Episodes:
@@ -96,13 +99,11 @@ class ObjectDataModule(ResumableDataModule):
         return self._episodes
 
     def _labels(self, episodes: Episodes, train: Sequence[Span]) -> list[str]:
-        """Return the labels that the model has learnt and the data has, or else those that the data can teach."""
+        """Return the labels that the data can teach, and any other of its labels that the model has learnt."""
+        names = teachable([episodes.labels[span.episode] for span in train]) if train else []
         module = self.fed_module()
-        if isinstance(module, ObjectModel) and module.networks is not None:
-            return [name for name in module.labels if name in next(iter(episodes.labels.values()))]
-        if not train:
-            return []
-        return teachable([episodes.labels[span.episode] for span in train])
+        learnt = module.labels if isinstance(module, ObjectModel) else []
+        return [name for name in next(iter(episodes.labels.values())) if name in names or name in learnt]
 
     def _tracked(self, spans: Sequence[Span], most_rows: int, labels: Sequence[str]) -> TrackedSpans:
         rows = sum(span.length for span in spans)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.errors import UserError
+from .robot import regress
 from .sprites import Matcher, Sprite, pixel_grid, rotated, sample
 
 FOREGROUND = 0.12
@@ -25,11 +27,12 @@ ALIGNMENTS = 2
 FOUND = 0.4
 """An object with this much evidence has been found."""
 FOUND_SHARE = 0.8
+MOST_CONFUSED = 0.1
 TURNING_GAIN = 1.15
 """An object gets an angle only if that explains this much more."""
 LEAST_SPREAD = 1.0
 OWN_SPREAD = 0.3
-"""An object's place, relative to the robot, varies by more than this share of its variation in the picture."""
+"""The robot's state leaves more than this share of the variation of an object's place unexplained."""
 
 
 class Fit(NamedTuple):
@@ -48,18 +51,38 @@ def is_foreground(pictures: Tensor, background: Tensor) -> Tensor:
     return (pictures - background).square().sum(dim=1) > FOREGROUND**2
 
 
-def discover(pictures: Tensor, background: Tensor, robot: Tensor) -> list[Sprite]:
-    """Return the objects of episodes' first pictures [N,3,H,W], the largest first. `robot` [N,2] is its place."""
+def discover(pictures: Tensor, background: Tensor, states: Tensor) -> tuple[list[Sprite], Tensor | None]:
+    """Return the objects of episodes' first pictures [N,3,H,W], the largest first, given the robot's states [N,S].
+
+    If a part of the robot was found too, also return the weights [S+1,2] that take a state and a 1 to its place.
+    """
+    whole = pictures
     sprites: list[Sprite] = []
+    robot = None
     for attempt in range(MOST_TRIES):
         fit = _next_fit(pictures, background, attempt)
         if fit is None or len(sprites) == MOST_OBJECTS:
             break
-        is_found = fit.evidence > FOUND
-        if is_found.float().mean() >= FOUND_SHARE and not _is_robot(fit.poses[is_found, :2], robot[is_found]):
-            sprites.append(fit.sprite)
         pictures = _erased(pictures, background, fit)
-    return sprites
+        is_found = fit.evidence > FOUND
+        positions = fit.poses[is_found, :2]
+        if is_found.float().mean() < FOUND_SHARE or _spread(positions) < LEAST_SPREAD:
+            continue
+        weights, residuals = regress(states[is_found], positions)
+        if _spread(residuals) >= OWN_SPREAD * _spread(positions):
+            _require_unlike_others(fit, whole, background)
+            sprites.append(fit.sprite)
+        elif robot is None:
+            robot = weights
+    return sprites, robot
+
+
+def _require_unlike_others(fit: Fit, whole: Tensor, background: Tensor) -> None:
+    """Refuse an object that is found elsewhere once the earlier ones are back in the pictures, as in tracking."""
+    again = _search(fit.sprite, whole, background)
+    is_elsewhere = (again.poses - fit.poses)[:, :2].norm(dim=1) > fit.sprite.radius
+    if is_elsewhere[fit.evidence > FOUND].float().mean() > MOST_CONFUSED:
+        raise UserError("Two things in the scene look alike, so that one would be taken for the other.")
 
 
 def _next_fit(pictures: Tensor, background: Tensor, attempt: int) -> Fit | None:
@@ -136,11 +159,6 @@ def _plane_through(positions: Tensor, values: Tensor) -> Tensor:
     centred = positions - mean
     slopes = torch.linalg.solve(centred.T @ centred + 100 * torch.eye(2), centred.T @ (values - values.mean()))
     return torch.cat([slopes, -(slopes @ mean)[None]])
-
-
-def _is_robot(positions: Tensor, robot: Tensor) -> bool:
-    spread = _spread(positions)
-    return spread < LEAST_SPREAD or _spread(positions - robot) < OWN_SPREAD * spread
 
 
 def _spread(positions: Tensor) -> float:

@@ -1,6 +1,6 @@
 """Scoring an object model on held-out episodes, beside controls that must fail."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,13 +14,15 @@ Scores = dict[str, Tensor]
 SMALL = 1e-9
 
 
-def episode_scores(networks: ObjectNetworks, batch: ObjectBatch, horizon: int, background: Tensor) -> Scores:
+def episode_scores(
+    networks: ObjectNetworks, batch: ObjectBatch, horizon: int, background: Tensor, labels: Sequence[str]
+) -> Scores:
     """Return each episode's scores [B]. `metrics` turns their means into those that are logged."""
     return {
         **_picture_scores(networks, batch, background),
         **_horizon_scores(networks, batch, horizon),
         **_control_scores(networks, batch),
-        **_judge_scores(networks, batch),
+        **_judge_scores(networks, batch, labels),
     }
 
 
@@ -90,16 +92,16 @@ def _control_scores(networks: ObjectNetworks, batch: ObjectBatch) -> Scores:
     return scores
 
 
-def _judge_scores(networks: ObjectNetworks, batch: ObjectBatch) -> Scores:
+def _judge_scores(networks: ObjectNetworks, batch: ObjectBatch, labels: Sequence[str]) -> Scores:
     mask = mask_of(batch)
     reward, logits = networks.judge(batch["poses"][:, 1:].float())
     scores = {}
-    if "reward" in batch:
+    if "reward" in batch and "reward" in labels:
         truth = batch["reward"].float()
         scores["reward_mse"] = masked_mean((reward - truth).square(), mask)
         scores["reward_mean"] = masked_mean(truth, mask)
         scores["reward_square"] = masked_mean(truth.square(), mask)
-    if "success" in batch:
+    if "success" in batch and "success" in labels:
         succeeds = (logits > 0) & mask
         for name, label in (("positives", 1), ("negatives", 0)):
             has_label = (batch["success"] == label) & mask
@@ -124,7 +126,8 @@ def metrics(means: Mapping[str, Tensor]) -> Scores:
         variance = means["reward_square"] - means["reward_mean"].square()
         result["reward_r2"] = 1 - means["reward_mse"] / variance.clamp_min(SMALL)
     if "positives" in means:
-        recalls = [means[f"true_{name}"] / means[name].clamp_min(SMALL) for name in ("positives", "negatives")]
-        classes = (means["positives"] > 0).float() + (means["negatives"] > 0).float()
-        result["success_balanced_accuracy"] = (recalls[0] + recalls[1]) / classes.clamp_min(1)
+        result["success_share"] = means["positives"] / (means["positives"] + means["negatives"] + SMALL)
+        if means["positives"] > 0 and means["negatives"] > 0:  # Otherwise a constant answer would be perfect.
+            recalls = [means[f"true_{name}"] / means[name] for name in ("positives", "negatives")]
+            result["success_balanced_accuracy"] = (recalls[0] + recalls[1]) / 2
     return result

@@ -160,27 +160,29 @@ class ObjectModel(TrainingModule):
         scene = self._given_scene()
         trajectories = []
         tracks = []
-        rewards = []
         for batch in batches:
             check_batch(batch, scene)
             for clip, steps in enumerate(mask_of(batch).sum(dim=1).tolist()):
                 state, action = batch["state"][clip, : steps + 1], batch["action"][clip, :steps]
                 trajectories.append(Trajectory(state.float().cpu(), action.float().cpu()))
                 tracks.append(batch["poses"][clip, : steps + 1].float().cpu())
-                if "reward" in batch:
-                    rewards.append(batch["reward"][clip, :steps].float().cpu())
         movable = movable_objects(scene, tracks)
         if not movable:
             raise NothingMoves(f"The robot does not move any of the {len(scene.turns)} object(s) that were found.")
 
-        self.labels = [name for name in LABELS if name in batches[0]]
         networks = self._new_networks(scene, trajectories[0].action.shape[1], movable)
         networks.dynamics.fit_statistics(scene, trajectories, tracks)
-        if rewards:
-            low, high = torch.cat(rewards).aminmax()
-            networks.judge.reward_range.copy_(torch.stack([low, high.maximum(low + 1e-3)]))
         self.networks = networks
+        self._add_labels(batches)
         self.to(self.device)
+
+    def _add_labels(self, batches: Sequence[ObjectBatch]) -> None:
+        """Begin to learn the labels that are new, as when a model is trained further on data that has gained some."""
+        _, networks = self.parts
+        if "reward" in batches[0] and "reward" not in self.labels:
+            low, high = torch.cat([batch["reward"][mask_of(batch)].float() for batch in batches]).aminmax()
+            networks.judge.reward_range.copy_(torch.stack([low, high.maximum(low + 1e-3)]))
+        self.labels = [name for name in LABELS if name in self.labels or name in batches[0]]
 
     def _new_networks(self, scene: Scene, action_dim: int, movable: Sequence[int]) -> ObjectNetworks:
         return ObjectNetworks(scene, action_dim, movable, self.options.width, self.options.robot_width)
@@ -228,7 +230,7 @@ class ObjectModel(TrainingModule):
         """Score whole episodes. The loss weighs a pixel of the objects' error like 10 dB of the pictures'."""
         scene, networks = self.parts
         check_batch(batch, scene)
-        scores = episode_scores(networks, batch, self.horizon, scene.background)
+        scores = episode_scores(networks, batch, self.horizon, scene.background, self.labels)
         self.score(batch, {"loss": scores["object_error"] + (scores["mse"] + 1e-9).log10(), **scores})
 
     def test_step(self, batch: ObjectBatch, batch_idx: int) -> None:
@@ -252,7 +254,10 @@ class ObjectModel(TrainingModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self.episode_history.begin_training(self.trainer.datamodule)  # type: ignore[attr-defined]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        self.episode_history.begin_training(data)
+        if isinstance(data, HasScene):
+            self._add_labels(data.training_episodes())
 
     def header(self) -> dict[str, Any]:
         scene, networks = self.parts
@@ -277,7 +282,7 @@ class ObjectModel(TrainingModule):
         of_data = self.data
         self.data = ObjectData(**header["data"])
         self._take_data(of_data)
-        self.labels = header["labels"]
+        self.labels = list(header["labels"])
         fits = self.scene is not None and self.scene.arguments == header["scene"]
         if fits and self.networks is not None and self.networks.dynamics.movable == header["movable"]:
             return

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.resampling import grid_sample
 from .layers import mlp
 from .scene import Scene
 from .sprites import pixel_grid, rotated
@@ -62,7 +63,7 @@ class RobotLayer(nn.Module):
         warps = code.warps[:, :, None]
         texels = (offsets - warps[..., :2]) * warps[..., 2:].exp()
         texels = 1.3 * texels / (texels.abs() + 0.6)  # Texels are dense near the hand, and sparse far up the arm.
-        features = F.grid_sample(self.textures, texels, padding_mode="border", align_corners=False)
+        features = grid_sample(self.textures, texels, "bilinear")
         features = TEXTURE_GAIN * features.flatten(0, 1).permute(1, 2, 0)
         near = 1 / (1 + offsets.square().sum(dim=2, keepdim=True) * self.nearness)
 
@@ -119,36 +120,55 @@ class SceneRenderer(nn.Module):
         cover = torch.zeros_like(colours[..., :1])
         for number, texture in enumerate(self.textures):
             position = poses[:, number, None, :2]
-            perspective = self.perspective[number]
-            log_scale = (position * perspective[:2]).sum(dim=2, keepdim=True) + perspective[2]
-            half_side = log_scale.clamp(-1, 1).exp() * texture.shape[1] / (2 * SUPERSAMPLING)
-            texels = rotated(pixels - position, -poses[:, number, None, 2]) / half_side
-            layer = F.grid_sample(texture[None], texels[None], align_corners=False)[0].permute(1, 2, 0)
-            opacity = layer[..., 3:].clamp(0, 1)
+            texels = rotated(pixels - position, -poses[:, number, None, 2]) / self._half_side(number, position)
+            layer = grid_sample(texture[None], texels[None], "bilinear")[0].permute(1, 2, 0)
+            x, y = texels.abs().split(1, dim=2)
+            opacity = layer[..., 3:].clamp(0, 1) * (x.maximum(y) < 1)
             colours = colours.lerp(layer[..., :3], opacity)
             cover = cover + opacity * (1 - cover)
         return colours, cover
 
-    def pictures(self, state: Tensor, place: Tensor, poses: Tensor) -> Tensor:
-        """Return whole pictures [B,H,W,3]. The robot is drawn only near where a coarse grid of pixels shows it."""
-        grid = pixel_grid(*self.size, state.device)
-        pixels = grid.flatten(0, 1)[None]
-        code = self.robot.code(state, place)
-        coarse = grid[::COARSE_STEP, ::COARSE_STEP]
-        pictures = []
-        for number in range(len(state)):
-            own = code.of(number)
-            opacity = self.robot(own, coarse.flatten(0, 1)[None])[..., 3].view(1, 1, *coarse.shape[:2])
-            opacity = F.pad(opacity, (0, 1, 0, 1), mode="replicate")
-            of_cells = F.max_pool2d(opacity, 2, stride=1)
-            of_pixels = F.interpolate(of_cells, scale_factor=COARSE_STEP)[0, 0, : self.size[0], : self.size[1]]
-            shown = of_pixels.flatten().nonzero()[:, 0]
+    def _half_side(self, number: int, position: Tensor) -> Tensor:
+        """Return half the side [...,1] of a sprite at this position [...,2], in pixels."""
+        perspective = self.perspective[number]
+        log_scale = (position * perspective[:2]).sum(dim=-1, keepdim=True) + perspective[2]
+        return log_scale.clamp(-1, 1).exp() * self.textures[number].shape[1] / (2 * SUPERSAMPLING)
 
-            colours, cover = self._with_objects(self.background[None], poses[number, None], pixels)
-            robot = self.robot(own, pixels[:, shown])
-            colours[:, shown] = _with_robot(colours[:, shown], cover[:, shown], robot)
-            pictures.append(colours.view(*self.size, 3))
-        return torch.stack(pictures)
+    def pictures(self, state: Tensor, place: Tensor, poses: Tensor) -> Tensor:
+        """Return whole pictures [B,H,W,3]. Each layer is drawn only where it can show."""
+        grid = pixel_grid(*self.size, state.device)
+        pixels = grid.flatten(0, 1)
+        code = self.robot.code(state, place)
+        pictures = self.background.repeat(len(state), 1, 1)
+        for number, colours in enumerate(pictures):
+            cover = torch.zeros_like(colours[:, :1])
+            near = self._near_objects(poses[number], grid)
+            drawn, covered = self._with_objects(colours[None, near], poses[number, None], pixels[None, near])
+            colours.index_copy_(0, near, drawn[0])
+            cover.index_copy_(0, near, covered[0])
+
+            own = code.of(number)
+            near = self._near_robot(own, grid)
+            robot = self.robot(own, pixels[None, near])
+            colours.index_copy_(0, near, _with_robot(colours[None, near], cover[None, near], robot)[0])
+        return pictures.unflatten(1, self.size)
+
+    def _near_objects(self, poses: Tensor, grid: Tensor) -> Tensor:
+        """Return the indices of the pixels in the box around any sprite, for poses [K,3]."""
+        is_near = torch.zeros(self.size, dtype=torch.bool, device=grid.device)
+        for number, (x, y, angle) in enumerate(poses):
+            reach = self._half_side(number, poses[number, :2]) * (angle.cos().abs() + angle.sin().abs())
+            is_near |= ((grid[:, :1, 1] - y).abs() <= reach) & ((grid[:1, :, 0] - x).abs() <= reach)
+        return is_near.flatten().nonzero()[:, 0]
+
+    def _near_robot(self, code: RobotCode, grid: Tensor) -> Tensor:
+        """Return the indices of the pixels in each cell of a coarse grid that has the robot at any corner."""
+        corners = grid[::COARSE_STEP, ::COARSE_STEP]
+        opacity = self.robot(code, corners.flatten(0, 1)[None])[0, :, 3]
+        shows = F.pad(opacity.view(corners.shape[:2]) > 0, (0, 1, 0, 1))
+        cells = shows[:-1, :-1] | shows[1:, :-1] | shows[:-1, 1:] | shows[1:, 1:]
+        is_near = cells.repeat_interleave(COARSE_STEP, dim=0).repeat_interleave(COARSE_STEP, dim=1)
+        return is_near[: self.size[0], : self.size[1]].flatten().nonzero()[:, 0]
 
 
 def _with_robot(colours: Tensor, cover: Tensor, robot: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UserError
@@ -78,17 +77,15 @@ class Scene(nn.Module):
                 f"The camera is not fixed, or the scene changes: {changing:.0%} of an episode's first picture differs "
                 "from the others'."
             )
-        projection = fit_projection(*_pairs(recordings))
         first_states = torch.stack([recording.state[0] for recording in recordings])
-        robot = F.pad(first_states, (0, 1), value=1) @ projection
         step = math.ceil(len(recordings) / PICTURES_FOR_DISCOVERY)
-        sprites = discover(firsts[::step], background, robot[::step])
+        sprites, robot = discover(firsts[::step], background, first_states[::step])
         if not sprites:
             raise UserError(
                 "No object was found. One must be in view at the start of nearly every episode, look alike each time, "
                 "and start in different places."
             )
-        return cls.of(background, projection, sprites)
+        return cls.of(background, fit_projection(*_pairs(recordings), robot), sprites)
 
     @property
     def sprites(self) -> list[Sprite]:

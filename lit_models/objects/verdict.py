@@ -1,5 +1,6 @@
 """An object model's held-out scores in words, and whether they let it judge policies."""
 
+import math
 from collections.abc import Mapping
 
 LEAST_GAIN_DB = 8.0
@@ -18,13 +19,17 @@ CONTROLS = {"progress_idle": "an idle robot", "progress_wrong": "another episode
 
 def faults(scores: Mapping[str, float]) -> list[str]:
     """Return the reasons why a model with these scores, whose keys have no prefix, cannot judge policies."""
+    if not all(math.isfinite(scores[key]) for key in ("psnr", "object_error_ratio", "progress_recorded")):
+        return ["its predictions are not finite"]
     found = []
     if scores["psnr"] < scores["psnr_background"] + LEAST_GAIN_DB:
         found.append("its pictures miss too much of what the camera sees")
     if scores["object_error_ratio"] > MOST_ERROR_RATIO:
         found.append("its objects do not follow the actions closely enough")
     for key, name in CONTROLS.items():
-        if key in scores and scores["progress_recorded"] < max(0, scores[key]) + LEAST_MARGIN:
+        if key not in scores:
+            found.append(f"it was not tested under {name}")
+        elif scores["progress_recorded"] < max(0, scores[key]) + LEAST_MARGIN:
             found.append(f"the recorded actions do little better in it than {name}")
     return found
 
@@ -41,11 +46,13 @@ def describe_judge(scores: Mapping[str, float]) -> str:
     parts = []
     if "success_balanced_accuracy" in scores:
         parts.append(
-            f"tells success from failure in {scores['success_balanced_accuracy']:.0%} of the held-out frames (both "
-            f"weighted alike) and {scores['episode_success_accuracy']:.0%} of the episodes"
+            f"tells success from failure in {scores['success_balanced_accuracy']:z.0%} of the held-out frames (both "
+            f"weighted alike) and {scores['episode_success_accuracy']:z.0%} of the episodes"
         )
+    elif "success_share" in scores:
+        parts.append("is untested on success, since the held-out episodes lack either successes or failures")
     if "reward_r2" in scores:
-        parts.append(f"explains {max(0, scores['reward_r2']):.0%} of the held-out reward's variance")
+        parts.append(f"explains {max(0, scores['reward_r2']):z.0%} of the held-out reward's variance")
     if not parts:
         return f"The data cannot teach it what success is. {WHAT_TO_LABEL}"
     text = f"Its judge {', and '.join(parts)}."
@@ -56,11 +63,11 @@ def describe_judge(scores: Mapping[str, float]) -> str:
 
 def verdict(scores: Mapping[str, float], seconds: float | None) -> str:
     after = "At the end of a clip" if seconds is None else f"After {seconds:.3g} s"
-    controls = [f"{scores[key]:.0%} under {name}" for key, name in CONTROLS.items() if key in scores]
+    controls = [f"{scores[key]:z.0%} under {name}" for key, name in CONTROLS.items() if key in scores]
     text = (
         f"The pictures score {scores['psnr']:.1f} dB, against {scores['psnr_background']:.1f} dB for the background. "
         f"{after} an object is {scores['object_error']:.2g} pixels off, against {scores['object_error_held']:.2g} if "
-        f"it were held still. Over whole episodes the objects go {scores['progress_recorded']:.0%} of the way to "
+        f"it were held still. Over whole episodes the objects go {scores['progress_recorded']:z.0%} of the way to "
         f"where they really ended, against {' and '.join(controls)}."
     )
     found = faults(scores)

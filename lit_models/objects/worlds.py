@@ -120,8 +120,8 @@ class ObjectWorlds:
         size = size or self.model.data.camera_size or self.firsts[0].detail.shape[:2]
         pictures = []
         for drawn, first in zip(self._drawn(), self.firsts, strict=True):
-            change = (drawn - first.drawn).abs().amax(dim=2)
-            is_same = ~_dilated(change > CHANGED)
+            red, green, blue = ((drawn - first.drawn).abs() > CHANGED).unbind(dim=2)
+            is_same = ~_dilated(red | green | blue)
             own_size = first.detail.shape[:2]
             detail = resized(is_same[None, :, :, None].float(), own_size) * first.detail
             picture = resized(resized(drawn[None], own_size) + detail, size)

@@ -20,7 +20,7 @@ from support.running import checkpoint, litloom
 PARSERS = {name: parser_of(name) for name in COMMANDS if name not in TRAINING_COMMANDS}
 NOT_PATHS = {
     *("help", "device", "devices", "views", "episodes", "action_key", "state_key", "prompt", "dataset"),
-    *("host", "allow_host", "env", "action_names", "env_kwargs", "view"),
+    *("host", "allow_host", "env", "action_names", "env_kwargs", "view", "policy", "success"),
 }
 
 

@@ -59,6 +59,7 @@ SMALL = {
     "ppo/full": AGENT,
     "ppo/pendulum": AGENT,
     "ppo/pixels": AGENT,
+    "objects/robot": ("--data.episodes", "0-11", "--data.batch_size", 2),
     "state/robot": ("--data.horizon_seconds", 0.2),
 }
 """The flags that make each preset small. test_devices.py has the tiny ones, and test_wan_presets.py has Wan's."""

@@ -246,7 +246,7 @@ def pretending(apple=False):
         patch.object(CPUAccelerator, "setup_device", lambda *_: None),
         patch.object(torch.Tensor, "pin_memory", pinned),
         patch("litloom.datamodules.loader.DataLoader", PinningLoader),
-        patch("litloom.lit_models.world.geometry.resampling.WITHOUT_GRID_SAMPLE", blocking[1:]),
+        patch("litloom.lit_models.core.resampling.WITHOUT_GRID_SAMPLE", blocking[1:]),
         patch("torch.Generator", Generator),
         patch("torch.is_autocast_enabled", lambda kind="cpu": kind != "meta" and autocasts(kind)),
         patch("torch.autocast", lambda kind, *rest, **named: autocast(kind.replace("meta", "cpu"), *rest, **named)),

@@ -122,10 +122,10 @@ def faults(scores: Mapping[str, float]) -> list[str]:
 
 def describe_controls(scores: Mapping[str, float]) -> str:
     text = (
-        f"Over whole episodes its picture gets {scores['progress_recorded']:.0%} of the way to the real ending, "
-        f"against {scores['progress_wrong']:.0%} under another episode's actions. What should stay changes "
-        f"{scores['idle_drift']:.0%} as much as in a real episode under an idle robot, and "
-        f"{scores['untouched_drift']:.0%} under one that only repeats its first moves."
+        f"Over whole episodes its picture gets {scores['progress_recorded']:z.0%} of the way to the real ending, "
+        f"against {scores['progress_wrong']:z.0%} under another episode's actions. What should stay changes "
+        f"{scores['idle_drift']:z.0%} as much as in a real episode under an idle robot, and "
+        f"{scores['untouched_drift']:z.0%} under one that only repeats its first moves."
     )
     found = faults(scores)
     if found:

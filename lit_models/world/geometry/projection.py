@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.precision import at_least_float32, no_autocast
+from ...core.resampling import Interpolation, grid_sample
 from .cameras import rigid_inverse
-from .resampling import Interpolation, grid_sample
 
 NEAREST = 1e-3
 

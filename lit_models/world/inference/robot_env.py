@@ -173,14 +173,19 @@ class RobotVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         return with_lerobot_keys(observation)
 
     def _judge(self) -> tuple[np.ndarray, np.ndarray]:
-        assert self._observations is not None
         judged = self._worlds.judged()
         for name, function in self._functions.items():
             if function is not None:
-                each = [function(_of_world(self._observations, number)) for number in range(self.num_envs)]
-                judged[name] = np.array(each).reshape(self.num_envs)
+                judged[name] = np.array([self._called(name, function, number) for number in range(self.num_envs)])
         successes = judged.get("success", np.zeros(self.num_envs)).astype(bool)
         return judged.get("reward", successes).astype(np.float64), successes
+
+    def _called(self, name: str, function: Judging, number: int) -> float:
+        assert self._observations is not None
+        value = function({**_of_world(self._observations, number), "task": self.task_descriptions[number]})
+        if name == "success" and value not in (False, True):
+            raise UserError(f"The success function returned {value!r:.80}, and not a bool. A number can be the reward.")
+        return float(value)
 
     def _info(self, successes: np.ndarray) -> dict[str, Any]:
         return {"is_success": successes.copy(), "_is_success": np.ones(self.num_envs, bool)}

@@ -217,6 +217,7 @@ class Simulator:
         model = self.model
         stride = self._origin.frames_per_latent
         full_size = None
+        is_recorded = isinstance(frames, Start)
         if isinstance(frames, Start):
             if prompt is None:
                 prompt = frames.prompt
@@ -259,18 +260,21 @@ class Simulator:
         frame = finite_uint8(shown[0, -1])
         if full_size is not None:
             cameras = read_frames(full_size, origin.camera_names)
-        self._objects = self._start_objects(cameras[0][-1], robot_state)
+        self._objects = self._start_objects(cameras[0][-1], robot_state, is_recorded)
         self._world = self._stepper.start(given, controls, text, decoder, int(seed))
         self._robot_state = robot_state
         self._frame = frame.copy()
         self.renderer = self.renderer.starting_from(self._last_pictures(cameras), frame)
         return frame
 
-    def _start_objects(self, picture: np.ndarray, robot: RobotState | None) -> ObjectWorlds | None:
+    def _start_objects(self, picture: np.ndarray, robot: RobotState | None, is_recorded: bool) -> ObjectWorlds | None:
         if self.object_model is None:
             return None
         if robot is None:
             warn("Without state=, the world model runs this episode, and not the object model that obeys the actions.")
+            return None
+        if is_recorded and not self.object_model.can_start_from(picture):  # Each of `starts` must be usable.
+            warn("An object is not in view at this start, so the world model runs the episode.")
             return None
         worlds = ObjectWorlds.start(self.object_model, [picture], robot.values[None])
         if robot.history.action is None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.errors import UserError
+from ...core.errors import UserError, warn
 from ...objects import ObjectWorlds
 from ..weights.bundle import Start
 from ..weights.evaluation_starts import EvaluationStart, read_evaluation_starts
@@ -23,7 +23,8 @@ Observations = dict[str, np.ndarray]
 def as_starts(sim: Simulator, starts: Sequence[Any] | None) -> list[EvaluationStart]:
     """Convert observations or items of `Simulator.starts`. The default is the export's held-out episodes."""
     if starts is None:
-        starts = read_evaluation_starts(sim.export) or sim.starts
+        recorded: Sequence[Any] = read_evaluation_starts(sim.export) or sim.starts
+        starts = with_every_object(sim, [_as_start(sim, start) for start in recorded])
     elif isinstance(starts, Mapping | Start | EvaluationStart):
         starts = [starts]
     if not len(starts):
@@ -32,6 +33,19 @@ def as_starts(sim: Simulator, starts: Sequence[Any] | None) -> list[EvaluationSt
             "load an export that was made with `litloom export --footage`."
         )
     return [_as_start(sim, start) for start in starts]
+
+
+def with_every_object(sim: Simulator, starts: list[EvaluationStart]) -> list[EvaluationStart]:
+    """Leave out the starts that an object model cannot begin from, with a warning."""
+    if sim.object_model is None or not starts:
+        return starts
+    (view,) = sim.model.origin.camera_names
+    usable = [start for start in starts if sim.object_model.can_start_from(start.observation[view])]
+    if not usable:
+        raise UserError("No start shows all of the model's objects. Give episodes of the scene that it trained on.")
+    if len(usable) < len(starts):
+        warn(f"Left out {len(starts) - len(usable)} of {len(starts)} starts, in which an object is not in view.")
+    return usable
 
 
 def _as_start(sim: Simulator, start: Any) -> EvaluationStart:

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from ...core.errors import UserError, require_at_least
 from ...core.networks import init_arguments
 from ...core.precision import at_least_float32, no_autocast
+from ...core.resampling import grid_sample, pixel_centres
 from ..batch import Controls, Frames, InputSpec
 from ..context.noise import TIMESTEPS
 from ..geometry.cameras import ACTION_LABELS
-from ..geometry.resampling import grid_sample, pixel_centres
 from .activity import ActionActivity, Activity
 from .convolution import ConvBlock, fold, resized, unfold
 from .embeddings import zero_init

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from ...core.errors import UserError, require_at_least
 from ...core.networks import init_arguments
+from ...core.resampling import Interpolation
 from ..batch import Controls, Frames, InputSpec
 from ..context.retrieval import COVERING_FRAMES
 from ..geometry.cameras import ACTION_LABELS
 from ..geometry.projection import pixel_centres, project, resample
-from ..geometry.resampling import Interpolation
 from .convolution import ConvBlock, fold, resized, unfold
 from .embeddings import sinusoid, zero_init
 from .interface import WorldNetwork

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..geometry.resampling import grid_sample, pixel_centres
+from ...core.resampling import grid_sample, pixel_centres
 
 GAIN_PER_OFFSET = 0.6
 STILL_CHANGE = 0.1

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..geometry.resampling import pixel_centres
+from ...core.resampling import pixel_centres
 from .images import WHOLE, Box, Size, blurred, scaled_to_area
 
 GRID = (7, 9)

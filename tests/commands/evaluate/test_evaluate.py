@@ -35,6 +35,8 @@ class Pusher:
         if self.target is None:
             self.target = seen(observation["observation.image"], (60, 180, 80)) + self.error
         puck = seen(observation["observation.image"], (200, 40, 40))
+        if np.linalg.norm(self.target - puck) < 2:
+            return np.zeros(2)
         direction = (self.target - puck) / np.linalg.norm(self.target - puck)
         to_behind = puck - 6 * direction - observation["observation.state"]
         velocity = to_behind / 1.5 + np.exp(-np.square(to_behind).sum() / 4) * direction
@@ -84,7 +86,7 @@ def evaluated(table_models, tmp_path_factory):
     file = folder / "mine.py"
     file.write_text(POLICIES)
     good = f"good={file}:Pusher"
-    policies = flags(f"{HOSTILE}={file}:Pusher:-9", f"broken={file}:raises", good, f"twin={file}:Pusher:0")
+    policies = flags(f"{HOSTILE}={file}:Pusher:-8", f"broken={file}:raises", good, f"twin={file}:Pusher:0")
     arguments = "--ckpt", table_models / "model", "--steps", 40, "--videos", 2, "--out", folder
     assert litloom("evaluate", *arguments, *policies) == 0
     return folder
@@ -160,12 +162,26 @@ def test_from_python_a_policy_sees_the_data_sets_keys_and_a_function_scores_it(t
     assert Path("calls").read_text() == ".."
 
 
+def test_a_method_is_reset_through_its_object_and_paths_give_short_names(table_models):
+    source = "class P:\n  def reset(self): self.n = 0\n"
+    source += "  def act(self, _):\n    self.n += 1\n    return [self.n == 1, 0]\np = P()"
+    for folder in ("first", "second"):
+        Path(folder).mkdir()
+        Path(folder, "p.py").write_text(source)
+    policies = [f"{Path(folder).absolute()}/p.py:p.act" for folder in ("first", "second")]
+    settings = {"success": lambda observation: observation[STATE][0], "steps": 2, "episodes": "36-37", "videos": 0}
+    results = evaluate(ckpt=table_models / "model", policy=policies, **settings)
+    scores = {policy["name"]: np.array(policy["scores"]) for policy in results["policies"]}
+    assert scores["second/p.py:p.act"] - scores["idle"] == pytest.approx([1.5, 1.5], abs=0.2)
+    assert "fewer than 6 starts" in results["warnings"][0]
+
+
 def test_a_model_that_failed_its_controls_says_so_and_still_gives_videos(table_models, mine, capsys):
     arguments = "--ckpt", table_models / "demo/model", "--policy", "mine.py:far", "--steps", 4, "--videos", 1
     assert litloom("evaluate", *arguments, "--out", "plain") == 0
     printed = capsys.readouterr().out
     assert "This model cannot judge policies" in printed
-    assert "Record episodes that fail" in printed
+    assert "with failures among them" in printed
     assert Path("plain/evaluation.html").read_text(encoding="utf-8").count("<video") == 3
     assert litloom("evaluate", *arguments, "--success", "mine.py:right", "--episodes", 36, "--out", "scored") == 0
     results = json.loads(Path("scored/evaluation.json").read_text())

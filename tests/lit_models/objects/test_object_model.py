@@ -1,6 +1,7 @@
 """An object model that has learnt the built-in table, against the table itself."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,12 +11,13 @@ from litloom.datamodules.objects.table import PUCK, Table
 from litloom.lit_models import ObjectModel, Simulator, UserError
 from litloom.lit_models.core.errors import LitloomWarning
 from litloom.lit_models.objects import ObjectWorlds
+from litloom.lit_models.objects.evaluation import metrics
 from litloom.lit_models.objects.sprites import pixel_grid
-from litloom.lit_models.objects.verdict import faults, verdict
+from litloom.lit_models.objects.verdict import describe_judge, faults, judges_success, verdict
 from litloom.lit_models.state import StateHistory
 from support.cards import card_of
 from support.running import litloom
-from support.table import CAMERA, STATE, centre_of, observation_of
+from support.table import CAMERA, STATE, centre_of, observation_of, table_set
 
 pytestmark = pytest.mark.xdist_group("table")
 SCENE = Table(np.array([5.0, 20]), np.array([15.0, 20]), np.array([31.0, 21]))
@@ -47,11 +49,31 @@ def test_it_learns_and_passes_its_controls_on_held_out_episodes(table_models, sc
 
 
 @pytest.mark.parametrize(
-    "change", [{"psnr": 0}, {"object_error_ratio": 0.9}, {"progress_wrong": 0.9}, {"progress_idle": 0.9}]
+    "change",
+    [{"psnr": 0}, {"object_error_ratio": 0.9}, {"progress_wrong": 0.9}, {"progress_idle": 0.9}, {"psnr": np.nan}],
 )
 def test_a_model_that_fails_one_control_says_that_it_cannot_judge_policies(scores, change):
     assert len(faults(scores | change)) == 1
     assert "It cannot judge policies" in verdict(scores | change, 2.0)
+
+
+def test_a_judge_is_not_trusted_on_held_out_episodes_of_one_kind():
+    keys = "mse", "mse_background", "object_error", "object_error_held", "negatives", "true_negatives"
+    means = dict.fromkeys(keys, torch.ones(())) | dict.fromkeys(["positives", "true_positives"], torch.zeros(()))
+    scores = metrics(means)
+    assert not judges_success(scores)
+    assert "is untested on success" in describe_judge(scores)
+
+
+@pytest.mark.slow
+def test_labels_that_the_data_has_gained_are_learnt_from_an_earlier_models_weights():
+    table_set(Path("bare"), 12, lambda _, columns: {key: own for key, own in columns.items() if "next" not in key})
+    table_set(Path("labelled"), 12)
+    fit = "fit", "--config", "objects/tiny", "--trainer.max_steps", 1, "--trainer.default_root_dir"
+    assert litloom(*fit, "first", "--data.path", "bare") == 0
+    assert ObjectModel.from_pretrained("first/checkpoints/last.ckpt").labels == []
+    assert litloom(*fit, "second", "--data.path", "labelled", "--model.init_from", "first/checkpoints/last.ckpt") == 0
+    assert ObjectModel.from_pretrained("second/checkpoints/last.ckpt").labels == ["reward", "success"]
 
 
 def test_without_labels_the_verdict_says_what_to_record(scores):
@@ -132,11 +154,14 @@ def test_a_picture_without_an_object_is_refused_and_the_episode_goes_on(sim):
     assert np.array_equal(sim.observe()[CAMERA], SCENE.picture())
 
 
-def test_an_export_keeps_its_object_model_and_refuses_one_of_another_robot(table_models, robot_demo, refused, capsys):
-    assert litloom("export", "--ckpt", table_models / "model", "--out", "shared") == 0
+def test_a_copy_has_the_object_model_only_on_request_and_of_its_own_robot(table_models, robot_demo, refused, capsys):
+    objects = "--object-model", table_models / "model/objects"
+    assert litloom("export", "--ckpt", table_models / "model", "--out", "bare") == 0
+    assert "holds no footage" in capsys.readouterr().out
+    assert Simulator.from_pretrained("bare").object_model is None
+    assert litloom("export", "--ckpt", table_models / "model", *objects, "--out", "shared") == 0
     assert "a picture of the background and of each object" in capsys.readouterr().out
     assert Simulator.from_pretrained("shared").object_model is not None
-    objects = "--object-model", table_models / "model/objects"
     assert "differ in" in refused("export", "--ckpt", robot_demo / "model", *objects, "--out", "other")
     world = table_models / "demo/world/checkpoints/best.ckpt"
     assert "needs the robot's state model" in refused("export", "--ckpt", world, *objects, "--out", "other")

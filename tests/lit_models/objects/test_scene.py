@@ -76,6 +76,19 @@ def test_a_hidden_goal_stays_where_it_was():
         assert (goal - goal[0]).norm(dim=1).max() < 1
 
 
+def test_two_objects_that_look_alike_are_refused():
+    recordings = []
+    for number in range(12):
+        video, state = recording(number)
+        is_goal = (video[..., 1:2] > 150) & (video[..., :1] < 150)
+        is_puck = video[..., 2:] < 130
+        rolled = (is_puck & ~is_goal)[:1].roll((int(torch.randint(-6, 6, ())), 14), dims=(1, 2))
+        colours = torch.tensor(table.PUCK).byte(), torch.tensor(table.TABLE).byte()
+        recordings.append(Recording(torch.where((is_puck & ~is_goal) | rolled, *colours), state))
+    with pytest.raises(UserError, match="look alike"):
+        Scene.fit(recordings)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -1,10 +1,12 @@
 """The environments that step one row at a time, over an object model and over a world model."""
 
 import os
+import pickle
 import runpy
 import sys
 import warnings
 
+import cloudpickle
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
@@ -94,6 +96,10 @@ def test_mistakes_are_named(sim):
         env.step(np.zeros((4, 2)))
     with pytest.raises(UserError, match="finite"):
         env.step(np.array([0, np.nan]))
+    env = RobotEnv(sim, success=lambda observation: -0.3)
+    env.reset()
+    with pytest.raises(UserError, match="not a bool"):
+        env.step(np.zeros(2))
     with pytest.raises(UserError, match="each start needs one"):
         RobotEnv(sim, [env.starts[0].observation[CAMERA]])
 
@@ -102,8 +108,9 @@ def test_an_exports_env_file_gives_the_same_episodes_from_a_second_process(table
     os.environ["LITLOOM_PYTHON"] = sys.executable
     module = runpy.run_path(table_models / "model/env.py")
     remote = module["make_env"](n_envs=2, use_async_envs=False)
-    server = module["_server_of"](os.getpid()).process
+    server = module["SERVERS"][os.getpid()].process
     try:
+        assert pickle.loads(cloudpickle.dumps(remote.env_fns))  # LeRobot sends them to its workers.
         local = SyncVectorEnv([lambda: RobotEnv(sim, render_mode="rgb_array")] * 2)
         assert data_equivalence(remote.reset(seed=[3, 4]), local.reset(seed=[3, 4]))
         actions = np.ones((2, 2), np.float32)

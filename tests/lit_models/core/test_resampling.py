@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from litloom.lit_models.world.geometry.resampling import gather_sample, grid_sample
+from litloom.lit_models.core.resampling import gather_sample, grid_sample
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
