@@ -5,13 +5,14 @@ its reach, and it moves only while the robot does. The recordings teach the rest
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..core.errors import UserError
 from ..state import StateHistory, StateNetwork, Trajectory, fit_linear
+from .contact import Contact
 from .layers import mlp
 from .scene import Scene
 from .sprites import rotated
@@ -24,6 +25,9 @@ MOVING_EPISODES = 0.1
 REACH_QUANTILE = 0.98
 REACH_MARGIN = 1.25
 """An object's reach is that margin beyond nearly all the distances at which the robot has set it moving."""
+SLOW = 0.75
+MOST_PARTS = 24
+"""Near a solid object, a move is cut into parts of at most `SLOW` times the robot's mean speed."""
 
 
 class NothingMoves(UserError):
@@ -63,6 +67,7 @@ class ObjectDynamics(nn.Module):
         width: The width of each object's MLP.
     """
 
+    contacts: Any
     projection: Tensor
     scales: Tensor
     radii: Tensor
@@ -79,6 +84,7 @@ class ObjectDynamics(nn.Module):
         self.robot.build(scene.state_dim, action_dim, context_dim=2 * len(movable))
         self.context_dim = 2 * scene.state_dim + action_dim + 2
         self.objects = nn.ModuleList(mlp(8 + self.context_dim, width, 5) for _ in movable)
+        self.contacts = nn.ModuleList(Contact(scene, number) for number in movable)
         self.register_buffer("projection", scene.projection.cpu().clone())
         self.register_buffer("scales", torch.ones(len(scene.turns), 3))
         self.register_buffer("radii", torch.ones(len(scene.turns)))
@@ -100,7 +106,8 @@ class ObjectDynamics(nn.Module):
         speeds = torch.cat([path.diff(dim=0).norm(dim=1) for path in paths])
         self.robot_speed.copy_(speeds.mean().clamp_min(1e-3))
 
-        for number in self.movable:
+        for number, contact in zip(self.movable, self.contacts, strict=True):
+            contact.fit(paths, [poses[:, number] for poses in tracks])
             distances = []
             for path, poses in zip(paths, tracks, strict=True):
                 own = poses[:, number]
@@ -129,25 +136,61 @@ class ObjectDynamics(nn.Module):
         """Take actions [B,T,A] from poses [B,K,3]. In training, `noise` [B,T,context_dim] blurs the context."""
         steps = []
         for row, action in enumerate(actions.unbind(dim=1)):
-            history, poses, gates = self._step(history, poses, action, None if noise is None else noise[:, row])
+            after = self._step_robot(history, poses, action)
+            own_noise = None if noise is None else noise[:, row]
+            poses, gates = self._step_objects(history.state, after.state_change, poses, action, own_noise)
+            history = after
             steps.append((history.state, poses, gates))
         states, tracks, gates = (torch.stack(values, dim=1) for values in zip(*steps, strict=True))
         return Rollout(states, tracks, gates, history)
 
-    def _step(
-        self, history: StateHistory, poses: Tensor, action: Tensor, noise: Tensor | None
-    ) -> tuple[StateHistory, Tensor, Tensor]:
-        linear = self.robot.linear
+    def step_finely(self, history: StateHistory, poses: Tensor, action: Tensor) -> tuple[StateHistory, Tensor]:
+        """Take one action [B,A], and keep the robot out of the solid objects.
+
+        The MLPs know only the contacts and the speeds of the recordings. A fast move within reach of a solid object is
+        therefore cut into slow ones, after each of which the object is pushed clear. That waits for the device, so
+        `forward` does not do it.
+        """
+        after = self._step_robot(history, poses, action)
+        pairs = zip(self.movable, self.contacts, strict=True)
+        solid = {number: contact for number, contact in pairs if contact.clearance > 0}
+        place = self.place(history.state)
+        speed = (self.place(after.state) - place).norm(dim=1, keepdim=True)
+        parts = torch.ones_like(speed)
+        for number in solid:
+            is_near = (place - poses[:, number, :2]).norm(dim=1, keepdim=True) < self.reach[number] + speed
+            parts = torch.where(is_near, (speed / (SLOW * self.robot_speed)).ceil().clamp(1, MOST_PARTS), parts)
+
+        count = int(parts.max())
+        change = after.state_change / parts
+        for part in range(count):
+            state = history.state + part * change
+            own_action = action
+            if count > 1:
+                own_action = self.holding_action(state) + (action - self.holding_action(history.state)) / parts
+            moved, _ = self._step_objects(state, change, poses, own_action, None)
+            end = self.place(state + change)
+            for number, contact in solid.items():
+                moved[:, number] = contact.pushed_out(moved[:, number], end, speed / parts, self.scales[number, 2])
+            poses = torch.where((part < parts)[:, None], moved, poses)
+        return after, poses
+
+    def _step_robot(self, history: StateHistory, poses: Tensor, action: Tensor) -> StateHistory:
         place = self.place(history.state)
         nearby = []
         for number in self.movable:  # Fingers stop on an object, so the robot's step sees where each one is.
             offset = (place - poses[:, number, :2]) / self.reach[number]
             nearby.append(4 * offset / offset.norm(dim=1, keepdim=True).clamp_min(1))
-        after = self.robot.step(history, action, *nearby)
+        return self.robot.step(history, action, *nearby)
 
-        path = torch.stack([place, self.place(after.state)], dim=1)
-        state_change = after.state_change / linear.state_change_std
-        robot = [self.standardized(history.state), state_change, (action - linear.action_mean) / linear.action_std]
+    def _step_objects(
+        self, state: Tensor, change: Tensor, poses: Tensor, action: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the poses once the robot's state has changed by this much, and the movable objects' gates."""
+        linear = self.robot.linear
+        path = torch.stack([self.place(state), self.place(state + change)], dim=1)
+        state_change = change / linear.state_change_std
+        robot = [self.standardized(state), state_change, (action - linear.action_mean) / linear.action_std]
         new_poses = list(poses.unbind(dim=1))
         gates = []
         for number, network in zip(self.movable, self.objects, strict=True):
@@ -158,7 +201,7 @@ class ObjectDynamics(nn.Module):
             move, gate = self._move(number, network, pose, path, state_change, context)
             new_poses[number] = pose + move
             gates.append(gate)
-        return after, torch.stack(new_poses, dim=1), torch.stack(gates, dim=1)
+        return torch.stack(new_poses, dim=1), torch.stack(gates, dim=1)
 
     def _move(
         self, number: int, network: nn.Module, pose: Tensor, path: Tensor, state_change: Tensor, context: Tensor

@@ -111,12 +111,14 @@ class ObjectNetworks(nn.Module):
         """Put each object somewhere nearby, and teach its gate that the recorded step then misses it.
 
         Recordings seldom show a miss, so a gate would otherwise open for any hand that goes through the motions. As in
-        noise-contrastive estimation, these samples are outweighed wherever real contacts are dense.
+        noise-contrastive estimation, these samples are outweighed wherever real contacts are dense. A solid object
+        gets none, since many of them would put the robot inside it.
         """
         shifts = F.pad(MISS_RADII * self.dynamics.radii[:, None] * noise[..., :2], (0, 1))
         poses = batch["poses"][:, 0].float() + shifts
         rollout = self.dynamics(first_history(batch), poses, batch["action"][:, :1].float())
-        return F.softplus(rollout.gates).mean(dim=(1, 2))
+        can_miss = torch.stack([contact.clearance == 0 for contact in self.dynamics.contacts])
+        return (F.softplus(rollout.gates) * can_miss).mean(dim=(1, 2))
 
     def _judge_loss(self, batch: ObjectBatch, noise: Tensor) -> Tensor:
         mask = mask_of(batch)

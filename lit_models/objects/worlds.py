@@ -99,8 +99,11 @@ class ObjectWorlds:
         _, networks = self.model.parts
         dynamics = networks.dynamics
         rows = torch.tensor(actions, dtype=torch.float32, device=self.poses.device)
-        rollout = dynamics(self.history, self.poses, rows.clamp(dynamics.action_low, dynamics.action_high))
-        return replace(self, history=rollout.history, poses=rollout.poses[:, -1])
+        history = self.history
+        poses = self.poses
+        for row in rows.clamp(dynamics.action_low, dynamics.action_high).unbind(dim=1):
+            history, poses = dynamics.step_finely(history, poses, row)
+        return replace(self, history=history, poses=poses)
 
     @property
     def states(self) -> np.ndarray:

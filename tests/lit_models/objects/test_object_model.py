@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from litloom.datamodules.objects.table import PUCK, Table
-from litloom.lit_models import ObjectModel, Simulator, UserError
+from litloom.lit_models import ObjectModel, Scene, Simulator, UserError
 from litloom.lit_models.core.errors import LitloomWarning
 from litloom.lit_models.objects import ObjectWorlds
+from litloom.lit_models.objects.contact import Contact
 from litloom.lit_models.objects.evaluation import metrics
-from litloom.lit_models.objects.sprites import pixel_grid
+from litloom.lit_models.objects.sprites import Sprite, pixel_grid
 from litloom.lit_models.objects.verdict import describe_judge, faults, judges_success, verdict
 from litloom.lit_models.state import StateHistory
 from support.cards import card_of
@@ -93,6 +94,32 @@ def test_a_pushed_puck_moves_as_the_true_one_and_a_missed_one_stays(sim):
     missed = started(sim).after(around[None])
     assert torch.equal(missed.poses, started(sim).poses)
     assert missed.judged()["success"].tolist() == [False]
+
+
+def test_a_push_from_a_side_that_no_recording_shows_moves_the_puck_too(sim):
+    truth = SCENE._replace(hand=np.array([26.0, 20]), goal=np.array([33.0, 10]))
+    worlds = ObjectWorlds.start(sim.object_model, [truth.picture()], truth.hand[None])
+    _, networks = sim.object_model.parts
+    action = networks.dynamics.action_low.numpy() * (1, 0)
+    while truth.puck[0] > 9:
+        truth = truth.after(action)
+        worlds = worlds.after(action[None, None])
+    assert np.linalg.norm(centre_of(worlds.pictures()[0], PUCK) - truth.puck) < 4
+
+
+def test_an_object_that_is_pushed_clear_turns_about_where_it_is_touched():
+    texture = torch.zeros(4, 15, 15)
+    texture[:, 6:9, 1:14] = 1
+    bar = Sprite(texture, turns=True, perspective=torch.zeros(3))
+    contact = Contact(Scene.of(torch.zeros(3, 8, 8), torch.zeros(3, 2), [bar]), 0)
+    contact.clearance.fill_(2)
+    poses = torch.zeros(3, 3)
+    places = torch.tensor([[0, -2.5], [5, -2.5], [0, -4]])
+    middle, end, clear = contact.pushed_out(poses, places, torch.ones(3, 1), torch.tensor(bar.radius))
+    assert middle.tolist() == pytest.approx([0, 0.5, 0])
+    assert end[2] > 0
+    assert end[1] + 5 * end[2] == pytest.approx(0.5)
+    assert clear.tolist() == [0, 0, 0]
 
 
 def test_whatever_the_weights_nothing_moves_out_of_reach_or_beside_a_robot_at_rest(table_models):
