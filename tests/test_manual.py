@@ -139,7 +139,9 @@ def run_console_block(block):
 
 @pytest.mark.parametrize(
     "page",
-    pages_with(["sh", "python"], slow=["caches", "many_gpus", "pictures", "tutorial", "simulator", "state", "wan"]),
+    pages_with(
+        ["sh", "python"], slow=["caches", "many_gpus", "objects", "pictures", "tutorial", "simulator", "state", "wan"]
+    ),
 )
 def test_a_pages_examples_run_at_the_tiny_size(page):
     make_inputs(page.read_text())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.world.rendering.images import resized_pixels, size_of
+from ...lit_models.world.rendering.images import resized_pixels, scaled_to_area, size_of
 from ...lit_models.world.weights.bundle import Start
 from .keys import MOVE_KEYS
 from .model import PROMPT_CHARACTERS, ServedModel, data_url, to_jpeg
@@ -271,7 +271,11 @@ class Session:
 
     def _shown(self, frame: np.ndarray, input_id: int, replayed_rows: float | None) -> Message:
         renderer = self.simulator.renderer
-        picture, _ = renderer.video_frame(frame, SHOWN_AREA // len(renderer.cameras))
+        if self.simulator.runs_objects and self.simulator.pictures_per_chunk == 1:  # It draws the latest frame itself.
+            picture = self.simulator.observe()[self.model.origin.camera_names[0]]
+            picture = resized_pixels(picture, scaled_to_area(size_of(picture), SHOWN_AREA))
+        else:
+            picture, _ = renderer.video_frame(frame, SHOWN_AREA // len(renderer.cameras))
         jpeg = to_jpeg(picture)
         self.recordings.current.add(jpeg)
         message: Message = {"type": "picture", "image": data_url(jpeg), "input": input_id}

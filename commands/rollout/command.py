@@ -142,6 +142,8 @@ def rollout(
     else:
         print(f"Wrote {count} frames from episode {episode} to {out}")
         _say_if_trained_on(model, episode)
+    if simulator.object_model is not None:
+        print("This is the world model's video. `play` and `evaluate` show the export's object model.")
     for line in drawn.describe():
         print(line)
     return out

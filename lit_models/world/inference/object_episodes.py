@@ -1,11 +1,14 @@
 """An object model in a simulator: checking that it fits the world model, and stepping it by that model's chunks."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from ...core.errors import UserError
+from ...core.errors import UserError, warn
 from ...objects import ObjectModel, ObjectWorlds
 from ...state import StateModel
 from ..data.origin import DataMetadata
+from .robot_state import RobotState
 
 
 def require_same_scene(model: ObjectModel, state_model: StateModel | None, origin: DataMetadata) -> None:
@@ -22,6 +25,24 @@ def require_same_scene(model: ObjectModel, state_model: StateModel | None, origi
         difference = f"their cameras: {model.data.view} and {', '.join(views)}"
     if difference is not None:
         raise UserError(f"The object model and the other models differ in {difference}. Train all on the same data.")
+
+
+def start_objects(
+    model: ObjectModel | None, picture: np.ndarray, robot: RobotState | None, is_recorded: bool
+) -> ObjectWorlds | None:
+    """Return the episode's world, or None if the world model must run it. An export's own start is never refused."""
+    if model is None:
+        return None
+    if robot is None:
+        warn("Without state=, the world model runs this episode, and not the object model that obeys the actions.")
+        return None
+    if is_recorded and not model.can_start_from(picture):
+        warn("An object is not in view at this start, so the world model runs the episode.")
+        return None
+    worlds = ObjectWorlds.start(model, [picture], robot.values[None])
+    if robot.history.action is None:
+        return worlds
+    return replace(worlds, history=robot.history)
 
 
 def roll_out(

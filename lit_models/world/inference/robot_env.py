@@ -19,7 +19,7 @@ from .worlds import Observations, as_starts, default_steps, open_worlds
 
 ONLY_CAMERA = "observation.image"
 CAMERA_PREFIX = "observation.images."
-Judging = Callable[[Observations], Any]
+Judging = Callable[[dict[str, Any]], Any]
 
 
 def with_lerobot_keys(observation: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ from .batch_size import default_batch_size
 from .decoding import Decoding
 from .episodes import EpisodeState, EpisodeStepper, Rows
 from .feature_values import read_features
-from .object_episodes import require_same_scene, roll_out
+from .object_episodes import require_same_scene, roll_out, start_objects
 from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames, require_every_camera
 from .robot_state import STATE_KEY, RobotState, require_same_robot, without_state
 from .sampling import Observation
@@ -185,6 +185,11 @@ class Simulator:
         return self.model.chunking.size * self._origin.time_stride
 
     @property
+    def runs_objects(self) -> bool:
+        """Whether the object model runs the present episode."""
+        return self._objects is not None
+
+    @property
     def features(self) -> dict[str, np.ndarray]:
         """The model's `features` in the latest frame, in their units: as given to `reset`, and then as predicted."""
         return {name: values[0].float().cpu().numpy().copy() for name, values in self._started().features.items()}
@@ -260,26 +265,12 @@ class Simulator:
         frame = finite_uint8(shown[0, -1])
         if full_size is not None:
             cameras = read_frames(full_size, origin.camera_names)
-        self._objects = self._start_objects(cameras[0][-1], robot_state, is_recorded)
+        self._objects = start_objects(self.object_model, cameras[0][-1], robot_state, is_recorded)
         self._world = self._stepper.start(given, controls, text, decoder, int(seed))
         self._robot_state = robot_state
         self._frame = frame.copy()
         self.renderer = self.renderer.starting_from(self._last_pictures(cameras), frame)
         return frame
-
-    def _start_objects(self, picture: np.ndarray, robot: RobotState | None, is_recorded: bool) -> ObjectWorlds | None:
-        if self.object_model is None:
-            return None
-        if robot is None:
-            warn("Without state=, the world model runs this episode, and not the object model that obeys the actions.")
-            return None
-        if is_recorded and not self.object_model.can_start_from(picture):  # Each of `starts` must be usable.
-            warn("An object is not in view at this start, so the world model runs the episode.")
-            return None
-        worlds = ObjectWorlds.start(self.object_model, [picture], robot.values[None])
-        if robot.history.action is None:
-            return worlds
-        return replace(worlds, history=robot.history)
 
     def _roll_out_objects(self, worlds: ObjectWorlds, rows: np.ndarray) -> tuple[np.ndarray, ObjectWorlds]:
         assert self._frame is not None

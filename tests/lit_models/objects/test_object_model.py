@@ -17,6 +17,7 @@ from litloom.lit_models.objects.sprites import Sprite, pixel_grid
 from litloom.lit_models.objects.verdict import describe_judge, faults, judges_success, verdict
 from litloom.lit_models.state import StateHistory
 from support.cards import card_of
+from support.player import Client, serving
 from support.running import litloom
 from support.table import CAMERA, STATE, centre_of, observation_of, table_set
 
@@ -163,6 +164,12 @@ def test_an_episode_with_a_state_runs_in_the_object_model(sim):
     assert np.array_equal(sim.observe()[STATE], expected.states[0])
     assert sim.observe((64, 80))[CAMERA].shape == (64, 80, 3)
     assert np.array_equal(fork.observe()[STATE], SCENE.hand)
+
+
+def test_the_player_shows_the_object_models_own_picture(sim, table_models):
+    with serving(sim, table_models / "model") as server, Client(server) as client:
+        shown = client.connect().picture()
+    assert np.abs(shown - sim.starts[0].cameras[CAMERA].astype(int)).mean() < 2
 
 
 def test_without_a_state_the_world_model_runs_and_says_so(sim):
