@@ -21,6 +21,8 @@ def pixel_centres(count: int, like: Tensor) -> Tensor:
 
 def grid_sample(frames: Tensor, grid: Tensor, mode: Interpolation) -> Tensor:
     """Sample frames [N,C,H,W] at the (x, y) of `grid` [N,h,w,2], where ±1 are the outer edges. The border repeats."""
+    if grid.requires_grad or frames.requires_grad:
+        grid = grid.nan_to_num(0)  # On the CPU, the backward pass of a NaN position crashes the process.
     # On CUDA, torch's backward pass sums in no fixed order, so deterministic mode refuses it.
     must_be_deterministic = torch.are_deterministic_algorithms_enabled() and not frames.is_cpu
     if must_be_deterministic or frames.device.type in WITHOUT_GRID_SAMPLE:

@@ -79,7 +79,7 @@ class ObjectModel(TrainingModule):
         self.check_numbers()
         require_at_least(1, width=width, robot_width=robot_width, total_steps=total_steps)
         self.scene: Scene | None = None
-        self.networks: ObjectNetworks | None = None
+        self.network: ObjectNetworks | None = None
         self.data = ObjectData()
         self.labels: list[str] = []
         self.verdict = ""
@@ -92,9 +92,9 @@ class ObjectModel(TrainingModule):
 
     @property
     def parts(self) -> tuple[Scene, ObjectNetworks]:
-        if self.scene is None or self.networks is None:
+        if self.scene is None or self.network is None:
             raise UserError("This model has not met any data yet. Train it, or call use(scene) and build(batch).")
-        return self.scene, self.networks
+        return self.scene, self.network
 
     def can_start_from(self, picture: np.ndarray) -> bool:
         """Return whether every object is in view in this picture, uint8 [H,W,3]."""
@@ -130,7 +130,7 @@ class ObjectModel(TrainingModule):
     def build(self, example_batch: ObjectBatch) -> None:
         """Take the statistics from this batch, which should be large, and load `init_from`. Call `use` first."""
         self.load_pending_weights()
-        if self.networks is None:
+        if self.network is None:
             self._fit_statistics([example_batch])
 
     def adapt_to_data(self) -> None:
@@ -138,7 +138,7 @@ class ObjectModel(TrainingModule):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if isinstance(data, HasScene):
             self._take_data(data.description)
-        if self.networks is not None:
+        if self.network is not None:
             return
         if isinstance(data, HasScene):
             self.use(data.scene())
@@ -172,7 +172,7 @@ class ObjectModel(TrainingModule):
 
         networks = self._new_networks(scene, trajectories[0].action.shape[1], movable)
         networks.dynamics.fit_statistics(scene, trajectories, tracks)
-        self.networks = networks
+        self.network = networks
         self._add_labels(batches)
         self.to(self.device)
 
@@ -284,10 +284,10 @@ class ObjectModel(TrainingModule):
         self._take_data(of_data)
         self.labels = list(header["labels"])
         fits = self.scene is not None and self.scene.arguments == header["scene"]
-        if fits and self.networks is not None and self.networks.dynamics.movable == header["movable"]:
+        if fits and self.network is not None and self.network.dynamics.movable == header["movable"]:
             return
         self.scene = Scene(**header["scene"])
-        self.networks = self._new_networks(self.scene, header["action_dim"], header["movable"])
+        self.network = self._new_networks(self.scene, header["action_dim"], header["movable"])
         self.to(self.device)
 
 

@@ -6,7 +6,11 @@ from support.pipelines import PIPELINES
 from support.running import litloom
 
 
-@pytest.fixture(scope="session", params=PIPELINES, ids=lambda pipeline: pipeline.name)
+def as_case(pipeline):
+    return pytest.param(pipeline, id=pipeline.name, marks=[pytest.mark.slow] if pipeline.is_slow else [])
+
+
+@pytest.fixture(scope="session", params=[as_case(pipeline) for pipeline in PIPELINES])
 def pipeline(request):
     return request.param
 

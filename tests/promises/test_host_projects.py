@@ -46,6 +46,8 @@ def test_it_builds_with_no_arguments(pipeline):
     module = type(example := pipeline.module())()
     if pipeline.name == "intervention":  # It never makes up a detector.
         module.use(example.detector, train=[{"user_input": "a", "ai_response": "b", "risk_level": 0}])
+    if pipeline.name == "objects":  # Its batches' poses mean nothing without their scene.
+        module.use(example.scene)
     trainer = plain_trainer(max_steps=6 if pipeline.name == "intervention" else 2)
     trainer.fit(module, DataLoader([pipeline.sample()]) if pipeline.supervised else None)
     assert trainer.callback_metrics[pipeline.loss].isfinite()
@@ -59,6 +61,8 @@ def test_dropout_in_a_network_resumes_exactly_whatever_the_new_processs_seed(pip
     def train(seed, steps, resume=None):
         seed_everything(seed, verbose=False)
         module = pipeline.module()
+        if module.network is None:  # Its layers come from the data.
+            module.build(next(iter(loader)))
         layer = next(layer for layer in module.network.modules() if isinstance(layer, nn.Linear))
         layer.register_forward_hook(lambda _, __, output: nn.functional.dropout(output, 0.5))
         trainer = plain_trainer(max_steps=steps)

@@ -49,6 +49,8 @@ class Pipeline:
     config: Path | None = None
     """In place of the tiny preset, for a pipeline that litloom does not ship."""
     is_released: bool = True
+    is_slow: bool = False
+    """Whether its promises run only in `make test-all`, since each run spends seconds on its data."""
 
     @property
     def tiny(self):
@@ -201,6 +203,7 @@ PIPELINES = [
         top_rate=2,
         rates=("lr",),
         is_released=False,
+        is_slow=True,
     ),
 ]
 

@@ -31,3 +31,10 @@ def test_the_cpu_keeps_torchs_bits_in_deterministic_mode():
     with patch("torch.are_deterministic_algorithms_enabled", return_value=True):
         ours = grid_sample(frames, grid, "bicubic")
     assert torch.equal(ours, F.grid_sample(frames, grid, "bicubic", "border", align_corners=False))
+
+
+def test_a_position_that_is_not_a_number_does_not_crash_the_backward_pass():
+    frames = torch.rand(1, 2, 8, 8, requires_grad=True)
+    grid = torch.full((1, 3, 16, 2), torch.nan, requires_grad=True)
+    grid_sample(frames, grid, "bilinear").sum().backward()
+    assert frames.grad.sum() == 2 * 3 * 16
