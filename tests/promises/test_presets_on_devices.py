@@ -102,7 +102,7 @@ def test_no_preset_is_left_out():
 def test_a_preset_trains_validates_and_tests(rules, preset, stand_ins, request):
     apple = rules == "apple"
     small = SMALL[preset]
-    if preset.endswith(("/robot", "/game")):
+    if preset.endswith(("/robot", "/game")) and preset != "objects/robot":
         folder = request.getfixturevalue("robot_demo")
         small += "--data.path", folder / "cache" if preset.startswith("world") else folder.parent / "set"
     short = "--trainer.max_steps", 2, "--trainer.val_check_interval", 2, "--trainer.log_every_n_steps", 1
