@@ -30,7 +30,7 @@ def test_a_commands_help_and_a_misspelt_flag_need_no_torch(command):
         "import atexit, sys, litloom.cli; atexit.register(lambda: print('torch' in sys.modules)); litloom.cli.main()"
     )
     flags = {"cache": "--what text --out a", "verify": "", "demo": "--episodes 0-3", "record": "--env a --out a"}
-    flags.update(play="--ckpt a --device cpu", generate="--ckpt a --device cpu")
+    flags.update(play="--ckpt a --device cpu", generate="--ckpt a --device cpu", evaluate="--ckpt a --policy b")
     given = flags.get(command, "--ckpt a --out a")
     for words, status, text in ((["--help"], 0, "usage: litloom"), ([*given.split(), "--sede"], 2, "--sede")):
         done = subprocess.run([sys.executable, "-c", script, command, *words], capture_output=True, text=True)

@@ -36,7 +36,7 @@ def _to_array(entry: dict[str, Any]) -> Any:
     return np.frombuffer(base64.b64decode(entry["bytes"]), entry["dtype"]).reshape(entry["shape"]).copy()
 
 
-class Server:
+class ModelServer:
     """The process that holds the model. It ends when this one does."""
 
     def __init__(self) -> None:
@@ -64,14 +64,14 @@ class Server:
         return reply["result"]
 
 
-class _Servers(dict[int, Server]):
+class _Servers(dict[int, ModelServer]):
     """One server for each process, by its id. LeRobot pickles this file's globals for its workers."""
 
     def __reduce__(self) -> Any:
         return dict, ()
 
 
-SERVERS: dict[int, Server] = _Servers()
+SERVERS: dict[int, ModelServer] = _Servers()
 
 
 def _space(described: dict[str, Any]) -> gymnasium.Space[Any]:
@@ -85,7 +85,7 @@ class RemoteEnv(gymnasium.Env[Any, np.ndarray]):
 
     def __init__(self, max_episode_steps: int | None = None, success: str | None = None) -> None:
         if os.getpid() not in SERVERS:
-            SERVERS[os.getpid()] = Server()
+            SERVERS[os.getpid()] = ModelServer()
         server = SERVERS[os.getpid()]
         self._ask = partial(server.ask, env=next(server.numbers))
         opened = self._ask(call="open", max_episode_steps=max_episode_steps, success=success)

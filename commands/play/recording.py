@@ -17,7 +17,7 @@ SMALLEST_SIDE = 256
 _LENGTH_BYTES = 4
 
 
-class Recording:
+class PlayedRecording:
     """Length-prefixed JPEGs in a temporary file. One thread may add frames while another saves them.
 
     Attributes:
@@ -72,22 +72,22 @@ class Recordings:
     """A session's current walk and the one before it, so that a reset loses nothing that was not saved yet."""
 
     def __init__(self) -> None:
-        self.current = Recording(0)
-        self._previous: Recording | None = None
+        self.current = PlayedRecording(0)
+        self._previous: PlayedRecording | None = None
 
     def restart(self) -> None:
         if self.current.frames > 1:
             self._previous = self.current
-        self.current = Recording(self.current.number + 1)
+        self.current = PlayedRecording(self.current.number + 1)
 
     @property
-    def latest(self) -> Recording:
+    def latest(self) -> PlayedRecording:
         """The latest walk. Until the first step after a reset, that is the one before the reset."""
         if self.current.frames <= 1 and self._previous is not None:
             return self._previous
         return self.current
 
-    def numbered(self, number: str) -> Recording | None:
+    def numbered(self, number: str) -> PlayedRecording | None:
         for recording in (self.current, self._previous):
             if recording is not None and str(recording.number) == number:
                 return recording

@@ -152,22 +152,24 @@ class ObjectDynamics(nn.Module):
         `forward` does not do it.
         """
         after = self._step_robot(history, poses, action)
-        pairs = zip(self.movable, self.contacts, strict=True)
-        solid = {number: contact for number, contact in pairs if contact.clearance > 0}
         place = self.place(history.state)
         speed = (self.place(after.state) - place).norm(dim=1, keepdim=True)
-        parts = torch.ones_like(speed)
-        for number in solid:
-            is_near = (place - poses[:, number, :2]).norm(dim=1, keepdim=True) < self.reach[number] + speed
-            parts = torch.where(is_near, (speed / (SLOW * self.robot_speed)).ceil().clamp(1, MOST_PARTS), parts)
+        is_near = (place[:, None] - poses[..., :2]).norm(dim=2) < self.reach + speed
+        if not is_near[:, self.movable].any():
+            return after, poses
+        pairs = zip(self.movable, self.contacts, strict=True)
+        solid = {number: contact for number, contact in pairs if contact.clearance > 0}
+        slow_parts = (speed / (SLOW * self.robot_speed)).ceil().clamp(1, MOST_PARTS)
+        parts = torch.where(is_near[:, list(solid)].any(dim=1, keepdim=True), slow_parts, 1)
 
         count = int(parts.max())
         change = after.state_change / parts
-        for part in range(count):
-            state = history.state + part * change
-            own_action = action
-            if count > 1:
-                own_action = self.holding_action(state) + (action - self.holding_action(history.state)) / parts
+        states = history.state + torch.arange(count, device=change.device)[:, None, None] * change
+        actions = action[None]
+        if count > 1:
+            holding = self.holding_action(states.flatten(0, 1)).unflatten(0, (count, -1))
+            actions = holding + (action - holding[0]) / parts
+        for part, (state, own_action) in enumerate(zip(states, actions, strict=True)):
             moved, _ = self._step_objects(state, change, poses, own_action, None)
             end = self.place(state + change)
             for number, contact in solid.items():

@@ -33,7 +33,7 @@ def to_scene_size(frames: np.ndarray, size: Sequence[int]) -> Tensor:
     return resized(torch.tensor(frames).float(), size).round().byte()
 
 
-class FirstPicture(NamedTuple):
+class DrawnStart(NamedTuple):
     """An episode's first picture as it was drawn [h,w,3], and what the given one [H,W,3] has beyond that."""
 
     drawn: Tensor
@@ -54,7 +54,7 @@ class ObjectWorlds:
     model: "ObjectModel"
     history: StateHistory
     poses: Tensor
-    firsts: Sequence[FirstPicture]
+    firsts: Sequence[DrawnStart]
 
     @classmethod
     @torch.inference_mode()
@@ -75,7 +75,7 @@ class ObjectWorlds:
         firsts = []
         for drawn, picture in zip(worlds._drawn(), pictures, strict=True):
             given = torch.tensor(picture, device=model.device) / 255
-            firsts.append(FirstPicture(drawn, given - resized(drawn[None], given.shape[:2])[0]))
+            firsts.append(DrawnStart(drawn, given - resized(drawn[None], given.shape[:2])[0]))
         return replace(worlds, firsts=firsts)
 
     @classmethod
