@@ -20,7 +20,7 @@ TURNS = real_or_tiny(3, 1)
 
 
 def mujoco_figures(work: Path) -> dict[str, float]:
-    """Both replay recorded episodes on one core, with a reward at each step. Meta-World's resets are not counted."""
+    """Both replay recorded episodes on one core, with a reward at each step. Resets are not counted."""
     task_class = real_or_tiny(MetaWorldPush, BuiltInTable)
     if task_class is MetaWorldPush:
         require_simulators()
@@ -41,12 +41,15 @@ def mujoco_figures(work: Path) -> dict[str, float]:
     actions = np.stack([own["action"][: task.steps] for own in replayed])
     envs = RobotVectorEnv(sim, WORLDS, starts, success=lambda _: False, max_episode_steps=task.steps)
 
-    def ours() -> None:
+    def our_resets() -> None:
         envs.reset(seed=0)
+
+    def ours() -> None:
+        our_resets()
         for rows in actions.swapaxes(0, 1):
             envs.step(rows)
 
-    def resets() -> None:
+    def their_resets() -> None:
         for number in range(WORLDS):
             task.reset(number)
 
@@ -61,11 +64,13 @@ def mujoco_figures(work: Path) -> dict[str, float]:
     if hasattr(os, "sched_setaffinity"):  # The software renderer has threads of its own.
         for thread in Path("/proc/self/task").iterdir():
             os.sched_setaffinity(int(thread.name), {min(os.sched_getaffinity(0))})
-    our_seconds, reset_seconds, their_seconds = map(min, seconds_in_turns([ours, resets, theirs], TURNS))
+    best = [min(times) for times in seconds_in_turns([ours, our_resets, theirs, their_resets], TURNS)]
+    our_seconds = best[0] - best[1]
+    their_seconds = best[2] - best[3]
     task.close()
     steps = WORLDS * task.steps
     return {
         "steps_per_second": steps / our_seconds,
-        "mujoco_steps_per_second": steps / (their_seconds - reset_seconds),
-        "speedup_over_mujoco": (their_seconds - reset_seconds) / our_seconds,
+        "mujoco_steps_per_second": steps / their_seconds,
+        "speedup_over_mujoco": their_seconds / our_seconds,
     }

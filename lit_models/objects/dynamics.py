@@ -18,6 +18,8 @@ from .scene import Scene
 from .sprites import rotated
 
 STATE_WIDTH = 64
+STILL = 0.1
+"""An object whose texels go less far in a row, in pixels, has stayed."""
 MOVE = 0.5
 """An object whose texels go this many pixels in a row has clearly moved."""
 MOVING_EPISODES = 0.1
@@ -26,8 +28,10 @@ REACH_QUANTILE = 0.98
 REACH_MARGIN = 1.25
 """An object's reach is that margin beyond nearly all the distances at which the robot has set it moving."""
 SLOW = 0.75
+USUAL_PUSH = 1.2
 MOST_PARTS = 24
-"""Near a solid object, a move is cut into parts of at most `SLOW` times the robot's mean speed."""
+"""Near a solid object, a move is cut into parts of `SLOW` times the robot's mean speed, or of `USUAL_PUSH` times its
+median speed while it moves an object if that is more. Slower parts would be as unfamiliar as faster ones."""
 
 
 class NothingMoves(UserError):
@@ -73,6 +77,7 @@ class ObjectDynamics(nn.Module):
     radii: Tensor
     reach: Tensor
     robot_speed: Tensor
+    part_length: Tensor
     action_low: Tensor
     action_high: Tensor
     centre: Tensor
@@ -90,6 +95,7 @@ class ObjectDynamics(nn.Module):
         self.register_buffer("radii", torch.ones(len(scene.turns)))
         self.register_buffer("reach", torch.ones(len(scene.turns)))
         self.register_buffer("robot_speed", torch.ones(()))
+        self.register_buffer("part_length", torch.ones(()))
         self.register_buffer("action_low", torch.zeros(action_dim))
         self.register_buffer("action_high", torch.zeros(action_dim))
         self.register_buffer("centre", torch.tensor(scene.size[::-1]) / 2)
@@ -105,6 +111,9 @@ class ObjectDynamics(nn.Module):
         paths = [self.place(trajectory.state) for trajectory in trajectories]
         speeds = torch.cat([path.diff(dim=0).norm(dim=1) for path in paths])
         self.robot_speed.copy_(speeds.mean().clamp_min(1e-3))
+        changes = torch.cat([poses.diff(dim=0) for poses in tracks]) * self.scales
+        is_pushing = (changes[:, self.movable].norm(dim=2) > STILL).any(dim=1)
+        self.part_length.copy_((SLOW * self.robot_speed).fmax(USUAL_PUSH * speeds[is_pushing].nanmedian()))
 
         for number, contact in zip(self.movable, self.contacts, strict=True):
             contact.fit(paths, [poses[:, number] for poses in tracks])
@@ -159,7 +168,7 @@ class ObjectDynamics(nn.Module):
             return after, poses
         pairs = zip(self.movable, self.contacts, strict=True)
         solid = {number: contact for number, contact in pairs if contact.clearance > 0}
-        slow_parts = (speed / (SLOW * self.robot_speed)).ceil().clamp(1, MOST_PARTS)
+        slow_parts = (speed / self.part_length).ceil().clamp(1, MOST_PARTS)
         parts = torch.where(is_near[:, list(solid)].any(dim=1, keepdim=True), slow_parts, 1)
 
         count = int(parts.max())

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .batch import UNKNOWN, ObjectBatch, at_rows, first_history, mask_of, masked_mean
-from .dynamics import ObjectDynamics
+from .dynamics import STILL, ObjectDynamics
 from .judge import Judge
 from .renderer import SceneRenderer
 from .scene import Scene
@@ -23,8 +23,6 @@ CONTEXT_NOISE = 0.2
 STATE_WEIGHT = 3.0
 MISS_WEIGHT = 0.3
 MISS_RADII = 1.5
-STILL = 0.1
-"""An object whose texels go less far in a row, in pixels, has stayed."""
 
 
 def charbonnier(squared: Tensor, softness: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Drawing a scene in layers: the background, then the objects' sprites, and then the robot, from its state."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -58,25 +59,32 @@ class RobotLayer(nn.Module):
         return RobotCode(place, warps, embedded[:, 3 * PARTS :])
 
     def forward(self, code: RobotCode, pixels: Tensor) -> Tensor:
-        """Return [B,P,5] for pixels [B,P,2]. All but the colour lie in [0,1]."""
-        offsets = (pixels - code.place[:, None]) / self.half_side
-        warps = code.warps[:, :, None]
-        texels = (offsets - warps[..., :2]) * warps[..., 2:].exp()
+        """Return [B,5,P] for pixels [B,2,P]. All but the colour lie in [0,1]."""
+        offsets = (pixels - code.place[:, :, None]) / self.half_side
+        warps = code.warps[..., None]
+        texels = (offsets - warps[:, :, :2]) * warps[:, :, 2:].exp()
         texels = 1.3 * texels / (texels.abs() + 0.6)  # Texels are dense near the hand, and sparse far up the arm.
-        features = grid_sample(self.textures, texels, "bilinear")
-        features = TEXTURE_GAIN * features.flatten(0, 1).permute(1, 2, 0)
-        near = 1 / (1 + offsets.square().sum(dim=2, keepdim=True) * self.nearness)
+        features = grid_sample(self.textures, texels.transpose(2, 3), "bilinear")
+        features = TEXTURE_GAIN * features.flatten(0, 1).transpose(0, 1)
+        squared = offsets * offsets
+        near = (1 + (squared[:, :1] + squared[:, 1:]) * self.nearness[:, None]).reciprocal()
 
-        x = torch.cat([features, 2 * texels[0], 2 * near, pixels / self.half_side - 1], dim=2)
-        x = (self.inputs(x) + code.bias[:, None]).relu()
-        x = self.hidden(x).relu()
-        colour, opacity, behind = self.outputs(x).float().split([3, 1, 1], dim=2)
+        x = torch.cat([features, 2 * texels[0], 2 * near, pixels / self.half_side - 1], dim=1)
+        x = _linear(self.inputs, x, code.bias).relu_()
+        x = _linear(self.hidden, x).relu_()
+        colour, opacity, behind = _linear(self.outputs, x).float().split([3, 1, 1], dim=1)
 
         # It starts opaque at its place, or a small robot would fade away before it had learnt its colour.
-        soft = (3 * (opacity + near[..., :1]) - 2).sigmoid()
+        soft = (3 * (opacity + near[:, :1]) - 2).sigmoid()
         clipped = ((soft - LEAST_OPACITY) / (1 - 2 * LEAST_OPACITY)).clamp(0, 1)
         opacity = clipped.detach() + (soft - soft.detach())
-        return torch.cat([0.5 + colour / 2, opacity, behind.sigmoid()], dim=2)
+        return torch.cat([0.5 + colour / 2, opacity, behind.sigmoid()], dim=1)
+
+
+def _linear(layer: nn.Linear, x: Tensor, shift: Tensor | float = 0.0) -> Tensor:
+    """Apply a layer to [B,C,P], with a shift [B,C] of its bias. With the pixels last, a CPU vectorises every step."""
+    bias = (layer.bias + shift)[..., None]
+    return torch.baddbmm(bias, layer.weight.expand(len(x), -1, -1), x)
 
 
 class SceneRenderer(nn.Module):
@@ -109,68 +117,78 @@ class SceneRenderer(nn.Module):
             poses: The objects' poses, [B,K,3].
             pixels: Whole-numbered x and y.
         """
-        robot = self.robot(self.robot.code(state, place), pixels)
         columns, rows = pixels.long().unbind(dim=2)
-        background = F.embedding(rows * self.size[1] + columns, self.background)
+        background = F.embedding(rows * self.size[1] + columns, self.background).transpose(1, 2)
+        pixels = pixels.transpose(1, 2).contiguous()
+        robot = self.robot(self.robot.code(state, place), pixels)
         colours, cover = self._with_objects(background, poses, pixels)
-        return _with_robot(colours, cover, robot), robot[..., 3]
+        return _with_robot(colours, cover, robot).transpose(1, 2), robot[:, 3]
 
     def _with_objects(self, colours: Tensor, poses: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Draw the sprites over the colours, the largest first. Also return how much they cover each pixel."""
-        cover = torch.zeros_like(colours[..., :1])
+        """Draw the sprites over colours [B,3,P], the largest first. Also return how much they cover each pixel."""
+        cover = torch.zeros_like(colours[:, :1])
         for number, texture in enumerate(self.textures):
-            position = poses[:, number, None, :2]
-            texels = rotated(pixels - position, -poses[:, number, None, 2]) / self._half_side(number, position)
-            layer = grid_sample(texture[None], texels[None], "bilinear")[0].permute(1, 2, 0)
-            x, y = texels.abs().split(1, dim=2)
-            opacity = layer[..., 3:].clamp(0, 1) * (x.maximum(y) < 1)
-            colours = colours.lerp(layer[..., :3], opacity)
+            position = poses[:, number, :2]
+            offsets = (pixels - position[:, :, None]) / self._half_side(number, position)[:, :, None]
+            texels = rotated(offsets.transpose(1, 2), -poses[:, number, 2:])
+            layer = grid_sample(texture[None], texels[None], "bilinear")[0].transpose(0, 1)
+            x, y = texels.abs().unbind(dim=2)
+            opacity = layer[:, 3:].clamp(0, 1) * (x.maximum(y) < 1)[:, None]
+            colours = colours.lerp(layer[:, :3], opacity)
             cover = cover + opacity * (1 - cover)
         return colours, cover
 
     def _half_side(self, number: int, position: Tensor) -> Tensor:
-        """Return half the side [...,1] of a sprite at this position [...,2], in pixels."""
+        """Return half the side [B,1] of a sprite at these positions [B,2], in pixels."""
         perspective = self.perspective[number]
-        log_scale = (position * perspective[:2]).sum(dim=-1, keepdim=True) + perspective[2]
+        log_scale = (position * perspective[:2]).sum(dim=1, keepdim=True) + perspective[2]
         return log_scale.clamp(-1, 1).exp() * self.textures[number].shape[1] / (2 * SUPERSAMPLING)
 
     def pictures(self, state: Tensor, place: Tensor, poses: Tensor) -> Tensor:
-        """Return whole pictures [B,H,W,3]. Each layer is drawn only where it can show."""
-        grid = pixel_grid(*self.size, state.device)
-        pixels = grid.flatten(0, 1)
-        code = self.robot.code(state, place)
-        pictures = self.background.repeat(len(state), 1, 1)
-        for number, colours in enumerate(pictures):
-            cover = torch.zeros_like(colours[:, :1])
-            near = self._near_objects(poses[number], grid)
-            drawn, covered = self._with_objects(colours[None, near], poses[number, None], pixels[None, near])
-            colours.index_copy_(0, near, drawn[0])
-            cover.index_copy_(0, near, covered[0])
+        """Return whole pictures [B,3,H,W]. Each layer is drawn only where it can show."""
+        grid = pixel_grid(*self.size, state.device).permute(2, 0, 1).contiguous()
+        pixels = grid.flatten(1)
+        pictures = self.background.T.repeat(len(state), 1, 1)
+        near = self._near_objects(poses, grid)
+        index = near[:, None]
+        own_pixels = pixels.expand(len(state), -1, -1).gather(2, index.expand(-1, 2, -1))
+        drawn, covered = self._with_objects(pictures.gather(2, index.expand(-1, 3, -1)), poses, own_pixels)
+        pictures.scatter_(2, index.expand(-1, 3, -1), drawn)
+        covers = torch.zeros_like(pictures[:, :1]).scatter_(2, index, covered)
 
-            own = code.of(number)
-            near = self._near_robot(own, grid)
-            robot = self.robot(own, pixels[None, near])
-            colours.index_copy_(0, near, _with_robot(colours[None, near], cover[None, near], robot)[0])
-        return pictures.unflatten(1, self.size)
+        code = self.robot.code(state, place)
+        for number, is_near in enumerate(self._near_robot(code, grid)):  # One picture's pixels fit in a CPU's cache.
+            index = is_near.nonzero().T
+            robot = self.robot(code.of(number), pixels.gather(1, index.expand(2, -1))[None])
+            colours = pictures[number].gather(1, index.expand(3, -1))
+            colours = _with_robot(colours[None], covers[number].gather(1, index)[None], robot)
+            pictures[number].scatter_(1, index.expand(3, -1), colours[0])
+        return pictures.unflatten(2, self.size)
 
     def _near_objects(self, poses: Tensor, grid: Tensor) -> Tensor:
-        """Return the indices of the pixels in the box around any sprite, for poses [K,3]."""
-        is_near = torch.zeros(self.size, dtype=torch.bool, device=grid.device)
-        for number, (x, y, angle) in enumerate(poses):
-            reach = self._half_side(number, poses[number, :2]) * (angle.cos().abs() + angle.sin().abs())
-            is_near |= ((grid[:, :1, 1] - y).abs() <= reach) & ((grid[:1, :, 0] - x).abs() <= reach)
-        return is_near.flatten().nonzero()[:, 0]
+        """Return the indices [B,N] of the pixels in a square around each sprite, for poses [B,K,3]. Some repeat."""
+        height, width = self.size
+        squares = []
+        for number, pose in enumerate(poses.unbind(dim=1)):
+            widening = pose[:, 2:].cos().abs() + pose[:, 2:].sin().abs()
+            reach = math.ceil((self._half_side(number, pose[:, :2]) * widening).max())
+            steps = torch.arange(-reach, reach + 1, device=grid.device)
+            x, y = pose[:, :2].round().long().split(1, dim=1)
+            columns = (x + steps).clamp(0, width - 1)
+            rows = (y + steps).clamp(0, height - 1)
+            squares.append((rows[:, :, None] * width + columns[:, None]).flatten(1))
+        return torch.cat(squares, dim=1)
 
     def _near_robot(self, code: RobotCode, grid: Tensor) -> Tensor:
-        """Return the indices of the pixels in each cell of a coarse grid that has the robot at any corner."""
-        corners = grid[::COARSE_STEP, ::COARSE_STEP]
-        opacity = self.robot(code, corners.flatten(0, 1)[None])[0, :, 3]
-        shows = F.pad(opacity.view(corners.shape[:2]) > 0, (0, 1, 0, 1))
-        cells = shows[:-1, :-1] | shows[1:, :-1] | shows[:-1, 1:] | shows[1:, 1:]
-        is_near = cells.repeat_interleave(COARSE_STEP, dim=0).repeat_interleave(COARSE_STEP, dim=1)
-        return is_near[: self.size[0], : self.size[1]].flatten().nonzero()[:, 0]
+        """Return a mask [B,H·W] of the pixels in each cell of a coarse grid that has the robot at any corner."""
+        corners = grid[:, ::COARSE_STEP, ::COARSE_STEP]
+        opacity = self.robot(code, corners.flatten(1).expand(len(code.place), -1, -1))[:, 3]
+        shows = F.pad(opacity.unflatten(1, corners.shape[1:]) > 0, (0, 1, 0, 1))
+        cells = shows[:, :-1, :-1] | shows[:, 1:, :-1] | shows[:, :-1, 1:] | shows[:, 1:, 1:]
+        is_near = cells.repeat_interleave(COARSE_STEP, dim=2).repeat_interleave(COARSE_STEP, dim=1)
+        return is_near[:, : self.size[0], : self.size[1]].flatten(1)
 
 
 def _with_robot(colours: Tensor, cover: Tensor, robot: Tensor) -> Tensor:
-    own_colours, opacity, behind = robot.split([3, 1, 1], dim=2)
+    own_colours, opacity, behind = robot.split([3, 1, 1], dim=1)
     return colours.lerp(own_colours, opacity * (1 - cover * behind))

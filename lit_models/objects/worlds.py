@@ -22,19 +22,20 @@ CHANGED = 0.02
 
 
 def resized(pictures: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize float pictures [B,H,W,C]."""
-    if tuple(pictures.shape[1:3]) == tuple(size):
+    """Resize float pictures [B,C,H,W]."""
+    if tuple(pictures.shape[2:]) == tuple(size):
         return pictures
-    return F.interpolate(pictures.permute(0, 3, 1, 2), tuple(size), mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+    return F.interpolate(pictures, tuple(size), mode="bilinear", antialias=True)
 
 
 def to_scene_size(frames: np.ndarray, size: Sequence[int]) -> Tensor:
     """Resize uint8 frames [B,H,W,3]."""
-    return resized(torch.tensor(frames).float(), size).round().byte()
+    pictures = resized(torch.tensor(frames).permute(0, 3, 1, 2).float(), size)
+    return pictures.round().byte().permute(0, 2, 3, 1).contiguous()
 
 
 class DrawnStart(NamedTuple):
-    """An episode's first picture as it was drawn [h,w,3], and what the given one [H,W,3] has beyond that."""
+    """An episode's first picture as it was drawn [3,h,w], and what the given one [3,H,W] has beyond that."""
 
     drawn: Tensor
     detail: Tensor
@@ -74,8 +75,8 @@ class ObjectWorlds:
         worlds = cls(model, history, poses.to(model.device), ())
         firsts = []
         for drawn, picture in zip(worlds._drawn(), pictures, strict=True):
-            given = torch.tensor(picture, device=model.device) / 255
-            firsts.append(DrawnStart(drawn, given - resized(drawn[None], given.shape[:2])[0]))
+            given = torch.tensor(picture, device=model.device).permute(2, 0, 1).contiguous() / 255
+            firsts.append(DrawnStart(drawn, given - resized(drawn[None], given.shape[1:])[0]))
         return replace(worlds, firsts=firsts)
 
     @classmethod
@@ -120,16 +121,16 @@ class ObjectWorlds:
     @torch.inference_mode()
     def pictures(self, size: Sequence[int] | None = None) -> np.ndarray:
         """Return each world's picture, uint8 [N,H,W,3], by default at the camera's own height and width."""
-        size = size or self.model.data.camera_size or self.firsts[0].detail.shape[:2]
+        size = size or self.model.data.camera_size or self.firsts[0].detail.shape[1:]
         pictures = []
         for drawn, first in zip(self._drawn(), self.firsts, strict=True):
-            red, green, blue = ((drawn - first.drawn).abs() > CHANGED).unbind(dim=2)
+            red, green, blue = ((drawn - first.drawn).abs() > CHANGED).unbind()
             is_same = ~_dilated(red | green | blue)
-            own_size = first.detail.shape[:2]
-            detail = resized(is_same[None, :, :, None].float(), own_size) * first.detail
+            own_size = first.detail.shape[1:]
+            detail = resized(is_same[None, None].float(), own_size) * first.detail
             picture = resized(resized(drawn[None], own_size) + detail, size)
             pictures.append((255 * picture).round().clamp(0, 255).byte())
-        return torch.cat(pictures).cpu().numpy()
+        return torch.cat(pictures).permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
     def _drawn(self) -> Tensor:
         _, networks = self.model.parts

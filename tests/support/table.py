@@ -27,7 +27,7 @@ def table_export(folder):
     root = table_set(folder / "set")
     assert litloom("demo", "--preset", "tiny", "--dataset-root", root, "--out", folder / "demo") == 0
     sizes = "--model.width", 48, "--model.robot_width", 16, "--data.batch_size", 32, "--data.clip_rows", 4
-    length = "--trainer.max_steps", 240, "--trainer.val_check_interval", 240, "--model.lr", 0.01
+    length = "--trainer.max_steps", 320, "--trainer.val_check_interval", 320, "--model.lr", 0.01
     where = "--data.path", root, "--trainer.default_root_dir", folder / "objects"
     assert litloom("fit", "--config", "objects/robot", *sizes, *length, *where) == 0
     objects = folder / "objects/checkpoints/best.ckpt"

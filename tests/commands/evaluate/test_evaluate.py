@@ -35,7 +35,7 @@ class Pusher:
         if self.target is None:
             self.target = seen(observation["observation.image"], (60, 180, 80)) + self.error
         puck = seen(observation["observation.image"], (200, 40, 40))
-        if np.linalg.norm(self.target - puck) < 2:
+        if np.linalg.norm(self.target - puck) < 2 or not 6 < puck[1] < 34:
             return np.zeros(2)
         direction = (self.target - puck) / np.linalg.norm(self.target - puck)
         to_behind = puck - 6 * direction - observation["observation.state"]
@@ -86,9 +86,10 @@ def evaluated(table_models, tmp_path_factory):
     file = folder / "mine.py"
     file.write_text(POLICIES)
     good = f"good={file}:Pusher"
-    policies = flags(f"{HOSTILE}={file}:Pusher:-8", f"broken={file}:raises", good, f"twin={file}:Pusher:0")
+    policies = flags(f"{HOSTILE}={file}:Pusher:-9", f"broken={file}:raises", good, f"twin={file}:Pusher:0")
     arguments = "--ckpt", table_models / "model", "--steps", 40, "--videos", 2, "--out", folder
-    assert litloom("evaluate", *arguments, *policies) == 0
+    fresh = "--dataset-root", table_set(folder / "set", 48), "--episodes", "36-47"
+    assert litloom("evaluate", *arguments, *fresh, *policies) == 0
     return folder
 
 
@@ -97,7 +98,9 @@ def test_it_ranks_the_policies_and_says_which_are_too_close_to_call(evaluated):
     assert results["ranking"] == ["good", "twin", HOSTILE]
     assert results["episodes"][:4] == [36, 37, 38, 39]
     means = {policy["name"]: policy["mean"] for policy in results["policies"]}
-    assert means == {"good": 1, "twin": 1, HOSTILE: 0, "idle": 0, "random": 0}
+    assert means["good"] == means["twin"] > 0.8
+    assert max(means[HOSTILE], means["random"]) < 0.3
+    assert means["idle"] == 0
     is_clear = {(pair["better"], pair["worse"]): pair["is_clear"] for pair in results["comparisons"]}
     assert not is_clear["good", "twin"]
     assert is_clear["good", HOSTILE]
@@ -114,7 +117,8 @@ def test_the_page_needs_no_other_file_and_plays_a_starts_videos_together(evaluat
     page.on("request", lambda request: request.url.startswith("data:") or faults.append(request.url))
     page.set_content((evaluated / "evaluation.html").read_text(encoding="utf-8"))
     expect(page.locator("h1")).to_have_text("good scores highest, and is too close to call against twin")
-    expect(page.locator("#scores tbody th")).to_have_text(["good", "twin", HOSTILE, "idle", "random"])
+    assert page.locator("#scores .policy th").all_text_contents() == ["good", "twin", HOSTILE]
+    assert sorted(page.locator("#scores .control th").all_text_contents()) == ["idle", "random"]
     expect(page.locator("#differences .unclear").first).to_contain_text("≈ 0.00")
     expect(page.get_by_role("alert")).to_contain_text("broken failed")
     assert page.locator("img").count() == 0

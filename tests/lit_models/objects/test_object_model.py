@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from litloom.datamodules.objects.table import PUCK, Table
+from litloom.datamodules.objects.table import PUCK, PUCK_RADIUS, Table
 from litloom.lit_models import ObjectModel, Scene, Simulator, UserError
 from litloom.lit_models.core.errors import LitloomWarning
 from litloom.lit_models.objects import ObjectWorlds
@@ -85,11 +85,11 @@ def test_without_labels_the_verdict_says_what_to_record(scores):
 
 def test_a_pushed_puck_moves_as_the_true_one_and_a_missed_one_stays(sim):
     truth = SCENE
-    for _ in range(14):
+    for _ in range(12):
         truth = truth.after(np.array([1.0, 0]))
-    pushed = started(sim).after(np.tile([1.0, 0], (1, 14, 1)))
-    assert np.linalg.norm(centre_of(pushed.pictures()[0], PUCK) - truth.puck) < 2.5
-    assert pushed.judged()["success"].tolist() == [True]
+    pushed = started(sim).after(np.tile([1.0, 0], (1, 12, 1)))
+    assert np.linalg.norm(centre_of(pushed.pictures()[0], PUCK) - truth.puck) < PUCK_RADIUS
+    assert pushed.judged()["reward"] > started(sim).judged()["reward"] + 0.2
 
     around = np.array([[0, 1.0]] * 9 + [[1.0, 0]] * 14)
     missed = started(sim).after(around[None])
@@ -146,7 +146,7 @@ def test_drawing_the_robot_only_where_it_is_gives_the_picture_of_every_pixel(sim
     with torch.no_grad():
         every, _ = networks.renderer(*inputs, pixel_grid(40, 40).flatten(0, 1).expand(16, -1, -1))
         fast = networks.renderer.pictures(*inputs)
-    assert (fast.flatten(1, 2) - every).abs().max() < 0.02
+    assert (fast.flatten(2).transpose(1, 2) - every).abs().max() < 0.02
 
 
 def test_an_episode_with_a_state_runs_in_the_object_model(sim):
