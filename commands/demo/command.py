@@ -144,9 +144,10 @@ def demo(
         object_model = None
         if tries_objects:
             object_model = _choose_objects(stages, folder, sizing, root, seed)
-        folder.follow_objects(object_model is not None)
-        if object_model is not None:
-            sizing = sizing.beside_object_model()
+        is_brief = object_model is not None and sizing.may_be_brief
+        folder.follow_objects(object_model is not None, is_brief)
+        if is_brief:
+            sizing = sizing.brief()
         _fit_world(stages, folder, sizing, caching_seconds)
         if recipe.is_tested:
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})

@@ -239,12 +239,12 @@ class DemoFolder:
             if origin.get("vae", {}).get("fingerprint") != ours:
                 self.set_aside("world", "the VAE has changed")
 
-    def follow_objects(self, has_object_model: bool) -> None:
+    def follow_objects(self, has_object_model: bool, is_brief: bool) -> None:
         """Set aside a world model that was trained briefly beside an object model, if it must now do without."""
         note = self.out / "world" / BRIEF_NOTE
-        if has_object_model and not self.has_begun("world"):
+        if is_brief and not self.has_begun("world"):
             note.parent.mkdir(exist_ok=True)
-            note.write_text("The object model is the simulator, so by default this model is trained only briefly.\n")
+            note.write_text("The object model is the simulator, so this model is trained only briefly.\n")
         elif not has_object_model and note.exists():
             self.set_aside("world", "it was trained briefly, beside an object model", kept=OPTIONAL_STAGES)
 

@@ -55,10 +55,14 @@ class Sizing:
         assert self.recipe.objects is not None
         return self._shortened(self.recipe.objects, OBJECT_VALIDATIONS)
 
-    def beside_object_model(self) -> Self:
-        """Without --minutes, give the world model little time, since it then runs only episodes without a state."""
-        if self.budget is None or self.budget.most_updates is None:
-            return self
+    @property
+    def may_be_brief(self) -> bool:
+        """Whether the demo chose its time itself, and was given no --minutes."""
+        return self.budget is not None and self.budget.most_updates is not None
+
+    def brief(self) -> Self:
+        """Give the world model little time, since beside an object model it runs only episodes without a state."""
+        assert self.budget is not None
         return replace(self, budget=replace(self.budget, most_updates=UPDATES_BESIDE_OBJECTS))
 
     def _shortened(self, arguments: FitArguments, validations: int) -> FitArguments:

@@ -58,7 +58,7 @@ def evaluate(
         out: The folder for evaluation.json and evaluation.html. Default: a new folder under runs/.
         success: Your own function of an observation, as FILE.py:NAME or MODULE:NAME. It returns whether the task is
             done, or a number. Default: the model's judge.
-        steps: The most rows of actions in an episode. Default: the length of the longest episode among the starts.
+        steps: The most rows of actions in an episode. Default: the length of the longest held-out episode.
         dataset_root: Start from the first pictures of this LeRobot data set, leaving out episodes that the model
             trained on. Default: the held-out episodes that the export holds.
         episodes: Start from only these episodes, such as 0,3,10-19.

@@ -164,7 +164,8 @@ class ObjectDynamics(nn.Module):
         place = self.place(history.state)
         speed = (self.place(after.state) - place).norm(dim=1, keepdim=True)
         is_near = (place[:, None] - poses[..., :2]).norm(dim=2) < self.reach + speed
-        if not is_near[:, self.movable].any():
+        is_active = is_near[:, self.movable].any(dim=1, keepdim=True)
+        if not is_active.any():
             return after, poses
         pairs = zip(self.movable, self.contacts, strict=True)
         solid = {number: contact for number, contact in pairs if contact.clearance > 0}
@@ -183,7 +184,7 @@ class ObjectDynamics(nn.Module):
             end = self.place(state + change)
             for number, contact in solid.items():
                 moved[:, number] = contact.pushed_out(moved[:, number], end, speed / parts, self.scales[number, 2])
-            poses = torch.where((part < parts)[:, None], moved, poses)
+            poses = torch.where((is_active & (part < parts))[:, None], moved, poses)
         return after, poses
 
     def _step_robot(self, history: StateHistory, poses: Tensor, action: Tensor) -> StateHistory:

@@ -46,7 +46,7 @@ class RobotVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
             The default is the model's judge. Without either, no episode succeeds.
         reward: The same for the reward. The default is the judge's, or else 1 on success.
         max_episode_steps: The number of rows after which an episode is truncated. The default is the length of the
-            longest episode among the starts, or else 20 seconds.
+            longest held-out episode, or else 20 seconds.
         dataset_keys: Observe the data set's own keys, in place of LeRobot's "pixels" and "agent_pos".
         render_mode: With "rgb_array", `render` returns each world's cameras side by side.
     """

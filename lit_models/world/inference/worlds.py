@@ -66,11 +66,10 @@ def _as_start(sim: Simulator, start: Any) -> EvaluationStart:
 
 
 def default_steps(sim: Simulator, starts: Sequence[EvaluationStart]) -> int:
-    """Return the length of the longest episode among the starts, or else among the export's own."""
-    for episodes in (starts, read_evaluation_starts(sim.export)):
-        longest = max((start.rows or 0 for start in episodes), default=0)
-        if longest > SHORTEST_EPISODE:
-            return longest
+    """Return the length of the longest episode among the starts and the export's own held-out ones."""
+    longest = max((start.rows or 0 for start in (*starts, *read_evaluation_starts(sim.export))), default=0)
+    if longest > SHORTEST_EPISODE:
+        return longest
     return round(DEFAULT_SECONDS * sim.rows_per_second)
 
 

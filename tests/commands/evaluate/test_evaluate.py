@@ -203,6 +203,12 @@ def test_a_data_sets_starts_leave_out_training_episodes_and_pictures_without_the
     assert results["episodes"][2:] == [36, 37, 38, 39, 40]
 
 
+def test_short_recordings_of_new_starts_do_not_shorten_the_episodes(table_models, mine):
+    root = table_set(Path("moments"), 1, lambda _, columns: {key: values[:12] for key, values in columns.items()})
+    results = evaluate(ckpt=table_models / "model", policy=["mine.py:far"], dataset_root=root, episodes="0", videos=0)
+    assert results["steps"] == 26
+
+
 def test_mistakes_are_refused_before_anything_runs(table_models, evaluated, mine, refused):
     command = "evaluate", "--ckpt", table_models / "model", "--policy"
     assert "does not exist" in refused(*command, "other.py:act")
