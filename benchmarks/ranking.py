@@ -32,7 +32,7 @@ STARTS = real_or_tiny({"pusht": 100, "metaworld": 50}, {"pusht": 2, "metaworld":
 FIRST_START = 100_000
 EPISODES = real_or_tiny(400, 24)
 CLUMSINESS = 0.6
-"""Every fourth episode is the expert's. The others are a clumsy expert's, and about half of those fail."""
+"""Every fourth episode is the expert's. The others are a clumsy expert's, and two in five of those fail."""
 TINY_RECIPES = [Recipe(4, (1, 2, 3), 8, 4, 0)]
 RECIPES = {
     "pusht": [
