@@ -1,6 +1,6 @@
 """Whether the demo's simulator ranks policies as the true simulator does, on Push-T and on Meta-World's push.
 
-It takes about an hour and a half on two cores. Given a folder as its argument, it keeps its files there, and goes on from them.
+It takes about 90 minutes on two cores. Given a folder as its argument, it keeps its files there, and resumes from it.
 The model sees no object's pose, and no episode of a ranked policy.
 """
 
