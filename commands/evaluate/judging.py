@@ -1,5 +1,6 @@
 """What scores an episode, and whether the model's own test lets it judge policies at all."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,11 +124,18 @@ def load_function(text: str) -> Callable[..., Any]:
     attribute = ATTRIBUTE.fullmatch(text)
     if attribute is None or attribute["argument"] is not None:
         raise UserError(f"--success {text} names no function. Give FILE.py:NAME or MODULE:NAME.")
+    stem = Path(attribute["source"]).stem
+    is_new_file = attribute["source"].endswith(".py") and stem not in sys.modules
     find_in_working_folder(text)
+    import_path = list(sys.path)
     try:
         function = load_attribute(attribute["source"], attribute["name"])
     except Exception as error:
         raise UserError(f"--success {text} cannot be loaded: {type(error).__name__}: {error}") from error
+    finally:  # The file must not shadow a caller's own module of that name.
+        sys.path[:] = import_path
+        if is_new_file:
+            sys.modules.pop(stem, None)
     if not callable(function):
         raise UserError(f"--success {text} is {type(function).__name__}. Give a function of an observation.")
     return function

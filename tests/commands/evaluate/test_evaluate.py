@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -190,6 +191,7 @@ def test_a_model_that_failed_its_controls_says_so_and_still_gives_videos(table_m
     assert litloom("evaluate", *arguments, "--success", "mine.py:right", "--episodes", 36, "--out", "scored") == 0
     results = json.loads(Path("scored/evaluation.json").read_text())
     assert (results["can_judge"], results["ranking"], results["score"]) == (False, [], "function")
+    assert "mine" not in sys.modules
 
 
 def test_a_data_sets_starts_leave_out_training_episodes_and_pictures_without_the_objects(table_models, mine):
