@@ -126,8 +126,8 @@ def load_function(text: str) -> Callable[..., Any]:
         raise UserError(f"--success {text} names no function. Give FILE.py:NAME or MODULE:NAME.")
     stem = Path(attribute["source"]).stem
     is_new_file = attribute["source"].endswith(".py") and stem not in sys.modules
-    find_in_working_folder(text)
     import_path = list(sys.path)
+    find_in_working_folder(text)
     try:
         function = load_attribute(attribute["source"], attribute["name"])
     except Exception as error:
