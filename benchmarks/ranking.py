@@ -28,8 +28,9 @@ TASKS = real_or_tiny({"pusht": PushT, "metaworld": MetaWorldPush}, {"pusht": Bui
 MODELS = {"pusht": "pusht", "metaworld": "metaworld", "metaworld_successes": "metaworld"}
 """The name of each data set that models are made from, and its task."""
 SEEDS = real_or_tiny((0, 1, 2), (0,))
-STARTS = real_or_tiny({"pusht": 100, "metaworld": 50}, {"pusht": 2, "metaworld": 2})
-FIRST_START = 100_000
+STARTS = real_or_tiny({"pusht": 100, "metaworld": 100}, {"pusht": 2, "metaworld": 2})
+FIRST_START = {"pusht": 100_000, "metaworld": 200_000}
+FIRST_EPISODE = 2000
 EPISODES = real_or_tiny(400, 24)
 CLUMSINESS = 0.6
 """Every fourth episode is the expert's. The others are a clumsy expert's, and two in five of those fail."""
@@ -46,14 +47,14 @@ RECIPES = {
         Recipe(140, (1500,), 128, 6, 108),
     ],
     "metaworld": [
-        Recipe(90, (200, 600, 2500), 192, 3, 101),
-        Recipe(40, (300, 1200), 128, 4, 102),
-        Recipe(5, (300, 1500), 128, 2, 103),
-        Recipe(70, (900,), 32, 4, 104),
-        Recipe(60, (800,), 96, 1, 105),
-        Recipe(12, (1200,), 128, 6, 106),
-        Recipe(90, (1000,), 128, 8, 107),
-        Recipe(25, (500,), 256, 3, 108),
+        Recipe(90, (200, 600, 2500), 192, 3, 201),
+        Recipe(40, (300, 1200), 128, 4, 202),
+        Recipe(5, (300, 1500), 128, 2, 203),
+        Recipe(70, (900,), 32, 4, 204),
+        Recipe(60, (800,), 96, 1, 205),
+        Recipe(12, (1200,), 128, 6, 206),
+        Recipe(90, (1000,), 128, 8, 207),
+        Recipe(25, (500,), 256, 3, 208),
     ],
 }
 """They differ in their data, size, training and chunks. The model was developed on other policies, starts and, for
@@ -61,9 +62,9 @@ Meta-World, recordings."""
 
 
 def recorded_episodes(task: Task) -> Iterator[Episode]:
-    rng = np.random.default_rng(1)
+    rng = np.random.default_rng(2)
     for number in range(EPISODES):
-        task.reset(1000 + number)
+        task.reset(FIRST_EPISODE + number)
         yield record(task, task.expert(rng, 0 if number % 4 == 0 else CLUMSINESS), task.steps + 1)
 
 
@@ -82,7 +83,7 @@ def write_datasets(name: str, task: Task, work: Path) -> None:
         write_episodes(dataset_of(name, work), episodes, task.fps, "Push the puck to the goal.")
     starts = []
     for number in range(STARTS[name]):
-        task.reset(FIRST_START + number)
+        task.reset(FIRST_START[name] + number)
         starts.append(record(task, lambda: np.zeros(task.action_dim, np.float32), rows=1))
     write_episodes(work / name / "starts", starts, task.fps, "")
 
@@ -120,7 +121,7 @@ def true_results(name: str, work: Path) -> dict[str, dict[str, Any]]:
             label = f"{recipe.demonstrations} demos, {updates} updates, width {recipe.width}, chunk {recipe.chunk}"
             file = f"policy_{recipe.seed}_{updates}.pt"
             policy.save(work / name / file)
-            scores = [true_score(task, policy.act, FIRST_START + number) for number in range(STARTS[name])]
+            scores = [true_score(task, policy.act, FIRST_START[name] + number) for number in range(STARTS[name])]
             results[label] = {"file": file, "scores": scores}
             print(f"{name}: {label}: true score {statistics.mean(scores):.3f}", flush=True)
     task.close()

@@ -14,8 +14,10 @@ from ..core.errors import UserError
 from ..state import StateHistory, StateNetwork, Trajectory, fit_linear
 from .contact import Contact
 from .layers import mlp
+from .robot import project
 from .scene import Scene
 from .sprites import rotated
+from .whitening import ContactWhitening
 
 STATE_WIDTH = 64
 STILL = 0.1
@@ -61,6 +63,29 @@ def movable_objects(scene: Scene, tracks: Sequence[Tensor]) -> list[int]:
     return (shares >= MOVING_EPISODES).nonzero()[:, 0].tolist()
 
 
+def _reach(paths: Sequence[Tensor], tracks: Sequence[Tensor], moves: Sequence[Tensor], default: Tensor) -> Tensor:
+    """Return an object's reach from the robot's places [T+1,2], its own poses [T+1,3], and whether it moved [T]."""
+    distances = []
+    for path, poses, is_moving in zip(paths, tracks, moves, strict=True):
+        begins = is_moving & ~torch.cat([is_moving.new_zeros(1), is_moving[:-1]])
+        ends = torch.stack([path[:-1], path[1:]])
+        distances.append((ends - poses[:-1, :2]).norm(dim=2).amin(dim=0)[begins])
+    at_contact = torch.cat(distances)
+    if not len(at_contact):
+        return default
+    return (REACH_MARGIN * at_contact.quantile(REACH_QUANTILE)).clamp_min(1)
+
+
+def _first_contacts(states: Sequence[Tensor], tracks: Sequence[Tensor], moves: Sequence[Tensor]) -> list[Tensor]:
+    """Return the state and an object's position [2,S+2] before and after its first move, in each episode with one."""
+    contacts = []
+    for state, poses, is_moving in zip(states, tracks, moves, strict=True):
+        if is_moving.any():
+            first = int(is_moving.nonzero()[0])
+            contacts.append(torch.cat([state, poses[:, :2]], dim=1)[first : first + 2])
+    return contacts
+
+
 class ObjectDynamics(nn.Module):
     """Steps the robot as a `StateNetwork` does, and each movable object by an MLP of the robot's path in its frame.
 
@@ -72,6 +97,7 @@ class ObjectDynamics(nn.Module):
     """
 
     contacts: Any
+    whitenings: Any
     projection: Tensor
     scales: Tensor
     radii: Tensor
@@ -85,10 +111,12 @@ class ObjectDynamics(nn.Module):
     def __init__(self, scene: Scene, action_dim: int, movable: Sequence[int], width: int) -> None:
         super().__init__()
         self.movable = list(movable)
+        self.whitenings = nn.ModuleList(ContactWhitening(scene.state_dim) for _ in movable)
+        whitened_dim = scene.state_dim + 2
         self.robot = StateNetwork(STATE_WIDTH)
-        self.robot.build(scene.state_dim, action_dim, context_dim=2 * len(movable))
+        self.robot.build(scene.state_dim, action_dim, context_dim=whitened_dim * len(movable))
         self.context_dim = 2 * scene.state_dim + action_dim + 2
-        self.objects = nn.ModuleList(mlp(8 + self.context_dim, width, 5) for _ in movable)
+        self.objects = nn.ModuleList(mlp(8 + self.context_dim + whitened_dim, width, 5) for _ in movable)
         self.contacts = nn.ModuleList(Contact(scene, number) for number in movable)
         self.register_buffer("projection", scene.projection.cpu().clone())
         self.register_buffer("scales", torch.ones(len(scene.turns), 3))
@@ -115,23 +143,19 @@ class ObjectDynamics(nn.Module):
         is_pushing = (changes[:, self.movable].norm(dim=2) > STILL).any(dim=1)
         self.part_length.copy_((SLOW * self.robot_speed).fmax(USUAL_PUSH * speeds[is_pushing].nanmedian()))
 
-        for number, contact in zip(self.movable, self.contacts, strict=True):
-            contact.fit(paths, [poses[:, number] for poses in tracks])
-            distances = []
-            for path, poses in zip(paths, tracks, strict=True):
-                own = poses[:, number]
-                moves = (own.diff(dim=0) * self.scales[number]).norm(dim=1) > MOVE
-                begins = moves & ~torch.cat([moves.new_zeros(1), moves[:-1]])
-                ends = torch.stack([path[:-1], path[1:]])
-                distances.append((ends - own[:-1, :2]).norm(dim=2).amin(dim=0)[begins])
-            at_contact = torch.cat(distances)
-            self.reach[number] = 4 * self.radii[number]
-            if len(at_contact):
-                self.reach[number] = (REACH_MARGIN * at_contact.quantile(REACH_QUANTILE)).clamp_min(1)
+        states = [trajectory.state for trajectory in trajectories]
+        for number, contact, whitening in zip(self.movable, self.contacts, self.whitenings, strict=True):
+            own_tracks = [poses[:, number] for poses in tracks]
+            moves = [(own.diff(dim=0) * self.scales[number]).norm(dim=1) > MOVE for own in own_tracks]
+            contact.fit(paths, own_tracks)
+            self.reach[number] = _reach(paths, own_tracks, moves, default=4 * self.radii[number])
+            spread = torch.cat(own_tracks)[:, :2].std(dim=0).clamp_min(1)
+            scale = torch.cat([self.robot.linear.state_scale(), spread])
+            whitening.fit(_first_contacts(states, own_tracks, moves), scale)
 
     def place(self, state: Tensor) -> Tensor:
         """Return the robot's x and y."""
-        return (state[..., None] * self.projection[:-1]).sum(dim=-2) + self.projection[-1]
+        return project(state, self.projection)
 
     def standardized(self, state: Tensor) -> Tensor:
         linear = self.robot.linear
@@ -188,11 +212,10 @@ class ObjectDynamics(nn.Module):
         return after, poses
 
     def _step_robot(self, history: StateHistory, poses: Tensor, action: Tensor) -> StateHistory:
-        place = self.place(history.state)
+        """Fingers stop on an object, so the robot's step sees where each one is."""
         nearby = []
-        for number in self.movable:  # Fingers stop on an object, so the robot's step sees where each one is.
-            offset = (place - poses[:, number, :2]) / self.reach[number]
-            nearby.append(4 * offset / offset.norm(dim=1, keepdim=True).clamp_min(1))
+        for number, whitening in zip(self.movable, self.whitenings, strict=True):
+            nearby.append(whitening(history.state, poses[:, number, :2]).detach())
         return self.robot.step(history, action, *nearby)
 
     def _step_objects(
@@ -200,16 +223,22 @@ class ObjectDynamics(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Return the poses once the robot's state has changed by this much, and the movable objects' gates."""
         linear = self.robot.linear
+        state = state.detach()  # An object's error would otherwise teach the robot to steer towards it.
+        change = change.detach()
         path = torch.stack([self.place(state), self.place(state + change)], dim=1)
         state_change = change / linear.state_change_std
         robot = [self.standardized(state), state_change, (action - linear.action_mean) / linear.action_std]
         new_poses = list(poses.unbind(dim=1))
         gates = []
-        for number, network in zip(self.movable, self.objects, strict=True):
+        for number, network, whitening, contact in zip(
+            self.movable, self.objects, self.whitenings, self.contacts, strict=True
+        ):
             pose = poses[:, number]
             context = torch.cat([*robot, 2 * pose[:, :2] / self.centre - 2], dim=1)
             if noise is not None:
                 context = context + noise
+            can_overlap = contact.clearance == 0  # A solid object is pushed from any side, so its own frame is enough.
+            context = torch.cat([context, can_overlap * whitening(state, pose[:, :2])], dim=1)
             move, gate = self._move(number, network, pose, path, state_change, context)
             new_poses[number] = pose + move
             gates.append(gate)

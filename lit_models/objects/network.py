@@ -20,7 +20,7 @@ OPACITY_WEIGHT = 0.003
 JUDGED_NOISE = 0.2
 """The judge learns from poses that are this many pixels off, as the predicted ones will be."""
 CONTEXT_NOISE = 0.2
-STATE_WEIGHT = 3.0
+STATE_WEIGHT = 10.0
 MISS_WEIGHT = 0.3
 MISS_RADII = 1.5
 

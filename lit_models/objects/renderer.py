@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..core.resampling import grid_sample
 from .layers import mlp
 from .scene import Scene
-from .sprites import pixel_grid, rotated
+from .sprites import perspective_scale, pixel_grid, rotated
 
 SUPERSAMPLING = 2
 PARTS = 2
@@ -140,9 +140,8 @@ class SceneRenderer(nn.Module):
 
     def _half_side(self, number: int, position: Tensor) -> Tensor:
         """Return half the side [B,1] of a sprite at these positions [B,2], in pixels."""
-        perspective = self.perspective[number]
-        log_scale = (position * perspective[:2]).sum(dim=1, keepdim=True) + perspective[2]
-        return log_scale.clamp(-1, 1).exp() * self.textures[number].shape[1] / (2 * SUPERSAMPLING)
+        scale = perspective_scale(position, self.perspective[number])
+        return scale[:, None] * self.textures[number].shape[1] / (2 * SUPERSAMPLING)
 
     def pictures(self, state: Tensor, place: Tensor, poses: Tensor) -> Tensor:
         """Return whole pictures [B,3,H,W]. Each layer is drawn only where it can show."""

@@ -15,6 +15,11 @@ RIDGE = 0.1
 CONSTANT = 1e-4
 
 
+def project(states: Tensor, weights: Tensor) -> Tensor:
+    """Return the robot's x and y [...,2] in states [...,S], under the weights [S+1,2] of a state and a 1."""
+    return (states[..., None] * weights[:-1]).sum(dim=-2) + weights[-1]  # Autocast would round a matmul.
+
+
 def regress(states: Tensor, places: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return a ridge regression's weights [S+1,2] of a state and a 1, and its leave-one-out residuals [N,2]."""
     mean = states.mean(dim=0)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError
 from .discovery import discover, is_foreground
-from .robot import fit_projection
+from .robot import fit_projection, project
 from .sprites import Matcher, Sprite
 from .tracking import as_pictures, track
 
@@ -103,8 +103,7 @@ class Scene(nn.Module):
 
     def robot(self, states: Tensor) -> Tensor:
         """Return the robot's x and y [...,2] in states [...,S]."""
-        projection = self.projection.to(states.device)
-        return (states[..., None] * projection[:-1]).sum(dim=-2) + projection[-1]  # Autocast would round a matmul.
+        return project(states, self.projection.to(states.device))
 
     def locate(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Return the objects' poses [B,K,3] in uint8 frames [B,H,W,3], and the evidence [B,K] that they are there."""

@@ -27,6 +27,12 @@ def pixel_grid(height: int, width: int, device: torch.device | None = None) -> T
     return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1).float()
 
 
+def perspective_scale(positions: Tensor, perspective: Tensor) -> Tensor:
+    """Return how much larger [...] a sprite looks at these positions [...,2]. Its logarithm is linear in them."""
+    log_scale = (positions * perspective[:2]).sum(dim=-1) + perspective[2]
+    return log_scale.clamp(-1, 1).exp()
+
+
 def rotated(vectors: Tensor, angles: Tensor) -> Tensor:
     """Turn vectors [...,2] by angles [...], from the x axis towards the y axis."""
     x, y = vectors.unbind(dim=-1)
@@ -86,7 +92,7 @@ class Sprite:
         return (grown > is_drawn)[0]
 
     def scale(self, positions: Tensor) -> Tensor:
-        return (positions @ self.perspective[:2] + self.perspective[2]).clamp(-1, 1).exp()
+        return perspective_scale(positions, self.perspective)
 
     def places(self, poses: Tensor, offsets: Tensor) -> Tensor:
         """Return where the texels at `offsets` [N,2] lie under poses [B,M,3], as [B,M,N,2]."""

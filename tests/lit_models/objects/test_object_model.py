@@ -15,6 +15,7 @@ from litloom.lit_models.objects.contact import Contact
 from litloom.lit_models.objects.evaluation import metrics
 from litloom.lit_models.objects.sprites import Sprite, pixel_grid
 from litloom.lit_models.objects.verdict import describe_judge, faults, judges_success, verdict
+from litloom.lit_models.objects.whitening import LIMIT, ContactWhitening
 from litloom.lit_models.state import StateHistory
 from support.cards import card_of
 from support.player import Client, serving
@@ -199,3 +200,28 @@ def test_a_copy_has_the_object_model_only_on_request_and_of_its_own_robot(table_
     assert "differ in" in refused("export", "--ckpt", robot_demo / "model", *objects, "--out", "other")
     world = table_models / "demo/world/checkpoints/best.ckpt"
     assert "needs the robot's state model" in refused("export", "--ckpt", world, *objects, "--out", "other")
+
+
+def test_whitening_finds_the_offset_between_hand_and_object_whatever_the_camera():
+    hand = torch.rand(500, 2)
+    offset = 0.03 * torch.randn(500, 2)
+    position = (hand + offset) @ torch.tensor([[80.0, 10], [-20, 50]])
+    rows = torch.cat([hand, position], dim=1)
+    whitening = ContactWhitening(2)
+    whitening.fit([rows], rows.std(dim=0))
+    features = whitening(hand, position)
+    variances = torch.linalg.eigvalsh(features.T.cov())
+    assert variances.min() > 0.3
+    assert variances.max() < 1.1
+    assert torch.linalg.eigvalsh(rows.T.corrcoef()).min() < 0.01
+    assert whitening(hand, position + 1000).norm(dim=1).max() <= LIMIT
+
+
+def test_an_objects_error_does_not_teach_the_robot(table_models):
+    _, networks = ObjectModel.from_pretrained(table_models / "model/objects").parts
+    dynamics = networks.dynamics.requires_grad_()
+    poses = torch.tensor([[[20.0, 20, 0], [30, 30, 0]]])
+    pushing = torch.tensor([1.0, 0]).expand(1, 8, 2)
+    dynamics(StateHistory.at_rest(torch.tensor([[13.0, 20]])), poses, pushing).poses.sum().backward()
+    assert all(parameter.grad is None for parameter in dynamics.robot.parameters())
+    assert dynamics.objects[0][0].weight.grad.abs().sum() > 0
