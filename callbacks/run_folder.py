@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from ..lit_models import ObjectModel, WorldModel
+from ..lit_models import ObjectModel, RewardModel, WorldModel
 from ..lit_models.core.io.atomic import atomic_write, warn_if_read_only
 from ..lit_models.core.lightning.internals import set_root_dir
 from ..lit_models.core.module import TrainingModule
@@ -29,7 +29,7 @@ def verdict_of(module: LightningModule) -> str:
     """Return the last test in words, for the modules that have them."""
     if isinstance(module, WorldModel):
         return module.evaluation.verdict
-    if isinstance(module, ObjectModel):
+    if isinstance(module, ObjectModel | RewardModel):
         return module.verdict
     return ""
 

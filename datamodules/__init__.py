@@ -7,6 +7,7 @@ from .intervention.module import InterventionDataModule
 from .memory_lm.module import TextDataModule
 from .objects.module import ObjectDataModule
 from .ppo.module import GymDataModule
+from .reward.module import RewardDataModule
 from .state.module import StateDataModule
 from .video_vae.module import VideoDataModule
 from .world.module import LatentDataModule
@@ -19,6 +20,7 @@ __all__ = [
     "LatentDataModule",
     "ObjectDataModule",
     "ResumableDataModule",
+    "RewardDataModule",
     "StateDataModule",
     "TextDataModule",
     "VideoDataModule",

@@ -16,6 +16,7 @@ from .intervention import InterventionPolicy
 from .memory_lm import KNNLM, FrozenLM, MemoryLM, MemoryTransformer, PretrainedWithMemory, TextBatch
 from .objects import ObjectBatch, ObjectModel, Recording, Scene
 from .ppo import PPO
+from .reward import RewardBatch, RewardModel
 from .state import StateBatch, StateModel
 from .video_vae import CausalAutoencoder, LightAutoencoder, PatchDiscriminator, VideoBatch, VideoVAE
 from .world import (
@@ -57,6 +58,8 @@ __all__ = [
     "PatchDiscriminator",
     "PretrainedWithMemory",
     "Recording",
+    "RewardBatch",
+    "RewardModel",
     "RiskDetector",
     "RobotEnv",
     "RobotVectorEnv",

@@ -22,6 +22,7 @@ from litloom.lit_models.detector import Taxonomy
 from support.data import CAMERA, lerobot
 from support.memory import save_backbone
 from support.running import finish, in_processes, litloom, printing_main, start, wait_until
+from support.table import table_set
 from support.wan import original_vae_keys, save_original_repository, save_text_encoder, wan_vae
 
 ROOT = Path(__file__).parents[1]
@@ -56,6 +57,10 @@ def make_inputs(text):
     records = [json.dumps(record) for _, record in synthetic_records(40, Taxonomy())]
     for name, some in (("TURNS", records[:80]), ("OTHER_TURNS", records[80:])):
         Path(name).write_text("\n".join(some))
+    if "mine.py:small" in text:
+        Path("mine.py").write_text("small = lambda _: [0, 0, 0]\nlarge = lambda _: [1, 1, 1]\n")
+    if "LABELLED" in text:
+        table_set(Path("LABELLED"), 12)
     if "distilbert/distilgpt2" in text:
         save_backbone("distilbert/distilgpt2")
     if "--text-encoder google" in text:
@@ -75,6 +80,8 @@ def tiny_words(line):
         flags += ["--preset", "tiny"]
     if command == "fit" and "--config" in flags and "help" not in line:
         flags += ["--trainer.max_steps", 2]
+    if command == "evaluate":
+        flags += ["--steps", 4]
     if command == "rollout" and Path(T5).exists():
         # The stand-in for the Hub's encoder is a folder, and an export records no folder.
         flags += ["--text-encoder", T5]
@@ -140,7 +147,19 @@ def run_console_block(block):
 @pytest.mark.parametrize(
     "page",
     pages_with(
-        ["sh", "python"], slow=["caches", "many_gpus", "objects", "pictures", "tutorial", "simulator", "state", "wan"]
+        ["sh", "python"],
+        slow=[
+            "caches",
+            "many_gpus",
+            "objects",
+            "pictures",
+            "policies",
+            "reward",
+            "tutorial",
+            "simulator",
+            "state",
+            "wan",
+        ],
     ),
 )
 def test_a_pages_examples_run_at_the_tiny_size(page):

@@ -19,6 +19,7 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.core.quoting import command_line, quote
 from ...lit_models.objects.dynamics import NothingMoves
 from ...lit_models.objects.verdict import faults
+from ...lit_models.world.weights.bundle import REWARD_FOLDER
 from ..cache import cache
 from ..calling import command
 from ..export.card.state import describe_state_scores
@@ -132,6 +133,8 @@ def demo(
             print("Objects: none with several cameras. For an object model, give --views one fixed camera.")
         if tries_objects:
             stage_count += 3
+        elif recipe.reward is not None:
+            stage_count += 2
         stages = Stages(stage_count, device, sizing.budget)
         # Every path is given anew, since those in the checkpoints are wrong once the folder has been moved or copied.
         _fit_vae(stages, folder, sizing, root)
@@ -144,6 +147,13 @@ def demo(
         object_model = None
         if tries_objects:
             object_model = _choose_objects(stages, folder, sizing, root, seed)
+            if object_model is None and recipe.reward is not None:
+                stages.total += 2
+        reward_model = None
+        if object_model is None and recipe.reward is not None:
+            reward_model = _fit_and_test_reward(stages, folder, sizing, root)
+        elif object_model is None and plan is not None and plan.labels is not None:
+            print(f"Success: there will be no judge. {plan.labels.fault}")
         is_brief = object_model is not None and sizing.may_be_brief
         folder.follow_objects(object_model is not None, is_brief)
         if is_brief:
@@ -151,7 +161,7 @@ def demo(
         _fit_world(stages, folder, sizing, caching_seconds)
         if recipe.is_tested:
             stages.run(test, ckpt_path=folder.best, data={"path": folder.cache})
-        _export(stages, folder, object_model)
+        _export(stages, folder, object_model, reward_model)
 
         simulator = Simulator.from_pretrained(folder.model, preview_device)
         stages.run(rollout, ckpt=folder.model, out=out / "rollout.mp4", **recipe.rollout)
@@ -173,6 +183,16 @@ def _fit_and_test_state(stages: Stages, folder: DemoFolder, sizing: Sizing, root
         arguments = sizing.state()
     stages.run(fit, **_fit_keywords(arguments, folder.out / "state", root))
     stages.run(test, ckpt_path=folder.state_model, data={"path": root})
+
+
+def _fit_and_test_reward(stages: Stages, folder: DemoFolder, sizing: Sizing, root: Path | None) -> Path:
+    arguments = FitArguments()
+    if not folder.has_begun("reward"):
+        arguments = sizing.reward()
+    stages.run(fit, **_fit_keywords(arguments, folder.out / "reward", root))
+    checkpoint = folder.best_of("reward")
+    stages.run(test, ckpt_path=checkpoint, data={"path": root})
+    return checkpoint
 
 
 def _suits_objects(recipe: StageArguments, folder: DemoFolder, root: Path) -> bool:
@@ -249,8 +269,8 @@ def _fit_keywords(arguments: FitArguments, run_folder: Path, data_path: Path | N
     return {"config": arguments.config, "data": data, "model": arguments.model, "trainer": trainer, "ckpt_path": "last"}
 
 
-def _export(stages: Stages, folder: DemoFolder, object_model: Path | None) -> None:
-    if folder.export_is_current(object_model):
+def _export(stages: Stages, folder: DemoFolder, object_model: Path | None, reward_model: Path | None) -> None:
+    if folder.export_is_current(object_model, reward_model):
         stages.announce(f"{folder.model} holds these weights already.")
         write_card(folder.model)  # An export that was stopped at its last step has none.
         return
@@ -262,6 +282,7 @@ def _export(stages: Stages, folder: DemoFolder, object_model: Path | None) -> No
         vae=folder.vae,
         state_model=folder.state_model,
         object_model=object_model,
+        reward_model=reward_model,
         out=folder.model,
         footage=True,
     )
@@ -277,6 +298,9 @@ def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str, has_objec
     state_record = ScoreRecord.read(out / "state")
     if state_record is not None and not has_objects:
         print(f"State: {describe_state_scores(state_record.scores)}")
+    reward_record = ScoreRecord.read(folder.model / REWARD_FOLDER)
+    if reward_record is not None:
+        print(f"Success: {reward_record.verdict}")
     if has_objects:
         print(f"Verdict: {(out / 'objects' / VERDICT_FILE).read_text(encoding='utf-8').strip()}")
         print(f"Rank your policies: litloom evaluate --ckpt {quote(model)} --policy A --policy B")

@@ -26,13 +26,19 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import CHECKSUMS_KEY, KEY, fingerprint, read_checkpoint, write_json
 from ...lit_models.encoding.loading import load_codec
 from ...lit_models.world.evaluation.controls import were_run
-from ...lit_models.world.weights.bundle import VAE_FOLDER, bundled_object_model, bundled_state_model
+from ...lit_models.world.weights.bundle import (
+    VAE_FOLDER,
+    bundled_object_model,
+    bundled_reward_model,
+    bundled_state_model,
+)
 from ...lit_models.world.weights.lora import final_weights
 
 RECORD_FILE = "demo.json"
 BRIEF_NOTE = "trained_briefly.txt"
 PREVIOUS_FOLDER = "previous"
-OUTPUTS = ("vae", "cache", "world", "state", "objects", "model", "rollout.mp4", "comparison.mp4", "preview.gif")
+STAGES = ("vae", "cache", "world", "state", "objects", "reward")
+OUTPUTS = (*STAGES, "model", "rollout.mp4", "comparison.mp4", "preview.gif")
 """What the demo writes. When one is out of date, it and all those after it are made again."""
 INPUTS_OF = {
     "vae": {
@@ -50,9 +56,10 @@ INPUTS_OF = {
     "world": {"controls": "the actions have changed", "minutes": "--minutes has changed"},
     "state": {"state_keys": "the state's columns have changed", "states": "the recorded states have changed"},
     "objects": {"labels": "the rewards or successes have changed", "seed": "--seed has changed"},
+    "reward": {"labels": "the rewards or successes have changed"},
 }
 """The inputs that each stage is the first to depend on, with the words for a change in each."""
-OPTIONAL_STAGES = ("state", "objects")
+OPTIONAL_STAGES = ("state", "objects", "reward")
 
 
 class DemoFolder:
@@ -248,14 +255,17 @@ class DemoFolder:
         elif not has_object_model and note.exists():
             self.set_aside("world", "it was trained briefly, beside an object model", kept=OPTIONAL_STAGES)
 
-    def export_is_current(self, object_model: Path | None) -> bool:
+    def export_is_current(self, object_model: Path | None, reward_model: Path | None) -> bool:
         """Return whether `model/` is whole, and holds the weights of the best checkpoints and of the VAE."""
         try:
             export = read_checkpoint(self.model)
             exported_vae = VideoVAE.from_pretrained(self.model / VAE_FOLDER)
             exported_state = _weights_fingerprint(bundled_state_model(self.model))
             exported_objects = _weights_fingerprint(bundled_object_model(self.model))
+            exported_reward = _weights_fingerprint(bundled_reward_model(self.model))
         except UserError:
+            return False
+        if exported_reward != _weights_fingerprint(reward_model):
             return False
         if exported_objects != _weights_fingerprint(object_model):
             return False

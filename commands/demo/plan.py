@@ -23,6 +23,7 @@ from ...lit_models.encoding import LayoutName
 from ...lit_models.world.rendering.camera import LARGEST_PREDICTION
 from .cameras import CameraChoice, choose_cameras, earlier_default
 from .folder import DemoFolder
+from .labels import LabelChoice, choose_labels
 from .sizes import SizeChoice
 from .state import StateChoice, choose_state
 
@@ -54,6 +55,7 @@ class Plan:
     frames_digest: str
     controls_digest: str
     state: StateChoice | None = None
+    labels: LabelChoice | None = None
 
     def inputs(self) -> dict[str, Any]:
         """Return all that the demo's stages are made from, for a later run to compare with."""
@@ -68,14 +70,11 @@ class Plan:
             "frames": self.frames_digest,
             "controls": self.controls_digest,
         }
-        if self.state is None:
-            return inputs
-        return {
-            **inputs,
-            "state_keys": self.state.keys,
-            "states": self.state.digest,
-            "labels": self.state.labels_digest,
-        }
+        if self.state is not None:
+            inputs.update(state_keys=self.state.keys, states=self.state.digest)
+        if self.labels is not None:
+            inputs["labels"] = self.labels.digest
+        return inputs
 
     def describe(self) -> str:
         fps = self.source.fps
@@ -152,17 +151,20 @@ def make_plan(
         plan = _plan_for(source, root, size_choice, CameraChoice(earlier_views), "composite", requested)
         inputs = {"preset": preset, "rooms": False, "minutes": None, "dataset_root": str(root), **plan.inputs()}
         if folder.keeps_vae(inputs):
-            return _with_state(plan, state_keys)
+            return _with_columns(plan, state_keys)
     if named:
         choice = CameraChoice(named)
     else:
         choice = choose_cameras(source, requested)
     plan = _plan_for(source, root, size_choice, choice, "separate", requested)
-    return _with_state(plan, state_keys)
+    return _with_columns(plan, state_keys)
 
 
-def _with_state(plan: Plan, state_keys: Sequence[str]) -> Plan:
-    return replace(plan, state=choose_state(plan.source, state_keys, plan.episodes))
+def _with_columns(plan: Plan, state_keys: Sequence[str]) -> Plan:
+    state = choose_state(plan.source, state_keys, plan.episodes)
+    if plan.kind == "game":
+        return replace(plan, state=state)
+    return replace(plan, state=state, labels=choose_labels(plan.source, plan.episodes, plan.split))
 
 
 def _plan_for(

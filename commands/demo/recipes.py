@@ -32,6 +32,7 @@ class FitArguments:
 TINY = {
     "vae": FitArguments(trainer={"max_steps": 30, "val_check_interval": 30}),
     "state": FitArguments(trainer={"max_steps": 2, "val_check_interval": 2}),
+    "reward": FitArguments(data={"side": 16}, trainer={"max_steps": 2, "val_check_interval": 2}),
     "world": FitArguments(model={"network.width": 8}, trainer={"max_steps": 20, "val_check_interval": 10}),
 }
 """What `--preset tiny` changes in the presets for robots, games and rooms."""
@@ -59,6 +60,7 @@ class StageArguments:
     larger_worlds: Sequence[FitArguments] = ()
     state: FitArguments | None = None
     objects: FitArguments | None = None
+    reward: FitArguments | None = None
 
 
 def room_recipe(preset: str) -> StageArguments:
@@ -116,21 +118,31 @@ def dataset_recipe(preset: str, root: Path, plan: Plan, action_key: str | None) 
     objects = None
     if state is not None and len(plan.views) == 1 and preset != "tiny":
         objects = FitArguments("objects/robot", data={**state.data, "view": views})
-    return StageArguments(vae, cache, world, True, _rollout_arguments(plan), larger_worlds, state, objects)
+    reward = _reward_arguments(preset, plan, action_key)
+    return StageArguments(vae, cache, world, True, _rollout_arguments(plan), larger_worlds, state, objects, reward)
+
+
+def _row_data(plan: Plan, action_key: str | None) -> dict[str, Any]:
+    """Return the settings with which a model beside the world model holds out the same episodes."""
+    data = {"episodes": format_episodes(plan.episodes), "val_fraction": VAL_FRACTION, "test_fraction": TEST_FRACTION}
+    if action_key:
+        data["action_keys"] = action_key
+    return data
+
+
+def _reward_arguments(preset: str, plan: Plan, action_key: str | None) -> FitArguments | None:
+    if plan.labels is None or plan.labels.fault is not None:
+        return None
+    reward = FitArguments("reward/robot", data={"views": ",".join(plan.views), **_row_data(plan, action_key)})
+    if preset == "tiny":
+        return reward.changed(TINY["reward"])
+    return reward
 
 
 def _state_arguments(preset: str, plan: Plan, action_key: str | None) -> FitArguments | None:
     if plan.state is None:
         return None
-    data = {
-        "state_keys": ",".join(plan.state.keys),
-        "episodes": format_episodes(plan.episodes),
-        "val_fraction": VAL_FRACTION,
-        "test_fraction": TEST_FRACTION,
-    }
-    if action_key:
-        data["action_keys"] = action_key
-    state = FitArguments("state/robot", data=data)
+    state = FitArguments("state/robot", data={"state_keys": ",".join(plan.state.keys), **_row_data(plan, action_key)})
     if preset == "tiny":
         return state.changed(TINY["state"])
     return state

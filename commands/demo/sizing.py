@@ -24,6 +24,7 @@ LATER_UPDATES = 400
 STARTING_SECONDS = 10
 STATE_VALIDATIONS = 8
 OBJECT_VALIDATIONS = 4
+REWARD_VALIDATIONS = 4
 UPDATES_BESIDE_OBJECTS = 400
 
 
@@ -54,6 +55,10 @@ class Sizing:
     def objects(self) -> FitArguments:
         assert self.recipe.objects is not None
         return self._shortened(self.recipe.objects, OBJECT_VALIDATIONS)
+
+    def reward(self) -> FitArguments:
+        assert self.recipe.reward is not None
+        return self._shortened(self.recipe.reward, REWARD_VALIDATIONS)
 
     @property
     def may_be_brief(self) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...datamodules.fingerprints import short_hash
-from ...datamodules.objects.labels import read_labels
 from ...datamodules.sources import LeRobotSet, Source
 from ...datamodules.state.episodes import read_episodes
 from ...lit_models.core.errors import UserError, warn
@@ -14,12 +13,11 @@ NO_STATE = "none"
 
 @dataclass(frozen=True)
 class StateChoice:
-    """The state's columns, its number of values, and hashes that change when the states or the labels do."""
+    """The state's columns, its number of values, and a hash that changes when the states do."""
 
     keys: list[str]
     width: int
     digest: str
-    labels_digest: str
 
 
 def choose_state(source: Source, named: Sequence[str], episodes: Sequence[int]) -> StateChoice | None:
@@ -42,12 +40,4 @@ def choose_state(source: Source, named: Sequence[str], episodes: Sequence[int]) 
         return None
     hashes = [short_hash(episode.state.tobytes()) for episode in read.values()]
     width = read[episodes[0]].state.shape[1]
-    return StateChoice(keys, width, short_hash("".join(hashes).encode()), _labels_digest(source, episodes))
-
-
-def _labels_digest(source: LeRobotSet, episodes: Sequence[int]) -> str:
-    try:
-        labels = read_labels(source, episodes)
-    except UserError:  # Only an object model needs them, and its stage reports the fault.
-        return ""
-    return short_hash(b"".join(values.tobytes() for own in labels.values() for values in own.values()))
+    return StateChoice(keys, width, short_hash("".join(hashes).encode()))

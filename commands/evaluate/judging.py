@@ -1,7 +1,7 @@
 """What scores an episode, and whether the model's own test lets it judge policies at all."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,8 +13,9 @@ from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import read_checkpoint
 from ...lit_models.objects import verdict as objects
+from ...lit_models.reward.verdict import WHAT_TO_LABEL, judges_reward, judges_success
 from ...lit_models.world.evaluation import controls
-from ...lit_models.world.weights.bundle import bundled_object_model
+from ...lit_models.world.weights.bundle import bundled_object_model, bundled_reward_model
 from ..export.scores import find_scores
 from ..own_modules import find_in_working_folder
 from .policies import ATTRIBUTE
@@ -27,11 +28,8 @@ MEANINGS: dict[Kind, str] = {
     "function": "The score is the highest value of your function in an episode.",
     "none": "There are no scores, since this model has no judge that passed its test.",
 }
-NO_JUDGE = (
-    "Give a function of your own with --success. A judge is learnt only by an object model, from the recordings of "
-    "one fixed camera, with failures among them, that are labelled with next.success, next.reward or success."
-)
 UNTESTED = "it has no record of passing the controls, which `litloom test` runs and `litloom export` keeps"
+UNTESTED_JUDGE = "its reward model has no scores, which `litloom test` measures and `litloom export` keeps"
 UNPROVEN = (
     "This is a world model of pictures. Only an object model has been shown to rank policies as a true simulator "
     "does, so check in the videos that the objects obey the actions."
@@ -59,8 +57,7 @@ class Judging:
     @classmethod
     def of(cls, sim: Simulator, ckpt: Path, success: str | Callable[..., Any] | None) -> Self:
         function = load_function(success) if isinstance(success, str) else success
-        record = _test_record(sim, ckpt)
-        kind: Kind = "none"
+        record = _test_record(bundled_object_model(sim.export) or sim.export or ckpt)
         if record is None:
             faults = [UNTESTED]
         elif sim.object_model is None:
@@ -68,26 +65,26 @@ class Judging:
         else:
             faults = objects.faults(record.scores)
 
-        labels = [] if sim.object_model is None else sim.object_model.labels
-        if function is not None:
-            kind = "function"
-        elif "success" in labels and (record is None or objects.judges_success(record.scores)):
-            kind = "success"
-        elif "reward" in labels and (record is None or objects.judges_reward(record.scores)):
-            kind = "reward"
-        return cls(
-            kind,
-            function,
-            faults,
-            "" if record is None else record.verdict,
-            sim.object_model is not None,
-        )
+        verdicts = [] if record is None else [record.verdict]
+        judge = sim.object_model or sim.reward_model
+        of_judge = record
+        if sim.object_model is None and (folder := bundled_reward_model(sim.export)) is not None:
+            of_judge = _test_record(folder)
+            if of_judge is not None:
+                verdicts.append(of_judge.verdict)
+
+        kind: Kind = "function"
+        if function is None:
+            kind = _best_kind([] if judge is None else judge.labels, of_judge)
+        if kind in ("success", "reward") and of_judge is None and not faults:
+            faults = [UNTESTED_JUDGE]
+        return cls(kind, function, faults, " ".join(verdicts), sim.object_model is not None)
 
     @property
     def meaning(self) -> str:
         if self.kind != "none":
             return MEANINGS[self.kind]
-        return f"{MEANINGS['none']} {objects.WHAT_TO_LABEL if self.has_objects else NO_JUDGE}"
+        return f"{MEANINGS['none']} {WHAT_TO_LABEL}"
 
     @property
     def warning(self) -> str:
@@ -115,8 +112,15 @@ class Judging:
         return float(value.item()), value.dtype.kind == "b" and bool(value)
 
 
-def _test_record(sim: Simulator, ckpt: Path) -> ScoreRecord | None:
-    path = bundled_object_model(sim.export) or sim.export or ckpt
+def _best_kind(labels: Sequence[str], record: ScoreRecord | None) -> Kind:
+    if "success" in labels and (record is None or judges_success(record.scores)):
+        return "success"
+    if "reward" in labels and (record is None or judges_reward(record.scores)):
+        return "reward"
+    return "none"
+
+
+def _test_record(path: Path) -> ScoreRecord | None:
     return find_scores(read_checkpoint(path), path, given=None)
 
 

@@ -14,6 +14,7 @@ from ...lit_models import (
     InterventionPolicy,
     MemoryLM,
     ObjectModel,
+    RewardModel,
     RiskDetector,
     StateModel,
     VideoVAE,
@@ -39,6 +40,7 @@ PIPELINES: dict[str, type[TrainingModule]] = {
         KNNLM,
         MemoryLM,
         ObjectModel,
+        RewardModel,
         StateModel,
         VideoVAE,
         WorldModel,
@@ -69,6 +71,7 @@ def export(
     scores: str | Path | None = None,
     state_model: str | Path | None = None,
     object_model: str | Path | None = None,
+    reward_model: str | Path | None = None,
 ) -> Path:
     """Write a checkpoint's weights as safetensors with a JSON config, for `from_pretrained` and any --ckpt flag.
 
@@ -88,6 +91,8 @@ def export(
             Default: none, or that of the export that is exported again.
         object_model: An ObjectModel's checkpoint, which then runs every episode that starts with a state. It needs a
             state model. Default: none, or with `footage` that of the export that is exported again.
+        reward_model: A RewardModel's checkpoint, which then judges the world model's episodes. Default: none, or that
+            of the export that is exported again.
 
     Args: Files that have moved since a world model was trained
         cache: The cache to take start frames and task embeddings from.
@@ -105,10 +110,10 @@ def export(
     module = PIPELINES.get(header["pipeline"])
     if module is None:
         module = _own_class(header["class_path"], ckpt)
-    if module is not WorldModel and (cache or vae or footage or state_model or object_model):
+    if module is not WorldModel and (cache or vae or footage or state_model or object_model or reward_model):
         raise UserError(
-            f"--cache, --vae, --footage, --state-model and --object-model are for a world model, and {ckpt} is a "
-            f"{module.pipeline} checkpoint."
+            "--cache, --vae, --footage, --state-model, --object-model and --reward-model are for a world model, and "
+            f"{ckpt} is a {module.pipeline} checkpoint."
         )
     chosen_device = device_flag(device)  # Even where nothing runs on it, every command refuses one that does not exist.
     record = find_scores(checkpoint, Path(ckpt), scores)
@@ -121,6 +126,7 @@ def export(
             vae=optional_text(vae),
             state_model=optional_text(state_model),
             object_model=optional_text(object_model),
+            reward_model=optional_text(reward_model),
             footage=footage,
             device=chosen_device,
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 from ...lit_models import ObjectModel
 from ...lit_models.core.io.checkpoint import read_checkpoint
 from ...lit_models.world.data.origin import DataMetadata
-from ...lit_models.world.inference.object_episodes import require_same_scene
+from ...lit_models.world.inference.companions import require_same_scene
 from ...lit_models.world.weights import bundle
 from .scores import find_scores, store_scores
 from .state import StateExport

@@ -15,7 +15,7 @@ from ...lit_models.core.io.checkpoint import read_checkpoint
 from ...lit_models.core.io.episode_history import recorded_split
 from ...lit_models.world.batch import InputSpec
 from ...lit_models.world.data.origin import DataMetadata
-from ...lit_models.world.inference.robot_state import require_same_robot
+from ...lit_models.world.inference.companions import require_same_robot
 from ...lit_models.world.weights import bundle
 from .scores import find_scores, store_scores
 

@@ -31,6 +31,7 @@ from .evaluation import held_out_starts, write_for_policies
 from .objects import ObjectExport
 from .provenance import PROVENANCE_KEY, provenance_of
 from .references import reference_frames
+from .reward import RewardExport
 from .starts import action_names, starts_and_tasks, training_tasks, true_pictures
 from .state import StateExport, warn_if_trained_on_held_out
 
@@ -45,6 +46,7 @@ def export_world(
     vae: str | None,
     state_model: str | None,
     object_model: str | None,
+    reward_model: str | None,
     footage: bool,
     device: torch.device,
 ) -> Codec | None:
@@ -57,6 +59,7 @@ def export_world(
         raise UserError("--cache names one cache, and the model has several. Export where they are, or without it.")
     export.load_state_model(state_model)
     export.load_object_model(object_model, footage)
+    export.load_reward_model(reward_model)
     export.load_codec(vae, device)
     datasets: Mapping[Any, InputSpec] = ActionLayout.of(export.origin).sets
     if not datasets:
@@ -84,6 +87,7 @@ class _WorldExport:
         self.state: StateExport | None = None
         self.has_new_state_model = False
         self.objects: ObjectExport | None = None
+        self.reward: RewardExport | None = None
         self.evaluation_starts: list[EvaluationStart] = []
 
     def load_state_model(self, given: str | None) -> None:
@@ -109,6 +113,14 @@ class _WorldExport:
         if path is not None:
             self.objects = ObjectExport(path, self.state, self.origin)
             warn_if_trained_on_held_out("object model", self.objects.checkpoint, self.checkpoint)
+
+    def load_reward_model(self, given: str | None) -> None:
+        path = bundle.bundled_reward_model(self.earlier)
+        if given is not None:
+            path = Path(given)
+        if path is not None:
+            self.reward = RewardExport(path, self.origin)
+            warn_if_trained_on_held_out("reward model", self.reward.checkpoint, self.checkpoint)
 
     def load_codec(self, vae: str | None, device: torch.device) -> None:
         moved_to = vae or self.settings["vae"]
@@ -193,10 +205,9 @@ class _WorldExport:
             bundle.write_starts(self.folder, starts, name)
         if self.tasks:
             bundle.write_tasks(self.folder, self.tasks)
-        if self.state is not None:
-            self.state.write(self.folder)
-        if self.objects is not None:
-            self.objects.write(self.folder)
+        for part in (self.state, self.objects, self.reward):
+            if part is not None:
+                part.write(self.folder)
         write_for_policies(self.folder, self.evaluation_starts)
         if self.codec is not None:
             is_copied = self.codec.export(self.folder / bundle.VAE_FOLDER)
@@ -227,10 +238,13 @@ def describe_parts(folder: Path) -> str:
         parts.append("the state model")
     if bundle.bundled_object_model(folder) is not None:
         parts.append("the object model")
+    if bundle.bundled_reward_model(folder) is not None:
+        parts.append("the reward model")
     tasks = bundle.read_tasks(folder)
     if tasks:
         parts.append(f"the texts of {len(tasks)} task(s)")
-    return " and ".join(parts)
+    *others, last = parts
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _write_videos(folder: Path, dataset: str | None, origin: DataMetadata, starts: Sequence[bundle.Start]) -> None:

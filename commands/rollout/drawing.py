@@ -22,7 +22,7 @@ class DrawnRollouts:
     def pictures(self, beginning: RolloutStart, latents: int, seed: int = 0) -> Iterator[np.ndarray]:
         """Yield the pictures of a rollout of this many latents, from its given frames on, with the cameras tiled."""
         simulator = self.simulator
-        frames = simulator.video(beginning.batch, latents, beginning.picture, seed)
+        frames = simulator.clips.video(beginning.batch, latents, beginning.picture, seed)
         given_latents = beginning.batch["video"].shape[1]
         given = list(islice(frames, simulator.model.origin.pictures(given_latents)))
         renderer = simulator.renderer

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ...lit_models.core.errors import UserError, warn
+from ...lit_models.core.resampling import resized_frames
 from ...lit_models.objects import ObjectData, Recording, Scene
-from ...lit_models.objects.worlds import to_scene_size
 from ..clips import Span, spread_evenly
+from ..reward.labels import Labels, read_labels
 from ..sources import Source
 from ..sources.choosing import available_views, require_views
 from ..state.episodes import StateEpisode, columns_of, downloaded_episodes, open_robot, read_episodes
 from . import table
-from .labels import Labels, read_labels
 
 PIXELS = 96 * 128
 """A larger camera is shrunk to about this many pixels."""
@@ -90,7 +90,7 @@ class Episodes:
         frames = self.frames(span.episode, span.start, span.stop)
         video = []
         while some := list(islice(frames, 16)):
-            video.append(to_scene_size(np.stack(some), size))
+            video.append(resized_frames(np.stack(some), size))
         return Recording(torch.cat(video), torch.from_numpy(self.rows[span.episode].state[span.start : span.stop]))
 
     def find_scene(self, spans: Sequence[Span]) -> Scene:

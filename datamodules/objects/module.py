@@ -10,18 +10,15 @@ from typing import Any
 import torch
 
 from ...lit_models.core.errors import UserError, require_at_least, warn
-from ...lit_models.core.io.episode_history import Record
 from ...lit_models.objects import ObjectData, ObjectModel, Scene
-from ..base import ResumableDataModule
 from ..clips import Span, spread_evenly
 from ..episode_lists import as_names, chosen_episodes
 from ..held_out import share_for_test
 from ..loader import ResumableLoader
-from ..splitting import nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
-from ..state.split import RowSplit
+from ..reward.labels import teachable
+from ..state.split import RowSplit, RowSplitDataModule
 from .clips import ScoredEpisodes, TrackedSpans, TrainingClips
 from .episodes import Episodes, TrackedEpisode
-from .labels import teachable
 
 MOST_TRAINING_ROWS = 60_000
 MOST_HELD_OUT_ROWS = 12_000
@@ -29,7 +26,7 @@ MOST_HELD_OUT_ROWS = 12_000
 KEPT_PICTURES = 15_000
 
 
-class ObjectDataModule(ResumableDataModule):
+class ObjectDataModule(RowSplitDataModule):
     """Finds the scene of a LeRobot data set's training episodes, and tracks its objects. It keeps all in memory.
 
     A model that has a scene already, as a resumed one does, gets the objects of that scene.
@@ -72,19 +69,18 @@ class ObjectDataModule(ResumableDataModule):
         self.episodes = chosen_episodes(episodes)
         self.description = ObjectData()
         self._episodes: Episodes | None = None
-        self._split = RowSplit()
         self._scene: Scene | None = None
 
     def load(self) -> list[Any]:
         episodes = self._read()
-        self._split = RowSplit.of(episodes.rows, self.fed_module(), self.val_fraction, self.options.test_fraction)
+        self.split = RowSplit.of(episodes.rows, self.fed_module(), self.val_fraction, self.options.test_fraction)
         self._scene = None
-        train, val, test = self._split.spans
+        train, val, test = self.split.spans
         labels = self._labels(episodes, train)
         sets: list[Any] = [TrainingClips(self._tracked(train, MOST_TRAINING_ROWS, labels), self.options.clip_rows)]
         other_actions = torch.from_numpy(episodes.rows[train[0].episode].action) if train else None
         sets.append(ScoredEpisodes(self._tracked(val, MOST_HELD_OUT_ROWS, labels), other_actions))
-        if self._split.has_test_part:
+        if self.split.has_test_part:
             sets.append(ScoredEpisodes(self._tracked(test, MOST_HELD_OUT_ROWS, labels), other_actions))
         return sets
 
@@ -100,7 +96,7 @@ class ObjectDataModule(ResumableDataModule):
 
     def _labels(self, episodes: Episodes, train: Sequence[Span]) -> list[str]:
         """Return the labels that the data can teach, and any other of its labels that the model has learnt."""
-        names = teachable([episodes.labels[span.episode] for span in train]) if train else []
+        names = teachable([episodes.labels[span.episode] for span in train])
         module = self.fed_module()
         learnt = module.labels if isinstance(module, ObjectModel) else []
         return [name for name in next(iter(episodes.labels.values())) if name in names or name in learnt]
@@ -129,47 +125,25 @@ class ObjectDataModule(ResumableDataModule):
         if self._scene is None:
             self._scene = copy.deepcopy(self._modules_scene())
         if self._scene is None:
-            self._scene = self._read().find_scene(self._split.spans.train)
+            self._scene = self._read().find_scene(self.split.spans.train)
         return self._scene.cpu()
 
     def is_outdated(self) -> bool:
         theirs = self._modules_scene()
         if self._scene is not None and theirs is not None and not self._scene.equals(theirs):
             return True
-        return not self._split.basis.holds_for(self.fed_module())
+        return super().is_outdated()
 
     def training_episodes(self) -> list[Any]:
         self.split_record()
         tracked = self._train_set().tracked
         return [tracked.whole(number) for number in range(len(tracked.spans))]
 
-    def split_record(self) -> Record:
-        """Return the split as a checkpoint stores it."""
-        if not len(self._train_set()):
-            raise UserError("All of these episodes are held out for this model, so none is left to train on.")
-        return self._split.basis.result
-
-    def describe_split(self) -> str:
-        self.setup()
-        return self._split.spans.describe()
-
-    def require_held_out(self, stage: str) -> None:
-        if not len(self._held_out_set(stage)):
-            raise UserError(nothing_held_out(stage, self._split.follows_history))
-
     def train_dataloader(self) -> ResumableLoader:
-        self.split_record()
-        warn_of_new_episodes(self._split.new_episodes)
+        loader = super().train_dataloader()
         _ = self._train_set().tracked.episodes  # Otherwise each worker would track them.
-        return super().train_dataloader()
+        return loader
 
     def _evaluation_loader(self, data: Any) -> Any:
         _ = data.tracked.episodes
         return super()._evaluation_loader(data)
-
-    def test_dataloader(self) -> Any:
-        self.require_held_out("test")
-        loader = super().test_dataloader()
-        if self.tests_on_validation:
-            warn_of_testing_on_validation()
-        return loader

@@ -3,21 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.core.io.episode_history import Record
 from ...lit_models.state import StateColumns
 from ...lit_models.state.fitting import Trajectory
-from ..base import ResumableDataModule
 from ..clips import Span, Windows
 from ..episode_lists import as_names, chosen_episodes
 from ..held_out import share_for_test
-from ..loader import Batch, ResumableLoader, SampleKey
-from ..splitting import nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
+from ..loader import Batch, SampleKey
 from .episodes import (
     ARM_COLUMNS,
     ARM_EPISODES,
@@ -28,7 +24,7 @@ from .episodes import (
     open_robot,
     read_episodes,
 )
-from .split import SHORTEST_SPAN, RowSplit
+from .split import SHORTEST_SPAN, RowSplit, RowSplitDataModule
 
 MOST_TRAINING_STEPS = 100
 ROWS_FOR_FIT = 100_000
@@ -62,7 +58,7 @@ class StateClips:
         return {key: torch.from_numpy(np.stack(clips)) for key, clips in arrays.items()}
 
 
-class StateDataModule(ResumableDataModule):
+class StateDataModule(RowSplitDataModule):
     """Clips of states and actions from a LeRobot data set. It reads no video, and keeps all the rows in memory.
 
     Args:
@@ -103,21 +99,20 @@ class StateDataModule(ResumableDataModule):
         self.episodes = chosen_episodes(episodes)
         self.columns = StateColumns()
         self._episodes: dict[int, StateEpisode] = {}
-        self._split = RowSplit()
 
     def load(self) -> list[StateClips]:
         if not self._episodes:
             self._read()
-        self._split = RowSplit.of(self._episodes, self.fed_module(), self.val_fraction, self.options.test_fraction)
+        self.split = RowSplit.of(self._episodes, self.fed_module(), self.val_fraction, self.options.test_fraction)
 
         assert self.columns.fps is not None
         steps = max(1, round(self.options.horizon_seconds * self.columns.fps))
         sets = [
-            StateClips(self._episodes, self._split.spans.train, min(steps, MOST_TRAINING_STEPS)),
-            StateClips(self._episodes, self._split.spans.val, steps),
+            StateClips(self._episodes, self.split.spans.train, min(steps, MOST_TRAINING_STEPS)),
+            StateClips(self._episodes, self.split.spans.val, steps),
         ]
-        if self._split.has_test_part:
-            sets.append(StateClips(self._episodes, self._split.spans.test, steps))
+        if self.split.has_test_part:
+            sets.append(StateClips(self._episodes, self.split.spans.test, steps))
         return sets
 
     def _read(self) -> None:
@@ -130,12 +125,9 @@ class StateDataModule(ResumableDataModule):
         assert self.columns.state_keys is not None
         self._episodes = read_episodes(source, self.columns.state_keys, downloaded_episodes(source, self.episodes))
 
-    def is_outdated(self) -> bool:
-        return not self._split.basis.holds_for(self.fed_module())
-
     def trajectories(self) -> list[Trajectory]:
         self.split_record()
-        spans = self._split.spans.train
+        spans = self.split.spans.train
         step = math.ceil(sum(span.length for span in spans) / ROWS_FOR_FIT)
         trajectories = []
         for span in spans[::step]:
@@ -144,29 +136,3 @@ class StateDataModule(ResumableDataModule):
             action = torch.from_numpy(episode.action[span.start : span.stop - 1])
             trajectories.append(Trajectory(state, action))
         return trajectories
-
-    def split_record(self) -> Record:
-        """Return the split as a checkpoint stores it."""
-        if not len(self._train_set()):
-            raise UserError("All of these episodes are held out for this model, so none is left to train on.")
-        return self._split.basis.result
-
-    def describe_split(self) -> str:
-        self.setup()
-        return self._split.spans.describe()
-
-    def require_held_out(self, stage: str) -> None:
-        if not len(self._held_out_set(stage)):
-            raise UserError(nothing_held_out(stage, self._split.follows_history))
-
-    def train_dataloader(self) -> ResumableLoader:
-        self.split_record()
-        warn_of_new_episodes(self._split.new_episodes)
-        return super().train_dataloader()
-
-    def test_dataloader(self) -> Any:
-        self.require_held_out("test")
-        loader = super().test_dataloader()
-        if self.tests_on_validation:
-            warn_of_testing_on_validation()
-        return loader

@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from ...lit_models.core.errors import UserError
+from ...lit_models.core.io.episode_history import Record
 from ...lit_models.core.module import TrainingModule
+from ..base import ResumableDataModule
 from ..clips import Split
 from ..held_out import share_for_test
-from ..splitting import SplitBasis, Splitter
+from ..loader import ResumableLoader
+from ..splitting import SplitBasis, Splitter, nothing_held_out, warn_of_new_episodes, warn_of_testing_on_validation
 from ..stored_split import StoredSplit, distinctive
 from .episodes import StateEpisode
 
@@ -51,3 +55,38 @@ class RowSplit:
         basis.result = splitter.record(StoredSplit.of(spans, fingerprints)).to_record()
         has_test_part = bool(splitter.test_share)
         return cls(spans, basis, has_test_part, splitter.count_new(fingerprints), splitter.knows_any(fingerprints))
+
+
+class RowSplitDataModule(ResumableDataModule):
+    """A data module whose `load` makes a `RowSplit`, which checkpoints then record."""
+
+    split = RowSplit()
+
+    def is_outdated(self) -> bool:
+        return not self.split.basis.holds_for(self.fed_module())
+
+    def split_record(self) -> Record:
+        """Return the split as a checkpoint stores it."""
+        if not len(self._train_set()):
+            raise UserError("All of these episodes are held out for this model, so none is left to train on.")
+        return self.split.basis.result
+
+    def describe_split(self) -> str:
+        self.setup()
+        return self.split.spans.describe()
+
+    def require_held_out(self, stage: str) -> None:
+        if not len(self._held_out_set(stage)):
+            raise UserError(nothing_held_out(stage, self.split.follows_history))
+
+    def train_dataloader(self) -> ResumableLoader:
+        self.split_record()
+        warn_of_new_episodes(self.split.new_episodes)
+        return super().train_dataloader()
+
+    def test_dataloader(self) -> Any:
+        self.require_held_out("test")
+        loader = super().test_dataloader()
+        if self.tests_on_validation:
+            warn_of_testing_on_validation()
+        return loader

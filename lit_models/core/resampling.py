@@ -1,7 +1,9 @@
-"""Sampling frames at fractional positions, on every device and under `torch.use_deterministic_algorithms`."""
+"""Resizing frames, and sampling them at fractional positions on every device and under deterministic algorithms."""
 
+from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +19,19 @@ CUBIC_A = -0.75
 def pixel_centres(count: int, like: Tensor) -> Tensor:
     """Return the coordinates of a row of pixels whose outer edges are ±1."""
     return (2 * torch.arange(count, device=like.device, dtype=like.dtype) + 1) / count - 1
+
+
+def resized(pictures: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize float pictures [B,C,H,W]."""
+    if tuple(pictures.shape[2:]) == tuple(size):
+        return pictures
+    return F.interpolate(pictures, tuple(size), mode="bilinear", antialias=True)
+
+
+def resized_frames(frames: np.ndarray, size: Sequence[int]) -> Tensor:
+    """Resize uint8 frames [B,H,W,3]."""
+    pictures = resized(torch.tensor(frames).permute(0, 3, 1, 2).float(), size)
+    return pictures.round().byte().permute(0, 2, 3, 1).contiguous()
 
 
 def grid_sample(frames: Tensor, grid: Tensor, mode: Interpolation) -> Tensor:

@@ -11,8 +11,6 @@ from ..core.errors import UserError
 from ..state import StateColumns, StateHistory
 from .scene import Scene
 
-UNKNOWN = -1
-
 
 class ObjectBatch(TypedDict):
     """Clips of T actions, in the data set's own units and at its own rate.
@@ -116,11 +114,6 @@ def first_history(batch: ObjectBatch) -> StateHistory:
     if "previous_state" not in batch:
         return StateHistory.at_rest(state)
     return StateHistory(state, state - batch["previous_state"].float(), batch.get("previous_action"))
-
-
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """Return the mean of each row of values [B,T] where the mask is true, or 0 if it is nowhere."""
-    return (values * mask).sum(dim=1) / mask.sum(dim=1).clamp_min(1)
 
 
 def at_rows(values: Tensor, rows: Tensor) -> Tensor:

@@ -5,24 +5,23 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ..reward.scores import SMALL, Scores, judge_metrics, judge_scores, masked_mean
 from ..state import StateHistory
-from .batch import ObjectBatch, at_rows, first_history, mask_of, masked_mean
+from .batch import ObjectBatch, at_rows, first_history, mask_of
 from .network import ObjectNetworks
 from .sprites import pixel_grid
-
-Scores = dict[str, Tensor]
-SMALL = 1e-9
 
 
 def episode_scores(
     networks: ObjectNetworks, batch: ObjectBatch, horizon: int, background: Tensor, labels: Sequence[str]
 ) -> Scores:
     """Return each episode's scores [B]. `metrics` turns their means into those that are logged."""
+    reward, logits = networks.judge(batch["poses"][:, 1:].float())
     return {
         **_picture_scores(networks, batch, background),
         **_horizon_scores(networks, batch, horizon),
         **_control_scores(networks, batch),
-        **_judge_scores(networks, batch, labels),
+        **judge_scores(reward, logits, batch, mask_of(batch), labels),
     }
 
 
@@ -92,29 +91,9 @@ def _control_scores(networks: ObjectNetworks, batch: ObjectBatch) -> Scores:
     return scores
 
 
-def _judge_scores(networks: ObjectNetworks, batch: ObjectBatch, labels: Sequence[str]) -> Scores:
-    mask = mask_of(batch)
-    reward, logits = networks.judge(batch["poses"][:, 1:].float())
-    scores = {}
-    if "reward" in batch and "reward" in labels:
-        truth = batch["reward"].float()
-        scores["reward_mse"] = masked_mean((reward - truth).square(), mask)
-        scores["reward_mean"] = masked_mean(truth, mask)
-        scores["reward_square"] = masked_mean(truth.square(), mask)
-    if "success" in batch and "success" in labels:
-        succeeds = (logits > 0) & mask
-        for name, label in (("positives", 1), ("negatives", 0)):
-            has_label = (batch["success"] == label) & mask
-            scores[name] = has_label.sum(dim=1).float()
-            scores[f"true_{name}"] = (has_label & (succeeds == bool(label))).sum(dim=1).float()
-        agrees = succeeds.any(dim=1) == (scores["positives"] > 0)
-        scores["episode_success_accuracy"] = agrees.float()
-    return scores
-
-
 def metrics(means: Mapping[str, Tensor]) -> Scores:
     """Turn the means of `episode_scores`, and of the losses, into ratios that can be read."""
-    kept = ("object_error", "object_error_held", "idle_drift", "episode_success_accuracy")
+    kept = ("object_error", "object_error_held", "idle_drift")
     result = {key: value for key, value in means.items() if key in kept or key.endswith("loss")}
     result["psnr"] = -10 * (means["mse"] + SMALL).log10()
     result["psnr_background"] = -10 * (means["mse_background"] + SMALL).log10()
@@ -122,12 +101,4 @@ def metrics(means: Mapping[str, Tensor]) -> Scores:
     for name in ("recorded", "idle", "wrong"):
         if f"distance_{name}" in means:
             result[f"progress_{name}"] = 1 - (means[f"distance_{name}"] + SMALL) / (means["distance_first"] + SMALL)
-    if "reward_mse" in means:
-        variance = means["reward_square"] - means["reward_mean"].square()
-        result["reward_r2"] = 1 - means["reward_mse"] / variance.clamp_min(SMALL)
-    if "positives" in means:
-        result["success_share"] = means["positives"] / (means["positives"] + means["negatives"] + SMALL)
-        if means["positives"] > 0 and means["negatives"] > 0:  # Otherwise a constant answer would be perfect.
-            recalls = [means[f"true_{name}"] / means[name] for name in ("positives", "negatives")]
-            result["success_balanced_accuracy"] = (recalls[0] + recalls[1]) / 2
-    return result
+    return result | judge_metrics(means)

@@ -16,7 +16,9 @@ from ..core.io.episode_history import EpisodeHistory
 from ..core.lightning.first_batches import first_batches
 from ..core.module import TrainingModule
 from ..core.optimizer import OptimizerConfig, ParamGroup
+from ..core.resampling import resized_frames
 from ..core.training.schedules import Schedule
+from ..reward.batch import labels_of
 from ..state import Trajectory
 from .batch import HasScene, ObjectBatch, ObjectData, check_batch, first_history, mask_of
 from .dynamics import NothingMoves, movable_objects
@@ -24,14 +26,13 @@ from .evaluation import episode_scores, metrics
 from .network import ObjectNetworks
 from .scene import Scene
 from .verdict import verdict
-from .worlds import LEAST_EVIDENCE, to_scene_size
+from .worlds import LEAST_EVIDENCE
 
 CLIPS_FOR_FIT = 1024
 """With a user's own loader, the statistics come from its first clips."""
 HORIZON_SECONDS = 2.0
 HORIZON_ROWS = 20
 """The objects are scored after that time, or after this many rows if the rate is unknown."""
-LABELS = ("reward", "success")
 
 
 class ObjectModel(TrainingModule):
@@ -99,7 +100,7 @@ class ObjectModel(TrainingModule):
     def can_start_from(self, picture: np.ndarray) -> bool:
         """Return whether every object is in view in this picture, uint8 [H,W,3]."""
         scene, _ = self.parts
-        _, evidence = scene.locate(to_scene_size(picture[None], scene.size))
+        _, evidence = scene.locate(resized_frames(picture[None], scene.size))
         return bool((evidence >= LEAST_EVIDENCE).all())
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
@@ -182,7 +183,7 @@ class ObjectModel(TrainingModule):
         if "reward" in batches[0] and "reward" not in self.labels:
             low, high = torch.cat([batch["reward"][mask_of(batch)].float() for batch in batches]).aminmax()
             networks.judge.reward_range.copy_(torch.stack([low, high.maximum(low + 1e-3)]))
-        self.labels = [name for name in LABELS if name in self.labels or name in batches[0]]
+        self.labels = labels_of(batches[0], self.labels)
 
     def _new_networks(self, scene: Scene, action_dim: int, movable: Sequence[int]) -> ObjectNetworks:
         return ObjectNetworks(scene, action_dim, movable, self.options.width, self.options.robot_width)

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .batch import UNKNOWN, ObjectBatch, at_rows, first_history, mask_of, masked_mean
+from ..reward.scores import charbonnier, judge_loss, masked_mean
+from .batch import ObjectBatch, at_rows, first_history, mask_of
 from .dynamics import STILL, ObjectDynamics
 from .judge import Judge
 from .renderer import SceneRenderer
@@ -23,10 +24,6 @@ CONTEXT_NOISE = 0.2
 STATE_WEIGHT = 10.0
 MISS_WEIGHT = 0.3
 MISS_RADII = 1.5
-
-
-def charbonnier(squared: Tensor, softness: float) -> Tensor:
-    return (squared + softness**2).sqrt() - softness
 
 
 class ObjectNetworks(nn.Module):
@@ -119,16 +116,7 @@ class ObjectNetworks(nn.Module):
         return (F.softplus(rollout.gates) * can_miss).mean(dim=(1, 2))
 
     def _judge_loss(self, batch: ObjectBatch, noise: Tensor) -> Tensor:
-        mask = mask_of(batch)
         scales = self.dynamics.scales
         pose_noise = JUDGED_NOISE * noise * (scales > 0) / scales.clamp_min(1e-6)
         reward, success = self.judge(batch["poses"][:, 1:].float() + pose_noise)
-        loss = 0 * (reward + success).sum(dim=1)  # Without labels, every rank must still produce the same gradients.
-        if "reward" in batch:
-            squared = ((reward - batch["reward"].float()) / self.judge.reward_scale).square()
-            loss = loss + masked_mean(charbonnier(squared, 0.1), mask)
-        if "success" in batch:
-            labels = batch["success"].float()
-            errors = F.binary_cross_entropy_with_logits(success, labels.clamp_min(0), reduction="none")
-            loss = loss + masked_mean(errors, mask & (labels != UNKNOWN))
-        return loss
+        return judge_loss(reward, success, batch, mask_of(batch), self.judge.reward_scale)

@@ -3,17 +3,13 @@
 import math
 from collections.abc import Mapping
 
+from ..reward.verdict import describe_judge
+
 LEAST_GAIN_DB = 8.0
 """The pictures must beat the empty background by this much, which explains 84% of what differs from it."""
 MOST_ERROR_RATIO = 0.5
 LEAST_MARGIN = 0.25
 """The recorded actions must make this much more progress than each control."""
-LEAST_SUCCESS_ACCURACY = 0.8
-LEAST_REWARD_R2 = 0.7
-WHAT_TO_LABEL = (
-    "Record episodes that fail as well as ones that succeed, and label them with next.success, next.reward or each "
-    "episode's success. Or give `litloom evaluate` a function of your own with --success."
-)
 CONTROLS = {"progress_idle": "an idle robot", "progress_wrong": "another episode's actions"}
 
 
@@ -32,33 +28,6 @@ def faults(scores: Mapping[str, float]) -> list[str]:
         elif scores["progress_recorded"] < max(0, scores[key]) + LEAST_MARGIN:
             found.append(f"the recorded actions do little better in it than {name}")
     return found
-
-
-def judges_success(scores: Mapping[str, float]) -> bool:
-    return scores.get("success_balanced_accuracy", 0) >= LEAST_SUCCESS_ACCURACY
-
-
-def judges_reward(scores: Mapping[str, float]) -> bool:
-    return scores.get("reward_r2", 0) >= LEAST_REWARD_R2
-
-
-def describe_judge(scores: Mapping[str, float]) -> str:
-    parts = []
-    if "success_balanced_accuracy" in scores:
-        parts.append(
-            f"tells success from failure in {scores['success_balanced_accuracy']:z.0%} of the held-out frames (both "
-            f"weighted alike) and {scores['episode_success_accuracy']:z.0%} of the episodes"
-        )
-    elif "success_share" in scores:
-        parts.append("is untested on success, since the held-out episodes lack either successes or failures")
-    if "reward_r2" in scores:
-        parts.append(f"explains {max(0, scores['reward_r2']):z.0%} of the held-out reward's variance")
-    if not parts:
-        return f"The data cannot teach it what success is. {WHAT_TO_LABEL}"
-    text = f"Its judge {', and '.join(parts)}."
-    if not judges_success(scores) and not judges_reward(scores):
-        text += f" That is too little to score policies by. {WHAT_TO_LABEL}"
-    return text
 
 
 def verdict(scores: Mapping[str, float], seconds: float | None) -> str:

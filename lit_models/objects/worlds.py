@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.errors import UserError
+from ..core.resampling import resized, resized_frames
 from ..state import StateHistory
 
 if TYPE_CHECKING:
@@ -19,19 +20,6 @@ LEAST_EVIDENCE = 0.2
 """An object with less evidence is not in a picture, or is too hidden to start from."""
 CHANGED = 0.02
 """Where the drawing has changed by less than this since the start, the first picture's own pixels are shown."""
-
-
-def resized(pictures: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize float pictures [B,C,H,W]."""
-    if tuple(pictures.shape[2:]) == tuple(size):
-        return pictures
-    return F.interpolate(pictures, tuple(size), mode="bilinear", antialias=True)
-
-
-def to_scene_size(frames: np.ndarray, size: Sequence[int]) -> Tensor:
-    """Resize uint8 frames [B,H,W,3]."""
-    pictures = resized(torch.tensor(frames).permute(0, 3, 1, 2).float(), size)
-    return pictures.round().byte().permute(0, 2, 3, 1).contiguous()
 
 
 class DrawnStart(NamedTuple):
@@ -62,7 +50,7 @@ class ObjectWorlds:
     def start(cls, model: "ObjectModel", pictures: Sequence[np.ndarray], states: np.ndarray) -> Self:
         """Begin from uint8 pictures [H,W,3] of any size, and states [N,S]. Refuse a picture that lacks an object."""
         scene, networks = model.parts
-        frames = torch.cat([to_scene_size(picture[None], scene.size) for picture in pictures])
+        frames = torch.cat([resized_frames(picture[None], scene.size) for picture in pictures])
         poses, evidence = scene.locate(frames)
         if (evidence < LEAST_EVIDENCE).any():
             number = int(evidence.amin(dim=0).argmin())

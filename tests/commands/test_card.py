@@ -77,7 +77,7 @@ def test_an_export_of_an_export_keeps_the_scores_and_leaves_an_edited_card_alone
 
     Path("out/model/README.md").write_text("mine")
     write_card(Path("out/model"))
-    assert DemoFolder(Path("out")).export_is_current(None)
+    assert DemoFolder(Path("out")).export_is_current(None, None)
     assert Simulator.from_pretrained("out/model").starts
     assert exported("out/model", out="again") == card
     assert "copy over any text of yours" in capsys.readouterr().err

@@ -86,7 +86,7 @@ def test_the_demo_fills_its_folder(demo):
 def test_a_rollout_starts_at_the_given_frame_and_follows_its_seed(demo, vae):
     rollout = footage_of(demo / "world/checkpoints/last.ckpt")
     batch = rollout.episode(2).batch
-    first, again, other = (np.stack(list(rollout.simulator.video(batch, 4, seed=seed))) for seed in (0, 0, 1))
+    first, again, other = (np.stack(list(rollout.simulator.clips.video(batch, 4, seed=seed))) for seed in (0, 0, 1))
     assert np.array_equal(first, again)
     assert not np.array_equal(first[1:], other[1:])
     frame = torch.tensor(next(Room(3).frames(2, "camera", 0, 1))).permute(2, 0, 1)[None, :, None] / 127.5 - 1

@@ -60,6 +60,7 @@ SMALL = {
     "ppo/pendulum": AGENT,
     "ppo/pixels": AGENT,
     "objects/robot": ("--data.episodes", "0-11", "--data.batch_size", 2),
+    "reward/robot": ("--data.episodes", "0-11", "--data.batch_size", 2, "--data.side", 16),
     "state/robot": ("--data.horizon_seconds", 0.2),
 }
 """The flags that make each preset small. test_devices.py has the tiny ones, and test_wan_presets.py has Wan's."""
@@ -102,7 +103,7 @@ def test_no_preset_is_left_out():
 def test_a_preset_trains_validates_and_tests(rules, preset, stand_ins, request):
     apple = rules == "apple"
     small = SMALL[preset]
-    if preset.endswith(("/robot", "/game")) and preset != "objects/robot":
+    if preset.endswith(("/robot", "/game")) and preset not in ("objects/robot", "reward/robot"):
         folder = request.getfixturevalue("robot_demo")
         small += "--data.path", folder / "cache" if preset.startswith("world") else folder.parent / "set"
     short = "--trainer.max_steps", 2, "--trainer.val_check_interval", 2, "--trainer.log_every_n_steps", 1

@@ -14,6 +14,7 @@ from litloom.lit_models import (
     InterventionPolicy,
     MemoryLM,
     ObjectModel,
+    RewardModel,
     RiskDetector,
     StateModel,
     VideoVAE,
@@ -82,6 +83,11 @@ def _world_sample():
 def _dialogue_sample():
     words = " ".join(map(str, torch.randint(50, (int(torch.randint(2, 9, ())),)).tolist()))
     return {"context": words, "response": words[::-1], "level": torch.randint(5, ()), "category": torch.randint(6, ())}
+
+
+def _reward_sample():
+    pictures = torch.randint(256, (2, 2, 12, 16, 3), dtype=torch.uint8)
+    return {"pictures": pictures, "reward": torch.rand(2), "success": torch.randint(2, (2,))}
 
 
 def _small_ppo(gradient_clip_val=0.5, **settings):
@@ -201,6 +207,18 @@ PIPELINES = [
         "state",
         size="width",
         top_rate=2,
+        rates=("lr",),
+        is_released=False,
+        is_slow=True,
+    ),
+    Pipeline(
+        "reward",
+        lambda **settings: RewardModel(4, warmup_steps=1, total_steps=1_000, **settings),
+        _reward_sample,
+        ("--model.lr", 1e-3),
+        "loss",
+        "reward",
+        size="width",
         rates=("lr",),
         is_released=False,
         is_slow=True,

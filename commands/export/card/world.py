@@ -45,6 +45,7 @@ def world_sections(folder: Path, export: Mapping[str, Any], record: ScoreRecord 
         *scores_section(record),
         *card.state(),
         *card.objects(),
+        *card.reward(),
         "## Limits",
         bullets([*_measured_limits(record), *card.limits()]),
         "## Footage",
@@ -151,6 +152,17 @@ class _WorldCard:
             "episode. `litloom evaluate` ranks policies in the object model."
         )
         return ["## The object model", use, "It is untested." if record is None else record.verdict]
+
+    def reward(self) -> list[str]:
+        folder = bundle.bundled_reward_model(self.folder)
+        if folder is None:
+            return []
+        record = ScoreRecord.read(folder)
+        use = (
+            "It judges the world model's pictures in `RobotEnv` and `litloom evaluate`. It was scored on recorded "
+            "pictures, and may do worse on generated ones."
+        )
+        return ["## The reward model", use, "It is untested." if record is None else record.verdict]
 
     def limits(self) -> list[str]:
         limits = []

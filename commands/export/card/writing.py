@@ -26,6 +26,7 @@ KINDS = {
     "intervention": "a policy that chooses how to intervene in a conversation, together with its risk detector",
     "state": "a model that predicts a robot's state from its actions",
     "objects": "a model of a robot and its objects, which holds a picture of each and of their background",
+    "reward": "a model that judges reward and success from a robot's cameras",
     "ppo": "an agent that was trained with PPO",
 }
 

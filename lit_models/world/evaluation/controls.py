@@ -70,7 +70,7 @@ def _errors(simulator: Simulator, batch: Mapping[str, Tensor], wrong: Tensor) ->
     last = truth[-1]
 
     def ending(actions: Tensor) -> Tensor:
-        generated = simulator.generate({**batch, "action": actions})["video"]
+        generated = simulator.clips.generate({**batch, "action": actions})["video"]
         return simulator.decoding.clip(generated[0], 1, None)[-1].clamp(-1, 1)
 
     opening = max(1, round(OPENING * latents))

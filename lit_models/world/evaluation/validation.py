@@ -58,7 +58,7 @@ class BatchEvaluator:
 
         if in_pixels:
             simulator = self._simulator()
-            generated = simulator.generate(batch, self.seed)
+            generated = simulator.clips.generate(batch, self.seed)
             self._score_pixels(simulator, generated["video"], is_fitting)
         else:
             generated = model.generate(batch, self.seed)
@@ -82,7 +82,7 @@ class BatchEvaluator:
             counted = self.model.options.val_rollout_clips - self.first_sample
         elif "wrong_controls" in batch:
             wrongly_steered = {**batch, **batch["wrong_controls"]}
-            rollouts["psnr_wrong_controls"] = simulator.generate(wrongly_steered, self.seed)["video"]
+            rollouts["psnr_wrong_controls"] = simulator.clips.generate(wrongly_steered, self.seed)["video"]
         scorer = self.model.scorer.of_dataset(self.dataset)
         scores, counts = scorer.score(batch, rollouts, simulator.decoding, counted, in_full=not is_fitting)
         of_cameras = {key: value for key, value in scores.items() if is_camera_key(key)}
@@ -148,7 +148,7 @@ class BatchEvaluator:
         self.model.score(batch, values, weight)
 
     def _with_and_without_retrieval(self, simulator: Simulator, clips: Mapping[str, Any]) -> dict[str, Tensor]:
-        rollouts = {"": simulator.generate(clips, self.seed)["video"]}
+        rollouts = {"": simulator.clips.generate(clips, self.seed)["video"]}
         if self.model.chunking.retrieval is not None:
-            rollouts["_window"] = simulator.generate(clips, self.seed, retrieval=False)["video"]
+            rollouts["_window"] = simulator.clips.generate(clips, self.seed, retrieval=False)["video"]
         return rollouts

@@ -1,30 +1,12 @@
-"""An object model in a simulator: checking that it fits the world model, and stepping it by that model's chunks."""
+"""An object model in a simulator: starting an episode, and stepping it by the world model's chunks."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from ...core.errors import UserError, warn
+from ...core.errors import warn
 from ...objects import ObjectModel, ObjectWorlds
-from ...state import StateModel
-from ..data.origin import DataMetadata
 from .robot_state import RobotState
-
-
-def require_same_scene(model: ObjectModel, state_model: StateModel | None, origin: DataMetadata) -> None:
-    """Refuse an object model of another camera or robot. The state model has been checked against the world model."""
-    if state_model is None:
-        raise UserError("An object model needs the robot's state model beside it. Give both.")
-    scene, networks = model.parts
-    difference = model.data.columns.difference(state_model.columns)
-    widths = scene.state_dim, len(networks.dynamics.action_low)
-    if difference is None and widths != state_model.widths:
-        difference = f"the numbers in a state and in an action: {widths} and {state_model.widths}"
-    views = origin.camera_names
-    if difference is None and (len(views) > 1 or model.data.view not in (None, *views)):
-        difference = f"their cameras: {model.data.view} and {', '.join(views)}"
-    if difference is not None:
-        raise UserError(f"The object model and the other models differ in {difference}. Train all on the same data.")
 
 
 def start_objects(

@@ -8,25 +8,11 @@ import numpy as np
 import torch
 
 from ...core.errors import UserError, warn
-from ...state import StateColumns, StateHistory, StateModel
-from ..data.origin import DataMetadata
+from ...state import StateHistory, StateModel
 from .actions import as_array
 
 STATE_KEY = "observation.state"
 FAR_DEVIATIONS = 20
-
-
-def require_same_robot(model: StateModel, origin: DataMetadata, action_width: int) -> None:
-    """Refuse a state model that takes other actions than the world model, or at another rate."""
-    difference = model.columns.difference(StateColumns(action_keys=origin.action_keys, fps=origin.fps))
-    _, own_width = model.widths
-    if difference is None and own_width != action_width:
-        difference = f"the numbers in an action: {own_width} and {action_width}"
-    if difference is not None:
-        raise UserError(
-            f"The state model and the world model differ in {difference}. Train the state model on the same data set "
-            "and action columns."
-        )
 
 
 def without_state(frames: Any) -> tuple[Any, Any]:

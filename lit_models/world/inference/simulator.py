@@ -1,7 +1,7 @@
 """A trained world model that is stepped like a simulator: it takes frames and raw actions, and returns frames."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,31 +12,24 @@ from torch import Tensor
 
 from ...core.devices import default_device
 from ...core.errors import UserError, require_at_least, warn
-from ...core.precision import autocast
 from ...objects import ObjectModel, ObjectWorlds
+from ...reward import RewardModel
 from ...state import StateModel
-from ..batch import given_frames
 from ..data.origin import DataMetadata
-from ..data.prompts import default_prompt, with_text
+from ..data.prompts import default_prompt
 from ..rendering.images import size_of
 from ..rendering.renderer import Renderer, checked_size, split_cameras
-from ..weights.bundle import (
-    Start,
-    bundled_object_model,
-    bundled_state_model,
-    export_folder,
-    read_references,
-    read_starts,
-)
+from ..weights.bundle import Start, export_folder, read_references, read_starts
 from .actions import ActionReader
 from .batch_size import default_batch_size
+from .clips import ClipGenerator
+from .companions import bundled_models, require_same_cameras, require_same_robot, require_same_scene
 from .decoding import Decoding
 from .episodes import EpisodeState, EpisodeStepper, Rows
 from .feature_values import read_features
-from .object_episodes import require_same_scene, roll_out, start_objects
+from .object_episodes import roll_out, start_objects
 from .pictures import encode, finite_uint8, own_size, picture_size, preprocess_frames, read_frames, require_every_camera
-from .robot_state import STATE_KEY, RobotState, require_same_robot, without_state
-from .sampling import Observation
+from .robot_state import STATE_KEY, RobotState, without_state
 
 if TYPE_CHECKING:
     from ..module import WorldModel
@@ -54,6 +47,8 @@ class Simulator:
         state_model: A trained `StateModel` of the same robot, which predicts its state. It is moved to the CPU.
         object_model: A trained `ObjectModel` of the same robot and camera, beside a `state_model`. It runs every
             episode that `reset` gives a state, in place of the world model. It is moved to the CPU.
+        reward_model: A trained `RewardModel` of the same cameras, which judges the world model's episodes in
+            `RobotEnv` and `litloom evaluate`. It is moved to the CPU.
 
     Attributes:
         starts: The beginnings of a few recorded episodes, if loaded from an export that holds footage. Each has a
@@ -73,6 +68,7 @@ class Simulator:
         dataset: str | None = None,
         state_model: StateModel | None = None,
         object_model: ObjectModel | None = None,
+        reward_model: RewardModel | None = None,
     ) -> None:
         from ..module import WorldModel  # `WorldModel` imports this file, to evaluate itself.
 
@@ -94,6 +90,10 @@ class Simulator:
             require_same_scene(object_model, state_model, model.origin)
             object_model = object_model.cpu().eval()
         self.object_model = object_model
+        if reward_model is not None:
+            require_same_cameras(reward_model, model.origin)
+            reward_model = reward_model.cpu().eval()
+        self.reward_model = reward_model
         self._objects: ObjectWorlds | None = None
         self._robot_state: RobotState | None = None
         self.starts: list[Start] = []
@@ -131,11 +131,7 @@ class Simulator:
         moved = {"vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer}
         model.hparams.update({key: value for key, value in moved.items() if value is not None})
         export = export_folder(checkpoint)
-        state_folder = bundled_state_model(export)
-        state_model = None if state_folder is None else StateModel.from_pretrained(state_folder)
-        object_folder = bundled_object_model(export)
-        object_model = None if object_folder is None else ObjectModel.from_pretrained(object_folder)
-        simulator = cls(model, steps, guidance, dtype, state_model=state_model, object_model=object_model)
+        simulator = cls(model, steps, guidance, dtype, **bundled_models(export))
         simulator.export = export
         simulator.starts = read_starts(simulator.export, model.origin.dataset_name)
         references = read_references(simulator.export, model.origin.dataset_name)
@@ -400,7 +396,9 @@ class Simulator:
             futures.append(self._stepper.roll_out(state.repeated(min(batch_size, total - first)), own, latents))
         return np.concatenate(futures)
 
-    # Whole clips whose controls are known in advance, as `rollout`, `test` and the demo run them.
+    @property
+    def clips(self) -> ClipGenerator:
+        return ClipGenerator(self.model, self._sampler, self.decoding, self._low_precision)
 
     @property
     def decoding(self) -> Decoding:
@@ -416,42 +414,6 @@ class Simulator:
             require_every_camera(cameras, self._origin, size)
         pictures = preprocess_frames(cameras, self._origin.cameras, size).to(self.model.device)
         return encode(self._codec, pictures, self._origin.causal), pictures
-
-    def generate(self, batch: Mapping[str, Any], seed: int = 0, retrieval: bool = True) -> Observation:
-        """Generate a `WorldBatch`'s latents and features. Without `retrieval`, only the latest frames are read."""
-        sampler = self._sampler if retrieval else self._sampler.without_retrieval()
-        with autocast(self.model.device, self._low_precision):
-            return sampler.clip(with_text(self.model, batch), given_frames(batch), seed)
-
-    @torch.no_grad()
-    def video(
-        self, batch: Mapping[str, Tensor], latents: int, picture: Tensor | None = None, seed: int = 0
-    ) -> Iterator[np.ndarray]:
-        """Yield one clip's frames as uint8 [h,w,3] as they are generated, starting with the given ones.
-
-        Args:
-            batch: A `WorldBatch` of one clip. Its `video` is the given latents, and its controls go on beyond them.
-            latents: The length of the clip, in latent frames.
-            picture: The last given frame as the VAE's input, [1,3,H,W], whose detail is kept.
-            seed: The seed of the noise.
-        """
-        device = self.model.device
-        on_device = {key: values.to(device) for key, values in batch.items()}
-        for key in on_device.keys() - {"video", "text", "text_mask"}:
-            on_device[key] = on_device[key][:, :latents]
-        if picture is not None:
-            picture = picture.to(device)
-        given = on_device["video"].shape[1]
-        frames, decoder = self.decoding.start(on_device["video"], picture)
-        yield from finite_uint8(frames[0])
-
-        chunks = self._sampler.run(with_text(self.model, on_device), given, latents, seed)
-        for frame_range in self.model.chunking.cut(latents):
-            with autocast(device, self._low_precision):  # The VAE stays in float32.
-                chunk = next(chunks)["video"]
-            if frame_range.stop > given:
-                already_shown = max(0, given - frame_range.start)
-                yield from finite_uint8(decoder(chunk[:, already_shown:])[0])
 
     def _rows_of_steps(self, candidates: Any) -> Rows:
         """Convert candidates [N,steps,...] to rows [N,T,...]."""

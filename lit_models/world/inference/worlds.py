@@ -98,17 +98,12 @@ def open_worlds(sim: Simulator, count: int) -> "ObjectModelWorlds | WorldModelWo
 
 
 class ObjectModelWorlds:
-    """All the worlds take a step in one batch, and each row moves the objects.
-
-    Attributes:
-        labels: Which of "reward" and "success" `judged` returns.
-    """
+    """All the worlds take a step in one batch, and each row moves the objects."""
 
     def __init__(self, sim: Simulator, count: int) -> None:
         assert sim.object_model is not None
         self.sim = sim
         self.model = sim.object_model
-        self.labels = self.model.labels
         self._count = count
         self._worlds: ObjectWorlds | None = None
 
@@ -153,6 +148,7 @@ class _WorldModelEpisode:
         self.state = None if state is None else RobotState.start(sim.state_model, state, 1, None)
         self.rows: list[np.ndarray] = []
         self.pictures: Observations | None = None
+        self.judgement: dict[str, np.ndarray] | None = None
 
     def step(self, action: np.ndarray) -> None:
         if self.state is not None:
@@ -162,6 +158,7 @@ class _WorldModelEpisode:
             self.sim.step(np.stack(self.rows))
             self.rows = []
             self.pictures = None
+            self.judgement = None
 
     def observe(self) -> Observations:
         if self.pictures is None:
@@ -170,11 +167,17 @@ class _WorldModelEpisode:
             return self.pictures
         return {**self.pictures, STATE_KEY: self.state.values}
 
+    def judged(self) -> dict[str, np.ndarray]:
+        if self.judgement is None:
+            assert self.sim.reward_model is not None
+            observation = self.observe()
+            cameras = [observation[view][None] for view in self.sim.model.origin.camera_names]
+            self.judgement = self.sim.reward_model.judge(cameras)
+        return self.judgement
+
 
 class WorldModelWorlds:
-    """The same interface over a world model, whose worlds take their steps one after another. It has no judge."""
-
-    labels: Sequence[str] = ()
+    """The same interface over a world model, whose worlds take their steps one after another."""
 
     def __init__(self, sim: Simulator, count: int) -> None:
         self.sim = sim
@@ -197,4 +200,7 @@ class WorldModelWorlds:
         return {key: np.stack([observation[key] for observation in each]) for key in each[0]}
 
     def judged(self) -> dict[str, np.ndarray]:
-        return {}
+        if self.sim.reward_model is None:
+            return {}
+        each = [episode.judged() for episode in self._episodes.values()]
+        return {name: np.concatenate([values[name] for values in each]) for name in each[0]}

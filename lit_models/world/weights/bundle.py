@@ -22,6 +22,7 @@ Value = TypeVar("Value")
 VAE_FOLDER = "vae"
 STATE_FOLDER = "state"
 OBJECTS_FOLDER = "objects"
+REWARD_FOLDER = "reward"
 VIDEO_FOLDER = "videos"
 STARTS_FILE = "starts.safetensors"
 REFERENCES_FILE = "reference_frames.safetensors"
@@ -86,18 +87,23 @@ def bundled_vae(checkpoint: Mapping[str, Any]) -> Path | None:
     return None
 
 
-def bundled_state_model(folder: Path | None) -> Path | None:
-    """Return the folder of the export's state model, if it has one."""
-    if folder is None or not (folder / STATE_FOLDER).is_dir():
-        return None
-    return folder / STATE_FOLDER
+def bundled_state_model(export: Path | None) -> Path | None:
+    return _part(export, STATE_FOLDER)
 
 
-def bundled_object_model(folder: Path | None) -> Path | None:
-    """Return the folder of the export's object model, if it has one."""
-    if folder is None or not (folder / OBJECTS_FOLDER).is_dir():
+def bundled_object_model(export: Path | None) -> Path | None:
+    return _part(export, OBJECTS_FOLDER)
+
+
+def bundled_reward_model(export: Path | None) -> Path | None:
+    return _part(export, REWARD_FOLDER)
+
+
+def _part(export: Path | None, name: str) -> Path | None:
+    """Return the export's folder of that name, if it has one."""
+    if export is None or not (export / name).is_dir():
         return None
-    return folder / OBJECTS_FOLDER
+    return export / name
 
 
 def stored_origin(checkpoint: Mapping[str, Any]) -> DataMetadata:

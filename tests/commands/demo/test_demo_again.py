@@ -77,7 +77,7 @@ def test_in_another_place_it_continues_and_follows_a_vae_that_trained_on(robot_d
 
     longer = "--ckpt_path", "out/vae/checkpoints/last.ckpt", "--data.path", "set", "--trainer.max_steps", 31
     assert litloom("fit", *longer) == litloom(*DEMO) == 0
-    assert moved_aside() == set(OUTPUTS) - {"vae", "objects"}
+    assert moved_aside() == set(OUTPUTS) - {"vae", "objects", "reward"}
     assert (checkpoint("out/vae")["global_step"], checkpoint("out/world")["global_step"]) == (31, 1)
     assert Path("out/previous/1/model/README.md").read_text() == "my model card"
     assert Simulator.from_pretrained("out/previous/1/model").starts
@@ -99,7 +99,7 @@ def test_a_changed_input_sets_aside_just_what_depends_on_it(change, settings, fi
     assert follow_inputs() == set()
     if change:
         change()
-    assert follow_inputs(**settings) == set(OUTPUTS[OUTPUTS.index(first) :]) - {"objects"}
+    assert follow_inputs(**settings) == set(OUTPUTS[OUTPUTS.index(first) :]) - {"objects", "reward"}
 
 
 @pytest.mark.usefixtures("copied")
@@ -115,15 +115,15 @@ def test_of_a_linked_export_only_the_link_moves():
 @pytest.mark.usefixtures("copied")
 def test_an_export_is_current_only_if_it_is_whole_and_has_the_best_weights():
     folder = DemoFolder(Path("out"))
-    assert folder.export_is_current(None)
+    assert folder.export_is_current(None, None)
     best = folder.best.read_bytes()
     saved = checkpoint("out/world", "best")
     next(tensor for key, tensor in saved["state_dict"].items() if key.startswith("network.")).add_(1)
     torch.save(saved, folder.best)
-    assert not folder.export_is_current(None)
+    assert not folder.export_is_current(None, None)
     folder.best.write_bytes(best)
     Path("out/model/config.json").unlink()
-    assert not folder.export_is_current(None)
+    assert not folder.export_is_current(None, None)
 
 
 @pytest.mark.parametrize("data", ["the same", "changed", "changed and cached"])
@@ -178,4 +178,4 @@ def test_a_copy_of_the_data_with_corrected_actions_keeps_the_vae():
     for path in Path("set").glob("data/*/*.parquet"):
         rewrite_parquet("set", f"data/*/{path.name}", doubled)
     assert litloom(*DEMO) == 0
-    assert moved_aside() == set(OUTPUTS) - {"vae", "cache", "objects"}
+    assert moved_aside() == set(OUTPUTS) - {"vae", "cache", "objects", "reward"}

@@ -27,6 +27,7 @@ def test_validation_chooses_the_model_and_a_rerun_follows_the_inputs(monkeypatch
         return with_updates(self.recipe.objects.changed(small), updates["objects"], 1)
 
     monkeypatch.setattr(sizing.Sizing, "objects", objects)
+    monkeypatch.setattr(sizing.Sizing, "reward", lambda self: with_updates(self.recipe.reward, 2, 1))
     monkeypatch.setattr(sizing.Sizing, "vae", lambda self: with_updates(self.recipe.vae, 2, 1))
     monkeypatch.setattr(sizing.Sizing, "world", lambda self, *_: with_updates(self.recipe.world, 2, 1))
     demo = "demo", "--dataset-root", table_set(Path("set")), "--height", 16, "--out", "out"
@@ -44,7 +45,8 @@ def test_validation_chooses_the_model_and_a_rerun_follows_the_inputs(monkeypatch
     assert litloom(*demo, "--seed", 1) == 0
     printed = capsys.readouterr().out
     assert "The object model cannot judge policies" in printed
-    assert "[10/10]" in printed
+    assert "[12/12]" in printed
     assert Simulator.from_pretrained("out/model").object_model is None
+    assert Simulator.from_pretrained("out/model").reward_model is not None
     assert checkpoint("out/previous/1/objects")["global_step"] == 300
     assert Path("out/previous/1/world").is_dir()  # It had been trained only briefly.

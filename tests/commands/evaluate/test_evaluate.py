@@ -186,7 +186,7 @@ def test_a_model_that_failed_its_controls_says_so_and_still_gives_videos(table_m
     assert litloom("evaluate", *arguments, "--out", "plain") == 0
     printed = capsys.readouterr().out
     assert "This model cannot judge policies" in printed
-    assert "with failures among them" in printed
+    assert "Record episodes that fail" in printed
     assert Path("plain/evaluation.html").read_text(encoding="utf-8").count("<video") == 3
     assert litloom("evaluate", *arguments, "--success", "mine.py:right", "--episodes", 36, "--out", "scored") == 0
     results = json.loads(Path("scored/evaluation.json").read_text())

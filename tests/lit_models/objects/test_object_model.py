@@ -14,8 +14,9 @@ from litloom.lit_models.objects import ObjectWorlds
 from litloom.lit_models.objects.contact import Contact
 from litloom.lit_models.objects.evaluation import metrics
 from litloom.lit_models.objects.sprites import Sprite, pixel_grid
-from litloom.lit_models.objects.verdict import describe_judge, faults, judges_success, verdict
+from litloom.lit_models.objects.verdict import faults, verdict
 from litloom.lit_models.objects.whitening import LIMIT, ContactWhitening
+from litloom.lit_models.reward.verdict import describe_judge, judges_success
 from litloom.lit_models.state import StateHistory
 from support.cards import card_of
 from support.player import Client, serving
@@ -62,6 +63,7 @@ def test_a_model_that_fails_one_control_says_that_it_cannot_judge_policies(score
 
 def test_a_judge_is_not_trusted_on_held_out_episodes_of_one_kind():
     keys = "mse", "mse_background", "object_error", "object_error_held", "negatives", "true_negatives"
+    keys += ("episode_success_accuracy",)
     means = dict.fromkeys(keys, torch.ones(())) | dict.fromkeys(["positives", "true_positives"], torch.zeros(()))
     scores = metrics(means)
     assert not judges_success(scores)

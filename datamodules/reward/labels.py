@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...lit_models.core.errors import UserError
-from ...lit_models.objects.batch import UNKNOWN
+from ...lit_models.reward.batch import UNKNOWN
 from ..sources import LeRobotSet
 
 REWARD_COLUMNS = ("next.reward", "reward")
@@ -40,6 +40,8 @@ def read_labels(source: LeRobotSet, episodes: Sequence[int]) -> dict[int, Labels
 
 def teachable(training: Sequence[Labels]) -> list[str]:
     """Return the labels that the training episodes show more than one value of."""
+    if not training:
+        return []
     names = []
     if "reward" in training[0] and np.ptp(np.concatenate([labels["reward"] for labels in training])) > 0:
         names.append("reward")
@@ -47,6 +49,14 @@ def teachable(training: Sequence[Labels]) -> list[str]:
         successes = np.concatenate([labels["success"] for labels in training])
         if (successes == 0).any() and (successes == 1).any():
             names.append("success")
+    return names
+
+
+def teachable_from_pictures(training: Sequence[Labels]) -> list[str]:
+    """Pictures also show the robot. Without a failed episode, its last pose would be taken for success."""
+    names = teachable(training)
+    if "success" in names and all((labels["success"] == 1).any() for labels in training):
+        names.remove("success")
     return names
 
 

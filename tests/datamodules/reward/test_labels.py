@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from litloom.datamodules.objects.labels import read_labels, teachable
+from litloom.datamodules.reward.labels import read_labels, teachable
 from litloom.datamodules.sources import LeRobotSet
 from litloom.lit_models import UserError
 from support.table import table_set

@@ -1,0 +1,38 @@
+"""Whether the demo's data set has labels that can teach a reward model."""
+
+from dataclasses import dataclass
+
+from ...datamodules.clips import Split
+from ...datamodules.fingerprints import short_hash
+from ...datamodules.reward.labels import read_labels, teachable_from_pictures
+from ...datamodules.sources import LeRobotSet, Source
+from ...lit_models.core.errors import UserError
+from ...lit_models.reward.verdict import CANNOT_TEACH
+
+FEWEST_EPISODES = 8
+
+
+@dataclass(frozen=True)
+class LabelChoice:
+    """A hash that changes when the labels do, and the reason why they cannot teach a reward model, if there is one."""
+
+    digest: str
+    fault: str | None
+
+
+def choose_labels(source: Source, episodes: list[int], split: Split) -> LabelChoice | None:
+    """Return None for data that no policy can be run on."""
+    if not isinstance(source, LeRobotSet) or not source.action_keys:
+        return None
+    try:
+        labels = read_labels(source, episodes)
+    except UserError as error:
+        return LabelChoice("", str(error))
+    digest = short_hash(b"".join(values.tobytes() for own in labels.values() for values in own.values()))
+    if not teachable_from_pictures([labels[span.episode] for span in split.train]):
+        return LabelChoice(digest, CANNOT_TEACH)
+    if len(split.train) < FEWEST_EPISODES:
+        return LabelChoice(
+            digest, f"Learning success takes {FEWEST_EPISODES} training episodes, not {len(split.train)}."
+        )
+    return LabelChoice(digest, None)

@@ -1,0 +1,1 @@
+"""The cameras and the labels of recorded episodes, for `RewardModel`."""
