@@ -19,7 +19,7 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.core.quoting import command_line, quote
 from ...lit_models.objects.dynamics import NothingMoves
 from ...lit_models.objects.verdict import faults
-from ...lit_models.world.weights.bundle import REWARD_FOLDER
+from ...lit_models.reward.verdict import judges_reward, judges_success
 from ..cache import cache
 from ..calling import command
 from ..export.card.state import describe_state_scores
@@ -65,7 +65,8 @@ def demo(
     Args:
         out: The folder for the exported model, the videos and each stage's files.
         preset: demo learns in minutes; tiny is a smoke test that takes seconds.
-        dataset_root: A LeRobot data set or its Hub name, a video or a folder of videos. Default: a built-in room.
+        dataset_root: A LeRobot data set or its Hub name, a video, or a folder of videos or of posed scenes. Default: a
+            built-in room.
         views: Up to four cameras, comma-separated. Default: all colour cameras, up to four.
         episodes: The episodes to use, such as 0,3,10-19. Default: all.
         action_key: The action columns, comma-separated. Default: action or actions, or else all action.*.
@@ -147,13 +148,16 @@ def demo(
         object_model = None
         if tries_objects:
             object_model = _choose_objects(stages, folder, sizing, root, seed)
-            if object_model is None and recipe.reward is not None:
-                stages.total += 2
         reward_model = None
-        if object_model is None and recipe.reward is not None:
+        about_success = ""
+        needs_judge = object_model is None or not _judges_anything(folder.out / "objects")
+        if needs_judge and recipe.reward is not None:
+            if tries_objects:
+                stages.total += 2
             reward_model = _fit_and_test_reward(stages, folder, sizing, root)
-        elif object_model is None and plan is not None and plan.labels is not None:
-            print(f"Success: there will be no judge. {plan.labels.fault}")
+            about_success = (out / "reward" / VERDICT_FILE).read_text(encoding="utf-8").strip()
+        elif needs_judge and plan is not None and plan.labels is not None:
+            about_success = f"there is no judge. {plan.labels.fault}"
         is_brief = object_model is not None and sizing.may_be_brief
         folder.follow_objects(object_model is not None, is_brief)
         if is_brief:
@@ -166,7 +170,7 @@ def demo(
         simulator = Simulator.from_pretrained(folder.model, preview_device)
         stages.run(rollout, ckpt=folder.model, out=out / "rollout.mp4", **recipe.rollout)
         _write_videos(simulator, folder, plan, test_spans)
-    _print_what_next(folder, recipe.is_tested, preset, object_model is not None)
+    _print_what_next(folder, recipe.is_tested, preset, object_model is not None, about_success)
     return folder.model
 
 
@@ -183,6 +187,11 @@ def _fit_and_test_state(stages: Stages, folder: DemoFolder, sizing: Sizing, root
         arguments = sizing.state()
     stages.run(fit, **_fit_keywords(arguments, folder.out / "state", root))
     stages.run(test, ckpt_path=folder.state_model, data={"path": root})
+
+
+def _judges_anything(run_folder: Path) -> bool:
+    record = ScoreRecord.read(run_folder)
+    return record is not None and (judges_success(record.scores) or judges_reward(record.scores))
 
 
 def _fit_and_test_reward(stages: Stages, folder: DemoFolder, sizing: Sizing, root: Path | None) -> Path:
@@ -288,7 +297,7 @@ def _export(stages: Stages, folder: DemoFolder, object_model: Path | None, rewar
     )
 
 
-def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str, has_objects: bool) -> None:
+def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str, has_objects: bool, about_success: str) -> None:
     out = folder.out
     model = str(folder.model)
     print(f"\n{out / 'comparison.mp4'} and {out / 'preview.gif'} show held-out episodes beside the truth.")
@@ -298,9 +307,8 @@ def _print_what_next(folder: DemoFolder, is_tested: bool, preset: str, has_objec
     state_record = ScoreRecord.read(out / "state")
     if state_record is not None and not has_objects:
         print(f"State: {describe_state_scores(state_record.scores)}")
-    reward_record = ScoreRecord.read(folder.model / REWARD_FOLDER)
-    if reward_record is not None:
-        print(f"Success: {reward_record.verdict}")
+    if about_success:
+        print(f"Success: {about_success}")
     if has_objects:
         print(f"Verdict: {(out / 'objects' / VERDICT_FILE).read_text(encoding='utf-8').strip()}")
         print(f"Rank your policies: litloom evaluate --ckpt {quote(model)} --policy A --policy B")

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from ...datamodules.clips import Split
 from ...datamodules.fingerprints import short_hash
 from ...datamodules.reward.labels import read_labels, teachable_from_pictures
 from ...datamodules.sources import LeRobotSet, Source
 from ...lit_models.core.errors import UserError
 from ...lit_models.reward.verdict import CANNOT_TEACH
 
-FEWEST_EPISODES = 8
+FEWEST_EPISODES = 10
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class LabelChoice:
     fault: str | None
 
 
-def choose_labels(source: Source, episodes: list[int], split: Split) -> LabelChoice | None:
+def choose_labels(source: Source, episodes: list[int]) -> LabelChoice | None:
     """Return None for data that no policy can be run on."""
     if not isinstance(source, LeRobotSet) or not source.action_keys:
         return None
@@ -29,10 +28,8 @@ def choose_labels(source: Source, episodes: list[int], split: Split) -> LabelCho
     except UserError as error:
         return LabelChoice("", str(error))
     digest = short_hash(b"".join(values.tobytes() for own in labels.values() for values in own.values()))
-    if not teachable_from_pictures([labels[span.episode] for span in split.train]):
+    if not teachable_from_pictures(list(labels.values())):
         return LabelChoice(digest, CANNOT_TEACH)
-    if len(split.train) < FEWEST_EPISODES:
-        return LabelChoice(
-            digest, f"Learning success takes {FEWEST_EPISODES} training episodes, not {len(split.train)}."
-        )
+    if len(labels) < FEWEST_EPISODES:
+        return LabelChoice(digest, f"Learning success takes {FEWEST_EPISODES} episodes, not {len(labels)}.")
     return LabelChoice(digest, None)

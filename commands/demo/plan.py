@@ -164,7 +164,7 @@ def _with_columns(plan: Plan, state_keys: Sequence[str]) -> Plan:
     state = choose_state(plan.source, state_keys, plan.episodes)
     if plan.kind == "game":
         return replace(plan, state=state)
-    return replace(plan, state=state, labels=choose_labels(plan.source, plan.episodes, plan.split))
+    return replace(plan, state=state, labels=choose_labels(plan.source, plan.episodes))
 
 
 def _plan_for(

@@ -123,8 +123,7 @@ def dataset_recipe(preset: str, root: Path, plan: Plan, action_key: str | None) 
 
 
 def _row_data(plan: Plan, action_key: str | None) -> dict[str, Any]:
-    """Return the settings with which a model beside the world model holds out the same episodes."""
-    data = {"episodes": format_episodes(plan.episodes), "val_fraction": VAL_FRACTION, "test_fraction": TEST_FRACTION}
+    data: dict[str, Any] = {"episodes": format_episodes(plan.episodes)}
     if action_key:
         data["action_keys"] = action_key
     return data
@@ -142,7 +141,8 @@ def _reward_arguments(preset: str, plan: Plan, action_key: str | None) -> FitArg
 def _state_arguments(preset: str, plan: Plan, action_key: str | None) -> FitArguments | None:
     if plan.state is None:
         return None
-    state = FitArguments("state/robot", data={"state_keys": ",".join(plan.state.keys), **_row_data(plan, action_key)})
+    data = {"state_keys": ",".join(plan.state.keys), **_row_data(plan, action_key)}
+    state = FitArguments("state/robot", data={**data, "val_fraction": VAL_FRACTION, "test_fraction": TEST_FRACTION})
     if preset == "tiny":
         return state.changed(TINY["state"])
     return state

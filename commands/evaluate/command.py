@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from ...callbacks.progress import ProgressMeter
+from ...datamodules.episode_lists import format_episodes
+from ...datamodules.formats.text_files import read_object
 from ...datamodules.sources.hub import local_dataset
 from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError, require_at_least
@@ -60,7 +62,7 @@ def evaluate(
             done, or a number. Default: the model's judge.
         steps: The most rows of actions in an episode. Default: the length of the longest held-out episode.
         dataset_root: Start from the first pictures of this LeRobot data set, leaving out episodes that the model
-            trained on. Default: the held-out episodes that the export holds.
+            trained on unless --episodes names them. Default: the export's held-out episodes.
         episodes: Start from only these episodes, such as 0,3,10-19.
         videos: The number of starts that the page shows videos of.
         timeout: A policy has hung if one call takes more seconds than this. Loading may take ten times as long.
@@ -79,10 +81,12 @@ def evaluate(
         raise UserError("There is no policy to evaluate. Give --policy.")
     folder = _output_folder(out)
     specs = policy_specs(policy, _interpreter(lerobot_python))
+    if Path(ckpt, "demo.json").is_file():
+        raise UserError(f"{ckpt} is the folder of a demo. Give its model: --ckpt {Path(ckpt, 'model')}")
     sim = Simulator.from_pretrained(ckpt, device_flag(device))
     open_worlds(sim, 1)  # It refuses a model that no policy can act in.
     judging = Judging.of(sim, Path(ckpt), success)
-    starts = _starts(sim, dataset_root, episodes_flag(episodes))
+    starts, trained = _starts(sim, dataset_root, episodes_flag(episodes))
     if judging.kind == "none":
         starts = starts[: max(1, videos)]
     trials = Trials(sim, starts, judging, steps or default_steps(sim, starts), videos, seed)
@@ -103,13 +107,36 @@ def evaluate(
                 meter.advance(len(starts) - len(outcome.scores))
             outcomes.append(outcome)
             results = summarize(_name_of(ckpt), judging, starts, trials.steps, outcomes)
+            results["warnings"] += _further_warnings(trials, outcomes, trained)
             results["unfinished"] = list(players)[len(outcomes) :]
             _write(folder, results, outcomes)  # If the command is stopped, the finished policies' results remain.
 
-    print(f"\n{as_text(results)}\n\nWrote {folder / PAGE_FILE}, with the videos, and {folder / JSON_FILE}")
+    print(f"\n{as_text(results)}\n\nWrote the page {folder / PAGE_FILE}, and {folder / JSON_FILE}")
     if len(results["failed"]) == len(specs):
         raise UserError(f"Every policy failed. {folder / JSON_FILE} has the traceback of each that raised an error.")
     return results
+
+
+def _further_warnings(trials: Trials, outcomes: Sequence[Outcome], trained: Sequence[int]) -> list[str]:
+    warnings = []
+    if trained:
+        warnings.append(f"The model trained on {len(trained)} of these episodes ({format_episodes(trained)[:80]}).")
+    for outcome in outcomes:
+        if trials.looks_normalized(outcome):
+            warnings.append(
+                f"No action of {outcome.name} exceeds {outcome.largest_action:.2g}, and the recorded ones are far "
+                "larger. If its actions are normalised, make it return the data set's units."
+            )
+    return warnings
+
+
+def _has_only_failures(folder: Path) -> bool:
+    """Return whether the folder's evaluation finished without any result, as after a mistyped name."""
+    try:
+        results = read_object(folder / JSON_FILE)
+        return not results["unfinished"] and all(policy["is_control"] for policy in results["policies"])
+    except (UserError, OSError, KeyError, TypeError):
+        return False
 
 
 def _output_folder(out: str | Path | None) -> Path:
@@ -117,7 +144,7 @@ def _output_folder(out: str | Path | None) -> Path:
     if folder.is_file():
         raise UserError(f"--out {folder} is a file. Give a folder.")
     for name in (JSON_FILE, PAGE_FILE):
-        if (folder / name).exists():
+        if (folder / name).exists() and not _has_only_failures(folder):
             raise UserError(f"{folder / name} exists, and would be replaced. Give another --out.")
     return folder
 
@@ -128,9 +155,13 @@ def _interpreter(given: str | Path | None) -> str | None:
     return None if given is None else str(given)
 
 
-def _starts(sim: Simulator, root: str | Path | None, episodes: Sequence[int] | None) -> list[EvaluationStart]:
+def _starts(
+    sim: Simulator, root: str | Path | None, episodes: Sequence[int] | None
+) -> tuple[list[EvaluationStart], list[int]]:
+    """Return the starts, and those of their episodes that the model trained on."""
+    trained: list[int] = []
     if root is not None:
-        starts = starts_of_dataset(sim, local_dataset(root, sim.model.origin.camera_names, episodes), episodes)
+        starts, trained = starts_of_dataset(sim, local_dataset(root, sim.model.origin.camera_names, episodes), episodes)
     else:
         starts = read_evaluation_starts(sim.export)
         if not starts:
@@ -138,13 +169,13 @@ def _starts(sim: Simulator, root: str | Path | None, episodes: Sequence[int] | N
                 "The model holds no held-out starts. Name a data set with --dataset-root, or give an export that "
                 "`litloom demo` or `litloom export --footage` made."
             )
-        held = [start.episode for start in starts]
+        held = [start.episode for start in starts if start.episode is not None]
         if episodes is not None and not set(episodes) <= set(held):
-            raise UserError(f"The export holds only the episodes {held}. For others, give --dataset-root.")
+            raise UserError(f"The export holds only episodes {format_episodes(held)}. For others, give --dataset-root.")
         starts = [start for start in starts if episodes is None or start.episode in episodes]
     if len(starts) > MOST_STARTS:
         raise UserError(f"There are {len(starts)} starts, and the limit is {MOST_STARTS}. Choose with --episodes.")
-    return as_starts(sim, with_every_object(sim, starts))
+    return as_starts(sim, with_every_object(sim, starts)), trained
 
 
 @contextmanager

@@ -19,15 +19,11 @@ def _described(space: spaces.Space[Any]) -> dict[str, Any]:
     return {"low": space.low, "high": space.high}
 
 
-def _say_what_success_is_worth(sim: Simulator, success: str | None) -> None:
+def _say_if_it_cannot_judge(sim: Simulator, success: str | None) -> None:
     assert sim.export is not None
     judging = Judging.of(sim, sim.export, success)
     if judging.warning:
         print(f"litloom: {judging.warning}", file=sys.stderr)
-    if judging.kind not in ("success", "function"):
-        print(
-            "litloom: This model has no judge of success that passed its test. Ignore the successes.", file=sys.stderr
-        )
 
 
 def _answer(sim: Simulator, envs: dict[int, RobotEnv], request: dict[str, Any]) -> Any:
@@ -37,7 +33,7 @@ def _answer(sim: Simulator, envs: dict[int, RobotEnv], request: dict[str, Any]) 
         env = RobotEnv(sim, success=success, max_episode_steps=request["max_episode_steps"], render_mode="rgb_array")
         envs[number] = env
         if number == 0:
-            _say_what_success_is_worth(sim, request["success"])
+            _say_if_it_cannot_judge(sim, request["success"])
         return {
             "observation_space": _described(env.observation_space),
             "action_space": _described(env.action_space),

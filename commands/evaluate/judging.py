@@ -13,7 +13,7 @@ from ...lit_models import Simulator
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import read_checkpoint
 from ...lit_models.objects import verdict as objects
-from ...lit_models.reward.verdict import WHAT_TO_LABEL, judges_reward, judges_success
+from ...lit_models.reward.verdict import WHAT_TO_LABEL
 from ...lit_models.world.evaluation import controls
 from ...lit_models.world.weights.bundle import bundled_object_model, bundled_reward_model
 from ..export.scores import find_scores
@@ -28,7 +28,10 @@ MEANINGS: dict[Kind, str] = {
     "function": "The score is the highest value of your function in an episode.",
     "none": "There are no scores, since this model has no judge that passed its test.",
 }
-UNTESTED = "it has no record of passing the controls, which `litloom test` runs and `litloom export` keeps"
+UNTESTED = (
+    "it has no record of passing the controls, which `litloom test` runs if it has at least two test episodes, and "
+    "`litloom export` keeps"
+)
 UNTESTED_JUDGE = "its reward model has no scores, which `litloom test` measures and `litloom export` keeps"
 UNPROVEN = (
     "This is a world model of pictures. Only an object model has been shown to rank policies as a true simulator "
@@ -65,19 +68,18 @@ class Judging:
         else:
             faults = objects.faults(record.scores)
 
-        verdicts = [] if record is None else [record.verdict]
-        judge = sim.object_model or sim.reward_model
-        of_judge = record
-        if sim.object_model is None and (folder := bundled_reward_model(sim.export)) is not None:
-            of_judge = _test_record(folder)
-            if of_judge is not None:
-                verdicts.append(of_judge.verdict)
+        judges: list[tuple[Any, ScoreRecord | None]] = [(sim.object_model, record)]
+        records = [record]
+        if (folder := bundled_reward_model(sim.export)) is not None:
+            records.append(_test_record(folder))
+            judges.append((sim.reward_model, records[-1]))
 
         kind: Kind = "function"
         if function is None:
-            kind = _best_kind([] if judge is None else judge.labels, of_judge)
-        if kind in ("success", "reward") and of_judge is None and not faults:
-            faults = [UNTESTED_JUDGE]
+            kind, is_tested = _best_kind(judges)
+            if not is_tested and not faults:
+                faults = [UNTESTED_JUDGE]
+        verdicts = [own.verdict for own in records if own is not None]
         return cls(kind, function, faults, " ".join(verdicts), sim.object_model is not None)
 
     @property
@@ -104,20 +106,26 @@ class Judging:
     @staticmethod
     def _call(function: Callable[..., Any], observation: dict[str, Any]) -> tuple[float, bool]:
         try:
-            value = np.asarray(function(observation))
+            returned = function(observation)
+            value = np.asarray(returned)
         except Exception as error:
-            raise UserError(f"The function of --success raised {type(error).__name__}: {error}") from error
+            raise UserError(
+                f"The function of --success raised {type(error).__name__}: {error}. Its observation has the keys "
+                f"{', '.join(observation)}."
+            ) from error
         if value.size != 1 or value.dtype.kind not in "fiub" or not np.isfinite(value).all():
-            raise UserError(f"The function of --success returned {value!r:.80}. It must return a bool or a number.")
+            raise UserError(f"The function of --success returned {returned!r:.80}, and not a bool or a finite number.")
         return float(value.item()), value.dtype.kind == "b" and bool(value)
 
 
-def _best_kind(labels: Sequence[str], record: ScoreRecord | None) -> Kind:
-    if "success" in labels and (record is None or judges_success(record.scores)):
-        return "success"
-    if "reward" in labels and (record is None or judges_reward(record.scores)):
-        return "reward"
-    return "none"
+def _best_kind(judges: Sequence[tuple[Any, ScoreRecord | None]]) -> tuple[Kind, bool]:
+    """Return the best score that one of these judges gives, and whether that judge has been tested."""
+    kinds: tuple[Kind, ...] = "success", "reward"
+    for kind in kinds:
+        for judge, record in judges:
+            if judge is not None and kind in judge.judged_labels:
+                return kind, record is not None
+    return "none", True
 
 
 def _test_record(path: Path) -> ScoreRecord | None:

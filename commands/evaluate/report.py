@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 from string import Template
 
+from ..export.card.markdown import counted
 from .results import TRUST_THE_ORDER, Results, places, unclear_rivals
 from .trials import Outcome
 
@@ -28,8 +29,8 @@ def page(results: Results, outcomes: Sequence[Outcome]) -> str:
         script=(PAGE / "report.js").read_text(encoding="utf-8"),
         headline=escape(_headline(results)),
         method=escape(
-            f"Each policy ran in {results['model']} from the same {len(results['episodes'])} starts, for up to "
-            f"{results['steps']} steps. {results['score_meaning']}"
+            f"Each policy ran in {results['model']} from the same {counted(len(results['episodes']), 'start')}, "
+            f"for up to {results['steps']} steps. {results['score_meaning']}"
         ),
         alerts="\n".join(f'<p class="alert" role="alert">{escape(alert)}</p>' for alert in alerts),
         sections="\n".join(sections),
@@ -65,8 +66,8 @@ def _scores(results: Results) -> str:
         cells = (
             f"<td>{places(results).get(policy['name'], '')}</td>",
             f'<th scope="row">{escape(policy["name"])}</th>',
-            f'<td class="number">{policy["mean"]:.3f}</td>',
-            f'<td class="number">{policy["low"]:.3f} to {policy["high"]:.3f}</td>',
+            f'<td class="number">{policy["mean"]:z.3f}</td>',
+            f'<td class="number">{policy["low"]:z.3f} to {policy["high"]:z.3f}</td>',
             f'<td class="plot" aria-hidden="true"><div>{bar}</div></td>',
             f"<td>{escape(', '.join(unclear_rivals(results, policy['name'])))}</td>",
         )
@@ -95,8 +96,8 @@ def _differences(results: Results) -> str:
                 cells.append("<td></td>")
                 continue
             kind, mark = ("clear", "+") if pair["is_clear"] else ("unclear", "≈ ")
-            bounds = f"<small>{pair['low']:.2f} to {pair['high']:.2f}</small>"
-            cells.append(f'<td class="number {kind}">{mark}{pair["mean"]:.2f}{bounds}</td>')
+            bounds = f"<small>{pair['low']:z.2f} to {pair['high']:z.2f}</small>"
+            cells.append(f'<td class="number {kind}">{mark}{pair["mean"]:z.2f}{bounds}</td>')
         rows.append(f"<tr>{''.join(cells)}</tr>")
     head = "".join(f'<th scope="col">{escape(name)}</th>' for name in ["", *names[1:]])
     return (
@@ -117,7 +118,7 @@ def _videos(results: Results, outcomes: Sequence[Outcome]) -> str:
         for policy in results["policies"]:
             caption = escape(policy["name"])
             if "scores" in policy:
-                caption += f' <span class="number">{policy["scores"][number]:.2f}</span>'
+                caption += f' <span class="number">{policy["scores"][number]:z.2f}</span>'
             source = base64.b64encode(videos[policy["name"]][number]).decode()
             video = f'<video muted playsinline src="data:video/mp4;base64,{source}"></video>'
             figures.append(f"<figure>{video}<figcaption>{caption}</figcaption></figure>")

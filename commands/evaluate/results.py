@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...lit_models.world.weights.evaluation_starts import EvaluationStart
+from ..export.card.markdown import counted
 from .intervals import interval, paired_difference
 from .judging import Judging
 from .trials import Outcome
@@ -97,17 +98,25 @@ def places(results: Results) -> dict[str, int]:
     return {name: 1 + sum(other > mean for other in means.values()) for name, mean in means.items()}
 
 
+def _short(score: float) -> str:
+    if abs(score) < 10:
+        return f"{score:z.3f}"
+    return f"{score:.4g}"
+
+
 def as_text(results: Results) -> str:
-    lines = [f"{len(results['episodes'])} starts, of up to {results['steps']} steps. {results['score_meaning']}"]
+    lines = [
+        f"{counted(len(results['episodes']), 'start')}, of up to {results['steps']} steps. {results['score_meaning']}"
+    ]
     if results["score"] != "none":
         width = max(len(policy["name"]) for policy in results["policies"])
         lines += ["", f"    {'policy':<{width}}   score  95% interval      too close to call"]
         for policy in results["policies"]:
             place = places(results).get(policy["name"], "")
-            bounds = f"{policy['low']:.3f} to {policy['high']:.3f}"
+            bounds = f"{_short(policy['low'])} to {_short(policy['high'])}"
             rivals = ", ".join(unclear_rivals(results, policy["name"]))
             lines.append(
-                f"{place:>2}  {policy['name']:<{width}}  {policy['mean']:6.3f}  {bounds:<16}  {rivals}".rstrip()
+                f"{place:>2}  {policy['name']:<{width}}  {_short(policy['mean']):>6}  {bounds:<16}  {rivals}".rstrip()
             )
     if results["can_judge"]:
         lines += ["", TRUST_THE_ORDER]

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ...datamodules.episode_lists import format_episodes
 from ...datamodules.fingerprints import control_fingerprints
 from ...datamodules.sources import LeRobotSet
 from ...datamodules.sources.choosing import choose_episodes, require_views
 from ...datamodules.state.episodes import open_robot
 from ...datamodules.stored_split import StoredSplit
 from ...lit_models import Simulator
-from ...lit_models.core.errors import UserError, warn
+from ...lit_models.core.errors import UserError
 from ...lit_models.world.inference.robot_state import STATE_KEY
 from ...lit_models.world.weights.evaluation_starts import EvaluationStart
 
@@ -29,8 +28,10 @@ def first_observation(
     return EvaluationStart(observation, action, task, episode, source.lengths[episode])
 
 
-def starts_of_dataset(sim: Simulator, root: Path, episodes: Sequence[int] | None) -> list[EvaluationStart]:
-    """Return the chosen episodes' starts, or else those of all episodes that the model did not train on."""
+def starts_of_dataset(
+    sim: Simulator, root: Path, episodes: Sequence[int] | None
+) -> tuple[list[EvaluationStart], list[int]]:
+    """Return the chosen episodes' starts, by default all held-out ones, and any of them that the model trained on."""
     origin = sim.model.origin
     source = open_robot(root, origin.action_keys or [])
     require_views(source, origin.camera_names)
@@ -44,11 +45,10 @@ def starts_of_dataset(sim: Simulator, root: Path, episodes: Sequence[int] | None
     trained = [episode for episode in chosen if _trained_on(sim, source, episode)]
     if episodes is None:
         chosen = [episode for episode in chosen if episode not in trained]
-    elif trained:
-        warn(f"The model trained on {len(trained)} of these episodes ({format_episodes(trained)[:80]}).")
+        trained = []
     if not chosen:
         raise UserError(f"{root} has no downloaded episode that the model did not train on. Choose with --episodes.")
-    return [first_observation(source, episode, origin.camera_names, state_keys) for episode in chosen]
+    return [first_observation(source, episode, origin.camera_names, state_keys) for episode in chosen], trained
 
 
 def _trained_on(sim: Simulator, source: LeRobotSet, episode: int) -> bool:

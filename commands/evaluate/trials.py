@@ -24,6 +24,7 @@ VIDEO_AREA = 192 * 256
 MOST_VIDEO_FPS = 10
 RANGE_MARGIN = 0.25
 """An action counts as out of range if it lies beyond the recorded range by this share of that range's width."""
+NORMALIZED_LIMIT = 4.0
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Outcome:
         videos: An mp4 of each of the first few starts.
         actions: How many rows it played.
         actions_out_of_range: How many of those were far outside the recorded range.
+        largest_action: The largest magnitude of any number in them.
         failure: Why it has no result, if so.
         traceback: The policy's own traceback, if it raised an exception.
     """
@@ -47,6 +49,7 @@ class Outcome:
     videos: list[bytes] = field(default_factory=list)
     actions: int = 0
     actions_out_of_range: int = 0
+    largest_action: float = 0.0
     failure: str | None = None
     traceback: str = ""
 
@@ -98,10 +101,20 @@ class Trials:
                 if is_done:
                     break
         except PolicyFailure as failure:
-            raise PolicyFailure(f"at step {step + 1} from start {number + 1}, {failure}", failure.traceback) from None
+            where = f"at step {step + 1} from start {number + 1}"
+            if start.episode is not None:
+                where += f" (episode {start.episode})"
+            raise PolicyFailure(f"{where}, {failure}", failure.traceback) from None
         outcome.scores.append(best)
         if frames is not None:
             outcome.videos.append(self._encoded(frames))
+
+    def looks_normalized(self, outcome: Outcome) -> bool:
+        """Return whether a policy's actions were all tiny, where the recorded ones are in pixels or degrees."""
+        recorded = self.sim.action_reader.range
+        if recorded is None or outcome.is_control or outcome.failure is not None:
+            return False
+        return 0 < outcome.largest_action <= NORMALIZED_LIMIT and np.abs(recorded).max() > 10 * NORMALIZED_LIMIT
 
     def _checked(self, action: np.ndarray) -> np.ndarray:
         width = self.sim.action_reader.width
@@ -113,6 +126,7 @@ class Trials:
 
     def _step(self, row: np.ndarray, outcome: Outcome) -> None:
         outcome.actions += 1
+        outcome.largest_action = max(outcome.largest_action, float(np.abs(row).max()))
         if self.sim.action_reader.range is not None:
             low, high = self.sim.action_reader.range
             margin = np.where(high > low, RANGE_MARGIN * (high - low), np.inf)

@@ -91,8 +91,8 @@ def export(
             Default: none, or that of the export that is exported again.
         object_model: An ObjectModel's checkpoint, which then runs every episode that starts with a state. It needs a
             state model. Default: none, or with `footage` that of the export that is exported again.
-        reward_model: A RewardModel's checkpoint, which then judges the world model's episodes. Default: none, or that
-            of the export that is exported again.
+        reward_model: A RewardModel's checkpoint, which judges what no object model does. Default: none, or that of
+            the export that is exported again.
 
     Args: Files that have moved since a world model was trained
         cache: The cache to take start frames and task embeddings from.

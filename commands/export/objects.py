@@ -7,7 +7,7 @@ from ...lit_models.core.io.checkpoint import read_checkpoint
 from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.inference.companions import require_same_scene
 from ...lit_models.world.weights import bundle
-from .scores import find_scores, store_scores
+from .scores import find_scores, store_scores, with_failed_labels
 from .state import StateExport
 
 
@@ -22,6 +22,6 @@ class ObjectExport:
 
     def write(self, world_folder: Path) -> None:
         folder = world_folder / bundle.OBJECTS_FOLDER
-        ObjectModel.export(self.checkpoint, folder)
+        ObjectModel.export(with_failed_labels(self.checkpoint, self.record), folder)
         if self.record is not None:
             store_scores(self.record, folder)

@@ -8,8 +8,9 @@ from typing import Any
 from ...callbacks.score_record import SCORE_RECORD_FILE, ScoreRecord
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.core.io.atomic import atomic_write
-from ...lit_models.core.io.checkpoint import FOLDER_KEY, fingerprint, read_checkpoint
+from ...lit_models.core.io.checkpoint import FOLDER_KEY, KEY, fingerprint, read_checkpoint
 from ...lit_models.encoding import Codec
+from ...lit_models.reward.verdict import failed_labels
 
 
 def find_scores(checkpoint: Mapping[str, Any], ckpt: Path, given: str | Path | None) -> ScoreRecord | None:
@@ -51,6 +52,13 @@ def unless_other_vae(record: ScoreRecord | None, codec: Codec | None) -> ScoreRe
         return record
     warn("The model card has no scores. The test drew its pictures with another VAE's decoder, so test it again.")
     return None
+
+
+def with_failed_labels(checkpoint: Mapping[str, Any], record: ScoreRecord | None) -> Mapping[str, Any]:
+    """Mark what a judge failed its test on, so that no environment ends an episode by it."""
+    if record is None:
+        return checkpoint
+    return {**checkpoint, KEY: {**checkpoint[KEY], "failed_labels": failed_labels(record.scores)}}
 
 
 def store_scores(record: ScoreRecord, folder: Path) -> None:

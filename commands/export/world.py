@@ -120,7 +120,6 @@ class _WorldExport:
             path = Path(given)
         if path is not None:
             self.reward = RewardExport(path, self.origin)
-            warn_if_trained_on_held_out("reward model", self.reward.checkpoint, self.checkpoint)
 
     def load_codec(self, vae: str | None, device: torch.device) -> None:
         moved_to = vae or self.settings["vae"]

@@ -5,8 +5,8 @@ model:
 data:
   class_path: RewardDataModule
   init_args:
-    val_fraction: 0.05
-    test_fraction: 0.1
+    val_fraction: 0.1
+    test_fraction: 0.2
 trainer:
   max_steps: 2000
   val_check_interval: 500

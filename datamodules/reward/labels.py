@@ -12,7 +12,8 @@ from ..sources import LeRobotSet
 REWARD_COLUMNS = ("next.reward", "reward")
 SUCCESS_COLUMNS = ("next.success", "success", "is_success")
 ENDING = 0.1
-"""An episode that is labelled a success as a whole is taken to show it in this last share of its rows."""
+"""An episode that is labelled a success as a whole is taken to show it in this last share of its rows, and not in as
+many first ones."""
 
 Labels = dict[str, np.ndarray]
 
@@ -30,11 +31,16 @@ def read_labels(source: LeRobotSet, episodes: Sequence[int]) -> dict[int, Labels
         rewards = {}
 
     is_by_episode = all(np.ptp(values.astype(float)) == 0 for values in successes.values())
+    has_failures = not all((values > 0.5).any() for values in successes.values())
     labels: dict[int, Labels] = {episode: {} for episode in episodes}
     for episode, values in rewards.items():
         labels[episode]["reward"] = values.astype(np.float32)
     for episode, values in successes.items():
-        labels[episode]["success"] = _by_row(values > 0.5, is_by_episode)
+        is_success = values > 0.5
+        if is_by_episode and is_success[0]:
+            labels[episode]["success"] = _of_successful_episode(len(values), has_failures)
+        else:
+            labels[episode]["success"] = _by_row(is_success)
     return labels
 
 
@@ -80,16 +86,42 @@ def _listed_successes(source: LeRobotSet, episodes: Sequence[int]) -> dict[int, 
     if all(value is None for value in listed.values()):
         return {}
     for episode, value in listed.items():
+        if value is None:
+            raise UserError(f"Episode {episode} of {source.root} has no success, and others do. Give true or false.")
         if value not in (True, False):
             raise UserError(f"The success of episode {episode} of {source.root} is {value!r}. Give true or false.")
     return {episode: np.full(source.lengths[episode], bool(value)) for episode, value in listed.items()}
 
 
-def _by_row(is_success: np.ndarray, is_by_episode: bool) -> np.ndarray:
-    """Return 1, 0 or `UNKNOWN` for each row. No picture follows the last row, so its success goes to the one before."""
+def _of_successful_episode(rows: int, has_failures: bool) -> np.ndarray:
+    """Return 1, 0 or `UNKNOWN` for each row.
+
+    Its beginning counts as a failure, or a judge could tell the two kinds by the day on which they were recorded.
+    Without failed episodes it does not, since a judge would then only tell a beginning from an end.
+    """
+    count = math.ceil(ENDING * rows)
+    labels = np.full(rows, UNKNOWN, np.int8)
+    if has_failures:
+        labels[:count] = 0
+    labels[-1 - count :] = 1
+    return labels
+
+
+def _by_row(is_success: np.ndarray) -> np.ndarray:
+    """No picture follows the last row, so a success that only that row has also goes to the one before."""
     labels = is_success.astype(np.int8)
-    if is_by_episode and is_success[0]:
-        labels[: -1 - math.ceil(ENDING * len(labels))] = UNKNOWN
-    elif is_success[-1] and not is_success[:-1].any():
+    if is_success[-1] and not is_success[:-1].any():
         labels[-2:] = 1
     return labels
+
+
+def mixed_by_outcome(labels: Mapping[int, Labels]) -> list[int]:
+    """Return the episodes in an order in which every stretch has its share of the successful and of the failed ones."""
+    by_outcome: dict[bool, list[int]] = {False: [], True: []}
+    for episode in sorted(labels):
+        succeeds = "success" in labels[episode] and bool((labels[episode]["success"] == 1).any())
+        by_outcome[succeeds].append(episode)
+    places = {}
+    for episodes in by_outcome.values():
+        places.update({episode: (rank + 0.5) / len(episodes) for rank, episode in enumerate(episodes)})
+    return sorted(places, key=places.__getitem__)

@@ -15,18 +15,21 @@ from ..held_out import share_for_test
 from ..loader import ResumableLoader
 from ..state.split import RowSplit, RowSplitDataModule
 from .episodes import LabelledEpisodes
-from .labels import teachable_from_pictures
+from .labels import mixed_by_outcome, teachable_from_pictures
 from .moments import JudgedEpisodes, Moments, TrainingMoments
 
 SMALLEST_SIDE = 8
 
 
 class RewardDataModule(RowSplitDataModule):
-    """Labelled moments of a LeRobot data set's episodes. It keeps up to 128 of each in memory, and at most 300 MB.
+    """Labelled moments of a LeRobot data set's episodes. It keeps up to 128 of each in memory.
+
+    The successful and the failed episodes are split apart, so that each part has both, wherever they were recorded.
+    Each part's pictures take at most about 300 MB.
 
     Args:
         path: A LeRobot data set. None uses a built-in table, on which a hand pushes a puck to a goal.
-        views: The cameras, in the order of the world model's. The default is the model's own, or else all.
+        views: The cameras. The default is the model's own, or else all.
         action_keys: The columns of the action, by which episodes are recognised. The default is `action`, or other
             columns of that name.
         episodes: The episodes to use, including the held-out ones, such as `0,3,10-19`. The default is all.
@@ -64,7 +67,9 @@ class RewardDataModule(RowSplitDataModule):
 
     def load(self) -> list[Any]:
         episodes = self._read()
-        self.split = RowSplit.of(episodes.rows, self.fed_module(), self.val_fraction, self.options.test_fraction)
+        order = mixed_by_outcome(episodes.labels)
+        fractions = self.val_fraction, self.options.test_fraction
+        self.split = RowSplit.in_order(order, episodes.rows, self.fed_module(), *fractions)
         labels = self._labels(episodes, self.split.spans.train)
         train, val, test = (Moments(episodes, spans, labels, self.options.side) for spans in self.split.spans)
         sets = [TrainingMoments(train), JudgedEpisodes(val)]

@@ -1,7 +1,7 @@
 """Splitting episodes that are known by their states and actions, in keeping with a model's earlier splits."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ...lit_models.core.errors import UserError
@@ -35,6 +35,20 @@ class RowSplit:
     has_test_part: bool = False
     new_episodes: int = 0
     follows_history: bool = False
+
+    @classmethod
+    def in_order(
+        cls,
+        order: Sequence[int],
+        episodes: Mapping[int, StateEpisode],
+        module: Any,
+        val_fraction: float,
+        test_fraction: float | None,
+    ) -> Self:
+        """Split the episodes as if they had been recorded in this order."""
+        split = cls.of(dict(enumerate(episodes[number] for number in order)), module, val_fraction, test_fraction)
+        parts = (sorted(span._replace(episode=order[span.episode]) for span in spans) for spans in split.spans)
+        return replace(split, spans=Split(*parts))
 
     @classmethod
     def of(

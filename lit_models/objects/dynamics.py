@@ -59,7 +59,7 @@ def movable_objects(scene: Scene, tracks: Sequence[Tensor]) -> list[int]:
     scales = pose_scales(scene)
     farthest = torch.stack([((poses - poses[0]) * scales).norm(dim=2).amax(dim=0) for poses in tracks])
     radii = torch.tensor([sprite.radius for sprite in scene.sprites])
-    shares = (farthest > radii).float().mean(dim=0)
+    shares = (farthest > radii.clamp_min(MOVE)).float().mean(dim=0)
     return (shares >= MOVING_EPISODES).nonzero()[:, 0].tolist()
 
 
@@ -76,13 +76,14 @@ def _reach(paths: Sequence[Tensor], tracks: Sequence[Tensor], moves: Sequence[Te
     return (REACH_MARGIN * at_contact.quantile(REACH_QUANTILE)).clamp_min(1)
 
 
-def _first_contacts(states: Sequence[Tensor], tracks: Sequence[Tensor], moves: Sequence[Tensor]) -> list[Tensor]:
-    """Return the state and an object's position [2,S+2] before and after its first move, in each episode with one."""
+def _first_contacts(states: Sequence[Tensor], tracks: Sequence[Tensor], scales: Tensor) -> list[Tensor]:
+    """Return the state and an object's position [2,S+2] as it leaves its first place, in each episode where it does."""
     contacts = []
-    for state, poses, is_moving in zip(states, tracks, moves, strict=True):
-        if is_moving.any():
-            first = int(is_moving.nonzero()[0])
-            contacts.append(torch.cat([state, poses[:, :2]], dim=1)[first : first + 2])
+    for state, poses in zip(states, tracks, strict=True):
+        has_left = ((poses - poses[0]) * scales).norm(dim=1) > MOVE
+        if has_left.any():
+            first = int(has_left.nonzero()[0])
+            contacts.append(torch.cat([state, poses[:, :2]], dim=1)[first - 1 : first + 1])
     return contacts
 
 
@@ -151,7 +152,7 @@ class ObjectDynamics(nn.Module):
             self.reach[number] = _reach(paths, own_tracks, moves, default=4 * self.radii[number])
             spread = torch.cat(own_tracks)[:, :2].std(dim=0).clamp_min(1)
             scale = torch.cat([self.robot.linear.state_scale(), spread])
-            whitening.fit(_first_contacts(states, own_tracks, moves), scale)
+            whitening.fit(_first_contacts(states, own_tracks, self.scales[number]), scale)
 
     def place(self, state: Tensor) -> Tensor:
         """Return the robot's x and y."""

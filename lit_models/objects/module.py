@@ -55,6 +55,7 @@ class ObjectModel(TrainingModule):
 
     Attributes:
         labels: Which of "reward" and "success" the judge has learnt.
+        failed_labels: Those that its export's test did not pass. It gives no judgement of them.
         verdict: The last validation or test in words.
     """
 
@@ -83,6 +84,7 @@ class ObjectModel(TrainingModule):
         self.network: ObjectNetworks | None = None
         self.data = ObjectData()
         self.labels: list[str] = []
+        self.failed_labels: list[str] = []
         self.verdict = ""
         self.episode_history = EpisodeHistory(init_from, _read_object_checkpoint)
 
@@ -102,6 +104,10 @@ class ObjectModel(TrainingModule):
         scene, _ = self.parts
         _, evidence = scene.locate(resized_frames(picture[None], scene.size))
         return bool((evidence >= LEAST_EVIDENCE).all())
+
+    @property
+    def judged_labels(self) -> list[str]:
+        return [name for name in self.labels if name not in self.failed_labels]
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
@@ -274,6 +280,7 @@ class ObjectModel(TrainingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)
         self._take_layout(checkpoint)
+        self.failed_labels = list(checkpoint[KEY].get("failed_labels", ()))
         super().on_load_checkpoint(checkpoint)
         self.episode_history.load(checkpoint)
 

@@ -32,8 +32,6 @@ class ContactWhitening(nn.Module):
 
     def fit(self, contacts: Sequence[Tensor], scale: Tensor) -> None:
         """Whiten these rows [N,S+2] of states and positions. `scale` [S+2] is their spread over whole episodes."""
-        if not contacts:
-            return
         rows = torch.cat(list(contacts)).double()
         variances, directions = torch.linalg.eigh((rows / scale).T.cov())
         ridge = LEAST_VARIANCE + 1 / len(rows)  # A few contacts look alike in many directions by chance.

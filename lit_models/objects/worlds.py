@@ -100,11 +100,11 @@ class ObjectWorlds:
 
     @torch.inference_mode()
     def judged(self) -> dict[str, np.ndarray]:
-        """Return each world's "reward" [N] and "success" [N], if the judge has learnt them."""
+        """Return each world's "reward" [N] and "success" [N], as far as the model has them as `judged_labels`."""
         _, networks = self.model.parts
         reward, logits = networks.judge(self.poses)
         values = {"reward": reward.clamp(*networks.judge.reward_range), "success": logits > 0}
-        return {name: values[name].cpu().numpy() for name in self.model.labels}
+        return {name: values[name].cpu().numpy() for name in self.model.judged_labels}
 
     @torch.inference_mode()
     def pictures(self, size: Sequence[int] | None = None) -> np.ndarray:

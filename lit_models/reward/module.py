@@ -41,6 +41,7 @@ class RewardModel(TrainingModule):
 
     Attributes:
         labels: Which of "reward" and "success" it has learnt.
+        failed_labels: Those that its export's test did not pass. It gives no judgement of them.
         views: The cameras' names, or None if they are unknown, as with a user's own loader.
         verdict: The last validation or test in words.
     """
@@ -69,6 +70,7 @@ class RewardModel(TrainingModule):
         self.layout: list[int] = []
         """The number of cameras, and the height and width at which it sees each."""
         self.labels: list[str] = []
+        self.failed_labels: list[str] = []
         self.views: list[str] | None = None
         self.verdict = ""
         self.episode_history = EpisodeHistory(init_from, _read_reward_checkpoint)
@@ -78,6 +80,10 @@ class RewardModel(TrainingModule):
         if self.network is None:
             raise UserError("This model has not met any data yet. Train it, or call build(example_batch).")
         return self.network
+
+    @property
+    def judged_labels(self) -> list[str]:
+        return [name for name in self.labels if name not in self.failed_labels]
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options
@@ -156,7 +162,7 @@ class RewardModel(TrainingModule):
         pictures = torch.stack([resized_frames(frames, size) for frames in cameras], dim=1)
         reward, logits = network(pictures.to(self.device))
         values = {"reward": reward.clamp(*network.reward_range), "success": logits > 0}
-        return {name: values[name].cpu().numpy() for name in self.labels}
+        return {name: values[name].cpu().numpy() for name in self.judged_labels}
 
     def _outputs(self, batch: RewardBatch, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the rewards and the logits [B,T]. One moment at a time bounds the memory of whole episodes."""
@@ -197,6 +203,9 @@ class RewardModel(TrainingModule):
         result = {"loss": means["loss"], **judge_metrics(means)}
         if "successes" in means:
             result.update(balanced_accuracy("episode_balanced_accuracy", means, "successes", "failures"))
+            episodes = self._tracker.samples_per_rank * self.trainer.world_size
+            result["successful_episodes"] = (means["successes"] * episodes).round()
+            result["failed_episodes"] = (means["failures"] * episodes).round()
         if "episode_balanced_accuracy" not in result:  # On successes alone, knowing the robot's last pose is perfect.
             result.pop("success_balanced_accuracy", None)
         self.verdict = describe_judge({key: value.item() for key, value in result.items()})
@@ -229,6 +238,7 @@ class RewardModel(TrainingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_header(checkpoint, self.pipeline)
         self._take_layout(checkpoint)
+        self.failed_labels = list(checkpoint[KEY].get("failed_labels", ()))
         super().on_load_checkpoint(checkpoint)
         self.episode_history.load(checkpoint)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 LEAST_SUCCESS_ACCURACY = 0.8
 LEAST_REWARD_R2 = 0.7
+FEWEST_OF_A_KIND = 3
 WHAT_TO_LABEL = (
     "Record episodes that fail as well as ones that succeed, and label them with next.success, next.reward or each "
     "episode's success. Or give `litloom evaluate` a function of your own with --success."
@@ -13,12 +14,26 @@ CANNOT_TEACH = f"The data cannot teach what success is. {WHAT_TO_LABEL}"
 
 def judges_success(scores: Mapping[str, float]) -> bool:
     """A judge of pictures also sees the robot, so it must show that it tells failed episodes from successful ones."""
+    if _has_too_few(scores):
+        return False
     of_frames = scores.get("success_balanced_accuracy", 0)
     return min(of_frames, scores.get("episode_balanced_accuracy", 1)) >= LEAST_SUCCESS_ACCURACY
 
 
+def _has_too_few(scores: Mapping[str, float]) -> bool:
+    return any(
+        scores.get(key, FEWEST_OF_A_KIND) < FEWEST_OF_A_KIND for key in ("successful_episodes", "failed_episodes")
+    )
+
+
 def judges_reward(scores: Mapping[str, float]) -> bool:
     return scores.get("reward_r2", 0) >= LEAST_REWARD_R2
+
+
+def failed_labels(scores: Mapping[str, float]) -> list[str]:
+    """Return the labels that a judge with these scores must not be used for."""
+    passed = {"reward": judges_reward(scores), "success": judges_success(scores)}
+    return [name for name, has_passed in passed.items() if not has_passed]
 
 
 def describe_judge(scores: Mapping[str, float]) -> str:
@@ -36,6 +51,11 @@ def describe_judge(scores: Mapping[str, float]) -> str:
     if not parts:
         return CANNOT_TEACH
     text = f"The judge {', and '.join(parts)}."
+    if _has_too_few(scores):
+        text += (
+            f" It was tested on {scores['successful_episodes']:.0f} successful and {scores['failed_episodes']:.0f} "
+            f"failed episode(s), and is trusted on success only with {FEWEST_OF_A_KIND} of each."
+        )
     if not judges_success(scores) and not judges_reward(scores):
         text += f" That is too little to score policies by. {WHAT_TO_LABEL}"
     return text

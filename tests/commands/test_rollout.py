@@ -11,7 +11,8 @@ from PIL import Image
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from litloom.datamodules.sources import Room
-from litloom.lit_models import Simulator, VideoVAE
+from litloom.lit_models import VideoVAE
+from litloom.lit_models.world.inference.clips import ClipGenerator
 from support.data import actions, decode_video, lerobot
 from support.running import litloom
 from support.wan import save_text_encoder, wan_vae
@@ -22,14 +23,14 @@ from support.world import footage_of
 def given(monkeypatch):
     """What the last rollout was asked for."""
     asked = {}
-    original = Simulator.video
+    original = ClipGenerator.video
 
     def record(self, batch, latents, *args):
         asked.clear()
         asked.update({key: values[:, :latents] for key, values in batch.items()}, frames=latents)
         return original(self, batch, latents, *args)
 
-    monkeypatch.setattr(Simulator, "video", record)
+    monkeypatch.setattr(ClipGenerator, "video", record)
     return asked
 
 
@@ -129,14 +130,14 @@ def test_an_exported_vae_is_the_same_vae(demo, vae, rollout):
 
 def test_the_scores_are_those_of_the_generated_pixels_and_say_what_the_truth_is(demo, monkeypatch):
     runs = []
-    original = Simulator.generate
+    original = ClipGenerator.generate
 
     def record(self, batch, seed=0):
         generated = original(self, batch, seed)
         runs.append((batch["action"], generated["video"]))
         return generated
 
-    monkeypatch.setattr(Simulator, "generate", record)
+    monkeypatch.setattr(ClipGenerator, "generate", record)
     test = "test", "--ckpt_path", demo / "world/checkpoints/last.ckpt", "--trainer.default_root_dir", "out"
     assert litloom(*test) == 0
     scores = json.loads(Path("out/test_metrics.json").read_text())

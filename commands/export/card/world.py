@@ -148,8 +148,8 @@ class _WorldCard:
         record = ScoreRecord.read(folder)
         use = (
             "An episode that starts with a state runs in the object model, which moves and draws each rigid object. "
-            "It then predicts the state too. The scores above are those of the world model, which runs any other "
-            "episode. `litloom evaluate` ranks policies in the object model."
+            "It then predicts the state too. The scores and the verdict above are those of the world model, which "
+            "runs any other episode. `litloom evaluate` ranks policies in the object model."
         )
         return ["## The object model", use, "It is untested." if record is None else record.verdict]
 
@@ -159,8 +159,8 @@ class _WorldCard:
             return []
         record = ScoreRecord.read(folder)
         use = (
-            "It judges the world model's pictures in `RobotEnv` and `litloom evaluate`. It was scored on recorded "
-            "pictures, and may do worse on generated ones."
+            "It judges the simulator's pictures in `RobotEnv` and `litloom evaluate`, if it passed its test and no "
+            "object model judges instead. It was scored on recorded pictures, and may do worse on generated ones."
         )
         return ["## The reward model", use, "It is untested." if record is None else record.verdict]
 

@@ -24,6 +24,8 @@ class MetricTracker:
         self.batch_sums: dict[str, Tensor] = {}
         self.epoch_sums: dict[str, tuple[float, int]] = {}
         self.score_sums: dict[str, Tensor] = {}
+        self.samples_per_rank = torch.zeros(())
+        """How many samples the last evaluation scored, as the mean over the ranks."""
 
     def add_batch(self, metrics: Mapping[str, Tensor], weight: Tensor) -> None:
         with torch.no_grad():
@@ -58,6 +60,7 @@ class MetricTracker:
         for key, sums in scores.items():
             total, count = mean_over_ranks(sums.clone())
             means[key] = total / count
+            self.samples_per_rank = count
         return means
 
     def log_update(

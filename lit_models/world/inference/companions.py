@@ -51,13 +51,14 @@ def require_same_scene(model: ObjectModel, state_model: StateModel | None, origi
 
 
 def require_same_cameras(model: RewardModel, origin: DataMetadata) -> None:
-    """Refuse a reward model that does not see the world model's cameras, in their order."""
+    """Refuse a reward model that needs a camera which the world model lacks."""
     if origin.datasets:
         raise UserError("A reward model is of one robot, and the world model has several data sets. Leave it out.")
     views = list(origin.camera_names)
-    if model.layout[:1] != [len(views)] or model.views not in (None, views):
+    own_views = model.views or views
+    if model.layout[:1] != [len(own_views)] or not set(own_views) <= set(views):
         own = ", ".join(model.views or ["another number of them"])
         raise UserError(
-            f"The reward model and the world model differ in their cameras: {own} and {', '.join(views)}. Train it "
-            f"with --data.views {','.join(views)}"
+            f"The reward model and the world model differ in their cameras. It sees {own}. Train it with "
+            f"--data.views {','.join(views)}"
         )

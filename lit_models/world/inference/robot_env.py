@@ -1,5 +1,6 @@
 """A simulator as gymnasium environments that a robot's policy runs in: one row of actions a step, as in its data."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,13 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from ...core.errors import UserError, require_at_least, require_choice
+from ...core.errors import UserError, require_at_least, require_choice, warn
 from ..rendering.renderer import tiled
 from .actions import as_array
 from .env import action_box
 from .robot_state import STATE_KEY
 from .simulator import Simulator
-from .worlds import Observations, as_starts, default_steps, open_worlds
+from .worlds import Observations, as_starts, default_steps, judged_labels, open_worlds
 
 ONLY_CAMERA = "observation.image"
 CAMERA_PREFIX = "observation.images."
@@ -77,6 +78,9 @@ class RobotVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         self.metadata = self.metadata | {"render_fps": sim.rows_per_second}
         self._worlds = open_worlds(sim, num_envs)
         self._functions = {"success": success, "reward": reward}
+        self._action_reader = copy.copy(sim.action_reader)
+        if success is None and "success" not in judged_labels(sim):
+            warn("This model has no judge of success that passed its test, so no episode will succeed. Give success=.")
         self._dataset_keys = dataset_keys
         self.max_episode_steps = max_episode_steps or default_steps(sim, self.starts)
         self.task_descriptions = [self.starts[0].task] * num_envs
@@ -121,6 +125,7 @@ class RobotVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
             raise UserError(f"The actions have shape {rows.shape}. Give one row a world: {self.action_space.shape}.")
         if rows.dtype.kind not in "fiub" or not np.isfinite(rows).all():
             raise UserError("The actions must be finite numbers.")
+        self._action_reader.warn_if_unlike_training(rows.astype(np.float32))
         self._worlds.step(rows.astype(np.float32))
         self._steps += 1
         is_new = self._has_ended.copy()

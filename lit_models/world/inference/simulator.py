@@ -47,8 +47,8 @@ class Simulator:
         state_model: A trained `StateModel` of the same robot, which predicts its state. It is moved to the CPU.
         object_model: A trained `ObjectModel` of the same robot and camera, beside a `state_model`. It runs every
             episode that `reset` gives a state, in place of the world model. It is moved to the CPU.
-        reward_model: A trained `RewardModel` of the same cameras, which judges the world model's episodes in
-            `RobotEnv` and `litloom evaluate`. It is moved to the CPU.
+        reward_model: A trained `RewardModel` of the same cameras, which judges the pictures in `RobotEnv` and
+            `litloom evaluate`, unless an object model judges. It is moved to the CPU.
 
     Attributes:
         starts: The beginnings of a few recorded episodes, if loaded from an export that holds footage. Each has a

@@ -97,6 +97,18 @@ def open_worlds(sim: Simulator, count: int) -> "ObjectModelWorlds | WorldModelWo
     return WorldModelWorlds(sim, count)
 
 
+def judged_labels(sim: Simulator) -> set[str]:
+    """Return which of "reward" and "success" the worlds' `judged` gives."""
+    judges = [judge for judge in (sim.object_model, sim.reward_model) if judge is not None]
+    return {name for judge in judges for name in judge.judged_labels}
+
+
+def _judged_pictures(sim: Simulator, observations: Observations) -> dict[str, np.ndarray]:
+    assert sim.reward_model is not None
+    views = sim.reward_model.views or sim.model.origin.camera_names
+    return sim.reward_model.judge([observations[view] for view in views])
+
+
 class ObjectModelWorlds:
     """All the worlds take a step in one batch, and each row moves the objects."""
 
@@ -129,7 +141,11 @@ class ObjectModelWorlds:
         return {view: worlds.pictures(), STATE_KEY: worlds.states}
 
     def judged(self) -> dict[str, np.ndarray]:
-        return self._started().judged()
+        """The reward model judges the pictures for what the object model's own judge does not."""
+        judged = self._started().judged()
+        if self.sim.reward_model is None or set(self.sim.reward_model.judged_labels) <= set(judged):
+            return judged
+        return _judged_pictures(self.sim, self.observe()) | judged
 
     def _started(self) -> ObjectWorlds:
         if self._worlds is None:
@@ -169,10 +185,7 @@ class _WorldModelEpisode:
 
     def judged(self) -> dict[str, np.ndarray]:
         if self.judgement is None:
-            assert self.sim.reward_model is not None
-            observation = self.observe()
-            cameras = [observation[view][None] for view in self.sim.model.origin.camera_names]
-            self.judgement = self.sim.reward_model.judge(cameras)
+            self.judgement = _judged_pictures(self.sim, {key: values[None] for key, values in self.observe().items()})
         return self.judgement
 
 

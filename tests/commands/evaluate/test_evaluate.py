@@ -5,12 +5,14 @@ import os
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from litloom.commands.api import evaluate
+from litloom.commands.evaluate.trials import Outcome, Trials
 from litloom.lit_models import UserError
 from litloom.lit_models.core.errors import LitloomWarning
 from support.running import litloom
@@ -62,7 +64,7 @@ def right(observation):
     return bool(observation["observation.state"][0] > 12)
 """
 FAILURES = {
-    "raises": "at step 1 from start 1, it raised KeyError: 'wrist'",
+    "raises": "at step 1 from start 1 (episode 36), it raised KeyError: 'wrist'",
     "dies": "its process ended, with the status 7",
     "hangs": "did not answer within 2 s",
     "nan": "NaN or infinity",
@@ -218,7 +220,7 @@ def test_mistakes_are_refused_before_anything_runs(table_models, evaluated, mine
     assert "has no config.json" in refused(*command, evaluated)
     assert "would be replaced" in refused(*command, "mine.py:far", "--out", evaluated)
     assert "cannot be loaded" in refused(*command, "mine.py:far", "--success", "mine.py:absent")
-    assert "holds only the episodes" in refused(*command, "mine.py:far", "--episodes", 0)
+    assert "holds only episodes 9,27,36-39" in refused(*command, "mine.py:far", "--episodes", 0)
     assert not Path("runs").exists()
 
 
@@ -228,3 +230,22 @@ def test_a_lerobot_checkpoint_without_lerobot_names_the_flag(table_models):
     with pytest.raises(UserError, match="Every policy failed"):
         evaluate(ckpt=table_models / "model", policy=["last"], steps=1, videos=0, out="out")
     assert "--lerobot-python" in Path("out/evaluation.json").read_text()
+
+
+def test_tiny_actions_are_taken_for_normalised_only_where_the_recorded_ones_are_large():
+    def trials(low, high):
+        reader = SimpleNamespace(range=(np.array([low]), np.array([high])))
+        return SimpleNamespace(sim=SimpleNamespace(action_reader=reader))
+
+    assert Trials.looks_normalized(trials(12, 511), Outcome("policy", largest_action=1))
+    assert not Trials.looks_normalized(trials(12, 511), Outcome("policy", largest_action=300))
+    assert not Trials.looks_normalized(trials(-3, 3), Outcome("policy", largest_action=1))
+
+
+def test_a_mistyped_name_leaves_the_folder_free_and_training_episodes_are_marked(table_models, mine, refused):
+    starts = "--dataset-root", table_models / "set", "--episodes", "0,1"
+    arguments = "evaluate", "--ckpt", table_models / "model", *starts, "--steps", 1, "--videos", 0, "--out", "out"
+    assert "Every policy failed" in refused(*arguments, "--policy", "mine.py:mistyped")
+    assert litloom(*arguments, "--policy", "mine.py:far") == 0
+    assert "The model trained on 2 of these episodes" in Path("out/evaluation.html").read_text(encoding="utf-8")
+    assert "would be replaced" in refused(*arguments, "--policy", "mine.py:far")

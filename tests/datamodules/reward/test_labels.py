@@ -46,7 +46,7 @@ def test_an_episodes_success_labels_its_end_and_a_failure_all_its_rows(tmp_path,
     else:
         labels = labels_of(tmp_path, lambda _: {}, [False, True])
     assert teachable(labels) == ["success"]
-    assert [own["success"].tolist() for own in labels] == [[0] * 26, [-1] * 22 + [1] * 4]
+    assert [own["success"].tolist() for own in labels] == [[0] * 26, [0] * 3 + [-1] * 19 + [1] * 4]
 
 
 @pytest.mark.parametrize("listed", [None, [True, True]])
@@ -55,5 +55,5 @@ def test_no_labels_or_only_successes_teach_nothing(tmp_path, listed):
 
 
 def test_a_success_that_is_neither_true_nor_false_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"success of episode 1 .* is None"):
+    with pytest.raises(UserError, match=r"Episode 1 .* has no success"):
         labels_of(tmp_path, lambda _: {}, [True, None])

@@ -1,6 +1,7 @@
 """A reward model: what it learns, when it is trusted, and its place beside a world model."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 from litloom.callbacks.score_record import ScoreRecord
 from litloom.commands.evaluate.judging import Judging
 from litloom.commands.export.scores import store_scores
+from litloom.datamodules import RewardDataModule
 from litloom.datamodules.objects.table import table_episode
 from litloom.lit_models import RewardModel, RobotVectorEnv, Simulator, UserError
 from litloom.lit_models.reward.network import augmented
@@ -22,6 +24,13 @@ from support.running import litloom, plain_trainer
 from support.table import CAMERA, table_set
 
 pytestmark = pytest.mark.xdist_group("table")
+
+PASSING = {
+    "success_balanced_accuracy": 0.9,
+    "episode_balanced_accuracy": 0.9,
+    "successful_episodes": 3,
+    "failed_episodes": 3,
+}
 
 
 def brightness_episode(succeeds):
@@ -53,6 +62,8 @@ def test_it_is_trusted_on_success_only_once_it_has_told_a_failed_episode_apart()
     plain_trainer(max_steps=25).fit(model, both)
     (on_both,) = plain_trainer().test(model, both, verbose=False)
     assert on_both["test/episode_balanced_accuracy"] == on_both["test/success_balanced_accuracy"] == 1
+    assert on_both["test/failed_episodes"] == on_both["test/successful_episodes"] == 1
+    assert "only with 3 of each" in model.verdict
     (on_successes,) = plain_trainer().test(model, DataLoader([brightness_episode(1)]), verbose=False)
     assert "test/success_balanced_accuracy" not in on_successes
     assert "is untested on success" in model.verdict
@@ -94,6 +105,14 @@ def test_a_wrong_batch_is_refused(change, message):
 def test_the_demos_world_model_is_judged_by_its_own_pictures(table_models):
     sim = Simulator.from_pretrained(table_models / "demo/model")
     assert "## The reward model" in card_of(table_models / "demo/model")
+    assert sim.reward_model.judged_labels == []
+    untrusted = RobotVectorEnv(sim, 1)
+    untrusted.reset(seed=0)
+    sim.reward_model.network.head[-1].bias.data[1] = 100
+    _, rewards, terminated, _, _ = untrusted.step(np.ones((1, 2), np.float32))
+    assert (rewards.tolist(), terminated.tolist()) == ([0], [False])
+
+    sim.reward_model.failed_labels = ["success"]
     sim.reward_model.network.head[-1].bias.data[0] = 2  # Its untrained rewards would all be clipped.
     envs = RobotVectorEnv(sim, 2, dataset_keys=True)
     envs.reset(seed=0)
@@ -103,15 +122,38 @@ def test_the_demos_world_model_is_judged_by_its_own_pictures(table_models):
     assert rewards[0] != rewards[1]
 
 
-def test_evaluate_scores_by_the_reward_model_only_if_it_passed_its_test(table_models):
-    assert litloom("export", "--ckpt", table_models / "demo/model", "--footage", "--out", "copy") == 0
-    sim = Simulator.from_pretrained("copy")
-    assert Judging.of(sim, Path("copy"), None).kind == "none"
-    record = ScoreRecord.read(Path("copy/reward"))
-    passing = {"success_balanced_accuracy": 0.9, "episode_balanced_accuracy": 0.9}
-    for scores, kind in (({"reward_r2": 0.9}, "reward"), (passing, "success")):
-        store_scores(replace(record, scores=record.scores | scores), Path("copy/reward"))
-        assert Judging.of(sim, Path("copy"), None).kind == kind
+@pytest.mark.parametrize(
+    ("scores", "kind"),
+    [({}, "none"), ({"reward_r2": 0.9}, "reward"), (PASSING, "success"), (PASSING | {"failed_episodes": 2}, "none")],
+)
+def test_evaluate_scores_by_the_reward_model_only_if_it_passed_its_test(table_models, scores, kind):
+    reward = Path(shutil.copytree(table_models / "demo/model/reward", "reward"))
+    record = ScoreRecord.read(reward)
+    store_scores(replace(record, scores=record.scores | scores), reward)
+    assert litloom("export", "--ckpt", table_models / "demo/model", "--reward-model", reward, "--out", "copy") == 0
+    assert Judging.of(Simulator.from_pretrained("copy"), Path("copy"), None).kind == kind
+
+
+def test_it_judges_an_object_models_pictures_where_that_models_own_judge_failed(table_models):
+    sim = Simulator.from_pretrained(table_models / "model")
+    sim.reward_model.failed_labels = []
+    sim.reward_model.network.head[-1].bias.data[1] = 100
+    for failed, succeeds in (([], False), (["success"], True)):
+        sim.object_model.failed_labels = failed
+        envs = RobotVectorEnv(sim, 1)
+        envs.reset(seed=0)
+        assert envs.step(np.zeros((1, 2), np.float32))[4]["is_success"].tolist() == [succeeds]
+
+
+def test_failures_that_were_recorded_last_are_trained_on_and_held_out():
+    def failures_last(number, columns):
+        return columns | {"next.success": (np.arange(len(columns["action"])) > 20) & (number < 15)}
+
+    data = RewardDataModule(table_set(Path("set"), 20, failures_last), val_fraction=0.1, test_fraction=0.2)
+    data.setup()
+    train, _, test = ([span.episode for span in spans] for spans in data.split.spans)
+    assert test == [12, 13, 14, 19]
+    assert sum(episode >= 15 for episode in train) >= 3
 
 
 def test_a_reward_model_of_other_cameras_is_refused(table_models, robot_demo, refused):

@@ -10,6 +10,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from litloom.lit_models import Simulator, UserError, VideoVAE, WorldEnv, WorldModel
+from litloom.lit_models.world.inference.clips import ClipGenerator
 from litloom.lit_models.world.inference.pictures import to_uint8
 from support.data import decode_video
 from support.running import litloom, plain_trainer
@@ -85,7 +86,7 @@ def test_a_batch_with_no_frame_to_score_is_not_rolled_out(monkeypatch):
         rolled_out.append(batch["id"])
         return batch
 
-    monkeypatch.setattr(Simulator, "generate", generate)
+    monkeypatch.setattr(ClipGenerator, "generate", generate)
     scored = [True, False, True]
     batches = [pooled_clip(id=n, pixel_mask=torch.full((1, 9), counts)) for n, counts in enumerate(scored)]
     plain_trainer().test(model, DataLoader(batches, batch_size=None), verbose=False)
