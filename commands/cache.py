@@ -62,7 +62,8 @@ def cache(
 
     Args:
         what: Encode the frames (with their actions and poses), or the task texts.
-        dataset_root: A LeRobot data set or its Hub name, a video, a folder of videos or a manifest. Default: the
+        dataset_root: A LeRobot data set or its Hub name, a video, a folder of videos or of posed scenes, or a
+            manifest. Default: the
             built-in room.
         out: The cache's folder. A second run adds only what is new or changed.
         batch: The number of frames or texts to encode at once.

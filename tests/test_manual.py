@@ -22,6 +22,7 @@ from litloom.lit_models.detector import Taxonomy
 from support.data import CAMERA, lerobot
 from support.memory import save_backbone
 from support.running import finish, in_processes, litloom, printing_main, start, wait_until
+from support.scenes import PointScene
 from support.table import table_set
 from support.wan import original_vae_keys, save_original_repository, save_text_encoder, wan_vae
 
@@ -59,6 +60,10 @@ def make_inputs(text):
         Path(name).write_text("\n".join(some))
     if "mine.py:small" in text:
         Path("mine.py").write_text("small = lambda _: [0, 0, 0]\nlarge = lambda _: [1, 1, 1]\n")
+    if "SCENES" in text:
+        for seed, name in enumerate(("garden", "hall", "kitchen")):
+            PointScene(seed).photographs(f"SCENES/{name}/images")
+            PointScene(seed).transforms(f"SCENES/{name}/transforms.json")
     if "LABELLED" in text:
         table_set(Path("LABELLED"), 12)
     if "distilbert/distilgpt2" in text:
@@ -155,6 +160,7 @@ def run_console_block(block):
             "pictures",
             "policies",
             "reward",
+            "scenes",
             "tutorial",
             "simulator",
             "state",

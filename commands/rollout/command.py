@@ -55,7 +55,7 @@ def rollout(
         out: The mp4 to write.
         episode: Start from this episode of the cache. Default: the first held-out one.
         image: Start from this image file.
-        pose: A camera path: a string such as w-8,right-7, or a file. Default: the episode's.
+        pose: A camera path: a string such as w-8,right-7, a pose file or a posed scene. Default: the episode's.
         actions: A .npy or JSON file with a row for each video frame. Default: the episode's.
         prompt: The text prompt. Default: the episode's task, or else the empty prompt or the only task.
         frames: The length in latent frames, including the conditioning frames. Default: the length of the controls.

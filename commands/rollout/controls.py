@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...datamodules.formats.pose_files import read_array, read_poses
+from ...datamodules.formats.arrays import read_array
+from ...datamodules.formats.pose_files import read_poses
 from ...datamodules.sources.manifest import as_actions
 from ...lit_models import WorldModel
 from ...lit_models.core.errors import UserError, warn
+from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.geometry.cameras import (
     DEFAULT_INTRINSIC,
     Steps,
@@ -39,7 +41,7 @@ def controls_from_flags(
     if pose is not None:
         if not inputs.action_labels and not inputs.cameras:
             raise UserError("This model was trained without camera poses, so --pose would do nothing. Leave it out.")
-        rows = _pose_rows(pose, origin.frames_per_latent, steps)
+        rows = _pose_rows(pose, origin.frames_per_latent, steps, _camera_size(origin))
         lengths["--pose"] = len(rows["w2c"])
         if not inputs.action_labels:
             del rows["action"]
@@ -60,18 +62,25 @@ def controls_from_flags(
     return {key: as_tensor(values)[None] for key, values in rows.items()}, lengths
 
 
-def _pose_rows(pose: str, stride: int, steps: Steps) -> dict[str, np.ndarray]:
+def _camera_size(origin: DataMetadata) -> tuple[int, int] | None:
+    if not origin.camera_sizes:
+        return None
+    height, width = origin.camera_sizes[0]
+    return height, width
+
+
+def _pose_rows(pose: str, stride: int, steps: Steps, size: tuple[int, int] | None) -> dict[str, np.ndarray]:
     """Read --pose, which is a file or a string of commands."""
     looks_like_path = re.search(r"/|\.[a-zA-Z]", pose) is not None
     could_be_file_name = 0 < len(pose) < 256
     if looks_like_path or (could_be_file_name and Path(pose).exists()):
-        return _pose_file_rows(Path(pose), stride, steps)
+        return _pose_file_rows(Path(pose), stride, steps, size)
     labels = parse_pose_string(pose)
     return {"w2c": poses_from_labels(labels, steps), "action": labels}
 
 
-def _pose_file_rows(path: Path, stride: int, steps: Steps) -> dict[str, np.ndarray]:
-    w2c, intrinsic, per_latent = read_poses(path, steps=steps)
+def _pose_file_rows(path: Path, stride: int, steps: Steps, size: tuple[int, int] | None) -> dict[str, np.ndarray]:
+    w2c, intrinsic, per_latent, _ = read_poses(path, steps=steps, shape=size)
     every = 1 if per_latent else stride
     left = (len(w2c) - 1) % every
     if left:

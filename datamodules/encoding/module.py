@@ -74,7 +74,8 @@ class EpisodeDataModule(LightningDataModule):
     whose `fault` is the error message. For a `TextEncoder`, batches hold the task descriptions as `texts`.
 
     Args:
-        path: A LeRobot data set, a video file, a folder of videos or a manifest. None uses the built-in synthetic room.
+        path: A LeRobot data set, a video file, a folder of videos or of posed scenes, or a manifest. None uses the
+            built-in synthetic room.
         views: One to four cameras. The default is the standard head and wrist cameras if the data has them, or else the
             only camera that has files.
         episodes: The episodes to encode, as a list or a string such as `0,3,10-19`. The default is all.

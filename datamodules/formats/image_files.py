@@ -6,13 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.core.io.checkpoint import require_real_file
 
+IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "GIF", "PPM")
 CHANNEL_COUNTS = (1, 3, 4)
+_QUARTER_TURNS = {3: 2, 6: 3, 8: 1}
+"""How often `np.rot90` must turn a picture of each EXIF orientation."""
 
 
 @contextmanager
@@ -40,13 +43,30 @@ def open_image(source: Path | bytes, name: str = "") -> Iterator[Image.Image]:
 def read_image(source: Path | bytes, name: str = "") -> np.ndarray:
     """Return RGB uint8 [H,W,3], with the EXIF orientation applied and any transparency composited on white."""
     with open_image(source, name) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode == "F":
-            raise ValueError("its pixels are floats, whose range is not known")
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
-            grey = np.asarray(image) / 257
-            image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
-        return _on_white(image)
+        return _as_rgb(ImageOps.exif_transpose(stored))
+
+
+def read_stored_image(path: Path, longest_side: int) -> np.ndarray:
+    """Like `read_image`, but without the EXIF orientation, which camera files ignore. A large picture is shrunk."""
+    with open_image(path) as stored:
+        stored.thumbnail((longest_side, longest_side))
+        return _as_rgb(stored)
+
+
+def stored_layout(path: Path) -> tuple[int, int, int]:
+    """Return the stored height and width, and the quarter turns that the EXIF orientation asks for."""
+    with open_image(path) as stored:
+        orientation = Image.Image.getexif(stored).get(ExifTags.Base.Orientation, 1)  # A PNG's own would decode it.
+        return stored.height, stored.width, _QUARTER_TURNS.get(orientation, 0)
+
+
+def _as_rgb(image: Image.Image) -> np.ndarray:
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, whose range is not known")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
+        grey = np.asarray(image) / 257
+        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
+    return _on_white(image)
 
 
 def _on_white(image: Image.Image) -> np.ndarray:

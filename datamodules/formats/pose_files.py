@@ -1,4 +1,4 @@
-"""Camera paths and other arrays from files. Every path becomes world-to-camera matrices with OpenCV's axes."""
+"""Camera paths from files. Every path becomes world-to-camera matrices with OpenCV's axes."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,11 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError
 from ...lit_models.world.geometry.cameras import DEFAULT_INTRINSIC, Steps, parse_pose_string, poses_from_labels
-from .text_files import fields, read_json, read_text, require_within
+from .arrays import as_array, as_rigid, read_array
+from .cameras.files import camera_files, read_cameras
+from .cameras.frames import normalized_path
+from .cameras.lenses import PINHOLE
+from .text_files import fields, read_json, read_text
 
 WORLDPLAY_STRIDE = 4
 """Video frames per pose in the formats that store one pose per latent."""
@@ -23,12 +27,13 @@ _INTRINSIC_COLUMNS = [0, 1, 2, 2]
 class Poses(NamedTuple):
     """`w2c` [N,4,4], and `intrinsic` [N,3,3] normalised by the image size.
 
-    There is one pose per frame or per latent.
+    There is one pose per frame or per latent. `model` is COLMAP's name for the distortion of the recorded pictures.
     """
 
     w2c: np.ndarray
     intrinsic: np.ndarray
     per_latent: bool = False
+    model: str = PINHOLE
 
     def per_frame(self) -> "Poses":
         """Interpolate per-latent poses linearly to one per frame, projecting onto the nearest valid rotations."""
@@ -43,73 +48,6 @@ class Poses(NamedTuple):
         u, _, vh = np.linalg.svd(between[:, :3, :3])
         between[:, :3, :3] = u @ vh
         return Poses(np.linalg.inv(between), self.intrinsic[before])
-
-
-def _numbers(value: Any) -> np.ndarray | None:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        return None
-    if array.dtype.kind in "fiu" and array.size and np.isfinite(array).all():
-        return array
-    return None
-
-
-def _fault(value: Any) -> str:
-    """Describe the first row that prevents `value` from being an array of finite numbers."""
-    if isinstance(value, np.ndarray) and value.dtype.kind != "f":
-        return f"it holds {value.dtype}"
-    if isinstance(value, list) or np.ndim(value):
-        for number, row in enumerate(value):
-            array = _numbers(row)
-            if array is None:
-                shown = row if isinstance(value, list) else row.tolist()
-                on_one_line = " ".join(repr(shown).split())
-                return f"row {number} is {on_one_line[:80]}"
-            if array.shape != np.shape(value[0]):
-                return f"row {number} has shape {list(array.shape)} and row 0 {list(np.shape(value[0]))}"
-    return f"it is {repr(value)[:40]}"
-
-
-def as_array(value: Any, place: object) -> np.ndarray:
-    array = _numbers(value)
-    if array is None:
-        raise UserError(f"{place} must be an array of finite numbers, with rows of one length, and {_fault(value)}.")
-    return array
-
-
-def read_array(path: Path) -> np.ndarray:
-    """A .npy file, or a JSON list."""
-    require_within(path)
-    if path.suffix.lower() != ".npy":
-        return as_array(read_json(path), path)
-    try:
-        return as_array(np.load(path, mmap_mode="r", allow_pickle=False), path).copy()
-    except UserError:
-        raise
-    except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"{path} is not a .npy file of numbers ({error}).") from error
-
-
-def as_rigid(matrices: np.ndarray, place: object) -> np.ndarray:
-    """Check that [N,4,4] or [N,3,4] matrices are rigid transforms, and return them as float64 [N,4,4]."""
-    if matrices.ndim != 3 or matrices.shape[1:] not in ((4, 4), (3, 4)):
-        raise UserError(f"{place} has shape {list(matrices.shape)}; poses are [N,4,4].")
-    whole = np.tile(np.eye(4), (len(matrices), 1, 1))
-    whole[:, : matrices.shape[1]] = matrices
-    rotation = whole[:, :3, :3]
-    flaw = np.abs(rotation @ rotation.swapaxes(1, 2) - np.eye(3)).max((1, 2))
-    flaw += np.abs(whole[:, 3] - [0, 0, 0, 1]).max(1)
-    bad = np.flatnonzero((flaw > 0.02) | (np.linalg.det(rotation) < 0))
-    if bad.size:
-        raise UserError(f"{place}: pose {bad[0]} is not a rotation with a translation in its last column. Correct it.")
-    # Rounded rotations are not quite orthogonal, which far from the origin would move the camera.
-    centre = np.linalg.solve(rotation, -whole[:, :3, 3:])
-    u, _, vh = np.linalg.svd(rotation)
-    whole[:, :3, :3] = u @ vh
-    whole[:, :3, 3:] = -u @ vh @ centre
-    whole[:, 3] = [0, 0, 0, 1]
-    return whole
 
 
 def as_intrinsic(values: np.ndarray, count: int, size: tuple[int, int] | None, place: object) -> np.ndarray:
@@ -140,14 +78,22 @@ def as_intrinsic(values: np.ndarray, count: int, size: tuple[int, int] | None, p
     return matrices
 
 
-def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | None = None) -> Poses:
-    """Read LingBot's poses.npy or its folder, either of WorldPlay's JSON files, or a text file with a pose string.
+def read_poses(
+    path: Path, size: tuple[int, int] | None = None, steps: Steps | None = None, shape: tuple[int, int] | None = None
+) -> Poses:
+    """Read one of the `camera_files` or its scene's folder, LingBot's poses.npy or its folder, either of WorldPlay's
+    JSON files, or a text file with a pose string.
 
     Args:
         path: The file.
         size: The height and width of the video that the poses belong to, where there is one.
         steps: The size of a pose string's steps.
+        shape: Without a video, the height and width to assume for a transforms.json that states none.
     """
+    if path.is_dir() and not (path / "poses.npy").exists():
+        return _posed_frames(_only_camera_file(path), size or shape)
+    if found := camera_files([path]):
+        return _posed_frames(found[0], size or shape)
     if path.is_dir():
         path = path / "poses.npy"
     if path.suffix.lower() == ".npy":
@@ -165,6 +111,24 @@ def read_poses(path: Path, size: tuple[int, int] | None = None, steps: Steps | N
             raise UserError(f"{path}: {error}") from error
         return Poses(w2c, np.tile(DEFAULT_INTRINSIC, (len(w2c), 1, 1)), per_latent=True)
     return _json_poses(path, size)
+
+
+def _only_camera_file(folder: Path) -> Path:
+    for pattern in ("*", "sparse/*", "sparse/*/*"):
+        found = camera_files(folder.glob(pattern))
+        if len(found) > 1:
+            raise UserError(f"{folder} has several camera paths, such as {found[0]} and {found[1]}. Name one.")
+        if found:
+            return found[0]
+    raise UserError(f"{folder} has no poses.npy, transforms.json, RealEstate10K file or COLMAP model.")
+
+
+def _posed_frames(path: Path, size: tuple[int, int] | None) -> Poses:
+    frames = read_cameras(path, lambda _: size or LINGBOT_SIZE)
+    w2c = normalized_path(np.stack([frame.w2c for frame in frames]))
+    pinholes = [frame.lens._replace(model=PINHOLE) for frame in frames]
+    distorted = [frame.lens.model for frame in frames if frame.lens.model != PINHOLE]
+    return Poses(w2c, np.stack([lens.intrinsic() for lens in pinholes]), model=next(iter(distorted), PINHOLE))
 
 
 def _label_text(label: Any) -> str:

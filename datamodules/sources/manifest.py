@@ -9,7 +9,9 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError, warn
 from ...lit_models.world.geometry.cameras import ACTION_LABELS
-from ..formats.pose_files import WORLDPLAY_STRIDE, Poses, as_array, as_intrinsic, as_rigid, read_array, read_poses
+from ..formats.arrays import as_array, as_rigid, read_array
+from ..formats.cameras.lenses import PINHOLE
+from ..formats.pose_files import WORLDPLAY_STRIDE, Poses, as_intrinsic, read_poses
 from ..formats.text_files import read_records
 from ..formats.video_index import VideoIndex
 from .files import VideoFiles, listed_path, manifest_folder
@@ -48,6 +50,10 @@ def _normalize_line(line: dict[str, Any], place: str) -> None:
     has_intrinsic = "intrinsic" in line
     if has_matrices != has_intrinsic or (has_matrices and "pose_path" in line):
         raise UserError(f"{place}: give poses as pose_path, or as both w2c and intrinsic.")
+
+
+def _is_scene(path: Path) -> bool:
+    return path.is_dir() and not (path / "poses.npy").exists()
 
 
 def _has_poses(line: Mapping[str, Any]) -> bool:
@@ -129,6 +135,8 @@ class Manifest(VideoFiles):
         beside = []
         for path in named:
             beside += [path / "poses.npy", path / "intrinsics.npy", path.with_name("intrinsics.npy")]
+            if _is_scene(path):
+                beside += sorted([*path.glob("*.*"), *path.glob("sparse/**/*.*")])
         assert self.root is not None
         return [self.root, self.paths[episode], *named, *beside]
 
@@ -164,7 +172,13 @@ class Manifest(VideoFiles):
         place = self.places[episode]
         height, width, _ = next(self.frames(episode, "video", 0, 1)).shape
         if "pose_path" in line:
-            return read_poses(self._path(episode, "pose_path"), (height, width))
+            poses = read_poses(self._path(episode, "pose_path"), (height, width))
+            if poses.model != PINHOLE:
+                raise UserError(
+                    f"{place}: its camera has the distortion {poses.model}, which a manifest's video keeps. Give the "
+                    "scene's folder in place of the manifest, or undistort the video."
+                )
+            return poses
         w2c = as_rigid(self._array(episode, "w2c"), f"{place}: w2c")
         intrinsic = as_intrinsic(self._array(episode, "intrinsic"), len(w2c), (height, width), place)
         return Poses(w2c, intrinsic)

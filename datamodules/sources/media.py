@@ -8,13 +8,12 @@ import numpy as np
 
 from ...lit_models.core.errors import UserError, warn
 from ..fingerprints import file_sample
-from ..formats.image_files import open_image, read_image
+from ..formats.image_files import IMAGE_SUFFIXES, open_image, read_image
 from ..formats.text_files import RECORD_SUFFIXES, read_records
 from ..formats.video_files import VIDEO_SUFFIXES
 from ..formats.video_index import VideoIndex
 from .files import VideoFiles, files_in, listed_path, manifest_folder, with_suffix
 
-IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"})
 IMAGE_SAMPLE_BYTES = 2**16
 """How much of an image file identifies it. Reading a million images whole would delay the start by many minutes."""
 _NOT_READ = frozenset({".heic", ".heif", ".jxl", ".exr", ".dng", ".vob", ".rm", ".h264", ".hevc"})

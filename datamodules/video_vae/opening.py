@@ -9,9 +9,9 @@ from typing import Any
 
 from ...lit_models.core.errors import UserError, warn
 from ..episode_lists import as_names
-from ..sources import LeRobotSet, Source, VideoFiles, built_in, is_lerobot
+from ..sources import LeRobotSet, Source, VideoFiles, built_in, is_lerobot, open_scenes
 from ..sources.choosing import available_views, choose_episodes, require_views, resolve_views
-from ..sources.files import unreadable_message
+from ..sources.files import files_in, unreadable_message
 from ..sources.media import ImageFiles, list_media
 from .clips import ResampledSource
 
@@ -52,6 +52,8 @@ def _sources(options: Any, size: tuple[int, int], path: Path | None, image_path:
         robot = LeRobotSet(path)
         robot.note_unreadable(_views(options, robot))
         sources["video"] = robot
+    elif path is not None and (scenes := _scenes(options, path)):
+        sources["video"] = scenes
     elif path is not None:
         files = list_media(path)
         images = files["image"]
@@ -66,6 +68,15 @@ def _sources(options: Any, size: tuple[int, int], path: Path | None, image_path:
         root = path or images[0].parent
         sources["image"] = ImageFiles(root, images)
     return sources
+
+
+def _scenes(options: Any, path: Path) -> Source | None:
+    """A folder is read as its posed scenes only to see what a cache will. Otherwise all its pictures are used."""
+    if path.is_file():
+        return open_scenes(path, [path])
+    if path.is_dir() and options.as_cached:
+        return open_scenes(path, files_in(path))
+    return None
 
 
 def _faults(sources: Mapping[str, Source], chosen: list[int] | None) -> list[str]:

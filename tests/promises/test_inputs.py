@@ -15,7 +15,8 @@ import yaml
 from litloom.commands.train.config_files import read_config
 from litloom.datamodules.detector.module import read_turns
 from litloom.datamodules.encoding.cache import Cache
-from litloom.datamodules.formats.pose_files import read_array, read_poses
+from litloom.datamodules.formats.arrays import read_array
+from litloom.datamodules.formats.pose_files import read_poses
 from litloom.datamodules.memory_lm.corpus import documents
 from litloom.datamodules.sources import LeRobotSet, open_source
 from litloom.datamodules.sources.media import list_media

@@ -95,7 +95,7 @@ def _vgg(*_, **__):
 
 
 def test_no_preset_is_left_out():
-    elsewhere = {"world/full", "video_vae/wan"}
+    elsewhere = {"world/full", "world/worldplay", "video_vae/wan"}
     assert set(SMALL) | elsewhere == {name for name in presets() if "/" in name and not name.endswith("/tiny")}
 
 

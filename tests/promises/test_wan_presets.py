@@ -1,4 +1,4 @@
-"""The two Wan presets on narrow weights: they stop, resume, test, export and roll out, and so do released runs."""
+"""The Wan presets on narrow weights: they stop, resume, test, export and roll out, and so do released runs."""
 
 import json
 import math
@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from litloom.lit_models import Simulator, VideoVAE
+from litloom.lit_models.world.context.retrieval import Retrieval
 from support.cards import card_of, run_card_program
 from support.faults import using
 from support.pretend import DETERMINISTIC, in_passes, pretending
@@ -19,11 +20,11 @@ RELEASED = Path(__file__).parents[1] / "released/v1"
 SHORT = "--trainer.max_steps", 4, "--trainer.val_check_interval", 2, "--trainer.accelerator", "cpu"
 
 
-def world(wan, cache, folder, *flags):
+def world(wan, cache, folder, *flags, preset="world/full"):
     small = "--data.clip_frames", 6, "--data.val_clip_frames", 3, "--data.batch_size", 2, "--data.num_workers", 0
     quick = "--model.sampling_steps", 1, "--model.warmup_steps", 1, "--model.val_rollout_clips", 1
     run = "--trainer.default_root_dir", folder, "--ckpt_path", "last", *SHORT, *small, *quick, *flags
-    return "fit", "--config", "world/full", "--model.init_from", wan / "diffusers", "--data.path", wan / cache, *run
+    return "fit", "--config", preset, "--model.init_from", wan / "diffusers", "--data.path", wan / cache, *run
 
 
 def vae(wan, folder, *flags):
@@ -57,6 +58,28 @@ def test_the_world_preset_resumes_tests_exports_and_rolls_out(narrow_wan, cache,
     sim = Simulator.from_pretrained("export", dtype=torch.bfloat16)
     sim.reset(sim.starts[0])
     assert sim.step(sim.starts[0].actions[0]).shape == (12, 32, 32, 3)
+
+
+def test_worldplays_preset_trains_its_camera_and_action_layers_on_retrieved_memory(narrow_wan, monkeypatch):
+    retrieved = []
+    choose = Retrieval.choose
+
+    def record(*args):
+        frames, sizes = choose(*args)
+        retrieved.append(isinstance(frames, torch.Tensor))
+        return frames, sizes
+
+    monkeypatch.setattr(Retrieval, "choose", record)
+    flags = "--model.chunk_latent_num", 1, "--data.clip_frames", 7, "--trainer.max_steps", 2, "--trainer.precision", 32
+    assert litloom(*world(narrow_wan, "labels", "run", *flags, preset="world/worldplay")) == 0
+    assert any(retrieved)
+    for layer in ("prope", "action"):
+        added = [tensor for key, tensor in weights("run").items() if key.startswith("network.") and layer in key]
+        assert added
+        assert all(tensor.any() for tensor in added)
+    retrieved.clear()
+    assert litloom("rollout", "--ckpt", "run/checkpoints/last.ckpt", "--pose", "w-4,s-4", "--out", "a.mp4") == 0
+    assert any(retrieved)
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The camera files of structure from motion and of renderers: COLMAP, transforms.json and RealEstate10K."""

@@ -1,0 +1,65 @@
+"""RealEstate10K's pose files (Zhou et al., 2018): a video's address, and then a line for each frame."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from ....lit_models.core.errors import UserError
+from ..arrays import as_rigid
+from ..text_files import read_text
+from .frames import PosedFrame
+from .lenses import Lens
+
+COLUMNS = 19
+_BEGINNING = re.compile(rb"\W*(http\S+\s+[0-9]+\s+[0-9]\.[0-9]|[0-9]+([ \t]+[-+.0-9eE]+){18}[ \t]*[\r\n])")
+
+
+def is_realestate(path: Path) -> bool:
+    if path.suffix.lower() != ".txt" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _BEGINNING.match(file.read(2048).replace(b"\0", b"")) is not None  # UTF-16 is then refused by name.
+
+
+def video_id(path: Path) -> str | None:
+    """Return the YouTube id in the first line, after which a downloaded video is usually named."""
+    found = re.match(r"\s*http\S*(?:v=|youtu\.be/)([\w-]+)", read_text(path))
+    return found[1] if found else None
+
+
+def read_realestate(path: Path) -> list[PosedFrame]:
+    """Return the frames in time order. Each is named by its time in microseconds."""
+    rows: dict[int, tuple[np.ndarray, str]] = {}
+    text = read_text(path)
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip() or (not rows and line.lstrip().startswith("http")):
+            continue
+        place = f"{path}, line {number}"
+        row = _numbers(line, place)
+        microseconds = round(row[0])
+        if microseconds in rows:
+            raise UserError(f"{place} repeats the time {microseconds}. Keep one pose for each time.")
+        rows[microseconds] = row, place
+    frames = []
+    for microseconds, (row, place) in sorted(rows.items()):
+        fx, fy, cx, cy, *distortion = row[1:7].tolist()
+        if any(distortion):
+            raise UserError(f"{place}: the sixth and seventh numbers are not 0. RealEstate10K has no distortion.")
+        (w2c,) = as_rigid(row[7:].reshape(1, 3, 4), place)
+        lens = Lens((fx, fy), (cx, cy), aspect=fy / (fx or 1)).checked(place)  # Its pixels are square.
+        frames.append(PosedFrame(str(microseconds), w2c, lens, microseconds / 1e6))
+    return frames
+
+
+def _numbers(line: str, place: str) -> np.ndarray:
+    words = line.split()
+    if len(words) != COLUMNS:
+        raise UserError(f"{place} has {len(words)} of the {COLUMNS} numbers of a frame. It may be cut short.")
+    try:
+        row = np.array(words, np.float64)
+    except ValueError as error:
+        raise UserError(f"{place}: {error}.") from error
+    if not np.isfinite(row).all():
+        raise UserError(f"{place} has a number that is not finite.")
+    return row

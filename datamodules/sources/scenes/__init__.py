@@ -1,0 +1,1 @@
+"""Scenes with a camera file, and a video or photographs."""
