@@ -48,6 +48,13 @@ class ResNetDistance(nn.Module):
             distance = distance + difference.square().sum(1).mean(dim=(1, 2))
         return distance
 
+    def feature_maps(self, frames: Tensor) -> list[Tensor]:
+        """Return the unit-length features of the three middle stages."""
+        maps = [self._standardized(frames)]
+        for stage in self.stages[:-1]:
+            maps.append(stage(maps[-1]))
+        return [_unit_length(features) for features in maps[2:]]
+
     def _standardized(self, frames: Tensor) -> Tensor:
         return ((frames - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
@@ -77,11 +84,19 @@ class Perceptual:
 
     def __call__(self, video: Tensor, truth: Tensor) -> Tensor:
         """The mean distance over each clip's frames, [B], for videos [B,3,T,H,W] in [-1,1]."""
-        if next(self.network.parameters()).device != video.device:
-            with torch.inference_mode(False):
-                self.network.to(video.device)
+        self._move_to(video.device)
         distance = self.network(self._frames(video), self._frames(truth))
         return distance.float().view(len(video), -1).mean(dim=1)
+
+    def feature_maps(self, frames: Tensor) -> list[Tensor]:
+        """Return a ResNet's feature maps of frames [N,3,H,W] in [-1,1]."""
+        self._move_to(frames.device)
+        return self.network.feature_maps(frames)
+
+    def _move_to(self, device: torch.device) -> None:
+        if next(self.network.parameters()).device != device:
+            with torch.inference_mode(False):
+                self.network.to(device)
 
     def _frames(self, video: Tensor) -> Tensor:
         frames = video.transpose(1, 2).flatten(0, 1).float()

@@ -268,7 +268,7 @@ class WorldModel(TrainingModule):
         building.fit_to_trainers_data(self, self._init_from)
         self._init_from = None
         if self.stage in ("validate", "test") and self.names_vae():
-            self.scorer.load_distances(self.options.perceptual)
+            self.scorer.load_distances(self.options.perceptual, self.stage == "test" and self.world_network.samples)
 
     def adapt(self, summary: DataSummary) -> None:
         """Build the network's data-dependent layers, or check that existing ones fit. Setup calls this for you."""

@@ -11,12 +11,14 @@ from torch import Tensor
 from ...core.bootstrap import bootstrap_counts, confidence_intervals
 from ...core.distributed.ranks import gather_rows
 from ...core.errors import UserError, warn
+from ...core.precision import no_autocast
 from ...core.training.update import mean_over_ranks
 from ...video_vae import Perceptual, psnr_from_mse
 from ..batch import given_frames
 from ..data.origin import DataMetadata
 from ..inference.decoding import Decoding
 from .controls import describe_controls
+from .frechet import FeatureMaps, clip_features, describe_frechet, frechet_scores
 from .scoring import DecodedClip
 from .verdict import verdict
 
@@ -36,6 +38,7 @@ class Evaluation:
         verdict: A summary of the metrics in words.
         datasets: With several data sets, each one's own evaluation, by name.
         controls: In a robot's `test`, the scores of the controls for judging policies.
+        frechet: In the `test` of a model that samples, the Fréchet distance and its floor.
     """
 
     psnr_by_frame: dict[str, list[float]] = field(default_factory=dict)
@@ -46,6 +49,7 @@ class Evaluation:
     verdict: str = ""
     datasets: dict[str, "Evaluation"] = field(default_factory=dict)
     controls: dict[str, float] = field(default_factory=dict)
+    frechet: dict[str, float] = field(default_factory=dict)
 
     def with_controls(self, scores: dict[str, float]) -> "Evaluation":
         if not scores:
@@ -54,7 +58,7 @@ class Evaluation:
 
     def report(self) -> dict[str, Any]:
         """Return the entries that are written to test_metrics.json."""
-        report: dict[str, Any] = dict(self.controls)
+        report: dict[str, Any] = self.controls | self.frechet
         for name, evaluation in self.datasets.items():
             report.update({f"{name}/{key}": value for key, value in evaluation.report().items()})
         if self.clips:
@@ -71,6 +75,8 @@ class RolloutScorer:
 
     def __init__(self) -> None:
         self.distances: list[Perceptual] = []
+        self.feature_maps: FeatureMaps | None = None
+        self._features: list[Tensor] = []
         self._by_frame: dict[str, Tensor] = {}
         self._batches: list[dict[str, Tensor]] = []
         self._datasets: dict[str, RolloutScorer] = {}
@@ -81,19 +87,25 @@ class RolloutScorer:
         else:
             scorer = self._datasets.setdefault(name, RolloutScorer())
         scorer.distances = self.distances
+        scorer.feature_maps = self.feature_maps
         return scorer
 
-    def load_distances(self, perceptual: str) -> None:
+    def load_distances(self, perceptual: str, compares_distributions: bool) -> None:
         """Load the perceptual metrics. A failed download is a warning for the ResNet, and an error for LPIPS."""
         self.distances = []
+        self.feature_maps = None
         if perceptual == "none":
             return
         if perceptual == "lpips":
             self.distances.append(Perceptual("lpips"))
         try:
-            self.distances.append(Perceptual("resnet"))
+            resnet = Perceptual("resnet")
         except UserError as error:
             warn(f"{error} The perceptual distance is not scored.")
+            return
+        self.distances.append(resnet)
+        if compares_distributions:
+            self.feature_maps = resnet.feature_maps
 
     def score(
         self, batch: Mapping[str, Any], rollouts: Mapping[str, Tensor], decoding: Decoding, counted: int, in_full: bool
@@ -156,6 +168,9 @@ class RolloutScorer:
             scores = clip.scores(self.distances, origin.views or ())
         else:
             scores = clip.scores(distances=())
+        if in_full and self.feature_maps is not None:
+            with no_autocast(truth.device):
+                self._features.append(torch.stack(clip_features(clip, self.feature_maps)))
         for key, error in clip.errors().items():
             sums = torch.stack([error * scored, scored])[:, last_given + 1 :]
             self._by_frame[key] = _padded_sum(self._by_frame.get(key, sums[:, :0]), sums)
@@ -173,6 +188,8 @@ class RolloutScorer:
             return Evaluation(verdict="\n".join(f"{name}: {own.verdict}" for name, own in each.items()), datasets=each)
         sums = self._by_frame
         batches = self._batches
+        features = self._features
+        self._features = []
         self._by_frame = {}
         self._batches = []
         if not batches:
@@ -195,7 +212,13 @@ class RolloutScorer:
             found = confidence_intervals(list(columns), drawn)
         scores = {key: value.item() for key, value in means.items()}
         words = verdict(scores, seconds, bool(origin.pose_steps), origin.views or ())
-        return Evaluation(curves, seconds, found, count or None, int(scored.sum()), words)
+        frechet = {}
+        if features:
+            (of_all_ranks,) = gather_rows(torch.stack(features))
+            frechet = frechet_scores(*of_all_ranks.cpu().double()[scored].unbind(dim=1))
+        if frechet:
+            words += f" {describe_frechet(frechet)}"
+        return Evaluation(curves, seconds, found, count or None, int(scored.sum()), words, frechet=frechet)
 
 
 def _padded_sum(first: Tensor, second: Tensor) -> Tensor:

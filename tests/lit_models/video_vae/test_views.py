@@ -62,7 +62,7 @@ def test_no_score_of_a_world_model_depends_on_the_black_quarters(views):
     model = WorldModel(sampling_steps=1)
     model.adapt(DataSummary(InputSpec.of(batch), {}, origin))
     model.scorer.distances = [MeanError()]
-    model.scorer.load_distances = lambda kind: None
+    model.scorer.load_distances = lambda *_: None
 
     def scores(fill):
         loader = DataLoader([batch | {"pixels": torch.where(mask, pixels, fill)}], batch_size=None)
