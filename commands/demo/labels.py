@@ -9,6 +9,8 @@ from ...lit_models.core.errors import UserError
 from ...lit_models.reward.verdict import CANNOT_TEACH
 
 FEWEST_EPISODES = 10
+FEWEST_OF_EACH_OUTCOME = 15
+"""A fifth of them test, and a judge is trusted on success only with three of each."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,18 @@ def choose_labels(source: Source, episodes: list[int]) -> LabelChoice | None:
     except UserError as error:
         return LabelChoice("", str(error))
     digest = short_hash(b"".join(values.tobytes() for own in labels.values() for values in own.values()))
-    if not teachable_from_pictures(list(labels.values())):
+    names = teachable_from_pictures(list(labels.values()))
+    if not names:
         return LabelChoice(digest, CANNOT_TEACH)
+    if names == ["success"]:
+        successes = sum(bool((own["success"] == 1).any()) for own in labels.values())
+        failures = len(labels) - successes
+        if min(successes, failures) < FEWEST_OF_EACH_OUTCOME:
+            return LabelChoice(
+                digest,
+                f"Learning and testing success takes {FEWEST_OF_EACH_OUTCOME} successful and as many failed episodes, "
+                f"and there are {successes} and {failures}. Record more.",
+            )
     if len(labels) < FEWEST_EPISODES:
-        return LabelChoice(digest, f"Learning success takes {FEWEST_EPISODES} episodes, not {len(labels)}.")
+        return LabelChoice(digest, f"Learning a reward takes {FEWEST_EPISODES} episodes, not {len(labels)}.")
     return LabelChoice(digest, None)

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from ...datamodules.formats.arrays import read_array
-from ...datamodules.formats.pose_files import read_poses
+from ...datamodules.formats.pose_files import Poses, read_poses
+from ...datamodules.sources import open_scenes
+from ...datamodules.sources.files import files_in
 from ...datamodules.sources.manifest import as_actions
 from ...lit_models import WorldModel
 from ...lit_models.core.errors import UserError, warn
@@ -79,8 +81,21 @@ def _pose_rows(pose: str, stride: int, steps: Steps, size: tuple[int, int] | Non
     return {"w2c": poses_from_labels(labels, steps), "action": labels}
 
 
+def _cameras_of_scene(path: Path) -> Poses | None:
+    """Return the cameras as a cache has them, upright and undistorted, if this is one scene with its pictures."""
+    if not path.exists() or path.suffix.lower() == ".txt" or (path / "poses.npy").exists():
+        return None
+    try:
+        scenes = open_scenes(path, [path] if path.is_file() else files_in(path))
+        if scenes is None or len(scenes.lengths) > 1:
+            return None
+        return Poses(*scenes.footage[0].cameras())
+    except UserError:  # A path needs no pictures, and `read_poses` reports a fault in the file itself.
+        return None
+
+
 def _pose_file_rows(path: Path, stride: int, steps: Steps, size: tuple[int, int] | None) -> dict[str, np.ndarray]:
-    w2c, intrinsic, per_latent, _ = read_poses(path, steps=steps, shape=size)
+    w2c, intrinsic, per_latent, _ = _cameras_of_scene(path) or read_poses(path, steps=steps, shape=size)
     every = 1 if per_latent else stride
     left = (len(w2c) - 1) % every
     if left:

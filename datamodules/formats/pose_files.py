@@ -91,9 +91,9 @@ def read_poses(
         shape: Without a video, the height and width to assume for a transforms.json that states none.
     """
     if path.is_dir() and not (path / "poses.npy").exists():
-        return _posed_frames(_only_camera_file(path), size or shape)
+        return _posed_frames(_only_camera_file(path), size, shape)
     if found := camera_files([path]):
-        return _posed_frames(found[0], size or shape)
+        return _posed_frames(found[0], size, shape)
     if path.is_dir():
         path = path / "poses.npy"
     if path.suffix.lower() == ".npy":
@@ -114,7 +114,7 @@ def read_poses(
 
 
 def _only_camera_file(folder: Path) -> Path:
-    for pattern in ("*", "sparse/*", "sparse/*/*"):
+    for pattern in ("*", "sparse/*", "sparse/*/*", "*/*", "*/sparse/*/*"):
         found = camera_files(folder.glob(pattern))
         if len(found) > 1:
             raise UserError(f"{folder} has several camera paths, such as {found[0]} and {found[1]}. Name one.")
@@ -123,8 +123,13 @@ def _only_camera_file(folder: Path) -> Path:
     raise UserError(f"{folder} has no poses.npy, transforms.json, RealEstate10K file or COLMAP model.")
 
 
-def _posed_frames(path: Path, size: tuple[int, int] | None) -> Poses:
-    frames = read_cameras(path, lambda _: size or LINGBOT_SIZE)
+def _posed_frames(path: Path, size: tuple[int, int] | None, shape: tuple[int, int] | None) -> Poses:
+    frames = read_cameras(path, lambda _: size or shape or LINGBOT_SIZE)
+    folders = sorted({frame.name.rpartition("/")[0] for frame in frames})
+    if len(folders) > 1:
+        raise UserError(f"{path} has several cameras, in {folders[0]} and {folders[1]}. Give one camera's path.")
+    if size is not None and not all(frame.lens.fits(*size) for frame in frames):
+        raise UserError(f"{path} is of pictures of another shape than its video's. Give the video uncropped.")
     w2c = normalized_path(np.stack([frame.w2c for frame in frames]))
     pinholes = [frame.lens._replace(model=PINHOLE) for frame in frames]
     distorted = [frame.lens.model for frame in frames if frame.lens.model != PINHOLE]

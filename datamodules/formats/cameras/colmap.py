@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ....lit_models.core.errors import UserError
+from ....lit_models.core.errors import UserError, warn
 from ..text_files import read_text, require_within
 from .frames import PosedFrame, in_order_of_names
 from .lenses import Lens, import_pycolmap
@@ -130,6 +130,8 @@ def _whole_cameras(path: Path) -> str:
     text = read_text(path)
     lines = [" ".join(line.split()) for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
     _stated_count(text, "cameras", len(lines), path)
+    if text.startswith("# Camera list") and not text[-1].isspace():
+        warn(f"{path} lacks the line end that COLMAP writes last. Check that its last number is not cut short.")
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -21,10 +21,10 @@ def camera_files(files: Iterable[Path]) -> list[Path]:
 
 
 def _is_of_a_model(file: Path) -> bool:
-    """A lone images.txt elsewhere may be any list."""
-    if file.suffix == ".bin" or "sparse" in file.parts[-3:-1]:
+    """A lone file of such a name elsewhere may be anything."""
+    if "sparse" in file.parts[-3:-1]:
         return True
-    return file.with_name("cameras.txt").exists() and file.with_name("images.txt").exists()
+    return file.with_stem("cameras").exists() and file.with_stem("images").exists()
 
 
 def read_cameras(path: Path, size_of: PictureSize) -> list[PosedFrame]:

@@ -15,8 +15,9 @@ from .lenses import Lens
 
 MEAN_STEP = Steps().move / 4
 """A scene is scaled so that its camera moves this far between frames: WorldPlay's step in a latent of four frames."""
-AT_REST = 1e-5
-"""A camera that moves less than this share of its distance from the origin only turns, up to rounding."""
+ROUNDING = 1e-5
+MOST_ROUNDING = 1e-3
+"""A camera only turns if it moves less than that share of its distance from the origin, and less than this length."""
 
 PictureSize = Callable[[str], tuple[int, int]]
 """Returns the height and width of the picture with this name, for a file that does not state them."""
@@ -52,7 +53,7 @@ def normalized_path(w2c: np.ndarray) -> np.ndarray:
     relative = w2c @ np.linalg.inv(w2c[0])
     centres = np.linalg.inv(w2c)[:, :3, 3]
     length = np.linalg.norm(np.diff(centres, axis=0), axis=1).sum()
-    if np.ptp(centres, axis=0).max() <= AT_REST * np.abs(centres).max():
+    if np.ptp(centres, axis=0).max() <= min(ROUNDING * np.abs(centres).max(), MOST_ROUNDING):
         relative[:, :3, 3] = 0
     else:
         relative[:, :3, 3] *= MEAN_STEP * (len(w2c) - 1) / length

@@ -14,7 +14,7 @@ PINHOLE = "PINHOLE"
 GRID_SIDE = 129
 """The distortion is computed at this many points each way, and interpolated between them."""
 ZOOMS = np.geomspace(1, 4, 280)
-SAME_ASPECT = 0.02
+SAME_ASPECT = 0.03
 
 
 def import_pycolmap(purpose: str) -> Any:
@@ -45,7 +45,7 @@ class Lens(NamedTuple):
     distortion: tuple[float, ...] = ()
 
     def checked(self, place: object) -> "Lens":
-        if not np.isfinite([*self.focal, *self.centre, *self.distortion]).all() or min(self.focal) <= 0:
+        if not all(map(math.isfinite, (*self.focal, *self.centre, *self.distortion))) or min(self.focal) <= 0:
             raise UserError(f"{place}: the focal lengths must be positive, and all intrinsics finite.")
         if not all(0 < share < 1 for share in self.centre):
             raise UserError(f"{place}: the principal point lies outside the picture. Give the pictures' own size.")

@@ -19,7 +19,9 @@ def is_realestate(path: Path) -> bool:
     if path.suffix.lower() != ".txt" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return _BEGINNING.match(file.read(2048).replace(b"\0", b"")) is not None  # UTF-16 is then refused by name.
+        beginning = file.read(2048).replace(b"\0", b"")  # UTF-16 is then refused by name.
+    is_cut_early = re.fullmatch("[0-9a-f]{16}", path.stem) and re.fullmatch(rb"(http\S*[\s0-9.]*)?", beginning)
+    return bool(is_cut_early or _BEGINNING.match(beginning))
 
 
 def video_id(path: Path) -> str | None:
@@ -41,15 +43,26 @@ def read_realestate(path: Path) -> list[PosedFrame]:
         if microseconds in rows:
             raise UserError(f"{place} repeats the time {microseconds}. Keep one pose for each time.")
         rows[microseconds] = row, place
+    if not rows:
+        raise UserError(f"{path} has no frames. It may be cut short.")
+    _require_whole_last_number(text, path)
+    in_order = sorted(rows.items())
+    matrices = as_rigid(np.stack([row[7:].reshape(3, 4) for _, (row, _) in in_order]), path)
     frames = []
-    for microseconds, (row, place) in sorted(rows.items()):
+    for (microseconds, (row, place)), w2c in zip(in_order, matrices, strict=True):
         fx, fy, cx, cy, *distortion = row[1:7].tolist()
         if any(distortion):
             raise UserError(f"{place}: the sixth and seventh numbers are not 0. RealEstate10K has no distortion.")
-        (w2c,) = as_rigid(row[7:].reshape(1, 3, 4), place)
         lens = Lens((fx, fy), (cx, cy), aspect=fy / (fx or 1)).checked(place)  # Its pixels are square.
         frames.append(PosedFrame(str(microseconds), w2c, lens, microseconds / 1e6))
     return frames
+
+
+def _require_whole_last_number(text: str, path: Path) -> None:
+    """The data set writes every number with nine decimals."""
+    *others, last = (len(word.partition(".")[2]) for word in text.split()[-12:])
+    if not text[-1].isspace() and len(set(others)) == 1 and last < others[0]:
+        raise UserError(f"{path} is cut short in its last number. Get a whole copy.")
 
 
 def _numbers(line: str, place: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The transforms.json of nerfstudio, Instant-NGP and NeRF's Blender scenes: camera-to-world, with OpenGL's axes."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,16 @@ PERSPECTIVE_MODELS = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "R
 FISHEYE_MODEL = "OPENCV_FISHEYE"
 OTHER_PROJECTIONS = ("latlong", "equirectangular", "orthographic", "ftheta_p0")
 """The keys with which Instant-NGP marks cameras that are not read."""
+_OWN_KEYS = re.compile(rb"transform.matrix|fl.x|camera.angle|camera.model|git-lfs", re.IGNORECASE)
 
 
 def is_transforms(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and path.name.lower().startswith("transforms")
+    """A list of image augmentations may have such a name too. An empty file is refused by name."""
+    if path.suffix.lower() != ".json" or not path.name.lower().startswith("transforms") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        beginning = file.read(2**16).replace(b"\0", b"")
+    return not beginning.strip() or _OWN_KEYS.search(beginning) is not None
 
 
 def read_transforms(path: Path, size_of: PictureSize) -> list[PosedFrame]:

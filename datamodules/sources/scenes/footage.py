@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,9 +40,6 @@ class Photographs:
     def checksums(self) -> bytes:
         return b"".join(file_sample(path, SAMPLE_BYTES) for path in self.files)
 
-    def identities(self) -> set[object]:
-        return set(self.files)
-
 
 @dataclass(frozen=True)
 class VideoFrames:
@@ -63,9 +61,6 @@ class VideoFrames:
 
     def checksums(self) -> bytes:
         return index_video(self.path).fingerprint(self.numbers)
-
-    def identities(self) -> set[object]:
-        return {(self.path, number) for number in self.numbers.tolist()}
 
 
 @dataclass(frozen=True)
@@ -92,7 +87,7 @@ class PosedFootage:
             if not frame.lens.fits(height, width):
                 raise UserError(
                     f"The picture {frame.name} is {width} wide and {height} high, and {self.path} is of pictures that "
-                    f"are {frame.lens.aspect:.3g} times as wide as high. Give them without cropping or turning."
+                    f"are {frame.lens.aspect:.3g} times as wide as high. Give them uncropped, unstretched and unturned."
                 )
         return [turns for _, _, turns in layouts]
 
@@ -116,3 +111,10 @@ class PosedFootage:
             matrices.append(w2c)
             intrinsics.append(intrinsic)
         return normalized_path(np.stack(matrices)), np.stack(intrinsics)
+
+
+class Matched(NamedTuple):
+    """The footage of a camera file, and how many of its poses lack a picture."""
+
+    footage: list[PosedFootage]
+    missing: int = 0

@@ -12,15 +12,16 @@ from ...formats.image_files import IMAGE_SUFFIXES
 from ...formats.video_files import VIDEO_SUFFIXES, thread_map
 from ..base import Source, output_stem
 from ..files import files_in, unreadable_message, with_suffix
-from .footage import Photographs, PosedFootage
-from .matching import Downloads, Matched, NoPictures, match, scene_folder
+from .by_name import match_by_name, scene_folder, shown
+from .by_time import Downloads, NoPictures, match_by_time
+from .footage import Matched, Photographs, PosedFootage
 
 PHOTOGRAPHS_A_SECOND = 6.0
 """Photographs have no rate of their own."""
 
 
 class PosedScenes(Source):
-    """Each camera file is an episode, in the order of the paths. A rig gives one for each folder of its pictures.
+    """Each camera file is an episode, in the order of the paths. A rig or a long gap makes it several.
 
     Args:
         root: The path that the user gave.
@@ -31,7 +32,7 @@ class PosedScenes(Source):
     def __init__(self, root: Path, camera_files: Sequence[Path], files: Sequence[Path]) -> None:
         self.root = root
         self.cameras = ["video"]
-        is_lone_pose_file = root.is_file() and root.suffix.lower() == ".txt"
+        is_lone_pose_file = root.is_file() and _is_realestate(root)
         downloads = Downloads(files_in(root.parent) if is_lone_pose_file else files)
         results = dict(zip(camera_files, thread_map(lambda path: _attempt(path, downloads), camera_files), strict=True))
         absent = [result for result in results.values() if isinstance(result, NoPictures)]
@@ -99,7 +100,7 @@ class PosedScenes(Source):
 
     def label(self, episode: int, view: str) -> str:
         path = self._footage(episode).path
-        name = path.stem if path.suffix.lower() == ".txt" else scene_folder(path).name
+        name = path.stem if _is_realestate(path) else scene_folder(path).name
         return output_stem(episode, name[:80])
 
     def files(self, episode: int, views: Sequence[str]) -> list[Path]:
@@ -116,9 +117,15 @@ class PosedScenes(Source):
         return self._footage(episode).pictures.checksums()
 
 
+def _is_realestate(path: Path) -> bool:
+    return path.suffix.lower() == ".txt"
+
+
 def _attempt(path: Path, downloads: Downloads) -> Matched | UserError:
     try:
-        return match(path, downloads)
+        if _is_realestate(path):
+            return match_by_time(path, downloads)
+        return match_by_name(path)
     except UserError as error:
         return error
 
@@ -128,10 +135,12 @@ def _without_repeats(results: dict[Path, Matched | UserError]) -> list[Matched |
 
     Of the files that share most of their pictures, the highest in the folders is kept, or else the larger.
     """
-    identities = {}
+    identities: dict[Path, set[object]] = {}
     for path, result in results.items():
-        if isinstance(result, Matched):
-            identities[path] = set().union(*(footage.pictures.identities() for footage in result.footage))
+        if isinstance(result, Matched) and _is_realestate(path):
+            identities[path] = {path.stem}
+        elif isinstance(result, Matched):
+            identities[path] = {frame for footage in result.footage for frame in shown(footage)}
     seen: set[object] = set()
     repeats = []
     for path in sorted(identities, key=lambda path: (len(path.parts) + path.is_dir(), -len(identities[path]))):

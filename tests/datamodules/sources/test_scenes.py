@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from litloom.commands.rollout.controls import _pose_file_rows
 from litloom.datamodules.encoding.cache import Cache
 from litloom.datamodules.formats.cameras.frames import MEAN_STEP, natural_key, normalized_path
 from litloom.datamodules.formats.pose_files import read_poses
 from litloom.datamodules.sources import open_source
 from litloom.lit_models import UserError
 from litloom.lit_models.core.errors import LitloomWarning
+from litloom.lit_models.world.geometry.cameras import Steps
 from support.data import encode_video
 from support.running import litloom
 from support.scenes import HEIGHT, WIDTH, PointScene, reprojection_error, rotation
@@ -92,6 +94,9 @@ def test_a_phones_photographs_are_set_upright_with_their_cameras(orientation, de
     scene.photographs(ROOT / "images", "frame_{}.jpg".format, exif=exif, quality=100, subsampling=0)
     scene.transforms(ROOT / "transforms.json")
     assert error_of(scene, turn=rotation(np.radians([0, 0, degrees]))) < A_FIFTH_OF_A_PIXEL
+    of_rollout = _pose_file_rows(ROOT, 1, Steps(MEAN_STEP), None)
+    for key in ("w2c", "intrinsic"):
+        assert np.allclose(of_rollout[key], open_source(ROOT).controls(0)[key])
 
 
 def test_smaller_copies_of_the_photographs_serve_and_cropped_ones_are_refused():
@@ -163,6 +168,66 @@ def test_a_rigs_cameras_are_episodes_and_names_may_hold_spaces():
     assert np.array_equal(list(source.frames(0, "video", 0, 3)), scene.pictures()[1::2])
 
 
+@needs_pycolmap
+@pytest.mark.parametrize(
+    ("model", "pictures"),
+    [
+        ("colmap_sparse/0", None),
+        ("sparse/0/text", None),
+        ("dense/0/sparse", "dense/0/images"),
+        ("distorted/sparse/0", "input"),
+    ],
+)
+def test_the_further_models_that_tools_leave_in_a_scene_are_left_out(model, pictures):
+    scene = PointScene()
+    write("transforms", scene)
+    scene.colmap(ROOT / model)
+    if pictures:
+        scene.photographs(ROOT / pictures)
+    with pytest.warns(LitloomWarning, match="whose pictures another one has too"):
+        source = open_source(ROOT)
+    assert source.lengths == {0: 11}
+    assert source.footage[0].path.name == "transforms.json"
+
+
+@needs_pycolmap
+def test_a_deleted_photograph_is_not_taken_from_the_distorted_ones():
+    write("text", PointScene())
+    PointScene().photographs(ROOT / "input")
+    (ROOT / "images/frame_4.png").unlink()
+    with pytest.warns(LitloomWarning, match=r"Left out 1 pose\(s\)"):
+        assert {file.parent.name for file in open_source(ROOT).footage[0].pictures.files} == {"images"}
+
+
+def test_a_long_gap_ends_an_episode_and_another_machines_paths_are_found():
+    scene = PointScene(frames=20)
+    scene.photographs(ROOT / "images")
+    scene.listed = [0, 1, 3, 4, 17, 18, 19]
+    scene.transforms(ROOT / "transforms.json", "C:\\data\\fox\\images\\frame_{}.png".format)
+    with pytest.warns(LitloomWarning, match="Left out 13 picture"):
+        assert open_source(ROOT).lengths == {0: 4, 1: 3}
+
+
+def test_an_unrelated_file_leaves_a_folder_of_videos_as_it_is():
+    encode_video(ROOT / "a.mp4", PointScene().pictures())
+    (ROOT / "transforms.json").write_text('{"crop": 224}')
+    (ROOT / "images.bin").write_bytes(b"other")
+    (ROOT / "source.txt").write_text("https://www.youtube.com/watch?v=a")
+    assert "w2c" not in open_source(ROOT).controls(0)
+
+
+def test_a_realestate_file_that_is_cut_in_its_last_number_or_after_its_address_is_refused():
+    path = Path("0123456789abcdef.txt")
+    numbers = " ".join(f"{number:.9f}" for number in (0.5, 0.9, 0.5, 0.5, 0, 0, *np.eye(4)[:3].ravel()))
+    whole = f"https://youtu.be/a\n100 {numbers}"
+    path.write_text(whole)
+    assert len(read_poses(path).w2c) == 1
+    for text in (whole[:-3], whole[:19]):
+        path.write_text(text)
+        with pytest.raises(UserError, match="cut short"):
+            read_poses(path)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_file_that_is_cut_anywhere_is_refused_or_read_rightly(kind):
     path = write(kind, PointScene())
@@ -219,6 +284,8 @@ def test_a_camera_that_only_turns_is_not_scaled_up_and_names_sort_by_their_numbe
     for number, pose in enumerate(c2w):
         pose[:3] = np.c_[rotation(np.array([0, 0.1 + number / 10, 0])), [5 + 1e-7 * number, 2, 1]]
     assert not normalized_path(np.linalg.inv(c2w))[:, :3, 3].any()
+    c2w[:, :3, 3] = 5e6 + np.arange(5)[:, None]  # A walk in the Earth's coordinates does move.
+    assert np.linalg.norm(normalized_path(np.linalg.inv(c2w))[1, :3, 3]) == pytest.approx(MEAN_STEP)
     names = ["IMG_9.JPG", "img_10.jpg", "t1.25.png", "t1.5.png"]
     assert sorted(set(names), key=natural_key) == names
 
