@@ -30,6 +30,7 @@ from .worlds import LEAST_EVIDENCE
 
 CLIPS_FOR_FIT = 1024
 """With a user's own loader, the statistics come from its first clips."""
+SETTLED_SHARE = 0.9
 HORIZON_SECONDS = 2.0
 HORIZON_ROWS = 20
 """The objects are scored after that time, or after this many rows if the rate is unknown."""
@@ -127,6 +128,14 @@ class ObjectModel(TrainingModule):
             groups=groups,
         )
         return [config]
+
+    @property
+    def may_be_best(self) -> bool:
+        """Contacts are learnt as the rate decays. The objects' error is too noisy to show that, so it would often
+        choose earlier weights, which favour near misses."""
+        if self.options.total_steps is not None:  # The run may then end before its schedule does.
+            return True
+        return self.global_step >= SETTLED_SHARE * self.schedule_length(None)
 
     def sharded_networks(self) -> list[nn.Module]:
         _, networks = self.parts

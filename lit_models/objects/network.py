@@ -10,7 +10,7 @@ from ..reward.scores import charbonnier, judge_loss, masked_mean
 from .batch import ObjectBatch, at_rows, first_history, mask_of
 from .dynamics import STILL, ObjectDynamics
 from .judge import Judge
-from .renderer import SceneRenderer
+from .renderer import SceneRenderer, opacity_of
 from .scene import Scene
 
 PIXELS_NEAR_ROBOT = 72
@@ -18,6 +18,11 @@ PIXELS_NEAR_OBJECTS = 24
 """Of each picture, only this many pixels are drawn in training."""
 OPACITY_WEIGHT = 0.003
 """Where it makes no difference, the robot is transparent."""
+NEAREST_PIXELS = 18
+FAINTEST_LOGIT = -1.0
+FADING_WEIGHT = 0.001
+"""One of the pixels nearest to the robot's place must show it that much. A small robot may otherwise fade away in the
+first updates, and then gets no gradient to bring it back."""
 JUDGED_NOISE = 0.2
 """The judge learns from poses that are this many pixels off, as the predicted ones will be."""
 CONTEXT_NOISE = 0.2
@@ -59,11 +64,13 @@ class ObjectNetworks(nn.Module):
 
     def _picture_loss(self, batch: ObjectBatch, noise: Tensor) -> Tensor:
         pixels = self._sampled_pixels(batch, noise).flatten(0, 1)
-        colours, opacity = self.draw(batch, pixels)
+        colours, logits = self.draw(batch, pixels)
         columns, rows = pixels.long().unbind(dim=2)
         pictures = batch["pictures"].flatten(0, 1)
         truth = at_rows(pictures.flatten(1, 2), rows * pictures.shape[2] + columns) / 255
-        errors = charbonnier((colours - truth).square().mean(dim=2), 0.022) + OPACITY_WEIGHT * opacity
+        errors = charbonnier((colours - truth).square().mean(dim=2), 0.022) + OPACITY_WEIGHT * opacity_of(logits)
+        fading = (FAINTEST_LOGIT - logits[:, :NEAREST_PIXELS].amax(dim=1, keepdim=True)).relu()
+        errors = errors + FADING_WEIGHT * fading
         return errors.view(len(batch["pictures"]), -1).mean(dim=1)
 
     def _sampled_pixels(self, batch: ObjectBatch, noise: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class RobotCode(NamedTuple):
 
 
 class RobotLayer(nn.Module):
-    """Gives any pixel the robot's colour, its opacity, and the share of it that lies behind an object there."""
+    """Gives any pixel the robot's colour, the logit of its opacity, and how much of it is behind an object."""
 
     nearness: Tensor
 
@@ -59,7 +59,7 @@ class RobotLayer(nn.Module):
         return RobotCode(place, warps, embedded[:, 3 * PARTS :])
 
     def forward(self, code: RobotCode, pixels: Tensor) -> Tensor:
-        """Return [B,5,P] for pixels [B,2,P]. All but the colour lie in [0,1]."""
+        """Return [B,5,P] for pixels [B,2,P]."""
         offsets = (pixels - code.place[:, :, None]) / self.half_side
         warps = code.warps[..., None]
         texels = (offsets - warps[:, :, :2]) * warps[:, :, 2:].exp()
@@ -75,10 +75,15 @@ class RobotLayer(nn.Module):
         colour, opacity, behind = _linear(self.outputs, x).float().split([3, 1, 1], dim=1)
 
         # It starts opaque at its place, or a small robot would fade away before it had learnt its colour.
-        soft = (3 * (opacity + near[:, :1]) - 2).sigmoid()
-        clipped = ((soft - LEAST_OPACITY) / (1 - 2 * LEAST_OPACITY)).clamp(0, 1)
-        opacity = clipped.detach() + (soft - soft.detach())
-        return torch.cat([0.5 + colour / 2, opacity, behind.sigmoid()], dim=1)
+        logits = 3 * (opacity + near[:, :1]) - 2
+        return torch.cat([0.5 + colour / 2, logits, behind.sigmoid()], dim=1)
+
+
+def opacity_of(logits: Tensor) -> Tensor:
+    """It reaches exactly 0 and 1, and has the sigmoid's gradient."""
+    soft = logits.sigmoid()
+    clipped = ((soft - LEAST_OPACITY) / (1 - 2 * LEAST_OPACITY)).clamp(0, 1)
+    return clipped.detach() + (soft - soft.detach())
 
 
 def _linear(layer: nn.Linear, x: Tensor, shift: Tensor | float = 0.0) -> Tensor:
@@ -109,7 +114,7 @@ class SceneRenderer(nn.Module):
         self.register_buffer("perspective", scene.perspective.cpu().clone())
 
     def forward(self, state: Tensor, place: Tensor, poses: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the colours [B,P,3] of pixels [B,P,2], and the robot's opacity [B,P] in them.
+        """Return the colours [B,P,3] of pixels [B,P,2], and the logits [B,P] of the robot's opacity in them.
 
         Args:
             state: The robot's standardised state, [B,S].
@@ -181,7 +186,7 @@ class SceneRenderer(nn.Module):
     def _near_robot(self, code: RobotCode, grid: Tensor) -> Tensor:
         """Return a mask [B,H·W] of the pixels in each cell of a coarse grid that has the robot at any corner."""
         corners = grid[:, ::COARSE_STEP, ::COARSE_STEP]
-        opacity = self.robot(code, corners.flatten(1).expand(len(code.place), -1, -1))[:, 3]
+        opacity = opacity_of(self.robot(code, corners.flatten(1).expand(len(code.place), -1, -1))[:, 3])
         shows = F.pad(opacity.unflatten(1, corners.shape[1:]) > 0, (0, 1, 0, 1))
         cells = shows[:, :-1, :-1] | shows[:, 1:, :-1] | shows[:, :-1, 1:] | shows[:, 1:, 1:]
         is_near = cells.repeat_interleave(COARSE_STEP, dim=2).repeat_interleave(COARSE_STEP, dim=1)
@@ -189,5 +194,5 @@ class SceneRenderer(nn.Module):
 
 
 def _with_robot(colours: Tensor, cover: Tensor, robot: Tensor) -> Tensor:
-    own_colours, opacity, behind = robot.split([3, 1, 1], dim=1)
-    return colours.lerp(own_colours, opacity * (1 - cover * behind))
+    own_colours, logits, behind = robot.split([3, 1, 1], dim=1)
+    return colours.lerp(own_colours, opacity_of(logits) * (1 - cover * behind))

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.utils.data import DataLoader
 
 from litloom.datamodules.objects.table import PUCK, PUCK_RADIUS, Table
 from litloom.lit_models import ObjectModel, Scene, Simulator, UserError
@@ -20,8 +22,8 @@ from litloom.lit_models.reward.verdict import describe_judge, judges_success
 from litloom.lit_models.state import StateHistory
 from support.cards import card_of
 from support.player import Client, serving
-from support.running import litloom
-from support.table import CAMERA, STATE, centre_of, observation_of, table_set
+from support.running import litloom, plain_trainer
+from support.table import CAMERA, STATE, centre_of, observation_of, table_sample, table_scene, table_set
 
 pytestmark = pytest.mark.xdist_group("table")
 SCENE = Table(np.array([5.0, 20]), np.array([15.0, 20]), np.array([31.0, 21]))
@@ -227,3 +229,28 @@ def test_an_objects_error_does_not_teach_the_robot(table_models):
     dynamics(StateHistory.at_rest(torch.tensor([[13.0, 20]])), poses, pushing).poses.sum().backward()
     assert all(parameter.grad is None for parameter in dynamics.robot.parameters())
     assert dynamics.objects[0][0].weight.grad.abs().sum() > 0
+
+
+def test_a_robot_that_has_faded_away_comes_back():
+    batch = next(iter(DataLoader([table_sample() for _ in range(8)], 8)))
+    model = ObjectModel(8, 16).use(table_scene())
+    model.build(batch)
+    _, networks = model.parts
+    robot = networks.renderer.robot
+    with torch.no_grad():
+        robot.outputs.bias[3] = -6
+    optimizer = torch.optim.Adam(robot.parameters(), 0.01, betas=(0.9, 0.98))
+    for _ in range(120):
+        optimizer.zero_grad()
+        networks._picture_loss(batch, torch.randn(networks.noise_shapes(batch)[0])).mean().backward()
+        optimizer.step()
+    _, logits = networks.draw(batch, batch["state"][:, :1].round())
+    assert logits.median() > 0
+
+
+def test_the_best_checkpoint_is_one_whose_rate_has_decayed():
+    model = ObjectModel(8, 16).use(table_scene())
+    eligible = []
+    watch = LambdaCallback(on_train_batch_end=lambda *_: eligible.append(model.may_be_best))
+    plain_trainer(max_steps=10, callbacks=[watch]).fit(model, DataLoader([table_sample() for _ in range(10)]))
+    assert eligible == [False] * 8 + [True] * 2
