@@ -23,6 +23,8 @@ CHANGED = 0.1
 """A pixel whose colour, from -1 to 1, changes by more than this in the opening is not expected to stay."""
 MOST_DRIFT = 0.2
 LEAST_MARGIN = 0.25
+MOST_WRONG_PROGRESS = 0.2
+"""An object that only vanishes from its first place makes a progress of about a half."""
 DRIFTS = {"idle_drift": "an idle robot", "untouched_drift": "a robot that only repeats its first moves"}
 KEYS = (*DRIFTS, "progress_recorded", "progress_wrong")
 
@@ -117,6 +119,8 @@ def faults(scores: Mapping[str, float]) -> list[str]:
     found = [f"things move by themselves under {name}" for key, name in DRIFTS.items() if scores[key] > MOST_DRIFT]
     if scores["progress_recorded"] < max(0, scores["progress_wrong"]) + LEAST_MARGIN:
         found.append("the recorded actions do little better in it than another episode's")
+    elif scores["progress_wrong"] > MOST_WRONG_PROGRESS:
+        found.append("another episode's actions also bring it near the real ending, as when objects melt or vanish")
     return found
 
 

@@ -49,7 +49,7 @@ def scores_of(model, monkeypatch):
     )
     decoding = SimpleNamespace(clip=lambda latents, *_: latents)
     simulator = SimpleNamespace(
-        model=world, generate=generate, decoding=decoding, action_reader=SimpleNamespace(width=1)
+        model=world, clips=SimpleNamespace(generate=generate), decoding=decoding, action_reader=SimpleNamespace(width=1)
     )
     monkeypatch.setattr(controls, "Simulator", lambda _: simulator)
     return controls.run_controls(world)
@@ -66,6 +66,19 @@ def test_a_model_that_continues_the_demonstration_fails_each_control(monkeypatch
     assert scores["progress_recorded"] == 1
     assert len(controls.faults(scores)) == 3
     assert "It cannot judge policies" in controls.describe_controls(scores)
+
+
+def test_a_model_in_which_an_object_vanishes_under_wrong_actions_fails(monkeypatch):
+    def vanishing(targets):
+        frames = obeying(targets)
+        if max(targets) == 12:
+            frames[-1] = torch.minimum(frames[-1], picture(targets[-1], 0))
+        return frames
+
+    scores = scores_of(vanishing, monkeypatch)
+    assert scores["progress_recorded"] > scores["progress_wrong"] + controls.LEAST_MARGIN
+    (fault,) = controls.faults(scores)
+    assert "melt or vanish" in fault
 
 
 def test_going_back_undoes_positions_and_velocities():
