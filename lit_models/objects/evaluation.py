@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..reward.scores import SMALL, Scores, judge_metrics, judge_scores, masked_mean
+from ..core.losses import masked_mean
+from ..reward import judge_metrics, judge_scores
 from ..state import StateHistory
 from .batch import ObjectBatch, at_rows, first_history, mask_of
 from .network import ObjectNetworks
 from .sprites import pixel_grid
+
+Scores = dict[str, Tensor]
+SMALL = 1e-9
 
 
 def episode_scores(

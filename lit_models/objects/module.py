@@ -18,7 +18,7 @@ from ..core.module import TrainingModule
 from ..core.optimizer import OptimizerConfig, ParamGroup
 from ..core.resampling import resized_frames
 from ..core.training.schedules import Schedule
-from ..reward.batch import labels_of
+from ..reward import labels_of
 from ..state import Trajectory
 from .batch import HasScene, ObjectBatch, ObjectData, check_batch, first_history, mask_of
 from .dynamics import NothingMoves, movable_objects

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..reward.scores import charbonnier, judge_loss, masked_mean
+from ..core.losses import charbonnier, masked_mean
+from ..reward import judge_loss
 from .batch import ObjectBatch, at_rows, first_history, mask_of
 from .dynamics import STILL, ObjectDynamics
 from .judge import Judge

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from ..reward.verdict import describe_judge
+from ..reward import describe_judge
 
 LEAST_GAIN_DB = 8.0
 """The pictures must beat the empty background by this much, which explains 84% of what differs from it."""

@@ -6,19 +6,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.losses import charbonnier, masked_mean
 from .batch import UNKNOWN
 
 Scores = dict[str, Tensor]
 SMALL = 1e-9
-
-
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """Return the mean of each row of values [B,T] where the mask is true, or 0 if it is nowhere."""
-    return (values * mask).sum(dim=1) / mask.sum(dim=1).clamp_min(1)
-
-
-def charbonnier(squared: Tensor, softness: float) -> Tensor:
-    return (squared + softness**2).sqrt() - softness
 
 
 def judge_loss(reward: Tensor, logits: Tensor, batch: Mapping[str, Any], mask: Tensor, reward_scale: Tensor) -> Tensor:
