@@ -21,8 +21,8 @@ from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models.detector import Taxonomy
 from support.data import CAMERA, lerobot
 from support.memory import save_backbone
+from support.posed_scenes import PointScene
 from support.running import finish, in_processes, litloom, printing_main, start, wait_until
-from support.scenes import PointScene
 from support.table import table_set
 from support.wan import original_vae_keys, save_original_repository, save_text_encoder, wan_vae
 

@@ -18,8 +18,8 @@ from litloom.lit_models import UserError
 from litloom.lit_models.core.errors import LitloomWarning
 from litloom.lit_models.world.geometry.cameras import Steps
 from support.data import encode_video
+from support.posed_scenes import HEIGHT, WIDTH, PointScene, reprojection_error, rotation
 from support.running import litloom
-from support.scenes import HEIGHT, WIDTH, PointScene, reprojection_error, rotation
 
 needs_pycolmap = pytest.mark.skipif(importlib.util.find_spec("pycolmap") is None, reason="pycolmap is not installed")
 A_FIFTH_OF_A_PIXEL = 0.2 / HEIGHT
