@@ -10,7 +10,7 @@ from jsonargparse import get_loader, set_loader
 
 from ..flags import expand_home
 
-_PATHS = ("path", "dirpath", "init_from", "vae", "text_encoder", "tokenizer", "detector", "model_name")
+_PATHS = ("path", "dirpath", "init_from", "teacher", "vae", "text_encoder", "tokenizer", "detector", "model_name")
 _NAMES = ("view", "views", "action_keys", "state_keys", "monitor", "crisis_action", "name", "project", "filename")
 
 

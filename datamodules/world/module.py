@@ -291,6 +291,11 @@ class LatentDataModule(ResumableDataModule):
             return self._train_set().order(seed)
         return super().order(seed, per_update)
 
+    def first_clips(self, count: int) -> dict[str, Any]:
+        """Return a batch of training clips that is the same on every rank."""
+        order = self.order(0, count)
+        return self._train_set()[[order(sample) for sample in range(count)]]
+
     def train_dataloader(self) -> Any:
         self.split_record()
         datasets = self._datasets.values()

@@ -1,6 +1,7 @@
 """The autoregressive video world model."""
 
 from .batch import Controls, Frames, InputSpec, WorldBatch
+from .distillation.module import WorldDistiller
 from .inference.simulator import Simulator
 from .module import WorldModel
 from .networks.interface import WorldNetwork
@@ -15,6 +16,7 @@ __all__ = [
     "Simulator",
     "WarpingNetwork",
     "WorldBatch",
+    "WorldDistiller",
     "WorldModel",
     "WorldNetwork",
     "WorldTransformer",

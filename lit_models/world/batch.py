@@ -80,6 +80,15 @@ def given_frames(batch: Mapping[str, Any]) -> int:
     return max(1, leading)
 
 
+def generated_frames(batch: Mapping[str, Any]) -> Tensor:
+    """Return a mask [B,T] of the frames that a rollout of the batch generates, without any padding."""
+    generated = torch.ones_like(batch["video"][:, :, 0, 0, 0], dtype=torch.bool)
+    generated[:, : given_frames(batch)] = False
+    if batch.get("frame_mask") is not None:
+        generated &= batch["frame_mask"].bool()
+    return generated
+
+
 def take(values: Tensor, which: slice | Tensor) -> Tensor:
     """Select frames from [B,T,...], with one slice for all samples or with per-sample indices [B,M]."""
     if isinstance(which, slice):

@@ -1,6 +1,5 @@
 """Fitting a `WorldModel` to its data and to its initial weights: its layers, its normaliser and its record of both."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,6 @@ from .data.prompts import with_text
 from .data.summary import CLIPS_FOR_STATISTICS, DataSummary, HasSummary, count_clips, summarise_batches
 from .data.unread import warn_of_unused
 from .networks.kv_cached import as_world_network
-from .weights.lora import add_lora
 from .weights.starting import StartingWeights
 
 if TYPE_CHECKING:
@@ -113,10 +111,7 @@ def _build_layers(model: "WorldModel", summary: DataSummary) -> None:
             )
         inputs = replace(inputs, cameras=True)
     model.normalizer = normalizer_for(inputs, summary.statistics, summary.origin).to(model.device)
-    if hp.lora_rank and network.lora_targets is not None:
-        add_lora(model.network, network.lora_targets, hp.lora_rank, hp.lora_alpha or hp.lora_rank)
-    if hp.ema_decay:
-        model.ema = copy.deepcopy(model.network).requires_grad_(False)
+    model.add_lora_and_ema()
 
 
 def _start_from(model: "WorldModel", start: StartingWeights, summary: DataSummary | None) -> None:

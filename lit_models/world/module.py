@@ -1,11 +1,12 @@
 """The LightningModule that trains and samples the world model."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ from .evaluation.controls import run_controls
 from .evaluation.scorer import Evaluation, RolloutScorer
 from .evaluation.validation import BatchEvaluator
 from .inference.decoding import Decoding
-from .inference.sampling import Sampler
+from .inference.sampling import Sampler, SamplingMethod
 from .networks.interface import WorldNetwork
 from .networks.kv_cached import as_world_network
 from .networks.transformer.network import WorldTransformer
@@ -46,8 +47,9 @@ from .objectives.objective import Prediction
 from .objectives.passes import ClipPass
 from .options import check_feature_names, check_options, loss_of, optimizer_config_of, sampler_of, settings_for
 from .weights import data_record
-from .weights.lora import final_weights
+from .weights.lora import add_lora, final_weights
 from .weights.starting import read_if_ours
+from .weights.student import student_of
 
 
 class WorldModel(TrainingModule):
@@ -81,7 +83,7 @@ class WorldModel(TrainingModule):
         caption_dropout: The fraction of clips that are trained with the empty prompt, for classifier-free guidance.
         action_dropout: The fraction of clips that are trained without actions and cameras, also for guidance.
         flow_loss_weight: Weight of the loss.
-        sampling_steps: Euler steps for each chunk of a rollout. A network that is trained by regression takes one.
+        sampling_steps: Denoising steps for each chunk of a rollout. A network that is trained by regression takes one.
         sampling_shift: The timestep shift applied to the noise levels of those steps.
         guidance: The scale of classifier-free guidance in a rollout. 1 turns guidance off.
         ema_decay: If given, evaluation and rollouts use an EMA of the weights with this decay.
@@ -139,12 +141,16 @@ class WorldModel(TrainingModule):
             that training ends on pictures with true colours and sizes. A loop of your own keeps them on.
         muon_layers: Muon trains the network's repeated `blocks`. With `hidden`, it also trains the layers that the
             network lists as its `hidden_layers`, such as those with which `WorldUNet` reads the actions.
+        sampling_method: A sampling step is one of Euler's method, or with `consistency` predicts the clean latents and
+            adds fresh noise. The models that `WorldDistiller` makes sample in that way.
     """
 
     pipeline = "world"
     can_be_pruned = True
     precisions = ("64-true", "bf16-true", "16-true")
     fixed_arguments = ("prediction", "lora_rank", "lora_alpha", "features")
+    distills: ClassVar[bool] = False
+    """Whether the module keeps a teacher and a critic. If not, it loads only the student of a distiller's file."""
 
     def __init__(
         self,
@@ -206,6 +212,7 @@ class WorldModel(TrainingModule):
         latent_distractors: int = 0,
         augmented_share: float = 1.0,
         muon_layers: MuonLayers = "blocks",
+        sampling_method: SamplingMethod = "euler",
     ) -> None:
         super().__init__(accumulate_grad_batches, max_bad_updates, init_from)
         self.save_hyperparameters(ignore=self.network_arguments)
@@ -214,13 +221,7 @@ class WorldModel(TrainingModule):
         self.network_was_given = network is not None
         if network is None:
             network = WorldTransformer()
-        self.network: Any = build_network(network, "network")
-        self.hparams.update(settings_for(self.world_network, type(self.network).__name__, self.hparams, bool(features)))
-        check_options(self.options, init_from is not None)
-        check_feature_names(features)
-        self.feature_names = list(features or ())
-        self.criterion = loss_of(self.options, self.world_network)
-        self.chunking = self.criterion.chunking
+        self.take_network(build_network(network, "network"))
         self.normalizer: Any = None
         self.ema: nn.Module | None = None
         self.episode_history = EpisodeHistory(init_from, read_if_ours)
@@ -231,6 +232,20 @@ class WorldModel(TrainingModule):
         self.seen_inputs = SeenInputs()
         self._unread_keys = UnreadKeys()
         self._augmented_updates = math.inf
+
+    def take_network(self, network: nn.Module) -> None:
+        """Complete the settings with those that the network decides, and check them."""
+        hp = self.options
+        self.network: Any = network
+        self.hparams.update(settings_for(self.world_network, type(network).__name__, hp, bool(hp.features)))
+        check_options(hp, self.has_initial_weights())
+        check_feature_names(hp.features)
+        self.feature_names = list(hp.features or ())
+        self.criterion = loss_of(hp, self.world_network)
+        self.chunking = self.criterion.chunking
+
+    def has_initial_weights(self) -> bool:
+        return self.options.init_from is not None
 
     @property
     def world_network(self) -> WorldNetwork:
@@ -245,7 +260,8 @@ class WorldModel(TrainingModule):
 
     def prepare_networks(self) -> None:
         if self.options.activation_checkpointing:
-            checkpoint_activations(self.network)
+            for network in self.sharded_networks():
+                checkpoint_activations(network)
         super().prepare_networks()
 
     # Fitting the network to its data.
@@ -273,6 +289,15 @@ class WorldModel(TrainingModule):
     def adapt(self, summary: DataSummary) -> None:
         """Build the network's data-dependent layers, or check that existing ones fit. Setup calls this for you."""
         building.adapt(self, summary)
+
+    def add_lora_and_ema(self) -> None:
+        """Add what the settings ask for, once the network has all its layers. Setup calls this for you."""
+        hp = self.options
+        targets = self.world_network.lora_targets
+        if hp.lora_rank and targets is not None:
+            add_lora(self.network, targets, hp.lora_rank, hp.lora_alpha or hp.lora_rank)
+        if hp.ema_decay:
+            self.ema = copy.deepcopy(self.network).requires_grad_(False)
 
     def for_dataset(self, name: str | None) -> Self:
         """Return a model for rollouts on one of its data sets. It takes that set's actions, and shares the weights."""
@@ -429,7 +454,7 @@ class WorldModel(TrainingModule):
             frames: The length of the whole clip, in latent frames.
             controls: `action`, `w2c`, `caption` and the like for all `frames`, as in `WorldBatch`, and any `features`
                 of the given frames.
-            steps: Euler steps for each chunk, by default `sampling_steps`.
+            steps: Denoising steps for each chunk, by default `sampling_steps`.
             guidance: The scale of classifier-free guidance, by default the model's.
             seed: The noise seed. Sample i of the batch uses `seed + i`.
         """
@@ -508,7 +533,14 @@ class WorldModel(TrainingModule):
         data_record.load(self, checkpoint)
 
     @classmethod
+    def from_content(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
+        if not cls.distills:
+            checkpoint = student_of(checkpoint)
+        return super().from_content(checkpoint, path)
+
+    @classmethod
     def export(cls, checkpoint: Mapping[str, Any], folder: Path) -> None:
+        checkpoint = student_of(checkpoint)
         settings = checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY]
         plain = dict.fromkeys(("lora_rank", "lora_alpha", "ema_decay", "init_from"))
         write_export(folder, checkpoint, final_weights(checkpoint["state_dict"], settings), settings | plain)

@@ -14,7 +14,7 @@ from .context.noise import ContextNoise
 from .context.retrieval import Retrieval
 from .data.normalizer import Normalizer
 from .data.unread import KNOWN_KEYS
-from .inference.sampling import Guidance, Sampler
+from .inference.sampling import Guidance, Sampler, SamplingMethod
 from .networks.interface import WorldNetwork
 from .networks.kv_cached import as_world_network
 from .objectives.loss import WorldLoss
@@ -76,6 +76,7 @@ def check_options(hp: Any, has_weights: bool) -> None:
     require_at_least(0.01, **{name: hp[name] for name in scales})
     require_choice("prediction", hp.prediction, get_args(Prediction))
     require_choice("sigma_distribution", hp.sigma_distribution, get_args(SigmaDistribution))
+    require_choice("sampling_method", hp.sampling_method, get_args(SamplingMethod))
     require_choice("memory_selection", hp.memory_selection, ("window", "overlap", "coverage"))
     require_choice("muon_layers", hp.muon_layers, get_args(MuonLayers))
     require_choice("latent_mode", hp.latent_mode, (None, "frames", "clip"))
@@ -156,6 +157,7 @@ def sampler_of(
         normalizer=normalizer,
         sigmas=loss.objective.sampling_sigmas(steps or hp.sampling_steps),
         guidance=guidance_of(hp, as_world_network(network), normalizer.inputs, guidance),
+        method=hp.sampling_method,
     )
 
 
@@ -164,6 +166,8 @@ def guidance_of(hp: Any, network: WorldNetwork, inputs: InputSpec, scale: float 
     if scale is None:
         scale = hp.guidance
     require_at_least(0, guidance=scale)
+    if scale != 1 and hp.sampling_method == "consistency":
+        raise UserError("A distilled model has its teacher's guidance built in. Leave guidance out.")
     knows_empty_prompt = hp.caption_dropout > 0 or network.knows_empty_prompt
     drops_text = inputs.text_dim > 0 and knows_empty_prompt
     drops_actions = hp.action_dropout > 0 and (inputs.has_actions or inputs.cameras)

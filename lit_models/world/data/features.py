@@ -84,6 +84,14 @@ def unpack(frames: Tensor, features: Sequence[Feature]) -> dict[str, Tensor]:
     return observation
 
 
+def mean_squares(frames: Tensor, features: Sequence[Feature]) -> Tensor:
+    """Return each frame's mean square [B,T], summed over `video` and the features, so that each counts as much."""
+    total = frames.new_zeros(frames.shape[:2])
+    for values in unpack(frames, features).values():
+        total = total + values.square().reshape(*total.shape, -1).mean(dim=2)
+    return total
+
+
 def with_uniform_vectors(frames: Tensor, features: Sequence[Feature]) -> Tensor:
     """Make each vector in predicted frames the same at every position, as it is in true frames."""
     return pack(unpack(frames, features), features)

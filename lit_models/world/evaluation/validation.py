@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ...core.errors import UserError, warn
 from ...core.randomness import derive_seed
-from ..batch import given_frames
+from ..batch import generated_frames, given_frames
 from ..data.datasets import place_of
 from ..data.prompts import with_text
 from ..inference.sampling import Observation
 from ..inference.simulator import Simulator
+from .energy_score import energy_score
 from .return_trip import revisit_metrics
 from .scoring import is_camera_key
 
@@ -70,6 +71,11 @@ class BatchEvaluator:
 
     def _score_loss(self) -> None:
         model = self.model
+        if model.options.sampling_method == "consistency":  # Such a model is not meant to have a low flow loss.
+            other_seed = derive_seed(model.seed, "second rollout") + self.first_sample
+            scores, frames = energy_score(model, self.batch, (self.seed, other_seed))
+            self._add(self.batch, {"loss": scores}, frames)
+            return
         clip_pass = model.evaluation_pass(with_text(model, self.batch), partial(model.noise, self.number))
         frames = clip_pass.scored_frames()
         self._add(self.batch, {"loss": clip_pass.errors() / frames.clamp_min(1)}, frames)
@@ -99,10 +105,7 @@ class BatchEvaluator:
         """Score each feature's mean absolute error in its own units, and that of holding its last given value."""
         batch = self.batch
         given = given_frames(batch)
-        scored = torch.ones_like(batch["video"][:, :, 0, 0, 0], dtype=torch.bool)
-        scored[:, :given] = False
-        if batch.get("frame_mask") is not None:
-            scored &= batch["frame_mask"].bool()
+        scored = generated_frames(batch)
         frames = scored.sum(dim=1)
         errors = {}
         for name in self.model.feature_names:

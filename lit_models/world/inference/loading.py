@@ -1,7 +1,5 @@
 """Loading a world model for sampling: only its weights are read, and they go straight to the device."""
 
-import pkgutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,8 @@ from ...core.networks import build_network
 from ...core.randomness import seeded
 from ...core.training.blocks import repeated_blocks
 from ..module import WorldModel
-from ..networks.interface import WorldNetwork
+from ..networks.interface import builds_on_meta
+from ..weights.student import student_of
 
 
 def load_for_sampling(
@@ -29,8 +28,9 @@ def load_for_sampling(
     """
     checkpoint = read_weights_of(local_export(path))
     check_header(checkpoint, WorldModel.pipeline, path)
+    checkpoint = student_of(checkpoint)
     arguments = constructor_arguments(WorldModel, checkpoint)
-    if not _builds_on_meta(arguments["network"]):
+    if not builds_on_meta(arguments["network"]):
         return WorldModel.from_content(checkpoint, path).for_dataset(dataset).to(device), checkpoint
     with seeded(0, torch.device("cpu")):
         with torch.device("meta"):
@@ -54,14 +54,6 @@ def load_for_sampling(
             state[average] = state[key]
     model.load_state_dict(state, assign=True)
     return model.to(device).for_dataset(dataset).to(device).eval(), checkpoint
-
-
-def _builds_on_meta(description: Mapping[str, Any]) -> bool:
-    try:
-        cls = pkgutil.resolve_name(description["class_path"])
-    except (ImportError, AttributeError, ValueError):
-        return False  # `build_network` reports it.
-    return isinstance(cls, type) and issubclass(cls, WorldNetwork) and cls.builds_on_meta
 
 
 def _linear_weights_of_blocks(network: nn.Module) -> set[nn.Parameter]:

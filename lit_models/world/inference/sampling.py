@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from ..objectives.objective import Objective
 
 Observation = dict[str, Tensor]
 """Latents [B,T,C,H,W] under "video", and each of the model's features [B,T,...] under its name."""
+SamplingMethod = Literal["euler", "consistency"]
 
 
 class SamplerState(NamedTuple):
@@ -74,7 +75,7 @@ class Guidance(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
-    """Denoises each chunk by Euler's method. It takes and returns observations in their own units, not standardised.
+    """Denoises each chunk step by step. It takes and returns observations in their own units, not standardised.
 
     Attributes:
         network: The denoiser.
@@ -84,6 +85,8 @@ class Sampler:
         normalizer: The statistics of the training data.
         sigmas: The noise levels, from 1 to 0.
         guidance: Unless its scale is 1, the network runs every sample twice.
+        method: A step follows the velocity by Euler's method, or as in a consistency model (Song et al., 2023, arXiv
+            2303.01469) predicts the clean frames and adds fresh noise to them.
     """
 
     network: nn.Module
@@ -93,6 +96,7 @@ class Sampler:
     normalizer: Normalizer
     sigmas: Sequence[float]
     guidance: Guidance
+    method: SamplingMethod = "euler"
 
     def without_retrieval(self) -> Self:
         """Return a copy that attends to the latest frames instead of the retrieved ones, as a baseline."""
@@ -153,10 +157,10 @@ class Sampler:
         network_state = self.chunking.next_state(network, state.network_state, state.history, controls, frames)
         network_state = network.prepare_for_sampling(network_state)
 
-        x, noise_for_context = self._noise(state, known, frames)
+        x, noise_for_context, *fresh_noise = self._noise(state, known, frames)
         x[:, :known_frames] = known
         if known_frames < frames:
-            x = self._denoise(network, network_state, x, generate, controls)
+            x = self._denoise(network, network_state, x, generate, controls, fresh_noise)
 
         latents, timestep = self.context_noise.in_sampling(x, generate, noise_for_context)
         latest = Frames(self._repeat_for_guidance(latents), self._repeat_for_guidance(timestep), controls)
@@ -165,18 +169,27 @@ class Sampler:
         return observation, SamplerState(state.seeds, state.position + frames, network_state, history)
 
     def _noise(self, state: SamplerState, known: Tensor, frames: int) -> Sequence[Tensor]:
-        """Return the chunk's initial noise, and the noise that it gets as context."""
+        """Return the chunk's initial noise, the noise that it gets as context, and any that is added between steps."""
+        count = 2
+        if self.method == "consistency":
+            count += len(self.sigmas) - 2
         shape = torch.Size([frames, *known.shape[2:]])
         seeds = [derive_seed(seed, "rollout", state.position) for seed in state.seeds]
         # Each kind of device has its own generator, so a seed gives the same noise everywhere only from the CPU's.
-        noise = to_device(normal_rows(seeds, 2 * shape.numel(), torch.device("cpu")), known.device)
-        both = noise.to(known.dtype).view(-1, 2, *shape).unbind(1)
-        return [with_uniform_noise(one, self.normalizer.inputs.features) for one in both]
+        noise = to_device(normal_rows(seeds, count * shape.numel(), torch.device("cpu")), known.device)
+        draws = noise.to(known.dtype).view(-1, count, *shape).unbind(1)
+        return [with_uniform_noise(one, self.normalizer.inputs.features) for one in draws]
 
     def _denoise(
-        self, network: WorldNetwork, state: State | None, x: Tensor, generate: Tensor, controls: Controls
+        self,
+        network: WorldNetwork,
+        state: State | None,
+        x: Tensor,
+        generate: Tensor,
+        controls: Controls,
+        fresh_noise: Sequence[Tensor],
     ) -> Tensor:
-        for sigma, next_sigma in pairwise(self.sigmas):
+        for step, (sigma, next_sigma) in enumerate(pairwise(self.sigmas)):
             timestep = self.context_noise.timestep(x.new_full(generate.shape, sigma), generate)
             noisy = Frames(self._repeat_for_guidance(x), self._repeat_for_guidance(timestep), controls)
             output = network.predict(state, noisy)
@@ -186,7 +199,11 @@ class Sampler:
                 conditional, unconditional = output.chunk(2)
                 output = torch.lerp(unconditional, conditional, self.guidance.scale)
             velocity = self.objective.velocity(output, x, sigma)
-            x = torch.where(per_frame(generate), x + (next_sigma - sigma) * velocity, x)
+            if self.method == "consistency" and next_sigma > 0:
+                stepped = torch.lerp(x - sigma * velocity, fresh_noise[step], next_sigma)
+            else:
+                stepped = x + (next_sigma - sigma) * velocity
+            x = torch.where(per_frame(generate), stepped, x)
         return x
 
     def _repeat_for_guidance(self, values: Tensor) -> Tensor:

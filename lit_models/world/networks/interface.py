@@ -1,6 +1,7 @@
 """The interface between `WorldModel` and its network."""
 
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -135,3 +136,12 @@ class WorldNetwork(nn.Module):
     def predict_clip(self, clean: Frames, noisy: Frames, layout: ClipLayout) -> Tensor:
         """Return in one pass what `update` and `predict` give for each of the clip's `noisy` chunks in turn."""
         raise NotImplementedError
+
+
+def builds_on_meta(description: Mapping[str, Any]) -> bool:
+    """Return that attribute of the network that a checkpoint describes."""
+    try:
+        cls = pkgutil.resolve_name(description["class_path"])
+    except (ImportError, AttributeError, ValueError):
+        return False  # `build_network` reports it.
+    return isinstance(cls, type) and issubclass(cls, WorldNetwork) and cls.builds_on_meta

@@ -56,6 +56,12 @@ class FlowMatching:
             return output
         return (noisy - output) / sigma
 
+    def clean(self, output: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
+        """Return the clean frames that the output stands for. `sigma` is each frame's noise level [B,T]."""
+        if self.prediction == "velocity":
+            return noisy - per_frame(sigma) * output
+        return output
+
 
 @dataclass(frozen=True)
 class Regression:
@@ -75,6 +81,9 @@ class Regression:
 
     def velocity(self, output: Tensor, noisy: Tensor, sigma: float) -> Tensor:
         return noisy - output
+
+    def clean(self, output: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
+        return output
 
 
 Objective = FlowMatching | Regression

@@ -1,4 +1,4 @@
-"""The ways to take a network through a training clip: layer by layer, chunk by chunk, and on its own outputs."""
+"""A network's errors on a training clip, given the true earlier frames or its own outputs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +10,9 @@ from torch import Tensor
 from ..batch import Frames, per_frame
 from ..context.noise import TIMESTEPS
 from ..data.features import with_uniform_vectors
-from ..networks.interface import ClipLayout, WorldNetwork
-from ..networks.state import State
-from .backward_sweep import states_last_to_first
+from ..networks.interface import WorldNetwork
 from .loss import NoisedClip, WorldLoss
+from .teacher_forcing import Predict, TeacherForcing
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,8 @@ class ClipPass:
         """Return the whole clip's errors, with one autograd graph."""
         if self.self_forced is not None:
             return self._self_forced_errors(self.self_forced)
-        if self._goes_layerwise():
-            return self._layerwise_errors()
         total = self.clip.clean.new_zeros(len(self.clip.clean))
-        for errors in self._chunk_errors(self.loss.chunking.states(self.network, self.clip.context)):
+        for errors in self._teacher_forcing().map(self._errors_of):
             total = total + errors
         return total
 
@@ -56,39 +53,21 @@ class ClipPass:
 
         The caller must backpropagate each part before it takes the next.
         """
-        chunking = self.loss.chunking
-        if self.self_forced is not None or self._goes_layerwise():
+        if self.self_forced is not None:
             yield self.errors()
-        elif chunking.retrieval is None:
-            yield from self._chunk_errors(states_last_to_first(self.network, chunking, self.clip.context))
-        else:  # A retrieved state is built anew for each chunk, so its graph is freed with that chunk's.
-            yield from self._chunk_errors(chunking.states(self.network, self.clip.context))
+        else:
+            yield from self._teacher_forcing().map_in_parts(self._errors_of)
 
-    def _chunk_errors(self, states: Iterator[tuple[slice, State | None]]) -> Iterator[Tensor]:
-        for chunk, state in states:
-            if self.clip.predicts(chunk):
-                errors = self.loss.errors(self.clip, chunk, partial(self.network.predict, state))[0]
-                del state  # The backward sweep frees each chunk's state and its gradients as it goes.
-                yield errors
+    def _teacher_forcing(self) -> TeacherForcing:
+        return TeacherForcing(self.network, self.loss.chunking, self.clip.context, self.clip.given, self.layerwise)
 
-    def _goes_layerwise(self) -> bool:
-        return self.layerwise and self.network.runs_layerwise and self.loss.chunking.retrieval is None
-
-    def _predicted_chunks(self) -> list[slice]:
-        return [chunk for chunk in self.loss.chunking.cut(self.clip.context.length) if self.clip.predicts(chunk)]
-
-    def _layerwise_errors(self) -> Tensor:
-        chunking = self.loss.chunking
-        chunks = chunking.cut(self.clip.context.length)
-        first_noisy = len(chunks) - len(self._predicted_chunks())
-        layout = ClipLayout(chunks, first_noisy, chunking.window)
-        predict = partial(self.network.predict_clip, self.clip.context, layout=layout)
-        errors, _ = self.loss.errors(self.clip, layout.noisy, predict)
+    def _errors_of(self, frames: slice, predict: Predict) -> Tensor:
+        errors, _ = self.loss.errors(self.clip, frames, predict)
         return errors
 
     def consecutive_chunks(self, count: int | None, draw: int) -> slice:
         """Return the frames of `count` consecutive predicted chunks, at a position set by `draw`. None takes all."""
-        predicted = self._predicted_chunks()
+        predicted = self._teacher_forcing().predicted_chunks()
         if count is None or count > len(predicted):
             count = len(predicted)
         first = draw % (len(predicted) - count + 1)

@@ -10,6 +10,7 @@ from ..batch import InputSpec
 from ..data.origin import DataMetadata
 from ..data.summary import DataSummary, HasSummary
 from .bundle import bundled_vae, export_folder, read_tasks, stored_origin
+from .student import DISTILLATION_KEY
 
 if TYPE_CHECKING:
     from ..module import WorldModel
@@ -35,6 +36,8 @@ def save(model: "WorldModel", checkpoint: dict[str, Any]) -> None:
 def prepare_to_load(model: "WorldModel", checkpoint: Mapping[str, Any]) -> None:
     """Size a model that has met no data to the checkpoint's inputs, and refuse a checkpoint that cannot fit."""
     header = checkpoint.get(KEY, {})
+    if DISTILLATION_KEY in header and not model.distills:
+        raise UserError("This is a WorldDistiller's checkpoint. WorldModel.from_pretrained loads its student.")
     if model.normalizer is None and "inputs" in header:
         origin = DataMetadata(datasets=header["origin"].get("datasets"))
         model.adapt(DataSummary(InputSpec.from_dict(header["inputs"]), {}, origin))
@@ -42,7 +45,7 @@ def prepare_to_load(model: "WorldModel", checkpoint: Mapping[str, Any]) -> None:
         stored_origin(checkpoint).require_same_datasets(model.origin)
     if "inputs" in header:
         had_ema = bool(checkpoint[model.CHECKPOINT_HYPER_PARAMS_KEY].get("ema_decay"))
-        if had_ema != bool(model.ema):
+        if had_ema != bool(model.options.ema_decay):
             raise UserError("ema_decay cannot be turned on or off in a trained model. Start a new run with init_from.")
 
 

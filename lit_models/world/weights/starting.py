@@ -22,6 +22,7 @@ from ..networks.transformer.network import WorldTransformer
 from .bundle import stored_origin
 from .lora import NEW_BRANCHES, base_name, final_weights
 from .mode_advice import clip_mode_message
+from .student import student_of
 from .wan import read_wan
 
 _STEERING = ("action_dim", "action_labels", "prope")
@@ -73,6 +74,7 @@ class StartingWeights:
             return cls(name, tensors, class_path(WorldTransformer), sizes, "velocity", DataMetadata(own_mode="clip"))
         checkpoint = read_checkpoint(name)
         check_header(checkpoint, "world", name)
+        checkpoint = student_of(checkpoint)
         settings = checkpoint["hyper_parameters"]
         origin = stored_origin(checkpoint)
         network = settings["network"]

@@ -1,0 +1,89 @@
+"""Giving a `WorldDistiller` its teacher's settings, layers and weights."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...core.errors import UserError
+from ...core.io.checkpoint import KEY, check_header, check_tensors, read_weights_of
+from ...core.networks import build_network
+from ..batch import InputSpec
+from ..data.origin import DataMetadata
+from ..data.summary import DataSummary
+from ..networks.interface import builds_on_meta
+from ..networks.kv_cached import as_world_network
+from ..weights.bundle import bundled_vae, export_folder, read_tasks, stored_origin
+from ..weights.lora import base_name, final_weights
+from ..weights.student import DISTILLATION_KEY
+from .teacher import BUILT_IN, ENCODER_PATHS, INHERITED, read_teacher, require_flow_matching, toy_teacher
+
+if TYPE_CHECKING:
+    from .module import WorldDistiller
+
+
+def start_from_teacher(model: "WorldDistiller", init_from: str | Path | None) -> None:
+    """Build all networks, and queue their weights to be loaded after sharding."""
+    checkpoint = _teachers_checkpoint(model)
+    settings = checkpoint["hyper_parameters"]
+    take_settings(model, settings, on_meta_device=True)
+    origin = replace(stored_origin(checkpoint), sized_by=None)
+    inputs = InputSpec.from_dict(checkpoint[KEY]["inputs"])
+    model.adapt(DataSummary(inputs, {}, DataMetadata(datasets=origin.datasets)))
+    model.origin = origin
+    model.encoders.bundled_vae = bundled_vae(checkpoint)
+    model.encoders.tasks = read_tasks(export_folder(checkpoint))
+
+    teacher = final_weights(checkpoint["state_dict"], settings)
+    own = model.state_dict()
+    expected = {base_name(key): own[key] for key in own if key.startswith(("network.", "normalizer."))}
+    check_tensors(teacher, {key: expected[key] for key in expected if ".lora_" not in key}, model.options.teacher)
+    model.queued_weights = model.networks.starting_weights(teacher)
+    if init_from is not None:
+        model.queued_weights |= model.networks.continued_weights(_earlier_weights(model, init_from))
+
+
+def take_settings(model: "WorldDistiller", teacher: Mapping[str, Any], on_meta_device: bool) -> None:
+    """Make the student a model like the teacher with these settings. It has no weights yet."""
+    description = teacher["network"]
+    is_meta = on_meta_device and builds_on_meta(description)
+    with torch.device("meta") if is_meta else nullcontext():
+        network = build_network(description, "network")
+    require_flow_matching(model.options.teacher, as_world_network(network), teacher)
+    model.teacher_settings = dict(teacher)
+    model.hparams.update({key: teacher[key] for key in INHERITED if key in teacher})
+    for key in ENCODER_PATHS:
+        if model.hparams[key] is None:
+            model.hparams[key] = teacher.get(key)
+    model.take_network(network)
+
+
+def _teachers_checkpoint(model: "WorldDistiller") -> dict[str, Any]:
+    name = model.options.teacher
+    if name is None:
+        raise UserError("A distiller needs a trained world model. Give its checkpoint or export as --model.teacher.")
+    if name == BUILT_IN:
+        trainer = model.trainer
+        return trainer.strategy.broadcast(toy_teacher(trainer.datamodule))  # type: ignore[attr-defined]
+    return read_teacher(name)
+
+
+def _earlier_weights(model: "WorldDistiller", name: str | Path) -> dict[str, Any]:
+    checkpoint = read_weights_of(name)
+    check_header(checkpoint, model.pipeline, name)
+    if DISTILLATION_KEY not in checkpoint[KEY]:
+        raise UserError(f"init_from takes an earlier distiller's checkpoint, and {name} is none. See --model.teacher.")
+    for key in ("lora_rank", "lora_alpha"):
+        saved = checkpoint["hyper_parameters"][key]
+        if saved != model.hparams[key]:
+            raise UserError(f"{name} was trained with {key}: {saved}. Give the same.")
+    earlier = checkpoint["state_dict"]
+    check_tensors(_without_ema(earlier), _without_ema(model.state_dict()), name, "Give the teacher that it had.")
+    return earlier
+
+
+def _without_ema(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tensor for key, tensor in state.items() if "ema" not in key.split(".")}
