@@ -1,7 +1,7 @@
 # This needs a POSIX shell. docs/machines.md says how to install on Windows.
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= overhead options sharding cache startup world_step traffic rollout simulator ranking pictures minutes play video_vae memory_lm facts ppo ppo_pixels forgetting world_ablation full_memory
+BENCHMARKS ?= overhead options sharding cache startup world_step traffic rollout distillation simulator ranking pictures minutes play video_vae memory_lm facts ppo ppo_pixels forgetting world_ablation full_memory
 DEMO_OUT ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: setup demo test test-all gpu-check samples bench docs lint format

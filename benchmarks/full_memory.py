@@ -19,7 +19,7 @@ from measure import real_or_tiny
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from world_setup import clip, full_preset
+from world_setup import clip, full_distiller, full_preset
 
 from litloom import lit_models
 from litloom.configs import presets
@@ -87,9 +87,9 @@ def video_vae():
     return vae, lambda: {"video": torch.empty(shape)}
 
 
-def world(layers: int, batch_size: int | None = None, **changes):
+def world(layers: int, preset=full_preset, batch_size: int | None = None, **changes):
     with torch.device("meta"):
-        model, data = full_preset({"num_layers": layers}, **changes)
+        model, data = preset({"num_layers": layers}, **changes)
     if batch_size is None:
         batch_size = data["batch_size"]
     frames = real_or_tiny(data["clip_frames"], 8)
@@ -131,8 +131,8 @@ def replace_tensors(module: torch.nn.Module) -> None:
 
 
 def do_without_trainer(module: lit_models.TrainingModule) -> None:
-    module.noise = lambda _, *shapes: [torch.empty(shape) for shape in shapes]
-    module.add_gradients = lambda loss, **_: loss.backward()
+    module.noise = lambda _, *shapes, **__: [torch.empty(shape) for shape in shapes]
+    module.add_gradients = lambda loss, *_, **__: loss.backward()
     module.finish_batch = lambda *_, **__: None
     module.loss_scale = lambda: torch.ones(())
 
@@ -185,6 +185,14 @@ def main() -> None:
         "world": extrapolate_world(),
         "world_chunked": extrapolate_world(layerwise=False),
         "world_lora": extrapolate_world(lora_rank=32, batch_size=8),
+    }
+    first_stage = {"preset": full_distiller}
+    second_stage = {"preset": full_distiller, "consistency_steps": 0, "critic_updates": 1}
+    results |= {
+        "distill_consistency": extrapolate_world(**first_stage),
+        "distill_dmd": extrapolate_world(**second_stage),
+        "distill_lora_consistency": extrapolate_world(**first_stage, lora_rank=32),
+        "distill_lora_dmd": extrapolate_world(**second_stage, lora_rank=32),
     }
     report = {"calculated": True}
     for name, figures in results.items():

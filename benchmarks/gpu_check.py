@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = {"tests": 120, "train": 100, "lora": 50, "cache": 50, "rollout": 60, "train_compiled": 190}
+SECONDS = {"tests": 120, "train": 90, "lora": 40, "distill": 90, "cache": 40, "rollout": 50, "train_compiled": 150}
 """Each part's limit. What a part leaves goes to the next."""
 
 

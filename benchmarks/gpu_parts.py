@@ -2,14 +2,19 @@
 
 import gc
 import json
+import math
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import world_setup
-from measure import DEVICE, real_or_tiny, rounded, seconds
+from lightning.pytorch import Callback, Trainer
+from measure import DEVICE, QUIET_TRAINER, real_or_tiny, rounded, seconds, synchronize
+from torch.utils.data import DataLoader
 from world_setup import GRID
 
 from litloom.lit_models import LatentEncoder, WorldModel
@@ -150,6 +155,57 @@ def lora(size: int) -> None:
     report("update", lambda: {"seconds": warm_seconds(update)})
 
 
+class UpdateTimer(Callback):
+    """Keeps each update's seconds and logged values."""
+
+    def __init__(self) -> None:
+        self.updates: list[dict[str, float]] = []
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        synchronize()
+        logged = {key: value.item() for key, value in trainer.callback_metrics.items()}
+        self.updates.append({"seconds": time.perf_counter() - self.start, **logged})
+
+
+def distill(size: int) -> None:
+    """Whole updates of `distill/full` with LoRA: two of the first stage, one of the critic, and one of both."""
+    schedule = {"consistency_steps": 2, "critic_updates": 2}
+    model, data = world_setup.full_distiller(real_or_tiny({}, SMALL_NETWORK), lora_rank=32, **schedule)
+    inputs = InputSpec(48, action_labels=True, cameras=True, text_dim=model.network.init_args["text_dim"])
+    with torch.device("meta"):
+        model.network.adapt(inputs)
+    for parameter in model.network.to_empty(device=DEVICE).parameters():
+        torch.nn.init.normal_(parameter, std=0.02)
+    model.adapt(DataSummary(inputs))
+    batch = world_setup.clip(real_or_tiny(data["clip_frames"], 8), size, GRID, inputs.text_dim, "cpu")
+    timer = UpdateTimer()
+    trainer = Trainer(
+        accelerator=DEVICE.type,
+        devices=1,
+        precision="bf16-mixed",
+        max_steps=4,
+        callbacks=[timer],
+        enable_model_summary=False,
+        **QUIET_TRAINER,
+    )
+
+    def measure() -> dict:
+        trainer.fit(model, DataLoader([batch] * 4, batch_size=None))
+        _, consistency, critic, both = timer.updates
+        if not all(math.isfinite(value) for update in timer.updates for value in update.values()):
+            raise FloatingPointError("a loss or a gradient is not finite")
+        return {
+            "consistency_seconds": consistency["seconds"],
+            "critic_seconds": critic["seconds"],
+            "critic_and_student_seconds": both["seconds"],
+        }
+
+    report("updates", measure)
+
+
 @torch.inference_mode()
 def cache(_: int) -> None:
     """The encoder alone, on frames that are already decoded, in the batches that `litloom cache` makes."""
@@ -200,6 +256,7 @@ PARTS = {
     "train": train,
     "train_compiled": partial(train, compiled=True),
     "lora": lora,
+    "distill": distill,
     "cache": cache,
     "rollout": rollout,
 }

@@ -10,10 +10,11 @@ from lightning.pytorch.cli import LightningArgumentParser
 from measure import DEVICE, real_or_tiny
 
 from litloom.configs import presets
-from litloom.lit_models import WorldModel, WorldTransformer
+from litloom.lit_models import WorldDistiller, WorldModel, WorldTransformer
 from litloom.lit_models.core.precision import no_autocast
 from litloom.lit_models.world.batch import InputSpec
 from litloom.lit_models.world.data.summary import DataSummary
+from litloom.lit_models.world.distillation.building import take_settings
 from litloom.lit_models.world.geometry.cameras import Steps, parse_pose_string, poses_from_labels
 from litloom.lit_models.world.objectives.passes import ClipPass
 
@@ -59,6 +60,16 @@ def full_preset(sizes: dict[str, int], **changes: Any) -> tuple[WorldModel, dict
     world = WorldModel(**arguments)
     world._init_from = None  # Nothing is downloaded.
     return world, config["data"]["init_args"]
+
+
+def full_distiller(sizes: dict[str, int], **changes: Any) -> tuple[WorldDistiller, dict[str, Any]]:
+    """`distill/full` for a teacher of `world/full`, and its data's settings. The network is on the meta device."""
+    config = yaml.safe_load(presets()["distill/full"].read_text())
+    with torch.device("meta"):
+        teacher, _ = full_preset(sizes)
+    distiller = WorldDistiller(**config["model"]["init_args"] | changes)
+    take_settings(distiller, teacher.settings(), on_meta_device=True)
+    return distiller, config["data"]["init_args"]
 
 
 def uncached(world: WorldModel, clean, noisy, timestep, controls, chunk: slice) -> torch.Tensor:

@@ -16,9 +16,12 @@ from support.running import litloom
 
 KEYS = {
     "cache": "plain_fps fps speedup error speedup_bf16 decode_fps peak_mib memory_growth",
+    "distillation": "gap_closed gap_closed_own_settings gap_closed_first_stage control_loss_db speedup speedup_batched "
+    "frechet control_gain_db long_frechet",
     "facts": "tokens own_words reworded first_source_right",
     "forgetting": "first_plays_loss plain_plays_loss replay_code_loss forgetting_removed forgetting_removed_no_memory",
-    "full_memory": "video_vae memory_lm detector world world_chunked world_lora",
+    "full_memory": "video_vae memory_lm detector world world_chunked world_lora distill_consistency distill_dmd "
+    "distill_lora_consistency distill_lora_dmd",
     "memory_lm": "throughput_ratio consolidation_growth throughput_ratio_million recall_at_32 perplexity_over_exact "
     "index_seconds peak_gigabytes_million",
     "minutes": "by_minutes",

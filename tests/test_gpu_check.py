@@ -31,6 +31,7 @@ def test_every_part_runs_and_reports():
         for name in ("layerwise", "chunked", "published"):
             assert {"seconds", "peak_gib", "share_of_peak_flops"} == set(report[part][name])
     assert report["lora"]["update"]["seconds"] > 0
+    assert report["distill"]["updates"]["critic_and_student_seconds"] > 0
     assert report["cache"]["clip_bf16"]["frames_per_second"] > 0
     assert report["rollout"]["steps_4"]["frames_per_second"] > 0
 

@@ -173,11 +173,11 @@ class TrainingModule(LightningModule):
         """Refuse negative arguments, except those in `signed`, and refuse the fractions in `shares` if above 1."""
         check_numbers(self.hparams, shares, signed)
 
-    def noise(self, batch_idx: int, *shapes: Sequence[int]) -> list[Tensor]:
+    def noise(self, batch_idx: int, *shapes: Sequence[int], stream: str | None = None) -> list[Tensor]:
         """Draw standard normal noise of each shape [B,...], determined by the seed, the update and the sample.
 
         Ranks and accumulated batches together therefore get the same noise as one large batch would. Every evaluation
-        gets the same noise.
+        gets the same noise. So does a second call in the same batch, unless it names another `stream`.
         """
         if self.trainer.training:
             update = self.global_step
@@ -186,7 +186,8 @@ class TrainingModule(LightningModule):
             update = -1
             batch = batch_idx
         batch_among_ranks = batch * self.trainer.world_size + self.global_rank
-        return sample_noise(self.seed, update, batch_among_ranks, shapes, self.device)
+        seed = self.seed if stream is None else derive_seed(self.seed, stream)
+        return sample_noise(seed, update, batch_among_ranks, shapes, self.device)
 
     def add_gradients(self, loss: Tensor, optimizer_idx: int = 0) -> None:
         """Backpropagate `loss`. Call it any number of times in a batch, through any part of the networks.

@@ -87,7 +87,7 @@ def test_apples_generator_is_seeded_and_put_back(monkeypatch):
 
 
 def test_no_pass_waits_for_the_device_and_no_tensor_is_on_the_wrong_one(pipeline, unbroken):
-    steps = 6 if pipeline.name in ("video_vae", "intervention") else 2  # Until the last phase has begun.
+    steps = 6 if pipeline.name in ("video_vae", "intervention", "distill") else 2  # Until the last phase has begun.
     short = "--trainer.max_steps", steps, "--trainer.limit_val_batches", 0
     with pretending() as waits:
         assert litloom(*pipeline.fit("run", *DETERMINISTIC, *short)) == 0
@@ -113,7 +113,7 @@ def test_resuming_testing_and_predicting_keep_to_the_device(pipeline):
 
 @pytest.mark.slow
 def test_it_trains_tests_and_predicts_on_a_device_without_float64(pipeline):
-    steps = 6 if pipeline.name in ("video_vae", "intervention") else 2
+    steps = 6 if pipeline.name in ("video_vae", "intervention", "distill") else 2
     short = ("--data.val_clip_frames", 5) * (pipeline.name == "world")
     with pretending(apple=True):
         assert litloom(*pipeline.fit("run", *FLAGS, "--trainer.max_steps", steps, *short)) == 0

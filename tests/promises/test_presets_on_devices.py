@@ -27,6 +27,7 @@ CAUSAL += "--data.height", 32, "--data.clip_frames", 9, "--model.discriminator.l
 WORLD = "--data.batch_size", 2, "--model.sampling_steps", 1, "--model.val_rollout_clips", 2
 ROOM = *WORLD, "--data.room_episodes", 6, "--data.val_clip_frames", 5, "--model.network.num_layers", 1
 ROBOT = *WORLD, "--model.network.width", 8, "--data.horizon_seconds", 0.2
+CLIPS = "--data.batch_size", 2, "--data.room_episodes", 6, "--data.val_clip_frames", 5
 BOOK = "--data.path", "book.txt", "--data.val_fraction", 0.3, "--data.batch_size", 1
 DIALOGUE = "--data.synthetic_conversations", 24, "--model.bootstrap_samples", 2
 ENCODER = *DIALOGUE, "--model.model_name", "./encoder", "--model.max_tokens", 48
@@ -45,6 +46,7 @@ SMALL = {
     "world/robot": ROBOT,
     "world/simulator": ROBOT,
     "world/rooms": (*SMALL_ROOMS[2:], *WORLD),
+    "distill/demo": (*CLIPS, "--model.teacher", "builtin", "--model.consistency_steps", 1),
     "memory_lm/book": (*BOOK, "--model.network.model_name", "./backbone", "--data.window", 200),
     "memory_lm/demo": ("--data.batch_size", 2, "--data.recall_documents", 3),
     "memory_lm/distilgpt2": (*BOOK, "--model.network.model_name", "./backbone", "--model.network.window", 32),
@@ -95,7 +97,7 @@ def _vgg(*_, **__):
 
 
 def test_no_preset_is_left_out():
-    elsewhere = {"world/full", "world/worldplay", "video_vae/wan"}
+    elsewhere = {"world/full", "world/worldplay", "distill/full", "video_vae/wan"}
     assert set(SMALL) | elsewhere == {name for name in presets() if "/" in name and not name.endswith("/tiny")}
 
 

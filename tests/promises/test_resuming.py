@@ -91,7 +91,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint():
 
 def test_checkpoints_are_plain_data_with_a_version(pipeline, unbroken, refused):
     saved = checkpoint(unbroken)
-    assert (saved["litloom"]["format_version"], saved["litloom"]["pipeline"]) == (1, pipeline.name)
+    assert (saved["litloom"]["format_version"], saved["litloom"]["pipeline"]) == (1, pipeline.kind or pipeline.name)
     module = type(pipeline.module()).load_from_checkpoint(unbroken / "checkpoints/last.ckpt", weights_only=True)
     assert_identical(dict(module.state_dict()), dict(saved["state_dict"]))
     saved["litloom"]["format_version"] = 2

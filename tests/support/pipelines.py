@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from new_pipeline import PointFlow
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from litloom.datamodules.detector.synthetic import synthetic_records
 from litloom.lit_models import (
@@ -18,6 +20,7 @@ from litloom.lit_models import (
     RiskDetector,
     StateModel,
     VideoVAE,
+    WorldDistiller,
     WorldModel,
 )
 from litloom.lit_models.detector import Taxonomy
@@ -53,6 +56,9 @@ class Pipeline:
     is_slow: bool = False
     """Whether its promises run only in `make test-all`, since each run spends seconds on its data."""
 
+    kind: str | None = None
+    """The pipeline that its checkpoints name, if that is not `name`."""
+
     @property
     def tiny(self):
         return str(self.config) if self.config else f"{self.name}/tiny"
@@ -78,6 +84,26 @@ def _world_sample():
         "w2c": torch.eye(4).repeat(6, 1, 1),
         "intrinsic": torch.tensor([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]]).repeat(6, 1, 1),
     }
+
+
+@cache
+def _teacher_folder():
+    """Holds a guided teacher of random weights for `_world_sample`, and is deleted when the process ends."""
+    folder = TemporaryDirectory()
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        teacher = WorldModel(action_dropout=0.1, guidance=3)
+        teacher.build(default_collate([_world_sample()]))
+        for parameter in teacher.parameters():
+            parameter.data.add_(0.1 * torch.randn_like(parameter))
+    teacher.save_checkpoint(Path(folder.name, "teacher.ckpt"))
+    return folder
+
+
+def _distiller(**settings):
+    teacher = Path(_teacher_folder().name, "teacher.ckpt")
+    usual = {"consistency_steps": 0, "critic_updates": 1, "lr": 1e-3, "critic_lr": 1e-3}
+    return WorldDistiller(teacher, **usual | settings)
 
 
 def _dialogue_sample():
@@ -222,6 +248,18 @@ PIPELINES = [
         rates=("lr",),
         is_released=False,
         is_slow=True,
+    ),
+    Pipeline(
+        "distill",
+        _distiller,
+        _world_sample,
+        ("--model.consistency_steps", 3, "--model.lr", 1e-3, "--data.room_episodes", 6, "--data.val_clip_frames", 5),
+        "critic_loss",
+        size="lora_rank",
+        rates=("lr", "consistency_lr", "critic_lr"),
+        is_released=False,
+        is_slow=True,
+        kind="world",
     ),
 ]
 

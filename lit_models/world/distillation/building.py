@@ -19,7 +19,7 @@ from ..networks.kv_cached import as_world_network
 from ..weights.bundle import bundled_vae, export_folder, read_tasks, stored_origin
 from ..weights.lora import base_name, final_weights
 from ..weights.student import DISTILLATION_KEY
-from .teacher import BUILT_IN, ENCODER_PATHS, INHERITED, read_teacher, require_flow_matching, toy_teacher
+from .teacher import BUILT_IN, INHERITED, OVERRIDABLE, read_teacher, require_flow_matching, toy_teacher
 
 if TYPE_CHECKING:
     from .module import WorldDistiller
@@ -55,7 +55,7 @@ def take_settings(model: "WorldDistiller", teacher: Mapping[str, Any], on_meta_d
     require_flow_matching(model.options.teacher, as_world_network(network), teacher)
     model.teacher_settings = dict(teacher)
     model.hparams.update({key: teacher[key] for key in INHERITED if key in teacher})
-    for key in ENCODER_PATHS:
+    for key in OVERRIDABLE:
         if model.hparams[key] is None:
             model.hparams[key] = teacher.get(key)
     model.take_network(network)
@@ -65,10 +65,13 @@ def _teachers_checkpoint(model: "WorldDistiller") -> dict[str, Any]:
     name = model.options.teacher
     if name is None:
         raise UserError("A distiller needs a trained world model. Give its checkpoint or export as --model.teacher.")
-    if name == BUILT_IN:
-        trainer = model.trainer
-        return trainer.strategy.broadcast(toy_teacher(trainer.datamodule))  # type: ignore[attr-defined]
-    return read_teacher(name)
+    if name != BUILT_IN:
+        return read_teacher(name)
+    data = None
+    if model.stage is not None:
+        data = model.trainer.datamodule  # type: ignore[attr-defined]
+    checkpoint = toy_teacher(data)
+    return model.trainer.strategy.broadcast(checkpoint)
 
 
 def _earlier_weights(model: "WorldDistiller", name: str | Path) -> dict[str, Any]:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from ..batch import Frames, per_frame
-from ..data.features import mean_squares, with_uniform_vectors
+from ..data.features import with_uniform_vectors
 from ..data.normalizer import Normalizer
 from ..inference.sampling import Guidance
 from ..networks.interface import WorldNetwork
 from ..objectives.loss import NoisedClip, WorldLoss, check_prediction
 from ..objectives.teacher_forcing import Predict, TeacherForcing
 
-Target = Callable[[slice, Tensor], Tensor]
-"""Returns what the estimate of these frames should have been. It is given the estimate."""
+FrameLosses = Callable[[slice, Tensor], Tensor]
+"""Returns the loss [B,T] of each of these frames, given their clean estimate."""
 
 
 class Noisy(NamedTuple):
@@ -79,13 +79,12 @@ class ClipDenoiser:
         unconditional = ClipDenoiser(self.loss, clip, self.layerwise).clean(network, noisy)
         return torch.lerp(unconditional, conditional, guidance.scale)
 
-    def errors_in_parts(self, network: WorldNetwork, noisy: Noisy, target: Target) -> Iterator[Tensor]:
-        """Yield the squared errors [B] of parts of the clip. The caller backpropagates each before the next."""
+    def errors_in_parts(self, network: WorldNetwork, noisy: Noisy, losses: FrameLosses) -> Iterator[Tensor]:
+        """Yield the summed losses [B] of parts of the clip. The caller backpropagates each before the next."""
 
         def errors(frames: slice, predict: Predict) -> Tensor:
             clean = self.estimate(frames, noisy.select(frames), predict)
-            squares = mean_squares(clean - target(frames, clean.detach()), self.clip.features)
-            return (squares * self.clip.generate[:, frames]).sum(dim=1)
+            return (losses(frames, clean) * self.clip.generate[:, frames]).sum(dim=1)
 
         return self._teacher_forcing(network).map_in_parts(errors)
 

@@ -1,14 +1,11 @@
 """The LightningModule that distils a world model into one of a few sampling steps."""
 
 import inspect
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from lightning.fabric.utilities.data import AttributeDict
 from torch import Tensor, nn
 
@@ -20,7 +17,6 @@ from ...core.randomness import derive_seed
 from ...core.training.ema import update_ema
 from ...core.training.update import Update
 from ..batch import TrainingBatch, WorldBatch
-from ..context.noise import first_of_each_chunk
 from ..data.features import with_uniform_noise
 from ..data.prompts import with_text
 from ..inference.sampling import Guidance
@@ -30,9 +26,9 @@ from ..objectives.passes import ClipPass
 from ..options import guidance_of
 from ..weights.student import DISTILLATION_KEY
 from . import building
-from .consistency import euler_step, neighbouring_levels
+from .consistency import consistency_losses, euler_step, neighbouring_levels
 from .denoising import ClipDenoiser, Noisy
-from .distribution_matching import matching_gradient, matching_levels
+from .distribution_matching import matching_gradient, matching_levels, matching_losses
 from .networks import DistillationNetworks
 from .rollout import TrainingRollout, roll_out, with_true_prefix
 from .stages import Stages
@@ -52,6 +48,7 @@ class WorldDistiller(WorldModel):
     Args:
         teacher: A `WorldModel`'s checkpoint or export. `builtin` trains a toy teacher first, for a smoke test.
         sampling_steps: The student's denoising steps for each chunk.
+        sampling_shift: The timestep shift of those steps and of all noise levels in training. By default the teacher's.
         teacher_guidance: The scale of the classifier-free guidance that the student learns. By default the teacher's.
         consistency_steps: The number of updates in the first stage. The rest of the run is the second stage.
         consistency_levels: The number of noise levels between which the teacher takes its Euler steps in that stage.
@@ -91,6 +88,7 @@ class WorldDistiller(WorldModel):
         self,
         teacher: str | Path | None = None,
         sampling_steps: int = 4,
+        sampling_shift: float | None = None,
         teacher_guidance: float | None = None,
         consistency_steps: int = 3_000,
         consistency_levels: int = 48,
@@ -122,7 +120,10 @@ class WorldDistiller(WorldModel):
             raise UserError("The teacher is a file. Save your model with its save_checkpoint, and give that path.")
         super().__init__(
             sampling_method="consistency",
+            sigma_distribution="uniform",  # Each stage makes its own noise levels of these.
+            sigma_per_chunk=True,
             sampling_steps=sampling_steps,
+            sampling_shift=1.0 if sampling_shift is None else sampling_shift,
             lr=lr,
             ema_decay=ema_decay,
             betas=betas,
@@ -146,6 +147,7 @@ class WorldDistiller(WorldModel):
         require_at_least(
             1, consistency_levels=consistency_levels, critic_updates=critic_updates, rollout_chunks=rollout_chunks
         )
+        self.hparams["sampling_shift"] = sampling_shift
         self.teacher: nn.Module | None = None
         self.critic: nn.Module | None = None
         self.teacher_settings: dict[str, Any] = {}
@@ -188,33 +190,38 @@ class WorldDistiller(WorldModel):
     def add_lora_and_ema(self) -> None:
         self.networks.build()
 
+    def build(self, example_batch: TrainingBatch) -> None:
+        """Load the teacher, and check that it fits batches like this one. A `Trainer` does not need this."""
+        self._load_teacher()
+        super().build(example_batch)
+
     def adapt_to_data(self) -> None:
+        self._load_teacher()
+        super().adapt_to_data()
+
+    def _load_teacher(self) -> None:
         if self.normalizer is None:
             building.start_from_teacher(self, self._init_from)
             self._init_from = None
-        super().adapt_to_data()
         self._guidance()  # A scale that the teacher cannot use fails now.
 
     def _guidance(self) -> Guidance:
         teacher = AttributeDict({"sampling_method": "euler", **self.teacher_settings})
         return guidance_of(teacher, self.world_network, self.normalizer.inputs, self.options.teacher_guidance)
 
-    def build(self, example_batch: TrainingBatch) -> None:
-        raise UserError("A distiller trains two networks in turns, so give the module itself to a Trainer.")
-
     def loss(self, batch: TrainingBatch, step: int | None = None) -> Tensor:
-        raise UserError("A distiller has no single loss, so give the module itself to a Trainer.")
+        raise UserError("A distiller trains two networks in turns, so give the module itself to a Trainer.")
 
     # Training.
 
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
         step = self.global_step
-        draw = partial(self._clip_and_noise, batch, batch_idx)
+        draw = partial(self.noise, batch_idx)
+        clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         if self.stages.is_first(step):
-            clip, _ = draw(0)
             losses = {"consistency_loss": self._train_consistency(clip)}
         else:
-            rollout = self._roll_out(*draw(self.options.sampling_steps + 1))
+            rollout = self._roll_out(clip, batch_idx)
             clip = rollout.clip
             losses = {"critic_loss": self._train_critic(clip)}
             if self.stages.trains_student(step):
@@ -236,11 +243,14 @@ class WorldDistiller(WorldModel):
         less_noisy = euler_step(noisy, by_teacher, next_sigma * clip.generate)
         with self.networks.running("ema") as ema:
             target = denoiser.clean(ema, less_noisy)
-        with self.networks.running("student") as student:
-            errors = denoiser.errors_in_parts(student, noisy, lambda frames, _: target[:, frames])
-            return self._backpropagate(errors, clip, STUDENT)
 
-    def _roll_out(self, clip: NoisedClip, noise: Sequence[Tensor]) -> TrainingRollout:
+        def losses(frames: slice, clean: Tensor) -> Tensor:
+            return consistency_losses(clean, target[:, frames], sigma[:, frames], clip.features)
+
+        with self.networks.running("student") as student:
+            return self._backpropagate(denoiser.errors_in_parts(student, noisy, losses), clip, STUDENT)
+
+    def _roll_out(self, clip: NoisedClip, batch_idx: int) -> TrainingRollout:
         """Generate some chunks of the clip. Where they begin and at which step they stop is the same on all ranks."""
         hp = self.options
         clip_pass = ClipPass(self.criterion, self.world_network, clip)
@@ -248,13 +258,11 @@ class WorldDistiller(WorldModel):
         clip = with_true_prefix(clip, frames)
         clip = clip._replace(sigma=matching_levels(clip.sigma, hp.sampling_shift) * clip.generate)
         steps = 1 + derive_seed(self.seed, "exit", self.global_step) % hp.sampling_steps
-        exits = None
-        if os.environ.get("EXITS"):
-            steps = hp.sampling_steps
-            exits = torch.arange(len(clip.clean)) % steps
         sigmas = self.criterion.objective.sampling_sigmas(hp.sampling_steps)[:steps]
+        drawn = self.noise(batch_idx, *[clip.clean.shape] * (steps + 1), stream="rollout")
+        context_noise, *noise = (with_uniform_noise(one.to(clip.clean.dtype), clip.features) for one in drawn)
         with self.networks.running("student") as student:
-            return roll_out(student, self.criterion, clip, sigmas, noise[:steps], noise[-1], exits)
+            return roll_out(student, self.criterion, clip, sigmas, noise, context_noise)
 
     def _train_critic(self, clip: NoisedClip) -> Tensor:
         """The critic learns the distribution of the rollouts by flow matching."""
@@ -272,24 +280,12 @@ class WorldDistiller(WorldModel):
         with self.networks.running("critic") as critic:
             by_critic = denoiser.clean(critic, noisy)
         gradient = matching_gradient(clip.clean, by_teacher, by_critic)
+
+        def losses(frames: slice, clean: Tensor) -> Tensor:
+            return matching_losses(clean, gradient[:, frames], clip.features)
+
         with self.networks.running("student") as student:
-            errors = denoiser.errors_in_parts(
-                student, rollout.last_input, lambda frames, clean: clean - gradient[:, frames]
-            )
-            return self._backpropagate((error / 2 for error in errors), clip, STUDENT)
-
-    def _clip_and_noise(self, batch: WorldBatch, batch_idx: int, count: int) -> tuple[NoisedClip, list[Tensor]]:
-        more = []
-
-        def draw(*shapes: Sequence[int]) -> list[Tensor]:
-            drawn = self.noise(batch_idx, *shapes, *[shapes[1]] * count)
-            more.extend(drawn[len(shapes) :])
-            more.append(drawn[0])
-            return drawn[: len(shapes)]
-
-        clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
-        level = first_of_each_chunk(more.pop(), self.chunking.cut(clip.context.length))
-        return clip._replace(sigma=level), [with_uniform_noise(one, clip.features) for one in more]
+            return self._backpropagate(denoiser.errors_in_parts(student, rollout.last_input, losses), clip, STUDENT)
 
     def _backpropagate(self, errors: Iterator[Tensor], clip: NoisedClip, optimizer_idx: int) -> Tensor:
         total = clip.clean.new_zeros(())
@@ -307,7 +303,7 @@ class WorldDistiller(WorldModel):
             student = self.networks.weights_of("student")
             update_ema(average, student, self.options.ema_decay, self.stages.student_updates(step))
         if self.global_step == self.options.consistency_steps:
-            # The first stage's gradients are far smaller, so its moments would make the next steps far too long.
+            # The stages' gradients differ in scale, so the old moments would give the next steps the wrong length.
             for state in self.trainer.optimizers[STUDENT].state.values():
                 for moment in state.values():
                     moment.zero_()

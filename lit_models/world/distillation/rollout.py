@@ -50,7 +50,6 @@ def roll_out(
     sigmas: Sequence[float],
     noise: Sequence[Tensor],
     context_noise: Tensor,
-    exits=None,
 ) -> TrainingRollout:
     """Generate the clip's frames as a `Sampler` does by the consistency method.
 
@@ -78,24 +77,17 @@ def roll_out(
             state = network.prepare_for_sampling(state)
             generate = clip.generate[:, chunk]
             clean = clip.clean[:, chunk]
-            for step, (level, fresh) in enumerate(zip(sigmas, noise, strict=True)):
+            for level, fresh in zip(sigmas, noise, strict=True):
                 sigma = level * generate.to(clean.dtype)
                 noisy = Noisy(torch.lerp(clean, fresh[:, chunk], per_frame(sigma)), sigma)
                 clean = denoiser.estimate(chunk, noisy, partial(network.predict, state))
-                if exits is not None:
-                    here = (exits == step)[:, None, None, None, None]
-                    rollout[:, chunk] = torch.where(here, clean, rollout[:, chunk])
-                    last_latents[:, chunk] = torch.where(here, noisy.latents, last_latents[:, chunk])
-            if exits is None:
-                rollout[:, chunk] = clean
-                last_latents[:, chunk] = noisy.latents
+            rollout[:, chunk] = clean
+            last_latents[:, chunk] = noisy.latents
             latents, timestep = loss.context_noise.in_sampling(clean, generate, context_noise[:, chunk])
             context.latents[:, chunk] = latents
             context.timestep[:, chunk] = timestep
         history = chunking.extended(history, context.select(chunk))
     last_sigma = sigmas[-1] * clip.generate.to(rollout.dtype)
-    if exits is not None:
-        last_sigma = torch.tensor(sigmas)[exits][:, None] * clip.generate
     return TrainingRollout(clip._replace(clean=rollout, context=context), Noisy(last_latents, last_sigma))
 
 

@@ -33,7 +33,6 @@ INHERITED = (
     "lone_first_frame",
     "clean_timestep",
     "prediction",
-    "sampling_shift",
     "caption_dropout",
     "max_text_tokens",
     "latent_mode",
@@ -45,7 +44,7 @@ INHERITED = (
     "cauchy_delta",
 )
 """The teacher's settings that the student keeps. The last three make the critic learn as the teacher did."""
-ENCODER_PATHS = ("vae", "text_encoder", "tokenizer")
+OVERRIDABLE = ("sampling_shift", "vae", "text_encoder", "tokenizer")
 """The student keeps these too, unless the distiller is given others."""
 
 

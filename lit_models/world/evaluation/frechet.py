@@ -28,8 +28,17 @@ def frechet_distance(first: Tensor, second: Tensor) -> Tensor:
     return shift + ours.square().sum() + theirs.square().sum() - 2 * torch.linalg.svdvals(ours @ theirs.T).sum()
 
 
+def video_features(frames: Tensor, feature_maps: FeatureMaps) -> Tensor:
+    """Return the features [D] of frames [T,3,H,W]: how those after the first look, and how they change."""
+    parts = []
+    for maps in feature_maps(frames.float().clamp(-1, 1)):
+        parts.append(maps[1:].mean(dim=(0, 2, 3)))
+        parts.append(maps.diff(dim=0).abs().mean(dim=(0, 2, 3)))
+    return torch.cat(parts)
+
+
 def clip_features(clip: DecodedClip, feature_maps: FeatureMaps) -> tuple[Tensor, Tensor]:
-    """Return the features [D] of the rollout and of the truth: how each camera's frames look, and how they change."""
+    """Return the features [D] of the rollout and of the truth, for each camera in turn."""
     scored = clip.scored.nonzero()[:, 0]
     if not len(scored):
         scored = scored.new_ones(1)
@@ -37,12 +46,7 @@ def clip_features(clip: DecodedClip, feature_maps: FeatureMaps) -> tuple[Tensor,
     frames = torch.cat([scored[:1] - 1, scored[places]]).clamp(max=len(clip.truth) - 1)
 
     def features(video: Tensor) -> Tensor:
-        parts = []
-        for camera in clip.cameras.split(video[frames].float().clamp(-1, 1)):
-            for maps in feature_maps(camera):
-                parts.append(maps[1:].mean(dim=(0, 2, 3)))
-                parts.append(maps.diff(dim=0).abs().mean(dim=(0, 2, 3)))
-        return torch.cat(parts)
+        return torch.cat([video_features(camera, feature_maps) for camera in clip.cameras.split(video[frames])])
 
     return features(clip.videos["psnr"]), features(clip.truth)
 
