@@ -1,8 +1,8 @@
 """How much of a teacher's quality at 50 steps its student keeps at 4, on flights over maps that neither has seen.
 
-It trains the teacher, and distils it with the settings of `distill/demo`. The baseline is the teacher at 4 steps, with
-the shift and the guidance that serve it best on validation flights. The models and a picture of long rollouts are kept
-if a folder is given: distillation.py [FOLDER].
+It trains the teacher, and distils it by `distill/demo` with a shift that was chosen on validation flights. The
+baseline is the teacher at 4 steps, with the shift and the guidance that serve it best on those flights. The models and
+a picture of long rollouts are kept if a folder is given: distillation.py [FOLDER].
 """
 
 import json
@@ -194,10 +194,8 @@ def pixels_as_features(frames: torch.Tensor) -> list[torch.Tensor]:
 
 
 def measure(folder: Path) -> dict[str, Any]:
-    if not (folder / "teacher.ckpt").exists():
-        train_teacher(folder / "teacher.ckpt")
-    if not (folder / "student.ckpt").exists():
-        distill(folder)
+    train_teacher(folder / "teacher.ckpt")
+    distill(folder)
     names = "teacher", "first_stage", "student"
     teacher, first_stage, student = (WorldModel.from_pretrained(folder / f"{name}.ckpt").to(DEVICE) for name in names)
     maps = pixels_as_features

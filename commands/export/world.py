@@ -27,6 +27,7 @@ from ...lit_models.world.data.origin import DataMetadata
 from ...lit_models.world.rendering.references import ReferenceFrames
 from ...lit_models.world.weights import bundle
 from ...lit_models.world.weights.evaluation_starts import EvaluationStart, read_evaluation_starts
+from ...lit_models.world.weights.student import student_of
 from .evaluation import held_out_starts, write_for_policies
 from .objects import ObjectExport
 from .provenance import PROVENANCE_KEY, provenance_of
@@ -54,7 +55,7 @@ def export_world(
 
     A part that is out of reach is left out with a warning, unless a flag named its place.
     """
-    export = _WorldExport(checkpoint, folder, cache)
+    export = _WorldExport(student_of(checkpoint), folder, cache)
     if cache is not None and export.origin.datasets:
         raise UserError("--cache names one cache, and the model has several. Export where they are, or without it.")
     export.load_state_model(state_model)

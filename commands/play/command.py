@@ -53,7 +53,7 @@ def play(
     Args:
         ckpt: A WorldModel checkpoint or export, or the export's Hub name.
         fps: Frames per second; 0 is unlimited. Default: the training data's rate.
-        steps: Euler steps per chunk. Default: the checkpoint's sampling_steps.
+        steps: Denoising steps per chunk. Default: the checkpoint's sampling_steps.
         guidance: The classifier-free guidance scale; 1 disables it. Default: the checkpoint's.
         precision: The precision that the world model runs in.
         dataset: The name of the data set to play, if the model was trained on several.

@@ -59,7 +59,7 @@ def rollout(
         actions: A .npy or JSON file with a row for each video frame. Default: the episode's.
         prompt: The text prompt. Default: the episode's task, or else the empty prompt or the only task.
         frames: The length in latent frames, including the conditioning frames. Default: the length of the controls.
-        steps: Euler steps per chunk. Default: the checkpoint's sampling_steps.
+        steps: Denoising steps per chunk. Default: the checkpoint's sampling_steps.
         guidance: The classifier-free guidance scale; 1 disables it. Default: the checkpoint's.
         seed: The random seed for the noise.
         compare: Show the ground-truth video too, enlarged and labelled.

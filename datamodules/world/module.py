@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from ...lit_models import WorldModel
+from ...lit_models import WorldDistiller, WorldModel
 from ...lit_models.core.errors import UserError, require_at_least, warn
 from ...lit_models.core.io.episode_history import Record
 from ...lit_models.world.data.datasets import ActionLayout
@@ -155,7 +155,10 @@ class LatentDataModule(ResumableDataModule):
         return any(dataset.tests_on_new_episodes for dataset in self._datasets.values())
 
     def load(self) -> Sequence[Any]:
-        self._basis = SplitBasis.of(self.fed_module())
+        model = self.fed_module()
+        if isinstance(model, WorldDistiller):
+            model.read_teacher_settings()
+        self._basis = SplitBasis.of(model)
         self._datasets = {}
         stored_split = StoredSplit()
         for name in self._dataset_names():

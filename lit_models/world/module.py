@@ -147,8 +147,8 @@ class WorldModel(TrainingModule):
 
     pipeline = "world"
     can_be_pruned = True
-    precisions = ("64-true", "bf16-true", "16-true")
-    fixed_arguments = ("prediction", "lora_rank", "lora_alpha", "features")
+    precisions: ClassVar[tuple[str, ...]] = ("64-true", "bf16-true", "16-true")
+    fixed_arguments: ClassVar[tuple[str, ...]] = ("prediction", "lora_rank", "lora_alpha", "features")
     distills: ClassVar[bool] = False
     """Whether the module keeps a teacher and a critic. If not, it loads only the student of a distiller's file."""
 

@@ -1,5 +1,7 @@
 """A world whose next frame is drawn from a Gaussian mixture, so that its flow is known exactly."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -7,7 +9,7 @@ from litloom.lit_models import WorldModel, WorldNetwork
 
 MEANS = torch.tensor([[-1.5, -0.5], [1.5, -0.5], [0.0, 1.5]])
 WEIGHTS = torch.tensor([0.5, 0.3, 0.2])
-WIDTHS = torch.tensor([0.15, 0.3, 0.2])
+WIDTHS = torch.tensor([0.25, 0.45, 0.35])
 CARRIED = 0.25
 """A frame is this share of the one before, plus a draw from the mixture."""
 
@@ -27,10 +29,11 @@ def draws_of(clips):
 
 
 def weights_and_widths(draws):
-    modes = torch.cdist(draws, MEANS).argmin(dim=1)
+    """Return each mode's share of the draws, and its width by their median distance from its mean."""
+    distances, modes = torch.cdist(draws, MEANS).min(dim=1)
     weights = torch.bincount(modes, minlength=len(MEANS)) / len(draws)
-    widths = [(draws[modes == mode] - mean).square().mean().sqrt() for mode, mean in enumerate(MEANS)]
-    return weights, torch.stack(widths)
+    medians = torch.stack([distances[modes == mode].median() for mode in range(len(MEANS))])
+    return weights, medians / math.sqrt(2 * math.log(2))
 
 
 class MixtureFlow(WorldNetwork):

@@ -85,6 +85,10 @@ class _WorldCard:
         text += f" Its network is {code(network)}, with {values:,} weights. It was exported by litloom after {updates}."
         if not network.startswith("litloom."):
             text += " That class is not a part of litloom, so you also need its module."
+        settings = self.export["hyper_parameters"]
+        if settings.get("sampling_method") == "consistency":
+            steps = counted(settings["sampling_steps"], "step")
+            text += f" Those updates distilled it from a slower model, and it samples in {steps}."
         return text
 
     def usage(self) -> list[str]:

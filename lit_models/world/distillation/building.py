@@ -19,10 +19,25 @@ from ..networks.kv_cached import as_world_network
 from ..weights.bundle import bundled_vae, export_folder, read_tasks, stored_origin
 from ..weights.lora import base_name, final_weights
 from ..weights.student import DISTILLATION_KEY
-from .teacher import BUILT_IN, INHERITED, OVERRIDABLE, read_teacher, require_flow_matching, toy_teacher
+from .teacher import (
+    BUILT_IN,
+    INHERITED,
+    OVERRIDABLE,
+    read_teacher,
+    require_flow_matching,
+    toy_teacher,
+    warn_of_what_is_not_kept,
+)
 
 if TYPE_CHECKING:
     from .module import WorldDistiller
+
+
+def read_teacher_settings(model: "WorldDistiller") -> None:
+    """Take the teacher's settings ahead of its weights, since a data module asks the model what clips it needs."""
+    name = model.options.teacher
+    if not model.teacher_settings and name not in (None, BUILT_IN):
+        take_settings(model, read_teacher(name, checksum=False)["hyper_parameters"], on_meta_device=True)
 
 
 def start_from_teacher(model: "WorldDistiller", init_from: str | Path | None) -> None:
@@ -30,6 +45,8 @@ def start_from_teacher(model: "WorldDistiller", init_from: str | Path | None) ->
     checkpoint = _teachers_checkpoint(model)
     settings = checkpoint["hyper_parameters"]
     take_settings(model, settings, on_meta_device=True)
+    if model.global_rank == 0:
+        warn_of_what_is_not_kept(model.options.teacher, checkpoint)
     origin = replace(stored_origin(checkpoint), sized_by=None)
     inputs = InputSpec.from_dict(checkpoint[KEY]["inputs"])
     model.adapt(DataSummary(inputs, {}, DataMetadata(datasets=origin.datasets)))
@@ -43,7 +60,9 @@ def start_from_teacher(model: "WorldDistiller", init_from: str | Path | None) ->
     check_tensors(teacher, {key: expected[key] for key in expected if ".lora_" not in key}, model.options.teacher)
     model.queued_weights = model.networks.starting_weights(teacher)
     if init_from is not None:
-        model.queued_weights |= model.networks.continued_weights(_earlier_weights(model, init_from))
+        earlier = _earlier_weights(model, init_from)
+        _require_same_teacher(model, earlier, init_from)
+        model.queued_weights |= model.networks.continued_weights(earlier)
 
 
 def take_settings(model: "WorldDistiller", teacher: Mapping[str, Any], on_meta_device: bool) -> None:
@@ -66,7 +85,7 @@ def _teachers_checkpoint(model: "WorldDistiller") -> dict[str, Any]:
     if name is None:
         raise UserError("A distiller needs a trained world model. Give its checkpoint or export as --model.teacher.")
     if name != BUILT_IN:
-        return read_teacher(name)
+        return read_teacher(name, checksum=True)
     data = None
     if model.stage is not None:
         data = model.trainer.datamodule  # type: ignore[attr-defined]
@@ -86,6 +105,25 @@ def _earlier_weights(model: "WorldDistiller", name: str | Path) -> dict[str, Any
     earlier = checkpoint["state_dict"]
     check_tensors(_without_ema(earlier), _without_ema(model.state_dict()), name, "Give the teacher that it had.")
     return earlier
+
+
+def _require_same_teacher(model: "WorldDistiller", earlier: Mapping[str, Any], name: str | Path) -> None:
+    """Another teacher would not fit the adapters, and may have trained on what the earlier run held out."""
+    owner = "network." if model.networks.shares_backbone else "teacher."
+    for key, tensor in model.queued_weights.items():
+        if key.startswith(owner) and not torch.equal(tensor.float(), earlier[key].float()):
+            raise UserError(f"{name} had another teacher than {model.options.teacher}. Give the one that it had.")
+
+
+def require_same_stages(model: "WorldDistiller", checkpoint: Mapping[str, Any]) -> None:
+    saved = checkpoint["hyper_parameters"]["consistency_steps"]
+    given = model.options.consistency_steps
+    done = checkpoint.get("global_step", 0)
+    if given != saved and min(given, saved) < done:
+        raise UserError(
+            f"consistency_steps {given} cannot take effect, since the run had {saved} and is at update {done}. Leave "
+            "it out, or start a new run with init_from."
+        )
 
 
 def _without_ema(state: Mapping[str, Any]) -> dict[str, Any]:

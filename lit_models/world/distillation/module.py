@@ -9,7 +9,7 @@ from typing import Any, Literal
 from lightning.fabric.utilities.data import AttributeDict
 from torch import Tensor, nn
 
-from ...core.errors import UserError, require_at_least
+from ...core.errors import UserError, require_at_least, warn
 from ...core.io.checkpoint import KEY
 from ...core.io.episode_history import EpisodeHistory
 from ...core.optimizer import OptimizerConfig
@@ -168,8 +168,9 @@ class WorldDistiller(WorldModel):
         if hp.min_lr_ratio < 1:
             total_steps = self.schedule_length(hp.total_steps)
         peak = max(hp.consistency_lr, hp.lr)
-        shares = [rate / (peak or 1) for rate in (hp.consistency_lr, hp.lr)]
-        student_schedule = partial(self.stages.rate, *shares, total_steps)
+        first_share = hp.consistency_lr / (peak or 1)
+        second_share = hp.lr / (peak or 1)
+        student_schedule = partial(self.stages.rate, first_share, second_share, total_steps)
         critic_schedule = partial(self.stages.rate, 0, 1, total_steps)
         config = partial(
             OptimizerConfig, betas=hp.betas, weight_decay=hp.weight_decay, gradient_clip_val=hp.gradient_clip_val
@@ -189,6 +190,10 @@ class WorldDistiller(WorldModel):
 
     def add_lora_and_ema(self) -> None:
         self.networks.build()
+
+    def read_teacher_settings(self) -> None:
+        """Become a model of the teacher's kind, without its weights. `LatentDataModule` calls this for you."""
+        building.read_teacher_settings(self)
 
     def build(self, example_batch: TrainingBatch) -> None:
         """Load the teacher, and check that it fits batches like this one. A `Trainer` does not need this."""
@@ -216,6 +221,8 @@ class WorldDistiller(WorldModel):
 
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
         step = self.global_step
+        if step == self.options.consistency_steps:
+            self._reset_students_moments()
         draw = partial(self.noise, batch_idx)
         clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         if self.stages.is_first(step):
@@ -247,11 +254,14 @@ class WorldDistiller(WorldModel):
         def losses(frames: slice, clean: Tensor) -> Tensor:
             return consistency_losses(clean, target[:, frames], sigma[:, frames], clip.features)
 
-        with self.networks.running("student") as student:
+        with self.networks.running("student", self.options.compile) as student:
             return self._backpropagate(denoiser.errors_in_parts(student, noisy, losses), clip, STUDENT)
 
     def _roll_out(self, clip: NoisedClip, batch_idx: int) -> TrainingRollout:
-        """Generate some chunks of the clip. Where they begin and at which step they stop is the same on all ranks."""
+        """Generate some chunks of the clip, and give them the noise levels at which the teacher and critic see them.
+
+        Where the chunks begin, and after how many steps they stop, is the same on all ranks.
+        """
         hp = self.options
         clip_pass = ClipPass(self.criterion, self.world_network, clip)
         frames = clip_pass.consecutive_chunks(hp.rollout_chunks, derive_seed(self.seed, "scored", self.global_step))
@@ -266,7 +276,7 @@ class WorldDistiller(WorldModel):
 
     def _train_critic(self, clip: NoisedClip) -> Tensor:
         """The critic learns the distribution of the rollouts by flow matching."""
-        with self.networks.running("critic") as critic:
+        with self.networks.running("critic", self.options.compile) as critic:
             errors = ClipPass(self.criterion, critic, clip, self.options.layerwise).errors_in_parts()
             return self._backpropagate(errors, clip, CRITIC)
 
@@ -284,7 +294,7 @@ class WorldDistiller(WorldModel):
         def losses(frames: slice, clean: Tensor) -> Tensor:
             return matching_losses(clean, gradient[:, frames], clip.features)
 
-        with self.networks.running("student") as student:
+        with self.networks.running("student", self.options.compile) as student:
             return self._backpropagate(denoiser.errors_in_parts(student, rollout.last_input, losses), clip, STUDENT)
 
     def _backpropagate(self, errors: Iterator[Tensor], clip: NoisedClip, optimizer_idx: int) -> Tensor:
@@ -302,17 +312,35 @@ class WorldDistiller(WorldModel):
             average = self.networks.weights_of("ema")
             student = self.networks.weights_of("student")
             update_ema(average, student, self.options.ema_decay, self.stages.student_updates(step))
-        if self.global_step == self.options.consistency_steps:
-            # The stages' gradients differ in scale, so the old moments would give the next steps the wrong length.
-            for state in self.trainer.optimizers[STUDENT].state.values():
-                for moment in state.values():
-                    moment.zero_()
+
+    def _reset_students_moments(self) -> None:
+        """The stages' gradients differ in scale, so the old moments would give the next steps the wrong length."""
+        for state in self.trainer.optimizers[STUDENT].state.values():
+            for moment in state.values():
+                moment.zero_()
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if not self.trainer.is_global_zero:
+            return
+        hp = self.options
+        if 0 < self.trainer.max_steps <= hp.consistency_steps:
+            warn(f"The run ends within its {hp.consistency_steps} consistency_steps, so it has no second stage.")
+        teacher_steps = self.teacher_settings["sampling_steps"]
+        if hp.sampling_steps >= teacher_steps and self._guidance().scale == 1:
+            warn(f"The teacher samples in {teacher_steps} step(s), so a student of {hp.sampling_steps} is no faster.")
 
     # Evaluation and checkpoints.
 
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
         """The loss of a distilled model is its energy score. PSNR would choose the blurriest student."""
         return "val/loss", "min"
+
+    @property
+    def may_be_best(self) -> bool:
+        """The energy score shows a collapse, but hardly the detail that the second stage adds."""
+        first_stage = self.options.consistency_steps
+        return self.global_step > first_stage or 0 < self.trainer.max_steps <= first_stage
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -326,4 +354,7 @@ class WorldDistiller(WorldModel):
             raise UserError("This is no checkpoint of a distiller. To distil a world model, give it as the teacher.")
         if self.normalizer is None:
             building.take_settings(self, record["teacher"], on_meta_device=self.built_from_config)
+        building.require_same_stages(self, checkpoint)
+        teachers_tasks = self.encoders.tasks
         super().on_load_checkpoint(checkpoint)
+        self.encoders.tasks = teachers_tasks

@@ -84,11 +84,15 @@ class DistillationNetworks:
         return self._whole(role)
 
     @contextmanager
-    def running(self, role: Role) -> Iterator[WorldNetwork]:
-        """Run this role's network. Its backward pass belongs inside too, since that may recompute the forward pass."""
+    def running(self, role: Role, compiled: bool = False) -> Iterator[WorldNetwork]:
+        """Run this role's network. Its backward pass belongs inside too, since that may recompute the forward pass.
+
+        No dropout applies, because both stages compare one pass with another.
+        """
         network = self._whole(role)
         was_training = network.training
-        network.train(was_training and role in TRAINED)
+        network.eval()
+        network.training = compiled  # A network's blocks are compiled only while it is itself in training mode.
         if self.shares_backbone:
             use_adapter(network, None if role == "teacher" else self._resolved(role))
         try:

@@ -6,14 +6,17 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from ...core.errors import UserError
-from ...core.io.checkpoint import check_header, is_litloom_checkpoint, read_weights_of
+from ...core.errors import UserError, warn
+from ...core.io.checkpoint import KEY, check_header, is_litloom_checkpoint, read_checkpoint, read_weights_of
 from ...core.io.hub_downloads import local_export
+from ...core.networks import class_path
+from ...core.quoting import quote
 from ...core.randomness import seeded
 from ..data.summary import DataSummary
 from ..module import WorldModel
 from ..networks.interface import WorldNetwork
 from ..networks.transformer.network import WorldTransformer
+from ..weights.bundle import bundled_object_model, bundled_reward_model, bundled_state_model, export_folder
 from ..weights.starting import read_if_ours
 from ..weights.student import student_of
 
@@ -57,16 +60,28 @@ class HasFirstClips(Protocol):
     def first_clips(self, count: int) -> dict[str, Any]: ...
 
 
-def read_teacher(name: str | Path) -> dict[str, Any]:
+def read_teacher(name: str | Path, checksum: bool) -> dict[str, Any]:
     path = local_export(name)
     if not is_litloom_checkpoint(path):
-        raise UserError(
-            f"The teacher {name} is no checkpoint or export of a world model. Train one first, as with "
-            "`litloom fit --config world/demo`, and give its checkpoints/last.ckpt."
-        )
-    checkpoint = read_weights_of(path)
+        raise UserError(f"The teacher {name} is no checkpoint or export. Give a world model's checkpoints/last.ckpt.")
+    checkpoint = read_weights_of(path) if checksum else read_checkpoint(path, checksum=False)
     check_header(checkpoint, WorldModel.pipeline, name)
     return student_of(checkpoint)
+
+
+def warn_of_what_is_not_kept(name: object, checkpoint: Mapping[str, Any]) -> None:
+    """The student is a plain `WorldModel` with the teacher's network."""
+    teacher_class = checkpoint[KEY]["class_path"]
+    if teacher_class != class_path(WorldModel):
+        warn(f"The teacher {name} is a {teacher_class}. Its network is distilled, and nothing else of that class.")
+    export = export_folder(checkpoint)
+    for kind, folder in (
+        ("state", bundled_state_model(export)),
+        ("object", bundled_object_model(export)),
+        ("reward", bundled_reward_model(export)),
+    ):
+        if folder is not None:
+            warn(f"To keep the teacher's {kind} model, export the student with --{kind}-model {quote(str(folder))}")
 
 
 def require_flow_matching(name: object, network: WorldNetwork, settings: Mapping[str, Any]) -> None:

@@ -40,7 +40,7 @@ class Simulator:
 
     Args:
         model: A trained `WorldModel`, on the device where it should run.
-        steps: Euler steps for each chunk, by default the model's `sampling_steps`.
+        steps: Denoising steps for each chunk, by default the model's `sampling_steps`.
         guidance: The scale of classifier-free guidance, by default the model's.
         dtype: bfloat16 or float16 runs the network in mixed precision. The stored weights and the VAE are unchanged.
         dataset: For a model that was trained on several data sets, the name of the one whose robot to simulate.

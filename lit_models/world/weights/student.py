@@ -21,7 +21,7 @@ def student_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     stored = checkpoint["hyper_parameters"]
     settings = {key: value for key, value in stored.items() if key not in record["own_arguments"]}
     settings.update(lora_rank=None, lora_alpha=None, ema_decay=None)
-    settings["init_from"] = record["teacher"]["init_from"]
+    settings["init_from"] = stored["teacher"]
     header["class_path"] = "litloom.lit_models.WorldModel"
     header["keywords"] = list(settings)
 

@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from litloom.datamodules import LatentDataModule
 from litloom.lit_models import Simulator, UserError, WorldDistiller, WorldModel, WorldTransformer
+from support.mixture import MixtureFlow, exact_teacher, mixture_clips
 from support.player import SMALL_ROOMS
 from support.running import assert_identical, checkpoint, history, in_processes, litloom, plain_trainer, weights
 from support.world import random_batch, random_model
@@ -55,7 +57,9 @@ def test_the_checkpoint_and_its_export_run_at_four_unguided_steps_with_no_flag(t
     assert litloom("test", "--ckpt_path", last, "--model.perceptual", "none") == 0
     assert litloom("export", "--ckpt", last, "--out", "export") == 0
     assert litloom("rollout", "--ckpt", last, "--pose", "w-4", "--out", "out.mp4") == 0
-    assert "measured these scores" in Path("export/README.md").read_text()
+    card = Path("export/README.md").read_text()
+    for words in ("measured these scores", "it samples in 4 steps", "started from another model's weights"):
+        assert words in card
 
     assert batch_sizes_of_a_step(Simulator.from_pretrained(teacher)) == [2] * 9
     for name in (last, "export"):
@@ -108,12 +112,61 @@ def test_with_lora_two_ranks_equal_one_process_and_resume_exactly(teacher, strat
 
 
 @pytest.mark.parametrize("flags", [(), LORA], ids=["whole", "lora"])
-def test_init_from_goes_on_from_an_earlier_student(teacher, flags):
+def test_init_from_goes_on_from_an_earlier_student(teacher, flags, refused):
     assert litloom(*distill(teacher, "first", *flags)) == 0
     still = "--model.consistency_lr", 0, "--model.lr", 0, "--model.critic_lr", 0, "--model.ema_decay", "null"
     assert litloom(*distill(teacher, "second", *flags, *still, "--model.init_from", "first/checkpoints/last.ckpt")) == 0
     first, second = (WorldModel.from_pretrained(f"{run}/checkpoints/last.ckpt") for run in ("first", "second"))
     assert_identical(second.state_dict(), first.state_dict())
+
+    other = torch.load(teacher, weights_only=True)
+    other["state_dict"]["ema.proj_out.bias"] += 1
+    torch.save(other, "other.ckpt")
+    start = "--model.init_from", "first/checkpoints/last.ckpt"
+    assert "had another teacher" in refused(*distill("other.ckpt", "third", *flags, *start))
+
+
+def test_the_first_stage_can_be_cut_short_on_resuming_but_not_in_the_past(teacher, refused, capsys):
+    assert litloom(*distill(teacher, "whole")) == 0
+    assert litloom(*distill(teacher, "run", "--model.consistency_steps", 9, "--trainer.max_steps", 2)) == 0
+    assert "has no second stage" in capsys.readouterr().err
+    resume = distill(teacher, "run", "--ckpt_path", "last")
+    assert "consistency_steps 1 cannot take effect" in refused(*resume, "--model.consistency_steps", 1)
+    assert litloom(*resume) == 0
+    assert_identical(weights("run"), weights("whole"))
+
+
+def test_the_best_checkpoint_is_one_of_the_second_stage(teacher):
+    """The second stage's rate ruins the student, so an earlier one has the better score."""
+    assert litloom(*distill(teacher, "run", "--trainer.val_check_interval", 2, "--model.lr", 1)) == 0
+    first_stage, second_stage = (row["val/loss"] for row in history("run") if "val/loss" in row)
+    assert first_stage < second_stage
+    assert checkpoint("run", "best")["global_step"] == 4
+
+
+def test_a_student_that_would_be_no_faster_is_warned_of(teacher, capsys):
+    assert litloom(*distill(teacher, "run", "--model.sampling_steps", 9, "--model.teacher_guidance", 1)) == 0
+    assert "a student of 9 is no faster" in capsys.readouterr().err
+
+
+def test_the_data_sees_the_teachers_network_before_its_weights_are_loaded():
+    exact_teacher().save_checkpoint("teacher.ckpt")
+    data = LatentDataModule(room_episodes=4)
+    data.module = WorldDistiller("teacher.ckpt")
+    data.setup("fit")
+    assert isinstance(data.module.network, MixtureFlow)
+
+
+def test_dropout_in_the_teachers_network_is_off_in_every_pass():
+    exact_teacher().save_checkpoint("teacher.ckpt")
+    model = WorldDistiller("teacher.ckpt", consistency_steps=1, critic_updates=1)
+    batch = {"video": mixture_clips(4, 3)}
+    model.build(batch)
+    modes = set()
+    for network in model.sharded_networks():
+        network.correction.register_forward_pre_hook(lambda layer, _: modes.add(layer.training))
+    plain_trainer(max_steps=2).fit(model, DataLoader([batch] * 2, batch_size=None))
+    assert modes == {False}
 
 
 def test_a_teacher_that_warps_retrieved_frames():
