@@ -7,7 +7,7 @@ nav:
   - index.md
   - tutorial.md
   - How-to guides:
-      [simulator.md, policies.md, pictures.md, state.md, play.md, record.md, scenes.md, rooms.md, knn_lm.md, training.md, machines.md, wan.md, many_gpus.md, commands.md, embedding.md, own_network.md, new_pipeline.md]
+      [simulator.md, policies.md, pictures.md, state.md, play.md, record.md, scenes.md, rooms.md, distillation.md, knn_lm.md, training.md, machines.md, wan.md, many_gpus.md, commands.md, embedding.md, own_network.md, new_pipeline.md]
   - Pipeline reference: [video_vae.md, caches.md, world_model.md, objects.md, reward.md, memory_lm.md, detector.md, intervention.md, ppo.md]
   - General reference: [formats.md, benchmarks.md, promises.md, api.md, architecture.md]
 validation:

@@ -94,6 +94,8 @@ def tiny_words(line):
         flags += ["--episodes", 6, "--frames", 40]
     if "world/full" in flags:
         flags += SMALL_WAN
+    if "distill/full" in flags:
+        flags += [*SMALL_WAN, "--model.consistency_steps", 1]
     if "--trainer.devices" in flags:
         flags += ["--trainer.devices", 2]
     return [command, *flags]

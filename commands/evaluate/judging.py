@@ -34,7 +34,7 @@ UNTESTED = (
 )
 UNTESTED_JUDGE = "its reward model has no scores, which `litloom test` measures and `litloom export` keeps"
 UNPROVEN = (
-    "This is a world model of pictures. Only an object model has been shown to rank policies as a true simulator "
+    "This is a video world model. Only an object model has been shown to rank policies as a true simulator "
     "does, so check in the videos that the objects obey the actions."
 )
 

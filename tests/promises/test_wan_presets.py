@@ -82,6 +82,26 @@ def test_worldplays_preset_trains_its_camera_and_action_layers_on_retrieved_memo
     assert any(retrieved)
 
 
+@pytest.mark.parametrize("rank", [2, pytest.param("null", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_worldplays_model_is_distilled_resumes_and_rolls_out(narrow_wan, ranks, rank):
+    flags = "--model.chunk_latent_num", 1, "--trainer.max_steps", 1, "--trainer.limit_val_batches", 0
+    assert litloom(*world(narrow_wan, "labels", "teacher", *flags, preset="world/worldplay")) == 0
+    small = "--data.clip_frames", 8, "--data.val_clip_frames", 3, "--data.batch_size", 1, "--data.num_workers", 0
+    quick = "--model.sampling_steps", 2, "--model.consistency_steps", 1, "--model.critic_updates", 2
+    command = "fit", "--config", "distill/full", "--model.teacher", "teacher/checkpoints/last.ckpt", *small, *quick
+    command += "--data.path", narrow_wan / "labels", "--model.lora_rank", rank, "--ckpt_path", "last", *SHORT
+    if ranks > 1:
+        command += "--config", "fsdp", "--trainer.devices", ranks
+    assert in_processes(ranks, *command, "--trainer.default_root_dir", "whole") == [0] * ranks
+    broken = *command, "--trainer.default_root_dir", "run"
+    assert in_processes(ranks, *broken, *using("Terminate", batch=2)) == [143] * ranks
+    assert in_processes(ranks, *broken) == [0] * ranks
+    assert_identical(weights("run"), weights("whole"))
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export", "--footage") == 0
+    assert litloom("rollout", "--ckpt", "export", "--pose", "w-2", "--out", "a.mp4", "--precision", "bf16") == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("overlay", [(), ("--config", "muon"), ("--model.lora_rank", 2)], ids=["AdamW", "Muon", "LoRA"])
 def test_the_world_preset_resumes_under_fsdp_in_bf16(narrow_wan, overlay):

@@ -23,7 +23,7 @@ DISTORTED_IMAGES = "input"
 """3D Gaussian splatting keeps here the photographs of its model in the folder distorted."""
 LONGEST_GAP = 8
 """An episode ends where more than this many times its usual number of frames have no pose."""
-_MODEL_FOLDER = re.compile("sparse|colmap|distorted|^(text|txt|bin|[0-9])$", re.IGNORECASE)
+_MODEL_FOLDER = re.compile("sparse|colmap|distorted|^(text|txt|bin)$", re.IGNORECASE)
 _OTHER_FORM = re.compile("dense|undistorted|gaussian_splat|nerfstudio", re.IGNORECASE)
 
 
