@@ -157,6 +157,7 @@ def run_console_block(block):
         ["sh", "python"],
         slow=[
             "caches",
+            "distillation",
             "many_gpus",
             "objects",
             "pictures",

@@ -340,7 +340,7 @@ def taker(wanted, *args, slow=True):
         taker("detector", "fit", "--config", "intervention/tiny", "--data.detector"),
         *(taker(None, command, "--ckpt_path") for command in ("fit", "validate", "test", "predict")),
         *(
-            taker(pipeline.name, "fit", "--config", pipeline.tiny, flag)
+            taker(pipeline.kind or pipeline.name, "fit", "--config", pipeline.tiny, flag)
             for pipeline in PIPELINES
             for flag in ("--ckpt_path", "--model.init_from")
         ),

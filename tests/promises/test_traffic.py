@@ -57,7 +57,7 @@ def test_two_nodes_of_two_ranks_equal_one_process_and_resume_anywhere(pipeline, 
     flags = *nodes, "--checkpoint.sharded", True, "--ckpt_path", "last"
     assert in_processes(4, *pipeline.fit("whole", *flags), nodes=2) == [0] * 4
     torch.testing.assert_close(weights("whole"), weights(unbroken), rtol=0, atol=5e-5)
-    norms = ([row["grad_norm"] for row in history(run)] for run in ("whole", unbroken))
+    norms = ([row["grad_norm"] for row in history(run) if "grad_norm" in row] for run in ("whole", unbroken))
     assert next(norms) == pytest.approx(next(norms), rel=1e-3)
     assert len(list(Path("whole/checkpoints/last.ckpt").glob("*-rank-*.pt"))) == 2
 

@@ -23,6 +23,7 @@ from support.running import assert_identical, checkpoint, history, litloom, plai
 MANUAL = (Path(__file__).parents[2] / "docs/embedding.md").read_text()
 NO_INTERVAL = {"val_check_interval": None, "check_val_every_n_epoch": 1}
 EPOCHS = {"limit_train_batches": 2, **NO_INTERVAL}
+RATES = "lr", "bc/lr", "disc_lr", "critic_lr"
 
 
 def flags(**settings):
@@ -97,8 +98,11 @@ def precision(pipeline, refused, capsys):
 def logging(pipeline, refused, capsys):
     logger = {"class_path": "lightning.pytorch.loggers.CSVLogger", "init_args": {"save_dir": "theirs", "version": 0}}
     fit(pipeline, logger=logger, log_every_n_steps=3, enable_autolog_hparams=False)
+    steps = [1, 3, 6, 8]
+    if pipeline.name == "distill":  # It also logs the student's update that follows one of the critic alone.
+        steps = [1, 3, 6, 7, 8]
     for folder in ("run", "theirs/lightning_logs/version_0"):
-        assert [row["step"] for row in history(folder) if {"lr", "bc/lr", "disc_lr"} & row.keys()] == [1, 3, 6, 8]
+        assert [row["step"] for row in history(folder) if row.keys() & RATES] == steps
     assert not Path("theirs/lightning_logs/version_0/hparams.yaml").exists()
 
 
@@ -232,7 +236,7 @@ def monitors(pipeline, refused, capsys):
     rows = history("run")
     assert [row["step"] for row in rows] == list(range(STEPS + 1))
     rates = [[value for key, value in row.items() if key.startswith("lr-")] for row in rows]
-    logged = [next(row[key] for key in ("lr", "bc/lr", "disc_lr") if key in row) for row in rows[1:]]
+    logged = [next(row[key] for key in RATES if key in row) for row in rows[1:]]
     # The monitor logs a rate before the update that uses it.
     assert all(rate in before for before, rate in zip(rates, logged, strict=False))
 

@@ -56,7 +56,7 @@ def test_two_ranks_report_once_and_a_resumed_run_keeps_its_id_even_after_a_move(
         sent = [(row["trainer/global_step"], row[key]) for row in early + late if key in row]
         assert sent == [(row["step"], pytest.approx(row[key], rel=1e-5)) for row in history("moved") if key in row]
     videos = [row["trainer/global_step"] for row in early + late if any(key.startswith("val/video") for key in row)]
-    assert videos == ([4, 8] if trained.name in ("video_vae", "world") else [])
+    assert videos == ([4, 8] if trained.name in ("video_vae", "world", "distill") else [])
 
 
 def test_a_folder_that_is_used_afresh_is_a_new_run_with_its_videos(demo):

@@ -45,7 +45,10 @@ def test_what_a_plain_trainer_saved_loads_exports_and_resumes(pipeline):
     (trainer := plain_trainer(max_steps=2)).fit(module, loader)
     trainer.save_checkpoint("plain.ckpt")
     assert litloom("export", "--ckpt", "plain.ckpt", "--out", "export") == 0
-    for path in ("plain.ckpt", "export"):
+    paths = ["plain.ckpt", "export"]
+    if pipeline.name == "distill":  # Its export is a plain world model, which test_distilled_models.py opens.
+        paths.remove("export")
+    for path in paths:
         loaded = type(module).from_pretrained(path).state_dict()
         assert_identical(loaded, {key: module.state_dict()[key] for key in loaded})
     torch.manual_seed(0)  # The policy's detector must be the same.

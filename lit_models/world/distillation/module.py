@@ -15,6 +15,7 @@ from ...core.io.episode_history import EpisodeHistory
 from ...core.optimizer import OptimizerConfig
 from ...core.randomness import derive_seed
 from ...core.training.ema import update_ema
+from ...core.training.metrics import log_row
 from ...core.training.update import Update
 from ..batch import TrainingBatch, WorldBatch
 from ..data.features import with_uniform_noise
@@ -312,6 +313,16 @@ class WorldDistiller(WorldModel):
             average = self.networks.weights_of("ema")
             student = self.networks.weights_of("student")
             update_ema(average, student, self.options.ema_decay, self.stages.student_updates(step))
+        if "dmd_loss" in update.metrics and self.global_step > 1:
+            self._log_if_passed_over(update)
+
+    def _log_if_passed_over(self, update: Update) -> None:
+        """The logged updates may all be the critic's alone, so also log the student's next one after each of them."""
+        every = self.trainer.log_every_n_steps
+        if every <= 0 or self.global_step == self.trainer.max_steps:
+            return
+        if 0 < self.global_step % every < self.options.critic_updates:
+            log_row(self.trainer, update.metrics)
 
     def _reset_students_moments(self) -> None:
         """The stages' gradients differ in scale, so the old moments would give the next steps the wrong length."""
@@ -351,7 +362,9 @@ class WorldDistiller(WorldModel):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = checkpoint.get(KEY, {}).get(DISTILLATION_KEY)
         if record is None:
-            raise UserError("This is no checkpoint of a distiller. To distil a world model, give it as the teacher.")
+            raise UserError(
+                "This is no checkpoint of a distiller, so load it as a WorldModel, or give it as the teacher."
+            )
         if self.normalizer is None:
             building.take_settings(self, record["teacher"], on_meta_device=self.built_from_config)
         building.require_same_stages(self, checkpoint)

@@ -144,6 +144,13 @@ def test_the_best_checkpoint_is_one_of_the_second_stage(teacher):
     assert checkpoint("run", "best")["global_step"] == 4
 
 
+def test_the_students_loss_is_logged_although_every_logged_update_is_the_critics(teacher):
+    schedule = "--model.consistency_steps", 1, "--trainer.max_steps", 10, "--trainer.log_every_n_steps", 4
+    assert litloom(*distill(teacher, "run", *schedule, "--trainer.limit_val_batches", 0)) == 0
+    assert [row["step"] for row in history("run")] == [1, 4, 5, 8, 9, 10]
+    assert [row["step"] for row in history("run") if "dmd_loss" in row] == [5, 9]
+
+
 def test_a_student_that_would_be_no_faster_is_warned_of(teacher, capsys):
     assert litloom(*distill(teacher, "run", "--model.sampling_steps", 9, "--model.teacher_guidance", 1)) == 0
     assert "a student of 9 is no faster" in capsys.readouterr().err
@@ -193,6 +200,7 @@ def test_a_teacher_with_text_and_features_on_padded_clips():
     assert model.generate(batch)["state"].shape == (2, 6, 3)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_distilled_is_refused_by_name(teacher, refused):
     released = Path(__file__).parents[2] / "released/v1"
     assert "--model.teacher" in refused("fit", "--config", "distill/demo")
@@ -215,7 +223,7 @@ def test_what_cannot_be_distilled_is_refused_by_name(teacher, refused):
     assert "model.teacher is" in refused("fit", "--ckpt_path", student, "--model.teacher", "one/checkpoints/last.ckpt")
     with pytest.raises(UserError, match="from_pretrained loads its student"):
         WorldModel.load_from_checkpoint(student, weights_only=True)
-    with pytest.raises(UserError, match="give it as the teacher"):
+    with pytest.raises(UserError, match="or give it as the teacher"):
         WorldDistiller.from_pretrained(teacher)
     with pytest.raises(UserError, match="save_checkpoint"):
         WorldDistiller(WorldModel(WorldTransformer()))
