@@ -28,6 +28,7 @@ def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], dev
     clip_pixels = origin.pictures(clip_latents) * height * width
     count = int(np.clip(PIXELS // clip_pixels, 1, MOST_LATENTS))
     scores = []
+    scored = set()
     rng = np.random.default_rng(0)
     for share in (np.arange(count) + 0.5) / count:
         episode = episodes[int(share * len(episodes))]
@@ -35,6 +36,9 @@ def reconstruction_psnr(codec: Codec, cache: Cache, episodes: Sequence[int], dev
         start = 0
         if not origin.causal:
             start = int(rng.integers(len(latents)))
+        if (episode, start) in scored:
+            continue
+        scored.add((episode, start))
         stop = min(start + clip_latents, len(latents))
         decoder = FrameDecoder(codec, origin.causal)
         decoded = decoder(torch.tensor(latents[None, start:stop], device=device))[0]

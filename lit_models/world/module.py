@@ -510,6 +510,8 @@ class WorldModel(TrainingModule):
         if self.trainer.testing:
             self.evaluation = self.evaluation.with_controls(run_controls(self))
             self.report = self.evaluation.report()
+        if self.options.sampling_method == "consistency":
+            self.evaluation = self.evaluation.of_student()
         if self.trainer.state.fn == "fit":
             self.encoders.leave_device()  # Free the VAE's GPU memory for training.
         return means

@@ -11,11 +11,13 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
 from support.hand import hand_robot
 from support.memory import save_backbone
 from support.pipelines import PIPELINES
 from support.running import history, in_processes, litloom
+from support.table import table_export
 from support.wan import save_text_encoder
 
 STEPS = 6
@@ -33,6 +35,24 @@ def store_robot(out: Path) -> None:
     run("cache", "--what", "text", "--dataset-root", "robot/set", "--text-encoder", encoder, "--out", "robot/text")
     redrawn = shutil.ignore_patterns(".*", "media", "*.png", "*.gif", "comparison.mp4", "rollout.mp4")
     shutil.copytree("robot", out / "robot", ignore=redrawn)
+
+
+def store_table(out: Path) -> None:
+    """An export that ranks policies: with footage, a state model, an object model and a reward model."""
+    table_export(Path("table"))
+    reward = "--data.path", "table/set", "--trainer.max_steps", 2, "--trainer.default_root_dir", "table/reward"
+    run("fit", "--config", "reward/tiny", *reward)
+    judge = "--reward-model", "table/reward/checkpoints/last.ckpt"
+    run("export", "--ckpt", "table/model", *judge, "--footage", "--out", out / "table")
+
+
+def store_cameras(out: Path) -> None:
+    """A cache of two cameras that were encoded separately."""
+    hand_robot("cameras", lengths=(9,) * 3, cameras=("observation.images.left", "observation.images.right"))
+    views = "--views", "observation.images.left,observation.images.right", "--layout", "separate"
+    size = "--vae", "pooling", "--height", 16, "--width", 16
+    run("cache", "--what", "latents", "--dataset-root", "cameras", *views, *size, "--out", "cameras_cache")
+    shutil.copytree("cameras_cache", out / "cameras_cache", ignore=shutil.ignore_patterns(".*"))
 
 
 def store_datastore(out: Path) -> None:
@@ -80,6 +100,9 @@ def main(out: Path) -> None:
         out / "memory.safetensors",
     )
     store_robot(out)
+    store_table(out)
+    store_cameras(out)
+    run("export", "--ckpt", out / "distill.ckpt", "--out", out / "student")
     store_datastore(out)
     store_recording(out)
 

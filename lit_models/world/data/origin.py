@@ -12,6 +12,7 @@ from ..geometry.cameras import Steps
 DEFAULT_FPS = 16.0
 UNNAMED_CAMERA = "image"
 SAME_RATE_TOLERANCE = 0.1
+_OTHER_DATA = "Use data like the model's, or start a new run with init_from."
 _MEANING = ("mode", "height", "width", "views", "action_keys", "frame_stride")
 """The latent cache's settings that must match between a trained model and its data."""
 _PLACES = ("cache", "dataset_root")
@@ -249,22 +250,16 @@ class DataMetadata:
             return f"{names} alone"
         return f"{names} in the {self.cameras.kind} layout"
 
-    def require_compatible(self, data: "DataMetadata") -> None:
+    def require_compatible(self, data: "DataMetadata", remedy: str = _OTHER_DATA) -> None:
         """Refuse data whose pictures, actions, latents or text are of another kind than the model's."""
         self.require_same_layout(data)
         for key in _MEANING:
             ours = vars(self)[key]
             theirs = vars(data)[key]
             if None not in (ours, theirs) and ours != theirs:
-                raise UserError(
-                    f"The model and the data differ in {key}: {ours} and {theirs}. "
-                    "Use data like the model's, or start a new run with init_from."
-                )
+                raise UserError(f"The model and the data differ in {key}: {ours} and {theirs}. {remedy}")
         if self.fps and data.fps and not math.isclose(self.fps, data.fps, rel_tol=SAME_RATE_TOLERANCE):
-            raise UserError(
-                f"The model and the data differ in fps: {self.fps:.4g} and {data.fps:.4g}. "
-                "Use data like the model's, or start a new run with init_from."
-            )
+            raise UserError(f"The model and the data differ in fps: {self.fps:.4g} and {data.fps:.4g}. {remedy}")
         for kind, ours in self._encoders().items():
             theirs = data._encoders()[kind]
             prints = {record.get("fingerprint") for record in (ours, theirs)}

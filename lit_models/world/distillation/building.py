@@ -13,7 +13,7 @@ from ...core.io.checkpoint import KEY, check_header, check_tensors, read_weights
 from ...core.networks import build_network
 from ..batch import InputSpec
 from ..data.origin import DataMetadata
-from ..data.summary import DataSummary
+from ..data.summary import DataSummary, HasSummary
 from ..networks.interface import builds_on_meta
 from ..networks.kv_cached import as_world_network
 from ..weights.bundle import bundled_vae, export_folder, read_tasks, stored_origin
@@ -113,6 +113,13 @@ def _require_same_teacher(model: "WorldDistiller", earlier: Mapping[str, Any], n
     for key, tensor in model.queued_weights.items():
         if key.startswith(owner) and not torch.equal(tensor.float(), earlier[key].float()):
             raise UserError(f"{name} had another teacher than {model.options.teacher}. Give the one that it had.")
+
+
+def require_teachers_data(model: "WorldDistiller") -> None:
+    data = model.trainer.datamodule  # type: ignore[attr-defined]
+    if isinstance(data, HasSummary) and data.summary is not None:
+        remedy = "Give the data that the teacher was trained on, as --data.path."
+        model.origin.require_compatible(data.summary.origin, remedy)
 
 
 def require_same_stages(model: "WorldDistiller", checkpoint: Mapping[str, Any]) -> None:

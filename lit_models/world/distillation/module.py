@@ -76,7 +76,7 @@ class WorldDistiller(WorldModel):
         vae: The path of the VAE that made the latent cache, if it has moved.
         text_encoder: The encoder for a batch's `caption` strings, by default the teacher's.
         tokenizer: The tokenizer for captions, by default the teacher's.
-        val_rollout_clips: How many of the validation clips `fit` decodes for `val/psnr` and for its videos.
+        val_rollout_clips: How many of the validation clips `fit` rolls out. With 0 it scores all, and decodes none.
         perceptual: The perceptual metrics that `validate` and `test` report, as in `WorldModel`.
     """
 
@@ -203,6 +203,7 @@ class WorldDistiller(WorldModel):
 
     def adapt_to_data(self) -> None:
         self._load_teacher()
+        building.require_teachers_data(self)
         super().adapt_to_data()
 
     def _load_teacher(self) -> None:
@@ -222,8 +223,9 @@ class WorldDistiller(WorldModel):
 
     def training_step(self, batch: WorldBatch, batch_idx: int) -> None:
         step = self.global_step
-        if step == self.options.consistency_steps:
+        if step > 0 and step == self.options.consistency_steps:
             self._reset_students_moments()
+            self.trainer.progress_bar_metrics.pop("consistency_loss", None)
         draw = partial(self.noise, batch_idx)
         clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         if self.stages.is_first(step):

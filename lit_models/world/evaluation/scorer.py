@@ -56,6 +56,12 @@ class Evaluation:
             return self
         return replace(self, controls=scores, verdict=f"{self.verdict} {describe_controls(scores)}".strip())
 
+    def of_student(self) -> "Evaluation":
+        if not self.verdict:
+            return self
+        note = "This model was distilled, so compare it with its teacher, and apply any advice on training to that."
+        return replace(self, verdict=f"{self.verdict} {note}")
+
     def report(self) -> dict[str, Any]:
         """Return the entries that are written to test_metrics.json."""
         report: dict[str, Any] = self.controls | self.frechet

@@ -48,9 +48,7 @@ class BatchEvaluator:
         self._score_loss()
 
         if is_fitting:
-            # Under FSDP2 all ranks must run the network equally often, so rank 0's sample index decides for all.
-            is_due = self.number * trainer.world_size * self.size < model.options.val_rollout_clips
-            in_pixels = is_due and model.validates_in_pixels()
+            in_pixels = self._reaches(model.options.val_rollout_clips) and model.validates_in_pixels()
         else:
             in_pixels = model.names_vae()
         scores_features = bool(model.feature_names) and not is_fitting
@@ -72,13 +70,29 @@ class BatchEvaluator:
     def _score_loss(self) -> None:
         model = self.model
         if model.options.sampling_method == "consistency":  # Such a model is not meant to have a low flow loss.
-            other_seed = derive_seed(model.seed, "second rollout") + self.first_sample
-            scores, frames = energy_score(model, self.batch, (self.seed, other_seed))
-            self._add(self.batch, {"loss": scores}, frames)
+            self._score_energy()
             return
         clip_pass = model.evaluation_pass(with_text(model, self.batch), partial(model.noise, self.number))
         frames = clip_pass.scored_frames()
         self._add(self.batch, {"loss": clip_pass.errors() / frames.clamp_min(1)}, frames)
+
+    def _score_energy(self) -> None:
+        """This takes two rollouts of a clip, so `fit` scores only the first `val_rollout_clips`."""
+        model = self.model
+        limit = 0
+        if model.trainer.state.fn == "fit":
+            limit = model.options.val_rollout_clips
+        if limit and not self._reaches(limit):
+            return
+        other_seed = derive_seed(model.seed, "second rollout") + self.first_sample
+        scores, frames = energy_score(model, self.batch, (self.seed, other_seed))
+        if limit:
+            frames = frames * (torch.arange(self.size, device=frames.device) < limit - self.first_sample)
+        self._add(self.batch, {"loss": scores}, frames)
+
+    def _reaches(self, clips: int) -> bool:
+        """Return whether any rank's batch is among these first clips. Under FSDP2 all must run the same rollouts."""
+        return self.number * self.model.trainer.world_size * self.size < clips
 
     def _score_pixels(self, simulator: Simulator, latents: Tensor, is_fitting: bool) -> None:
         batch = self.batch

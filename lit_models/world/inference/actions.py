@@ -209,7 +209,8 @@ class ActionReader:
         """Warn once about action vectors [...,A] that seem to have other units, or labels not seen in training."""
         message = None
         if values.dtype.kind != "f" and self.origin.labels is not None:
-            if unseen := sorted(set(values.ravel().tolist()) - set(self.origin.labels)):
+            unseen = sorted(set(values.ravel().tolist()) - set(self.origin.labels))
+            if unseen:
                 names = "; ".join(map(label_name, unseen[:5]))
                 message = f"The training data never had {len(unseen)} of these commands ({names}), "
                 message += "so they may not be obeyed."

@@ -1,7 +1,7 @@
 """What a network is asked to predict from the noisy frames x_σ = (1−σ)·x + σ·ε."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from ..batch import per_frame
 Prediction = Literal["velocity", "clean"]
 """The network's output: ε − x, or x."""
 SigmaDistribution = Literal["uniform", "logit_normal", "pure_noise"]
+Sigmas = TypeVar("Sigmas", Tensor, float)
 
 
-def shift_sigmas(sigmas: Tensor, shift: float) -> Tensor:
+def shift_sigmas(sigmas: Sigmas, shift: float) -> Sigmas:
     """Move noise levels in [0,1] towards 1 (Esser et al., 2024, arXiv 2403.03206)."""
     return shift * sigmas / (1 + (shift - 1) * sigmas)
 
@@ -36,9 +37,8 @@ class FlowMatching:
         return torch.ones_like(normal)
 
     def sampling_sigmas(self, steps: int) -> list[float]:
-        """Return the steps + 1 noise levels of Euler's method, from 1 to 0."""
-        even = torch.linspace(1, 0, steps + 1, dtype=torch.float64)
-        return shift_sigmas(even, self.sampling_shift).tolist()
+        """Return the steps + 1 noise levels of sampling, from 1 to 0."""
+        return [shift_sigmas(1 - step / steps, self.sampling_shift) for step in range(steps + 1)]
 
     def target(self, clean: Tensor, noise: Tensor) -> Tensor:
         if self.prediction == "velocity":

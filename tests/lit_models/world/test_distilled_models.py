@@ -58,7 +58,12 @@ def test_the_checkpoint_and_its_export_run_at_four_unguided_steps_with_no_flag(t
     assert litloom("export", "--ckpt", last, "--out", "export") == 0
     assert litloom("rollout", "--ckpt", last, "--pose", "w-4", "--out", "out.mp4") == 0
     card = Path("export/README.md").read_text()
-    for words in ("measured these scores", "it samples in 4 steps", "started from another model's weights"):
+    for words in (
+        "measured these scores",
+        "it samples in 4 steps",
+        "compare it with its teacher",
+        "started from another model's weights",
+    ):
         assert words in card
 
     assert batch_sizes_of_a_step(Simulator.from_pretrained(teacher)) == [2] * 9
@@ -151,6 +156,18 @@ def test_the_students_loss_is_logged_although_every_logged_update_is_the_critics
     assert [row["step"] for row in history("run") if "dmd_loss" in row] == [5, 9]
 
 
+def test_fit_scores_only_the_first_validation_clips_whatever_the_batch_size(teacher):
+    losses = []
+    for name, clips, size in (("pairs", 3, 2), ("single", 3, 1), ("all", 0, 2)):
+        flags = "--model.val_rollout_clips", clips, "--data.batch_size", size
+        flags += "--model.accumulate_grad_batches", 2 // size
+        assert litloom(*distill(teacher, name, *flags, "--data.val_clip_frames", 2)) == 0
+        losses.append(history(name)[-1]["val/loss"])
+    pairs, single, of_all = losses
+    assert pairs == pytest.approx(single, rel=1e-4)
+    assert pairs != pytest.approx(of_all, rel=1e-3)
+
+
 def test_a_student_that_would_be_no_faster_is_warned_of(teacher, capsys):
     assert litloom(*distill(teacher, "run", "--model.sampling_steps", 9, "--model.teacher_guidance", 1)) == 0
     assert "a student of 9 is no faster" in capsys.readouterr().err
@@ -208,7 +225,7 @@ def test_what_cannot_be_distilled_is_refused_by_name(teacher, refused):
     assert "detector checkpoint" in refused(*distill(released / "detector.ckpt", "a"))
     assert "critic_updates" in refused(*distill(teacher, "a", "--model.critic_updates", 0))
     assert "init_from takes an earlier distiller's" in refused(*distill(teacher, "a", "--model.init_from", teacher))
-    assert "differ in mode" in refused(*distill(teacher, "a", "--data.rooms", True))
+    assert "that the teacher was trained on, as --data.path" in refused(*distill(teacher, "a", "--data.rooms", True))
 
     one_step = "--model.sigma_distribution", "pure_noise", "--trainer.max_steps", 1, "--trainer.default_root_dir", "one"
     assert litloom("fit", "--config", "world/tiny", *DATA, *one_step) == 0
