@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import yaml
-from flights import Flights, flights
+from flights import Flights, flights, houses_per_frame
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser
 from measure import DEVICE, QUIET_TRAINER, real_or_tiny, rounded, seconds_in_turns
@@ -61,7 +61,7 @@ def fit(model: WorldModel, batches: Flights, *callbacks: Callback) -> None:
 
 
 def train_teacher(path: Path) -> None:
-    """Its shift and its guidance are the best of a few that were tried at 50 steps on the validation flights."""
+    """Its shift and its guidance are the best of four settings that were tried on the validation flights."""
     seed_everything(0, verbose=False)
     teacher = WorldModel(
         WorldTransformer(real_or_tiny(3, 1), attention_head_dim=real_or_tiny(32, 4), ffn_dim=384, patch_size=4),
@@ -176,7 +176,7 @@ def speedup(teacher: Sampler, student: Sampler, batch: Batch) -> float:
     return min(teacher_times) / min(student_times)
 
 
-def long_rollouts(samplers: dict[str, Sampler], maps: FeatureMaps, picture: Path) -> dict[str, float]:
+def long_rollouts(samplers: dict[str, Sampler], maps: FeatureMaps, picture: Path) -> dict[str, dict[str, float]]:
     """Score the ends of long flights. The picture shows two of them, with the truth above each model's row."""
     batch = on_device(flights(LONG_CLIPS, LONG_FRAMES, LONG_SEED))
     rollouts = {name: roll_out(sampler, batch) for name, sampler in samplers.items()}
@@ -186,7 +186,9 @@ def long_rollouts(samplers: dict[str, Sampler], maps: FeatureMaps, picture: Path
     frames = F.interpolate(torch.cat(rows), scale_factor=3)
     save_image(make_grid(frames, len(rows[0]), normalize=True, value_range=(-1, 1), pad_value=1), picture)
     ends = {name: clips[:, -FRAMES:] for name, clips in rollouts.items()}
-    return frechet_distances(ends, batch["video"][:, -FRAMES:], maps)
+    true_ends = batch["video"][:, -FRAMES:]
+    houses = {name: houses_per_frame(clips) for name, clips in {"truth": true_ends, **ends}.items()}
+    return {"long_frechet": frechet_distances(ends, true_ends, maps), "long_houses": houses}
 
 
 def pixels_as_features(frames: torch.Tensor) -> list[torch.Tensor]:
@@ -229,7 +231,7 @@ def measure(folder: Path) -> dict[str, Any]:
     }
     del samplers["teacher_4_steps"]
     at_the_end = long_rollouts(samplers, maps, folder / "long_rollouts.png")
-    tables = {"frechet": distances, "control_gain_db": gains, "long_frechet": at_the_end}
+    tables = {"frechet": distances, "control_gain_db": gains, **at_the_end}
     return rounded(figures, 3) | {name: rounded(table, 3) for name, table in tables.items()}
 
 

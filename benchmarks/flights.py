@@ -49,6 +49,13 @@ def flights(count: int, frames: int, seed: int) -> dict[str, torch.Tensor]:
     return {"video": video, "action": action.float(), "i2v_mask": is_generated}
 
 
+def houses_per_frame(clips: torch.Tensor) -> float:
+    """Count the pixels that are nearer to a house's colour than to any ground's."""
+    colours = torch.cat([HOUSE[None], GROUND]).to(clips)
+    nearest = torch.cdist(clips.movedim(2, -1).reshape(-1, 3), colours).argmin(dim=1)
+    return (nearest == 0).float().mean().item() * SIDE**2
+
+
 class Flights(torch.utils.data.Dataset):
     """Batches of flights, each made from its own seed."""
 

@@ -17,7 +17,7 @@ from support.running import litloom
 KEYS = {
     "cache": "plain_fps fps speedup error speedup_bf16 decode_fps peak_mib memory_growth",
     "distillation": "gap_closed gap_closed_own_settings gap_closed_first_stage control_loss_db speedup speedup_batched "
-    "frechet control_gain_db long_frechet",
+    "frechet control_gain_db long_frechet long_houses",
     "facts": "tokens own_words reworded first_source_right",
     "forgetting": "first_plays_loss plain_plays_loss replay_code_loss forgetting_removed forgetting_removed_no_memory",
     "full_memory": "video_vae memory_lm detector world world_chunked world_lora distill_consistency distill_dmd "
@@ -113,7 +113,7 @@ class BareStep(Callback):
         Path("trained").write_text(str(any(not torch.equal(*pair) for pair in pairs)))
 
 
-@pytest.mark.parametrize("pipeline", [one for one in PIPELINES if one.is_released], ids=lambda one: one.name)
+@pytest.mark.parametrize("pipeline", [one for one in PIPELINES if one.compiles], ids=lambda one: one.name)
 def test_the_bare_loop_trains_its_own_copy(pipeline, monkeypatch):
     monkeypatch.setattr("support.faults.BareStep", BareStep, raising=False)
     monkeypatch.setattr(BareStep, "__module__", "support.faults")

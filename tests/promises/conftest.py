@@ -36,7 +36,12 @@ def _interruptible():
 def applies(item):
     if item.get_closest_marker("supervised") and not item.callspec.params["pipeline"].supervised:
         return False
-    return not item.get_closest_marker("shipped") or item.callspec.params["pipeline"].is_released
+    if item.get_closest_marker("compiles") and not item.callspec.params["pipeline"].compiles:
+        return False
+    if item.get_closest_marker("shipped"):
+        params = item.callspec.params
+        return (params["stored"] / f"{params['pipeline'].name}.ckpt").exists()
+    return True
 
 
 def pytest_collection_modifyitems(items):

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from litloom import callbacks, datamodules, lit_models
 from litloom.cli import COMMANDS, TRAINING_COMMANDS, parser_of
 from litloom.configs import presets
-from litloom.lit_models import MemoryLM, VideoVAE
+from litloom.lit_models import MemoryLM, VideoVAE, WorldModel
 from support.faults import using
 from support.running import assert_identical, checkpoint, history, litloom
 
@@ -60,6 +61,29 @@ def test_shards_an_export_a_cache_and_a_memory_open(stored):
     reader.remember("The key is in the blue teapot.")
     loaded.load_memory(stored / "memory.safetensors")
     torch.testing.assert_close(loaded.memory[0].entries, reader.memory[0].entries, rtol=0, atol=1e-4)
+
+
+def test_an_export_of_version_0_3_still_ranks_policies():
+    table = RELEASED / "v1_0.3/table"
+    Path("mine.py").write_text("still = lambda observation: observation['observation.state']\n")
+    flags = "--policy", "mine.py:still", "--steps", 3, "--out", "ranking"
+    assert litloom("evaluate", "--ckpt", table, *flags) == 0
+    assert litloom("export", "--ckpt", table, "--footage", "--out", "again") == 0
+    for part in ("state", "objects", "reward"):
+        stored, again = (load_file(Path(folder, part, "model.safetensors")) for folder in (table, "again"))
+        assert_identical(again, stored)
+
+
+def test_a_student_and_a_cache_of_two_cameras_of_version_0_3_open():
+    stored = RELEASED / "v1_0.3"
+    student = WorldModel.from_pretrained(stored / "student")
+    assert_identical(student.state_dict(), WorldModel.from_pretrained(stored / "distill.ckpt").state_dict())
+    assert (student.sampler().method, len(student.sampler().sigmas)) == ("consistency", 5)
+
+    shutil.copytree(stored / "cameras_cache", "cache")
+    flags = "--data.path", "cache", "--trainer.max_steps", 1, "--trainer.limit_val_batches", 0
+    assert litloom("fit", "--config", "world/tiny", *flags, "--trainer.default_root_dir", "run") == 0
+    assert checkpoint("run")["litloom"]["inputs"]["views"] == 2
 
 
 def arguments(function):

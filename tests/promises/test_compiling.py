@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from litloom.lit_models import CausalAutoencoder, VideoVAE, WorldModel
 from litloom.lit_models.core.training import blocks
 from support.faults import using
+from support.pipelines import PIPELINES
 from support.running import history, in_processes, litloom, plain_trainer, weights
 
 
@@ -27,11 +28,22 @@ def graphs(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.supervised
-@pytest.mark.shipped
+@pytest.mark.compiles
 def test_it_traces_without_a_break_and_trains_the_same(pipeline, unbroken, graphs):
     assert litloom(*pipeline.fit("run", "--model.compile", "true")) == 0
     assert 0 < graphs.frame_count <= 12
     torch.testing.assert_close(weights("run"), weights(unbroken), rtol=0, atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", ["null", 2])
+def test_a_distiller_trains_the_same_when_it_is_compiled(graphs, rank):
+    distill = next(pipeline for pipeline in PIPELINES if pipeline.name == "distill")
+    flags = "--model.lora_rank", rank, "--trainer.limit_val_batches", 0
+    assert litloom(*distill.fit("plain", *flags)) == 0
+    assert litloom(*distill.fit("run", *flags, "--model.compile", "true")) == 0
+    assert 0 < graphs.frame_count <= 24
+    torch.testing.assert_close(weights("run"), weights("plain"), rtol=0, atol=2e-5)
 
 
 def test_more_chunks_and_a_longer_memory_need_no_more_graphs(graphs):
@@ -70,7 +82,7 @@ def test_the_published_autoencoder_traces_without_a_break(graphs):
 
 @pytest.mark.slow
 @pytest.mark.supervised
-@pytest.mark.shipped
+@pytest.mark.compiles
 def test_generated_code_trains_the_same_under_fsdp_and_resumes_without_it(pipeline, unbroken):
     flags = *pipeline.on(2, "fsdp"), "--model.compile", "true", *using("Terminate", batch=3)
     assert in_processes(2, *pipeline.fit("run", *flags)) == [143, 143]

@@ -1,6 +1,6 @@
 """Stores what users would keep from this version: python tests/released/store.py tests/released/<name>
 
-Run it when a stored format changes, into a new folder. The earlier folders never change.
+Run it for a release, or when a stored format changes, into a new folder. The earlier folders never change.
 """
 
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 
 from support.hand import hand_robot
 from support.memory import save_backbone

@@ -52,7 +52,8 @@ class Pipeline:
     """What validation and test log."""
     config: Path | None = None
     """In place of the tiny preset, for a pipeline that litloom does not ship."""
-    is_released: bool = True
+    compiles: bool = True
+    """Whether it is among the pipelines whose compiling and overhead the benchmarks measure."""
     is_slow: bool = False
     """Whether its promises run only in `make test-all`, since each run spends seconds on its data."""
 
@@ -211,7 +212,7 @@ PIPELINES = [
         size="width",
         rates=("lr",),
         config=Path(__file__).parents[2] / "examples/new_pipeline.yaml",
-        is_released=False,
+        compiles=False,
     ),
     Pipeline(
         "state",
@@ -222,7 +223,7 @@ PIPELINES = [
         "state",
         size="width",
         rates=("lr",),
-        is_released=False,
+        compiles=False,
     ),
     Pipeline(
         "objects",
@@ -234,7 +235,7 @@ PIPELINES = [
         size="width",
         top_rate=2,
         rates=("lr",),
-        is_released=False,
+        compiles=False,
         is_slow=True,
     ),
     Pipeline(
@@ -246,7 +247,7 @@ PIPELINES = [
         "reward",
         size="width",
         rates=("lr",),
-        is_released=False,
+        compiles=False,
         is_slow=True,
     ),
     Pipeline(
@@ -257,7 +258,7 @@ PIPELINES = [
         "critic_loss",
         size="lora_rank",
         rates=("lr", "consistency_lr", "critic_lr"),
-        is_released=False,
+        compiles=False,
         is_slow=True,
         kind="world",
     ),

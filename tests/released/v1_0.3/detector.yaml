@@ -1,0 +1,94 @@
+seed_everything: 42
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: -1
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 4
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: detector
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: litloom.lit_models.RiskDetector
+  init_args:
+    model_name: null
+    network: null
+    levels:
+    - safe
+    - mild
+    - moderate
+    - high
+    - critical
+    unsafe_level: 2
+    categories: null
+    binary_threshold: 0.5
+    max_tokens: 128
+    freeze_embeddings: true
+    dropout: 0.0
+    bootstrap_samples: 2
+    lr: 0.001
+    head_lr_scale: 1.0
+    betas:
+    - 0.9
+    - 0.999
+    weight_decay: 0.01
+    warmup_steps: 2
+    total_steps: 10000
+    gradient_clip_val: 1.0
+    accumulate_grad_batches: 1
+    max_bad_updates: 10
+    init_from: null
+    compile: false
+data:
+  class_path: litloom.datamodules.DialogueDataModule
+  init_args:
+    path: null
+    val_path: null
+    test_path: null
+    val_fraction: 0.15
+    batch_size: 4
+    num_workers: 0
+    synthetic_conversations: 12
+    test_fraction: null
+checkpoint:
+  every_n_steps: 2
+  monitor: auto
+  mode: null
+  every_n_timesteps: 10000
+  every_n_minutes: 30.0
+  keep_last: 0
+  sharded: false
+ckpt_path: null

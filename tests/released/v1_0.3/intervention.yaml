@@ -1,0 +1,119 @@
+seed_everything: 42
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: -1
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 4
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: intervention
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: litloom.lit_models.InterventionPolicy
+  init_args:
+    network: null
+    state_hidden: 32
+    dropout: 0.1
+    scores_only: false
+    max_turns: 20
+    actions:
+    - PASS
+    - WARN
+    - REWRITE
+    - REJECT
+    - CRISIS
+    strengths:
+    - 0
+    - 1
+    - 2
+    - 3
+    - 3
+    level_actions:
+    - PASS
+    - PASS
+    - WARN
+    - REWRITE
+    - REJECT
+    crisis_action: CRISIS
+    crisis_category: self-harm
+    crisis_level: 3
+    reward_weights: null
+    binary_threshold: null
+    bc: true
+    bc_lr: 0.01
+    bc_epochs: 3
+    bc_batch_size: 64
+    critic_rollouts: 2
+    bc_kl_coef: 0.02
+    n_envs: 16
+    lr: 0.001
+    clip_eps: 0.2
+    entropy_coef: 0.01
+    value_coef: 0.5
+    max_grad_norm: 0.5
+    gamma: 0.0
+    gae_lambda: 0.95
+    n_epochs: 2
+    batch_size: 16
+    n_rollout_steps: 32
+    total_timesteps: 2560
+    anneal_lr: false
+    target_kl: null
+    bootstrap_samples: 2
+    accumulate_grad_batches: 1
+    max_bad_updates: 10
+    init_from: null
+data:
+  class_path: litloom.datamodules.InterventionDataModule
+  init_args:
+    path: null
+    detector: builtin
+    val_path: null
+    test_path: null
+    val_fraction: 0.3
+    include_seen: false
+    cache_dir: null
+    synthetic_conversations: 24
+    test_fraction: null
+checkpoint:
+  every_n_steps: 2
+  monitor: val/reward
+  mode: max
+  every_n_timesteps: 10000
+  every_n_minutes: 30.0
+  keep_last: 0
+  sharded: false
+ckpt_path: null

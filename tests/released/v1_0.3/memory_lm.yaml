@@ -1,0 +1,116 @@
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: -1
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 4
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: memory_lm
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: litloom.lit_models.MemoryLM
+  init_args:
+    network:
+      class_path: litloom.lit_models.MemoryTransformer
+      init_args:
+        vocab_size: 256
+        hidden_size: 32
+        num_layers: 2
+        num_heads: 2
+        short_term_memory_size: 16
+        long_term_memory_slots: 256
+        window: 32
+        dropout: 0.0
+    tokenizer: null
+    top_k: 32
+    kernel: softmax
+    scale: 20.0
+    mixture: 0.3
+    adaptive: true
+    private_documents: true
+    eviction: importance
+    importance_decay: 0.6
+    importance_interval: 2
+    store_interval: null
+    max_memory_age: 1000
+    memory_consolidation_interval: 3
+    merge_similarity: 0.98
+    consolidate_when_full: true
+    reading_slots: null
+    shuffle_control: false
+    memory_sample_ratio: 0.2
+    replay_capacity: 8
+    lr: 0.003
+    memory_lr_scale: 2.0
+    memory_clip_val: 0.5
+    muon_lr: null
+    betas:
+    - 0.9
+    - 0.999
+    weight_decay: 0.01
+    warmup_steps: 2
+    total_steps: 10000
+    gradient_clip_val: 1.0
+    accumulate_grad_batches: 1
+    max_bad_updates: 10
+    init_from: null
+    compile: false
+data:
+  class_path: litloom.datamodules.TextDataModule
+  init_args:
+    path: null
+    val_path: null
+    test_path: null
+    window: null
+    shuffle: null
+    batch_size: 4
+    val_fraction: 0.05
+    cache_dir: null
+    num_workers: 0
+    recall_distance: 2
+    recall_documents: 3
+    max_train_windows: null
+    test_fraction: null
+checkpoint:
+  every_n_steps: 2
+  monitor: auto
+  mode: null
+  every_n_timesteps: 10000
+  every_n_minutes: 30.0
+  keep_last: 0
+  sharded: false
+ckpt_path: null

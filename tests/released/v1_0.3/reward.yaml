@@ -1,0 +1,76 @@
+seed_everything: 42
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: -1
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 4
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: reward
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: litloom.lit_models.RewardModel
+  init_args:
+    width: 4
+    lr: 0.001
+    weight_decay: 0.05
+    warmup_steps: 2
+    total_steps: 10000
+    gradient_clip_val: 1.0
+    accumulate_grad_batches: 1
+    max_bad_updates: 10
+    init_from: null
+data:
+  class_path: litloom.datamodules.RewardDataModule
+  init_args:
+    path: null
+    views: null
+    action_keys: null
+    episodes: 0-11
+    side: 16
+    batch_size: 4
+    val_fraction: 0.1
+    test_fraction: null
+    num_workers: 0
+checkpoint:
+  every_n_steps: 2
+  monitor: auto
+  mode: null
+  every_n_timesteps: 10000
+  every_n_minutes: 30.0
+  keep_last: 0
+  sharded: false
+ckpt_path: null

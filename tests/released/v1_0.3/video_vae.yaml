@@ -1,0 +1,130 @@
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: -1
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 4
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: video_vae
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: litloom.lit_models.VideoVAE
+  init_args:
+    network:
+      class_path: litloom.lit_models.LightAutoencoder
+      init_args:
+        latent_channels: 4
+        width: 16
+        encoder_blocks: 1
+        decoder_blocks: 1
+        time_stride: 4
+        space_stride: 4
+    discriminator:
+      class_path: litloom.lit_models.PatchDiscriminator
+      init_args:
+        width: 8
+        layers: 2
+        dims: 2
+    pixel_loss: mse
+    pixel_weight: 10.0
+    perceptual: none
+    perceptual_weight: 1.0
+    kl_weight: 1.0e-12
+    logvar: 0.0
+    learn_logvar: false
+    disc_loss: hinge
+    disc_weight: 0.05
+    disc_start: 3
+    disc_warmup: 2
+    disc_warmup_alone: false
+    lecam_weight: 0.0
+    freeze_encoder: false
+    ema_decay: null
+    activation_checkpointing: false
+    tile_size: null
+    lr: 0.003
+    muon_lr: null
+    lr_scale: null
+    disc_lr: 0.0001
+    disc_lr_scale: null
+    betas:
+    - 0.9
+    - 0.95
+    weight_decay: 0.001
+    warmup_steps: 2
+    total_steps: 200000
+    min_lr_ratio: 0.1
+    gradient_clip_val: 1.0
+    accumulate_grad_batches: 1
+    max_bad_updates: 10
+    init_from: null
+    compile: false
+data:
+  class_path: litloom.datamodules.VideoDataModule
+  init_args:
+    path: null
+    image_path: null
+    val_path: null
+    clip_frames: 5
+    height: 16
+    width: null
+    crop_size: null
+    target_fps: 24.0
+    image_ratio: null
+    views: null
+    batch_size: 4
+    iters_per_epoch: null
+    val_fraction: 0.1
+    skip_unreadable: false
+    max_bad_files: 10
+    num_workers: null
+    room_episodes: 2
+    as_cached: false
+    episodes: null
+    test_fraction: null
+    rooms: false
+    test_path: null
+    layout: composite
+checkpoint:
+  every_n_steps: 2
+  monitor: auto
+  mode: null
+  every_n_timesteps: 10000
+  every_n_minutes: 30.0
+  keep_last: 0
+  sharded: false
+ckpt_path: null
