@@ -121,7 +121,7 @@ class WorldDistiller(WorldModel):
             raise UserError("The teacher is a file. Save your model with its save_checkpoint, and give that path.")
         super().__init__(
             sampling_method="consistency",
-            sigma_distribution="uniform",  # Each stage makes its own noise levels of these.
+            sigma_distribution="uniform",
             sigma_per_chunk=True,
             sampling_steps=sampling_steps,
             sampling_shift=1.0 if sampling_shift is None else sampling_shift,
@@ -227,6 +227,7 @@ class WorldDistiller(WorldModel):
             self._reset_students_moments()
             self.trainer.progress_bar_metrics.pop("consistency_loss", None)
         draw = partial(self.noise, batch_idx)
+        # The clip's noise levels are uniform draws, one for each chunk. Each stage makes its own levels of them.
         clip = self.criterion.noised(with_text(self, batch, is_training=True), self.normalizer, draw)
         if self.stages.is_first(step):
             losses = {"consistency_loss": self._train_consistency(clip)}

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 from litloom.datamodules import LatentDataModule
 from litloom.lit_models import Simulator, UserError, WorldDistiller, WorldModel, WorldTransformer
+from support.data import lerobot
+from support.hand import hand_robot
 from support.mixture import MixtureFlow, exact_teacher, mixture_clips
 from support.player import SMALL_ROOMS
 from support.running import assert_identical, checkpoint, history, in_processes, litloom, plain_trainer, weights
@@ -198,6 +200,23 @@ def test_a_teacher_that_warps_retrieved_frames():
     assert litloom("fit", *SMALL_ROOMS, *short) == 0
     assert litloom(*distill("teacher/checkpoints/last.ckpt", "run", "--data.rooms", True, "--data.batch_size", 2)) == 0
     assert history("run")[-1]["dmd_loss"] > 0
+
+
+@pytest.mark.slow
+def test_a_teacher_of_several_data_sets_gives_a_student_of_each():
+    hand_robot("hand_set")
+    lerobot("arm_set", lengths=(12,) * 6)
+    for name in ("hand", "arm"):
+        pooled = "--vae", "pooling", "--height", 32, "--width", 32
+        assert litloom("cache", "--what", "latents", *pooled, "--dataset-root", f"{name}_set", "--out", name) == 0
+    data = "--data.path", "[hand,arm]", "--data.val_clip_frames", 3
+    short = "--trainer.max_steps", 2, "--trainer.limit_val_batches", 0, "--trainer.default_root_dir", "teacher"
+    assert litloom("fit", "--config", "world/tiny", *data, *short) == 0
+    assert litloom(*distill("teacher/checkpoints/last.ckpt", "run", *data)) == 0
+    assert {"val/hand/loss", "val/arm/loss"} <= history("run")[-1].keys()
+    assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--footage", "--out", "export") == 0
+    for name in ("hand", "arm"):
+        assert litloom("rollout", "--ckpt", "export", "--dataset", name, "--frames", 3, "--out", f"{name}.mp4") == 0
 
 
 def test_a_teacher_with_text_and_features_on_padded_clips():
