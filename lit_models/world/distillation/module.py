@@ -321,7 +321,7 @@ class WorldDistiller(WorldModel):
 
     def _log_if_passed_over(self, update: Update) -> None:
         """The logged updates may all be the critic's alone, so also log the student's next one after each of them."""
-        every = self.trainer.log_every_n_steps
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every <= 0 or self.global_step == self.trainer.max_steps:
             return
         if 0 < self.global_step % every < self.options.critic_updates:
