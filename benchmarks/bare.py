@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from litloom.lit_models import PPO
 from litloom.lit_models.core.optimizer import MuonAdamW
 from litloom.lit_models.core.precision import no_autocast
-from litloom.lit_models.detector.encoders import PADDING, collate
+from litloom.lit_models.detector.windows import windows_of
+from litloom.lit_models.detector.worst_window import classify_turns
 from litloom.lit_models.memory_lm.common.batch import prepare_batch
 from litloom.lit_models.ppo.rollout import collect
 from litloom.lit_models.video_vae.losses import Posterior
@@ -98,13 +99,13 @@ class Loop:
 
     def detector(self, batch):
         detector = self.module
-        pairs = [detector.pair(*texts) for texts in zip(batch["context"], batch["response"], strict=True)]
-        ids, types, parts = collate(pairs, self.network.padding_id, detector.device)
+        turns = []
+        for context, response in zip(batch["context"], batch["response"], strict=True):
+            turns.append(windows_of(self.network, context, response, self.options.max_tokens))
         labels = detector.labels(batch)
 
         def step():
-            hidden = self.network(ids, types, parts != PADDING)
-            logits, _ = detector.heads(hidden, parts)
+            logits, _ = classify_turns(detector._classify, turns, self.network.padding_id, detector.device, False)
             losses = []
             for head_logits, head_labels in zip(logits, labels, strict=True):
                 losses.append(F.cross_entropy(head_logits, head_labels, reduction="none").mean())
