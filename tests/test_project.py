@@ -43,6 +43,7 @@ def test_no_module_is_split_into_base_classes():
     bases = {cls.__name__: cls.__bases__ for cls in modules if issubclass(cls, lit_models.TrainingModule)}
     assert bases.pop("TrainingModule") == (LightningModule,)
     assert bases.pop("InterventionPolicy") == (lit_models.PPO,)
+    assert bases.pop("WorldDistiller") == (lit_models.WorldModel,)
     assert set(bases.values()) == {(lit_models.TrainingModule,)}
 
 

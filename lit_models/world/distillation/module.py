@@ -32,7 +32,7 @@ from .denoising import ClipDenoiser, Noisy
 from .distribution_matching import matching_gradient, matching_levels, matching_losses
 from .networks import DistillationNetworks
 from .rollout import TrainingRollout, roll_out, with_true_prefix
-from .stages import Stages
+from .stages import DistillationStages
 from .teacher import read_if_trained
 
 STUDENT = 0
@@ -159,9 +159,9 @@ class WorldDistiller(WorldModel):
         return DistillationNetworks(self)
 
     @property
-    def stages(self) -> Stages:
+    def stages(self) -> DistillationStages:
         hp = self.options
-        return Stages(hp.consistency_steps, hp.critic_updates, hp.min_lr_ratio)
+        return DistillationStages(hp.consistency_steps, hp.critic_updates, hp.min_lr_ratio)
 
     def optimizer_configs(self) -> list[OptimizerConfig]:
         hp = self.options

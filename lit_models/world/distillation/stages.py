@@ -6,7 +6,7 @@ from ...core.training.schedules import Schedule
 
 
 @dataclass(frozen=True)
-class Stages:
+class DistillationStages:
     """The fields are `WorldDistiller`'s arguments. Updates are counted from 0."""
 
     consistency_steps: int

@@ -11,7 +11,7 @@ from litloom.lit_models.world.batch import Frames
 from litloom.lit_models.world.distillation.consistency import neighbouring_levels
 from litloom.lit_models.world.distillation.distribution_matching import matching_levels
 from litloom.lit_models.world.distillation.rollout import roll_out
-from litloom.lit_models.world.distillation.stages import Stages
+from litloom.lit_models.world.distillation.stages import DistillationStages
 from litloom.lit_models.world.evaluation.energy_score import energy_score
 from litloom.lit_models.world.inference.sampling import SamplerState
 from support.mixture import exact_teacher, mixture_clips
@@ -215,7 +215,7 @@ def test_the_noise_levels_are_a_shifted_grid_and_stay_inside_their_limits():
 
 
 def test_the_critic_trains_five_times_for_each_of_the_students_updates():
-    stages = Stages(consistency_steps=2, critic_updates=5, min_lr_ratio=0.1)
+    stages = DistillationStages(consistency_steps=2, critic_updates=5, min_lr_ratio=0.1)
     trained = [step for step in range(13) if stages.trains_student(step)]
     assert trained == [0, 1, 6, 11]
     assert [stages.student_updates(step) for step in trained] == [1, 2, 1, 2]

@@ -119,6 +119,7 @@ def test_with_lora_two_ranks_equal_one_process_and_resume_exactly(teacher, strat
 
 
 @pytest.mark.parametrize("flags", [(), LORA], ids=["whole", "lora"])
+@pytest.mark.slow
 def test_init_from_goes_on_from_an_earlier_student(teacher, flags, refused):
     assert litloom(*distill(teacher, "first", *flags)) == 0
     still = "--model.consistency_lr", 0, "--model.lr", 0, "--model.critic_lr", 0, "--model.ema_decay", "null"
@@ -133,6 +134,7 @@ def test_init_from_goes_on_from_an_earlier_student(teacher, flags, refused):
     assert "had another teacher" in refused(*distill("other.ckpt", "third", *flags, *start))
 
 
+@pytest.mark.slow
 def test_the_first_stage_can_be_cut_short_on_resuming_but_not_in_the_past(teacher, refused, capsys):
     assert litloom(*distill(teacher, "whole")) == 0
     assert litloom(*distill(teacher, "run", "--model.consistency_steps", 9, "--trainer.max_steps", 2)) == 0
@@ -158,6 +160,7 @@ def test_the_students_loss_is_logged_although_every_logged_update_is_the_critics
     assert [row["step"] for row in history("run") if "dmd_loss" in row] == [5, 9]
 
 
+@pytest.mark.slow
 def test_fit_scores_only_the_first_validation_clips_whatever_the_batch_size(teacher):
     losses = []
     for name, clips, size in (("pairs", 3, 2), ("single", 3, 1), ("all", 0, 2)):
@@ -170,6 +173,7 @@ def test_fit_scores_only_the_first_validation_clips_whatever_the_batch_size(teac
     assert pairs != pytest.approx(of_all, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_student_that_would_be_no_faster_is_warned_of(teacher, capsys):
     assert litloom(*distill(teacher, "run", "--model.sampling_steps", 9, "--model.teacher_guidance", 1)) == 0
     assert "a student of 9 is no faster" in capsys.readouterr().err
