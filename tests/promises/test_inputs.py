@@ -146,7 +146,11 @@ def read(clip, tmp_path):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_saved_form_gives_the_clean_value(read, name):
     text, _, value = FORMATS[name]
-    forms = ANY_TEXT | (STRUCTURED if name != "book.txt" else {}) | (RECORDS if name.endswith(".jsonl") else {})
+    forms = dict(ANY_TEXT)
+    if name != "book.txt":
+        forms |= STRUCTURED
+    if name.endswith(".jsonl"):
+        forms |= RECORDS
     assert {form: read(name, save(text)) for form, save in forms.items()} == dict.fromkeys(forms, value)
 
 
