@@ -10,6 +10,8 @@ from ..lit_models.core.io.episode_history import Record
 from .clips import Span, Split, held_out_count, spread_evenly
 from .stored_split import Cut, Fingerprints, Part, StoredSplit
 
+FEWEST_SCENES = 3
+"""Whole scenes are held out only if there is one for each part."""
 _NEW_EPISODES = "new episodes (also to --data.episodes, if the run has that)"
 
 
@@ -45,7 +47,8 @@ class Splitter:
     """Splits episodes, given the splits that came before.
 
     A run keeps its own held-out episodes. Further ones are taken only from episodes that no earlier run trained on, and
-    for testing only from those that chose no checkpoint. Copies of an episode stay in one part.
+    for testing only from those that chose no checkpoint. Copies of an episode stay in one part, and so do the episodes
+    of a scene.
 
     Attributes:
         val_fraction: The fraction of episodes to validate on.
@@ -99,7 +102,14 @@ class Splitter:
         """Return whether any of these held-out spans helped to choose a checkpoint of the weights."""
         return any(self.history.part_of(fingerprints[span.episode]) in ("train", "val") for span in spans)
 
-    def split(self, lengths: Mapping[int, int], fingerprints: Fingerprints, shortest: int, stride: int = 1) -> Split:
+    def split(
+        self,
+        lengths: Mapping[int, int],
+        fingerprints: Fingerprints,
+        shortest: int,
+        stride: int = 1,
+        scenes: Mapping[int, str | None] | None = None,
+    ) -> Split:
         """Split the episodes.
 
         Args:
@@ -107,6 +117,7 @@ class Splitter:
             fingerprints: Each episode's distinctive fingerprints.
             shortest: The fewest frames that a part of an episode may have.
             stride: The number of video frames for each of those frames.
+            scenes: Each episode's `Source.scene`.
         """
         copies: dict[tuple[str, int], list[int]] = {}
         for episode in sorted(lengths):
@@ -115,18 +126,36 @@ class Splitter:
         # The first episode of each group of copies stands for them all.
         groups = {episodes[0]: episodes for episodes in copies.values()}
         group_lengths = {first: lengths[first] for first in groups}
-        group_fingerprints: dict[int, list[str]] = {}
-        for first, episodes in groups.items():
-            group_fingerprints[first] = []
-            for episode in episodes:
-                group_fingerprints[first].extend(fingerprints[episode])
-        parts = self._split_distinct(group_lengths, group_fingerprints, shortest, stride)
+        parts = self._split_scenes(group_lengths, _pooled(fingerprints, groups), shortest, stride, scenes or {})
         if len(groups) == len(lengths):
             return parts
         return Split(
             train=_with_copies(parts.train, groups),
             val=_with_copies(parts.val, groups),
             test=_with_copies(parts.test, groups),
+        )
+
+    def _split_scenes(
+        self,
+        lengths: Mapping[int, int],
+        fingerprints: Fingerprints,
+        shortest: int,
+        stride: int,
+        scenes: Mapping[int, str | None],
+    ) -> Split:
+        """Split the first episodes of the scenes, and let the others follow them."""
+        by_scene: dict[str | int, list[int]] = {}
+        for episode in lengths:
+            by_scene.setdefault(scenes.get(episode) or episode, []).append(episode)
+        if len(by_scene) < FEWEST_SCENES or len(by_scene) == len(lengths):
+            return self._split_distinct(lengths, fingerprints, shortest, stride)
+        groups = {episodes[0]: episodes for episodes in by_scene.values()}
+        first_lengths = {first: lengths[first] for first in groups}
+        parts = self._split_distinct(first_lengths, _pooled(fingerprints, groups), shortest, stride)
+        return Split(
+            train=_with_rest_of_scenes(parts.train, groups, lengths),
+            val=_with_rest_of_scenes(parts.val, groups, lengths),
+            test=_with_rest_of_scenes(parts.test, groups, lengths),
         )
 
     def _split_distinct(
@@ -250,6 +279,27 @@ def _parts_in(stored: StoredSplit, fingerprints: Fingerprints) -> dict[int, Part
 
 def _whole_spans(episodes: Sequence[int], lengths: Mapping[int, int]) -> list[Span]:
     return [Span(episode, 0, lengths[episode]) for episode in episodes]
+
+
+def _pooled(fingerprints: Fingerprints, groups: Mapping[int, Sequence[int]]) -> dict[int, list[str]]:
+    """Give the first episode of each group the fingerprints of all its episodes."""
+    pooled: dict[int, list[str]] = {}
+    for first, episodes in groups.items():
+        pooled[first] = []
+        for episode in episodes:
+            pooled[first].extend(fingerprints[episode])
+    return pooled
+
+
+def _with_rest_of_scenes(
+    spans: Sequence[Span], groups: Mapping[int, Sequence[int]], lengths: Mapping[int, int]
+) -> list[Span]:
+    """Add the other episodes of each span's scene. If its first episode is divided, they go with its beginning."""
+    extended = list(spans)
+    for span in spans:
+        if span.start == 0:
+            extended += _whole_spans(groups[span.episode][1:], lengths)
+    return sorted(extended)
 
 
 def _with_copies(spans: Sequence[Span], groups: Mapping[int, Sequence[int]]) -> list[Span]:

@@ -184,7 +184,8 @@ def _plan_for(
     split = None
     if lengths:
         splitter = Splitter(VAL_FRACTION, TEST_FRACTION, TEST_FRACTION)
-        split = splitter.split(lengths, distinctive(fingerprints), shortest=2)
+        scenes = {episode: source.scene(episode) for episode in lengths}
+        split = splitter.split(lengths, distinctive(fingerprints), shortest=2, scenes=scenes)
     if split is None or not split.test:
         raise UserError(f"{root} has too few frames to train on some and test on others. Give a longer recording.")
 

@@ -40,6 +40,9 @@ def episode_record(
     rows_cut = source.rows_cut(episode)
     if rows_cut:
         record["cut"] = rows_cut
+    scene = source.scene(episode)
+    if scene:
+        record["scene"] = scene
     return record
 
 

@@ -131,6 +131,10 @@ class Source(ABC):
         """Like `frame_checksums`, but of all the recorded frames, even if the episode is read at a lower rate."""
         return self.frame_checksums(episode, view)
 
+    def scene(self, episode: int) -> str | None:
+        """Return a hash that the episodes of one scene share, so that they are held out together, or None."""
+        return None
+
     def settings(self) -> dict[str, Any]:
         """Return what a cache records about the source, besides its path."""
         return {"fps": self.fps}

@@ -42,6 +42,9 @@ class Footage:
     def lengths(self, episodes: Iterable[int]) -> dict[int, int]:
         return {episode: self.source.length(episode) for episode in episodes}
 
+    def scenes(self, episodes: Iterable[int]) -> dict[int, str | None]:
+        return {episode: self.source.source.scene(episode) for episode in episodes}
+
     def whole(self, episodes: Iterable[int]) -> list[Span]:
         return [Span(episode, 0, length) for episode, length in self.lengths(episodes).items()]
 
@@ -143,7 +146,7 @@ class VideoParts:
             splitter = self._splitter
             if sum(lengths.values()) == 1:
                 splitter = replace(splitter, val_fraction=0, test_fraction=0)
-            split = splitter.split(lengths, fingerprints, shortest, footage.stride)
+            split = splitter.split(lengths, fingerprints, shortest, footage.stride, footage.scenes(episodes))
             self.splits[kind] = split
             self.new_episodes += splitter.count_new({episode: fingerprints[episode] for episode in lengths})
             if splitter.knows_any(fingerprints):

@@ -72,7 +72,8 @@ class LatentDataset:
 
         fingerprints = distinctive(store.fingerprints(list(lengths)))
         stride = store.origin.rows_per_latent
-        self.split = splitter.split(lengths, fingerprints, SHORTEST_SPAN, stride)
+        scenes = {episode: store.scene(episode) for episode in lengths}
+        self.split = splitter.split(lengths, fingerprints, SHORTEST_SPAN, stride, scenes)
         self.stored_split = splitter.record(StoredSplit.of(self.split, fingerprints, stride))
         self.new_episodes = splitter.count_new(fingerprints)
         self.follows_history = splitter.knows_any(fingerprints)

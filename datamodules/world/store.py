@@ -91,6 +91,10 @@ class LatentStore:
         """Return the hashes that recognise each episode in a stored split."""
         raise NotImplementedError
 
+    def scene(self, episode: int) -> str | None:
+        """Return the episode's `Source.scene`."""
+        return None
+
     def frames(self, episode: int) -> int:
         """Return the number of video frames that the episode's latents cover."""
         return self.origin.pictures(len(self.read(episode)[0]))
@@ -223,6 +227,9 @@ class CachedLatents(LatentStore):
 
     def fingerprints(self, episodes: Sequence[int]) -> dict[int, list[str]]:
         return self.records.fingerprints(episodes)
+
+    def scene(self, episode: int) -> str | None:
+        return self.records[episode].get("scene")
 
     def lone_latent(self, episode: int, number: int) -> np.ndarray | None:
         if episode not in self._with_lone:

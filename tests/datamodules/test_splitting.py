@@ -1,6 +1,7 @@
 """The split as a stored fact, against a plain record of what has happened to each frame."""
 
 import random
+from itertools import chain
 
 import pytest
 
@@ -59,6 +60,34 @@ def test_nothing_that_trained_is_held_out_later_and_nothing_that_validated_is_te
         kept = rng.randint(max(1, len(takes) - 3), len(takes))
         returning = gone if rng.random() < 0.3 else []
         takes, gone = takes[:kept] + returning + new(rng.choice([0, 0, 1, 5])), takes[kept:]
+
+
+def test_a_scene_stays_in_one_part_as_its_episodes_grow():
+    rng = random.Random(0)
+    for _ in range(200):
+        scenes = {0: "a", 1: "b", 2: "c"}
+        stored = None
+        parts_of_scenes = {}
+        for _ in range(4):
+            for _ in range(rng.randrange(8)):
+                scenes[len(scenes)] = rng.choice("abcdefghij")
+            lengths = {episode: 8 + episode for episode in scenes}
+            fingerprints = {episode: prints(episode) for episode in scenes}
+            splitter = Splitter(0.1, 0.1, 0.1, own=stored)
+            split = splitter.split(lengths, fingerprints, 2, scenes=scenes)
+            stored = splitter.record(StoredSplit.of(split, fingerprints))
+            assert all(split)
+            assert sorted(chain(*split)) == [Span(episode, 0, length) for episode, length in lengths.items()]
+            for part, spans in split._asdict().items():
+                assert all(parts_of_scenes.setdefault(scenes[span.episode], part) == part for span in spans)
+
+
+def test_too_few_scenes_are_split_by_episodes():
+    lengths = dict.fromkeys(range(10), 8)
+    fingerprints = {episode: prints(episode) for episode in lengths}
+    splitter = Splitter(0.1, 0.1, 0.1)
+    split = splitter.split(lengths, fingerprints, 2, scenes=dict(enumerate("ababababab")))
+    assert split == splitter.split(lengths, fingerprints, 2)
 
 
 def named(part):

@@ -75,14 +75,14 @@ class PointScene:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(json.dumps({**lens, "frames": frames, **changes}, indent=1))
 
-    def realestate(self, path, microseconds):
+    def realestate(self, path, microseconds, video="a-B_c"):
         lens = *np.divide(FOCAL, (WIDTH, HEIGHT)), *np.divide(CENTRE, (WIDTH, HEIGHT)), 0, 0
         lines = [
             " ".join(map(str, (time, *lens, *w2c[:3].ravel())))
             for time, w2c in zip(microseconds, self.w2c, strict=True)
         ]
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text("https://www.youtube.com/watch?v=a-B_c\n" + "\n".join(lines) + "\n")
+        Path(path).write_text(f"https://www.youtube.com/watch?v={video}\n" + "\n".join(lines) + "\n")
 
 
 def found_points(picture):

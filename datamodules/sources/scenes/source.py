@@ -1,5 +1,6 @@
 """Scenes with COLMAP models, transforms.json or RealEstate10K files, as episodes."""
 
+import os
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ....lit_models.core.errors import UserError, warn
+from ...fingerprints import short_hash
 from ...formats.cameras.files import files_of
+from ...formats.cameras.realestate import video_id
 from ...formats.image_files import IMAGE_SUFFIXES
 from ...formats.video_files import VIDEO_SUFFIXES, thread_map
 from ..base import Source, output_stem
@@ -115,6 +118,15 @@ class PosedScenes(Source):
 
     def recorded_checksums(self, episode: int, view: str) -> bytes:
         return self._footage(episode).pictures.checksums()
+
+    def scene(self, episode: int) -> str | None:
+        """RealEstate10K cuts each video, which shows one house, into many clips."""
+        path = self._footage(episode).path
+        if _is_realestate(path):
+            name = video_id(path) or path.stem
+        else:
+            name = Path(os.path.relpath(scene_folder(path), self.root)).as_posix()
+        return short_hash(os.fsencode(name))
 
 
 def _is_realestate(path: Path) -> bool:

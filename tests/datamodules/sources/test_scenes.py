@@ -11,11 +11,15 @@ from PIL import Image
 
 from litloom.commands.rollout.controls import _pose_file_rows
 from litloom.datamodules.encoding.cache import Cache
+from litloom.datamodules.encoding.records import EpisodeRecords
 from litloom.datamodules.formats.cameras.frames import MEAN_STEP, natural_key, normalized_path
 from litloom.datamodules.formats.pose_files import read_poses
 from litloom.datamodules.sources import open_source
+from litloom.datamodules.stored_split import StoredSplit
 from litloom.lit_models import UserError
 from litloom.lit_models.core.errors import LitloomWarning
+from litloom.lit_models.core.io.checkpoint import read_checkpoint
+from litloom.lit_models.core.io.episode_history import recorded_split
 from litloom.lit_models.world.geometry.cameras import Steps
 from support.data import encode_video
 from support.posed_scenes import HEIGHT, WIDTH, PointScene, reprojection_error, rotation
@@ -165,6 +169,7 @@ def test_a_rigs_cameras_are_episodes_and_names_may_hold_spaces():
     scene.colmap(ROOT / "sparse", name)
     source = open_source(ROOT)
     assert source.lengths == {0: 3, 1: 3}
+    assert source.scene(0) == source.scene(1) is not None
     assert np.array_equal(list(source.frames(0, "video", 0, 3)), scene.pictures()[1::2])
 
 
@@ -288,6 +293,24 @@ def test_a_camera_that_only_turns_is_not_scaled_up_and_names_sort_by_their_numbe
     assert np.linalg.norm(normalized_path(np.linalg.inv(c2w))[1, :3, 3]) == pytest.approx(MEAN_STEP)
     names = ["IMG_9.JPG", "img_10.jpg", "t1.25.png", "t1.5.png"]
     assert sorted(set(names), key=natural_key) == names
+
+
+@pytest.mark.slow
+def test_the_clips_of_a_realestate_video_are_held_out_together_by_the_vae_and_the_world_model():
+    videos = "abcabcadda"
+    times = 33_367 * np.arange(11)
+    for number, video in enumerate(videos):
+        scene = PointScene(number)
+        scene.realestate(ROOT / f"clip{number}.txt", times, video)
+        scene.photographs(ROOT / f"clip{number}", lambda frame: f"{times[frame]}.png")
+    assert litloom("demo", "--preset", "tiny", "--dataset-root", ROOT, "--out", "out") == 0
+
+    fingerprints = EpisodeRecords(Cache(Path("out/cache"))).fingerprints(range(len(videos)))
+    for run in ("vae", "world"):
+        checkpoint = read_checkpoint(f"out/{run}/checkpoints/last.ckpt")
+        split = StoredSplit.from_record(recorded_split(checkpoint))
+        parts = {(video, split.part_of(fingerprints[number])) for number, video in enumerate(videos)}
+        assert parts == {("a", "train"), ("b", "val"), ("c", "train"), ("d", "test")}
 
 
 def test_the_demo_learns_from_scenes_and_a_scenes_file_steers_its_rollout():
