@@ -113,7 +113,7 @@ def export(
     if module is not WorldModel and (cache or vae or footage or state_model or object_model or reward_model):
         raise UserError(
             "--cache, --vae, --footage, --state-model, --object-model and --reward-model are for a world model, and "
-            f"{ckpt} is a {module.pipeline} checkpoint."
+            f"{ckpt} is of the {module.pipeline} pipeline."
         )
     chosen_device = device_flag(device)  # Even where nothing runs on it, every command refuses one that does not exist.
     record = find_scores(checkpoint, Path(ckpt), scores)

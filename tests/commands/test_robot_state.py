@@ -130,7 +130,7 @@ def test_another_state_model_brings_its_own_columns_and_one_of_another_robot_is_
 
     assert litloom(*fit, "arm") == 0
     assert "differ in fps" in refused(*export, "arm/checkpoints/last.ckpt", "--out", "new")
-    assert "Give a state checkpoint" in refused(*export, robot_demo / "vae/checkpoints/last.ckpt", "--out", "new")
+    assert "Give a checkpoint of state" in refused(*export, robot_demo / "vae/checkpoints/last.ckpt", "--out", "new")
     assert not Path("new").exists()
 
 

@@ -318,7 +318,7 @@ def bad(demo, tmp_path_factory):
         found |= dict.fromkeys(("code.ckpt", "code.pt"), "holds pickled Python objects")
         if wanted is not None:
             run, other = ("world", "world") if wanted == "video_vae" else ("vae", "video_vae")
-            found |= dict.fromkeys((f"{run}.ckpt", run), f"is a {other} checkpoint. Give a {wanted} checkpoint")
+            found |= dict.fromkeys((f"{run}.ckpt", run), f"is of the {other} pipeline. Give a checkpoint of {wanted}")
         return {folder / name: cause for name, cause in found.items()}
 
     return causes

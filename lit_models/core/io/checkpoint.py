@@ -261,14 +261,14 @@ def check_header(checkpoint: Mapping[str, Any], pipeline: str, name: object = "T
     """Refuse a checkpoint of another pipeline, or of a format newer than this code."""
     header = checkpoint.get(KEY)
     if header is None:
-        raise UserError(f"{name} was not written by a litloom module. Give a {pipeline} checkpoint. {_HOSTED_HINT}")
+        raise UserError(f"{name} was not written by a litloom module. Give a checkpoint of {pipeline}. {_HOSTED_HINT}")
     if header["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{name} has format version {header['format_version']}, and this litloom reads up to {FORMAT_VERSION}. "
             "Upgrade litloom."
         )
     if header["pipeline"] != pipeline:
-        raise UserError(f"{name} is a {header['pipeline']} checkpoint. Give a {pipeline} checkpoint.")
+        raise UserError(f"{name} is of the {header['pipeline']} pipeline. Give a checkpoint of {pipeline}.")
 
 
 def check_tensors(

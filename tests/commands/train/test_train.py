@@ -91,7 +91,7 @@ def test_a_bad_checkpoint_is_refused_by_every_command(refused, demo, vae, damage
     Path("bad.ckpt").write_bytes(content)
     if damage == "code":
         torch.save({"state_dict": {}, "payload": Payload()}, "bad.ckpt")
-    cause = {"code": "holds pickled Python objects", "other pipeline": "is a video_vae checkpoint"}.get(
+    cause = {"code": "holds pickled Python objects", "other pipeline": "is of the video_vae pipeline"}.get(
         damage, "is damaged"
     )
     for command in (("rollout", "--out", "a.mp4", "--ckpt"), (*WORLD, "--ckpt_path"), (*WORLD, "--model.init_from")):

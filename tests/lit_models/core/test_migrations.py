@@ -53,7 +53,7 @@ def test_a_knn_lm_that_says_memory_lm_opens_as_a_checkpoint_and_as_an_export():
         assert litloom("generate", "--ckpt", path, "--prompt", "a", "--max-new-tokens", 1, "--sources") == 0
         with pytest.raises(UserError, match=r"KNNLM\.from_pretrained"):
             MemoryLM.from_pretrained(path)
-    with pytest.raises(UserError, match="is a memory_lm checkpoint"):
+    with pytest.raises(UserError, match="is of the memory_lm pipeline"):
         KNNLM.from_pretrained(RELEASED / "v1_0.2/memory_lm.ckpt")
 
 

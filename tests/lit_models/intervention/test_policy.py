@@ -250,7 +250,7 @@ def test_a_missing_or_wrong_detector_and_unknown_choices_are_refused(refused, va
     fit = "fit", "--config", "intervention/demo"
     assert "needs a trained detector" in refused(*fit)
     assert "absent.ckpt does not exist" in refused(*fit, "--data.detector", "absent.ckpt")
-    assert "Give a detector checkpoint" in refused(*fit, "--data.detector", vae)
+    assert "Give a checkpoint of detector" in refused(*fit, "--data.detector", vae)
     fit += "--data.detector", detector
     assert "Choose from match" in refused(*fit, "--model.reward_weights", '{"matches": 2}')
     assert "crisis_category is 'selfharm'" in refused(*fit, "--model.crisis_category", "selfharm")
