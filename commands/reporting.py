@@ -88,12 +88,14 @@ def quiet_lightning() -> Iterator[None]:
 def _one_line_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         show = warnings.showwarning
+        shown: set[str] = set()  # A command may open its data more than once.
 
         def show_ours_plainly(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
-            if issubclass(category, LitloomWarning):
-                print(f"litloom: warning: {message}", file=sys.stderr)
-            else:
+            if not issubclass(category, LitloomWarning):
                 show(message, category, *rest, **named)
+            elif str(message) not in shown:
+                shown.add(str(message))
+                print(f"litloom: warning: {message}", file=sys.stderr)
 
         warnings.showwarning = show_ours_plainly
         warnings.simplefilter("always", LitloomWarning)

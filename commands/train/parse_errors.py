@@ -87,7 +87,10 @@ def _fault(setting: Setting, config: Any) -> str | None:
         key = ".".join(parts[: depth + 1])
         name = part.rstrip("+")  # `callbacks+` appends to the list.
         if name not in choices:
-            remedy = _remedy_for_unknown(parts[:depth], part, owner, list(choices))
+            if namesakes := _settings_named(name, config):
+                remedy = f"Did you mean {' or '.join(namesakes)}?"
+            else:
+                remedy = _remedy_for_unknown(parts[:depth], part, owner, list(choices))
             return f"{setting.place_of(depth)}{setting.name} is not a setting. {remedy}"
         wanted = choices[name]
         node = node.get(part)
@@ -110,6 +113,15 @@ def _fault(setting: Setting, config: Any) -> str | None:
         hint = IMPORT_HINT if "." in setting.value else "Give its full import path."
         return f"{setting.place}{key} is not valid. There is no such class as {setting.value}. {hint}"
     return None
+
+
+def _settings_named(name: str, config: Any) -> list[str]:
+    """Return the full keys of the settings of this name, for a flag that lacks its group or has the wrong one."""
+    classes: dict[str, type] = {}
+    for group in ("model", "data"):
+        if hasattr(config.get(group), "class_path"):
+            classes[group] = pkgutil.resolve_name(config[group].class_path)
+    return [f"{group}.{name}" for group, cls in (classes | _GROUPS).items() if name in _parameters(cls)]
 
 
 def _remedy_for_unknown(parents: list[str], name: str, owner: type | None, choices: list[str]) -> str:

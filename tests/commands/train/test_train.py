@@ -26,6 +26,8 @@ VAE, WORLD = ("fit", "--config", "video_vae/tiny"), ("fit", "--config", "world/t
         ((*WORLD, "--data.path", "."), "is not a latent cache"),
         ((*WORLD, "--model.lrr", 1), "--model.lrr is not a setting. Did you mean model.lr?"),
         ((*WORLD, "--model.network.num_layer", 1), "Did you mean model.network.num_layers?"),
+        ((*WORLD, "--lr", 1), "--lr is not a setting. Did you mean model.lr?"),
+        ((*WORLD, "--model.batch_size", 1), "Did you mean data.batch_size?"),
         ((*WORLD, "--trainer.max_step", 1), "Did you mean trainer.max_steps?"),
         ((*WORLD, "--model.lr", "fast"), "--model.lr is not valid"),
         ((*WORLD, "--model.lr", -1), "lr is -1.0; it must be at least 0"),
