@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from measure import DEMOS, NO_VALIDATION
 
 from litloom.cli import main as litloom
-from litloom.lit_models.core.distributed.sharding import local_shard
+from litloom.lit_models.core.distributed.tensors import local_shard
 
 PIPELINES = "video_vae", "world", "memory_lm", "detector"
 ACCELERATOR = "cuda" if torch.cuda.device_count() >= 2 else "cpu"

@@ -47,8 +47,9 @@ class Count(TorchDispatchMode, Callback):
             whole = max(args[:2], key=torch.numel)
             self.calls[COLLECTIVES[name]][whole.numel()] += 1
             self.bytes += whole.nbytes
-        elif name == "_c10d_functional::all_gather_into_tensor":
-            self.bytes += result.nbytes
+        elif name == "c10d::allgather_":
+            (shards,) = args[0]
+            self.bytes += sum(shard.nbytes for shard in shards)
         if func.namespace == "aten" and not func.is_view:
             self.operators += 1
         return result

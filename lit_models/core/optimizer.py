@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from .distributed.sharding import gather, local_shard, shard_like
+from .distributed.tensors import gather, local_shard, shard_like
 from .errors import UserError, require_at_least
 from .lightning.internals import foreach_add_, foreach_lerp_, foreach_mul_
 from .protocols import HasHiddenLayers

@@ -17,6 +17,8 @@ from lightning.pytorch import Callback
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from litloom.lit_models.core.distributed.tensors import gather
+
 
 def using(callback, **arguments):
     """The flag that adds one of these callbacks."""
@@ -138,9 +140,7 @@ class Watch(Callback):
     def on_train_batch_end(self, trainer, module, *_):
         # The detector's calibration follows validation, and not the updates.
         state = ((key, tensor) for key, tensor in module.state_dict().items() if key != "temperatures")
-        self.weights[trainer.global_step] = {
-            k: (v.full_tensor() if isinstance(v, DTensor) else v).clone() for k, v in state
-        }
+        self.weights[trainer.global_step] = {key: gather(tensor).clone() for key, tensor in state}
 
     def on_train_end(self, trainer, module):
         moments = [m for o in trainer.optimizers for state in o.state.values() for m in state.values() if m.ndim]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
+from torch.distributed.tensor import DTensor
 
 from litloom.callbacks.cache_jobs import LatentJob
 from litloom.callbacks.run_folder import RunFolder
@@ -44,6 +45,8 @@ def _rank(environment, folder, target, args):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The fork server may have been started ignoring it.
     multiprocessing.set_start_method(_default_method, force=True)
     RunFolder._draw = lambda *_: None
+    if not torch.cuda.is_available():
+        DTensor.full_tensor = None  # Under gloo it crashes, but too rarely for a test to notice. See `gather`.
     target(args)
 
 

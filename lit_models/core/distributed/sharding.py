@@ -11,7 +11,6 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..errors import UserError, require_at_least
 from ..io.checkpoint import AtomicCheckpointIO
@@ -20,27 +19,7 @@ from ..lightning.internals import set_data_parallel_size
 from ..protocols import GathersInBf16, HasForwardMethods
 from ..training.blocks import repeated_blocks
 from .gathering import UNSHARDED_BYTES
-
-
-def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, sharing its memory."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    return tensor.to_local()
-
-
-def gather(tensor: Tensor) -> Tensor:
-    """All-gather a sharded tensor, which every rank must call. A plain tensor is returned unchanged."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    return tensor.full_tensor()
-
-
-def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """Shard a full tensor that every rank holds in the same way as `like`, without communication."""
-    if isinstance(like, DTensor) and not isinstance(tensor, DTensor):
-        return distribute_tensor(tensor.detach(), like.device_mesh, like.placements, src_data_rank=None)
-    return tensor
+from .tensors import gather, shard_like
 
 
 def data_parallel_mesh(strategy: Strategy) -> DeviceMesh:

@@ -16,9 +16,9 @@ from lightning.pytorch.plugins import CheckpointIO
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ..distributed.spawn import WORKER_STATE_KEY
+from ..distributed.tensors import gather
 from ..errors import UserError, warn
 from .atomic import atomic_write, close_on_windows
 from .checkpoint_format import CHECKSUMS_KEY, FOLDER_KEY, FORMAT_VERSION, KEY, to_plain_data
@@ -304,9 +304,7 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for key, tensor in sorted(weights.items()):
         digest.update(f"{key}{tuple(tensor.shape)}".encode())
-        whole = tensor.detach()
-        if isinstance(whole, DTensor):
-            whole = whole.full_tensor()
+        whole = gather(tensor.detach())
         for part in whole.reshape(-1).split(2**22):
             digest.update(part.float().cpu().numpy().data)
     return digest.hexdigest()[:32]

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from ..distributed.sharding import local_shard
+from ..distributed.tensors import local_shard
 from ..lightning.internals import foreach_lerp_, weight_averages
 
 

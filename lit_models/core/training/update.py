@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..distributed.ranks import several_ranks
-from ..distributed.sharding import local_shard
+from ..distributed.tensors import local_shard
 from ..errors import DivergenceError, warn
 from ..lightning.internals import foreach_copy_, foreach_div_, foreach_mul_, foreach_norm
 from ..optimizer import OptimizerConfig
