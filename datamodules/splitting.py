@@ -143,20 +143,38 @@ class Splitter:
         stride: int,
         scenes: Mapping[int, str | None],
     ) -> Split:
-        """Split the first episodes of the scenes, and let the others follow them."""
+        """Split one episode of each scene, and let the others follow it."""
+        groups = self._scene_groups(fingerprints, scenes)
+        if groups:
+            leading_lengths = {leader: lengths[leader] for leader in groups}
+            parts = self._split_distinct(leading_lengths, _pooled(fingerprints, groups), shortest, stride)
+            divides_a_scene = any(span.start and len(groups[span.episode]) > 1 for span in (*parts.val, *parts.test))
+            if not divides_a_scene:
+                return Split(
+                    train=_with_rest_of_scenes(parts.train, groups, lengths),
+                    val=_with_rest_of_scenes(parts.val, groups, lengths),
+                    test=_with_rest_of_scenes(parts.test, groups, lengths),
+                )
+        return self._split_distinct(lengths, fingerprints, shortest, stride)
+
+    def _scene_groups(self, fingerprints: Fingerprints, scenes: Mapping[int, str | None]) -> dict[int, list[int]]:
+        """Return each scene's episodes under the one that stands for it, or nothing if scenes do not matter.
+
+        That one is chosen by its fingerprint. The first would put the scenes with the fewest clips last, to be tested.
+        """
         by_scene: dict[str | int, list[int]] = {}
-        for episode in lengths:
+        for episode in fingerprints:
             by_scene.setdefault(scenes.get(episode) or episode, []).append(episode)
-        if len(by_scene) < FEWEST_SCENES or len(by_scene) == len(lengths):
-            return self._split_distinct(lengths, fingerprints, shortest, stride)
-        groups = {episodes[0]: episodes for episodes in by_scene.values()}
-        first_lengths = {first: lengths[first] for first in groups}
-        parts = self._split_distinct(first_lengths, _pooled(fingerprints, groups), shortest, stride)
-        return Split(
-            train=_with_rest_of_scenes(parts.train, groups, lengths),
-            val=_with_rest_of_scenes(parts.val, groups, lengths),
-            test=_with_rest_of_scenes(parts.test, groups, lengths),
-        )
+        if len(by_scene) < FEWEST_SCENES or len(by_scene) == len(fingerprints):
+            return {}
+        earlier = self.history, self.vae
+        groups = {}
+        for episodes in by_scene.values():
+            if any(_is_divided(stored, episodes, fingerprints) for stored in earlier):
+                groups.update({episode: [episode] for episode in episodes})  # They keep their parts.
+            else:
+                groups[min(episodes, key=lambda episode: fingerprints[episode][0])] = episodes
+        return dict(sorted(groups.items()))
 
     def _split_distinct(
         self, lengths: Mapping[int, int], fingerprints: Fingerprints, shortest: int, stride: int
@@ -262,6 +280,15 @@ def warn_of_new_episodes(count: int) -> None:
         )
 
 
+def warn_of_shared_scenes(split: Split, scenes: Mapping[int, str | None]) -> None:
+    trained = {scenes[span.episode] for span in split.train} - {None}
+    if any(scenes[span.episode] in trained for span in (*split.val, *split.test)):
+        warn(
+            "Some held-out frames show a scene that trains, so the scores say little about new places. Whole scenes "
+            f"are held out only if there are at least {FEWEST_SCENES}, and no earlier run or VAE has divided them."
+        )
+
+
 def warn_of_testing_on_validation() -> None:
     warn(
         "No episodes were held out for testing, so `test` scores the validation episodes. They chose best.ckpt, so the "
@@ -282,23 +309,29 @@ def _whole_spans(episodes: Sequence[int], lengths: Mapping[int, int]) -> list[Sp
 
 
 def _pooled(fingerprints: Fingerprints, groups: Mapping[int, Sequence[int]]) -> dict[int, list[str]]:
-    """Give the first episode of each group the fingerprints of all its episodes."""
+    """Give the episode that stands for each group the fingerprints of all its episodes."""
     pooled: dict[int, list[str]] = {}
-    for first, episodes in groups.items():
-        pooled[first] = []
+    for leader, episodes in groups.items():
+        pooled[leader] = []
         for episode in episodes:
-            pooled[first].extend(fingerprints[episode])
+            pooled[leader].extend(fingerprints[episode])
     return pooled
+
+
+def _is_divided(stored: StoredSplit, episodes: Sequence[int], fingerprints: Fingerprints) -> bool:
+    """Return whether an earlier split held out some of these episodes, or the end of one, and not all alike."""
+    parts = {stored.part_of(fingerprints[episode]) for episode in episodes} - {None}
+    has_cut = any(fingerprint in stored.cuts for episode in episodes for fingerprint in fingerprints[episode])
+    return len(parts) > 1 or has_cut
 
 
 def _with_rest_of_scenes(
     spans: Sequence[Span], groups: Mapping[int, Sequence[int]], lengths: Mapping[int, int]
 ) -> list[Span]:
-    """Add the other episodes of each span's scene. If its first episode is divided, they go with its beginning."""
     extended = list(spans)
     for span in spans:
-        if span.start == 0:
-            extended += _whole_spans(groups[span.episode][1:], lengths)
+        others = [episode for episode in groups[span.episode] if episode != span.episode]
+        extended += _whole_spans(others, lengths)
     return sorted(extended)
 
 

@@ -10,7 +10,7 @@ from ...lit_models.core.errors import UserError, warn
 from ..clips import Span, spread_evenly
 from ..episode_lists import format_episodes
 from ..loader import Batch
-from ..splitting import Splitter
+from ..splitting import Splitter, warn_of_shared_scenes
 from ..stored_split import StoredSplit, distinctive
 from .clips import LatentClips, world_batch
 from .earlier_splits import SHORTEST_SPAN
@@ -74,6 +74,7 @@ class LatentDataset:
         stride = store.origin.rows_per_latent
         scenes = {episode: store.scene(episode) for episode in lengths}
         self.split = splitter.split(lengths, fingerprints, SHORTEST_SPAN, stride, scenes)
+        warn_of_shared_scenes(self.split, scenes)
         self.stored_split = splitter.record(StoredSplit.of(self.split, fingerprints, stride))
         self.new_episodes = splitter.count_new(fingerprints)
         self.follows_history = splitter.knows_any(fingerprints)
@@ -191,7 +192,8 @@ def open_episodes(store: LatentStore, episodes: Sequence[int] | None) -> dict[in
     if not usable:
         raise UserError(f"Every episode in {store.origin.cache} is a single latent, so there is nothing to predict.")
     if len(usable) < len(lengths):
-        warn(f"Left out {len(lengths) - len(usable)} episode(s) of a single latent, which have nothing to predict.")
+        count = len(lengths) - len(usable)
+        warn(f"Left out {count} episode(s) of a single latent, which have nothing to predict, in {store.origin.cache}.")
 
     sampled = evenly_spaced(list(usable))
     store.load_text(sampled, every_task=len(sampled) < len(usable))

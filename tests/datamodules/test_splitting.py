@@ -7,9 +7,10 @@ import pytest
 
 from litloom.datamodules.clips import Span, Split
 from litloom.datamodules.fingerprints import short_hash
-from litloom.datamodules.splitting import Splitter
+from litloom.datamodules.splitting import Splitter, warn_of_shared_scenes
 from litloom.datamodules.stored_split import StoredSplit, distinctive
 from litloom.lit_models import UserError
+from litloom.lit_models.core.errors import LitloomWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* frames are left")
 
@@ -82,12 +83,41 @@ def test_a_scene_stays_in_one_part_as_its_episodes_grow():
                 assert all(parts_of_scenes.setdefault(scenes[span.episode], part) == part for span in spans)
 
 
-def test_too_few_scenes_are_split_by_episodes():
-    lengths = dict.fromkeys(range(10), 8)
+def split_scenes(scenes, test_fraction=0.1, **earlier):
+    lengths = dict.fromkeys(range(len(scenes)), 40)
     fingerprints = {episode: prints(episode) for episode in lengths}
-    splitter = Splitter(0.1, 0.1, 0.1)
-    split = splitter.split(lengths, fingerprints, 2, scenes=dict(enumerate("ababababab")))
-    assert split == splitter.split(lengths, fingerprints, 2)
+    splitter = Splitter(0.1, test_fraction, 0.1, **earlier)
+    split = splitter.split(lengths, fingerprints, 2, scenes=dict(enumerate(scenes)))
+    return split, splitter.record(StoredSplit.of(split, fingerprints))
+
+
+def test_too_few_scenes_are_split_by_episodes_which_keep_their_parts_when_more_come():
+    split, stored = split_scenes("aaaaabbbbb")
+    assert split == split_scenes([None] * 10)[0]
+    with pytest.warns(LitloomWarning, match="show a scene that trains"):
+        warn_of_shared_scenes(split, dict(enumerate("aaaaabbbbb")))
+    for earlier in "own", "ancestor", "vae":
+        grown, _ = split_scenes("aaaaabbbbbcc", **{earlier: stored})
+        assert (grown.val, grown.test) == (split.val, split.test)
+
+
+def test_a_split_of_scenes_is_the_same_on_resuming_and_after_a_vae():
+    rng = random.Random(0)
+    for _ in range(300):
+        scenes = rng.choices("abcde", k=rng.randint(1, 8))
+        test_fraction = rng.choice([0.1, 0.5, 0.7])
+        split, stored = split_scenes(scenes, test_fraction)
+        assert split.val
+        assert split_scenes(scenes, test_fraction, own=stored)[0] == split
+        if test_fraction == 0.1:
+            assert split_scenes(scenes, test_fraction, vae=stored)[0] == split
+
+
+def test_scenes_of_many_clips_are_tested_on_as_often_as_those_of_one():
+    scenes = [f"large {clip // 9}" for clip in range(2700)] + [f"small {clip}" for clip in range(300)]
+    random.Random(0).shuffle(scenes)
+    split, _ = split_scenes(scenes)
+    assert len(split.test) == pytest.approx(300, rel=0.3)
 
 
 def named(part):

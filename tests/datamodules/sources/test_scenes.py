@@ -306,11 +306,13 @@ def test_the_clips_of_a_realestate_video_are_held_out_together_by_the_vae_and_th
     assert litloom("demo", "--preset", "tiny", "--dataset-root", ROOT, "--out", "out") == 0
 
     fingerprints = EpisodeRecords(Cache(Path("out/cache"))).fingerprints(range(len(videos)))
+    found = []
     for run in ("vae", "world"):
         checkpoint = read_checkpoint(f"out/{run}/checkpoints/last.ckpt")
         split = StoredSplit.from_record(recorded_split(checkpoint))
-        parts = {(video, split.part_of(fingerprints[number])) for number, video in enumerate(videos)}
-        assert parts == {("a", "train"), ("b", "val"), ("c", "train"), ("d", "test")}
+        found.append({(video, split.part_of(fingerprints[number])) for number, video in enumerate(videos)})
+    assert found[0] == found[1]
+    assert sorted(part for _, part in found[0]) == ["test", "train", "train", "val"]
 
 
 def test_the_demo_learns_from_scenes_and_a_scenes_file_steers_its_rollout():
