@@ -112,7 +112,7 @@ class RunFolder(Callback):
             write_result(self.folder / VERDICT_FILE, f"{self._verdict}\n")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Print the verdict here, so that it follows Lightning's table of metrics."""
+        """Print the verdict here, so that it follows the table of scores."""
         if self._verdict:
             print(f"Verdict: {self._verdict}", flush=True)
 

@@ -28,6 +28,7 @@ from ...callbacks.records import PredictionWriter
 from ...callbacks.run_folder import WANDB_KEY, RunFolder
 from ...callbacks.run_summary import RunSummary
 from ...callbacks.score_record import ScoreRecorder
+from ...callbacks.score_table import ScoreTable
 from ...callbacks.termination import Termination, passing_on_sigterm
 from ...datamodules.base import BaseDataModule
 from ...lit_models import FSDP2Strategy, MemoryLM
@@ -203,8 +204,10 @@ class LitloomCLI(LightningCLI):
 
     def _callbacks(self) -> list[Callback]:
         config = self.config_init.trainer
-        callbacks = [
-            *_as_list(config.callbacks),
+        callbacks = [*_as_list(config.callbacks)]
+        if self.config.get("verbose"):
+            callbacks.append(ScoreTable())
+        callbacks += [
             RunFolder(self.dump),
             RunSummary(),
             MediaLogger(),
@@ -285,7 +288,7 @@ class LitloomCLI(LightningCLI):
         if self.command == "predict":
             options["return_predictions"] = False
         elif self.command != "fit":
-            options["verbose"] = self.config.verbose
+            options["verbose"] = False  # `ScoreTable` prints the scores.
         self.run.checkpoint = None
         stage = getattr(self.trainer, self.command)
         with passing_on_sigterm(self.trainer):

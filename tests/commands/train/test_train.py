@@ -143,9 +143,13 @@ def test_the_saved_config_repeats_the_run_however_an_editor_saves_it():
 def test_a_checkpoint_alone_is_enough_to_test_and_predict(demo, run, capsys):
     where = "--ckpt_path", demo / run / "checkpoints/last.ckpt", "--trainer.default_root_dir", "out"
     assert [litloom(command, *where) for command in ("validate", "test", "predict")] == [0, 0, 0]
-    validated = float(re.search(r"val/loss (\S+)", capsys.readouterr().err)[1])
+    printed = capsys.readouterr()
+    table = {name: float(score) for name, score in re.findall(r"^  (test/\S+) +(\S+)$", printed.out, re.MULTILINE)}
+    written = json.loads(Path("out/test_metrics.json").read_text())
+    assert table == pytest.approx({name: written[name] for name in table}, rel=1e-5)
+    validated = float(re.search(r"val/loss (\S+)", printed.err)[1])
     assert validated == pytest.approx(history(demo / run)[-1]["val/loss"], rel=1e-3)
-    assert json.loads(Path("out/test_metrics.json").read_text())["test/loss"] != pytest.approx(validated, rel=1e-3)
+    assert table["test/loss"] != pytest.approx(validated, rel=1e-3)
     assert decode_video(min(Path("out/predictions").glob("000000*.mp4"))).shape[1:] == (32, 32, 3)
 
 
