@@ -106,8 +106,7 @@ def test_the_student_is_never_tested_on_episodes_that_its_teacher_trained_on(tea
     assert set(trained_on).isdisjoint(checkpoint("run")["litloom"]["origin"]["held_out"])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def test_with_lora_two_ranks_equal_one_process_and_resume_exactly(teacher, strategy):
     two = "--config", strategy, "--trainer.devices", 2, "--data.batch_size", 2, "--ckpt_path", "last"
     flags = *LORA, "--model.lr", 1e-3, "--model.rollout_chunks", 2, "--trainer.limit_val_batches", 0
