@@ -210,6 +210,8 @@ def _from_keyframe(frames: Iterator[av.VideoFrame], expected: list[int], skips: 
 
 QUICKLY_ENCODED_AREA = 256 * 384
 """Larger frames get a faster preset of the encoder, since the default would take longer than drawing them."""
+H264_OPTIONS = {"crf": "12", "x264-params": "cpu-independent=1"}
+"""Without `cpu-independent`, what x264 writes on a processor with AVX-512 depends on uninitialised memory."""
 
 
 @contextmanager
@@ -219,7 +221,7 @@ def writing_video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], Non
     # faststart moves the index to the front, for which FFmpeg reopens the file by its name.
     # The path is absolute, since FFmpeg reads a colon in a relative path as a protocol prefix.
     with atomic_write(path.absolute()) as file, av.open(file.name, "w", "mp4", {"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "12"})
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), dict(H264_OPTIONS))
         stream.pix_fmt = "yuv420p"
         # Tag the colours as BT.601, which the conversion uses. Players would otherwise guess from the frame size.
         stream.codec_context.colorspace = 6

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from litloom.datamodules.formats.video_files import H264_OPTIONS
+
 FPS = 30
 CAMERA = "observation.images.top"
 TASKS = ["pick the cube", "valid", "place the cube"]
@@ -34,6 +36,8 @@ def read_mark(pixels):
 def encode_video(path, frames, codec="libx264", fps=FPS, pix_fmt="yuv420p", prepare=None, **options):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
+    if codec == "libx264":
+        options.setdefault("x264-params", H264_OPTIONS["x264-params"])
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, fps, {"g": "7", **options})
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pix_fmt

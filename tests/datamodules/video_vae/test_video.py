@@ -1,3 +1,5 @@
+import ctypes
+import platform
 from pathlib import Path
 
 import av
@@ -7,6 +9,7 @@ import torch
 
 from litloom.datamodules import VideoDataModule
 from litloom.datamodules.formats.video_files import index_video, write_video
+from litloom.datamodules.objects.table import table_episode
 from litloom.datamodules.sources.files import files_in
 from litloom.datamodules.video_vae import module as video
 from litloom.datamodules.video_vae.clips import resize_to_cover
@@ -34,6 +37,23 @@ def test_the_written_video_is_what_browsers_play(tmp_path, size):
     data = (tmp_path / "out.mp4").read_bytes()
     assert data.index(b"moov") < data.index(b"mdat")
     assert np.abs(decode_video(tmp_path / "out.mp4")[:, : size[0], : size[1]] - np.stack(frames).astype(int)).max() <= 4
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's mallopt")
+def test_the_same_frames_give_the_same_file_whatever_was_in_memory():
+    """M_PERTURB makes malloc fill each new block with a chosen byte."""
+    libc = ctypes.CDLL(None)
+    m_perturb = -6
+    frames = np.tile(table_episode(2)["video"], (1, 3, 3, 1))[:, :96, :96]
+    files = set()
+    try:
+        for byte in (1, 128, 200, 255):
+            libc.mallopt(m_perturb, byte)
+            write_video(Path("out.mp4"), frames, 10)
+            files.add(Path("out.mp4").read_bytes())
+    finally:
+        libc.mallopt(m_perturb, 0)
+    assert len(files) == 1
 
 
 def test_clips_are_consecutive_frames_and_held_out_files_stay_out(tmp_path):
