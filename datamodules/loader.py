@@ -110,16 +110,17 @@ class ResumableLoader:
     def __iter__(self) -> Iterator[Batch]:
         for _ in range(self.length):
             if self._stream is None:
-                self._stream = _load(self.data, self._keys(self.position), self.num_workers)
+                self._stream = self._start_stream()
             batch = next(self._stream)
             self.position += self.batch_size * self.world_size
             yield batch
 
-    def _keys(self, position: int) -> Iterator[list[SampleKey]]:
-        order = self.order(self.seed)
-        own_start = position + self.rank * self.batch_size
-        for first in count(own_start, step=self.batch_size * self.world_size):
-            yield [order(sample) for sample in range(first, first + self.batch_size)]
+    def _start_stream(self) -> Iterator[Batch]:
+        """The stream must not refer to this loader, or its workers would outlive it until a garbage collection."""
+        own_start = self.position + self.rank * self.batch_size
+        firsts = count(own_start, step=self.batch_size * self.world_size)
+        keys = _batch_keys(self.order(self.seed), firsts, self.batch_size)
+        return _load(self.data, keys, self.num_workers)
 
     def state_dict(self) -> dict[str, int]:
         return {"seed": self.seed, "position": self.position, "items": len(self.data)}
@@ -168,6 +169,11 @@ class EvaluationLoader:
             if "filler" in batch:
                 filler = filler | batch["filler"]
             yield {**batch, "filler": filler}
+
+
+def _batch_keys(order: Order, firsts: Iterable[int], batch_size: int) -> Iterator[list[SampleKey]]:
+    for first in firsts:
+        yield [order(sample) for sample in range(first, first + batch_size)]
 
 
 def _wrapped_keys(items: range, section: range) -> list[SampleKey]:

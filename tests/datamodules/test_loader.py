@@ -1,3 +1,4 @@
+import multiprocessing
 from itertools import chain, islice, repeat
 
 import numpy as np
@@ -54,6 +55,15 @@ def test_a_workers_error_keeps_its_plain_message():
 
     with pytest.raises(UserError, match=r"^a\.mp4 is damaged\.$"):
         take(ResumableLoader(Broken(3), 1, 1, 0, 0, 1, num_workers=1), 1)
+
+
+def test_a_loaders_workers_end_as_soon_as_it_is_dropped():
+    others = set(multiprocessing.active_children())
+    loader = ResumableLoader(Echo(3), 1, 2, 0, 0, 1, num_workers=1)
+    assert len(list(loader)) == 2
+    (worker,) = set(multiprocessing.active_children()) - others
+    del loader
+    assert not worker.is_alive()
 
 
 def test_whole_episodes_are_held_out_or_the_last_tenth_of_one():
