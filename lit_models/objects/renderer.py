@@ -184,7 +184,10 @@ class SceneRenderer(nn.Module):
         return torch.cat(squares, dim=1)
 
     def _near_robot(self, code: RobotCode, grid: Tensor) -> Tensor:
-        """Return a mask [B,H·W] of the pixels in each cell of a coarse grid that has the robot at any corner."""
+        """Return a mask [B,H·W] of the pixels in each cell of a coarse grid that has the robot at any corner.
+
+        A speck of the robot that touches no corner is left out.
+        """
         corners = grid[:, ::COARSE_STEP, ::COARSE_STEP]
         opacity = opacity_of(self.robot(code, corners.flatten(1).expand(len(code.place), -1, -1))[:, 3])
         shows = F.pad(opacity.unflatten(1, corners.shape[1:]) > 0, (0, 1, 0, 1))

@@ -15,6 +15,7 @@ from litloom.lit_models.core.errors import LitloomWarning
 from litloom.lit_models.objects import ObjectWorlds
 from litloom.lit_models.objects.contact import Contact
 from litloom.lit_models.objects.evaluation import metrics
+from litloom.lit_models.objects.renderer import opacity_of
 from litloom.lit_models.objects.sprites import Sprite, pixel_grid
 from litloom.lit_models.objects.verdict import faults, verdict
 from litloom.lit_models.objects.whitening import LIMIT, ContactWhitening
@@ -143,15 +144,18 @@ def test_whatever_the_weights_nothing_moves_out_of_reach_or_beside_a_robot_at_re
         assert (dynamics(StateHistory.at_rest(near), poses, torch.ones(1, 1, 2)).poses != poses).any()
 
 
-def test_drawing_the_robot_only_where_it_is_gives_the_picture_of_every_pixel(sim):
+def test_drawing_the_robot_only_where_it_is_leaves_out_nothing_but_faint_specks(sim):
     _, networks = sim.object_model.parts
     state = 3 + 34 * torch.rand(16, 2)
     poses = torch.cat([40 * torch.rand(16, 2, 2), torch.zeros(16, 2, 1)], dim=2)
     inputs = networks.dynamics.standardized(state), networks.dynamics.place(state), poses
     with torch.no_grad():
-        every, _ = networks.renderer(*inputs, pixel_grid(40, 40).flatten(0, 1).expand(16, -1, -1))
+        every, logits = networks.renderer(*inputs, pixel_grid(40, 40).flatten(0, 1).expand(16, -1, -1))
         fast = networks.renderer.pictures(*inputs)
-    assert (fast.flatten(2).transpose(1, 2) - every).abs().max() < 0.02
+    error = (fast.flatten(2).transpose(1, 2) - every).abs().amax(dim=2)
+    opacity = opacity_of(logits)
+    assert error[opacity == 0].max() < 1e-5
+    assert error[opacity > 0.25].max() < 1e-4
 
 
 def test_an_episode_with_a_state_runs_in_the_object_model(sim):
