@@ -34,7 +34,7 @@ def _isolated(tmp_path, monkeypatch):
     """Each test starts in its own folder, with a known seed, and leaves the environment as it was."""
     environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
-    # Drawing curves.png is half of a tiny run's time. The runs of the session's fixtures still do it.
+    # Drawing curves.png is half of a tiny run's time. The runs of the session's demos still do it.
     monkeypatch.setattr(RunFolder, "_draw", lambda *_: None)
     os.environ.pop("PL_GLOBAL_SEED", None)
     os.environ["LITLOOM_CACHE"] = str(tmp_path / ".cache")

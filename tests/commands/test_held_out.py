@@ -34,7 +34,7 @@ def parts(model, **arguments):
     return [takes_in(loader) for loader in (data.train_dataloader(), data.val_dataloader(), data.test_dataloader())]
 
 
-@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+@pytest.mark.parametrize("version", [pytest.param("v2.1", marks=pytest.mark.slow), "v3.0"])
 def test_the_split_survives_growth_deletion_and_renumbering(version, capsys):
     """In v3.0 the takes that share a file are encoded anew, so only their actions recognise them."""
     cache_takes(range(10), version)

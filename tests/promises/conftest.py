@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from litloom.callbacks.run_folder import RunFolder
 from support.pipelines import PIPELINES
 from support.running import litloom
 
@@ -21,6 +22,7 @@ def unbroken(pipeline, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LITLOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(RunFolder, "_draw", lambda *_: None)
         assert litloom(*pipeline.fit(folder)) == 0
     return folder
 

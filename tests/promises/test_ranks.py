@@ -17,15 +17,18 @@ from support.running import assert_identical, checkpoint, history, in_processes,
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 
 
-@pytest.mark.parametrize(
-    ("pipeline", "strategy"),
-    [
-        pytest.param(p, strategy, id=f"{p.name}-{strategy}", marks=[pytest.mark.slow] * ((number + other) % 2))
-        for number, p in enumerate(PIPELINES)
-        for other, strategy in enumerate(["ddp", "fsdp"])
-    ],
-    indirect=["pipeline"],
-)
+def with_both_strategies():
+    """A quick pipeline is quick under one strategy, and the strategies take turns."""
+    cases = []
+    for number, pipeline in enumerate(PIPELINES):
+        for turn, strategy in enumerate(["ddp", "fsdp"]):
+            is_quick = turn == number % 2 and not pipeline.is_slow
+            marks = [] if is_quick else [pytest.mark.slow]
+            cases.append(pytest.param(pipeline, strategy, id=f"{pipeline.name}-{strategy}", marks=marks))
+    return cases
+
+
+@pytest.mark.parametrize(("pipeline", "strategy"), with_both_strategies(), indirect=["pipeline"])
 def test_two_ranks_equal_one_process_and_resume_exactly(pipeline, unbroken, strategy):
     assert in_processes(2, *pipeline.fit("whole", *pipeline.on(2, strategy), *using("Watch")), target=logged_main) == [
         0,

@@ -62,7 +62,11 @@ def test_sigterm_to_the_workers_too_in_the_middle_of_an_accumulation(pipeline):
     assert_identical(weights("run"), weights("whole"))
 
 
-@pytest.mark.parametrize(("kill", "status"), [(True, -signal.SIGXFSZ), (False, 1)], ids=["killed", "full disk"])
+@pytest.mark.parametrize(
+    ("kill", "status"),
+    [pytest.param(True, -signal.SIGXFSZ, marks=pytest.mark.slow), (False, 1)],
+    ids=["killed", "full disk"],
+)
 def test_a_save_that_fails_half_way_leaves_the_previous_checkpoint(pipeline, unbroken, kill, status):
     command = pipeline.fit("run", "--ckpt_path", "last")
     assert in_processes(1, *command, *using("FillDisk", step=6, kill=kill)) == [status]

@@ -48,9 +48,10 @@ def column(key):
 
 def on_pipelines(names):
     """Each case is quick on one pipeline, and they take turns. Pruning is slow on all."""
+    quick_pipelines = [pipeline for pipeline in PIPELINES if not pipeline.is_slow]
     cases = []
     for number, name in enumerate(names):
-        quick_pipeline = PIPELINES[number % len(PIPELINES)]
+        quick_pipeline = quick_pipelines[number % len(quick_pipelines)]
         for pipeline in PIPELINES:
             is_quick = pipeline is quick_pipeline and name != "pruning"
             marks = [] if is_quick else [pytest.mark.slow]

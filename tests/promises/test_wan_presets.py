@@ -82,8 +82,9 @@ def test_worldplays_preset_trains_its_camera_and_action_layers_on_retrieved_memo
     assert any(retrieved)
 
 
-@pytest.mark.parametrize("rank", [2, pytest.param("null", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [2, "null"])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_worldplays_model_is_distilled_resumes_and_rolls_out(narrow_wan, ranks, rank):
     flags = "--model.chunk_latent_num", 1, "--trainer.max_steps", 1, "--trainer.limit_val_batches", 0
     assert litloom(*world(narrow_wan, "labels", "teacher", *flags, preset="world/worldplay")) == 0

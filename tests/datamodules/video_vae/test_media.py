@@ -159,6 +159,7 @@ def test_images_take_their_share_of_the_steps_and_are_held_out_too():
     assert test == [*(("video", (2, t)) for t in (0, 9, 11)), ("image", (7, 10)), ("image", (7, 11))]
 
 
+@pytest.mark.slow
 def test_a_mixture_on_two_ranks_equals_one_process():
     fit = "fit", "--config", "video_vae/tiny", "--data.path", mixed_set(), "--data.image_ratio", 0.4
     fit += "--data.clip_frames", 9, "--trainer.max_steps", 5, "--data.height", 16, "--trainer.default_root_dir"

@@ -91,9 +91,8 @@ def test_lora_trains_only_itself_and_the_new_layers_resumes_and_exports_merged(w
     assert "started from another model's weights" in Path("scored/README.md").read_text()
 
 
-@pytest.mark.parametrize(
-    "flags", [pytest.param(("--trainer.max_steps", 4), marks=pytest.mark.slow), LORA], ids=["in full", "LoRA"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("--trainer.max_steps", 4), LORA], ids=["in full", "LoRA"])
 def test_under_fsdp_it_is_sharded_while_still_empty_and_equals_one_process(wan, flags):
     assert litloom(*FIT, *flags, "--trainer.default_root_dir", "one") == 0
     two = "--config", "fsdp", "--trainer.devices", 2, "--data.batch_size", 2, *using("RequireEmptyNetwork")

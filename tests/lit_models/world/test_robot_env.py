@@ -105,6 +105,7 @@ def test_mistakes_are_named(sim):
         RobotEnv(sim, [env.starts[0].observation[CAMERA]])
 
 
+@pytest.mark.slow
 def test_an_exports_env_file_gives_the_same_episodes_from_a_second_process(table_models, sim):
     os.environ["LITLOOM_PYTHON"] = sys.executable
     module = runpy.run_path(table_models / "model/env.py")
