@@ -172,6 +172,10 @@ class ResumableDataModule(BaseDataModule):
         if stage in ("validate", "test", "predict"):
             self.require_held_out(stage)
 
+    def teardown(self, stage: str) -> None:
+        if stage == "fit" and self._loader is not None:
+            self._loader.close()
+
     def is_outdated(self) -> bool:
         """Return whether `load` must run again, as when a checkpoint has since brought a split of its own."""
         return False

@@ -122,6 +122,10 @@ class ResumableLoader:
         keys = _batch_keys(self.order(self.seed), firsts, self.batch_size)
         return _load(self.data, keys, self.num_workers)
 
+    def close(self) -> None:
+        """End the workers. Iterating again starts new ones at `position`."""
+        self._stream = None
+
     def state_dict(self) -> dict[str, int]:
         return {"seed": self.seed, "position": self.position, "items": len(self.data)}
 

@@ -1,5 +1,6 @@
 """`ddp_spawn` and `ddp_notebook` hand the trained module back, and whatever they send to a worker can be pickled."""
 
+import multiprocessing
 import pickle
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from support.faults import Spy, using
-from support.pipelines import STEPS, train_in_workers
+from support.pipelines import PIPELINES, STEPS, train_in_workers
 from support.running import assert_identical, checkpoint, in_processes, litloom, plain_trainer, weights
 
 
@@ -38,6 +39,13 @@ def test_modules_and_data_modules_can_be_pickled_after_fit(pipeline):
     (scores,) = plain_trainer().validate(module, datamodule=data, verbose=False)
     assert trainer.global_step == STEPS
     assert scores[score] == pytest.approx(trainer.callback_metrics[score].item(), rel=1e-4)
+
+
+def test_no_loader_worker_outlives_fit():
+    others = set(multiprocessing.active_children())
+    assert litloom(*PIPELINES[1].fit("run", *using("Spy"), "--data.num_workers", 1)) == 0
+    assert Spy.last.trainer.datamodule.num_workers == 1
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_what_a_plain_trainer_saved_loads_exports_and_resumes(pipeline):

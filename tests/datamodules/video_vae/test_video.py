@@ -73,7 +73,9 @@ def test_decoding_on_demand_in_workers_gives_the_kept_pixels(tmp_path, monkeypat
     root = lerobot(tmp_path / "set", "v3.0", cameras=(CAMERA, "wrist"))
     kept = list(VideoDataModule(root, height=24, crop_size=16).train_dataloader())
     monkeypatch.setattr(video, "MEMORY_BYTES", 0)
-    decoded = list(VideoDataModule(root, height=24, crop_size=16, num_workers=1).train_dataloader())
+    data = VideoDataModule(root, height=24, crop_size=16, num_workers=1)
+    decoded = list(data.train_dataloader())
+    data.teardown("fit")
     assert kept[0]["video"].shape == (4, 3, 9, 16, 16)
     assert all(torch.equal(a["video"], b["video"]) for a, b in zip(decoded, kept, strict=True))
 

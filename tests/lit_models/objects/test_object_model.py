@@ -156,6 +156,7 @@ def test_drawing_the_robot_only_where_it_is_leaves_out_nothing_but_faint_specks(
     opacity = opacity_of(logits)
     assert error[opacity == 0].max() < 1e-5
     assert error[opacity > 0.25].max() < 1e-4
+    assert (error > 1e-4).sum() < 0.2 * (opacity > 0).sum()
 
 
 def test_an_episode_with_a_state_runs_in_the_object_model(sim):
