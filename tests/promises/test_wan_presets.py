@@ -99,7 +99,7 @@ def test_worldplays_model_is_distilled_resumes_and_rolls_out(narrow_wan, ranks, 
     assert in_processes(ranks, *broken, *using("Terminate", batch=2)) == [143] * ranks
     assert in_processes(ranks, *broken) == [0] * ranks
     assert_identical(weights("run"), weights("whole"))
-    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt") == 0
+    assert litloom("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.perceptual", "none") == 0
     assert litloom("export", "--ckpt", "run/checkpoints/last.ckpt", "--out", "export", "--footage") == 0
     assert litloom("rollout", "--ckpt", "export", "--pose", "w-2", "--out", "a.mp4", "--precision", "bf16") == 0
 
